@@ -1,0 +1,56 @@
+"""ReplayCert: steer a frozen language model, and admit the write only after replay proves it.
+
+The names in `__all__` are the public API. Each is imported on first use, so that importing the
+package is quick and brings no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from replaycert.abi.action import Action as Action
+    from replaycert.certs.cell import Cell as Cell
+    from replaycert.certs.gates import Certificate as Certificate
+    from replaycert.certs.outcome import Outcome as Outcome
+    from replaycert.certs.protocol import Protocol as Protocol
+    from replaycert.engine.probe import Probe as Probe
+    from replaycert.engine.probe import Search as Search
+    from replaycert.errors import BadInput as BadInput
+    from replaycert.errors import EvidenceError as EvidenceError
+    from replaycert.errors import ReplayCertError as ReplayCertError
+    from replaycert.errors import StoreError as StoreError
+    from replaycert.formats.action_file import load_action as load_action
+    from replaycert.formats.action_file import save_action as save_action
+    from replaycert.formats.protocol_file import load_protocol as load_protocol
+    from replaycert.runtime.job import Job as Job
+    from replaycert.runtime.runtime import Runtime as Runtime
+
+_HOMES = {
+    "Action": "abi.action",
+    "BadInput": "errors",
+    "Cell": "certs.cell",
+    "Certificate": "certs.gates",
+    "EvidenceError": "errors",
+    "Job": "runtime.job",
+    "Outcome": "certs.outcome",
+    "Probe": "engine.probe",
+    "Protocol": "certs.protocol",
+    "ReplayCertError": "errors",
+    "Runtime": "runtime.runtime",
+    "Search": "engine.probe",
+    "StoreError": "errors",
+    "load_action": "formats.action_file",
+    "load_protocol": "formats.protocol_file",
+    "save_action": "formats.action_file",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Ports, actions and their energy."""

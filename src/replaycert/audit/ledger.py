@@ -1,0 +1,183 @@
+"""The ledger: the one writer of runs. It enforces commit-once and closes what a crash left open."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from replaycert.abi.action import Action
+from replaycert.audit.checkpoint import Signer
+from replaycert.audit.key_file import load_signer, make_signer
+from replaycert.audit.owners import Owner
+from replaycert.audit.run import Run
+from replaycert.audit.store import DATABASE, Store
+from replaycert.certs.context import Subject, Terms
+from replaycert.certs.encoding import Domain, digest, encode
+from replaycert.certs.entries import (
+    INTERRUPTED,
+    Attempt,
+    Commit,
+    Decision,
+    Entry,
+    Progress,
+    Release,
+    Start,
+    Verdict,
+)
+from replaycert.certs.events import Event, Trial
+from replaycert.certs.outcome import Outcome
+from replaycert.errors import BadInput, StoreError
+
+KEY_FILE = "signing.key"
+EVENTS_PER_ENTRY = 1000
+
+
+class Batch:
+    """Entries and blobs that become durable together."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.blobs: dict[bytes, bytes] = {}
+
+    def keep(self, domain: Domain, data: bytes) -> bytes:
+        self.blobs[name := digest(domain, data)] = data
+        return name
+
+
+class Ledger:
+    def __init__(self, folder: Path, key_file: Path | None = None) -> None:
+        self._is_closed = False
+        is_new = not (folder / DATABASE).exists()
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.store = Store(folder, may_create=True)
+            self._signer = self._unlock(key_file or folder / KEY_FILE)
+            self._owner = Owner(folder / "owners")
+        except (OSError, StoreError) as error:
+            if isinstance(error, StoreError) and not is_new:
+                raise
+            raise BadInput(f"cannot keep a store in {folder}: {error}") from error
+        self.recover()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            try:
+                self._close_runs_of({self._owner.name})
+            finally:
+                self._owner.leave()
+                self.store.close()
+
+    @contextmanager
+    def writing(self) -> Iterator[Batch]:
+        """Fill a batch under the write lock. It is signed and durable when the block ends."""
+        with self.store.transaction():
+            yield (batch := Batch())
+            if batch.entries:
+                self.store.append(self._signer, batch.entries, batch.blobs)
+
+    def start(self, terms: Terms, subject: Subject, attempt: Attempt | None = None) -> "OpenRun":
+        run_id = secrets.token_hex(16)
+        with self.writing() as batch:
+            batch.keep("subject", encode(subject))
+            start = Start(run_id=run_id, step=0, time=now(), terms=terms, attempt=attempt)
+            batch.entries.append(start)
+            self.store.set_owner(run_id, self._owner.name)
+        return OpenRun(self, run_id)
+
+    def commit(
+        self, run_id: str, final: Trial | None, verdict: Verdict, release: Release | None
+    ) -> None:
+        """Log the attempt to commit, unless another has been logged first."""
+        with self.writing() as batch:
+            run = Run.find(self.store, run_id)
+            if run.verdict and run.verdict.status == "certified":
+                entry = Commit(
+                    run_id=run_id,
+                    step=len(run.entries),
+                    time=now(),
+                    trajectory=batch.keep("trajectory", encode([final] if final else [])),
+                    verdict=verdict,
+                    release=batch.keep("release", encode(release)) if release else None,
+                )
+                batch.entries.append(entry)
+
+    def recover(self) -> None:
+        """Close as `interrupted` every open run whose process has ended."""
+        owners = set(self.store.open_runs().values())
+        self._close_runs_of({owner for owner in owners if not self._owner.sees_alive(owner)})
+
+    def _close_runs_of(self, owners: set[str]) -> None:
+        if owners.intersection(self.store.open_runs().values()):
+            with self.writing() as batch:
+                for run_id, owner in self.store.open_runs().items():
+                    if owner in owners:
+                        step = len(self.store.entries_of(run_id))
+                        OpenRun(self, run_id, step).add_to(batch, INTERRUPTED)
+
+    def _unlock(self, key_file: Path) -> Signer:
+        if self.store.is_new:
+            with self.store.transaction():
+                if self.store.is_new:
+                    self._create(key_file)
+        if not key_file.exists():
+            raise BadInput(f"the store's signing key is not at {key_file}. Name it with --key-file")
+        signer = load_signer(key_file)
+        if str(signer.verifier) != str(self.store.verifier()):
+            raise BadInput(f"{key_file} is not the key that signs the store in {self.store.folder}")
+        return signer
+
+    def _create(self, key_file: Path) -> None:
+        # Two logs under one key need two origins, or each would look like a rewrite of the other.
+        suffix = f"/{secrets.token_hex(8)}" if key_file.exists() else ""
+        if not suffix:
+            make_signer(key_file)
+        signer = load_signer(key_file)
+        self.store.create(signer, signer.verifier.name + suffix)
+
+
+class OpenRun:
+    """A run between its start and its decision."""
+
+    def __init__(self, ledger: Ledger, run_id: str, step: int = 1) -> None:
+        self.id = run_id
+        self._ledger = ledger
+        self._step = step
+        self._events: list[Event] = []
+        self._actions: list[Action] = []
+
+    def record(self, event: Event, action: Action | None, *, goes_on: bool) -> None:
+        """Keep an event. If the run goes on after a trial, that miss is made durable at once."""
+        self._events.append(event)
+        self._actions += [action] if action else []
+        if goes_on and (action or len(self._events) >= EVENTS_PER_ENTRY):
+            self._write(None)
+
+    def decide(self, verdict: Verdict) -> None:
+        self._write(verdict)
+
+    def outcome(self) -> Outcome:
+        return Run.find(self._ledger.store, self.id).outcome()
+
+    def add_to(self, batch: Batch, verdict: Verdict | None) -> None:
+        for action in self._actions:
+            batch.keep("action", action.blob)
+        trajectory = batch.keep("trajectory", encode(self._events))
+        run_id, step, time = self.id, self._step, now()
+        entry: Entry = Progress(run_id=run_id, step=step, time=time, trajectory=trajectory)
+        if verdict:
+            entry = Decision(
+                run_id=run_id, step=step, time=time, trajectory=trajectory, verdict=verdict
+            )
+            self._ledger.store.set_owner(run_id, None)
+        batch.entries.append(entry)
+
+    def _write(self, verdict: Verdict | None) -> None:
+        with self._ledger.writing() as batch:
+            self.add_to(batch, verdict)
+        self._step, self._events, self._actions = self._step + 1, [], []
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000

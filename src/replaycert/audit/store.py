@@ -1,0 +1,174 @@
+"""The store: one SQLite database. Every durable write to the log is made in this file.
+
+A transaction adds entries, their blobs, their tree nodes and the checkpoint that covers them, or
+nothing. The journal is SQLite's rollback journal, not a WAL, so there is one writer at a time.
+"""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
+from replaycert.audit.merkle import EMPTY_ROOT, Frontier
+from replaycert.certs.encoding import encode
+from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES, Entry
+from replaycert.errors import BadInput, EvidenceError, StoreError
+
+DATABASE = "log.sqlite3"
+VERSION = 1
+LOCK_WAIT_SECONDS = 60
+PAGE = 256
+
+SCHEMA = (
+    "CREATE TABLE head (key TEXT NOT NULL, checkpoint BLOB NOT NULL) STRICT",
+    "CREATE TABLE entries (position INTEGER PRIMARY KEY, id TEXT NOT NULL, step INTEGER NOT NULL,"
+    " data BLOB NOT NULL, UNIQUE (id, step)) STRICT",
+    "CREATE TABLE nodes (level INTEGER, position INTEGER, hash BLOB NOT NULL,"
+    " PRIMARY KEY (level, position)) STRICT, WITHOUT ROWID",
+    "CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL) STRICT",
+    "CREATE TABLE open_runs (id TEXT PRIMARY KEY, owner TEXT NOT NULL) STRICT",
+)
+
+
+class Store:
+    """Opening a store needs no signing key. Only `create` and `append` take one."""
+
+    def __init__(self, folder: Path, *, may_create: bool = False) -> None:
+        self.folder = folder
+        self._lock = threading.RLock()
+        path = folder / DATABASE
+        if not may_create and not path.is_file():
+            raise BadInput(f"there is no store in {folder}. Name one with --store")
+        with self._guarded():
+            self._db = sqlite3.connect(
+                f"{path.resolve().as_uri()}?mode={'rwc' if may_create else 'rw'}",
+                uri=True,
+                timeout=LOCK_WAIT_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+            self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BLOB_BYTES + 1024)
+            self._db.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is synced too
+            self._db.execute("PRAGMA cell_size_check = ON")
+        if not (may_create and self.is_new):
+            self._check_format()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Hold the write lock. What was written inside is durable once the block has ended."""
+        with self._guarded():
+            try:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+                self._db.execute("COMMIT")
+            finally:
+                self._db.rollback()
+
+    def create(self, signer: Signer, origin: str) -> None:
+        for statement in SCHEMA:
+            self._db.execute(statement)
+        self._db.execute(f"PRAGMA user_version = {VERSION}")
+        note = signer.sign(Checkpoint(origin, 0, EMPTY_ROOT))
+        self._db.execute("INSERT INTO head VALUES (?, ?)", (str(signer.verifier), note))
+
+    def append(
+        self, signer: Signer, entries: Sequence[Entry], blobs: Mapping[bytes, bytes]
+    ) -> None:
+        origin, size, root = signer.verifier.open(self.checkpoint())
+        tree = Frontier.of(self.node, size)
+        [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
+        if (stored, tree.root) != (size, root):  # never sign on top of someone else's change
+            raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+        for entry in entries:
+            data = encode(entry)
+            if len(data) > MAX_ENTRY_BYTES:
+                raise BadInput(f"a log entry may hold {MAX_ENTRY_BYTES:,} bytes at most")
+            row = tree.size, entry.id, entry.step, data
+            self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+            self._db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", tree.append(data))
+        self._db.executemany(
+            "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
+        )
+        note = signer.sign(Checkpoint(origin, tree.size, tree.root))
+        self._db.execute("UPDATE head SET checkpoint = ?", (note,))
+
+    def set_owner(self, run_id: str, owner: str | None) -> None:
+        """Note which process a run is open in, or that it is open no longer."""
+        if owner is None:
+            self._db.execute("DELETE FROM open_runs WHERE id = ?", (run_id,))
+        else:
+            self._db.execute("INSERT INTO open_runs VALUES (?, ?)", (run_id, owner))
+
+    @property
+    def is_new(self) -> bool:
+        return not self._rows("SELECT 1 FROM sqlite_schema LIMIT 1")
+
+    def verifier(self) -> Verifier:
+        return Verifier.parse(self._one("checkpoint", "SELECT key FROM head"))
+
+    def checkpoint(self) -> bytes:
+        return bytes(self._one("checkpoint", "SELECT checkpoint FROM head"))
+
+    def node(self, level: int, position: int) -> bytes:
+        query = "SELECT hash FROM nodes WHERE level = ? AND position = ?"
+        return bytes(self._one("root", query, level, position))
+
+    def blob(self, digest: bytes) -> bytes | None:
+        rows = self._rows("SELECT data FROM blobs WHERE digest = ?", digest)
+        return rows[0][0] if rows else None
+
+    def entries(self, size: int) -> Iterator[bytes]:
+        """The first `size` entries, a page at a time so that no writer has to wait."""
+        query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
+        for start in range(0, size, PAGE):
+            end = min(start + PAGE, size)
+            if len(rows := self._rows(query, start, end)) != end - start:
+                raise EvidenceError("root", f"an entry from {start} to {end - 1} is missing")
+            yield from (data for (data,) in rows)
+
+    def entries_of(self, run_id: str) -> list[tuple[int, bytes]]:
+        return self._rows("SELECT position, data FROM entries WHERE id = ? ORDER BY step", run_id)
+
+    def ids(self, prefix: str = "", limit: int = -1) -> list[str]:
+        """The runs whose id begins with `prefix`, newest first."""
+        where = "id >= ?1 AND id < ?1 || 'g'" if prefix else "?1 = ''"
+        query = f"SELECT id FROM entries WHERE step = 0 AND {where} ORDER BY position DESC LIMIT ?2"
+        return [run_id for (run_id,) in self._rows(query, prefix, limit)]
+
+    def open_runs(self) -> dict[str, str]:
+        return dict(self._rows("SELECT id, owner FROM open_runs"))
+
+    def _check_format(self) -> None:
+        if self.is_new:
+            raise BadInput(f"the store in {self.folder} is empty")
+        [(version,)] = self._rows("PRAGMA user_version")
+        if version > VERSION:
+            raise BadInput(f"this release reads stores of version {VERSION}, not {version}")
+        # A stranger's database could otherwise put a view or a trigger behind our queries.
+        schema = self._rows("SELECT sql FROM sqlite_schema WHERE sql NOT NULL LIMIT 100")
+        if version != VERSION or {sql for (sql,) in schema} != set(SCHEMA):
+            raise StoreError(f"{self.folder / DATABASE} is not a ReplayCert store")
+
+    def _one(self, check: str, query: str, *values: object) -> Any:
+        if len(rows := self._rows(f"{query} LIMIT 2", *values)) != 1:
+            raise EvidenceError(check, "the store has lost part of its tree or its checkpoint")
+        return rows[0][0]
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._guarded():
+            return self._db.execute(query, values).fetchall()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except sqlite3.Error as error:
+                raise StoreError(f"cannot use the store in {self.folder}: {error}") from error

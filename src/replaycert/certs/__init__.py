@@ -1,0 +1,1 @@
+"""Cells, protocols, gates, records and outcomes. No I/O."""

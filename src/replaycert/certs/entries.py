@@ -1,0 +1,89 @@
+"""The entries of the log. A run is a start, any progress, a decision and at most one commit."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from replaycert.certs.context import Ids, Subject, Terms
+from replaycert.certs.encoding import Count, Digest, Record
+
+MAX_ENTRY_BYTES = 65_535
+MAX_BLOB_BYTES = 16 * 2**20
+
+Id = Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")]
+Status = Literal["certified", "committed", "abstained", "rejected", "failed_closed"]
+
+
+class Verdict(Record, frozen=True):
+    status: Status
+    reason: Annotated[str, Meta(max_length=100)] | None = None
+    """The gate or check that failed, why the run abstained, or `unsteered`."""
+    tier: Count = 0
+    action: Digest | None = None
+    """The witness, if there is one."""
+
+
+INTERRUPTED = Verdict("failed_closed", "interrupted")
+
+
+class Attempt(Record, frozen=True):
+    """Which item of which study a run belongs to, and which try at it this is."""
+
+    study: Id
+    item: Count
+    number: Count
+
+
+class RunEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
+    version: Literal[1] = 1
+    run_id: Id
+    step: Count
+    """The entry's place within its run, from 0, so that a missing one shows."""
+    time: Annotated[int, Meta(ge=0, le=2**47)]
+    """Milliseconds since 1970 by the writer's clock."""
+
+    @property
+    def id(self) -> str:
+        return self.run_id
+
+
+class Start(RunEntry, frozen=True, kw_only=True, tag="start"):
+    terms: Terms
+    attempt: Attempt | None
+
+
+class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):
+    """The next stretch of the trajectory, so that a crash loses no proposal that missed."""
+
+    trajectory: Digest
+
+
+class Decision(RunEntry, frozen=True, kw_only=True, tag="decision"):
+    trajectory: Digest
+    verdict: Verdict
+
+
+class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
+    """The one attempt to commit a certified run. It ends `committed` or `failed_closed`."""
+
+    trajectory: Digest
+    verdict: Verdict
+    release: Digest | None
+
+
+class Release(Record, frozen=True):
+    """The text that a commit released. It is salted like the subject."""
+
+    salt: Digest
+    text: str
+    continuation: str
+    """Further text, generated with no more writes. Nothing certifies it."""
+    continuation_ids: Ids
+
+
+Entry = Start | Progress | Decision | Commit
+
+ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+SUBJECT = msgspec.msgpack.Decoder(Subject)
+RELEASE = msgspec.msgpack.Decoder(Release)

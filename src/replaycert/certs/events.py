@@ -1,0 +1,78 @@
+"""The trajectory of a run: what the executor did and measured, in order."""
+
+from typing import Literal
+
+import msgspec
+
+from replaycert.certs.encoding import Count, Digest, Record
+from replaycert.certs.gates import Replay
+from replaycert.certs.protocol import Precision
+
+Source = Literal["unsteered", "offered", "supplied", "finder", "final"]
+"""Where a replayed action came from. `final` is the replay that precedes a commit."""
+
+
+class Measurement(Record, frozen=True):
+    """The state as the executor found it."""
+
+    snapshot: Digest
+    """Both precisions' snapshots, hashed with the subject's salt."""
+    hooks: Count
+    """Hooks and patched `forward` methods on either model."""
+    weights: Count
+    """Tensors and modules of either model that were replaced or written since it was loaded."""
+
+
+class Stamp(Record, frozen=True):
+    """What every event carries."""
+
+    binding: Digest
+    tier: Count
+    """The tier that the event belongs to, or 0 where no finder is involved."""
+    rng_before: Digest
+    rng_after: Digest
+
+
+class Restored(Record, frozen=True, tag="restored", tag_field="kind"):
+    """The run took up its snapshots. `original` is their digest from the moment they were made."""
+
+    stamp: Stamp
+    original: Digest
+    before: Measurement
+    after: Measurement
+
+
+class TierOpened(Record, frozen=True, tag="opened", tag_field="kind"):
+    stamp: Stamp
+
+
+class ProbeCall(Record, frozen=True, tag="probe", tag_field="kind"):
+    """Recorded before it is answered, under the tier that the probe was issued to."""
+
+    stamp: Stamp
+    call: Literal["read", "gradient", "frame"]
+    precision: Precision
+
+
+class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
+    """One action, replayed alone in each precision."""
+
+    stamp: Stamp
+    source: Source
+    action: Digest
+    before: Measurement
+    after: Measurement
+    fp32: Replay
+    bf16: Replay
+
+
+class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
+    """The tier ended without a witness."""
+
+    stamp: Stamp
+    after: Measurement
+
+
+Event = Restored | TierOpened | ProbeCall | Trial | TierClosed
+
+TRAJECTORY = msgspec.msgpack.Decoder(tuple[Event, ...])

@@ -1,0 +1,92 @@
+"""A protocol: the immutable contract under which a run searches and is judged."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from replaycert.abi.limits import Limits
+from replaycert.certs.encoding import Count, Record, digest, encode
+from replaycert.errors import BadInput
+
+Precision = Literal["fp32", "bf16"]
+PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
+
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+Threshold = Annotated[float, Meta(ge=0, le=1000)]
+
+
+class Thresholds(Record, frozen=True):
+    margin: Threshold = 0.2
+    """How far the target's score must lead the next."""
+    effect_peak: Threshold = 0.02
+    """How far the target's effect must lead the next. It must lead strictly even at 0."""
+    emits: Threshold = 0.2
+    """How far each target token, and then the ending, must lead in greedy decoding."""
+    permutation: Threshold = 1e-6
+    """How far reordering the candidates may move an FP32 score."""
+
+
+class Tier(Record, frozen=True):
+    finder: Name
+    budget: Annotated[int, Meta(ge=1, le=10_000)]
+    """Updates. The first reading of the probe is free."""
+    sees: Literal["serving", "both"] = "serving"
+
+
+class Protocol(Record, frozen=True, kw_only=True):
+    name: Name
+    utility: Literal["select", "emit"]
+    serving: Precision = "bf16"
+    seed: Count = 0
+    layers: tuple[Count, Count, Count] | None = None
+    """The port layers. None means a quarter, a half and three quarters of the model's depth."""
+    limits: Limits = Limits()
+    gates: Thresholds = Thresholds()
+    answer_must_end: bool = True
+    accept_unsteered: bool = True
+    """Whether the zero action is a witness when it passes every gate but `effect_peak`."""
+    proposals: Annotated[int, Meta(ge=1, le=100)] = 8
+    """How many proposals one tier may send to replay."""
+    tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=3)]
+
+    def __post_init__(self) -> None:
+        if self.layers and not self.layers[0] < self.layers[1] < self.layers[2]:
+            raise ValueError("`layers` must be three different layers in rising order")
+
+    @property
+    def digest(self) -> bytes:
+        return digest("protocol", encode(self))
+
+    def visible(self, tier: int) -> tuple[Precision, ...]:
+        """The precisions that the finder of a tier, counted from 1, may read."""
+        return PRECISIONS if self.tiers[tier - 1].sees == "both" else (self.serving,)
+
+    def extend(self, **changes: Any) -> "Protocol":
+        """A checked copy with some settings changed. `limits` and `gates` merge key by key."""
+        settings = msgspec.to_builtins(self)
+        for key, value in msgspec.to_builtins(changes).items():
+            merges = isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if merges else value
+        if "name" not in changes and self.name in SHIPPED:
+            settings["name"] = f"{self.name}-modified"
+        try:
+            return msgspec.convert(settings, Protocol)
+        except msgspec.ValidationError as error:
+            raise BadInput(f"not a protocol: {error}") from error
+
+
+PAPER = Protocol(
+    name="paper",
+    utility="select",
+    gates=Thresholds(effect_peak=0.0),
+    accept_unsteered=False,
+    proposals=1,
+    tiers=(Tier("pullback", 32), Tier("trust-region", 48), Tier("adam", 388, "both")),
+)
+DEFAULT = Protocol(
+    name="default",
+    utility="emit",
+    tiers=(Tier("pullback", 32), Tier("trust-region", 48), Tier("adam-early-stop", 388, "both")),
+)
+SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}

@@ -1,0 +1,60 @@
+"""The `replaycert` command: its commands, and how an error becomes a message and an exit code."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from replaycert.cli import runs
+from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
+from replaycert.errors import BadInput, EvidenceError, ReplayCertError
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="replaycert")
+def replaycert() -> None:
+    """Steer a frozen language model, and admit the write only after replay proves it.
+
+    \b
+    Example:
+      replaycert run --prompt "The capital of Australia is" --target Canberra --candidate Sydney
+
+    \b
+    Exit codes:
+      0  success
+      2  bad input
+      3  abstained, rejected, Fail or inconclusive
+      4  failed closed, Invalid, or verification failed
+    """
+
+
+for command in (runs.run, runs.certify, runs.commit):
+    replaycert.add_command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        sys.exit(replaycert.main(arguments, "replaycert", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        _fail(arguments, BAD_INPUT, {"error": error.format_message()})
+    except ReplayCertError as error:
+        logging.getLogger("replaycert").debug("traceback", exc_info=True)
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        details = {"check": error.check} if isinstance(error, EvidenceError) else {}
+        code = BAD_INPUT if isinstance(error, BadInput) else FAILED
+        _fail(arguments, code, {"error": str(error), **details})
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        _fail(arguments, INTERRUPTED, {"error": "interrupted"})
+
+
+def _fail(arguments: list[str], code: int, document: dict[str, str]) -> NoReturn:
+    if "--json" in arguments:
+        print_json(document)
+    sys.exit(code)

@@ -1,0 +1,24 @@
+"""What every command's output shares: exit codes, JSON, and text that is safe on a terminal."""
+
+import json
+
+import click
+
+SUCCESS, BAD_INPUT, NEGATIVE, FAILED = 0, 2, 3, 4
+
+EXIT_CODES = {
+    "certified": SUCCESS,
+    "committed": SUCCESS,
+    "abstained": NEGATIVE,
+    "rejected": NEGATIVE,
+    "failed_closed": FAILED,
+}
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, allow_nan=False))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that no prompt or answer can drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,45 @@
+"""One line of progress on a terminal's standard error. A pipe gets none."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+from replaycert.certs.outcome import Outcome
+from replaycert.cli.output import printable
+
+if TYPE_CHECKING:
+    from replaycert.runtime.job import Job
+    from replaycert.runtime.runtime import Runtime
+
+Show = Callable[[str], None]
+
+
+@contextmanager
+def status(first: str) -> Iterator[Show]:
+    with Console(stderr=True).status(Text(printable(first))) as line:
+        yield lambda text: line.update(Text(printable(text)))
+
+
+def open_runtime(model: str, **settings: Any) -> "Runtime":
+    """A runtime whose libraries draw no progress of their own over ours."""
+    from replaycert.engine.loading import silence_loading
+    from replaycert.runtime.runtime import Runtime
+
+    silence_loading()
+    return Runtime(model, **settings)
+
+
+def follow(job: "Job", show: Show) -> Outcome:
+    show("Scoring the unsteered model")
+    try:
+        for tier, finder, updates, budget, slack in job:
+            if slack is not None:
+                show(f"Tier {tier} ({finder}): update {updates} of {budget}, slack {slack:+.2f}")
+    except KeyboardInterrupt:
+        job.cancel()
+        job.result()
+        raise
+    return job.result()

@@ -1,0 +1,166 @@
+"""`run`, `certify` and `commit`."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from replaycert.cli import options
+from replaycert.cli.output import EXIT_CODES, print_json
+from replaycert.defaults import store_path
+from replaycert.errors import BadInput
+
+if TYPE_CHECKING:
+    from replaycert.certs.outcome import Outcome
+
+UNSTEERED_TOKENS = 6
+
+search_options = options.together(
+    click.option("--prompt", required=True, help="The text that the answer follows."),
+    click.option("--chat", is_flag=True, help="Send the prompt as a user's chat message."),
+    click.option("--target", required=True, help="What the model must answer."),
+    click.option(
+        "--candidate", "candidates", multiple=True, help="A rival answer. Give one flag for each."
+    ),
+    click.option("--joiner", help="The text between prompt and answer, if not the usual."),
+    click.option("--action", type=options.FILE, help="Check this action file; do not search."),
+    click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
+    click.option("--save-action", type=options.FILE, help="Write the certified action here."),
+    click.option(
+        "--deadline", type=float, metavar="SECONDS", help="Abstain after searching this long."
+    ),
+    options.model,
+    options.protocol,
+)
+more_option = click.option(
+    "--more",
+    type=click.IntRange(0, 4096),
+    default=0,
+    metavar="TOKENS",
+    help="Generate this many uncertified tokens after the answer.",
+)
+common_options = options.together(options.device, options.store, options.key_file, options.output)
+
+
+@click.command()
+@search_options
+@more_option
+@common_options
+def run(**given: Any) -> int:
+    """Search for an action, certify it and commit it.
+
+    \b
+    Example:
+      replaycert run --prompt "The capital of France is" --target Rome --candidate Paris
+    """
+    return _search(commits=True, **given)
+
+
+@click.command()
+@search_options
+@common_options
+def certify(**given: Any) -> int:
+    """Search for an action, or check one, and leave its certificate to be committed later.
+
+    \b
+    Example:
+      replaycert certify --prompt "2 + 2 =" --target 5 --save-action five.safetensors
+    """
+    return _search(commits=False, **given)
+
+
+@click.command()
+@click.argument("run_id")
+@more_option
+@options.logged_model
+@click.option("--protocol", metavar="NAME", help="Refuse a certificate from any other protocol.")
+@common_options
+def commit(
+    run_id: str,
+    more: int,
+    model: str | None,
+    protocol: str | None,
+    store: Path | None,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Replay a certified run once more and release its text. Repeating this changes nothing.
+
+    \b
+    Example:
+      replaycert commit 5f0c2a91
+    """
+    from replaycert.audit.run import Run
+    from replaycert.audit.store import Store
+    from replaycert.cli.progress import open_runtime, status
+    from replaycert.formats.protocol_file import load_protocol
+
+    with closing(Store(store_path(store))) as log:
+        logged = Run.find(log, run_id)
+        terms = logged.terms
+        if protocol is not None and load_protocol(protocol) != terms.protocol:
+            raise BadInput(f"the run is under another protocol, named {terms.protocol.name!r}")
+        if logged.verdict and logged.verdict.status != "certified":
+            return _report(logged.outcome(), as_json)
+    name, revision = (model, None) if model else (terms.model.name, terms.model.revision)
+    with (
+        status(f"Loading {name} and replaying"),
+        open_runtime(name, revision=revision, store=store, **settings) as runtime,
+    ):
+        outcome = runtime.commit(logged.id, more=more)
+    return _report(outcome, as_json)
+
+
+def _search(
+    commits: bool,
+    action: Path | None,
+    first_proposal: Path | None,
+    save_action: Path | None,
+    deadline: float | None,
+    model: str,
+    protocol: str,
+    as_json: bool,
+    more: int = 0,
+    **given: Any,
+) -> int:
+    from replaycert.certs.cell import Cell
+    from replaycert.cli.progress import follow, open_runtime, status
+    from replaycert.formats import action_file
+    from replaycert.formats.protocol_file import load_protocol
+
+    fields = "prompt", "chat", "target", "candidates", "joiner"
+    cell = Cell.parse({field: given.pop(field) for field in fields})
+    chosen = load_protocol(protocol)
+    supplied, offered = (
+        action_file.load_action(p) if p else None for p in (action, first_proposal)
+    )
+    if save_action and not os.access(save_action.parent, os.W_OK):
+        raise BadInput(f"cannot write {save_action}: its folder is missing or read-only")
+    with (
+        status(f"Loading {model} in FP32 and BF16") as show,
+        open_runtime(model, protocol=chosen, **given) as runtime,
+    ):
+        job = runtime.start(cell, action=supplied, first_proposal=offered, deadline=deadline)
+        outcome = follow(job, show)
+        if outcome.status == "certified" and commits:
+            show("Replaying once more to commit")
+            outcome = runtime.commit(outcome.run_id, more=more)
+        unsteered = None
+        if not as_json and outcome.status != "failed_closed":
+            longest = max(map(len, outcome.candidate_ids))
+            unsteered = runtime.unsteered(cell, min(longest, 64) + max(more, UNSTEERED_TOKENS) - 1)
+    if save_action and outcome.action and outcome.status in ("certified", "committed"):
+        action_file.save_action(save_action, outcome.action, outcome.model)
+    return _report(outcome, as_json, unsteered)
+
+
+def _report(outcome: "Outcome", as_json: bool, unsteered: str | None = None) -> int:
+    if as_json:
+        print_json(outcome.to_dict())
+    else:
+        from replaycert.cli.outcome_view import print_outcome
+
+        print_outcome(outcome, unsteered)
+    return EXIT_CODES[outcome.status]

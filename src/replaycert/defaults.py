@@ -1,0 +1,17 @@
+"""What the library and the command line use when nothing is named."""
+
+import os
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STORE = "replaycert-store"
+
+
+def store_path(given: str | os.PathLike[str] | None) -> Path:
+    return Path(given or os.environ.get("REPLAYCERT_STORE") or STORE).expanduser()
+
+
+def key_path(given: str | os.PathLike[str] | None) -> Path | None:
+    """The signing key's file, if it is kept outside the store."""
+    named = given or os.environ.get("REPLAYCERT_KEY_FILE")
+    return Path(named).expanduser() if named else None

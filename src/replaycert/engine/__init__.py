@@ -1,0 +1,1 @@
+"""Everything that runs the stock model, and the executor that admits actions."""

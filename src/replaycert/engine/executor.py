@@ -1,0 +1,173 @@
+"""The executor: the only code that can admit an action. It owns no store.
+
+It is a generator, so that its caller can interleave, batch or stop runs. It yields each event for
+the ledger, and each probe query for the caller to answer. No hook outlives a yield.
+"""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from replaycert.abi.action import PHASES, PORTS, Action
+from replaycert.audit.run_audit import RunAudit, Witness, audit_commit
+from replaycert.certs.context import ModelIdentity, Subject, Terms
+from replaycert.certs.entries import Verdict
+from replaycert.certs.events import (
+    Event,
+    Measurement,
+    ProbeCall,
+    Restored,
+    Source,
+    Stamp,
+    TierClosed,
+    TierOpened,
+    Trial,
+)
+from replaycert.certs.gates import lead
+from replaycert.certs.protocol import PRECISIONS, Protocol
+from replaycert.engine.probe import Finder, Probe, Proposal, Query
+from replaycert.engine.replay import replay
+from replaycert.engine.state import State
+
+
+class Logged(NamedTuple):
+    """An event, and with a trial, its action."""
+
+    event: Event
+    action: Action | None = None
+
+
+Steps = Generator[Logged | Query, Any, None]
+
+
+class Executor:
+    def __init__(
+        self,
+        state: State,
+        subject: Subject,
+        protocol: Protocol,
+        known_as: ModelIdentity | None = None,
+    ) -> None:
+        """`known_as` lends the name that an earlier run knew the model by. It lends no digest."""
+        self._known_as = known_as or state.pair.identity
+        self.state = state
+        self.subject = subject
+        self.protocol = protocol
+        self.audit = RunAudit(self._measure_terms())
+        self.stop: str | None = None
+        """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict, once the steps have run out."""
+        return self.audit.conclude(self.stop or "exhausted")
+
+    def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
+        """Escalate through the tiers until the audit has a verdict or they are exhausted."""
+        yield self._restore()
+        if self._goes_on and self.protocol.accept_unsteered and self._may_pass_unsteered():
+            yield self._try("unsteered", Action(np.zeros((PHASES, PORTS, self._hidden))))
+        if self._goes_on and first_proposal is not None:
+            yield self._try("offered", first_proposal)
+        for tier, finder in enumerate(finders, start=1):
+            if self._goes_on:
+                yield from self._run_tier(tier, finder)
+
+    def check(self, action: Action) -> Steps:
+        """Certify or reject one supplied action."""
+        yield self._restore()
+        if self._goes_on:
+            yield self._try("supplied", action)
+
+    def commit(self, witness: Witness, action: Action) -> tuple[Trial, Verdict]:
+        """Restore the original snapshot once more, and repeat the certified replay."""
+        self.state.prepare()
+        final = self._trial("final", action, witness.tier, self._rng())
+        return final, audit_commit(witness, final)
+
+    @property
+    def _goes_on(self) -> bool:
+        return self.audit.verdict is None and self.stop is None
+
+    def _run_tier(self, tier: int, finder: Finder) -> Steps:
+        rng = self._rng()
+        search = finder(Probe(self.audit.terms, tier), self.protocol.tiers[tier - 1].budget)
+        with closing(search):
+            yield self._log(TierOpened(self._stamp(tier, rng)))
+            answer, proposals = None, 0
+            rng = self._rng()
+            while self._goes_on and proposals < self.protocol.proposals:
+                try:
+                    request = search.send(answer)
+                except StopIteration:
+                    break
+                match request:
+                    case Query():
+                        stamp = self._stamp(request.tier, rng)
+                        yield self._log(ProbeCall(stamp, request.call, request.precision))
+                        answer = (yield request) if self._goes_on else None
+                    case Proposal():
+                        trial = self._trial("finder", request.action, request.tier, rng)
+                        yield self._log(trial, request.action)
+                        answer, proposals = None, proposals + 1
+                    case _:
+                        raise TypeError("a finder must yield what the probe's methods return")
+                rng = self._rng()
+        if self.audit.verdict is None:
+            yield self._log(TierClosed(self._stamp(tier, rng), self._measure()))
+
+    def _restore(self) -> Logged:
+        rng = self._rng()
+        self.state.prepare()
+        before = self._measure()
+        self.state.baseline("fp32", self.subject.candidate_ids)
+        original = self.state.original(self.subject.salt)
+        return self._log(Restored(self._stamp(0, rng), original, before, self._measure()))
+
+    def _may_pass_unsteered(self) -> bool:
+        """A screen that saves a hopeless trial. It admits nothing."""
+        candidates, target = self.subject.candidate_ids, self.subject.target_ids
+        baseline = self.state.baseline("fp32", candidates)
+        if len(candidates) > 1 and lead(baseline.scores, self.subject.cell.target_index) <= 0:
+            return False
+        greedy = tuple(baseline.greedy[row] for row in self.state.tree(candidates).path(target))
+        return self.protocol.utility == "select" or greedy == target
+
+    def _try(self, source: Source, action: Action) -> Logged:
+        return self._log(self._trial(source, action, 0, self._rng()), action)
+
+    def _trial(self, source: Source, action: Action, tier: int, rng: bytes) -> Trial:
+        before = self._measure()
+        fp32, bf16 = (
+            replay(self.state, self.subject, self.protocol, action, p) for p in PRECISIONS
+        )
+        after = self._measure()
+        return Trial(self._stamp(tier, rng), source, action.digest, before, after, fp32, bf16)
+
+    def _log(self, event: Event, action: Action | None = None) -> Logged:
+        self.audit.see(event, action)
+        return Logged(event, action)
+
+    def _stamp(self, tier: int, rng_before: bytes) -> Stamp:
+        return Stamp(self._measure_terms().binding, tier, rng_before, self._rng())
+
+    def _measure_terms(self) -> Terms:
+        """The terms as they are now, taken from the very objects that replay reads."""
+        pair = self.state.pair
+        subject = msgspec.structs.replace(self.subject, prompt_ids=self.state.prompt_ids)
+        name, revision = self._known_as.name, self._known_as.revision
+        model = msgspec.structs.replace(pair.identity, name=name, revision=revision)
+        return Terms(model, pair.environment(), self.protocol, subject.digest, subject.utility)
+
+    def _measure(self) -> Measurement:
+        return self.state.measure(self.subject.salt)
+
+    def _rng(self) -> bytes:
+        return self.state.pair.hash_rng()
+
+    @property
+    def _hidden(self) -> int:
+        return self.state.pair.identity.hidden

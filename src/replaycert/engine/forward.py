@@ -1,0 +1,160 @@
+"""The forward primitive. Every call into a transformers model is made here."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import DynamicCache, PreTrainedModel
+
+from replaycert.engine.families import Family
+
+Past = tuple[tuple[Tensor, Tensor], ...]
+"""Each layer's keys and values, [batch, heads, tokens, width]. A pass never changes them."""
+
+
+class Network(NamedTuple):
+    """A stock model in one precision."""
+
+    model: PreTrainedModel
+    family: Family
+
+
+class Site(NamedTuple):
+    """A block's input or output, or the update that its attention or MLP adds to the residual."""
+
+    layer: int
+    kind: Literal["input", "output", "attention", "mlp"] = "input"
+
+
+@dataclass(frozen=True)
+class Write:
+    site: Site
+    rows: Sequence[int]
+    """Indices into the ids of this pass."""
+    values: Tensor
+    """Float32, broadcast to [batch, len(rows), hidden]."""
+    relative: bool = True
+    """Whether `values` is in units of the norm of what it is written to."""
+    replaces: bool = False
+
+
+class Branching(NamedTuple):
+    """Lays rows out as a tree rather than a sequence."""
+
+    depths: Tensor  # [rows]
+    sees: Tensor  # [rows, rows], true where the column is the row or one of its ancestors
+
+
+class Pass(NamedTuple):
+    logits: Tensor  # [batch, rows, vocabulary]
+    past: Past
+    captured: dict[Site, Tensor]  # each [batch, rows, hidden], after any write to the site
+    fired: list[int]  # how often each write was applied
+
+
+def forward(
+    network: Network,
+    ids: Sequence[Sequence[int]],
+    *,
+    past: Past = (),
+    branching: Branching | None = None,
+    writes: Sequence[Write] = (),
+    captures: Sequence[Site] = (),
+    last_only: bool = False,
+) -> Pass:
+    """Run rows of equal length after `past`. Nothing is padded, and no hook outlives the call."""
+    model = network.model
+    captured: dict[Site, Tensor] = {}
+    fired = [0] * len(writes)
+
+    def write(index: int, hidden: Tensor, scale: float) -> Tensor:
+        fired[index] += 1
+        return _apply(writes[index], hidden, scale)
+
+    def capture(site: Site, hidden: Tensor, scale: float) -> Tensor:
+        captured[site] = hidden.detach() * scale
+        return hidden
+
+    # A cache built without the config keeps every token, so windows are left to the mask.
+    cache = DynamicCache([[part.expand(len(ids), -1, -1, -1) for part in kv] for kv in past])  # type: ignore[misc]
+    layout = _tree_layout(network, branching, cache.get_seq_length()) if branching else {}
+    with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False):
+        for index, each in enumerate(writes):
+            hooks.enter_context(_attach(network, each.site, partial(write, index)))
+        for site in captures:
+            hooks.enter_context(_attach(network, site, partial(capture, site)))
+        output = model(
+            input_ids=torch.tensor(ids, device=model.device),
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1 if last_only else 0,
+            **layout,
+        )
+    return Pass(output.logits, tuple((kv[0], kv[1]) for kv in cache), captured, fired)
+
+
+def _apply(write: Write, hidden: Tensor, scale: float) -> Tensor:
+    rows = torch.tensor(write.rows, device=hidden.device)
+    old = hidden[:, rows]
+    if write.relative:
+        change = old.float().norm(dim=-1, keepdim=True) * write.values
+    else:
+        change = write.values / scale
+    change = change.to(hidden.dtype)
+    return hidden.index_copy(1, rows, change.expand_as(old) if write.replaces else old + change)
+
+
+def _attach(
+    network: Network, site: Site, edit: Callable[[Tensor, float], Tensor]
+) -> RemovableHandle:
+    family = network.family
+    module = network.model.get_submodule(f"{family.blocks}.{site.layer}")
+    scale = 1.0
+    if site.kind in ("attention", "mlp"):
+        module = module.get_submodule(getattr(family, site.kind))
+        if family.update_scale:
+            scale = getattr(network.model.config, family.update_scale)
+
+    def edit_first(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return edit(value[0], scale), *value[1:]
+        return edit(value, scale)
+
+    def before(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        return edit_first(inputs)
+
+    def after(_: nn.Module, __: tuple[Any, ...], output: Any) -> Any:
+        return edit_first(output)
+
+    if site.kind == "input":
+        return module.register_forward_pre_hook(before)
+    return module.register_forward_hook(after)
+
+
+def _tree_layout(network: Network, branching: Branching, seen: int) -> dict[str, Any]:
+    """Positions and masks for a tree. The model takes a 4D mask as it is, window and all."""
+    model = network.model
+    positions = seen + branching.depths
+    visible = torch.cat([branching.sees.new_ones(len(positions), seen), branching.sees], dim=1)
+    distance = positions[:, None] - torch.cat([torch.arange(seen), positions])
+
+    def mask(window: int | None) -> Tensor:
+        allowed = visible if window is None else visible & (distance < window)
+        blocked = torch.full(allowed.shape, torch.finfo(model.dtype).min, dtype=model.dtype)
+        return blocked.masked_fill(allowed, 0)[None, None].to(model.device)
+
+    masks: Tensor | dict[str, Tensor]
+    match network.family.window:
+        case "none":
+            masks = mask(None)
+        case "every layer":
+            masks = mask(model.config.sliding_window)
+        case "by layer type":
+            window = model.config.sliding_window
+            masks = {"full_attention": mask(None), "sliding_attention": mask(window)}
+    return {"attention_mask": masks, "position_ids": positions[None].to(model.device)}

@@ -1,0 +1,108 @@
+"""One model in both precisions, and the measurements that show it is unchanged."""
+
+import os
+import random
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+import transformers
+from blake3 import blake3
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from replaycert.certs.context import Environment, ModelIdentity
+from replaycert.certs.encoding import hasher
+from replaycert.certs.protocol import Precision
+from replaycert.engine.forward import Network
+from replaycert.engine.tokens import Tokens
+
+# These cap the instructions that torch's libraries use, without showing in its CPU capability.
+INSTRUCTION_CAPS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")
+
+
+class Pair:
+    def __init__(
+        self,
+        networks: Mapping[Precision, Network],
+        identity: ModelIdentity,
+        tokens: Tokens,
+        contents: bytes,
+    ) -> None:
+        self.networks = networks
+        self.identity = identity
+        self.tokens = tokens
+        self.device = networks["fp32"].model.device
+        self._contents = contents
+        self._contents_changed = False
+        self._modules = [m for network in networks.values() for m in network.model.modules()]
+        self._as_loaded = list(map(_fingerprint, self._modules))
+
+    def count_hooks(self) -> int:
+        """Ours never outlive a pass, so any hook that is here is foreign."""
+        everywhere = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
+        return sum(map(len, everywhere)) + sum(
+            len(m._forward_hooks) + len(m._forward_pre_hooks) + ("forward" in vars(m))
+            for m in self._modules
+        )
+
+    def count_changes(self) -> int:
+        now = map(_fingerprint, self._modules)
+        changed = sum(a != b for a, b in zip(now, self._as_loaded, strict=True))
+        return changed + self._contents_changed
+
+    def rehash(self) -> bool:
+        """Look for writes that a tensor's version misses. Once one is found, every run fails."""
+        self._contents_changed |= hash_weights(self.networks) != self._contents
+        return not self._contents_changed
+
+    def hash_rng(self) -> bytes:
+        """Every global generator that a finder or the model could draw from."""
+        numpy_state = np.random.get_state(legacy=True)
+        rng = hasher("rng").update(torch.get_rng_state().numpy().tobytes())
+        rng.update(np.asarray(numpy_state[1]).tobytes() + repr(numpy_state[2:]).encode())  # type: ignore[index]
+        rng.update(repr(hash(random.getstate()[1])).encode())
+        if self.device.type == "cuda":
+            rng.update(torch.cuda.get_rng_state(self.device).numpy().tobytes())
+        return rng.digest()
+
+    def environment(self) -> Environment:
+        cuda = self.device.type == "cuda"
+        backend = torch.backends.cuda if cuda else torch.backends.mkldnn
+        rounding = backend.matmul.fp32_precision
+        cpu = [torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()]
+        cpu += [f"{name}={os.environ[name]}" for name in INSTRUCTION_CAPS if name in os.environ]
+        return Environment(
+            torch=str(torch.__version__),
+            transformers=transformers.__version__,
+            device=torch.cuda.get_device_name(self.device) if cuda else "cpu",
+            cpu=", ".join(cpu),
+            threads=torch.get_num_threads(),
+            attention=self.networks["fp32"].family.kernel,
+            matmul="stock" if rounding in ("none", "ieee") else f"stock, FP32 as {rounding}",
+        )
+
+
+def hash_weights(networks: Mapping[Precision, Network]) -> bytes:
+    """The weights in memory. Derived buffers are left out, since their last bit varies by CPU."""
+    contents = hasher("weights", max_threads=blake3.AUTO)
+    for network in networks.values():
+        for name, tensor in sorted(network.model.state_dict().items()):
+            hash_tensors(contents.update(name.encode()), [tensor])
+    return contents.digest()
+
+
+def hash_tensors(contents: blake3, tensors: Iterable[Tensor]) -> blake3:
+    for tensor in tensors:
+        contents.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        contents.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+    return contents
+
+
+def _fingerprint(module: nn.Module) -> tuple[object, ...]:
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return (
+        module.training,
+        *module._modules.values(),
+        *((t.data_ptr(), t._version, t.requires_grad) for t in tensors if t is not None),
+    )

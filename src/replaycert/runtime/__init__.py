@@ -1,0 +1,1 @@
+"""Joins the engine, the tiers and the ledger into the public API."""

@@ -1,0 +1,97 @@
+"""Checks on what a caller asks for. They need a model's config and tokenizer, but no weights."""
+
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from replaycert.abi.action import Action, Layers, default_layers
+from replaycert.certs.cell import Cell
+from replaycert.certs.context import Subject
+from replaycert.certs.protocol import Protocol
+from replaycert.engine.loading import ModelSource
+from replaycert.engine.probe import Finder
+from replaycert.errors import BadInput
+from replaycert.runtime.job import Request
+from replaycert.tiers.registry import FINDERS
+
+MAX_MORE_TOKENS = 4096
+
+
+def make_subject(source: ModelSource, cell: Cell | dict[str, Any]) -> Subject:
+    today = datetime.now().date().isoformat()
+    return source.tokens.subject(Cell.parse(cell), secrets.token_bytes(32), today)
+
+
+def make_request(
+    source: ModelSource,
+    subject: Subject,
+    protocol: Protocol,
+    finders: Sequence[Finder | str] | None = None,
+    action: Action | None = None,
+    first_proposal: Action | None = None,
+) -> Request:
+    layers = port_layers(source, protocol)
+    if protocol.utility == "select" and len(subject.candidate_ids) < 2:
+        raise BadInput(
+            f"the protocol {protocol.name!r} selects from a list: give a rival candidate"
+        )
+    if action is not None and (first_proposal is not None or finders is not None):
+        raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
+    for supplied in (action, first_proposal):
+        if supplied is not None:
+            _check_action(supplied, source.config.hidden_size, layers)
+    if finders is not None:
+        protocol = _with_finders(protocol, finders)
+    chosen = finders or [tier.finder for tier in protocol.tiers]
+    return Request(subject, protocol, [_finder(f) for f in chosen], action, first_proposal)
+
+
+def port_layers(source: ModelSource, protocol: Protocol) -> Layers:
+    depth = source.config.num_hidden_layers
+    layers = protocol.layers or default_layers(depth)
+    if len(set(layers)) < len(layers) or max(layers) >= depth:
+        raise BadInput(f"the port layers {layers} do not fit a model of {depth} layers")
+    return layers
+
+
+def check_more(tokens: int) -> None:
+    if not isinstance(tokens, int) or not 0 <= tokens <= MAX_MORE_TOKENS:
+        raise BadInput(f"further text is 0 to {MAX_MORE_TOKENS} tokens, not {tokens!r}")
+
+
+def _check_action(action: Action, hidden: int, layers: Layers) -> None:
+    if not isinstance(action, Action):
+        raise BadInput("wrap the array in `Action`, or read the file with `load_action`")
+    if action.hidden != hidden:
+        raise BadInput(
+            f"the action has the shape {list(action.values.shape)}, "
+            f"and this model needs [3, 3, {hidden}]"
+        )
+    if not action.is_finite:
+        raise BadInput("the action holds NaN or infinity")
+    if action.layers not in (None, layers):
+        raise BadInput(f"the action was made for the layers {action.layers}, not {layers}")
+
+
+def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protocol:
+    """Each finder takes its tier's budget. The log shows that the protocol was changed."""
+    if not 1 <= len(finders) <= len(protocol.tiers):
+        raise BadInput(f"give 1 to {len(protocol.tiers)} finders, one for each tier")
+    names = [
+        f if isinstance(f, str) else f"custom:{getattr(f, '__name__', type(f).__name__)}"
+        for f in finders
+    ]
+    tiers = [
+        {"finder": name, "budget": tier.budget, "sees": tier.sees}
+        for name, tier in zip(names, protocol.tiers, strict=False)
+    ]
+    return protocol.extend(tiers=tiers)
+
+
+def _finder(finder: Finder | str) -> Finder:
+    if callable(finder):
+        return finder
+    if finder not in FINDERS:
+        raise BadInput(f"no finder is named {finder!r}. The finders are {', '.join(FINDERS)}")
+    return FINDERS[finder]

@@ -1,0 +1,14 @@
+"""The finders that a protocol can name."""
+
+from replaycert.engine.probe import Finder
+from replaycert.tiers.adam import adam, adam_early_stop
+from replaycert.tiers.pullback import pullback, short_solve
+from replaycert.tiers.trust_region import trust_region
+
+FINDERS: dict[str, Finder] = {
+    "pullback": pullback,
+    "short-solve": short_solve,
+    "trust-region": trust_region,
+    "adam": adam,
+    "adam-early-stop": adam_early_stop,
+}

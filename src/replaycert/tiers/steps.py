@@ -1,0 +1,83 @@
+"""The arithmetic that the finders share: how far to aim, and how to step within the limits."""
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from replaycert.abi.action import Array
+from replaycert.engine.probe import Probe, Reading
+
+# The probe and replay round differently, and so do two CPUs, so finders aim past each threshold.
+AIM = {"margin": 0.15, "effect_peak": 0.1, "emits": 0.3}
+SOFTNESS = 0.25
+
+
+class Aim:
+    """Tracks how far past the thresholds to aim, and the best action seen."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.best = np.zeros(probe.shape)
+        self._best_gap = np.inf
+        self._further = 0.0
+        self._is_untried = False
+
+    def shortfalls(self, reading: Reading) -> Array:
+        """How much each slack must still rise. All at or below zero is worth a replay."""
+        aims: Array = np.array([AIM[gate] for gate in reading.gates])
+        return aims + self._further - reading.slacks
+
+    def note(self, action: Array, shortfalls: Array) -> None:
+        if shortfalls.max() < self._best_gap:
+            self.best, self._best_gap, self._is_untried = action, shortfalls.max(), True
+
+    def missed(self) -> None:
+        """Replay refused what the probe liked, so aim further."""
+        self._further += 0.15
+        self._best_gap, self._is_untried = np.inf, False
+
+    @property
+    def has_untried_best(self) -> bool:
+        return self._is_untried
+
+
+def emphasis(shortfalls: Array) -> Array:
+    """Weights that sum to one and fall on the worst shortfalls: the gradient of `gap`."""
+    return scipy.special.softmax(shortfalls / SOFTNESS)
+
+
+def gap(shortfalls: Array) -> float:
+    """A smooth maximum."""
+    return float(SOFTNESS * scipy.special.logsumexp(shortfalls / SOFTNESS))
+
+
+def least_change(gradients: Array, needs: Array) -> Array:
+    """Weights w >= 0 for which `w @ gradients` is the shortest step that meets linear needs.
+
+    A small ridge gives a compromise where the needs conflict.
+    """
+    rows = gradients.reshape(len(gradients), -1)
+    gram = rows @ rows.T
+    ridge = 1e-2 * np.trace(gram) / len(gram) + 1e-12
+    factor = np.linalg.cholesky(gram + ridge * np.eye(len(gram)))
+    weights, _ = scipy.optimize.nnls(factor.T, np.linalg.solve(factor, needs))
+    return weights
+
+
+def advance(probe: Probe, action: Array, gradient: Array, need: float, radius: float) -> Array:
+    """Follow a gradient, within the limits, until it promises `need` or has moved by `radius`."""
+    direction = gradient / max(float(np.linalg.norm(gradient)), 1e-30)
+
+    def excess(length: float) -> float:
+        step = probe.project(action + length * direction) - action
+        return max(np.vdot(gradient, step) / need, float(np.linalg.norm(step)) / radius) - 1
+
+    # On the edge of the limits, projection takes back most of a step, so it may have to be long.
+    length = 10 * radius
+    if excess(0) < 0 < excess(length):
+        length = scipy.optimize.brentq(excess, 0, length, rtol=0.01)
+    return probe.project(action + length * direction)
+
+
+def reach(probe: Probe) -> float:
+    """The norm of the largest action allowed, which sets the scale of every step."""
+    return float(np.linalg.norm(probe.project(np.ones(probe.shape))))
