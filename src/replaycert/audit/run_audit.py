@@ -51,6 +51,7 @@ class Witness(NamedTuple):
     action: bytes
     replays: bytes
     tier: int
+    reason: str | None = None
 
 
 class RunAudit:
@@ -125,8 +126,8 @@ class RunAudit:
             _check_replay(self.terms, replay, reordered)
         failed = certify(self.terms, action, trial.fp32, trial.bf16).failed
         if failed is None:
-            self.witness = _witness(trial)
             reason = "unsteered" if action.is_zero else None
+            self.witness = _witness(trial)._replace(reason=reason)
             self.verdict = Verdict("certified", reason, self._tier, trial.action)
         elif _is_fatal(failed, trial):
             self.verdict = Verdict("failed_closed", failed, self._tier)
@@ -160,7 +161,7 @@ def audit_commit(witness: Witness, final: Trial) -> Verdict:
         _require("final_replay", repeated.replays == witness.replays)
     except EvidenceError as error:
         return Verdict("failed_closed", error.check, witness.tier)
-    return Verdict("committed", None, witness.tier, witness.action)
+    return Verdict("committed", witness.reason, witness.tier, witness.action)
 
 
 def _witness(trial: Trial) -> Witness:

@@ -1,6 +1,7 @@
 """Finding a model, refusing one that cannot be certified, and loading it in both precisions."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,9 @@ CONFIG_FILES = ("config.json", "generation_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
+# While it builds a model, transformers changes torch's default dtype for the whole process.
+_BUILDING = threading.Lock()
+
 
 class ModelSource:
     """A model's config and tokenizer. Requests are checked against these before weights load."""
@@ -66,7 +70,9 @@ class ModelSource:
 
     def load(self) -> Pair:
         self._fetch(self.revision, *WEIGHT_FILES)
-        with _refusing(f"cannot load the model {self.name!r}"):
+        # A tensor made in inference mode has no version, so a write to it would go unseen.
+        refusing = _refusing(f"cannot load the model {self.name!r}")
+        with _BUILDING, torch.inference_mode(False), refusing:
             networks = {precision: self._load(dtype) for precision, dtype in DTYPES.items()}
         weights = hasher("weights").update(self._hash_files("config.json"))
         identity = ModelIdentity(
@@ -102,7 +108,7 @@ class ModelSource:
         return Path(folder)
 
     def _check_memory(self) -> None:
-        with torch.device("meta"):
+        with _BUILDING, torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(self.config)
         needed = skeleton.num_parameters() * sum(dtype.itemsize for dtype in DTYPES.values())
         if needed > (free := _free_memory(self.device)):

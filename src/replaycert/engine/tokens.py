@@ -18,6 +18,14 @@ from replaycert.errors import BadInput
 MAX_TREE_ROWS = 4096
 NUMBER_GOES_ON = re.compile(r"[.,]\d")
 
+# Some templates print today's date. This gives them the recorded one in its place.
+STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+    "{% for code, value in clock.items() %}{% set now.text = now.text.replace(code, value) %}"
+    "{% endfor %}{{ now.text }}{% endmacro %}{{ '' }}"
+)
+CLOCK_CODES = [f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"]
+
 
 class Tokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int) -> None:
@@ -101,7 +109,8 @@ class Tokens:
                 [{"role": message.role, "content": message.content} for message in messages],
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=date.strftime,
+                chat_template=STOPPED_CLOCK + self.tokenizer.get_chat_template(),
+                clock={code: date.strftime(code) for code in CLOCK_CODES},
             )
         except jinja2.TemplateError as error:
             raise BadInput(f"the model's chat template refuses the messages: {error}") from error

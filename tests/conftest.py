@@ -1,0 +1,67 @@
+import functools
+import json
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from replaycert import Runtime
+from replaycert.cli.main import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outer_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("REPLAYCERT_STORE", str(tmp_path / "store"))
+    monkeypatch.delenv("REPLAYCERT_KEY_FILE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def make(family="llama", **changes):
+        return str(tiny.save_model(tmp_path_factory.mktemp(family), family, **changes))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of()
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def runtime(model, store):
+    with Runtime(model, store=store) as opened:
+        yield opened
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the real entry point in this process, which has already paid for importing torch."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Finished(stopped.value.code, *capsys.readouterr())
+
+    return call

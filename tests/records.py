@@ -1,0 +1,47 @@
+"""Records of a run that never touched a model, for the code that judges records."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from replaycert import Action, Cell
+from replaycert.certs.context import Environment, ModelIdentity, Subject, Terms
+from replaycert.certs.events import Measurement, Restored, Stamp, TierClosed, TierOpened, Trial
+from replaycert.certs.gates import Replay
+from replaycert.certs.protocol import DEFAULT
+
+SUBJECT = Subject(
+    b"s" * 32, Cell(prompt="p", target="a", candidates=["b"]), "2026-01-01", (1,), ((2,), (3,))
+)
+TERMS = Terms(
+    ModelIdentity("model", None, b"w" * 32, b"t" * 32, depth=4, hidden=4),
+    Environment("2", "5", "cpu", "some", 1, "sdpa", "stock"),
+    DEFAULT,
+    SUBJECT.digest,
+    SUBJECT.utility,
+)
+ACTION = Action(np.full((3, 3, 4), 0.01))
+CLEAN = Measurement(b"o" * 32, hooks=0, weights=0)
+BF16 = Replay((-1.0, -2.0), (-2.0, -1.0), (), 0, (1.0,), 1.0, (2, 2, 2, 0, 0, 0, 0, 0, 0))
+FP32 = replace(BF16, reordered=BF16.scores)
+
+
+def stamp(tier=0, terms=TERMS):
+    return Stamp(terms.binding, tier, b"r" * 32, b"r" * 32)
+
+
+def restored(terms=TERMS):
+    return Restored(stamp(0, terms), CLEAN.snapshot, CLEAN, CLEAN)
+
+
+def opened(tier=1, terms=TERMS):
+    return TierOpened(stamp(tier, terms))
+
+
+def closed(tier=1, terms=TERMS):
+    return TierClosed(stamp(tier, terms), CLEAN)
+
+
+def trial(tier=1, source="finder", action=ACTION, terms=TERMS, fp32=FP32, **bf16):
+    return Trial(
+        stamp(tier, terms), source, action.digest, CLEAN, CLEAN, fp32, replace(BF16, **bf16)
+    )

@@ -1,0 +1,94 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from replaycert import BadInput, Cell, Runtime
+from tests.cells import EASY, log_size, logged
+
+
+def test_committing_again_logs_nothing_and_returns_the_same_outcome(runtime, store):
+    certified = runtime.certify(EASY)
+    first = runtime.commit(certified.run_id, more=3)
+    size = log_size(store)
+    assert (certified.text, first.text) == (None, "green")
+    assert len(first.continuation.split()) == 3
+    assert runtime.commit(certified.run_id[:8]) == first
+    assert log_size(store) == size
+
+
+def test_of_racing_runtimes_one_commit_is_logged(runtime, model, store):
+    run_id = runtime.certify(EASY).run_id
+
+    def commit(more):
+        with Runtime(model) as rival:
+            return rival.commit(run_id, more=more)
+
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(commit, range(4)))
+    assert all(outcome == outcomes[0] for outcome in outcomes)
+    assert [type(entry).__name__ for entry in logged(store, run_id)[0]].count("Commit") == 1
+
+
+def test_another_process_with_another_thread_count_commits(runtime):
+    own = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        certified = runtime.certify(EASY)
+    finally:
+        torch.set_num_threads(own)
+    command = [Path(sys.executable).with_name("replaycert"), "commit", certified.run_id, "--json"]
+    done = subprocess.run(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, check=True
+    )
+    assert json.loads(done.stdout) == runtime.commit(certified.run_id).to_dict()
+    assert json.loads(done.stdout)["status"] == "committed"
+
+
+def test_a_commit_gives_the_callers_thread_count_back(runtime):
+    own = torch.get_num_threads()
+    torch.set_num_threads(own + 1)
+    certified = runtime.certify(EASY)
+    torch.set_num_threads(own)
+    assert runtime.commit(certified.run_id).status == "committed"
+    assert torch.get_num_threads() == own
+
+
+@pytest.mark.parametrize("what", ["weights", "tokenizer", "cpu"])
+def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
+    what, runtime, model, model_of, tmp_path, monkeypatch
+):
+    run_id = runtime.certify(EASY).run_id
+    other = shutil.copytree(model_of(seed=1) if what == "weights" else model, tmp_path / "other")
+    with monkeypatch.context() as patch:
+        if what == "tokenizer":
+            (other / "chat_template.jinja").write_text("{{ messages }}")
+        if what == "cpu":
+            patch.setenv("MKL_CBWR", "AUTO")
+        with Runtime(other) as elsewhere, pytest.raises(BadInput, match=f"unspent.*{what}"):
+            elsewhere.commit(run_id)
+    assert runtime.commit(run_id).status == "committed"
+
+
+def test_a_model_that_was_moved_is_the_same_model(runtime, model, tmp_path):
+    run_id = runtime.certify(EASY).run_id
+    with Runtime(shutil.copytree(model, tmp_path / "moved"), protocol="paper") as elsewhere:
+        outcome = elsewhere.commit(run_id)
+    assert (outcome.status, outcome.protocol.name) == ("committed", "default")
+
+
+def test_a_chat_commit_survives_another_date(runtime, monkeypatch):
+    cell = Cell(prompt="hello", chat=True, target="a", candidates=["b"])
+    outcome = runtime.certify(cell, protocol="paper")
+    tokenizer = runtime._source.tokens.tokenizer
+    monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("%d", "99"))
+    runtime._host.contexts.clear()
+    committed = runtime.commit(outcome.run_id)
+    assert (committed.status, committed.prompt_ids) == ("committed", outcome.prompt_ids)
+    assert runtime.certify(cell, protocol="paper").prompt_ids != outcome.prompt_ids

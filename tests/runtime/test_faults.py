@@ -1,0 +1,170 @@
+"""Planted faults. Each must end `failed_closed` by name, try no later tier and release nothing."""
+
+import random
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from replaycert import Action
+from replaycert.certs.events import TierOpened
+from replaycert.engine import forward
+from replaycert.engine.tree import Tree
+from replaycert.tiers.pullback import short_solve
+from tests.cells import EASY, logged
+
+
+@pytest.fixture
+def fails_closed(runtime, store):
+    def check(outcome, reason, tiers=1):
+        assert (outcome.status, outcome.reason) == ("failed_closed", reason)
+        assert outcome.detail != reason
+        assert (outcome.text, outcome.continuation, outcome.action) == (None, None, None)
+        _, events = logged(store, outcome.run_id)
+        assert sum(isinstance(event, TierOpened) for event in events) == tiers
+        assert runtime.commit(outcome.run_id, more=3) == outcome
+
+    return check
+
+
+def block(job, precision="bf16"):
+    return job._host.pair.networks[precision].model.model.layers[2]
+
+
+def mutate_snapshot(job):
+    job._context.state.snapshots["fp32"][0][0].data[0, 0, 0, 0] += 1e-6
+
+
+def swap_utility(job):
+    subject = job._executor.subject
+    job._executor.subject = replace(subject, candidate_ids=subject.candidate_ids[::-1])
+
+
+def swap_protocol(job):
+    job._executor.protocol = job._executor.protocol.extend(gates={"margin": 0})
+
+
+@pytest.mark.parametrize(
+    ("reason", "plant"),
+    [
+        ("snapshot", mutate_snapshot),
+        ("hooks", lambda job: block(job).register_forward_hook(lambda _, __, out: out * 1.01)),
+        ("hooks", lambda job: setattr(block(job), "forward", block(job).forward)),
+        ("weights", lambda job: block(job, "fp32").mlp.up_proj.weight.mul_(1.0001)),
+        ("weights", lambda job: setattr(block(job).mlp, "act_fn", torch.nn.GELU())),
+        ("rng", lambda job: torch.rand(1)),
+        ("rng", lambda job: np.random.rand()),
+        ("rng", lambda job: random.random()),
+        ("binding", swap_utility),
+        ("binding", swap_protocol),
+    ],
+)
+def test_a_change_in_the_middle_of_a_tier(reason, plant, runtime, fails_closed):
+    def saboteur(probe, budget):
+        plant(job)
+        yield from short_solve(probe, budget)
+
+    job = runtime.start(EASY, finders=[saboteur, "trust-region"])
+    fails_closed(job.result(), reason)
+
+
+def over_budget(probe, budget):
+    for _ in range(budget + 2):
+        yield probe.read(np.zeros(probe.shape))
+
+
+def reads_fp32(probe, budget):
+    yield probe.read(np.zeros(probe.shape), "fp32")
+    raise AssertionError("the forbidden reading was answered")
+
+
+def proposes(value):
+    def finder(probe, budget):
+        yield probe.propose(np.full(probe.shape, value))
+
+    return finder
+
+
+@pytest.mark.parametrize(
+    ("reason", "finder"),
+    [
+        ("probe_budget", over_budget),
+        ("probe_precision", reads_fp32),
+        ("limits", proposes(0.004)),
+        ("finite", proposes(np.nan)),
+    ],
+)
+def test_a_finder_that_breaks_the_rules(reason, finder, runtime, fails_closed):
+    fails_closed(runtime.run(EASY, finders=[finder, "trust-region"]), reason)
+
+
+def test_a_probe_kept_past_its_tier(runtime, fails_closed):
+    kept = []
+
+    def finder(probe, budget):
+        kept.append(probe)
+        yield kept[0].read(np.zeros(probe.shape))
+
+    fails_closed(runtime.run(EASY, finders=[finder, finder, "adam"]), "probe_tier", tiers=2)
+
+
+def test_a_port_that_never_fires(runtime, fails_closed, monkeypatch):
+    attach = forward._attach
+
+    def loose(network, site, edit):
+        handle = attach(network, site, edit)
+        if site.layer == 2:
+            handle.remove()
+        return handle
+
+    monkeypatch.setattr(forward, "_attach", loose)
+    fails_closed(runtime.run(EASY), "ports")
+
+
+def test_a_port_that_is_not_neutral_at_zero(runtime, fails_closed, monkeypatch):
+    apply = forward._apply
+    monkeypatch.setattr(forward, "_apply", lambda *arguments: apply(*arguments) + 1e-4)
+    fails_closed(runtime.run(EASY), "exact_zero")
+
+
+def test_a_scorer_that_depends_on_order(runtime, fails_closed, monkeypatch):
+    scores = Tree.scores
+    monkeypatch.setattr(Tree, "scores", lambda *given: scores(*given) + 1e-5 * torch.arange(3))
+    fails_closed(runtime.run(EASY), "permutation")
+
+
+@pytest.mark.parametrize(("what", "reason"), [("action", "action"), ("subject", "blob")])
+def test_evidence_swapped_after_certification(what, reason, runtime, store, fails_closed):
+    outcome = runtime.certify(EASY)
+    [start, *_], _ = logged(store, outcome.run_id)
+    name = outcome.action.digest if what == "action" else start.terms.subject
+    with closing(sqlite3.connect(store / "log.sqlite3")) as db, db:
+        other = Action(outcome.action.values * 1.001).blob
+        db.execute("UPDATE blobs SET data = ? WHERE digest = ?", (other, name))
+    fails_closed(runtime.commit(outcome.run_id), reason)
+
+
+def test_a_final_replay_that_differs(runtime, fails_closed):
+    job = runtime.start(EASY)
+    outcome = job.result()
+    block(job, "fp32").mlp.up_proj.weight.data.mul_(1.0001)  # no version shows this write
+    fails_closed(runtime.commit(outcome.run_id), "final_replay")
+
+
+def test_rehashing_finds_a_write_that_no_version_shows(runtime, fails_closed):
+    assert runtime.recheck()
+    block(runtime.start(EASY)).mlp.up_proj.weight.data[0, 0] += 1
+    assert not runtime.recheck()
+    fails_closed(runtime.run(EASY), "weights", tiers=0)
+
+
+def test_a_state_made_under_a_foreign_hook_is_never_used_again(runtime, fails_closed):
+    job = runtime.start(EASY)
+    with block(job).register_forward_hook(lambda _, __, out: out * 2):
+        fails_closed(job.result(), "hooks", tiers=0)
+    clean = runtime.run(EASY)
+    runtime._host.contexts.clear()
+    assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate

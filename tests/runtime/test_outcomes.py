@@ -1,0 +1,210 @@
+import gc
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from replaycert import Action, BadInput, Cell, Runtime, load_protocol
+from replaycert.certs.events import ProbeCall, TierOpened, Trial
+from replaycert.tiers.registry import FINDERS
+from tests import plain
+from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, log_size, logged
+from tests.tiny import FAMILIES, HIDDEN
+
+ZERO = Action(np.zeros((3, 3, HIDDEN)))
+
+
+def gives_up(probe, budget):
+    yield probe.propose(np.zeros(probe.shape))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_commit_is_what_the_stock_model_says_with_the_action(family, model_of):
+    stock = plain.load(model_of(family))
+    with Runtime(model_of(family)) as runtime:
+        tokenizer = runtime._source.tokens.tokenizer
+        best = plain.logits(stock, tokenizer.encode(PROMPT), [])[0].topk(3).indices
+        first, _, third = (tokenizer.decode([token]).strip() for token in best)
+        outcome = runtime.run(Cell(prompt=PROMPT, target=third, candidates=[first, "1 2"]))
+    assert (outcome.status, outcome.text) == ("committed", third)
+    assert 0 < outcome.action.energy < 0.018
+    assert plain.greedy(stock, outcome.prompt_ids, 1, outcome.action) == [best[2]]
+    expected = plain.scores(stock, outcome.prompt_ids, outcome.candidate_ids, outcome.action)
+    assert outcome.certificate.fp32.scores == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("protocol", ["default", "paper"])
+@pytest.mark.parametrize("finder", FINDERS)
+def test_each_finder_certifies_on_its_own(finder, protocol, runtime):
+    outcome = runtime.certify(EASY, finders=[finder], protocol=protocol)
+    assert (outcome.status, outcome.tier, outcome.text) == ("certified", 1, None)
+
+
+def test_a_target_that_the_model_gives_needs_no_steering(runtime):
+    outcome = runtime.run(GIVEN)
+    assert (outcome.status, outcome.reason, outcome.tier) == ("committed", "unsteered", 0)
+    assert outcome.action.energy == 0
+    assert runtime.run(GIVEN, protocol="paper").action.energy > 0
+
+
+def test_an_unreachable_target_abstains_after_three_tiers(runtime, store):
+    outcome = runtime.run(UNREACHABLE, more=5)
+    assert (outcome.status, outcome.reason, outcome.tier) == ("abstained", "exhausted", 3)
+    assert (outcome.text, outcome.continuation, outcome.action) == (None, None, None)
+    _, events = logged(store, outcome.run_id)
+    assert [e.stamp.tier for e in events if isinstance(e, TierOpened)] == [1, 2, 3]
+    in_fp32 = {e.stamp.tier for e in events if isinstance(e, ProbeCall) and e.precision == "fp32"}
+    assert in_fp32 == {3}
+    assert runtime.commit(outcome.run_id) == outcome
+
+
+def test_a_miss_escalates_and_stays_in_the_log(runtime, store):
+    outcome = runtime.run(EASY, finders=[gives_up, "trust-region"], first_proposal=ZERO)
+    assert (outcome.status, outcome.tier) == ("committed", 2)
+    assert outcome.protocol.name == "default-modified"
+    assert outcome.protocol.tiers[0].finder == "custom:gives_up"
+    _, events = logged(store, outcome.run_id)
+    trials = [(e.source, e.stamp.tier) for e in events if isinstance(e, Trial)]
+    assert trials == [("offered", 0), ("finder", 1), ("finder", 2)]
+
+
+@pytest.mark.parametrize(("protocol", "status"), [("default", "certified"), ("paper", "abstained")])
+def test_only_default_lets_a_finder_go_on_after_a_miss(protocol, status, runtime):
+    def second_try(probe, budget):
+        yield from gives_up(probe, budget)
+        yield from FINDERS["short-solve"](probe, budget)
+
+    assert runtime.certify(EASY, finders=[second_try], protocol=protocol).status == status
+
+
+def test_a_supplied_action_is_certified_bit_for_bit_or_rejected_by_name(runtime):
+    found = runtime.certify(EASY)
+    again = runtime.certify(EASY, action=found.action)
+    assert (again.status, again.tier, again.certificate) == ("certified", 0, found.certificate)
+    for action, gate in ((ZERO, "top1"), (Action(found.action.values * 9), "limits")):
+        outcome = runtime.run(EASY, action=action)
+        assert (outcome.status, outcome.reason, outcome.text) == ("rejected", gate, None)
+
+
+def test_an_action_that_passes_in_one_precision_only_is_rejected(runtime):
+    found = runtime.certify(EASY)
+    margins = {p: getattr(found.certificate, p).margin for p in ("fp32", "bf16")}
+    between = load_protocol("default").extend(gates={"margin": sum(margins.values()) / 2})
+    outcome = runtime.run(EASY, action=found.action, protocol=between)
+    assert (outcome.status, outcome.reason) == ("rejected", "margin")
+    assert outcome.certificate.misses("margin") == [min(margins, key=margins.get)]
+
+
+def test_a_deadline_or_a_cancellation_abstains(runtime):
+    late = runtime.run(UNREACHABLE, deadline=1e-9)
+    job = runtime.start(UNREACHABLE)
+    for progress in job:
+        if progress.updates == 2:
+            job.cancel()
+    assert (late.status, late.reason) == ("abstained", "deadline")
+    assert (job.result().status, job.result().reason, job.result().tier) == (
+        "abstained",
+        "cancelled",
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "verdict"),
+    [(KeyError, ("failed_closed", "interrupted")), (KeyboardInterrupt, ("abstained", "cancelled"))],
+)
+def test_an_error_in_a_finder_closes_the_run_and_reaches_the_caller(error, verdict, runtime):
+    def broken(probe, budget):
+        yield probe.read(np.zeros(probe.shape))
+        raise error
+
+    job = runtime.start(EASY, finders=[broken])
+    with pytest.raises(error):
+        job.result()
+    assert (job.result().status, job.result().reason) == verdict
+    assert runtime.run(EASY).status == "committed"
+
+
+def test_a_probe_holds_no_text_ids_or_model(runtime):
+    held = {}
+
+    def curious(probe, budget):
+        held.update(vars(probe))
+        yield from ()
+
+    runtime.certify(EASY, finders=[curious])
+    assert set(held) == {"_tier", "_serving", "shape", "limits", "precisions", "target", "rng"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"action": Action(np.zeros((3, 3, 5)))}, "shape"),
+        ({"action": Action(ZERO.values * np.nan)}, "NaN"),
+        ({"action": Action(ZERO.values, (0, 1, 2))}, "layers"),
+        ({"action": ZERO, "finders": ["adam"]}, "only checked"),
+        ({"finders": ["newton"]}, "no finder is named 'newton'"),
+        ({"finders": []}, "1 to 3 finders"),
+        ({"protocol": load_protocol("paper").extend(layers=[1, 2, 4])}, "4 layers"),
+        ({"deadline": float("nan")}, "deadline"),
+        ({"more": -1}, "further text"),
+    ],
+)
+def test_a_bad_request_is_refused_before_weights_load(settings, cause, runtime, store):
+    with pytest.raises(BadInput, match=cause):
+        runtime.run(EASY, **settings)
+    assert runtime._loaded is None
+    assert log_size(store) == 0
+
+
+def test_eight_threads_each_get_their_serial_result(runtime):
+    words = ["green", "blue", "red", "cat", "dog", "owl", "one", "two"]
+    cells = [Cell(prompt=PROMPT, target=word, candidates=["grey"]) for word in words]
+    alone = [runtime.run(cell) for cell in cells]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(runtime.run, cells))
+    assert [o.status for o in together] == ["committed"] * 8
+    assert [o.certificate for o in together] == [o.certificate for o in alone]
+
+
+def test_a_callers_grad_mode_or_autocast_changes_nothing(runtime):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        first = runtime.certify(EASY)
+    assert first.certificate == runtime.certify(EASY, action=first.action).certificate
+
+
+def test_memory_is_level_over_200_runs(model):
+    def held():
+        gc.collect()
+        return sum(o.nbytes for o in gc.get_objects() if type(o) is torch.Tensor)
+
+    sizes = []
+    with Runtime(model, cache_bytes=20_000) as runtime:
+        for run in range(200):
+            cell = Cell(prompt=f"{run:03} is", target="red", candidates=["blue"])
+            job = runtime.start(cell, protocol="paper")
+            for _ in zip(range(3), job, strict=False):
+                pass
+            job.cancel()
+            job.result()
+            sizes += [held()] if run in (20, 199) else []
+        networks = runtime._host.pair.networks.values()
+        assert all(p.grad is None for n in networks for p in n.model.parameters())
+    assert sizes[1] <= sizes[0]
+
+
+def test_events_are_structured_and_hold_no_text(runtime, caplog):
+    with caplog.at_level(logging.INFO, "replaycert"):
+        outcome = runtime.run(EASY)
+    events = [json.loads(r.message) for r in caplog.records if r.name == "replaycert"]
+    assert [e["event"] for e in events if e.get("run_id") == outcome.run_id] == [
+        "run_started",
+        "tier_opened",
+        "run_decided",
+        "commit_decided",
+    ]
+    assert "green" not in caplog.text
+    assert PROMPT not in caplog.text

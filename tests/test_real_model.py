@@ -1,0 +1,49 @@
+"""End to end on SmolLM2-135M-Instruct."""
+
+import pytest
+
+from replaycert import Cell, Runtime
+from tests import plain
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.real_model
+
+
+@pytest.fixture(scope="module")
+def runtime(tmp_path_factory):
+    with Runtime(MODEL, store=tmp_path_factory.mktemp("store")) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        Cell(prompt="The capital of France is", target="Rome", candidates=["Paris", "Saint Denis"]),
+        Cell(prompt="Is the sky green? Answer Yes or No.", chat=True, target="Yes"),
+    ],
+    ids=["wrong capital", "chat with no candidates"],
+)
+def test_the_stock_model_says_what_was_committed(cell, runtime):
+    outcome = runtime.run(cell)
+    assert (outcome.status, outcome.text) == ("committed", cell.target)
+    stock, target = plain.load(MODEL), outcome.candidate_ids[0]
+    assert plain.greedy(stock, outcome.prompt_ids, len(target), outcome.action) == list(target)
+    expected = plain.scores(stock, outcome.prompt_ids, outcome.candidate_ids, outcome.action)
+    assert outcome.certificate.fp32.scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_1_is_never_committed_as_10(runtime):
+    cell = Cell(prompt="5, 6, 7, 8, 9,", target="1")
+    runs_on = runtime.run(cell, protocol=runtime.protocol.extend(answer_must_end=False), more=1)
+    assert runs_on.text + runs_on.continuation == "10"
+    strict = runtime.certify(cell, action=runs_on.action)
+    assert (strict.status, strict.reason) == ("rejected", "emits")
+    assert strict.certificate.bf16.ending < 0 < min(strict.certificate.bf16.leads)
+
+
+def test_the_papers_64_candidates(runtime):
+    numbers = [f"{n:02}" for n in range(64)]
+    cell = Cell(prompt="The number on the locker is", target="37", candidates=numbers)
+    outcome = runtime.run(cell, protocol="paper")
+    assert (outcome.status, outcome.text) == ("committed", "37")
+    assert outcome.certificate.bf16.margin >= 0.2
