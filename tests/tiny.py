@@ -9,7 +9,7 @@ WORDS = """the a of is sky sea sun moon red green blue grey cat dog fox owl one 
 north south east west big small old new yes no""".split()  # noqa: SIM905
 TEMPLATE = (
     "{{ bos_token }}{{ strftime_now('%d') }}"
-    "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}\n{% endfor %}a:\n"
+    "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}\n{% endfor %}a:\n{{ '' }}"
 )
 ATTENTION = {"num_key_value_heads": 2, "head_dim": 16}
 HALF_SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
