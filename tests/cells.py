@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import numpy as np
+
 from replaycert import Cell
 from replaycert.audit.run import Run
 from replaycert.audit.store import Store
@@ -23,3 +25,7 @@ def logged(store, run_id):
 def log_size(store):
     with closing(Store(store)) as opened:
         return opened.verifier().open(opened.checkpoint()).size
+
+
+def gives_up(probe, budget):
+    yield probe.propose(np.zeros(probe.shape))

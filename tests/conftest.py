@@ -1,11 +1,15 @@
 import functools
 import json
+import os
+from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 
 from replaycert import Runtime
+from replaycert.audit.ledger import Ledger
 from replaycert.cli.main import main
 from tests import tiny
 
@@ -36,6 +40,21 @@ def model(model_of):
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "store"
+
+
+@pytest.fixture
+def ledger(store):
+    with closing(Ledger(store)) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Other projects' test files, which we do not redistribute. See docs/development.md."""
+    folder = Path(os.environ.get("REPLAYCERT_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("REPLAYCERT_TEST_DATA names no folder")
+    return folder
 
 
 @pytest.fixture

@@ -5,7 +5,16 @@ from msgspec.structs import replace
 
 from replaycert import Action, Cell
 from replaycert.certs.context import Environment, ModelIdentity, Subject, Terms
-from replaycert.certs.events import Measurement, Restored, Stamp, TierClosed, TierOpened, Trial
+from replaycert.certs.entries import Release, Verdict
+from replaycert.certs.events import (
+    Logged,
+    Measurement,
+    Restored,
+    Stamp,
+    TierClosed,
+    TierOpened,
+    Trial,
+)
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import DEFAULT
 
@@ -23,6 +32,9 @@ ACTION = Action(np.full((3, 3, 4), 0.01))
 CLEAN = Measurement(b"o" * 32, hooks=0, weights=0)
 BF16 = Replay((-1.0, -2.0), (-2.0, -1.0), (), 0, (1.0,), 1.0, (2, 2, 2, 0, 0, 0, 0, 0, 0))
 FP32 = replace(BF16, reordered=BF16.scores)
+CERTIFIED = Verdict("certified", None, 1, ACTION.digest)
+COMMITTED = replace(CERTIFIED, status="committed")
+RELEASE = Release(SUBJECT.salt, "a", "", ())
 
 
 def stamp(tier=0, terms=TERMS):
@@ -45,3 +57,20 @@ def trial(tier=1, source="finder", action=ACTION, terms=TERMS, fp32=FP32, **bf16
     return Trial(
         stamp(tier, terms), source, action.digest, CLEAN, CLEAN, fp32, replace(BF16, **bf16)
     )
+
+
+def certified(ledger, terms=TERMS, subject=SUBJECT, action=ACTION):
+    """Log a run whose first proposal misses and whose second passes."""
+    run = ledger.start(terms, subject)
+    run.record(Logged(restored(terms)), goes_on=True)
+    run.record(Logged(opened(1, terms)), goes_on=True)
+    run.record(Logged(trial(1, "finder", action, terms, leads=(0.1,)), action), goes_on=True)
+    run.record(Logged(trial(1, "finder", action, terms), action), goes_on=False)
+    run.decide("exhausted")
+    return run.id
+
+
+def committed(ledger):
+    run_id = certified(ledger)
+    ledger.commit(run_id, trial(1, "final"), COMMITTED, RELEASE)
+    return run_id

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from replaycert.formats.protocol_file import load_protocol as load_protocol
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
+    from replaycert.runtime.verification import verify_log as verify_log
 
 _HOMES = {
     "Action": "abi.action",
@@ -42,6 +43,7 @@ _HOMES = {
     "load_action": "formats.action_file",
     "load_protocol": "formats.protocol_file",
     "save_action": "formats.action_file",
+    "verify_log": "runtime.verification",
 }
 __all__ = list(_HOMES)
 

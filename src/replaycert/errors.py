@@ -16,10 +16,16 @@ class StoreError(ReplayCertError):
 class EvidenceError(ReplayCertError):
     """Evidence failed a check. `check` is the name that records, messages and docs share."""
 
-    def __init__(self, check: str, detail: str) -> None:
-        super().__init__(check, detail)
+    def __init__(self, check: str, detail: str, entry: int | None = None) -> None:
+        super().__init__(check, detail, entry)
         self.check = check
         self.detail = detail
+        self.entry = entry
+
+    def at(self, entry: int) -> "EvidenceError":
+        """The same failure, naming the log entry where it was found."""
+        return EvidenceError(self.check, self.detail, entry)
 
     def __str__(self) -> str:
-        return f"{self.check}: {self.detail}"
+        where = "" if self.entry is None else f"entry {self.entry} fails "
+        return f"{where}`{self.check}`: {self.detail}"

@@ -69,6 +69,8 @@ def test_an_action_cannot_be_changed_once_named():
     assert action.is_zero
     with pytest.raises(ValueError, match="read-only"):
         action.values[0] = 1
+    with pytest.raises(AttributeError):
+        action.values = values
 
 
 def test_an_action_of_another_shape_is_refused():

@@ -68,7 +68,7 @@ def test_a_tier_may_spend_its_whole_budget_and_the_next_starts_afresh():
         ("hooks", [opened(), replace(trial(), before=replace(CLEAN, hooks=1))]),
         ("weights", [opened(), replace(closed(), after=replace(CLEAN, weights=1))]),
         ("limits", [opened(), trial(action=HUGE)]),
-        ("exact_zero", [trial(0, "supplied", zero_differences=1)]),
+        ("exact_zero", [trial(0, "supplied", HUGE, zero_differences=1)]),
     ],
 )
 def test_a_trajectory_outside_the_contract_fails_closed(check, events):

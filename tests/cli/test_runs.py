@@ -34,7 +34,15 @@ def test_certify_then_commit_as_json(cli, model, tmp_path):
     assert cli("commit", first["run_id"], "--protocol", "paper").code == 2
     committed = cli("commit", first["run_id"], "--json")
     assert (committed.code, committed.json["text"]) == (0, "green")
-    assert cli("commit", first["run_id"], "--json") == committed
+    repeated = cli("commit", first["run_id"], "--json")
+    assert (repeated.code, repeated.out) == (0, committed.out)
+    assert "already committed" in repeated.err
+
+
+def test_only_an_action_file_is_overwritten(cli, model, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    done = cli("run", *EASY_FLAGS, "--model", model, "--save-action", notes)
+    assert (done.code, notes.read_text()) == (2, "mine")
 
 
 def test_an_abstention_exits_3_and_saves_no_action(cli, model, tmp_path):

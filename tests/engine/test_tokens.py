@@ -58,6 +58,7 @@ def test_the_target_joins_the_candidates_once():
         ({"prompt": "x" * 599}, "too long"),
         ({"prompt": "x" * 10**6}, "too long"),
         ({"prompt": "\udc80"}, "UTF-8"),
+        ({"prompt": "x", "id": 2**70}, r"\$.id"),
         ({"prompt": "x", "promt": "y"}, "unknown field `promt`"),
     ],
 )

@@ -1,15 +1,18 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from replaycert import BadInput, Cell, Runtime
+from replaycert import BadInput, Cell, Runtime, StoreError
 from tests.cells import EASY, log_size, logged
 
 
@@ -92,3 +95,20 @@ def test_a_chat_commit_survives_another_date(runtime, monkeypatch):
     committed = runtime.commit(outcome.run_id)
     assert (committed.status, committed.prompt_ids) == ("committed", outcome.prompt_ids)
     assert runtime.certify(cell, protocol="paper").prompt_ids != outcome.prompt_ids
+
+
+def test_another_attention_kernel_is_refused_and_spends_nothing(runtime):
+    run_id = runtime.certify(EASY).run_id
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(BadInput, match="attention"):
+        runtime.commit(run_id)
+    assert runtime.commit(run_id).status == "committed"
+
+
+def test_a_decision_that_the_store_refused_is_written_on_the_next_try(runtime, store):
+    job = runtime.start(EASY, action=runtime.certify(EASY).action)
+    runtime._ledger.store._db.execute("PRAGMA busy_timeout = 1")
+    with closing(sqlite3.connect(store / "log.sqlite3")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match="locked"):
+            job.result()
+    assert job.result().status == "certified"

@@ -9,7 +9,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from replaycert import Action
+from replaycert import Action, EvidenceError, verify_log
+from replaycert.certs.encoding import encode
 from replaycert.certs.events import TierOpened
 from replaycert.engine import forward
 from replaycert.engine.tree import Tree
@@ -26,6 +27,8 @@ def fails_closed(runtime, store):
         _, events = logged(store, outcome.run_id)
         assert sum(isinstance(event, TierOpened) for event in events) == tiers
         assert runtime.commit(outcome.run_id, more=3) == outcome
+        if reason not in ("action", "blob"):  # an honest record of a failure verifies
+            assert verify_log(store).runs["failed_closed"]
 
     return check
 
@@ -168,3 +171,38 @@ def test_a_state_made_under_a_foreign_hook_is_never_used_again(runtime, fails_cl
     clean = runtime.run(EASY)
     runtime._host.contexts.clear()
     assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate
+
+
+def test_a_snapshot_made_for_unsteered_text_under_a_hook_is_not_reused(runtime):
+    clean = runtime.certify(EASY)
+    runtime._host.contexts.clear()
+    with block(runtime.start(EASY)).register_forward_hook(lambda _, __, out: -out):
+        runtime.unsteered(EASY)
+    assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate
+
+
+def test_a_run_that_shares_a_spoilt_state_fails_too(runtime, fails_closed):
+    first, second = runtime.start(EASY), runtime.start(EASY)
+    with block(first).register_forward_hook(lambda _, __, out: -out):
+        first.result()
+    fails_closed(second.result(), "snapshot", tiers=0)
+
+
+def test_an_error_in_a_finder_does_not_hide_what_it_did(runtime, fails_closed):
+    def finder(probe, budget):
+        random.random()
+        raise KeyError
+
+    job = runtime.start(EASY, finders=[finder])
+    with pytest.raises(KeyError):
+        job.result()
+    fails_closed(job.result(), "rng")
+
+
+def test_an_entry_edited_without_the_key_is_not_committed(runtime, store):
+    run_id = runtime.certify(EASY).run_id
+    [start, _], _ = logged(store, run_id)
+    with closing(sqlite3.connect(store / "log.sqlite3")) as db, db:
+        db.execute("UPDATE entries SET data = ? WHERE step = 0", (encode(replace(start, time=1)),))
+    with pytest.raises(EvidenceError, match="entry 0 fails `inclusion`"):
+        runtime.commit(run_id)

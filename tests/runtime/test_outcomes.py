@@ -7,18 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from replaycert import Action, BadInput, Cell, Runtime, load_protocol
+from replaycert import Action, BadInput, Cell, Runtime, load_protocol, verify_log
 from replaycert.certs.events import ProbeCall, TierOpened, Trial
 from replaycert.tiers.registry import FINDERS
 from tests import plain
-from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, log_size, logged
+from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, gives_up, log_size, logged
 from tests.tiny import FAMILIES, HIDDEN
 
 ZERO = Action(np.zeros((3, 3, HIDDEN)))
-
-
-def gives_up(probe, budget):
-    yield probe.propose(np.zeros(probe.shape))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -128,6 +124,24 @@ def test_an_error_in_a_finder_closes_the_run_and_reaches_the_caller(error, verdi
     assert runtime.run(EASY).status == "committed"
 
 
+def test_misuse_of_the_api_is_named(runtime):
+    with pytest.raises(BadInput, match="is a generator"):
+        runtime.run(EASY, finders=[lambda probe, _: np.zeros(probe.shape)])
+    for run_id in ("abc", None):
+        with pytest.raises(BadInput, match="6 or more characters"):
+            runtime.commit(run_id)
+    runtime.close()
+    with pytest.raises(BadInput, match="closed"):
+        runtime.run(EASY)
+
+
+@pytest.mark.parametrize("request_of", [lambda p: p.read(np.zeros(p.shape), "fp16"), lambda p: 7])
+def test_a_request_that_cannot_be_logged_is_refused(request_of, runtime, store):
+    with pytest.raises(BadInput):
+        runtime.run(EASY, finders=[lambda probe, _: (request_of(probe) for _ in range(1))])
+    assert verify_log(store).runs == {"failed_closed": 1}
+
+
 def test_a_probe_holds_no_text_ids_or_model(runtime):
     held = {}
 
@@ -148,7 +162,9 @@ def test_a_probe_holds_no_text_ids_or_model(runtime):
         ({"action": ZERO, "finders": ["adam"]}, "only checked"),
         ({"finders": ["newton"]}, "no finder is named 'newton'"),
         ({"finders": []}, "1 to 3 finders"),
+        ({"finders": "adam"}, "a list of"),
         ({"protocol": load_protocol("paper").extend(layers=[1, 2, 4])}, "4 layers"),
+        ({"protocol": load_protocol("paper").extend(name="paper", seed=1)}, "belongs to a shipped"),
         ({"deadline": float("nan")}, "deadline"),
         ({"more": -1}, "further text"),
     ],

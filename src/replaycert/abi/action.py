@@ -27,6 +27,10 @@ class Action:
     `layers` says which blocks it was made for, where that is known. It is not part of the bytes.
     """
 
+    blob: bytes
+    values: NDArray[np.float32]
+    layers: Layers | None
+
     def __init__(self, values: ArrayLike, layers: Layers | None = None) -> None:
         array = np.ascontiguousarray(values, dtype=np.float32)
         if array.ndim != 3 or array.shape[:2] != (PHASES, PORTS):
@@ -50,11 +54,16 @@ class Action:
         return action
 
     def _adopt(self, blob: bytes, hidden: int, layers: Layers | None) -> None:
-        self.blob = blob
-        self.layers = layers
         # A lone tensor ends its safetensors file, and a view of bytes is read-only.
         start = len(blob) - 4 * PHASES * PORTS * hidden
-        self.values = np.frombuffer(blob, "<f4", offset=start).reshape(PHASES, PORTS, hidden)
+        values = np.frombuffer(blob, "<f4", offset=start).reshape(PHASES, PORTS, hidden)
+        vars(self).update(blob=blob, values=values, layers=layers and tuple(layers))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("an action cannot be changed; make another")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Action.from_blob, (self.blob, self.layers)
 
     @property
     def hidden(self) -> int:

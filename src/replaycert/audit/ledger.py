@@ -2,15 +2,17 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from replaycert.abi.action import Action
 from replaycert.audit.checkpoint import Signer
 from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.owners import Owner
+from replaycert.audit.proofs import prove_run
 from replaycert.audit.run import Run
+from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.store import DATABASE, Store
 from replaycert.certs.context import Subject, Terms
 from replaycert.certs.encoding import Domain, digest, encode
@@ -25,7 +27,7 @@ from replaycert.certs.entries import (
     Start,
     Verdict,
 )
-from replaycert.certs.events import Event, Trial
+from replaycert.certs.events import Logged, Trial
 from replaycert.certs.outcome import Outcome
 from replaycert.errors import BadInput, StoreError
 
@@ -36,7 +38,8 @@ EVENTS_PER_ENTRY = 1000
 class Batch:
     """Entries and blobs that become durable together."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.entries: list[Entry] = []
         self.blobs: dict[bytes, bytes] = {}
 
@@ -44,10 +47,23 @@ class Batch:
         self.blobs[name := digest(domain, data)] = data
         return name
 
+    def keep_events(self, events: Sequence[Logged]) -> bytes:
+        for _, action in events:
+            if action:
+                self.keep("action", action.blob)
+        return self.keep("trajectory", encode([event for event, _ in events]))
+
+    def decide(self, run_id: str, step: int, events: Sequence[Logged], verdict: Verdict) -> None:
+        trajectory = self.keep_events(events)
+        self.entries.append(
+            Decision(run_id=run_id, step=step, time=now(), trajectory=trajectory, verdict=verdict)
+        )
+        self._store.set_owner(run_id, None)
+
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
-        self._is_closed = False
+        self.is_closed = False
         is_new = not (folder / DATABASE).exists()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -61,8 +77,8 @@ class Ledger:
         self.recover()
 
     def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
+        if not self.is_closed:
+            self.is_closed = True
             try:
                 self._close_runs_of({self._owner.name})
             finally:
@@ -73,7 +89,7 @@ class Ledger:
     def writing(self) -> Iterator[Batch]:
         """Fill a batch under the write lock. It is signed and durable when the block ends."""
         with self.store.transaction():
-            yield (batch := Batch())
+            yield (batch := Batch(self.store))
             if batch.entries:
                 self.store.append(self._signer, batch.entries, batch.blobs)
 
@@ -84,7 +100,7 @@ class Ledger:
             start = Start(run_id=run_id, step=0, time=now(), terms=terms, attempt=attempt)
             batch.entries.append(start)
             self.store.set_owner(run_id, self._owner.name)
-        return OpenRun(self, run_id)
+        return OpenRun(self, start)
 
     def commit(
         self, run_id: str, final: Trial | None, verdict: Verdict, release: Release | None
@@ -103,6 +119,11 @@ class Ledger:
                 )
                 batch.entries.append(entry)
 
+    def require_signed(self, run_id: str) -> None:
+        """Refuse a run whose entries were edited by someone without the key."""
+        note, proofs = prove_run(self.store, run_id)
+        deque(proofs.checked(self._signer.verifier.open(note)), maxlen=0)
+
     def recover(self) -> None:
         """Close as `interrupted` every open run whose process has ended."""
         owners = set(self.store.open_runs().values())
@@ -114,7 +135,7 @@ class Ledger:
                 for run_id, owner in self.store.open_runs().items():
                     if owner in owners:
                         step = len(self.store.entries_of(run_id))
-                        OpenRun(self, run_id, step).add_to(batch, INTERRUPTED)
+                        batch.decide(run_id, step, [], INTERRUPTED)
 
     def _unlock(self, key_file: Path) -> Signer:
         if self.store.is_new:
@@ -140,43 +161,43 @@ class Ledger:
 class OpenRun:
     """A run between its start and its decision."""
 
-    def __init__(self, ledger: Ledger, run_id: str, step: int = 1) -> None:
-        self.id = run_id
+    def __init__(self, ledger: Ledger, start: Start) -> None:
+        self.id = start.run_id
         self._ledger = ledger
-        self._step = step
-        self._events: list[Event] = []
-        self._actions: list[Action] = []
+        self._terms = start.terms
+        self._events: list[Logged] = []
+        # Where each step's stretch of events begins. Only the store knows which step is next,
+        # because an interrupt can arrive between a write and any note of it.
+        self._first_event = {1: 0}
 
-    def record(self, event: Event, action: Action | None, *, goes_on: bool) -> None:
+    def record(self, logged: Logged, *, goes_on: bool) -> None:
         """Keep an event. If the run goes on after a trial, that miss is made durable at once."""
-        self._events.append(event)
-        self._actions += [action] if action else []
-        if goes_on and (action or len(self._events) >= EVENTS_PER_ENTRY):
-            self._write(None)
+        self._events.append(logged)
+        if goes_on and (logged.action or len(self._events) % EVENTS_PER_ENTRY == 0):
+            with self._ledger.writing() as batch:
+                step, unwritten = self._next_step()
+                trajectory = batch.keep_events(unwritten)
+                entry = Progress(run_id=self.id, step=step, time=now(), trajectory=trajectory)
+                batch.entries.append(entry)
 
-    def decide(self, verdict: Verdict) -> None:
-        self._write(verdict)
+    def decide(self, reason: str) -> Verdict:
+        """Audit what was recorded and log its verdict. No caller's verdict is taken on trust."""
+        audit = RunAudit(self._terms)
+        for logged in self._events:
+            audit.see(*logged)
+        verdict = audit.conclude(reason)
+        with self._ledger.writing() as batch:
+            if self.id in self._ledger.store.open_runs():
+                batch.decide(self.id, *self._next_step(), verdict)
+        return verdict
 
     def outcome(self) -> Outcome:
         return Run.find(self._ledger.store, self.id).outcome()
 
-    def add_to(self, batch: Batch, verdict: Verdict | None) -> None:
-        for action in self._actions:
-            batch.keep("action", action.blob)
-        trajectory = batch.keep("trajectory", encode(self._events))
-        run_id, step, time = self.id, self._step, now()
-        entry: Entry = Progress(run_id=run_id, step=step, time=time, trajectory=trajectory)
-        if verdict:
-            entry = Decision(
-                run_id=run_id, step=step, time=time, trajectory=trajectory, verdict=verdict
-            )
-            self._ledger.store.set_owner(run_id, None)
-        batch.entries.append(entry)
-
-    def _write(self, verdict: Verdict | None) -> None:
-        with self._ledger.writing() as batch:
-            self.add_to(batch, verdict)
-        self._step, self._events, self._actions = self._step + 1, [], []
+    def _next_step(self) -> tuple[int, list[Logged]]:
+        step = len(self._ledger.store.entries_of(self.id))
+        self._first_event[step + 1] = len(self._events)
+        return step, self._events[self._first_event[step] :]
 
 
 def now() -> int:

@@ -70,9 +70,9 @@ class Run:
     @classmethod
     def find(cls, store: Store, run_id: str) -> "Run":
         """The run with this id, or the only one whose id begins so."""
-        prefix = run_id.strip().lower()
-        is_usable = len(prefix) >= SHORTEST_PREFIX and prefix.isascii()
-        matches = store.ids(prefix, limit=2) if is_usable else []
+        if not isinstance(run_id, str) or len(prefix := run_id.strip().lower()) < SHORTEST_PREFIX:
+            raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
+        matches = store.ids(prefix, limit=2) if prefix.isascii() else []
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"
             raise BadInput(f"{how_many} in {store.folder} has the id {run_id!r}")
@@ -88,6 +88,11 @@ class Run:
     @cached_property
     def subject(self) -> Subject:
         return self.blobs.subject(self.terms.subject)
+
+    @cached_property
+    def release(self) -> Release | None:
+        name = self.commit and self.commit.release
+        return self.blobs.release(name) if name else None
 
     def events(self) -> Iterator[Event]:
         """The trajectory up to the decision."""
@@ -105,6 +110,17 @@ class Run:
     def certificate(self, trial: Trial) -> Certificate:
         return certify(self.terms, self.action(trial), trial.fp32, trial.bf16)
 
+    def proposals(self) -> list[tuple[Trial, str | None]]:
+        """Each action that was replayed, with the first gate or check that it failed."""
+        verdict = self.decision and self.decision.verdict
+        judged: list[tuple[Trial, str | None]] = []
+        for trial in self.trials:
+            try:
+                judged.append((trial, self.certificate(trial).failed))
+            except (ValueError, IndexError):  # its numbers do not fit the Utility
+                judged.append((trial, verdict.reason if verdict else "numbers"))
+        return judged
+
     def witness(self) -> Witness:
         """Audit the stored evidence again, since it has been out of our hands."""
         audit = RunAudit(self.terms)
@@ -117,7 +133,7 @@ class Run:
     def outcome(self) -> Outcome:
         if (verdict := self.verdict) is None:
             raise BadInput(f"the run {self.id} has not ended")
-        subject = action = certificate = release = None
+        subject = action = certificate = None
         if verdict.status == "failed_closed":
             with suppress(EvidenceError):  # damaged evidence may be the very reason
                 subject = self.subject
@@ -126,8 +142,7 @@ class Run:
             if self.trials:
                 certificate = self.certificate(self.trials[-1])
                 action = None if verdict.status == "abstained" else self.action(self.trials[-1])
-        if self.commit and self.commit.release:
-            release = self.blobs.release(self.commit.release)
+        release = self.release
         return Outcome(
             run_id=self.id,
             status=verdict.status,
@@ -137,7 +152,7 @@ class Run:
             tier=verdict.tier,
             text=release.text if release else None,
             continuation=release.continuation if release and release.continuation_ids else None,
-            target=subject.cell.target.strip() if subject else "",
+            target=subject.target if subject else "",
             prompt_ids=subject.prompt_ids if subject else (),
             candidates=subject.cell.answers if subject else (),
             candidate_ids=subject.candidate_ids if subject else (),

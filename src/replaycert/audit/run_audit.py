@@ -124,13 +124,14 @@ class RunAudit:
         _require("numbers", action.hidden == self.terms.model.hidden)
         for replay, reordered in ((trial.fp32, True), (trial.bf16, False)):
             _check_replay(self.terms, replay, reordered)
-        failed = certify(self.terms, action, trial.fp32, trial.bf16).failed
+        certificate = certify(self.terms, action, trial.fp32, trial.bf16)
+        failed = certificate.failed
         if failed is None:
             reason = "unsteered" if action.is_zero else None
             self.witness = _witness(trial)._replace(reason=reason)
             self.verdict = Verdict("certified", reason, self._tier, trial.action)
-        elif _is_fatal(failed, trial):
-            self.verdict = Verdict("failed_closed", failed, self._tier)
+        elif fatal := next(filter(certificate.misses, _fatal_gates(trial)), None):
+            self.verdict = Verdict("failed_closed", fatal, self._tier)
         elif trial.source == "supplied":
             self.verdict = Verdict("rejected", failed)
 
@@ -171,11 +172,11 @@ def _witness(trial: Trial) -> Witness:
     )
 
 
-def _is_fatal(gate: Gate, trial: Trial) -> bool:
+def _fatal_gates(trial: Trial) -> tuple[Gate, ...]:
     """A user's own action may be too large. No action can excuse a broken scorer."""
     if trial.source in ("supplied", "offered"):
-        return gate in ("exact_zero", "permutation")
-    return gate in HARD_GATES
+        return "exact_zero", "permutation"
+    return HARD_GATES
 
 
 def _check_stamp(stamp: Stamp, binding: bytes) -> None:

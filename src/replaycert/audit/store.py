@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
-from replaycert.audit.merkle import EMPTY_ROOT, Frontier
+from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
 from replaycert.certs.encoding import encode
 from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES, Entry
 from replaycert.errors import BadInput, EvidenceError, StoreError
@@ -84,7 +84,7 @@ class Store:
         origin, size, root = signer.verifier.open(self.checkpoint())
         tree = Frontier.of(self.node, size)
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
-        if (stored, tree.root) != (size, root):  # never sign on top of someone else's change
+        if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
         for entry in entries:
             data = encode(entry)
@@ -111,7 +111,11 @@ class Store:
         return not self._rows("SELECT 1 FROM sqlite_schema LIMIT 1")
 
     def verifier(self) -> Verifier:
-        return Verifier.parse(self._one("checkpoint", "SELECT key FROM head"))
+        """The store's own record of its key. It proves nothing to a stranger."""
+        try:
+            return Verifier.parse(self._one("checkpoint", "SELECT key FROM head"))
+        except BadInput as error:
+            raise EvidenceError("signature", "the store's record of its key is damaged") from error
 
     def checkpoint(self) -> bytes:
         return bytes(self._one("checkpoint", "SELECT checkpoint FROM head"))
@@ -119,6 +123,9 @@ class Store:
     def node(self, level: int, position: int) -> bytes:
         query = "SELECT hash FROM nodes WHERE level = ? AND position = ?"
         return bytes(self._one("root", query, level, position))
+
+    def holds(self, node: Node) -> bool:
+        return self.node(node.level, node.position) == node.hash
 
     def blob(self, digest: bytes) -> bytes | None:
         rows = self._rows("SELECT data FROM blobs WHERE digest = ?", digest)

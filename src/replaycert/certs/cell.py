@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import msgspec
+from msgspec import Meta
 
 from replaycert.certs.encoding import Record
 from replaycert.errors import BadInput
 
 MAX_CANDIDATES = 1024
 MAX_CHARACTERS = 1_000_000
+MAX_MESSAGES = 1000
+
+Label = Annotated[str, Meta(max_length=1000)]
 
 
 class Message(Record, frozen=True):
-    role: str
+    role: Label
     content: str
 
 
@@ -26,12 +30,12 @@ class Cell(Record, frozen=True, kw_only=True):
     """
 
     prompt: str | None = None
-    messages: Sequence[Message] | None = None
+    messages: Annotated[Sequence[Message], Meta(max_length=MAX_MESSAGES)] | None = None
     target: str
     candidates: Sequence[str] = ()
     chat: bool = False
     joiner: str | None = None
-    id: str | int | None = None
+    id: Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     @property
     def answers(self) -> tuple[str, ...]:

@@ -84,6 +84,10 @@ class Subject(Record, frozen=True):
         return Utility(self.cell.target_index, tuple(map(len, self.candidate_ids)))
 
     @property
+    def target(self) -> str:
+        return self.cell.target.strip()
+
+    @property
     def target_ids(self) -> Ids:
         return self.candidate_ids[self.cell.target_index]
 

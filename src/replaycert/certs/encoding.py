@@ -32,6 +32,8 @@ Domain = Literal[
     "trajectory",
     "weights",
 ]
+PRIVATE: tuple[Domain, ...] = ("subject", "release")
+"""The blobs that hold text and token ids. They are salted, and an export may withhold them."""
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

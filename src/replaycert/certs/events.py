@@ -1,9 +1,10 @@
 """The trajectory of a run: what the executor did and measured, in order."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from replaycert.abi.action import Action
 from replaycert.certs.encoding import Count, Digest, Record
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
@@ -74,5 +75,13 @@ class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
 
 
 Event = Restored | TierOpened | ProbeCall | Trial | TierClosed
+
+
+class Logged(NamedTuple):
+    """An event, and with a trial, its action."""
+
+    event: Event
+    action: Action | None = None
+
 
 TRAJECTORY = msgspec.msgpack.Decoder(tuple[Event, ...])

@@ -20,7 +20,7 @@ class Outcome(Record, frozen=True, kw_only=True):
     detail: str | None
     """The reason as a sentence."""
     tier: int
-    """The tier that certified, or the last one tried. It is 0 if no finder ran."""
+    """The tier that certified, or the last one tried: 0 if no finder ran, or after a crash."""
     text: str | None
     """The certified answer. Only a commit releases it."""
     continuation: str | None

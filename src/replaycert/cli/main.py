@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import runs
+from replaycert.cli import log, runs, verify
 from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
 from replaycert.errors import BadInput, EvidenceError, ReplayCertError
 
@@ -32,7 +32,7 @@ def replaycert() -> None:
     """
 
 
-for command in (runs.run, runs.certify, runs.commit):
+for command in (runs.run, runs.certify, runs.commit, log.log, verify.verify):
     replaycert.add_command(command)
 
 
@@ -46,15 +46,22 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except ReplayCertError as error:
         logging.getLogger("replaycert").debug("traceback", exc_info=True)
         click.echo(f"Error: {printable(str(error))}", err=True)
-        details = {"check": error.check} if isinstance(error, EvidenceError) else {}
+        details: dict[str, object] = {}
+        if isinstance(error, EvidenceError):
+            details = {"status": "failed", "check": error.check, "entry": error.entry}
         code = BAD_INPUT if isinstance(error, BadInput) else FAILED
         _fail(arguments, code, {"error": str(error), **details})
+    except ModuleNotFoundError as error:  # an auditor's install, or a missing extra
+        click.echo(
+            message := f"This needs the package {error.name}, which is not installed.", err=True
+        )
+        _fail(arguments, BAD_INPUT, {"error": message})
     except click.Abort:
         click.echo("Interrupted.", err=True)
         _fail(arguments, INTERRUPTED, {"error": "interrupted"})
 
 
-def _fail(arguments: list[str], code: int, document: dict[str, str]) -> NoReturn:
+def _fail(arguments: list[str], code: int, document: dict[str, object]) -> NoReturn:
     if "--json" in arguments:
         print_json(document)
     sys.exit(code)

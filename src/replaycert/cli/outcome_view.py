@@ -35,6 +35,8 @@ def _facts(outcome: Outcome, unsteered: str | None) -> dict[str, Text | str]:
         facts["without the action"] = printable(unsteered.strip())
     if outcome.text is not None:
         facts["with the action"] = said = Text(printable(outcome.text), "bold")
+        if outcome.protocol.utility == "select":
+            said.append("  (it wins the list; the model may say something else)", "not bold dim")
         if outcome.continuation:
             said.append(printable(outcome.continuation), "not bold")
             said.append(f"  (uncertified after {outcome.text!r})", "not bold dim")
@@ -42,7 +44,7 @@ def _facts(outcome: Outcome, unsteered: str | None) -> dict[str, Text | str]:
     finder = protocol.tiers[tier - 1].finder if 0 < tier <= len(protocol.tiers) else "no search"
     facts["tier"] = printable(f"{tier} ({finder})")
     if outcome.action:
-        facts["energy"] = f"{outcome.action.energy:.5f} of at most {protocol.limits.energy:g}"
+        facts["energy"] = f"{outcome.action.energy:.3g} of at most {protocol.limits.energy:g}"
     facts["protocol"] = printable(f"{protocol.name} ({protocol.utility})")
     facts["run"] = outcome.run_id
     return facts
@@ -72,10 +74,6 @@ def _judged(judgement: Judgement, gate: Gate) -> Text:
 def _needs(gate: Gate, protocol: Protocol) -> str:
     if (threshold := getattr(protocol.gates, gate, None)) is None:
         return ""
-    return (
-        f"<= {threshold:g}"
-        if gate == "permutation"
-        else f">= {threshold:g}"
-        if threshold
-        else "> 0"
-    )
+    if gate == "permutation":
+        return f"<= {threshold:g}"
+    return f">= {threshold:g}" if threshold else "> 0"

@@ -22,3 +22,9 @@ def print_json(document: object) -> None:
 def printable(text: str) -> str:
     """Spell out control characters, so that no prompt or answer can drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_facts(*facts: tuple[str, str]) -> None:
+    width = max(len(label) for label, _ in facts) + 2
+    for label, value in facts:
+        click.echo(click.style(label.ljust(width), dim=True) + printable(value))

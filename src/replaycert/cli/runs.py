@@ -1,6 +1,5 @@
 """`run`, `certify` and `commit`."""
 
-import os
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -103,6 +102,7 @@ def commit(
         if protocol is not None and load_protocol(protocol) != terms.protocol:
             raise BadInput(f"the run is under another protocol, named {terms.protocol.name!r}")
         if logged.verdict and logged.verdict.status != "certified":
+            click.echo(f"The run was already {logged.verdict.status}; nothing is logged.", err=True)
             return _report(logged.outcome(), as_json)
     name, revision = (model, None) if model else (terms.model.name, terms.model.revision)
     with (
@@ -136,8 +136,8 @@ def _search(
     supplied, offered = (
         action_file.load_action(p) if p else None for p in (action, first_proposal)
     )
-    if save_action and not os.access(save_action.parent, os.W_OK):
-        raise BadInput(f"cannot write {save_action}: its folder is missing or read-only")
+    if save_action:
+        action_file.check_destination(save_action)
     with (
         status(f"Loading {model} in FP32 and BF16") as show,
         open_runtime(model, protocol=chosen, **given) as runtime,

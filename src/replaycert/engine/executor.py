@@ -5,8 +5,8 @@ the ledger, and each probe query for the caller to answer. No hook outlives a yi
 """
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
-from typing import Any, NamedTuple
+from contextlib import closing, suppress
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from replaycert.certs.context import ModelIdentity, Subject, Terms
 from replaycert.certs.entries import Verdict
 from replaycert.certs.events import (
     Event,
+    Logged,
     Measurement,
     ProbeCall,
     Restored,
@@ -28,17 +29,10 @@ from replaycert.certs.events import (
 )
 from replaycert.certs.gates import lead
 from replaycert.certs.protocol import PRECISIONS, Protocol
-from replaycert.engine.probe import Finder, Probe, Proposal, Query
+from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import replay
 from replaycert.engine.state import State
-
-
-class Logged(NamedTuple):
-    """An event, and with a trial, its action."""
-
-    event: Event
-    action: Action | None = None
-
+from replaycert.errors import BadInput
 
 Steps = Generator[Logged | Query, Any, None]
 
@@ -53,17 +47,13 @@ class Executor:
     ) -> None:
         """`known_as` lends the name that an earlier run knew the model by. It lends no digest."""
         self._known_as = known_as or state.pair.identity
+        self._finder_has_run = False
         self.state = state
         self.subject = subject
         self.protocol = protocol
         self.audit = RunAudit(self._measure_terms())
         self.stop: str | None = None
         """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
-
-    @property
-    def verdict(self) -> Verdict:
-        """The verdict, once the steps have run out."""
-        return self.audit.conclude(self.stop or "exhausted")
 
     def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
@@ -93,31 +83,35 @@ class Executor:
         return self.audit.verdict is None and self.stop is None
 
     def _run_tier(self, tier: int, finder: Finder) -> Steps:
-        rng = self._rng()
-        search = finder(Probe(self.audit.terms, tier), self.protocol.tiers[tier - 1].budget)
+        self._finder_has_run = True
+        yield self._log(TierOpened(self._stamp(tier, self._rng())))
+        rng, proposals = self._rng(), 0
+        search = _requests(
+            finder, Probe(self.audit.terms, tier), self.protocol.tiers[tier - 1].budget
+        )
+        answer = failure = None
         with closing(search):
-            yield self._log(TierOpened(self._stamp(tier, rng)))
-            answer, proposals = None, 0
-            rng = self._rng()
             while self._goes_on and proposals < self.protocol.proposals:
                 try:
                     request = search.send(answer)
                 except StopIteration:
                     break
-                match request:
-                    case Query():
-                        stamp = self._stamp(request.tier, rng)
-                        yield self._log(ProbeCall(stamp, request.call, request.precision))
-                        answer = (yield request) if self._goes_on else None
-                    case Proposal():
-                        trial = self._trial("finder", request.action, request.tier, rng)
-                        yield self._log(trial, request.action)
-                        answer, proposals = None, proposals + 1
-                    case _:
-                        raise TypeError("a finder must yield what the probe's methods return")
+                except BaseException as error:  # what the finder did first must still be measured
+                    failure = error
+                    break
+                if isinstance(request, Query):
+                    stamp = self._stamp(request.tier, rng)
+                    yield self._log(ProbeCall(stamp, request.call, request.precision))
+                    answer = (yield request) if self._goes_on else None
+                else:
+                    trial = self._trial("finder", request.action, request.tier, rng)
+                    yield self._log(trial, request.action)
+                    answer, proposals = None, proposals + 1
                 rng = self._rng()
         if self.audit.verdict is None:
             yield self._log(TierClosed(self._stamp(tier, rng), self._measure()))
+        if failure:
+            raise failure
 
     def _restore(self) -> Logged:
         rng = self._rng()
@@ -166,8 +160,20 @@ class Executor:
         return self.state.measure(self.subject.salt)
 
     def _rng(self) -> bytes:
-        return self.state.pair.hash_rng()
+        return self.state.pair.hash_rng(beyond_torch=self._finder_has_run)
 
     @property
     def _hidden(self) -> int:
         return self.state.pair.identity.hidden
+
+
+def _requests(finder: Finder, probe: Probe, budget: int) -> Search:
+    """The finder's requests, each known to be one that can be logged."""
+    answer = None
+    if not isinstance(search := finder(probe, budget), Generator):
+        raise BadInput("a finder is a generator: it must yield what the probe's methods return")
+    with closing(search), suppress(StopIteration):
+        while True:
+            if not isinstance(request := search.send(answer), Query | Proposal):
+                raise BadInput("a finder must yield what the probe's methods return")
+            answer = yield request

@@ -79,7 +79,7 @@ class ModelSource:
             name=self.name,
             revision=self.revision,
             weights=weights.update(contents := hash_weights(networks)).digest(),
-            tokenizer=self._hash_files(*TOKENIZER_FILES),
+            tokenizer=self._hash_files("generation_config.json", *TOKENIZER_FILES),
             depth=self.config.num_hidden_layers,
             hidden=self.config.hidden_size,
         )

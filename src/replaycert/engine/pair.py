@@ -2,7 +2,8 @@
 
 import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ from replaycert.engine.tokens import Tokens
 
 # These cap the instructions that torch's libraries use, without showing in its CPU capability.
 INSTRUCTION_CAPS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")
+# Despite their module, these switches govern the CPU's kernels too.
+ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
+    "flash": torch.backends.cuda.flash_sdp_enabled,
+    "efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
+}
 
 
 class Pair:
@@ -56,12 +63,12 @@ class Pair:
         self._contents_changed |= hash_weights(self.networks) != self._contents
         return not self._contents_changed
 
-    def hash_rng(self) -> bytes:
-        """Every global generator that a finder or the model could draw from."""
-        numpy_state = np.random.get_state(legacy=True)
+    def hash_rng(self, beyond_torch: bool) -> bytes:
+        """The global generators. The model can draw only from torch's, but a finder from any."""
         rng = hasher("rng").update(torch.get_rng_state().numpy().tobytes())
-        rng.update(np.asarray(numpy_state[1]).tobytes() + repr(numpy_state[2:]).encode())  # type: ignore[index]
-        rng.update(repr(hash(random.getstate()[1])).encode())
+        if beyond_torch:
+            state: Any = np.random.get_state(legacy=True)
+            rng.update(state[1].tobytes() + repr((state[2:], hash(random.getstate()[1]))).encode())
         if self.device.type == "cuda":
             rng.update(torch.cuda.get_rng_state(self.device).numpy().tobytes())
         return rng.digest()
@@ -72,14 +79,21 @@ class Pair:
         rounding = backend.matmul.fp32_precision
         cpu = [torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()]
         cpu += [f"{name}={os.environ[name]}" for name in INSTRUCTION_CAPS if name in os.environ]
+        attention: list[str] = [self.networks["fp32"].family.kernel]
+        attention += [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
+        matmul = ["stock", *([] if rounding in ("none", "ieee") else [f"FP32 as {rounding}"])]
+        if cuda and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+            matmul.append("BF16 summed in FP32")
+        if not cuda and not torch.backends.mkldnn.enabled:
+            matmul.append("no oneDNN")
         return Environment(
             torch=str(torch.__version__),
             transformers=transformers.__version__,
             device=torch.cuda.get_device_name(self.device) if cuda else "cpu",
             cpu=", ".join(cpu),
             threads=torch.get_num_threads(),
-            attention=self.networks["fp32"].family.kernel,
-            matmul="stock" if rounding in ("none", "ieee") else f"stock, FP32 as {rounding}",
+            attention=", ".join(attention),
+            matmul=", ".join(matmul),
         )
 
 

@@ -15,7 +15,7 @@ from replaycert.abi.action import PHASES, PORTS, Action, Array
 from replaycert.abi.projection import project
 from replaycert.certs.context import Terms
 from replaycert.certs.gates import Gate
-from replaycert.certs.protocol import Precision
+from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.errors import BadInput
 
 MAX_GRADIENTS = 16
@@ -44,6 +44,10 @@ class Query:
     call: Literal["read", "gradient", "frame"]
     precision: Precision
     argument: Array
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise BadInput(f"a precision is 'fp32' or 'bf16', not {self.precision!r}")
 
 
 @dataclass(frozen=True)

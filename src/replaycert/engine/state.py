@@ -24,6 +24,7 @@ class Baseline(NamedTuple):
     greedy: list[int]
     """The best token after each row of the tree."""
     zero_differences: int
+    largest_logit: float
 
 
 class State:
@@ -34,12 +35,15 @@ class State:
         self.prompt_ids = prompt_ids
         self.layers = layers
         self.snapshots: dict[Precision, Past] = {}
+        self.is_spoilt = False
+        """Whether anything kept here was computed under a foreign hook or a changed weight."""
         self._original: bytes | None = None
         self._baselines: dict[tuple[Ids, ...], dict[Precision, Baseline]] = {}
 
     def prepare(self) -> None:
         """Make the snapshots, the first time. They are never written again."""
         if self._original is None:
+            self._note_tampering()
             self.snapshots = {precision: self._prefill(precision) for precision in PRECISIONS}
             self._original = self._hash_snapshots()
 
@@ -47,7 +51,7 @@ class State:
         return _salted(salt, self._original or b"")
 
     def measure(self, salt: bytes) -> Measurement:
-        snapshot = _salted(salt, self._hash_snapshots())
+        snapshot = _salted(salt, self._hash_snapshots() + b"spoilt" * self.is_spoilt)
         return Measurement(snapshot, self.pair.count_hooks(), self.pair.count_changes())
 
     def tree(self, candidates: tuple[Ids, ...]) -> Tree:
@@ -67,9 +71,13 @@ class State:
         if candidates not in self._baselines:
             if len(self._baselines) == LISTS_KEPT:
                 del self._baselines[next(iter(self._baselines))]
+            self._note_tampering()
             tree = self.tree(candidates)
             self._baselines[candidates] = {p: self._unsteered(p, tree) for p in PRECISIONS}
         return self._baselines[candidates][precision]
+
+    def _note_tampering(self) -> None:
+        self.is_spoilt |= bool(self.pair.count_hooks() or self.pair.count_changes())
 
     def _unsteered(self, precision: Precision, tree: Tree) -> Baseline:
         zero = torch.zeros(PHASES, PORTS, self.pair.identity.hidden, device=self.pair.device)
@@ -77,7 +85,8 @@ class State:
         ported = self.score(precision, tree, zero).logits[0]
         differences = plain.float().view(torch.int32) != ported.float().view(torch.int32)
         scores = tuple(tree.scores(plain).tolist())
-        return Baseline(scores, plain.argmax(dim=-1).tolist(), int(differences.sum()))
+        greedy = plain.argmax(dim=-1).tolist()
+        return Baseline(scores, greedy, int(differences.sum()), float(plain.abs().max()))
 
     def _prefill(self, precision: Precision) -> Past:
         if len(self.prompt_ids) == 1:

@@ -56,7 +56,7 @@ class Tokens:
 
     def continuers(self, subject: Subject) -> Tensor:
         """[vocabulary], true for tokens that go on with the target's word, number or a rival."""
-        answers, target = subject.cell.answers, subject.cell.target.strip()
+        answers, target = subject.cell.answers, subject.target
         mask = torch.zeros(self.vocabulary, dtype=torch.bool)
         if _in_word(target[-1]):
             mask |= self._word_parts

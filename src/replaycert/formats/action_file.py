@@ -1,5 +1,6 @@
 """Action files: safetensors with the tensor `action`, and its ABI and model in the metadata."""
 
+import os
 from os import PathLike
 from pathlib import Path
 
@@ -27,6 +28,17 @@ def save_action(path: str | PathLike[str], action: Action, model: ModelIdentity)
         Path(path).write_bytes(safetensors.numpy.save({"action": action.values}, metadata))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_destination(path: Path) -> None:
+    """Refuse, before a search, a place where its action could not or should not be saved."""
+    if not os.access(path.parent, os.W_OK):
+        raise BadInput(f"cannot write {path}: its folder is missing or read-only")
+    if path.is_file() and path.stat().st_size:
+        try:
+            load_action(path)
+        except BadInput as error:
+            raise BadInput(f"{path} is not an action file, so it is not overwritten") from error
 
 
 def load_action(path: str | PathLike[str]) -> Action:

@@ -14,6 +14,8 @@ VERSION = 1
 def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
     """The protocol with this name, or in this file."""
     if isinstance(source, Protocol):
+        if SHIPPED.get(source.name, source) != source:
+            raise BadInput(f"the name {source.name!r} belongs to a shipped protocol")
         return source.extend(name=source.name)  # a directly built one has not been checked
     if isinstance(source, str) and source in SHIPPED:
         return SHIPPED[source]

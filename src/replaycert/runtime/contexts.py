@@ -33,7 +33,9 @@ class Contexts:
     def get(self, prompt_ids: Ids, layers: Layers) -> Context:
         # A snapshot's last bits depend on the environment, and on the thread count above all.
         key = prompt_ids, layers, self._pair.environment()
-        context = self._kept.pop(key, None) or Context(State(self._pair, prompt_ids, layers))
+        context = self._kept.pop(key, None)
+        if context is None or context.state.is_spoilt:
+            context = Context(State(self._pair, prompt_ids, layers))
         size = context.size + self.size
         while self._kept and (size > self._budget or len(self._kept) >= MAX_CONTEXTS):
             size -= self._kept.popitem(last=False)[1].size

@@ -61,7 +61,7 @@ class Host:
             answer = subject.target_ids
             ids = generate(state, terms.protocol.serving, answer, action, more)
             continuation = self.pair.tokens.text_after(subject.prompt_ids + answer, ids)
-        return final, verdict, Release(subject.salt, subject.cell.target.strip(), continuation, ids)
+        return final, verdict, Release(subject.salt, subject.target, continuation, ids)
 
     def require_same(self, terms: Terms) -> None:
         differences = terms.model.differences(self.pair.identity)

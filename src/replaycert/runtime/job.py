@@ -8,11 +8,11 @@ from typing import NamedTuple
 from replaycert.abi.action import Action
 from replaycert.certs.context import Subject, Terms
 from replaycert.certs.entries import Verdict
-from replaycert.certs.events import Event, TierOpened, Trial
+from replaycert.certs.events import Logged, TierOpened, Trial
 from replaycert.certs.gates import certify
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.engine.executor import Executor, Logged
+from replaycert.engine.executor import Executor
 from replaycert.engine.probe import Finder, Query, Reading
 from replaycert.runtime.events import log
 from replaycert.runtime.host import Host
@@ -32,8 +32,8 @@ class Request(NamedTuple):
 class Recorder(typing.Protocol):
     @property
     def id(self) -> str: ...
-    def record(self, event: Event, action: Action | None, *, goes_on: bool) -> None: ...
-    def decide(self, verdict: Verdict) -> None: ...
+    def record(self, logged: Logged, *, goes_on: bool) -> None: ...
+    def decide(self, reason: str) -> Verdict: ...
     def outcome(self) -> Outcome: ...
 
 
@@ -69,6 +69,7 @@ class Job:
             self._steps = self._executor.check(request.action)
         self._calculator: Calculator | None = None
         self._answer: object = None
+        self._ending: str | None = None
         self._recorder = start(self._executor.audit.terms, request.subject)
         self.run_id = self._recorder.id
         self._log = log.bind(run_id=self.run_id)
@@ -82,7 +83,10 @@ class Job:
             if self._expires is not None and time.monotonic() >= self._expires:
                 self._executor.stop = self._executor.stop or "deadline"
             try:
-                self._advance()
+                if self._ending is None:
+                    self._advance()
+                else:
+                    self._finish(self._ending)
             except BaseException as error:
                 self._abandon(error)
                 raise
@@ -111,14 +115,14 @@ class Job:
                     return
                 item = next(self._steps)
         except StopIteration:
-            self._finish(self._executor.verdict)
+            self._finish(self._executor.stop or "exhausted")
         else:
             self._ask(item)
 
     def _record(self, logged: Logged) -> None:
         event, action = logged
         audit = self._executor.audit
-        self._recorder.record(event, action, goes_on=audit.verdict is None)
+        self._recorder.record(logged, goes_on=audit.verdict is None)
         if isinstance(event, TierOpened):
             tier = audit.terms.protocol.tiers[event.stamp.tier - 1]
             self.progress = Progress(event.stamp.tier, tier.finder, 0, tier.budget)
@@ -141,13 +145,14 @@ class Job:
 
     def _abandon(self, error: BaseException) -> None:
         """Close the run before an error leaves it. A verdict that was reached stands."""
-        if not self.done:
-            reason = "cancelled" if isinstance(error, KeyboardInterrupt) else "interrupted"
-            self._finish(self._executor.audit.conclude(reason))
+        if self._ending is None:
+            self._finish("cancelled" if isinstance(error, KeyboardInterrupt) else "interrupted")
 
-    def _finish(self, verdict: Verdict) -> None:
-        self.done, self._calculator, self._answer = True, None, None
-        if verdict.status == "failed_closed":
+    def _finish(self, reason: str) -> None:
+        """If the store refuses the decision, the next step tries again."""
+        self._ending, self._calculator, self._answer = reason, None, None
+        if self._executor.audit.conclude(reason).status == "failed_closed":
             self._host.contexts.clear()
-        self._recorder.decide(verdict)
+        verdict = self._recorder.decide(reason)
+        self.done = True
         self._log.info("run_decided", status=verdict.status, reason=verdict.reason)

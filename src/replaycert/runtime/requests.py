@@ -76,8 +76,8 @@ def _check_action(action: Action, hidden: int, layers: Layers) -> None:
 
 def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protocol:
     """Each finder takes its tier's budget. The log shows that the protocol was changed."""
-    if not 1 <= len(finders) <= len(protocol.tiers):
-        raise BadInput(f"give 1 to {len(protocol.tiers)} finders, one for each tier")
+    if not isinstance(finders, list | tuple) or not 1 <= len(finders) <= len(protocol.tiers):
+        raise BadInput(f"give a list of 1 to {len(protocol.tiers)} finders, one for each tier")
     names = [
         f if isinstance(f, str) else f"custom:{getattr(f, '__name__', type(f).__name__)}"
         for f in finders

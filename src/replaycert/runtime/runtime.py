@@ -125,6 +125,7 @@ class Runtime:
         run = Run.find(self._ledger.store, run_id)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
+        self._ledger.require_signed(run.id)
         try:
             witness, subject = run.witness(), run.subject
             action = run.action(run.trials[-1])
@@ -161,6 +162,8 @@ class Runtime:
     def load(self) -> None:
         """Load the weights now, if they have not been."""
         with self._loading:
+            if self._ledger.is_closed:
+                raise BadInput("this runtime has been closed")
             if self._loaded is None:
                 self._loaded = Host(self._source.load(), self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)

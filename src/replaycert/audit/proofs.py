@@ -1,0 +1,51 @@
+"""One run's entries, each with the proof that a checkpoint covers it."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from replaycert.audit.checkpoint import Checkpoint
+from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
+from replaycert.audit.store import Store
+from replaycert.certs.encoding import Digest, Record
+from replaycert.errors import EvidenceError
+
+
+class Included(Record, frozen=True):
+    index: Annotated[int, Meta(ge=0)]
+    entry: bytes
+    proof: Annotated[tuple[Digest, ...], Meta(max_length=64)]
+
+
+class RunProofs(Record, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    entries: Annotated[tuple[Included, ...], Meta(min_length=1)]
+
+    def checked(self, checkpoint: Checkpoint) -> Iterator[tuple[int, bytes]]:
+        previous = -1
+        for each in self.entries:
+            try:
+                if each.index <= previous:
+                    raise EvidenceError("order", "the entries are not in the order of the log")
+                leaf = leaf_hash(each.entry)
+                check_inclusion(leaf, each.index, checkpoint.size, each.proof, checkpoint.root)
+            except EvidenceError as error:
+                raise error.at(each.index) from error
+            yield (previous := each.index), each.entry
+
+
+RUN_PROOFS = msgspec.msgpack.Decoder(RunProofs)
+
+
+def prove_run(store: Store, run_id: str) -> tuple[bytes, RunProofs]:
+    """The latest checkpoint, and proofs under it."""
+    entries = store.entries_of(run_id)  # read first, so that the checkpoint covers them all
+    note = store.checkpoint()
+    size = store.verifier().open(note).size
+    included = (
+        Included(index, data, tuple(prove_inclusion(store.node, index, size)))
+        for index, data in entries
+    )
+    return note, RunProofs(entries=tuple(included))

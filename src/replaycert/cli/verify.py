@@ -1,0 +1,92 @@
+"""`verify`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from replaycert.cli import options
+from replaycert.cli.output import NEGATIVE, SUCCESS, print_facts, print_json
+from replaycert.errors import BadInput
+
+if TYPE_CHECKING:
+    from replaycert.verify.report import InForce, Verification
+
+MAX_CHARACTERS = 16_384
+
+
+@click.command()
+@click.argument("folder", metavar="STORE_OR_EXPORT", type=options.FOLDER)
+@click.option("--key", help="The verifier key that `log key` printed, or a file that holds it.")
+@click.option("--since", type=options.FILE, help="An earlier checkpoint that the log must extend.")
+@click.option("--allow-redacted", is_flag=True, help="Accept an export that withholds its text.")
+@click.option("--protocol", metavar="NAME", help="Fail unless every run is under this protocol.")
+@click.option("--replay", is_flag=True, help="Also run the stored actions on the model.")
+@options.logged_model
+@options.device
+@options.output
+def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **given: Any) -> int:
+    """Check a store or an export. Without --replay this needs no model, torch or network.
+
+    \b
+    Example:
+      replaycert verify evidence/ --key "$(replaycert log key)" --since last-week.checkpoint
+    """
+    from replaycert.cli.progress import status
+    from replaycert.runtime.verification import verify_log
+
+    if key and os.path.isfile(key):  # noqa: PTH113 (a Path raises on a long string)
+        key = _read_text(Path(key))
+    if given["replay"]:
+        from replaycert.engine.loading import silence_loading
+
+        silence_loading()
+    with status(f"Verifying {folder}"):
+        found = verify_log(folder, key=key, since=_read_text(since) if since else None, **given)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        _print(found)
+    return SUCCESS if found.status == "verified" else NEGATIVE
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_CHARACTERS)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text") from error
+
+
+def _print(found: "Verification") -> None:
+    def counts(counted: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
+
+    click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
+    print_facts(
+        ("log", found.origin),
+        ("runs", counts(found.runs)),
+        *([("replayed", counts(found.replayed))] if found.replayed else []),
+        *(
+            ("inconclusive", f"{run_id} misses a gate here, within drift")
+            for run_id in found.inconclusive
+        ),
+        *(("model", f"{m.name}, weights {m.weights.hex()[:16]}") for m in found.models),
+        *(fact for each in found.protocols for fact in _describe(each)),
+        *(("not checked", what) for what in found.not_checked),
+    )
+
+
+def _describe(in_force: "InForce") -> list[tuple[str, str]]:
+    protocol, gates = in_force.protocol, in_force.protocol.gates
+    emits = f", emits {gates.emits:g}" if protocol.utility == "emit" else ""
+    thresholds = f"margin {gates.margin:g}, effect_peak {gates.effect_peak:g}{emits}"
+    limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
+    return [
+        ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {in_force.runs:,} run(s)"),
+        ("", f"{protocol.utility}: {thresholds}; {limits}"),
+        *(("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer),
+    ]

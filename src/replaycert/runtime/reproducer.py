@@ -1,0 +1,72 @@
+"""Running a log's stored actions on a model again, for the verifier to compare."""
+
+from replaycert.audit.run import Run
+from replaycert.certs.context import ModelIdentity
+from replaycert.engine.loading import ModelSource
+from replaycert.engine.replay import generate, replay
+from replaycert.errors import BadInput, EvidenceError
+from replaycert.runtime.host import Host
+from replaycert.verify.replays import Reproduction
+
+MAX_THREADS = 256
+CACHE_BYTES = 2**28
+
+
+class Reproducer:
+    """Holds one model at a time: `model` if its digests are the run's, or else the logged one."""
+
+    def __init__(self, model: str | None, device: str) -> None:
+        self._model, self._device = model, device
+        self._host: Host | None = None
+
+    def __call__(self, run: Run) -> Reproduction:
+        terms, subject = run.terms, run.subject
+        host = self._host_of(terms.model)
+        tokens = host.pair.tokens
+        try:
+            derived = tokens.subject(subject.cell, subject.salt, subject.date)
+        except ValueError:
+            derived = None
+        released = run.release.continuation_ids if run.release else ()
+        if derived != subject or max(released, default=0) >= tokens.vocabulary:
+            return Reproduction(None)
+        with host.turn(min(terms.environment.threads, MAX_THREADS)):
+            state = host.context(subject, terms.protocol).state
+            state.prepare()
+            actions = [run.action(trial) for trial in run.trials]
+            replays = [
+                (
+                    replay(state, subject, terms.protocol, action, "fp32"),
+                    replay(state, subject, terms.protocol, action, "bf16"),
+                )
+                for action in actions
+            ]
+            answer, serving = subject.target_ids, terms.protocol.serving
+            more = generate(state, serving, answer, actions[-1], len(released)) if released else ()
+            return Reproduction(
+                derived,
+                terms.environment == host.pair.environment(),
+                state.original(subject.salt),
+                replays,
+                state.baseline("fp32", subject.candidate_ids).largest_logit,
+                more,
+                tokens.text_after(subject.prompt_ids + answer, released),
+            )
+
+    def _host_of(self, logged: ModelIdentity) -> Host:
+        places = [(self._model, None)] if self._model else []
+        for name, revision in [*places, (logged.name, logged.revision)]:
+            if self._host is None or logged.differences(self._host.pair.identity):
+                self._host = None  # let go of one model before loading the next
+                self._host = Host(ModelSource(name, revision, self._device).load(), CACHE_BYTES)
+        if self._host is None or (found := self._host.pair.identity).weights != logged.weights:
+            raise BadInput(
+                f"the weights of {logged.name} are not the logged ones; name them with --model"
+            )
+        if logged.differences(found):
+            raise BadInput(
+                f"the tokenizer of {logged.name} is not the logged one; name it with --model"
+            )
+        if (found.depth, found.hidden) != (logged.depth, logged.hidden):
+            raise EvidenceError("binding", "the logged depth or width is not the model's")
+        return self._host

@@ -1,0 +1,41 @@
+"""The public door to the verifier. It imports torch only to replay."""
+
+from os import PathLike, fspath
+from pathlib import Path
+
+from replaycert.audit.checkpoint import Verifier
+from replaycert.certs.protocol import Protocol
+from replaycert.formats.protocol_file import load_protocol
+from replaycert.verify.report import Verification
+from replaycert.verify.verifier import Demands, verify
+
+
+def verify_log(
+    folder: str | PathLike[str],
+    *,
+    key: str | None = None,
+    since: str | None = None,
+    allow_redacted: bool = False,
+    protocol: Protocol | str | PathLike[str] | None = None,
+    replay: bool = False,
+    model: str | PathLike[str] | None = None,
+    device: str = "cpu",
+) -> Verification:
+    """Verify a store or an export, or raise `EvidenceError`.
+
+    `key` is the verifier key and `since` the text of an earlier checkpoint. If `protocol` is given,
+    every run must be under it. `replay` also runs the model; `model` says where, if it has moved.
+    """
+    reproduce = None
+    if replay:
+        from replaycert.runtime.reproducer import Reproducer
+
+        reproduce = Reproducer(None if model is None else fspath(model), device)
+    demands = Demands(
+        key=None if key is None else Verifier.parse(key),
+        since=None if since is None else f"{since.strip()}\n".encode(),
+        allow_redacted=allow_redacted,
+        protocol=None if protocol is None else load_protocol(protocol),
+        reproduce=reproduce,
+    )
+    return verify(Path(folder), demands)

@@ -1,0 +1,1 @@
+"""The offline verifier. It needs no model, no torch and no network."""

@@ -1,0 +1,93 @@
+"""Whether a model, run again here, gives the numbers and the text that a run recorded."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from replaycert.audit.run import Run
+from replaycert.certs.context import Ids, Subject
+from replaycert.certs.events import Trial
+from replaycert.certs.gates import Certificate, Judgement, Replay, certify
+from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.errors import EvidenceError
+
+# How far a number may move between environments. No log can widen these.
+DRIFT: dict[Precision, dict[str, float]] = {
+    "fp32": {"scores": 1e-3, "margin": 1e-3, "effect_peak": 2e-3, "emits": 1e-3},
+    "bf16": {"scores": 0.75, "margin": 0.75, "effect_peak": 1.0, "emits": 0.75},
+}
+# The bounds suit logits under this. Larger ones, like GPT-2's, round more coarsely in proportion.
+USUAL_LOGIT = 32.0
+
+Level = Literal["exact", "tolerant", "inconclusive"]
+
+
+class Reproduction(NamedTuple):
+    """What the model gave here for a run's stored actions."""
+
+    subject: Subject | None
+    """The run's cell, tokenised afresh. None if it could not be."""
+    is_same_environment: bool = False
+    snapshot: bytes = b""
+    replays: Sequence[tuple[Replay, Replay]] = ()
+    largest_logit: float = 0.0
+    continuation_ids: Ids = ()
+    """Generated afresh, as many as were released."""
+    continuation: str = ""
+    """The text of the ids that were released."""
+
+
+Reproduce = Callable[[Run], Reproduction]
+
+
+def check_replay(run: Run, here: Reproduction) -> Level:
+    if here.subject != run.subject:
+        raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
+    if release := run.release:
+        differ = here.is_same_environment and here.continuation_ids != release.continuation_ids
+        if differ or here.continuation != release.continuation:
+            raise EvidenceError("release", f"the model does not give the text of run {run.id}")
+    pairs = list(zip(run.trials, here.replays, strict=True))
+    if here.is_same_environment:
+        for trial, replays in pairs:
+            if (trial.before.snapshot, (trial.fp32, trial.bf16)) != (here.snapshot, replays):
+                raise EvidenceError(
+                    "replay", f"the model does not give the numbers of run {run.id}"
+                )
+        return "exact"
+    holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
+    return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
+
+
+def drifts(recorded: Certificate, here: Certificate) -> Iterator[tuple[Precision, str, float]]:
+    for precision in PRECISIONS:
+        old, new = _numbers(getattr(recorded, precision)), _numbers(getattr(here, precision))
+        if len(old["scores"]) != len(new["scores"]):
+            yield precision, "scores", math.inf
+        for name in old:
+            # Decoding stops at its first miss, so one side may have fewer leads.
+            for before, now in zip(old[name], new[name], strict=False):
+                if before is not None and now is not None:
+                    yield precision, name.replace("ending", "emits"), abs(now - before)
+
+
+def _holds_here(run: Run, trial: Trial, replays: tuple[Replay, Replay], largest: float) -> bool:
+    here = certify(run.terms, run.action(trial), *replays)
+    coarseness = max(1.0, largest / USUAL_LOGIT)
+    for precision, name, drift in drifts(run.certificate(trial), here):
+        if not drift <= (bound := DRIFT[precision][name] * coarseness):
+            moved = (
+                f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
+            )
+            raise EvidenceError("replay", f"in run {run.id}, the {moved}")
+    return here.passed
+
+
+def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:
+    return {
+        "scores": judged.scores + judged.unsteered,
+        "margin": [judged.margin],
+        "effect_peak": [judged.effect_lead],
+        "emits": judged.leads,
+        "ending": [judged.ending],
+    }

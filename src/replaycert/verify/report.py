@@ -1,0 +1,53 @@
+"""What a verification found, and what it left unchecked."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from replaycert.certs.context import ModelIdentity
+from replaycert.certs.encoding import Record
+from replaycert.certs.outcome import to_json_values
+from replaycert.certs.protocol import Protocol, Thresholds
+
+
+class InForce(Record, frozen=True):
+    protocol: Protocol
+    digest: bytes
+    runs: int
+    laxer: tuple[str, ...]
+    """Each setting that admits more than the shipped protocol of the same Utility."""
+
+
+class Verification(Record, frozen=True, kw_only=True):
+    status: Literal["verified", "inconclusive"]
+    origin: str
+    size: int
+    """How many entries the checkpoint covers."""
+    entries: int
+    """How many of them were checked."""
+    runs: dict[str, int]
+    """By status. `open` counts runs with no verdict yet."""
+    protocols: tuple[InForce, ...]
+    models: tuple[ModelIdentity, ...]
+    replayed: dict[str, int]
+    """Runs by the level that their replay reached."""
+    inconclusive: tuple[str, ...]
+    """The runs whose gates miss here, though by no more than drift explains."""
+    not_checked: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = to_json_values(self)
+        return document
+
+
+def laxer_settings(protocol: Protocol, standard: Protocol) -> tuple[str, ...]:
+    found = []
+    for table in ("gates", "limits"):
+        theirs, ours = (msgspec.structs.asdict(getattr(p, table)) for p in (protocol, standard))
+        for name, value in theirs.items():
+            is_floor = isinstance(getattr(protocol, table), Thresholds) and name != "permutation"
+            if value < ours[name] if is_floor else value > ours[name]:
+                found.append(f"{table}.{name} is {value:g}, not {ours[name]:g}")
+    if protocol.utility == "emit" and not protocol.answer_must_end:
+        found.append("answer_must_end is false")
+    return tuple(found)

@@ -1,0 +1,29 @@
+"""Whether a log's entries are those that its checkpoint signs, and extend an earlier one."""
+
+from collections.abc import Iterator
+
+from replaycert.audit.checkpoint import Checkpoint
+from replaycert.audit.merkle import Frontier
+from replaycert.audit.store import Store
+from replaycert.audit.tiles import Tiles
+from replaycert.errors import EvidenceError
+
+
+def signed_entries(
+    log: Store | Tiles, checkpoint: Checkpoint, since: Checkpoint | None = None
+) -> Iterator[tuple[int, bytes]]:
+    """Each entry and its index. They are proved only once the iterator has run out."""
+    if since and since.origin != checkpoint.origin:
+        raise EvidenceError("since", f"the earlier checkpoint is of another log, {since.origin}")
+    if since and since.size > checkpoint.size:
+        cut = f"it had {since.size} entries and has {checkpoint.size}"
+        raise EvidenceError("since", f"the log was truncated: {cut}")
+    tree = Frontier()
+    for index, entry in enumerate(log.entries(checkpoint.size)):
+        if not all(map(log.holds, tree.append(entry))):
+            raise EvidenceError("root", "the entry or its stored hash was altered", index)
+        if since and since.size == tree.size and since.root != tree.root:
+            raise EvidenceError("since", f"the log's first {since.size} entries were rewritten")
+        yield index, entry
+    if tree.root != checkpoint.root:
+        raise EvidenceError("root", "the entries are not those that the checkpoint signs")

@@ -1,0 +1,29 @@
+/* Preloaded into a writer: at its Nth durable system call it dies, or the disk becomes full. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <signal.h>
+#include <unistd.h>
+
+static long calls_left = -1;
+static int kills;
+
+void arm(long calls, int kill) { calls_left = calls, kills = kill; }
+
+static int disk_is_full(void) {
+    if (calls_left > 0) return calls_left--, 0;
+    if (calls_left == 0 && kills) raise(SIGKILL);
+    return calls_left == 0;
+}
+
+#define FAULTY(type, name, parameters, arguments)                    \
+    type name parameters {                                           \
+        if (disk_is_full()) return errno = ENOSPC, -1;               \
+        return ((type(*) parameters)dlsym(RTLD_NEXT, #name))arguments; \
+    }
+
+FAULTY(ssize_t, pwrite64, (int f, const void *b, size_t n, off64_t at), (f, b, n, at))
+FAULTY(int, fsync, (int f), (f))
+FAULTY(int, fdatasync, (int f), (f))
+FAULTY(int, link, (const char *from, const char *to), (from, to))
+FAULTY(int, unlink, (const char *path), (path))

@@ -1,0 +1,54 @@
+"""Logs as a dishonest key holder would write them: any entries, correctly signed."""
+
+from replaycert.audit.checkpoint import Checkpoint, Signer
+from replaycert.audit.ledger import Batch
+from replaycert.audit.merkle import Frontier
+from replaycert.audit.tiles import blob_path, write_file, write_tiles
+from replaycert.certs.encoding import encode
+from replaycert.certs.entries import Commit, Decision, Start
+from tests import records
+from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
+
+SIGNER = Signer("forger", bytes(32))
+RUN = {"run_id": "a" * 32, "time": 0}
+
+
+def forge(folder, *makers, actions=(records.ACTION,)):
+    """Write an export, and return the key that it verifies under."""
+    batch, tree = Batch(None), Frontier()
+    for action in actions:
+        batch.keep("action", action.blob)
+    entries = [made if isinstance(made := make(batch), bytes) else encode(made) for make in makers]
+    for entry in entries:
+        tree.append(entry)
+    write_tiles(folder, entries)
+    write_file(folder, "checkpoint", SIGNER.sign(Checkpoint("forger", tree.size, tree.root)))
+    for name, blob in batch.blobs.items():
+        write_file(folder, blob_path(name), blob)
+    return str(SIGNER.verifier)
+
+
+def start(terms=TERMS, subject=SUBJECT, step=0):
+    def make(batch):
+        batch.keep("subject", encode(subject))
+        return Start(**RUN, step=step, terms=terms, attempt=None)
+
+    return make
+
+
+def decision(*events, verdict=CERTIFIED, step=1):
+    events = events or (records.restored(), records.opened(), records.trial())
+    return lambda batch: Decision(
+        **RUN, step=step, trajectory=batch.keep("trajectory", encode(events)), verdict=verdict
+    )
+
+
+def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
+    events = [records.trial(1, "final")] if events is None else events
+    return lambda batch: Commit(
+        **RUN,
+        step=step,
+        trajectory=batch.keep("trajectory", encode(events)),
+        verdict=verdict,
+        release=release and batch.keep("release", encode(release)),
+    )

@@ -1,0 +1,113 @@
+"""Forgeries that are consistent, so that only the model can show them."""
+
+import shutil
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
+from replaycert.engine import executor
+from replaycert.engine.tokens import Tokens
+from replaycert.runtime import host
+from tests.cells import EASY, GIVEN, gives_up
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """From here on, the environment is no longer the recorded one."""
+    return lambda: monkeypatch.setenv("MKL_CBWR", "AUTO")
+
+
+def inflate(patch, by, precisions=("fp32", "bf16")):
+    """Make the executor record the target's score as higher than it is."""
+    replay = executor.replay
+
+    def invented(*arguments):
+        real = replay(*arguments)
+        if arguments[-1] not in precisions:
+            return real
+        scores = (real.scores[0] + by, *real.scores[1:])
+        return replace(real, scores=scores, reordered=real.reordered and scores)
+
+    patch.setattr(executor, "replay", invented)
+
+
+def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(runtime, store, elsewhere):
+    own = torch.get_num_threads()
+    torch.set_num_threads(own + 1)
+    runtime.run(EASY, finders=[gives_up, "pullback"], more=4)
+    torch.set_num_threads(own)
+    runtime.run(GIVEN)
+    runtime.run(EASY, finders=[gives_up])
+    runtime.run(EASY, deadline=1e-9)
+    assert verify_log(store, replay=True).replayed == {"exact": 4}
+    elsewhere()
+    found = verify_log(store, replay=True)
+    assert (found.status, found.replayed) == ("verified", {"tolerant": 4})
+
+
+@pytest.mark.parametrize(
+    ("by", "precision", "moves"), [(1e-9, "bf16", False), (0.01, "fp32", True), (3.0, "bf16", True)]
+)
+def test_invented_scores_are_caught(by, precision, moves, runtime, store, cli, elsewhere):
+    with pytest.MonkeyPatch.context() as patch:
+        inflate(patch, by, [precision])
+        assert runtime.run(EASY).status == "committed"
+    assert cli("verify", store).code == 0
+    if moves:
+        elsewhere()
+    done = cli("verify", store, "--replay", "--json")
+    assert (done.code, done.json["check"]) == (4, "replay")
+
+
+def test_a_gate_that_misses_within_drift_is_inconclusive(runtime, store, cli, elsewhere):
+    found = runtime.certify(EASY)
+    fp32, bf16 = found.certificate.fp32.margin, found.certificate.bf16.margin
+    precision = "fp32" if fp32 < bf16 else "bf16"
+    tight = load_protocol("default").extend(gates={"margin": min(fp32, bf16) + 1e-4})
+    with pytest.MonkeyPatch.context() as patch:
+        inflate(patch, 2e-4, [precision])
+        outcome = runtime.certify(EASY, action=found.action, protocol=tight)
+    elsewhere()
+    done = cli("verify", store, "--replay", "--json")
+    assert (done.code, done.json["status"]) == (3, "inconclusive")
+    assert done.json["inconclusive"] == [outcome.run_id]
+
+
+def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
+    subject = Tokens.subject
+
+    def relabelled(*arguments):
+        return replace(subject(*arguments), cell=replace(EASY, prompt="the sea is"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tokens, "subject", relabelled)
+        runtime.run(EASY)
+    assert verify_log(store).runs == {"committed": 1}
+    with pytest.raises(EvidenceError, match="tokens"):
+        verify_log(store, replay=True)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "forged"),
+    [(host, "generate", lambda *_: (40, 41)), (host, "Release", None)],
+    ids=["other ids", "other text"],
+)
+def test_a_forged_continuation_is_caught(owner, name, forged, runtime, store):
+    real = getattr(owner, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, forged or (lambda *a: replace(real(*a), continuation=" lie")))
+        runtime.run(EASY, more=2)
+    with pytest.raises(EvidenceError, match="release"):
+        verify_log(store, replay=True)
+
+
+def test_a_model_that_has_moved_is_named_with_model(model, model_of, store, tmp_path):
+    with Runtime(shutil.copytree(model, tmp_path / "model")) as runtime:
+        runtime.run(EASY)
+    shutil.rmtree(tmp_path / "model")
+    shutil.copytree(model_of(seed=1), tmp_path / "model")
+    with pytest.raises(BadInput, match="not the logged"):
+        verify_log(store, replay=True)
+    assert verify_log(store, replay=True, model=model).replayed == {"exact": 1}
