@@ -21,16 +21,23 @@ if TYPE_CHECKING:
     from replaycert.errors import StoreError as StoreError
     from replaycert.formats.action_file import load_action as load_action
     from replaycert.formats.action_file import save_action as save_action
+    from replaycert.formats.cohort_file import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
+    from replaycert.protocols.cohort import Cohort as Cohort
+    from replaycert.protocols.cohort import report_cohort as report_cohort
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
     from replaycert.runtime.verification import verify_log as verify_log
+    from replaycert.verdicts.plan import Criteria as Criteria
+    from replaycert.verdicts.summary import Summary as Summary
 
 _HOMES = {
     "Action": "abi.action",
     "BadInput": "errors",
     "Cell": "certs.cell",
     "Certificate": "certs.gates",
+    "Cohort": "protocols.cohort",
+    "Criteria": "verdicts.plan",
     "EvidenceError": "errors",
     "Job": "runtime.job",
     "Outcome": "certs.outcome",
@@ -40,8 +47,11 @@ _HOMES = {
     "Runtime": "runtime.runtime",
     "Search": "engine.probe",
     "StoreError": "errors",
+    "Summary": "verdicts.summary",
     "load_action": "formats.action_file",
     "load_protocol": "formats.protocol_file",
+    "read_cells": "formats.cohort_file",
+    "report_cohort": "protocols.cohort",
     "save_action": "formats.action_file",
     "verify_log": "runtime.verification",
 }

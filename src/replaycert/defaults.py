@@ -7,6 +7,11 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STORE = "replaycert-store"
 
 
+def model_name(given: str) -> str:
+    """A hub name as it is, and a folder by its whole path."""
+    return str(Path(given).resolve()) if Path(given).is_dir() else given
+
+
 def store_path(given: str | os.PathLike[str] | None) -> Path:
     return Path(given or os.environ.get("REPLAYCERT_STORE") or STORE).expanduser()
 

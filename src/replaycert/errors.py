@@ -9,6 +9,17 @@ class BadInput(ReplayCertError, ValueError):
     """A request that was refused before it changed anything."""
 
 
+class BadRows(BadInput):
+    """Rows of a file that cannot be used, with a line for each."""
+
+    def __init__(self, headline: str, lines: list[str]) -> None:
+        super().__init__(headline, lines)
+        self.lines = [headline, *lines]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
 class StoreError(ReplayCertError):
     """The store could not be read or written. Every acknowledged run is still in it."""
 

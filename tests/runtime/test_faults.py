@@ -159,7 +159,7 @@ def test_a_final_replay_that_differs(runtime, fails_closed):
 
 def test_rehashing_finds_a_write_that_no_version_shows(runtime, fails_closed):
     assert runtime.recheck()
-    block(runtime.start(EASY)).mlp.up_proj.weight.data[0, 0] += 1
+    block(runtime.start(EASY)).mlp.up_proj.weight.data.mul_(2)
     assert not runtime.recheck()
     fails_closed(runtime.run(EASY), "weights", tiers=0)
 

@@ -23,8 +23,8 @@ def inflate(patch, by, precisions=("fp32", "bf16")):
     """Make the executor record the target's score as higher than it is."""
     replay = executor.replay
 
-    def invented(*arguments):
-        real = replay(*arguments)
+    def invented(*arguments, **keywords):
+        real = replay(*arguments, **keywords)
         if arguments[-1] not in precisions:
             return real
         scores = (real.scores[0] + by, *real.scores[1:])

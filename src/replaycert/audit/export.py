@@ -9,7 +9,16 @@ from replaycert.audit.run import Blobs, Run
 from replaycert.audit.store import Store
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
 from replaycert.certs.encoding import PRIVATE, Domain, decode, encode
-from replaycert.certs.entries import ENTRY, Commit, Entry, Start
+from replaycert.certs.entries import (
+    ENTRY,
+    Commit,
+    Decision,
+    Entry,
+    Observation,
+    Progress,
+    Seal,
+    Start,
+)
 from replaycert.certs.events import Trial
 from replaycert.errors import BadInput
 
@@ -52,12 +61,17 @@ def _write(store: Store, folder: Path, run_id: str | None, redact: bool) -> int:
 
 
 def _references(entry: Entry, blobs: Blobs) -> Iterator[tuple[Domain, bytes]]:
-    if isinstance(entry, Start):
-        yield "subject", entry.terms.subject
-        return
-    yield "trajectory", entry.trajectory
-    for event in blobs.events(entry.trajectory):
-        if isinstance(event, Trial):
-            yield "action", event.action
+    match entry:
+        case Start():
+            yield "subject", entry.terms.subject
+        case Progress() | Decision() | Commit():
+            yield "trajectory", entry.trajectory
+            events = blobs.events(entry.trajectory)
+            yield from (("action", event.action) for event in events if isinstance(event, Trial))
+        case Seal():
+            yield "plan", entry.plan
+            yield from (("inputs", name) for name in entry.inputs)
+        case Observation():
+            yield "observation", entry.record
     if isinstance(entry, Commit) and entry.release:
         yield "release", entry.release

@@ -14,7 +14,7 @@ MAX_BYTES = 4096
 
 def make_signer(path: Path) -> None:
     name = f"replaycert/{secrets.token_hex(8)}"
-    create_secret(path, Signer(name, secrets.token_bytes(32)).secret())
+    create_once(path, Signer(name, secrets.token_bytes(32)).secret())
 
 
 def load_signer(path: Path) -> Signer:
@@ -25,10 +25,12 @@ def load_signer(path: Path) -> Signer:
         raise BadInput(f"{path}: {error}") from error
 
 
-def create_secret(path: Path, text: str) -> None:
-    """Write a file durably, unless it exists. Of two racing processes, the first wins."""
+def create_once(path: Path, text: str) -> None:
+    """Write a private file durably, unless it exists. Of two racing processes, the first wins."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as draft:
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", dir=path.parent, prefix=f".{path.name}."
+    ) as draft:
         draft.write(text + "\n")
         draft.flush()
         os.fsync(draft.fileno())

@@ -12,7 +12,7 @@ from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.owners import Owner
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.run import Run
-from replaycert.audit.run_audit import RunAudit
+from replaycert.audit.run_audit import RunAudit, audit_commit
 from replaycert.audit.store import DATABASE, Store
 from replaycert.certs.context import Subject, Terms
 from replaycert.certs.encoding import Domain, digest, encode
@@ -28,7 +28,6 @@ from replaycert.certs.entries import (
     Verdict,
 )
 from replaycert.certs.events import Logged, Trial
-from replaycert.certs.outcome import Outcome
 from replaycert.errors import BadInput, StoreError
 
 KEY_FILE = "signing.key"
@@ -59,6 +58,19 @@ class Batch:
             Decision(run_id=run_id, step=step, time=now(), trajectory=trajectory, verdict=verdict)
         )
         self._store.set_owner(run_id, None)
+
+    def commit(
+        self, run_id: str, step: int, final: Trial | None, verdict: Verdict, release: Release | None
+    ) -> None:
+        entry = Commit(
+            run_id=run_id,
+            step=step,
+            time=now(),
+            trajectory=self.keep("trajectory", encode([final] if final else [])),
+            verdict=verdict,
+            release=self.keep("release", encode(release)) if release else None,
+        )
+        self.entries.append(entry)
 
 
 class Ledger:
@@ -109,15 +121,7 @@ class Ledger:
         with self.writing() as batch:
             run = Run.find(self.store, run_id)
             if run.verdict and run.verdict.status == "certified":
-                entry = Commit(
-                    run_id=run_id,
-                    step=len(run.entries),
-                    time=now(),
-                    trajectory=batch.keep("trajectory", encode([final] if final else [])),
-                    verdict=verdict,
-                    release=batch.keep("release", encode(release)) if release else None,
-                )
-                batch.entries.append(entry)
+                batch.commit(run_id, len(run.entries), final, verdict, release)
 
     def require_signed(self, run_id: str) -> None:
         """Refuse a run whose entries were edited by someone without the key."""
@@ -180,19 +184,32 @@ class OpenRun:
                 entry = Progress(run_id=self.id, step=step, time=now(), trajectory=trajectory)
                 batch.entries.append(entry)
 
-    def decide(self, reason: str) -> Verdict:
-        """Audit what was recorded and log its verdict. No caller's verdict is taken on trust."""
+    def decide(
+        self, reason: str, final: Trial | None = None, release: Release | None = None
+    ) -> Verdict:
+        """Audit what was recorded and log its verdict. No caller's verdict is taken on trust.
+
+        With a final replay, a certified run is committed in the same transaction.
+        """
         audit = RunAudit(self._terms)
         for logged in self._events:
             audit.see(*logged)
         verdict = audit.conclude(reason)
         with self._ledger.writing() as batch:
             if self.id in self._ledger.store.open_runs():
-                batch.decide(self.id, *self._next_step(), verdict)
+                step, unwritten = self._next_step()
+                batch.decide(self.id, step, unwritten, verdict)
+                if final and audit.witness:
+                    verdict = audit_commit(audit.witness, final)
+                    released = release if verdict.status == "committed" else None
+                    batch.commit(self.id, step + 1, final, verdict, released)
         return verdict
 
-    def outcome(self) -> Outcome:
-        return Run.find(self._ledger.store, self.id).outcome()
+    def interrupt(self) -> None:
+        """Close the run as a crash would have left it, unless it has been decided."""
+        with self._ledger.writing() as batch:
+            if self.id in self._ledger.store.open_runs():
+                batch.decide(self.id, self._next_step()[0], [], INTERRUPTED)
 
     def _next_step(self) -> tuple[int, list[Logged]]:
         step = len(self._ledger.store.entries_of(self.id))

@@ -76,7 +76,11 @@ class Run:
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"
             raise BadInput(f"{how_many} in {store.folder} has the id {run_id!r}")
-        entries = [decode(data, ENTRY) for _, data in store.entries_of(matches[0])]
+        return cls.of(store, matches[0])
+
+    @classmethod
+    def of(cls, store: Store, run_id: str) -> "Run":
+        entries = [decode(data, ENTRY) for _, data in store.entries_of(run_id)]
         return cls(entries, Blobs(store.blob))
 
     @property

@@ -7,6 +7,8 @@ so both reach their verdicts through this one piece of code.
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from replaycert.abi.action import PHASES, PORTS, Action
 from replaycert.certs.context import Terms
 from replaycert.certs.encoding import digest, encode
@@ -112,7 +114,7 @@ class RunAudit:
         protocol = self.terms.protocol
         _require("probe_tier", self._tier_is_open and event.stamp.tier == self._tier)
         _require("probe_precision", event.precision in protocol.visible(self._tier))
-        budget = protocol.tiers[self._tier - 1].budget
+        budget = protocol.tiers[self._tier - 1].budget + protocol.shrink
         allowed = {"read": budget + 1, "gradient": budget, "frame": 1}[event.call]
         _require("probe_budget", self._spend((event.call, event.precision)) <= allowed)
 
@@ -166,7 +168,8 @@ def audit_commit(witness: Witness, final: Trial) -> Verdict:
 
 
 def _witness(trial: Trial) -> Witness:
-    replays = digest("replay", encode((trial.fp32, trial.bf16)))
+    # `permutation` tests the scorer, and a final replay does not score the list a second time.
+    replays = digest("replay", encode((replace(trial.fp32, reordered=()), trial.bf16)))
     return Witness(
         trial.stamp.binding, trial.before.snapshot, trial.action, replays, trial.stamp.tier
     )

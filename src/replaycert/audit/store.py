@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
 from replaycert.certs.encoding import encode
-from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES, Entry
+from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES, Entry, Seal, Start
 from replaycert.errors import BadInput, EvidenceError, StoreError
 
 DATABASE = "log.sqlite3"
@@ -30,6 +32,9 @@ SCHEMA = (
     " PRIMARY KEY (level, position)) STRICT, WITHOUT ROWID",
     "CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL) STRICT",
     "CREATE TABLE open_runs (id TEXT PRIMARY KEY, owner TEXT NOT NULL) STRICT",
+    "CREATE TABLE studies (id TEXT PRIMARY KEY) STRICT",
+    "CREATE TABLE attempts (study TEXT, item INTEGER, number INTEGER, id TEXT NOT NULL,"
+    " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
 )
 
 
@@ -93,6 +98,12 @@ class Store:
             row = tree.size, entry.id, entry.step, data
             self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
             self._db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", tree.append(data))
+            if isinstance(entry, Seal):
+                self._db.execute("INSERT INTO studies VALUES (?)", (entry.id,))
+            elif isinstance(entry, Start) and entry.attempt:
+                self._db.execute(
+                    "INSERT INTO attempts VALUES (?, ?, ?, ?)", (*astuple(entry.attempt), entry.id)
+                )
         self._db.executemany(
             "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
         )
@@ -146,8 +157,14 @@ class Store:
     def ids(self, prefix: str = "", limit: int = -1) -> list[str]:
         """The runs whose id begins with `prefix`, newest first."""
         where = "id >= ?1 AND id < ?1 || 'g'" if prefix else "?1 = ''"
-        query = f"SELECT id FROM entries WHERE step = 0 AND {where} ORDER BY position DESC LIMIT ?2"
+        where += " AND step = 0 AND id NOT IN studies"
+        query = f"SELECT id FROM entries WHERE {where} ORDER BY position DESC LIMIT ?2"
         return [run_id for (run_id,) in self._rows(query, prefix, limit)]
+
+    def attempts(self, study: str) -> dict[int, str]:
+        """The latest run of each item that a study has begun."""
+        query = "SELECT item, id FROM attempts WHERE study = ? ORDER BY item, number"
+        return dict(self._rows(query, study))
 
     def open_runs(self) -> dict[str, str]:
         return dict(self._rows("SELECT id, owner FROM open_runs"))

@@ -48,6 +48,11 @@ class Cell(Record, frozen=True, kw_only=True):
     def target_index(self) -> int:
         return self.answers.index(self.target.strip())
 
+    def to_dict(self) -> dict[str, Any]:
+        """The cell's JSON object, without the fields that it leaves unset."""
+        fields = msgspec.to_builtins(self).items()
+        return {k: v for k, v in fields if v is not None and v is not False and v not in ((), [])}
+
     @classmethod
     def parse(cls, source: "Cell | dict[str, Any]") -> Self:
         """Check a cell, or its JSON object, as far as is possible without a tokenizer."""

@@ -23,6 +23,9 @@ Domain = Literal[
     "action",
     "binding",
     "files",
+    "inputs",
+    "observation",
+    "plan",
     "protocol",
     "release",
     "replay",
@@ -32,7 +35,7 @@ Domain = Literal[
     "trajectory",
     "weights",
 ]
-PRIVATE: tuple[Domain, ...] = ("subject", "release")
+PRIVATE: tuple[Domain, ...] = ("subject", "release", "inputs")
 """The blobs that hold text and token ids. They are salted, and an export may withhold them."""
 
 

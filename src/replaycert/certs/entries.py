@@ -1,4 +1,8 @@
-"""The entries of the log. A run is a start, any progress, a decision and at most one commit."""
+"""The entries of the log.
+
+A run is a start, any progress, a decision and at most one commit. A study is a seal, any
+observations and at most one conclusion; its runs name it in their starts.
+"""
 
 from typing import Annotated, Literal
 
@@ -12,6 +16,8 @@ MAX_ENTRY_BYTES = 65_535
 MAX_BLOB_BYTES = 16 * 2**20
 
 Id = Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")]
+Time = Annotated[int, Meta(ge=0, le=2**47)]
+"""Milliseconds since 1970 by the writer's clock."""
 Status = Literal["certified", "committed", "abstained", "rejected", "failed_closed"]
 
 
@@ -40,8 +46,7 @@ class RunEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
     run_id: Id
     step: Count
     """The entry's place within its run, from 0, so that a missing one shows."""
-    time: Annotated[int, Meta(ge=0, le=2**47)]
-    """Milliseconds since 1970 by the writer's clock."""
+    time: Time
 
     @property
     def id(self) -> str:
@@ -82,7 +87,35 @@ class Release(Record, frozen=True):
     continuation_ids: Ids
 
 
-Entry = Start | Progress | Decision | Commit
+class StudyEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
+    version: Literal[1] = 1
+    study_id: Id
+    step: Count
+    time: Time
+
+    @property
+    def id(self) -> str:
+        return self.study_id
+
+
+class Seal(StudyEntry, frozen=True, kw_only=True, tag="seal"):
+    """Fixes what a study will do and how it will be judged, before any of it runs."""
+
+    plan: Digest
+    inputs: tuple[Digest, ...]
+    """The study's text, in private blobs."""
+
+
+class Observation(StudyEntry, frozen=True, kw_only=True, tag="observation"):
+    record: Digest
+
+
+class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
+    status: Literal["pass", "fail", "invalid"]
+    reasons: tuple[str, ...]
+
+
+Entry = Start | Progress | Decision | Commit | Seal | Observation | Conclusion
 
 ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
 SUBJECT = msgspec.msgpack.Decoder(Subject)

@@ -53,6 +53,8 @@ class ProbeCall(Record, frozen=True, tag="probe", tag_field="kind"):
     stamp: Stamp
     call: Literal["read", "gradient", "frame"]
     precision: Precision
+    rows: Count = 1
+    """How many gradients one call asks for."""
 
 
 class Trial(Record, frozen=True, tag="trial", tag_field="kind"):

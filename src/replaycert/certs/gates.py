@@ -23,7 +23,7 @@ class Replay(Record, frozen=True):
     unsteered: tuple[Finite, ...] = ()
     """The same without ports."""
     reordered: tuple[Finite, ...] = ()
-    """The scores again from a reordered list, put back in order. FP32 only."""
+    """The scores again from a reordered list, put back in order. FP32 only, and not at commit."""
     zero_differences: Count = 0
     """How many logits differ in any bit between the zero action and no ports."""
     leads: tuple[Finite, ...] = ()

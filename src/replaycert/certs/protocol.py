@@ -12,6 +12,9 @@ from replaycert.errors import BadInput
 Precision = Literal["fp32", "bf16"]
 PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
 
+FRAME_SIZE = 8
+SHRINK = 16
+
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Threshold = Annotated[float, Meta(ge=0, le=1000)]
 
@@ -48,6 +51,8 @@ class Protocol(Record, frozen=True, kw_only=True):
     """Whether the zero action is a witness when it passes every gate but `effect_peak`."""
     proposals: Annotated[int, Meta(ge=1, le=100)] = 8
     """How many proposals one tier may send to replay."""
+    shrink: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    """Further updates that a tier spends on making a passing action smaller."""
     tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=3)]
 
     def __post_init__(self) -> None:
@@ -61,6 +66,13 @@ class Protocol(Record, frozen=True, kw_only=True):
     def visible(self, tier: int) -> tuple[Precision, ...]:
         """The precisions that the finder of a tier, counted from 1, may read."""
         return PRECISIONS if self.tiers[tier - 1].sees == "both" else (self.serving,)
+
+    def for_least_energy(self) -> "Protocol":
+        """This protocol, committing the smallest action that it can certify within a budget."""
+        if self.shrink:
+            return self
+        name = f"{self.name[:180]}-least-energy"
+        return self.extend(name=name, shrink=SHRINK, proposals=max(self.proposals, 8))
 
     def extend(self, **changes: Any) -> "Protocol":
         """A checked copy with some settings changed. `limits` and `gates` merge key by key."""

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import log, runs, verify
+from replaycert.cli import cohort, log, runs, verify
 from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
-from replaycert.errors import BadInput, EvidenceError, ReplayCertError
+from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError
 
 INTERRUPTED = 130
 
@@ -32,7 +32,7 @@ def replaycert() -> None:
     """
 
 
-for command in (runs.run, runs.certify, runs.commit, log.log, verify.verify):
+for command in (runs.run, runs.certify, runs.commit, cohort.cohort, log.log, verify.verify):
     replaycert.add_command(command)
 
 
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(arguments, BAD_INPUT, {"error": error.format_message()})
     except ReplayCertError as error:
         logging.getLogger("replaycert").debug("traceback", exc_info=True)
-        click.echo(f"Error: {printable(str(error))}", err=True)
+        lines = error.lines if isinstance(error, BadRows) else [str(error)]
+        click.echo("Error: " + "\n  ".join(map(printable, lines)), err=True)
         details: dict[str, object] = {}
         if isinstance(error, EvidenceError):
             details = {"status": "failed", "check": error.check, "entry": error.entry}

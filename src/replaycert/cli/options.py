@@ -43,6 +43,9 @@ protocol = click.option(
     metavar="NAME",
     help="`default`, `paper` or a TOML file that extends one.",
 )
+least_energy = click.option(
+    "--least-energy", is_flag=True, help="Keep shrinking a passing action, and take the smallest."
+)
 device = click.option("--device", default="cpu", metavar="NAME", help="cpu, cuda or cuda:N.")
 store = click.option(
     "--store", type=FOLDER, help=f"The log's folder.  [default: $REPLAYCERT_STORE, or ./{STORE}]"

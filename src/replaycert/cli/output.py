@@ -12,6 +12,10 @@ EXIT_CODES = {
     "abstained": NEGATIVE,
     "rejected": NEGATIVE,
     "failed_closed": FAILED,
+    "pass": SUCCESS,
+    "sealed": SUCCESS,
+    "fail": NEGATIVE,
+    "invalid": FAILED,
 }
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from replaycert.certs.outcome import Outcome
@@ -21,6 +22,29 @@ Show = Callable[[str], None]
 def status(first: str) -> Iterator[Show]:
     with Console(stderr=True).status(Text(printable(first))) as line:
         yield lambda text: line.update(Text(printable(text)))
+
+
+@contextmanager
+def progress_bar(first: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar with the time left, advanced by a count done and a total."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task(printable(first), total=None)
+
+        def advance(done: int, total: int) -> None:
+            if bar.tasks[0].total is None:  # what an earlier sitting did says nothing of the pace
+                bar.reset(task, total=total, completed=done, description="Running")
+            bar.update(task, completed=done)
+
+        yield advance
 
 
 def open_runtime(model: str, **settings: Any) -> "Runtime":

@@ -30,6 +30,7 @@ search_options = options.together(
     click.option(
         "--deadline", type=float, metavar="SECONDS", help="Abstain after searching this long."
     ),
+    options.least_energy,
     options.model,
     options.protocol,
 )
@@ -121,6 +122,7 @@ def _search(
     deadline: float | None,
     model: str,
     protocol: str,
+    least_energy: bool,
     as_json: bool,
     more: int = 0,
     **given: Any,
@@ -133,6 +135,8 @@ def _search(
     fields = "prompt", "chat", "target", "candidates", "joiner"
     cell = Cell.parse({field: given.pop(field) for field in fields})
     chosen = load_protocol(protocol)
+    if least_energy:
+        chosen = chosen.for_least_energy()
     supplied, offered = (
         action_file.load_action(p) if p else None for p in (action, first_proposal)
     )

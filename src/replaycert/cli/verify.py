@@ -11,7 +11,7 @@ from replaycert.cli.output import NEGATIVE, SUCCESS, print_facts, print_json
 from replaycert.errors import BadInput
 
 if TYPE_CHECKING:
-    from replaycert.verify.report import InForce, Verification
+    from replaycert.verify.report import InForce, StudyFound, Verification
 
 MAX_CHARACTERS = 16_384
 
@@ -74,10 +74,20 @@ def _print(found: "Verification") -> None:
             ("inconclusive", f"{run_id} misses a gate here, within drift")
             for run_id in found.inconclusive
         ),
+        *(fact for each in found.studies for fact in _describe_study(each)),
         *(("model", f"{m.name}, weights {m.weights.hex()[:16]}") for m in found.models),
         *(fact for each in found.protocols for fact in _describe(each)),
         *(("not checked", what) for what in found.not_checked),
     )
+
+
+def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
+    verdict = study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
+    needs = f"coverage {study.criteria.coverage:g}, P99 energy {study.criteria.energy_p99:g}"
+    return [
+        ("study", f"{study.study_id}: {study.kind} of {study.cells:,} cells, {verdict}"),
+        ("", f"Pass needs {needs}"),
+    ]
 
 
 def _describe(in_force: "InForce") -> list[tuple[str, str]]:

@@ -101,7 +101,7 @@ class Executor:
                     break
                 if isinstance(request, Query):
                     stamp = self._stamp(request.tier, rng)
-                    yield self._log(ProbeCall(stamp, request.call, request.precision))
+                    yield self._log(ProbeCall(stamp, request.call, request.precision, request.rows))
                     answer = (yield request) if self._goes_on else None
                 else:
                     trial = self._trial("finder", request.action, request.tier, rng)
@@ -136,7 +136,8 @@ class Executor:
     def _trial(self, source: Source, action: Action, tier: int, rng: bytes) -> Trial:
         before = self._measure()
         fp32, bf16 = (
-            replay(self.state, self.subject, self.protocol, action, p) for p in PRECISIONS
+            replay(self.state, self.subject, self.protocol, action, p, reorders=source != "final")
+            for p in PRECISIONS
         )
         after = self._measure()
         return Trial(self._stamp(tier, rng), source, action.digest, before, after, fp32, bf16)

@@ -44,10 +44,10 @@ class Write:
 
 
 class Branching(NamedTuple):
-    """Lays rows out as a tree rather than a sequence."""
+    """Lays rows out as trees rather than a sequence. Columns are the past's tokens, then rows."""
 
-    depths: Tensor  # [rows]
-    sees: Tensor  # [rows, rows], true where the column is the row or one of its ancestors
+    positions: Tensor  # [columns]
+    sees: Tensor  # [rows, columns], true where the column is the row or comes before it
 
 
 class Pass(NamedTuple):
@@ -82,7 +82,7 @@ def forward(
 
     # A cache built without the config keeps every token, so windows are left to the mask.
     cache = DynamicCache([[part.expand(len(ids), -1, -1, -1) for part in kv] for kv in past])  # type: ignore[misc]
-    layout = _tree_layout(network, branching, cache.get_seq_length()) if branching else {}
+    layout = _tree_layout(network, branching) if branching else {}
     with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False):
         for index, each in enumerate(writes):
             hooks.enter_context(_attach(network, each.site, partial(write, index)))
@@ -136,12 +136,12 @@ def _attach(
     return module.register_forward_hook(after)
 
 
-def _tree_layout(network: Network, branching: Branching, seen: int) -> dict[str, Any]:
+def _tree_layout(network: Network, branching: Branching) -> dict[str, Any]:
     """Positions and masks for a tree. The model takes a 4D mask as it is, window and all."""
     model = network.model
-    positions = seen + branching.depths
-    visible = torch.cat([branching.sees.new_ones(len(positions), seen), branching.sees], dim=1)
-    distance = positions[:, None] - torch.cat([torch.arange(seen), positions])
+    visible = branching.sees
+    positions = branching.positions[-len(visible) :]
+    distance = positions[:, None] - branching.positions
 
     def mask(window: int | None) -> Tensor:
         allowed = visible if window is None else visible & (distance < window)

@@ -16,8 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from replaycert.certs.context import ModelIdentity
 from replaycert.certs.encoding import hasher
 from replaycert.certs.protocol import Precision
+from replaycert.defaults import model_name
 from replaycert.engine.families import FAMILIES
 from replaycert.engine.forward import Network
+from replaycert.engine.kernels import can_pack, pack
 from replaycert.engine.pair import Pair, hash_weights
 from replaycert.engine.tokens import Tokens
 from replaycert.errors import BadInput
@@ -44,10 +46,13 @@ _BUILDING = threading.Lock()
 class ModelSource:
     """A model's config and tokenizer. Requests are checked against these before weights load."""
 
-    def __init__(self, name: str, revision: str | None = None, device: str = "cpu") -> None:
-        self.device = _usable_device(device)
+    def __init__(
+        self, name: str, revision: str | None = None, device: str = "cpu", is_remote: bool = False
+    ) -> None:
+        """With `is_remote`, other machines will load it, so this one's means do not matter."""
+        self.device = _usable_device(device, is_remote)
         self._is_local = Path(name).is_dir()
-        self.name = str(Path(name).resolve()) if self._is_local else name
+        self.name = model_name(name)
         self.folder = self._fetch(revision, *CONFIG_FILES, *TOKENIZER_FILES)
         self.revision = None if self._is_local else self.folder.name
         with _refusing(f"cannot load the model {self.name!r}"):
@@ -62,7 +67,8 @@ class ModelSource:
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             if (getattr(self.config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
                 raise BadInput("longrope is unsupported: it changes the model as a prompt grows")
-            self._check_memory()
+            if not is_remote:
+                self._check_memory()
             if not any((self.folder / file).exists() for file in TOKENIZER_FILES):
                 raise BadInput("it has no tokenizer files")
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
@@ -74,11 +80,15 @@ class ModelSource:
         refusing = _refusing(f"cannot load the model {self.name!r}")
         with _BUILDING, torch.inference_mode(False), refusing:
             networks = {precision: self._load(dtype) for precision, dtype in DTYPES.items()}
+            contents = hash_weights(networks)
+            for model, _ in networks.values():
+                if can_pack(self.device, model.dtype):
+                    pack(model)
         weights = hasher("weights").update(self._hash_files("config.json"))
         identity = ModelIdentity(
             name=self.name,
             revision=self.revision,
-            weights=weights.update(contents := hash_weights(networks)).digest(),
+            weights=weights.update(contents).digest(),
             tokenizer=self._hash_files("generation_config.json", *TOKENIZER_FILES),
             depth=self.config.num_hidden_layers,
             hidden=self.config.hidden_size,
@@ -125,14 +135,14 @@ class ModelSource:
         return files.digest()
 
 
-def _usable_device(name: str) -> torch.device:
+def _usable_device(name: str, is_remote: bool) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise BadInput(f"the device {name!r} is not cpu, cuda or cuda:N")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if not is_remote and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise BadInput(f"the device {name!r} is not available to torch {torch.__version__}")
     return device
 

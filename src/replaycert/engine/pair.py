@@ -16,6 +16,7 @@ from replaycert.certs.context import Environment, ModelIdentity
 from replaycert.certs.encoding import hasher
 from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import Network
+from replaycert.engine.kernels import Packed, address, is_packed
 from replaycert.engine.tokens import Tokens
 
 # These cap the instructions that torch's libraries use, without showing in its CPU capability.
@@ -40,8 +41,10 @@ class Pair:
         self.identity = identity
         self.tokens = tokens
         self.device = networks["fp32"].model.device
-        self._contents = contents
-        self._contents_changed = False
+        self.contents = self.contents_now = contents
+        """The digest of the weights in memory when they were loaded, and when last rehashed."""
+        packed = [precision.upper() for precision, n in networks.items() if is_packed(n.model)]
+        self._kernel = f"oneDNN packed {' and '.join(packed)}" if packed else "stock"
         self._modules = [m for network in networks.values() for m in network.model.modules()]
         self._as_loaded = list(map(_fingerprint, self._modules))
 
@@ -56,12 +59,13 @@ class Pair:
     def count_changes(self) -> int:
         now = map(_fingerprint, self._modules)
         changed = sum(a != b for a, b in zip(now, self._as_loaded, strict=True))
-        return changed + self._contents_changed
+        return changed + (self.contents_now != self.contents)
 
     def rehash(self) -> bool:
         """Look for writes that a tensor's version misses. Once one is found, every run fails."""
-        self._contents_changed |= hash_weights(self.networks) != self._contents
-        return not self._contents_changed
+        if self.contents_now == self.contents:
+            self.contents_now = hash_weights(self.networks)
+        return self.contents_now == self.contents
 
     def hash_rng(self, beyond_torch: bool) -> bytes:
         """The global generators. The model can draw only from torch's, but a finder from any."""
@@ -81,7 +85,7 @@ class Pair:
         cpu += [f"{name}={os.environ[name]}" for name in INSTRUCTION_CAPS if name in os.environ]
         attention: list[str] = [self.networks["fp32"].family.kernel]
         attention += [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
-        matmul = ["stock", *([] if rounding in ("none", "ieee") else [f"FP32 as {rounding}"])]
+        matmul = [self._kernel, *([] if rounding in ("none", "ieee") else [f"FP32 as {rounding}"])]
         if cuda and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
             matmul.append("BF16 summed in FP32")
         if not cuda and not torch.backends.mkldnn.enabled:
@@ -102,6 +106,9 @@ def hash_weights(networks: Mapping[Precision, Network]) -> bytes:
     contents = hasher("weights", max_threads=blake3.AUTO)
     for network in networks.values():
         for name, tensor in sorted(network.model.state_dict().items()):
+            owner = network.model.get_submodule(name.rpartition(".")[0])
+            if isinstance(owner, Packed) and tensor.is_mkldnn:
+                tensor = owner.unpacked()
             hash_tensors(contents.update(name.encode()), [tensor])
     return contents.digest()
 
@@ -118,5 +125,5 @@ def _fingerprint(module: nn.Module) -> tuple[object, ...]:
     return (
         module.training,
         *module._modules.values(),
-        *((t.data_ptr(), t._version, t.requires_grad) for t in tensors if t is not None),
+        *((address(t), t._version, t.requires_grad) for t in tensors if t is not None),
     )

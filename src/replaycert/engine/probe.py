@@ -49,6 +49,10 @@ class Query:
         if self.precision not in PRECISIONS:
             raise BadInput(f"a precision is 'fp32' or 'bf16', not {self.precision!r}")
 
+    @property
+    def rows(self) -> int:
+        return len(np.atleast_2d(self.argument)) if self.call == "gradient" else 1
+
 
 @dataclass(frozen=True)
 class Proposal:

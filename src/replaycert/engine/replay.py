@@ -17,14 +17,19 @@ from replaycert.engine.tree import ports
 
 
 def replay(
-    state: State, subject: Subject, protocol: Protocol, action: Action, precision: Precision
+    state: State,
+    subject: Subject,
+    protocol: Protocol,
+    action: Action,
+    precision: Precision,
+    reorders: bool = True,
 ) -> Replay:
     values = torch.tensor(action.values, device=state.pair.device)
     candidates = subject.candidate_ids
     baseline = state.baseline(precision, candidates)
     scores, fired = _score(state, precision, candidates, values)
     reordered: tuple[float, ...] = ()
-    if precision == "fp32" and len(candidates) > 1:
+    if reorders and precision == "fp32" and len(candidates) > 1:
         rotated, _ = _score(state, precision, (*candidates[1:], candidates[0]), values)
         reordered = (rotated[-1], *rotated[:-1])
     leads: list[float] = []

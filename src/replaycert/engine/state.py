@@ -63,7 +63,7 @@ class State:
             self.pair.networks[precision],
             [tree.ids],
             past=self.snapshots[precision],
-            branching=tree.branching,
+            branching=tree.after(len(self.prompt_ids) - 1),
             writes=[] if action is None else tree.writes(action, self.layers),
         )
 

@@ -21,13 +21,18 @@ class Tree:
             [row for row, prefix in enumerate(prefixes) if len(prefix) == phase]
             for phase in range(PHASES)
         ]
-        sees = torch.eye(len(prefixes), dtype=torch.bool)
+        self.depths = torch.tensor(list(map(len, prefixes)))
+        self.sees = torch.eye(len(prefixes), dtype=torch.bool)
         for row, prefix in enumerate(prefixes[1:], start=1):
-            sees[row] |= sees[self.row_of[prefix[:-1]]]
-        self.branching = Branching(torch.tensor(list(map(len, prefixes))), sees)
+            self.sees[row] |= self.sees[self.row_of[prefix[:-1]]]
         self._lengths = torch.tensor(list(map(len, candidates)))
         self._rows = torch.tensor([row for ids in candidates for row in self.path(ids)])
         self._tokens = torch.tensor([token for ids in candidates for token in ids])
+
+    def after(self, seen: int) -> Branching:
+        """The layout of the rows after a past of `seen` tokens."""
+        sees = torch.cat([self.sees.new_ones(len(self.ids), seen), self.sees], dim=1)
+        return Branching(torch.cat([torch.arange(seen), seen + self.depths]), sees)
 
     def path(self, ids: Ids) -> list[int]:
         """The row that predicts each of a candidate's tokens."""

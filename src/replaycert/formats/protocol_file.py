@@ -1,14 +1,12 @@
 """Protocol files: TOML that extends a shipped protocol."""
 
-import tomllib
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.errors import BadInput
-
-MAX_BYTES = 65_536
-VERSION = 1
+from replaycert.formats.toml_file import settings_of
 
 
 def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
@@ -22,21 +20,11 @@ def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
     path = Path(source)
     if not path.is_file():
         raise BadInput(f"the protocol {str(path)!r} is not {' or '.join(SHIPPED)}, nor a file")
-    try:
-        return _read(path)
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path}: {error}") from error
+    with settings_of(path, "protocol") as settings:
+        return _extended(path, settings)
 
 
-def _read(path: Path) -> Protocol:
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"a protocol file may hold {MAX_BYTES:,} bytes at most")
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise BadInput("TOML must be saved as UTF-8") from error
-    if (version := settings.pop("version", VERSION)) != VERSION:
-        raise BadInput(f"this release reads protocol files of version {VERSION}, not {version!r}")
+def _extended(path: Path, settings: dict[str, Any]) -> Protocol:
     base = settings.pop("extends", None)
     if not isinstance(base, str) or base not in SHIPPED:
         raise BadInput(f"`extends` must name {' or '.join(SHIPPED)}")

@@ -6,7 +6,7 @@ from replaycert.abi.action import Layers
 from replaycert.certs.context import Environment, Ids
 from replaycert.engine.pair import Pair
 from replaycert.engine.state import State
-from replaycert.tiers.calculator import Pullbacks
+from replaycert.tiers.gauge import Pullbacks
 
 MAX_CONTEXTS = 64
 

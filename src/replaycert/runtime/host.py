@@ -11,22 +11,20 @@ from replaycert.audit.run_audit import Witness
 from replaycert.certs.context import Subject, Terms
 from replaycert.certs.entries import Release, Verdict
 from replaycert.certs.events import Trial
-from replaycert.certs.protocol import Precision, Protocol
+from replaycert.certs.protocol import Protocol
 from replaycert.engine.executor import Executor
-from replaycert.engine.forward import Network
 from replaycert.engine.pair import Pair
 from replaycert.engine.replay import generate
 from replaycert.errors import BadInput
 from replaycert.runtime.contexts import Context, Contexts
-from replaycert.tiers.shadow import shadow
+from replaycert.tiers.shadow import Shadows
 
 
 class Host:
     def __init__(self, pair: Pair, cache_bytes: int) -> None:
         self.pair = pair
         self.contexts = Contexts(pair, cache_bytes)
-        # Made now, while no foreign hook can be on the model to be copied with it.
-        self.shadows: dict[Precision, Network] = {p: shadow(n) for p, n in pair.networks.items()}
+        self.shadows = Shadows(pair)
         self._lock = threading.RLock()
 
     @contextmanager

@@ -12,7 +12,8 @@ from replaycert.certs.protocol import Protocol
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
-from replaycert.runtime.job import Request
+from replaycert.runtime.stepper import Request
+from replaycert.tiers.least_energy import shrinking
 from replaycert.tiers.registry import FINDERS
 
 MAX_MORE_TOKENS = 4096
@@ -43,8 +44,10 @@ def make_request(
             _check_action(supplied, source.config.hidden_size, layers)
     if finders is not None:
         protocol = _with_finders(protocol, finders)
-    chosen = finders or [tier.finder for tier in protocol.tiers]
-    return Request(subject, protocol, [_finder(f) for f in chosen], action, first_proposal)
+    chosen = list(map(_finder, finders or [tier.finder for tier in protocol.tiers]))
+    if protocol.shrink:
+        chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
+    return Request(subject, protocol, chosen, action, first_proposal)
 
 
 def port_layers(source: ModelSource, protocol: Protocol) -> Layers:

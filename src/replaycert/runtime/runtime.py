@@ -114,7 +114,7 @@ class Runtime:
         chosen = self.protocol if protocol is None else load_protocol(protocol)
         subject = make_subject(self._source, cell)
         request = make_request(self._source, subject, chosen, finders, action, first_proposal)
-        return Job(self._host, request, self._ledger.start, deadline)
+        return Job(self._host, request, self._ledger, deadline)
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
         """Spend a certificate and release its text, with up to `more` uncertified tokens after it.

@@ -1,139 +1,152 @@
-"""Answers to probe queries: scores, slacks and their gradients from one pass over a tree."""
+"""Answers to probe queries. Many runs' rows go through the model in one pass, side by side."""
 
-from collections.abc import Mapping, MutableMapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import scipy.linalg
 import torch
 from torch import Tensor
 
-from replaycert.abi.action import Array
-from replaycert.certs.context import Ids, Subject
-from replaycert.certs.gates import Gate
-from replaycert.certs.protocol import Precision, Protocol
-from replaycert.engine.forward import Branching, Network, forward
+from replaycert.abi.action import PHASES, Array
+from replaycert.certs.protocol import FRAME_SIZE, Precision
+from replaycert.engine.forward import Branching, Past, Site, Write, forward
 from replaycert.engine.probe import Frame, Query, Reading
-from replaycert.engine.replay import ending_lead, token_lead
-from replaycert.engine.state import LISTS_KEPT, State
+from replaycert.engine.state import LISTS_KEPT
 from replaycert.errors import BadInput
+from replaycert.tiers.gauge import Gauge
+from replaycert.tiers.shadow import Shadows
 
-FRAME_SIZE = 8
-
-Pullbacks = MutableMapping[tuple[Precision, tuple[Ids, ...]], Array]
-"""The K=8 frames of one state, by precision and list."""
-
-
-class _Graph(NamedTuple):
-    action: Tensor
-    scores: Tensor
-    slacks: Tensor
+Answer = Reading | Frame | Array
 
 
-class Calculator:
-    """Serves one tier, so that none of a tier's work can reach the next."""
-
-    def __init__(
-        self,
-        state: State,
-        subject: Subject,
-        protocol: Protocol,
-        shadows: Mapping[Precision, Network],
-        pullbacks: Pullbacks,
-    ) -> None:
-        self._state, self._subject, self._protocol = state, subject, protocol
-        self._shadows, self._pullbacks = shadows, pullbacks
-        self._graphs: dict[Precision, _Graph] = {}
-        self._tree = state.tree(subject.candidate_ids)
-        self._ids, self._branching = self._tree.ids, self._tree.branching
-        self._emits = protocol.utility == "emit"
-        self._continuers = None
-        if self._emits and protocol.answer_must_end:
-            self._continuers = state.pair.tokens.continuers(subject)
-            self._add_ending_row()
-        listed = np.eye(len(subject.candidate_ids))
-        target = subject.cell.target_index
-        self._contrasts = listed[target] - np.delete(listed, target, axis=0)  # [rivals, candidates]
-
-    def answer(self, query: Query) -> Reading | Frame | Array:
-        with torch.enable_grad():
-            match query.call:
+def answer(shadows: Shadows, asked: Sequence[tuple[Gauge, Query]]) -> list[Answer]:
+    """One answer to each query. No gauge may be asked twice."""
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for index, (gauge, query) in enumerate(asked):
+        groups[query.call, query.precision, _company(gauge, query)].append(index)
+    answers: dict[int, Answer] = {}
+    with torch.enable_grad():
+        for indices in groups.values():
+            gauges, queries = zip(*(asked[index] for index in indices), strict=True)
+            arguments, precision = [query.argument for query in queries], queries[0].precision
+            found: Sequence[Answer]
+            match queries[0].call:
                 case "read":
-                    return self._read(query.argument, query.precision)
+                    found = _read(shadows, gauges, arguments, precision)
                 case "gradient":
-                    return self._gradient(query.argument, query.precision)
+                    found = _gradients(gauges, arguments, precision)
                 case "frame":
-                    return self._frame(query.argument, query.precision)
+                    found = [_frame(shadows, gauges[0], arguments[0], precision)]
+            answers.update(zip(indices, found, strict=True))
+    return [answers[index] for index in range(len(asked))]
 
-    def _add_ending_row(self) -> None:
-        """The step after the target gets its own row, because no phase may write to it."""
-        target, (depths, sees) = self._subject.target_ids, self._branching
-        sees = torch.block_diag(sees, sees.new_ones(1, 1))
-        sees[-1] |= sees[self._tree.path(target)[-1]]
-        self._ids = [*self._ids, target[-1]]
-        self._branching = Branching(torch.cat([depths, torch.tensor([len(target)])]), sees)
 
-    def _read(self, values: Array, precision: Precision) -> Reading:
-        state = self._state
-        self._graphs.pop(precision, None)
-        action = torch.tensor(values, dtype=torch.float32, device=state.pair.device)
-        logits = forward(
-            self._shadows[precision],
-            [self._ids],
-            past=state.snapshots[precision],
-            branching=self._branching,
-            writes=self._tree.writes(action.requires_grad_(), state.layers),
-        ).logits[0]
-        scores = self._tree.scores(logits)
-        by_gate = self._slacks(logits, scores, precision)
-        slacks = torch.cat(list(by_gate.values()))
-        self._graphs[precision] = _Graph(action, scores, slacks)
-        gates = tuple(gate for gate, part in by_gate.items() for _ in range(len(part)))
-        return Reading(scores.detach().numpy().copy(), slacks.detach().numpy().copy(), gates)
-
-    def _slacks(self, logits: Tensor, scores: Tensor, precision: Precision) -> dict[Gate, Tensor]:
-        threshold, target = self._protocol.gates, self._subject.target_ids
-        baseline = self._state.baseline(precision, self._subject.candidate_ids)
-        effects = scores - torch.tensor(baseline.scores, dtype=torch.float64)
-        contrasts = torch.from_numpy(self._contrasts)
-        slacks: dict[Gate, Tensor] = {
-            "margin": contrasts @ scores - threshold.margin,
-            "effect_peak": contrasts @ effects - threshold.effect_peak,
-        }
-        if self._emits:
-            rows = logits[self._tree.path(target)]
-            leads = [token_lead(row, token) for row, token in zip(rows, target, strict=True)]
-            if self._continuers is not None:
-                leads.append(ending_lead(logits[-1], self._continuers))
-            slacks["emits"] = torch.stack(leads).cpu().double() - threshold.emits
-        return slacks
-
-    def _gradient(self, weights: Array, precision: Precision) -> Array:
-        graph = self._graphs.get(precision)
-        if graph is None or weights.shape[-1] != len(graph.slacks):
+def _company(gauge: Gauge, query: Query) -> object:
+    """Equal for queries that one pass can answer."""
+    if query.call == "gradient":
+        graph = gauge.graphs.get(query.precision)
+        if graph is None or query.argument.shape[-1] != len(graph.slacks):
             raise BadInput(
-                f"a gradient needs a reading in {precision}, and a weight for each slack"
+                f"a gradient needs a reading in {query.precision}, and a weight for each slack"
             )
-        gradients = _pull_back(graph.slacks, graph.action, np.atleast_2d(weights))
-        return gradients if weights.ndim == 2 else gradients[0]
+        return id(graph.actions)
+    # A NaN passes through a mask, so an action that could give one keeps to itself.
+    is_tame = query.call == "read" and np.abs(query.argument).max() <= 1
+    return gauge.state.layers if is_tame else id(gauge)
 
-    def _frame(self, zero: Array, precision: Precision) -> Frame:
-        reading = self._read(zero, precision)
-        graph = self._graphs[precision]
-        rivals, listed = self._contrasts.shape
-        basis = hadamard_basis(listed)
-        key = precision, self._subject.candidate_ids
-        if key not in self._pullbacks:
-            if len(self._pullbacks) == LISTS_KEPT:
-                del self._pullbacks[next(iter(self._pullbacks))]
-            self._pullbacks[key] = _pull_back(graph.scores, graph.action, basis)
-        # The narrowest `emits` steps join the frame with their exact gradients.
-        steps = 2 * rivals + np.argsort(reading.slacks[2 * rivals :])[:FRAME_SIZE]
-        picks = (steps[:, None] == np.arange(len(reading.slacks))).astype(np.float64)
-        list_mixing = np.zeros((len(reading.slacks), len(basis)))
-        list_mixing[: 2 * rivals] = np.tile(self._contrasts @ basis.T, (2, 1))
-        directions = self._pullbacks[key], _pull_back(graph.slacks, graph.action, picks)
-        return Frame(reading, np.concatenate(directions), np.hstack([list_mixing, picks.T]))
+
+def _read(
+    shadows: Shadows, gauges: Sequence[Gauge], values: Sequence[Array], precision: Precision
+) -> list[Reading]:
+    layers, device = gauges[0].state.layers, gauges[0].state.pair.device
+    for gauge in gauges:
+        gauge.graphs.pop(precision, None)
+    sizes = [len(gauge.ids) for gauge in gauges]
+    ids = [[token for gauge in gauges for token in gauge.ids]]
+    past, branching = _side_by_side(gauges, precision)
+    actions = torch.tensor(np.stack(values), dtype=torch.float32, device=device).requires_grad_()
+    writes = _writes(gauges, actions)
+    skips = all(precision in gauge.below for gauge in gauges)
+    if skips:
+        below = torch.cat([gauge.below[precision] for gauge in gauges])
+        writes.insert(0, Write(Site(layers[0]), range(sum(sizes)), below, False, replaces=True))
+    captures = [Site(layers[0] - 1, "output")] if layers[0] and not skips else []
+    network = shadows.from_layer(precision, layers[0] if skips else 0)
+    result = forward(network, ids, past=past, branching=branching, writes=writes, captures=captures)
+    for hidden in result.captured.values():
+        for gauge, part in zip(gauges, hidden[0].split(sizes), strict=True):
+            gauge.below[precision] = part
+    parts = zip(gauges, result.logits.squeeze(0).split(sizes), strict=True)
+    return [g.read(logits, precision, actions, place) for place, (g, logits) in enumerate(parts)]
+
+
+def _side_by_side(gauges: Sequence[Gauge], precision: Precision) -> tuple[Past, Branching]:
+    """Each state's snapshot once, and then each tree, seeing only itself and its own snapshot."""
+    seen = {gauge.state: len(gauge.state.prompt_ids) - 1 for gauge in gauges}
+    pasts = [state.snapshots[precision] for state, count in seen.items() if count]
+    past = tuple(
+        (torch.cat([keys for keys, _ in layer], 2), torch.cat([values for _, values in layer], 2))
+        for layer in zip(*pasts, strict=True)
+    )
+    place = {state: index for index, state in enumerate(seen)}
+    column_states = torch.tensor([place[state] for state in seen for _ in range(seen[state])])
+    row_states = torch.tensor([place[gauge.state] for gauge in gauges for _ in gauge.ids])
+    sees = row_states[:, None] == column_states, torch.block_diag(*(g.sees for g in gauges))
+    positions = [*map(torch.arange, seen.values()), *(seen[g.state] + g.depths for g in gauges)]
+    return past, Branching(torch.cat(positions), torch.cat(sees, dim=1))
+
+
+def _writes(gauges: Sequence[Gauge], actions: Tensor) -> list[Write]:
+    """One write for each port, which gives every row its own run's value for its own phase."""
+    starts = accumulate((len(gauge.ids) for gauge in gauges), initial=0)
+    written = [
+        (start + row, place, phase)
+        for place, (gauge, start) in enumerate(zip(gauges, starts, strict=False))
+        for phase in range(PHASES)
+        for row in gauge.tree.phase_rows[phase]
+    ]
+    rows, places, phases = map(list, zip(*written, strict=True))
+    ports = zip(gauges[0].state.layers, actions[places, phases].unbind(1), strict=True)
+    return [Write(Site(layer), rows, values) for layer, values in ports]
+
+
+def _gradients(
+    gauges: Sequence[Gauge], weights: Sequence[Array], precision: Precision
+) -> list[Array]:
+    graphs = [gauge.graphs[precision] for gauge in gauges]
+    rows = [np.atleast_2d(each) for each in weights]
+    found = [np.empty((len(each), *graphs[0].actions.shape[1:])) for each in rows]
+    for row in range(max(map(len, rows))):
+        wanting = [index for index, each in enumerate(rows) if row < len(each)]
+        outputs, cotangents = [graphs[i].slacks for i in wanting], [rows[i][row] for i in wanting]
+        pulled = _pull_back(outputs, graphs[0].actions, cotangents)
+        for index in wanting:
+            found[index][row] = pulled[graphs[index].place]
+    return [
+        each if asked.ndim == 2 else each[0] for each, asked in zip(found, weights, strict=True)
+    ]
+
+
+def _frame(shadows: Shadows, gauge: Gauge, zero: Array, precision: Precision) -> Frame:
+    [reading] = _read(shadows, [gauge], [zero], precision)
+    graph, rivals = gauge.graphs[precision], len(gauge.rivals)
+    basis = hadamard_basis(rivals + 1)
+    key = precision, gauge.subject.candidate_ids
+    if key not in gauge.pullbacks:
+        if len(gauge.pullbacks) == LISTS_KEPT:
+            del gauge.pullbacks[next(iter(gauge.pullbacks))]
+        pulled = [_pull_back([graph.scores], graph.actions, [row])[0] for row in basis]
+        gauge.pullbacks[key] = np.reshape(pulled, (len(basis), *zero.shape))
+    # The narrowest `emits` steps join the frame with their exact gradients.
+    steps = 2 * rivals + np.argsort(reading.slacks[2 * rivals :])[:FRAME_SIZE]
+    picks = (steps[:, None] == np.arange(len(reading.slacks))).astype(np.float64)
+    list_mixing = np.zeros((len(reading.slacks), len(basis)))
+    contrasts = basis.T[gauge.subject.cell.target_index] - basis.T[gauge.rivals]
+    list_mixing[: 2 * rivals] = np.tile(contrasts, (2, 1))
+    directions = gauge.pullbacks[key], *_gradients([gauge], [picks], precision)
+    return Frame(reading, np.concatenate(directions), np.hstack([list_mixing, picks.T]))
 
 
 def hadamard_basis(size: int) -> Array:
@@ -144,10 +157,7 @@ def hadamard_basis(size: int) -> Array:
     return orthonormal.T[1:]  # the first is constant, so the rest sum to zero
 
 
-def _pull_back(outputs: Tensor, action: Tensor, weights: Array) -> Array:
-    """[k, outputs] -> [k, phase, port, hidden]"""
-    gradients = np.empty((len(weights), *action.shape))
-    for row, cotangent in enumerate(torch.from_numpy(np.ascontiguousarray(weights))):
-        [gradient] = torch.autograd.grad(outputs, action, cotangent, retain_graph=True)
-        gradients[row] = gradient.cpu().numpy()
-    return gradients
+def _pull_back(outputs: Sequence[Tensor], actions: Tensor, weights: Sequence[Array]) -> Array:
+    cotangents = [torch.tensor(each) for each in weights]
+    [gradient] = torch.autograd.grad(outputs, actions, cotangents, retain_graph=True)
+    return gradient.cpu().double().numpy()

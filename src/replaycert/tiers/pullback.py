@@ -17,6 +17,14 @@ def pullback(probe: Probe, budget: int) -> Search:
     yield from short_solve(probe, budget, probe.project(start))
 
 
+def random_start(probe: Probe, budget: int) -> Search:
+    """The short solve from a random action a quarter as long as the largest, drawn by the seed."""
+    start = probe.rng.standard_normal(probe.shape)
+    yield from short_solve(
+        probe, budget, probe.project(start * reach(probe) / 4 / np.linalg.norm(start))
+    )
+
+
 def short_solve(probe: Probe, budget: int, start: Array | None = None) -> Search:
     """Projected gradient steps, each as long as the worst slacks need. It never steps back."""
     aim = Aim(probe)

@@ -1,38 +1,72 @@
-"""A second view of a model for the probe: the same weights, through quicker matmuls.
-
-Stock CPU kernels are slow on a few rows, and without BF16 instructions their backward pass is
-about ten times slower again. The shadow rounds like the stock model but may sum in another order.
-"""
+"""A second view of a model for the probe: the same weights, with a quick backward pass."""
 
 import copy
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
+from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import Network
+from replaycert.engine.kernels import Packed
+from replaycert.engine.pair import Pair
+
+BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
-def shadow(network: Network) -> Network:
-    model = network.model
-    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return network
-    shared: dict[int, Any] = {
-        id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())
-    }
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            shared[id(module)] = _Linear(module.weight, module.bias)
-        elif isinstance(module, Conv1D):
-            shared[id(module)] = _Linear(module.weight.T, module.bias)
-    return Network(copy.deepcopy(model, shared), network.family)
+class Shadows:
+    """Make these while no foreign hook can be on the model, or it would be copied too."""
+
+    def __init__(self, pair: Pair) -> None:
+        wide, narrow = (_packed_layers(pair.networks[p].model) for p in ("fp32", "bf16"))
+        has_bf16 = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
+        # A gradient only points the way, so one set of weights serves both precisions.
+        backward = {n: _Transposed(m) for n, m in (narrow if narrow and has_bf16 else wide).items()}
+        layers = {"fp32": wide, "bf16": narrow or wide}
+        self._whole = {
+            precision: _copy(
+                network, {n: _Linear(m, backward[n]) for n, m in layers[precision].items()}
+            )
+            for precision, network in pair.networks.items()
+        }
+        self._upper: dict[tuple[Precision, int], Network] = {}
+
+    def from_layer(self, precision: Precision, first: int) -> Network:
+        """The model with the blocks below `first` left out."""
+        if (precision, first) not in self._upper:
+            whole = self._whole[precision]
+            blocks = whole.model.get_submodule(whole.family.blocks).named_children()
+            self._upper[precision, first] = _copy(
+                whole,
+                {
+                    f"{whole.family.blocks}.{n}": _Skipped() if int(n) < first else b
+                    for n, b in blocks
+                },
+            )
+        return self._upper[precision, first]
+
+
+class _Skipped(nn.Module):
+    def forward(self, hidden: Tensor, *_: object, **__: object) -> Tensor:
+        return hidden
+
+
+class _Transposed:
+    """Made on first use, so that layers below the first port never get one."""
+
+    def __init__(self, original: Packed) -> None:
+        self._original = original
+
+    @cached_property
+    def layer(self) -> Packed:
+        return Packed(self._original.weight.to_dense().T, None)
 
 
 class _Linear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, layer: Packed, transposed: _Transposed) -> None:
         super().__init__()
-        self.operands = weight, bias
+        self.operands = layer, transposed
 
     def forward(self, rows: Tensor) -> Tensor:
         result: Tensor = _Matmul.apply(rows, *self.operands)  # type: ignore[no-untyped-call]
@@ -41,21 +75,27 @@ class _Linear(nn.Module):
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return _linear(rows, weight, bias)
+    def forward(ctx: Any, rows: Tensor, layer: Packed, transposed: _Transposed) -> Tensor:
+        ctx.transposed = transposed
+        return _through(layer, rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _linear(gradient, ctx.weight.T, None), None, None
+        return _through(ctx.transposed.layer, gradient), None, None
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[..., inputs] by [outputs, inputs], through oneDNN."""
-    dtype = rows.dtype
-    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        if weight.is_contiguous() and rows.shape[:-1].numel() <= 4:
-            return nn.functional.linear(rows, weight, bias)  # widening would cost more than this
-        rows, weight, bias = rows.float(), weight.float(), None if bias is None else bias.float()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return result.to(dtype)
+def _through(layer: Packed, rows: Tensor) -> Tensor:
+    return layer.forward(rows.to(layer.weight.dtype)).to(rows.dtype)
+
+
+def _packed_layers(model: nn.Module) -> dict[str, Packed]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Packed)}
+
+
+def _copy(network: Network, swaps: dict[str, nn.Module]) -> Network:
+    """New modules around the same tensors, with some of them swapped."""
+    model = network.model
+    shared: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
+    shared |= {id(m): m for m in model.modules() if isinstance(m, _Linear)}
+    shared |= {id(model.get_submodule(name)): module for name, module in swaps.items()}
+    return Network(copy.deepcopy(model, shared), network.family)

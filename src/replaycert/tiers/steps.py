@@ -40,9 +40,9 @@ class Aim:
         return self._is_untried
 
 
-def emphasis(shortfalls: Array) -> Array:
+def emphasis(shortfalls: Array, softness: float = SOFTNESS) -> Array:
     """Weights that sum to one and fall on the worst shortfalls: the gradient of `gap`."""
-    return scipy.special.softmax(shortfalls / SOFTNESS)
+    return scipy.special.softmax(shortfalls / softness)
 
 
 def gap(shortfalls: Array) -> float:

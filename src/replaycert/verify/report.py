@@ -8,6 +8,7 @@ from replaycert.certs.context import ModelIdentity
 from replaycert.certs.encoding import Record
 from replaycert.certs.outcome import to_json_values
 from replaycert.certs.protocol import Protocol, Thresholds
+from replaycert.verdicts.plan import Criteria
 
 
 class InForce(Record, frozen=True):
@@ -16,6 +17,16 @@ class InForce(Record, frozen=True):
     runs: int
     laxer: tuple[str, ...]
     """Each setting that admits more than the shipped protocol of the same Utility."""
+
+
+class StudyFound(Record, frozen=True):
+    study_id: str
+    kind: str
+    cells: int
+    criteria: Criteria
+    status: str = "sealed"
+    """`unfinished` once a run has begun, and then the verdict as it was recomputed."""
+    reasons: tuple[str, ...] = ()
 
 
 class Verification(Record, frozen=True, kw_only=True):
@@ -27,6 +38,7 @@ class Verification(Record, frozen=True, kw_only=True):
     """How many of them were checked."""
     runs: dict[str, int]
     """By status. `open` counts runs with no verdict yet."""
+    studies: tuple[StudyFound, ...]
     protocols: tuple[InForce, ...]
     models: tuple[ModelIdentity, ...]
     replayed: dict[str, int]

@@ -67,8 +67,6 @@ class Runs:
             )
             if not is_whole or subject.utility != terms.utility:
                 raise EvidenceError("binding", "the Utility is not that of the run's subject")
-        else:
-            self.withheld += 1
         self._live[start.run_id] = _Live(terms.subject, RunAudit(terms))
         self.statuses["open"] += 1
 
@@ -82,24 +80,22 @@ class Runs:
                 raise EvidenceError("order", "a commit holds one final replay and nothing else")
         if (commit.release is not None) != (commit.verdict.status == "committed"):
             raise EvidenceError("release", "text is released by a commit, and by nothing else")
-        if commit.release and self._is_withheld(commit.release):
-            self.withheld += 1
-        elif commit.release:
+        if commit.release and not self.is_withheld(commit.release):
             release, subject = self._blobs.release(commit.release), self._subject(subject_digest)
             if subject and (release.salt, release.text) != (subject.salt, subject.target):
                 raise EvidenceError("release", "the released text is not the certified target")
-            self.withheld += subject is None
         self._move("certified", commit)
 
     def _subject(self, name: bytes) -> Subject | None:
-        return None if self._is_withheld(name) else self._blobs.subject(name)
+        return None if self.is_withheld(name) else self._blobs.subject(name)
 
-    def _is_withheld(self, name: bytes) -> bool:
+    def is_withheld(self, name: bytes) -> bool:
         if self._blobs.fetch(name) is not None:
             return False
         if not self._allow_redacted:
             advice = "If the export is meant to be redacted, pass --allow-redacted"
             raise EvidenceError("blob", f"the private blob {name.hex()} is missing. {advice}")
+        self.withheld += 1
         return True
 
     def _move(self, status: str, entry: Decision | Commit) -> None:

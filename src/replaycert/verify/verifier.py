@@ -2,7 +2,7 @@
 
 1. The checkpoint is signed by the key.
 2. The entries are those that it signs, and extend the earlier checkpoint if one is given.
-3. Every entry is canonical, and every run's verdict follows from its evidence.
+3. Every entry is canonical, and every run's and study's verdict follows from its evidence.
 4. If a way to reproduce runs is given, the model gives what they recorded.
 """
 
@@ -21,12 +21,13 @@ from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.context import ModelIdentity
 from replaycert.certs.encoding import decode
-from replaycert.certs.entries import ENTRY, MAX_BLOB_BYTES, Entry, Start
+from replaycert.certs.entries import ENTRY, MAX_BLOB_BYTES, Entry, RunEntry, Start
 from replaycert.certs.protocol import DEFAULT, PAPER, Protocol
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.verify.replays import Level, Reproduce, check_replay
 from replaycert.verify.report import InForce, Verification, laxer_settings
 from replaycert.verify.runs import Runs
+from replaycert.verify.studies import Studies
 from replaycert.verify.tree import signed_entries
 
 Entries = Callable[[], Iterator[tuple[int, bytes]]]
@@ -34,7 +35,7 @@ Entries = Callable[[], Iterator[tuple[int, bytes]]]
 NOT_CHECKED = {
     "key": "whose key this is: it was taken from the store itself (--key)",
     "since": "that the key holder has not rewritten or truncated the log (--since)",
-    "one run": "the rest of the log, where this run could have later entries",
+    "one run": "the rest of the log, where this run could have later entries or a study",
     "redacted": "the prompts, answers and released text that were withheld",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
@@ -60,12 +61,16 @@ def verify(folder: Path, demands: Demands) -> Verification:
         deque(entries(), maxlen=0)  # nothing is interpreted until all of it is known to be signed
         blobs = Blobs(lru_cache(maxsize=2)(log.blob))
         runs = Runs(blobs, demands.allow_redacted)
+        studies = Studies(blobs, runs.is_withheld)
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
         count = 0
         for index, data in entries():
             try:
-                runs.see(entry := decode(data, ENTRY))
+                if isinstance(entry := decode(data, ENTRY), RunEntry):
+                    runs.see(entry)
+                if not is_one_run:
+                    studies.see(entry)
                 if isinstance(entry, Start):
                     _require_protocol(entry.terms.protocol, demands.protocol)
                     protocols[entry.terms.protocol] += 1
@@ -95,6 +100,7 @@ def verify(folder: Path, demands: Demands) -> Verification:
         size=checkpoint.size,
         entries=count,
         runs=dict(+runs.statuses),
+        studies=tuple(studies.found.values()),
         protocols=tuple(_in_force(protocol, count) for protocol, count in protocols.items()),
         models=tuple(models),
         replayed=dict(Counter(map(str, levels.values()))),
@@ -147,8 +153,8 @@ def _require_protocol(found: Protocol, wanted: Protocol | None) -> None:
 def _replay(entries: Entries, blobs: Blobs, reproduce: Reproduce) -> dict[str, Level]:
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
-        entry = decode(data, ENTRY)
-        by_run[entry.id][index] = entry
+        if isinstance(entry := decode(data, ENTRY), RunEntry):
+            by_run[entry.id][index] = entry
     levels = {}
     for indexed in by_run.values():
         run = Run(list(indexed.values()), blobs)

@@ -1,0 +1,176 @@
+"""The rows of a JSON Lines, JSON or CSV file, each as a dict, or as why it is not one."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replaycert.errors import BadInput
+
+MAX_BYTES = 2**28
+DELIMITERS = ",;\t"
+HEADERS = {"prompt", "target"}, {"messages", "target"}, {"input", "output"}
+HEADER_WITHIN = 20
+LETTERED_COLUMNS = 6
+CANDIDATE_COLUMN = re.compile(r"candidate[ _]?\d*")
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Row(NamedTuple):
+    number: int
+    """A line of JSON Lines, an element of a JSON list or a spreadsheet's row, from 1."""
+    record: dict[str, Any] | BadInput
+    task: dict[str, Any] | None = None
+    """What a BIG-bench file says about all of its examples."""
+
+
+def read_rows(path: Path, encoding: str) -> Iterator[Row]:
+    readers = {".jsonl": _lines, ".ndjson": _lines, ".json": _json, ".csv": _table, ".tsv": _table}
+    if (reader := readers.get(path.suffix.lower())) is None:
+        raise BadInput(f"a cohort's file name ends in {', '.join(readers)}")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"a cohort's file may hold {MAX_BYTES:,} bytes at most")
+        text = path.read_text(encoding).removeprefix("\ufeff")
+    except OSError as error:
+        raise BadInput(f"cannot read it: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BadInput(
+            f"it is not {encoding} text. Save it as UTF-8, or name its encoding with --encoding, "
+            "such as cp1252 or utf-16"
+        ) from error
+    except LookupError as error:
+        raise BadInput(f"there is no text encoding named {encoding!r}") from error
+    if "\0" in text:
+        raise BadInput("it holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")
+    return reader(text)
+
+
+def _lines(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            try:
+                yield Row(number, _as_record(_parse(line)))
+            except BadInput as error:
+                yield Row(number, error)
+
+
+def _json(text: str) -> Iterator[Row]:
+    document, task = _parse(text), None
+    if isinstance(document, dict) and isinstance(document.get("examples"), list):
+        document, task = document["examples"], document
+    for number, value in enumerate(document if isinstance(document, list) else [document], start=1):
+        yield Row(number, _as_record(value), task)
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        advice = (
+            ". JSON Lines needs the suffix .jsonl" if line and error.msg == "Extra data" else ""
+        )
+        raise BadInput(f"not JSON at {line}column {error.colno}: {error.msg}{advice}") from error
+    except RecursionError as error:
+        raise BadInput("the JSON is nested too deeply") from error
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if record.setdefault(key, value) is not value and record[key] != value:
+            raise BadInput(f"the key {key!r} is given twice, with different values")
+    return record
+
+
+def _as_record(value: object) -> dict[str, Any] | BadInput:
+    return value if isinstance(value, dict) else BadInput("it is not a JSON object")
+
+
+def _table(text: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    text = re.sub(r"\Asep=.\n", "", text)  # Excel's hint, which it does not count as a row
+    delimiter, header_row, header = _layout(text)
+    number = 0
+    try:
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+        for number, fields in enumerate(rows, start=1):
+            if number == header_row or not any(field.strip() for field in fields):
+                continue
+            try:
+                if number < header_row:
+                    raise BadInput("it stands above the header")
+                yield Row(number, _named(header, fields) if header else _lettered(fields))
+            except BadInput as error:
+                yield Row(number, error)
+    except csv.Error as error:
+        raise BadInput(f"row {number + 1}: its quotes are not balanced ({error})") from error
+
+
+def _layout(text: str) -> tuple[str, int, list[str]]:
+    """The delimiter, and the header's row and names. MMLU's files have no header."""
+    firsts = {
+        delimiter: list(islice(csv.reader(io.StringIO(text), delimiter=delimiter), HEADER_WITHIN))
+        for delimiter in DELIMITERS
+    }
+    for delimiter, rows in firsts.items():
+        for number, fields in enumerate(rows, start=1):
+            names = [field.strip().lower() for field in fields]
+            if any(needed.issubset(names) for needed in HEADERS):
+                if len(set(filter(None, names))) < len(list(filter(None, names))):
+                    raise BadInput(f"row {number}: the header names a column twice")
+                return delimiter, number, names
+    for delimiter, rows in firsts.items():
+        if any(_is_lettered(fields) for fields in rows):
+            return delimiter, 0, []
+    raise BadInput(
+        "it has no header that names `prompt` and `target`, and its rows are not MMLU's "
+        "question, four options and answer letter"
+    )
+
+
+def _named(header: list[str], fields: list[str]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    rivals = []
+    for name, field in zip_longest(header, fields, fillvalue=""):
+        if not (field if name == "joiner" else field.strip()):
+            continue
+        if not name:
+            raise BadInput(f"{field[:40]!r} is in a column with no name; is a delimiter unquoted?")
+        if CANDIDATE_COLUMN.fullmatch(name):
+            rivals.append(field)
+        elif name == "candidates":
+            rivals += _json_list(field) if field.lstrip().startswith("[") else field.split("|")
+        elif name == "messages":
+            record[name] = _json_list(field)
+        else:
+            record[name] = TRUTH.get(field.strip().lower(), field) if name == "chat" else field
+    return record | ({"candidates": rivals} if rivals else {})
+
+
+def _json_list(field: str) -> list[Any]:
+    if not isinstance(value := _parse(field), list):
+        raise BadInput(f"{field[:40]!r} is not a JSON list")
+    return value
+
+
+def _is_lettered(fields: list[str]) -> bool:
+    rest = "".join(field.strip() for field in fields[LETTERED_COLUMNS:])
+    return len(fields) >= LETTERED_COLUMNS and not rest and fields[5].strip() in list("ABCD")
+
+
+def _lettered(fields: list[str]) -> dict[str, Any]:
+    if not _is_lettered(fields):
+        raise BadInput("it is not a question, four options and one of the letters A to D")
+    return {
+        "question": fields[0],
+        "choices": fields[1:5],
+        "answer": "ABCD".index(fields[5].strip()),
+    }

@@ -1,0 +1,1 @@
+"""What a study leaves in its folder: tables, plots and a page."""

@@ -1,0 +1,32 @@
+"""One self-contained page. It runs no script, loads nothing, and escapes all text."""
+
+from typing import Any
+
+import jinja2
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("replaycert.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "share": "{:.1%}".format}
+    return environment.get_template(template).render(values)
+
+
+def figure(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case float():
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        case int():
+            return f"{value:,}"
+        case dict() if value.keys() == {"certified", "of"}:
+            return f"{value['certified']:,} of {value['of']:,}"
+        case dict():
+            return ", ".join(f"{key}: {figure(item)}" for key, item in value.items())
+    return str(value)

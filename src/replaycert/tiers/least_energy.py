@@ -1,0 +1,59 @@
+"""Making a passing action smaller, whichever finder found it."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from replaycert.abi.action import Array
+from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
+from replaycert.tiers.steps import Aim, emphasis
+
+TRIED = 3
+OVERSHOOT = 0.03
+SOFTNESS = 0.1
+
+
+def shrinking(finder: Finder, updates: int) -> Finder:
+    """Before a finder's first proposal, propose smaller actions, the smallest first."""
+
+    def search(probe: Probe, budget: int) -> Search:
+        answer, left = None, updates
+        with closing(finder(probe, budget)) as inner, suppress(StopIteration):
+            while True:
+                request = inner.send(answer)
+                if isinstance(request, Proposal) and left > 1:
+                    found = request.action.values.astype(np.float64)
+                    for action in (yield from _smaller(probe, found, left - 2))[:TRIED]:
+                        yield probe.propose(action)
+                    yield probe.read(found)  # the finder's next gradient is taken where it left off
+                    left = 0
+                answer = yield request
+
+    return search
+
+
+def _smaller(probe: Probe, action: Array, updates: int) -> Generator[Query, Any, list[Array]]:
+    """Approach the shortest action that meets the linearised gates. Returns each that passed."""
+    aim, largest = Aim(probe), np.vdot(action, action)
+    passing: list[Array] = []
+    for update in range(updates + 1):
+        shortfalls = aim.shortfalls((yield probe.read(action)))
+        if shortfalls.max() <= 0 and np.vdot(action, action) < largest:
+            passing.insert(0, action)
+            largest = np.vdot(action, action)
+        if (
+            update == updates
+            or not np.isfinite(shortfalls).all()
+            or (update == 0 and shortfalls.max() > 0)
+        ):
+            break
+        gradient = yield probe.gradient(emphasis(shortfalls, SOFTNESS))
+        unit = gradient / max(np.vdot(gradient, gradient), 1e-30)  # a step that gains one
+        pull = 0.4 * max(
+            0.0, 1 - 1.25 * update / updates
+        )  # the last updates only restore the gates
+        useless = action - np.vdot(gradient, action) * unit
+        action = probe.project(action - pull * useless + (shortfalls.max() + OVERSHOOT) * unit)
+    return passing

@@ -1,0 +1,1 @@
+"""Studies: their lifecycle in the log, and the pure functions that judge them."""
