@@ -59,6 +59,8 @@ def generate(
     ends = set(configured) if isinstance(configured, list) else {configured}
     ends.add(state.pair.tokens.tokenizer.eos_token_id)
     room = min(limit, state.pair.tokens.window - len(state.prompt_ids) - len(answer))
+    if room <= 0:
+        return ()
     ids: list[int] = []
     steps = _decode(state, precision, answer, values)
     for step in islice(steps, len(answer), len(answer) + room):
