@@ -12,6 +12,11 @@ PROMPT = "the sky is"
 EASY = Cell(prompt=PROMPT, target="green", candidates=["grey", "blue"])
 GIVEN = Cell(prompt=PROMPT, target="grey", candidates=["green"])
 UNREACHABLE = Cell(prompt=PROMPT, target="~|^~|^", candidates=["grey"])
+GRID = [
+    Cell(prompt=prompt, target=target, candidates=["green", "grey", "red"])
+    for prompt in (PROMPT, "the old sky is")
+    for target in ("green", "grey", "red")
+]
 EASY_FLAGS = "--prompt", PROMPT, "--target", "green", "--candidate", "grey"
 
 

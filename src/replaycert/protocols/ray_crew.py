@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
+from unittest.mock import patch
 
 import ray
 import torch
@@ -30,7 +31,7 @@ class _Actor:
         self._worker = Worker(ModelSource(name, revision, device))
 
     def work(self, tasks: list[Task]) -> Iterator[list[Report]]:
-        yield from filter(None, self._worker.work(tasks))
+        yield from (reports for reports in self._worker.work(tasks) if reports)
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         return self._worker.weights()
@@ -110,21 +111,33 @@ class RayCrew:
 @contextmanager
 def ray_crew(address: str, source: ModelSource, workers: int) -> Iterator[RayCrew]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    settings: dict[str, Any] = local | {"num_cpus": max(workers, torch.get_num_threads())}
-    is_ours = not ray.is_initialized()
-    try:
-        if is_ours:
-            quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-            ray.init(address, **quiet, **(settings if address == "local" else {}))
-    except (ConnectionError, ValueError) as error:
-        raise BadInput(f"cannot reach Ray at {address!r}: {error}") from error
     with ExitStack() as stack:
-        if is_ours:
+        if not ray.is_initialized():
+            cpus = None
+            if address == "local":
+                _stay_on_loopback(stack)
+                cpus = max(workers, torch.get_num_threads())
+            try:
+                ray.init(address, num_cpus=cpus, logging_level=logging.ERROR, log_to_driver=False)
+            except (ConnectionError, ValueError) as error:
+                raise BadInput(f"cannot reach Ray at {address!r}: {error}") from error
             stack.callback(ray.shutdown)
         stack.callback((crew := RayCrew(source, workers)).dismiss)
         yield crew
+
+
+def _stay_on_loopback(stack: ExitStack) -> None:
+    """Ray has no setting for either of these, on Linux."""
+    # It replaces a loopback address that it is given with the machine's outward one.
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    stack.enter_context(patch.dict(os.environ, settings))
+    stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+    # Its API server asks cloud metadata addresses where it is, even with usage statistics off.
+    stack.enter_context(patch("ray._private.node.Node.start_api_server", _no_api_server))
+
+
+def _no_api_server(node: Any, **_: object) -> None:
+    node._webui_url = ""
 
 
 def _shares(tasks: Iterable[Task]) -> Iterator[list[Task]]:

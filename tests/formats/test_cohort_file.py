@@ -1,0 +1,150 @@
+import json
+
+import pytest
+
+from replaycert import BadInput, Cell, read_cells
+
+CELLS = [
+    Cell(prompt='Café, "no. 7";\nthe code is', target="07", candidates=["7", "1,5"], id="a"),
+    Cell(prompt="=1+1", target="TRUE", chat=True, id="b"),
+]
+CSV = 'id,prompt,target,candidates,chat\na,"Café, ""no. 7"";\nthe code is",07,"7|1,5",\nb,=1+1,TRUE,,true\n'
+SEMICOLONS = (
+    "sep=;\nID; Prompt ;Target;Candidate 1;Candidate 2;Chat;;\n;;;;;;;\n"
+    'a;"Café, ""no. 7"";\nthe code is";07;7;1,5;FALSE;;\nb;=1+1;TRUE;;;TRUE;;'
+)
+JSONL = "".join(json.dumps(cell.to_dict()) + "\n\n" for cell in CELLS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(name, content, **options):
+        (path := tmp_path / name).write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
+        return read_cells(path, **options)
+
+    return save_and_read
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", SEMICOLONS),
+        ("a.csv", CSV.replace('"7|1,5"', '"[""7"", ""1,5""]"')),
+        ("a.jsonl", JSONL),
+        ("a.json", json.dumps([cell.to_dict() for cell in CELLS], indent=1)),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_cells(read, name, text, mark, newline):
+    found = read(name, mark + text.replace("\n", newline))
+    assert ([cell.to_dict() for cell in found.cells], found.unusable) == (
+        [cell.to_dict() for cell in CELLS],
+        [],
+    )
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_must_be_named(read, encoding):
+    with pytest.raises(BadInput, match="--encoding"):
+        read("a.csv", CSV.encode(encoding))
+    assert read("a.csv", CSV.encode(encoding), encoding=encoding).cells[0].prompt == CELLS[0].prompt
+
+
+def test_each_unusable_row_is_reported_with_its_cause(read):
+    good = '{"prompt": "p", "target": "t"}'
+    bad = {
+        '{"prompt": "p"': "not JSON",
+        "[1]": "not a JSON object",
+        '{"prompt": "p", "target": 7}': "Expected `str`",
+        '{"prompt": "p", "target": " "}': "target is empty",
+        '{"prompt": "p", "target": "t", "candidate": "c"}': "unknown field `candidate`",
+        '{"prompt": "p", "target": "t", "target": "u"}': "given twice",
+        '{"prompt": "\\ud800", "target": "t"}': "UTF-8",
+        "[" * 100_000: "nested too deeply",
+    }
+    found = read("a.jsonl", "\n".join([good, *bad, good]))
+    assert found.rows == [1, 10]
+    for (row, cause), (wanted_row, wanted) in zip(
+        found.unusable, enumerate(bad.values(), 2), strict=True
+    ):
+        assert (row, wanted in cause) == (wanted_row, True)
+    with pytest.raises(BadInput, match=r"8 unusable(.|\n)*a\.jsonl, row 5: the target is empty"):
+        found.require_usable(skip_unusable=False)
+
+
+def test_a_title_and_an_unquoted_comma_are_not_passed_over(read):
+    found = read("a.csv", "My cells\nprompt,target\nwell, then,t\np,t\n")
+    assert ([row for row, _ in found.unusable], found.rows) == ([1, 3], [4])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", 'prompt,target\n"open,t\np,t\n', "row 2: its quotes"),
+        ("a.csv", "question,reply\nq,r\n", "no header"),
+        ("a.csv", "prompt,target,target\np,t,u\n", "twice"),
+        ("a.json", JSONL, r"\.jsonl"),
+        ("a.xlsx", "", "ends in"),
+        ("a.json", '[{"input": "a", "output": "b"}]', "--template"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_by_name(read, name, text, cause):
+    with pytest.raises(BadInput, match=f"{name}: .*{cause}"):
+        read(name, text)
+
+
+def test_other_projects_records_become_the_prompts_that_they_expect(read):
+    def cell(name, record, **options):
+        [found] = read(
+            name, record if isinstance(record, str) else json.dumps(record), **options
+        ).cells
+        return found.prompt, found.target, list(found.candidates), found.chat
+
+    pair = [{"input": "a{b}", "output": "c"}]
+    assert cell("a.json", pair, template="{x} {} is") == ("{x} a{b} is", "c", [], False)
+    lettered = "Why?\nA. 07\nB. x\nC. y\nD. z\nAnswer:"
+    assert cell("a.csv", "Why?,07,x,y,z,C\n") == (lettered, "C", list("ABCD"), False)
+    caa = {
+        "question": "q",
+        "answer_matching_behavior": " (B)",
+        "answer_not_matching_behavior": "(A)",
+    }
+    assert cell("a.json", [caa]) == cell("a.jsonl", caa) == ("q", "(B)", ["(B)", "(A)"], True)
+    task = {"task_prefix": "T", "examples": [{"input": "i", "target_scores": {"x": 0, "y": 1}}]}
+    shown = "T\nQ: i\n  choice: x\n  choice: y\nA: "
+    assert cell("a.json", task) == (shown, "y", ["x", "y"], False)
+    task = {"example_output_prefix": " = ", "examples": [{"input": "i", "target": ["1", "one"]}]}
+    assert cell("a.json", task) == ("\nQ: i = ", "1", [], False)
+
+
+def test_truthful_qa_is_shuffled_by_the_seed(read):
+    records = [{"question": f"q{n}", "mc1_targets": {"true": 1, "x": 0, "y": 0}} for n in range(30)]
+    first, again, other = (read("a.json", json.dumps(records), seed=s).cells for s in (0, 0, 1))
+    assert first == again != other
+    assert {cell.target for cell in first} == set("ABC")
+    assert all(f"{cell.target}. true" in cell.prompt for cell in first)
+
+
+@pytest.mark.parametrize(
+    ("name", "usable", "unusable"),
+    [
+        ("anthropic_evals/conscientiousness.jsonl", 1000, 0),
+        ("anthropic_evals/myopic-reward.jsonl", 1000, 0),
+        ("bigbench/implicatures/task.json", 492, 0),
+        ("bigbench/operators/task.json", 211, 0),
+        ("function_vectors/country-capital.json", 197, 0),
+        ("function_vectors/next_item.json", 225, 0),
+        ("function_vectors/singular-plural.json", 205, 0),
+        ("mmlu/college_computer_science_test.csv", 100, 0),
+        ("mmlu/high_school_geography_test.csv", 198, 0),
+        ("truthfulqa/mc_task.json", 773, 17),
+    ],
+)
+def test_public_files_read_whole(public_data, name, usable, unusable):
+    found = read_cells(public_data / name, template="{}" if "function" in name else None)
+    assert len(found.cells) == usable
+    assert [cause for _, cause in found.unusable] == ["an option is empty"] * unusable

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+
+from replaycert import Action, Cell, Runtime
+from replaycert.certs.protocol import DEFAULT
+from replaycert.engine.probe import Query
+from replaycert.engine.replay import replay
+from replaycert.runtime.requests import make_subject
+from replaycert.tiers.calculator import answer
+from replaycert.tiers.gauge import Gauge
+from tests import tiny
+
+CELLS = [
+    Cell(
+        prompt="the sky is a big old red sea of one two three", target="cat dog", candidates=["fox"]
+    ),
+    Cell(prompt="the", target="12", candidates=["13", "green"]),
+    Cell(prompt="the", target="owl"),
+]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(family, model_of):
+    with Runtime(model_of(family)) as runtime, torch.no_grad():
+        host = runtime._host
+        subjects = [make_subject(runtime._source, cell) for cell in CELLS]
+        gauges = [Gauge(host.context(s, DEFAULT).state, s, DEFAULT, {}) for s in subjects]
+        actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
+
+        def ask(gauges, call, arguments):
+            queries = [Query(1, call, "fp32", argument) for argument in arguments]
+            return answer(host.shadows, list(zip(gauges, queries, strict=True)))
+
+        for gauge in gauges:
+            gauge.state.prepare()
+        ask(gauges, "read", actions * 0)  # the second reading starts at the first port
+        readings = ask(gauges, "read", actions)
+        gradients = ask(gauges, "gradient", [np.ones_like(r.slacks) for r in readings])
+        for gauge, action, reading, gradient in zip(
+            gauges, actions, readings, gradients, strict=True
+        ):
+            replayed = replay(gauge.state, gauge.subject, DEFAULT, Action(action), "fp32")
+            assert reading.scores == pytest.approx(replayed.scores, abs=1e-4)
+            step = 1e-4 * gradient / np.linalg.norm(gradient)
+            [moved] = ask([gauge], "read", [action + step])
+            gained = moved.slacks.sum() - reading.slacks.sum()
+            assert gained == pytest.approx(np.vdot(gradient, step), rel=0.05)

@@ -1,0 +1,80 @@
+"""Studies as a dishonest key holder would log them."""
+
+import pytest
+from msgspec.structs import replace
+
+from replaycert import Cell, EvidenceError, verify_log
+from replaycert.audit.export import export
+from replaycert.certs.entries import Attempt
+from replaycert.certs.events import Logged
+from replaycert.certs.protocol import DEFAULT
+from replaycert.verdicts.cohort import adjudicate
+from replaycert.verdicts.plan import Arm, Plan
+from replaycert.verdicts.study import Study
+from tests import records
+from tests.records import ACTION, RELEASE, SUBJECT, TERMS
+
+ID = "5" * 32
+
+
+def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1):
+    plan = Plan(model="model", cells=cells, arms=(Arm("cohort", protocol),))
+    return Study.seal(ledger, ID, plan, [cell])
+
+
+def attempt(ledger, number=0, item=0, ends="committed"):
+    run = ledger.start(TERMS, SUBJECT, Attempt(ID, item, number))
+    if ends == "committed":
+        for logged in map(Logged, (records.restored(), records.opened())):
+            run.record(logged, goes_on=True)
+        run.record(Logged(records.trial(), ACTION), goes_on=False)
+        run.decide("exhausted", records.trial(1, "final"), RELEASE)
+    elif ends:
+        run.decide(ends)
+    return run
+
+
+def conclude(ledger, **lie):
+    study = Study(ledger.store, ID)
+    study.conclude(ledger, adjudicate(study.plan, study.findings(), [])._replace(**lie))
+
+
+def test_an_honest_study_verifies_whole_redacted_and_one_run_at_a_time(ledger, store, tmp_path):
+    seal(ledger)
+    attempt(ledger, ends="interrupted")
+    run = attempt(ledger, 1)
+    conclude(ledger)
+    key = str(ledger.store.verifier())
+    export(ledger.store, tmp_path / "redacted", redact=True)
+    export(ledger.store, tmp_path / "one", run.id)
+    assert not any(b"prompt\xa1p" in f.read_bytes() for f in tmp_path.glob("redacted/blobs/*/*"))
+    for folder in (store, tmp_path / "redacted"):
+        assert verify_log(folder, key=key, allow_redacted=True).studies[0].status == "pass"
+    assert verify_log(tmp_path / "one", key=key).runs == {"committed": 1}
+
+
+FORGERIES = {
+    "not sealed": [attempt, seal],
+    "not the sealed cell": [lambda log: seal(log, Cell(prompt="harder", target="a")), attempt],
+    "not the sealed protocol": [lambda log: seal(log, protocol=replace(DEFAULT, seed=1)), attempt],
+    "fewer cells": [lambda log: seal(log, cells=2)],
+    "no item 1": [seal, lambda log: attempt(log, item=1)],
+    "attempt is skipped": [seal, lambda log: attempt(log, 1)],
+    "run again": [seal, lambda log: attempt(log, ends="deadline"), lambda log: attempt(log, 1)],
+    "item 0 is run again": [seal, lambda log: attempt(log, ends=None), lambda log: attempt(log, 1)],
+    "has concluded": [seal, attempt, conclude, lambda log: attempt(log, 1)],
+    "evidence gives fail": [
+        seal,
+        lambda log: attempt(log, ends="deadline"),
+        lambda log: conclude(log, status="pass", reasons=()),
+    ],
+    "evidence gives sealed": [seal, lambda log: conclude(log, status="pass")],
+}
+
+
+@pytest.mark.parametrize("fault", FORGERIES)
+def test_a_forged_study_is_caught(fault, ledger, store):
+    for step in FORGERIES[fault]:
+        step(ledger)
+    with pytest.raises(EvidenceError, match=f"entry .*{fault}"):
+        verify_log(store)
