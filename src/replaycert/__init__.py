@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from replaycert.certs.gates import Certificate as Certificate
     from replaycert.certs.outcome import Outcome as Outcome
     from replaycert.certs.protocol import Protocol as Protocol
+    from replaycert.client.client import Client as Client
     from replaycert.engine.probe import Probe as Probe
     from replaycert.engine.probe import Search as Search
     from replaycert.errors import BadInput as BadInput
     from replaycert.errors import EvidenceError as EvidenceError
     from replaycert.errors import ReplayCertError as ReplayCertError
     from replaycert.errors import StoreError as StoreError
+    from replaycert.errors import Unavailable as Unavailable
     from replaycert.formats.action_file import load_action as load_action
     from replaycert.formats.action_file import save_action as save_action
     from replaycert.formats.cohort_file import read_cells as read_cells
@@ -36,6 +38,7 @@ _HOMES = {
     "BadInput": "errors",
     "Cell": "certs.cell",
     "Certificate": "certs.gates",
+    "Client": "client.client",
     "Cohort": "protocols.cohort",
     "Criteria": "verdicts.plan",
     "EvidenceError": "errors",
@@ -48,6 +51,7 @@ _HOMES = {
     "Search": "engine.probe",
     "StoreError": "errors",
     "Summary": "verdicts.summary",
+    "Unavailable": "errors",
     "load_action": "formats.action_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cohort_file",

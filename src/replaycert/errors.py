@@ -20,6 +20,14 @@ class BadRows(BadInput):
         return "\n".join(self.lines)
 
 
+class NoSuchRun(BadInput):
+    """A run id that the store does not hold."""
+
+
+class Unavailable(ReplayCertError):
+    """A daemon cannot take a request now. The same request may succeed later."""
+
+
 class StoreError(ReplayCertError):
     """The store could not be read or written. Every acknowledged run is still in it."""
 

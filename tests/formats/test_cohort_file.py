@@ -8,7 +8,8 @@ CELLS = [
     Cell(prompt='Café, "no. 7";\nthe code is', target="07", candidates=["7", "1,5"], id="a"),
     Cell(prompt="=1+1", target="TRUE", chat=True, id="b"),
 ]
-CSV = 'id,prompt,target,candidates,chat\na,"Café, ""no. 7"";\nthe code is",07,"7|1,5",\nb,=1+1,TRUE,,true\n'
+CSV = "id,prompt,target,candidates,chat\n"
+CSV += 'a,"Café, ""no. 7"";\nthe code is",07,"7|1,5",\nb,=1+1,TRUE,,true\n'
 SEMICOLONS = (
     "sep=;\nID; Prompt ;Target;Candidate 1;Candidate 2;Chat;;\n;;;;;;;\n"
     'a;"Café, ""no. 7"";\nthe code is";07;7;1,5;FALSE;;\nb;=1+1;TRUE;;;TRUE;;'

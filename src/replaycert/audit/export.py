@@ -54,13 +54,13 @@ def _write(store: Store, folder: Path, run_id: str | None, redact: bool) -> int:
     write_file(folder, "checkpoint", note)
     blobs = Blobs(store.blob)
     for data in entries:
-        for domain, name in _references(decode(data, ENTRY), blobs):
+        for domain, name in references(decode(data, ENTRY), blobs):
             if not (redact and domain in PRIVATE) and not (folder / blob_path(name)).exists():
                 write_file(folder, blob_path(name), blobs.read(domain, name))
     return count
 
 
-def _references(entry: Entry, blobs: Blobs) -> Iterator[tuple[Domain, bytes]]:
+def references(entry: Entry, blobs: Blobs) -> Iterator[tuple[Domain, bytes]]:
     match entry:
         case Start():
             yield "subject", entry.terms.subject

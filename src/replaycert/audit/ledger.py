@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from blake3 import blake3
+
 from replaycert.audit.checkpoint import Signer
 from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.owners import Owner
@@ -105,8 +107,14 @@ class Ledger:
             if batch.entries:
                 self.store.append(self._signer, batch.entries, batch.blobs)
 
-    def start(self, terms: Terms, subject: Subject, attempt: Attempt | None = None) -> "OpenRun":
-        run_id = secrets.token_hex(16)
+    def start(
+        self,
+        terms: Terms,
+        subject: Subject,
+        attempt: Attempt | None = None,
+        run_id: str | None = None,
+    ) -> "OpenRun":
+        run_id = run_id or secrets.token_hex(16)
         with self.writing() as batch:
             batch.keep("subject", encode(subject))
             start = Start(run_id=run_id, step=0, time=now(), terms=terms, attempt=attempt)
@@ -122,6 +130,11 @@ class Ledger:
             run = Run.find(self.store, run_id)
             if run.verdict and run.verdict.status == "certified":
                 batch.commit(run_id, len(run.entries), final, verdict, release)
+
+    def derive(self, data: bytes) -> bytes:
+        """32 bytes that stand for `data` in this log, which only the key's holder can compute."""
+        secret = blake3(self._signer.secret().encode(), derive_key_context="replaycert v1 derived")
+        return blake3(data, key=secret.digest()).digest()
 
     def require_signed(self, run_id: str) -> None:
         """Refuse a run whose entries were edited by someone without the key."""

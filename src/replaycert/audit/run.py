@@ -25,7 +25,7 @@ from replaycert.certs.events import TRAJECTORY, Event, Trial
 from replaycert.certs.gates import Certificate, certify
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.reasons import explain
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 
 SHORTEST_PREFIX = 6
 
@@ -75,7 +75,7 @@ class Run:
         matches = store.ids(prefix, limit=2) if prefix.isascii() else []
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"
-            raise BadInput(f"{how_many} in {store.folder} has the id {run_id!r}")
+            raise NoSuchRun(f"{how_many} in {store.folder} has the id {run_id!r}")
         return cls.of(store, matches[0])
 
     @classmethod
@@ -88,6 +88,10 @@ class Run:
         """The latest one, or None while the run is open."""
         last = self.commit or self.decision
         return last.verdict if last else None
+
+    def as_decided(self) -> "Run":
+        """The run as it stood before any commit."""
+        return Run([entry for entry in self.entries if entry is not self.commit], self.blobs)
 
     @cached_property
     def subject(self) -> Subject:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import cohort, log, runs, verify
+from replaycert.cli import cohort, log, runs, serve, verify
 from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError
 
@@ -32,7 +32,15 @@ def replaycert() -> None:
     """
 
 
-for command in (runs.run, runs.certify, runs.commit, cohort.cohort, log.log, verify.verify):
+for command in (
+    runs.run,
+    runs.certify,
+    runs.commit,
+    cohort.cohort,
+    serve.serve,
+    log.log,
+    verify.verify,
+):
     replaycert.add_command(command)
 
 

@@ -1,6 +1,7 @@
 """Options that several commands share, so that they mean the same everywhere."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,9 +9,11 @@ from typing import Any, TypeVar
 import click
 
 from replaycert.defaults import MODEL, STORE
+from replaycert.errors import BadInput
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+MAX_CHARACTERS = 16_384
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -24,7 +27,22 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def _show_events(_: click.Context, __: click.Parameter, level: int) -> None:
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_CHARACTERS)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text") from error
+
+
+def text_or_file(given: str | None) -> str | None:
+    is_file = given and os.path.isfile(given)  # noqa: PTH113 (a Path raises on a long string)
+    return read_text(Path(given)) if given and is_file else given
+
+
+def show_events(level: int) -> None:
     if level:
         logger = logging.getLogger("replaycert")
         logger.addHandler(logging.StreamHandler())
@@ -62,7 +80,7 @@ output = together(
         "--verbose",
         count=True,
         expose_value=False,
-        callback=_show_events,
+        callback=lambda _, __, level: show_events(level),
         help="Log events to standard error. Twice adds tracebacks.",
     ),
 )

@@ -8,10 +8,12 @@ import click
 
 from replaycert.cli import options
 from replaycert.cli.output import EXIT_CODES, print_json
+from replaycert.cli.remote import client_for, is_given, server_options
 from replaycert.defaults import store_path
 from replaycert.errors import BadInput
 
 if TYPE_CHECKING:
+    from replaycert.certs.cell import Cell
     from replaycert.certs.outcome import Outcome
 
 UNSTEERED_TOKENS = 6
@@ -41,7 +43,9 @@ more_option = click.option(
     metavar="TOKENS",
     help="Generate this many uncertified tokens after the answer.",
 )
-common_options = options.together(options.device, options.store, options.key_file, options.output)
+common_options = options.together(
+    options.device, options.store, options.key_file, server_options, options.output
+)
 
 
 @click.command()
@@ -97,6 +101,16 @@ def commit(
     from replaycert.cli.progress import open_runtime, status
     from replaycert.formats.protocol_file import load_protocol
 
+    if client := client_for(settings):
+        with client, status("Waiting for the daemon"):
+            wanted, found = (
+                protocol and load_protocol(protocol),
+                protocol and client.outcome(run_id),
+            )
+            if found and found.protocol != wanted:
+                raise BadInput(f"the run is under another protocol, named {found.protocol.name!r}")
+            outcome = client.commit(run_id, more=more)
+        return _report(outcome, as_json)
     with closing(Store(store_path(store))) as log:
         logged = Run.find(log, run_id)
         terms = logged.terms
@@ -114,50 +128,58 @@ def commit(
     return _report(outcome, as_json)
 
 
-def _search(
-    commits: bool,
-    action: Path | None,
-    first_proposal: Path | None,
-    save_action: Path | None,
-    deadline: float | None,
-    model: str,
-    protocol: str,
-    least_energy: bool,
-    as_json: bool,
-    more: int = 0,
-    **given: Any,
-) -> int:
+def _search(commits: bool, save_action: Path | None, as_json: bool, **given: Any) -> int:
     from replaycert.certs.cell import Cell
-    from replaycert.cli.progress import follow, open_runtime, status
+    from replaycert.cli.progress import status
     from replaycert.formats import action_file
-    from replaycert.formats.protocol_file import load_protocol
 
     fields = "prompt", "chat", "target", "candidates", "joiner"
     cell = Cell.parse({field: given.pop(field) for field in fields})
-    chosen = load_protocol(protocol)
-    if least_energy:
-        chosen = chosen.for_least_energy()
-    supplied, offered = (
-        action_file.load_action(p) if p else None for p in (action, first_proposal)
-    )
+    search = {"deadline": given.pop("deadline")}
+    for name in ("action", "first_proposal"):
+        search[name] = action_file.load_action(path) if (path := given.pop(name)) else None
     if save_action:
         action_file.check_destination(save_action)
-    with (
-        status(f"Loading {model} in FP32 and BF16") as show,
-        open_runtime(model, protocol=chosen, **given) as runtime,
-    ):
-        job = runtime.start(cell, action=supplied, first_proposal=offered, deadline=deadline)
-        outcome = follow(job, show)
-        if outcome.status == "certified" and commits:
-            show("Replaying once more to commit")
-            outcome = runtime.commit(outcome.run_id, more=more)
-        unsteered = None
-        if not as_json and outcome.status != "failed_closed":
-            longest = max(map(len, outcome.candidate_ids))
-            unsteered = runtime.unsteered(cell, min(longest, 64) + max(more, UNSTEERED_TOKENS) - 1)
+    if client := client_for(given):
+        search |= {
+            name: given[name] for name in ("protocol", "least_energy", "more") if is_given(name)
+        }
+        with client, status("Waiting for the daemon"):
+            outcome, unsteered = (client.run if commits else client.certify)(cell, **search), None
+    else:
+        outcome, unsteered = _search_here(cell, search, commits, not as_json, **given)
     if save_action and outcome.action and outcome.status in ("certified", "committed"):
         action_file.save_action(save_action, outcome.action, outcome.model)
     return _report(outcome, as_json, unsteered)
+
+
+def _search_here(
+    cell: "Cell",
+    search: dict[str, Any],
+    commits: bool,
+    shows_unsteered: bool,
+    model: str,
+    protocol: str,
+    least_energy: bool,
+    more: int = 0,
+    **settings: Any,
+) -> "tuple[Outcome, str | None]":
+    from replaycert.cli.progress import follow, open_runtime, status
+    from replaycert.formats.protocol_file import load_protocol
+
+    chosen = load_protocol(protocol).for_least_energy() if least_energy else load_protocol(protocol)
+    with (
+        status(f"Loading {model} in FP32 and BF16") as show,
+        open_runtime(model, protocol=chosen, **settings) as runtime,
+    ):
+        outcome = follow(runtime.start(cell, **search), show)
+        if outcome.status == "certified" and commits:
+            show("Replaying once more to commit")
+            outcome = runtime.commit(outcome.run_id, more=more)
+        if not shows_unsteered or outcome.status == "failed_closed":
+            return outcome, None
+        longest = max(map(len, outcome.candidate_ids))
+        return outcome, runtime.unsteered(cell, min(longest, 64) + max(more, UNSTEERED_TOKENS) - 1)
 
 
 def _report(outcome: "Outcome", as_json: bool, unsteered: str | None = None) -> int:

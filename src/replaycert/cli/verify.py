@@ -1,6 +1,5 @@
 """`verify`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +7,9 @@ import click
 
 from replaycert.cli import options
 from replaycert.cli.output import NEGATIVE, SUCCESS, print_facts, print_json
-from replaycert.errors import BadInput
 
 if TYPE_CHECKING:
     from replaycert.verify.report import InForce, StudyFound, Verification
-
-MAX_CHARACTERS = 16_384
 
 
 @click.command()
@@ -36,29 +32,18 @@ def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **g
     from replaycert.cli.progress import status
     from replaycert.runtime.verification import verify_log
 
-    if key and os.path.isfile(key):  # noqa: PTH113 (a Path raises on a long string)
-        key = _read_text(Path(key))
+    key, earlier = options.text_or_file(key), options.read_text(since) if since else None
     if given["replay"]:
         from replaycert.engine.loading import silence_loading
 
         silence_loading()
     with status(f"Verifying {folder}"):
-        found = verify_log(folder, key=key, since=_read_text(since) if since else None, **given)
+        found = verify_log(folder, key=key, since=earlier, **given)
     if as_json:
         print_json(found.to_dict())
     else:
         _print(found)
     return SUCCESS if found.status == "verified" else NEGATIVE
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(MAX_CHARACTERS)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text") from error
 
 
 def _print(found: "Verification") -> None:

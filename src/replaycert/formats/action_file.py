@@ -5,8 +5,9 @@ from os import PathLike
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from replaycert.abi.action import Action, Layers
 from replaycert.certs.context import ModelIdentity
@@ -16,16 +17,13 @@ MAX_BYTES = 16 * 2**20
 VERSION = "1"
 
 
+class _Header(msgspec.Struct):
+    metadata: dict[str, str] | None = msgspec.field(name="__metadata__", default=None)
+
+
 def save_action(path: str | PathLike[str], action: Action, model: ModelIdentity) -> None:
-    metadata = {
-        "format": "replaycert-action",
-        "version": VERSION,
-        "layers": msgspec.json.encode(action.layers).decode(),
-        "model": model.name,
-        "weights": model.weights.hex(),
-    }
     try:
-        Path(path).write_bytes(safetensors.numpy.save({"action": action.values}, metadata))
+        Path(path).write_bytes(encode_action(action, model))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
 
@@ -44,25 +42,43 @@ def check_destination(path: Path) -> None:
 def load_action(path: str | PathLike[str]) -> Action:
     """Read an action file. One without metadata is taken to be for the protocol's layers."""
     try:
-        return _read(Path(path))
+        with Path(path).open("rb") as file:
+            return decode_action(file.read(MAX_BYTES + 1))
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror or error}") from error
-    except SafetensorError as error:
-        raise BadInput(f"{path} is not a safetensors file: {error}") from error
-    except (BadInput, msgspec.DecodeError) as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 
 
-def _read(path: Path) -> Action:
-    if path.stat().st_size > MAX_BYTES:
+def encode_action(action: Action, model: ModelIdentity | None = None) -> bytes:
+    metadata = {
+        "format": "replaycert-action",
+        "version": VERSION,
+        "layers": msgspec.json.encode(action.layers).decode(),
+    }
+    if model:
+        metadata |= {"model": model.name, "weights": model.weights.hex()}
+    return safetensors.numpy.save({"action": action.values}, metadata)
+
+
+def decode_action(data: bytes) -> Action:
+    if len(data) > MAX_BYTES:
         raise BadInput(f"an action file may hold {MAX_BYTES:,} bytes at most")
-    with safe_open(path, framework="numpy") as file:
-        metadata, names = file.metadata() or {}, file.keys()
+    try:
+        tensors = dict(safetensors.deserialize(data))
+        header = data[
+            8 : 8 + int.from_bytes(data[:8], "little")
+        ]  # `deserialize` drops the metadata
+        metadata = msgspec.json.decode(header, type=_Header).metadata or {}
         if (version := metadata.get("version", VERSION)) != VERSION:
             raise BadInput(f"this release reads action files of version {VERSION}, not {version}")
-        if "action" not in names:
-            raise BadInput(f"no tensor is named `action`; it holds {names[:5]}")
-        if (dtype := file.get_slice("action").get_dtype()) != "F32":
-            raise BadInput(f"an action is float32, not {dtype}")
         layers = msgspec.json.decode(metadata.get("layers", "null"), type=Layers | None)
-        return Action(file.get_tensor("action"), layers)
+    except SafetensorError as error:
+        raise BadInput(f"it is not a safetensors file: {error}") from error
+    except msgspec.DecodeError as error:
+        raise BadInput(f"its metadata is damaged: {error}") from error
+    if (tensor := tensors.get("action")) is None:
+        raise BadInput(f"no tensor is named `action`; it holds {sorted(tensors)[:5]}")
+    if tensor["dtype"] != "F32":
+        raise BadInput(f"an action is float32, not {tensor['dtype']}")
+    return Action(np.frombuffer(tensor["data"], "<f4").reshape(tensor["shape"]), layers)

@@ -1,6 +1,7 @@
 """A job: a run that is logged as its caller steps it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.run import Run
@@ -13,9 +14,14 @@ class Job(Stepper):
     """Made by `Runtime.start`. Iterate over it to see its progress, or ask for its `result`."""
 
     def __init__(
-        self, host: Host, request: Request, ledger: Ledger, deadline: float | None
+        self,
+        host: Host,
+        request: Request,
+        ledger: Ledger,
+        deadline: float | None,
+        run_id: str | None = None,
     ) -> None:
-        super().__init__(host, request, ledger.start, deadline)
+        super().__init__(host, request, partial(ledger.start, run_id=run_id), deadline)
         self._store = ledger.store
 
     def result(self) -> Outcome:

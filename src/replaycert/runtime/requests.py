@@ -19,9 +19,11 @@ from replaycert.tiers.registry import FINDERS
 MAX_MORE_TOKENS = 4096
 
 
-def make_subject(source: ModelSource, cell: Cell | dict[str, Any]) -> Subject:
+def make_subject(
+    source: ModelSource, cell: Cell | dict[str, Any], salt: bytes | None = None
+) -> Subject:
     today = datetime.now().date().isoformat()
-    return source.tokens.subject(Cell.parse(cell), secrets.token_bytes(32), today)
+    return source.tokens.subject(Cell.parse(cell), salt or secrets.token_bytes(32), today)
 
 
 def make_request(

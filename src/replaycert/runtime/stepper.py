@@ -55,7 +55,7 @@ class Stepper:
         deadline: float | None = None,
     ) -> None:
         self.progress = Progress()
-        self.done = False
+        self.has_begun = self.done = False
         self._host, self._request = host, request
         self._expires = None if deadline is None else time.monotonic() + deadline
         with host.turn():
@@ -83,16 +83,23 @@ class Stepper:
         """Abstain at the next step. Any thread may call this."""
         self._executor.stop = self._executor.stop or "cancelled"
 
+    def is_stopping(self) -> bool:
+        """Whether the run has been cancelled or is past its deadline."""
+        if self._expires is not None and time.monotonic() >= self._expires:
+            self._executor.stop = self._executor.stop or "deadline"
+        return self._executor.stop is not None
+
     @property
     def witness(self) -> Witness | None:
         return self._executor.audit.witness
 
     def _advance(self) -> None:
         """Go on to the next query, missed proposal or verdict."""
-        if self._expires is not None and time.monotonic() >= self._expires:
-            self._executor.stop = self._executor.stop or "deadline"
+        if self.is_stopping() and not self.has_begun:  # so it needs no snapshots
+            self._ending = self._executor.stop
         if self._ending is not None:
             return self._finish(self._ending)
+        self.has_begun = True
         sent, self._answer = self._answer, None
         try:
             item = self._steps.send(sent)

@@ -1,0 +1,106 @@
+"""`serve`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from replaycert.cli import options
+from replaycert.daemon.settings import Settings
+
+SECONDS = click.FloatRange(0, 10**7, min_open=True)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=Settings.port, help="0 takes a free one."
+)
+@click.option("--host", default=Settings.host, help="The address to listen on.")
+@click.option(
+    "--allow-host",
+    "allowed_hosts",
+    metavar="NAME",
+    multiple=True,
+    help="Another name that clients may use for this daemon.",
+)
+@click.option(
+    "--token-file",
+    type=options.FILE,
+    required=True,
+    help="The bearer token. It is made if it is missing.",
+)
+@options.model
+@click.option(
+    "--protocol",
+    "protocols",
+    metavar="NAME",
+    multiple=True,
+    default=["default"],
+    help="Enable a protocol, by name or file. The first is for requests that name none.",
+)
+@click.option(
+    "--queue",
+    type=click.IntRange(1),
+    default=Settings.queue,
+    help="Requests that may be running or waiting.",
+)
+@click.option(
+    "--deadline",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=Settings.deadline,
+    help="For a request that names none.",
+)
+@click.option(
+    "--max-deadline",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=Settings.max_deadline,
+    help="The most that one may name.",
+)
+@click.option(
+    "--drain",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=Settings.drain,
+    help="How long searches may go on after SIGTERM.",
+)
+@click.option(
+    "--recheck",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=Settings.recheck,
+    help="How often the weights are rehashed.",
+)
+@click.option("--cache-mb", type=click.IntRange(0), default=1024, help="The memory for snapshots.")
+@options.device
+@options.store
+@options.key_file
+def serve(
+    token_file: Path,
+    model: str,
+    protocols: tuple[str, ...],
+    cache_mb: int,
+    device: str,
+    store: Path | None,
+    key_file: Path | None,
+    **settings: Any,
+) -> None:
+    """Keep the model warm, and certify and commit over HTTP.
+
+    \b
+    Example:
+      replaycert serve --port 8765 --token-file token
+    """
+    from replaycert.daemon.server import Daemon, load_token
+    from replaycert.engine.loading import silence_loading
+    from replaycert.formats.protocol_file import load_protocol
+    from replaycert.runtime.service import Service
+
+    enabled, token = list(map(load_protocol, protocols)), load_token(token_file)
+    options.show_events(1)
+    silence_loading()
+    with Service(
+        model, store=store, device=device, key_file=key_file, cache_bytes=cache_mb * 2**20
+    ) as service:
+        Daemon(service, token, Settings(**settings), enabled).serve_until_drained()

@@ -1,0 +1,207 @@
+"""The client. It builds each outcome from proved log entries, and not from the reply."""
+
+import secrets
+import time
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx2
+import msgspec
+
+from replaycert.abi.action import Action
+from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.merkle import check_consistency
+from replaycert.audit.proofs import RunProofs
+from replaycert.audit.run import Blobs, Run
+from replaycert.certs.cell import Cell
+from replaycert.certs.encoding import decode, encode
+from replaycert.certs.entries import ENTRY, RunEntry
+from replaycert.certs.outcome import Outcome
+from replaycert.client.messages import Consistency, Head, Problem, Proof
+from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
+from replaycert.formats.action_file import encode_action
+from replaycert.verify.runs import Runs
+
+T = TypeVar("T")
+AnyCell = Cell | dict[str, Any]
+
+CONNECT_SECONDS = 10
+TRY_AGAIN = 409, 429, 503
+
+
+class _Reply(msgspec.Struct):
+    run_id: str
+    status: str
+
+
+class Client:
+    """Talks to `replaycert serve`. Threads may share one.
+
+    `key` is the log's verifier key. Without it, the key that the daemon first names is kept.
+    A daemon that is busy or restarting is tried again for up to `patience` seconds.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        *,
+        key: str | None = None,
+        patience: float = 60,
+        timeout: float = 3700,
+    ) -> None:
+        self._key = None if key is None else Verifier.parse(key)
+        self._patience, self._has_connected = patience, False
+        try:
+            self._http = httpx2.Client(
+                base_url=url,
+                headers={"Authorization": f"Bearer {token.strip()}"},
+                timeout=httpx2.Timeout(timeout, connect=CONNECT_SECONDS),
+                trust_env=url.startswith("https:"),  # a proxy could read a token sent in the clear
+            )
+        except (httpx2.InvalidURL, UnicodeError) as error:
+            raise BadInput(f"the server's URL or token is malformed: {error}") from error
+        if self._http.base_url.scheme not in ("http", "https"):
+            raise BadInput(f"a server's URL begins with http:// or https://, and {url!r} does not")
+
+    def run(self, cell: AnyCell, **options: Any) -> Outcome:
+        """As `Runtime.run`. The options are those of `POST /v1/run`, and `idempotency_key`."""
+        return self._outcome_of("/v1/run", cell, options)
+
+    def certify(self, cell: AnyCell, **options: Any) -> Outcome:
+        return self._outcome_of("/v1/certify", cell, options)
+
+    def submit(self, cell: AnyCell, *, commit: bool = False, **options: Any) -> str:
+        """Begin a run and return its id, for `outcome` and `cancel`."""
+        path = "/v1/run" if commit else "/v1/certify"
+        return self._ask(path, Cell.parse(cell), options, Prefer="respond-async").run_id
+
+    def commit(self, run_id: str, *, more: int = 0) -> Outcome:
+        body = {"run_id": run_id.strip().lower(), "more": more}
+        return self._proved(
+            self._call(_Reply, "POST", "/v1/commit", body), body["run_id"]
+        ).outcome()
+
+    def outcome(self, run_id: str) -> Outcome | None:
+        """None while the run goes on."""
+        reply = self._call(_Reply, "GET", _path(run_id))
+        return None if reply.status == "running" else self._proved(reply, run_id).outcome()
+
+    def cancel(self, run_id: str) -> Outcome:
+        """The outcome is an abstention, unless the run had ended."""
+        return self._proved(self._call(_Reply, "POST", f"{_path(run_id)}/cancel"), run_id).outcome()
+
+    def checkpoint(self, since: str | None = None) -> str:
+        """The latest checkpoint, proved to extend an earlier one if that is given."""
+        note = self._call(Head, "GET", "/v1/checkpoint").checkpoint
+        new = self._verifier().open(note.encode())
+        if since and (old := self._verifier().open(f"{since.strip()}\n".encode())).size:
+            if old.size > new.size:
+                raise EvidenceError("since", f"the log had {old.size} entries and has {new.size}")
+            found = self._call(Consistency, "GET", f"/v1/consistency?old={old.size}&new={new.size}")
+            check_consistency(old.size, new.size, found.proof, old.root, new.root)
+        return note
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _outcome_of(self, path: str, given: AnyCell, options: dict[str, Any]) -> Outcome:
+        reply = self._ask(path, cell := Cell.parse(given), options)
+        run = self._proved(reply, reply.run_id)
+        action = options.get("action")
+        names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
+        if (
+            encode(run.subject.cell) != encode(cell)
+            or (action and any(trial.action != action.digest for trial in run.trials))
+            or options.get("protocol") not in (None, *names)
+        ):
+            raise EvidenceError("binding", "the run that was logged is not the one asked for")
+        return run.outcome()
+
+    def _ask(self, path: str, cell: Cell, options: dict[str, Any], **headers: str) -> _Reply:
+        headers["Idempotency-Key"] = options.pop("idempotency_key", None) or secrets.token_hex(16)
+        sent = {k: encode_action(v) if isinstance(v, Action) else v for k, v in options.items()}
+        return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
+
+    def _proved(self, reply: _Reply, asked: object) -> Run:
+        proof = self._call(Proof, "GET", f"{_path(reply.run_id)}/proof")
+        checkpoint = self._verifier().open(proof.checkpoint.encode())
+        blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
+        entries = [
+            decode(data, ENTRY) for _, data in RunProofs(entries=proof.entries).checked(checkpoint)
+        ]
+        runs = Runs(blobs, allow_redacted=False)
+        for entry in entries:
+            if not isinstance(entry, RunEntry) or entry.id != reply.run_id:
+                raise EvidenceError("inclusion", "the proof is of another run")
+            runs.see(entry)
+        if not entries or not reply.run_id.startswith(str(asked)):
+            raise EvidenceError("inclusion", "the proof is not of this run")
+        run = Run(entries, blobs)
+        run = (
+            run.as_decided() if reply.status == "certified" else run
+        )  # another client may be quick
+        if run.verdict is None or run.verdict.status != reply.status:
+            raise EvidenceError("verdict", f"the log does not show the run as {reply.status}")
+        return run
+
+    def _verifier(self) -> Verifier:
+        self._key = self._key or Verifier.parse(self._call(Head, "GET", "/v1/checkpoint").key)
+        return self._key
+
+    def _call(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+    ) -> T:
+        """Every request is safe to repeat: it reads, commits, cancels or has an idempotency key."""
+        content = None if body is None else msgspec.json.encode(body)
+        gives_up = time.monotonic() + self._patience
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        while True:
+            try:
+                response = self._http.request(method, path, content=content, headers=headers)
+            except httpx2.HTTPError as error:
+                why, pause = f"cannot reach {self._http.base_url}: {error}", 1.0
+                if not self._has_connected:
+                    raise Unavailable(why) from error
+            else:
+                self._has_connected = True
+                if response.is_success:
+                    return _read(response, kind)
+                why, pause = _refusal(response)
+            if time.monotonic() + pause > gives_up:
+                raise Unavailable(why)
+            time.sleep(pause)
+
+
+def _refusal(response: httpx2.Response) -> tuple[str, float]:
+    """Why the daemon refused and how long to wait, if it is worth asking again."""
+    why = f"the server answered {response.status_code}: {_read(response, Problem).detail}"
+    if response.status_code in TRY_AGAIN:
+        pause = response.headers.get("Retry-After", "")
+        return why, float(pause) if pause.isdecimal() else 1.0
+    if response.is_server_error:
+        raise Unavailable(why)
+    raise NoSuchRun(why) if response.status_code == 404 else BadInput(why)
+
+
+def _read(response: httpx2.Response, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(response.content, type=kind)
+    except msgspec.DecodeError as error:
+        what = f"{response.url} answered {response.status_code}, and not as ReplayCert does"
+        raise Unavailable(what) from error
+
+
+def _path(run_id: str) -> str:
+    return f"/v1/runs/{quote(run_id, safe='')}"

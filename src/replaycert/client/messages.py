@@ -1,0 +1,81 @@
+"""The JSON bodies of the HTTP API. An outcome's is that of `--json`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from replaycert.audit.proofs import Included
+from replaycert.certs.cell import Cell
+from replaycert.certs.encoding import Record
+
+More = Annotated[int, Meta(ge=0, le=256, description="Uncertified tokens after the answer.")]
+ActionFile = Annotated[bytes, Meta(description="An action file, in base64.")]
+
+
+class Certify(Cell, frozen=True, kw_only=True):
+    """A cell, and how to go about it."""
+
+    action: ActionFile | None = None
+    first_proposal: ActionFile | None = None
+    protocol: Annotated[str, Meta(max_length=200)] | None = None
+    least_energy: bool = False
+    deadline: Annotated[float, Meta(gt=0, description="Seconds from arrival.")] | None = None
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(**{name: getattr(self, name) for name in Cell.__struct_fields__})
+
+
+class CertifyAndCommit(Certify, frozen=True, kw_only=True):
+    """A cell, and how to go about it."""
+
+    more: More = 0
+
+
+class Commit(Record, frozen=True):
+    run_id: Annotated[str, Meta(pattern="^[0-9a-f]{6,32}$")]
+    more: More = 0
+
+
+class Running(Record, frozen=True, kw_only=True):
+    """A run with no outcome yet."""
+
+    run_id: str
+    status: Literal["running"] = "running"
+    tier: int = 0
+    updates: int = 0
+
+
+class Proof(Record, frozen=True):
+    """A run's entries under a checkpoint, and their blobs by digest in hexadecimal."""
+
+    checkpoint: str
+    entries: tuple[Included, ...]
+    blobs: dict[str, bytes]
+
+
+class Head(Record, frozen=True):
+    """The latest signed checkpoint, and the key that the store says it is signed by."""
+
+    checkpoint: str
+    size: int
+    key: str
+
+
+class Consistency(Record, frozen=True):
+    old: int
+    new: int
+    proof: tuple[bytes, ...]
+
+
+class Health(Record, frozen=True):
+    status: Literal["alive", "ready"]
+
+
+class Problem(Record, frozen=True, kw_only=True):
+    """An error, as in RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str

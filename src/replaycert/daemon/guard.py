@@ -1,0 +1,62 @@
+"""What every request passes through: Host, Origin and token checks, and a line in the log."""
+
+import hmac
+import time
+from urllib.parse import urlsplit
+
+from fastapi import Request, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.problems import problem, problem_of
+from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
+from replaycert.runtime.events import log
+
+OPEN_PATHS = "/healthz", "/readyz"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str, settings: Settings, metrics: Metrics) -> None:
+        self._app, self._token, self._metrics = app, token.encode(), metrics
+        names = *LOOPBACK_NAMES, settings.host, *settings.allowed_hosts
+        self._hosts = {name.lower() for name in names}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.perf_counter(), 0
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await (self._refusal(Request(scope)) or self._app)(scope, receive, watch)
+        except Exception as error:
+            answer = problem_of(error)
+            if not status:
+                await answer(scope, receive, watch)
+        route, seconds = getattr(scope.get("route"), "path", "none"), time.perf_counter() - began
+        self._metrics.requests.labels(route, status).inc()
+        self._metrics.seconds.labels(route).observe(seconds)
+        if route not in (*OPEN_PATHS, "/metrics"):
+            log.info("request", route=route, status=status, seconds=round(seconds, 4))
+
+    def _refusal(self, request: Request) -> Response | None:
+        host = request.headers.get("Host", "")
+        if _host_name(host) not in self._hosts:
+            return problem(403, "this Host is not allowed; the operator can pass --allow-host")
+        if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
+            return problem(403, "requests from another origin are not allowed")
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        is_right = hmac.compare_digest(token.strip().encode(), self._token)
+        if request.scope["path"] in OPEN_PATHS or (scheme.lower() == "bearer" and is_right):
+            return None
+        return problem(401, "send the daemon's bearer token", {"WWW-Authenticate": "Bearer"})
+
+
+def _host_name(header: str) -> str | None:
+    try:
+        parts = urlsplit(f"//{header}")
+    except ValueError:
+        return None
+    return parts.hostname if parts.netloc == header and "@" not in header else None

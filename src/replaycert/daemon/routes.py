@@ -1,0 +1,226 @@
+"""The routes. Whatever reads the store or tokenises runs in a thread, so the loop stays free."""
+
+import asyncio
+from codecs import BOM_UTF8
+from importlib.metadata import version
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from replaycert.audit.export import references
+from replaycert.audit.merkle import prove_consistency
+from replaycert.audit.proofs import prove_run
+from replaycert.audit.run import Run
+from replaycert.certs.encoding import decode
+from replaycert.certs.entries import ENTRY
+from replaycert.certs.outcome import Outcome
+from replaycert.client.messages import (
+    Certify,
+    CertifyAndCommit,
+    Commit,
+    Consistency,
+    Head,
+    Health,
+    Proof,
+    Running,
+)
+from replaycert.daemon import schema
+from replaycert.daemon.desk import Desk, StillRunning
+from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.problems import problem_of
+from replaycert.daemon.scheduler import Scheduler
+from replaycert.daemon.schema import fails, gives, takes
+from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES
+from replaycert.daemon.tickets import Ticket
+from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
+from replaycert.formats.action_file import encode_action
+
+T = TypeVar("T")
+
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and go on.")]
+Size = Annotated[int, Query(ge=1)]
+
+BINARY = "application/octet-stream"
+POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 409, 413, 422, 429, 503)
+SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
+
+
+def make_app(desk: Desk, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
+    app = FastAPI(
+        title="ReplayCert",
+        version=version("replaycert"),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses=fails(401, 403),
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for router in (_work(desk), _runs(desk, scheduler), _log(desk), _health(scheduler, metrics)):
+        app.include_router(router)
+    for kind in (ReplayCertError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _as_problem)
+    app.openapi().update(components=schema.components(), security=[{"token": []}])
+    return app
+
+
+def _work(desk: Desk) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
+    async def certify(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
+        """Search for an action, or check one. No text is released."""
+        asked = await _body(request, Certify)
+        return await _answer(await run_in_threadpool(desk.certify, asked, key), prefer)
+
+    @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
+    async def run(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
+        """Certify, and commit if that gives a certificate."""
+        asked = await _body(request, CertifyAndCommit)
+        return await _answer(await run_in_threadpool(desk.certify, asked, key), prefer)
+
+    @router.post("/commit", responses=POSTED | fails(404), openapi_extra=takes(Commit))
+    async def commit(request: Request, key: Key = None) -> Response:
+        """Spend a certificate. Repeating this gives the first result."""
+        asked = await _body(request, Commit)
+        return await _answer(await run_in_threadpool(desk.commit, asked, key))
+
+    return router
+
+
+def _runs(desk: Desk, scheduler: Scheduler) -> APIRouter:
+    router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
+
+    def ended(run_id: str) -> Run:
+        if (run := desk.find(run_id)).verdict is None:
+            raise StillRunning(f"the run {run.id} has not ended")
+        return run
+
+    @router.get("", responses=gives(Outcome, Running))
+    def outcome(run_id: str) -> Response:
+        """The latest outcome, or how far the search has come."""
+        run_id = desk.find(run_id).id
+        ticket = scheduler.find(run_id)
+        if job := ticket and ticket.job:
+            return _json(
+                Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
+            )
+        run = desk.find(run_id)
+        return _json(run.outcome() if run.verdict else Running(run_id=run_id))
+
+    @router.post("/cancel", responses=gives(Outcome) | fails(409))
+    async def cancel(run_id: str) -> Response:
+        """Make a search abstain. A run that has ended keeps its outcome."""
+        if ticket := scheduler.find((await run_in_threadpool(desk.find, run_id)).id):
+            ticket.is_cancelled = True
+            return await _answer(ticket)
+        return _json(await run_in_threadpool(lambda: ended(run_id).outcome()))
+
+    @router.get(
+        "/action", response_class=Response, responses={200: {"content": {BINARY: {}}}, **fails(409)}
+    )
+    def action(run_id: str) -> Response:
+        """The action file of a run that has a witness."""
+        found = ended(run_id).outcome()
+        if found.action is None or found.status == "rejected":
+            raise NoSuchRun(f"the run is {found.status}, so it has no witness")
+        return Response(encode_action(found.action, found.model), media_type=BINARY)
+
+    @router.get("/proof", responses=gives(Proof))
+    def proof(run_id: str) -> Response:
+        """The run's entries and evidence, with proofs that the checkpoint covers them."""
+        run = desk.find(run_id)
+        note, proofs = prove_run(desk.store, run.id)
+        entries = (decode(each.entry, ENTRY) for each in proofs.entries)
+        names = {name for entry in entries for _, name in references(entry, run.blobs)}
+        blobs = {name.hex(): data for name in names if (data := desk.store.blob(name))}
+        return _json(Proof(note.decode(), proofs.entries, blobs))
+
+    return router
+
+
+def _log(desk: Desk) -> APIRouter:
+    router, store = APIRouter(prefix="/v1", responses=fails(503)), desk.store
+
+    @router.get("/checkpoint", responses=gives(Head))
+    def checkpoint() -> Response:
+        key, note = store.verifier(), store.checkpoint()
+        return _json(Head(note.decode(), key.open(note).size, str(key)))
+
+    @router.get("/consistency", responses=gives(Consistency) | fails(422))
+    def consistency(old: Size, new: Size) -> Response:
+        """The RFC 6962 proof that the log of `new` entries extends that of `old`."""
+        size = store.verifier().open(store.checkpoint()).size
+        if not old <= new <= size:
+            raise BadInput(f"`old` cannot pass `new`, nor `new` the log's {size} entries")
+        return _json(Consistency(old, new, tuple(prove_consistency(store.node, old, new))))
+
+    return router
+
+
+def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
+    router = APIRouter()
+    no_token: dict[str, Any] = {"security": []}
+
+    @router.get("/healthz", responses=gives(Health), openapi_extra=no_token)
+    async def alive() -> Response:
+        return _json(Health("alive"))
+
+    @router.get("/readyz", responses=gives(Health) | fails(503), openapi_extra=no_token)
+    async def ready() -> Response:
+        if why := scheduler.why_not_ready:
+            raise Unavailable(why)
+        return _json(Health("ready"))
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _as_problem(_: Request, error: Exception) -> Response:
+    return problem_of(error)
+
+
+async def _body(request: Request, kind: type[T]) -> T:
+    data = bytearray()
+    too_large = HTTPException(413, f"a body may hold {MAX_BODY_BYTES:,} bytes at most")
+    if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
+    except (TimeoutError, ClientDisconnect) as error:
+        raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
+    except msgspec.ValidationError as error:
+        raise BadInput(str(error)) from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise HTTPException(400, f"the body is not JSON in UTF-8: {error}") from error
+
+
+async def _answer(work: Ticket | Outcome, prefer: str = "") -> Response:
+    if isinstance(work, Outcome):
+        return _json(work)
+    if "respond-async" in prefer.lower():
+        await asyncio.wrap_future(work.started)
+        if not work.result.done():
+            headers = {"Location": f"/v1/runs/{work.run_id}", "Preference-Applied": "respond-async"}
+            return _json(Running(run_id=work.run_id), 202, headers)
+    return _json(await asyncio.wrap_future(work.result))
+
+
+def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    content = msgspec.json.encode(body.to_dict() if isinstance(body, Outcome) else body)
+    return Response(content, status, headers, "application/json")

@@ -1,0 +1,151 @@
+"""The one thread that touches the model. It gives each ticket a step in turn, and never batches."""
+
+import threading
+import time
+from contextlib import suppress
+from math import inf
+
+from replaycert.certs.outcome import Outcome
+from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.settings import Settings
+from replaycert.daemon.tickets import Ticket
+from replaycert.errors import ReplayCertError, StoreError, Unavailable
+from replaycert.runtime.events import log
+from replaycert.runtime.job import Job
+from replaycert.runtime.service import Service
+
+IDLE_SECONDS = 0.5
+RELOAD_PAUSE_SECONDS = 30
+
+
+class Full(Unavailable):
+    """The queue has no room."""
+
+
+class Scheduler:
+    def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
+        self._service, self._settings, self._metrics = service, settings, metrics
+        self._tickets: list[Ticket] = []
+        self._unclosed: list[Job] = []
+        self._changed = threading.Condition()
+        self._doubt: str | None = "the model is loading"
+        self._drained_by = inf
+        self._next_check = inf
+        metrics.queued.set_function(lambda: len(self._tickets))
+        metrics.ready.set_function(lambda: self.why_not_ready is None)
+
+    @property
+    def why_not_ready(self) -> str | None:
+        return "the daemon is shutting down" if self._drained_by < inf else self._doubt
+
+    def require_room(self) -> None:
+        if why := self.why_not_ready:
+            raise Unavailable(why)
+        if len(self._tickets) >= self._settings.queue:
+            raise Full(f"{self._settings.queue} requests are already running or waiting")
+
+    def submit(self, ticket: Ticket) -> Ticket:
+        with self._changed:
+            self.require_room()
+            self._tickets.append(ticket)
+            self._changed.notify()
+        return ticket
+
+    def find(self, run_id: str) -> Ticket | None:
+        return next((ticket for ticket in self._tickets[:] if ticket.run_id == run_id), None)
+
+    def drain(self) -> None:
+        """Take no more requests, and end `run` soon. A second call cancels what is left at once."""
+        grace = self._settings.drain if self._drained_by == inf else 0
+        self._drained_by = time.monotonic() + grace
+
+    def run(self) -> None:
+        """Load the model and serve until drained. Raises if the model cannot be loaded at all."""
+        self._service.reload()
+        self._trust()
+        while True:
+            with self._changed:
+                if not self._tickets and self._drained_by < inf:
+                    return
+                self._changed.wait_for(lambda: self._tickets, IDLE_SECONDS)
+            for ticket in self._tickets[:]:
+                self._give_turn(ticket)
+            self._metrics.cached.set(self._service.cached_bytes())
+            self._look_after()
+
+    def _give_turn(self, ticket: Ticket) -> None:
+        result: Outcome | Exception | None
+        try:
+            result = self._step(ticket)
+        except Exception as error:
+            result = error
+            if ticket.job and not ticket.job.done:
+                self._unclosed.append(ticket.job)
+            if not isinstance(error, ReplayCertError):
+                self._distrust(type(error).__name__)
+        if result is not None:
+            with self._changed:
+                self._tickets.remove(ticket)
+            ticket.settle(result)
+
+    def _step(self, ticket: Ticket) -> Outcome | None:
+        must_stop = bool(self._doubt) or time.monotonic() >= self._drained_by
+        if ticket.request and ticket.job is None:
+            ticket.job = self._service.begin(ticket.request, ticket.run_id, ticket.seconds_left)
+            ticket.started.set_result(None)
+        if (job := ticket.job) is not None:
+            if must_stop or ticket.is_cancelled:
+                job.cancel()
+            if (
+                not (job.has_begun or job.is_stopping() or self._has_memory_for(ticket))
+                or job.step()
+            ):
+                return None
+            if (outcome := self._count(job.result())).status != "certified" or ticket.more is None:
+                return outcome
+        elif (outcome := self._service.outcome(ticket.run_id)).status != "certified":
+            return outcome
+        elif must_stop or ticket.seconds_left < 0:
+            raise Unavailable("the commit was not tried, and the certificate stays unspent")
+        return self._count(self._service.commit(ticket.run_id, more=ticket.more or 0))
+
+    def _has_memory_for(self, ticket: Ticket) -> bool:
+        held = [each.snapshot_bytes for each in self._tickets[:] if each.holds_snapshots]
+        return not held or sum(held) + ticket.snapshot_bytes <= self._service.cache_bytes
+
+    def _count(self, outcome: Outcome) -> Outcome:
+        self._metrics.outcomes.labels(outcome.status, outcome.reason or "", outcome.tier).inc()
+        if outcome.status == "failed_closed":
+            self._distrust(str(outcome.reason))
+        return outcome
+
+    def _look_after(self) -> None:
+        with suppress(StoreError):  # a run whose end the store refused is closed once it can be
+            self._unclosed = [job for job in self._unclosed if job.step()]
+        if time.monotonic() < self._next_check or self._drained_by < inf:
+            return
+        if not self._doubt:
+            with suppress(StoreError):
+                self._service.ledger.recover()
+            if self._service.recheck():
+                self._trust()
+            else:
+                self._distrust("weights")
+        elif not self._tickets:
+            try:
+                self._service.reload()
+            except ReplayCertError as error:
+                log.error("reload_failed", why=str(error))
+                self._next_check = time.monotonic() + RELOAD_PAUSE_SECONDS
+            else:
+                self._trust()
+
+    def _trust(self) -> None:
+        log.info("ready" if self._doubt else "weights_rechecked")
+        self._doubt, self._next_check = None, time.monotonic() + self._settings.recheck
+
+    def _distrust(self, check: str) -> None:
+        if not self._doubt:
+            log.error("integrity_failure", check=check)
+            self._metrics.reloads.inc()
+            self._doubt, self._next_check = f"the model is being reloaded after `{check}` failed", 0

@@ -1,0 +1,76 @@
+"""The OpenAPI document's schemas, made from the records that are really read and written."""
+
+from typing import Any
+
+import msgspec
+
+from replaycert.certs.outcome import Outcome
+from replaycert.client import messages
+from replaycert.daemon.problems import MEDIA_TYPE
+
+REFERENCE = "#/components/schemas/{name}"
+PROBLEMS = {
+    400: "The body is not JSON",
+    401: "The token is missing or wrong",
+    403: "The Host or Origin is not allowed",
+    404: "No such run",
+    408: "The body came too slowly",
+    409: "The run has not ended",
+    413: "The body is too large",
+    422: "The request cannot be run, or its Idempotency-Key belongs to another",
+    429: "The queue is full",
+    503: "The daemon is not ready",
+}
+BODIES = (
+    messages.Certify,
+    messages.CertifyAndCommit,
+    messages.Commit,
+    messages.Consistency,
+    messages.Head,
+    messages.Health,
+    messages.Problem,
+    messages.Proof,
+    messages.Running,
+)
+DIGEST = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
+ACTION: dict[str, Any] = {
+    "type": "object",
+    "required": ["digest", "energy", "layers"],
+    "properties": {
+        "digest": DIGEST,
+        "energy": {"type": ["number", "null"]},
+        "layers": {"type": "array", "items": {"type": "integer"}},
+    },
+}
+
+Document = dict[str, Any]
+
+
+def components() -> Document:
+    _, schemas = msgspec.json.schema_components(
+        [Outcome, *BODIES], ref_template=REFERENCE, schema_hook=lambda _: ACTION
+    )
+    schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
+    return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+
+
+def takes(body: type) -> Document:
+    return {"requestBody": {"required": True, "content": _json(body)}}
+
+
+def gives(*bodies: type, status: int = 200, meaning: str = "Success") -> dict[int | str, Document]:
+    return {status: {"description": meaning, "content": _json(*bodies)}}
+
+
+def fails(*statuses: int) -> dict[int | str, Document]:
+    content = {MEDIA_TYPE: {"schema": _reference(messages.Problem)}}
+    return {status: {"description": PROBLEMS[status], "content": content} for status in statuses}
+
+
+def _json(*bodies: type) -> Document:
+    options = list(map(_reference, bodies))
+    return {"application/json": {"schema": {"anyOf": options} if options[1:] else options[0]}}
+
+
+def _reference(body: type) -> Document:
+    return {"$ref": REFERENCE.format(name=body.__name__)}

@@ -1,0 +1,22 @@
+"""What the operator chooses. No request can change any of it."""
+
+from dataclasses import dataclass
+
+MAX_BODY_BYTES = 2 * 2**20
+BODY_SECONDS = 30
+LOOPBACK_NAMES = "localhost", "127.0.0.1", "::1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8765
+    allowed_hosts: tuple[str, ...] = ()
+    queue: int = 32
+    """Requests that may be running or waiting at once."""
+    deadline: float = 120
+    """For a request that names none."""
+    max_deadline: float = 3600
+    drain: float = 20
+    recheck: float = 600
+    """Seconds between rehashes of the weights in memory."""

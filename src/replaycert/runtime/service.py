@@ -1,0 +1,65 @@
+"""A runtime for a process that lives for weeks: it checks requests early, and can reload."""
+
+import gc
+
+from replaycert.abi.action import Action
+from replaycert.audit.ledger import Ledger
+from replaycert.certs.cell import Cell
+from replaycert.certs.context import ModelIdentity
+from replaycert.certs.protocol import Protocol
+from replaycert.errors import EvidenceError
+from replaycert.runtime.job import Job
+from replaycert.runtime.requests import make_request, make_subject
+from replaycert.runtime.runtime import Runtime
+from replaycert.runtime.stepper import Request
+
+BYTES_IN_BOTH_PRECISIONS = 4 + 2
+
+
+class Service(Runtime):
+    _first_loaded: ModelIdentity | None = None
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._ledger
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache_bytes
+
+    def cached_bytes(self) -> int:
+        return self._loaded.contexts.size if self._loaded else 0
+
+    def snapshot_bytes(self, request: Request) -> int:
+        config = self._source.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        width = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        numbers: int = 2 * config.num_hidden_layers * heads * width
+        return len(request.subject.prompt_ids) * numbers * BYTES_IN_BOTH_PRECISIONS
+
+    def check(
+        self,
+        cell: Cell,
+        protocol: Protocol,
+        action: Action | None = None,
+        first_proposal: Action | None = None,
+        salt: bytes | None = None,
+    ) -> Request:
+        """Everything that can be refused without the weights. Any thread may call this."""
+        subject = make_subject(self._source, cell, salt)
+        return make_request(self._source, subject, protocol, None, action, first_proposal)
+
+    def begin(self, request: Request, run_id: str, deadline: float) -> Job:
+        return Job(self._host, request, self._ledger, deadline, run_id)
+
+    def reload(self) -> None:
+        """Load the weights afresh. They must be the ones that were loaded first."""
+        self._loaded = None
+        gc.collect()  # or two copies would be in memory at once
+        identity = self._host.pair.identity
+        self._first_loaded = self._first_loaded or identity
+        if self._first_loaded.differences(identity) or not self.recheck():
+            self._loaded = None
+            raise EvidenceError("weights", "the model's files are not those that were first loaded")

@@ -1,0 +1,84 @@
+"""A real daemon on loopback, in a thread of this process or in a process of its own."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import httpx2
+
+from replaycert import load_protocol
+from replaycert.daemon.server import Daemon
+from replaycert.daemon.settings import Settings
+from replaycert.runtime.service import Service
+
+TOKEN = "a-token-for-tests"
+ENDLESS = """
+extends = "default"
+[[tiers]]
+finder = "adam"
+budget = 10000
+"""
+
+
+def until(condition, seconds=60):
+    gives_up = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < gives_up
+        time.sleep(0.01)
+    return found
+
+
+def connect(url, token=TOKEN):
+    headers = {"Authorization": f"Bearer {token}"}
+    http = httpx2.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
+    http.url = url
+
+    def is_ready():
+        with suppress(httpx2.TransportError):
+            return http.get("/readyz").status_code == 200
+
+    until(is_ready)
+    return http
+
+
+def endless_file(store):
+    (path := store.parent / "endless.toml").write_text(ENDLESS)
+    return path
+
+
+@contextmanager
+def in_thread(model, store, cache_bytes=2**30, **settings):
+    protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
+    with Service(model, store=store, cache_bytes=cache_bytes) as service:
+        daemon = Daemon(service, TOKEN, Settings(port=0, drain=0.01, **settings), protocols)
+        (thread := threading.Thread(target=daemon.serve_until_drained)).start()
+        try:
+            http = connect(daemon.url)
+            http.service = service
+            yield http
+            http.close()
+        finally:
+            daemon.scheduler.drain()
+            thread.join()
+
+
+@contextmanager
+def in_process(model, store, *flags):
+    token, log = store.parent / "token", store.parent / "daemon.log"
+    command = [sys.executable, "-c", "from replaycert.cli.main import main; main()", "serve"]
+    command += ["--port", "0", "--token-file", token, "--model", model, "--store", store]
+    command += ["--protocol", "default", "--protocol", endless_file(store), *flags]
+    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
+        try:
+            until(lambda: "\n" in log.read_text())
+            http = connect(
+                json.loads(log.read_text().splitlines()[0])["url"], token.read_text().strip()
+            )
+            http.process, http.log, http.token_file = process, log, token
+            yield http
+            http.close()
+        finally:
+            process.kill()

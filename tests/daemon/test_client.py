@@ -1,0 +1,85 @@
+import pytest
+from msgspec.structs import replace
+
+from replaycert import BadInput, Client, EvidenceError, Unavailable, load_action
+from replaycert.daemon import routes
+from replaycert.daemon.desk import Desk
+from tests.cells import EASY, EASY_FLAGS, GIVEN, UNREACHABLE
+from tests.daemon.serving import TOKEN, in_thread
+from tests.verify.forging import SIGNER
+
+
+@pytest.fixture
+def client(http):
+    with Client(http.url, TOKEN, key=str(http.service.ledger.store.verifier())) as opened:
+        yield opened
+
+
+def test_the_client_gives_the_runtimes_own_outcomes(client, http):
+    certified = client.certify(EASY, protocol="paper", least_energy=True)
+    earlier = client.checkpoint()
+    committed = client.commit(certified.run_id[:8], more=2)
+    assert (certified.status, committed) == ("certified", http.service.outcome(certified.run_id))
+    assert client.run(UNREACHABLE, action=certified.action).status == "rejected"
+    assert client.checkpoint(since=earlier) != earlier
+    run_id = client.submit(UNREACHABLE, protocol="endless")
+    assert client.outcome(run_id) is None
+    assert client.cancel(run_id).reason == "cancelled"
+
+
+def test_a_daemon_under_another_key_is_not_believed(http):
+    with Client(http.url, TOKEN, key=str(SIGNER.verifier)) as client, pytest.raises(EvidenceError):
+        client.run(GIVEN)
+
+
+def test_a_proof_that_does_not_hold_is_caught(client, monkeypatch):
+    prove_run = routes.prove_run
+
+    def falsely(store, run_id):
+        note, proofs = prove_run(store, run_id)
+        return note, replace(
+            proofs, entries=tuple(replace(e, proof=e.proof[::-1]) for e in proofs.entries)
+        )
+
+    monkeypatch.setattr(routes, "prove_run", falsely)
+    with pytest.raises(EvidenceError, match="inclusion"):
+        client.run(GIVEN)
+
+
+@pytest.mark.parametrize("check", ["binding", "verdict"])
+def test_a_reply_that_the_log_does_not_bear_out_is_caught(check, client, monkeypatch):
+    other = client.certify(GIVEN)
+    lie = other if check == "binding" else replace(other, status="committed", text="green")
+    monkeypatch.setattr(Desk, "certify", lambda *_: lie)
+    with pytest.raises(EvidenceError, match=check):
+        client.run(EASY)
+
+
+def test_a_busy_daemon_is_waited_for_as_long_as_patience_lasts(model, store):
+    with in_thread(model, store, queue=1) as http, Client(http.url, TOKEN, patience=0) as hasty:
+        run_id = hasty.submit(UNREACHABLE, protocol="endless")
+        with pytest.raises(Unavailable, match="429"):
+            hasty.run(GIVEN)
+        hasty.cancel(run_id)
+        hasty.submit(UNREACHABLE, protocol="endless", deadline=0.5)
+        with Client(http.url, TOKEN) as patient:
+            assert patient.run(GIVEN).status == "committed"
+    with Client(http.url, TOKEN) as client, pytest.raises(Unavailable, match="cannot reach"):
+        client.run(GIVEN)
+
+
+def test_a_wrong_token_is_bad_input(http):
+    with Client(http.url, "wrong") as client, pytest.raises(BadInput, match="401"):
+        client.run(GIVEN)
+
+
+def test_the_commands_take_a_server(cli, http, tmp_path):
+    (token := tmp_path / "token").write_text(TOKEN + "\n")
+    remote, saved = ("--server", http.url, "--token-file", token), tmp_path / "a.safetensors"
+    certified = cli("certify", *EASY_FLAGS, *remote, "--save-action", saved, "--json").json
+    assert load_action(saved).digest.hex() == certified["action"]["digest"]
+    assert cli("commit", certified["run_id"], *remote, "--protocol", "paper").code == 2
+    assert cli("commit", certified["run_id"], *remote, "--json").json["text"] == "green"
+    assert "committed" in cli("run", *EASY_FLAGS, *remote, "--action", saved, "--more", "2").out
+    assert cli("run", *EASY_FLAGS, *remote, "--model", "gpt2").code == 2
+    assert cli("run", *EASY_FLAGS, "--server", http.url).code == 2
