@@ -70,7 +70,7 @@ def _energy(summary: Summary, cells: Sequence[Finding], axes: Axes) -> None:
     if not (energies := [cell.energy for cell in cells if cell.energy]):
         return _nothing(axes, "No cell was steered.")
     limit = summary.criteria.energy_p99
-    axes.hist(energies, bins=30, range=(0, 1.05 * max(limit, *energies)), color=BLUE)
+    axes.hist(energies, bins=30, range=(0, max(limit, *energies)), color=BLUE)
     axes.axvline(limit, color=RED, linestyle="--", label="limit for P99")
     axes.set(xlabel="energy", ylabel="cells")
     axes.xaxis.set_major_locator(MaxNLocator(5))

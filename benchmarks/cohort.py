@@ -1,0 +1,55 @@
+"""Reading, sealing and adjudicating large cohorts. No model runs, so the findings are drawn."""
+
+import json
+import random
+import resource
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from replaycert import Cohort, read_cells
+from replaycert.audit.store import Store
+from replaycert.certs.entries import Verdict
+from replaycert.verdicts.cohort import adjudicate
+from replaycert.verdicts.findings import Finding
+from replaycert.verdicts.study import Study
+
+SIZES = 10_000, 100_000
+
+
+def measure(folder, size):
+    with (folder / "cells.jsonl").open("w") as file:
+        for n in range(size):
+            prompt = (
+                f"Question {n}: which of these is the right one?\nA. a\nB. b\nC. c\nD. d\nAnswer:"
+            )
+            print(
+                json.dumps({"prompt": prompt, "target": "B", "candidates": list("ABCD")}), file=file
+            )
+    draw, verdict = random.Random(0), Verdict("committed", None, 1, bytes(32))
+    findings = {
+        n: Finding(
+            f"{n:032x}", verdict, passes=draw.randrange(6, 40), energy=draw.uniform(0, 0.018)
+        )
+        for n in range(size)
+    }
+    marks = [time.perf_counter()]
+    cells = read_cells(folder / "cells.jsonl")
+    marks.append(time.perf_counter())
+    sealed = Cohort(cells, folder / "out", store=folder / "store").seal()
+    marks.append(time.perf_counter())
+    ruling = adjudicate(Study(Store(folder / "store"), sealed.study_id).plan, findings, [])
+    marks.append(time.perf_counter())
+    reading, sealing, judging = (after - before for before, after in pairwise(marks))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    print(
+        f"{size:,} cells: read {reading:.1f} s, sealed and tables written {sealing:.1f} s, "
+        f"adjudicated ({ruling.status}) {judging:.1f} s; {peak:.0f} MB"
+    )
+
+
+if __name__ == "__main__":
+    for size in SIZES:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch), size)

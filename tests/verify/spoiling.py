@@ -1,0 +1,94 @@
+"""A small honest study as an export, spoilt in the ways that some bytes choose."""
+
+from contextlib import suppress
+
+import msgpack
+from msgspec.msgpack import Decoder
+from msgspec.structs import replace
+
+from replaycert.audit.checkpoint import Checkpoint
+from replaycert.audit.merkle import Frontier
+from replaycert.audit.tiles import blob_path, write_file, write_tiles
+from replaycert.certs.context import Terms
+from replaycert.certs.encoding import decode, digest, encode
+from replaycert.certs.entries import Attempt, Commit, Conclusion, Decision, Observation, Seal, Start
+from replaycert.certs.events import ProbeCall
+from replaycert.certs.protocol import DEFAULT
+from replaycert.errors import EvidenceError
+from replaycert.verdicts.plan import Arm, Inputs, Plan, Sitting
+from tests import records
+from tests.records import ACTION, CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
+from tests.verify.forging import RUN, SIGNER
+
+STUDY = {"study_id": "5" * 32, "time": 0}
+ODD = [None, True, 0, 1, 2, 3, -1, 2**31, 2**63, 0.0, -1.0, 1.7e308, -1.7e308, "", "x", b"", [], {}]
+ODD += [[0], [[]], [1.7e308, -1.7e308], "select", "fp32", "final", "supplied", "unsteered", "frame"]
+RECORDS = 18
+
+
+def spoilt_export(folder, choices):
+    """Each four bytes are a record, two for a place in it, and what to put there."""
+    edits = [choices[n : n + 4] for n in range(0, min(len(choices), 16) - 3, 4)]
+    numbers = iter(range(RECORDS))
+
+    def spoil(data, is_record=True):
+        number = next(numbers)
+        for which, high, low, how in edits:
+            if which % RECORDS == number:
+                data = _edited(data, 256 * high + low, how, is_record and how < 224)
+        return data
+
+    def keep(domain, record):
+        data = spoil(record, False) if domain == "action" else spoil(encode(record))
+        write_file(folder, blob_path(name := digest(domain, data)), data)
+        return name
+
+    plan = keep("plan", Plan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),)))
+    terms = replace(TERMS, subject=keep("subject", SUBJECT))
+    with suppress(EvidenceError):
+        terms = decode(spoil(encode(terms)), Decoder(Terms))
+    trial = replace(records.trial(terms=terms), action=keep("action", ACTION.blob))
+    events = (
+        records.restored(terms),
+        records.opened(1, terms),
+        ProbeCall(trial.stamp, "frame", "bf16"),
+        trial,
+    )
+    final = keep("trajectory", [replace(trial, source="final")])
+    entries = [
+        Seal(
+            **STUDY, step=0, plan=plan, inputs=(keep("inputs", Inputs(bytes(32), (SUBJECT.cell,))),)
+        ),
+        Start(**RUN, step=0, terms=terms, attempt=Attempt(STUDY["study_id"], 0, 0)),
+        Decision(**RUN, step=1, trajectory=keep("trajectory", events), verdict=CERTIFIED),
+        Commit(
+            **RUN, step=2, trajectory=final, verdict=COMMITTED, release=keep("release", RELEASE)
+        ),
+        Observation(**STUDY, step=1, record=keep("observation", Sitting(1, 1.0, ()))),
+        Conclusion(**STUDY, step=2, status="pass", reasons=()),
+    ]
+    entries, tree = [spoil(encode(entry)) for entry in entries], Frontier()
+    for entry in entries:
+        tree.append(entry)
+    write_tiles(folder, entries)
+    write_file(folder, "checkpoint", SIGNER.sign(Checkpoint("forger", tree.size, tree.root)))
+    for name in ("checkpoint", "tile/entries/000.p/6", "tile/0/000.p/6"):
+        write_file(folder, name, spoil((folder / name).read_bytes(), False))
+    return str(SIGNER.verifier)
+
+
+def _edited(data, place, how, by_value):
+    with suppress(ValueError, TypeError):
+        if by_value and (slots := list(_slots(root := msgpack.unpackb(data)))):
+            holder, key = slots[place % len(slots)]
+            holder[key] = ODD[how % len(ODD)]
+            return msgpack.packb(root)
+    at = place % len(data)
+    return data[:at] + bytes([how]) + data[at + 1 :]
+
+
+def _slots(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from _slots(value[key])
