@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx2
 
 from replaycert import load_protocol
+from replaycert.daemon.door import listen
 from replaycert.daemon.server import Daemon
 from replaycert.daemon.settings import Settings
 from replaycert.runtime.service import Service
@@ -53,7 +54,13 @@ def endless_file(store):
 def in_thread(model, store, cache_bytes=2**30, **settings):
     protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
     with Service(model, store=store, cache_bytes=cache_bytes) as service:
-        daemon = Daemon(service, TOKEN, Settings(port=0, drain=0.01, **settings), protocols)
+        daemon = Daemon(
+            service,
+            listen("127.0.0.1", 0),
+            TOKEN,
+            Settings(port=0, drain=0.01, **settings),
+            protocols,
+        )
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)

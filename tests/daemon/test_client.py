@@ -68,8 +68,14 @@ def test_a_busy_daemon_is_waited_for_as_long_as_patience_lasts(model, store):
         client.run(GIVEN)
 
 
+def test_a_malformed_token_is_never_quoted():
+    with pytest.raises(BadInput) as refused:
+        Client("http://127.0.0.1:1", f"{TOKEN}\n# staging")
+    assert TOKEN not in str(refused.value)
+
+
 def test_a_wrong_token_is_bad_input(http):
-    with Client(http.url, "wrong") as client, pytest.raises(BadInput, match="401"):
+    with Client(http.url, "a-wrong-token") as client, pytest.raises(BadInput, match="401"):
         client.run(GIVEN)
 
 

@@ -1,6 +1,7 @@
 import base64
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,9 +107,11 @@ def test_a_full_queue_answers_429_and_logs_nothing(model, store):
     assert verify_log(store).runs == {"abstained": 2, "committed": 1}
 
 
-def test_a_request_waits_while_its_snapshots_would_not_fit(model, store):
+def test_only_a_large_search_waits_for_memory(model, store, monkeypatch):
     with in_thread(model, store, cache_bytes=1) as http:
         where = http.post("/v1/run", json=HOPELESS, headers=LATER).headers["Location"]
+        assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
+        monkeypatch.setattr("replaycert.daemon.scheduler.SMALL_SEARCH_BYTES", 0)
         waited = http.post("/v1/run", json=CELL | {"deadline": 0.5}).json()
         assert (waited["reason"], waited["tier"]) == ("deadline", 0)
         http.post(f"{where}/cancel")
@@ -135,6 +138,29 @@ def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
         may_reload.set()
         until(lambda: http.get("/readyz").status_code == 200)
         assert http.post("/v1/commit", json={"run_id": pending}).json()["status"] == "committed"
+
+
+def test_the_cache_keeps_its_budget_when_requests_arrive_together(model, store):
+    with in_thread(model, store, cache_bytes=20_000) as http, ThreadPoolExecutor(8) as pool:
+        cells = [{"prompt": f"{word} {PROMPT}", "target": "grey"} for word in WORDS[:8]]
+        list(pool.map(lambda cell: http.post("/v1/certify", json=cell | {"deadline": 1}), cells))
+        assert 0 < http.service.cached_bytes() <= 20_000
+
+
+def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, monkeypatch, caplog):
+    def crash(*_):
+        raise MemoryError(PROMPT)
+
+    old = weakref.ref(http.service._host.pair)
+    with monkeypatch.context() as patch:
+        patch.setattr("replaycert.runtime.stepper.answer", crash)
+        patch.setattr("replaycert.daemon.scheduler.UPKEEP_PAUSE_SECONDS", 0.05)
+        patch.setattr(http.service._source, "load", crash)
+        assert problem(http.post("/v1/run", json=CELL)) == 500
+        until(lambda: "upkeep_failed" in caplog.text)
+        assert (old(), PROMPT in caplog.text) == (None, False)
+    until(lambda: http.get("/readyz").status_code == 200)
+    assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
 
 
 def test_a_reload_refuses_other_weights(model, model_of, store, tmp_path):

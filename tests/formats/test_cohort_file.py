@@ -77,6 +77,12 @@ def test_each_unusable_row_is_reported_with_its_cause(read):
         found.require_usable(skip_unusable=False)
 
 
+def test_spaces_after_commas_follow_the_header_and_other_columns_are_named(read):
+    found = read("a.csv", 'prompt, target, notes\np, "t, u", mine\n')
+    assert (found.cells[0].target, found.ignored_columns) == ("t, u", ("notes",))
+    assert read("a.csv", "target,prompt\nt, p\n").cells[0].prompt == " p"
+
+
 def test_a_title_and_an_unquoted_comma_are_not_passed_over(read):
     found = read("a.csv", "My cells\nprompt,target\nwell, then,t\np,t\n")
     assert ([row for row, _ in found.unusable], found.rows) == ([1, 3], [4])
@@ -89,6 +95,7 @@ def test_a_title_and_an_unquoted_comma_are_not_passed_over(read):
         ("a.csv", "question,reply\nq,r\n", "no header"),
         ("a.csv", "prompt,target,target\np,t,u\n", "twice"),
         ("a.json", JSONL, r"\.jsonl"),
+        ("a.csv", "prompt,target,canidates\np,t,u\n", "meant to be 'candidates'"),
         ("a.xlsx", "", "ends in"),
         ("a.json", '[{"input": "a", "output": "b"}]', "--template"),
     ],

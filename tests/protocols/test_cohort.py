@@ -228,3 +228,18 @@ def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkey
     with closing(Store(store)) as opened:
         lost, sitting = Study(opened, summary.study_id).observed()
     assert (bool(lost.items), sitting.runs, len(sitting.weights)) == (True, len(GRID), 2)
+
+
+def test_ctrl_c_does_not_hide_a_neighbour_that_failed_closed(model, out, monkeypatch):
+    def finder(probe, budget):
+        if probe.target:
+            raise KeyboardInterrupt
+        yield probe.propose(probe.rng.standard_normal(probe.shape))
+
+    with monkeypatch.context() as patch:
+        for name in FINDERS:
+            patch.setitem(FINDERS, name, finder)
+        with pytest.raises(KeyboardInterrupt):
+            Cohort(GRID[0:3:2], out, model=model).run()
+    summary = Cohort(GRID[0:3:2], out, model=model).run()
+    assert (summary.status, summary.failed_closed, summary.retried) == ("invalid", 1, 1)

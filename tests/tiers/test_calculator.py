@@ -25,6 +25,8 @@ def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(fam
     with Runtime(model_of(family)) as runtime, torch.no_grad():
         host = runtime._host
         subjects = [make_subject(runtime._source, cell) for cell in CELLS]
+        for subject in subjects:
+            host.context(subject, DEFAULT).state.prepare()
         gauges = [Gauge(host.context(s, DEFAULT).state, s, DEFAULT, {}) for s in subjects]
         actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
 
@@ -32,8 +34,6 @@ def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(fam
             queries = [Query(1, call, "fp32", argument) for argument in arguments]
             return answer(host.shadows, list(zip(gauges, queries, strict=True)))
 
-        for gauge in gauges:
-            gauge.state.prepare()
         ask(gauges, "read", actions * 0)  # the second reading starts at the first port
         readings = ask(gauges, "read", actions)
         gradients = ask(gauges, "gradient", [np.ones_like(r.slacks) for r in readings])

@@ -17,8 +17,8 @@ from tests.records import ACTION, RELEASE, SUBJECT, TERMS
 ID = "5" * 32
 
 
-def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1):
-    plan = Plan(model="model", cells=cells, arms=(Arm("cohort", protocol),))
+def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model"):
+    plan = Plan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
     return Study.seal(ledger, ID, plan, [cell])
 
 
@@ -49,7 +49,8 @@ def test_an_honest_study_verifies_whole_redacted_and_one_run_at_a_time(ledger, s
     export(ledger.store, tmp_path / "one", run.id)
     assert not any(b"prompt\xa1p" in f.read_bytes() for f in tmp_path.glob("redacted/blobs/*/*"))
     for folder in (store, tmp_path / "redacted"):
-        assert verify_log(folder, key=key, allow_redacted=True).studies[0].status == "pass"
+        [found] = verify_log(folder, key=key, allow_redacted=True).studies
+        assert (found.status, found.retried, found.not_rehashed) == ("pass", 1, 1)
     assert verify_log(tmp_path / "one", key=key).runs == {"committed": 1}
 
 
@@ -57,6 +58,7 @@ FORGERIES = {
     "not sealed": [attempt, seal],
     "not the sealed cell": [lambda log: seal(log, Cell(prompt="harder", target="a")), attempt],
     "not the sealed protocol": [lambda log: seal(log, protocol=replace(DEFAULT, seed=1)), attempt],
+    "not the sealed model": [lambda log: seal(log, model="larger"), attempt],
     "fewer cells": [lambda log: seal(log, cells=2)],
     "no item 1": [seal, lambda log: attempt(log, item=1)],
     "attempt is skipped": [seal, lambda log: attempt(log, 1)],
@@ -77,4 +79,20 @@ def test_a_forged_study_is_caught(fault, ledger, store):
     for step in FORGERIES[fault]:
         step(ledger)
     with pytest.raises(EvidenceError, match=f"entry .*{fault}"):
+        verify_log(store)
+
+
+@pytest.mark.parametrize(
+    ("check", "edit"),
+    [
+        ("root", "INSERT INTO entries SELECT 9, id, 9, data FROM entries WHERE position = 3"),
+        ("index", "UPDATE entries SET id = 'other' WHERE position = 3"),
+        ("index", "DELETE FROM attempts"),
+    ],
+)
+def test_an_edit_beside_the_signed_entries_is_caught(check, edit, ledger, store):
+    seal(ledger)
+    attempt(ledger)
+    ledger.store._db.execute(edit)
+    with pytest.raises(EvidenceError, match=f"`{check}`"):
         verify_log(store)

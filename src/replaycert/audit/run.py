@@ -57,7 +57,7 @@ class Blobs:
 
 class Run:
     def __init__(self, entries: Sequence[Entry], blobs: Blobs) -> None:
-        if not isinstance(start := entries[0], Start):
+        if not isinstance(start := next(iter(entries), None), Start):
             raise EvidenceError("order", "the run has no start")
         self.entries = entries
         self.blobs = blobs

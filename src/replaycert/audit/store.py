@@ -124,27 +124,49 @@ class Store:
     def verifier(self) -> Verifier:
         """The store's own record of its key. It proves nothing to a stranger."""
         try:
-            return Verifier.parse(self._one("checkpoint", "SELECT key FROM head"))
-        except BadInput as error:
+            return Verifier.parse(
+                self._one("checkpoint", "SELECT CAST(key AS BLOB) FROM head").decode()
+            )
+        except ValueError as error:
             raise EvidenceError("signature", "the store's record of its key is damaged") from error
 
     def checkpoint(self) -> bytes:
-        return bytes(self._one("checkpoint", "SELECT checkpoint FROM head"))
+        return self._one("checkpoint", "SELECT CAST(checkpoint AS BLOB) FROM head")
 
     def node(self, level: int, position: int) -> bytes:
-        query = "SELECT hash FROM nodes WHERE level = ? AND position = ?"
-        return bytes(self._one("root", query, level, position))
+        query = "SELECT CAST(hash AS BLOB) FROM nodes WHERE level = ? AND position = ?"
+        return self._one("root", query, level, position)
 
     def holds(self, node: Node) -> bool:
         return self.node(node.level, node.position) == node.hash
 
+    def require_all_signed(self, key: Verifier) -> None:
+        """Other commands would believe a row that the checkpoint does not cover."""
+        query = "SELECT CAST(checkpoint AS BLOB), (SELECT count(*) FROM entries) FROM head"
+        for note, count in self._rows(query):
+            if count > (size := key.open(note).size):
+                raise EvidenceError(
+                    "root", f"the store holds {count} entries, and {size} are signed"
+                )
+
+    def require_indexed(self, position: int, entry: Entry) -> None:
+        """Other commands find entries through these columns, which no signature covers."""
+        found = self._rows("SELECT id, step FROM entries WHERE position = ?", position)
+        wanted = [(entry.id, entry.step)]
+        if isinstance(entry, Start) and entry.attempt:
+            query = "SELECT id, 0 FROM attempts WHERE (study, item, number) = (?, ?, ?)"
+            found, wanted = found + self._rows(query, *astuple(entry.attempt)), 2 * wanted
+        if found != wanted:
+            raise EvidenceError("index", "the store files the entry under another run or study")
+
     def blob(self, digest: bytes) -> bytes | None:
-        rows = self._rows("SELECT data FROM blobs WHERE digest = ?", digest)
+        rows = self._rows("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", digest)
         return rows[0][0] if rows else None
 
     def entries(self, size: int) -> Iterator[bytes]:
         """The first `size` entries, a page at a time so that no writer has to wait."""
-        query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
+        query = "SELECT CAST(data AS BLOB) FROM entries WHERE position >= ? AND position < ?"
+        query += " AND data NOT NULL ORDER BY position"
         for start in range(0, size, PAGE):
             end = min(start + PAGE, size)
             if len(rows := self._rows(query, start, end)) != end - start:
@@ -180,10 +202,11 @@ class Store:
         if version != VERSION or {sql for (sql,) in schema} != set(SCHEMA):
             raise StoreError(f"{self.folder / DATABASE} is not a ReplayCert store")
 
-    def _one(self, check: str, query: str, *values: object) -> Any:
-        if len(rows := self._rows(f"{query} LIMIT 2", *values)) != 1:
+    def _one(self, check: str, query: str, *values: object) -> bytes:
+        """SQLite checks types as it writes, so queries of a stranger's file cast what they read."""
+        if len(rows := self._rows(f"{query} LIMIT 2", *values)) != 1 or rows[0][0] is None:
             raise EvidenceError(check, "the store has lost part of its tree or its checkpoint")
-        return rows[0][0]
+        return bytes(rows[0][0])
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._guarded():

@@ -84,6 +84,16 @@ class Subject(Record, frozen=True):
         return Utility(self.cell.target_index, tuple(map(len, self.candidate_ids)))
 
     @property
+    def rows(self) -> int:
+        """How many distinct prefixes the candidates have, and so how many rows a pass takes."""
+        prefixes: dict[tuple[int, int], int] = {}
+        for ids in self.candidate_ids:
+            row = -1
+            for token in ids[:-1]:
+                row = prefixes.setdefault((row, token), len(prefixes))
+        return len(prefixes) + 1
+
+    @property
     def target(self) -> str:
         return self.cell.target.strip()
 

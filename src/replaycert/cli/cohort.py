@@ -139,19 +139,19 @@ def _study(
     from replaycert.cli.progress import progress_bar
     from replaycert.formats.cohort_file import read_cells
     from replaycert.formats.protocol_file import load_protocol
+    from replaycert.protocols.cohort import Cohort
 
     if out is None and not dry_run:
         raise click.UsageError("Missing option '--out'.")
     reading = {name: given.pop(name) for name in ("template", "chat", "limit", "encoding")}
     cells = read_cells(file, seed=given["seed"], **reading)
+    for column in cells.ignored_columns:
+        click.echo(printable(f"{file}: the column {column!r} is ignored"), err=True)
     chosen = load_protocol(protocol or ("paper" if given.get("panel") else "default"))
-    if out is None or dry_run:
-        return _show(cells, given["skip_unusable"], as_json)
-
-    from replaycert.protocols.cohort import Cohort
-
     chosen = chosen.for_least_energy() if least_energy else chosen
-    study = Cohort(cells, out, protocol=chosen, criteria=plan, **given)
+    study = Cohort(cells, out or "", protocol=chosen, criteria=plan, **given)
+    if out is None or dry_run:
+        return _show(study.cells, as_json)
     if running is None:
         summary = study.seal()
     else:
@@ -164,8 +164,7 @@ def _study(
     return _print(summary, out, as_json)
 
 
-def _show(cells: "Cells", skip_unusable: bool, as_json: bool) -> int:
-    cells.require_usable(skip_unusable)
+def _show(cells: "Cells", as_json: bool) -> int:
     documents = [cell.to_dict() for cell in cells.cells]
     for document in [{"cells": documents}] if as_json else documents:
         print_json(document)

@@ -9,7 +9,7 @@ import click
 
 from replaycert.cli import cohort, log, runs, serve, verify
 from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
-from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError
+from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
 
 INTERRUPTED = 130
 
@@ -26,7 +26,7 @@ def replaycert() -> None:
     \b
     Exit codes:
       0  success
-      2  bad input
+      2  bad input, or no answer from a daemon
       3  abstained, rejected, Fail or inconclusive
       4  failed closed, Invalid, or verification failed
     """
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         details: dict[str, object] = {}
         if isinstance(error, EvidenceError):
             details = {"status": "failed", "check": error.check, "entry": error.entry}
-        code = BAD_INPUT if isinstance(error, BadInput) else FAILED
+        code = BAD_INPUT if isinstance(error, BadInput | Unavailable) else FAILED
         _fail(arguments, code, {"error": str(error), **details})
     except ModuleNotFoundError as error:  # an auditor's install, or a missing extra
         click.echo(

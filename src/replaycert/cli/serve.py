@@ -84,7 +84,7 @@ def serve(
     device: str,
     store: Path | None,
     key_file: Path | None,
-    **settings: Any,
+    **given: Any,
 ) -> None:
     """Keep the model warm, and certify and commit over HTTP.
 
@@ -92,15 +92,20 @@ def serve(
     Example:
       replaycert serve --port 8765 --token-file token
     """
-    from replaycert.daemon.server import Daemon, load_token
-    from replaycert.engine.loading import silence_loading
+    from replaycert.daemon.door import listen, load_token
     from replaycert.formats.protocol_file import load_protocol
-    from replaycert.runtime.service import Service
 
+    settings = Settings(**given)
     enabled, token = list(map(load_protocol, protocols)), load_token(token_file)
-    options.show_events(1)
-    silence_loading()
-    with Service(
-        model, store=store, device=device, key_file=key_file, cache_bytes=cache_mb * 2**20
-    ) as service:
-        Daemon(service, token, Settings(**settings), enabled).serve_until_drained()
+    with listen(settings.host, settings.port) as listener:
+        from replaycert.daemon.server import Daemon
+        from replaycert.engine.loading import silence_loading
+        from replaycert.runtime.service import Service
+
+        options.show_events(1)
+        silence_loading()
+        budget = cache_mb * 2**20
+        with Service(
+            model, store=store, device=device, key_file=key_file, cache_bytes=budget
+        ) as service:
+            Daemon(service, listener, token, settings, enabled).serve_until_drained()

@@ -1,9 +1,10 @@
 """The client. It builds each outcome from proved log entries, and not from the reply."""
 
+import re
 import secrets
 import time
+from math import inf
 from typing import Any, Self, TypeVar
-from urllib.parse import quote
 
 import httpx2
 import msgspec
@@ -17,7 +18,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import decode, encode
 from replaycert.certs.entries import ENTRY, RunEntry
 from replaycert.certs.outcome import Outcome
-from replaycert.client.messages import Consistency, Head, Problem, Proof
+from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
 from replaycert.formats.action_file import encode_action
 from replaycert.verify.runs import Runs
@@ -26,7 +27,7 @@ T = TypeVar("T")
 AnyCell = Cell | dict[str, Any]
 
 CONNECT_SECONDS = 10
-TRY_AGAIN = 409, 429, 503
+TRY_AGAIN = 409, 429, 502, 503, 504
 
 
 class _Reply(msgspec.Struct):
@@ -50,6 +51,8 @@ class Client:
         patience: float = 60,
         timeout: float = 3700,
     ) -> None:
+        if not isinstance(token, str) or not TOKEN.fullmatch(token.strip()):
+            raise BadInput("a token is one word of 8 or more ASCII characters")
         self._key = None if key is None else Verifier.parse(key)
         self._patience, self._has_connected = patience, False
         try:
@@ -60,7 +63,7 @@ class Client:
                 trust_env=url.startswith("https:"),  # a proxy could read a token sent in the clear
             )
         except (httpx2.InvalidURL, UnicodeError) as error:
-            raise BadInput(f"the server's URL or token is malformed: {error}") from error
+            raise BadInput(f"the server's URL is malformed: {error}") from error
         if self._http.base_url.scheme not in ("http", "https"):
             raise BadInput(f"a server's URL begins with http:// or https://, and {url!r} does not")
 
@@ -77,10 +80,8 @@ class Client:
         return self._ask(path, Cell.parse(cell), options, Prefer="respond-async").run_id
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
-        body = {"run_id": run_id.strip().lower(), "more": more}
-        return self._proved(
-            self._call(_Reply, "POST", "/v1/commit", body), body["run_id"]
-        ).outcome()
+        body = {"run_id": (run_id := _checked(run_id)), "more": more}
+        return self._proved(self._call(_Reply, "POST", "/v1/commit", body), run_id).outcome()
 
     def outcome(self, run_id: str) -> Outcome | None:
         """None while the run goes on."""
@@ -126,10 +127,14 @@ class Client:
 
     def _ask(self, path: str, cell: Cell, options: dict[str, Any], **headers: str) -> _Reply:
         headers["Idempotency-Key"] = options.pop("idempotency_key", None) or secrets.token_hex(16)
+        if not 0 < (options.get("deadline") or 1) < inf:  # JSON would send NaN as null
+            raise BadInput("a deadline is a positive number of seconds")
+        if options.get("more", 0) > MAX_MORE:
+            raise BadInput(f"a daemon gives {MAX_MORE} further tokens at most")
         sent = {k: encode_action(v) if isinstance(v, Action) else v for k, v in options.items()}
         return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
 
-    def _proved(self, reply: _Reply, asked: object) -> Run:
+    def _proved(self, reply: _Reply, asked: str) -> Run:
         proof = self._call(Proof, "GET", f"{_path(reply.run_id)}/proof")
         checkpoint = self._verifier().open(proof.checkpoint.encode())
         blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
@@ -141,7 +146,7 @@ class Client:
             if not isinstance(entry, RunEntry) or entry.id != reply.run_id:
                 raise EvidenceError("inclusion", "the proof is of another run")
             runs.see(entry)
-        if not entries or not reply.run_id.startswith(str(asked)):
+        if not entries or not reply.run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
         run = Run(entries, blobs)
         run = (
@@ -165,28 +170,33 @@ class Client:
     ) -> T:
         """Every request is safe to repeat: it reads, commits, cancels or has an idempotency key."""
         content = None if body is None else msgspec.json.encode(body)
-        gives_up = time.monotonic() + self._patience
         headers = {"Content-Type": "application/json"} | (headers or {})
+        gives_up = inf
         while True:
             try:
                 response = self._http.request(method, path, content=content, headers=headers)
             except httpx2.HTTPError as error:
-                why, pause = f"cannot reach {self._http.base_url}: {error}", 1.0
-                if not self._has_connected:
+                why, pause = f"cannot reach {self._http.base_url.join(path)}: {error}", 1.0
+                never_there = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
+                if never_there and not self._has_connected:
                     raise Unavailable(why) from error
             else:
-                self._has_connected = True
                 if response.is_success:
+                    self._has_connected = True
                     return _read(response, kind)
                 why, pause = _refusal(response)
+            self._has_connected = True
+            gives_up = min(gives_up, time.monotonic() + self._patience)
             if time.monotonic() + pause > gives_up:
                 raise Unavailable(why)
             time.sleep(pause)
 
 
 def _refusal(response: httpx2.Response) -> tuple[str, float]:
-    """Why the daemon refused and how long to wait, if it is worth asking again."""
-    why = f"the server answered {response.status_code}: {_read(response, Problem).detail}"
+    """Why the request was refused and how long to wait, if it is worth asking again."""
+    is_ours = response.headers.get("Content-Type") == "application/problem+json"
+    detail = _read(response, Problem).detail if is_ours else "it is not a ReplayCert daemon's reply"
+    why = f"{response.url.path} answered {response.status_code}: {detail}"
     if response.status_code in TRY_AGAIN:
         pause = response.headers.get("Retry-After", "")
         return why, float(pause) if pause.isdecimal() else 1.0
@@ -204,4 +214,10 @@ def _read(response: httpx2.Response, kind: type[T]) -> T:
 
 
 def _path(run_id: str) -> str:
-    return f"/v1/runs/{quote(run_id, safe='')}"
+    return f"/v1/runs/{_checked(run_id)}"
+
+
+def _checked(run_id: str) -> str:
+    if not isinstance(run_id, str) or not re.fullmatch("[0-9a-f]{6,32}", run_id.strip().lower()):
+        raise BadInput("a run id is 6 to 32 hexadecimal digits")
+    return run_id.strip().lower()

@@ -1,5 +1,6 @@
 """The JSON bodies of the HTTP API. An outcome's is that of `--json`."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -8,7 +9,10 @@ from replaycert.audit.proofs import Included
 from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import Record
 
-More = Annotated[int, Meta(ge=0, le=256, description="Uncertified tokens after the answer.")]
+TOKEN = re.compile(r"[!-~]{8,}")
+MAX_MORE = 256
+
+More = Annotated[int, Meta(ge=0, le=MAX_MORE, description="Uncertified tokens after the answer.")]
 ActionFile = Annotated[bytes, Meta(description="An action file, in base64.")]
 
 

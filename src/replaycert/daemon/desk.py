@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count
 
+from replaycert.abi.action import Action
 from replaycert.audit.run import Run
 from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import encode
@@ -58,22 +59,16 @@ class Desk:
         salt = None if key is None else self._derive("salt", key, asked)
         if isinstance(run_id := self._earlier(key, salt), Run):
             return self._again(run_id, more)
-        self._scheduler.require_room()
-        files = (
-            None if data is None else decode_action(data)
-            for data in (asked.action, asked.first_proposal)
-        )
-        action, first_proposal = files
-        request = self._service.check(
-            asked.cell, self._protocol(asked), action, first_proposal, salt
-        )
-        size = self._service.snapshot_bytes(request)
+        with self._scheduler.place_held():  # or tokenising could pile up outside the queue
+            action, first = _action(asked, "action"), _action(asked, "first_proposal")
+            request = self._service.check(asked.cell, self._protocol(asked), action, first, salt)
+        size = self._service.working_bytes(request)
         with self._lock:  # its twin may have arrived while it was being tokenised
             if isinstance(run_id := self._earlier(key, salt), Run):
                 return self._again(run_id, more)
             return self._scheduler.submit(
                 Ticket(
-                    run_id=run_id, request=request, more=more, expires=expires, snapshot_bytes=size
+                    run_id=run_id, request=request, more=more, expires=expires, working_bytes=size
                 )
             )
 
@@ -132,7 +127,14 @@ class Desk:
     def _deadline(self, asked: float | None) -> float:
         if asked is not None and asked > self._settings.max_deadline:
             raise BadInput(f"a deadline here is {self._settings.max_deadline:g} seconds at most")
-        return asked or self._settings.deadline
+        return asked or min(self._settings.deadline, self._settings.max_deadline)
+
+
+def _action(asked: Certify, field: str) -> Action | None:
+    try:
+        return None if (data := getattr(asked, field)) is None else decode_action(data)
+    except BadInput as error:
+        raise BadInput(f"`{field}`: {error}") from error
 
 
 def _require_same(salt: bytes, wanted: bytes | None) -> None:

@@ -51,7 +51,7 @@ class Guard:
         is_right = hmac.compare_digest(token.strip().encode(), self._token)
         if request.scope["path"] in OPEN_PATHS or (scheme.lower() == "bearer" and is_right):
             return None
-        return problem(401, "send the daemon's bearer token", {"WWW-Authenticate": "Bearer"})
+        return problem(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
 
 def _host_name(header: str) -> str | None:

@@ -1,6 +1,5 @@
 """Errors as RFC 9457 problem documents."""
 
-import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -12,8 +11,8 @@ from starlette.exceptions import HTTPException
 from replaycert.client.messages import Problem
 from replaycert.daemon.desk import StillRunning
 from replaycert.daemon.scheduler import Full
-from replaycert.errors import BadInput, EvidenceError, NoSuchRun, StoreError, Unavailable
-from replaycert.runtime.events import log
+from replaycert.errors import BadInput, NoSuchRun, StoreError, Unavailable
+from replaycert.runtime.events import log_failure
 
 MEDIA_TYPE = "application/problem+json"
 STATUSES = {NoSuchRun: 404, BadInput: 422, StillRunning: 409, Full: 429, Unavailable: 503}
@@ -36,14 +35,7 @@ def problem_of(error: Exception) -> Response:
             return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():
             return problem(422, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))
-        case StoreError():
-            log.error("store_failed", why=str(error))
-            return problem(503, "the log cannot be read or written now")
-        case EvidenceError():
-            log.error("evidence_failed", check=error.check)
-            return problem(500, f"the stored evidence fails {error}")
-    # An unknown error's message could quote a prompt, so only its type and its path are logged.
-    log.error(
-        "request_failed", kind=type(error).__name__, at=traceback.format_tb(error.__traceback__)
-    )
-    return problem(500, "the request failed; the daemon's log says where")
+    log_failure("request_failed", error)
+    if isinstance(error, StoreError):
+        return problem(503, "the log cannot be read or written now")
+    return problem(500, "the request failed; the daemon's log says why")

@@ -60,11 +60,12 @@ def make_app(desk: Desk, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses=fails(401, 403),
+        responses=fails(403),
         generate_unique_id_function=lambda route: route.name,
     )
-    for router in (_work(desk), _runs(desk, scheduler), _log(desk), _health(scheduler, metrics)):
-        app.include_router(router)
+    for router in (_work(desk), _runs(desk, scheduler), _log(desk)):
+        app.include_router(router, responses=fails(401))
+    app.include_router(_health(scheduler, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
     app.openapi().update(components=schema.components(), security=[{"token": []}])
@@ -179,7 +180,7 @@ def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
             raise Unavailable(why)
         return _json(Health("ready"))
 
-    @router.get("/metrics", response_class=PlainTextResponse)
+    @router.get("/metrics", response_class=PlainTextResponse, responses=fails(401))
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -2,20 +2,21 @@
 
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from math import inf
 
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.metrics import Metrics
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import SMALL_SEARCH_BYTES, Settings
 from replaycert.daemon.tickets import Ticket
-from replaycert.errors import ReplayCertError, StoreError, Unavailable
-from replaycert.runtime.events import log
+from replaycert.errors import ReplayCertError, Unavailable
+from replaycert.runtime.events import log, log_failure
 from replaycert.runtime.job import Job
 from replaycert.runtime.service import Service
 
 IDLE_SECONDS = 0.5
-RELOAD_PAUSE_SECONDS = 30
+UPKEEP_PAUSE_SECONDS = 30
 
 
 class Full(Unavailable):
@@ -26,6 +27,7 @@ class Scheduler:
     def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
         self._service, self._settings, self._metrics = service, settings, metrics
         self._tickets: list[Ticket] = []
+        self._places_held = 0
         self._unclosed: list[Job] = []
         self._changed = threading.Condition()
         self._doubt: str | None = "the model is loading"
@@ -38,15 +40,20 @@ class Scheduler:
     def why_not_ready(self) -> str | None:
         return "the daemon is shutting down" if self._drained_by < inf else self._doubt
 
-    def require_room(self) -> None:
-        if why := self.why_not_ready:
-            raise Unavailable(why)
-        if len(self._tickets) >= self._settings.queue:
-            raise Full(f"{self._settings.queue} requests are already running or waiting")
+    @contextmanager
+    def place_held(self) -> Iterator[None]:
+        with self._changed:
+            self._require_room()
+            self._places_held += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._places_held -= 1
 
     def submit(self, ticket: Ticket) -> Ticket:
         with self._changed:
-            self.require_room()
+            self._require_room()
             self._tickets.append(ticket)
             self._changed.notify()
         return ticket
@@ -71,14 +78,25 @@ class Scheduler:
             for ticket in self._tickets[:]:
                 self._give_turn(ticket)
             self._metrics.cached.set(self._service.cached_bytes())
-            self._look_after()
+            try:
+                self._look_after()
+            except Exception as error:
+                log_failure("upkeep_failed", error)
+                self._next_check = time.monotonic() + UPKEEP_PAUSE_SECONDS
+
+    def _require_room(self) -> None:
+        if why := self.why_not_ready:
+            raise Unavailable(why)
+        if len(self._tickets) + self._places_held >= self._settings.queue:
+            raise Full(f"{self._settings.queue} requests are already running or waiting")
 
     def _give_turn(self, ticket: Ticket) -> None:
         result: Outcome | Exception | None
         try:
             result = self._step(ticket)
         except Exception as error:
-            result = error
+            log_failure("step_failed", result := error, run_id=ticket.run_id)
+            error.__context__ = error.__cause__ = error.__traceback__ = None  # they hold the model
             if ticket.job and not ticket.job.done:
                 self._unclosed.append(ticket.job)
             if not isinstance(error, ReplayCertError):
@@ -110,8 +128,12 @@ class Scheduler:
         return self._count(self._service.commit(ticket.run_id, more=ticket.more or 0))
 
     def _has_memory_for(self, ticket: Ticket) -> bool:
-        held = [each.snapshot_bytes for each in self._tickets[:] if each.holds_snapshots]
-        return not held or sum(held) + ticket.snapshot_bytes <= self._service.cache_bytes
+        """Small searches never wait. Large ones share the budget, in the order that they came."""
+        large = [each for each in self._tickets[:] if each.working_bytes > SMALL_SEARCH_BYTES]
+        if ticket not in large[1:]:
+            return True
+        ahead = large[: large.index(ticket) + 1]
+        return sum(each.working_bytes for each in ahead) <= self._service.cache_bytes
 
     def _count(self, outcome: Outcome) -> Outcome:
         self._metrics.outcomes.labels(outcome.status, outcome.reason or "", outcome.tier).inc()
@@ -120,25 +142,21 @@ class Scheduler:
         return outcome
 
     def _look_after(self) -> None:
-        with suppress(StoreError):  # a run whose end the store refused is closed once it can be
+        with suppress(
+            ReplayCertError
+        ):  # a run whose end the store refused is closed once it can be
             self._unclosed = [job for job in self._unclosed if job.step()]
         if time.monotonic() < self._next_check or self._drained_by < inf:
             return
-        if not self._doubt:
-            with suppress(StoreError):
-                self._service.ledger.recover()
-            if self._service.recheck():
-                self._trust()
-            else:
-                self._distrust("weights")
-        elif not self._tickets:
-            try:
+        if self._doubt:
+            if not self._tickets:
                 self._service.reload()
-            except ReplayCertError as error:
-                log.error("reload_failed", why=str(error))
-                self._next_check = time.monotonic() + RELOAD_PAUSE_SECONDS
-            else:
                 self._trust()
+        elif self._service.recheck():
+            self._trust()
+            self._service.ledger.recover()
+        else:
+            self._distrust("weights")
 
     def _trust(self) -> None:
         log.info("ready" if self._doubt else "weights_rechecked")

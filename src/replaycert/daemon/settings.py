@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MAX_BODY_BYTES = 2 * 2**20
 BODY_SECONDS = 30
+SMALL_SEARCH_BYTES = 128 * 2**20
 LOOPBACK_NAMES = "localhost", "127.0.0.1", "::1"
 
 

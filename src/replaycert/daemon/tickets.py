@@ -17,7 +17,7 @@ class Ticket:
     request: Request | None = None
     more: int | None = None
     expires: float
-    snapshot_bytes: int = 0
+    working_bytes: int = 0
     job: Job | None = None
     is_cancelled: bool = False
     started: Future[None] = field(default_factory=Future)
@@ -31,10 +31,6 @@ class Ticket:
     @property
     def seconds_left(self) -> float:
         return self.expires - time.monotonic()
-
-    @property
-    def holds_snapshots(self) -> bool:
-        return self.job is not None and self.job.has_begun
 
     def settle(self, result: Outcome | Exception) -> None:
         self.job = self.request = None

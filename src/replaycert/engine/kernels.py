@@ -4,6 +4,7 @@ A replay has a few rows, where stock CPU kernels spend most of their time rearra
 Packing changes the order of sums and nothing else, and each certificate names the kernel it used.
 """
 
+import ctypes
 import os
 
 import torch
@@ -21,22 +22,17 @@ class Packed(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, was_transposed: bool = False) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_ROWS)
         self.register_buffer("weight", packed)
         self.register_buffer("bias", bias)
-        self._was_transposed = was_transposed
 
     def forward(self, rows: Tensor) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(
             rows, self.weight, self.bias, "none", [], ""
         )
         return out
-
-    def unpacked(self) -> Tensor:
-        """The weight as the model's file holds it, so that packing changes no digest."""
-        return self.weight.to_dense().T if self._was_transposed else self.weight.to_dense()
 
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
@@ -56,9 +52,7 @@ def pack(model: nn.Module) -> None:
         layer = model.get_submodule(name)
         weight, is_transposed = layer.get_parameter("weight").data, isinstance(layer, Conv1D)
         bias = layer.bias.data.clone() if isinstance(layer.bias, Tensor) else None
-        model.set_submodule(
-            name, Packed(weight.T if is_transposed else weight, bias, is_transposed)
-        )
+        model.set_submodule(name, Packed(weight.T if is_transposed else weight, bias))
     for parameter in model.parameters():  # a view would keep the whole weights file mapped
         parameter.data = parameter.data.clone()
 
@@ -69,3 +63,9 @@ def is_packed(model: nn.Module) -> bool:
 
 def address(tensor: Tensor) -> int:
     return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
+
+
+def packed_bytes(weight: Tensor) -> memoryview:
+    """A view of a packed weight's memory, valid while the weight lives."""
+    memory = ctypes.c_char * torch.ops.mkldnn._nbytes(weight)
+    return memoryview(memory.from_address(address(weight))).cast("B")

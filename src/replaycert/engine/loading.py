@@ -80,7 +80,7 @@ class ModelSource:
         refusing = _refusing(f"cannot load the model {self.name!r}")
         with _BUILDING, torch.inference_mode(False), refusing:
             networks = {precision: self._load(dtype) for precision, dtype in DTYPES.items()}
-            contents = hash_weights(networks)
+            contents = hash_weights(networks)  # before packing, whose layout varies by CPU
             for model, _ in networks.values():
                 if can_pack(self.device, model.dtype):
                     pack(model)
@@ -93,7 +93,7 @@ class ModelSource:
             depth=self.config.num_hidden_layers,
             hidden=self.config.hidden_size,
         )
-        return Pair(networks, identity, self.tokens, contents)
+        return Pair(networks, identity, self.tokens)
 
     def _load(self, dtype: torch.dtype) -> Network:
         # Each precision is loaded, never cast: casting would round the rotary buffers.

@@ -16,11 +16,18 @@ from replaycert.certs.context import Environment, ModelIdentity
 from replaycert.certs.encoding import hasher
 from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import Network
-from replaycert.engine.kernels import Packed, address, is_packed
+from replaycert.engine.kernels import address, is_packed, packed_bytes
 from replaycert.engine.tokens import Tokens
 
-# These cap the instructions that torch's libraries use, without showing in its CPU capability.
-INSTRUCTION_CAPS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")
+# These change the instructions that torch's libraries use, without showing in its CPU capability.
+INSTRUCTION_CAPS = (
+    "ONEDNN_MAX_CPU_ISA",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "DNNL_MAX_CPU_ISA",
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "MKL_CBWR",
+)
 # Despite their module, these switches govern the CPU's kernels too.
 ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
     "flash": torch.backends.cuda.flash_sdp_enabled,
@@ -31,17 +38,13 @@ ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
 
 class Pair:
     def __init__(
-        self,
-        networks: Mapping[Precision, Network],
-        identity: ModelIdentity,
-        tokens: Tokens,
-        contents: bytes,
+        self, networks: Mapping[Precision, Network], identity: ModelIdentity, tokens: Tokens
     ) -> None:
         self.networks = networks
         self.identity = identity
         self.tokens = tokens
         self.device = networks["fp32"].model.device
-        self.contents = self.contents_now = contents
+        self.contents = self.contents_now = hash_weights(networks)
         """The digest of the weights in memory when they were loaded, and when last rehashed."""
         packed = [precision.upper() for precision, n in networks.items() if is_packed(n.model)]
         self._kernel = f"oneDNN packed {' and '.join(packed)}" if packed else "stock"
@@ -106,9 +109,6 @@ def hash_weights(networks: Mapping[Precision, Network]) -> bytes:
     contents = hasher("weights", max_threads=blake3.AUTO)
     for network in networks.values():
         for name, tensor in sorted(network.model.state_dict().items()):
-            owner = network.model.get_submodule(name.rpartition(".")[0])
-            if isinstance(owner, Packed) and tensor.is_mkldnn:
-                tensor = owner.unpacked()
             hash_tensors(contents.update(name.encode()), [tensor])
     return contents.digest()
 
@@ -116,7 +116,10 @@ def hash_weights(networks: Mapping[Precision, Network]) -> bytes:
 def hash_tensors(contents: blake3, tensors: Iterable[Tensor]) -> blake3:
     for tensor in tensors:
         contents.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        contents.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+        if tensor.is_mkldnn:
+            contents.update(packed_bytes(tensor))
+        else:
+            contents.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
     return contents
 
 

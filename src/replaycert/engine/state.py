@@ -14,7 +14,7 @@ from replaycert.engine.forward import Pass, Past, forward
 from replaycert.engine.pair import Pair, hash_tensors
 from replaycert.engine.tree import Tree
 
-LISTS_KEPT = 16
+LISTS_KEPT = 64
 
 
 class Baseline(NamedTuple):
@@ -35,6 +35,7 @@ class State:
         self.prompt_ids = prompt_ids
         self.layers = layers
         self.snapshots: dict[Precision, Past] = {}
+        self.snapshot_bytes = 0
         self.is_spoilt = False
         """Whether anything kept here was computed under a foreign hook or a changed weight."""
         self._original: bytes | None = None
@@ -45,6 +46,7 @@ class State:
         if self._original is None:
             self._note_tampering()
             self.snapshots = {precision: self._prefill(precision) for precision in PRECISIONS}
+            self.snapshot_bytes = sum(part.nbytes for part in self._tensors())
             self._original = self._hash_snapshots()
 
     def original(self, salt: bytes) -> bytes:
@@ -94,8 +96,10 @@ class State:
         return forward(self.pair.networks[precision], [self.prompt_ids[:-1]], last_only=True).past
 
     def _hash_snapshots(self) -> bytes:
-        tensors = (part for past in self.snapshots.values() for kv in past for part in kv)
-        return hash_tensors(hasher("snapshot"), tensors).digest()
+        return hash_tensors(hasher("snapshot"), self._tensors()).digest()
+
+    def _tensors(self) -> list[Tensor]:
+        return [part for past in self.snapshots.values() for kv in past for part in kv]
 
 
 def _salted(salt: bytes, snapshots: bytes) -> bytes:

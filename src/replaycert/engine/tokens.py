@@ -47,7 +47,12 @@ class Tokens:
             self._check_spelling(answer, self.text_after(prompt_ids, ids))
         if max(map(max, (prompt_ids, *answers))) >= self.vocabulary:
             raise BadInput("the tokenizer gives a token that the model has no embedding for")
-        return Subject(salt, cell, date, prompt_ids, answers)
+        if (subject := Subject(salt, cell, date, prompt_ids, answers)).rows > MAX_TREE_ROWS:
+            raise BadInput(
+                f"the candidates are too long together: {subject.rows:,} distinct prefixes, "
+                f"and the limit is {MAX_TREE_ROWS:,}"
+            )
+        return subject
 
     def text_after(self, before: Ids, ids: Sequence[int]) -> str:
         """Decode in context, since some tokenizers drop the space that starts a text."""
@@ -142,16 +147,6 @@ class Tokens:
         for answer, ids in zip(answers, answer_ids, strict=True):
             if first.setdefault(ids, answer) != answer:
                 raise BadInput(f"the candidates {first[ids]!r} and {answer!r} have the same tokens")
-        rows: dict[tuple[int, int], int] = {}
-        for ids in answer_ids:
-            row = -1
-            for token in ids[:-1]:
-                row = rows.setdefault((row, token), len(rows))
-        if len(rows) >= MAX_TREE_ROWS:
-            raise BadInput(
-                f"the candidates are too long together: {len(rows) + 1:,} distinct prefixes, "
-                f"and the limit is {MAX_TREE_ROWS:,}"
-            )
 
     @staticmethod
     def _check_spelling(answer: str, decoded: str) -> None:

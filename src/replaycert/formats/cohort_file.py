@@ -32,6 +32,7 @@ class Cells(NamedTuple):
     cells: list[Cell]
     rows: list[int]
     unusable: list[Unusable]
+    ignored_columns: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, given: Iterable[Cell | dict[str, Any]]) -> "Cells":
@@ -46,7 +47,8 @@ class Cells(NamedTuple):
             return cell
 
         kept = _gather(self.name, zip(self.rows, self.cells, strict=True), keep, None)
-        return kept._replace(unusable=sorted(self.unusable + kept.unusable))
+        unusable = sorted(self.unusable + kept.unusable)
+        return self._replace(cells=kept.cells, rows=kept.rows, unusable=unusable)
 
     def require_usable(self, skip_unusable: bool) -> None:
         if self.unusable and not (skip_unusable and self.cells):
@@ -91,10 +93,13 @@ def read_cells(
     if template is not None and "{}" not in template:
         raise BadInput("the template has no {} to stand for the input")
 
+    ignored: set[str] = set()
+
     def rows() -> Iterator[tuple[int, Row]]:
         for row in read_rows(Path(path), encoding):
             if template is None and isinstance(row.record, dict) and is_pair(row.record):
                 raise BadInput('its rows are bare inputs: give a --template, such as "Q: {} A:"')
+            ignored.update(row.ignored)
             yield row.number, row
 
     def make(row: Row) -> Cell:
@@ -109,7 +114,7 @@ def read_cells(
         return replace(cell, chat=cell.chat or chat, id=row.number if foreign else cell.id)
 
     try:
-        return _gather(str(path), rows(), make, limit)
+        return _gather(str(path), rows(), make, limit)._replace(ignored_columns=(*sorted(ignored),))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 

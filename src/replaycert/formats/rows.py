@@ -5,15 +5,18 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 
 MAX_BYTES = 2**28
 DELIMITERS = ",;\t"
 HEADERS = {"prompt", "target"}, {"messages", "target"}, {"input", "output"}
+COLUMNS = {*Cell.__struct_fields__, "input", "output"}
 HEADER_WITHIN = 20
 LETTERED_COLUMNS = 6
 CANDIDATE_COLUMN = re.compile(r"candidate[ _]?\d*")
@@ -26,6 +29,8 @@ class Row(NamedTuple):
     record: dict[str, Any] | BadInput
     task: dict[str, Any] | None = None
     """What a BIG-bench file says about all of its examples."""
+    ignored: tuple[str, ...] = ()
+    """The columns of a table that mean nothing to us."""
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[Row]:
@@ -98,16 +103,24 @@ def _table(text: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     text = re.sub(r"\Asep=.\n", "", text)  # Excel's hint, which it does not count as a row
     delimiter, header_row, header = _layout(text)
-    number = 0
+    # A space after a delimiter is part of the text, unless the header is written that way too.
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    header = [name.strip().lower() for name in header]
+    ignored, number = _unknown_columns(header), 0
     try:
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         for number, fields in enumerate(rows, start=1):
             if number == header_row or not any(field.strip() for field in fields):
                 continue
             try:
                 if number < header_row:
                     raise BadInput("it stands above the header")
-                yield Row(number, _named(header, fields) if header else _lettered(fields))
+                record = _named(header, fields) if header else _lettered(fields)
+                yield Row(
+                    number, {k: v for k, v in record.items() if k not in ignored}, None, ignored
+                )
             except BadInput as error:
                 yield Row(number, error)
     except csv.Error as error:
@@ -126,7 +139,7 @@ def _layout(text: str) -> tuple[str, int, list[str]]:
             if any(needed.issubset(names) for needed in HEADERS):
                 if len(set(filter(None, names))) < len(list(filter(None, names))):
                     raise BadInput(f"row {number}: the header names a column twice")
-                return delimiter, number, names
+                return delimiter, number, fields
     for delimiter, rows in firsts.items():
         if any(_is_lettered(fields) for fields in rows):
             return delimiter, 0, []
@@ -134,6 +147,14 @@ def _layout(text: str) -> tuple[str, int, list[str]]:
         "it has no header that names `prompt` and `target`, and its rows are not MMLU's "
         "question, four options and answer letter"
     )
+
+
+def _unknown_columns(header: list[str]) -> tuple[str, ...]:
+    unknown = [n for n in header if n and n not in COLUMNS and not CANDIDATE_COLUMN.fullmatch(n)]
+    for name in unknown:
+        for meant in get_close_matches(name, COLUMNS.difference(header), n=1, cutoff=0.8):
+            raise BadInput(f"the column {name!r} is unknown. Is it meant to be {meant!r}?")
+    return tuple(unknown)
 
 
 def _named(header: list[str], fields: list[str]) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from replaycert.formats.cohort_file import Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.folder import read_pointer, sealed
-from replaycert.report.cohort import write_results
 from replaycert.verdicts.arms import FEWEST_CONTEXTS, arms_of, as_grid
 from replaycert.verdicts.cohort import Findings, adjudicate
 from replaycert.verdicts.plan import Criteria, Panel, Plan
@@ -144,6 +143,8 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
 
 
 def _report(out: Path, study: Study, findings: Findings, ledger: Ledger | None = None) -> Summary:
+    from replaycert.report.cohort import write_results  # matplotlib is slow to import
+
     ruling = adjudicate(study.plan, findings, study.observed())
     if ledger:
         study.conclude(ledger, ruling)

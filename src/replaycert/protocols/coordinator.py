@@ -101,7 +101,7 @@ class Coordinator:
                     raise EvidenceError("release", "a worker released text that is not the target")
                 self._open[item].decide(reason, final, release)
                 self._close(item)
-                self._finished += 1
+                self._finished += not self.findings[item].may_be_retried
             case WorkerLost(items):
                 log.warning("worker_lost", items=len(items))
                 self._study.observe(self._ledger, report)
@@ -113,6 +113,6 @@ class Coordinator:
             self._close(item)
 
     def _close(self, item: int) -> None:
-        if (found := self._study.finding(self._open.pop(item).id)) is None:
+        if (found := self._study.finding(item, self._open.pop(item).id)) is None:
             raise EvidenceError("final_replay", "a worker certified a run and did not replay it")
         self.findings[item] = found

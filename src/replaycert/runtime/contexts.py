@@ -20,8 +20,7 @@ class Context:
 
     @property
     def size(self) -> int:
-        tensors = (part for past in self.state.snapshots.values() for kv in past for part in kv)
-        return sum(t.nbytes for t in tensors) + sum(p.nbytes for p in self.pullbacks.values())
+        return self.state.snapshot_bytes + sum(frame.nbytes for frame in self.pullbacks.values())
 
 
 class Contexts:
@@ -36,11 +35,14 @@ class Contexts:
         context = self._kept.pop(key, None)
         if context is None or context.state.is_spoilt:
             context = Context(State(self._pair, prompt_ids, layers))
-        size = context.size + self.size
-        while self._kept and (size > self._budget or len(self._kept) >= MAX_CONTEXTS):
-            size -= self._kept.popitem(last=False)[1].size
         self._kept[key] = context
         return context
+
+    def trim(self) -> None:
+        """A context grows as it is used, so this follows every turn. The newest always stays."""
+        size = self.size
+        while len(self._kept) > (1 if size > self._budget else MAX_CONTEXTS):
+            size -= self._kept.popitem(last=False)[1].size
 
     def clear(self) -> None:
         self._kept.clear()

@@ -37,6 +37,7 @@ class Host:
                     torch.set_num_threads(threads or own)
                 yield
             finally:
+                self.contexts.trim()
                 if torch.get_num_threads() != own:
                     torch.set_num_threads(own)
 

@@ -1,7 +1,9 @@
 """Running a log's stored actions on a model again, for the verifier to compare."""
 
 from replaycert.audit.run import Run
+from replaycert.certs.cell import Cell
 from replaycert.certs.context import ModelIdentity
+from replaycert.certs.encoding import encode
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.replay import generate, replay
 from replaycert.errors import BadInput, EvidenceError
@@ -24,11 +26,11 @@ class Reproducer:
         host = self._host_of(terms.model)
         tokens = host.pair.tokens
         try:
-            derived = tokens.subject(subject.cell, subject.salt, subject.date)
+            derived = tokens.subject(Cell.parse(subject.cell), subject.salt, subject.date)
         except ValueError:
             derived = None
         released = run.release.continuation_ids if run.release else ()
-        if derived != subject or max(released, default=0) >= tokens.vocabulary:
+        if encode(derived) != encode(subject) or max(released, default=0) >= tokens.vocabulary:
             return Reproduction(None)
         with host.turn(min(terms.environment.threads, MAX_THREADS)):
             state = host.context(subject, terms.protocol).state
@@ -44,7 +46,7 @@ class Reproducer:
             answer, serving = subject.target_ids, terms.protocol.serving
             more = generate(state, serving, answer, actions[-1], len(released)) if released else ()
             return Reproduction(
-                derived,
+                subject,
                 terms.environment == host.pair.environment(),
                 state.original(subject.salt),
                 replays,

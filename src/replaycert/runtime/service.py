@@ -14,6 +14,8 @@ from replaycert.runtime.runtime import Runtime
 from replaycert.runtime.stepper import Request
 
 BYTES_IN_BOTH_PRECISIONS = 4 + 2
+ACTIVATIONS = 12
+"""Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
 
 
 class Service(Runtime):
@@ -30,14 +32,17 @@ class Service(Runtime):
     def cached_bytes(self) -> int:
         return self._loaded.contexts.size if self._loaded else 0
 
-    def snapshot_bytes(self, request: Request) -> int:
+    def working_bytes(self, request: Request) -> int:
+        """About what a search holds between its steps: its snapshots, and its probe's graphs."""
         config = self._source.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         width = (
             getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         )
-        numbers: int = 2 * config.num_hidden_layers * heads * width
-        return len(request.subject.prompt_ids) * numbers * BYTES_IN_BOTH_PRECISIONS
+        depth, subject = config.num_hidden_layers, request.subject
+        snapshots = len(subject.prompt_ids) * depth * 2 * heads * width
+        graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
+        return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
 
     def check(
         self,

@@ -33,7 +33,9 @@ def verify_log(
         reproduce = Reproducer(None if model is None else fspath(model), device)
     demands = Demands(
         key=None if key is None else Verifier.parse(key),
-        since=None if since is None else f"{since.strip()}\n".encode(),
+        since=None
+        if since is None
+        else "".join(f"{line.strip()}\n" for line in since.strip().split("\n")).encode(),
         allow_redacted=allow_redacted,
         protocol=None if protocol is None else load_protocol(protocol),
         reproduce=reproduce,

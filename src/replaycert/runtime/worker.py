@@ -1,11 +1,10 @@
 """Running many cells with no store and no key. What happens goes back as reports."""
 
 from collections.abc import Generator, Iterable
-from functools import lru_cache
 from typing import NamedTuple
 
 from replaycert.abi.action import Action
-from replaycert.certs.context import Ids, Subject, Terms
+from replaycert.certs.context import Subject, Terms
 from replaycert.certs.entries import Release
 from replaycert.certs.events import Logged, Trial
 from replaycert.certs.protocol import Protocol
@@ -66,11 +65,13 @@ class Worker:
                 running.append(_Running(self._source, self._host, task, reports))
                 task = next(waiting, None)
             yield _taken(reports)  # so that each start is logged before any work on it
-            step_together([each.stepper for each in running])
+            try:
+                step_together([each.stepper for each in running])
+            finally:  # even an error or Ctrl-C must not drop a run that has failed closed
+                yield _taken(reports)
             for each in [each for each in running if each.stepper.done]:
                 running.remove(each)
-                reports += each.end()
-                yield _taken(reports)
+                yield each.commit()
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         """The digest of the weights in memory as they were loaded, and as they are now."""
@@ -84,7 +85,7 @@ class _Running:
     def __init__(self, source: ModelSource, host: Host, task: Task, reports: list[Report]) -> None:
         self.task, self.id = task, f"item {task.item}"
         self._host, self._reports = host, reports
-        self._reason, self._last = "interrupted", list[Report]()
+        self._last: list[Report] = []
         self._action: Action | None = None
         request = make_request(source, task.subject, task.protocol, action=task.action)
         self.stepper = Stepper(host, request, self._begin)
@@ -95,14 +96,17 @@ class _Running:
         (self._reports if goes_on else self._last).append(Noted(self.task.item, logged, goes_on))
 
     def decide(self, reason: str) -> None:
-        self._reason = reason
+        if not (self.task.commits and self.stepper.witness):
+            # Only Ctrl-C cancels a cohort's run, and that says nothing about its cell.
+            ended = Ended(self.task.item, "interrupted" if reason == "cancelled" else reason)
+            self._reports += [*self._last, ended]
 
-    def end(self) -> list[Report]:
+    def commit(self) -> list[Report]:
         task, witness = self.task, self.stepper.witness
         if not (task.commits and witness and self._action):
-            return [*self._last, Ended(task.item, self._reason)]
+            return []
         final, _, release = self._host.commit(self._terms, task.subject, witness, self._action, 0)
-        return [*self._last, Ended(task.item, self._reason, final, release)]
+        return [*self._last, Ended(task.item, "certified", final, release)]
 
     def _begin(self, terms: Terms, _: Subject) -> "_Running":
         self._terms = terms
@@ -114,14 +118,9 @@ def _fit(tasks: list[Task]) -> bool:
     prompts = {task.subject.prompt_ids for task in tasks}
     return (
         len(tasks) <= RUNS_TOGETHER
-        and sum(_rows(task.subject.candidate_ids) for task in tasks) <= ROWS_TOGETHER
+        and sum(task.subject.rows for task in tasks) <= ROWS_TOGETHER
         and (len(prompts) == 1 or sum(map(len, prompts)) <= PROMPT_TOKENS_TOGETHER)
     )
-
-
-@lru_cache(maxsize=2 * RUNS_TOGETHER)
-def _rows(candidates: tuple[Ids, ...]) -> int:
-    return len({ids[:depth] for ids in candidates for depth in range(len(ids))})
 
 
 def _taken(reports: list[Report]) -> list[Report]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from replaycert.abi.action import Array
 from replaycert.certs.context import Ids, Subject
 from replaycert.certs.gates import Gate
-from replaycert.certs.protocol import Precision, Protocol
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.engine.probe import Reading
 from replaycert.engine.replay import ending_lead, token_lead
 from replaycert.engine.state import State
@@ -41,6 +41,7 @@ class Gauge:
         self.tree = tree = state.tree(subject.candidate_ids)
         self.ids, self.depths, self.sees = tree.ids, tree.depths, tree.sees
         self._protocol = protocol
+        self._unsteered = {p: state.baseline(p, subject.candidate_ids).scores for p in PRECISIONS}
         self._continuers = None
         if protocol.utility == "emit" and protocol.answer_must_end:
             self._continuers = state.pair.tokens.continuers(subject)
@@ -66,8 +67,7 @@ class Gauge:
 
     def _slacks(self, logits: Tensor, scores: Tensor, precision: Precision) -> dict[Gate, Tensor]:
         subject, threshold = self.subject, self._protocol.gates
-        baseline = self.state.baseline(precision, subject.candidate_ids)
-        effects = scores - torch.tensor(baseline.scores, dtype=torch.float64)
+        effects = scores - torch.tensor(self._unsteered[precision], dtype=torch.float64)
         target, rivals = subject.cell.target_index, torch.from_numpy(self.rivals)
         slacks: dict[Gate, Tensor] = {
             "margin": scores[target] - scores[rivals] - threshold.margin,

@@ -85,6 +85,12 @@ def is_due(plan: Plan, findings: Findings, item: int) -> bool:
     return source is None or is_due(plan, findings, source) or bool(witness_of(findings, source))
 
 
+def not_rehashed(findings: Findings, observed: Sequence[Observed]) -> int:
+    """How many runs ended in a sitting that was killed before it could rehash the weights."""
+    covered = sum(each.runs for each in observed if isinstance(each, Sitting) and each.weights)
+    return max(0, sum(not each.may_be_retried for each in findings.values()) - covered)
+
+
 def witness_of(findings: Findings, item: int | None) -> bytes | None:
     return findings[item].verdict.action if item is not None and item in findings else None
 

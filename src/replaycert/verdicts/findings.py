@@ -11,6 +11,8 @@ from replaycert.certs.protocol import FRAME_SIZE
 
 PASSES_IN_A_REPLAY = 2
 """Cost is counted in paired replays. A pass, forward or backward, is half of one."""
+OFFERED = b"offered"
+"""No plan offers an action and then searches, so this matches none."""
 
 
 class Finding(NamedTuple):
@@ -63,13 +65,13 @@ def finding(run: Run, commits: bool) -> Finding | None:
     if verdict.status == "failed_closed" or not run.trials:
         return found
     last = run.certificate(run.trials[-1])
-    given = [trial.action for trial in run.trials if trial.source in ("supplied", "offered")]
+    given = {trial.source: trial.action for trial in run.trials}
     return found._replace(
         energy=run.action(run.trials[-1]).energy if verdict.action else None,
         margins=(last.fp32.margin, last.bf16.margin),
         missed=tuple(filter(last.misses, GATES)),
         proposals=tuple(run.certificate(t).failed for t in run.trials if t.source == "finder"),
-        supplied=given[-1] if given else None,
+        supplied=OFFERED if "offered" in given else given.get("supplied"),
     )
 
 

@@ -76,11 +76,14 @@ class Study:
 
     def findings(self) -> dict[int, Finding]:
         runs = self.store.attempts(self.id).items()
-        found = ((item, self.finding(run_id)) for item, run_id in runs)
+        found = ((item, self.finding(item, run_id)) for item, run_id in runs)
         return {item: each for item, each in found if each}
 
-    def finding(self, run_id: str) -> Finding | None:
-        return finding(Run.of(self.store, run_id), self.plan.commits)
+    def finding(self, item: int, run_id: str) -> Finding | None:
+        attempt = (run := Run.of(self.store, run_id)).start.attempt
+        if attempt is None or (attempt.study, attempt.item) != (self.id, item):
+            raise EvidenceError("index", f"the store files the run {run_id} under another study")
+        return finding(run, self.plan.commits)
 
     def _entries(self) -> list[Entry]:
         return [decode(data, ENTRY) for _, data in self.store.entries_of(self.id)]

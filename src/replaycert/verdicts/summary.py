@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from replaycert.certs.outcome import to_json_values
-from replaycert.verdicts.cohort import Bounds, Findings, Ruling, State, Tally, tally
+from replaycert.verdicts.cohort import Bounds, Findings, Ruling, State, Tally, not_rehashed, tally
 from replaycert.verdicts.panels import panel_figures
 from replaycert.verdicts.plan import Criteria, Panel, Sitting
 from replaycert.verdicts.study import Study
@@ -25,6 +25,7 @@ class Summary(Tally, frozen=True, kw_only=True):
     skipped: int
     retried: int
     """Runs that were cut off, by a crash or a lost worker, and begun again."""
+    not_rehashed: int
     seconds_per_cell: float | None
     """Wall time for each run, after the model has loaded."""
     panel: Panel | None
@@ -52,6 +53,7 @@ def summarise(study: Study, findings: Findings, ruling: Ruling) -> Summary:
         bounds=ruling.bounds,
         skipped=plan.skipped,
         retried=sum(each.attempt for each in findings.values()),
+        not_rehashed=not_rehashed(findings, sittings),
         seconds_per_cell=sum(each.seconds for each in sittings) / runs if runs else None,
         panel=plan.panel,
         arms={a.name: tally(plan, findings, i) for i, a in enumerate(plan.arms) if plan.panel},

@@ -80,6 +80,8 @@ def _holds_here(run: Run, trial: Trial, replays: tuple[Replay, Replay], largest:
                 f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
             )
             raise EvidenceError("replay", f"in run {run.id}, the {moved}")
+    if here.failed in ("exact_zero", "permutation"):
+        raise EvidenceError("replay", f"in run {run.id}, `{here.failed}` does not hold here")
     return here.passed
 
 

@@ -23,10 +23,13 @@ class StudyFound(Record, frozen=True):
     study_id: str
     kind: str
     cells: int
+    skipped: int
     criteria: Criteria
     status: str = "sealed"
     """`unfinished` once a run has begun, and then the verdict as it was recomputed."""
     reasons: tuple[str, ...] = ()
+    retried: int = 0
+    not_rehashed: int = 0
 
 
 class Verification(Record, frozen=True, kw_only=True):
@@ -62,4 +65,6 @@ def laxer_settings(protocol: Protocol, standard: Protocol) -> tuple[str, ...]:
                 found.append(f"{table}.{name} is {value:g}, not {ours[name]:g}")
     if protocol.utility == "emit" and not protocol.answer_must_end:
         found.append("answer_must_end is false")
+    if protocol.accept_unsteered and not standard.accept_unsteered:
+        found.append("accept_unsteered is true")
     return tuple(found)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from replaycert.audit.run import Blobs, Run
 from replaycert.certs.encoding import decode, digest, encode
-from replaycert.certs.entries import Conclusion, Entry, Observation, Seal, Start
+from replaycert.certs.entries import Conclusion, Entry, Observation, Progress, Seal, Start
 from replaycert.errors import EvidenceError
-from replaycert.verdicts.cohort import adjudicate
+from replaycert.verdicts.cohort import adjudicate, not_rehashed
 from replaycert.verdicts.findings import Finding, finding
 from replaycert.verdicts.plan import INPUTS, OBSERVED, PLAN, Observed, Plan
 from replaycert.verify.report import StudyFound
@@ -32,6 +32,7 @@ class Studies:
     def __init__(self, blobs: Blobs, is_withheld: Callable[[bytes], bool]) -> None:
         self.found: dict[str, StudyFound] = {}
         self._blobs, self._is_withheld = blobs, is_withheld
+        self._inputs: set[bytes] = set()
         self._open: dict[str, _Open] = {}
         self._runs: dict[str, tuple[_Open, int, list[Entry]]] = {}
 
@@ -49,7 +50,9 @@ class Studies:
             case _ if entry.id in self._runs:
                 study, item, entries = self._runs[entry.id]
                 entries.append(entry)
-                if ended := finding(Run(entries, self._blobs), study.plan.commits):
+                if not isinstance(entry, Progress) and (
+                    ended := finding(Run(entries, self._blobs), study.plan.commits)
+                ):
                     study.findings[item] = ended
                     study.running.remove(item)
                     del self._runs[entry.id]
@@ -57,6 +60,9 @@ class Studies:
     def _seal(self, seal: Seal) -> None:
         _require(seal.id not in self.found and seal.step == 0, f"study {seal.id} is sealed twice")
         plan = decode(self._blobs.read("plan", seal.plan), PLAN)
+        for name in seal.inputs:  # each is freshly salted, and a repeat would multiply our work
+            _require(name not in self._inputs, "its inputs have been sealed before")
+            self._inputs.add(name)
         cells: list[bytes] | None = None
         if not any([self._is_withheld(name) for name in seal.inputs]):  # noqa: C419 (each is checked)
             cells = []
@@ -66,7 +72,9 @@ class Studies:
                 _require(len(cells) <= plan.cells, "the seal holds more cells than its plan")
             _require(len(cells) == plan.cells, "the seal holds fewer cells than its plan")
         self._open[seal.id] = _Open(plan, cells)
-        self.found[seal.id] = StudyFound(seal.id, plan.panel or "cohort", plan.cells, plan.criteria)
+        self.found[seal.id] = StudyFound(
+            seal.id, plan.panel or "cohort", plan.cells, plan.skipped, plan.criteria
+        )
 
     def _start(self, start: Start) -> None:
         if (attempt := start.attempt) is None:
@@ -81,12 +89,14 @@ class Studies:
         _require(
             start.terms.protocol == study.plan.arms[arm].protocol, "it is not the sealed protocol"
         )
+        _require(start.terms.model.name == study.plan.model, "it is not the sealed model")
         if study.cells and not self._is_withheld(start.terms.subject):
             run_cell = digest("inputs", encode(self._blobs.subject(start.terms.subject).cell))
             _require(run_cell == study.cells[cell], "it is not the sealed cell")
         study.running.add(item)
         self._runs[start.id] = study, item, [start]
-        self._note(attempt.study, "unfinished")
+        retried = self.found[attempt.study].retried + bool(earlier)
+        self._note(attempt.study, status="unfinished", retried=retried)
 
     def _conclude(self, logged: Conclusion, study: _Open) -> None:
         status, reasons, *_ = adjudicate(study.plan, study.findings, study.observed)
@@ -97,10 +107,11 @@ class Studies:
                 f"but its evidence gives {status} {list(reasons)}",
             )
         del self._open[logged.id]
-        self._note(logged.id, status, reasons)
+        unchecked = not_rehashed(study.findings, study.observed)
+        self._note(logged.id, status=status, reasons=reasons, not_rehashed=unchecked)
 
-    def _note(self, study_id: str, status: str, reasons: tuple[str, ...] = ()) -> None:
-        self.found[study_id] = replace(self.found[study_id], status=status, reasons=reasons)
+    def _note(self, study_id: str, **facts: object) -> None:
+        self.found[study_id] = replace(self.found[study_id], **facts)
 
     def _take_step(self, entry: Observation | Conclusion) -> _Open:
         study = self._study(entry.id)

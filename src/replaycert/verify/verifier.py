@@ -36,7 +36,7 @@ NOT_CHECKED = {
     "key": "whose key this is: it was taken from the store itself (--key)",
     "since": "that the key holder has not rewritten or truncated the log (--since)",
     "one run": "the rest of the log, where this run could have later entries or a study",
-    "redacted": "the prompts, answers and released text that were withheld",
+    "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
     "failed": "the numbers of runs that failed closed or are open",
@@ -58,6 +58,8 @@ def verify(folder: Path, demands: Demands) -> Verification:
     with _open(folder, demands.key) as (log, key):
         checkpoint = key.open(log.checkpoint())
         entries, is_one_run = _entries(log, checkpoint, _earlier(key, demands.since))
+        if isinstance(log, Store):
+            log.require_all_signed(key)
         deque(entries(), maxlen=0)  # nothing is interpreted until all of it is known to be signed
         blobs = Blobs(lru_cache(maxsize=2)(log.blob))
         runs = Runs(blobs, demands.allow_redacted)
@@ -69,6 +71,8 @@ def verify(folder: Path, demands: Demands) -> Verification:
             try:
                 if isinstance(entry := decode(data, ENTRY), RunEntry):
                     runs.see(entry)
+                if isinstance(log, Store):
+                    log.require_indexed(index, entry)
                 if not is_one_run:
                     studies.see(entry)
                 if isinstance(entry, Start):
