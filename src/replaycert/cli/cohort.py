@@ -147,6 +147,8 @@ def _study(
     cells = read_cells(file, seed=given["seed"], **reading)
     for column in cells.ignored_columns:
         click.echo(printable(f"{file}: the column {column!r} is ignored"), err=True)
+    if "\\n" in (reading["template"] or ""):
+        click.echo("The template's \\n is two characters. In bash, $'\\n' is a newline.", err=True)
     chosen = load_protocol(protocol or ("paper" if given.get("panel") else "default"))
     chosen = chosen.for_least_energy() if least_energy else chosen
     study = Cohort(cells, out or "", protocol=chosen, criteria=plan, **given)
@@ -159,7 +161,11 @@ def _study(
             from replaycert.engine.loading import silence_loading
 
             silence_loading()
-            summary = study.run(on_progress=advance, **running)
+            try:
+                summary = study.run(on_progress=advance, **running)
+            except KeyboardInterrupt:
+                click.echo("Repeat the command to continue.", err=True)
+                raise
     _warn(study.cells, [(row, f"skipped: {cause}") for row, cause in study.cells.unusable])
     return _print(summary, out, as_json)
 
@@ -211,6 +217,9 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
     print_facts(
         ("cells", f"{s.cells:,}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items() if n)),
         *(facts if s.status != "sealed" else []),
+        *([("left out", f"{s.skipped:,} unusable row(s)")] if s.skipped else []),
+        *([("retried", f"{s.retried:,} run(s) that were cut off")] if s.retried else []),
+        ("model", f"{s.model}, protocol {s.protocol}"),
         ("study", s.study_id),
         ("report", str(out / "report.html")),
     )

@@ -39,6 +39,8 @@ def read_text(path: Path) -> str:
 
 def text_or_file(given: str | None) -> str | None:
     is_file = given and os.path.isfile(given)  # noqa: PTH113 (a Path raises on a long string)
+    if given and not is_file and "+" not in given:
+        raise BadInput(f"{given!r} is not a file, nor a verifier key such as `log key` prints")
     return read_text(Path(given)) if given and is_file else given
 
 

@@ -33,6 +33,8 @@ def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **g
     from replaycert.runtime.verification import verify_log
 
     key, earlier = options.text_or_file(key), options.read_text(since) if since else None
+    if given["model"] and not given["replay"]:
+        raise click.UsageError("--model goes with --replay")
     if given["replay"]:
         from replaycert.engine.loading import silence_loading
 
@@ -50,10 +52,12 @@ def _print(found: "Verification") -> None:
     def counts(counted: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
 
+    cut = found.interrupted
     click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
     print_facts(
         ("log", found.origin),
         ("runs", counts(found.runs)),
+        *([("", f"{cut:,} failed closed only by being cut off")] if cut else []),
         *([("replayed", counts(found.replayed))] if found.replayed else []),
         *(
             ("inconclusive", f"{run_id} misses a gate here, within drift")
@@ -76,7 +80,7 @@ def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
     }
     return [
         ("study", f"{study.study_id}: {study.kind} of {study.cells:,} cells, {verdict}"),
-        ("", f"Pass needs {needs}"),
+        ("", f"{study.model}, protocol {study.protocol}; Pass needs {needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
     ]
 

@@ -69,11 +69,13 @@ class Cells(NamedTuple):
             raise BadInput(f"there are no cells in {self.name}")
 
     def warnings(self) -> Iterator[tuple[int, str]]:
-        """Rows that can be run but are likely to abstain."""
+        """Rows that can be run, but are likely to abstain or to be mistaken."""
         for row, cell in zip(self.rows, self.cells, strict=True):
             target = cell.target.strip()
             if len(target.split()) > LONG_WORDS or len(target) > LONG_CHARACTERS:
                 yield row, "the target is long, and only its first three tokens can be steered"
+            if len(cell.candidates) == 1 and "," in cell.candidates[0]:
+                yield row, f"{cell.candidates[0]!r} is one rival; in a table, `|` parts them"
             for short, long in pairwise(sorted(cell.answers)):
                 if long.startswith(short):
                     yield row, f"the answer {short!r} is a prefix of its rival {long!r}"

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -96,6 +97,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_record(value: object) -> dict[str, Any] | BadInput:
+    if isinstance(value, list):
+        return BadInput(
+            "it is a list, not a JSON object. A file of one list needs the suffix .json"
+        )
     return value if isinstance(value, dict) else BadInput("it is not a JSON object")
 
 
@@ -106,6 +111,8 @@ def _table(text: str) -> Iterator[Row]:
     # A space after a delimiter is part of the text, unless the header is written that way too.
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     header = [name.strip().lower() for name in header]
+    if header[:1] == [""]:  # as pandas and R write their index
+        header[0] = "(unnamed first)"
     ignored, number = _unknown_columns(header), 0
     try:
         rows = csv.reader(
@@ -177,9 +184,10 @@ def _named(header: list[str], fields: list[str]) -> dict[str, Any]:
 
 
 def _json_list(field: str) -> list[Any]:
-    if not isinstance(value := _parse(field), list):
-        raise BadInput(f"{field[:40]!r} is not a JSON list")
-    return value
+    with suppress(BadInput):
+        if isinstance(value := _parse(field), list):
+            return value
+    raise BadInput(f"{field[:40]!r} is not a JSON list, whose text stands in double quotes")
 
 
 def _is_lettered(fields: list[str]) -> bool:

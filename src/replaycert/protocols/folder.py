@@ -86,7 +86,11 @@ def _pointer(out: Path, store: Path, read: Cells) -> Pointer:
 
 def _require_same(out: Path, study: Study, plan: Plan, cells: Sequence[Cell]) -> None:
     theirs, ours = asdict(study.plan), asdict(plan)
-    changed = [SETTINGS.get(name, name) for name in ours if ours[name] != theirs[name]]
+    changed = [
+        SETTINGS.get(name, name) + (f" (it has {old})" if isinstance(old, int | str) else "")
+        for name, old in theirs.items()
+        if ours[name] != old
+    ]
     if not changed:
         pairs = enumerate(zip(study.cells(), cells, strict=True))
         changed = [f"cell {index}" for index, (a, b) in pairs if encode(a) != encode(b)][:1]

@@ -22,6 +22,8 @@ class InForce(Record, frozen=True):
 class StudyFound(Record, frozen=True):
     study_id: str
     kind: str
+    model: str
+    protocol: str
     cells: int
     skipped: int
     criteria: Criteria
@@ -41,6 +43,8 @@ class Verification(Record, frozen=True, kw_only=True):
     """How many of them were checked."""
     runs: dict[str, int]
     """By status. `open` counts runs with no verdict yet."""
+    interrupted: int
+    """How many of those that failed closed were only cut off."""
     studies: tuple[StudyFound, ...]
     protocols: tuple[InForce, ...]
     models: tuple[ModelIdentity, ...]

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from replaycert.audit.run import Blobs
 from replaycert.audit.run_audit import RunAudit, Witness, audit_commit
 from replaycert.certs.context import Subject
-from replaycert.certs.entries import Commit, Decision, Progress, RunEntry, Start, Verdict
+from replaycert.certs.entries import (
+    INTERRUPTED,
+    Commit,
+    Decision,
+    Progress,
+    RunEntry,
+    Start,
+    Verdict,
+)
 from replaycert.certs.events import Trial
 from replaycert.errors import EvidenceError
 
@@ -25,7 +33,7 @@ class Runs:
 
     def __init__(self, blobs: Blobs, allow_redacted: bool) -> None:
         self.statuses: Counter[str] = Counter()
-        self.withheld = 0
+        self.withheld = self.interrupted = 0
         self._blobs = blobs
         self._allow_redacted = allow_redacted
         self._live: dict[str, _Live] = {}
@@ -101,6 +109,7 @@ class Runs:
     def _move(self, status: str, entry: Decision | Commit) -> None:
         self.statuses[status] -= 1
         self.statuses[entry.verdict.status] += 1
+        self.interrupted += entry.verdict == INTERRUPTED
         if entry.verdict.status != "certified":
             del self._live[entry.run_id]
             self._ended.add(entry.run_id)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from replaycert.audit.run import Blobs, Run
 from replaycert.certs.encoding import decode, digest, encode
 from replaycert.certs.entries import Conclusion, Entry, Observation, Progress, Seal, Start
+from replaycert.certs.protocol import Protocol
 from replaycert.errors import EvidenceError
 from replaycert.verdicts.cohort import adjudicate, not_rehashed
 from replaycert.verdicts.findings import Finding, finding
@@ -29,7 +30,13 @@ class _Open:
 class Studies:
     """Takes a whole log's entries in order, each run entry after `Runs` has accepted it."""
 
-    def __init__(self, blobs: Blobs, is_withheld: Callable[[bytes], bool]) -> None:
+    def __init__(
+        self,
+        blobs: Blobs,
+        is_withheld: Callable[[bytes], bool],
+        require_protocol: Callable[[Protocol], None],
+    ) -> None:
+        self._require_protocol = require_protocol
         self.found: dict[str, StudyFound] = {}
         self._blobs, self._is_withheld = blobs, is_withheld
         self._inputs: set[bytes] = set()
@@ -60,6 +67,7 @@ class Studies:
     def _seal(self, seal: Seal) -> None:
         _require(seal.id not in self.found and seal.step == 0, f"study {seal.id} is sealed twice")
         plan = decode(self._blobs.read("plan", seal.plan), PLAN)
+        self._require_protocol(protocol := plan.arms[0].protocol)
         for name in seal.inputs:  # each is freshly salted, and a repeat would multiply our work
             _require(name not in self._inputs, "its inputs have been sealed before")
             self._inputs.add(name)
@@ -73,7 +81,13 @@ class Studies:
             _require(len(cells) == plan.cells, "the seal holds fewer cells than its plan")
         self._open[seal.id] = _Open(plan, cells)
         self.found[seal.id] = StudyFound(
-            seal.id, plan.panel or "cohort", plan.cells, plan.skipped, plan.criteria
+            seal.id,
+            plan.panel or "cohort",
+            plan.model,
+            protocol.name,
+            plan.cells,
+            plan.skipped,
+            plan.criteria,
         )
 
     def _start(self, start: Start) -> None:

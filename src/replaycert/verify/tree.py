@@ -17,7 +17,7 @@ def signed_entries(
         raise EvidenceError("since", f"the earlier checkpoint is of another log, {since.origin}")
     if since and since.size > checkpoint.size:
         cut = f"it had {since.size} entries and has {checkpoint.size}"
-        raise EvidenceError("since", f"the log was truncated: {cut}")
+        raise EvidenceError("since", f"the log was truncated, or this copy of it is older: {cut}")
     tree = Frontier()
     for index, entry in enumerate(log.entries(checkpoint.size)):
         if not all(map(log.holds, tree.append(entry))):

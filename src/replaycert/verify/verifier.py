@@ -63,7 +63,7 @@ def verify(folder: Path, demands: Demands) -> Verification:
         deque(entries(), maxlen=0)  # nothing is interpreted until all of it is known to be signed
         blobs = Blobs(lru_cache(maxsize=2)(log.blob))
         runs = Runs(blobs, demands.allow_redacted)
-        studies = Studies(blobs, runs.is_withheld)
+        studies = Studies(blobs, runs.is_withheld, partial(_require_protocol, demands.protocol))
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
         count = 0
@@ -76,7 +76,7 @@ def verify(folder: Path, demands: Demands) -> Verification:
                 if not is_one_run:
                     studies.see(entry)
                 if isinstance(entry, Start):
-                    _require_protocol(entry.terms.protocol, demands.protocol)
+                    _require_protocol(demands.protocol, entry.terms.protocol)
                     protocols[entry.terms.protocol] += 1
                     models[entry.terms.model] = None
             except EvidenceError as error:
@@ -104,6 +104,7 @@ def verify(folder: Path, demands: Demands) -> Verification:
         size=checkpoint.size,
         entries=count,
         runs=dict(+runs.statuses),
+        interrupted=runs.interrupted,
         studies=tuple(studies.found.values()),
         protocols=tuple(_in_force(protocol, count) for protocol, count in protocols.items()),
         models=tuple(models),
@@ -149,9 +150,9 @@ def _entries(
     return partial(proofs.checked, checkpoint), True
 
 
-def _require_protocol(found: Protocol, wanted: Protocol | None) -> None:
+def _require_protocol(wanted: Protocol | None, found: Protocol) -> None:
     if wanted is not None and found != wanted:
-        raise EvidenceError("protocol", f"the run's protocol, {found.name!r}, is not the one given")
+        raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 
 def _replay(entries: Entries, blobs: Blobs, reproduce: Reproduce) -> dict[str, Level]:
