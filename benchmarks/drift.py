@@ -1,8 +1,9 @@
-"""How far a store's numbers move, and how many witnesses still pass, with the CPU held to AVX2.
+"""How far a store's numbers move, and how many witnesses still pass, on a lesser CPU.
 
     python benchmarks/drift.py STORE [STORE ...]
 
-Make the stores on a CPU with AVX-512, or nothing will differ.
+Runs that were made with AVX-512 are replayed with AVX2. Those made with AVX2 are replayed with
+torch's unvectorised kernels and its stock matmul.
 """
 
 import os
@@ -10,22 +11,27 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from replaycert.audit.run import Run
+from replaycert.audit.store import Store
+from replaycert.certs.gates import certify
+from replaycert.verify.replays import DRIFT, drifts
+
 AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+PLAIN = {"ATEN_CPU_CAPABILITY": "default", "REPLAYCERT_MATMUL": "stock"}
 
 
 def main(folders):
-    from replaycert.audit.run import Run
-    from replaycert.audit.store import Store
-    from replaycert.certs.gates import certify
+    stores = [Store(Path(folder)) for folder in folders]
+    made_on = Run.of(stores[0], stores[0].ids()[0]).terms.environment.cpu
+    os.environ.update(AVX2 if "AVX512" in made_on else PLAIN)  # before torch is imported
     from replaycert.runtime.reproducer import Reproducer
-    from replaycert.verify.replays import DRIFT, drifts
 
     reproduce, largest, passes = Reproducer(None, "cpu"), defaultdict(float), defaultdict(Counter)
-    for store in map(Store, map(Path, folders)):
+    for store in stores:
         for run in (Run.of(store, run_id) for run_id in store.ids()):
             if run.verdict and run.verdict.action:
                 trial = run.trials[-1]
@@ -42,5 +48,4 @@ def main(folders):
 
 
 if __name__ == "__main__":
-    os.environ.update(AVX2)  # before torch is imported
     main(sys.argv[1:])

@@ -2,6 +2,7 @@
 
 The prompt is cached, each candidate has a row, and projected Adam runs on both precisions from zero
 until the gates first hold. The unsteered scores and `exact_zero` are taken once for a context.
+Without BF16 instructions a BF16 backward pass takes a minute, so there FP32's gradient serves both.
 """
 
 import torch
@@ -11,6 +12,7 @@ from replaycert.abi.limits import Limits
 from replaycert.abi.projection import project
 
 RATE, BUDGET, MARGIN, EFFECT, SOFTNESS = 0.004, 388, 0.2, 0.02, 0.25
+HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def steered(hidden, writes):
@@ -92,7 +94,12 @@ class Context:
         target, action = self.candidates.index(answer), self.zero.clone().requires_grad_()
         optimiser = torch.optim.Adam([action], lr=RATE)
         for update in range(BUDGET + 1):
-            scores = [self.scores(precision, action) for precision in (0, 1)]
+            scores = [
+                self.scores(0, action),
+                self.scores(1, action if HAS_BF16 else action.detach()),
+            ]
+            if not HAS_BF16:
+                scores[1] = scores[1] + (scores[0] - scores[0].detach())
             slacks = torch.cat([self.slacks(p, scores[p], target) for p in (0, 1)])
             if slacks.min() >= 0:
                 self.replay(action.detach(), scores)

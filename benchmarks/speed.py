@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 import torch
 from plain_search import Context, Hooks, Nnsight
@@ -20,7 +20,7 @@ from replaycert.defaults import MODEL
 
 CELLS = Path(__file__).parents[1] / "examples/two-digit.jsonl"
 SELECT = load_protocol("default").extend(name="select", utility="select")
-SAMPLE = 5, 21
+SAMPLE = (5,)
 """Which cells of each context the slow arms run."""
 REPLAYS = 3, 2
 """Passes that a cell needs in FP32 (certificate, permutation, final) and in BF16."""
@@ -46,7 +46,7 @@ def main(folder):
     runtime.run(warm_up)
     for backend in plain.values():
         Context(backend, warm_up["prompt"], warm_up["candidates"])
-    per_cell, per_request, notes = defaultdict(list), defaultdict(list), defaultdict(list)
+    per_cell, per_request = defaultdict(list), defaultdict(list)
     for number, (prompt, group) in enumerate(groupby(cells, lambda cell: cell["prompt"])):
         group = list(group)
         sample = [group[(index + 3 * number) % len(group)] for index in SAMPLE]
@@ -55,7 +55,10 @@ def main(folder):
             found, seconds = zip(*(timed(context.search, c["target"]) for c in sample), strict=True)
             per_cell[name].append(mean(seconds) + setup / len(group))
             per_request[name] += [setup + each for each in seconds]
-            notes[name] += found
+            print(
+                f"context {number}, {name}: {mean(seconds):.1f} s; energy and updates {found}",
+                flush=True,
+            )
         for cell in sample:
             runtime._host.contexts.clear()
             outcome, seconds = timed(runtime.run, cell)
@@ -65,9 +68,6 @@ def main(folder):
         summary = Cohort(group, folder / str(number), protocol=SELECT, store=folder / "store").run()
         per_cell["replaycert"].append(summary.seconds_per_cell)
         print(f"context {number}: {summary.committed} of {summary.cells} committed", flush=True)
-    for name, found in notes.items():
-        energies, updates = zip(*found, strict=True)
-        print(f"{name}: updates {updates}, median energy {median(energies):.4f}")
     for what, arms in (("a cell of 32", per_cell), ("one request on a new context", per_request)):
         means = {name: mean(values) for name, values in arms.items()}
         ratio = min(means["hooks"], means["nnsight"]) / means["replaycert"]

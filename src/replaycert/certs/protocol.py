@@ -99,6 +99,6 @@ PAPER = Protocol(
 DEFAULT = Protocol(
     name="default",
     utility="emit",
-    tiers=(Tier("pullback", 32), Tier("trust-region", 48), Tier("adam-early-stop", 388, "both")),
+    tiers=(Tier("short-solve", 32), Tier("trust-region", 48), Tier("adam-early-stop", 388, "both")),
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}

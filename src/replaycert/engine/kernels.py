@@ -2,6 +2,7 @@
 
 A replay has a few rows, where stock CPU kernels spend most of their time rearranging weights.
 Packing changes the order of sums and nothing else, and each certificate names the kernel it used.
+BF16 instructions sum in FP32 and round once. On a CPU without them, the FP32 kernel does the same.
 """
 
 import ctypes
@@ -30,35 +31,41 @@ class Packed(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, self.weight, self.bias, "none", [], ""
+            rows.to(self.weight.dtype), self.weight, self.bias, "none", [], ""
         )
-        return out
+        return out.to(rows.dtype)
 
 
-def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+def pack(wide: nn.Module, narrow: nn.Module, device: torch.device) -> None:
+    """Swap the linear layers of the FP32 and BF16 models for packed ones, where that can be done."""
     if (wanted := os.environ.get("REPLAYCERT_MATMUL") or "packed") not in ("packed", "stock"):
         raise BadInput(f"REPLAYCERT_MATMUL is `packed` or `stock`, not {wanted!r}")
-    return (
-        (wanted, device.type) == ("packed", "cpu")
-        and torch.backends.mkldnn.is_available()
-        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-        and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    has_kernel = torch.backends.mkldnn.is_available() and hasattr(
+        torch.ops.mkldnn, "_reorder_linear_weight"
     )
+    if (wanted, device.type, has_kernel) != ("packed", "cpu", True):
+        return
+    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    for name in [name for name, m in wide.named_modules() if isinstance(m, nn.Linear | Conv1D)]:
+        theirs, ours = wide.get_submodule(name), narrow.get_submodule(name)
+        wide.set_submodule(name, packed := _packed(theirs))
+        if has_bf16:
+            narrow.set_submodule(name, _packed(ours))
+        elif all(map(torch.equal, theirs.parameters(), (p.float() for p in ours.parameters()))):
+            narrow.set_submodule(name, packed)
+    for parameter in (*wide.parameters(), *narrow.parameters()):
+        parameter.data = parameter.data.clone()  # a view would keep the whole weights file mapped
 
 
-def pack(model: nn.Module) -> None:
-    """Swap each linear layer for a packed one, so that the weights are in memory once."""
-    for name in [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)]:
-        layer = model.get_submodule(name)
-        weight, is_transposed = layer.get_parameter("weight").data, isinstance(layer, Conv1D)
-        bias = layer.bias.data.clone() if isinstance(layer.bias, Tensor) else None
-        model.set_submodule(name, Packed(weight.T if is_transposed else weight, bias))
-    for parameter in model.parameters():  # a view would keep the whole weights file mapped
-        parameter.data = parameter.data.clone()
+def kernel_of(model: nn.Module, dtype: torch.dtype) -> str:
+    packed = {module.weight.dtype for module in model.modules() if isinstance(module, Packed)}
+    return "oneDNN packed" + " and widened" * (dtype not in packed) if packed else "stock"
 
 
-def is_packed(model: nn.Module) -> bool:
-    return any(isinstance(module, Packed) for module in model.modules())
+def _packed(layer: nn.Module) -> Packed:
+    weight = layer.get_parameter("weight").data
+    bias = layer.bias.data.clone() if isinstance(layer.bias, Tensor) else None
+    return Packed(weight.T if isinstance(layer, Conv1D) else weight, bias)
 
 
 def address(tensor: Tensor) -> int:

@@ -19,7 +19,7 @@ from replaycert.certs.protocol import Precision
 from replaycert.defaults import model_name
 from replaycert.engine.families import FAMILIES
 from replaycert.engine.forward import Network
-from replaycert.engine.kernels import can_pack, pack
+from replaycert.engine.kernels import pack
 from replaycert.engine.pair import Pair, hash_weights
 from replaycert.engine.tokens import Tokens
 from replaycert.errors import BadInput
@@ -81,9 +81,7 @@ class ModelSource:
         with _BUILDING, torch.inference_mode(False), refusing:
             networks = {precision: self._load(dtype) for precision, dtype in DTYPES.items()}
             contents = hash_weights(networks)  # before packing, whose layout varies by CPU
-            for model, _ in networks.values():
-                if can_pack(self.device, model.dtype):
-                    pack(model)
+            pack(networks["fp32"].model, networks["bf16"].model, self.device)
         weights = hasher("weights").update(self._hash_files("config.json"))
         identity = ModelIdentity(
             name=self.name,

@@ -16,7 +16,7 @@ from replaycert.certs.context import Environment, ModelIdentity
 from replaycert.certs.encoding import hasher
 from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import Network
-from replaycert.engine.kernels import address, is_packed, packed_bytes
+from replaycert.engine.kernels import address, kernel_of, packed_bytes
 from replaycert.engine.tokens import Tokens
 
 # These change the instructions that torch's libraries use, without showing in its CPU capability.
@@ -46,8 +46,8 @@ class Pair:
         self.device = networks["fp32"].model.device
         self.contents = self.contents_now = hash_weights(networks)
         """The digest of the weights in memory when they were loaded, and when last rehashed."""
-        packed = [precision.upper() for precision, n in networks.items() if is_packed(n.model)]
-        self._kernel = f"oneDNN packed {' and '.join(packed)}" if packed else "stock"
+        kernels = (f"{p.upper()} {kernel_of(m, m.dtype)}" for p, (m, _) in networks.items())
+        self._kernel = ", ".join(kernels)
         self._modules = [m for network in networks.values() for m in network.model.modules()]
         self._as_loaded = list(map(_fingerprint, self._modules))
 

@@ -22,10 +22,10 @@ class Shadows:
         wide, narrow = (_packed_layers(pair.networks[p].model) for p in ("fp32", "bf16"))
         has_bf16 = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
         # A gradient only points the way, so one set of weights serves both precisions.
-        backward = {n: _Transposed(m) for n, m in (narrow if narrow and has_bf16 else wide).items()}
-        layers = {"fp32": wide, "bf16": narrow or wide}
+        layers = {"fp32": wide, "bf16": wide | narrow}
+        backward = {n: _Transposed(m) for n, m in layers["bf16" if has_bf16 else "fp32"].items()}
         self._whole = {
-            precision: _copy(
+            precision: copy_of(
                 network, {n: _Linear(m, backward[n]) for n, m in layers[precision].items()}
             )
             for precision, network in pair.networks.items()
@@ -37,7 +37,7 @@ class Shadows:
         if (precision, first) not in self._upper:
             whole = self._whole[precision]
             blocks = whole.model.get_submodule(whole.family.blocks).named_children()
-            self._upper[precision, first] = _copy(
+            self._upper[precision, first] = copy_of(
                 whole,
                 {
                     f"{whole.family.blocks}.{n}": _Skipped() if int(n) < first else b
@@ -77,22 +77,18 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: Packed, transposed: _Transposed) -> Tensor:
         ctx.transposed = transposed
-        return _through(layer, rows)
+        return layer.forward(rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _through(ctx.transposed.layer, gradient), None, None
-
-
-def _through(layer: Packed, rows: Tensor) -> Tensor:
-    return layer.forward(rows.to(layer.weight.dtype)).to(rows.dtype)
+        return ctx.transposed.layer.forward(gradient), None, None
 
 
 def _packed_layers(model: nn.Module) -> dict[str, Packed]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Packed)}
 
 
-def _copy(network: Network, swaps: dict[str, nn.Module]) -> Network:
+def copy_of(network: Network, swaps: dict[str, nn.Module]) -> Network:
     """New modules around the same tensors, with some of them swapped."""
     model = network.model
     shared: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
