@@ -1,7 +1,7 @@
 """Seconds for a certified two-digit `select` cell: plain hooks, nnsight and ReplayCert.
 
 The arms take turns context by context in one process, so a noisy machine slows them alike. This
-needs the `nnsight` extra and about 16 GB.
+needs the `backends` extra and about 16 GB.
 """
 
 import json

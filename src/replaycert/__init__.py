@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from replaycert.abi.action import Action as Action
+    from replaycert.abi.vector import Vector as Vector
     from replaycert.certs.cell import Cell as Cell
     from replaycert.certs.gates import Certificate as Certificate
     from replaycert.certs.outcome import Outcome as Outcome
@@ -25,11 +26,19 @@ if TYPE_CHECKING:
     from replaycert.formats.action_file import save_action as save_action
     from replaycert.formats.cohort_file import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
+    from replaycert.protocols.check import check as check
+    from replaycert.protocols.check import fit as fit
     from replaycert.protocols.cohort import Cohort as Cohort
     from replaycert.protocols.cohort import report_cohort as report_cohort
+    from replaycert.protocols.explain import explain as explain
+    from replaycert.protocols.offset import study_offset as study_offset
+    from replaycert.protocols.p3c import P3C as P3C
+    from replaycert.protocols.vector_file import load_intervention as load_intervention
+    from replaycert.report.findings import StudyReport as StudyReport
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
     from replaycert.runtime.verification import verify_log as verify_log
+    from replaycert.verdicts.check import Standard as Standard
     from replaycert.verdicts.plan import Criteria as Criteria
     from replaycert.verdicts.summary import Summary as Summary
 
@@ -44,19 +53,28 @@ _HOMES = {
     "EvidenceError": "errors",
     "Job": "runtime.job",
     "Outcome": "certs.outcome",
+    "P3C": "protocols.p3c",
     "Probe": "engine.probe",
     "Protocol": "certs.protocol",
     "ReplayCertError": "errors",
     "Runtime": "runtime.runtime",
     "Search": "engine.probe",
+    "Standard": "verdicts.check",
     "StoreError": "errors",
+    "StudyReport": "report.findings",
     "Summary": "verdicts.summary",
     "Unavailable": "errors",
+    "Vector": "abi.vector",
+    "check": "protocols.check",
+    "explain": "protocols.explain",
+    "fit": "protocols.check",
     "load_action": "formats.action_file",
+    "load_intervention": "protocols.vector_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cohort_file",
     "report_cohort": "protocols.cohort",
     "save_action": "formats.action_file",
+    "study_offset": "protocols.offset",
     "verify_log": "runtime.verification",
 }
 __all__ = list(_HOMES)

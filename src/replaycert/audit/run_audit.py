@@ -79,7 +79,7 @@ class RunAudit:
             match event:
                 case Restored():
                     self._original = event.original
-                    _check_state(event.original, event.before, event.after)
+                    check_state(event.original, event.before, event.after)
                 case TierOpened():
                     self._open(event)
                 case ProbeCall():
@@ -107,7 +107,7 @@ class RunAudit:
 
     def _close(self, event: TierClosed) -> None:
         _require("order", self._tier_is_open and event.stamp.tier == self._tier)
-        _check_state(self._original, event.after)
+        check_state(self._original, event.after)
         self._tier_is_open = False
 
     def _meter(self, event: ProbeCall) -> None:
@@ -122,10 +122,10 @@ class RunAudit:
         if action is None or action.digest != trial.action:
             raise _failed("action")
         self._check_turn(trial, action)
-        _check_state(self._original, trial.before, trial.after)
+        check_state(self._original, trial.before, trial.after)
         _require("numbers", action.hidden == self.terms.model.hidden)
         for replay, reordered in ((trial.fp32, True), (trial.bf16, False)):
-            _check_replay(self.terms, replay, reordered)
+            check_replay(self.terms, replay, reordered)
         certificate = certify(self.terms, action, trial.fp32, trial.bf16)
         failed = certificate.failed
         if failed is None:
@@ -159,7 +159,7 @@ def audit_commit(witness: Witness, final: Trial) -> Verdict:
     try:
         _require("order", final.source == "final")
         _check_stamp(final.stamp, witness.binding)
-        _check_state(witness.snapshot, final.before, final.after)
+        check_state(witness.snapshot, final.before, final.after)
         _require("action", repeated.action == witness.action)
         _require("final_replay", repeated.replays == witness.replays)
     except EvidenceError as error:
@@ -187,14 +187,14 @@ def _check_stamp(stamp: Stamp, binding: bytes) -> None:
     _require("rng", stamp.rng_before == stamp.rng_after)
 
 
-def _check_state(original: bytes | None, *measurements: Measurement) -> None:
+def check_state(original: bytes | None, *measurements: Measurement) -> None:
     # A hook or a changed weight also spoils a snapshot made under it, so they are named first.
     _require("hooks", all(m.hooks == 0 for m in measurements))
     _require("weights", all(m.weights == 0 for m in measurements))
     _require("snapshot", all(m.snapshot == original for m in measurements))
 
 
-def _check_replay(terms: Terms, replay: Replay, reordered: bool) -> None:
+def check_replay(terms: Terms, replay: Replay, reordered: bool) -> None:
     if not replay.scores:
         return  # it fails `finite`
     utility = terms.utility

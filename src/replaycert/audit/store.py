@@ -176,6 +176,13 @@ class Store:
     def entries_of(self, run_id: str) -> list[tuple[int, bytes]]:
         return self._rows("SELECT position, data FROM entries WHERE id = ? ORDER BY step", run_id)
 
+    def steps(self, run_id: str) -> int:
+        query = "SELECT coalesce(max(step) + 1, 0) FROM entries WHERE id = ?"
+        return int(self._rows(query, run_id)[0][0])
+
+    def studies(self) -> list[str]:
+        return [study_id for (study_id,) in self._rows("SELECT id FROM studies")]
+
     def ids(self, prefix: str = "", limit: int = -1) -> list[str]:
         """The runs whose id begins with `prefix`, newest first."""
         where = "id >= ?1 AND id < ?1 || 'g'" if prefix else "?1 = ''"

@@ -15,21 +15,10 @@ if TYPE_CHECKING:
 PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
 
 cohort_options = options.together(
-    click.argument("file", metavar="CELLS", type=options.FILE),
+    options.cells,
     click.option("--out", metavar="DIR", type=options.FOLDER, help="The folder for the results."),
-    click.option("--template", help="Makes each row's input a prompt; {} stands for the input."),
-    click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
-    click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
-    click.option("--skip-unusable", is_flag=True, help="Go on without rows that cannot be used."),
-    click.option("--encoding", default="utf-8", metavar="NAME", help="The file's, if not UTF-8."),
     click.option("--dry-run", is_flag=True, help="Print the cells, and load and log nothing."),
-    click.option("--plan", type=options.FILE, help="A TOML file of what Pass needs."),
-    click.option(
-        "--seed",
-        type=click.IntRange(0, 2**31),
-        default=0,
-        help="For shuffled options and the bootstrap.",
-    ),
+    click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
     options.least_energy,
     options.model,
     click.option(
@@ -137,20 +126,16 @@ def _study(
     **given: Any,
 ) -> int:
     from replaycert.cli.progress import progress_bar
-    from replaycert.formats.cohort_file import read_cells
+    from replaycert.formats.action_file import load_action
     from replaycert.formats.protocol_file import load_protocol
     from replaycert.protocols.cohort import Cohort
 
     if out is None and not dry_run:
         raise click.UsageError("Missing option '--out'.")
-    reading = {name: given.pop(name) for name in ("template", "chat", "limit", "encoding")}
-    cells = read_cells(file, seed=given["seed"], **reading)
-    for column in cells.ignored_columns:
-        click.echo(printable(f"{file}: the column {column!r} is ignored"), err=True)
-    if "\\n" in (reading["template"] or ""):
-        click.echo("The template's \\n is two characters. In bash, $'\\n' is a newline.", err=True)
+    cells = read_given_cells(file, given)
     chosen = load_protocol(protocol or ("paper" if given.get("panel") else "default"))
     chosen = chosen.for_least_energy() if least_energy else chosen
+    given["first_proposal"] = given["first_proposal"] and load_action(given["first_proposal"])
     study = Cohort(cells, out or "", protocol=chosen, criteria=plan, **given)
     if out is None or dry_run:
         return _show(study.cells, as_json)
@@ -168,6 +153,19 @@ def _study(
                 raise
     _warn(study.cells, [(row, f"skipped: {cause}") for row, cause in study.cells.unusable])
     return _print(summary, out, as_json)
+
+
+def read_given_cells(file: Path, given: dict[str, Any]) -> "Cells":
+    """Take the options that say how to read the file out of `given`."""
+    from replaycert.formats.cohort_file import read_cells
+
+    reading = {name: given.pop(name) for name in ("template", "chat", "limit", "encoding")}
+    cells = read_cells(file, seed=given["seed"], **reading)
+    for column in cells.ignored_columns:
+        click.echo(printable(f"{file}: the column {column!r} is ignored"), err=True)
+    if "\\n" in (reading["template"] or ""):
+        click.echo("The template's \\n is two characters. In bash, $'\\n' is a newline.", err=True)
+    return cells
 
 
 def _show(cells: "Cells", as_json: bool) -> int:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import cohort, log, runs, serve, verify
+from replaycert.cli import check, cohort, log, runs, serve, study, verify
 from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
 
@@ -37,6 +37,10 @@ for command in (
     runs.certify,
     runs.commit,
     cohort.cohort,
+    check.check,
+    check.fit,
+    study.study,
+    study.explain,
     serve.serve,
     log.log,
     verify.verify,

@@ -75,6 +75,29 @@ key_file = click.option(
     type=FILE,
     help="The signing key.  [default: $REPLAYCERT_KEY_FILE, or a file in the store]",
 )
+planned_model = click.option(
+    "--model", metavar="NAME", help="A hub name or a folder.  [default: the one in the plan]"
+)
+encoding = click.option(
+    "--encoding", default="utf-8", metavar="NAME", help="The file's, if not UTF-8."
+)
+cells = together(
+    click.argument("file", metavar="CELLS", type=FILE),
+    click.option("--template", help="Makes each row's input a prompt; {} stands for the input."),
+    click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
+    click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
+    click.option("--skip-unusable", is_flag=True, help="Go on without rows that cannot be used."),
+    encoding,
+    click.option("--plan", type=FILE, help="A TOML file of what Pass needs."),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**31 - 8),
+        default=0,
+        help="For whatever is drawn at random.",
+    ),
+)
+RESULTS_HELP = "The folder for the results.  [default: one in the store]"
+out = click.option("--out", metavar="DIR", type=FOLDER, help=RESULTS_HELP)
 output = together(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
     click.option(

@@ -14,6 +14,7 @@ EXIT_CODES = {
     "failed_closed": FAILED,
     "pass": SUCCESS,
     "sealed": SUCCESS,
+    "unfinished": SUCCESS,
     "fail": NEGATIVE,
     "invalid": FAILED,
 }

@@ -25,8 +25,8 @@ def status(first: str) -> Iterator[Show]:
 
 
 @contextmanager
-def progress_bar(first: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar with the time left, advanced by a count done and a total."""
+def progress_bar(first: str) -> Iterator[Callable[..., None]]:
+    """A bar with the time left, advanced by a count done, a total, and what they count."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     console = Console(stderr=True)
     with Progress(
@@ -39,9 +39,10 @@ def progress_bar(first: str) -> Iterator[Callable[[int, int], None]]:
     ) as bar:
         task = bar.add_task(printable(first), total=None)
 
-        def advance(done: int, total: int) -> None:
-            if bar.tasks[0].total is None:  # what an earlier sitting did says nothing of the pace
-                bar.reset(task, total=total, completed=done, description="Running")
+        def advance(done: int, total: int, label: str = "Running") -> None:
+            if (bar.tasks[0].description, bar.tasks[0].total) != (label, total):
+                # What an earlier sitting or stage did says nothing of the pace.
+                bar.reset(task, total=total, completed=done, description=label)
             bar.update(task, completed=done)
 
         yield advance

@@ -72,15 +72,15 @@ def _print(found: "Verification") -> None:
 
 def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
     verdict = study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
-    needs = f"coverage {study.criteria.coverage:g}, P99 energy {study.criteria.energy_p99:g}"
+    protocol = f", protocol {study.protocol}" if study.protocol else ""
     caveats = {
         "row(s) were left out before sealing": study.skipped,
         "run(s) were logged as cut off, and tried again": study.retried,
-        "run(s) had no rehash of the weights after them": study.not_rehashed,
+        "run(s) or step(s) had no rehash of the weights after them": study.not_rehashed,
     }
     return [
         ("study", f"{study.study_id}: {study.kind} of {study.cells:,} cells, {verdict}"),
-        ("", f"{study.model}, protocol {study.protocol}; Pass needs {needs}"),
+        ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
     ]
 

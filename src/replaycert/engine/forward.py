@@ -36,8 +36,8 @@ class Write:
     site: Site
     rows: Sequence[int]
     """Indices into the ids of this pass."""
-    values: Tensor
-    """Float32, broadcast to [batch, len(rows), hidden]."""
+    values: Tensor | None
+    """Float32, broadcast to [batch, len(rows), hidden]. None writes back what is there."""
     relative: bool = True
     """Whether `values` is in units of the norm of what it is written to."""
     replaces: bool = False
@@ -80,27 +80,31 @@ def forward(
         captured[site] = hidden.detach() * scale
         return hidden
 
-    # A cache built without the config keeps every token, so windows are left to the mask.
-    cache = DynamicCache([[part.expand(len(ids), -1, -1, -1) for part in kv] for kv in past])  # type: ignore[misc]
-    layout = _tree_layout(network, branching) if branching else {}
+    call = keywords(network, ids, past, branching)
     with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False):
         for index, each in enumerate(writes):
             hooks.enter_context(_attach(network, each.site, partial(write, index)))
         for site in captures:
             hooks.enter_context(_attach(network, site, partial(capture, site)))
-        output = model(
-            input_ids=torch.tensor(ids, device=model.device),
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1 if last_only else 0,
-            **layout,
-        )
-    return Pass(output.logits, tuple((kv[0], kv[1]) for kv in cache), captured, fired)
+        output = model(**call, logits_to_keep=1 if last_only else 0)
+    return Pass(output.logits, tuple((kv[0], kv[1]) for kv in call["cache"]), captured, fired)
+
+
+def keywords(
+    network: Network, ids: Sequence[Sequence[int]], past: Past, branching: Branching | None
+) -> dict[str, Any]:
+    # A cache built without the config keeps every token, so windows are left to the mask.
+    cache = DynamicCache([[part.expand(len(ids), -1, -1, -1) for part in kv] for kv in past])  # type: ignore[misc]
+    layout = _tree_layout(network, branching) if branching else {}
+    input_ids = torch.tensor(ids, device=network.model.device)
+    return {"input_ids": input_ids, "cache": cache, "use_cache": True, **layout}
 
 
 def _apply(write: Write, hidden: Tensor, scale: float) -> Tensor:
     rows = torch.tensor(write.rows, device=hidden.device)
     old = hidden[:, rows]
+    if write.values is None:
+        return hidden.index_copy(1, rows, old)
     if write.relative:
         change = old.float().norm(dim=-1, keepdim=True) * write.values
     else:

@@ -11,7 +11,7 @@ from replaycert.abi.action import PHASES, PORTS, Action
 from replaycert.certs.context import Ids, Subject
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision, Protocol
-from replaycert.engine.forward import Pass, forward
+from replaycert.engine.forward import Pass
 from replaycert.engine.state import State
 from replaycert.engine.tree import ports
 
@@ -117,13 +117,12 @@ def _decode(
     state: State, precision: Precision, answer: Ids, action: Tensor | None
 ) -> Iterator[Pass]:
     """Step through an answer and on greedily. Only steps that predict the answer are written."""
-    network, past = state.pair.networks[precision], state.snapshots[precision]
-    token, step = state.prompt_ids[-1], 0
+    past, token, step = state.snapshots[precision], state.prompt_ids[-1], 0
     while True:
         writes = []
         if action is not None and step < min(PHASES, len(answer)):
             writes = ports(action, state.layers, step, [0])
-        result = forward(network, [[token]], past=past, writes=writes)
+        result = state.run(precision, [token], past=past, writes=writes)
         yield result
         token = answer[step] if step < len(answer) else int(result.logits.argmax())
         past, step = result.past, step + 1

@@ -1,6 +1,7 @@
 """A paired state: the prompt's snapshot in each precision, and what follows from it alone."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,11 +60,15 @@ class State:
     def tree(self, candidates: tuple[Ids, ...]) -> Tree:
         return Tree(self.prompt_ids[-1], candidates)
 
+    def run(self, precision: Precision, ids: Sequence[int], **options: Any) -> Pass:
+        """Every pass that a replay rests on comes through here."""
+        return forward(self.pair.networks[precision], [ids], **options)
+
     def score(self, precision: Precision, tree: Tree, action: Tensor | None) -> Pass:
         """One pass over a tree from the snapshot, through the ports unless `action` is None."""
-        return forward(
-            self.pair.networks[precision],
-            [tree.ids],
+        return self.run(
+            precision,
+            tree.ids,
             past=self.snapshots[precision],
             branching=tree.after(len(self.prompt_ids) - 1),
             writes=[] if action is None else tree.writes(action, self.layers),
@@ -93,7 +98,7 @@ class State:
     def _prefill(self, precision: Precision) -> Past:
         if len(self.prompt_ids) == 1:
             return ()
-        return forward(self.pair.networks[precision], [self.prompt_ids[:-1]], last_only=True).past
+        return self.run(precision, self.prompt_ids[:-1], last_only=True).past
 
     def _hash_snapshots(self) -> bytes:
         return hash_tensors(hasher("snapshot"), self._tensors()).digest()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput, BadRows
 from replaycert.formats.datasets import foreign_cell, is_pair
-from replaycert.formats.rows import Row, read_rows
+from replaycert.formats.rows import READERS, Row, read_rows, read_text
 from replaycert.verdicts.plan import MAX_CELLS
 
 T = TypeVar("T")
@@ -136,3 +136,25 @@ def _gather(
         if len(found.cells) + len(found.unusable) > MAX_CELLS:
             raise BadInput(f"a cohort may have {MAX_CELLS:,} rows at most")
     return found
+
+
+def read_prompts(path: str | PathLike[str], encoding: str = "utf-8") -> list[str]:
+    """One a line of a text file, or the `prompt` of each row of any other."""
+    try:
+        if Path(path).suffix.lower() not in READERS:
+            prompts = [*filter(str.strip, read_text(Path(path), encoding).split("\n"))]
+        else:
+            prompts = list(map(_prompt_of, read_rows(Path(path), encoding)))
+        if not prompts:
+            raise BadInput("it holds no prompts")
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    return prompts
+
+
+def _prompt_of(row: Row) -> str:
+    if isinstance(row.record, BadInput):
+        raise BadInput(f"row {row.number}: {row.record}")
+    if not isinstance(prompt := row.record.get("prompt", row.record.get("question")), str):
+        raise BadInput(f"row {row.number}: it has no `prompt`")
+    return prompt

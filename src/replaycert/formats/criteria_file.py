@@ -1,24 +1,36 @@
-"""Plan files: TOML that says what a cohort needs to pass."""
+"""Plan files: TOML that says what a cohort, or a check, needs to pass."""
 
 from os import PathLike
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
+from replaycert.verdicts.check import Standard
 from replaycert.verdicts.plan import Criteria
+
+C = TypeVar("C", Criteria, Standard)
 
 
 def load_criteria(source: Criteria | str | PathLike[str]) -> Criteria:
-    if isinstance(source, Criteria):
-        return _checked(msgspec.to_builtins(source))
+    return _load(source, Criteria)
+
+
+def load_standard(source: Standard | str | PathLike[str]) -> Standard:
+    return _load(source, Standard)
+
+
+def _load(source: C | str | PathLike[str], kind: type[C]) -> C:
+    if not isinstance(source, str | PathLike):
+        return _checked(msgspec.to_builtins(source), kind)
     with settings_of(Path(source), "plan") as settings:
-        return _checked(settings)
+        return _checked(settings, kind)
 
 
-def _checked(settings: object) -> Criteria:
+def _checked(settings: object, kind: type[C]) -> C:
     try:
-        return msgspec.convert(settings, Criteria)
+        return msgspec.convert(settings, kind)
     except msgspec.ValidationError as error:
         raise BadInput(f"not pass criteria: {error}") from error

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice, zip_longest
@@ -16,6 +16,7 @@ from replaycert.errors import BadInput
 
 MAX_BYTES = 2**28
 DELIMITERS = ",;\t"
+EXCELS_HINT = r"\Asep=.\n"  # which it does not count as a row
 HEADERS = {"prompt", "target"}, {"messages", "target"}, {"input", "output"}
 COLUMNS = {*Cell.__struct_fields__, "input", "output"}
 HEADER_WITHIN = 20
@@ -35,12 +36,34 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[Row]:
-    readers = {".jsonl": _lines, ".ndjson": _lines, ".json": _json, ".csv": _table, ".tsv": _table}
-    if (reader := readers.get(path.suffix.lower())) is None:
-        raise BadInput(f"a cohort's file name ends in {', '.join(readers)}")
+    if (reader := READERS.get(path.suffix.lower())) is None:
+        raise BadInput(f"a cohort's file name ends in {', '.join(READERS)}")
+    return reader(read_text(path, encoding))
+
+
+def named_rows(
+    path: Path, encoding: str, columns: Sequence[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row of a table whose header names `columns`, with its number and trimmed fields."""
+    text = re.sub(EXCELS_HINT, "", read_text(path, encoding))
+    for delimiter in DELIMITERS:
+        table = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = ((n, [f.strip() for f in row]) for n, row in enumerate(table, start=1))
+        filled = ((number, fields) for number, fields in rows if any(fields))
+        header = [name.lower() for name in next(filled, (0, []))[1]]
+        if all(header.count(column) == 1 for column in columns):
+            for number, fields in filled:
+                if any(fields[len(header) :]):
+                    raise BadInput(f"row {number}: it has more fields than the header")
+                yield number, dict(zip_longest(header, fields, fillvalue=""))
+            return
+    raise BadInput(f"its first row must name each of these columns once: {', '.join(columns)}")
+
+
+def read_text(path: Path, encoding: str) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"a cohort's file may hold {MAX_BYTES:,} bytes at most")
+            raise BadInput(f"a file of rows may hold {MAX_BYTES:,} bytes at most")
         text = path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
         raise BadInput(f"cannot read it: {error.strerror}") from error
@@ -53,7 +76,7 @@ def read_rows(path: Path, encoding: str) -> Iterator[Row]:
         raise BadInput(f"there is no text encoding named {encoding!r}") from error
     if "\0" in text:
         raise BadInput("it holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")
-    return reader(text)
+    return text
 
 
 def _lines(text: str) -> Iterator[Row]:
@@ -106,7 +129,7 @@ def _as_record(value: object) -> dict[str, Any] | BadInput:
 
 def _table(text: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    text = re.sub(r"\Asep=.\n", "", text)  # Excel's hint, which it does not count as a row
+    text = re.sub(EXCELS_HINT, "", text)
     delimiter, header_row, header = _layout(text)
     # A space after a delimiter is part of the text, unless the header is written that way too.
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
@@ -203,3 +226,6 @@ def _lettered(fields: list[str]) -> dict[str, Any]:
         "choices": fields[1:5],
         "answer": "ABCD".index(fields[5].strip()),
     }
+
+
+READERS = {".jsonl": _lines, ".ndjson": _lines, ".json": _json, ".csv": _table, ".tsv": _table}

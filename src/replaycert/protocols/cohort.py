@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
@@ -40,6 +41,7 @@ class Cohort:
         protocol: Protocol | AnyPath = "default",
         criteria: Criteria | AnyPath | None = None,
         panel: Panel | None = None,
+        first_proposal: Action | None = None,
         seed: int = 0,
         skip_unusable: bool = False,
         store: AnyPath | None = None,
@@ -55,6 +57,7 @@ class Cohort:
             load_criteria(criteria or Criteria()),
         )
         self._panel, self._seed, self._skips = panel, seed, skip_unusable
+        self._offer = first_proposal
         self._store, self._key_file = store_path(store), key_path(key_file)
         self.cells = (cells if isinstance(cells, Cells) else Cells.of(cells)).checked(self._check)
         """What is usable so far. `run` also checks each cell against the model's tokenizer."""
@@ -88,7 +91,8 @@ class Cohort:
         self.cells = self.cells.checked(partial(make_subject, source))
         plan, cells = self._plan()
         for arm in plan.arms:
-            make_request(source, make_subject(source, cells[0]), arm.protocol)
+            subject = make_subject(source, cells[0])
+            make_request(source, subject, arm.protocol, first_proposal=self._offer)
         with self._sealed() as (ledger, study):
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
             coordinator = Coordinator(ledger, study, source)
@@ -117,6 +121,7 @@ class Cohort:
             arms=arms_of(self._panel, self._protocol, len(cells) // (utilities or 1)),
             criteria=self._criteria,
             seed=self._seed,
+            first_proposal=self._offer.blob if self._offer else None,
         )
         try:
             return msgspec.convert(msgspec.to_builtins(plan), Plan), cells
@@ -124,10 +129,11 @@ class Cohort:
             raise BadInput(f"not a plan: {error}") from error
 
     @contextmanager
-    def _sealed(self) -> Iterator[tuple[Ledger, Study]]:
+    def _sealed(self) -> Iterator[tuple[Ledger, Study[Plan]]]:
+        plan, cells = self._plan()
         with (
             closing(Ledger(self._store, self._key_file)) as ledger,
-            sealed(self._out, ledger, *self._plan(), self.cells) as study,
+            sealed(self._out, ledger, plan, [cells], self.cells.name, self.cells.unusable) as study,
         ):
             yield ledger, study
 
@@ -138,11 +144,15 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
     with closing(Store(Path(store or pointer.store))) as opened:
         if not opened.entries_of(pointer.study_id):
             raise BadInput(f"the cohort in {out} is not in the store {opened.folder}")
-        study = Study(opened, pointer.study_id)
+        study = Study[Plan](opened, pointer.study_id)
+        if not isinstance(study.plan, Plan):
+            raise BadInput(f"{out} holds a study that is no cohort. Repeat its own command")
         return _report(Path(out), study, study.findings())
 
 
-def _report(out: Path, study: Study, findings: Findings, ledger: Ledger | None = None) -> Summary:
+def _report(
+    out: Path, study: Study[Plan], findings: Findings, ledger: Ledger | None = None
+) -> Summary:
     from replaycert.report.cohort import write_results  # matplotlib is slow to import
 
     ruling = adjudicate(study.plan, findings, study.observed())

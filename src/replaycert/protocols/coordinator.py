@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 
+from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger, OpenRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
@@ -18,7 +19,7 @@ from replaycert.runtime.worker import Began, Ended, Noted, Report, Task
 from replaycert.verdicts.arms import context_of
 from replaycert.verdicts.cohort import is_due, witness_of
 from replaycert.verdicts.findings import Finding
-from replaycert.verdicts.plan import Sitting, WorkerLost
+from replaycert.verdicts.plan import Plan, Sitting, WorkerLost
 from replaycert.verdicts.study import Study
 
 OnProgress = Callable[[int, int], None]
@@ -34,7 +35,7 @@ class Crew(typing.Protocol):
 
 
 class Coordinator:
-    def __init__(self, ledger: Ledger, study: Study, source: ModelSource) -> None:
+    def __init__(self, ledger: Ledger, study: Study[Plan], source: ModelSource) -> None:
         self._ledger, self._study, self._source = ledger, study, source
         self._plan = study.plan
         self.findings: dict[int, Finding] = study.findings()
@@ -67,6 +68,7 @@ class Coordinator:
     def _tasks_of(self, arm: int) -> Iterator[Task]:
         """Cells of one context come together, so that they share its snapshots and its frame."""
         plan, first = self._plan, arm * self._plan.cells
+        offer = Action.from_blob(plan.first_proposal) if plan.first_proposal and not arm else None
         for part in self._study.inputs():
             by_context: defaultdict[bytes, list[tuple[int, Cell]]] = defaultdict(list)
             for item, cell in enumerate(part, start=first):
@@ -77,7 +79,7 @@ class Coordinator:
                 name = witness_of(self.findings, plan.source(item))
                 action = self._study.blobs.action(name) if name else None
                 subject, protocol = make_subject(self._source, cell), plan.arms[arm].protocol
-                self._tasks[item] = Task(item, subject, protocol, action, plan.commits)
+                self._tasks[item] = Task(item, subject, protocol, action, plan.commits, offer)
                 yield self._tasks[item]
 
     def _hear(self, report: Report | WorkerLost) -> None:

@@ -12,6 +12,7 @@ from replaycert.report.page import render
 from replaycert.report.plots import plots
 from replaycert.report.tables import action_path, table_rows, write_csv, write_jsonl
 from replaycert.verdicts.cohort import REASONS, Findings
+from replaycert.verdicts.plan import Plan
 from replaycert.verdicts.study import Study
 from replaycert.verdicts.summary import Summary
 
@@ -19,7 +20,7 @@ ROWS_ON_THE_PAGE = 1000
 
 
 def write_results(
-    out: Path, title: str, study: Study, findings: Findings, summary: Summary
+    out: Path, title: str, study: Study[Plan], findings: Findings, summary: Summary
 ) -> None:
     try:
         (out / "summary.json").write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
@@ -38,7 +39,7 @@ def write_results(
             save_action(out / action_path(item), run.action(run.trials[-1]), run.terms.model)
 
 
-def _page(title: str, study: Study, findings: Findings, summary: Summary) -> str:
+def _page(title: str, study: Study[Plan], findings: Findings, summary: Summary) -> str:
     plan = study.plan
     first_arm = [found for item, found in findings.items() if item < plan.cells]
     rows = islice(table_rows(study, findings), plan.cells)

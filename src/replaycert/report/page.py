@@ -21,6 +21,8 @@ def figure(value: object) -> str:
     match value:
         case None:
             return "-"
+        case bool():
+            return "yes" if value else "no"
         case float():
             return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
         case int():

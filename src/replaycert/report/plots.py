@@ -2,7 +2,7 @@
 
 import io
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,18 +24,18 @@ class Plot(NamedTuple):
 
 
 def plots(summary: Summary, protocol: Protocol, cells: Sequence[Finding]) -> Iterator[Plot]:
-    yield _plot("Coverage", partial(_coverage, summary))
-    yield _plot("Certifying tier", partial(_tiers, summary))
-    yield _plot("Energy of steered cells", partial(_energy, summary, cells))
-    yield _plot("Margin in FP32 against BF16", partial(_margins, protocol, cells))
+    yield plot("Coverage", partial(_coverage, summary))
+    yield plot("Certifying tier", partial(_tiers, summary))
+    yield plot("Energy of steered cells", partial(_energy, summary, cells))
+    yield plot("Margin in FP32 against BF16", partial(_margins, protocol, cells))
     if matrix := summary.figures.get("matrix"):
-        yield _plot("Actions that certify, by context", partial(_transfer, matrix))
+        yield plot("Actions that certify, by context", partial(_transfer, matrix))
     if costs := {k: v for k, v in summary.figures.items() if k.startswith("cost_against_")}:
-        yield _plot("Median cost of the cascade, as a ratio", partial(_costs, costs))
+        yield plot("Median cost of the cascade, as a ratio", partial(_costs, costs))
 
 
-def _plot(title: str, draw: Callable[[Axes], None]) -> Plot:
-    figure = Figure(figsize=(4.8, 3.1), layout="constrained")
+def plot(title: str, draw: Callable[[Axes], None], height: float = 3.1) -> Plot:
+    figure = Figure(figsize=(4.8, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     draw(axes)
@@ -51,18 +51,18 @@ def _coverage(summary: Summary, axes: Axes) -> None:
         "failed closed": summary.failed_closed,
         "not yet run": summary.missing,
     }
-    _bars(axes, counts, [BLUE, PALE, AMBER, RED, GREY])
+    bars(axes, counts, [BLUE, PALE, AMBER, RED, GREY])
 
 
 def _tiers(summary: Summary, axes: Axes) -> None:
     counts = {"no search" if t == "0" else f"tier {t}": n for t, n in summary.tiers.items()}
-    _bars(axes, counts, [PALE, BLUE, BLUE, BLUE])
+    bars(axes, counts, [PALE, BLUE, BLUE, BLUE])
 
 
-def _bars(axes: Axes, counts: dict[str, int], colours: list[str]) -> None:
+def bars(axes: Axes, counts: Mapping[str, float], colours: list[str], unit: str = "cells") -> None:
     axes.bar_label(axes.barh(list(counts), list(counts.values()), color=colours), padding=3)
     axes.invert_yaxis()
-    axes.set(xlabel="cells", xlim=(0, 1.12 * max(1, *counts.values())))
+    axes.set(xlabel=unit, xlim=(0, 1.12 * max(1, *counts.values())))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 

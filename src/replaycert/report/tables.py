@@ -9,6 +9,7 @@ from typing import Any
 from replaycert.certs.cell import Cell
 from replaycert.verdicts.cohort import Findings, is_due
 from replaycert.verdicts.findings import Finding
+from replaycert.verdicts.plan import Plan
 from replaycert.verdicts.study import Study
 
 FORMULA_STARTS = tuple("=+-@\t\r\n")
@@ -16,7 +17,7 @@ FORMULA_STARTS = tuple("=+-@\t\r\n")
 TableRow = dict[str, Any]
 
 
-def table_rows(study: Study, findings: Findings) -> Iterator[TableRow]:
+def table_rows(study: Study[Plan], findings: Findings) -> Iterator[TableRow]:
     plan = study.plan
     for arm_index, arm in enumerate(plan.arms):
         for index, cell in enumerate(study.cells()):
@@ -53,9 +54,12 @@ def _inert(value: object) -> object:
     return f"'{value}" if could_run else value
 
 
+def prompt_of(cell: Cell) -> str:
+    return cell.prompt or "\n".join(f"{m.role}: {m.content}" for m in cell.messages or ())
+
+
 def _cell_columns(index: int, cell: Cell) -> TableRow:
-    prompt = cell.prompt or "\n".join(f"{m.role}: {m.content}" for m in cell.messages or ())
-    return {"index": index, "id": cell.id, "prompt": prompt, "target": cell.target.strip()}
+    return {"index": index, "id": cell.id, "prompt": prompt_of(cell), "target": cell.target.strip()}
 
 
 def _run_columns(found: Finding | None, otherwise: str, action: str) -> TableRow:

@@ -25,6 +25,7 @@ class Task(NamedTuple):
     protocol: Protocol
     action: Action | None
     commits: bool
+    first_proposal: Action | None = None
 
 
 class Began(NamedTuple):
@@ -87,7 +88,9 @@ class _Running:
         self._host, self._reports = host, reports
         self._last: list[Report] = []
         self._action: Action | None = None
-        request = make_request(source, task.subject, task.protocol, action=task.action)
+        request = make_request(
+            source, task.subject, task.protocol, None, task.action, task.first_proposal
+        )
         self.stepper = Stepper(host, request, self._begin)
 
     def record(self, logged: Logged, *, goes_on: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from replaycert.certs.encoding import Record
+from replaycert.certs.encoding import Record, digest
 from replaycert.verdicts.findings import PASSES_IN_A_REPLAY, Finding
 from replaycert.verdicts.plan import Criteria, Observed, Plan, Sitting
 from replaycert.verdicts.statistics import interval, median, quantile, rank, resamples
@@ -126,13 +126,16 @@ def _faults(plan: Plan, findings: Findings, observed: Sequence[Observed]) -> tup
     ended = {item: each for item, each in findings.items() if not each.may_be_retried}
     sound = {item: each for item, each in ended.items() if each.verdict.status != "failed_closed"}
     weights = [pair for each in observed if isinstance(each, Sitting) for pair in each.weights]
+    offer = plan.first_proposal and digest("action", plan.first_proposal)
     found = {
         "missing": any(is_due(plan, findings, item) for item in range(plan.items)),
         "failed_closed": len(sound) < len(ended),
         "model": len({each.model for each in ended.values()}) > 1,
         "weights": any(loaded != rehashed for loaded, rehashed in weights),
         "action": any(
-            each.supplied != witness_of(findings, plan.source(item)) for item, each in sound.items()
+            each.supplied != witness_of(findings, plan.source(item))
+            or each.offered not in (None, offer if item < plan.cells else None)
+            for item, each in sound.items()
         ),
     }
     return tuple(name for name, applies in found.items() if applies)

@@ -11,8 +11,6 @@ from replaycert.certs.protocol import FRAME_SIZE
 
 PASSES_IN_A_REPLAY = 2
 """Cost is counted in paired replays. A pass, forward or backward, is half of one."""
-OFFERED = b"offered"
-"""No plan offers an action and then searches, so this matches none."""
 
 
 class Finding(NamedTuple):
@@ -32,7 +30,8 @@ class Finding(NamedTuple):
     proposals: tuple[str | None, ...] = ()
     """The first gate that each finder's proposal failed."""
     supplied: bytes | None = None
-    """An action that was given to the run, not found by it."""
+    """An action that was given to the run to check, not found by it."""
+    offered: bytes | None = None
 
     @property
     def may_be_retried(self) -> bool:
@@ -71,7 +70,8 @@ def finding(run: Run, commits: bool) -> Finding | None:
         margins=(last.fp32.margin, last.bf16.margin),
         missed=tuple(filter(last.misses, GATES)),
         proposals=tuple(run.certificate(t).failed for t in run.trials if t.source == "finder"),
-        supplied=OFFERED if "offered" in given else given.get("supplied"),
+        supplied=given.get("supplied"),
+        offered=given.get("offered"),
     )
 
 

@@ -6,7 +6,9 @@ import msgspec
 from msgspec import Meta
 
 from replaycert.certs.cell import Cell, Label
+from replaycert.certs.context import Environment, ModelIdentity
 from replaycert.certs.encoding import Count, Digest, Record
+from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import Protocol
 
 MAX_CELLS = 1_000_000
@@ -27,6 +29,11 @@ class Criteria(Record, frozen=True):
     first_tier: Share = 0.0
     """The share of cells that are certified without a second tier."""
     cost_median: Amount | None = None
+
+
+def spell(criteria: Record) -> str:
+    settings = msgspec.structs.asdict(criteria).items()
+    return ", ".join(f"{name} {value}" for name, value in settings if value is not None)
 
 
 class Arm(Record, frozen=True):
@@ -54,6 +61,8 @@ class Plan(Record, frozen=True, kw_only=True, tag="cohort", tag_field="kind"):
     arms: Annotated[tuple[Arm, ...], Meta(min_length=1, max_length=MAX_ARMS)]
     criteria: Criteria = Criteria()
     seed: Count = 0
+    first_proposal: bytes | None = None
+    """An action that every run of the first arm tries before it searches."""
 
     def __post_init__(self) -> None:
         if any((arm.replays or 0) >= max(1, i) for i, arm in enumerate(self.arms)):
@@ -64,6 +73,10 @@ class Plan(Record, frozen=True, kw_only=True, tag="cohort", tag_field="kind"):
     @property
     def items(self) -> int:
         return self.cells * len(self.arms)
+
+    @property
+    def needs(self) -> str:
+        return spell(self.criteria)
 
     @property
     def commits(self) -> bool:
@@ -98,8 +111,30 @@ class WorkerLost(Record, frozen=True, tag="worker_lost", tag_field="kind"):
     """What it had been given and had not finished."""
 
 
-Observed = Sitting | WorkerLost
+class Isolation(Record, frozen=True):
+    """What was measured around one use of a snapshot, as around a run's trial."""
 
-PLAN = msgspec.msgpack.Decoder(Plan)
+    original: Digest
+    before: Measurement
+    after: Measurement
+    rng_before: Digest
+    rng_after: Digest
+    misfired: Count
+    """How many writes were not applied exactly once."""
+
+
+class Step(Record, frozen=True, tag="step", tag_field="kind"):
+    """One step of a procedure. `ask` and `found` are records of its own, encoded."""
+
+    ask: bytes
+    found: bytes | None
+    """None if a number was not finite."""
+    model: ModelIdentity
+    environment: Environment
+    passes: tuple[Isolation, ...]
+
+
+Observed = Sitting | WorkerLost | Step
+
 INPUTS = msgspec.msgpack.Decoder(Inputs)
 OBSERVED: msgspec.msgpack.Decoder[Observed] = msgspec.msgpack.Decoder(Observed)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar, cast
 
 from replaycert.audit.ledger import Ledger, now
 from replaycert.audit.run import Blobs, Run
@@ -12,39 +13,46 @@ from replaycert.certs.entries import ENTRY, Conclusion, Entry, Observation, Seal
 from replaycert.errors import EvidenceError
 from replaycert.verdicts.cohort import Ruling
 from replaycert.verdicts.findings import Finding, finding
-from replaycert.verdicts.plan import INPUTS, OBSERVED, PLAN, Inputs, Observed, Plan
+from replaycert.verdicts.kinds import PLAN, AnyPlan
+from replaycert.verdicts.plan import INPUTS, OBSERVED, Inputs, Observed, Plan
+from replaycert.verdicts.procedure import Course, Procedural, Result
 
 INPUTS_BYTES = 2**20
 
+P = TypeVar("P", bound=AnyPlan, covariant=True)
+Q = TypeVar("Q", bound=AnyPlan)
 
-class Study:
+
+class Study(Generic[P]):
     """A sealed study, read from the store as it stands at each call."""
 
     def __init__(self, store: Store, study_id: str) -> None:
         self.id, self.store, self.blobs = study_id, store, Blobs(store.blob)
         if not isinstance(seal := next(iter(self._entries()), None), Seal):
             raise EvidenceError("study", f"the study {study_id} has no seal")
-        self._seal = seal
-        self.plan = decode(self.blobs.read("plan", seal.plan), PLAN)
+        self._seal, self.sealed_at = seal, seal.time
+        self.plan = cast(P, decode(self.blobs.read("plan", seal.plan), PLAN))
 
-    @classmethod
-    def seal(cls, ledger: Ledger, study_id: str, plan: Plan, cells: Iterable[Cell]) -> "Study":
+    @staticmethod
+    def seal(ledger: Ledger, study_id: str, plan: Q, *splits: Iterable[Cell]) -> "Study[Q]":
+        """No blob holds cells of two splits, so each split has digests of its own in the seal."""
         with ledger.writing() as batch:
-            inputs = tuple(batch.keep("inputs", encode(part)) for part in _in_parts(cells))
+            parts = (part for cells in splits for part in _in_parts(cells))
+            inputs = tuple(batch.keep("inputs", encode(part)) for part in parts)
             name = batch.keep("plan", encode(plan))
             batch.entries.append(
                 Seal(study_id=study_id, step=0, time=now(), plan=name, inputs=inputs)
             )
-        return cls(ledger.store, study_id)
+        return Study(ledger.store, study_id)
 
     def observe(self, ledger: Ledger, observed: Observed) -> None:
         with ledger.writing() as batch:
-            record, step = batch.keep("observation", encode(observed)), len(self._entries())
+            record, step = batch.keep("observation", encode(observed)), self.store.steps(self.id)
             batch.entries.append(
                 Observation(study_id=self.id, step=step, time=now(), record=record)
             )
 
-    def conclude(self, ledger: Ledger, ruling: Ruling) -> None:
+    def conclude(self, ledger: Ledger, ruling: Ruling | Result) -> None:
         """Log the ruling, unless one is logged or the study has yet to finish."""
         with ledger.writing() as batch:
             if (
@@ -52,7 +60,7 @@ class Study:
                 and "missing" not in ruling.reasons
                 and not self.is_concluded
             ):
-                step, (status, reasons) = len(self._entries()), (ruling.status, ruling.reasons)
+                step, (status, reasons) = self.store.steps(self.id), (ruling.status, ruling.reasons)
                 batch.entries.append(
                     Conclusion(
                         study_id=self.id, step=step, time=now(), status=status, reasons=reasons
@@ -74,12 +82,18 @@ class Study:
         names = [entry.record for entry in self._entries() if isinstance(entry, Observation)]
         return [decode(self.blobs.read("observation", name), OBSERVED) for name in names]
 
-    def findings(self) -> dict[int, Finding]:
+    def course(self: "Study[Procedural]") -> Course:
+        course = Course(self.plan)
+        for observed in self.observed():
+            course.see(observed)
+        return course
+
+    def findings(self: "Study[Plan]") -> dict[int, Finding]:
         runs = self.store.attempts(self.id).items()
         found = ((item, self.finding(item, run_id)) for item, run_id in runs)
         return {item: each for item, each in found if each}
 
-    def finding(self, item: int, run_id: str) -> Finding | None:
+    def finding(self: "Study[Plan]", item: int, run_id: str) -> Finding | None:
         attempt = (run := Run.of(self.store, run_id)).start.attempt
         if attempt is None or (attempt.study, attempt.item) != (self.id, item):
             raise EvidenceError("index", f"the store files the run {run_id} under another study")

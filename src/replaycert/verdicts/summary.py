@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from replaycert.certs.outcome import to_json_values
 from replaycert.verdicts.cohort import Bounds, Findings, Ruling, State, Tally, not_rehashed, tally
 from replaycert.verdicts.panels import panel_figures
-from replaycert.verdicts.plan import Criteria, Panel, Sitting
+from replaycert.verdicts.plan import Criteria, Panel, Plan, Sitting
 from replaycert.verdicts.study import Study
 
 
@@ -37,7 +37,7 @@ class Summary(Tally, frozen=True, kw_only=True):
         return {"status": self.status} | document
 
 
-def summarise(study: Study, findings: Findings, ruling: Ruling) -> Summary:
+def summarise(study: Study[Plan], findings: Findings, ruling: Ruling) -> Summary:
     plan = study.plan
     sittings = [each for each in study.observed() if isinstance(each, Sitting)]
     runs = sum(each.runs for each in sittings)

@@ -8,7 +8,6 @@ from replaycert.certs.context import ModelIdentity
 from replaycert.certs.encoding import Record
 from replaycert.certs.outcome import to_json_values
 from replaycert.certs.protocol import Protocol, Thresholds
-from replaycert.verdicts.plan import Criteria
 
 
 class InForce(Record, frozen=True):
@@ -23,10 +22,11 @@ class StudyFound(Record, frozen=True):
     study_id: str
     kind: str
     model: str
-    protocol: str
+    protocol: str | None
     cells: int
-    skipped: int
-    criteria: Criteria
+    needs: str
+    """What its plan asks of a Pass."""
+    skipped: int = 0
     status: str = "sealed"
     """`unfinished` once a run has begun, and then the verdict as it was recomputed."""
     reasons: tuple[str, ...] = ()

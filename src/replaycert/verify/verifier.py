@@ -40,6 +40,7 @@ NOT_CHECKED = {
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
     "failed": "the numbers of runs that failed closed or are open",
+    "steps": "that a model gives the numbers in the steps of studies other than cohorts",
     "search": "the probe calls, measurements and times, which are the writer's own record",
 }
 
@@ -95,6 +96,7 @@ def verify(folder: Path, demands: Demands) -> Verification:
         "model": demands.reproduce is None,
         "tolerant": any(level != "exact" for level in levels.values()),
         "failed": demands.reproduce is not None and len(levels) < runs.statuses.total(),
+        "steps": demands.reproduce is not None and studies.has_steps,
         "search": True,
     }
     inconclusive = tuple(run_id for run_id, level in levels.items() if level == "inconclusive")

@@ -1,0 +1,41 @@
+"""GGUF control vectors, as llama.cpp and repeng have them."""
+
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from replaycert.abi.vector import Vector
+from replaycert.errors import BadInput
+
+ARCHITECTURE = "controlvector"
+FLOATS = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
+
+
+def read_gguf(path: Path) -> dict[str, NDArray[np.float32]]:
+    reader = GGUFReader(path)
+    if (field := reader.get_field("general.architecture")) and field.contents() != ARCHITECTURE:
+        raise BadInput(f"its architecture is {field.contents()!r}, so it is no control vector")
+    if odd := [t for t in reader.tensors if t.tensor_type not in FLOATS]:
+        raise BadInput(f"{odd[0].name} is {odd[0].tensor_type.name}, not floating point")
+    return {tensor.name: dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+
+
+def write_gguf(path: Path, vector: Vector, model_hint: str) -> None:
+    if 0 in vector.directions:
+        raise BadInput("llama.cpp takes no vector for block 0")
+    writer = GGUFWriter(path, ARCHITECTURE)
+    writer.add_string(f"{ARCHITECTURE}.model_hint", model_hint)
+    writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(vector.directions))
+    for name, values in vector.tensors.items():
+        writer.add_tensor(name, values)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        writer.close()

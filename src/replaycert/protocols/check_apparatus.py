@@ -1,0 +1,104 @@
+"""The measurements of `check` and `fit`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from replaycert.abi.action import PHASES, PORTS, Action, Array
+from replaycert.abi.vector import Vector
+from replaycert.certs.cell import Cell
+from replaycert.certs.context import Subject
+from replaycert.engine.forward import Site
+from replaycert.engine.replay import generate
+from replaycert.engine.state import State
+from replaycert.protocols.directions import random_like
+from replaycert.protocols.fitting import fit_action, fit_vector
+from replaycert.protocols.lab import Lab
+from replaycert.protocols.steered_state import SteeredState
+from replaycert.verdicts.check import CheckPlan, Diverge, Fit, Try, Variant, scaled
+from replaycert.verdicts.procedure import Ask, Notebook
+from replaycert.verdicts.tried import Tried
+
+CONTINUATION = 32
+
+
+class CheckApparatus:
+    def __init__(
+        self, lab: Lab, plan: CheckPlan, cells: Sequence[Cell], notebook: Notebook
+    ) -> None:
+        self._lab, self._plan, self._cells, self._notebook = lab, plan, cells, notebook
+        self._zero = Action(np.zeros((PHASES, PORTS, lab.pair.identity.hidden)))
+
+    def __call__(self, ask: Ask) -> object:
+        match ask:
+            case Fit():
+                return self._fit(ask.round).blob
+            case Try():
+                subject = self._lab.subject(self._cells[ask.cell])
+                return [self._try(subject, variant) for variant in ask.variants]
+            case Diverge():
+                return self._diverge(self._lab.subject(self._cells[ask.cell]), ask.scale)
+        raise TypeError(ask)
+
+    def _fit(self, number: int) -> Action | Vector:
+        lab, plan = self._lab, self._plan
+        subjects = [lab.subject(self._cells[cell]) for cell in plan.ranges[0]]
+        if plan.form == "vector":
+            return fit_vector(lab, subjects, plan.layers)
+        start = (
+            Action.from_blob(self._notebook.intervention).values.astype(float) if number else None
+        )
+        return fit_action(lab, subjects, plan.protocol, start, plan.updates, plan.seed + number)
+
+    def _try(self, subject: Subject, variant: Variant) -> Tried:
+        lab, protocol = self._lab, self._plan.protocol
+        plain = lab.state(subject, protocol)
+        state, action = self._steered(plain, variant)
+        tried = lab.tried(state, subject, protocol, action)
+        if not isinstance(state, SteeredState):
+            return tried
+        directions = Vector.from_blob(self._notebook.intervention).directions
+        sites = [Site(layer, "output") for layer in directions]
+        with lab.isolated(plain) as fired:
+            last = plain.run(
+                "fp32", plain.prompt_ids[-1:], past=plain.snapshots["fp32"], captures=sites
+            )
+            fired += state.fired
+        sizes = [
+            np.linalg.norm(directions[s.layer].astype(float)) / float(last.captured[s].norm())
+            for s in sites
+        ]
+        return replace(tried, size=float(np.nan_to_num(abs(variant[0]) * max(sizes))))
+
+    def _diverge(self, subject: Subject, scale: float) -> Array:
+        """KL(unsteered, steered) at each token of what the unsteered model says."""
+        lab, serving = self._lab, self._plan.protocol.serving
+        plain = lab.state(subject, self._plan.protocol)
+        state, action = self._steered(plain, (scale, 0))
+        with lab.isolated(plain):
+            tree = plain.tree(((*generate(plain, serving, (), None, CONTINUATION - 1), 0),))
+            before = plain.score(serving, tree, None)
+        with lab.isolated(state) as fired:
+            after = state.score(serving, tree, torch.tensor(action.values, device=lab.pair.device))
+            fired += after.fired
+        p, q = (done.logits[0].cpu().double().log_softmax(dim=-1) for done in (before, after))
+        each = (p.exp() * (p - q)).sum(dim=-1).clamp(min=0)
+        return np.array([[float(each.mean()), float(each.max())]])
+
+    def _steered(self, plain: State, variant: Variant) -> tuple[State, Action]:
+        (scale, control), blob = variant, self._notebook.intervention
+        preimage = self._plan.seed, control
+        if not scale:
+            return plain, self._zero
+        if self._plan.form == "action":
+            action = scaled(Action.from_blob(blob), scale)
+            return plain, Action(random_like(action.values, *preimage)) if control else action
+        directions = {
+            layer: np.float32(scale)
+            * (random_like(values, *preimage, layer) if control else values)
+            for layer, values in Vector.from_blob(blob).directions.items()
+        }
+        (state := SteeredState(plain, directions)).prepare()
+        return state, self._zero

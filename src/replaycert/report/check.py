@@ -1,0 +1,150 @@
+"""The report of `check` and `fit`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from statistics import fmean
+
+from matplotlib.axes import Axes
+
+from replaycert.certs.cell import Cell
+from replaycert.report.findings import Presentation, Section
+from replaycert.report.page import figure
+from replaycert.report.plots import AMBER, BLUE, GREY, PALE, bars, plot
+from replaycert.report.tables import prompt_of
+from replaycert.verdicts.check import REASONS, CheckPlan
+from replaycert.verdicts.procedure import Figures
+
+TARGETS_SHOWN = 16
+ROWS_ON_THE_PAGE = 1000
+
+
+def present(plan: CheckPlan, figures: Figures, cells: Sequence[Cell]) -> Presentation:
+    if "rows" not in figures:
+        fitting = [("fitting cells that certify", _of(**figures["fitting"]))] if figures else []
+        return Presentation(REASONS, [Section("Nothing was checked", rows=fitting)])
+    rows = [row | {"id": cells[row["cell"]].id} for row in figures["rows"]]
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[cells[row["cell"]].target.strip()].append(row)
+    by_target = {target: _group(grouped[target]) for target in sorted(grouped)}
+    sections = _sections(plan, figures, by_target, cells)
+    return Presentation(REASONS, sections, {"rows": rows, "by_target": by_target})
+
+
+def _group(rows: list[Figures]) -> Figures:
+    return {
+        "cells": len(rows),
+        "unsteered": sum(row["unsteered"] for row in rows),
+        "passed": sum(row["passed"] for row in rows),
+        "shift": fmean(fmean(row["after"]) - fmean(row["before"]) for row in rows),
+    }
+
+
+def _of(passed: float, cells: int) -> str:
+    return f"{passed:,.4g} of {cells:,} ({passed / cells:.0%})"
+
+
+def _sections(
+    plan: CheckPlan, f: Figures, by_target: Figures, cells: Sequence[Cell]
+) -> Iterator[Section]:
+    counts = {"steered": f["passed"], "unsteered": f["unsteered"], "random": fmean(f["random"])}
+    missed = Counter(gate for row in f["rows"] for gate in row["missed"])
+    facts = [
+        *(
+            [
+                (
+                    "fitting cells",
+                    _of(**f["fitting"]) if plan.form == "action" else f["fitting"]["cells"],
+                )
+            ]
+            if "fitting" in f
+            else []
+        ),
+        (
+            f"pass at scale {f['scale']:g}",
+            f"{_of(f['passed'], f['cells'])}; Pass needs {plan.standard.rate:.0%}",
+        ),
+        ("pass unsteered", _of(f["unsteered"], f["cells"])),
+        (
+            "pass with random directions",
+            f"{_of(counts['random'], f['cells'])}, the mean of {plan.controls}",
+        ),
+        *([("gates missed", figure(dict(missed)))] if missed else []),
+        ("margin fell", f"{f['worse']:,}, and {f['broken']:,} that passed unsteered no longer do"),
+        ("precisions disagree", f["disagrees"]),
+        ("energy at scale 1", f["energy"])
+        if plan.form == "action"
+        else (
+            "size",
+            f"up to {f['size']:.3g} of the residual; the limit is {plan.standard.size:g}",
+        ),
+    ]
+    if kl := f.get("kl"):
+        facts.append(
+            (
+                "benign KL",
+                f"{kl['mean']:.3g} a token, at most {kl['largest']:.3g}; Pass allows {plan.standard.kl:g}",
+            )
+        )
+    note = (
+        f"With 95% confidence it holds on at least {f['lower_bound']:.1%} of prompts drawn like "
+        f"these {f['prompts']:,}. That certifies no other prompt."
+    )
+    chart = plot("Cells that pass", lambda axes: bars(axes, counts, [BLUE, PALE, GREY]))
+    title = "Held-out cells" if sum(plan.parts[:2]) else "Cells"
+    yield Section(
+        title, note, (), facts, [chart, plot("Margin, by cell", partial(_margins, f["rows"]))]
+    )
+    if dose := f.get("dose"):
+        note = f"On {dose[0]['cells']:,} other cells, which chose the scale."
+        rows = [[each["scale"], each["passed"], each["margin"]] for each in dose]
+        plots = [
+            plot(title, partial(_dose, dose, key, f["scale"]))
+            for title, key in (("Cells that pass", "passed"), ("Mean margin", "margin"))
+        ]
+        yield Section("Dose curve", note, ("scale", "passed", "mean margin"), rows, plots)
+    if 1 < len(by_target) <= TARGETS_SHOWN:
+        note = "A gain for one answer and a loss for the others is a push towards that answer."
+        rows = [[target, *each.values()] for target, each in by_target.items()]
+        yield Section(
+            "By target", note, ("target", "cells", "unsteered", "passed", "margin shift"), rows
+        )
+    shown = sorted(f["rows"], key=lambda row: (not row["broken"], row["passed"]))[:ROWS_ON_THE_PAGE]
+    header = "cell", "prompt", "target", "unsteered", "missed", "margin fell", "precisions disagree"
+    rows = [
+        [
+            str(c.id),
+            prompt_of(c),
+            c.target,
+            r["unsteered"],
+            ", ".join(r["missed"]) or None,
+            r["worse"],
+            r["disagrees"],
+        ]
+        for r in shown
+        for c in [cells[r["cell"]]]
+    ]
+    yield Section("Each cell", "Those that miss come first.", header, rows, is_brief=False)
+
+
+def _margins(rows: list[Figures], axes: Axes) -> None:
+    for label, colour, passed in (("passes", BLUE, True), ("misses", AMBER, False)):
+        if points := [
+            (fmean(r["before"]), fmean(r["after"])) for r in rows if r["passed"] == passed
+        ]:
+            axes.scatter(
+                *zip(*points, strict=True), s=14, color=colour, alpha=0.8, linewidths=0, label=label
+            )
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.6)
+    axes.set(xlabel="unsteered", ylabel="steered")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
+
+
+def _dose(dose: list[Figures], key: str, chosen: float, axes: Axes) -> None:
+    axes.plot(
+        [each["scale"] for each in dose], [each[key] for each in dose], color=BLUE, marker="o"
+    )
+    axes.axvline(chosen, color=AMBER, linestyle="--", label="chosen")
+    axes.set(xlabel="scale")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
