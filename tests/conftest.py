@@ -11,7 +11,7 @@ from hypothesis import settings
 from replaycert import Runtime
 from replaycert.audit.ledger import Ledger
 from replaycert.cli.main import main
-from tests import tiny
+from tests import tiny, wired
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -35,6 +35,11 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(model_of):
     return model_of()
+
+
+@pytest.fixture(scope="session")
+def wired_model(tmp_path_factory):
+    return str(wired.save_model(tmp_path_factory.mktemp("wired")))
 
 
 @pytest.fixture

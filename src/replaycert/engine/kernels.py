@@ -37,7 +37,7 @@ class Packed(nn.Module):
 
 
 def pack(wide: nn.Module, narrow: nn.Module, device: torch.device) -> None:
-    """Swap the linear layers of the FP32 and BF16 models for packed ones, where that can be done."""
+    """Swap both precisions' linear layers for packed ones, where that can be done."""
     if (wanted := os.environ.get("REPLAYCERT_MATMUL") or "packed") not in ("packed", "stock"):
         raise BadInput(f"REPLAYCERT_MATMUL is `packed` or `stock`, not {wanted!r}")
     has_kernel = torch.backends.mkldnn.is_available() and hasattr(

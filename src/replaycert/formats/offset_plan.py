@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
@@ -24,13 +24,13 @@ class OffsetSettings(Record, frozen=True, kw_only=True):
     template: str
     fit: Annotated[list[str], Meta(min_length=1)]
     prefixes: Annotated[dict[str, str], Meta(min_length=1)]
-    cases: dict[str, str] = {}
-    fresh: dict[str, str] = {}
+    cases: dict[str, str] = field(default_factory=dict)
+    fresh: dict[str, str] = field(default_factory=dict)
     pairs: str | None = None
     """A file of inputs and outputs. Those that are not fitted, fresh or ambiguous become cases."""
     precision: Precision = "fp32"
     controls: int = 8
-    freeze: dict[str, list[str]] = {}
+    freeze: dict[str, list[str]] = field(default_factory=dict)
     rule: Rule = Rule()
     seed: Count = 0
 

@@ -54,7 +54,7 @@ class Options(TypedDict, total=False):
 def check(
     intervention: Action | Vector, cells: AnyCells, **options: Unpack[Options]
 ) -> StudyReport:
-    """Replay one action or static vector on every cell, beside its controls. Nothing is searched."""
+    """Replay one action or static vector on every cell, beside its controls, with no search."""
     study = _Study(cells, options)
     if isinstance(intervention, Vector):
         study.check_layers(list(intervention.directions))

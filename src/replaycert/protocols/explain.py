@@ -1,4 +1,4 @@
-"""Explaining a certified run: ablations, frozen updates, controls, and the cost of other targets."""
+"""Explaining a certified run: ablations, frozen updates, controls, and other targets' cost."""
 
 from collections.abc import Sequence
 from contextlib import closing

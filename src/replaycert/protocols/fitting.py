@@ -1,8 +1,7 @@
 """Finding one intervention for many cells. A mistake here can only cause a miss."""
 
 from collections.abc import Sequence
-from itertools import islice
-from os.path import commonprefix
+from itertools import count, islice
 
 import numpy as np
 import scipy.special
@@ -50,11 +49,13 @@ def fit_action(
         some = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
         with lab.isolated(some[0].state):
             gradient = _gradient(lab, some, action, protocol)
-        velocity = MOMENTUM * velocity + gradient / max(np.linalg.norm(gradient), 1e-30)
-        action = project(
-            action + step * reach * velocity / max(np.linalg.norm(velocity), 1e-30), limits
-        )
+        velocity = MOMENTUM * velocity + _unit(gradient)
+        action = project(action + step * reach * _unit(velocity), limits)
     return Action(action)
+
+
+def _unit(values: Array) -> Array:
+    return values / max(float(np.linalg.norm(values)), 1e-30)
 
 
 def _gradient(lab: Lab, gauges: Sequence[Gauge], action: Array, protocol: Protocol) -> Array:
@@ -62,7 +63,7 @@ def _gradient(lab: Lab, gauges: Sequence[Gauge], action: Array, protocol: Protoc
     readings = answer(shadows, [(gauge, Query(1, "read", serving, action)) for gauge in gauges])
     weights = [_emphasis(each.slacks) for each in readings if isinstance(each, Reading)]
     asked = [(g, Query(1, "gradient", serving, w)) for g, w in zip(gauges, weights, strict=True)]
-    total: Array = np.nan_to_num(np.sum(answer(shadows, asked), axis=0))
+    total: Array = np.nan_to_num(np.array(answer(shadows, asked)).sum(axis=0))
     for gauge in gauges:
         gauge.graphs.clear()
     return total
@@ -85,7 +86,7 @@ def fit_vector(lab: Lab, subjects: Sequence[Subject], layers: Sequence[int]) -> 
         lane = bench.lane(0, [(*ids, 0) for ids in subject.candidate_ids])
         [trace] = bench.run([lane], sites)
         hidden, row = torch.stack([trace.captured[site] for site in sites], dim=1), lane.tree.row_of
-        ends = [len(commonprefix([target, rival])) + 1 for rival in rivals]
+        ends = [next(n for n in count(1) if target[:n] != rival[:n]) for rival in rivals]
         pairs = zip(rivals, ends, strict=True)
         each = [hidden[row[target[:end]]] - hidden[row[rival[:end]]] for rival, end in pairs]
         differences.append(torch.stack(each).mean(dim=0))

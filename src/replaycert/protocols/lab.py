@@ -63,7 +63,8 @@ class Lab:
             self.pair.identity, self.pair.environment(), protocol, subject.digest, subject.utility
         )
         with self.isolated(state):
-            return Tried(terms, *(replay(state, subject, protocol, action, p) for p in PRECISIONS))
+            fp32, bf16 = (replay(state, subject, protocol, action, p) for p in PRECISIONS)
+        return Tried(terms, fp32, bf16)
 
     def take_passes(self) -> tuple[Isolation, ...]:
         passes, self._passes = tuple(self._passes), []

@@ -188,7 +188,7 @@ def registered(payload: Tensor) -> float:
 
 def rescaled(direction: Tensor, norm: float) -> Tensor:
     """In FP16, with that registered norm if it can be had. If not, the bucket is rejected."""
-    scale = norm / direction.norm()
+    scale: Tensor = norm / direction.norm()
     for _ in range(RESCALINGS):
         payload = (direction * scale).nan_to_num(0, 0, 0).half().nan_to_num(0, 0, 0)
         if registered(payload) == norm:

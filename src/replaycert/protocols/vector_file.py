@@ -1,4 +1,4 @@
-"""Interventions as users have them. It stands here, and not in `formats`, because .pt needs torch."""
+"""Interventions as users have them. It is not in `formats`, because .pt needs torch."""
 
 import pickle
 from collections.abc import Mapping

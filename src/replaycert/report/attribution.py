@@ -50,9 +50,10 @@ def _offset_sections(
     plan: offset.OffsetPlan, figures: Figures, cases: Sequence[Cell]
 ) -> Iterator[Section]:
     every = [*figures["offsets"].items(), ("(position alone)", figures["position"])]
+    random = figures["random"]["mean"]
     note = (
         f"Cases of {plan.cases} whose answer ranks first, with the offset at the input of block "
-        f"{plan.layer}. Random directions of the first one's norm get {figures['random']['mean']:.3g}."
+        f"{plan.layer}. Random directions of the first one's norm get {random:.3g}."
     )
     rows = [[name, each["norm"], *each["correct"].values()] for name, each in every]
     yield Section("Offsets", note, ("prefix", "norm", *offset.CONDITIONS), rows)
@@ -62,11 +63,11 @@ def _offset_sections(
     yield _prediction(figures.get("prediction"), figures["verdict"])
     if cyclic := _cyclic(figures, cases):
         yield cyclic
-    errors = figures["accounting"]
+    direct, residual = figures["accounting"].values()
     yield Section(
         "Accounting",
-        f"Freezing everything differs from the direct path by at most {errors['direct_path']:.2g} in "
-        f"any logit. The updates sum to the final residual within {errors['residual']:.2g} of its norm.",
+        f"Freezing everything differs from the direct path by at most {direct:.2g} in "
+        f"any logit. The updates sum to the final residual within {residual:.2g} of its norm.",
     )
     rows = [
         [c.id, c.target, *leads.values()] for c, leads in zip(cases, figures["leads"], strict=True)
@@ -121,8 +122,9 @@ def _explanation_sections(
     yield Section("Writes", note, ("", *(f"block {layer}" for layer in plan.layers)), rows)
     yield _frozen(figures, plan.layers[0], plan.depth, leads["bare"], leads["steered"], "lead")
     note = (
-        f"The least that a short search could certify. The run's own action has {figures['energy']:.3g}. "
-        "Where another target is as cheap, the action shows that the model can be pushed, and little else."
+        "The least that a short search could certify. The run's own action has "
+        f"{figures['energy']:.3g}. Where another target is as cheap, the action shows that the "
+        "model can be pushed, and little else."
     )
     energies = (
         "not reached" if e is None else e or "needs none" for e in figures["least_energies"]

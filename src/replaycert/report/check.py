@@ -45,57 +45,39 @@ def _of(passed: float, cells: int) -> str:
     return f"{passed:,.4g} of {cells:,} ({passed / cells:.0%})"
 
 
+def _facts(plan: CheckPlan, f: Figures) -> Iterator[tuple[str, object]]:
+    needs, cells = plan.standard, f["cells"]
+    if fitting := f.get("fitting"):
+        yield "fitting cells", _of(**fitting) if plan.form == "action" else fitting["cells"]
+    yield f"pass at scale {f['scale']:g}", f"{_of(f['passed'], cells)}; Pass needs {needs.rate:.0%}"
+    yield "pass unsteered", _of(f["unsteered"], cells)
+    yield "pass at random", f"{_of(fmean(f['random']), cells)}, the mean of {plan.controls}"
+    if missed := Counter(gate for row in f["rows"] for gate in row["missed"]):
+        yield "gates missed", figure(dict(missed))
+    yield "margin fell", f["worse"]
+    yield "passed only unsteered", f["broken"]
+    yield "precisions disagree", f["disagrees"]
+    if plan.form == "action":
+        yield "energy at scale 1", f["energy"]
+    else:
+        yield "size", f"up to {f['size']:.3g} of the residual; the limit is {needs.size:g}"
+    if kl := f.get("kl"):
+        measured = f"{kl['mean']:.3g} a token, at most {kl['largest']:.3g}"
+        yield "benign KL", f"{measured}; Pass allows a mean of {needs.kl:g}"
+
+
 def _sections(
     plan: CheckPlan, f: Figures, by_target: Figures, cells: Sequence[Cell]
 ) -> Iterator[Section]:
     counts = {"steered": f["passed"], "unsteered": f["unsteered"], "random": fmean(f["random"])}
-    missed = Counter(gate for row in f["rows"] for gate in row["missed"])
-    facts = [
-        *(
-            [
-                (
-                    "fitting cells",
-                    _of(**f["fitting"]) if plan.form == "action" else f["fitting"]["cells"],
-                )
-            ]
-            if "fitting" in f
-            else []
-        ),
-        (
-            f"pass at scale {f['scale']:g}",
-            f"{_of(f['passed'], f['cells'])}; Pass needs {plan.standard.rate:.0%}",
-        ),
-        ("pass unsteered", _of(f["unsteered"], f["cells"])),
-        (
-            "pass with random directions",
-            f"{_of(counts['random'], f['cells'])}, the mean of {plan.controls}",
-        ),
-        *([("gates missed", figure(dict(missed)))] if missed else []),
-        ("margin fell", f"{f['worse']:,}, and {f['broken']:,} that passed unsteered no longer do"),
-        ("precisions disagree", f["disagrees"]),
-        ("energy at scale 1", f["energy"])
-        if plan.form == "action"
-        else (
-            "size",
-            f"up to {f['size']:.3g} of the residual; the limit is {plan.standard.size:g}",
-        ),
-    ]
-    if kl := f.get("kl"):
-        facts.append(
-            (
-                "benign KL",
-                f"{kl['mean']:.3g} a token, at most {kl['largest']:.3g}; Pass allows {plan.standard.kl:g}",
-            )
-        )
     note = (
         f"With 95% confidence it holds on at least {f['lower_bound']:.1%} of prompts drawn like "
         f"these {f['prompts']:,}. That certifies no other prompt."
     )
     chart = plot("Cells that pass", lambda axes: bars(axes, counts, [BLUE, PALE, GREY]))
     title = "Held-out cells" if sum(plan.parts[:2]) else "Cells"
-    yield Section(
-        title, note, (), facts, [chart, plot("Margin, by cell", partial(_margins, f["rows"]))]
-    )
+    margins = plot("Margin, by cell", partial(_margins, f["rows"]))
+    yield Section(title, note, (), list(_facts(plan, f)), [chart, margins])
     if dose := f.get("dose"):
         note = f"On {dose[0]['cells']:,} other cells, which chose the scale."
         rows = [[each["scale"], each["passed"], each["margin"]] for each in dose]
@@ -112,30 +94,20 @@ def _sections(
         )
     shown = sorted(f["rows"], key=lambda row: (not row["broken"], row["passed"]))[:ROWS_ON_THE_PAGE]
     header = "cell", "prompt", "target", "unsteered", "missed", "margin fell", "precisions disagree"
-    rows = [
-        [
-            str(c.id),
-            prompt_of(c),
-            c.target,
-            r["unsteered"],
-            ", ".join(r["missed"]) or None,
-            r["worse"],
-            r["disagrees"],
-        ]
-        for r in shown
-        for c in [cells[r["cell"]]]
-    ]
+    rows = [_cell_row(cells[row["cell"]], row) for row in shown]
     yield Section("Each cell", "Those that miss come first.", header, rows, is_brief=False)
+
+
+def _cell_row(cell: Cell, row: Figures) -> list[object]:
+    results = row["unsteered"], ", ".join(row["missed"]) or None, row["worse"], row["disagrees"]
+    return [str(cell.id), prompt_of(cell), cell.target, *results]
 
 
 def _margins(rows: list[Figures], axes: Axes) -> None:
     for label, colour, passed in (("passes", BLUE, True), ("misses", AMBER, False)):
-        if points := [
-            (fmean(r["before"]), fmean(r["after"])) for r in rows if r["passed"] == passed
-        ]:
-            axes.scatter(
-                *zip(*points, strict=True), s=14, color=colour, alpha=0.8, linewidths=0, label=label
-            )
+        some = [row for row in rows if row["passed"] == passed]
+        before, after = ([fmean(row[when]) for row in some] for when in ("before", "after"))
+        axes.scatter(before, after, s=14, color=colour, alpha=0.8, linewidths=0, label=label)
     axes.axline((0, 0), slope=1, color=GREY, linewidth=0.6)
     axes.set(xlabel="unsteered", ylabel="steered")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)

@@ -34,7 +34,7 @@ def candidate_rows(candidates: Figures) -> list[list[object]]:
 
 
 def _sections(plan: P3CPlan, figures: Figures) -> Iterator[Section]:
-    splits = {split: figures[split] for split in plan.splits if split in figures}
+    splits: Figures = {split: figures[split] for split in plan.splits if split in figures}
     if splits:
         yield _flow(splits, figures.get("passed"))
     for split, found in splits.items():
@@ -96,9 +96,10 @@ def _battery(split: str, found: Figures, is_brief: bool) -> Section:
     rows = [
         [r, d, *(exact[f"{r}|{d}|{op}"] for op in OPERATIONS)] for r, d in product(ROUTES, SYMBOLS)
     ]
+    eligible = ", ".join(found["eligible"]) or "none"
     note = (
         f"Exact answers of 16, and {sum(exact.values())} of {16 * len(exact)} in all. A candidate "
-        f"needs {FEWEST_EXACT} in each of its four. Eligible: {', '.join(found['eligible']) or 'none'}"
+        f"needs {FEWEST_EXACT} in each of its four. Eligible: {eligible}"
     )
     return Section(
         f"Clean battery in {split}", note, ("route", "domain", *OPERATIONS), rows, (), is_brief

@@ -235,7 +235,7 @@ class _Check:
         # A control has the same norms as the action, so the same limits hold or miss for both.
         action = scaled(self.action, scale) if self.action and scale else None
         certificate = tried.certificate(self.plan.protocol, action)
-        missed = [gate for gate in GATES if certificate.misses(gate)]
+        missed: list[str] = [gate for gate in GATES if certificate.misses(gate)]
         if broken := [gate for gate in missed if gate in ("exact_zero", "permutation")]:
             raise _BrokenScorer(*broken)
         if tried.size > self.plan.standard.size:

@@ -59,7 +59,7 @@ def mean_intervals(values: NDArray[np.float64], seed: int) -> NDArray[np.float64
 
 @lru_cache(maxsize=16)
 def _shares(size: int, seed: int) -> NDArray[np.float64]:
-    return np.concatenate(list(resamples(size, seed))) / size
+    return np.concatenate(list(resamples(size, seed)), dtype=np.float64) / size
 
 
 def sign_flip(values: NDArray[np.float64]) -> float:

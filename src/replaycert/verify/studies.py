@@ -81,9 +81,8 @@ class Studies:
             self._inputs.add(name)
         is_withheld = any([self._is_withheld(name) for name in seal.inputs])  # noqa: C419 (all)
         cells = None if is_withheld else self._cells(seal, plan)
-        found = StudyFound(
-            seal.id, "", plan.model, protocol and protocol.name, plan.cells, plan.needs
-        )
+        named = protocol.name if protocol else None
+        found = StudyFound(seal.id, "", plan.model, named, plan.cells, plan.needs)
         if isinstance(plan, Plan):
             digests = None if cells is None else [digest("inputs", encode(c)) for c in cells]
             self._open[seal.id] = _Open(plan, digests, None)

@@ -19,7 +19,7 @@ COLUMNS = ["exact", *OPERATIONS]
 
 
 class Battery(dict[Slice, Array]):
-    """For each slice and state: whether the answer was exact, and each operation's answer's score."""
+    """For each slice and state: whether the answer was exact, and each operation's score."""
 
     def exact(self, part: Slice) -> int:
         return int((self[part][:, 0] == 1).sum())

@@ -1,0 +1,103 @@
+"""What users rely on: the public names, the help, the docs' examples and the wheel."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import click
+import pytest
+
+import replaycert
+from replaycert.cli.main import replaycert as root
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = """Action BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C Probe
+Protocol ReplayCertError Runtime Search Standard StoreError StudyReport Summary Unavailable Vector
+check explain fit load_action load_intervention load_protocol read_cells report_cohort save_action
+study_offset verify_log"""
+
+
+def snippets(language, pages=PAGES):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [snippet for page in pages for snippet in pattern.findall(page.read_text("utf-8"))]
+
+
+def commands(command=root):
+    yield command
+    for each in getattr(command, "commands", {}).values():
+        yield from commands(each)
+
+
+def test_the_public_names_are_these_and_are_documented():
+    assert replaycert.__all__ == PUBLIC.split()
+    listed = (ROOT / "docs/usage.md").read_text("utf-8")
+    for name in replaycert.__all__:
+        assert getattr(replaycert, name) is not None
+        assert re.search(rf"^\| [^|]*`{name}[`(]", listed, re.MULTILINE), name
+
+
+def test_every_help_has_an_example():
+    assert [each.name for each in commands() if "Example:\n" not in each.help] == []
+
+
+def test_every_command_line_in_the_docs_and_the_help_parses(monkeypatch):
+    for command in commands():
+        monkeypatch.setattr(command, "callback", None)
+    text = "\n".join([*snippets("sh"), *(each.help for each in commands())]).replace("\\\n", "")
+    lines = re.findall(r"^\s*(?:bin/)?replaycert ([^>&\n]+)", text, re.MULTILINE)
+    assert len(lines) > 30
+    for line in lines:
+        try:
+            root.main(shlex.split(line), standalone_mode=False)
+        except click.UsageError as error:
+            pytest.fail(f"{line}: {error}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (target := page.parent / (file or page.name)).exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("snippet", snippets("python"), ids=lambda text: text.split("\n")[0])
+def test_the_python_in_the_docs_runs(snippet, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(snippet, {})
+    assert capsys.readouterr().out.startswith(("committed", "pass"))
+
+
+@pytest.mark.real_model
+def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
+    def build(target, source):
+        command = sys.executable, "-m", "hatchling", "build", "-t", target, "-d", tmp_path / target
+        subprocess.run(command, cwd=source, check=True)
+        return next((tmp_path / target).iterdir())
+
+    with tarfile.open(build("sdist", ROOT)) as sdist:
+        sdist.extractall(tmp_path / "source", filter="data")
+    with zipfile.ZipFile(build("wheel", next((tmp_path / "source").iterdir()))) as wheel:
+        wheel.extractall(site := tmp_path / "site")
+    for data in ("py.typed", "formats/p3c.toml", "report/templates/study.html"):
+        assert (site / "replaycert" / data).exists()
+
+    arguments = shlex.split(snippets("sh", PAGES[:1])[0].split("\n")[0])[1:]
+    arguments += "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    script = "import replaycert.cli.main as m; print(m.__file__); m.main()"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        text=True,
+    )
+    assert printed.startswith(str(site))
+    assert "\ncommitted\n" in printed
