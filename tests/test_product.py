@@ -17,10 +17,10 @@ from replaycert.cli.main import replaycert as root
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = """Action BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C Probe
-Protocol ReplayCertError Runtime Search Standard StoreError StudyReport Summary Unavailable Vector
-check explain fit load_action load_intervention load_protocol read_cells report_cohort save_action
-study_offset verify_log"""
+PUBLIC = """Action BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
+Probe Protocol ReplayCertError Runtime Search Standard StoreError StudyReport Summary Unavailable
+Vector check explain fit load_action load_intervention load_protocol read_cells report_cohort
+save_action study_offset verify_log"""
 
 
 def snippets(language, pages=PAGES):
@@ -62,7 +62,8 @@ def test_every_command_line_in_the_docs_and_the_help_parses(monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

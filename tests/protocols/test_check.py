@@ -66,9 +66,10 @@ def test_a_static_vector_is_added_to_its_blocks_outputs_at_every_position(model)
 
 
 def test_a_check_judges_each_cell_as_a_run_would(runtime, model, store):
-    action = runtime.certify(CELLS[0]).action
-    report = check(action, CELLS, model=model)
-    passed = [runtime.certify(cell, action=action).status == "certified" for cell in CELLS]
+    action = runtime.certify(EASY).action
+    report = check(action, cells := [EASY, *CELLS], model=model)
+    passed = [runtime.certify(cell, action=action).status == "certified" for cell in cells]
+    assert passed[0]
     assert [row["passed"] for row in report.figures["rows"]] == passed
     assert (report.status, report.reasons[0]) == ("fail", "rate")
     assert verify_log(store).studies[0].reasons == report.reasons

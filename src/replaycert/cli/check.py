@@ -1,5 +1,6 @@
 """`check` and `fit`: one intervention on many prompts."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ class _Scales(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         spelt: list[str] = []
         for word in args:
-            is_number = word.lstrip("-").replace(".", "", 1).isdecimal()
+            is_number = re.fullmatch(r"-?[\d.][\d.,e-]*", word)
             spelt += ["--scale", word] if is_number and spelt[-2:-1] == ["--scale"] else [word]
         return super().parse_args(ctx, spelt)
 

@@ -80,19 +80,20 @@ class _Pyvene:
             {"component": f"{blocks}[{site.layer}].output", "intervention": kind}
             for site, kind in zip(sites, kinds, strict=True)
         ]
-        rows = [
-            *(list(write.rows) for write in writes),
-            *[list(range(len(ids[0])))] * len(captures),
-        ]
-        values = [w.values if w.values is None else w.values.to(model.dtype)[None] for w in writes]
+        rows = [list(write.rows) for write in writes] + [list(range(len(ids[0])))] * len(captures)
         wrapped = pyvene.IntervenableModel(pyvene.IntervenableConfig(config), model)
+        sources = {
+            key: write.values.to(model.dtype)[None]
+            for key, write in zip(wrapped.sorted_keys, writes, strict=False)
+            if write.values is not None
+        }
         applied: list[torch.nn.Module] = []
         for intervention in wrapped.interventions.values():
             intervention.register_forward_hook(lambda module, *_: applied.append(module))
         done = wrapped(
             keywords(network, ids, past, branching),
             unit_locations={"sources->base": (None, [[each] for each in rows])},
-            source_representations=[*values, *[None] * len(captures)],
+            source_representations=sources,
             return_dict=True,
         )
         captured = dict(zip(captures, done.collected_activations or (), strict=True))

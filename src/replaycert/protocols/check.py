@@ -55,6 +55,8 @@ def check(
     intervention: Action | Vector, cells: AnyCells, **options: Unpack[Options]
 ) -> StudyReport:
     """Replay one action or static vector on every cell, beside its controls, with no search."""
+    if not isinstance(intervention, Action | Vector):
+        raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
     study = _Study(cells, options)
     if isinstance(intervention, Vector):
         study.check_layers(list(intervention.directions))
@@ -63,13 +65,8 @@ def check(
                 f"the vector's width is {intervention.hidden}, and this model's is {hidden}"
             )
     else:
-        make_request(
-            study.source,
-            make_subject(study.source, study.cells[0]),
-            study.protocol,
-            None,
-            intervention,
-        )
+        subject = make_subject(study.source, study.cells[0])
+        make_request(study.source, subject, study.protocol, action=intervention)
     form = "vector" if isinstance(intervention, Vector) else "action"
     return study.run(1.0, form=form, intervention=intervention.blob, layers=(), updates=1)[0]
 
