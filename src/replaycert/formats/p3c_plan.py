@@ -43,25 +43,20 @@ class Wording(Record, frozen=True, kw_only=True):
         return [self._cell(self.splits[split], *place) for place in product(SLICES, STATES)]
 
     def _cell(self, framing: Framing, part: Slice, state: int) -> Cell:
-        def question(about: int) -> str:
-            return framing.question.replace("{}", SYMBOLS[part.domain][about])
+        lines = self.routes[part.route][part.domain][part.operation].split("\n")
+        asking = lines.pop() if "{}" in lines[-1] else "{}"
 
-        instruction, target = (
-            self.routes[part.route][part.domain][part.operation],
-            part.answer(state),
-        )
+        def question(about: int) -> str:
+            return framing.question.replace("{}", asking.replace("{}", SYMBOLS[part.domain][about]))
+
         shown = [each for each in framing.examples if each != state][: framing.shots]
         if not self.chat:
-            lines = [
-                instruction,
-                *(f"{question(s)} {part.answer(s)}" for s in shown),
-                question(state),
-            ]
-            return Cell(prompt="\n".join(lines), target=target)
-        turns = [Message("system", instruction)]
+            lines += [*(f"{question(s)} {part.answer(s)}" for s in shown), question(state)]
+            return Cell(prompt="\n".join(lines), target=part.answer(state))
+        turns = [Message("system", "\n".join(lines))]
         for each in shown:
             turns += [Message("user", question(each)), Message("assistant", part.answer(each))]
-        return Cell(messages=[*turns, Message("user", question(state))], target=target)
+        return Cell(messages=[*turns, Message("user", question(state))], target=part.answer(state))
 
 
 def load_wording(path: Path) -> Wording:
