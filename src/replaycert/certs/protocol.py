@@ -99,6 +99,6 @@ PAPER = Protocol(
 DEFAULT = Protocol(
     name="default",
     utility="emit",
-    tiers=(Tier("short-solve", 32), Tier("trust-region", 48), Tier("adam-early-stop", 388, "both")),
+    tiers=(Tier("short-solve", 32), Tier("stride", 96), Tier("random-stride", 384)),
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}

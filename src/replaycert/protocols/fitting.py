@@ -18,6 +18,7 @@ from replaycert.protocols.bench import Bench
 from replaycert.protocols.lab import Lab
 from replaycert.tiers.calculator import answer
 from replaycert.tiers.gauge import Gauge
+from replaycert.tiers.steps import unit
 
 CELLS_TOGETHER = 6
 FIRST_STEP, LAST_STEP = 0.5, 0.1
@@ -49,13 +50,9 @@ def fit_action(
         some = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
         with lab.isolated(some[0].state):
             gradient = _gradient(lab, some, action, protocol)
-        velocity = MOMENTUM * velocity + _unit(gradient)
-        action = project(action + step * reach * _unit(velocity), limits)
+        velocity = MOMENTUM * velocity + unit(gradient)
+        action = project(action + step * reach * unit(velocity), limits)
     return Action(action)
-
-
-def _unit(values: Array) -> Array:
-    return values / max(float(np.linalg.norm(values)), 1e-30)
 
 
 def _gradient(lab: Lab, gauges: Sequence[Gauge], action: Array, protocol: Protocol) -> Array:

@@ -1,4 +1,4 @@
-"""Tier 3: projected Adam from zero, on every precision that the tier may see."""
+"""The paper's tier 3: projected Adam from zero, on every precision that the tier may see."""
 
 import numpy as np
 

@@ -139,7 +139,7 @@ def _frame(shadows: Shadows, gauge: Gauge, zero: Array, precision: Precision) ->
             del gauge.pullbacks[next(iter(gauge.pullbacks))]
         pulled = [_pull_back([graph.scores], graph.actions, [row])[0] for row in basis]
         gauge.pullbacks[key] = np.reshape(pulled, (len(basis), *zero.shape))
-    # The narrowest `emits` steps join the frame with their exact gradients.
+    # The narrowest `emits` steps join the frame with their own gradients.
     steps = 2 * rivals + np.argsort(reading.slacks[2 * rivals :])[:FRAME_SIZE]
     picks = (steps[:, None] == np.arange(len(reading.slacks))).astype(np.float64)
     list_mixing = np.zeros((len(reading.slacks), len(basis)))

@@ -15,6 +15,7 @@ from replaycert.engine.probe import Reading
 from replaycert.engine.replay import ending_lead, token_lead
 from replaycert.engine.state import State
 
+TEMPERATURE = 1.5
 Pullbacks = MutableMapping[tuple[Precision, tuple[Ids, ...]], Array]
 """The K=8 frames of one state, by precision and list."""
 
@@ -75,8 +76,18 @@ class Gauge:
         }
         if self._protocol.utility == "emit":
             rows = logits[self.tree.path(subject.target_ids)]
-            leads = list(map(token_lead, rows, subject.target_ids))
+            leads = list(map(_smoothed_lead, rows, subject.target_ids))
             if self._continuers is not None:
                 leads.append(ending_lead(logits[-1], self._continuers))
             slacks["emits"] = torch.stack(leads).cpu().double() - threshold.emits
         return slacks
+
+
+def _smoothed_lead(logits: Tensor, token: int) -> Tensor:
+    """The true lead, whose gradient pushes on every close rival and not on the best alone."""
+    logits = logits.float()
+    rivals = logits.masked_fill(
+        torch.arange(len(logits), device=logits.device) == token, -torch.inf
+    )
+    smooth = logits[token] - TEMPERATURE * (rivals / TEMPERATURE).logsumexp(dim=0)
+    return token_lead(logits.detach(), token) + (smooth - smooth.detach())

@@ -1,4 +1,4 @@
-"""Tier 1: start from the K=8 frame, then a short solve over the whole action."""
+"""The short solve over the whole action: from zero, from the K=8 frame, or from a random start."""
 
 import numpy as np
 

@@ -3,12 +3,15 @@
 from replaycert.engine.probe import Finder
 from replaycert.tiers.adam import adam, adam_early_stop
 from replaycert.tiers.pullback import pullback, random_start, short_solve
+from replaycert.tiers.stride import random_stride, stride
 from replaycert.tiers.trust_region import trust_region
 
 FINDERS: dict[str, Finder] = {
     "pullback": pullback,
     "short-solve": short_solve,
     "random-start": random_start,
+    "stride": stride,
+    "random-stride": random_stride,
     "trust-region": trust_region,
     "adam": adam,
     "adam-early-stop": adam_early_stop,

@@ -17,7 +17,7 @@ class Aim:
 
     def __init__(self, probe: Probe) -> None:
         self.best = np.zeros(probe.shape)
-        self._best_gap = np.inf
+        self.best_gap = np.inf
         self._further = 0.0
         self._is_untried = False
 
@@ -27,13 +27,13 @@ class Aim:
         return aims + self._further - reading.slacks
 
     def note(self, action: Array, shortfalls: Array) -> None:
-        if shortfalls.max() < self._best_gap:
-            self.best, self._best_gap, self._is_untried = action, shortfalls.max(), True
+        if shortfalls.max() < self.best_gap:
+            self.best, self.best_gap, self._is_untried = action, shortfalls.max(), True
 
     def missed(self) -> None:
         """Replay refused what the probe liked, so aim further."""
         self._further += 0.15
-        self._best_gap, self._is_untried = np.inf, False
+        self.best_gap, self._is_untried = np.inf, False
 
     @property
     def has_untried_best(self) -> bool:
@@ -65,7 +65,7 @@ def least_change(gradients: Array, needs: Array) -> Array:
 
 def advance(probe: Probe, action: Array, gradient: Array, need: float, radius: float) -> Array:
     """Follow a gradient, within the limits, until it promises `need` or has moved by `radius`."""
-    direction = gradient / max(float(np.linalg.norm(gradient)), 1e-30)
+    direction = unit(gradient)
 
     def excess(length: float) -> float:
         step = probe.project(action + length * direction) - action
@@ -81,3 +81,7 @@ def advance(probe: Probe, action: Array, gradient: Array, need: float, radius: f
 def reach(probe: Probe) -> float:
     """The norm of the largest action allowed, which sets the scale of every step."""
     return float(np.linalg.norm(probe.project(np.ones(probe.shape))))
+
+
+def unit(values: Array) -> Array:
+    return values / max(float(np.linalg.norm(values)), 1e-30)
