@@ -29,8 +29,10 @@ def main(folder, *targets):
             report=folder / target,
             store=folder / "store",
         ).figures
-        passed, held_out = passed + found.get("passed", 0), held_out + len(cells) // 2
-        print(target, {k: found.get(k) for k in ("fitting", "passed", "unsteered", "random")})
+        passed, held_out = passed + found["passed"], held_out + found["cells"]
+        print(
+            target, {k: found[k] for k in ("fitting", "passed", "unsteered", "random")}, flush=True
+        )
     print(f"{passed} of {held_out} held-out cells certify: {passed / held_out:.1%}")
 
 

@@ -79,7 +79,7 @@ def test_a_fitted_action_holds_on_sealed_prompts_and_can_be_offered(model, store
     twice = [*CELLS, *(replace(cell, candidates=["red"]) for cell in CELLS)]
     report = fit(twice, out := tmp_path / "a.safetensors", model=model, protocol=ROOMY, updates=12)
     figures = report.figures
-    assert (report.status, figures["fitting"]) == ("pass", {"cells": 16, "passed": 16})
+    assert (report.status, figures["fitting"]) == ("pass", {"cells": 16, "missed": []})
     assert (figures["cells"], figures["prompts"]) == (16, 8)
     assert figures["lower_bound"] <= 0.05 ** (1 / 8) + 1e-9  # of prompts, not of cells
     fitting, _, judged = ({cell.prompt for cell in part} for part in sealed_cells(store, report))
@@ -94,7 +94,7 @@ def test_a_fitted_action_holds_on_sealed_prompts_and_can_be_offered(model, store
 def test_no_file_is_written_if_no_action_fits(model, tmp_path):
     cells = [Cell(prompt=cell.prompt, target="~|^~|^") for cell in CELLS[:2]]
     report = fit(cells, tmp_path / "a.safetensors", model=model, updates=1)
-    assert (report.status, report.reasons) == ("fail", ("fit",))
+    assert (report.status, report.reasons[0]) == ("fail", "fit")
     assert not (tmp_path / "a.safetensors").exists()
 
 

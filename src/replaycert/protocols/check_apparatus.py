@@ -14,7 +14,7 @@ from replaycert.engine.forward import Site
 from replaycert.engine.replay import generate
 from replaycert.engine.state import State
 from replaycert.protocols.directions import random_like
-from replaycert.protocols.fitting import fit_action, fit_vector
+from replaycert.protocols.fitting import ActionFitter, fit_vector
 from replaycert.protocols.lab import Lab
 from replaycert.protocols.steered_state import SteeredState
 from replaycert.verdicts.check import CheckPlan, Diverge, Fit, Try, Variant, scaled
@@ -47,10 +47,13 @@ class CheckApparatus:
         subjects = [lab.subject(self._cells[cell]) for cell in plan.ranges[0]]
         if plan.form == "vector":
             return fit_vector(lab, subjects, plan.layers)
-        start = (
-            Action.from_blob(self._notebook.intervention).values.astype(float) if number else None
-        )
-        return fit_action(lab, subjects, plan.protocol, start, plan.updates, plan.seed + number)
+        fitter = ActionFitter(lab, subjects, plan.protocol)
+        with lab.isolated(lab.state(subjects[0], plan.protocol)):
+            if number:
+                start = Action.from_blob(self._notebook.intervention).values.astype(float)
+            else:
+                start = fitter.descend(plan.updates, plan.seed)
+            return Action(fitter.mend(start, aim=(1 + number) / 2))
 
     def _try(self, subject: Subject, variant: Variant) -> Tried:
         lab, protocol = self._lab, self._plan.protocol

@@ -1,13 +1,14 @@
 """Finding one intervention for many cells. A mistake here can only cause a miss."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import count, islice
 
 import numpy as np
 import scipy.special
 import torch
 
-from replaycert.abi.action import PHASES, PORTS, Action, Array
+from replaycert.abi.action import PHASES, PORTS, Array
 from replaycert.abi.projection import project
 from replaycert.abi.vector import Vector
 from replaycert.certs.context import Subject
@@ -18,59 +19,84 @@ from replaycert.protocols.bench import Bench
 from replaycert.protocols.lab import Lab
 from replaycert.tiers.calculator import answer
 from replaycert.tiers.gauge import Gauge
-from replaycert.tiers.steps import unit
+from replaycert.tiers.steps import AIM, emphasis, gap, least_change, unit
 
-CELLS_TOGETHER = 6
-FIRST_STEP, LAST_STEP = 0.5, 0.1
+CELLS_TOGETHER, GAUGES_KEPT = 6, 64
+FIRST_STEP, LAST_STEP, MENDING_STEP = 0.5, 0.08, 0.06
 """In lengths of the largest action."""
 MOMENTUM = 0.7
-SOFTNESS = 0.25
+SWEEPS, STEPS_IN_A_SWEEP, OVERSHOOT = 10, 3, 0.08
 
 
-def fit_action(
-    lab: Lab,
-    subjects: Sequence[Subject],
-    protocol: Protocol,
-    start: Array | None,
-    updates: int,
-    seed: int,
-) -> Action:
-    """Raise every cell's worst slack as far as the limits allow, a few cells at a time.
+class ActionFitter:
+    def __init__(self, lab: Lab, subjects: Sequence[Subject], protocol: Protocol) -> None:
+        self._lab, self._subjects, self._protocol = lab, subjects, protocol
+        self._shape = PHASES, PORTS, lab.pair.identity.hidden
+        self._reach = float(np.linalg.norm(project(np.ones(self._shape), protocol.limits)))
+        self._gauge = lru_cache(GAUGES_KEPT)(self._make_gauge)
+        self._asked: list[Gauge] = []
 
-    It does not stop at the first pass, because the slack to spare is what carries to new prompts.
-    """
-    limits, shape = protocol.limits, (PHASES, PORTS, lab.pair.identity.hidden)
-    gauges = [Gauge(lab.state(each, protocol), each, protocol, {}) for each in subjects]
-    action, velocity = np.zeros(shape) if start is None else start, np.zeros(shape)
-    reach, rng = np.linalg.norm(project(np.ones(shape), limits)), np.random.default_rng(seed)
-    order = (
-        gauges[n] for _ in range(updates * CELLS_TOGETHER) for n in rng.permutation(len(gauges))
-    )
-    for step in np.linspace(FIRST_STEP if start is None else 2 * LAST_STEP, LAST_STEP, updates):
-        some = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
-        with lab.isolated(some[0].state):
-            gradient = _gradient(lab, some, action, protocol)
-        velocity = MOMENTUM * velocity + unit(gradient)
-        action = project(action + step * reach * unit(velocity), limits)
-    return Action(action)
+    def descend(self, updates: int, seed: int) -> Array:
+        """Follow what the cells have in common, as far as the limits allow.
 
+        It does not stop at the first pass, because slack to spare is what carries to new prompts.
+        """
+        action, velocity = np.zeros((2, *self._shape))
+        rng = np.random.default_rng(seed)
+        order = (int(cell) for _ in count() for cell in rng.permutation(len(self._subjects)))
+        for step in self._reach * np.geomspace(FIRST_STEP, LAST_STEP, updates):
+            cells = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
+            shortfalls = [-reading.slacks for reading in self._read(cells, action)]
+            weights = [emphasis(each) * scipy.special.expit(2 * gap(each)) for each in shortfalls]
+            velocity = MOMENTUM * velocity + unit(self._gradients(weights).sum(axis=0))
+            action = project(action + step * unit(velocity), self._protocol.limits)
+        return action
 
-def _gradient(lab: Lab, gauges: Sequence[Gauge], action: Array, protocol: Protocol) -> Array:
-    shadows, serving = lab.host.shadows, protocol.serving
-    readings = answer(shadows, [(gauge, Query(1, "read", serving, action)) for gauge in gauges])
-    weights = [_emphasis(each.slacks) for each in readings if isinstance(each, Reading)]
-    asked = [(g, Query(1, "gradient", serving, w)) for g, w in zip(gauges, weights, strict=True)]
-    total: Array = np.nan_to_num(np.array(answer(shadows, asked)).sum(axis=0))
-    for gauge in gauges:
-        gauge.graphs.clear()
-    return total
+    def mend(self, action: Array, aim: float) -> Array:
+        """Bring in the cells that still miss, by the least change. `aim` scales a finder's aim."""
+        everyone = list(range(len(self._subjects)))
+        for _ in range(SWEEPS):
+            worst = np.array([each.max() for each in self._shortfalls(everyone, action, aim)])
+            if not 0 < worst.max() < np.inf:
+                break
+            cells = np.argsort(-worst)[:CELLS_TOGETHER].tolist()
+            for _ in range(STEPS_IN_A_SWEEP):
+                action = self._mended(action, self._shortfalls(cells, action, aim))
+        return action
 
+    def _mended(self, action: Array, shortfalls: list[Array]) -> Array:
+        gradients = self._gradients([emphasis(each, 0.1) for each in shortfalls])
+        # Writes are at their limits, so projection would take back any step that lengthens one.
+        along = action / np.linalg.norm(action, axis=-1, keepdims=True).clip(1e-30)
+        gradients -= (gradients * along).sum(axis=-1, keepdims=True) * along
+        needs = np.nan_to_num([each.max() + OVERSHOOT for each in shortfalls])
+        change = np.tensordot(least_change(gradients, needs), gradients, axes=1)
+        length = min(float(np.linalg.norm(change)), MENDING_STEP * self._reach)
+        return project(action + length * unit(change), self._protocol.limits)
 
-def _emphasis(slacks: Array) -> Array:
-    """On a cell's worst slacks, and less on a cell the more it has to spare."""
-    worst = -SOFTNESS * scipy.special.logsumexp(-slacks / SOFTNESS)
-    weights: Array = scipy.special.softmax(-slacks / SOFTNESS) * scipy.special.expit(-worst / 0.5)
-    return weights
+    def _shortfalls(self, cells: list[int], action: Array, aim: float) -> list[Array]:
+        parts = (cells[at : at + CELLS_TOGETHER] for at in range(0, len(cells), CELLS_TOGETHER))
+        readings = (reading for part in parts for reading in self._read(part, action))
+        return [aim * np.array([AIM[gate] for gate in r.gates]) - r.slacks for r in readings]
+
+    def _read(self, cells: list[int], action: Array) -> list[Reading]:
+        for gauge in self._asked:  # or each cell would keep a whole pass's graph
+            gauge.graphs.clear()
+        self._asked = [self._gauge(cell) for cell in cells]
+        query = Query(1, "read", self._protocol.serving, action)
+        found = answer(self._lab.host.shadows, [(gauge, query) for gauge in self._asked])
+        return [each for each in found if isinstance(each, Reading)]
+
+    def _gradients(self, weights: list[Array]) -> Array:
+        """[cell, phase, port, hidden], at the last reading."""
+        queries = (Query(1, "gradient", self._protocol.serving, each) for each in weights)
+        asked = list(zip(self._asked, queries, strict=True))
+        return np.nan_to_num(np.array(answer(self._lab.host.shadows, asked)))
+
+    def _make_gauge(self, cell: int) -> Gauge:
+        subject = self._subjects[cell]
+        self._lab.host.contexts.trim()
+        return Gauge(self._lab.state(subject, self._protocol), subject, self._protocol, {})
 
 
 def fit_vector(lab: Lab, subjects: Sequence[Subject], layers: Sequence[int]) -> Vector:

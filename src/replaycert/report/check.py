@@ -21,8 +21,7 @@ ROWS_ON_THE_PAGE = 1000
 
 def present(plan: CheckPlan, figures: Figures, cells: Sequence[Cell]) -> Presentation:
     if "rows" not in figures:
-        fitting = [("fitting cells that certify", _of(**figures["fitting"]))] if figures else []
-        return Presentation(REASONS, [Section("Nothing was checked", rows=fitting)])
+        return Presentation(REASONS, ())
     rows = [row | {"id": cells[row["cell"]].id} for row in figures["rows"]]
     grouped = defaultdict(list)
     for row in rows:
@@ -45,10 +44,12 @@ def _of(passed: float, cells: int) -> str:
     return f"{passed:,.4g} of {cells:,} ({passed / cells:.0%})"
 
 
-def _facts(plan: CheckPlan, f: Figures) -> Iterator[tuple[str, object]]:
+def _facts(plan: CheckPlan, f: Figures, given: Sequence[Cell]) -> Iterator[tuple[str, object]]:
     needs, cells = plan.standard, f["cells"]
     if fitting := f.get("fitting"):
-        yield "fitting cells", _of(**fitting) if plan.form == "action" else fitting["cells"]
+        yield "fitting cells", fitting["cells"]
+    if fitting and fitting["missed"]:
+        yield "of them uncertified", ", ".join(str(given[n].id) for n in fitting["missed"])
     yield f"pass at scale {f['scale']:g}", f"{_of(f['passed'], cells)}; Pass needs {needs.rate:.0%}"
     yield "pass unsteered", _of(f["unsteered"], cells)
     yield "pass at random", f"{_of(fmean(f['random']), cells)}, the mean of {plan.controls}"
@@ -77,7 +78,7 @@ def _sections(
     chart = plot("Cells that pass", lambda axes: bars(axes, counts, [BLUE, PALE, GREY]))
     title = "Held-out cells" if sum(plan.parts[:2]) else "Cells"
     margins = plot("Margin, by cell", partial(_margins, f["rows"]))
-    yield Section(title, note, (), list(_facts(plan, f)), [chart, margins])
+    yield Section(title, note, (), list(_facts(plan, f, cells)), [chart, margins])
     if dose := f.get("dose"):
         note = f"On {dose[0]['cells']:,} other cells, which chose the scale."
         rows = [[each["scale"], each["passed"], each["margin"]] for each in dose]

@@ -1,4 +1,4 @@
-"""The paper's tier 2: linearise the worst gates one by one, and step only as far as that model holds."""
+"""The paper's tier 2: linearise the worst gates, and step only as far as that model holds."""
 
 import numpy as np
 

@@ -30,7 +30,7 @@ from replaycert.verdicts.tried import TRIED, Tried
 
 FITTING_ROUNDS = 3
 REASONS = {
-    "fit": "no action was found that certifies on every fitting cell",
+    "fit": "no action was found that certifies on every fitting cell, so none is saved",
     "rate": "too few cells pass",
     "lower_bound": "the lower bound of the share of prompts is too low",
     "controls": "it does no better than no steering, or than random directions",
@@ -125,9 +125,8 @@ class CheckPlan(Procedural, frozen=True, kw_only=True, tag="check"):
             raise ValueError("the cells do not fill the plan")
         if (bool(fitting), bool(choosing)) != (self.intervention is None, len(self.scales) > 1):
             raise ValueError("fitting and choosing a scale each need cells of their own")
-        if sum(len({self.prompts[n] for n in part}) for part in self.ranges) > len(
-            set(self.prompts)
-        ):
+        distinct = [len({self.prompts[n] for n in part}) for part in self.ranges]
+        if sum(distinct) > len(set(self.prompts)):
             raise ValueError("a prompt is in two parts")
 
     @property
@@ -175,8 +174,8 @@ class _Check:
         plan = self.plan
         if plan.intervention is not None:
             self._adopt(plan.intervention)
-        elif not (yield from self._fit()):
-            return Result("fail", ("fit",))
+        else:
+            yield from self._fit()
         scale = (yield from self._choose()) if self.choosing else plan.scales[0]
         variants = [UNSTEERED, *((scale, control) for control in range(plan.controls + 1))]
         plain, steered, *randoms = yield from self._try("Checking", self.judged, variants)
@@ -198,17 +197,15 @@ class _Check:
         else:
             self.figures["layers"] = list(Vector.from_blob(blob).directions)
 
-    def _fit(self) -> Generator[Ask, Any, bool]:
+    def _fit(self) -> Generator[Ask, Any, None]:
         for number in range(FITTING_ROUNDS):
             self._adopt(*(yield from self.notebook.gather("Fitting", [Fit(number)])))
-            self.figures["fitting"] = fitting = {"cells": len(self.fitting)}
-            if not self.action:
-                return True
-            [marks] = yield from self._try("Certifying the fitting cells", self.fitting, [(1.0, 0)])
-            fitting["passed"] = _passes(marks)
-            if fitting["passed"] == len(marks):
-                return True
-        return False
+            cells = self.fitting if self.action else range(0)  # a vector has only to be checked
+            [marks] = yield from self._try("Certifying the fitting cells", cells, [(1.0, 0)])
+            missed = [cell for cell, mark in enumerate(marks) if mark.missed]
+            self.figures["fitting"] = {"cells": len(self.fitting), "missed": missed}
+            if not missed:
+                return
 
     def _choose(self) -> Generator[Ask, Any, float]:
         """The scale that passes most. Among equals, the smallest."""
@@ -281,6 +278,7 @@ class _Check:
 
 def _misses(standard: Standard, figures: Figures) -> tuple[str, ...]:
     holds = {
+        "fit": not figures.get("fitting", {}).get("missed"),
         "rate": figures["rate"] >= standard.rate,
         "lower_bound": figures["lower_bound"] >= standard.lower_bound,
         "controls": figures["passed"] > max(figures["unsteered"], np.mean(figures["random"])),
