@@ -1,6 +1,6 @@
 """Seconds for a certified two-digit `select` cell: plain hooks, nnsight and ReplayCert.
 
-The arms take turns context by context in one process, so a noisy machine slows them alike. This
+The arms take turns in one process, so a noisy machine slows them alike. This
 needs the `backends` extra and about 16 GB.
 """
 
@@ -65,9 +65,10 @@ def main(folder):
             per_request["replaycert"].append(
                 seconds if outcome.status == "committed" else float("inf")
             )
-        summary = Cohort(group, folder / str(number), protocol=SELECT, store=folder / "store").run()
-        per_cell["replaycert"].append(summary.seconds_per_cell)
-        print(f"context {number}: {summary.committed} of {summary.cells} committed", flush=True)
+        if number == 1:  # midway, and as one cohort, so that the weights are prepared once
+            summary = Cohort(cells, folder / "out", protocol=SELECT, store=folder / "store").run()
+            per_cell["replaycert"].append(summary.seconds_per_cell)
+            print(f"{summary.committed} of {summary.cells} committed", flush=True)
     for what, arms in (("a cell of 32", per_cell), ("one request on a new context", per_request)):
         means = {name: mean(values) for name, values in arms.items()}
         ratio = min(means["hooks"], means["nnsight"]) / means["replaycert"]

@@ -47,6 +47,7 @@ def test_eleven_states_are_too_few(adjudicate):
         (lambda rows: [r.replace("1.5", "nan") for r in rows], "row 2: margin_patched"),
         (lambda rows: [r.replace("D2_to_D1", "back") for r in rows], "not 'back'"),
         (lambda rows: [r.replace("letters16", "runes") for r in rows], "is no candidate"),
+        (lambda rows: [*rows, f"{FAMILY[0]},0,D1_to_D2,3,real,0,1,-2,2"], "not [3] and [20]"),
         (lambda rows: rows[1:], "must name each of these columns"),
         (lambda rows: rows[:1], "no records"),
     ],

@@ -3,10 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from replaycert import BadInput, explain, study_offset, verify_log
+from replaycert import BadInput, EvidenceError, explain, study_offset, verify_log
+from replaycert.engine.families import FAMILIES
 from replaycert.formats.offset_plan import load_offset_settings
+from replaycert.verdicts.study import Study
 from tests import plain, tiny
 from tests.cells import EASY, GIVEN, UNREACHABLE
 
@@ -58,6 +61,17 @@ def test_a_planted_output_push_is_explained_by_the_direct_path(plan, cli):
 def test_a_control_prefix_that_works_as_well_narrows_the_verdict(plan):
     report = study_offset(plan(prefixes={"a": "successor ", "b": "successor-letters16 "}))
     assert (report.figures["verdict"], report.figures["standing"]) == ("narrowed", ["prefix b"])
+
+
+def test_without_a_control_prefix_the_content_is_not_shown_to_matter(plan):
+    report = study_offset(plan(prefixes={"a": "successor "}))
+    assert (report.reasons, report.figures["standing"]) == (("narrowed",), [])
+
+
+def test_hooks_that_miss_an_update_make_the_study_invalid(plan, model_of, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "granite", FAMILIES["granite"]._replace(update_scale=None))
+    report = study_offset(plan(model=model_of("granite"), prefixes={"a": "a cat "}))
+    assert (report.status, report.reasons) == ("invalid", ("accounting",))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -123,7 +137,7 @@ def test_the_published_result_on_gpt2():
     assert [*example["correct"].values(), position["correct"]["steered"]] == [0, 9, 10, 0, 3, 0]
 
 
-def test_explain_takes_a_certified_action_apart(runtime, cli, store):
+def test_explain_takes_a_certified_action_apart(runtime, cli, store, ledger):
     outcome = runtime.run(EASY)
     found = cli("explain", outcome.run_id[:8], "--other", "blue", "--json").json
     judged = outcome.certificate.fp32
@@ -137,6 +151,11 @@ def test_explain_takes_a_certified_action_apart(runtime, cli, store):
     assert 0 < found["least_energies"][0] <= outcome.action.energy
     assert "Frozen updates" in cli("explain", outcome.run_id).out
     assert [each.status for each in verify_log(store).studies] == ["pass", "pass"]
+
+    real = Study(ledger.store, found["study_id"])
+    Study.seal(ledger, "f" * 32, replace(real.plan, run_id="0" * 32), real.cells())
+    with pytest.raises(EvidenceError, match="its run did not certify"):
+        verify_log(store)
 
 
 @pytest.mark.parametrize(("cell", "cause"), [(GIVEN, "no steering"), (UNREACHABLE, "abstained")])

@@ -83,7 +83,7 @@ def test_a_closed_gate_is_a_verdict(plan, cli):
     assert "the study ended in construction" in cli("study", "p3c", "confirmation", plan).err
 
 
-def test_stages_open_in_order_and_once_and_resume_after_a_crash(plan, whole, store, tmp_path):
+def test_stages_open_in_order_and_once_and_resume_after_a_crash(plan, whole, store):
     study = P3C(plan)
     with pytest.raises(BadInput, match="not sealed"):
         study.run("confirmation")
@@ -102,8 +102,15 @@ def test_stages_open_in_order_and_once_and_resume_after_a_crash(plan, whole, sto
     with pytest.raises(BadInput, match="opens once"):
         study.run("confirmation")
     assert study.run().status == verify_log(store).studies[0].status == "pass"
-    with pytest.raises(BadInput, match="already opened these confirmation prompts"):
-        P3C(plan, tmp_path / "second try").run()
+
+
+def test_wording_that_was_tuned_on_cannot_confirm(plan, store):
+    P3C(plan).design()
+    swapped = plan.read_text().replace("design {}", "? {}").replace("confirmation {}", "design {}")
+    plan.write_text(swapped)
+    with pytest.raises(BadInput, match="already put these confirmation prompts"):
+        P3C(plan).run()
+    assert verify_log(store).studies[1].status == "unfinished"
 
 
 @pytest.mark.parametrize(
@@ -151,6 +158,19 @@ def test_a_log_forged_to_hide_a_breach_fails(forge, changes, check, whole, store
     with pytest.raises(EvidenceError) as caught:
         verify_log(store)
     assert caught.value.check == check
+
+
+def test_a_log_that_opens_the_same_prompts_under_a_second_seal_fails(whole, store):
+    with closing(Store(whole[0] / "store")) as honest, closing(Ledger(store)) as ledger:
+        real = Study(honest, whole[1].study_id)
+        steps = real.observed()[:-1]
+        opening = [step.ask for step in steps].index(encode(Open()))
+        for study_id in ("e" * 32, "f" * 32):
+            forged = Study.seal(ledger, study_id, real.plan, real.cells())
+            for step in steps[: opening + 2]:
+                forged.observe(ledger, step)
+    with pytest.raises(EvidenceError, match="already put these confirmation prompts"):
+        verify_log(store)
 
 
 def test_controls_meet_the_fp16_norm_bit_for_bit():

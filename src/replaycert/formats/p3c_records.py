@@ -34,6 +34,9 @@ def read_records(path: Path, encoding: str = "utf-8") -> dict[str, Margins]:
                 raise BadInput(f"row {number}: {error}") from error
         if not buckets:
             raise BadInput("it holds no records")
+        used = {name: sorted({place[2] for place in found}) for name, found in buckets.items()}
+        if (low := min(used.values())) != (high := max(used.values())):
+            raise BadInput(f"one set of layers must serve every candidate, not {low} and {high}")
         return {name: _stacked(name, found) for name, found in buckets.items()}
     except (BadInput, csv.Error) as error:
         raise BadInput(f"{path}: {error}") from error

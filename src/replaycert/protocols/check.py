@@ -86,6 +86,8 @@ def fit(
         raise BadInput(f"the share to hold out is between 0 and 1, not {holdout}")
     if layers and not static:
         raise BadInput("--layer goes with --static. An action's layers are its protocol's")
+    if not static and set(options.get("scales") or [1]) != {1}:
+        raise BadInput("an action is fitted and saved at scale 1. Give --scale to `check`")
     _check_destination(out := Path(out), static)
     study = _Study(cells, options, needs_rivals=static)
     if static:

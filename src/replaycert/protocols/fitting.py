@@ -91,7 +91,8 @@ class ActionFitter:
         """[cell, phase, port, hidden], at the last reading."""
         queries = (Query(1, "gradient", self._protocol.serving, each) for each in weights)
         asked = list(zip(self._asked, queries, strict=True))
-        return np.nan_to_num(np.array(answer(self._lab.host.shadows, asked)))
+        found: Array = np.array(answer(self._lab.host.shadows, asked))
+        return np.nan_to_num(found)
 
     def _make_gauge(self, cell: int) -> Gauge:
         subject = self._subjects[cell]

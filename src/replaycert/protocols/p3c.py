@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib.util import find_spec
 from os import fspath
 from pathlib import Path
 from typing import Any
 
-from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import digest, encode
 from replaycert.defaults import model_name, store_path
 from replaycert.engine.loading import ModelSource
@@ -18,10 +18,11 @@ from replaycert.protocols.runner import AnyPath, OnProgress, Session, checked, s
 from replaycert.report.findings import StudyReport
 from replaycert.report.p3c import present
 from replaycert.runtime.requests import make_subject
-from replaycert.verdicts.arms import context_of
-from replaycert.verdicts.p3c.asks import Open, Split
+from replaycert.verdicts.p3c.asks import Split
+from replaycert.verdicts.p3c.exposure import OPENING, Exposure
 from replaycert.verdicts.p3c.family import SPLIT_SIZE
 from replaycert.verdicts.p3c.stages import STAGES, P3CPlan
+from replaycert.verdicts.plan import Step
 from replaycert.verdicts.procedure import Course
 from replaycert.verdicts.study import Study
 
@@ -72,14 +73,13 @@ class P3C:
             if stage:
                 _require_due(stage, held.course)
 
-            def goes_on(course: Course) -> bool:
-                if stage not in (None, course.notebook.stage):
-                    return False
-                if isinstance(course.due, Open):
-                    _require_unopened(held.study)
-                return True
-
-            held.advance(self._source, P3CApparatus, on_progress, goes_on)
+            held.guard = partial(_require_unseen, held.study)
+            held.advance(
+                self._source,
+                P3CApparatus,
+                on_progress,
+                goes_on=lambda course: stage in (None, course.notebook.stage),
+            )
             return held.report(present)
 
     def _session(
@@ -110,22 +110,15 @@ def _require_due(stage: str, course: Course) -> None:
         raise BadInput(f"{stage} cannot open: {why}")
 
 
-def _require_unopened(study: Study[P3CPlan]) -> None:
-    """A new seal does not make prompts that this model has answered unseen again."""
-    ours = _confirmation(study)
-    for other in (Study[Any](study.store, study_id) for study_id in study.store.studies()):
-        is_rival = isinstance(other.plan, P3CPlan) and other.plan.model == study.plan.model
-        if (
-            is_rival
-            and ours & _confirmation(other)
-            and "confirmation" in other.course().notebook.figures
-        ):
-            raise BadInput(
-                f"the study {other.id} has already opened these confirmation prompts on this "
-                "model. Give [splits.confirmation] new wording or examples, and seal anew"
-            )
-
-
-def _confirmation(study: Study[P3CPlan]) -> set[bytes]:
-    cells: list[Cell] = list(study.cells())
-    return set(map(context_of, cells[SPLIT_SIZE:]))
+def _require_unseen(study: Study[P3CPlan], step: Step) -> None:
+    if step.ask != OPENING:
+        return
+    exposure = Exposure()
+    for each in (Study[Any](study.store, study_id) for study_id in study.store.studies()):
+        if isinstance(each.plan, P3CPlan):
+            exposure.add(each.id, each.plan, list(each.cells()))
+            for earlier in each.observed():
+                if isinstance(earlier, Step):
+                    exposure.see(each.id, earlier)
+    if breach := exposure.see(study.id, step):
+        raise BadInput(f"{breach}. Give [splits.confirmation] new wording, and seal anew")

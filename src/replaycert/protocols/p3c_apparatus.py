@@ -87,7 +87,7 @@ class P3CApparatus:
         )
         answers = [self._ids(split, under_a, there, text) for text in texts]
         a, b = (
-            self._boundaries(split, serving, "hooks", p)[ask.state] for p in (source_a, source_b)
+            self._boundaries(split, serving, "hooks", p, 0)[ask.state] for p in (source_a, source_b)
         )
         bench = self._bench(split, serving, under_a)
         clean = bench.lane(there, answers)
@@ -136,17 +136,20 @@ class P3CApparatus:
         source = candidate.oriented(ask.direction)[0]
         shuffled = self._plan.shuffle[f"{candidate.a}->{candidate.b}"].split("->")
 
-        def hidden(operation: str) -> Tensor:
+        def hidden(operation: str, take: int = 0) -> Tensor:
             part = source._replace(operation=operation)
-            return self._boundaries(ask.split, ask.precision, ask.backend, part)[ask.state]
+            return self._boundaries(ask.split, ask.precision, ask.backend, part, take)[ask.state]
 
-        transfers = (candidate.a, candidate.b), shuffled, (candidate.a, candidate.a)
-        return [hidden(b) - hidden(a) for a, b in transfers]
+        changes = [hidden(b) - hidden(a) for a, b in ((candidate.a, candidate.b), shuffled)]
+        return [*changes, hidden(candidate.a, take=1) - hidden(candidate.a)]
 
     def _capture_boundaries(
-        self, split: Split, precision: Precision, backend: Backend, part: Slice
+        self, split: Split, precision: Precision, backend: Backend, part: Slice, take: int
     ) -> Tensor:
-        """Each block's output at the prompt's last token: [state, layer, hidden]."""
+        """Each block's output at the prompt's last token: [state, layer, hidden].
+
+        `take` tells captures apart in the cache, so that the identity patch compares two passes.
+        """
         bench = self._bench(split, precision, part)
         lanes = list(map(bench.lane, STATES))
         traces = bench.run(lanes, self._outputs, self._through(backend, precision))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from os import PathLike
 from pathlib import Path
@@ -42,6 +43,8 @@ class Session(Generic[P]):
 
     def __init__(self, ledger: Ledger, study: Study[P], out: Path, title: str) -> None:
         self.study, self.course = study, study.course()
+        self.guard: Callable[[Step], None] = lambda _: None
+        """May refuse a step. No other process can write between this and the step's entry."""
         self._ledger, self._out, self._title = ledger, out, title
 
     def advance(
@@ -70,7 +73,8 @@ class Session(Generic[P]):
                         on_progress(done, total, label)
                     found = _encoded(measure(ask)) if ask.measures else b""
                     where = lab.pair.identity, lab.pair.environment()
-                    self._log(Step(encode(ask), found, *where, lab.take_passes()))
+                    step = Step(encode(ask), found, *where, lab.take_passes())
+                    self._log(step, partial(self.guard, step))
                     lab.host.contexts.trim()
                     steps += 1
         finally:
@@ -83,9 +87,9 @@ class Session(Generic[P]):
             self.study.conclude(self._ledger, self.course.result)
         return write_report(self._out, self._title, self.study, self.course, present)
 
-    def _log(self, observed: Step | Sitting) -> None:
+    def _log(self, observed: Step | Sitting, guard: Callable[[], None] | None = None) -> None:
         self.course.see(observed)  # first, so that nothing is logged that could not be read again
-        self.study.observe(self._ledger, observed)
+        self.study.observe(self._ledger, observed, guard)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def present_offset(
     plan: offset.OffsetPlan, figures: Figures, cells: Sequence[Cell]
 ) -> Presentation:
     cases = cells[plan.fit : plan.fit + plan.cases]
-    sections = _offset_sections(plan, figures, cases) if "verdict" in figures else ()
+    sections = _offset_sections(plan, figures, cases) if "frozen" in figures else ()
     return Presentation(offset.REASONS | _explained(figures), sections)
 
 
@@ -42,8 +42,14 @@ def present_explanation(
 
 
 def _explained(figures: Figures) -> dict[str, str]:
-    name = figures.get("explained_by")
-    return {"rejected": f"the gain is explained by {EXPLANATIONS[name]}"} if name else {}
+    if name := figures.get("explained_by"):
+        return {"rejected": f"the gain is explained by {EXPLANATIONS[name]}"}
+    if standing := [EXPLANATIONS.get(n, f"the {n}") for n in figures.get("standing", ())]:
+        rivals = ", or ".join(standing)
+        return {
+            "narrowed": f"downstream computation is needed, but {rivals} gives much of the gain"
+        }
+    return {}
 
 
 def _offset_sections(
@@ -67,7 +73,7 @@ def _offset_sections(
     yield Section(
         "Accounting",
         f"Freezing everything differs from the direct path by at most {direct:.2g} in "
-        f"any logit. The updates sum to the final residual within {residual:.2g} of its norm.",
+        f"any logit. The updates' sum misses the final residual by {residual:.2g} of its norm.",
     )
     rows = [
         [c.id, c.target, *leads.values()] for c, leads in zip(cases, figures["leads"], strict=True)
@@ -105,8 +111,8 @@ def _prediction(found: Figures | None, verdict: str) -> Section:
     return Section(
         "Prediction",
         f"{which} of live updates that keeps the effect is {', '.join(found['live'])}. With all "
-        f"others frozen, {found['predicted']:.3g} of {found['fresh']} fresh cases were predicted "
-        f"to be right, and {found['correct']} were. It {'holds' if found['holds'] else 'misses'}.",
+        f"others frozen, {found['predicted']:.3g} of {found['fresh']} held-out cases were "
+        f"predicted right, and {found['correct']} were. It {'holds' if found['holds'] else 'misses'}.",
     )
 
 

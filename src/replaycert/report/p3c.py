@@ -10,7 +10,14 @@ from matplotlib.ticker import MaxNLocator
 from replaycert.certs.cell import Cell
 from replaycert.report.findings import Presentation, Section
 from replaycert.report.plots import AMBER, BLUE, GREY, PALE, Plot, bars, plot
-from replaycert.verdicts.p3c.family import FAMILY, FEWEST_EXACT, OPERATIONS, ROUTES, SYMBOLS
+from replaycert.verdicts.p3c.family import (
+    FAMILY,
+    FEWEST_EXACT,
+    FEWEST_STATES,
+    OPERATIONS,
+    ROUTES,
+    SYMBOLS,
+)
 from replaycert.verdicts.p3c.stages import REASONS, P3CPlan
 from replaycert.verdicts.procedure import Figures
 
@@ -99,7 +106,8 @@ def _battery(split: str, found: Figures, is_brief: bool) -> Section:
     eligible = ", ".join(found["eligible"]) or "none"
     note = (
         f"Exact answers of 16, and {sum(exact.values())} of {16 * len(exact)} in all. A candidate "
-        f"needs {FEWEST_EXACT} in each of its four. Eligible: {eligible}"
+        f"needs {FEWEST_EXACT} in each of its four, and {FEWEST_STATES} states that are right "
+        f"wherever they are used. Eligible: {eligible}"
     )
     return Section(
         f"Clean battery in {split}", note, ("route", "domain", *OPERATIONS), rows, (), is_brief
@@ -123,10 +131,11 @@ def _layers(title: str, curves: Figures, layers: list[int]) -> Section:
         axes.set(xlabel="block")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
-    onset = "never sets in" if curves["onset"] is None else f"sets in at block {curves['onset']}"
+    onset = "never holds" if curves["onset"] is None else f"from block {curves['onset']} holds"
     chosen = f"Blocks {layers[0]} to {layers[-1]}" if layers else "No interval"
     note = (
-        f"{chosen}. Recovery peaks at {max(curves['recovery']):.2f}, and answer transfer {onset}."
+        f"{chosen}. Recovery peaks at {max(curves['recovery']):.2f}. Answer transfer {onset} half "
+        "of its own peak for two blocks."
     )
     plots = (
         plot("Operation recovery", partial(draw, "recovery")),

@@ -30,6 +30,8 @@ class Rule(Record, frozen=True):
     """A set of live updates that reaches this keeps the effect."""
     tolerance: Share = 0.2
     """How far the rate on fresh cases may be from the sealed prediction."""
+    gain: Share = 0.2
+    """The share of cases that an offset must gain to have an effect."""
 
 
 def downstream(first: int, depth: int) -> Updates:
@@ -46,9 +48,11 @@ def without(updates: Updates, live: Collection[str]) -> Updates:
     return tuple(update for update in updates if update not in live)
 
 
-def weigh(bare: float, steered: float, rivals: Mapping[str, float], rule: Rule) -> Figures:
+def weigh(
+    bare: float, steered: float, rivals: Mapping[str, float], rule: Rule, least: float = 0
+) -> Figures:
     """Each rival explanation's share of the gain, and what that leaves of the mechanism."""
-    if steered <= bare:
+    if steered <= bare or steered - bare < least - 1e-9:
         return {"verdict": "no_effect", "explanations": {}, "standing": [], "rejected": []}
     shares = {name: float((value - bare) / (steered - bare)) for name, value in rivals.items()}
     standing = [name for name, share in shares.items() if share >= rule.narrows]

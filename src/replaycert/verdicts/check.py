@@ -223,7 +223,8 @@ class _Check:
         self, label: str, cells: range, variants: list[Variant]
     ) -> Generator[Ask, Any, list[list[Mark]]]:
         """[variant, cell]"""
-        found = yield from self.notebook.gather(label, [Try(c, tuple(variants)) for c in cells])
+        each = tuple(variants)
+        found = yield from self.notebook.gather(label, [Try(cell, each) for cell in cells])
         return [
             [self._mark(row[n], scale) for row in found] for n, (scale, _) in enumerate(variants)
         ]

@@ -27,12 +27,14 @@ from replaycert.verdicts.procedure import Ask, Notebook, Procedural, Procedure, 
 
 CONDITIONS = "bare", "steered", "natural", "direct", "output_bias"
 EXHAUSTIVE_SETS = 300
+ROUNDING = {"fp32": (1e-2, 1e-4), "bf16": (4.0, 0.1)}
+"""The most that rounding can explain of `Account`'s two errors."""
 REASONS = {
-    "no_effect": "the offset gains nothing over the bare prompt",
+    "no_effect": "the offset gains too little over the bare prompt",
     "rejected": "the gain needs no new computation downstream",
-    "narrowed": "downstream computation is needed, but the prefix's content is not shown to be",
+    "narrowed": "downstream computation is needed, but no control prefix tests the content",
     "supported": "downstream computation and the prefix's content are both needed",
-    "prediction": "the sealed prediction missed on fresh cases",
+    "prediction": "the sealed prediction missed",
 }
 
 
@@ -107,7 +109,7 @@ class OffsetPlan(Procedural, frozen=True, kw_only=True, tag="offset"):
     cases: Annotated[int, Meta(ge=1)]
     fresh: Count
     controls: Controls
-    freeze: dict[Label, Updates]
+    freeze: Annotated[dict[Label, Updates], Meta(max_length=64)]
     rule: Rule
     seed: Count
 
@@ -140,22 +142,22 @@ class OffsetPlan(Procedural, frozen=True, kw_only=True, tag="offset"):
         leads = yield from notebook.gather("Comparing", [Compare(c, count) for c in cases])
         randoms = yield from notebook.gather("Controls", [Scatter(c, self.controls) for c in cases])
         errors = yield from notebook.gather("Accounting", [Account(case) for case in cases])
+        errors = np.max(errors, axis=(0, 1)).tolist()
+        if np.greater(errors, ROUNDING[self.precision]).any():
+            return Result("invalid", ("accounting",))
         correct = (np.array(leads) > 0).sum(axis=0).tolist()
         *offsets, position = (
             {"norm": float(norm), "correct": named(CONDITIONS, row)}
             for norm, row in zip(norms, correct, strict=True)
         )
-        bare, steered, _, direct, bias = correct[0]
+        bare, steered, *_, direct, bias = correct[0]
         random = (np.array(randoms) > 0).sum(axis=(0, 1))
-        sets = groups(self.updates) | self.freeze
-        frozen = yield from _correct(notebook, cases, list(sets.values()))
         figures |= {
             "cases": self.cases,
             "offsets": dict(zip(self.prefixes, offsets, strict=True)),
             "position": position,
             "random": {"correct": random.tolist(), "mean": float(random.mean())},
-            "frozen": named(sets, frozen[0]),
-            "accounting": named(("direct_path", "residual"), np.max(errors, axis=(0, 1)).tolist()),
+            "accounting": named(("direct_path", "residual"), errors),
             "leads": [named(CONDITIONS, table[0].tolist()) for table in leads],
         }
         rivals = {"direct": direct, "output_bias": bias, "random": random.mean()}
@@ -163,11 +165,17 @@ class OffsetPlan(Procedural, frozen=True, kw_only=True, tag="offset"):
         rivals |= {
             f"prefix {n}": row[1] for n, row in zip(self.prefixes[1:], correct[1:], strict=False)
         }
-        figures |= weigh(bare, steered, rivals, self.rule)
-        if figures["verdict"] in ("no_effect", "rejected"):
-            return Result("fail", (figures["verdict"],))
-        holds = yield from self._predict(notebook, np.array(leads)[:, 0, :2] > 0)
-        return Result("pass", (figures["verdict"], *(() if holds else ("prediction",))))
+        figures |= weigh(bare, steered, rivals, self.rule, self.rule.gain * self.cases)
+        if figures["verdict"] == "supported" and len(self.prefixes) == 1:
+            figures["verdict"] = "narrowed"
+        passes = figures["verdict"] in ("supported", "narrowed")
+        holds = not passes or (yield from self._predict(notebook, np.array(leads)[:, 0, :2] > 0))
+        # Only now, so that nothing is frozen on a held-out case before the prediction is logged.
+        sets = groups(self.updates) | self.freeze
+        frozen, _ = yield from _correct(notebook, cases, list(sets.values()))
+        figures["frozen"] = named(sets, frozen)
+        reasons = figures["verdict"], *(() if holds else ("prediction",))
+        return Result("pass" if passes else "fail", reasons)
 
     def _predict(self, notebook: Notebook, correct: Any) -> Generator[Ask, Any, bool]:
         """With no fresh cases in the plan, every second case is kept from the choice of updates."""
@@ -198,7 +206,8 @@ def _correct(
     notebook: Notebook, cases: range, frozen: list[Updates]
 ) -> Generator[Ask, Any, tuple[list[int], list[float]]]:
     """For each set that is frozen, how many cases are right, and their mean lead."""
-    leads = yield from notebook.gather("Freezing", [Hold(case, tuple(frozen)) for case in cases])
+    sets = tuple(frozen)
+    leads = yield from notebook.gather("Freezing", [Hold(case, sets) for case in cases])
     return (np.array(leads) > 0).sum(axis=(0, 1)).tolist(), np.mean(leads, axis=(0, 1)).tolist()
 
 

@@ -22,7 +22,8 @@ MAX_CELLS = 100_000
 TABLE = msgspec.msgpack.Decoder(tuple[tuple[Finite, ...], ...])
 FAULTS = CHECKS | {
     "finite": "a measurement is not finite",
-    "model": "the steps did not all run on one model",
+    "model": "the steps did not all run on the plan's model",
+    "accounting": "the hooks do not account for this model's residual, so freezing means nothing",
     "exact_zero": "the zero action, through the ports, is not the same as no ports",
     "permutation": "the scores depend on the order of the candidates",
 }
@@ -136,7 +137,8 @@ class Course:
             self.due, self.result = None, ended.value
 
     def _fault(self, step: Step, first: Step, ask: Ask) -> str | None:
-        if step.model != first.model or step.model.name != self._plan.model:
+        planned = self._plan.model, getattr(self._plan, "depth", step.model.depth)
+        if step.model != first.model or (step.model.name, step.model.depth) != planned:
             return "model"
         for each in step.passes:
             try:

@@ -1,7 +1,7 @@
 """A study's life in the log: seal a plan, observe while it runs, and conclude once."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar, cast
 
 from replaycert.audit.ledger import Ledger, now
@@ -45,8 +45,12 @@ class Study(Generic[P]):
             )
         return Study(ledger.store, study_id)
 
-    def observe(self, ledger: Ledger, observed: Observed) -> None:
+    def observe(
+        self, ledger: Ledger, observed: Observed, guard: Callable[[], None] | None = None
+    ) -> None:
         with ledger.writing() as batch:
+            if guard:
+                guard()
             record, step = batch.keep("observation", encode(observed)), self.store.steps(self.id)
             batch.entries.append(
                 Observation(study_id=self.id, step=step, time=now(), record=record)

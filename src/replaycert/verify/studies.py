@@ -8,14 +8,17 @@ from msgspec.structs import replace
 from replaycert.audit.run import Blobs, Run
 from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import decode, digest, encode
-from replaycert.certs.entries import Conclusion, Entry, Observation, Progress, Seal, Start
+from replaycert.certs.entries import Conclusion, Decision, Entry, Observation, Progress, Seal, Start
 from replaycert.certs.protocol import Protocol
 from replaycert.errors import EvidenceError
 from replaycert.verdicts.cohort import adjudicate, not_rehashed
+from replaycert.verdicts.explain import ExplainPlan
 from replaycert.verdicts.findings import Finding, finding
 from replaycert.verdicts.kinds import PLAN, AnyPlan
+from replaycert.verdicts.p3c.exposure import Exposure
+from replaycert.verdicts.p3c.stages import P3CPlan
 from replaycert.verdicts.plan import INPUTS, OBSERVED, Observed, Plan, Step
-from replaycert.verdicts.procedure import Course
+from replaycert.verdicts.procedure import Course, Procedural
 from replaycert.verify.report import StudyFound
 
 
@@ -45,10 +48,14 @@ class Studies:
         self.has_steps = False
         self._blobs, self._is_withheld = blobs, is_withheld
         self._inputs: set[bytes] = set()
+        self._exposure = Exposure()
+        self._witnesses: set[bytes] = set()
         self._open: dict[str, _Open] = {}
         self._runs: dict[str, tuple[_Open, int, bool, list[Entry]]] = {}
 
     def see(self, entry: Entry) -> None:
+        if isinstance(entry, Decision) and entry.verdict.action:
+            self._witnesses.add(entry.id.encode() + entry.verdict.action)
         match entry:
             case Seal():
                 self._seal(entry)
@@ -88,9 +95,19 @@ class Studies:
             self._open[seal.id] = _Open(plan, digests, None)
             self.found[seal.id] = replace(found, kind=plan.panel or "cohort", skipped=plan.skipped)
         else:
-            _require(cells is None or plan.fits(list(cells)), "its cells are not as its plan says")
+            self._check_subject(seal.id, plan, None if cells is None else list(cells))
             self._open[seal.id] = _Open(plan, None, Course(plan))
             self.found[seal.id] = replace(found, kind=plan.kind)
+
+    def _check_subject(self, study_id: str, plan: Procedural, cells: list[Cell] | None) -> None:
+        _require(cells is None or plan.fits(cells), "its cells are not as its plan says")
+        if isinstance(plan, P3CPlan) and cells:
+            self._exposure.add(study_id, plan, cells)
+        if isinstance(plan, ExplainPlan):
+            witness = plan.run_id.encode() + digest("action", plan.action)
+            _require(
+                witness in self._witnesses, "it explains an action that its run did not certify"
+            )
 
     def _cells(self, seal: Seal, plan: AnyPlan) -> Iterator[Cell]:
         count = 0
@@ -105,6 +122,8 @@ class Studies:
         observed = decode(self._blobs.read("observation", entry.record), OBSERVED)
         if study.course:
             study.course.see(observed)
+            breach = isinstance(observed, Step) and self._exposure.see(entry.id, observed)
+            _require(not breach, str(breach))
             self.has_steps = True
             self._note(entry.id, status="unfinished")
         else:
