@@ -70,7 +70,8 @@ def test_without_a_control_prefix_the_content_is_not_shown_to_matter(plan):
 
 def test_hooks_that_miss_an_update_make_the_study_invalid(plan, model_of, monkeypatch):
     monkeypatch.setitem(FAMILIES, "granite", FAMILIES["granite"]._replace(update_scale=None))
-    report = study_offset(plan(model=model_of("granite"), prefixes={"a": "a cat "}))
+    words = {"prefixes": {"a": "a cat "}, "cases": {"sky": "blue"}}
+    report = study_offset(plan(model=model_of("granite"), **words))
     assert (report.status, report.reasons) == ("invalid", ("accounting",))
 
 

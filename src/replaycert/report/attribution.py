@@ -112,7 +112,8 @@ def _prediction(found: Figures | None, verdict: str) -> Section:
         "Prediction",
         f"{which} of live updates that keeps the effect is {', '.join(found['live'])}. With all "
         f"others frozen, {found['predicted']:.3g} of {found['fresh']} held-out cases were "
-        f"predicted right, and {found['correct']} were. It {'holds' if found['holds'] else 'misses'}.",
+        f"predicted right, and {found['correct']} were. "
+        f"It {'holds' if found['holds'] else 'misses'}.",
     )
 
 
