@@ -74,7 +74,8 @@ def load_wording(path: Path) -> Wording:
             _check_framing(split, wording.splits.get(split))
             for prompt in map(context_of, wording.cells(split)):
                 if (earlier := seen.get(prompt)) is not None:
-                    raise BadInput(f"a prompt of the {split} split is also in the {earlier} split")
+                    again = "comes twice" if earlier == split else f"is also in the {earlier} split"
+                    raise BadInput(f"a prompt of the {split} split {again}")
                 seen[prompt] = split
         return wording
 
