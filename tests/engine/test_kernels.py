@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import pytest
@@ -40,7 +41,7 @@ def test_without_bf16_instructions_only_equal_weights_are_shared(
     saved_as, kernel, model, tmp_path, monkeypatch
 ):
     folder = shutil.copytree(model, tmp_path / "model")
-    plain.load(model).to(saved_as).save_pretrained(folder)
+    copy.deepcopy(plain.load(model)).to(saved_as).save_pretrained(folder)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
     with Runtime(folder) as runtime:
         outcome = runtime.certify(EASY)

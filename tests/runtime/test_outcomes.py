@@ -52,8 +52,8 @@ def test_an_unreachable_target_abstains_after_three_tiers(runtime, store):
     assert (outcome.text, outcome.continuation, outcome.action) == (None, None, None)
     _, events = logged(store, outcome.run_id)
     assert [e.stamp.tier for e in events if isinstance(e, TierOpened)] == [1, 2, 3]
-    in_fp32 = {e.stamp.tier for e in events if isinstance(e, ProbeCall) and e.precision == "fp32"}
-    assert in_fp32 == {3}
+    probed = {(e.stamp.tier, e.precision) for e in events if isinstance(e, ProbeCall)}
+    assert probed == {(1, "bf16"), (2, "bf16"), (3, "bf16")}
     assert runtime.commit(outcome.run_id) == outcome
 
 

@@ -21,7 +21,10 @@ CELLS = [
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(family, model_of):
+def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
+    family, model_of, monkeypatch
+):
+    monkeypatch.setattr("replaycert.tiers.gauge.TEMPERATURE", 1e-3)  # no smoothing
     with Runtime(model_of(family)) as runtime, torch.no_grad():
         host = runtime._host
         subjects = [make_subject(runtime._source, cell) for cell in CELLS]
