@@ -24,8 +24,9 @@ def test_a_saved_action_keeps_its_bytes_layers_and_model(tmp_path):
         (save({"action": ACTION.values[0]}), "shape"),
         (save({"action": ACTION.values}, {"version": "2"}), "version 1, not 2"),
         (save({"action": ACTION.values}, {"layers": "[1]"}), "length 3"),
+        (b"GGUF\x03", "a static vector, not an action"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_by_name(content, cause, tmp_path):
     (path := tmp_path / "a").write_bytes(content)

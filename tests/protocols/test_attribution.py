@@ -151,7 +151,7 @@ def test_explain_takes_a_certified_action_apart(runtime, cli, store, ledger):
     assert (found["targets"], len(found["least_energies"])) == (["green", "blue"], 2)
     assert 0 < found["least_energies"][0] <= outcome.action.energy
     assert "Frozen updates" in cli("explain", outcome.run_id).out
-    assert [each.status for each in verify_log(store).studies] == ["pass", "pass"]
+    assert [each.status for each in verify_log(store, protocol="default").studies] == ["pass"] * 2
 
     real = Study(ledger.store, found["study_id"])
     Study.seal(ledger, "f" * 32, replace(real.plan, run_id="0" * 32), real.cells())

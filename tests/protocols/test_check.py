@@ -1,6 +1,7 @@
 import json
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -168,3 +169,23 @@ def test_what_cannot_be_checked_is_refused_before_sealing(call, cause, model, st
     with pytest.raises(BadInput, match=cause):
         call(model=model)
     assert not store.exists()
+
+
+def test_the_report_names_its_file_and_the_rows_left_out(model, cli, cells_file, tmp_path):
+    cells_file.write_text('{"prompt": "a"}\n' + cells_file.read_text())
+    out, common = tmp_path / "v.gguf", (cells_file, "--model", model, "--skip-unusable")
+    fitted = cli("fit", "--static", "--out", out, *common, "--limit", 2, "--json").json
+    assert (fitted["file"], fitted["skipped"]) == (str(out), 1)
+    assert cli("fit", "--static", "--out", out, *common, "--limit", 2).err == ""
+    printed = cli("check", out, *common, "--limit", 1).out
+    assert all(each in printed for each in (out.name, fitted["digest"][:16], "Left out"))
+    assert "is a study, not a run" in cli("log", "show", fitted["study_id"][:8]).err
+
+
+def test_fit_replaces_no_vector_but_its_own(model, tmp_path):
+    writer = gguf.GGUFWriter(out := tmp_path / "theirs.gguf", "controlvector")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(BadInput, match="not overwritten"):
+        fit(CELLS, out, static=True, model=model)

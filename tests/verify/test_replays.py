@@ -111,3 +111,9 @@ def test_a_model_that_has_moved_is_named_with_model(model, model_of, store, tmp_
     with pytest.raises(BadInput, match="not the logged"):
         verify_log(store, replay=True)
     assert verify_log(store, replay=True, model=model).replayed == {"exact": 1}
+
+
+def test_a_model_that_no_run_used_is_not_taken_for_checked(runtime, store, model_of):
+    runtime.certify(EASY)
+    with pytest.raises(BadInput, match="no run in this log was made on"):
+        verify_log(store, replay=True, model=model_of("gpt2"))

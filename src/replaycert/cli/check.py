@@ -79,7 +79,7 @@ def check(intervention: Path, layer: int | None, as_json: bool, **given: Any) ->
 
     def study(advance: Any) -> Any:
         loaded = replaycert.load_intervention(intervention, layer)
-        return replaycert.check(loaded, on_progress=advance, **settings)
+        return replaycert.check(loaded, name=str(intervention), on_progress=advance, **settings)
 
     return conduct(study, as_json)
 
@@ -105,7 +105,7 @@ def check(intervention: Path, layer: int | None, as_json: bool, **given: Any) ->
     "layers",
     type=click.IntRange(0),
     multiple=True,
-    help="A block for --static.  [default: the middle one]",
+    help="A block for --static. Give one flag for each.  [default: the middle one]",
 )
 @click.option(
     "--updates",

@@ -1,5 +1,6 @@
 """`study p3c`, `study offset` and `explain`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import click
 
 from replaycert.cli import options
 from replaycert.cli.output import NEGATIVE, SUCCESS, print_json
+from replaycert.defaults import store_path
 
 running = options.together(options.device, options.store, options.key_file, options.output)
 p3c_options = options.together(
@@ -167,6 +169,11 @@ def explain(as_json: bool, **given: Any) -> int:
       replaycert explain 5f0c2a91 --other Madrid
     """
     import replaycert
+    from replaycert.audit.run import Run
+    from replaycert.audit.store import Store
+
+    with closing(Store(store_path(given["store"]))) as store:
+        Run.find(store, given["run_id"])  # before the slow imports
     from replaycert.cli.study_view import conduct
 
     return conduct(lambda advance: replaycert.explain(on_progress=advance, **given), as_json)

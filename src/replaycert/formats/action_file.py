@@ -64,6 +64,10 @@ def encode_action(action: Action, model: ModelIdentity | None = None) -> bytes:
 def decode_action(data: bytes) -> Action:
     if len(data) > MAX_BYTES:
         raise BadInput(f"an action file may hold {MAX_BYTES:,} bytes at most")
+    if data.startswith(b"GGUF"):
+        raise BadInput(
+            "it is a static vector, not an action. `check` is the command that takes one"
+        )
     try:
         tensors = dict(safetensors.deserialize(data))
         header = data[

@@ -11,6 +11,7 @@ from replaycert.abi.vector import Vector
 from replaycert.errors import BadInput
 
 ARCHITECTURE = "controlvector"
+VERSION_KEY, VERSION = "replaycert.version", 1
 FLOATS = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 
 
@@ -29,6 +30,7 @@ def write_gguf(path: Path, vector: Vector, model_hint: str) -> None:
     writer = GGUFWriter(path, ARCHITECTURE)
     writer.add_string(f"{ARCHITECTURE}.model_hint", model_hint)
     writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(vector.directions))
+    writer.add_uint32(VERSION_KEY, VERSION)
     for name, values in vector.tensors.items():
         writer.add_tensor(name, values)
     try:
@@ -39,3 +41,10 @@ def write_gguf(path: Path, vector: Vector, model_hint: str) -> None:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
     finally:
         writer.close()
+
+
+def was_fitted_here(path: Path) -> bool:
+    try:
+        return GGUFReader(path).get_field(VERSION_KEY) is not None
+    except (ValueError, IndexError, OSError):
+        return False

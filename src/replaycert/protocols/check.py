@@ -1,7 +1,8 @@
 """`check` and `fit`: from users' cells and files to a sealed study and its report."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -19,10 +20,10 @@ from replaycert.errors import BadInput
 from replaycert.formats.action_file import check_destination, save_action
 from replaycert.formats.cohort_file import Cells
 from replaycert.formats.criteria_file import load_standard
-from replaycert.formats.gguf_file import read_gguf, write_gguf
+from replaycert.formats.gguf_file import was_fitted_here, write_gguf
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.check_apparatus import CheckApparatus
-from replaycert.protocols.runner import AnyPath, OnProgress, checked, session
+from replaycert.protocols.runner import AnyPath, OnProgress, Session, checked, session
 from replaycert.report.check import present
 from replaycert.report.findings import StudyReport
 from replaycert.runtime.requests import make_request, make_subject, port_layers
@@ -52,9 +53,16 @@ class Options(TypedDict, total=False):
 
 
 def check(
-    intervention: Action | Vector, cells: AnyCells, **options: Unpack[Options]
+    intervention: Action | Vector,
+    cells: AnyCells,
+    *,
+    name: str | None = None,
+    **options: Unpack[Options],
 ) -> StudyReport:
-    """Replay one action or static vector on every cell, beside its controls, with no search."""
+    """Replay one action or static vector on every cell, beside its controls, with no search.
+
+    `name` is what the report calls it.
+    """
     if not isinstance(intervention, Action | Vector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
     study = _Study(cells, options)
@@ -68,7 +76,9 @@ def check(
         subject = make_subject(study.source, study.cells[0])
         make_request(study.source, subject, study.protocol, action=intervention)
     form = "vector" if isinstance(intervention, Vector) else "action"
-    return study.run(1.0, form=form, intervention=intervention.blob, layers=(), updates=1)[0]
+    settings = {"form": form, "intervention": intervention.blob, "layers": (), "updates": 1}
+    with study.run(1.0, **settings) as held:
+        return held.report(partial(present, name))
 
 
 def fit(
@@ -97,18 +107,8 @@ def fit(
         if 0 in layers:
             raise BadInput("llama.cpp takes no vector for block 0: name a later --layer")
     form = "vector" if static else "action"
-    report, course = study.run(
-        holdout, form=form, intervention=None, layers=layers, updates=updates
-    )
-    if course.first and report.status != "invalid" and "fit" not in report.reasons:
-        blob, source = course.notebook.intervention, study.source
-        if static:
-            write_gguf(out, Vector.from_blob(blob), source.config.model_type)
-        else:
-            save_action(
-                out, Action.from_blob(blob, port_layers(source, study.protocol)), course.first.model
-            )
-    return report
+    with study.run(holdout, form=form, intervention=None, layers=layers, updates=updates) as held:
+        return held.report(partial(present, study.save(held.course, out, static)))
 
 
 def _check_destination(out: Path, static: bool) -> None:
@@ -122,11 +122,8 @@ def _check_destination(out: Path, static: bool) -> None:
         return check_destination(out)
     if not os.access(out.parent, os.W_OK):
         raise BadInput(f"cannot write {out}: its folder is missing or read-only")
-    try:
-        if out.exists() and out.stat().st_size:
-            read_gguf(out)
-    except (ValueError, IndexError, OSError) as error:
-        raise BadInput(f"{out} is not a control vector, so it is not overwritten") from error
+    if out.exists() and out.stat().st_size and not was_fitted_here(out):
+        raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
     return None
 
 
@@ -155,7 +152,8 @@ class _Study:
                 f"this model's blocks are 0 to {depth - 1}, and the vector's are {layers}"
             )
 
-    def run(self, holdout: float, **settings: Any) -> tuple[StudyReport, Course]:
+    @contextmanager
+    def run(self, holdout: float, **settings: Any) -> Iterator[Session[CheckPlan]]:
         options, seed = self._options, self._options.get("seed", 0)
         scales = list(dict.fromkeys(map(float, options.get("scales") or [1])))
         fitting, held = _split(self.cells, holdout, seed) if holdout < 1 else ([], self.cells)
@@ -184,7 +182,19 @@ class _Study:
         places = options.get("report"), options.get("store"), options.get("key_file")
         with session(plan, parts, self._read.name, *places, self._read.unusable) as held_study:
             held_study.advance(self.source, CheckApparatus, options.get("on_progress"))
-            return held_study.report(present), held_study.course
+            yield held_study
+
+    def save(self, course: Course, out: Path, static: bool) -> str | None:
+        """Write what was fitted, if it may be kept, and say where."""
+        first, result, blob = course.first, course.result, course.notebook.intervention
+        if not (first and result) or result.status == "invalid" or "fit" in result.reasons:
+            return None
+        if static:
+            write_gguf(out, Vector.from_blob(blob), self.source.config.model_type)
+        else:
+            layers = port_layers(self.source, self.protocol)
+            save_action(out, Action.from_blob(blob, layers), first.model)
+        return str(out)
 
     def _check_cell(self, needs_rivals: bool, cell: Cell) -> None:
         if len(cell.answers) < 2 and (needs_rivals or self.protocol.utility == "select"):

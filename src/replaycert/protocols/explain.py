@@ -16,7 +16,6 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.context import Subject, Terms
 from replaycert.certs.events import Logged
 from replaycert.certs.gates import lead
-from replaycert.certs.protocol import DEFAULT
 from replaycert.defaults import model_name, store_path
 from replaycert.engine.forward import Write
 from replaycert.engine.loading import ModelSource
@@ -75,8 +74,7 @@ def explain(
         cells=len(cells),
         run_id=run.id,
         action=action.blob,
-        # A user's own finder cannot be named, and one search must serve every target alike.
-        protocol=terms.protocol.extend(tiers=DEFAULT.tiers[:1], accept_unsteered=True),
+        protocol=terms.protocol,
         layers=terms.layers,
         depth=terms.model.depth,
         controls=controls,

@@ -41,7 +41,7 @@ def read_pointer(out: Path) -> Pointer:
     try:
         return msgspec.json.decode((out / POINTER).read_bytes(), type=Pointer)
     except (OSError, msgspec.DecodeError) as error:
-        raise BadInput(f"{out} is not a cohort's folder: {error}") from error
+        raise BadInput(f"{out} is not a study's folder: {error}") from error
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def sealed(
             if changed := _changes(study := Study[P](store, pointer.study_id), plan, splits):
                 raise BadInput(
                     f"{out} holds a sealed {noun} that differs in: {', '.join(changed)}. "
-                    "Repeat its command to continue it, or name another folder with --out"
+                    "Repeat its command to continue it, or name another folder for the results"
                 )
         elif (out / RESULTS[0]).exists():
             raise BadInput(
@@ -85,7 +85,9 @@ def _pointer(out: Path, store: Path, file: str, skipped: Sequence[tuple[int, str
     if (out / POINTER).exists():
         return read_pointer(out)
     if taken := [name for name in RESULTS if (out / name).exists()]:
-        raise BadInput(f"{out / taken[0]} would be overwritten. Name another folder with --out")
+        raise BadInput(
+            f"{out / taken[0]} would be overwritten. Name another folder for the results"
+        )
     pointer = Pointer(
         study_id=secrets.token_hex(16), store=str(store), file=file, skipped=[*skipped]
     )

@@ -19,7 +19,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.encoding import digest, encode
 from replaycert.defaults import key_path, store_path
 from replaycert.errors import BadInput
-from replaycert.protocols.folder import RESULTS, sealed
+from replaycert.protocols.folder import RESULTS, read_pointer, sealed
 from replaycert.report.findings import Presenter, StudyReport, write_report
 from replaycert.verdicts.plan import Sitting, Step
 from replaycert.verdicts.procedure import Ask, Course, Notebook, Procedural
@@ -85,7 +85,8 @@ class Session(Generic[P]):
     def report(self, present: Presenter[P]) -> StudyReport:
         if self.course.result:
             self.study.conclude(self._ledger, self.course.result)
-        return write_report(self._out, self._title, self.study, self.course, present)
+        skipped = read_pointer(self._out).skipped
+        return write_report(self._out, self._title, self.study, self.course, present, skipped)
 
     def _log(self, observed: Step | Sitting, guard: Callable[[], None] | None = None) -> None:
         self.course.see(observed)  # first, so that nothing is logged that could not be read again

@@ -104,8 +104,10 @@ def _cyclic(figures: Figures, cases: Sequence[Cell]) -> Section | None:
 
 def _prediction(found: Figures | None, verdict: str) -> Section:
     if found is None:
-        is_needless = verdict in ("no_effect", "rejected")
-        why = "no downstream computation is needed" if is_needless else "there are too few cases"
+        why = {
+            "no_effect": "there is no gain to explain",
+            "rejected": "no downstream computation is needed",
+        }.get(verdict, "there are too few cases")
         return Section("Prediction", f"None was made: {why}.")
     which = "The smallest set" if found["is_smallest"] else "A small set, found greedily,"
     return Section(

@@ -19,7 +19,10 @@ TARGETS_SHOWN = 16
 ROWS_ON_THE_PAGE = 1000
 
 
-def present(plan: CheckPlan, figures: Figures, cells: Sequence[Cell]) -> Presentation:
+def present(
+    file: str | None, plan: CheckPlan, figures: Figures, cells: Sequence[Cell]
+) -> Presentation:
+    """`file` is where the intervention came from, or where a fitted one was saved."""
     if "rows" not in figures:
         return Presentation(REASONS, ())
     rows = [row | {"id": cells[row["cell"]].id} for row in figures["rows"]]
@@ -27,8 +30,9 @@ def present(plan: CheckPlan, figures: Figures, cells: Sequence[Cell]) -> Present
     for row in rows:
         grouped[cells[row["cell"]].target.strip()].append(row)
     by_target = {target: _group(grouped[target]) for target in sorted(grouped)}
-    sections = _sections(plan, figures, by_target, cells)
-    return Presentation(REASONS, sections, {"rows": rows, "by_target": by_target})
+    extra = {"file": file, "protocol": plan.protocol.name, "standard": plan.standard}
+    sections = _sections(plan, figures | extra, by_target, cells)
+    return Presentation(REASONS, sections, extra | {"rows": rows, "by_target": by_target})
 
 
 def _group(rows: list[Figures]) -> Figures:
@@ -46,6 +50,10 @@ def _of(passed: float, cells: int) -> str:
 
 def _facts(plan: CheckPlan, f: Figures, given: Sequence[Cell]) -> Iterator[tuple[str, object]]:
     needs, cells = plan.standard, f["cells"]
+    blocks = f" at block {', '.join(map(str, f['layers']))}" if plan.form == "vector" else ""
+    yield plan.form, f"{f['digest'][:16]}{blocks}, under protocol {f['protocol']}"
+    if f["file"]:
+        yield "saved as" if plan.kind == "fit" else "read from", f["file"]
     if fitting := f.get("fitting"):
         yield "fitting cells", fitting["cells"]
     if fitting and fitting["missed"]:
@@ -73,7 +81,8 @@ def _sections(
     counts = {"steered": f["passed"], "unsteered": f["unsteered"], "random": fmean(f["random"])}
     note = (
         f"With 95% confidence it holds on at least {f['lower_bound']:.1%} of prompts drawn like "
-        f"these {f['prompts']:,}. That certifies no other prompt."
+        f"these {f['prompts']:,}, if none of them helped to make it. "
+        "That certifies no other prompt."
     )
     chart = plot("Cells that pass", lambda axes: bars(axes, counts, [BLUE, PALE, GREY]))
     title = "Held-out cells" if sum(plan.parts[:2]) else "Cells"
@@ -94,7 +103,15 @@ def _sections(
             "By target", note, ("target", "cells", "unsteered", "passed", "margin shift"), rows
         )
     shown = sorted(f["rows"], key=lambda row: (not row["broken"], row["passed"]))[:ROWS_ON_THE_PAGE]
-    header = "cell", "prompt", "target", "unsteered", "missed", "margin fell", "precisions disagree"
+    header = (
+        "id or row",
+        "prompt",
+        "target",
+        "unsteered",
+        "missed",
+        "margin fell",
+        "precisions disagree",
+    )
     rows = [_cell_row(cells[row["cell"]], row) for row in shown]
     yield Section("Each cell", "Those that miss come first.", header, rows, is_brief=False)
 

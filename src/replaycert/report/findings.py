@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 P = TypeVar("P", bound=Procedural)
 
+SKIPPED_SHOWN = 10
+
 
 class Section(NamedTuple):
     title: str
@@ -61,7 +63,12 @@ class StudyReport:
 
 
 def write_report(
-    out: Path, title: str, study: Study[P], course: Course, present: Presenter[P]
+    out: Path,
+    title: str,
+    study: Study[P],
+    course: Course,
+    present: Presenter[P],
+    skipped: Sequence[tuple[int, str]],
 ) -> StudyReport:
     status, reasons = course.result or ("unfinished", ())
     figures = {} if status == "invalid" else course.notebook.figures
@@ -75,8 +82,8 @@ def write_report(
         study.plan.kind,
         study.plan.model,
         out / "report.html",
-        figures | (shown.extra or {}),
-        list(shown.sections),
+        figures | (shown.extra or {}) | ({"skipped": len(skipped)} if skipped else {}),
+        [*shown.sections, *([_left_out(skipped)] if skipped else [])],
     )
     try:
         report.page.write_text(render("study.html", title=title, status=status, r=report), "utf-8")
@@ -86,3 +93,8 @@ def write_report(
             f"cannot write to {out}: {error.strerror}. The log holds the study"
         ) from error
     return report
+
+
+def _left_out(skipped: Sequence[tuple[int, str]]) -> Section:
+    note = f"{len(skipped):,} row(s) of the file are in no figure. study.json lists them all."
+    return Section("Left out", note, ("row", "cause"), skipped[:SKIPPED_SHOWN])

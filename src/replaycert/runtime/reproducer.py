@@ -20,6 +20,7 @@ class Reproducer:
     def __init__(self, model: str | None, device: str) -> None:
         self._model, self._device = model, device
         self._host: Host | None = None
+        self.has_used_model = False
 
     def __call__(self, run: Run) -> Reproduction:
         terms, subject = run.terms, run.subject
@@ -61,6 +62,8 @@ class Reproducer:
             if self._host is None or logged.differences(self._host.pair.identity):
                 self._host = None  # let go of one model before loading the next
                 self._host = Host(ModelSource(name, revision, self._device).load(), CACHE_BYTES)
+                is_match = not logged.differences(self._host.pair.identity)
+                self.has_used_model |= is_match and name == self._model
         if self._host is None or (found := self._host.pair.identity).weights != logged.weights:
             raise BadInput(
                 f"the weights of {logged.name} are not the logged ones; name them with --model"

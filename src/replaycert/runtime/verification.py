@@ -5,6 +5,7 @@ from pathlib import Path
 
 from replaycert.audit.checkpoint import Verifier
 from replaycert.certs.protocol import Protocol
+from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.verify.report import Verification
 from replaycert.verify.verifier import Demands, verify
@@ -40,4 +41,7 @@ def verify_log(
         protocol=None if protocol is None else load_protocol(protocol),
         reproduce=reproduce,
     )
-    return verify(Path(folder), demands)
+    found = verify(Path(folder), demands)
+    if model and reproduce and found.replayed and not reproduce.has_used_model:
+        raise BadInput(f"no run in this log was made on the weights and tokenizer of {model}")
+    return found

@@ -11,7 +11,7 @@ from msgspec import Meta
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
-from replaycert.certs.encoding import Count, Record, decode, encode
+from replaycert.certs.encoding import Count, Record, decode, digest, encode
 from replaycert.certs.gates import GATES, Judgement
 from replaycert.certs.protocol import Protocol
 from replaycert.verdicts.plan import Amount, Share, spell
@@ -190,6 +190,7 @@ class _Check:
 
     def _adopt(self, blob: bytes) -> None:
         self.notebook.intervention = blob
+        self.figures["digest"] = digest("action", blob).hex()
         self.action = Action.from_blob(blob) if self.plan.form == "action" else None
         if self.action:
             require_fit(self.action.is_finite)

@@ -7,7 +7,7 @@ import msgspec
 from replaycert.abi.action import PHASES, PORTS, Action, Layers
 from replaycert.certs.encoding import Count, Record, decode
 from replaycert.certs.entries import Id
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import Protocol, Tier
 from replaycert.verdicts.attribution import (
     Controls,
     Depth,
@@ -94,7 +94,9 @@ class ExplainPlan(Procedural, frozen=True, kw_only=True, tag="explain"):
 
     @property
     def search(self) -> Protocol:
-        return self.protocol.for_least_energy()
+        """A user's own finder cannot be named, and one search must serve every target alike."""
+        short = Tier("short-solve", 32)
+        return self.protocol.extend(tiers=[short], accept_unsteered=True).for_least_energy()
 
     def procedure(self, notebook: Notebook) -> Procedure:
         figures, sets = notebook.figures, groups(downstream(self.layers[0], self.depth))

@@ -127,7 +127,9 @@ def _open(folder: Path, key: Verifier | None) -> Iterator[tuple[Store | Tiles, V
         with closing(Store(folder)) as store:
             yield store, key or store.verifier()
     else:
-        raise BadInput(f"{folder} is neither a store nor an export")
+        raise BadInput(
+            f"{folder} is neither a store nor an export. A study's evidence is in its store"
+        )
 
 
 def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
