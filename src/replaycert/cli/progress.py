@@ -1,7 +1,10 @@
 """One line of progress on a terminal's standard error. A pipe gets none."""
 
+import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -49,9 +52,15 @@ def progress_bar(first: str) -> Iterator[Callable[..., None]]:
 
 
 def open_runtime(model: str, **settings: Any) -> "Runtime":
-    """A runtime whose libraries draw no progress of their own over ours."""
-    from replaycert.engine.loading import silence_loading
-    from replaycert.runtime.runtime import Runtime
+    """A runtime for one command: quick to start, and drawing no progress over ours."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # loading is mostly page faults
+    gc.disable()  # importing torch makes many objects, and little garbage
+    try:
+        from replaycert.engine.loading import silence_loading
+        from replaycert.runtime.runtime import Runtime
+    finally:
+        gc.enable()
 
     silence_loading()
     return Runtime(model, **settings)

@@ -123,10 +123,9 @@ def hash_tensors(contents: blake3, tensors: Iterable[Tensor]) -> blake3:
     return contents
 
 
-def _fingerprint(module: nn.Module) -> tuple[object, ...]:
-    tensors = (*module._parameters.values(), *module._buffers.values())
-    return (
-        module.training,
-        *module._modules.values(),
-        *((address(t), t._version, t.requires_grad) for t in tensors if t is not None),
-    )
+def _fingerprint(module: nn.Module) -> list[object]:
+    found: list[object] = [module.training, *module._modules.values()]
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if tensor is not None:
+            found += address(tensor), tensor._version, tensor.requires_grad
+    return found
