@@ -113,3 +113,9 @@ def test_a_run_is_exhausted_only_once_its_last_tier_has_closed():
 def test_a_commit_must_repeat_the_certified_replay(check, final):
     verdict = audit_commit(audited(restored(), opened(), trial()).witness, final)
     assert (verdict.status, verdict.reason) == ("failed_closed" if check else "committed", check)
+
+
+def test_a_trial_is_judged_only_with_the_action_that_it_names():
+    audit = audited(restored(), opened())
+    audit.see(trial(action=HUGE), ACTION)
+    assert audit.verdict == Verdict("failed_closed", "action", 1)

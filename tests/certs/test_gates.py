@@ -43,9 +43,9 @@ def test_a_threshold_that_is_met_exactly_passes():
     assert failed(scores=(0.0, -0.2), unsteered=(-0.02, -0.2), leads=(0.2,), ending=0.2) is None
 
 
-@pytest.mark.parametrize(("shift", "gate"), [(0.9e-6, None), (1.1e-6, "permutation")])
+@pytest.mark.parametrize(("shift", "gate"), [(1e-6, None), (1.1e-6, "permutation")])
 def test_reordering_may_move_a_score_by_a_millionth(shift, gate):
-    fp32 = replace(FP32, reordered=(-1.0, -2.0 - shift))
+    fp32 = replace(FP32, scores=(0.0, -1.0), reordered=(shift, -1.0))
     assert certify(TERMS, ACTION, fp32, BF16).failed == gate
 
 
@@ -80,3 +80,10 @@ def test_a_lone_target_leaves_the_list_gates_not_applicable():
     assert certificate.fp32.margin is None
     waived = {gate for gate, held in certificate.fp32.gates.items() if held is None}
     assert waived == {"permutation", "top1", "margin", "effect_peak"}
+
+
+def test_the_target_must_lead_its_best_rival():
+    scores = -1.0, -9.0, -1.1
+    replay = replace(BF16, scores=scores, unsteered=(-9.0, -9.0, -1.1), reordered=scores)
+    terms = replace(TERMS, utility=Utility(0, (1, 1, 1)))
+    assert certify(terms, ACTION, replay, replay).failed == "margin"

@@ -224,3 +224,21 @@ def test_events_are_structured_and_hold_no_text(runtime, caplog):
     ]
     assert "green" not in caplog.text
     assert PROMPT not in caplog.text
+
+
+def test_a_first_proposal_is_tried_before_the_tiers_but_not_after_a_verdict(runtime):
+    action = runtime.certify(EASY).action
+    offered = runtime.certify(EASY, first_proposal=action)
+    assert (offered.status, offered.tier, offered.action.digest) == ("certified", 0, action.digest)
+    assert runtime.certify(GIVEN, first_proposal=action).reason == "unsteered"
+
+
+def test_each_finder_is_told_its_own_tiers_budget(runtime):
+    told = []
+
+    def listens(probe, budget):
+        told.append(budget)
+        yield from ()
+
+    runtime.certify(EASY, finders=[listens] * 3)
+    assert told == [tier.budget for tier in load_protocol("default").tiers]

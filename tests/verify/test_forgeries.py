@@ -23,7 +23,15 @@ from tests.verify.forging import commit, decision, forge, start
 HUGE, OTHER = Action(np.ones((3, 3, 4))), Action(ACTION.values / 2)
 BEGUN = restored(), opened()
 FAILED = Verdict("failed_closed", "action", 1)
-ALONE = replace(TERMS, protocol=PAPER, utility=Utility(0, (1,)))
+
+
+def start_of(protocol=DEFAULT, **changes):
+    subject = replace(SUBJECT, **changes)
+    terms = replace(TERMS, protocol=protocol, subject=subject.digest, utility=subject.utility)
+    return start(terms, subject)
+
+
+ALONE = {"cell": replace(SUBJECT.cell, candidates=()), "candidate_ids": ((2,),)}
 
 FORGERIES = {
     "commit of no run": ("commit_once", [commit()]),
@@ -76,7 +84,13 @@ FORGERIES = {
         [start(replace(TERMS, protocol=DEFAULT.extend(seed=1))), decision(restored())],
     ),
     "another target": ("binding", [start(replace(TERMS, utility=Utility(1, (1, 1))))]),
-    "select without a rival": ("binding", [start(ALONE)]),
+    "select without a rival": ("binding", [start_of(PAPER, **ALONE)]),
+    "subject with no prompt": ("binding", [start_of(prompt_ids=())]),
+    "ports that coincide": (
+        "binding",
+        [start(replace(TERMS, model=replace(TERMS.model, depth=2)))],
+    ),
+    "decision of no run": ("order", [decision()]),
     "ports outside the model": (
         "binding",
         [start(replace(TERMS, protocol=DEFAULT.extend(layers=[1, 2, 4])))],
@@ -117,3 +131,9 @@ def test_a_lax_protocol_cannot_pass_for_a_strict_one(cli, tmp_path):
     assert "LAXER THAN STANDARD: gates.margin is 0.05, not 0.2" in done.out
     assert "LAXER THAN STANDARD: limits.write is 1, not 0.05" in done.out
     assert cli("verify", tmp_path, "--key", key, "--protocol", "default").code == 4
+
+
+@pytest.mark.parametrize("begun", [start_of(**ALONE), start_of(PAPER)])
+def test_only_select_needs_a_rival_and_one_is_enough(begun, cli, tmp_path):
+    found = cli("verify", tmp_path, "--key", forge(tmp_path, begun), "--json").json
+    assert (found["runs"], found["protocols"][0]["laxer"]) == ({"open": 1}, [])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
 from replaycert.engine import executor
 from replaycert.engine.tokens import Tokens
-from replaycert.runtime import host
+from replaycert.runtime import host, reproducer
 from tests.cells import EASY, GIVEN, gives_up
 
 
@@ -117,3 +117,40 @@ def test_a_model_that_no_run_used_is_not_taken_for_checked(runtime, store, model
     runtime.certify(EASY)
     with pytest.raises(BadInput, match="no run in this log was made on"):
         verify_log(store, replay=True, model=model_of("gpt2"))
+
+
+@pytest.mark.parametrize("part", ["leads", "ending", "unsteered"])
+def test_every_recorded_number_is_held_to_its_drift_bound(part, runtime, store, elsewhere):
+    replay = executor.replay
+
+    def invented(*arguments, **keywords):
+        value = getattr(real := replay(*arguments, **keywords), part)
+        moved = value + 0.01 if part == "ending" else tuple(each + 0.01 for each in value)
+        return replace(real, **{part: moved})
+
+    action = runtime.certify(EASY).action
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executor, "replay", invented)
+        runtime.certify(EASY, action=action)
+    elsewhere()
+    with pytest.raises(EvidenceError, match=r"FP32 \w+ moved by 0\.01"):
+        verify_log(store, replay=True)
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes"),
+    [
+        ("`exact_zero` does not hold", {"zero_differences": 1}),
+        ("`permutation` does not hold", {"reordered": (0.0, 0.0, 0.0)}),
+        ("moved by inf", {"scores": ()}),
+    ],
+)
+def test_a_hard_gate_that_misses_here_is_no_drift(
+    cause, changes, runtime, store, elsewhere, monkeypatch
+):
+    runtime.certify(EASY)
+    elsewhere()
+    replay = reproducer.replay
+    monkeypatch.setattr(reproducer, "replay", lambda *a, **k: replace(replay(*a, **k), **changes))
+    with pytest.raises(EvidenceError, match=cause):
+        verify_log(store, replay=True)
