@@ -3,6 +3,7 @@ import json
 import pytest
 
 from replaycert import BadInput, Cell, read_cells
+from replaycert.formats.cohort_file import read_prompts
 
 CELLS = [
     Cell(prompt='Café, "no. 7";\nthe code is', target="07", candidates=["7", "1,5"], id="a"),
@@ -156,3 +157,8 @@ def test_public_files_read_whole(public_data, name, usable, unusable):
     found = read_cells(public_data / name, template="{}" if "function" in name else None)
     assert len(found.cells) == usable
     assert [cause for _, cause in found.unusable] == ["an option is empty"] * unusable
+
+
+def test_a_list_of_prompts_loses_its_blank_lines_and_stray_spaces(tmp_path):
+    (path := tmp_path / "benign.txt").write_bytes(b"one two  \r\n\r\n three\r\n")
+    assert read_prompts(path) == ["one two", "three"]

@@ -79,7 +79,7 @@ def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
         "run(s) or step(s) had no rehash of the weights after them": study.not_rehashed,
     }
     return [
-        ("study", f"{study.study_id}: {study.kind} of {study.cells:,} cells, {verdict}"),
+        ("study", f"{study.study_id}: {study.kind} with {study.cells:,} sealed cells, {verdict}"),
         ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
     ]

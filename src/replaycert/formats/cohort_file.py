@@ -142,7 +142,8 @@ def read_prompts(path: str | PathLike[str], encoding: str = "utf-8") -> list[str
     """One a line of a text file, or the `prompt` of each row of any other."""
     try:
         if Path(path).suffix.lower() not in READERS:
-            prompts = [*filter(str.strip, read_text(Path(path), encoding).split("\n"))]
+            lines = read_text(Path(path), encoding).split("\n")
+            prompts = [line.strip() for line in lines if line.strip()]
         else:
             prompts = list(map(_prompt_of, read_rows(Path(path), encoding)))
         if not prompts:
