@@ -61,7 +61,7 @@ def test_a_stranger_recomputes_the_verdict_without_torch(whole, tmp_path):
         key = str(store.verifier())
     script = "import sys; sys.modules['torch'] = None; import replaycert.cli.main as m; m.main()"
     arguments = "verify", tmp_path / "export", "--key", key, "--allow-redacted"
-    assert b"p3c of 864 cells, pass" in subprocess.check_output(
+    assert b"p3c with 864 sealed cells, pass" in subprocess.check_output(
         [sys.executable, "-c", script, *arguments]
     )
 
