@@ -67,6 +67,7 @@ def test_a_tier_may_spend_its_whole_budget_and_the_next_starts_afresh():
         ("snapshot", [opened(), replace(trial(), after=replace(CLEAN, snapshot=b"x" * 32))]),
         ("hooks", [opened(), replace(trial(), before=replace(CLEAN, hooks=1))]),
         ("weights", [opened(), replace(closed(), after=replace(CLEAN, weights=1))]),
+        ("weights", [opened(), replace(trial(), before=replace(CLEAN, weights=1))]),
         ("limits", [opened(), trial(action=HUGE)]),
         ("exact_zero", [trial(0, "supplied", HUGE, zero_differences=1)]),
     ],
@@ -119,3 +120,15 @@ def test_a_trial_is_judged_only_with_the_action_that_it_names():
     audit = audited(restored(), opened())
     audit.see(trial(action=HUGE), ACTION)
     assert audit.verdict == Verdict("failed_closed", "action", 1)
+
+
+def test_the_first_restoration_is_measured_too():
+    assert audited(replace(restored(), after=replace(CLEAN, hooks=1))).verdict.reason == "hooks"
+
+
+def test_only_a_protocol_that_accepts_it_may_try_the_unsteered_model():
+    terms = replace(TERMS, protocol=TERMS.protocol.extend(accept_unsteered=False))
+    audit = RunAudit(terms)
+    audit.see(restored(terms))
+    audit.see(trial(0, "unsteered", ZERO, terms), ZERO)
+    assert audit.verdict == Verdict("failed_closed", "order")

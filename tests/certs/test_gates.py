@@ -87,3 +87,8 @@ def test_the_target_must_lead_its_best_rival():
     replay = replace(BF16, scores=scores, unsteered=(-9.0, -9.0, -1.1), reordered=scores)
     terms = replace(TERMS, utility=Utility(0, (1, 1, 1)))
     assert certify(terms, ACTION, replay, replay).failed == "margin"
+
+
+def test_the_reported_emission_is_the_narrowest_step():
+    certificate = certify(TERMS, ACTION, replace(FP32, ending=0.5), replace(BF16, ending=None))
+    assert (certificate.fp32.emits_lead, certificate.bf16.emits_lead) == (0.5, 1.0)

@@ -50,6 +50,7 @@ FORGERIES = {
     "run begun late": ("order", [start(step=1)]),
     "decided twice": ("order", [start(), decision(), decision(step=2)]),
     "entry left out": ("order", [start(), decision(step=2)]),
+    "entry left out before a commit": ("order", [start(), decision(), commit(step=3)]),
     "low margin": ("verdict", [start(), decision(*BEGUN, trial(scores=(-1.0, -1.1)))]),
     "over the limits": (
         "verdict",

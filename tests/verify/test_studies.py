@@ -9,7 +9,7 @@ from replaycert.certs.entries import Attempt
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import DEFAULT
 from replaycert.verdicts.cohort import adjudicate
-from replaycert.verdicts.plan import Arm, Plan
+from replaycert.verdicts.plan import Arm, Plan, Sitting
 from replaycert.verdicts.study import Study
 from tests import records
 from tests.records import ACTION, RELEASE, SUBJECT, TERMS
@@ -70,6 +70,12 @@ FORGERIES = {
         lambda log: attempt(log, ends="deadline"),
         lambda log: conclude(log, status="pass", reasons=()),
     ],
+    "evidence gives invalid": [
+        seal,
+        attempt,
+        lambda log: Study(log.store, ID).observe(log, Sitting(1, 0.0, ((b"a" * 32, b"b" * 32),))),
+        conclude,
+    ],
     "evidence gives sealed": [seal, lambda log: conclude(log, status="pass")],
 }
 
@@ -88,6 +94,7 @@ def test_a_forged_study_is_caught(fault, ledger, store):
         ("root", "INSERT INTO entries SELECT 9, id, 9, data FROM entries WHERE position = 3"),
         ("index", "UPDATE entries SET id = 'other' WHERE position = 3"),
         ("index", "DELETE FROM attempts"),
+        ("root", "UPDATE nodes SET hash = zeroblob(32) WHERE level = 1"),
     ],
 )
 def test_an_edit_beside_the_signed_entries_is_caught(check, edit, ledger, store):
