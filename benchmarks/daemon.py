@@ -60,7 +60,8 @@ def memory(http):
     """Every request has a new prompt and its own idempotency key."""
 
     def ask(n):
-        words = " ".join(tiny.WORDS[n // 31**place % 31] for place in range(3))
+        base = len(tiny.WORDS)
+        words = " ".join(tiny.WORDS[n // base**place % base] for place in range(4))
         cell = {"prompt": f"{words} the sky is", "target": "grey", "deadline": 0.25}
         reply = http.post("/v1/run", json=cell, headers={"Idempotency-Key": str(n)})
         return reply.json()["status"]

@@ -126,7 +126,8 @@ def _explanation_sections(
     note = "The target's narrowest lead in FP32, over its rivals or the vocabulary."
     yield Section("Conditions", note, list(leads), [list(leads.values())])
     yield _explanations(figures)
-    rows = [[f"phase {n}", *shares] for n, shares in enumerate(figures["write_shares"])]
+    by_phase = enumerate(figures["write_shares"])
+    rows = [[f"phase {n}", *(round(s, 3) + 0 for s in shares)] for n, shares in by_phase]
     note = "The share of the gain that is lost without each write. They need not sum to 1."
     yield Section("Writes", note, ("", *(f"block {layer}" for layer in plan.layers)), rows)
     yield _frozen(figures, plan.layers[0], plan.depth, leads["bare"], leads["steered"], "lead")

@@ -10,9 +10,12 @@ from replaycert.errors import EvidenceError
 
 
 def signed_entries(
-    log: Store | Tiles, checkpoint: Checkpoint, since: Checkpoint | None = None
+    log: Store | Tiles, checkpoint: Checkpoint, since: Checkpoint | None = None, again: bool = False
 ) -> Iterator[tuple[int, bytes]]:
-    """Each entry and its index. They are proved only once the iterator has run out."""
+    """Each entry and its index. They are proved only once the iterator has run out.
+
+    `again` is for a second reading, which proves the entries but not the stored hashes.
+    """
     if since and since.origin != checkpoint.origin:
         raise EvidenceError("since", f"the earlier checkpoint is of another log, {since.origin}")
     if since and since.size > checkpoint.size:
@@ -20,7 +23,8 @@ def signed_entries(
         raise EvidenceError("since", f"the log was truncated, or this copy of it is older: {cut}")
     tree = Frontier()
     for index, entry in enumerate(log.entries(checkpoint.size)):
-        if not all(map(log.holds, tree.append(entry))):
+        nodes = tree.append(entry)
+        if not again and not all(map(log.holds, nodes)):
             raise EvidenceError("root", "the entry or its stored hash was altered", index)
         if since and since.size == tree.size and since.root != tree.root:
             raise EvidenceError("since", f"the log's first {since.size} entries were rewritten")

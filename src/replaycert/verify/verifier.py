@@ -58,10 +58,10 @@ def verify(folder: Path, demands: Demands) -> Verification:
     """Raises `EvidenceError`, naming the check and the entry, if anything does not hold."""
     with _open(folder, demands.key) as (log, key):
         checkpoint = key.open(log.checkpoint())
-        entries, is_one_run = _entries(log, checkpoint, _earlier(key, demands.since))
+        since = _earlier(key, demands.since)
         if isinstance(log, Store):
             log.require_all_signed(key)
-        deque(entries(), maxlen=0)  # nothing is interpreted until all of it is known to be signed
+        entries, is_one_run = _proved(log, checkpoint, since)
         blobs = Blobs(lru_cache(maxsize=2)(log.blob))
         runs = Runs(blobs, demands.allow_redacted)
         studies = Studies(blobs, runs.is_withheld, partial(_require_protocol, demands.protocol))
@@ -143,14 +143,17 @@ def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
         raise EvidenceError("since", f"in the earlier checkpoint, {error.detail}") from error
 
 
-def _entries(
+def _proved(
     log: Store | Tiles, checkpoint: Checkpoint, since: Checkpoint | None
 ) -> tuple[Entries, bool]:
+    """Nothing is interpreted until all of it is known to be signed."""
     if isinstance(log, Store) or not (log.folder / PROOFS).exists():
-        return partial(signed_entries, log, checkpoint, since), False
+        deque(signed_entries(log, checkpoint, since), maxlen=0)
+        return partial(signed_entries, log, checkpoint, again=True), False
     if since:
         raise BadInput("--since needs a whole log, and this export holds one run")
     proofs = decode(log.require("inclusion", PROOFS, MAX_BLOB_BYTES), RUN_PROOFS)
+    deque(proofs.checked(checkpoint), maxlen=0)
     return partial(proofs.checked, checkpoint), True
 
 
