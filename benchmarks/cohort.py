@@ -11,9 +11,9 @@ from pathlib import Path
 from replaycert import Cohort, read_cells
 from replaycert.audit.store import Store
 from replaycert.certs.entries import Verdict
-from replaycert.verdicts.cohort import adjudicate
-from replaycert.verdicts.findings import Finding
-from replaycert.verdicts.study import Study
+from replaycert.protocols.cohort.adjudication import adjudicate
+from replaycert.protocols.cohort.run_facts import RunFacts
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 
 SIZES = 10_000, 100_000
 
@@ -29,7 +29,7 @@ def measure(folder, size):
             )
     draw, verdict = random.Random(0), Verdict("committed", None, 1, bytes(32))
     findings = {
-        n: Finding(
+        n: RunFacts(
             f"{n:032x}", verdict, passes=draw.randrange(6, 40), energy=draw.uniform(0, 0.018)
         )
         for n in range(size)
@@ -39,7 +39,7 @@ def measure(folder, size):
     marks.append(time.perf_counter())
     sealed = Cohort(cells, folder / "out", store=folder / "store").seal()
     marks.append(time.perf_counter())
-    ruling = adjudicate(Study(Store(folder / "store"), sealed.study_id).plan, findings, [])
+    ruling = adjudicate(SealedStudy(Store(folder / "store"), sealed.study_id).plan, findings, [])
     marks.append(time.perf_counter())
     reading, sealing, judging = (after - before for before, after in pairwise(marks))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000

@@ -11,7 +11,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
 from replaycert.certs.gates import certify
 from replaycert.verify.replays import DRIFT, drifts
@@ -26,13 +26,13 @@ PLAIN = {"ATEN_CPU_CAPABILITY": "default", "REPLAYCERT_MATMUL": "stock"}
 
 def main(folders):
     stores = [Store(Path(folder)) for folder in folders]
-    made_on = Run.of(stores[0], stores[0].ids()[0]).terms.environment.cpu
+    made_on = StoredRun.of(stores[0], stores[0].ids()[0]).terms.environment.cpu
     os.environ.update(AVX2 if "AVX512" in made_on else PLAIN)  # before torch is imported
     from replaycert.runtime.reproducer import Reproducer
 
     reproduce, largest, passes = Reproducer(None, "cpu"), defaultdict(float), defaultdict(Counter)
     for store in stores:
-        for run in (Run.of(store, run_id) for run_id in store.ids()):
+        for run in (StoredRun.of(store, run_id) for run_id in store.ids()):
             if run.verdict and run.verdict.action:
                 trial = run.trials[-1]
                 here = certify(run.terms, run.action(trial), *reproduce(run).replays[-1])

@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from replaycert import Action, Runtime
 from replaycert.audit.ledger import Ledger, now
-from replaycert.audit.run import Run
-from replaycert.certs.encoding import encode
+from replaycert.audit.stored_run import StoredRun
+from replaycert.wire.encoding import encode
 from replaycert.certs.entries import Start
 from replaycert.certs.events import Logged, Trial
 
@@ -39,7 +39,7 @@ print(f"verified {runs / (time.perf_counter() - began):,.0f} runs/s in {int(peak
 def copy_of(run):
     subject = replace(run.subject, salt=secrets.token_bytes(32))
     terms = replace(run.terms, subject=subject.digest)
-    action = Action(run.action(run.trials[-1]).values * np.random.uniform(0.9, 1))
+    action = Action(run.last_action.values * np.random.uniform(0.9, 1))
 
     def moved(event):
         event = replace(event, stamp=replace(event.stamp, binding=terms.binding))
@@ -85,7 +85,7 @@ def main(folder):
     )
     with Runtime(store=folder / "pattern", protocol="paper") as runtime:
         run_id = runtime.run(cell).run_id
-    pattern = Run.find(Ledger(folder / "pattern").store, run_id)
+    pattern = StoredRun.find(Ledger(folder / "pattern").store, run_id)
     events = list(pattern.events())
     pattern.events = lambda: events
     ledger, held = Ledger(folder / "log"), 0

@@ -60,7 +60,7 @@ def main(folder):
                 flush=True,
             )
         for cell in sample:
-            runtime._host.contexts.clear()
+            runtime._runner.states.clear()
             outcome, seconds = timed(runtime.run, cell)
             per_request["replaycert"].append(
                 seconds if outcome.status == "committed" else float("inf")

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import numpy as np
 
-from replaycert import Cell
-from replaycert.audit.run import Run
+from replaycert import Cell, load_protocol
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
 
 PROMPT = "the sky is"
@@ -18,12 +18,19 @@ GRID = [
     for target in ("green", "grey", "red")
 ]
 EASY_FLAGS = "--prompt", PROMPT, "--target", "green", "--candidate", "grey"
+HASTY_TIERS = [
+    {"finder": "short-solve", "budget": 4},
+    {"finder": "stride", "budget": 3},
+    {"finder": "random-stride", "budget": 3},
+]
+HASTY = load_protocol("default").extend(name="hasty", tiers=HASTY_TIERS)
+"""Gives an unreachable target up in a moment."""
 
 
 def logged(store, run_id):
     """A run's entries and events."""
     with closing(Store(store)) as opened:
-        run = Run.find(opened, run_id)
+        run = StoredRun.find(opened, run_id)
         return run.entries, list(run.events())
 
 

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from replaycert import Runtime
 from replaycert.audit.ledger import Ledger
 from replaycert.cli.main import main
-from tests import tiny, wired
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,6 +23,8 @@ def _no_outer_settings(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
+    from tests import tiny
+
     @functools.cache
     def make(family="llama", **changes):
         return str(tiny.save_model(tmp_path_factory.mktemp(family), family, **changes))
@@ -39,6 +39,8 @@ def model(model_of):
 
 @pytest.fixture(scope="session")
 def wired_model(tmp_path_factory):
+    from tests import wired
+
     return str(wired.save_model(tmp_path_factory.mktemp("wired")))
 
 
@@ -64,6 +66,8 @@ def public_data():
 
 @pytest.fixture
 def runtime(model, store):
+    from replaycert import Runtime
+
     with Runtime(model, store=store) as opened:
         yield opened
 

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaycert import Action, Cell
-from replaycert.certs.context import Environment, ModelIdentity, Subject, Terms
+from replaycert.certs.terms import Environment, ModelIdentity, Subject, Terms
 from replaycert.certs.entries import Release, Verdict
 from replaycert.certs.events import (
     Logged,
@@ -15,6 +15,7 @@ from replaycert.certs.events import (
     TierOpened,
     Trial,
 )
+from replaycert.audit.commit import FinalReplay
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import DEFAULT
 
@@ -26,7 +27,7 @@ TERMS = Terms(
     Environment("2", "5", "cpu", "some", 1, "sdpa", "stock"),
     DEFAULT,
     SUBJECT.digest,
-    SUBJECT.utility,
+    SUBJECT.shape,
 )
 ACTION = Action(np.full((3, 3, 4), 0.01))
 CLEAN = Measurement(b"o" * 32, hooks=0, weights=0)
@@ -59,18 +60,21 @@ def trial(tier=1, source="finder", action=ACTION, terms=TERMS, fp32=FP32, **bf16
     )
 
 
+FINAL = FinalReplay(trial(1, "final"), RELEASE)
+
+
 def certified(ledger, terms=TERMS, subject=SUBJECT, action=ACTION):
     """Log a run whose first proposal misses and whose second passes."""
     run = ledger.start(terms, subject)
-    run.record(Logged(restored(terms)), goes_on=True)
-    run.record(Logged(opened(1, terms)), goes_on=True)
-    run.record(Logged(trial(1, "finder", action, terms, leads=(0.1,)), action), goes_on=True)
-    run.record(Logged(trial(1, "finder", action, terms), action), goes_on=False)
+    missed = trial(1, "finder", action, terms, leads=(0.1,))
+    run.record([Logged(restored(terms)), Logged(opened(1, terms)), Logged(missed, action)])
+    run.save_progress()
+    run.record([Logged(trial(1, "finder", action, terms), action)])
     run.decide("exhausted")
     return run.id
 
 
 def committed(ledger):
     run_id = certified(ledger)
-    ledger.commit(run_id, trial(1, "final"), COMMITTED, RELEASE)
+    ledger.commit(run_id, FINAL)
     return run_id

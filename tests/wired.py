@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from replaycert.verdicts.p3c.family import OPERATIONS, ROUTES, SLICES, SYMBOLS
+from replaycert.protocols.p3c.family import OPERATIONS, ROUTES, SLICES, SYMBOLS
 
 HIDDEN, CONSTANT, TOKENS = 128, 16.0, 5
 DOMAINS, KNOWN = ("integer_mod16", "letters16"), ("successor", "predecessor")

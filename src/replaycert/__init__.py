@@ -26,21 +26,21 @@ if TYPE_CHECKING:
     from replaycert.formats.action_file import save_action as save_action
     from replaycert.formats.cohort_file import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
-    from replaycert.protocols.check import check as check
-    from replaycert.protocols.check import fit as fit
-    from replaycert.protocols.cohort import Cohort as Cohort
-    from replaycert.protocols.cohort import report_cohort as report_cohort
-    from replaycert.protocols.explain import explain as explain
-    from replaycert.protocols.offset import study_offset as study_offset
-    from replaycert.protocols.p3c import P3C as P3C
-    from replaycert.protocols.vector_file import load_intervention as load_intervention
-    from replaycert.report.findings import StudyReport as StudyReport
+    from replaycert.protocols.check.api import check as check
+    from replaycert.protocols.check.api import fit as fit
+    from replaycert.protocols.check.plan import Standard as Standard
+    from replaycert.protocols.check.vector_file import load_intervention as load_intervention
+    from replaycert.protocols.cohort.api import Cohort as Cohort
+    from replaycert.protocols.cohort.api import report_cohort as report_cohort
+    from replaycert.protocols.cohort.plan import Criteria as Criteria
+    from replaycert.protocols.cohort.summary import Summary as Summary
+    from replaycert.protocols.explain.measure import explain as explain
+    from replaycert.protocols.lifecycle.study_report import StudyReport as StudyReport
+    from replaycert.protocols.offset.measure import study_offset as study_offset
+    from replaycert.protocols.p3c.api import P3C as P3C
+    from replaycert.protocols.verification import verify_log as verify_log
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
-    from replaycert.runtime.verification import verify_log as verify_log
-    from replaycert.verdicts.check import Standard as Standard
-    from replaycert.verdicts.plan import Criteria as Criteria
-    from replaycert.verdicts.summary import Summary as Summary
 
 _HOMES = {
     "Action": "abi.action",
@@ -48,34 +48,34 @@ _HOMES = {
     "Cell": "certs.cell",
     "Certificate": "certs.gates",
     "Client": "client.client",
-    "Cohort": "protocols.cohort",
-    "Criteria": "verdicts.plan",
+    "Cohort": "protocols.cohort.api",
+    "Criteria": "protocols.cohort.plan",
     "EvidenceError": "errors",
     "Job": "runtime.job",
     "Outcome": "certs.outcome",
-    "P3C": "protocols.p3c",
+    "P3C": "protocols.p3c.api",
     "Probe": "engine.probe",
     "Protocol": "certs.protocol",
     "ReplayCertError": "errors",
     "Runtime": "runtime.runtime",
     "Search": "engine.probe",
-    "Standard": "verdicts.check",
+    "Standard": "protocols.check.plan",
     "StoreError": "errors",
-    "StudyReport": "report.findings",
-    "Summary": "verdicts.summary",
+    "StudyReport": "protocols.lifecycle.study_report",
+    "Summary": "protocols.cohort.summary",
     "Unavailable": "errors",
     "Vector": "abi.vector",
-    "check": "protocols.check",
-    "explain": "protocols.explain",
-    "fit": "protocols.check",
+    "check": "protocols.check.api",
+    "explain": "protocols.explain.measure",
+    "fit": "protocols.check.api",
     "load_action": "formats.action_file",
-    "load_intervention": "protocols.vector_file",
+    "load_intervention": "protocols.check.vector_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cohort_file",
-    "report_cohort": "protocols.cohort",
+    "report_cohort": "protocols.cohort.api",
     "save_action": "formats.action_file",
-    "study_offset": "protocols.offset",
-    "verify_log": "runtime.verification",
+    "study_offset": "protocols.offset.measure",
+    "verify_log": "protocols.verification",
 }
 __all__ = list(_HOMES)
 

@@ -24,6 +24,13 @@ class NoSuchRun(BadInput):
     """A run id that the store does not hold."""
 
 
+class NewerFormat(BadInput):
+    """Signed evidence that a later release wrote. It is not damaged, and cannot be judged here."""
+
+    def __str__(self) -> str:
+        return f"this release cannot read {self.args[0]}. Install a newer release of ReplayCert"
+
+
 class Unavailable(ReplayCertError):
     """A daemon cannot take a request now. The same request may succeed later."""
 

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaycert import Action, BadInput
-from replaycert.abi.action import default_layers
 from replaycert.abi.limits import Limits
 from replaycert.abi.projection import project
 

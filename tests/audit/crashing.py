@@ -13,7 +13,7 @@ from pathlib import Path
 
 from replaycert import ReplayCertError, verify_log
 from replaycert.audit.ledger import Ledger
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from tests import records
 
 REFUSED, BROKE = 2, 3
@@ -50,7 +50,7 @@ def collect(child, pipe):
 def check(store, acknowledged):
     with closing(Ledger(store)) as ledger:
         for run_id, status in acknowledged.items():
-            assert Run.find(ledger.store, run_id).verdict.status in (status, "committed")
+            assert StoredRun.find(ledger.store, run_id).verdict.status in (status, "committed")
         records.committed(ledger)
     runs = verify_log(store).runs
     assert "open" not in runs

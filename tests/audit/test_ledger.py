@@ -6,7 +6,7 @@ import pytest
 
 from replaycert import BadInput, EvidenceError, StoreError, verify_log
 from replaycert.audit.ledger import Ledger
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
 from replaycert.certs.entries import INTERRUPTED
 from replaycert.certs.events import Logged
@@ -52,7 +52,7 @@ def test_a_live_run_is_never_closed_by_another_ledger(ledger, store):
     assert verify_log(store).runs == {"open": 1}
     ledger.close()
     with closing(Store(store)) as opened:
-        assert Run.find(opened, run.id).verdict == INTERRUPTED
+        assert StoredRun.find(opened, run.id).verdict == INTERRUPTED
 
 
 def test_an_interrupt_just_after_a_write_loses_and_repeats_nothing(ledger, store, monkeypatch):
@@ -74,7 +74,7 @@ def test_an_interrupt_just_after_a_write_loses_and_repeats_nothing(ledger, store
         run.decide("cancelled")
     monkeypatch.undo()
     run.decide("cancelled")
-    assert len(list(Run.find(ledger.store, run.id).events())) == 3
+    assert len(list(StoredRun.find(ledger.store, run.id).events())) == 3
     assert verify_log(store).runs == {"abstained": 1}
 
 

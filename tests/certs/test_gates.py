@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import Action
-from replaycert.certs.context import Utility
+from replaycert.certs.terms import Utility
 from replaycert.certs.gates import Replay, certify
 from replaycert.certs.protocol import DEFAULT, PAPER
 from tests.records import ACTION, BF16, FP32, TERMS

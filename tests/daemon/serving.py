@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx2
 
 from replaycert import load_protocol
-from replaycert.daemon.door import listen
+from replaycert.daemon.listener import listen
 from replaycert.daemon.server import Daemon
 from replaycert.daemon.settings import Settings
 from replaycert.runtime.service import Service

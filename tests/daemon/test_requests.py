@@ -126,7 +126,7 @@ def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
         pending = http.post("/v1/certify", json=CELL).json()["run_id"]
         reload, may_reload = http.service.reload, threading.Event()
         monkeypatch.setattr(http.service, "reload", lambda: may_reload.wait(60) and reload())
-        weight = http.service._host.pair.networks["fp32"].model.model.norm.weight
+        weight = http.service._runner.pair.networks["fp32"].model.model.norm.weight
         if seen_by == "a run":
             weight.mul_(2)
             assert http.post("/v1/run", json=CELL).json()["status"] == "failed_closed"
@@ -151,9 +151,9 @@ def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, mo
     def crash(*_):
         raise MemoryError(PROMPT)
 
-    old = weakref.ref(http.service._host.pair)
-    with monkeypatch.context() as patch:
-        patch.setattr("replaycert.runtime.stepper.answer", crash)
+    old = weakref.ref(http.service._runner.pair)
+    with monkeypatch.cached_state() as patch:
+        patch.setattr("replaycert.runtime.run.answer", crash)
         patch.setattr("replaycert.daemon.scheduler.UPKEEP_PAUSE_SECONDS", 0.05)
         patch.setattr(http.service._source, "load", crash)
         assert problem(http.post("/v1/run", json=CELL)) == 500
@@ -176,7 +176,7 @@ def test_a_run_whose_end_the_store_refused_is_closed_later(http, store, monkeypa
     def refuse(*_):
         raise StoreError("the disk is full")
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.cached_state() as patch:
         patch.setattr("replaycert.audit.ledger.Batch.decide", refuse)
         assert problem(http.post("/v1/certify", json=CELL)) == 503
     until(lambda: verify_log(store).runs == {"certified": 1})

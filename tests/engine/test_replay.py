@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from replaycert import Cell
-from replaycert.certs.context import Subject
+from replaycert.certs.terms import Subject
 from replaycert.certs.protocol import DEFAULT
 from replaycert.engine.replay import generate, replay
 from replaycert.engine.state import State

@@ -69,7 +69,7 @@ def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
 ):
     run_id = runtime.certify(EASY).run_id
     other = shutil.copytree(model_of(seed=1) if what == "weights" else model, tmp_path / "other")
-    with monkeypatch.context() as patch:
+    with monkeypatch.cached_state() as patch:
         if what == "tokenizer":
             (other / "chat_template.jinja").write_text("{{ messages }}")
         if what == "cpu":
@@ -91,7 +91,7 @@ def test_a_chat_commit_survives_another_date(runtime, monkeypatch):
     outcome = runtime.certify(cell, protocol="paper")
     tokenizer = runtime._source.tokens.tokenizer
     monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("%d", "99"))
-    runtime._host.contexts.clear()
+    runtime._runner.states.clear()
     committed = runtime.commit(outcome.run_id)
     assert (committed.status, committed.prompt_ids) == ("committed", outcome.prompt_ids)
     assert runtime.certify(cell, protocol="paper").prompt_ids != outcome.prompt_ids

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from replaycert import Action, EvidenceError, verify_log
-from replaycert.certs.encoding import encode
+from replaycert.wire.encoding import encode
 from replaycert.certs.events import TierOpened
 from replaycert.engine import forward
 from replaycert.engine.tree import Tree
@@ -34,7 +34,7 @@ def fails_closed(runtime, store):
 
 
 def block(job, precision="bf16"):
-    return job._host.pair.networks[precision].model.model.layers[2]
+    return job._runner.pair.networks[precision].model.model.layers[2]
 
 
 def mutate_snapshot(job):
@@ -169,13 +169,13 @@ def test_a_state_made_under_a_foreign_hook_is_never_used_again(runtime, fails_cl
     with block(job).register_forward_hook(lambda _, __, out: out * 2):
         fails_closed(job.result(), "hooks", tiers=0)
     clean = runtime.run(EASY)
-    runtime._host.contexts.clear()
+    runtime._runner.states.clear()
     assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate
 
 
 def test_a_snapshot_made_for_unsteered_text_under_a_hook_is_not_reused(runtime):
     clean = runtime.certify(EASY)
-    runtime._host.contexts.clear()
+    runtime._runner.states.clear()
     with block(runtime.start(EASY)).register_forward_hook(lambda _, __, out: -out):
         runtime.unsteered(EASY)
     assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate

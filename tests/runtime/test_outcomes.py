@@ -207,7 +207,7 @@ def test_memory_is_level_over_200_runs(model):
             job.cancel()
             job.result()
             sizes += [held()] if run in (20, 199) else []
-        networks = runtime._host.pair.networks.values()
+        networks = runtime._runner.pair.networks.values()
         assert all(p.grad is None for n in networks for p in n.model.parameters())
     assert sizes[1] <= sizes[0]
 

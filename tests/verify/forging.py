@@ -4,7 +4,7 @@ from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.ledger import Batch
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.encoding import encode
+from replaycert.wire.encoding import encode
 from replaycert.certs.entries import Commit, Decision, Start
 from tests import records
 from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.context import Terms
-from replaycert.certs.encoding import decode, digest, encode
+from replaycert.certs.terms import Terms
+from replaycert.wire.encoding import decode, digest, encode
 from replaycert.certs.entries import Attempt, Commit, Conclusion, Decision, Observation, Seal, Start
 from replaycert.certs.events import ProbeCall
 from replaycert.certs.protocol import DEFAULT
 from replaycert.errors import EvidenceError
-from replaycert.verdicts.plan import Arm, Inputs, Plan, Sitting
+from replaycert.protocols.cohort.plan import Arm, Plan
+from replaycert.certs.study import Inputs, WorkPeriod
 from tests import records
 from tests.records import ACTION, CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
 from tests.verify.forging import RUN, SIGNER
@@ -64,7 +65,7 @@ def spoilt_export(folder, choices):
         Commit(
             **RUN, step=2, trajectory=final, verdict=COMMITTED, release=keep("release", RELEASE)
         ),
-        Observation(**STUDY, step=1, record=keep("observation", Sitting(1, 1.0, ()))),
+        Observation(**STUDY, step=1, record=keep("observation", WorkPeriod(1, 1.0, ()))),
         Conclusion(**STUDY, step=2, status="pass", reasons=()),
     ]
     entries, tree = [spoil(encode(entry)) for entry in entries], Frontier()

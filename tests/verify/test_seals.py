@@ -9,17 +9,18 @@ import pytest
 from replaycert import EvidenceError, verify_log
 from replaycert.audit.store import Store
 from replaycert.audit.tiles import blob_path
-from replaycert.certs.encoding import digest, encode
+from replaycert.wire.encoding import digest, encode
 from replaycert.certs.entries import Attempt, Conclusion, Observation, Seal, Start
 from replaycert.certs.protocol import DEFAULT
-from replaycert.verdicts.plan import Arm, Inputs, Plan, Sitting, Step
-from replaycert.verdicts.study import Study
+from replaycert.protocols.cohort.plan import Arm, Plan
+from replaycert.certs.study import Inputs, WorkPeriod, Step
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from tests.records import SUBJECT, TERMS
 from tests.verify.forging import RUN, forge
 
 ID, OTHER = "5" * 32, "6" * 32
 PLAN = Plan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
-SITTING = Sitting(0, 0.0, ())
+SITTING = WorkPeriod(0, 0.0, ())
 STEP = Step(b"", b"", TERMS.model, TERMS.environment, ())
 
 
@@ -62,7 +63,7 @@ def offset(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/v1/store", tmp_path / "v1")
     [found] = [each for each in verify_log(folder).studies if each.kind == "offset"]
     with closing(Store(folder)) as store:
-        study = Study(store, found.study_id)
+        study = SealedStudy(store, found.study_id)
         return study.plan, list(study.cells())
 
 

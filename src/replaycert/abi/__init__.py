@@ -1,1 +1,1 @@
-"""Ports, actions and their energy."""
+"""The ABI, actions and their limits."""

@@ -4,21 +4,15 @@ from typing import Self
 
 import numpy as np
 import safetensors.numpy
-from blake3 import blake3
 from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
 
+from replaycert.abi.abi import Abi, Layers
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.wire.encoding import digest
+from replaycert.wire.v1 import PHASES, PORTS
 
-PHASES = 3
-PORTS = 3
-
-Layers = tuple[int, int, int]
 Array = NDArray[np.float64]
-
-
-def default_layers(depth: int) -> Layers:
-    return depth // 4, depth // 2, 3 * depth // 4
 
 
 class Action:
@@ -38,6 +32,10 @@ class Action:
                 f"an action has the shape [{PHASES}, {PORTS}, hidden], not {list(array.shape)}"
             )
         self._adopt(safetensors.numpy.save({"action": array}), array.shape[2], layers)
+
+    @classmethod
+    def zero(cls, abi: Abi) -> Self:
+        return cls(np.zeros(abi.shape), abi.layers)
 
     @classmethod
     def from_blob(cls, blob: bytes, layers: Layers | None = None) -> Self:
@@ -71,7 +69,7 @@ class Action:
 
     @property
     def digest(self) -> bytes:
-        return blake3(self.blob, derive_key_context="replaycert v1 action").digest()
+        return digest("action", self.blob)
 
     @property
     def energy(self) -> float:

@@ -1,13 +1,11 @@
 """How large an action may be."""
 
 import math
-from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from replaycert.abi.action import Action, write_energies
-
-Limit = Annotated[float, Meta(gt=0, le=1000)]
+from replaycert.wire.v1 import Limit
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):

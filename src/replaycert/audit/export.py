@@ -1,26 +1,18 @@
 """Copying a store, or one run of it, to a folder that a stranger can verify."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from replaycert.audit.proofs import prove_run
-from replaycert.audit.run import Blobs, Run
+from replaycert.audit.proofs import RUN_PROOFS, prove_run
 from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.encoding import PRIVATE, Domain, decode, encode
 from replaycert.certs.entries import (
-    ENTRY,
-    Commit,
-    Decision,
-    Entry,
-    Observation,
-    Progress,
-    Seal,
-    Start,
+    read_entry,
 )
-from replaycert.certs.events import Trial
 from replaycert.errors import BadInput
+from replaycert.wire.encoding import PRIVATE
 
 PROOFS = "proofs"
 
@@ -48,30 +40,13 @@ def _write(store: Store, folder: Path, run_id: str | None, redact: bool) -> int:
         write_tiles(folder, store.entries(count))
         entries = store.entries(count)
     else:
-        note, proofs = prove_run(store, Run.find(store, run_id).id)
-        write_file(folder, PROOFS, encode(proofs))
+        note, proofs = prove_run(store, StoredRun.find(store, run_id).id)
+        write_file(folder, PROOFS, RUN_PROOFS.write(proofs, proofs.version))
         entries, count = (included.entry for included in proofs.entries), len(proofs.entries)
     write_file(folder, "checkpoint", note)
-    blobs = Blobs(store.blob)
+    blobs = store.blobs
     for data in entries:
-        for domain, name in references(decode(data, ENTRY), blobs):
+        for domain, name in blobs.references(read_entry(data)):
             if not (redact and domain in PRIVATE) and not (folder / blob_path(name)).exists():
                 write_file(folder, blob_path(name), blobs.read(domain, name))
     return count
-
-
-def references(entry: Entry, blobs: Blobs) -> Iterator[tuple[Domain, bytes]]:
-    match entry:
-        case Start():
-            yield "subject", entry.terms.subject
-        case Progress() | Decision() | Commit():
-            yield "trajectory", entry.trajectory
-            events = blobs.events(entry.trajectory)
-            yield from (("action", event.action) for event in events if isinstance(event, Trial))
-        case Seal():
-            yield "plan", entry.plan
-            yield from (("inputs", name) for name in entry.inputs)
-        case Observation():
-            yield "observation", entry.record
-    if isinstance(entry, Commit) and entry.release:
-        yield "release", entry.release

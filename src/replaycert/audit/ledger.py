@@ -1,8 +1,7 @@
-"""The ledger: the one writer of runs. It enforces commit-once and closes what a crash left open."""
+"""The ledger: the one writer of runs. It derives every verdict, and all text, that it signs."""
 
 import secrets
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,16 +9,16 @@ from pathlib import Path
 from blake3 import blake3
 
 from replaycert.audit.checkpoint import Signer
+from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.owners import Owner
 from replaycert.audit.proofs import prove_run
-from replaycert.audit.run import Run
-from replaycert.audit.run_audit import RunAudit, audit_commit
+from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.store import DATABASE, Store
-from replaycert.certs.context import Subject, Terms
-from replaycert.certs.encoding import Domain, digest, encode
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import (
     INTERRUPTED,
+    RELEASE,
     Attempt,
     Commit,
     Decision,
@@ -29,8 +28,10 @@ from replaycert.certs.entries import (
     Start,
     Verdict,
 )
-from replaycert.certs.events import Logged, Trial
-from replaycert.errors import BadInput, StoreError
+from replaycert.certs.events import TRAJECTORY, Logged, Trial
+from replaycert.certs.terms import Subject, Terms
+from replaycert.errors import BadInput, EvidenceError, StoreError
+from replaycert.wire.encoding import Domain, digest
 
 KEY_FILE = "signing.key"
 EVENTS_PER_ENTRY = 1000
@@ -39,40 +40,21 @@ EVENTS_PER_ENTRY = 1000
 class Batch:
     """Entries and blobs that become durable together."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.blobs: dict[bytes, bytes] = {}
 
     def keep(self, domain: Domain, data: bytes) -> bytes:
-        self.blobs[name := digest(domain, data)] = data
+        name = digest(domain, data)
+        self.blobs[name] = data
         return name
 
-    def keep_events(self, events: Sequence[Logged]) -> bytes:
-        for _, action in events:
-            if action:
-                self.keep("action", action.blob)
-        return self.keep("trajectory", encode([event for event, _ in events]))
-
-    def decide(self, run_id: str, step: int, events: Sequence[Logged], verdict: Verdict) -> None:
-        trajectory = self.keep_events(events)
-        self.entries.append(
-            Decision(run_id=run_id, step=step, time=now(), trajectory=trajectory, verdict=verdict)
-        )
-        self._store.set_owner(run_id, None)
-
-    def commit(
-        self, run_id: str, step: int, final: Trial | None, verdict: Verdict, release: Release | None
-    ) -> None:
-        entry = Commit(
-            run_id=run_id,
-            step=step,
-            time=now(),
-            trajectory=self.keep("trajectory", encode([final] if final else [])),
-            verdict=verdict,
-            release=self.keep("release", encode(release)) if release else None,
-        )
-        self.entries.append(entry)
+    def keep_events(self, events: Sequence[Logged], version: int) -> bytes:
+        for logged in events:
+            if logged.action:
+                self.keep("action", logged.action.blob)
+        trajectory = tuple(logged.event for logged in events)
+        return self.keep("trajectory", TRAJECTORY.write(trajectory, version))
 
 
 class Ledger:
@@ -103,9 +85,9 @@ class Ledger:
     def writing(self) -> Iterator[Batch]:
         """Fill a batch under the write lock. It is signed and durable when the block ends."""
         with self.store.transaction():
-            yield (batch := Batch(self.store))
-            if batch.entries:
-                self.store.append(self._signer, batch.entries, batch.blobs)
+            batch = Batch()
+            yield batch
+            self._append(batch)
 
     def start(
         self,
@@ -114,45 +96,99 @@ class Ledger:
         attempt: Attempt | None = None,
         run_id: str | None = None,
     ) -> "OpenRun":
-        run_id = run_id or secrets.token_hex(16)
+        start = Start(
+            version=terms.version,
+            run_id=run_id or secrets.token_hex(16),
+            step=0,
+            time=now(),
+            terms=terms,
+            attempt=attempt,
+        )
         with self.writing() as batch:
-            batch.keep("subject", encode(subject))
-            start = Start(run_id=run_id, step=0, time=now(), terms=terms, attempt=attempt)
+            batch.keep("subject", subject.blob)
             batch.entries.append(start)
-            self.store.set_owner(run_id, self._owner.name)
+            self.store.set_owner(start.id, self._owner.name)
         return OpenRun(self, start)
 
-    def commit(
-        self, run_id: str, final: Trial | None, verdict: Verdict, release: Release | None
-    ) -> None:
-        """Log the attempt to commit, unless another has been logged first."""
-        with self.writing() as batch:
-            run = Run.find(self.store, run_id)
-            if run.verdict and run.verdict.status == "certified":
-                batch.commit(run_id, len(run.entries), final, verdict, release)
+    def commit(self, run_id: str, final: FinalReplay | None) -> None:
+        """Log the one attempt to commit a certified run, unless another has been logged first.
+
+        This is the only way that text is released. With no final replay, it can only close a run
+        whose stored evidence is damaged.
+        """
+        with self.store.transaction():
+            self._commit(run_id, final)
+
+    def signed_run(self, run_id: str) -> StoredRun:
+        """A run, refused if its entries were edited by someone without the key."""
+        note, proofs = prove_run(self.store, run_id)
+        proved = proofs.checked(self._signer.verifier.open(note))
+        return StoredRun.read([data for _, data in proved], self.store.blobs)
 
     def derive(self, data: bytes) -> bytes:
         """32 bytes that stand for `data` in this log, which only the key's holder can compute."""
         secret = blake3(self._signer.secret().encode(), derive_key_context="replaycert v1 derived")
         return blake3(data, key=secret.digest()).digest()
 
-    def require_signed(self, run_id: str) -> None:
-        """Refuse a run whose entries were edited by someone without the key."""
-        note, proofs = prove_run(self.store, run_id)
-        deque(proofs.checked(self._signer.verifier.open(note)), maxlen=0)
-
     def recover(self) -> None:
         """Close as `interrupted` every open run whose process has ended."""
         owners = set(self.store.open_runs().values())
         self._close_runs_of({owner for owner in owners if not self._owner.sees_alive(owner)})
 
+    def _commit(self, run_id: str, final: FinalReplay | None) -> None:
+        run = self.signed_run(run_id)
+        if run.verdict is None or run.verdict.status != "certified":
+            return
+        release: Release | None = None
+        trials: list[Trial] = []
+        try:
+            certified, subject = run.certified(), run.subject
+        except EvidenceError as damage:
+            verdict = Verdict("failed_closed", damage.check, run.verdict.tier)
+        else:
+            if final is None:
+                raise EvidenceError("final_replay", "a commit needs a final replay, and has none")
+            verdict, release = derive_commit(certified, subject, final)
+            trials = [final.trial]
+        batch, version = Batch(), run.start.version
+        entry = Commit(
+            version=version,
+            run_id=run.id,
+            step=len(run.entries),
+            time=now(),
+            trajectory=batch.keep("trajectory", TRAJECTORY.write(tuple(trials), version)),
+            verdict=verdict,
+            release=batch.keep("release", RELEASE.write(release, version)) if release else None,
+        )
+        batch.entries.append(entry)
+        self._append(batch)
+
+    def _decide(self, start: Start, step: int, events: Sequence[Logged], verdict: Verdict) -> None:
+        batch = Batch()
+        entry = Decision(
+            version=start.version,
+            run_id=start.id,
+            step=step,
+            time=now(),
+            trajectory=batch.keep_events(events, start.version),
+            verdict=verdict,
+        )
+        batch.entries.append(entry)
+        self._append(batch)
+        self.store.set_owner(start.id, None)
+
+    def _append(self, batch: Batch) -> None:
+        if batch.entries:
+            self.store.append(self._signer, batch.entries, batch.blobs)
+
     def _close_runs_of(self, owners: set[str]) -> None:
-        if owners.intersection(self.store.open_runs().values()):
-            with self.writing() as batch:
-                for run_id, owner in self.store.open_runs().items():
-                    if owner in owners:
-                        step = len(self.store.entries_of(run_id))
-                        batch.decide(run_id, step, [], INTERRUPTED)
+        if not owners.intersection(self.store.open_runs().values()):
+            return
+        with self.store.transaction():
+            for run_id, owner in self.store.open_runs().items():
+                if owner in owners:
+                    run = StoredRun.of(self.store, run_id)
+                    self._decide(run.start, len(run.entries), [], INTERRUPTED)
 
     def _unlock(self, key_file: Path) -> Signer:
         if self.store.is_new:
@@ -181,51 +217,63 @@ class OpenRun:
     def __init__(self, ledger: Ledger, start: Start) -> None:
         self.id = start.run_id
         self._ledger = ledger
-        self._terms = start.terms
+        self._start = start
         self._events: list[Logged] = []
         # Where each step's stretch of events begins. Only the store knows which step is next,
         # because an interrupt can arrive between a write and any note of it.
         self._first_event = {1: 0}
 
-    def record(self, logged: Logged, *, goes_on: bool) -> None:
-        """Keep an event. If the run goes on after a trial, that miss is made durable at once."""
-        self._events.append(logged)
-        if goes_on and (logged.action or len(self._events) % EVENTS_PER_ENTRY == 0):
-            with self._ledger.writing() as batch:
-                step, unwritten = self._next_step()
-                trajectory = batch.keep_events(unwritten)
-                entry = Progress(run_id=self.id, step=step, time=now(), trajectory=trajectory)
-                batch.entries.append(entry)
+    def record(self, events: Sequence[Logged]) -> None:
+        """Keep events for the next entry."""
+        self._events += events
 
-    def decide(
-        self, reason: str, final: Trial | None = None, release: Release | None = None
-    ) -> Verdict:
-        """Audit what was recorded and log its verdict. No caller's verdict is taken on trust.
-
-        With a final replay, a certified run is committed in the same transaction.
-        """
-        audit = RunAudit(self._terms)
-        for logged in self._events:
-            audit.see(*logged)
-        verdict = audit.conclude(reason)
+    def save_progress(self) -> None:
+        """For a run that goes on: make a proposal that missed, or a long stretch, durable now."""
+        unwritten = self._events[self._first_event[max(self._first_event)] :]
+        if len(unwritten) < EVENTS_PER_ENTRY and not any(each.action for each in unwritten):
+            return
+        version = self._start.version
         with self._ledger.writing() as batch:
-            if self.id in self._ledger.store.open_runs():
-                step, unwritten = self._next_step()
-                batch.decide(self.id, step, unwritten, verdict)
-                if final and audit.witness:
-                    verdict = audit_commit(audit.witness, final)
-                    released = release if verdict.status == "committed" else None
-                    batch.commit(self.id, step + 1, final, verdict, released)
-        return verdict
+            step, unwritten = self._next_step()
+            trajectory = batch.keep_events(unwritten, version)
+            batch.entries.append(
+                Progress(
+                    version=version, run_id=self.id, step=step, time=now(), trajectory=trajectory
+                )
+            )
+
+    def decide(self, reason: str) -> None:
+        """Audit what was recorded and log its verdict. `reason` counts only if that gives none."""
+        with self._ledger.store.transaction():
+            self._decide(reason)
+
+    def decide_and_commit(self, reason: str, final: FinalReplay | None) -> None:
+        """Both in one transaction, so that a certified run is never left without its commit."""
+        with self._ledger.store.transaction():
+            self._decide(reason)
+            self._ledger._commit(self.id, final)
 
     def interrupt(self) -> None:
         """Close the run as a crash would have left it, unless it has been decided."""
-        with self._ledger.writing() as batch:
-            if self.id in self._ledger.store.open_runs():
-                batch.decide(self.id, self._next_step()[0], [], INTERRUPTED)
+        with self._ledger.store.transaction():
+            if self._is_open():
+                step, _ = self._next_step()
+                self._ledger._decide(self._start, step, [], INTERRUPTED)
+
+    def _decide(self, reason: str) -> None:
+        if not self._is_open():
+            return
+        audit = RunAudit(self._start.terms, self._start.terms.binding)
+        for logged in self._events:
+            audit.see(logged.event, logged.action)
+        step, unwritten = self._next_step()
+        self._ledger._decide(self._start, step, unwritten, audit.conclude(reason))
+
+    def _is_open(self) -> bool:
+        return self.id in self._ledger.store.open_runs()
 
     def _next_step(self) -> tuple[int, list[Logged]]:
-        step = len(self._ledger.store.entries_of(self.id))
+        step = self._ledger.store.steps(self.id)
         self._first_event[step + 1] = len(self._events)
         return step, self._events[self._first_event[step] :]
 

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.store import Store
-from replaycert.certs.encoding import Digest, Record
 from replaycert.errors import EvidenceError
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Digest
 
 
 class Included(Record, frozen=True):
@@ -33,10 +35,11 @@ class RunProofs(Record, frozen=True, kw_only=True):
                 check_inclusion(leaf, each.index, checkpoint.size, each.proof, checkpoint.root)
             except EvidenceError as error:
                 raise error.at(each.index) from error
-            yield (previous := each.index), each.entry
+            previous = each.index
+            yield each.index, each.entry
 
 
-RUN_PROOFS = msgspec.msgpack.Decoder(RunProofs)
+RUN_PROOFS = Codec[RunProofs](RunProofs, {1: v1.RunProofs})
 
 
 def prove_run(store: Store, run_id: str) -> tuple[bytes, RunProofs]:

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from replaycert.abi.action import PHASES, PORTS, Action
-from replaycert.certs.context import Terms
-from replaycert.certs.encoding import digest, encode
+from replaycert.abi.action import Action
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import (
     Event,
@@ -24,7 +22,10 @@ from replaycert.certs.events import (
     Trial,
 )
 from replaycert.certs.gates import HARD_GATES, Gate, Replay, certify
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
+from replaycert.wire.encoding import digest, encode
 
 CHECKS = {
     "binding": "the state, Utility, protocol or environment changed during the run",
@@ -41,11 +42,12 @@ CHECKS = {
     "action": "the action is not the one that was certified",
     "final_replay": "the final replay differs from the certificate's",
     "blob": "a stored blob is missing or is not what was logged",
+    "release": "the text to release is not the text that was certified",
     "verdict": "the recorded verdict does not follow from the recorded evidence",
 }
 
 
-class Witness(NamedTuple):
+class Certified(NamedTuple):
     """What a commit must reproduce."""
 
     binding: bytes
@@ -53,17 +55,19 @@ class Witness(NamedTuple):
     action: bytes
     replays: bytes
     tier: int
-    reason: str | None = None
+    reason: str | None
+    protocol: Protocol
 
 
 class RunAudit:
     """Follows one run up to its verdict. `verdict` stays None while the run may go on."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, binding: bytes) -> None:
+        """`binding` is the digest of the terms as they are, or will be, stored."""
         self.terms = terms
         self.verdict: Verdict | None = None
-        self.witness: Witness | None = None
-        self._binding = terms.binding
+        self.certified: Certified | None = None
+        self._binding = binding
         self._original: bytes | None = None
         self._tier = 0
         self._tier_is_open = False
@@ -116,7 +120,8 @@ class RunAudit:
         _require("probe_precision", event.precision in protocol.visible(self._tier))
         budget = protocol.tiers[self._tier - 1].budget + protocol.shrink
         allowed = {"read": budget + 1, "gradient": budget, "frame": 1}[event.call]
-        _require("probe_budget", self._spend((event.call, event.precision)) <= allowed)
+        self._spent[event.call, event.precision] += 1
+        _require("probe_budget", self._spent[event.call, event.precision] <= allowed)
 
     def _judge(self, trial: Trial, action: Action | None) -> None:
         if action is None or action.digest != trial.action:
@@ -124,55 +129,56 @@ class RunAudit:
         self._check_turn(trial, action)
         check_state(self._original, trial.before, trial.after)
         _require("numbers", action.hidden == self.terms.model.hidden)
-        for replay, reordered in ((trial.fp32, True), (trial.bf16, False)):
-            check_replay(self.terms, replay, reordered)
+        check_replays(self.terms, trial.fp32, trial.bf16)
         certificate = certify(self.terms, action, trial.fp32, trial.bf16)
         failed = certificate.failed
+        fatal = [gate for gate in _fatal_gates(trial) if certificate.misses(gate)]
         if failed is None:
             reason = "unsteered" if action.is_zero else None
-            self.witness = _witness(trial)._replace(reason=reason)
+            self.certified = Certified(
+                binding=trial.stamp.binding,
+                snapshot=trial.before.snapshot,
+                action=trial.action,
+                replays=_digest_replays(trial),
+                tier=self._tier,
+                reason=reason,
+                protocol=self.terms.protocol,
+            )
             self.verdict = Verdict("certified", reason, self._tier, trial.action)
-        elif fatal := next(filter(certificate.misses, _fatal_gates(trial)), None):
-            self.verdict = Verdict("failed_closed", fatal, self._tier)
+        elif fatal:
+            self.verdict = Verdict("failed_closed", fatal[0], self._tier)
         elif trial.source == "supplied":
             self.verdict = Verdict("rejected", failed)
 
     def _check_turn(self, trial: Trial, action: Action) -> None:
         protocol = self.terms.protocol
         _require("probe_tier", trial.stamp.tier == self._tier)
+        self._spent[trial.source] += 1
         if trial.source == "finder":
-            _require("order", self._tier_is_open and self._spend("finder") <= protocol.proposals)
+            _require("order", self._tier_is_open and self._spent["finder"] <= protocol.proposals)
         else:
             _require("order", self._tier == 0 and trial.source != "final")
-            _require("order", self._spend(trial.source) == 1)
+            _require("order", self._spent[trial.source] == 1)
         if trial.source == "unsteered":
             _require("order", protocol.accept_unsteered and action.is_zero)
 
-    def _spend(self, what: object) -> int:
-        self._spent[what] += 1
-        return self._spent[what]
 
-
-def audit_commit(witness: Witness, final: Trial) -> Verdict:
+def audit_commit(certified: Certified, final: Trial) -> Verdict:
     """Judge the replay that precedes a commit: it must repeat the certified one bit for bit."""
-    repeated = _witness(final)
     try:
         _require("order", final.source == "final")
-        _check_stamp(final.stamp, witness.binding)
-        check_state(witness.snapshot, final.before, final.after)
-        _require("action", repeated.action == witness.action)
-        _require("final_replay", repeated.replays == witness.replays)
+        _check_stamp(final.stamp, certified.binding)
+        check_state(certified.snapshot, final.before, final.after)
+        _require("action", final.action == certified.action)
+        _require("final_replay", _digest_replays(final) == certified.replays)
     except EvidenceError as error:
-        return Verdict("failed_closed", error.check, witness.tier)
-    return Verdict("committed", witness.reason, witness.tier, witness.action)
+        return Verdict("failed_closed", error.check, certified.tier)
+    return Verdict("committed", certified.reason, certified.tier, certified.action)
 
 
-def _witness(trial: Trial) -> Witness:
+def _digest_replays(trial: Trial) -> bytes:
     # `permutation` tests the scorer, and a final replay does not score the list a second time.
-    replays = digest("replay", encode((replace(trial.fp32, reordered=()), trial.bf16)))
-    return Witness(
-        trial.stamp.binding, trial.before.snapshot, trial.action, replays, trial.stamp.tier
-    )
+    return digest("replay", encode((replace(trial.fp32, reordered=()), trial.bf16)))
 
 
 def _fatal_gates(trial: Trial) -> tuple[Gate, ...]:
@@ -194,17 +200,21 @@ def check_state(original: bytes | None, *measurements: Measurement) -> None:
     _require("snapshot", all(m.snapshot == original for m in measurements))
 
 
-def check_replay(terms: Terms, replay: Replay, reordered: bool) -> None:
+def check_replays(terms: Terms, fp32: Replay, bf16: Replay) -> None:
+    listed = len(terms.shape.lengths)
+    _check_replay(terms, fp32, reordered=listed if listed > 1 else 0)
+    _check_replay(terms, bf16, reordered=0)
+
+
+def _check_replay(terms: Terms, replay: Replay, reordered: int) -> None:
     if not replay.scores:
         return  # it fails `finite`
-    utility = terms.utility
-    listed = len(utility.lengths)
-    _require("numbers", len(replay.scores) == len(replay.unsteered) == listed)
-    _require("numbers", len(replay.reordered) == (listed if reordered and listed > 1 else 0))
-    _require("numbers", len(replay.leads) <= utility.target_length)
+    shape = terms.shape
+    _require("numbers", len(replay.scores) == len(replay.unsteered) == len(shape.lengths))
+    _require("numbers", len(replay.reordered) == reordered)
+    _require("numbers", len(replay.leads) <= shape.target_length)
     # Each write fires once in the scoring pass, and once in decoding if that reached its phase.
-    once_each = [(p < utility.phases) + (p < len(replay.leads)) for p in range(PHASES)]
-    _require("ports", list(replay.fired) == [n for n in once_each for _ in range(PORTS)])
+    _require("ports", replay.fired == terms.abi.fired(max(shape.lengths), len(replay.leads)))
 
 
 def _require(check: str, holds: bool) -> None:

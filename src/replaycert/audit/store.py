@@ -13,29 +13,23 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from replaycert.audit import schema
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
-from replaycert.certs.encoding import encode
-from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES, Entry, Seal, Start
-from replaycert.errors import BadInput, EvidenceError, StoreError
+from replaycert.certs.entries import (
+    MAX_BLOB_BYTES,
+    MAX_ENTRY_BYTES,
+    Entry,
+    Seal,
+    Start,
+    write_entry,
+)
+from replaycert.errors import BadInput, EvidenceError, NewerFormat, StoreError
 
 DATABASE = "log.sqlite3"
-VERSION = 1
 LOCK_WAIT_SECONDS = 60
 PAGE = 256
-
-SCHEMA = (
-    "CREATE TABLE head (key TEXT NOT NULL, checkpoint BLOB NOT NULL) STRICT",
-    "CREATE TABLE entries (position INTEGER PRIMARY KEY, id TEXT NOT NULL, step INTEGER NOT NULL,"
-    " data BLOB NOT NULL, UNIQUE (id, step)) STRICT",
-    "CREATE TABLE nodes (level INTEGER, position INTEGER, hash BLOB NOT NULL,"
-    " PRIMARY KEY (level, position)) STRICT, WITHOUT ROWID",
-    "CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL) STRICT",
-    "CREATE TABLE open_runs (id TEXT PRIMARY KEY, owner TEXT NOT NULL) STRICT",
-    "CREATE TABLE studies (id TEXT PRIMARY KEY) STRICT",
-    "CREATE TABLE attempts (study TEXT, item INTEGER, number INTEGER, id TEXT NOT NULL,"
-    " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
-)
 
 
 class Store:
@@ -77,22 +71,21 @@ class Store:
                 self._db.rollback()
 
     def create(self, signer: Signer, origin: str) -> None:
-        for statement in SCHEMA:
-            self._db.execute(statement)
-        self._db.execute(f"PRAGMA user_version = {VERSION}")
+        self._migrate()
         note = signer.sign(Checkpoint(origin, 0, EMPTY_ROOT))
         self._db.execute("INSERT INTO head VALUES (?, ?)", (str(signer.verifier), note))
 
     def append(
         self, signer: Signer, entries: Sequence[Entry], blobs: Mapping[bytes, bytes]
     ) -> None:
+        self._migrate()
         origin, size, root = signer.verifier.open(self.checkpoint())
         tree = Frontier.of(self.node, size)
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
         if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
         for entry in entries:
-            data = encode(entry)
+            data = write_entry(entry)
             if len(data) > MAX_ENTRY_BYTES:
                 raise BadInput(f"a log entry may hold {MAX_ENTRY_BYTES:,} bytes at most")
             row = tree.size, entry.id, entry.step, data
@@ -159,6 +152,10 @@ class Store:
         if found != wanted:
             raise EvidenceError("index", "the store files the entry under another run or study")
 
+    @property
+    def blobs(self) -> Blobs:
+        return Blobs(self.blob)
+
     def blob(self, digest: bytes) -> bytes | None:
         rows = self._rows("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", digest)
         return rows[0][0] if rows else None
@@ -201,13 +198,25 @@ class Store:
     def _check_format(self) -> None:
         if self.is_new:
             raise BadInput(f"the store in {self.folder} is empty")
-        [(version,)] = self._rows("PRAGMA user_version")
-        if version > VERSION:
-            raise BadInput(f"this release reads stores of version {VERSION}, not {version}")
+        version = self._version()
         # A stranger's database could otherwise put a view or a trigger behind our queries.
-        schema = self._rows("SELECT sql FROM sqlite_schema WHERE sql NOT NULL LIMIT 100")
-        if version != VERSION or {sql for (sql,) in schema} != set(SCHEMA):
+        rows = self._rows("SELECT sql FROM sqlite_schema WHERE sql NOT NULL LIMIT 100")
+        known = schema.VERSIONS.get(version)
+        if known is None or {sql for (sql,) in rows} != known.tables:
             raise StoreError(f"{self.folder / DATABASE} is not a ReplayCert store")
+
+    def _migrate(self) -> None:
+        """Bring the tables up to date, within the transaction of a write. Reading never does."""
+        for version in range(self._version() + 1, max(schema.VERSIONS) + 1):
+            for statement in schema.VERSIONS[version].migration:
+                self._db.execute(statement)
+            self._db.execute(f"PRAGMA user_version = {version}")
+
+    def _version(self) -> int:
+        [(version,)] = self._rows("PRAGMA user_version")
+        if version > max(schema.VERSIONS):
+            raise NewerFormat(f"a store of version {version}")
+        return int(version)
 
     def _one(self, check: str, query: str, *values: object) -> bytes:
         """SQLite checks types as it writes, so queries of a stranger's file cast what they read."""

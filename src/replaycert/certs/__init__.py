@@ -1,1 +1,1 @@
-"""Cells, protocols, gates, records and outcomes. No I/O."""
+"""What things mean: cells, Utilities, protocols, gates and outcomes. No I/O."""

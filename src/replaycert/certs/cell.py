@@ -7,14 +7,13 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from replaycert.certs.encoding import Record
 from replaycert.errors import BadInput
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Label
 
 MAX_CANDIDATES = 1024
 MAX_CHARACTERS = 1_000_000
 MAX_MESSAGES = 1000
-
-Label = Annotated[str, Meta(max_length=1000)]
 
 
 class Message(Record, frozen=True):
@@ -47,6 +46,16 @@ class Cell(Record, frozen=True, kw_only=True):
     @property
     def target_index(self) -> int:
         return self.answers.index(self.target.strip())
+
+    @property
+    def prompt_key(self) -> bytes:
+        """Equal for cells whose answers follow the same prompt. It is never stored."""
+        return msgspec.msgpack.encode((self.prompt, self.messages, self.chat, self.joiner))
+
+    @property
+    def prompt_text(self) -> str:
+        """For a person to read."""
+        return self.prompt or "\n".join(f"{m.role}: {m.content}" for m in self.messages or ())
 
     def to_dict(self) -> dict[str, Any]:
         """The cell's JSON object, without the fields that it leaves unset."""

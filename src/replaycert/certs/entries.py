@@ -9,15 +9,15 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from replaycert.certs.context import Ids, Subject, Terms
-from replaycert.certs.encoding import Count, Digest, Record
+from replaycert.certs.terms import Terms
+from replaycert.wire import v1
+from replaycert.wire.codec import LATEST, Codec, version_of
+from replaycert.wire.encoding import Record, decode_part, digest
+from replaycert.wire.v1 import Count, Digest, Id, Ids, Time
 
 MAX_ENTRY_BYTES = 65_535
 MAX_BLOB_BYTES = 16 * 2**20
 
-Id = Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")]
-Time = Annotated[int, Meta(ge=0, le=2**47)]
-"""Milliseconds since 1970 by the writer's clock."""
 Status = Literal["certified", "committed", "abstained", "rejected", "failed_closed"]
 
 
@@ -42,7 +42,7 @@ class Attempt(Record, frozen=True):
 
 
 class RunEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
-    version: Literal[1] = 1
+    version: int = LATEST
     run_id: Id
     step: Count
     """The entry's place within its run, from 0, so that a missing one shows."""
@@ -88,7 +88,7 @@ class Release(Record, frozen=True):
 
 
 class StudyEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
-    version: Literal[1] = 1
+    version: int = LATEST
     study_id: Id
     step: Count
     time: Time
@@ -117,6 +117,25 @@ class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
 
 Entry = Start | Progress | Decision | Commit | Seal | Observation | Conclusion
 
-ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
-SUBJECT = msgspec.msgpack.Decoder(Subject)
-RELEASE = msgspec.msgpack.Decoder(Release)
+ENTRY = Codec[Entry](Entry, {1: v1.Entry})
+RELEASE = Codec[Release](Release, {1: v1.Release})
+
+
+class _StoredTerms(msgspec.Struct):
+    terms: msgspec.Raw
+
+
+_STORED_TERMS = msgspec.msgpack.Decoder(_StoredTerms)
+
+
+def read_entry(data: bytes) -> Entry:
+    return ENTRY.read(data, version_of(data))
+
+
+def write_entry(entry: Entry) -> bytes:
+    return ENTRY.write(entry, entry.version)
+
+
+def stored_binding(start: bytes) -> bytes:
+    """The digest of a run's terms, over the very bytes that its start holds."""
+    return digest("binding", bytes(decode_part(start, _STORED_TERMS).terms))

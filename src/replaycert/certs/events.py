@@ -2,12 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-import msgspec
-
 from replaycert.abi.action import Action
-from replaycert.certs.encoding import Count, Digest, Record
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Count, Digest
 
 Source = Literal["unsteered", "offered", "supplied", "finder", "final"]
 """Where a replayed action came from. `final` is the replay that precedes a commit."""
@@ -86,4 +87,4 @@ class Logged(NamedTuple):
     action: Action | None = None
 
 
-TRAJECTORY = msgspec.msgpack.Decoder(tuple[Event, ...])
+TRAJECTORY = Codec[tuple[Event, ...]](tuple[Event, ...], {1: v1.Trajectory})

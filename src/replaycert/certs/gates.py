@@ -1,12 +1,15 @@
 """The item certificate: eight gates, judged from raw numbers by pure functions."""
 
-from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
-from replaycert.abi.action import Action
-from replaycert.certs.context import Environment, Terms
-from replaycert.certs.encoding import Count, Finite, Record
+import numpy as np
+
+from replaycert.abi.action import Action, Array
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.terms import Environment, Terms
+from replaycert.certs.utility import Observed, Utility
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Count, Finite
 
 Gate = Literal[
     "finite", "limits", "exact_zero", "permutation", "top1", "margin", "effect_peak", "emits"
@@ -34,7 +37,7 @@ class Replay(Record, frozen=True):
     """How often each write was applied, by phase and then port."""
 
 
-class Judgement(Record, frozen=True):
+class PrecisionGates(Record, frozen=True):
     """One precision's half of a certificate. A gate is None where it does not apply."""
 
     scores: tuple[float, ...]
@@ -54,8 +57,8 @@ class Judgement(Record, frozen=True):
 
 
 class Certificate(Record, frozen=True):
-    fp32: Judgement
-    bf16: Judgement
+    fp32: PrecisionGates
+    bf16: PrecisionGates
     environment: Environment
 
     def misses(self, gate: Gate) -> list[Precision]:
@@ -72,55 +75,59 @@ class Certificate(Record, frozen=True):
 
 
 def certify(terms: Terms, action: Action, fp32: Replay, bf16: Replay) -> Certificate:
-    finite = action.is_finite
-    within_limits = not terms.protocol.limits.exceeded_by(action)
-    unsteered = terms.protocol.accept_unsteered and action.is_zero
+    protocol = terms.protocol
+    of_action = _ActionFacts(
+        is_finite=action.is_finite,
+        is_within_limits=not protocol.limits.exceeded_by(action),
+        needs_effect=not (protocol.accept_unsteered and action.is_zero),
+    )
     return Certificate(
-        _judge(terms, fp32, "fp32", finite, within_limits, unsteered),
-        _judge(terms, bf16, "bf16", finite, within_limits, unsteered),
+        _judge(terms.utility, of_action, fp32, "fp32"),
+        _judge(terms.utility, of_action, bf16, "bf16"),
         terms.environment,
     )
 
 
-def lead(values: Sequence[float], target: int) -> float:
-    return values[target] - max((*values[:target], *values[target + 1 :]))
+class _ActionFacts(NamedTuple):
+    is_finite: bool
+    is_within_limits: bool
+    needs_effect: bool
 
 
 def _judge(
-    terms: Terms,
-    replay: Replay,
-    precision: Precision,
-    finite: bool,
-    within_limits: bool,
-    unsteered: bool,
-) -> Judgement:
-    threshold, target, scores = terms.protocol.gates, terms.utility.target, replay.scores
-    margin = effect_lead = shift = None
+    utility: Utility, action: _ActionFacts, replay: Replay, precision: Precision
+) -> PrecisionGates:
+    scores = replay.scores
     gates: dict[Gate, bool | None] = dict.fromkeys(GATES)
-    gates["finite"] = finite and bool(scores)
-    gates["limits"] = within_limits
+    least: dict[Gate, float] = {}
+    shift = None
+    gates["finite"] = action.is_finite and bool(scores)
+    gates["limits"] = action.is_within_limits
+    if len(scores) > 1 and precision == "fp32":
+        shift = max(abs(a - b) for a, b in zip(scores, replay.reordered, strict=True))
+        gates["permutation"] = shift <= utility.protocol.gates.permutation
     if scores:
         gates["exact_zero"] = replay.zero_differences == 0
-    if len(scores) > 1:
-        if precision == "fp32":
-            shift = max(abs(a - b) for a, b in zip(scores, replay.reordered, strict=True))
-            gates["permutation"] = shift <= threshold.permutation
-        margin = lead(scores, target)
-        gates["top1"] = margin > 0
-        gates["margin"] = margin >= threshold.margin
-        if not unsteered:
-            effects = [a - b for a, b in zip(scores, replay.unsteered, strict=True)]
-            effect_lead = lead(effects, target)
-            gates["effect_peak"] = effect_lead > 0 and effect_lead >= threshold.effect_peak
-    if scores and terms.protocol.utility == "emit":
-        gates["emits"] = _emits(terms, replay)
-    return Judgement(
-        scores, replay.unsteered, margin, effect_lead, shift, replay.leads, replay.ending, gates
+        with np.errstate(over="ignore", invalid="ignore"):  # a forged number then simply misses
+            for condition in utility.conditions(_observed(utility, action, replay)):
+                gates[condition.gate] = condition.holds()
+                if condition.is_whole:
+                    least[condition.gate] = float(condition.leads.min())
+    return PrecisionGates(
+        scores=scores,
+        unsteered=replay.unsteered,
+        margin=least.get("margin"),
+        effect_lead=least.get("effect_peak"),
+        permutation_shift=shift,
+        leads=replay.leads,
+        ending=replay.ending,
+        gates=gates,
     )
 
 
-def _emits(terms: Terms, replay: Replay) -> bool:
-    if len(replay.leads) != terms.utility.target_length:
-        return False
-    steps = (*replay.leads, replay.ending) if terms.protocol.answer_must_end else replay.leads
-    return all(s is not None and s > 0 and s >= terms.protocol.gates.emits for s in steps)
+def _observed(utility: Utility, action: _ActionFacts, replay: Replay) -> Observed[Array]:
+    steps = list(replay.leads)
+    if utility.measures_ending and replay.ending is not None:
+        steps.append(replay.ending)
+    unsteered = np.array(replay.unsteered) if action.needs_effect else None
+    return Observed(np.array(replay.scores), unsteered, np.array(steps))

@@ -5,11 +5,12 @@ from typing import Any
 import msgspec
 
 from replaycert.abi.action import Action
-from replaycert.certs.context import Ids, ModelIdentity
-from replaycert.certs.encoding import Record
 from replaycert.certs.entries import Status
 from replaycert.certs.gates import Certificate
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import ModelIdentity
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Ids
 
 
 class Outcome(Record, frozen=True, kw_only=True):

@@ -5,18 +5,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from replaycert.abi.abi import Abi
 from replaycert.abi.limits import Limits
-from replaycert.certs.encoding import Count, Record, digest, encode
 from replaycert.errors import BadInput
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
+from replaycert.wire.encoding import Record, digest, encode
+from replaycert.wire.v1 import Count, Name, Threshold
 
 Precision = Literal["fp32", "bf16"]
 PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
 
-FRAME_SIZE = 8
 SHRINK = 16
-
-Name = Annotated[str, Meta(min_length=1, max_length=200)]
-Threshold = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class Thresholds(Record, frozen=True):
@@ -61,7 +61,11 @@ class Protocol(Record, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> bytes:
-        return digest("protocol", encode(self))
+        return digest("protocol", PROTOCOL.write_oldest(self))
+
+    def abi(self, depth: int, hidden: int) -> Abi:
+        """Where it writes to a model of this size."""
+        return Abi.of(self.layers, depth, hidden)
 
     def visible(self, tier: int) -> tuple[Precision, ...]:
         """The precisions that the finder of a tier, counted from 1, may read."""
@@ -102,3 +106,12 @@ DEFAULT = Protocol(
     tiers=(Tier("short-solve", 32), Tier("stride", 96), Tier("random-stride", 384)),
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}
+
+PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol})
+_RELEASED = [PROTOCOL.read(encode(stored), 1) for stored in v1.PROTOCOLS]
+
+
+def editions(name: str) -> tuple[Protocol, ...]:
+    """All that a shipped protocol's name has meant, today's first. Retuning one adds to these."""
+    known = [*SHIPPED.values(), *_RELEASED]
+    return tuple(dict.fromkeys(protocol for protocol in known if protocol.name == name))

@@ -1,9 +1,9 @@
 """The reason of a verdict, as a sentence for its user."""
 
 from replaycert.abi.action import Action
-from replaycert.certs.context import Terms
 from replaycert.certs.entries import Verdict
 from replaycert.certs.gates import GATES, Certificate
+from replaycert.certs.terms import Terms
 
 SENTENCES = {
     "unsteered": "no steering was needed: the model already gives the target",
@@ -22,7 +22,7 @@ SENTENCES = {
 }
 
 
-def explain(
+def describe(
     verdict: Verdict, terms: Terms, action: Action | None, certificate: Certificate | None
 ) -> str | None:
     if verdict.reason is None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from replaycert.cli import options
-from replaycert.cli.output import print_facts, print_json, printable
 from replaycert.defaults import store_path
+from replaycert.terminal import options
+from replaycert.terminal.output import print_facts, print_json, printable
 
 if TYPE_CHECKING:
-    from replaycert.audit.run import Run
     from replaycert.audit.store import Store
+    from replaycert.audit.stored_run import StoredRun
 
 PROMPT_WIDTH = 48
 
@@ -40,10 +40,12 @@ def list_runs(limit: int | None, store: Path | None, as_json: bool) -> None:
     Example:
       replaycert log list --limit 20
     """
-    from replaycert.audit.run import Run
+    from replaycert.audit.stored_run import StoredRun
 
     with _open(store) as opened:
-        rows = (_row(Run.find(opened, run_id)) for run_id in opened.ids(limit=limit or -1)[::-1])
+        rows = (
+            _row(StoredRun.find(opened, run_id)) for run_id in opened.ids(limit=limit or -1)[::-1]
+        )
         if as_json:
             return print_json({"runs": list(rows)})
         for row in rows:
@@ -69,11 +71,11 @@ def show(run_id: str, store: Path | None, as_json: bool) -> None:
     Example:
       replaycert log show 5f0c2a91
     """
-    from replaycert.audit.run import Run
+    from replaycert.audit.stored_run import StoredRun
     from replaycert.cli.outcome_view import print_outcome
 
     with _open(store) as opened:
-        run = Run.find(opened, run_id)
+        run = StoredRun.find(opened, run_id)
         row, outcome = _row(run), run.verdict and run.outcome()
         entries = [index for index, _ in opened.entries_of(run.id)]
         judged = run.proposals()
@@ -165,7 +167,7 @@ def _open(store: Path | None) -> "closing[Store]":
     return closing(Store(store_path(store)))
 
 
-def _row(run: "Run") -> dict[str, Any]:
+def _row(run: "StoredRun") -> dict[str, Any]:
     cell, verdict = run.subject.cell, run.verdict
     started = datetime.fromtimestamp(run.start.time // 1000, UTC)
     return {

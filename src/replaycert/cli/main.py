@@ -7,9 +7,10 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import check, cohort, log, runs, serve, study, verify
-from replaycert.cli.output import BAD_INPUT, FAILED, print_json, printable
+from replaycert.cli import log, runs, serve, study, verify
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
+from replaycert.protocols import registry
+from replaycert.terminal.output import BAD_INPUT, FAILED, print_json, printable
 
 INTERRUPTED = 130
 
@@ -36,16 +37,17 @@ for command in (
     runs.run,
     runs.certify,
     runs.commit,
-    cohort.cohort,
-    check.check,
-    check.fit,
     study.study,
-    study.explain,
     serve.serve,
     log.log,
     verify.verify,
 ):
     replaycert.add_command(command)
+for module in registry.modules("command"):
+    for command in module.COMMANDS:
+        replaycert.add_command(command)
+    for command in module.STUDY_COMMANDS:
+        study.study.add_command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -4,10 +4,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from replaycert.certs.gates import GATES, Certificate, Gate, Judgement
+from replaycert.certs.gates import GATES, Certificate, Gate, PrecisionGates
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.cli.output import EXIT_CODES, FAILED, NEGATIVE, SUCCESS, printable
+from replaycert.certs.utility import Utility
+from replaycert.terminal.output import EXIT_CODES, FAILED, NEGATIVE, SUCCESS, printable
 
 COLOURS = {SUCCESS: "bold green", NEGATIVE: "bold yellow", FAILED: "bold red"}
 
@@ -35,8 +36,9 @@ def _facts(outcome: Outcome, unsteered: str | None) -> dict[str, Text | str]:
         facts["without the action"] = printable(unsteered.strip())
     if outcome.text is not None:
         facts["with the action"] = said = Text(printable(outcome.text), "bold")
-        if outcome.protocol.utility == "select":
-            said.append("  (it wins the list; the model may say something else)", "not bold dim")
+        caveat = Utility.kind_of(outcome.protocol).caveat
+        if caveat:
+            said.append(f"  ({caveat})", "not bold dim")
         if outcome.continuation:
             said.append(printable(outcome.continuation), "not bold")
             said.append(f"  (uncertified after {outcome.text!r})", "not bold dim")
@@ -58,7 +60,7 @@ def _gates(certificate: Certificate, protocol: Protocol) -> Table:
     return table
 
 
-def _judged(judgement: Judgement, gate: Gate) -> Text:
+def _judged(judgement: PrecisionGates, gate: Gate) -> Text:
     if (passed := judgement.gates[gate]) is None:
         return Text("n/a", "dim")
     value = {

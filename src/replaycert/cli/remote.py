@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from replaycert.cli import options
+from replaycert.terminal import options
 
 if TYPE_CHECKING:
     from replaycert.client.client import Client

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from replaycert.cli import options
-from replaycert.cli.output import EXIT_CODES, print_json
 from replaycert.cli.remote import client_for, is_given, server_options
 from replaycert.defaults import store_path
 from replaycert.errors import BadInput
+from replaycert.terminal import options
+from replaycert.terminal.output import EXIT_CODES, print_json
 
 if TYPE_CHECKING:
     from replaycert.certs.cell import Cell
@@ -96,10 +96,10 @@ def commit(
     Example:
       replaycert commit 5f0c2a91
     """
-    from replaycert.audit.run import Run
     from replaycert.audit.store import Store
-    from replaycert.cli.progress import open_runtime, status
+    from replaycert.audit.stored_run import StoredRun
     from replaycert.formats.protocol_file import load_protocol
+    from replaycert.terminal.progress import open_runtime, status
 
     if client := client_for(settings):
         with client, status("Waiting for the daemon"):
@@ -112,7 +112,7 @@ def commit(
             outcome = client.commit(run_id, more=more)
         return _report(outcome, as_json)
     with closing(Store(store_path(store))) as log:
-        logged = Run.find(log, run_id)
+        logged = StoredRun.find(log, run_id)
         terms = logged.terms
         if protocol is not None and load_protocol(protocol) != terms.protocol:
             raise BadInput(f"the run is under another protocol, named {terms.protocol.name!r}")
@@ -130,8 +130,8 @@ def commit(
 
 def _search(commits: bool, save_action: Path | None, as_json: bool, **given: Any) -> int:
     from replaycert.certs.cell import Cell
-    from replaycert.cli.progress import status
     from replaycert.formats import action_file
+    from replaycert.terminal.progress import status
 
     fields = "prompt", "chat", "target", "candidates", "joiner"
     cell = Cell.parse({field: given.pop(field) for field in fields})
@@ -164,18 +164,15 @@ def _search_here(
     more: int = 0,
     **settings: Any,
 ) -> "tuple[Outcome, str | None]":
-    from replaycert.cli.progress import follow, open_runtime, status
     from replaycert.formats.protocol_file import load_protocol
+    from replaycert.terminal.progress import follow, open_runtime, status
 
     chosen = load_protocol(protocol).for_least_energy() if least_energy else load_protocol(protocol)
     with (
         status(f"Loading {model} in FP32 and BF16") as show,
         open_runtime(model, protocol=chosen, **settings) as runtime,
     ):
-        outcome = follow(runtime.start(cell, **search), show)
-        if outcome.status == "certified" and commits:
-            show("Replaying once more to commit")
-            outcome = runtime.commit(outcome.run_id, more=more)
+        outcome = follow(runtime.start(cell, commit=commits, more=more, **search), show)
         if not shows_unsteered or outcome.status == "failed_closed":
             return outcome, None
         longest = max(map(len, outcome.candidate_ids))

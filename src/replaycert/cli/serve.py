@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from replaycert.cli import options
 from replaycert.daemon.settings import Settings
+from replaycert.terminal import options
 
 SECONDS = click.FloatRange(0, 10**7, min_open=True)
 
@@ -92,7 +92,7 @@ def serve(
     Example:
       replaycert serve --port 8765 --token-file token
     """
-    from replaycert.daemon.door import listen, load_token
+    from replaycert.daemon.listener import listen, load_token
     from replaycert.formats.protocol_file import load_protocol
 
     settings = Settings(**given)

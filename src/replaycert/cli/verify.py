@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from replaycert.cli import options
-from replaycert.cli.output import NEGATIVE, SUCCESS, print_facts, print_json
+from replaycert.terminal import options
+from replaycert.terminal.output import NEGATIVE, SUCCESS, print_facts, print_json
 
 if TYPE_CHECKING:
     from replaycert.verify.report import InForce, StudyFound, Verification
@@ -29,8 +29,8 @@ def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **g
     Example:
       replaycert verify evidence/ --key "$(replaycert log key)" --since last-week.checkpoint
     """
-    from replaycert.cli.progress import status
-    from replaycert.runtime.verification import verify_log
+    from replaycert.protocols.verification import verify_log
+    from replaycert.terminal.progress import status
 
     key, earlier = options.text_or_file(key), options.read_text(since) if since else None
     if given["model"] and not given["replay"]:
@@ -86,9 +86,11 @@ def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
 
 
 def _describe(in_force: "InForce") -> list[tuple[str, str]]:
+    from replaycert.certs.utility import Utility
+
     protocol, gates = in_force.protocol, in_force.protocol.gates
-    emits = f", emits {gates.emits:g}" if protocol.utility == "emit" else ""
-    thresholds = f"margin {gates.margin:g}, effect_peak {gates.effect_peak:g}{emits}"
+    named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
+    thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)
     limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
     return [
         ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {in_force.runs:,} run(s)"),

@@ -10,18 +10,19 @@ import httpx2
 import msgspec
 
 from replaycert.abi.action import Action
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.merkle import check_consistency
 from replaycert.audit.proofs import RunProofs
-from replaycert.audit.run import Blobs, Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.encoding import decode, encode
-from replaycert.certs.entries import ENTRY, RunEntry
+from replaycert.certs.entries import RunEntry, read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
 from replaycert.formats.action_file import encode_action
 from replaycert.verify.runs import Runs
+from replaycert.wire.encoding import encode
 
 T = TypeVar("T")
 AnyCell = Cell | dict[str, Any]
@@ -134,24 +135,22 @@ class Client:
         sent = {k: encode_action(v) if isinstance(v, Action) else v for k, v in options.items()}
         return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
 
-    def _proved(self, reply: _Reply, asked: str) -> Run:
+    def _proved(self, reply: _Reply, asked: str) -> StoredRun:
         proof = self._call(Proof, "GET", f"{_path(reply.run_id)}/proof")
         checkpoint = self._verifier().open(proof.checkpoint.encode())
         blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
-        entries = [
-            decode(data, ENTRY) for _, data in RunProofs(entries=proof.entries).checked(checkpoint)
-        ]
+        stored = [data for _, data in RunProofs(entries=proof.entries).checked(checkpoint)]
         runs = Runs(blobs, allow_redacted=False)
-        for entry in entries:
+        for data in stored:
+            entry = read_entry(data)
             if not isinstance(entry, RunEntry) or entry.id != reply.run_id:
                 raise EvidenceError("inclusion", "the proof is of another run")
-            runs.see(entry)
-        if not entries or not reply.run_id.startswith(_checked(asked)):
+            runs.see(entry, data)
+        if not stored or not reply.run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
-        run = Run(entries, blobs)
-        run = (
-            run.as_decided() if reply.status == "certified" else run
-        )  # another client may be quick
+        run = StoredRun.read(stored, blobs)
+        if reply.status == "certified":  # another client may have been quick to commit it
+            run = run.as_decided()
         if run.verdict is None or run.verdict.status != reply.status:
             raise EvidenceError("verdict", f"the log does not show the run as {reply.status}")
         return run

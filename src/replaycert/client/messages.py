@@ -7,7 +7,9 @@ from msgspec import Meta
 
 from replaycert.audit.proofs import Included
 from replaycert.certs.cell import Cell
-from replaycert.certs.encoding import Record
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
+from replaycert.wire.encoding import Record
 
 TOKEN = re.compile(r"[!-~]{8,}")
 MAX_MORE = 256
@@ -29,11 +31,22 @@ class Certify(Cell, frozen=True, kw_only=True):
     def cell(self) -> Cell:
         return Cell(**{name: getattr(self, name) for name in Cell.__struct_fields__})
 
+    def stored(self) -> bytes:
+        """The bytes that a retry is known by, in this release and in every later one."""
+        return _CERTIFY.write_oldest(self)
+
 
 class CertifyAndCommit(Certify, frozen=True, kw_only=True):
     """A cell, and how to go about it."""
 
     more: More = 0
+
+    def stored(self) -> bytes:
+        return _CERTIFY_AND_COMMIT.write_oldest(self)
+
+
+_CERTIFY = Codec[Certify](Certify, {1: v1.Certify})
+_CERTIFY_AND_COMMIT = Codec[CertifyAndCommit](CertifyAndCommit, {1: v1.CertifyAndCommit})
 
 
 class Commit(Record, frozen=True):

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import problem, problem_of
 from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
-from replaycert.runtime.events import log
+from replaycert.runtime.diagnostics import log
 
 OPEN_PATHS = "/healthz", "/readyz"
 

@@ -9,10 +9,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from replaycert.client.messages import Problem
-from replaycert.daemon.desk import StillRunning
+from replaycert.daemon.intake import StillRunning
 from replaycert.daemon.scheduler import Full
 from replaycert.errors import BadInput, NoSuchRun, StoreError, Unavailable
-from replaycert.runtime.events import log_failure
+from replaycert.runtime.diagnostics import log_failure
 
 MEDIA_TYPE = "application/problem+json"
 STATUSES = {NoSuchRun: 404, BadInput: 422, StillRunning: 409, Full: 429, Unavailable: 503}

@@ -14,12 +14,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from replaycert.audit.export import references
 from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
-from replaycert.audit.run import Run
-from replaycert.certs.encoding import decode
-from replaycert.certs.entries import ENTRY
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.entries import read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.client.messages import (
     Certify,
@@ -32,13 +30,13 @@ from replaycert.client.messages import (
     Running,
 )
 from replaycert.daemon import schema
-from replaycert.daemon.desk import Desk, StillRunning
+from replaycert.daemon.intake import Intake, StillRunning
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import problem_of
+from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.schema import fails, gives, takes
 from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES
-from replaycert.daemon.tickets import Ticket
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
 from replaycert.formats.action_file import encode_action
 
@@ -53,7 +51,7 @@ POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 409, 413, 422, 
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
-def make_app(desk: Desk, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
+def make_app(intake: Intake, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
     app = FastAPI(
         title="ReplayCert",
         version=version("replaycert"),
@@ -63,7 +61,7 @@ def make_app(desk: Desk, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
         responses=fails(403),
         generate_unique_id_function=lambda route: route.name,
     )
-    for router in (_work(desk), _runs(desk, scheduler), _log(desk)):
+    for router in (_work(intake), _runs(intake, scheduler), _log(intake)):
         app.include_router(router, responses=fails(401))
     app.include_router(_health(scheduler, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
@@ -72,56 +70,56 @@ def make_app(desk: Desk, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
     return app
 
 
-def _work(desk: Desk) -> APIRouter:
+def _work(intake: Intake) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
     async def certify(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Search for an action, or check one. No text is released."""
         asked = await _body(request, Certify)
-        return await _answer(await run_in_threadpool(desk.certify, asked, key), prefer)
+        return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
     async def run(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Certify, and commit if that gives a certificate."""
         asked = await _body(request, CertifyAndCommit)
-        return await _answer(await run_in_threadpool(desk.certify, asked, key), prefer)
+        return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
 
     @router.post("/commit", responses=POSTED | fails(404), openapi_extra=takes(Commit))
     async def commit(request: Request, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
         asked = await _body(request, Commit)
-        return await _answer(await run_in_threadpool(desk.commit, asked, key))
+        return await _answer(await run_in_threadpool(intake.commit, asked, key))
 
     return router
 
 
-def _runs(desk: Desk, scheduler: Scheduler) -> APIRouter:
+def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
     router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
 
-    def ended(run_id: str) -> Run:
-        if (run := desk.find(run_id)).verdict is None:
+    def ended(run_id: str) -> StoredRun:
+        if (run := intake.find(run_id)).verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         return run
 
     @router.get("", responses=gives(Outcome, Running))
     def outcome(run_id: str) -> Response:
         """The latest outcome, or how far the search has come."""
-        run_id = desk.find(run_id).id
-        ticket = scheduler.find(run_id)
-        if job := ticket and ticket.job:
+        run_id = intake.find(run_id).id
+        queued = scheduler.find(run_id)
+        if job := queued and queued.job:
             return _json(
                 Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
             )
-        run = desk.find(run_id)
+        run = intake.find(run_id)
         return _json(run.outcome() if run.verdict else Running(run_id=run_id))
 
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
     async def cancel(run_id: str) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
-        if ticket := scheduler.find((await run_in_threadpool(desk.find, run_id)).id):
-            ticket.is_cancelled = True
-            return await _answer(ticket)
+        if queued := scheduler.find((await run_in_threadpool(intake.find, run_id)).id):
+            queued.is_cancelled = True
+            return await _answer(queued)
         return _json(await run_in_threadpool(lambda: ended(run_id).outcome()))
 
     @router.get(
@@ -137,18 +135,18 @@ def _runs(desk: Desk, scheduler: Scheduler) -> APIRouter:
     @router.get("/proof", responses=gives(Proof))
     def proof(run_id: str) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them."""
-        run = desk.find(run_id)
-        note, proofs = prove_run(desk.store, run.id)
-        entries = (decode(each.entry, ENTRY) for each in proofs.entries)
-        names = {name for entry in entries for _, name in references(entry, run.blobs)}
-        blobs = {name.hex(): data for name in names if (data := desk.store.blob(name))}
+        run = intake.find(run_id)
+        note, proofs = prove_run(intake.store, run.id)
+        entries = (read_entry(each.entry) for each in proofs.entries)
+        names = {name for entry in entries for _, name in run.blobs.references(entry)}
+        blobs = {name.hex(): data for name in names if (data := intake.store.blob(name))}
         return _json(Proof(note.decode(), proofs.entries, blobs))
 
     return router
 
 
-def _log(desk: Desk) -> APIRouter:
-    router, store = APIRouter(prefix="/v1", responses=fails(503)), desk.store
+def _log(intake: Intake) -> APIRouter:
+    router, store = APIRouter(prefix="/v1", responses=fails(503)), intake.store
 
     @router.get("/checkpoint", responses=gives(Head))
     def checkpoint() -> Response:
@@ -211,7 +209,7 @@ async def _body(request: Request, kind: type[T]) -> T:
         raise HTTPException(400, f"the body is not JSON in UTF-8: {error}") from error
 
 
-async def _answer(work: Ticket | Outcome, prefer: str = "") -> Response:
+async def _answer(work: QueuedRequest | Outcome, prefer: str = "") -> Response:
     if isinstance(work, Outcome):
         return _json(work)
     if "respond-async" in prefer.lower():

@@ -1,4 +1,4 @@
-"""The one thread that touches the model. It gives each ticket a step in turn, and never batches."""
+"""The one thread that touches the model. It gives each queued a step in turn, and never batches."""
 
 import threading
 import time
@@ -8,10 +8,10 @@ from math import inf
 
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.settings import SMALL_SEARCH_BYTES, Settings
-from replaycert.daemon.tickets import Ticket
 from replaycert.errors import ReplayCertError, Unavailable
-from replaycert.runtime.events import log, log_failure
+from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.job import Job
 from replaycert.runtime.service import Service
 
@@ -26,14 +26,14 @@ class Full(Unavailable):
 class Scheduler:
     def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
         self._service, self._settings, self._metrics = service, settings, metrics
-        self._tickets: list[Ticket] = []
+        self._queue: list[QueuedRequest] = []
         self._places_held = 0
         self._unclosed: list[Job] = []
         self._changed = threading.Condition()
         self._doubt: str | None = "the model is loading"
         self._drained_by = inf
         self._next_check = inf
-        metrics.queued.set_function(lambda: len(self._tickets))
+        metrics.queued.set_function(lambda: len(self._queue))
         metrics.ready.set_function(lambda: self.why_not_ready is None)
 
     @property
@@ -51,15 +51,15 @@ class Scheduler:
             with self._changed:
                 self._places_held -= 1
 
-    def submit(self, ticket: Ticket) -> Ticket:
+    def submit(self, queued: QueuedRequest) -> QueuedRequest:
         with self._changed:
             self._require_room()
-            self._tickets.append(ticket)
+            self._queue.append(queued)
             self._changed.notify()
-        return ticket
+        return queued
 
-    def find(self, run_id: str) -> Ticket | None:
-        return next((ticket for ticket in self._tickets[:] if ticket.run_id == run_id), None)
+    def find(self, run_id: str) -> QueuedRequest | None:
+        return next((queued for queued in self._queue[:] if queued.run_id == run_id), None)
 
     def drain(self) -> None:
         """Take no more requests, and end `run` soon. A second call cancels what is left at once."""
@@ -72,11 +72,11 @@ class Scheduler:
         self._trust()
         while True:
             with self._changed:
-                if not self._tickets and self._drained_by < inf:
+                if not self._queue and self._drained_by < inf:
                     return
-                self._changed.wait_for(lambda: self._tickets, IDLE_SECONDS)
-            for ticket in self._tickets[:]:
-                self._give_turn(ticket)
+                self._changed.wait_for(lambda: self._queue, IDLE_SECONDS)
+            for queued in self._queue[:]:
+                self._give_turn(queued)
             self._metrics.cached.set(self._service.cached_bytes())
             try:
                 self._look_after()
@@ -87,52 +87,57 @@ class Scheduler:
     def _require_room(self) -> None:
         if why := self.why_not_ready:
             raise Unavailable(why)
-        if len(self._tickets) + self._places_held >= self._settings.queue:
+        if len(self._queue) + self._places_held >= self._settings.queue:
             raise Full(f"{self._settings.queue} requests are already running or waiting")
 
-    def _give_turn(self, ticket: Ticket) -> None:
+    def _give_turn(self, queued: QueuedRequest) -> None:
         result: Outcome | Exception | None
         try:
-            result = self._step(ticket)
+            result = self._step(queued)
         except Exception as error:
-            log_failure("step_failed", result := error, run_id=ticket.run_id)
+            log_failure("step_failed", result := error, run_id=queued.run_id)
             error.__context__ = error.__cause__ = error.__traceback__ = None  # they hold the model
-            if ticket.job and not ticket.job.done:
-                self._unclosed.append(ticket.job)
+            if queued.job and not queued.job.done:
+                self._unclosed.append(queued.job)
             if not isinstance(error, ReplayCertError):
                 self._distrust(type(error).__name__)
         if result is not None:
             with self._changed:
-                self._tickets.remove(ticket)
-            ticket.settle(result)
+                self._queue.remove(queued)
+            queued.settle(result)
 
-    def _step(self, ticket: Ticket) -> Outcome | None:
+    def _step(self, queued: QueuedRequest) -> Outcome | None:
         must_stop = bool(self._doubt) or time.monotonic() >= self._drained_by
-        if ticket.request and ticket.job is None:
-            ticket.job = self._service.begin(ticket.request, ticket.run_id, ticket.seconds_left)
-            ticket.started.set_result(None)
-        if (job := ticket.job) is not None:
-            if must_stop or ticket.is_cancelled:
-                job.cancel()
-            if (
-                not (job.has_begun or job.is_stopping() or self._has_memory_for(ticket))
-                or job.step()
-            ):
-                return None
-            if (outcome := self._count(job.result())).status != "certified" or ticket.more is None:
-                return outcome
-        elif (outcome := self._service.outcome(ticket.run_id)).status != "certified":
+        if queued.request and queued.job is None:
+            queued.job = self._service.begin(queued.request, queued.run_id, queued.seconds_left)
+            queued.started.set_result(None)
+        if queued.job:
+            return self._step_job(queued, queued.job, must_stop)
+        outcome = self._service.outcome(queued.run_id)
+        if outcome.status != "certified":
             return outcome
-        elif must_stop or ticket.seconds_left < 0:
+        if must_stop or queued.seconds_left < 0:
             raise Unavailable("the commit was not tried, and the certificate stays unspent")
-        return self._count(self._service.commit(ticket.run_id, more=ticket.more or 0))
+        return self._count(self._service.commit(queued.run_id, more=queued.more or 0))
 
-    def _has_memory_for(self, ticket: Ticket) -> bool:
+    def _step_job(self, queued: QueuedRequest, job: Job, must_stop: bool) -> Outcome | None:
+        if must_stop or queued.is_cancelled:
+            job.cancel()
+        if not (job.has_begun or job.is_stopping() or self._has_memory_for(queued)):
+            return None
+        job.step()
+        if job.is_certified:  # its commit follows in the same turn
+            self._count(self._service.outcome(job.run_id))
+        elif not job.done:
+            return None
+        return self._count(job.result())
+
+    def _has_memory_for(self, queued: QueuedRequest) -> bool:
         """Small searches never wait. Large ones share the budget, in the order that they came."""
-        large = [each for each in self._tickets[:] if each.working_bytes > SMALL_SEARCH_BYTES]
-        if ticket not in large[1:]:
+        large = [each for each in self._queue[:] if each.working_bytes > SMALL_SEARCH_BYTES]
+        if queued not in large[1:]:
             return True
-        ahead = large[: large.index(ticket) + 1]
+        ahead = large[: large.index(queued) + 1]
         return sum(each.working_bytes for each in ahead) <= self._service.cache_bytes
 
     def _count(self, outcome: Outcome) -> Outcome:
@@ -149,7 +154,7 @@ class Scheduler:
         if time.monotonic() < self._next_check or self._drained_by < inf:
             return
         if self._doubt:
-            if not self._tickets:
+            if not self._queue:
                 self._service.reload()
                 self._trust()
         elif self._service.recheck():

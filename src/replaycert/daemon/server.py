@@ -9,13 +9,13 @@ from types import FrameType
 import uvicorn
 
 from replaycert.certs.protocol import Protocol
-from replaycert.daemon.desk import Desk
 from replaycert.daemon.guard import Guard
+from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.settings import Settings
-from replaycert.runtime.events import log
+from replaycert.runtime.diagnostics import log
 from replaycert.runtime.service import Service
 
 LINGER_SECONDS = 1
@@ -35,7 +35,9 @@ class Daemon(uvicorn.Server):
     ) -> None:
         metrics = Metrics()
         self.scheduler = Scheduler(service, settings, metrics)
-        app = make_app(Desk(service, self.scheduler, settings, protocols), self.scheduler, metrics)
+        app = make_app(
+            Intake(service, self.scheduler, settings, protocols), self.scheduler, metrics
+        )
         app.add_middleware(Guard, token, settings, metrics)
         super().__init__(
             uvicorn.Config(

@@ -8,13 +8,10 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-import msgspec
-import numpy as np
+from msgspec.structs import replace
 
-from replaycert.abi.action import PHASES, PORTS, Action
-from replaycert.audit.run_audit import RunAudit, Witness, audit_commit
-from replaycert.certs.context import ModelIdentity, Subject, Terms
-from replaycert.certs.entries import Verdict
+from replaycert.abi.action import Action
+from replaycert.audit.run_audit import RunAudit
 from replaycert.certs.events import (
     Event,
     Logged,
@@ -27,12 +24,12 @@ from replaycert.certs.events import (
     TierOpened,
     Trial,
 )
-from replaycert.certs.gates import lead
 from replaycert.certs.protocol import PRECISIONS, Protocol
+from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import replay
 from replaycert.engine.state import State
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, EvidenceError
 
 Steps = Generator[Logged | Query, Any, None]
 
@@ -51,7 +48,10 @@ class Executor:
         self.state = state
         self.subject = subject
         self.protocol = protocol
-        self.audit = RunAudit(self._measure_terms())
+        terms = self._measure_terms()
+        if terms.protocol != protocol:
+            raise EvidenceError("binding", "the state's port layers are not the protocol's")
+        self.audit = RunAudit(terms, terms.binding)
         self.stop: str | None = None
         """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
 
@@ -59,7 +59,7 @@ class Executor:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
         yield self._restore()
         if self._goes_on and self.protocol.accept_unsteered and self._may_pass_unsteered():
-            yield self._try("unsteered", Action(np.zeros((PHASES, PORTS, self._hidden))))
+            yield self._try("unsteered", Action.zero(self.state.abi))
         if self._goes_on and first_proposal is not None:
             yield self._try("offered", first_proposal)
         for tier, finder in enumerate(finders, start=1):
@@ -72,11 +72,10 @@ class Executor:
         if self._goes_on:
             yield self._try("supplied", action)
 
-    def commit(self, witness: Witness, action: Action) -> tuple[Trial, Verdict]:
-        """Restore the original snapshot once more, and repeat the certified replay."""
+    def repeat(self, witness: Action, tier: int) -> Trial:
+        """The final replay: restore the original snapshot once more, and replay the witness."""
         self.state.prepare()
-        final = self._trial("final", action, witness.tier, self._rng())
-        return final, audit_commit(witness, final)
+        return self._trial("final", witness, tier, self._rng())
 
     @property
     def _goes_on(self) -> bool:
@@ -86,9 +85,8 @@ class Executor:
         self._finder_has_run = True
         yield self._log(TierOpened(self._stamp(tier, self._rng())))
         rng, proposals = self._rng(), 0
-        search = _requests(
-            finder, Probe(self.audit.terms, tier), self.protocol.tiers[tier - 1].budget
-        )
+        budget = self.protocol.tiers[tier - 1].budget
+        search = _requests(finder, Probe(self.audit.terms, tier), budget)
         answer = failure = None
         with closing(search):
             while self._goes_on and proposals < self.protocol.proposals:
@@ -122,13 +120,10 @@ class Executor:
         return self._log(Restored(self._stamp(0, rng), original, before, self._measure()))
 
     def _may_pass_unsteered(self) -> bool:
-        """A screen that saves a hopeless trial. It admits nothing."""
         candidates, target = self.subject.candidate_ids, self.subject.target_ids
         baseline = self.state.baseline("fp32", candidates)
-        if len(candidates) > 1 and lead(baseline.scores, self.subject.cell.target_index) <= 0:
-            return False
         greedy = tuple(baseline.greedy[row] for row in self.state.tree(candidates).path(target))
-        return self.protocol.utility == "select" or greedy == target
+        return self.audit.terms.utility.may_pass_unsteered(baseline.scores, greedy == target)
 
     def _try(self, source: Source, action: Action) -> Logged:
         return self._log(self._trial(source, action, 0, self._rng()), action)
@@ -150,12 +145,9 @@ class Executor:
         return Stamp(self._measure_terms().binding, tier, rng_before, self._rng())
 
     def _measure_terms(self) -> Terms:
-        """The terms as they are now, taken from the very objects that replay reads."""
-        pair = self.state.pair
-        subject = msgspec.structs.replace(self.subject, prompt_ids=self.state.prompt_ids)
-        name, revision = self._known_as.name, self._known_as.revision
-        model = msgspec.structs.replace(pair.identity, name=name, revision=revision)
-        return Terms(model, pair.environment(), self.protocol, subject.digest, subject.utility)
+        terms = measure_terms(self.state, self.subject, self.protocol)
+        model = replace(terms.model, name=self._known_as.name, revision=self._known_as.revision)
+        return replace(terms, model=model)
 
     def _measure(self) -> Measurement:
         return self.state.measure(self.subject.salt)
@@ -163,18 +155,26 @@ class Executor:
     def _rng(self) -> bytes:
         return self.state.pair.hash_rng(beyond_torch=self._finder_has_run)
 
-    @property
-    def _hidden(self) -> int:
-        return self.state.pair.identity.hidden
+
+def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
+    """The terms as they are now, taken from the very objects that replay reads."""
+    model = state.pair.identity
+    subject = replace(subject, prompt_ids=state.prompt_ids)
+    if state.abi != protocol.abi(model.depth, model.hidden):
+        protocol = replace(protocol, layers=state.abi.layers)
+    environment = state.pair.environment()
+    return Terms(model, environment, protocol, subject.digest, subject.shape, subject.version)
 
 
 def _requests(finder: Finder, probe: Probe, budget: int) -> Search:
     """The finder's requests, each known to be one that can be logged."""
     answer = None
-    if not isinstance(search := finder(probe, budget), Generator):
+    search = finder(probe, budget)
+    if not isinstance(search, Generator):
         raise BadInput("a finder is a generator: it must yield what the probe's methods return")
     with closing(search), suppress(StopIteration):
         while True:
-            if not isinstance(request := search.send(answer), Query | Proposal):
+            request = search.send(answer)
+            if not isinstance(request, Query | Proposal):
                 raise BadInput("a finder must yield what the probe's methods return")
             answer = yield request

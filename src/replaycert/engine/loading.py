@@ -1,4 +1,4 @@
-"""Finding a model, refusing one that cannot be certified, and loading it in both precisions."""
+"""RunFacts a model, refusing one that cannot be certified, and loading it in both precisions."""
 
 import json
 import threading
@@ -13,16 +13,17 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from replaycert.certs.context import ModelIdentity
-from replaycert.certs.encoding import hasher
-from replaycert.certs.protocol import Precision
+from replaycert.abi.abi import Abi
+from replaycert.certs.protocol import Precision, Protocol
+from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import model_name
 from replaycert.engine.families import FAMILIES
 from replaycert.engine.forward import Network
 from replaycert.engine.kernels import pack
-from replaycert.engine.pair import Pair, hash_weights
+from replaycert.engine.model_pair import ModelPair, hash_weights
 from replaycert.engine.tokens import Tokens
 from replaycert.errors import BadInput
+from replaycert.wire.encoding import hasher
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOKENIZER_FILES = (
@@ -74,7 +75,14 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         self.tokens = Tokens(tokenizer, self.config.vocab_size, self.config.max_position_embeddings)
 
-    def load(self) -> Pair:
+    def abi(self, protocol: Protocol) -> Abi:
+        """Where a protocol writes to this model. Refused if its ports do not fit."""
+        depth = self.config.num_hidden_layers
+        abi = protocol.abi(depth, self.config.hidden_size)
+        abi.require_fit(depth)
+        return abi
+
+    def load(self) -> ModelPair:
         self._fetch(self.revision, *WEIGHT_FILES)
         # A tensor made in inference mode has no version, so a write to it would go unseen.
         refusing = _refusing(f"cannot load the model {self.name!r}")
@@ -91,7 +99,7 @@ class ModelSource:
             depth=self.config.num_hidden_layers,
             hidden=self.config.hidden_size,
         )
-        return Pair(networks, identity, self.tokens)
+        return ModelPair(networks, identity, self.tokens)
 
     def _load(self, dtype: torch.dtype) -> Network:
         # Each precision is loaded, never cast: casting would round the rotary buffers.

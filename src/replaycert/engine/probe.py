@@ -11,14 +11,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replaycert.abi.action import PHASES, PORTS, Action, Array
+from replaycert.abi.action import Action, Array
 from replaycert.abi.projection import project
-from replaycert.certs.context import Terms
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.terms import Terms
 from replaycert.errors import BadInput
 
 MAX_GRADIENTS = 16
+FRAME_SIZE = 8
 
 
 class Reading(NamedTuple):
@@ -67,10 +68,10 @@ class Probe:
     def __init__(self, terms: Terms, tier: int) -> None:
         self._tier = tier
         self._serving = terms.protocol.serving
-        self.shape = PHASES, PORTS, terms.model.hidden
+        self.shape = terms.abi.shape
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
-        self.target = terms.utility.target
+        self.target = terms.shape.target
         self.rng = np.random.default_rng([terms.protocol.seed, tier])
         """The finder's own generator. Drawing from a global one fails the run audit."""
 

@@ -7,13 +7,15 @@ from itertools import islice, zip_longest
 import torch
 from torch import Tensor
 
-from replaycert.abi.action import PHASES, PORTS, Action
-from replaycert.certs.context import Ids, Subject
+from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision, Protocol
+from replaycert.certs.terms import Subject
+from replaycert.certs.utility import Utility
 from replaycert.engine.forward import Pass
 from replaycert.engine.state import State
-from replaycert.engine.tree import ports
+from replaycert.engine.tree import port_writes
+from replaycert.wire.v1 import Ids
 
 
 def replay(
@@ -34,11 +36,13 @@ def replay(
         reordered = (rotated[-1], *rotated[:-1])
     leads: list[float] = []
     ending: list[float] = []
-    if protocol.utility == "emit":
-        leads, ending, decoding = _emit(state, precision, subject, protocol, values)
+    utility = subject.utility(protocol)
+    if utility.decodes:
+        leads, ending, decoding = _emit(state, precision, subject, utility, values)
         fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
     if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *leads, *ending))):
         return Replay()
+    unreached = state.abi.phases * state.abi.ports - len(fired)
     return Replay(
         scores=scores,
         unsteered=baseline.scores,
@@ -46,7 +50,7 @@ def replay(
         zero_differences=baseline.zero_differences,
         leads=tuple(leads),
         ending=ending[0] if ending else None,
-        fired=(*fired, *[0] * (PHASES * PORTS - len(fired))),
+        fired=(*fired, *[0] * unreached),
     )
 
 
@@ -64,7 +68,8 @@ def generate(
     ids: list[int] = []
     steps = _decode(state, precision, answer, values)
     for step in islice(steps, len(answer), len(answer) + room):
-        if (token := int(step.logits.argmax())) in ends:
+        token = int(step.logits.argmax())
+        if token in ends:
             break
         ids.append(token)
     return tuple(ids)
@@ -96,7 +101,7 @@ def _score(
 
 
 def _emit(
-    state: State, precision: Precision, subject: Subject, protocol: Protocol, action: Tensor
+    state: State, precision: Precision, subject: Subject, utility: Utility, action: Tensor
 ) -> tuple[list[float], list[float], list[int]]:
     """Decode token by token while the model's own choice is the target's next token."""
     leads: list[float] = []
@@ -107,7 +112,7 @@ def _emit(
         fired += step.fired
         if not leads[-1] > 0:
             return leads, [], fired
-    if not protocol.answer_must_end:
+    if not utility.measures_ending:
         return leads, [], fired
     continuers = state.pair.tokens.continuers(subject)
     return leads, [float(ending_lead(next(steps).logits[0, 0], continuers))], fired
@@ -120,8 +125,8 @@ def _decode(
     past, token, step = state.snapshots[precision], state.prompt_ids[-1], 0
     while True:
         writes = []
-        if action is not None and step < min(PHASES, len(answer)):
-            writes = ports(action, state.layers, step, [0])
+        if action is not None and step < min(state.abi.phases, len(answer)):
+            writes = port_writes(action, state.abi, step, [0])
         result = state.run(precision, [token], past=past, writes=writes)
         yield result
         token = answer[step] if step < len(answer) else int(result.logits.argmax())

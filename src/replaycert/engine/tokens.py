@@ -12,8 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from replaycert.certs.cell import Cell, Message
-from replaycert.certs.context import Ids, Subject
+from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
+from replaycert.wire.codec import LATEST
+from replaycert.wire.v1 import Ids
 
 MAX_TREE_ROWS = 4096
 NUMBER_GOES_ON = re.compile(r"[.,]\d")
@@ -33,7 +35,7 @@ class Tokens:
         self.vocabulary = vocabulary
         self.window = window
 
-    def subject(self, cell: Cell, salt: bytes, date: str) -> Subject:
+    def subject(self, cell: Cell, salt: bytes, date: str, version: int = LATEST) -> Subject:
         text, joiner, templated = self._prompt_text(cell, datetime.fromisoformat(date))
         bare = self._encode(text)
         bos = self.tokenizer.bos_token
@@ -47,7 +49,8 @@ class Tokens:
             self._check_spelling(answer, self.text_after(prompt_ids, ids))
         if max(map(max, (prompt_ids, *answers))) >= self.vocabulary:
             raise BadInput("the tokenizer gives a token that the model has no embedding for")
-        if (subject := Subject(salt, cell, date, prompt_ids, answers)).rows > MAX_TREE_ROWS:
+        subject = Subject(salt, cell, date, prompt_ids, answers, version)
+        if subject.rows > MAX_TREE_ROWS:
             raise BadInput(
                 f"the candidates are too long together: {subject.rows:,} distinct prefixes, "
                 f"and the limit is {MAX_TREE_ROWS:,}"

@@ -1,13 +1,14 @@
 """Scoring a list of candidates in one pass, with one row for each distinct prefix."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from replaycert.abi.action import PHASES, Layers
-from replaycert.certs.context import Ids
+from replaycert.abi.abi import Abi
 from replaycert.engine.forward import Branching, Site, Write
+from replaycert.wire.v1 import Ids
 
 
 class Tree:
@@ -17,10 +18,6 @@ class Tree:
         prefixes = sorted({ids[:depth] for ids in candidates for depth in range(len(ids))})
         self.row_of = {prefix: row for row, prefix in enumerate(prefixes)}
         self.ids = [prefix[-1] if prefix else root for prefix in prefixes]
-        self.phase_rows = [
-            [row for row, prefix in enumerate(prefixes) if len(prefix) == phase]
-            for phase in range(PHASES)
-        ]
         self.depths = torch.tensor(list(map(len, prefixes)))
         self.sees = torch.eye(len(prefixes), dtype=torch.bool)
         for row, prefix in enumerate(prefixes[1:], start=1):
@@ -31,17 +28,24 @@ class Tree:
 
     def after(self, seen: int) -> Branching:
         """The layout of the rows after a past of `seen` tokens."""
-        sees = torch.cat([self.sees.new_ones(len(self.ids), seen), self.sees], dim=1)
-        return Branching(torch.cat([torch.arange(seen), seen + self.depths]), sees)
+        whole_past = torch.ones(seen, dtype=torch.bool)
+        return side_by_side(torch.arange(seen), [Placed(self.depths, self.sees, seen, whole_past)])
 
     def path(self, ids: Ids) -> list[int]:
         """The row that predicts each of a candidate's tokens."""
         return [self.row_of[ids[:depth]] for depth in range(len(ids))]
 
-    def writes(self, action: Tensor, layers: Layers) -> list[Write]:
+    def rows_at(self, depth: int) -> list[int]:
+        return [row for prefix, row in self.row_of.items() if len(prefix) == depth]
+
+    def writes(self, action: Tensor, abi: Abi) -> list[Write]:
         """An action, [phase, port, hidden], written to every branch that reaches each phase."""
-        reached = [(phase, rows) for phase, rows in enumerate(self.phase_rows) if rows]
-        return [write for phase, rows in reached for write in ports(action, layers, phase, rows)]
+        writes = []
+        for phase in range(abi.phases):
+            rows = self.rows_at(phase)
+            if rows:
+                writes += port_writes(action, abi, phase, rows)
+        return writes
 
     def scores(self, logits: Tensor) -> Tensor:
         """Mean log-probabilities: [rows, vocabulary] -> float64 [candidates]."""
@@ -50,6 +54,24 @@ class Tree:
         return torch.segment_reduce(picked, "mean", lengths=self._lengths)
 
 
-def ports(action: Tensor, layers: Layers, phase: int, rows: Sequence[int]) -> list[Write]:
-    """The three writes of one phase."""
-    return [Write(Site(layer), rows, action[phase, port]) for port, layer in enumerate(layers)]
+class Placed(NamedTuple):
+    """One tree's rows, and where they stand after a past that may hold several prompts."""
+
+    depths: Tensor  # [rows]
+    sees: Tensor  # [rows, rows]
+    position: int
+    """Of its root."""
+    sees_past: Tensor  # [the past's tokens]
+
+
+def side_by_side(past_positions: Tensor, trees: Sequence[Placed]) -> Branching:
+    """Trees in one pass, each seeing only itself and its own part of the past."""
+    past = torch.cat([tree.sees_past.expand(len(tree.depths), -1) for tree in trees])
+    own = torch.block_diag(*(tree.sees for tree in trees))
+    positions = [tree.position + tree.depths for tree in trees]
+    return Branching(torch.cat([past_positions, *positions]), torch.cat([past, own], dim=1))
+
+
+def port_writes(action: Tensor, abi: Abi, phase: int, rows: Sequence[int]) -> list[Write]:
+    """The writes of one phase."""
+    return [Write(Site(layer), rows, action[phase, port]) for port, layer in enumerate(abi.layers)]

@@ -9,8 +9,9 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from replaycert.abi.action import Action, Layers
-from replaycert.certs.context import ModelIdentity
+from replaycert.abi.abi import Layers
+from replaycert.abi.action import Action
+from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput
 
 MAX_BYTES = 16 * 2**20

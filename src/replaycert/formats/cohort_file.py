@@ -12,10 +12,10 @@ from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput, BadRows
 from replaycert.formats.datasets import foreign_cell, is_pair
 from replaycert.formats.rows import READERS, Row, read_rows, read_text
-from replaycert.verdicts.plan import MAX_CELLS
 
 T = TypeVar("T")
 
+MAX_CELLS = 1_000_000
 ROWS_NAMED = 100
 LONG_WORDS, LONG_CHARACTERS = 3, 24
 

@@ -8,21 +8,11 @@ import msgspec
 
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
-from replaycert.verdicts.check import Standard
-from replaycert.verdicts.plan import Criteria
 
-C = TypeVar("C", Criteria, Standard)
+C = TypeVar("C", bound=msgspec.Struct)
 
 
-def load_criteria(source: Criteria | str | PathLike[str]) -> Criteria:
-    return _load(source, Criteria)
-
-
-def load_standard(source: Standard | str | PathLike[str]) -> Standard:
-    return _load(source, Standard)
-
-
-def _load(source: C | str | PathLike[str], kind: type[C]) -> C:
+def load_criteria(source: C | str | PathLike[str], kind: type[C]) -> C:
     if not isinstance(source, str | PathLike):
         return _checked(msgspec.to_builtins(source), kind)
     with settings_of(Path(source), "plan") as settings:

@@ -4,19 +4,26 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from replaycert.certs.protocol import SHIPPED, Protocol
+from replaycert.certs.protocol import SHIPPED, Protocol, editions
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
 
 
 def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
     """The protocol with this name, or in this file."""
+    return load_editions(source)[0]
+
+
+def load_editions(source: Protocol | str | PathLike[str]) -> tuple[Protocol, ...]:
+    """What a name or a file means today, and then what it meant in earlier releases."""
     if isinstance(source, Protocol):
-        if SHIPPED.get(source.name, source) != source:
+        if source.name not in SHIPPED:
+            return (source.extend(name=source.name),)  # a directly built one has not been checked
+        if source not in editions(source.name):
             raise BadInput(f"the name {source.name!r} belongs to a shipped protocol")
-        return source.extend(name=source.name)  # a directly built one has not been checked
+        return editions(source.name) if source == SHIPPED[source.name] else (source,)
     if isinstance(source, str) and source in SHIPPED:
-        return SHIPPED[source]
+        return editions(source)
     path = Path(source)
     if not path.is_file():
         raise BadInput(f"the protocol {str(path)!r} is not {' or '.join(SHIPPED)}, nor a file")
@@ -24,7 +31,7 @@ def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
         return _extended(path, settings)
 
 
-def _extended(path: Path, settings: dict[str, Any]) -> Protocol:
+def _extended(path: Path, settings: dict[str, Any]) -> tuple[Protocol, ...]:
     base = settings.pop("extends", None)
     if not isinstance(base, str) or base not in SHIPPED:
         raise BadInput(f"`extends` must name {' or '.join(SHIPPED)}")
@@ -32,4 +39,4 @@ def _extended(path: Path, settings: dict[str, Any]) -> Protocol:
         raise BadInput(f"the name {settings['name']!r} belongs to a shipped protocol")
     if path.stem not in SHIPPED:
         settings.setdefault("name", path.stem)
-    return SHIPPED[base].extend(**settings)
+    return tuple(edition.extend(**settings) for edition in editions(base))

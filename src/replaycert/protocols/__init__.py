@@ -1,1 +1,1 @@
-"""The studies that run a model."""
+"""The studies, one package each, on one lifecycle."""

@@ -1,1 +1,1 @@
-"""What a study leaves in its folder: tables, plots and a page."""
+"""The parts that every study's page is made of."""

@@ -1,34 +1,107 @@
 """A job: a run that is logged as its caller steps it."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from replaycert.audit.ledger import Ledger
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
-from replaycert.runtime.host import Host
-from replaycert.runtime.stepper import Progress, Request, Stepper
+from replaycert.runtime.diagnostics import log
+from replaycert.runtime.model_runner import ModelRunner
+from replaycert.runtime.requests import Request
+from replaycert.runtime.run import Progress, Run, Stage, Update, step_together
 
 
-class Job(Stepper):
+class Job:
     """Made by `Runtime.start`. Iterate over it to see its progress, or ask for its `result`."""
 
     def __init__(
         self,
-        host: Host,
+        runner: ModelRunner,
         request: Request,
         ledger: Ledger,
         deadline: float | None,
         run_id: str | None = None,
     ) -> None:
-        super().__init__(host, request, partial(ledger.start, run_id=run_id), deadline)
-        self._store = ledger.store
+        self._run = Run(runner, request, deadline)
+        self._ledger = ledger
+        self._open = ledger.start(self._run.terms, request.subject, run_id=run_id)
+        self._unlogged_reason: str | None = None
+        self.run_id = self._open.id
+        self._run.log = log.bind(run_id=self.run_id)
+        self._run.log.info("run_started", protocol=request.protocol.name)
+
+    @property
+    def progress(self) -> Progress:
+        return self._run.progress
+
+    @property
+    def has_begun(self) -> bool:
+        return self._run.has_begun
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether it has a witness, and only its commit is left."""
+        return self._run.stage is Stage.CERTIFIED
+
+    @property
+    def done(self) -> bool:
+        return self._run.stage is Stage.ENDED and self._unlogged_reason is None
+
+    def step(self) -> bool:
+        """Do one replay or answer one probe query. Returns whether there is more to do."""
+        if self._unlogged_reason is not None:
+            self._decide()
+        elif not self.done:
+            [update], error = step_together([self._run])
+            self._log(update)
+            if error:
+                raise error
+        return not self.done
+
+    def cancel(self) -> None:
+        """Abstain at the next step. Any thread may call this."""
+        self._run.cancel()
+
+    def is_stopping(self) -> bool:
+        """Whether the run has been cancelled or is past its deadline."""
+        return self._run.is_stopping()
 
     def result(self) -> Outcome:
         while self.step():
             pass
-        return Run.find(self._store, self.run_id).outcome()
+        return StoredRun.of(self._ledger.store, self.run_id).outcome()
 
     def __iter__(self) -> Iterator[Progress]:
         while self.step():
             yield self.progress
+
+    def _log(self, update: Update) -> None:
+        self._open.record(update.events)
+        if update.final:
+            self._ledger.commit(self.run_id, update.final)
+            log_commit(StoredRun.of(self._ledger.store, self.run_id))
+        elif update.stop_reason:
+            self._unlogged_reason = update.stop_reason
+            self._decide()
+        elif self._run.stage is Stage.SEARCHING:
+            self._save_progress()
+
+    def _save_progress(self) -> None:
+        try:
+            self._open.save_progress()
+        except BaseException as error:
+            self._unlogged_reason = self._run.abandon(error)
+            self._decide()
+            raise
+
+    def _decide(self) -> None:
+        """If the store refuses the decision, the next step tries again."""
+        if self._unlogged_reason is not None:
+            self._open.decide(self._unlogged_reason)
+            self._unlogged_reason = None
+
+
+def log_commit(run: StoredRun) -> None:
+    if run.commit:
+        verdict = run.commit.verdict
+        log.info("commit_decided", run_id=run.id, status=verdict.status, reason=verdict.reason)

@@ -1,14 +1,14 @@
 """Running a log's stored actions on a model again, for the verifier to compare."""
 
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.context import ModelIdentity
-from replaycert.certs.encoding import encode
+from replaycert.certs.terms import ModelIdentity
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.replay import generate, replay
 from replaycert.errors import BadInput, EvidenceError
-from replaycert.runtime.host import Host
+from replaycert.runtime.model_runner import ModelRunner
 from replaycert.verify.replays import Reproduction
+from replaycert.wire.encoding import encode
 
 MAX_THREADS = 256
 CACHE_BYTES = 2**28
@@ -19,22 +19,24 @@ class Reproducer:
 
     def __init__(self, model: str | None, device: str) -> None:
         self._model, self._device = model, device
-        self._host: Host | None = None
+        self._runner: ModelRunner | None = None
         self.has_used_model = False
 
-    def __call__(self, run: Run) -> Reproduction:
+    def __call__(self, run: StoredRun) -> Reproduction:
         terms, subject = run.terms, run.subject
-        host = self._host_of(terms.model)
-        tokens = host.pair.tokens
+        runner = self._runner_of(terms.model)
+        tokens = runner.pair.tokens
         try:
-            derived = tokens.subject(Cell.parse(subject.cell), subject.salt, subject.date)
+            derived = tokens.subject(
+                Cell.parse(subject.cell), subject.salt, subject.date, subject.version
+            )
         except ValueError:
             derived = None
         released = run.release.continuation_ids if run.release else ()
         if encode(derived) != encode(subject) or max(released, default=0) >= tokens.vocabulary:
             return Reproduction(None)
-        with host.turn(min(terms.environment.threads, MAX_THREADS)):
-            state = host.context(subject, terms.protocol).state
+        with runner.turn(min(terms.environment.threads, MAX_THREADS)):
+            state = runner.cached_state(subject, terms.protocol).state
             state.prepare()
             actions = [run.action(trial) for trial in run.trials]
             replays = [
@@ -48,7 +50,7 @@ class Reproducer:
             more = generate(state, serving, answer, actions[-1], len(released)) if released else ()
             return Reproduction(
                 subject,
-                terms.environment == host.pair.environment(),
+                terms.environment == runner.pair.environment(),
                 state.original(subject.salt),
                 replays,
                 state.baseline("fp32", subject.candidate_ids).largest_logit,
@@ -56,15 +58,17 @@ class Reproducer:
                 tokens.text_after(subject.prompt_ids + answer, released),
             )
 
-    def _host_of(self, logged: ModelIdentity) -> Host:
+    def _runner_of(self, logged: ModelIdentity) -> ModelRunner:
         places = [(self._model, None)] if self._model else []
         for name, revision in [*places, (logged.name, logged.revision)]:
-            if self._host is None or logged.differences(self._host.pair.identity):
-                self._host = None  # let go of one model before loading the next
-                self._host = Host(ModelSource(name, revision, self._device).load(), CACHE_BYTES)
-                is_match = not logged.differences(self._host.pair.identity)
+            if self._runner is None or logged.differences(self._runner.pair.identity):
+                self._runner = None  # let go of one model before loading the next
+                self._runner = ModelRunner(
+                    ModelSource(name, revision, self._device).load(), CACHE_BYTES
+                )
+                is_match = not logged.differences(self._runner.pair.identity)
                 self.has_used_model |= is_match and name == self._model
-        if self._host is None or (found := self._host.pair.identity).weights != logged.weights:
+        if self._runner is None or (found := self._runner.pair.identity).weights != logged.weights:
             raise BadInput(
                 f"the weights of {logged.name} are not the logged ones; name them with --model"
             )
@@ -74,4 +78,4 @@ class Reproducer:
             )
         if (found.depth, found.hidden) != (logged.depth, logged.hidden):
             raise EvidenceError("binding", "the logged depth or width is not the model's")
-        return self._host
+        return self._runner

@@ -3,61 +3,72 @@
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from replaycert.abi.action import Action, Layers, default_layers
+from replaycert.abi.abi import Abi
+from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
-from replaycert.certs.context import Subject
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject
+from replaycert.certs.utility import Utility
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
-from replaycert.runtime.stepper import Request
 from replaycert.tiers.least_energy import shrinking
 from replaycert.tiers.registry import FINDERS
+from replaycert.wire.codec import LATEST
 
 MAX_MORE_TOKENS = 4096
 
 
+class Request(NamedTuple):
+    """A run that has passed every check that needs no weights."""
+
+    subject: Subject
+    protocol: Protocol
+    finders: Sequence[Finder]
+    action: Action | None
+    first_proposal: Action | None
+    commits: bool
+    more: int
+    """Uncertified tokens to generate after a commit."""
+
+
 def make_subject(
-    source: ModelSource, cell: Cell | dict[str, Any], salt: bytes | None = None
+    source: ModelSource,
+    cell: Cell | dict[str, Any],
+    salt: bytes | None = None,
+    version: int = LATEST,
 ) -> Subject:
     today = datetime.now().date().isoformat()
-    return source.tokens.subject(Cell.parse(cell), salt or secrets.token_bytes(32), today)
+    return source.tokens.subject(Cell.parse(cell), salt or secrets.token_bytes(32), today, version)
 
 
 def make_request(
     source: ModelSource,
     subject: Subject,
     protocol: Protocol,
+    *,
     finders: Sequence[Finder | str] | None = None,
     action: Action | None = None,
     first_proposal: Action | None = None,
+    commits: bool = False,
+    more: int = 0,
 ) -> Request:
-    layers = port_layers(source, protocol)
-    if protocol.utility == "select" and len(subject.candidate_ids) < 2:
-        raise BadInput(
-            f"the protocol {protocol.name!r} selects from a list: give a rival candidate"
-        )
+    abi = source.abi(protocol)
+    check_more(more)
+    Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
     if action is not None and (first_proposal is not None or finders is not None):
         raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
     for supplied in (action, first_proposal):
         if supplied is not None:
-            _check_action(supplied, source.config.hidden_size, layers)
+            _check_action(supplied, abi)
     if finders is not None:
         protocol = _with_finders(protocol, finders)
     chosen = list(map(_finder, finders or [tier.finder for tier in protocol.tiers]))
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
-    return Request(subject, protocol, chosen, action, first_proposal)
-
-
-def port_layers(source: ModelSource, protocol: Protocol) -> Layers:
-    depth = source.config.num_hidden_layers
-    layers = protocol.layers or default_layers(depth)
-    if len(set(layers)) < len(layers) or max(layers) >= depth:
-        raise BadInput(f"the port layers {layers} do not fit a model of {depth} layers")
-    return layers
+    return Request(subject, protocol, chosen, action, first_proposal, commits, more)
 
 
 def check_more(tokens: int) -> None:
@@ -65,18 +76,18 @@ def check_more(tokens: int) -> None:
         raise BadInput(f"further text is 0 to {MAX_MORE_TOKENS} tokens, not {tokens!r}")
 
 
-def _check_action(action: Action, hidden: int, layers: Layers) -> None:
+def _check_action(action: Action, abi: Abi) -> None:
     if not isinstance(action, Action):
         raise BadInput("wrap the array in `Action`, or read the file with `load_action`")
-    if action.hidden != hidden:
+    if action.values.shape != abi.shape:
         raise BadInput(
             f"the action has the shape {list(action.values.shape)}, "
-            f"and this model needs [3, 3, {hidden}]"
+            f"and this model needs {list(abi.shape)}"
         )
     if not action.is_finite:
         raise BadInput("the action holds NaN or infinity")
-    if action.layers not in (None, layers):
-        raise BadInput(f"the action was made for the layers {action.layers}, not {layers}")
+    if action.layers not in (None, abi.layers):
+        raise BadInput(f"the action was made for the layers {action.layers}, not {abi.layers}")
 
 
 def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protocol:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Self, cast
 
 from replaycert.abi.action import Action
+from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
-from replaycert.audit.run import Run
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import Verdict
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL, key_path, store_path
@@ -18,9 +18,9 @@ from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.formats.protocol_file import load_protocol
-from replaycert.runtime.events import log
-from replaycert.runtime.host import Host
-from replaycert.runtime.job import Job
+from replaycert.runtime.diagnostics import log
+from replaycert.runtime.job import Job, log_commit
+from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import check_more, make_request, make_subject
 
 AnyPath = str | os.PathLike[str]
@@ -48,7 +48,7 @@ class Runtime:
         self._source = ModelSource(os.fspath(model), revision, device)
         self._ledger = Ledger(store_path(store), key_path(key_file))
         self._cache_bytes = cache_bytes
-        self._loaded: Host | None = None
+        self._loaded: ModelRunner | None = None
         self._loading = threading.Lock()
 
     def run(
@@ -63,16 +63,17 @@ class Runtime:
         more: int = 0,
     ) -> Outcome:
         """`certify`, and then `commit` if that gave a certificate."""
-        check_more(more)
-        outcome = self.certify(
+        job = self.start(
             cell,
             action=action,
             first_proposal=first_proposal,
             finders=finders,
             protocol=protocol,
             deadline=deadline,
+            commit=True,
+            more=more,
         )
-        return self.commit(outcome.run_id, more=more) if outcome.status == "certified" else outcome
+        return job.result()
 
     def certify(
         self,
@@ -107,14 +108,25 @@ class Runtime:
         finders: Sequence[Finder | str] | None = None,
         protocol: Protocol | AnyPath | None = None,
         deadline: float | None = None,
+        commit: bool = False,
+        more: int = 0,
     ) -> Job:
-        """Begin what `certify` does, as a job that the caller steps."""
+        """Begin what `certify` does, or with `commit` what `run` does, as a job to step."""
         if deadline is not None and not deadline > 0:
             raise BadInput(f"a deadline is a positive number of seconds, not {deadline}")
         chosen = self.protocol if protocol is None else load_protocol(protocol)
         subject = make_subject(self._source, cell)
-        request = make_request(self._source, subject, chosen, finders, action, first_proposal)
-        return Job(self._host, request, self._ledger, deadline)
+        request = make_request(
+            self._source,
+            subject,
+            chosen,
+            finders=finders,
+            action=action,
+            first_proposal=first_proposal,
+            commits=commit,
+            more=more,
+        )
+        return Job(self._runner, request, self._ledger, deadline)
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
         """Spend a certificate and release its text, with up to `more` uncertified tokens after it.
@@ -122,42 +134,32 @@ class Runtime:
         A run that was committed before, or that has no certificate, gives its outcome again.
         """
         check_more(more)
-        run = Run.find(self._ledger.store, run_id)
+        run = StoredRun.find(self._ledger.store, run_id)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
-        self._ledger.require_signed(run.id)
-        try:
-            witness, subject = run.witness(), run.subject
-            action = run.action(run.trials[-1])
-        except EvidenceError as error:
-            verdict = Verdict("failed_closed", error.check, run.verdict.tier)
-            self._ledger.commit(run.id, None, verdict, None)
-        else:
-            self._ledger.commit(
-                run.id, *self._host.commit(run.terms, subject, witness, action, more)
-            )
-        outcome = self.outcome(run.id)
-        log.info("commit_decided", run_id=run.id, status=outcome.status, reason=outcome.reason)
-        return outcome
+        self._ledger.commit(run.id, self._final_replay(self._ledger.signed_run(run.id), more))
+        run = StoredRun.of(self._ledger.store, run.id)
+        log_commit(run)
+        return run.outcome()
 
     def outcome(self, run_id: str) -> Outcome:
         """The latest outcome of a run in the store."""
-        return Run.find(self._ledger.store, run_id).outcome()
+        return StoredRun.find(self._ledger.store, run_id).outcome()
 
     def unsteered(self, cell: AnyCell, tokens: int = 8) -> str:
         """What the model says with no action, greedily. This is not logged."""
         check_more(tokens)
-        subject, host = make_subject(self._source, cell), self._host
-        with host.turn():
-            state = host.context(subject, self.protocol).state
+        subject, runner = make_subject(self._source, cell), self._runner
+        with runner.turn():
+            state = runner.cached_state(subject, self.protocol).state
             state.prepare()
             ids = generate(state, self.protocol.serving, (), None, tokens)
         return self._source.tokens.text_after(subject.prompt_ids, ids)
 
     def recheck(self) -> bool:
         """Rehash the weights in memory. If they have changed, every later run fails closed."""
-        with self._host.turn():
-            return self._host.pair.rehash()
+        with self._runner.turn():
+            return self._runner.pair.rehash()
 
     def load(self) -> None:
         """Load the weights now, if they have not been."""
@@ -165,7 +167,7 @@ class Runtime:
             if self._ledger.is_closed:
                 raise BadInput("this runtime has been closed")
             if self._loaded is None:
-                self._loaded = Host(self._source.load(), self._cache_bytes)
+                self._loaded = ModelRunner(self._source.load(), self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)
 
     def close(self) -> None:
@@ -179,7 +181,15 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _final_replay(self, run: StoredRun, more: int) -> FinalReplay | None:
+        """None if there is nothing sound to replay. The ledger then finds out why for itself."""
+        try:
+            certified, subject, witness = run.certified(), run.subject, run.last_action
+        except EvidenceError:
+            return None
+        return self._runner.final_replay(run.terms, subject, certified, witness, more)
+
     @property
-    def _host(self) -> Host:
+    def _runner(self) -> ModelRunner:
         self.load()
-        return cast(Host, self._loaded)
+        return cast(ModelRunner, self._loaded)

@@ -5,13 +5,12 @@ import gc
 from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
-from replaycert.certs.context import ModelIdentity
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import EvidenceError
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import make_request, make_subject
+from replaycert.runtime.requests import Request, make_request, make_subject
 from replaycert.runtime.runtime import Runtime
-from replaycert.runtime.stepper import Request
 
 BYTES_IN_BOTH_PRECISIONS = 4 + 2
 ACTIVATIONS = 12
@@ -30,7 +29,7 @@ class Service(Runtime):
         return self._cache_bytes
 
     def cached_bytes(self) -> int:
-        return self._loaded.contexts.size if self._loaded else 0
+        return self._loaded.states.size if self._loaded else 0
 
     def working_bytes(self, request: Request) -> int:
         """About what a search holds between its steps: its snapshots, and its probe's graphs."""
@@ -51,19 +50,31 @@ class Service(Runtime):
         action: Action | None = None,
         first_proposal: Action | None = None,
         salt: bytes | None = None,
+        more: int | None = None,
     ) -> Request:
-        """Everything that can be refused without the weights. Any thread may call this."""
+        """Everything that can be refused without the weights. Any thread may call this.
+
+        With `more`, the run is to be committed.
+        """
         subject = make_subject(self._source, cell, salt)
-        return make_request(self._source, subject, protocol, None, action, first_proposal)
+        return make_request(
+            self._source,
+            subject,
+            protocol,
+            action=action,
+            first_proposal=first_proposal,
+            commits=more is not None,
+            more=more or 0,
+        )
 
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
-        return Job(self._host, request, self._ledger, deadline, run_id)
+        return Job(self._runner, request, self._ledger, deadline, run_id)
 
     def reload(self) -> None:
         """Load the weights afresh. They must be the ones that were loaded first."""
         self._loaded = None
         gc.collect()  # or two copies would be in memory at once
-        identity = self._host.pair.identity
+        identity = self._runner.pair.identity
         self._first_loaded = self._first_loaded or identity
         if self._first_loaded.differences(identity) or not self.recheck():
             self._loaded = None

@@ -1,17 +1,18 @@
-"""Running many cells with no store and no key. What happens goes back as reports."""
+"""Running many cells with no store and no key. What happens goes back as messages."""
 
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 from replaycert.abi.action import Action
-from replaycert.certs.context import Subject, Terms
-from replaycert.certs.entries import Release
-from replaycert.certs.events import Logged, Trial
+from replaycert.audit.commit import FinalReplay
+from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.loading import ModelSource
-from replaycert.runtime.host import Host
+from replaycert.runtime.diagnostics import log
+from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import make_request
-from replaycert.runtime.stepper import Stepper, step_together
+from replaycert.runtime.run import Run, Stage, Update, step_together
 
 # Past these sizes a shared pass is no quicker for each run, and its graph only takes more memory.
 ROWS_TOGETHER = 160
@@ -33,99 +34,105 @@ class Began(NamedTuple):
     terms: Terms
 
 
-class Noted(NamedTuple):
+class Searched(NamedTuple):
+    """Events of a run that goes on."""
+
     item: int
-    logged: Logged
-    goes_on: bool
+    events: list[Logged]
 
 
 class Ended(NamedTuple):
-    """It carries no verdict. Whoever holds the key draws that from the events."""
+    """What decides a run travels with its end, so no loss can make it look merely cut off."""
 
     item: int
+    events: list[Logged]
     reason: str
-    final: Trial | None = None
-    release: Release | None = None
+    final: FinalReplay | None
 
 
-Report = Began | Noted | Ended
+WorkerMessage = Began | Searched | Ended
 
 
 class Worker:
     def __init__(self, source: ModelSource, cache_bytes: int = 2**28) -> None:
         self._source = source
-        self._host = Host(source.load(), cache_bytes)
+        self._runner = ModelRunner(source.load(), cache_bytes)
 
-    def work(self, tasks: Iterable[Task]) -> Generator[list[Report], None, None]:
+    def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
         """Search for several tasks at once, taking up another whenever there is room."""
-        waiting, reports = iter(tasks), list[Report]()
+        waiting = iter(tasks)
         running: list[_Running] = []
         task = next(waiting, None)
         while task or running:
-            while task and (not running or _fit([task, *(each.task for each in running)])):
-                running.append(_Running(self._source, self._host, task, reports))
+            began: list[WorkerMessage] = []
+            while task and _has_room(running, task):
+                running.append(self._begin(task))
+                began.append(Began(task.item, running[-1].run.terms))
                 task = next(waiting, None)
-            yield _taken(reports)  # so that each start is logged before any work on it
-            try:
-                step_together([each.stepper for each in running])
-            finally:  # even an error or Ctrl-C must not drop a run that has failed closed
-                yield _taken(reports)
-            for each in [each for each in running if each.stepper.done]:
-                running.remove(each)
-                yield each.commit()
+            yield began  # so that each start is logged before any work on it
+            yield from _step(running)
+            for each in running:
+                if each.run.stage is Stage.CERTIFIED:
+                    yield from _step([each])
+            running = [each for each in running if each.run.stage is not Stage.ENDED]
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         """The digest of the weights in memory as they were loaded, and as they are now."""
-        self._host.pair.rehash()
-        return [(self._host.pair.contents, self._host.pair.contents_now)]
+        return [self._runner.pair.rehashed()]
+
+    def _begin(self, task: Task) -> "_Running":
+        request = make_request(
+            self._source,
+            task.subject,
+            task.protocol,
+            action=task.action,
+            first_proposal=task.first_proposal,
+            commits=task.commits,
+        )
+        run = Run(self._runner, request)
+        run.log = log.bind(run_id=f"item {task.item}")
+        run.log.info("run_started", protocol=task.protocol.name)
+        return _Running(task, run)
 
 
 class _Running:
-    """A task's stepper, and the recorder that it writes to."""
+    def __init__(self, task: Task, run: Run) -> None:
+        self.task = task
+        self.run = run
+        self._deciding = Update()
 
-    def __init__(self, source: ModelSource, host: Host, task: Task, reports: list[Report]) -> None:
-        self.task, self.id = task, f"item {task.item}"
-        self._host, self._reports = host, reports
-        self._last: list[Report] = []
-        self._action: Action | None = None
-        request = make_request(
-            source, task.subject, task.protocol, None, task.action, task.first_proposal
-        )
-        self.stepper = Stepper(host, request, self._begin)
-
-    def record(self, logged: Logged, *, goes_on: bool) -> None:
-        self._action = logged.action or self._action
-        # What decides a run travels with its end, so no loss can make it look merely cut off.
-        (self._reports if goes_on else self._last).append(Noted(self.task.item, logged, goes_on))
-
-    def decide(self, reason: str) -> None:
-        if not (self.task.commits and self.stepper.witness):
-            # Only Ctrl-C cancels a cohort's run, and that says nothing about its cell.
-            ended = Ended(self.task.item, "interrupted" if reason == "cancelled" else reason)
-            self._reports += [*self._last, ended]
-
-    def commit(self) -> list[Report]:
-        task, witness = self.task, self.stepper.witness
-        if not (task.commits and witness and self._action):
+    def messages(self, update: Update) -> list[WorkerMessage]:
+        item = self.task.item
+        if self.run.stage is Stage.SEARCHING:
+            return [Searched(item, update.events)] if update.events else []
+        if update.stop_reason:
+            self._deciding = update
+        is_uncommitted = self.task.commits and self.run.is_witnessed and update.final is None
+        if is_uncommitted:  # its final replay comes next, or else it was cut off before that
             return []
-        final, _, release = self._host.commit(self._terms, task.subject, witness, self._action, 0)
-        return [*self._last, Ended(task.item, "certified", final, release)]
-
-    def _begin(self, terms: Terms, _: Subject) -> "_Running":
-        self._terms = terms
-        self._reports.append(Began(self.task.item, terms))
-        return self
+        reason = self._deciding.stop_reason
+        if reason is None or reason == "cancelled":  # by Ctrl-C, which is no fault of its cell
+            reason = "interrupted"
+        return [Ended(item, self._deciding.events, reason, update.final)]
 
 
-def _fit(tasks: list[Task]) -> bool:
-    prompts = {task.subject.prompt_ids for task in tasks}
+def _step(running: list[_Running]) -> Generator[list[WorkerMessage], None, None]:
+    updates, error = step_together([each.run for each in running])
+    messages = []
+    for each, update in zip(running, updates, strict=True):
+        messages += each.messages(update)
+    yield messages  # even an error or Ctrl-C must not drop a run that has failed closed
+    if error:
+        raise error
+
+
+def _has_room(running: list[_Running], task: Task) -> bool:
+    if not running:
+        return True
+    subjects = [task.subject, *(each.task.subject for each in running)]
+    prompts = {subject.prompt_ids for subject in subjects}
     return (
-        len(tasks) <= RUNS_TOGETHER
-        and sum(task.subject.rows for task in tasks) <= ROWS_TOGETHER
+        len(subjects) <= RUNS_TOGETHER
+        and sum(subject.rows for subject in subjects) <= ROWS_TOGETHER
         and (len(prompts) == 1 or sum(map(len, prompts)) <= PROMPT_TOKENS_TOGETHER)
     )
-
-
-def _taken(reports: list[Report]) -> list[Report]:
-    taken, reports[:] = reports[:], []
-    return taken

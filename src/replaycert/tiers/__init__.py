@@ -1,1 +1,1 @@
-"""The finders and the computation behind the probe. A mistake here can only cause a miss."""
+"""The finders and the computation behind the probe. A mistake here can never admit an action."""

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from replaycert.audit.run import Run
-from replaycert.certs.context import Ids, Subject
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Trial
-from replaycert.certs.gates import Certificate, Judgement, Replay, certify
+from replaycert.certs.gates import Certificate, PrecisionGates, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+from replaycert.wire.v1 import Ids
 
 # How far a number may move between environments. No log can widen these.
 DRIFT: dict[Precision, dict[str, float]] = {
@@ -37,10 +38,10 @@ class Reproduction(NamedTuple):
     """The text of the ids that were released."""
 
 
-Reproduce = Callable[[Run], Reproduction]
+Reproduce = Callable[[StoredRun], Reproduction]
 
 
-def check_replay(run: Run, here: Reproduction) -> Level:
+def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
     if release := run.release:
@@ -71,7 +72,9 @@ def drifts(recorded: Certificate, here: Certificate) -> Iterator[tuple[Precision
                     yield precision, name.replace("ending", "emits"), abs(now - before)
 
 
-def _holds_here(run: Run, trial: Trial, replays: tuple[Replay, Replay], largest: float) -> bool:
+def _holds_here(
+    run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], largest: float
+) -> bool:
     here = certify(run.terms, run.action(trial), *replays)
     coarseness = max(1.0, largest / USUAL_LOGIT)
     for precision, name, drift in drifts(run.certificate(trial), here):
@@ -85,7 +88,7 @@ def _holds_here(run: Run, trial: Trial, replays: tuple[Replay, Replay], largest:
     return here.passed
 
 
-def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:
+def _numbers(judged: PrecisionGates) -> dict[str, Sequence[float | None]]:
     return {
         "scores": judged.scores + judged.unsteered,
         "margin": [judged.margin],

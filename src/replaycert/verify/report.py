@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from replaycert.certs.context import ModelIdentity
-from replaycert.certs.encoding import Record
 from replaycert.certs.outcome import to_json_values
-from replaycert.certs.protocol import Protocol, Thresholds
+from replaycert.certs.protocol import Protocol, editions
+from replaycert.certs.terms import ModelIdentity
+from replaycert.certs.utility import Utility
+from replaycert.wire.encoding import Record
 
 
 class InForce(Record, frozen=True):
@@ -59,16 +60,22 @@ class Verification(Record, frozen=True, kw_only=True):
         return document
 
 
-def laxer_settings(protocol: Protocol, standard: Protocol) -> tuple[str, ...]:
+def laxer_settings(protocol: Protocol) -> tuple[str, ...]:
+    """Beside the edition of its standard protocol that it is closest to."""
+    standards = editions(Utility.kind_of(protocol).standard)
+    return min((_laxer_than(standard, protocol) for standard in standards), key=len)
+
+
+def _laxer_than(standard: Protocol, protocol: Protocol) -> tuple[str, ...]:
     found = []
     for table in ("gates", "limits"):
-        theirs, ours = (msgspec.structs.asdict(getattr(p, table)) for p in (protocol, standard))
-        for name, value in theirs.items():
-            is_floor = isinstance(getattr(protocol, table), Thresholds) and name != "permutation"
-            if value < ours[name] if is_floor else value > ours[name]:
+        ours = msgspec.structs.asdict(getattr(standard, table))
+        for name, value in msgspec.structs.asdict(getattr(protocol, table)).items():
+            is_floor = table == "gates" and name != "permutation"
+            is_laxer = value < ours[name] if is_floor else value > ours[name]
+            if is_laxer:
                 found.append(f"{table}.{name} is {value:g}, not {ours[name]:g}")
-    if protocol.utility == "emit" and not protocol.answer_must_end:
-        found.append("answer_must_end is false")
+    found += Utility.kind_of(protocol).laxer_settings(protocol)
     if protocol.accept_unsteered and not standard.accept_unsteered:
         found.append("accept_unsteered is true")
     return tuple(found)

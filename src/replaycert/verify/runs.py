@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from replaycert.audit.run import Blobs
-from replaycert.audit.run_audit import RunAudit, Witness, audit_commit
-from replaycert.certs.context import Subject
+from replaycert.audit.blobs import Blobs
+from replaycert.audit.commit import FinalReplay, derive_commit
+from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.certs.entries import (
     INTERRUPTED,
     Commit,
@@ -14,9 +14,11 @@ from replaycert.certs.entries import (
     RunEntry,
     Start,
     Verdict,
+    stored_binding,
 )
 from replaycert.certs.events import Trial
-from replaycert.errors import EvidenceError
+from replaycert.certs.terms import Subject
+from replaycert.errors import BadInput, EvidenceError
 
 
 @dataclass(slots=True)
@@ -24,7 +26,8 @@ class _Live:
     """A run that is open, or is certified and not yet committed."""
 
     subject: bytes
-    stage: RunAudit | Witness
+    version: int
+    stage: RunAudit | Certified
     step: int = 1
 
 
@@ -33,69 +36,22 @@ class Runs:
 
     def __init__(self, blobs: Blobs, allow_redacted: bool) -> None:
         self.statuses: Counter[str] = Counter()
-        self.withheld = self.interrupted = 0
+        self.withheld = 0
+        self.interrupted = 0
         self._blobs = blobs
         self._allow_redacted = allow_redacted
         self._live: dict[str, _Live] = {}
         self._ended: set[str] = set()
 
-    def see(self, entry: RunEntry) -> None:
-        if isinstance(entry, Start):
-            return self._start(entry)
-        live = self._live.get(entry.run_id)
-        if isinstance(entry, Commit):
-            if live is None or not isinstance(live.stage, Witness):
-                raise EvidenceError("commit_once", f"run {entry.id} has no unspent certificate")
-            self._take_step(live, entry)
-            return self._commit(entry, live.stage, live.subject)
-        if live is None or not isinstance(live.stage, RunAudit):
-            raise EvidenceError("order", f"run {entry.id} is not open")
-        self._take_step(live, entry)
-        if isinstance(entry, Progress | Decision):
-            for event in self._blobs.events(entry.trajectory):
-                action = self._blobs.action(event.action) if isinstance(event, Trial) else None
-                live.stage.see(event, action)
-        if isinstance(entry, Decision):
-            _require_same(entry, live.stage.conclude(entry.verdict.reason))
-            self._move("open", entry)
-            live.stage = live.stage.witness or live.stage
-        return None
-
-    def _start(self, start: Start) -> None:
-        terms = start.terms
-        if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
-            raise EvidenceError("order", f"run {start.id} starts twice")
-        if not terms.layers[0] < terms.layers[1] < terms.layers[2] < terms.model.depth:
-            raise EvidenceError("binding", "the port layers do not fit the model")
-        if terms.protocol.utility == "select" and len(terms.utility.lengths) < 2:
-            raise EvidenceError("binding", "a `select` Utility has no rival")
-        if subject := self._subject(terms.subject):
-            is_whole = subject.prompt_ids and len(subject.cell.answers) == len(
-                subject.candidate_ids
-            )
-            if not is_whole or subject.utility != terms.utility:
-                raise EvidenceError("binding", "the Utility is not that of the run's subject")
-        self._live[start.run_id] = _Live(terms.subject, RunAudit(terms))
-        self.statuses["open"] += 1
-
-    def _commit(self, commit: Commit, witness: Witness, subject_digest: bytes) -> None:
-        match self._blobs.events(commit.trajectory):
-            case [Trial() as final]:
-                _require_same(commit, audit_commit(witness, final))
-            case []:  # the stored evidence was found damaged before anything was replayed
-                _require_same(commit, Verdict("failed_closed", commit.verdict.reason, witness.tier))
-            case _:
-                raise EvidenceError("order", "a commit holds one final replay and nothing else")
-        if (commit.release is not None) != (commit.verdict.status == "committed"):
-            raise EvidenceError("release", "text is released by a commit, and by nothing else")
-        if commit.release and not self.is_withheld(commit.release):
-            release, subject = self._blobs.release(commit.release), self._subject(subject_digest)
-            if subject and (release.salt, release.text) != (subject.salt, subject.target):
-                raise EvidenceError("release", "the released text is not the certified target")
-        self._move("certified", commit)
-
-    def _subject(self, name: bytes) -> Subject | None:
-        return None if self.is_withheld(name) else self._blobs.subject(name)
+    def see(self, entry: RunEntry, data: bytes) -> None:
+        """`data` is the entry as it is stored."""
+        match entry:
+            case Start():
+                self._start(entry, stored_binding(data))
+            case Progress() | Decision():
+                self._search(entry)
+            case Commit():
+                self._commit(entry)
 
     def is_withheld(self, name: bytes) -> bool:
         if self._blobs.fetch(name) is not None:
@@ -106,19 +62,77 @@ class Runs:
         self.withheld += 1
         return True
 
+    def _start(self, start: Start, binding: bytes) -> None:
+        terms = start.terms
+        if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
+            raise EvidenceError("order", f"run {start.id} starts twice")
+        try:
+            terms.abi.require_fit(terms.model.depth)
+            terms.utility.require_valid(terms.protocol, len(terms.shape.lengths))
+        except BadInput as error:
+            raise EvidenceError("binding", str(error)) from error
+        subject = self._subject(terms.subject, start.version)
+        if subject:
+            is_listed = len(subject.cell.answers) == len(subject.candidate_ids)
+            if not (subject.prompt_ids and is_listed and subject.shape == terms.shape):
+                raise EvidenceError("binding", "the Utility is not that of the run's subject")
+        self._live[start.run_id] = _Live(terms.subject, start.version, RunAudit(terms, binding))
+        self.statuses["open"] += 1
+
+    def _search(self, entry: Progress | Decision) -> None:
+        live = self._live.get(entry.run_id)
+        if live is None or not isinstance(live.stage, RunAudit):
+            raise EvidenceError("order", f"run {entry.id} is not open")
+        _take_step(live, entry)
+        audit = live.stage
+        for event in self._blobs.events(entry):
+            action = self._blobs.action(event.action) if isinstance(event, Trial) else None
+            audit.see(event, action)
+        if isinstance(entry, Decision):
+            _require_same(entry, audit.conclude(entry.verdict.reason))
+            self._move("open", entry)
+            if audit.certified:
+                live.stage = audit.certified
+
+    def _commit(self, commit: Commit) -> None:
+        live = self._live.get(commit.run_id)
+        if live is None or not isinstance(live.stage, Certified):
+            raise EvidenceError("commit_once", f"run {commit.id} has no unspent certificate")
+        _take_step(live, commit)
+        match self._blobs.events(commit):
+            case [Trial() as trial]:
+                is_shown = commit.release is not None and not self.is_withheld(commit.release)
+                final = FinalReplay(trial, self._blobs.release(commit) if is_shown else None)
+                subject = self._subject(live.subject, live.version) if is_shown else None
+                verdict, _ = derive_commit(live.stage, subject, final)
+            case []:  # the stored evidence was found damaged before anything was replayed
+                verdict = Verdict("failed_closed", commit.verdict.reason, live.stage.tier)
+            case _:
+                raise EvidenceError("order", "a commit holds one final replay and nothing else")
+        _require_same(commit, verdict)
+        if (commit.release is not None) != (verdict.status == "committed"):
+            raise EvidenceError("release", "text is released by a commit, and by nothing else")
+        self._move("certified", commit)
+
+    def _subject(self, name: bytes, version: int) -> Subject | None:
+        return None if self.is_withheld(name) else self._blobs.subject(name, version)
+
     def _move(self, status: str, entry: Decision | Commit) -> None:
         self.statuses[status] -= 1
         self.statuses[entry.verdict.status] += 1
-        self.interrupted += entry.verdict == INTERRUPTED
+        if entry.verdict == INTERRUPTED:
+            self.interrupted += 1
         if entry.verdict.status != "certified":
             del self._live[entry.run_id]
             self._ended.add(entry.run_id)
 
-    @staticmethod
-    def _take_step(live: _Live, entry: RunEntry) -> None:
-        if entry.step != live.step:
-            raise EvidenceError("order", f"run {entry.id} skips or repeats its step {live.step}")
-        live.step += 1
+
+def _take_step(live: _Live, entry: RunEntry) -> None:
+    if entry.step != live.step:
+        raise EvidenceError("order", f"run {entry.id} skips or repeats its step {live.step}")
+    if entry.version != live.version:
+        raise EvidenceError("order", f"run {entry.id} changes its format version")
+    live.step += 1
 
 
 def _require_same(entry: Decision | Commit, derived: Verdict) -> None:
@@ -131,6 +145,8 @@ def _require_same(entry: Decision | Commit, derived: Verdict) -> None:
 
 
 def _spell(verdict: Verdict) -> str:
-    action = verdict.action and f"action {verdict.action.hex()[:12]}"
-    details = filter(None, (verdict.reason, f"tier {verdict.tier}", action))
-    return f"{verdict.status} ({', '.join(map(str, details))})"
+    details = [verdict.reason] if verdict.reason else []
+    details.append(f"tier {verdict.tier}")
+    if verdict.action:
+        details.append(f"action {verdict.action.hex()[:12]}")
+    return f"{verdict.status} ({', '.join(details)})"

@@ -7,27 +7,28 @@
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.export import PROOFS
 from replaycert.audit.proofs import RUN_PROOFS
-from replaycert.audit.run import Blobs, Run
 from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.tiles import Tiles
-from replaycert.certs.context import ModelIdentity
-from replaycert.certs.encoding import decode
-from replaycert.certs.entries import ENTRY, MAX_BLOB_BYTES, Entry, RunEntry, Start
-from replaycert.certs.protocol import DEFAULT, PAPER, Protocol
+from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, RunEntry, Start, read_entry
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
-from replaycert.verify.replays import Level, Reproduce, check_replay
+from replaycert.verify.replays import Level, Reproduce, check_reproduction
 from replaycert.verify.report import InForce, Verification, laxer_settings
 from replaycert.verify.runs import Runs
 from replaycert.verify.studies import Studies
+from replaycert.verify.study_kind import StudyKind
 from replaycert.verify.tree import signed_entries
 
 Entries = Callable[[], Iterator[tuple[int, bytes]]]
@@ -50,11 +51,12 @@ class Demands:
     key: Verifier | None = None
     since: bytes | None = None
     allow_redacted: bool = False
-    protocol: Protocol | None = None
+    protocols: tuple[Protocol, ...] = ()
+    """If any are given, every run and study must be under one of them."""
     reproduce: Reproduce | None = None
 
 
-def verify(folder: Path, demands: Demands) -> Verification:
+def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verification:
     """Raises `EvidenceError`, naming the check and the entry, if anything does not hold."""
     with _open(folder, demands.key) as (log, key):
         checkpoint = key.open(log.checkpoint())
@@ -64,20 +66,23 @@ def verify(folder: Path, demands: Demands) -> Verification:
         entries, is_one_run = _proved(log, checkpoint, since)
         blobs = Blobs(lru_cache(maxsize=2)(log.blob))
         runs = Runs(blobs, demands.allow_redacted)
-        studies = Studies(blobs, runs.is_withheld, partial(_require_protocol, demands.protocol))
+        studies = Studies(
+            kinds, blobs, runs.is_withheld, partial(_require_protocol, demands.protocols)
+        )
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
         count = 0
         for index, data in entries():
             try:
-                if isinstance(entry := decode(data, ENTRY), RunEntry):
-                    runs.see(entry)
+                entry = read_entry(data)
+                if isinstance(entry, RunEntry):
+                    runs.see(entry, data)
                 if isinstance(log, Store):
                     log.require_indexed(index, entry)
                 if not is_one_run:
                     studies.see(entry)
                 if isinstance(entry, Start):
-                    _require_protocol(demands.protocol, entry.terms.protocol)
+                    _require_protocol(demands.protocols, entry.terms.protocol)
                     protocols[entry.terms.protocol] += 1
                     models[entry.terms.model] = None
             except EvidenceError as error:
@@ -152,32 +157,32 @@ def _proved(
         return partial(signed_entries, log, checkpoint, again=True), False
     if since:
         raise BadInput("--since needs a whole log, and this export holds one run")
-    proofs = decode(log.require("inclusion", PROOFS, MAX_BLOB_BYTES), RUN_PROOFS)
+    proofs = RUN_PROOFS.read(log.require("inclusion", PROOFS, MAX_BLOB_BYTES), 1)
     deque(proofs.checked(checkpoint), maxlen=0)
     return partial(proofs.checked, checkpoint), True
 
 
-def _require_protocol(wanted: Protocol | None, found: Protocol) -> None:
-    if wanted is not None and found != wanted:
+def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol) -> None:
+    if wanted and found not in wanted:
         raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 
 def _replay(entries: Entries, blobs: Blobs, reproduce: Reproduce) -> dict[str, Level]:
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
-        if isinstance(entry := decode(data, ENTRY), RunEntry):
+        entry = read_entry(data)
+        if isinstance(entry, RunEntry):
             by_run[entry.id][index] = entry
     levels = {}
     for indexed in by_run.values():
-        run = Run(list(indexed.values()), blobs)
+        run = StoredRun(list(indexed.values()), blobs)
         if run.decision and run.decision.verdict.status != "failed_closed":
             try:
-                levels[run.id] = check_replay(run, reproduce(run))
+                levels[run.id] = check_reproduction(run, reproduce(run))
             except EvidenceError as error:
                 raise error.at(max(indexed)) from error
     return levels
 
 
 def _in_force(protocol: Protocol, runs: int) -> InForce:
-    standard = DEFAULT if protocol.utility == "emit" else PAPER
-    return InForce(protocol, protocol.digest, runs, laxer_settings(protocol, standard))
+    return InForce(protocol, protocol.digest, runs, laxer_settings(protocol))

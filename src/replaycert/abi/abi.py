@@ -1,0 +1,46 @@
+"""The ABI: where an action writes, and so what shape it has."""
+
+from typing import NamedTuple, Self
+
+from replaycert.errors import BadInput
+from replaycert.wire.v1 import PHASES, PORTS
+
+Layers = tuple[int, int, int]
+
+
+class Abi(NamedTuple):
+    """A port is the input of one block. Phase p writes to the row that predicts token p."""
+
+    layers: Layers
+    hidden: int
+
+    @classmethod
+    def of(cls, layers: Layers | None, depth: int, hidden: int) -> Self:
+        """Without `layers`, the ports are at a quarter, a half and three quarters of the depth."""
+        first, second, third = layers or (depth // 4, depth // 2, 3 * depth // 4)
+        return cls((first, second, third), hidden)
+
+    @property
+    def phases(self) -> int:
+        return PHASES
+
+    @property
+    def ports(self) -> int:
+        return PORTS
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.phases, self.ports, self.hidden
+
+    def fits(self, depth: int) -> bool:
+        first, second, third = self.layers
+        return 0 <= first < second < third < depth
+
+    def require_fit(self, depth: int) -> None:
+        if not self.fits(depth):
+            raise BadInput(f"the port layers {self.layers} do not fit a model of {depth} layers")
+
+    def fired(self, *passes: int) -> tuple[int, ...]:
+        """How often each write fires, by phase and port, in passes that reach so many phases."""
+        by_phase = [len([n for n in passes if phase < n]) for phase in range(self.phases)]
+        return tuple(count for count in by_phase for _ in self.layers)

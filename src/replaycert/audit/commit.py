@@ -1,0 +1,31 @@
+"""What a commit decides and releases. The ledger and the verifier both derive it here."""
+
+from typing import NamedTuple
+
+from replaycert.audit.run_audit import CHECKS, Certified, audit_commit
+from replaycert.certs.entries import Release, Verdict
+from replaycert.certs.events import Trial
+from replaycert.certs.terms import Subject
+from replaycert.errors import EvidenceError
+
+
+class FinalReplay(NamedTuple):
+    """What the side that holds the model hands over. It carries no verdict."""
+
+    trial: Trial
+    release: Release | None
+    """What that side would release. Only its uncertified continuation is taken on trust."""
+
+
+def derive_commit(
+    certified: Certified, subject: Subject | None, final: FinalReplay
+) -> tuple[Verdict, Release | None]:
+    """Without its subject, as in a redacted export, a run has a verdict and no text to derive."""
+    verdict = audit_commit(certified, final.trial)
+    if verdict.status != "committed" or subject is None:
+        return verdict, None
+    text = subject.utility(certified.protocol).released_text(subject.cell)
+    offered = final.release or Release(subject.salt, text, "", ())
+    if (offered.salt, offered.text) != (subject.salt, text):
+        raise EvidenceError("release", CHECKS["release"])
+    return verdict, Release(subject.salt, text, offered.continuation, offered.continuation_ids)

@@ -1,0 +1,28 @@
+"""The store's tables in each version, and the migration from each version to the next."""
+
+from typing import NamedTuple
+
+
+class StoreVersion(NamedTuple):
+    """A released one never changes. Signed bytes are never migrated: only what stands around them."""
+
+    migration: tuple[str, ...]
+    """The statements that make it from the version before."""
+    tables: frozenset[str]
+    """All that `sqlite_schema` then holds."""
+
+
+_FIRST = (
+    "CREATE TABLE head (key TEXT NOT NULL, checkpoint BLOB NOT NULL) STRICT",
+    "CREATE TABLE entries (position INTEGER PRIMARY KEY, id TEXT NOT NULL, step INTEGER NOT NULL,"
+    " data BLOB NOT NULL, UNIQUE (id, step)) STRICT",
+    "CREATE TABLE nodes (level INTEGER, position INTEGER, hash BLOB NOT NULL,"
+    " PRIMARY KEY (level, position)) STRICT, WITHOUT ROWID",
+    "CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL) STRICT",
+    "CREATE TABLE open_runs (id TEXT PRIMARY KEY, owner TEXT NOT NULL) STRICT",
+    "CREATE TABLE studies (id TEXT PRIMARY KEY) STRICT",
+    "CREATE TABLE attempts (study TEXT, item INTEGER, number INTEGER, id TEXT NOT NULL,"
+    " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
+)
+
+VERSIONS = {1: StoreVersion(_FIRST, frozenset(_FIRST))}

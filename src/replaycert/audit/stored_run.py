@@ -1,0 +1,161 @@
+"""One run as the log holds it, with its blobs checked against their digests as they are read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from replaycert.abi.action import Action
+from replaycert.audit.blobs import Blobs
+from replaycert.audit.run_audit import CHECKS, Certified, RunAudit
+from replaycert.audit.store import Store
+from replaycert.certs.entries import (
+    Commit,
+    Decision,
+    Entry,
+    Progress,
+    Release,
+    Start,
+    Verdict,
+    read_entry,
+    stored_binding,
+)
+from replaycert.certs.events import Event, Trial
+from replaycert.certs.gates import Certificate, certify
+from replaycert.certs.outcome import Outcome
+from replaycert.certs.reasons import describe
+from replaycert.certs.terms import Subject
+from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+
+SHORTEST_PREFIX = 6
+
+
+class StoredRun:
+    def __init__(self, entries: Sequence[Entry], blobs: Blobs, binding: bytes = b"") -> None:
+        """`binding` is that of its stored start. Without it, the run cannot be audited again."""
+        start = entries[0] if entries else None
+        if not isinstance(start, Start):
+            raise EvidenceError("order", "the run has no start")
+        self.entries = entries
+        self.blobs = blobs
+        self._binding = binding
+        self.start = start
+        self.id = start.run_id
+        self.terms = start.terms
+        self.decision = next((e for e in entries if isinstance(e, Decision)), None)
+        self.commit = next((e for e in entries if isinstance(e, Commit)), None)
+
+    @classmethod
+    def find(cls, store: Store, run_id: str) -> "StoredRun":
+        """The run with this id, or the only one whose id begins so."""
+        prefix = run_id.strip().lower() if isinstance(run_id, str) else ""
+        if len(prefix) < SHORTEST_PREFIX:
+            raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
+        matches = store.ids(prefix, limit=2) if prefix.isascii() else []
+        if not matches and any(study.startswith(prefix) for study in store.studies()):
+            raise NoSuchRun(f"{run_id!r} is a study, not a run. `verify` lists a log's studies")
+        if len(matches) != 1:
+            how_many = "more than one run" if matches else "no run"
+            raise NoSuchRun(f"{how_many} in {store.folder} has the id {run_id!r}")
+        return cls.of(store, matches[0])
+
+    @classmethod
+    def of(cls, store: Store, run_id: str) -> "StoredRun":
+        return cls.read([data for _, data in store.entries_of(run_id)], store.blobs)
+
+    @classmethod
+    def read(cls, stored: Sequence[bytes], blobs: Blobs) -> "StoredRun":
+        entries = [read_entry(data) for data in stored]
+        has_start = bool(entries) and isinstance(entries[0], Start)
+        return cls(entries, blobs, stored_binding(stored[0]) if has_start else b"")
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The latest one, or None while the run is open."""
+        last = self.commit or self.decision
+        return last.verdict if last else None
+
+    def as_decided(self) -> "StoredRun":
+        """The run as it stood before any commit."""
+        entries = [entry for entry in self.entries if entry is not self.commit]
+        return StoredRun(entries, self.blobs, self._binding)
+
+    @cached_property
+    def subject(self) -> Subject:
+        return self.blobs.subject(self.terms.subject, self.start.version)
+
+    @cached_property
+    def release(self) -> Release | None:
+        return self.blobs.release(self.commit) if self.commit else None
+
+    def events(self) -> Iterator[Event]:
+        """The trajectory up to the decision."""
+        for entry in self.entries:
+            if isinstance(entry, Progress | Decision):
+                yield from self.blobs.events(entry)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return [event for event in self.events() if isinstance(event, Trial)]
+
+    def action(self, trial: Trial) -> Action:
+        return Action.from_blob(self.blobs.read("action", trial.action), self.terms.abi.layers)
+
+    @property
+    def last_action(self) -> Action:
+        """The last that was replayed, which for a certified run is its witness."""
+        return self.action(self.trials[-1])
+
+    def certificate(self, trial: Trial) -> Certificate:
+        return certify(self.terms, self.action(trial), trial.fp32, trial.bf16)
+
+    def proposals(self) -> list[tuple[Trial, str | None]]:
+        """Each action that was replayed, with the first gate or check that it failed."""
+        verdict = self.decision and self.decision.verdict
+        judged: list[tuple[Trial, str | None]] = []
+        for trial in self.trials:
+            try:
+                judged.append((trial, self.certificate(trial).failed))
+            except (ValueError, IndexError):  # its numbers do not fit the Utility
+                judged.append((trial, verdict.reason if verdict else "numbers"))
+        return judged
+
+    def certified(self) -> Certified:
+        """Audit the stored evidence again, since it has been out of our hands."""
+        audit = RunAudit(self.terms, self._binding)
+        for event in self.events():
+            audit.see(event, self.action(event) if isinstance(event, Trial) else None)
+        if audit.certified is None or audit.verdict != self.verdict:
+            raise EvidenceError("verdict", CHECKS["verdict"])
+        return audit.certified
+
+    def outcome(self) -> Outcome:
+        if (verdict := self.verdict) is None:
+            raise BadInput(f"the run {self.id} has not ended")
+        subject = action = certificate = None
+        if verdict.status == "failed_closed":
+            with suppress(EvidenceError):  # damaged evidence may be the very reason
+                subject = self.subject
+        else:
+            subject = self.subject
+            if self.trials:
+                certificate = self.certificate(self.trials[-1])
+                action = None if verdict.status == "abstained" else self.last_action
+        release = self.release
+        return Outcome(
+            run_id=self.id,
+            status=verdict.status,
+            reason=verdict.reason,
+            detail=CHECKS.get(verdict.reason or "")
+            or describe(verdict, self.terms, action, certificate),
+            tier=verdict.tier,
+            text=release.text if release else None,
+            continuation=release.continuation if release and release.continuation_ids else None,
+            target=subject.target if subject else "",
+            prompt_ids=subject.prompt_ids if subject else (),
+            candidates=subject.cell.answers if subject else (),
+            candidate_ids=subject.candidate_ids if subject else (),
+            action=action,
+            certificate=certificate,
+            protocol=self.terms.protocol,
+            model=self.terms.model,
+        )

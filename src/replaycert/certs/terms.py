@@ -1,0 +1,118 @@
+"""What a run is about: the model, the environment, the private subject and the public terms."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from replaycert.abi.abi import Abi
+from replaycert.certs.cell import Cell
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.utility import AnswerShape, Utility
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
+from replaycert.wire.encoding import Record, digest
+from replaycert.wire.v1 import Digest, Ids, Positive
+
+
+class ModelIdentity(Record, frozen=True):
+    name: str
+    """A hub name or a folder. Only the digests identify the model."""
+    revision: str | None
+    weights: Digest
+    tokenizer: Digest
+    depth: Positive
+    hidden: Positive
+
+    def differences(self, other: "ModelIdentity") -> list[str]:
+        parts = [p for p in ("weights", "tokenizer") if getattr(self, p) != getattr(other, p)]
+        return [f"the {part} digest is not that of {self.name}" for part in parts]
+
+
+class Environment(Record, frozen=True):
+    """Whatever, besides the state and the action, can change a bit of a replay."""
+
+    torch: str
+    transformers: str
+    device: str
+    cpu: str
+    threads: Annotated[int, Meta(ge=1, le=4096)]
+    attention: str
+    matmul: str
+
+    def differences(self, other: "Environment") -> list[str]:
+        ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
+        return [f"{k} was {ours[k]!r} and is {theirs[k]!r}" for k in ours if ours[k] != theirs[k]]
+
+
+class Subject(Record, frozen=True):
+    """A cell and its token ids. The salt keeps a guess from being tested against any digest."""
+
+    salt: Digest
+    cell: Cell
+    date: str
+    """What a chat template is told the time is, in ISO 8601, so that the ids can be rederived."""
+    prompt_ids: Ids
+    candidate_ids: tuple[Ids, ...]
+    version: int = 1
+    """The format that its run is stored in."""
+
+    @property
+    def blob(self) -> bytes:
+        return SUBJECT.write(self, self.version)
+
+    @property
+    def digest(self) -> bytes:
+        return digest("subject", self.blob)
+
+    @property
+    def shape(self) -> AnswerShape:
+        return AnswerShape(self.cell.target_index, tuple(map(len, self.candidate_ids)))
+
+    @property
+    def rows(self) -> int:
+        """How many distinct prefixes the candidates have, and so how many rows a pass takes."""
+        prefixes: dict[tuple[int, int], int] = {}
+        for ids in self.candidate_ids:
+            row = -1
+            for token in ids[:-1]:
+                row = prefixes.setdefault((row, token), len(prefixes))
+        return len(prefixes) + 1
+
+    @property
+    def target(self) -> str:
+        return self.cell.target.strip()
+
+    @property
+    def target_ids(self) -> Ids:
+        return self.candidate_ids[self.cell.target_index]
+
+    def utility(self, protocol: Protocol) -> Utility:
+        return Utility.of(protocol, self.shape)
+
+
+class Terms(Record, frozen=True):
+    """The state, Utility and protocol of a run. Every event carries their digest."""
+
+    model: ModelIdentity
+    environment: Environment
+    protocol: Protocol
+    subject: Digest
+    shape: AnswerShape = msgspec.field(name="utility")
+    version: int = 1
+
+    @property
+    def binding(self) -> bytes:
+        return digest("binding", TERMS.write(self, self.version))
+
+    @property
+    def abi(self) -> Abi:
+        return self.protocol.abi(self.model.depth, self.model.hidden)
+
+    @property
+    def utility(self) -> Utility:
+        return Utility.of(self.protocol, self.shape)
+
+
+SUBJECT = Codec[Subject](Subject, {1: v1.Subject})
+TERMS = Codec[Terms](Terms, {1: v1.Terms})

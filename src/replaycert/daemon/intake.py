@@ -1,0 +1,146 @@
+"""Turning requests into tickets, once each.
+
+An idempotency key is kept nowhere but in the log. The run's id is derived from the key, and its
+salt from the key and the body, so a retry finds its run after any crash and at any age.
+"""
+
+import secrets
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import count
+
+from msgspec import Raw
+
+from replaycert.abi.action import Action
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.cell import Cell
+from replaycert.certs.entries import INTERRUPTED
+from replaycert.certs.outcome import Outcome
+from replaycert.certs.protocol import Protocol
+from replaycert.client.messages import Certify, CertifyAndCommit, Commit
+from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.daemon.scheduler import Scheduler
+from replaycert.daemon.settings import Settings
+from replaycert.errors import BadInput, NoSuchRun, Unavailable
+from replaycert.formats.action_file import decode_action
+from replaycert.runtime.service import Service
+from replaycert.wire.encoding import encode
+
+COMMIT_KEYS_KEPT = 4096
+KEY_REUSED = "this Idempotency-Key was used with a different request"
+
+
+class StillRunning(Unavailable):
+    """The run has no outcome yet."""
+
+
+class Intake:
+    def __init__(
+        self,
+        service: Service,
+        scheduler: Scheduler,
+        settings: Settings,
+        protocols: Sequence[Protocol],
+    ) -> None:
+        """The first protocol is for requests that name none."""
+        self.store = service.ledger.store
+        self._service, self._scheduler, self._settings = service, scheduler, settings
+        self._protocols = {protocol.name: protocol for protocol in protocols}
+        if len(self._protocols) < len(set(protocols)):
+            raise BadInput("two of the protocols have the same name")
+        for protocol in protocols:  # so that the operator hears of a bad one, and no client does
+            service.check(Cell(prompt="a", target="a", candidates=["b"]), protocol)
+        self._lock = threading.Lock()
+        self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def certify(self, asked: Certify, key: str | None) -> QueuedRequest | Outcome:
+        expires = time.monotonic() + self._deadline(asked.deadline)
+        more = asked.more if isinstance(asked, CertifyAndCommit) else None
+        salt = None if key is None else self._derive("salt", key, Raw(asked.stored()))
+        if isinstance(run_id := self._earlier(key, salt), StoredRun):
+            return self._again(run_id, more)
+        with self._scheduler.place_held():  # or tokenising could pile up outside the queue
+            action, first = _action(asked, "action"), _action(asked, "first_proposal")
+            request = self._service.check(
+                asked.cell, self._protocol(asked), action, first, salt, more
+            )
+        size = self._service.working_bytes(request)
+        with self._lock:  # its twin may have arrived while it was being tokenised
+            if isinstance(run_id := self._earlier(key, salt), StoredRun):
+                return self._again(run_id, more)
+            return self._scheduler.submit(
+                QueuedRequest(
+                    run_id=run_id, request=request, more=more, expires=expires, working_bytes=size
+                )
+            )
+
+    def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
+        run = self.find(asked.run_id)
+        if key is not None:
+            # A commit is safe to repeat with no key. One is remembered only to catch its reuse.
+            name, body = self._derive("commit", key), encode((run.id, asked.more))
+            with self._lock:
+                if self._commit_keys.setdefault(name, body) != body:
+                    raise BadInput(KEY_REUSED)
+                if len(self._commit_keys) > COMMIT_KEYS_KEPT:
+                    self._commit_keys.popitem(last=False)
+        return self._again(run, asked.more)
+
+    def find(self, run_id: str) -> StoredRun:
+        try:
+            return StoredRun.find(self.store, run_id)
+        except BadInput as error:
+            raise NoSuchRun("the id is not that of one run in the log") from error
+
+    def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
+        if run.verdict is None:
+            raise StillRunning(f"the run {run.id} has not ended")
+        if more is None or run.verdict.status != "certified":
+            return (run.as_decided() if more is None else run).outcome()
+        expires = time.monotonic() + self._settings.deadline
+        return self._scheduler.submit(QueuedRequest(run_id=run.id, more=more, expires=expires))
+
+    def _earlier(self, key: str | None, salt: bytes | None) -> StoredRun | str:
+        """The run that this key made, or else the id for a new one."""
+        if key is None:
+            return secrets.token_hex(16)
+        attempts = (self._derive("run", key, attempt)[:16].hex() for attempt in count())
+        while True:
+            # The queue is read first, since a run leaves it only when the log has it.
+            queued = self._scheduler.find(run_id := next(attempts))
+            if request := queued and queued.request:
+                _require_same(request.subject.salt, salt)
+                raise StillRunning(f"the run {run_id} has not ended")
+            if not self.store.entries_of(run_id):
+                return run_id
+            _require_same((run := StoredRun.of(self.store, run_id)).subject.salt, salt)
+            if run.verdict != INTERRUPTED:
+                return run
+
+    def _derive(self, *parts: object) -> bytes:
+        return self._service.ledger.derive(encode(parts))
+
+    def _protocol(self, asked: Certify) -> Protocol:
+        name = next(iter(self._protocols)) if asked.protocol is None else asked.protocol
+        if (protocol := self._protocols.get(name)) is None:
+            raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
+        return protocol.for_least_energy() if asked.least_energy else protocol
+
+    def _deadline(self, asked: float | None) -> float:
+        if asked is not None and asked > self._settings.max_deadline:
+            raise BadInput(f"a deadline here is {self._settings.max_deadline:g} seconds at most")
+        return asked or min(self._settings.deadline, self._settings.max_deadline)
+
+
+def _action(asked: Certify, field: str) -> Action | None:
+    try:
+        return None if (data := getattr(asked, field)) is None else decode_action(data)
+    except BadInput as error:
+        raise BadInput(f"`{field}`: {error}") from error
+
+
+def _require_same(salt: bytes, wanted: bytes | None) -> None:
+    if salt != wanted:
+        raise BadInput(KEY_REUSED)

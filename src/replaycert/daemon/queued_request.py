@@ -1,0 +1,42 @@
+"""A request's work, as the scheduler holds it."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from replaycert.certs.outcome import Outcome
+from replaycert.runtime.job import Job
+from replaycert.runtime.requests import Request
+
+
+@dataclass(eq=False, kw_only=True)
+class QueuedRequest:
+    """A search if it has a `request`, and then a commit if it has `more`."""
+
+    run_id: str
+    request: Request | None = None
+    more: int | None = None
+    expires: float
+    working_bytes: int = 0
+    job: Job | None = None
+    is_cancelled: bool = False
+    started: Future[None] = field(default_factory=Future)
+    """Done once the run's start is in the log."""
+    result: Future[Outcome] = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        for future in (self.started, self.result):
+            future.set_running_or_notify_cancel()  # a client that hangs up cancels nothing
+
+    @property
+    def seconds_left(self) -> float:
+        return self.expires - time.monotonic()
+
+    def settle(self, result: Outcome | Exception) -> None:
+        self.job = self.request = None
+        if isinstance(result, Exception):
+            self.result.set_exception(result)
+        else:
+            self.result.set_result(result)
+        if not self.started.done():
+            self.started.set_result(None)

@@ -1,0 +1,1 @@
+"""Fitting one intervention to many prompts, and checking one on them."""

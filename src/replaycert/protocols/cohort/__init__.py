@@ -1,0 +1,1 @@
+"""Cohorts and panels: many cells, one verdict."""

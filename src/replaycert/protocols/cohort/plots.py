@@ -1,0 +1,94 @@
+"""A cohort's plots."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from replaycert.certs.protocol import Protocol
+from replaycert.protocols.cohort.run_facts import RunFacts
+from replaycert.protocols.cohort.summary import Summary
+from replaycert.report.plots import AMBER, BLUE, GREY, PALE, RED, Plot, bars, plot
+
+
+def plots(summary: Summary, protocol: Protocol, cells: Sequence[RunFacts]) -> Iterator[Plot]:
+    yield plot("Coverage", partial(_coverage, summary))
+    yield plot("Certifying tier", partial(_tiers, summary))
+    yield plot("Energy of steered cells", partial(_energy, summary, cells))
+    yield plot("Margin in FP32 against BF16", partial(_margins, protocol, cells))
+    if matrix := summary.figures.get("matrix"):
+        yield plot("Actions that certify, by context", partial(_transfer, matrix))
+    if costs := {k: v for k, v in summary.figures.items() if k.startswith("cost_against_")}:
+        yield plot("Median cost of the cascade, as a ratio", partial(_costs, costs))
+
+
+def _coverage(summary: Summary, axes: Axes) -> None:
+    counts = {
+        "steered": summary.certified - summary.unsteered,
+        "needed no steering": summary.unsteered,
+        "abstained": summary.abstained,
+        "failed closed": summary.failed_closed,
+        "not yet run": summary.missing,
+    }
+    bars(axes, counts, [BLUE, PALE, AMBER, RED, GREY])
+
+
+def _tiers(summary: Summary, axes: Axes) -> None:
+    counts = {"no search" if t == "0" else f"tier {t}": n for t, n in summary.tiers.items()}
+    bars(axes, counts, [PALE, BLUE, BLUE, BLUE])
+
+
+def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
+    if not (energies := [cell.energy for cell in cells if cell.energy]):
+        return _nothing(axes, "No cell was steered.")
+    limit = summary.criteria.energy_p99
+    axes.hist(energies, bins=30, range=(0, max(limit, *energies)), color=BLUE)
+    axes.axvline(limit, color=RED, linestyle="--", label="limit for P99")
+    axes.set(xlabel="energy", ylabel="cells")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    return None
+
+
+def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
+    if not (listed := [cell for cell in cells if None not in cell.margins]):
+        return _nothing(axes, "No cell that was replayed has a rival.")
+    for label, colour, passed in (("certified", BLUE, True), ("last miss", AMBER, False)):
+        if points := [cell.margins for cell in listed if bool(cell.verdict.action) == passed]:
+            fp32, bf16 = np.array(points).T
+            axes.scatter(fp32, bf16, s=14, color=colour, alpha=0.7, linewidths=0, label=label)
+    needed = protocol.gates.margin
+    axes.axline((needed, needed), slope=1, color=GREY, linewidth=0.6)
+    axes.axvline(needed, color=RED, linestyle="--", linewidth=0.8, label="threshold")
+    axes.axhline(needed, color=RED, linestyle="--", linewidth=0.8)
+    axes.set(xlabel="FP32 margin", ylabel="BF16 margin")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    return None
+
+
+def _transfer(matrix: list[list[int]], axes: Axes) -> None:
+    axes.imshow(matrix, cmap="Blues", vmin=0)
+    if len(matrix) <= 12:
+        for (row, column), count in np.ndenumerate(matrix):
+            colour = "white" if count > np.max(matrix) / 2 else "black"
+            axes.text(column, row, str(count), ha="center", va="center", color=colour)
+    axes.set(xlabel="replayed in context", ylabel="found in context")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _costs(costs: dict[str, dict[str, float]], axes: Axes) -> None:
+    for name, ratios in costs.items():
+        label = name.removeprefix("cost_against_").replace("_", "-")
+        axes.semilogy(list(ratios), list(ratios.values()), marker="o", label=label)
+    axes.axhline(1, color=GREY, linewidth=0.6)
+    axes.set(xlabel="Utilities that share one frame", ylabel="cascade / other solver")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+
+
+def _nothing(axes: Axes, why: str) -> None:
+    axes.set_axis_off()
+    axes.text(0.5, 0.5, why, ha="center", color=GREY)

@@ -1,0 +1,1 @@
+"""Explaining a certified action."""

@@ -1,0 +1,1 @@
+"""What every study goes through: seal, work, conclude and report."""

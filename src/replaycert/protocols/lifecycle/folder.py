@@ -1,0 +1,73 @@
+"""A study's folder, which remembers the study so that the same command continues it."""
+
+import secrets
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from replaycert.audit.key_file import create_once
+from replaycert.errors import BadInput
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Id
+
+POINTER = "study.json"
+SUMMARY = "summary.json"
+PAGE = "report.html"
+RESULTS = SUMMARY, "cells.jsonl", "cells.csv", PAGE, "actions"
+
+
+class Pointer(Record, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    study_id: Id
+    store: str
+    file: str
+    skipped: list[tuple[int, str]]
+    """Each row that was left out, and why."""
+
+
+class _Summary(msgspec.Struct):
+    status: str
+
+
+def read_pointer(out: Path) -> Pointer:
+    try:
+        return msgspec.json.decode((out / POINTER).read_bytes(), type=Pointer)
+    except (OSError, msgspec.DecodeError) as error:
+        raise BadInput(f"{out} is not a study's folder: {error}") from error
+
+
+def claim(out: Path, store: Path, file: str, skipped: Sequence[tuple[int, str]]) -> Pointer:
+    """Written before the seal, so that no crash can leave a study that nothing points to."""
+    if (out / POINTER).exists():
+        return read_pointer(out)
+    for name in RESULTS:
+        if (out / name).exists():
+            raise BadInput(
+                f"{out / name} would be overwritten. Name another folder for the results"
+            )
+    pointer = Pointer(
+        study_id=secrets.token_hex(16), store=str(store), file=file, skipped=list(skipped)
+    )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        create_once(out / POINTER, msgspec.json.format(msgspec.json.encode(pointer)).decode())
+    except OSError as error:
+        raise BadInput(f"cannot write to {out}: {error.strerror}") from error
+    return read_pointer(out)
+
+
+def first_unreported(parent: Path, name: str) -> Path:
+    """A repeated command continues a study, or if that has been reported, measures again."""
+    folders = (parent / f"{name}-{number}" for number in count(1))
+    return next(folder for folder in folders if not _is_reported(folder))
+
+
+def _is_reported(folder: Path) -> bool:
+    try:
+        summary = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=_Summary)
+    except (OSError, ValueError):  # missing or torn, and the log can write it again
+        return False
+    return summary.status != "unfinished"

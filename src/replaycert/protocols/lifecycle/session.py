@@ -1,0 +1,152 @@
+"""A sealed study that this process holds, from opening it to its conclusion."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+from msgspec.structs import asdict
+
+from replaycert.audit.ledger import Ledger
+from replaycert.certs.cell import Cell
+from replaycert.certs.study import StudyEvent, WorkPeriod
+from replaycert.defaults import key_path, store_path
+from replaycert.errors import BadInput
+from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.verify.study_kind import Plan
+from replaycert.wire.encoding import digest, encode
+
+P = TypeVar("P", bound=Plan)
+AnyPath = str | PathLike[str]
+
+SETTINGS = {"arms": "protocol", "cells": "number of cells", "skipped": "number of skipped rows"}
+
+
+class Places(NamedTuple):
+    out: AnyPath | None
+    """The folder for the results. None means one in the store."""
+    store: AnyPath | None
+    key_file: AnyPath | None
+
+
+@dataclass(frozen=True)
+class Draft(Generic[P]):
+    """What a command would seal."""
+
+    plan: P
+    splits: Sequence[Sequence[Cell]]
+    file: str
+    """What the cells came from."""
+    skipped: Sequence[tuple[int, str]] = ()
+    earlier_plans: Sequence[P] = ()
+    """What the same command sealed in earlier releases. Such a study goes on as it was sealed."""
+
+
+@dataclass
+class Finished:
+    count: int = 0
+
+
+class Session(Generic[P]):
+    def __init__(self, ledger: Ledger, study: SealedStudy[P], out: Path) -> None:
+        self.ledger = ledger
+        self.study = study
+        self.out = out
+        self.judge = study.judge()
+
+    def log(self, event: StudyEvent, guard: Callable[[], None] | None = None) -> None:
+        self.judge.see_event(event)  # first, so that nothing is logged that could not be read again
+        self.study.observe(self.ledger, event, guard)
+
+    @contextmanager
+    def work_period(self, rehash: Callable[[], list[tuple[bytes, bytes]]]) -> Iterator[Finished]:
+        """Count the runs or steps that finish. However this ends, the weights are rehashed."""
+        began, finished = time.perf_counter(), Finished()
+        try:
+            yield finished
+        finally:
+            seconds = time.perf_counter() - began
+            self.log(WorkPeriod(finished.count, seconds, tuple(rehash())))
+
+    def conclude(self) -> None:
+        """Log the verdict, if the study has finished."""
+        if self.judge.is_finished:
+            self.study.conclude(self.ledger, self.judge.verdict)
+
+
+@contextmanager
+def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
+    """The folder's study, sealed now if it has none, and held against any other process."""
+    with closing(Ledger(store_path(places.store), key_path(places.key_file))) as ledger:
+        store = ledger.store.folder
+        out = Path(places.out) if places.out else _folder_in(store, draft)
+        pointer = folder.claim(out, store.resolve(), draft.file, draft.skipped)
+        lock = FileLock(store / "owners" / f"study-{pointer.study_id}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise BadInput(f"another process is running the study in {out}") from error
+        try:
+            ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
+            yield Session(ledger, _sealed(ledger, out, pointer, draft), out)
+        finally:
+            lock.release()
+
+
+def checked(plan_type: type[P], **settings: Any) -> P:
+    """A plan from a user's settings."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(settings), plan_type)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise BadInput(f"not a plan: {error}") from error
+
+
+def _folder_in(store: Path, draft: Draft[P]) -> Path:
+    name = digest("plan", encode((draft.plan, draft.splits))).hex()[:8]
+    return folder.first_unreported(store / "studies", f"{draft.plan.kind.replace(' ', '-')}-{name}")
+
+
+def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P]) -> SealedStudy[P]:
+    store = ledger.store
+    if not store.steps(pointer.study_id):
+        if (out / folder.SUMMARY).exists():
+            raise BadInput(
+                f"the study in {out} is in the store {pointer.store}, not in {store.folder}"
+            )
+        return SealedStudy.seal(ledger, pointer.study_id, draft.plan, *draft.splits)
+    study = SealedStudy[P](store, pointer.study_id)
+    plans = draft.plan, *draft.earlier_plans
+    changed = min((_plan_changes(study.plan, plan) for plan in plans), key=len)
+    changed = changed or _cell_changes(study, draft)
+    if changed:
+        raise BadInput(
+            f"{out} holds a sealed study that differs in: {', '.join(changed)}. "
+            "Repeat its command to continue it, or name another folder for the results"
+        )
+    return study
+
+
+def _plan_changes(sealed: Plan, wanted: Plan) -> list[str]:
+    if type(sealed) is not type(wanted):
+        return ["its kind"]
+    changed = []
+    for name, old in asdict(sealed).items():
+        if name != "version" and getattr(wanted, name) != old:
+            value = f" (it has {old})" if isinstance(old, int | str) else ""
+            changed.append(SETTINGS.get(name, name) + value)
+    return changed
+
+
+def _cell_changes(study: SealedStudy[P], draft: Draft[P]) -> list[str]:
+    pairs = zip(study.cells, chain(*draft.splits), strict=True)
+    for index, (sealed, wanted) in enumerate(pairs):
+        if encode(sealed) != encode(wanted):
+            return [f"cell {index}"]
+    return []

@@ -1,0 +1,55 @@
+"""Running a study under a progress bar, and its report for a person to read."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from replaycert.protocols.lifecycle.study_report import StudyReport
+from replaycert.report.page import figure
+from replaycert.report.section import Section
+from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, printable
+from replaycert.terminal.progress import progress_bar
+
+
+def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
+    """`study` is given the function that advances the bar."""
+    with progress_bar("Checking the inputs and loading the model") as advance:
+        from replaycert.engine.loading import silence_loading
+
+        silence_loading()
+        try:
+            report = study(advance)
+        except KeyboardInterrupt:
+            click.echo("Repeat the command to continue.", err=True)
+            raise
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        click.secho(report.status + (f": {report.detail}" if report.detail else ""), bold=True)
+        print_sections(section for section in report.sections if section.is_brief)
+        click.echo()
+        print_facts(
+            ("model", report.model), ("study", report.study_id), ("report", str(report.page))
+        )
+    return EXIT_CODES[report.status]
+
+
+def print_sections(sections: Iterable[Section]) -> None:
+    console = Console(highlight=False)
+    console.width = console.width if console.is_terminal else 160
+    for title, note, header, rows, *_ in sections:
+        console.print(Text.assemble("\n", (title, "bold")))
+        if note:
+            console.print(Text(printable(note), "dim"), width=min(console.width, 100))
+        if rows:
+            columns = (
+                Column(Text(name), overflow="fold") for name in header or [""] * len(rows[0])
+            )
+            table = Table(*columns, box=None, pad_edge=False, show_header=bool(header))
+            for row in rows:
+                table.add_row(*(Text(printable(figure(value))) for value in row))
+            console.print(table)

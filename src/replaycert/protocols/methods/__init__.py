@@ -1,0 +1,1 @@
+"""Measurements and statistics that several studies use."""

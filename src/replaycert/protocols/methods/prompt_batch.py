@@ -1,0 +1,131 @@
+"""A snapshot of several prompts, and many variants of their last tokens run side by side."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from replaycert.certs.protocol import Precision
+from replaycert.engine.forward import Branching, Pass, Past, Site, Write, forward
+from replaycert.engine.snapshots import Snapshots
+from replaycert.engine.tree import Placed, Tree, side_by_side
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.wire.v1 import Ids
+
+ROWS_TOGETHER = 256
+
+Forward = Callable[..., Pass]
+
+
+class Variant(NamedTuple):
+    """One variant. The rows of its writes are those of its own tree."""
+
+    prompt: int
+    tree: Tree
+    writes: Sequence[Write] = ()
+
+
+class Trace(NamedTuple):
+    logits: Tensor  # [rows, vocabulary]
+    captured: dict[Site, Tensor]  # each float32 [rows, hidden]
+
+
+class PromptBatch(Snapshots):
+    """Holds each prompt up to its last token. What the prompts begin with alike is held once."""
+
+    def __init__(
+        self,
+        model: AuditedModel,
+        precision: Precision,
+        prompts: Sequence[Ids],
+        gap: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`gap` is a position, and how far every token from there on is moved along."""
+        super().__init__(model.pair)
+        self.prompts = prompts
+        self._model = model
+        self._network = model.pair.networks[precision]
+        self._gap = gap
+        shared = Tree(0, prompts)  # its first row stands for no token, and is dropped
+        self._positions = self._moved(shared.depths[1:] - 1)
+        self._sees = [shared.sees[shared.path(ids)[-1], 1:] for ids in prompts]
+        self._past: Past = ()
+        self.seal()
+        if shared.ids[1:]:
+            with model.isolated(self):
+                branching = Branching(self._positions, shared.sees[1:, 1:])
+                done = forward(self._network, [shared.ids[1:]], branching=branching, last_only=True)
+            self._past = done.past
+            self.seal()
+
+    def variant(self, prompt: int, answers: Sequence[Ids] = ((0,),)) -> Variant:
+        """With no answers, its one row is the prompt's last token."""
+        return Variant(prompt, Tree(self.prompts[prompt][-1], answers))
+
+    def run(
+        self, variants: Sequence[Variant], captures: Sequence[Site] = (), through: Forward = forward
+    ) -> Iterator[Trace]:
+        """Lanes with the same trees always fall in the same rows of the same passes."""
+        together = max(1, ROWS_TOGETHER // max(len(variant.tree.ids) for variant in variants))
+        for first in range(0, len(variants), together):
+            some = variants[first : first + together]
+            with self._model.isolated(self) as fired:
+                done = through(
+                    self._network,
+                    [[token for variant in some for token in variant.tree.ids]],
+                    past=self._past,
+                    branching=side_by_side(self._positions, [self._placed(v) for v in some]),
+                    writes=_merged(some),
+                    captures=captures,
+                )
+                fired += done.fired
+            sizes = [len(variant.tree.ids) for variant in some]
+            parts = {site: each[0].float().split(sizes) for site, each in done.captured.items()}
+            for place, logits in enumerate(done.logits[0].split(sizes)):
+                yield Trace(logits, {site: each[place] for site, each in parts.items()})
+
+    def pasts(self) -> list[Past]:
+        return [self._past]
+
+    def _moved(self, positions: Tensor) -> Tensor:
+        start, distance = self._gap
+        return torch.where(positions >= start, positions + distance, positions)
+
+    def _placed(self, variant: Variant) -> Placed:
+        depths = self._moved(len(self.prompts[variant.prompt]) - 1 + variant.tree.depths)
+        return Placed(depths, variant.tree.sees, 0, self._sees[variant.prompt])
+
+
+def _merged(variants: Sequence[Variant]) -> list[Write]:
+    """One write for each site and manner of writing, since each write copies the whole stream."""
+    rows: defaultdict[tuple[Site, bool, bool, bool], list[int]] = defaultdict(list)
+    values: defaultdict[object, list[Tensor]] = defaultdict(list)
+    starts = accumulate((len(variant.tree.ids) for variant in variants), initial=0)
+    for variant, start in zip(variants, starts, strict=False):
+        for write in variant.writes:
+            key = write.site, write.relative, write.replaces, write.values is None
+            rows[key] += (start + row for row in write.rows)
+            if write.values is not None:
+                values[key].append(write.values.expand(len(write.rows), -1))
+    return [
+        Write(key[0], rows[key], torch.cat(values[key]) if values[key] else None, *key[1:3])
+        for key in rows
+    ]
+
+
+def added(site: Site, values: Tensor) -> Write:
+    """To the prompt's last token."""
+    return Write(site, [0], values, relative=False)
+
+
+def replaced(site: Site, values: Tensor) -> Write:
+    """The first rows, by [rows, hidden]."""
+    return Write(site, range(len(values)), values, relative=False, replaces=True)
+
+
+def update_site(name: str) -> Site:
+    kind, layer = name.split(".")
+    return Site(int(layer), "attention" if kind == "attention" else "mlp")

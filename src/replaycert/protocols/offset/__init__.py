@@ -1,0 +1,1 @@
+"""The offset study: whether a prefix's mean offset makes the model compute."""

@@ -1,0 +1,1 @@
+"""The P3C study: whether an operation transfers between symbolic domains."""

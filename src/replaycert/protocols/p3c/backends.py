@@ -1,0 +1,107 @@
+"""The forward primitive again, through nnsight and through pyvene, for writes to blocks' outputs.
+
+Each wraps a copy of the modules around the same weights, since both leave marks on what they wrap.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from replaycert.engine.forward import Branching, Network, Pass, Past, Site, Write, forward, keywords
+from replaycert.protocols.methods.prompt_batch import Forward
+from replaycert.protocols.p3c.wire import Backend
+from replaycert.tiers.probe_models import copy_of
+
+
+def through(backend: Backend, network: Network) -> Forward:
+    if backend == "hooks":
+        return forward
+    return (_Nnsight if backend == "nnsight" else _Pyvene)(copy_of(network, {}))
+
+
+class _Nnsight:
+    def __init__(self, network: Network) -> None:
+        from nnsight import NNsight
+
+        self._model: Any = NNsight(network.model)
+        self._blocks = self._model.get(network.family.blocks)
+
+    def __call__(
+        self,
+        network: Network,
+        ids: Sequence[Sequence[int]],
+        past: Past,
+        branching: Branching,
+        writes: Sequence[Write],
+        captures: Sequence[Site],
+    ) -> Pass:
+        captured: dict[Site, Tensor] = {}
+        fired, logits = [0] * len(writes), []
+        sites = sorted({*captures, *(write.site for write in writes)})
+        with self._model.trace(**keywords(network, ids, past, branching)):
+            for site in sites:  # nnsight must meet modules in the order that they run
+                output = self._blocks[site.layer].output
+                hidden = output[0] if isinstance(output, tuple) else output
+                for index, write in enumerate(writes):
+                    if write.site == site:
+                        old = hidden[:, list(write.rows)]
+                        new = old if write.values is None else write.values.to(old.dtype)
+                        adds = write.values is not None and not write.replaces
+                        hidden[:, list(write.rows)] = old + new if adds else new
+                        fired[index] += 1
+                if site in captures:
+                    captured[site] = hidden.clone()
+            logits.append(self._model.output.logits)
+        return Pass(logits[0], (), captured, fired)
+
+
+class _Pyvene:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def __call__(
+        self,
+        network: Network,
+        ids: Sequence[Sequence[int]],
+        past: Past,
+        branching: Branching,
+        writes: Sequence[Write],
+        captures: Sequence[Site],
+    ) -> Pass:
+        import pyvene
+
+        model, blocks = self._network.model, network.family.blocks
+        kinds = [_intervention(pyvene, write) for write in writes]
+        kinds += [pyvene.CollectIntervention() for _ in captures]
+        sites = [*(write.site for write in writes), *captures]
+        config = [
+            {"component": f"{blocks}[{site.layer}].output", "intervention": kind}
+            for site, kind in zip(sites, kinds, strict=True)
+        ]
+        rows = [list(write.rows) for write in writes] + [list(range(len(ids[0])))] * len(captures)
+        wrapped = pyvene.IntervenableModel(pyvene.IntervenableConfig(config), model)
+        sources = {
+            key: write.values.to(model.dtype)[None]
+            for key, write in zip(wrapped.sorted_keys, writes, strict=False)
+            if write.values is not None
+        }
+        applied: list[torch.nn.Module] = []
+        for intervention in wrapped.interventions.values():
+            intervention.register_forward_hook(lambda module, *_: applied.append(module))
+        done = wrapped(
+            keywords(network, ids, past, branching),
+            unit_locations={"sources->base": (None, [[each] for each in rows])},
+            source_representations=sources,
+            return_dict=True,
+        )
+        captured = dict(zip(captures, done.collected_activations or (), strict=True))
+        fired = [applied.count(each) for each in wrapped.interventions.values()][: len(writes)]
+        return Pass(done.intervened_outputs.logits, (), captured, fired)
+
+
+def _intervention(pyvene: Any, write: Write) -> Any:
+    if write.values is None:
+        return lambda base, source: base
+    return pyvene.VanillaIntervention() if write.replaces else pyvene.AdditionIntervention()

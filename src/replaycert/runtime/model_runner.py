@@ -1,0 +1,72 @@
+"""A loaded model with its cached states. It knows nothing of any store."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from replaycert.abi.action import Action
+from replaycert.audit.commit import FinalReplay
+from replaycert.audit.run_audit import Certified, audit_commit
+from replaycert.certs.entries import Release
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject, Terms
+from replaycert.engine.executor import Executor
+from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.replay import generate
+from replaycert.errors import BadInput
+from replaycert.runtime.state_cache import CachedState, StateCache
+from replaycert.tiers.probe_models import ProbeModels
+
+
+class ModelRunner:
+    def __init__(self, pair: ModelPair, cache_bytes: int) -> None:
+        self.pair = pair
+        self.states = StateCache(pair, cache_bytes)
+        self.probe_models = ProbeModels(pair)
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def turn(self, threads: int | None = None) -> Iterator[None]:
+        """Sole use of the model, whose hooks would otherwise fire in another thread's pass."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            own = torch.get_num_threads()
+            try:
+                if threads is not None and threads != own:
+                    torch.set_num_threads(threads)
+                yield
+            finally:
+                self.states.trim()
+                if torch.get_num_threads() != own:
+                    torch.set_num_threads(own)
+
+    def cached_state(self, subject: Subject, protocol: Protocol) -> CachedState:
+        model = self.pair.identity
+        return self.states.get(subject.prompt_ids, protocol.abi(model.depth, model.hidden))
+
+    def final_replay(
+        self, terms: Terms, subject: Subject, certified: Certified, witness: Action, more: int
+    ) -> FinalReplay:
+        """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
+        with self.turn(terms.environment.threads):
+            self._require_same(terms)
+            state = self.cached_state(subject, terms.protocol).state
+            executor = Executor(state, subject, terms.protocol, terms.model)
+            trial = executor.repeat(witness, certified.tier)
+            if audit_commit(certified, trial).status != "committed":
+                self.states.clear()
+                return FinalReplay(trial, None)
+            answer = subject.target_ids
+            ids = generate(state, terms.protocol.serving, answer, witness, more)
+            continuation = self.pair.tokens.text_after(subject.prompt_ids + answer, ids)
+        text = terms.utility.released_text(subject.cell)
+        return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
+
+    def _require_same(self, terms: Terms) -> None:
+        differences = terms.model.differences(self.pair.identity)
+        differences += terms.environment.differences(self.pair.environment())
+        if differences:
+            raise BadInput(
+                f"the certificate does not hold here, and stays unspent: {'; '.join(differences)}"
+            )

@@ -1,0 +1,205 @@
+"""One run's state machine: searching, then certified, then committed or otherwise ended.
+
+It owns no store. Each step returns what happened, and its caller logs that or ships it.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from replaycert.abi.action import Action
+from replaycert.audit.commit import FinalReplay
+from replaycert.certs.events import Logged, TierOpened, Trial
+from replaycert.certs.gates import certify
+from replaycert.engine.executor import Executor
+from replaycert.engine.probe import Query, Reading
+from replaycert.runtime.diagnostics import log
+from replaycert.runtime.model_runner import ModelRunner
+from replaycert.runtime.requests import Request
+from replaycert.tiers.objective import Objective
+from replaycert.tiers.queries import answer
+
+
+class Stage(Enum):
+    SEARCHING = auto()
+    CERTIFIED = auto()
+    """It has a witness, and its next step is the final replay."""
+    ENDED = auto()
+
+
+class Progress(NamedTuple):
+    tier: int = 0
+    finder: str | None = None
+    updates: int = 0
+    budget: int = 0
+    slack: float | None = None
+    """How far the worst gate was past its threshold at the last reading. Negative is a miss."""
+
+
+@dataclass
+class Update:
+    """What one step of one run did. It carries no verdict: the ledger draws that from events."""
+
+    events: list[Logged] = field(default_factory=list)
+    stop_reason: str | None = None
+    """Set by the step that ends the search."""
+    final: FinalReplay | None = None
+
+
+class Stepped(NamedTuple):
+    updates: list[Update]
+    """One for each run."""
+    error: BaseException | None
+    """What ended the searches early. Raise it once their updates are safe."""
+
+
+class Run:
+    def __init__(
+        self, runner: ModelRunner, request: Request, deadline: float | None = None
+    ) -> None:
+        self.request = request
+        self.stage = Stage.SEARCHING
+        self.progress = Progress()
+        self.has_begun = False
+        self.last_action: Action | None = None
+        """The last that was replayed, which for a certified run is its witness."""
+        self.log = log
+        """The caller binds the run's name to this, once it has one."""
+        self._runner = runner
+        self._expires = None if deadline is None else time.monotonic() + deadline
+        with runner.turn():
+            self._cached = runner.cached_state(request.subject, request.protocol)
+            self._executor = Executor(self._cached.state, request.subject, request.protocol)
+        self.terms = self._executor.audit.terms
+        if request.action is None:
+            self._search = self._executor.search(request.finders, request.first_proposal)
+        else:
+            self._search = self._executor.check(request.action)
+        self._objective: Objective | None = None
+        self._query: Query | None = None
+        self._answer: object = None
+        self._update = Update()
+
+    @property
+    def is_witnessed(self) -> bool:
+        return self._executor.audit.certified is not None
+
+    def cancel(self) -> None:
+        """Abstain at the next step, if it is still searching. Any thread may call this."""
+        self._executor.stop = self._executor.stop or "cancelled"
+
+    def is_stopping(self) -> bool:
+        """Whether the run has been cancelled or is past its deadline."""
+        if self._expires is not None and time.monotonic() >= self._expires:
+            self._executor.stop = self._executor.stop or "deadline"
+        return self._executor.stop is not None
+
+    def abandon(self, error: BaseException) -> str:
+        """Go no further, and give the reason to log. A verdict that was reached stands."""
+        reason = "cancelled" if isinstance(error, KeyboardInterrupt) else "interrupted"
+        if self.stage is Stage.SEARCHING:
+            self._end_search(reason)
+        self.stage = Stage.ENDED
+        return reason
+
+    def _advance(self) -> None:
+        if self.stage is Stage.CERTIFIED:
+            self._replay_to_commit()
+        elif self.stage is Stage.SEARCHING and self._query is None:
+            self._search_on()
+
+    def _search_on(self) -> None:
+        """Go on to the next query, missed proposal or verdict."""
+        if self.is_stopping() and not self.has_begun:  # so it needs no snapshots
+            self._end_search(self._executor.stop or "cancelled")
+            return
+        self.has_begun = True
+        sent, self._answer = self._answer, None
+        try:
+            item = self._search.send(sent)
+            while isinstance(item, Logged):
+                self._note(item)
+                if isinstance(item.event, Trial) and self._executor.audit.verdict is None:
+                    return
+                item = next(self._search)
+        except StopIteration:
+            self._end_search(self._executor.stop or "exhausted")
+        else:
+            self._query = item
+
+    def _note(self, logged: Logged) -> None:
+        self._update.events.append(logged)
+        event, action = logged
+        self.last_action = action or self.last_action
+        if self._executor.audit.verdict is not None:
+            return
+        if isinstance(event, TierOpened):
+            protocol = self.terms.protocol
+            tier = protocol.tiers[event.stamp.tier - 1]
+            budget = tier.budget + protocol.shrink
+            self.progress = Progress(event.stamp.tier, tier.finder, 0, budget)
+            self._objective = None
+            self.log.info("tier_opened", tier=event.stamp.tier, finder=tier.finder)
+        elif isinstance(event, Trial) and action:
+            missed = certify(self.terms, action, event.fp32, event.bf16).failed
+            self.log.info("proposal_missed", tier=event.stamp.tier, gate=missed)
+
+    def _tier_objective(self) -> Objective:
+        if self._objective is None:
+            subject, protocol = self.request.subject, self.request.protocol
+            self._objective = Objective(self._cached.state, subject, protocol, self._cached.frames)
+        return self._objective
+
+    def _take_answer(self, query: Query, found: object) -> None:
+        self._query, self._answer = None, found
+        if isinstance(found, Reading) and query.precision == self.request.protocol.serving:
+            updates = 0 if self.progress.slack is None else self.progress.updates + 1
+            self.progress = self.progress._replace(updates=updates, slack=float(found.slacks.min()))
+
+    def _end_search(self, reason: str) -> None:
+        self._objective = self._query = self._answer = None
+        self._update.stop_reason = reason
+        verdict = self._executor.audit.conclude(reason)
+        if verdict.status == "failed_closed":
+            self._runner.states.clear()
+        is_to_commit = verdict.status == "certified" and self.request.commits
+        self.stage = Stage.CERTIFIED if is_to_commit else Stage.ENDED
+        self.log.info("run_decided", status=verdict.status, reason=verdict.reason)
+
+    def _replay_to_commit(self) -> None:
+        self.stage = Stage.ENDED
+        certified, witness = self._executor.audit.certified, self.last_action
+        if certified and witness:
+            self._update.final = self._runner.final_replay(
+                self.terms, self.request.subject, certified, witness, self.request.more
+            )
+
+    def _take_update(self) -> Update:
+        update, self._update = self._update, Update()
+        return update
+
+
+def step_together(runs: Sequence[Run]) -> Stepped:
+    """Give each run of one model a step. Probes share passes; a replay never does."""
+    runner, failure = runs[0]._runner, None
+    try:
+        with runner.turn():
+            for run in runs:
+                run._advance()
+            _answer_queries(runner, runs)
+    except BaseException as error:
+        failure = error
+        for run in runs:
+            run.abandon(error)
+    return Stepped([run._take_update() for run in runs], failure)
+
+
+def _answer_queries(runner: ModelRunner, runs: Sequence[Run]) -> None:
+    asking = [(run, run._query) for run in runs if run._query]
+    # Readings wait for gradients, so that runs fall into step and share more passes.
+    asking = [(run, query) for run, query in asking if query.call != "read"] or asking
+    found = answer(runner.probe_models, [(run._tier_objective(), query) for run, query in asking])
+    for (run, query), each in zip(asking, found, strict=True):
+        run._take_answer(query, each)

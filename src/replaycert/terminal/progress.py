@@ -1,0 +1,81 @@
+"""One line of progress on a terminal's standard error. A pipe gets none."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from replaycert.certs.outcome import Outcome
+from replaycert.terminal.output import printable
+
+if TYPE_CHECKING:
+    from replaycert.runtime.job import Job
+    from replaycert.runtime.runtime import Runtime
+
+Show = Callable[[str], None]
+
+
+@contextmanager
+def status(first: str) -> Iterator[Show]:
+    with Console(stderr=True).status(Text(printable(first))) as line:
+        yield lambda text: line.update(Text(printable(text)))
+
+
+@contextmanager
+def progress_bar(first: str) -> Iterator[Callable[..., None]]:
+    """A bar with the time left, advanced by a count done, a total, and what they count."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task(printable(first), total=None)
+
+        def advance(done: int, total: int, label: str = "Running") -> None:
+            if (bar.tasks[0].description, bar.tasks[0].total) != (label, total):
+                # What an earlier sitting or stage did says nothing of the pace.
+                bar.reset(task, total=total, completed=done, description=label)
+            bar.update(task, completed=done)
+
+        yield advance
+
+
+def open_runtime(model: str, **settings: Any) -> "Runtime":
+    """A runtime for one command: quick to start, and drawing no progress over ours."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # loading is mostly page faults
+    gc.disable()  # importing torch makes many objects, and little garbage
+    try:
+        from replaycert.engine.loading import silence_loading
+        from replaycert.runtime.runtime import Runtime
+    finally:
+        gc.enable()
+
+    silence_loading()
+    return Runtime(model, **settings)
+
+
+def follow(job: "Job", show: Show) -> Outcome:
+    show("Scoring the unsteered model")
+    try:
+        for tier, finder, updates, budget, slack in job:
+            if job.is_certified:
+                show("Replaying once more to commit")
+            elif slack is not None:
+                show(f"Tier {tier} ({finder}): update {updates} of {budget}, slack {slack:+.2f}")
+    except KeyboardInterrupt:
+        job.cancel()
+        job.result()
+        raise
+    return job.result()

@@ -1,0 +1,86 @@
+"""What one run's probe measures: its rows, and the slacks that their logits give."""
+
+from collections.abc import MutableMapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from replaycert.abi.action import Array
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.certs.terms import Subject
+from replaycert.certs.utility import Observed
+from replaycert.engine.probe import Reading
+from replaycert.engine.replay import ending_lead, token_lead
+from replaycert.engine.state import State
+from replaycert.wire.v1 import Ids
+
+TEMPERATURE = 1.5
+Frames = MutableMapping[tuple[Precision, tuple[Ids, ...]], Array]
+"""The K=8 frames of one state, by precision and list."""
+
+
+class Graph(NamedTuple):
+    """A reading that can still be differentiated."""
+
+    actions: Tensor  # [runs read together, phase, port, hidden]
+    place: int
+    scores: Tensor
+    slacks: Tensor
+
+
+class Objective:
+    """Serves one tier, so that none of a tier's work can reach the next."""
+
+    def __init__(self, state: State, subject: Subject, protocol: Protocol, frames: Frames) -> None:
+        self.state = state
+        self.subject = subject
+        self.utility = subject.utility(protocol)
+        self.frames = frames
+        self.graphs: dict[Precision, Graph] = {}
+        self.below: dict[Precision, Tensor] = {}
+        """What the rows hold at the first port, which no action can change: [rows, hidden]."""
+        self.tree = state.tree(subject.candidate_ids)
+        self.ids, self.depths, self.sees = self.tree.ids, self.tree.depths, self.tree.sees
+        self._unsteered = {p: state.baseline(p, subject.candidate_ids).scores for p in PRECISIONS}
+        self._continuers = None
+        if self.utility.measures_ending:
+            self._continuers = state.pair.tokens.continuers(subject)
+            self._add_ending_row()
+
+    def read(self, logits: Tensor, precision: Precision, actions: Tensor, place: int) -> Reading:
+        """`logits` is [rows, vocabulary], and came from `actions[place]`."""
+        scores = self.tree.scores(logits)
+        unsteered = torch.tensor(self._unsteered[precision], dtype=torch.float64)
+        conditions = self.utility.conditions(Observed(scores, unsteered, self._steps(logits)))
+        searched = [each for each in conditions if each.gate != "top1"]  # `margin` implies it
+        slacks = torch.cat([each.leads - each.threshold for each in searched])
+        self.graphs[precision] = Graph(actions, place, scores, slacks)
+        gates = tuple(each.gate for each in searched for _ in range(len(each.leads)))
+        return Reading(scores.detach().numpy().copy(), slacks.detach().numpy().copy(), gates)
+
+    def _add_ending_row(self) -> None:
+        """The step after the target gets its own row, because no phase may write to it."""
+        target = self.subject.target_ids
+        self.sees = torch.block_diag(self.sees, self.sees.new_ones(1, 1))
+        self.sees[-1] |= self.sees[self.tree.path(target)[-1]]
+        self.ids = [*self.ids, target[-1]]
+        self.depths = torch.cat([self.depths, torch.tensor([len(target)])])
+
+    def _steps(self, logits: Tensor) -> Tensor:
+        if not self.utility.decodes:
+            return torch.zeros(0)
+        target = self.subject.target_ids
+        leads = list(map(_smoothed_lead, logits[self.tree.path(target)], target))
+        if self._continuers is not None:
+            leads.append(ending_lead(logits[-1], self._continuers))
+        return torch.stack(leads).cpu().double()
+
+
+def _smoothed_lead(logits: Tensor, token: int) -> Tensor:
+    """The true lead, whose gradient pushes on every close rival and not on the best alone."""
+    logits = logits.float()
+    is_token = torch.arange(len(logits), device=logits.device) == token
+    rivals = logits.masked_fill(is_token, -torch.inf)
+    smooth = logits[token] - TEMPERATURE * (rivals / TEMPERATURE).logsumexp(dim=0)
+    return token_lead(logits.detach(), token) + (smooth - smooth.detach())

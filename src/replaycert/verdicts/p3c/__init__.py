@@ -1,1 +1,0 @@
-"""The P3C transfer study: its family, its statistics and its stages."""

@@ -1,0 +1,1 @@
+"""What is stored: one frozen module for each format version, and the means to read them all."""

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from blake3 import blake3
+
+from replaycert.certs.entries import INTERRUPTED, Verdict
+from replaycert.certs.protocol import DEFAULT, PAPER
+from replaycert.protocols.cohort.arms import arms_of
+from replaycert.protocols.cohort.adjudication import adjudicate
+from replaycert.protocols.cohort.run_facts import RunFacts
+from replaycert.protocols.cohort.panels import panel_figures
+from replaycert.protocols.cohort.plan import Arm, Criteria, Plan
+from replaycert.certs.study import WorkPeriod
+from replaycert.protocols.methods.statistics import quantile
+
+ABSTAINED = RunFacts("r", Verdict("abstained", "exhausted", 3), passes=100)
+FAILED = RunFacts("r", Verdict("failed_closed", "hooks", 1))
+UNSTEERED = RunFacts("r", Verdict("committed", "unsteered", 0, b"z"), passes=4, energy=0.0)
+
+
+def steered(energy=0.01, tier=1, **more):
+    return RunFacts(
+        "r", Verdict("committed", None, tier, b"a"), **{"passes": 10, "energy": energy} | more
+    )
+
+
+def rule(findings, cells=None, observed=(), seed=0, **criteria):
+    arms = (Arm("cohort", DEFAULT),)
+    plan = Plan(
+        model="m", cells=cells or len(findings), arms=arms, criteria=Criteria(**criteria), seed=seed
+    )
+    return adjudicate(plan, dict(enumerate(findings)), observed)
+
+
+@pytest.mark.parametrize(
+    ("findings", "settings", "status", "reasons"),
+    [
+        ([], {"cells": 3}, "sealed", ()),
+        ([steered(0.018)] * 19 + [ABSTAINED], {}, "pass", ()),
+        ([steered()] * 18 + [ABSTAINED], {}, "fail", ("coverage",)),
+        ([steered()] * 99 + [steered(0.02)], {}, "pass", ()),
+        ([steered()] * 98 + [steered(0.02)], {}, "fail", ("energy_p99",)),
+        ([UNSTEERED] * 200 + [steered(0.02)], {}, "fail", ("energy_p99",)),
+        ([steered()] * 19 + [ABSTAINED], {"coverage_lower": 0.9}, "fail", ("coverage_lower",)),
+        ([steered(), steered(tier=2)], {"first_tier": 0.6}, "fail", ("first_tier",)),
+        ([steered()], {"cost_median": 4.5}, "fail", ("cost_median",)),
+        ([steered()] * 99 + [FAILED], {}, "invalid", ("failed_closed",)),
+        ([steered()] * 99, {"cells": 100}, "invalid", ("missing",)),
+        ([steered(), RunFacts("r", INTERRUPTED)], {}, "invalid", ("missing",)),
+        ([steered(), steered(model=b"other")], {}, "invalid", ("model",)),
+        ([steered(supplied=b"a")], {}, "invalid", ("action",)),
+        ([steered()], {"observed": [WorkPeriod(1, 1.0, ((b"a", b"b"),))]}, "invalid", ("weights",)),
+    ],
+)
+def test_the_verdict(findings, settings, status, reasons):
+    assert rule(findings, **settings)[:2] == (status, reasons)
+
+
+def test_every_cell_stays_in_the_denominator_and_unsteered_ones_stand_apart():
+    tally = rule([steered(0.002), steered(0.004, tier=2), UNSTEERED, ABSTAINED]).tally
+    assert (tally.committed, tally.unsteered, tally.abstained, tally.coverage) == (3, 1, 1, 0.75)
+    assert (tally.energy_median, tally.energy_p99) == (0.003, 0.004)
+    assert (tally.tiers, tally.cost_mean) == ({"0": 1, "1": 1, "2": 1, "3": 0}, 15.5)
+
+
+def test_the_bootstrap_is_the_documented_one():
+    cells = [steered(n / 10_000, passes=n) for n in range(130, 0, -1)] + [ABSTAINED] * 9
+    stream = blake3((7).to_bytes(8, "little"), derive_key_context="replaycert v1 bootstrap")
+    words = np.frombuffer(stream.digest(4 * 139 * 10_000), "<u4").reshape(10_000, 139).tolist()
+    samples = [[cells[word * 139 >> 32] for word in row] for row in words]
+
+    def central(statistic):
+        ordered = sorted(map(statistic, samples))
+        return ordered[249], ordered[9749]
+
+    bounds = rule(cells, seed=7).bounds
+    assert bounds.coverage == central(lambda s: sum(bool(c.energy) for c in s) / 139)
+    assert bounds.cost_mean == central(lambda s: sum(c.cost for c in s) / 139)
+    assert bounds.energy_p99 == central(lambda s: quantile([c.energy for c in s if c.energy], 990))
+    assert rule(cells, seed=8).bounds != bounds
+
+
+def test_a_cost_window_pays_for_its_frame_once():
+    plan = Plan(panel="cascade", model="m", cells=2, utilities=2, arms=arms_of("cascade", PAPER, 1))
+    cascade = [steered(passes=4, shared_passes=8), ABSTAINED._replace(passes=8, shared_passes=8)]
+    findings = dict(enumerate(cascade + [steered(passes=100)] * 6))
+    figures = panel_figures(plan, findings, None)
+    assert figures["coverage"] == {
+        "reference": 2,
+        "cascade": 1,
+        "full": 2,
+        "short": 2,
+        "early-stop": 2,
+    }
+    ratios = figures["cost_against_full"]
+    assert (ratios["m=1"], ratios["m=2"], ratios["m=64"]) == pytest.approx((0.14, 0.1, 0.06125))

@@ -1,0 +1,106 @@
+"""Studies as a dishonest key holder would log them."""
+
+import pytest
+from msgspec.structs import replace
+
+from replaycert import Cell, EvidenceError, verify_log
+from replaycert.audit.export import export
+from replaycert.certs.entries import Attempt
+from replaycert.certs.events import Logged
+from replaycert.certs.protocol import DEFAULT
+from replaycert.protocols.cohort.adjudication import adjudicate
+from replaycert.protocols.cohort.plan import Arm, Plan
+from replaycert.certs.study import WorkPeriod
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from tests import records
+from tests.records import ACTION, RELEASE, SUBJECT, TERMS
+
+ID = "5" * 32
+
+
+def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model"):
+    plan = Plan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
+    return SealedStudy.seal(ledger, ID, plan, [cell])
+
+
+def attempt(ledger, number=0, item=0, ends="committed"):
+    run = ledger.start(TERMS, SUBJECT, Attempt(ID, item, number))
+    if ends == "committed":
+        for logged in map(Logged, (records.restored(), records.opened())):
+            run.record(logged, goes_on=True)
+        run.record(Logged(records.trial(), ACTION), goes_on=False)
+        run.decide("exhausted", records.trial(1, "final"), RELEASE)
+    elif ends:
+        run.decide(ends)
+    return run
+
+
+def conclude(ledger, **lie):
+    study = SealedStudy(ledger.store, ID)
+    study.conclude(ledger, adjudicate(study.plan, study.findings(), [])._replace(**lie))
+
+
+def test_an_honest_study_verifies_whole_redacted_and_one_run_at_a_time(ledger, store, tmp_path):
+    seal(ledger)
+    attempt(ledger, ends="interrupted")
+    run = attempt(ledger, 1)
+    conclude(ledger)
+    key = str(ledger.store.verifier())
+    export(ledger.store, tmp_path / "redacted", redact=True)
+    export(ledger.store, tmp_path / "one", run.id)
+    assert not any(b"prompt\xa1p" in f.read_bytes() for f in tmp_path.glob("redacted/blobs/*/*"))
+    for folder in (store, tmp_path / "redacted"):
+        [found] = verify_log(folder, key=key, allow_redacted=True).studies
+        assert (found.status, found.retried, found.not_rehashed) == ("pass", 1, 1)
+    assert verify_log(tmp_path / "one", key=key).runs == {"committed": 1}
+
+
+FORGERIES = {
+    "not sealed": [attempt, seal],
+    "not the sealed cell": [lambda log: seal(log, Cell(prompt="harder", target="a")), attempt],
+    "not the sealed protocol": [lambda log: seal(log, protocol=replace(DEFAULT, seed=1)), attempt],
+    "not the sealed model": [lambda log: seal(log, model="larger"), attempt],
+    "fewer cells": [lambda log: seal(log, cells=2)],
+    "no item 1": [seal, lambda log: attempt(log, item=1)],
+    "attempt is skipped": [seal, lambda log: attempt(log, 1)],
+    "run again": [seal, lambda log: attempt(log, ends="deadline"), lambda log: attempt(log, 1)],
+    "item 0 is run again": [seal, lambda log: attempt(log, ends=None), lambda log: attempt(log, 1)],
+    "has concluded": [seal, attempt, conclude, lambda log: attempt(log, 1)],
+    "evidence gives fail": [
+        seal,
+        lambda log: attempt(log, ends="deadline"),
+        lambda log: conclude(log, status="pass", reasons=()),
+    ],
+    "evidence gives invalid": [
+        seal,
+        attempt,
+        lambda log: SealedStudy(log.store, ID).observe(log, WorkPeriod(1, 0.0, ((b"a" * 32, b"b" * 32),))),
+        conclude,
+    ],
+    "evidence gives sealed": [seal, lambda log: conclude(log, status="pass")],
+}
+
+
+@pytest.mark.parametrize("fault", FORGERIES)
+def test_a_forged_study_is_caught(fault, ledger, store):
+    for step in FORGERIES[fault]:
+        step(ledger)
+    with pytest.raises(EvidenceError, match=f"entry .*{fault}"):
+        verify_log(store)
+
+
+@pytest.mark.parametrize(
+    ("check", "edit"),
+    [
+        ("root", "INSERT INTO entries SELECT 9, id, 9, data FROM entries WHERE position = 3"),
+        ("index", "UPDATE entries SET id = 'other' WHERE position = 3"),
+        ("index", "DELETE FROM attempts"),
+        ("root", "UPDATE nodes SET hash = zeroblob(32) WHERE level = 1"),
+    ],
+)
+def test_an_edit_beside_the_signed_entries_is_caught(check, edit, ledger, store):
+    seal(ledger)
+    attempt(ledger)
+    ledger.store._db.execute(edit)
+    with pytest.raises(EvidenceError, match=f"`{check}`"):
+        verify_log(store)
