@@ -17,7 +17,8 @@ TARGETS = "03", "11", "19", "27", "35", "42", "51", "59"
 
 
 def main(folder, *targets):
-    (folder := Path(folder)).mkdir(exist_ok=True)
+    folder = Path(folder)
+    folder.mkdir(exist_ok=True)
     passed = held_out = 0
     for target in targets or TARGETS:
         cells = [replace(cell, target=target) for cell in read_cells(CELLS).cells]
@@ -29,10 +30,10 @@ def main(folder, *targets):
             report=folder / target,
             store=folder / "store",
         ).figures
-        passed, held_out = passed + found["passed"], held_out + found["cells"]
-        print(
-            target, {k: found[k] for k in ("fitting", "passed", "unsteered", "random")}, flush=True
-        )
+        passed += found["passed"]
+        held_out += found["cells"]
+        shown = {key: found[key] for key in ("fitting", "passed", "unsteered", "random")}
+        print(target, shown, flush=True)
     print(f"{passed} of {held_out} held-out cells certify: {passed / held_out:.1%}")
 
 

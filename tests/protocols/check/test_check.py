@@ -23,7 +23,7 @@ from replaycert import (
     verify_log,
 )
 from replaycert.audit.store import Store
-from replaycert.protocols import check_apparatus
+from replaycert.protocols.check.measure import CheckMeasure
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from tests import plain, tiny
 from tests.cells import EASY
@@ -33,20 +33,25 @@ ROOMY = load_protocol("paper").extend(
     limits=dict.fromkeys(("write", "prompt_energy", "answer_energy", "energy", "cohort_energy"), 1),
 )
 CELLS = [replace(EASY, prompt=f"the {word} sky is") for word in tiny.WORDS[:16]]
+NO_RIVAL = Cell(prompt="the sky is", target="green")
 VECTOR = Vector(dict(zip((0, 2), np.random.default_rng(0).normal(0, 0.1, (2, 256)), strict=True)))
 
 
 @pytest.fixture
 def cells_file(tmp_path):
-    (path := tmp_path / "cells.jsonl").write_text("\n".join(json.dumps(c.to_dict()) for c in CELLS))
+    path = tmp_path / "cells.jsonl"
+    path.write_text("\n".join(json.dumps(c.to_dict()) for c in CELLS))
     return path
 
 
 def sealed_cells(store, report):
+    """Those that fitted, and those that were judged."""
     with closing(Store(store)) as opened:
         study = SealedStudy(opened, report.study_id)
-        cells = list(study.cells())
-    return [[cells[n] for n in part] for part in study.plan.ranges]
+        cells = list(study.cells)
+    fitting = [cells[cell] for cell in study.plan.fitting_cells]
+    judged = [cells[cell] for cell in study.plan.judged_cells]
+    return fitting, judged
 
 
 @torch.no_grad()
@@ -66,9 +71,11 @@ def test_a_static_vector_is_added_to_its_blocks_outputs_at_every_position(model)
         assert row["after"][0] != pytest.approx(row["before"][0], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_check_judges_each_cell_as_a_run_would(runtime, model, store):
     action = runtime.certify(EASY).action
-    report = check(action, cells := [EASY, *CELLS], model=model)
+    cells = [EASY, *CELLS]
+    report = check(action, cells, model=model)
     passed = [runtime.certify(cell, action=action).status == "certified" for cell in cells]
     assert passed[0]
     assert [row["passed"] for row in report.figures["rows"]] == passed
@@ -76,22 +83,26 @@ def test_a_check_judges_each_cell_as_a_run_would(runtime, model, store):
     assert verify_log(store).studies[0].reasons == report.reasons
 
 
+@pytest.mark.slow
 def test_a_fitted_action_holds_on_sealed_prompts_and_can_be_offered(model, store, tmp_path):
     twice = [*CELLS, *(replace(cell, candidates=["red"]) for cell in CELLS)]
-    report = fit(twice, out := tmp_path / "a.safetensors", model=model, protocol=ROOMY, updates=12)
+    out = tmp_path / "a.safetensors"
+    report = fit(twice, out, model=model, protocol=ROOMY, updates=12)
     figures = report.figures
     assert (report.status, figures["fitting"]) == ("pass", {"cells": 16, "missed": []})
     assert (figures["cells"], figures["prompts"]) == (16, 8)
     assert figures["lower_bound"] <= 0.05 ** (1 / 8) + 1e-9  # of prompts, not of cells
-    fitting, _, judged = ({cell.prompt for cell in part} for part in sealed_cells(store, report))
-    assert not fitting & judged
+    fitting, judged = sealed_cells(store, report)
+    assert not {cell.prompt for cell in fitting} & {cell.prompt for cell in judged}
 
     offer = load_action(out)
     summary = Cohort(CELLS, tmp_path / "c", model=model, protocol=ROOMY, first_proposal=offer).run()
-    assert (summary.committed, summary.tiers["0"] >= 8) == (16, True)
+    assert summary.committed == 16
+    assert summary.tiers["0"] >= 8
     assert [each.status for each in verify_log(store).studies] == ["pass", summary.status]
 
 
+@pytest.mark.slow
 def test_no_file_is_written_if_no_action_fits(model, tmp_path):
     cells = [Cell(prompt=cell.prompt, target="~|^~|^") for cell in CELLS[:2]]
     report = fit(cells, tmp_path / "a.safetensors", model=model, updates=1)
@@ -99,6 +110,7 @@ def test_no_file_is_written_if_no_action_fits(model, tmp_path):
     assert not (tmp_path / "a.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_scale_is_confirmed_on_cells_that_did_not_choose_it(model, cli, cells_file, tmp_path):
     common = cells_file, "--model", model, "--protocol", "paper", "--json"
     fitted = cli("fit", "--static", "--layer", 2, "--out", tmp_path / "v.gguf", *common).json
@@ -120,29 +132,32 @@ def test_a_static_vector_is_the_mean_difference(model, store, tmp_path):
         ids = torch.tensor([tokenizer.encode(text)])
         return stock(ids, output_hidden_states=True).hidden_states[2][0, -1].numpy()
 
-    prompts = [cell.prompt for cell in sealed_cells(store, report)[0]]
+    fitting, _ = sealed_cells(store, report)
+    prompts = [cell.prompt for cell in fitting]
     expected = np.mean([hidden(f"{p} green") - hidden(f"{p} grey") for p in prompts], axis=0)
     assert load_intervention(tmp_path / "v.gguf").directions[1] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_kl_and_size_are_measured_and_can_fail_a_vector(model):
     def at(scale):
         options = {"benign": ["a cat", "the sea"], "standard": Standard(kl=0.01), "controls": 1}
         return check(VECTOR, CELLS[:1], model=model, scales=[scale], **options)
 
     assert at(0).figures["kl"] == {"mean": 0, "largest": 0, "prompts": 2}
-    assert "kl" in (large := at(50)).reasons
+    large = at(50)
+    assert "kl" in large.reasons
     assert large.figures["rows"][0]["missed"][0] == "size"
 
 
 def test_a_hook_that_leaks_during_a_study_makes_it_invalid(model, store, monkeypatch):
-    original = check_apparatus.CheckApparatus.__call__
+    original = CheckMeasure.__call__
 
-    def leaking(apparatus, ask):
-        apparatus._model.pair.networks["bf16"].model.register_forward_hook(lambda *_: None)
-        return original(apparatus, ask)
+    def leaking(measure, ask):
+        measure._model.pair.networks["bf16"].model.register_forward_hook(lambda *_: None)
+        return original(measure, ask)
 
-    monkeypatch.setattr(check_apparatus.CheckApparatus, "__call__", leaking)
+    monkeypatch.setattr(CheckMeasure, "__call__", leaking)
     report = check(VECTOR, CELLS[:2], model=model)
     assert (report.status, report.reasons, report.figures) == ("invalid", ("hooks",), {})
     assert verify_log(store).studies[0].status == "invalid"
@@ -160,6 +175,8 @@ def test_a_prompt_stays_text_on_the_page(model):
         (lambda **o: check(Vector({1: np.ones(8)}), CELLS, **o), "width is 8"),
         (lambda **o: check(Vector({4: np.ones(256)}), CELLS, **o), "blocks are 0 to 3"),
         (lambda **o: check(Action(np.ones((3, 3, 8))), CELLS, **o), "this model needs"),
+        (lambda **o: check(VECTOR, [NO_RIVAL], protocol="paper", **o), "no rival to set"),
+        (lambda **o: fit([NO_RIVAL], "a.gguf", static=True, **o), "no rival to set"),
         (lambda **o: fit(CELLS, "a.gguf", **o), "never saved as GGUF"),
         (lambda **o: fit(CELLS, "a.gguf", static=True, layers=[0], **o), "block 0"),
         (lambda **o: fit([EASY] * 4, "a.safetensors", **o), "too few distinct prompts"),
@@ -171,6 +188,7 @@ def test_what_cannot_be_checked_is_refused_before_sealing(call, cause, model, st
     assert not store.exists()
 
 
+@pytest.mark.slow
 def test_the_report_names_its_file_and_the_rows_left_out(model, cli, cells_file, tmp_path):
     cells_file.write_text('{"prompt": "a"}\n' + cells_file.read_text())
     out, common = tmp_path / "v.gguf", (cells_file, "--model", model, "--skip-unusable")
@@ -178,12 +196,15 @@ def test_the_report_names_its_file_and_the_rows_left_out(model, cli, cells_file,
     assert (fitted["file"], fitted["skipped"]) == (str(out), 1)
     assert cli("fit", "--static", "--out", out, *common, "--limit", 2).err == ""
     printed = cli("check", out, *common, "--limit", 1).out
-    assert all(each in printed for each in (out.name, fitted["digest"][:16], "Left out"))
+    assert out.name in printed
+    assert fitted["digest"][:16] in printed
+    assert "Left out" in printed
     assert "is a study, not a run" in cli("log", "show", fitted["study_id"][:8]).err
 
 
 def test_fit_replaces_no_vector_but_its_own(model, tmp_path):
-    writer = gguf.GGUFWriter(out := tmp_path / "theirs.gguf", "controlvector")
+    out = tmp_path / "theirs.gguf"
+    writer = gguf.GGUFWriter(out, "controlvector")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from replaycert import Vector, load_intervention
+from replaycert.abi.abi import Abi
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.state import State
 from replaycert.formats.gguf_file import write_gguf
@@ -20,7 +21,8 @@ def test_repeng_reads_our_gguf_and_we_read_its(tmp_path, monkeypatch):
     repeng = pytest.importorskip("repeng")
     write_gguf(tmp_path / "ours.gguf", VECTOR, "llama")
     read = repeng.ControlVector.import_gguf(tmp_path / "ours.gguf")
-    assert (read.model_type, Vector(read.directions).blob) == ("llama", VECTOR.blob)
+    assert read.model_type == "llama"
+    assert Vector(read.directions).blob == VECTOR.blob
     repeng.ControlVector("llama", VECTOR.directions).export_gguf(tmp_path / "theirs.gguf")
     assert load_intervention(tmp_path / "theirs.gguf").blob == VECTOR.blob
 
@@ -34,8 +36,9 @@ def test_our_steered_logits_are_those_of_steering_vectors(family, model_of):
     prompt, answer, stock = (0, 40, 41, 42), (50, 51, 52), plain.load(model_of(family))
     with theirs.apply(stock):
         expected = plain.logits(stock, prompt, answer)[:-1]
-    unsteered = State(ModelSource(model_of(family)).load(), prompt, (1, 2, 3))
-    (state := SteeredState(unsteered, VECTOR.directions)).prepare()
+    unsteered = State(ModelSource(model_of(family)).load(), prompt, Abi((1, 2, 3), tiny.HIDDEN))
+    state = SteeredState(unsteered, VECTOR.directions)
+    state.prepare()
     logits = state.score("fp32", state.tree((answer,)), None).logits[0]
     assert (logits - expected).abs().max() < 1e-4
     assert (logits - plain.logits(stock, prompt, answer)[:-1]).abs().max() > 0.1

@@ -18,14 +18,17 @@ SAVERS = {
 @pytest.mark.parametrize("name", SAVERS)
 @pytest.mark.parametrize("row", [ROW, ROW[None], ROW.astype(float)], ids=["row", "batch", "f64"])
 def test_a_bare_vector_needs_its_layer(name, row, tmp_path):
-    SAVERS[name](path := tmp_path / name, row)
+    path = tmp_path / name
+    SAVERS[name](path, row)
     assert load_intervention(path, 0).blob == Vector({0: ROW}).blob
     with pytest.raises(BadInput, match="does not say its layer"):
         load_intervention(path)
 
 
 def test_gguf_is_written_as_llama_cpp_needs_and_read_back_bit_for_bit(tmp_path):
-    write_gguf(path := tmp_path / "v.gguf", vector := Vector({1: ROW, 12: -ROW}), "llama")
+    path = tmp_path / "v.gguf"
+    vector = Vector({1: ROW, 12: -ROW})
+    write_gguf(path, vector, "llama")
     reader = gguf.GGUFReader(path)
     fields = "general.architecture", "controlvector.model_hint", "controlvector.layer_count"
     assert [reader.get_field(name).contents() for name in fields] == ["controlvector", "llama", 2]
@@ -37,7 +40,8 @@ def test_gguf_is_written_as_llama_cpp_needs_and_read_back_bit_for_bit(tmp_path):
 
 
 def test_a_published_control_vector_is_read(public_data):
-    theirs = gguf.GGUFReader(path := public_data / "gguf/happy_diffmean.gguf").tensors
+    path = public_data / "gguf/happy_diffmean.gguf"
+    theirs = gguf.GGUFReader(path).tensors
     ours = load_intervention(path).tensors
     assert {t.name: t.data.tobytes() for t in theirs} == {k: v.tobytes() for k, v in ours.items()}
 

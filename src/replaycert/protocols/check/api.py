@@ -5,35 +5,45 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
 
-from blake3 import blake3
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import check_destination, save_action
 from replaycert.formats.cohort_file import Cells
-from replaycert.formats.criteria_file import load_standard
+from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.gguf_file import was_fitted_here, write_gguf
-from replaycert.formats.protocol_file import load_protocol
-from replaycert.protocols.check.measure import CheckApparatus
-from replaycert.protocols.check.plan import CheckPlan, Standard, number_prompts
+from replaycert.formats.protocol_file import load_editions
+from replaycert.protocols.check.measure import CheckMeasure
+from replaycert.protocols.check.plan import (
+    CheckPlan,
+    CheckProcedure,
+    Form,
+    Parts,
+    Standard,
+    number_prompts,
+)
 from replaycert.protocols.check.report import present
-from replaycert.protocols.lifecycle.step_runner import (
+from replaycert.protocols.check.split import hold_out
+from replaycert.protocols.lifecycle.session import (
     AnyPath,
-    OnProgress,
+    Draft,
+    Places,
     Session,
     checked,
-    session,
+    open_session,
 )
+from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
-from replaycert.protocols.lifecycle.study_report import StudyReport
+from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.runtime.requests import make_request, make_subject
 
 AnyCells = Cells | Iterable[Cell | dict[str, Any]]
@@ -72,19 +82,15 @@ def check(
     if not isinstance(intervention, Action | Vector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
     study = _Study(cells, options)
+    form: Form
     if isinstance(intervention, Vector):
-        study.check_layers(list(intervention.directions))
-        if intervention.hidden != (hidden := study.source.config.hidden_size):
-            raise BadInput(
-                f"the vector's width is {intervention.hidden}, and this model's is {hidden}"
-            )
+        form = "vector"
+        study.check_vector(intervention)
     else:
-        subject = make_subject(study.source, study.cells[0])
-        make_request(study.source, subject, study.protocol, action=intervention)
-    form = "vector" if isinstance(intervention, Vector) else "action"
-    settings = {"form": form, "intervention": intervention.blob, "layers": (), "updates": 1}
-    with study.run(1.0, **settings) as held:
-        return held.report(partial(present, name))
+        form = "action"
+        study.check_action(intervention)
+    with study.run(study.draft(form, intervention=intervention.blob)) as session:
+        return conclude_and_report(session, partial(present, name))
 
 
 def fit(
@@ -104,52 +110,54 @@ def fit(
         raise BadInput("--layer goes with --static. An action's layers are its protocol's")
     if not static and set(options.get("scales") or [1]) != {1}:
         raise BadInput("an action is fitted and saved at scale 1. Give --scale to `check`")
-    _check_destination(out := Path(out), static)
+    out = Path(out)
+    _check_destination(out, static)
     study = _Study(cells, options, needs_rivals=static)
     if static:
-        study.check_layers(
-            layers := sorted({*layers}) or [study.source.config.num_hidden_layers // 2]
-        )
+        layers = sorted(set(layers)) or [study.source.config.num_hidden_layers // 2]
+        study.check_layers(layers)
         if 0 in layers:
             raise BadInput("llama.cpp takes no vector for block 0: name a later --layer")
-    form = "vector" if static else "action"
-    with study.run(holdout, form=form, intervention=None, layers=layers, updates=updates) as held:
-        return held.report(partial(present, study.save(held.judge, out, static)))
-
-
-def _check_destination(out: Path, static: bool) -> None:
-    if not static and out.suffix.lower() == ".gguf":
-        raise BadInput(
-            "an action writes to three positions only, so it is never saved as GGUF. Use --static"
-        )
-    if out.suffix.lower() != (suffix := ".gguf" if static else ".safetensors"):
-        raise BadInput(f"name a file that ends in {suffix}, so that `check` can read it")
-    if not static:
-        return check_destination(out)
-    if not os.access(out.parent, os.W_OK):
-        raise BadInput(f"cannot write {out}: its folder is missing or read-only")
-    if out.exists() and out.stat().st_size and not was_fitted_here(out):
-        raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
-    return None
+    form: Form = "vector" if static else "action"
+    with study.run(study.draft(form, holdout=holdout, layers=layers, updates=updates)) as session:
+        saved_as = _save(session, study.source, out)
+        return conclude_and_report(session, partial(present, saved_as))
 
 
 class _Study:
+    """A caller's cells and options, checked against the model before its weights load."""
+
     def __init__(self, cells: AnyCells, options: Options, needs_rivals: bool = False) -> None:
-        if unknown := options.keys() - Options.__annotations__.keys():
+        unknown = options.keys() - Options.__annotations__.keys()
+        if unknown:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if isinstance(cells, str | os.PathLike):
             raise BadInput("read the file with `read_cells` first")
-        self._options, self.protocol = options, load_protocol(options.get("protocol", "default"))
-        self._standard = load_standard(options.get("standard") or Standard())
-        self.source = ModelSource(
-            os.fspath(options.get("model", MODEL)), None, options.get("device", "cpu")
-        )
-        port_layers(self.source, self.protocol)
-        read = cells if isinstance(cells, Cells) else Cells.of(cells)
-        self._read = read = read.checked(partial(self._check_cell, needs_rivals))
-        read.require_usable(options.get("skip_unusable", False))
-        rows = zip(read.cells, read.rows, strict=True)
-        self.cells = [replace(cell, id=row if cell.id is None else cell.id) for cell, row in rows]
+        self._options = options
+        editions = load_editions(options.get("protocol", "default"))
+        self._protocol = editions[0]
+        self._earlier_editions = editions[1:]
+        self._standard = load_criteria(options.get("standard") or Standard(), Standard)
+        model = os.fspath(options.get("model", MODEL))
+        self.source = ModelSource(model, device=options.get("device", "cpu"))
+        self.source.abi(self._protocol)  # refuses ports that do not fit
+        self._needs_rivals = needs_rivals or _needs_rivals(self._protocol)
+
+        given = cells if isinstance(cells, Cells) else Cells.of(cells)
+        self._read = given.checked(self._check_cell)
+        self._read.require_usable(options.get("skip_unusable", False))
+        rows = zip(self._read.cells, self._read.rows, strict=True)
+        self._cells = [replace(cell, id=row) if cell.id is None else cell for cell, row in rows]
+
+    def check_action(self, action: Action) -> None:
+        subject = make_subject(self.source, self._cells[0])
+        make_request(self.source, subject, self._protocol, action=action)
+
+    def check_vector(self, vector: Vector) -> None:
+        self.check_layers(list(vector.directions))
+        hidden = self.source.config.hidden_size
+        if vector.hidden != hidden:
+            raise BadInput(f"the vector's width is {vector.hidden}, and this model's is {hidden}")
 
     def check_layers(self, layers: Sequence[int]) -> None:
         depth = self.source.config.num_hidden_layers
@@ -158,62 +166,107 @@ class _Study:
                 f"this model's blocks are 0 to {depth - 1}, and the vector's are {layers}"
             )
 
-    @contextmanager
-    def run(self, holdout: float, **settings: Any) -> Iterator[Session[CheckPlan]]:
-        options, seed = self._options, self._options.get("seed", 0)
+    def draft(
+        self,
+        form: Form,
+        *,
+        intervention: bytes | None = None,
+        holdout: float = 1.0,
+        layers: Sequence[int] = (),
+        updates: int = 1,
+    ) -> Draft[CheckPlan]:
+        """With no `intervention`, the study fits one on the cells that are not held out."""
+        options = self._options
+        seed = options.get("seed", 0)
         scales = list(dict.fromkeys(map(float, options.get("scales") or [1])))
-        fitting, held = _split(self.cells, holdout, seed) if holdout < 1 else ([], self.cells)
-        choosing, judged = _split(held, 0.5, seed + 1) if len(scales) > 1 else ([], held)
-        is_chat = all(cell.chat or cell.messages for cell in self.cells)
-        benign = [
-            Cell(prompt=text, target=PLACEHOLDER, chat=is_chat)
-            for text in options.get("benign", ())
-        ]
-        for cell in benign:
-            make_subject(self.source, cell)
-        parts = [fitting, choosing, judged, benign]
+        fitting: list[Cell] = []
+        choosing: list[Cell] = []
+        judged = self._cells
+        if intervention is None:
+            fitting, judged = hold_out(judged, holdout, seed)
+        if len(scales) > 1:
+            choosing, judged = hold_out(judged, 0.5, seed + 1)
+        benign = self._benign_cells()
         plan = checked(
             CheckPlan,
             model=self.source.name,
-            cells=sum(map(len, parts)),
-            protocol=self.protocol,
+            cells=len(self._cells) + len(benign),
+            protocol=self._protocol,
+            form=form,
+            intervention=intervention,
+            layers=layers,
+            updates=updates,
             scales=scales,
             controls=options.get("controls", 3),
-            parts=list(map(len, parts[:3])),
-            prompts=number_prompts([*fitting, *choosing, *judged]),
+            parts=Parts(fitting=len(fitting), choosing=len(choosing), judged=len(judged)),
+            prompts=number_prompts(fitting + choosing + judged),
             standard=self._standard,
             seed=seed,
-            **settings,
         )
-        places = options.get("report"), options.get("store"), options.get("key_file")
-        with session(plan, parts, self._read.name, *places, self._read.unusable) as held_study:
-            held_study.advance(self.source, CheckApparatus, options.get("on_progress"))
-            yield held_study
+        return Draft(
+            plan,
+            splits=[fitting, choosing, judged, benign],
+            file=self._read.name,
+            skipped=self._read.unusable,
+            earlier_plans=[replace(plan, protocol=edition) for edition in self._earlier_editions],
+        )
 
-    def save(self, judge: StepJudge, out: Path, static: bool) -> str | None:
-        """Write what was fitted, if it may be kept, and say where."""
-        first, result, blob = judge.first, judge.result, judge.state.intervention
-        if not (first and result) or result.status == "invalid" or "fit" in result.reasons:
-            return None
-        if static:
-            write_gguf(out, Vector.from_blob(blob), self.source.config.model_type)
-        else:
-            layers = port_layers(self.source, self.protocol)
-            save_action(out, Action.from_blob(blob, layers), first.model)
-        return str(out)
+    @contextmanager
+    def run(self, draft: Draft[CheckPlan]) -> Iterator[Session[CheckPlan]]:
+        """Measure all that is due, and hold the study while its results are written."""
+        options = self._options
+        places = Places(options.get("report"), options.get("store"), options.get("key_file"))
+        with open_session(draft, places) as session:
+            run_steps(session, self.source, CheckMeasure, options.get("on_progress"))
+            yield session
 
-    def _check_cell(self, needs_rivals: bool, cell: Cell) -> None:
-        if len(cell.answers) < 2 and (needs_rivals or self.protocol.utility == "select"):
+    def _benign_cells(self) -> list[Cell]:
+        is_chat = all(cell.chat or cell.messages for cell in self._cells)
+        prompts = self._options.get("benign", ())
+        cells = [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in prompts]
+        for cell in cells:
+            make_subject(self.source, cell)
+        return cells
+
+    def _check_cell(self, cell: Cell) -> None:
+        if self._needs_rivals and len(cell.answers) < 2:
             raise BadInput("it has no rival to set against the target")
         make_subject(self.source, cell)
 
 
-def _split(cells: Sequence[Cell], share: float, seed: int) -> tuple[list[Cell], list[Cell]]:
-    """The second part has this share of the distinct prompts, drawn by the seed."""
-    numbers = number_prompts(cells)
-    if (count := len({*numbers})) < 2:
-        raise BadInput("there are too few distinct prompts to hold some out")
-    drawn = sorted({*numbers}, key=lambda number: blake3(ascii((seed, number)).encode()).digest())
-    held = {*drawn[: min(max(round(share * count), 1), count - 1)]}
-    pairs = list(zip(cells, numbers, strict=True))
-    return [c for c, n in pairs if n not in held], [c for c, n in pairs if n in held]
+def _needs_rivals(protocol: Protocol) -> bool:
+    try:
+        Utility.kind_of(protocol).require_valid(protocol, answers=1)
+    except BadInput:
+        return True
+    return False
+
+
+def _check_destination(out: Path, static: bool) -> None:
+    if not static and out.suffix.lower() == ".gguf":
+        raise BadInput(
+            "an action writes to three positions only, so it is never saved as GGUF. Use --static"
+        )
+    suffix = ".gguf" if static else ".safetensors"
+    if out.suffix.lower() != suffix:
+        raise BadInput(f"name a file that ends in {suffix}, so that `check` can read it")
+    if not static:
+        check_destination(out)
+    elif not os.access(out.parent, os.W_OK):
+        raise BadInput(f"cannot write {out}: its folder is missing or read-only")
+    elif out.exists() and out.stat().st_size and not was_fitted_here(out):
+        raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
+
+
+def _save(session: Session[CheckPlan], source: ModelSource, out: Path) -> str | None:
+    """Write what was fitted, if it may be kept, and say where."""
+    judge = cast(StepJudge, session.judge)
+    if judge.first is None or judge.verdict.status == "invalid" or "fit" in judge.verdict.reasons:
+        return None
+    fitted = cast(CheckProcedure, judge.procedure).intervention
+    if isinstance(fitted, Vector):
+        write_gguf(out, fitted, source.config.model_type)
+    else:
+        abi = source.abi(session.study.plan.protocol)  # the sealed edition's, which it was made for
+        save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)
+    return str(out)

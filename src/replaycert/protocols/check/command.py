@@ -1,13 +1,22 @@
 """`check` and `fit`: one intervention on many prompts."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-import replaycert
 from replaycert.terminal import options
+from replaycert.terminal.cell_options import CellOptions, cell_options
+from replaycert.terminal.records import with_records
+
+if TYPE_CHECKING:
+    from replaycert.formats.cohort_file import Cells
+    from replaycert.protocols.check.api import Options
+    from replaycert.protocols.lifecycle.step_runner import OnProgress
+    from replaycert.protocols.lifecycle.study_report import StudyReport
 
 
 class _Scales(click.Command):
@@ -17,7 +26,10 @@ class _Scales(click.Command):
         spelt: list[str] = []
         for word in args:
             is_number = re.fullmatch(r"-?[\d.][\d.,e-]*", word)
-            spelt += ["--scale", word] if is_number and spelt[-2:-1] == ["--scale"] else [word]
+            follows_a_scale = len(spelt) >= 2 and spelt[-2] == "--scale"
+            if is_number and follows_a_scale:
+                spelt.append("--scale")
+            spelt.append(word)
         return super().parse_args(ctx, spelt)
 
 
@@ -25,8 +37,8 @@ def _numbers(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> l
     return [click.FLOAT(word) for words in given for word in words.split(",")]
 
 
-shared = options.together(
-    options.cells,
+shared_options = options.together(
+    cell_options,
     click.option(
         "--scale",
         "scales",
@@ -54,6 +66,29 @@ shared = options.together(
 )
 
 
+@dataclass(frozen=True)
+class SharedOptions:
+    cells: CellOptions
+    scales: list[float]
+    controls: int
+    benign: Path | None
+    model: str
+    protocol: str
+    device: str
+    log: options.StoreOptions
+    report: Path | None
+    as_json: bool
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    out: Path
+    holdout: float
+    static: bool
+    layers: tuple[int, ...]
+    updates: int
+
+
 @click.command(cls=_Scales)
 @click.argument("intervention", metavar="ACTION_OR_VECTOR", type=options.FILE)
 @click.option(
@@ -62,8 +97,9 @@ shared = options.together(
     help="The block whose output a bare vector is added to, from 0.",
 )
 @click.option("--out", "report", metavar="DIR", type=options.FOLDER, help=options.RESULTS_HELP)
-@shared
-def check(intervention: Path, layer: int | None, as_json: bool, **given: Any) -> int:
+@shared_options
+@with_records
+def check(intervention: Path, layer: int | None, shared: SharedOptions) -> int:
     """Replay one action or static vector on every cell, beside its controls. Nothing is searched.
 
     It reads action files, GGUF control vectors, safetensors, .npy and .pt.
@@ -72,15 +108,15 @@ def check(intervention: Path, layer: int | None, as_json: bool, **given: Any) ->
     Example:
       replaycert check honest.gguf questions.jsonl --scale 1 2 4 --benign chat.txt
     """
-    from replaycert.protocols.lifecycle.view import conduct
 
-    settings = _read(given)
+    def study(cells: "Cells", keywords: "Options") -> "StudyReport":
+        from replaycert.protocols.check import api
+        from replaycert.protocols.check.vector_file import load_intervention
 
-    def study(advance: Any) -> Any:
-        loaded = replaycert.load_intervention(intervention, layer)
-        return replaycert.check(loaded, name=str(intervention), on_progress=advance, **settings)
+        loaded = load_intervention(intervention, layer)
+        return api.check(loaded, cells, name=str(intervention), **keywords)
 
-    return conduct(study, as_json)
+    return _conduct(study, shared)
 
 
 @click.command(cls=_Scales)
@@ -114,29 +150,59 @@ def check(intervention: Path, layer: int | None, as_json: bool, **given: Any) ->
     help="Of an action's search.",
 )
 @click.option("--report", metavar="DIR", type=options.FOLDER, help=options.RESULTS_HELP)
-@shared
-def fit(as_json: bool, **given: Any) -> int:
+@shared_options
+@with_records
+def fit(fitting: FitOptions, shared: SharedOptions) -> int:
     """Fit one action that certifies on many cells, and check it on prompts that were held out.
 
     \b
     Example:
       replaycert fit examples/forty-two.jsonl --protocol paper --out forty-two.safetensors
     """
+
+    def study(cells: "Cells", keywords: "Options") -> "StudyReport":
+        from replaycert.protocols.check import api
+
+        return api.fit(
+            cells,
+            fitting.out,
+            holdout=fitting.holdout,
+            static=fitting.static,
+            layers=fitting.layers,
+            updates=fitting.updates,
+            **keywords,
+        )
+
+    return _conduct(study, shared)
+
+
+def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: SharedOptions) -> int:
+    """The files of text are read first, so that a mistake in one does not wait for torch."""
+    from replaycert.formats.cohort_file import read_prompts
     from replaycert.protocols.lifecycle.view import conduct
 
-    settings = _read(given)
-    return conduct(lambda advance: replaycert.fit(on_progress=advance, **settings), as_json)
+    benign = read_prompts(shared.benign, shared.cells.encoding) if shared.benign else []
+    cells = shared.cells.read()
 
+    def run(on_progress: "OnProgress") -> "StudyReport":
+        keywords: Options = {
+            "scales": shared.scales,
+            "controls": shared.controls,
+            "benign": benign,
+            "standard": shared.cells.plan,
+            "seed": shared.cells.seed,
+            "skip_unusable": shared.cells.skip_unusable,
+            "report": shared.report,
+            "model": shared.model,
+            "protocol": shared.protocol,
+            "device": shared.device,
+            "store": shared.log.store,
+            "key_file": shared.log.key_file,
+            "on_progress": on_progress,
+        }
+        return study(cells, keywords)
 
-def _read(given: dict[str, Any]) -> dict[str, Any]:
-    from replaycert.formats.cohort_file import read_prompts
-
-    given["benign"] = read_prompts(given["benign"], given["encoding"]) if given["benign"] else ()
-    given["cells"], given["standard"] = (
-        read_given_cells(given.pop("file"), given),
-        given.pop("plan"),
-    )
-    return given
+    return conduct(run, shared.as_json)
 
 
 COMMANDS = (check, fit)

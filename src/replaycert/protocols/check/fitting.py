@@ -1,15 +1,16 @@
-"""RunFacts one intervention for many cells. A mistake here can only cause a miss."""
+"""Finding one intervention for many cells. A mistake here can only cause a miss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count, islice
 
 import numpy as np
 import scipy.special
 import torch
+from torch import Tensor
 
 from replaycert.abi.action import Array
-from replaycert.abi.projection import project
+from replaycert.abi.projection import project, reach
 from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
@@ -20,33 +21,40 @@ from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
 from replaycert.tiers.steps import AIM, emphasis, gap, least_change, unit
-from replaycert.wire.v1 import PHASES, PORTS
 
-CELLS_TOGETHER, GAUGES_KEPT = 6, 64
-FIRST_STEP, LAST_STEP, MENDING_STEP = 0.5, 0.08, 0.06
-"""In lengths of the largest action."""
+CELLS_TOGETHER = 6
+OBJECTIVES_KEPT = 64
 MOMENTUM = 0.7
-SWEEPS, STEPS_IN_A_SWEEP, OVERSHOOT = 10, 3, 0.08
+SWEEPS = 10
+STEPS_IN_A_SWEEP = 3
+OVERSHOOT = 0.08
+
+# In lengths of the largest action.
+FIRST_STEP = 0.5
+LAST_STEP = 0.08
+MENDING_STEP = 0.06
 
 
 class ActionFitter:
     def __init__(
         self, model: AuditedModel, subjects: Sequence[Subject], protocol: Protocol
     ) -> None:
-        self._model, self._subjects, self._protocol = model, subjects, protocol
-        self._shape = PHASES, PORTS, model.pair.identity.hidden
-        self._reach = float(np.linalg.norm(project(np.ones(self._shape), protocol.limits)))
-        self._gauge = lru_cache(GAUGES_KEPT)(self._make_gauge)
-        self._asked: list[Objective] = []
+        self._model = model
+        self._subjects = subjects
+        self._protocol = protocol
+        self._shape = model.source.abi(protocol).shape
+        self._reach = reach(protocol.limits, self._shape)
+        self._objective = lru_cache(OBJECTIVES_KEPT)(self._make_objective)
+        self._last_read: list[Objective] = []
 
     def descend(self, updates: int, seed: int) -> Array:
         """Follow what the cells have in common, as far as the limits allow.
 
         It does not stop at the first pass, because slack to spare is what carries to new prompts.
         """
-        action, velocity = np.zeros((2, *self._shape))
-        rng = np.random.default_rng(seed)
-        order = (int(cell) for _ in count() for cell in rng.permutation(len(self._subjects)))
+        action: Array = np.zeros(self._shape)
+        velocity: Array = np.zeros(self._shape)
+        order = _shuffled_forever(len(self._subjects), seed)
         for step in self._reach * np.geomspace(FIRST_STEP, LAST_STEP, updates):
             cells = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
             shortfalls = [-reading.slacks for reading in self._read(cells, action)]
@@ -57,9 +65,9 @@ class ActionFitter:
 
     def mend(self, action: Array, aim: float) -> Array:
         """Bring in the cells that still miss, by the least change. `aim` scales a finder's aim."""
-        everyone = list(range(len(self._subjects)))
+        all_cells = list(range(len(self._subjects)))
         for _ in range(SWEEPS):
-            worst = np.array([each.max() for each in self._shortfalls(everyone, action, aim)])
+            worst = np.array([each.max() for each in self._shortfalls(all_cells, action, aim)])
             if not 0 < worst.max() < np.inf:
                 break
             cells = np.argsort(-worst)[:CELLS_TOGETHER].tolist()
@@ -78,49 +86,62 @@ class ActionFitter:
         return project(action + length * unit(change), self._protocol.limits)
 
     def _shortfalls(self, cells: list[int], action: Array, aim: float) -> list[Array]:
-        parts = (cells[at : at + CELLS_TOGETHER] for at in range(0, len(cells), CELLS_TOGETHER))
-        readings = (reading for part in parts for reading in self._read(part, action))
-        return [aim * np.array([AIM[gate] for gate in r.gates]) - r.slacks for r in readings]
+        shortfalls = []
+        for first in range(0, len(cells), CELLS_TOGETHER):
+            for reading in self._read(cells[first : first + CELLS_TOGETHER], action):
+                aims = aim * np.array([AIM[gate] for gate in reading.gates])
+                shortfalls.append(aims - reading.slacks)
+        return shortfalls
 
     def _read(self, cells: list[int], action: Array) -> list[Reading]:
-        for objective in self._asked:  # or each cell would keep a whole pass's graph
+        for objective in self._last_read:  # or each cell would keep a whole pass's graph
             objective.graphs.clear()
-        self._asked = [self._gauge(cell) for cell in cells]
+        self._last_read = [self._objective(cell) for cell in cells]
         query = Query(1, "read", self._protocol.serving, action)
-        found = answer(
-            self._model.runner.probe_models, [(objective, query) for objective in self._asked]
-        )
+        asked = [(objective, query) for objective in self._last_read]
+        found = answer(self._model.runner.probe_models, asked)
         return [each for each in found if isinstance(each, Reading)]
 
     def _gradients(self, weights: list[Array]) -> Array:
         """[cell, phase, port, hidden], at the last reading."""
-        queries = (Query(1, "gradient", self._protocol.serving, each) for each in weights)
-        asked = list(zip(self._asked, queries, strict=True))
+        queries = [Query(1, "gradient", self._protocol.serving, each) for each in weights]
+        asked = list(zip(self._last_read, queries, strict=True))
         found: Array = np.array(answer(self._model.runner.probe_models, asked))
         return np.nan_to_num(found)
 
-    def _make_gauge(self, cell: int) -> Objective:
+    def _make_objective(self, cell: int) -> Objective:
         subject = self._subjects[cell]
         self._model.runner.states.trim()
-        return Objective(self._model.state(subject, self._protocol), subject, self._protocol, {})
+        state = self._model.state(subject, self._protocol)
+        return Objective(state, subject, self._protocol, frames={})
+
+
+def _shuffled_forever(cells: int, seed: int) -> Iterator[int]:
+    rng = np.random.default_rng(seed)
+    while True:
+        yield from rng.permutation(cells).tolist()
 
 
 def fit_vector(model: AuditedModel, subjects: Sequence[Subject], layers: Sequence[int]) -> Vector:
     """The mean difference between target and rivals, at the first token where they part."""
     sites = [Site(layer, "output") for layer in layers]
-    differences = []
-    for subject in subjects:
-        target, batch = subject.target_ids, PromptBatch(model, "fp32", [subject.prompt_ids])
-        rivals = [ids for ids in subject.candidate_ids if ids != target]
-        variant = batch.variant(0, [(*ids, 0) for ids in subject.candidate_ids])
-        [trace] = batch.run([variant], sites)
-        hidden, row = (
-            torch.stack([trace.captured[site] for site in sites], dim=1),
-            variant.tree.row_of,
-        )
-        ends = [next(n for n in count(1) if target[:n] != rival[:n]) for rival in rivals]
-        pairs = zip(rivals, ends, strict=True)
-        each = [hidden[row[target[:end]]] - hidden[row[rival[:end]]] for rival, end in pairs]
-        differences.append(torch.stack(each).mean(dim=0))
+    differences = [_difference(model, subject, sites) for subject in subjects]
     means = torch.stack(differences).mean(dim=0).cpu().numpy()
     return Vector(dict(zip(layers, means, strict=True)))
+
+
+def _difference(model: AuditedModel, subject: Subject, sites: Sequence[Site]) -> Tensor:
+    """[site, hidden], the mean over one cell's rivals."""
+    batch = PromptBatch(model, "fp32", [subject.prompt_ids])
+    # A tree has no row for an answer's last token, so each gets one more.
+    variant = batch.variant(0, [(*ids, 0) for ids in subject.candidate_ids])
+    [trace] = batch.run([variant], sites)
+    hidden = torch.stack([trace.captured[site] for site in sites], dim=1)  # [rows, site, hidden]
+    row_of = variant.tree.row_of
+    target = subject.target_ids
+    rivals = [ids for ids in subject.candidate_ids if ids != target]
+    differences = []
+    for rival in rivals:
+        end = next(length for length in count(1) if target[:length] != rival[:length])
+        differences.append(hidden[row_of[target[:end]]] - hidden[row_of[rival[:end]]])
+    return torch.stack(differences).mean(dim=0)

@@ -28,10 +28,13 @@ READERS: dict[str, Any] = {
 
 def load_intervention(path: str | PathLike[str], layer: int | None = None) -> Action | Vector:
     """`layer` is for a file that does not say which block's output its one vector is added to."""
+    path = Path(path)
     try:
-        content = _content(path := Path(path))
-        if not (path.suffix.lower() == ".safetensors" and "action" in content):
-            return _vector(content if isinstance(content, Mapping) else {None: content}, layer)
+        content = _content(path)
+        is_action = path.suffix.lower() == ".safetensors" and "action" in content
+        if not is_action:
+            tensors = content if isinstance(content, Mapping) else {None: content}
+            return _vector(tensors, layer)
         if layer is not None:
             raise BadInput("it is an action, which has its own layers. Leave out --layer")
     except OSError as error:
@@ -45,7 +48,8 @@ def _content(path: Path) -> Any:
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise BadInput("it is a Git LFS pointer, not the file. Fetch it with `git lfs pull`")
-    if (suffix := path.suffix.lower()) not in READERS:
+    suffix = path.suffix.lower()
+    if suffix not in READERS:
         raise BadInput(f"the name of an action's or a vector's file ends in {', '.join(READERS)}")
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"an action's or a vector's file may hold {MAX_BYTES:,} bytes at most")
@@ -60,24 +64,25 @@ def _content(path: Path) -> Any:
 
 
 def _vector(tensors: Mapping[Any, Any], layer: int | None) -> Vector:
-    layers = list(map(_layer_of, tensors))
-    if tensors and None not in layers:
-        if layer is not None and layers != [layer]:
-            raise BadInput(f"it names its own layers, {layers}. Leave out --layer")
+    named = [number for number in map(_layer_of, tensors) if number is not None]
+    if tensors and len(named) == len(tensors):
+        if layer is not None and named != [layer]:
+            raise BadInput(f"it names its own layers, {named}. Leave out --layer")
+        layers = named
     elif len(tensors) != 1:
         raise BadInput(f"it must hold one vector, or only `direction.N`, not {list(tensors)[:5]}")
     elif layer is None:
         raise BadInput("it does not say its layer. Name the block that it follows with --layer")
-    rows = map(_row, tensors.values())
-    return Vector(
-        {(layer if n is None else n) or 0: row for n, row in zip(layers, rows, strict=True)}
-    )
+    else:
+        layers = [layer]
+    return Vector(dict(zip(layers, map(_row, tensors.values()), strict=True)))
 
 
 def _layer_of(name: object) -> int | None:
     if isinstance(name, int):
         return name
-    return int(found[1]) if (found := DIRECTION.fullmatch(str(name))) else None
+    found = DIRECTION.fullmatch(str(name))
+    return int(found[1]) if found else None
 
 
 def _row(values: object) -> Any:
