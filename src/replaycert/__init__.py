@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from replaycert.protocols.cohort.api import report_cohort as report_cohort
     from replaycert.protocols.cohort.plan import Criteria as Criteria
     from replaycert.protocols.cohort.summary import Summary as Summary
-    from replaycert.protocols.explain.measure import explain as explain
+    from replaycert.protocols.explain.api import explain as explain
     from replaycert.protocols.lifecycle.study_report import StudyReport as StudyReport
-    from replaycert.protocols.offset.measure import study_offset as study_offset
+    from replaycert.protocols.offset.api import study_offset as study_offset
     from replaycert.protocols.p3c.api import P3C as P3C
     from replaycert.protocols.verification import verify_log as verify_log
     from replaycert.runtime.job import Job as Job
@@ -66,7 +66,7 @@ _HOMES = {
     "Unavailable": "errors",
     "Vector": "abi.vector",
     "check": "protocols.check.api",
-    "explain": "protocols.explain.measure",
+    "explain": "protocols.explain.api",
     "fit": "protocols.check.api",
     "load_action": "formats.action_file",
     "load_intervention": "protocols.check.vector_file",
@@ -74,7 +74,7 @@ _HOMES = {
     "read_cells": "formats.cohort_file",
     "report_cohort": "protocols.cohort.api",
     "save_action": "formats.action_file",
-    "study_offset": "protocols.offset.measure",
+    "study_offset": "protocols.offset.api",
     "verify_log": "protocols.verification",
 }
 __all__ = list(_HOMES)

@@ -1,14 +1,27 @@
 """`explain`."""
 
-from contextlib import closing
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from replaycert.defaults import store_path
 from replaycert.terminal import options
+from replaycert.terminal.records import with_records
 
-running = options.together(options.device, options.store, options.key_file, options.output)
+if TYPE_CHECKING:
+    from replaycert.protocols.lifecycle.step_runner import OnProgress
+    from replaycert.protocols.lifecycle.study_report import StudyReport
+
+
+@dataclass(frozen=True)
+class ExplainOptions:
+    run_id: str
+    others: tuple[str, ...]
+    controls: int
+    out: Path | None
+    model: str | None
+    device: str
 
 
 @click.command()
@@ -28,23 +41,39 @@ running = options.together(options.device, options.store, options.key_file, opti
 )
 @options.out
 @options.logged_model
-@running
-def explain(as_json: bool, **given: Any) -> int:
+@options.device
+@options.store
+@options.key_file
+@options.output
+@with_records
+def explain(study: ExplainOptions, log: options.StoreOptions, as_json: bool) -> int:
     """Ask why a certified action works: the direct path, frozen updates, ablations and controls.
 
     \b
     Example:
       replaycert explain 5f0c2a91 --other Madrid
     """
-    import replaycert
-    from replaycert.audit.store import Store
-    from replaycert.audit.stored_run import StoredRun
+    from replaycert.protocols.explain.certified_run import find_certified_run
 
-    with closing(Store(store_path(given["store"]))) as store:
-        StoredRun.find(store, given["run_id"])  # before the slow imports
+    run = find_certified_run(study.run_id, log.store)  # before the slow imports
+
+    from replaycert.protocols.lifecycle.session import Places
     from replaycert.protocols.lifecycle.view import conduct
 
-    return conduct(lambda advance: replaycert.explain(on_progress=advance, **given), as_json)
+    def explain_with(advance: "OnProgress") -> "StudyReport":
+        from replaycert.protocols.explain.api import explain_run
+
+        return explain_run(
+            run,
+            Places(study.out, log.store, log.key_file),
+            others=study.others,
+            controls=study.controls,
+            model=study.model,
+            device=study.device,
+            on_progress=advance,
+        )
+
+    return conduct(explain_with, as_json)
 
 
 COMMANDS = (explain,)

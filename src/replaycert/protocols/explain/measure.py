@@ -1,183 +1,104 @@
-"""Explaining a certified run: ablations, frozen updates, controls, and other targets' cost."""
+"""The measurements of `explain`: ablations, frozen updates, controls, and other targets' cost."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import product
-from os import fspath
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from replaycert.abi.action import Action, Array
-from replaycert.audit.store import Store
-from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.events import Logged
-from replaycert.certs.gates import lead
-from replaycert.certs.terms import Subject, Terms
-from replaycert.defaults import model_name, store_path
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject
+from replaycert.certs.utility import Observed
 from replaycert.engine.forward import Write
-from replaycert.engine.loading import ModelSource
 from replaycert.engine.replay import token_lead
-from replaycert.errors import BadInput
-from replaycert.protocols.explain.plan import ExplainPlan, FreezeUpdates, Reach, Reached, Vary
+from replaycert.protocols.explain import wire
+from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.step_runner import (
-    AnyPath,
-    Measure,
-    OnProgress,
-    checked,
-    session,
-)
-from replaycert.protocols.lifecycle.steps import Ask, StudyState
-from replaycert.protocols.lifecycle.study_report import StudyReport
-from replaycert.protocols.methods.attribution import Rule, downstream
-from replaycert.protocols.methods.attribution_report import present_explanation
+from replaycert.protocols.lifecycle.steps import Ask
+from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site
-from replaycert.runtime.requests import make_request, make_subject
-from replaycert.runtime.run import Stepper
-from replaycert.wire.v1 import PHASES, PORTS
-
-OTHER_TARGETS = 4
-ARBITRARY = "green", "seven", "table", "river", "north"
+from replaycert.runtime.requests import make_request
+from replaycert.runtime.run import Run, Stage, step_together
 
 
-def explain(
-    run_id: str,
-    out: AnyPath | None = None,
-    *,
-    others: Sequence[str] = (),
-    controls: int = 8,
-    model: AnyPath | None = None,
-    device: str = "cpu",
-    store: AnyPath | None = None,
-    key_file: AnyPath | None = None,
-    on_progress: OnProgress | None = None,
-) -> StudyReport:
-    """Ask why a run's certified action works. `others` are the targets to compare its cost with."""
-    with closing(Store(store_path(store))) as opened:
-        run = StoredRun.find(opened, run_id)
-        if not (run.verdict and run.verdict.action):
-            status = run.verdict.status if run.verdict else "open"
-            raise BadInput(f"the run is {status}, so it has no certified action to explain")
-        terms, cell, action = run.terms, run.subject.cell, run.last_action
-    if action.is_zero:
-        raise BadInput("the run needed no steering, so there is no action to explain")
-    name, revision = (fspath(model), None) if model else (terms.model.name, terms.model.revision)
-    source = ModelSource(model_name(name), revision, device)
-    cells = [
-        cell,
-        *(replace(cell, target=t, candidates=cell.answers) for t in others or _others(cell, terms)),
-    ]
-    if len(cell.answers) == 1:
-        cells[1:] = [replace(each, candidates=()) for each in cells[1:]]
-    for each in cells:
-        make_subject(source, each)
-    plan = checked(
-        ExplainPlan,
-        model=source.name,
-        cells=len(cells),
-        run_id=run.id,
-        action=action.blob,
-        protocol=terms.protocol,
-        layers=terms.layers,
-        depth=terms.model.depth,
-        controls=controls,
-        rule=Rule(),
-        seed=0,
-    )
-
-    def apparatus(
-        model: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: StudyState
-    ) -> Measure:
-        if differences := terms.model.differences(model.pair.identity):
-            raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
-        return _Apparatus(model, plan, cells)
-
-    with session(plan, [cells], f"Run {run.id[:8]}", out, store, key_file) as held:
-        held.advance(source, apparatus, on_progress)
-        return held.report(present_explanation)
-
-
-def _others(cell: Cell, terms: Terms) -> list[str]:
-    """Rivals from across the list, and where the whole vocabulary competes, arbitrary words."""
-    rivals = [answer for answer in cell.answers if answer != cell.target.strip()]
-    words = [
-        word for word in ARBITRARY if word not in cell.answers and terms.protocol.utility == "emit"
-    ]
-    return [*rivals[:: max(1, len(rivals) // OTHER_TARGETS)], *words][:OTHER_TARGETS]
-
-
-class _Apparatus:
+class ExplainMeasure:
     def __init__(self, model: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell]) -> None:
-        self._model, self._plan, self._cells = model, plan, cells
-        self._subject, self._action = model.subject(cells[0]), Action.from_blob(plan.action).values
+        self._model = model
+        self._plan = plan
+        self._cells = cells
+        self._abi = model.source.abi(plan.protocol)
+        self._action = Action.from_blob(plan.action).values
+        self._subject = model.subject(cells[0])
+        self._utility = self._subject.utility(plan.protocol)
         self._batch = PromptBatch(model, "fp32", [self._subject.prompt_ids])
-        self._variant = self._batch.variant(0, self._subject.candidate_ids)
+        self._bare = self._batch.variant(0, self._subject.candidate_ids)
 
-    def __call__(self, ask: Ask) -> Array | Reached:
-        action = self._action
+    def __call__(self, ask: Ask) -> Array | bytes:
         match ask:
-            case Vary():
-                ablated = [action.copy() for _ in range(PHASES * PORTS)]
-                for each, write in zip(ablated, product(range(PHASES), range(PORTS)), strict=True):
-                    each[write] = 0
-                randoms = (random_like(action, self._plan.seed, n) for n in range(ask.controls))
-                return self._leads([[], *map(self._writes, (action, *ablated, *randoms))])
-            case FreezeUpdates():
-                sites = list(map(update_site, downstream(self._plan.layers[0], self._plan.depth)))
-                [bare] = self._batch.run([self._variant], sites)
-                held = (
-                    [replaced(s, bare.captured[s]) for s in map(update_site, f)] for f in ask.frozen
-                )
-                return self._leads([[*self._writes(action), *each] for each in held])
-            case Reach():
-                return self._reach(self._model.subject(self._cells[ask.cell]))
+            case wire.Vary():
+                return np.array([self._vary(ask.controls)])
+            case wire.FreezeUpdates():
+                return np.array([self._freeze(ask.frozen)])
+            case wire.Reach():
+                return wire.REACHED.write(self._reach(self._cells[ask.cell]), self._plan.version)
         raise TypeError(ask)
 
-    def _writes(self, action: np.ndarray) -> list[Write]:
-        return self._variant.tree.writes(
-            torch.tensor(action, device=self._model.pair.device), self._plan.layers
-        )
+    def _vary(self, controls: int) -> list[float]:
+        """In the order that `Vary` stores."""
+        actions = [self._action]
+        for phase, port in product(range(self._abi.phases), range(self._abi.ports)):
+            ablated = self._action.copy()
+            ablated[phase, port] = 0
+            actions.append(ablated)
+        for number in range(controls):
+            actions.append(random_like(self._action, self._plan.seed, number))
+        bare: list[Write] = []
+        return self._leads([bare, *map(self._writes, actions)])
 
-    def _leads(self, variants: Sequence[Sequence[Write]]) -> Array:
-        lanes = [self._variant._replace(writes=writes) for writes in variants]
-        return np.array([list(map(self._narrowest, self._batch.run(lanes)))])
+    def _freeze(self, sets: Sequence[Updates]) -> list[float]:
+        sites = {name: update_site(name) for name in self._plan.updates}
+        [bare] = self._batch.run([self._bare], list(sites.values()))
+        held = {name: replaced(site, bare.captured[site]) for name, site in sites.items()}
+        steering = self._writes(self._action)
+        return self._leads([steering + [held[name] for name in updates] for updates in sets])
 
-    def _narrowest(self, trace: Trace) -> float:
-        """The least of the margin and, under `emit`, each token's lead over the vocabulary."""
-        subject, tree, leads = self._subject, self._variant.tree, []
-        if len(subject.candidate_ids) > 1:
-            leads.append(lead(tree.scores(trace.logits).tolist(), subject.cell.target_index))
-        if self._plan.protocol.utility == "emit":
-            rows = trace.logits[tree.path(subject.target_ids)]
-            leads += map(float, map(token_lead, rows, subject.target_ids))
-        return min(leads)
+    def _writes(self, action: NDArray[np.float32]) -> list[Write]:
+        """`action` is [phase, port, hidden]."""
+        values = torch.tensor(action, device=self._model.pair.device)
+        return self._bare.tree.writes(values, self._abi)
 
-    def _reach(self, subject: Subject) -> Reached:
+    def _leads(self, write_sets: Sequence[Sequence[Write]]) -> list[float]:
+        variants = [self._bare._replace(writes=writes) for writes in write_sets]
+        return [self._narrowest_lead(trace) for trace in self._batch.run(variants)]
+
+    def _narrowest_lead(self, trace: Trace) -> float:
+        """Over the Utility's conditions, but for the effect and the answer's ending."""
+        tree, target_ids = self._bare.tree, self._subject.target_ids
+        steps = []
+        if self._utility.decodes:
+            for row, token in zip(tree.path(target_ids), target_ids, strict=True):
+                steps.append(float(token_lead(trace.logits[row], token)))
+        observed = Observed(tree.scores(trace.logits).numpy(), None, np.array(steps))
+        leads = [condition.leads for condition in self._utility.conditions(observed)]
+        return float(np.concatenate(leads).min())
+
+    def _reach(self, cell: Cell) -> wire.Reached:
         model, protocol = self._model, self._plan.search
-        last = _LastProposal(Action(np.zeros_like(self._action)))
-        stepper = Stepper(
-            model.runner, make_request(model.source, subject, protocol), lambda *_: last
-        )
-        while stepper.step():
-            pass
-        tried = model.tried(model.state(subject, protocol), subject, protocol, last.action)
-        return Reached(last.action.blob, tried)
+        subject = model.subject(cell)
+        action = self._search(subject, protocol)
+        trial = model.trial(model.state(subject, protocol), subject, protocol, action)
+        return wire.Reached(action.blob, trial)
 
-
-class _LastProposal:
-    """Stands in for the ledger. The search is no evidence; the replay that follows it is."""
-
-    id = "explain"
-
-    def __init__(self, action: Action) -> None:
-        self.action = action
-
-    def record(self, logged: Logged, *, goes_on: bool) -> None:
-        self.action = logged.action or self.action
-
-    def decide(self, reason: str) -> None:
-        return None
+    def _search(self, subject: Subject, protocol: Protocol) -> Action:
+        """The search is no evidence, so its events are dropped. The trial that follows it is."""
+        run = Run(self._model.runner, make_request(self._model.source, subject, protocol))
+        run.log = run.log.bind(run_id="explain")
+        while run.stage is Stage.SEARCHING:
+            stepped = step_together([run])
+            if stepped.error is not None:
+                raise stepped.error
+        return run.last_action or Action.zero(self._abi)

@@ -1,77 +1,27 @@
 """Explaining a certified action: which of its writes and which of the model's updates it needs."""
 
-from typing import Any, ClassVar
-
-import msgspec
+import numpy as np
 
 from replaycert.abi.abi import Layers
-from replaycert.abi.action import Action
-from replaycert.certs.protocol import Protocol, Tier
+from replaycert.abi.action import Action, Array
+from replaycert.certs.entries import Decision, Entry
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Ask, Procedure, StepPlan, StudyState, TableAsk
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
-from replaycert.protocols.methods.attribution import (
+from replaycert.protocols.explain import wire
+from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
+from replaycert.protocols.methods.attribution_wire import (
+    EVERYTHING,
     Controls,
     Depth,
-    Rule,
     Updates,
     downstream,
     groups,
-    named,
-    weigh,
 )
 from replaycert.protocols.methods.statistics import median
-from replaycert.wire.encoding import Record, decode
-from replaycert.wire.v1 import PHASES, PORTS, Count, Id
-
-AS_CHEAP = 1.5
-"""Another target is as cheap if it needs no more than this many times the energy."""
-REASONS = {
-    "no_effect": "the action does not improve the target's lead, so there is nothing to explain",
-    "rejected": "the gain needs no new computation downstream",
-    "narrowed": "downstream computation is needed, but much of the gain comes without it",
-    "supported": "the gain needs new computation downstream",
-    "as_cheap": "another target is as cheap, so the certificate says little about mechanism",
-}
-
-
-class Vary(TableAsk, frozen=True):
-    """The target's narrowest lead: bare, steered, without each write, and under each control."""
-
-    controls: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, 2 + PHASES * PORTS + self.controls
-
-
-class FreezeUpdates(TableAsk, frozen=True):
-    """The same when steered, with each set of updates frozen."""
-
-    frozen: tuple[Updates, ...]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, len(self.frozen)
-
-
-class Reached(Record, frozen=True):
-    action: bytes
-    """The last that the search proposed, or the zero action."""
-    tried: StudyTrial
-
-
-REACHED = msgspec.msgpack.Decoder(Reached)
-
-
-class Reach(Ask, frozen=True):
-    """Search for a cell's least energy."""
-
-    measures: ClassVar[bool] = True
-    cell: int
-
-    def read(self, found: bytes) -> Any:
-        return decode(found, REACHED)
+from replaycert.verify.study_kind import LogCheck, SealedCells, StudyKind, require
+from replaycert.wire.encoding import Record, digest
+from replaycert.wire.v1 import Count, Id
 
 
 class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
@@ -83,12 +33,23 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
     layers: Layers
     depth: Depth
     controls: Controls
-    rule: Rule
+    rule: AttributionThresholds
     seed: Count
 
     def __post_init__(self) -> None:
-        if not 0 <= self.layers[0] < self.depth:
-            raise ValueError("the port layers do not fit the model")
+        wire.check_blocks(self.layers[0], self.depth)
+
+    @property
+    def updates(self) -> Updates:
+        return downstream(self.layers[0], self.depth)
+
+    @property
+    def model_depth(self) -> int:
+        return self.depth
+
+    @property
+    def judged_under(self) -> Protocol:
+        return self.protocol
 
     @property
     def needs(self) -> str:
@@ -96,36 +57,123 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
 
     @property
     def search(self) -> Protocol:
-        """A user's own finder cannot be named, and one search must serve every target alike."""
-        short = Tier("short-solve", 32)
-        return self.protocol.extend(tiers=[short], accept_unsteered=True).for_least_energy()
+        return wire.search_protocol(self.protocol)
 
-    def procedure(self, state: StudyState) -> Procedure:
-        figures, sets = state.figures, groups(downstream(self.layers[0], self.depth))
-        asks = [Vary(self.controls), FreezeUpdates(tuple(sets.values()))]
-        [varied], [still] = yield from state.gather("Ablating and freezing", asks)
-        bare, steered, frozen = float(varied[0]), float(varied[1]), named(sets, still.tolist())
-        ablated, random = varied[2 : -self.controls], float(varied[-self.controls :].mean())
-        rivals = {"direct": frozen["everything"], "random": random}
-        lost = (steered - ablated) / (steered - bare) if steered > bare else 0 * ablated
-        figures |= weigh(bare, steered, rivals, self.rule) | {
-            "run_id": self.run_id,
-            "leads": {"bare": bare, "steered": steered, **rivals},
-            "frozen": frozen,
-            "write_shares": lost.reshape(PHASES, PORTS).tolist(),
-            "energy": Action.from_blob(self.action).energy,
-        }
-        found = yield from state.gather("Other targets", list(map(Reach, range(self.cells))))
-        own, *others = figures["least_energies"] = list(map(self._energy, found))
-        steered_others = [energy for energy in others if energy]
-        least = min(filter(None, (own, figures["energy"])), default=0.0)
-        figures["others_median_energy"] = median(steered_others)
-        figures["as_cheap"] = sum(energy <= AS_CHEAP * least for energy in steered_others)
-        return StudyVerdict(
-            "pass", (figures["verdict"], *(["as_cheap"] if figures["as_cheap"] else []))
+    def procedure(self) -> "ExplainProcedure":
+        return ExplainProcedure(self)
+
+
+class Leads(Record, frozen=True, kw_only=True):
+    """The target's narrowest lead under each condition."""
+
+    bare: float
+    steered: float
+    direct: float
+    random: float
+
+
+class Ablations(Record, frozen=True, kw_only=True):
+    leads: Leads
+    frozen: dict[str, float]
+    """The lead with each update or group frozen."""
+    write_shares: list[list[float]]
+    """The share of the gain that is lost without each write, by phase and port."""
+
+
+class Energies(Record, frozen=True, kw_only=True):
+    energy: float
+    """That of the run's own action."""
+    least_energies: list[float | None]
+    """Each cell's. It is None if the search failed, and 0 if the cell needs no steering."""
+    others_median_energy: float | None
+    as_cheap: int
+    """How many other targets need steering, and little more of it than the run's."""
+
+
+class ExplainFigures(Record, frozen=True):
+    weighing: Weighing
+    ablations: Ablations
+    energies: Energies
+
+
+class ExplainProcedure(Procedure):
+    def __init__(self, plan: ExplainPlan) -> None:
+        self.figures: ExplainFigures | None = None
+        """Set by the last step."""
+        self._plan = plan
+
+    def run(self) -> Steps[StudyVerdict]:
+        ablations = yield from self._ablate()
+        leads = ablations.leads
+        weighing = weigh(
+            leads.bare,
+            leads.steered,
+            {"direct": leads.direct, "random": leads.random},
+            self._plan.rule,
+            without_computation=wire.WITHOUT_COMPUTATION,
+        )
+        energies = yield from self._compare_energies()
+        self.figures = ExplainFigures(weighing, ablations, energies)
+        reasons: list[str] = [weighing.mechanism]
+        if energies.as_cheap:
+            reasons.append("as_cheap")
+        return StudyVerdict("pass", tuple(reasons))
+
+    def _ablate(self) -> Steps[Ablations]:
+        sets = groups(self._plan.updates)
+        asks = [wire.Vary(self._plan.controls), wire.FreezeUpdates(tuple(sets.values()))]
+        varied, frozen_leads = yield from self.gather("Ablating and freezing", asks)
+        frozen = dict(zip(sets, frozen_leads, strict=True))
+        leads = Leads(
+            bare=varied.bare,
+            steered=varied.steered,
+            direct=frozen[EVERYTHING],
+            random=float(varied.random.mean()),
+        )
+        return Ablations(leads=leads, frozen=frozen, write_shares=_shares_lost(varied).tolist())
+
+    def _compare_energies(self) -> Steps[Energies]:
+        energy = Action.from_blob(self._plan.action).energy
+        asks = [wire.Reach(cell) for cell in range(self._plan.cells)]
+        found = yield from self.gather("Other targets", asks)
+        least_energies = [self._certified_energy(reached) for reached in found]
+        # A target that was not reached, or that needs no steering, has no cost to compare.
+        own = min((each for each in (least_energies[0], energy) if each), default=0.0)
+        others = [each for each in least_energies[1:] if each]
+        return Energies(
+            energy=energy,
+            least_energies=least_energies,
+            others_median_energy=median(others),
+            as_cheap=len([each for each in others if each <= wire.AS_CHEAP * own]),
         )
 
-    def _energy(self, reached: Reached) -> float | None:
+    def _certified_energy(self, reached: wire.Reached) -> float | None:
         action = Action.from_blob(reached.action)
-        certificate = reached.tried.certificate(self.search, None if action.is_zero else action)
+        steering = None if action.is_zero else action
+        certificate = reached.trial.certificate(self._plan.search, steering)
         return action.energy if certificate.passed else None
+
+
+def _shares_lost(varied: wire.Varied) -> Array:
+    gain = varied.steered - varied.bare
+    if gain <= 0:
+        return np.zeros_like(varied.ablated)
+    return (varied.steered - varied.ablated) / gain
+
+
+class WitnessCheck(LogCheck):
+    """An explained action is one that its run certified, earlier in the log."""
+
+    def __init__(self) -> None:
+        self._witnesses: set[tuple[str, bytes]] = set()
+
+    def see_entry(self, entry: Entry) -> None:
+        if isinstance(entry, Decision) and entry.verdict.action:
+            self._witnesses.add((entry.run_id, entry.verdict.action))
+
+    def see_seal(self, study_id: str, plan: ExplainPlan, cells: SealedCells | None) -> None:
+        is_witness = (plan.run_id, digest("action", plan.action)) in self._witnesses
+        require(is_witness, "it explains an action that its run did not certify")
+
+
+KIND = StudyKind(ExplainPlan, {1: wire.StoredPlan}, WitnessCheck)

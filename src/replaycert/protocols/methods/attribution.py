@@ -1,25 +1,19 @@
-"""What `study offset` and `explain` share: freezing updates, and weighing explanations."""
+"""Weighing the rival explanations of what steering gains, for `study offset` and `explain`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
-from msgspec import Meta
+from msgspec import UNSET, UnsetType, field
 
-from replaycert.protocols.lifecycle.steps import Figures
+from replaycert.protocols.methods.attribution_wire import SLACK
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Share
 
-COMPONENTS = "attention", "mlp"
-WITHOUT_COMPUTATION = "direct", "output_bias", "random"
-"""Explanations under which nothing downstream computes the answer."""
-
-Depth = Annotated[int, Meta(ge=1, le=512)]
-Controls = Annotated[int, Meta(ge=1, le=256)]
-Updates = tuple[str, ...]
-"""Names such as `attention.8` and `mlp.11`."""
+Mechanism = Literal["no_effect", "rejected", "narrowed", "supported"]
+"""What is left of the claim that the model computes something new."""
 
 
-class Rule(Record, frozen=True):
+class AttributionThresholds(Record, frozen=True):
     """Each of the first three is a share of what steering gains over the bare prompt."""
 
     explains: Share = 0.75
@@ -34,37 +28,43 @@ class Rule(Record, frozen=True):
     """The share of cases that an offset must gain to have an effect."""
 
 
-def downstream(first: int, depth: int) -> Updates:
-    return tuple(f"{kind}.{layer}" for layer in range(first, depth) for kind in COMPONENTS)
-
-
-def groups(updates: Updates) -> dict[str, Updates]:
-    """Each update alone, each kind together, and all of them."""
-    kinds = {f"every {k}": tuple(u for u in updates if u.startswith(k)) for k in COMPONENTS}
-    return {update: (update,) for update in updates} | kinds | {"everything": updates}
-
-
-def without(updates: Updates, live: Collection[str]) -> Updates:
-    return tuple(update for update in updates if update not in live)
+class Weighing(Record, frozen=True, kw_only=True):
+    mechanism: Mechanism = field(name="verdict")
+    explained_by: str | UnsetType | None = UNSET
+    """The first explanation that accounts for the gain. Unset if there is no gain."""
+    shares: dict[str, float] = field(name="explanations")
+    """Each explanation's share of the gain."""
+    standing: list[str]
+    rejected: list[str]
 
 
 def weigh(
-    bare: float, steered: float, rivals: Mapping[str, float], rule: Rule, least: float = 0
-) -> Figures:
-    """Each rival explanation's share of the gain, and what that leaves of the mechanism."""
-    if steered <= bare or steered - bare < least - 1e-9:
-        return {"verdict": "no_effect", "explanations": {}, "standing": [], "rejected": []}
-    shares = {name: float((value - bare) / (steered - bare)) for name, value in rivals.items()}
-    standing = [name for name, share in shares.items() if share >= rule.narrows]
-    pushes = [n for n in WITHOUT_COMPUTATION if n in shares and shares[n] >= rule.explains]
-    return {
-        "verdict": "rejected" if pushes else "narrowed" if standing else "supported",
-        "explained_by": pushes[0] if pushes else None,
-        "explanations": shares,
-        "standing": standing,
-        "rejected": [name for name in shares if name not in standing],
-    }
-
-
-def named(names: Sequence[str] | Mapping[str, object], values: Sequence[float]) -> Figures:
-    return dict(zip(names, values, strict=True))
+    bare: float,
+    steered: float,
+    rivals: Mapping[str, float],
+    thresholds: AttributionThresholds,
+    *,
+    without_computation: Sequence[str],
+    least_gain: float = 0,
+) -> Weighing:
+    """Under the rivals in `without_computation`, nothing downstream computes the answer."""
+    gain = steered - bare
+    if gain <= 0 or gain < least_gain - SLACK:
+        return Weighing(mechanism="no_effect", shares={}, standing=[], rejected=[])
+    shares = {name: (value - bare) / gain for name, value in rivals.items()}
+    standing = [name for name, share in shares.items() if share >= thresholds.narrows]
+    pushes = [name for name in without_computation if shares[name] >= thresholds.explains]
+    mechanism: Mechanism
+    if pushes:
+        mechanism = "rejected"
+    elif standing:
+        mechanism = "narrowed"
+    else:
+        mechanism = "supported"
+    return Weighing(
+        mechanism=mechanism,
+        explained_by=pushes[0] if pushes else None,
+        shares=shares,
+        standing=standing,
+        rejected=[name for name in shares if name not in standing],
+    )

@@ -9,5 +9,6 @@ def random_like(values: ArrayLike, *preimage: object) -> NDArray[np.float32]:
     """As long as `values` along the last axis. The same preimage gives the same direction."""
     seed = blake3(ascii(preimage).encode(), derive_key_context="replaycert v1 control").digest()
     drawn = np.random.default_rng(int.from_bytes(seed)).standard_normal(np.shape(values))
-    wanted, actual = (np.linalg.norm(each, axis=-1, keepdims=True) for each in (values, drawn))
+    wanted = np.linalg.norm(values, axis=-1, keepdims=True)
+    actual = np.linalg.norm(drawn, axis=-1, keepdims=True)
     return np.asarray(drawn * wanted / actual, dtype=np.float32)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ Forward = Callable[..., Pass]
 
 
 class Variant(NamedTuple):
-    """One variant. The rows of its writes are those of its own tree."""
+    """One way to go on from a prompt. The rows of its writes are those of its own tree."""
 
     prompt: int
     tree: Tree
@@ -68,27 +67,34 @@ class PromptBatch(Snapshots):
     def run(
         self, variants: Sequence[Variant], captures: Sequence[Site] = (), through: Forward = forward
     ) -> Iterator[Trace]:
-        """Lanes with the same trees always fall in the same rows of the same passes."""
-        together = max(1, ROWS_TOGETHER // max(len(variant.tree.ids) for variant in variants))
+        """Variants with the same trees always fall in the same rows of the same passes."""
+        widest = max(len(variant.tree.ids) for variant in variants)
+        together = max(1, ROWS_TOGETHER // widest)
         for first in range(0, len(variants), together):
-            some = variants[first : first + together]
-            with self._model.isolated(self) as fired:
-                done = through(
-                    self._network,
-                    [[token for variant in some for token in variant.tree.ids]],
-                    past=self._past,
-                    branching=side_by_side(self._positions, [self._placed(v) for v in some]),
-                    writes=_merged(some),
-                    captures=captures,
-                )
-                fired += done.fired
-            sizes = [len(variant.tree.ids) for variant in some]
-            parts = {site: each[0].float().split(sizes) for site, each in done.captured.items()}
-            for place, logits in enumerate(done.logits[0].split(sizes)):
-                yield Trace(logits, {site: each[place] for site, each in parts.items()})
+            yield from self._one_pass(variants[first : first + together], captures, through)
 
     def pasts(self) -> list[Past]:
         return [self._past]
+
+    def _one_pass(
+        self, variants: Sequence[Variant], captures: Sequence[Site], through: Forward
+    ) -> Iterator[Trace]:
+        ids = [token for variant in variants for token in variant.tree.ids]
+        placed = [self._placed(variant) for variant in variants]
+        with self._model.isolated(self) as fired:
+            done = through(
+                self._network,
+                [ids],
+                past=self._past,
+                branching=side_by_side(self._positions, placed),
+                writes=_merged(variants),
+                captures=captures,
+            )
+            fired += done.fired
+        sizes = [len(variant.tree.ids) for variant in variants]
+        parts = {site: rows[0].float().split(sizes) for site, rows in done.captured.items()}
+        for place, logits in enumerate(done.logits[0].split(sizes)):
+            yield Trace(logits, {site: split[place] for site, split in parts.items()})
 
     def _moved(self, positions: Tensor) -> Tensor:
         start, distance = self._gap
@@ -99,20 +105,36 @@ class PromptBatch(Snapshots):
         return Placed(depths, variant.tree.sees, 0, self._sees[variant.prompt])
 
 
+class _Manner(NamedTuple):
+    """What writes must have alike to be merged."""
+
+    site: Site
+    relative: bool
+    replaces: bool
+    has_values: bool
+
+
 def _merged(variants: Sequence[Variant]) -> list[Write]:
     """One write for each site and manner of writing, since each write copies the whole stream."""
-    rows: defaultdict[tuple[Site, bool, bool, bool], list[int]] = defaultdict(list)
-    values: defaultdict[object, list[Tensor]] = defaultdict(list)
-    starts = accumulate((len(variant.tree.ids) for variant in variants), initial=0)
-    for variant, start in zip(variants, starts, strict=False):
+    rows: defaultdict[_Manner, list[int]] = defaultdict(list)
+    values: defaultdict[_Manner, list[Tensor]] = defaultdict(list)
+    start = 0
+    for variant in variants:
         for write in variant.writes:
-            key = write.site, write.relative, write.replaces, write.values is None
-            rows[key] += (start + row for row in write.rows)
+            manner = _Manner(write.site, write.relative, write.replaces, write.values is not None)
+            rows[manner].extend(start + row for row in write.rows)
             if write.values is not None:
-                values[key].append(write.values.expand(len(write.rows), -1))
+                values[manner].append(write.values.expand(len(write.rows), -1))
+        start += len(variant.tree.ids)
     return [
-        Write(key[0], rows[key], torch.cat(values[key]) if values[key] else None, *key[1:3])
-        for key in rows
+        Write(
+            manner.site,
+            rows[manner],
+            torch.cat(values[manner]) if manner.has_values else None,
+            relative=manner.relative,
+            replaces=manner.replaces,
+        )
+        for manner in rows
     ]
 
 
@@ -127,5 +149,6 @@ def replaced(site: Site, values: Tensor) -> Write:
 
 
 def update_site(name: str) -> Site:
-    kind, layer = name.split(".")
-    return Site(int(layer), "attention" if kind == "attention" else "mlp")
+    """Where the update with a name such as `mlp.11` leaves its module."""
+    component, layer = name.split(".")
+    return Site(int(layer), "attention" if component == "attention" else "mlp")

@@ -1,30 +1,59 @@
 """`study offset`."""
 
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from replaycert.terminal import options
+from replaycert.terminal.records import with_records
 
-running = options.together(options.device, options.store, options.key_file, options.output)
+if TYPE_CHECKING:
+    from replaycert.protocols.lifecycle.step_runner import OnProgress
+    from replaycert.protocols.lifecycle.study_report import StudyReport
+
+
+@dataclass(frozen=True)
+class OffsetOptions:
+    plan: Path
+    out: Path | None
+    model: str | None
+    device: str
 
 
 @click.command()
 @click.argument("plan", type=options.FILE)
 @options.out
 @options.planned_model
-@running
-def offset(as_json: bool, **given: Any) -> int:
+@options.device
+@options.store
+@options.key_file
+@options.output
+@with_records
+def offset(study: OffsetOptions, log: options.StoreOptions, as_json: bool) -> int:
     """Fit a prefix's mean offset, and test whether it makes the model compute anything.
 
     \b
     Example:
       replaycert study offset examples/capitals.toml --out capitals/
     """
-    import replaycert
     from replaycert.protocols.lifecycle.view import conduct
 
-    return conduct(lambda advance: replaycert.study_offset(on_progress=advance, **given), as_json)
+    def study_with(advance: "OnProgress") -> "StudyReport":
+        from replaycert.protocols.offset.api import study_offset
+
+        return study_offset(
+            study.plan,
+            study.out,
+            model=study.model,
+            device=study.device,
+            store=log.store,
+            key_file=log.key_file,
+            on_progress=advance,
+        )
+
+    return conduct(study_with, as_json)
 
 
 COMMANDS = ()

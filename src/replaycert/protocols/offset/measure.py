@@ -1,26 +1,21 @@
-"""The offset study: its checks before sealing, and its measurements."""
+"""The offset study's measurements."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from os import fspath
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
-from replaycert.defaults import model_name
 from replaycert.engine.forward import Site, Write
-from replaycert.engine.loading import ModelSource
 from replaycert.engine.replay import token_lead
-from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.step_runner import AnyPath, OnProgress, checked, session
-from replaycert.protocols.lifecycle.steps import Ask, StudyState
-from replaycert.protocols.lifecycle.study_report import StudyReport
-from replaycert.protocols.methods.attribution_report import present_offset
+from replaycert.protocols.lifecycle.steps import Ask
+from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import (
     PromptBatch,
@@ -29,167 +24,167 @@ from replaycert.protocols.methods.prompt_batch import (
     replaced,
     update_site,
 )
-from replaycert.protocols.offset.plan import Account, Compare, Hold, OffsetPlan, Offsets, Scatter
-from replaycert.protocols.offset.plan_file import load_offset_settings
-from replaycert.runtime.requests import make_subject
+from replaycert.protocols.offset import wire
+from replaycert.protocols.offset.plan import OffsetPlan, OffsetProcedure
+from replaycert.protocols.offset.tokens import answer_token, prompt_ids
 from replaycert.wire.v1 import Ids
 
-BENCHES_KEPT = 64
+BATCHES_KEPT = 64
+BARE = 0
+"""An input's forms are numbered: bare, then after each prefix, and last moved along in position."""
 
 
-def study_offset(
-    plan: AnyPath,
-    out: AnyPath | None = None,
-    *,
-    model: AnyPath | None = None,
-    device: str = "cpu",
-    store: AnyPath | None = None,
-    key_file: AnyPath | None = None,
-    on_progress: OnProgress | None = None,
-) -> StudyReport:
-    """Fit each prefix's mean offset, and test on other inputs what explains its effect."""
-    settings, left_out = load_offset_settings(Path(plan))
-    source = ModelSource(model_name(fspath(model or settings.model)), device=device)
-    cells = list(map(settings.cells, ("", *settings.prefixes.values())))
-    sealed = checked(
-        OffsetPlan,
-        model=source.name,
-        cells=sum(map(len, cells)),
-        depth=source.config.num_hidden_layers,
-        prefixes=list(settings.prefixes),
-        **{part: len(getattr(settings, part)) for part in ("fit", "cases", "fresh")},
-        **{
-            key: getattr(settings, key)
-            for key in ("layer", "bos", "precision", "controls", "freeze", "rule", "seed")
-        },
-    )
-    _check_tokens(source, sealed, cells)
-    with session(sealed, cells, fspath(plan), out, store, key_file, left_out) as held:
-        held.advance(source, OffsetApparatus, on_progress)
-        return held.report(present_offset)
+class _Unsteered(NamedTuple):
+    batch: PromptBatch
+    trace: Trace
 
 
-def _check_tokens(source: ModelSource, plan: OffsetPlan, cells: list[list[Cell]]) -> None:
-    if plan.bos and source.tokens.tokenizer.bos_token_id is None:
-        raise BadInput("`bos` is true, and this model's tokenizer has no BOS token")
-    if not plan.fits(cells[0]):
-        raise BadInput("two inputs give the same prompt")
-    for number, alike in enumerate(zip(*cells, strict=True)):
-        bare, *prefixed = (len(_prompt_ids(source, plan, cell)) for cell in alike)
-        if len(set(prefixed)) > 1 or min(prefixed) <= bare:
-            sizes = ", ".join(
-                f"{n} {s - bare}" for n, s in zip(plan.prefixes, prefixed, strict=True)
-            )
-            raise BadInput(
-                f"the prefixes must be of equal token length, above 0. They add: {sizes}"
-            )
-        if max(prefixed) > source.tokens.window:
-            raise BadInput(f"the prompt for {alike[0].id!r} is longer than the model's window")
-        if number >= plan.fit:
-            _answer_token(source, alike[0])
+class _Mean(NamedTuple):
+    """Over the fitting inputs, at the last token."""
+
+    residual: Tensor  # [hidden]
+    logits: Tensor  # [vocabulary]
 
 
-def _prompt_ids(source: ModelSource, plan: OffsetPlan, cell: Cell) -> Ids:
-    tokenizer = source.tokens.tokenizer
-    ids = tokenizer.encode((cell.prompt or "").rstrip(" "), add_special_tokens=False, verbose=False)
-    if not ids:
-        raise BadInput(f"the prompt for {cell.id!r} is empty")
-    return (*[tokenizer.bos_token_id] * plan.bos, *ids)
+class _Fit(NamedTuple):
+    """Each other form's mean difference from the bare one. The first is being tested."""
+
+    offsets: Tensor  # [forms, hidden]
+    biases: Tensor  # [forms, vocabulary]
 
 
-def _answer_token(source: ModelSource, cell: Cell) -> int:
-    subject = make_subject(source, cell)
-    if not source.tokens.text_after(subject.prompt_ids, subject.target_ids[:1]).strip():
-        raise BadInput(
-            f"only an answer's first token is judged, and that of {cell.target!r} is a bare space. "
-            "End the template with a newline"
-        )
-    return subject.target_ids[0]
-
-
-class OffsetApparatus:
-    """Condition 0 is the bare prompt, the prefixes follow, and the last is the position shift."""
-
+class OffsetMeasure:
     def __init__(
-        self, model: AuditedModel, plan: OffsetPlan, cells: Sequence[Cell], _: StudyState
+        self, model: AuditedModel, plan: OffsetPlan, cells: Sequence[Cell], _: OffsetProcedure
     ) -> None:
-        self._model, self._plan, self._cells = model, plan, cells
-        self._site, self._last = Site(plan.layer), Site(plan.depth - 1, "output")
-        self._sites = [self._site, self._last, *map(update_site, plan.updates)]
-        self._conditions = range(1, len(plan.prefixes) + 2)
-        self._bare = lru_cache(BENCHES_KEPT)(lambda number: self._unsteered(0, number))
+        self._model = model
+        self._plan = plan
+        self._cells = cells
+        self._site = Site(plan.layer)
+        self._final = Site(plan.depth - 1, "output")
+        self._update_sites = [update_site(name) for name in plan.updates]
+        self._captures = [self._site, self._final, *self._update_sites]
+        self._moved_form = len(plan.prefixes) + 1
+        self._other_forms = range(BARE + 1, self._moved_form + 1)
+        self._bare = lru_cache(BATCHES_KEPT)(self._run_bare)
 
     def __call__(self, ask: Ask) -> Array:
-        offsets, biases = self._fitted
-        if isinstance(ask, Offsets):
-            return np.array([offsets.norm(dim=-1).tolist()])
-        if not isinstance(ask, Compare | Scatter | Account | Hold):
-            raise TypeError(ask)
-        number = self._plan.fit + ask.case
-        batch, bare = self._bare(number)
-        steer = added(self._site, offsets[0])
-
-        def logits(*variants: Sequence[Write]) -> list[Tensor]:
-            lanes = [batch.variant(0)._replace(writes=writes) for writes in variants]
-            return [trace.logits[0] for trace in batch.run(lanes)]
-
-        def frozen(updates: Sequence[str]) -> list[Write]:
-            return [steer, *(replaced(s, bare.captured[s]) for s in map(update_site, updates))]
-
-        def direct(offset: Tensor) -> list[Write]:
-            """The model's own final norm and head, on the bare final residual plus the offset."""
-            return [replaced(self._last, bare.captured[self._last] + offset)]
-
+        fit = self._fit
         match ask:
-            case Compare():
-                steered = logits(*([added(self._site, offset)] for offset in offsets))
-                natural = [self._unsteered(c, number)[1].logits[0] for c in self._conditions]
-                columns = steered, natural, logits(*map(direct, offsets)), bare.logits + biases
-                rows = [[bare.logits[0], *row] for row in zip(*columns, strict=True)]
-            case Scatter():
-                like, seed = offsets[0].cpu().numpy(), self._plan.seed
-                randoms = (
-                    offsets.new_tensor(random_like(like, seed, n)) for n in range(ask.controls)
-                )
-                rows = [logits(*([added(self._site, each)] for each in randoms))]
-            case Hold():
-                rows = [logits(*map(frozen, ask.frozen))]
-            case Account():
-                hooked, formula = logits(frozen(self._plan.updates), direct(offsets[0]))
-                [trace] = batch.run([batch.variant(0)._replace(writes=[steer])], self._sites)
-                parts = [trace.captured[site] for site in self._sites if site != self._last]
-                gap = torch.stack(parts).sum(dim=0) - (final := trace.captured[self._last])
-                return np.array(
-                    [[float((hooked - formula).abs().max()), float(gap.norm() / final.norm())]]
-                )
-        token = _answer_token(self._model.source, self._cells[number])
-        return np.array([[float(token_lead(each, token)) for each in row] for row in rows])
+            case wire.Offsets():
+                return np.array([fit.offsets.norm(dim=-1).tolist()])
+            case wire.Compare():
+                return np.array([astuple(row) for row in self._compare(ask.case, fit)])
+            case wire.Scatter():
+                return np.array([self._scatter(ask.case, fit.offsets[0], ask.controls)])
+            case wire.Account():
+                return np.array([astuple(self._account(ask.case, fit.offsets[0]))])
+            case wire.Hold():
+                return np.array([self._hold(ask.case, fit.offsets[0], ask.frozen)])
+        raise TypeError(ask)
+
+    def _compare(self, case: int, fit: _Fit) -> list[wire.ByCondition[float]]:
+        bare, number = self._bare(case).trace, self._plan.fit + case
+        steered = self._logits(case, [[added(self._site, offset)] for offset in fit.offsets])
+        natural = [self._unsteered(form, number).trace.logits[0] for form in self._other_forms]
+        direct = self._logits(case, [self._direct(bare, offset) for offset in fit.offsets])
+        token = self._answer_token(case)
+        return [
+            wire.ByCondition(
+                bare=_lead(bare.logits[0], token),
+                steered=_lead(steered[row], token),
+                natural=_lead(natural[row], token),
+                direct=_lead(direct[row], token),
+                output_bias=_lead(bare.logits[0] + bias, token),
+            )
+            for row, bias in enumerate(fit.biases)
+        ]
+
+    def _scatter(self, case: int, offset: Tensor, controls: int) -> list[float]:
+        like = offset.cpu().numpy()
+        randoms = [random_like(like, self._plan.seed, number) for number in range(controls)]
+        return self._leads(case, [[added(self._site, offset.new_tensor(r))] for r in randoms])
+
+    def _hold(self, case: int, offset: Tensor, sets: Sequence[Updates]) -> list[float]:
+        bare = self._bare(case).trace
+        return self._leads(case, [self._frozen(bare, offset, updates) for updates in sets])
+
+    def _account(self, case: int, offset: Tensor) -> wire.AccountingErrors:
+        batch, bare = self._bare(case)
+        frozen, direct = self._logits(
+            case, [self._frozen(bare, offset, self._plan.updates), self._direct(bare, offset)]
+        )
+        steered = batch.variant(0)._replace(writes=[added(self._site, offset)])
+        [trace] = batch.run([steered], self._captures)
+        parts = [trace.captured[site] for site in (self._site, *self._update_sites)]
+        final = trace.captured[self._final]
+        gap = torch.stack(parts).sum(dim=0) - final
+        return wire.AccountingErrors(
+            direct_path=float((frozen - direct).abs().max()),
+            residual=float(gap.norm() / final.norm()),
+        )
+
+    def _frozen(self, bare: Trace, offset: Tensor, updates: Updates) -> list[Write]:
+        """Add the offset, and hold the updates at their bare values."""
+        sites = [update_site(name) for name in updates]
+        held = [replaced(site, bare.captured[site]) for site in sites]
+        return [added(self._site, offset), *held]
+
+    def _direct(self, bare: Trace, offset: Tensor) -> list[Write]:
+        """The model's own final norm and head, on the bare final residual plus the offset."""
+        return [replaced(self._final, bare.captured[self._final] + offset)]
+
+    def _leads(self, case: int, write_sets: Sequence[Sequence[Write]]) -> list[float]:
+        token = self._answer_token(case)
+        return [_lead(logits, token) for logits in self._logits(case, write_sets)]
+
+    def _logits(self, case: int, write_sets: Sequence[Sequence[Write]]) -> list[Tensor]:
+        """At the bare prompt's last token, under each set of writes."""
+        batch = self._bare(case).batch
+        variants = [batch.variant(0)._replace(writes=writes) for writes in write_sets]
+        return [trace.logits[0] for trace in batch.run(variants)]
+
+    def _answer_token(self, case: int) -> int:
+        return answer_token(self._model.source, self._plan, self._cells[self._plan.fit + case])
 
     @cached_property
-    def _fitted(self) -> tuple[Tensor, Tensor]:
-        """Each condition's mean difference from bare: in the residual, and in the logits."""
+    def _fit(self) -> _Fit:
+        bare = self._mean(BARE)
+        others = [self._mean(form) for form in self._other_forms]
+        return _Fit(
+            offsets=torch.stack([mean.residual - bare.residual for mean in others]),
+            biases=torch.stack([mean.logits - bare.logits for mean in others]),
+        )
 
-        def means(condition: int) -> tuple[Tensor, Tensor]:
-            traces = (self._unsteered(condition, n)[1] for n in range(self._plan.fit))
-            pairs = [(trace.captured[self._site][0], trace.logits[0].float()) for trace in traces]
-            hidden, logits = (torch.stack(each).mean(dim=0) for each in zip(*pairs, strict=True))
-            return hidden, logits
+    def _mean(self, form: int) -> _Mean:
+        residuals, logits = [], []
+        for number in range(self._plan.fit):
+            trace = self._unsteered(form, number).trace
+            residuals.append(trace.captured[self._site][0])
+            logits.append(trace.logits[0].float())
+        return _Mean(torch.stack(residuals).mean(dim=0), torch.stack(logits).mean(dim=0))
 
-        found = map(means, (0, *self._conditions))
-        hidden, logits = (torch.stack(each) for each in zip(*found, strict=True))
-        return hidden[1:] - hidden[0], logits[1:] - logits[0]
+    def _run_bare(self, case: int) -> _Unsteered:
+        return self._unsteered(BARE, self._plan.fit + case)
 
-    def _unsteered(self, condition: int, number: int) -> tuple[PromptBatch, Trace]:
-        plan, source = self._plan, self._model.source
-
-        def ids(row: int) -> Ids:
-            return _prompt_ids(source, plan, self._cells[row * plan.inputs + number])
-
-        if condition == self._conditions[-1]:
-            batch = PromptBatch(
-                self._model, plan.precision, [ids(0)], (plan.bos, len(ids(1)) - len(ids(0)))
-            )
+    def _unsteered(self, form: int, number: int) -> _Unsteered:
+        """`number` counts all the inputs, from the first that is fitted."""
+        plan = self._plan
+        if form == self._moved_form:
+            ids = self._ids(BARE, number)
+            prefix_length = len(self._ids(BARE + 1, number)) - len(ids)
+            first_moved = 1 if plan.bos else 0
+            batch = PromptBatch(self._model, plan.precision, [ids], (first_moved, prefix_length))
         else:
-            batch = PromptBatch(self._model, plan.precision, [ids(condition)])
-        [trace] = batch.run([batch.variant(0)], self._sites)
-        return batch, trace
+            batch = PromptBatch(self._model, plan.precision, [self._ids(form, number)])
+        [trace] = batch.run([batch.variant(0)], self._captures)
+        return _Unsteered(batch, trace)
+
+    def _ids(self, form: int, number: int) -> Ids:
+        cell = self._cells[form * self._plan.inputs + number]
+        return prompt_ids(self._model.source, self._plan, cell)
+
+
+def _lead(logits: Tensor, token: int) -> float:
+    """`logits` is [vocabulary]."""
+    return float(token_lead(logits, token))

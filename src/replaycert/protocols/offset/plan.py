@@ -1,101 +1,38 @@
 """The offset study: whether a prefix's mean offset makes the model compute, or only pushes it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 from math import comb
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Ask, Procedure, StepPlan, StudyState, TableAsk
-from replaycert.protocols.methods.attribution import (
+from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
+from replaycert.protocols.methods.attribution_wire import (
+    SLACK,
     Controls,
     Depth,
-    Rule,
     Updates,
     downstream,
     groups,
-    named,
-    weigh,
-    without,
 )
-from replaycert.verify.study_kind import spell
+from replaycert.protocols.offset import wire
+from replaycert.protocols.offset.figures import (
+    Comparison,
+    OffsetFigures,
+    OffsetResult,
+    Prediction,
+    RandomResult,
+)
+from replaycert.protocols.offset.wire import AccountingErrors, ByCondition
+from replaycert.verify.study_kind import StudyKind, spell
 from replaycert.wire.v1 import Count, Label
-
-CONDITIONS = "bare", "steered", "natural", "direct", "output_bias"
-EXHAUSTIVE_SETS = 300
-ROUNDING = {"fp32": (1e-2, 1e-4), "bf16": (4.0, 0.1)}
-"""The most that rounding can explain of `Account`'s two errors."""
-REASONS = {
-    "no_effect": "the offset gains too little over the bare prompt",
-    "rejected": "the gain needs no new computation downstream",
-    "narrowed": "downstream computation is needed, but no control prefix tests the content",
-    "supported": "downstream computation and the prefix's content are both needed",
-    "prediction": "the sealed prediction missed",
-}
-
-
-class Offsets(TableAsk, frozen=True):
-    """The norm of each prefix's offset, and last that of the position shift's."""
-
-    count: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, self.count
-
-
-class Compare(TableAsk, frozen=True):
-    """The answer's lead over the vocabulary: a row for each offset, a column for each condition."""
-
-    case: int
-    offsets: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.offsets, len(CONDITIONS)
-
-
-class Scatter(TableAsk, frozen=True):
-    """The lead under each random direction."""
-
-    case: int
-    controls: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, self.controls
-
-
-class Account(TableAsk, frozen=True):
-    """How far freezing everything is from the direct path, and the residual from its parts' sum."""
-
-    case: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, 2
-
-
-class Hold(TableAsk, frozen=True):
-    """The steered lead with each set of updates frozen."""
-
-    case: int
-    frozen: tuple[Updates, ...]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return 1, len(self.frozen)
-
-
-class Predict(Ask, frozen=True):
-    live: Updates
-    rate: float
-    tolerance: float
 
 
 class OffsetPlan(StepPlan, frozen=True, kw_only=True, tag="offset"):
@@ -106,21 +43,18 @@ class OffsetPlan(StepPlan, frozen=True, kw_only=True, tag="offset"):
     bos: bool
     precision: Precision
     prefixes: Annotated[tuple[Label, ...], Meta(min_length=1, max_length=64)]
+    """Their names. The first is being tested, and the rest are its controls."""
     fit: Annotated[int, Meta(ge=1)]
     cases: Annotated[int, Meta(ge=1)]
     fresh: Count
     controls: Controls
     freeze: Annotated[dict[Label, Updates], Meta(max_length=64)]
-    rule: Rule
+    rule: AttributionThresholds
     seed: Count
 
     def __post_init__(self) -> None:
-        if self.layer >= self.depth:
-            raise ValueError(f"`layer` must be below the model's {self.depth} blocks")
-        if unknown := {u for group in self.freeze.values() for u in group} - set(self.updates):
-            raise ValueError(f"{min(unknown)!r} is not one of {', '.join(self.updates)}")
-        if self.cells != self.inputs * (1 + len(self.prefixes)):
-            raise ValueError("the cells do not fill the plan")
+        wire.check_blocks(self.layer, self.depth, self.freeze)
+        wire.check_cells(self.cells, self.inputs, len(self.prefixes))
 
     @property
     def inputs(self) -> int:
@@ -131,98 +65,182 @@ class OffsetPlan(StepPlan, frozen=True, kw_only=True, tag="offset"):
         return downstream(self.layer, self.depth)
 
     @property
+    def model_depth(self) -> int:
+        return self.depth
+
+    @property
     def needs(self) -> str:
         return f"a gain that needs downstream computation; {spell(self.rule)}"
 
     def fits(self, cells: Sequence[Cell]) -> bool:
         return len({cell.prompt for cell in cells[: self.inputs]}) == self.inputs
 
-    def procedure(self, state: StudyState) -> Procedure:
-        figures, cases, count = state.figures, range(self.cases), len(self.prefixes) + 1
-        [[norms]] = yield from state.gather("Fitting", [Offsets(count)])
-        leads = yield from state.gather("Comparing", [Compare(c, count) for c in cases])
-        randoms = yield from state.gather("Controls", [Scatter(c, self.controls) for c in cases])
-        errors = yield from state.gather("Accounting", [Account(case) for case in cases])
-        errors = np.max(errors, axis=(0, 1)).tolist()
-        if np.greater(errors, ROUNDING[self.precision]).any():
+    def procedure(self) -> "OffsetProcedure":
+        return OffsetProcedure(self)
+
+
+class _FrozenResult(NamedTuple):
+    correct: int
+    mean_lead: float
+
+
+class _LiveSet(NamedTuple):
+    updates: Updates
+    correct: int
+    is_smallest: bool
+
+
+class OffsetProcedure(Procedure):
+    def __init__(self, plan: OffsetPlan) -> None:
+        self.figures: OffsetFigures | None = None
+        """Set by the last step."""
+        self._plan = plan
+        self._thresholds = plan.rule
+
+    def run(self) -> Steps[StudyVerdict]:
+        plan = self._plan
+        comparison, tested = yield from self._compare()
+        errors, rounding = comparison.accounting, wire.ROUNDING[plan.precision]
+        if errors.direct_path > rounding.direct_path or errors.residual > rounding.residual:
             return StudyVerdict("invalid", ("accounting",))
-        correct = (np.array(leads) > 0).sum(axis=0).tolist()
-        *offsets, position = (
-            {"norm": float(norm), "correct": named(CONDITIONS, row)}
-            for norm, row in zip(norms, correct, strict=True)
-        )
-        bare, steered, *_, direct, bias = correct[0]
-        random = (np.array(randoms) > 0).sum(axis=(0, 1))
-        figures |= {
-            "cases": self.cases,
-            "offsets": dict(zip(self.prefixes, offsets, strict=True)),
-            "position": position,
-            "random": {"correct": random.tolist(), "mean": float(random.mean())},
-            "accounting": named(("direct_path", "residual"), errors),
-            "leads": [named(CONDITIONS, table[0].tolist()) for table in leads],
-        }
-        rivals = {"direct": direct, "output_bias": bias, "random": random.mean()}
-        rivals["position"] = correct[-1][1]
-        rivals |= {
-            f"prefix {n}": row[1] for n, row in zip(self.prefixes[1:], correct[1:], strict=False)
-        }
-        figures |= weigh(bare, steered, rivals, self.rule, self.rule.gain * self.cases)
-        if figures["verdict"] == "supported" and len(self.prefixes) == 1:
-            figures["verdict"] = "narrowed"
-        passes = figures["verdict"] in ("supported", "narrowed")
-        holds = not passes or (yield from self._predict(state, np.array(leads)[:, 0, :2] > 0))
+
+        weighing = self._weigh(comparison, tested)
+        passes = weighing.mechanism in ("supported", "narrowed")
+        prediction = None
+        if passes:
+            prediction = yield from self._predict(comparison.leads)
+
         # Only now, so that nothing is frozen on a held-out case before the prediction is logged.
-        sets = groups(self.updates) | self.freeze
-        frozen, _ = yield from _correct(state, cases, list(sets.values()))
-        figures["frozen"] = named(sets, frozen)
-        reasons = figures["verdict"], *(() if holds else ("prediction",))
-        return StudyVerdict("pass" if passes else "fail", reasons)
+        sets = groups(plan.updates) | plan.freeze
+        results = yield from self._freeze(range(plan.cases), list(sets.values()))
+        frozen = {name: result.correct for name, result in zip(sets, results, strict=True)}
+        self.figures = OffsetFigures(
+            comparison=comparison, weighing=weighing, prediction=prediction, frozen=frozen
+        )
+        reasons: list[str] = [weighing.mechanism]
+        if prediction is not None and not prediction.holds:
+            reasons.append("prediction")
+        return StudyVerdict("pass" if passes else "fail", tuple(reasons))
 
-    def _predict(self, state: StudyState, correct: Any) -> Generator[Ask, Any, bool]:
-        """With no fresh cases in the plan, every second case is kept from the choice of updates."""
-        choosing, fresh = range(self.cases), range(self.cases, self.cases + self.fresh)
-        if not fresh:
-            choosing, fresh = choosing[::2], choosing[1::2]
-        bare, steered = correct[choosing].sum(axis=0)
-        if not fresh or steered <= bare:
-            return True
-        needed = bare + self.rule.keeps * (steered - bare)
-        live, kept, is_smallest = yield from _smallest(state, choosing, self.updates, needed)
-        rate = kept / len(choosing)
-        yield Predict(live, rate, self.rule.tolerance)
-        [got], _ = yield from _correct(state, fresh, [without(self.updates, live)])
-        holds = abs(got / len(fresh) - rate) <= self.rule.tolerance + 1e-9
-        state.figures["prediction"] = {
-            "live": list(live),
-            "is_smallest": is_smallest,
-            "predicted": rate * len(fresh),
-            "correct": got,
-            "fresh": len(fresh),
-            "holds": holds,
+    def _compare(self) -> Steps[tuple[Comparison, OffsetResult]]:
+        """Also gives the result of the offset that is being tested."""
+        plan, cases = self._plan, range(self._plan.cases)
+        count = len(plan.prefixes) + 1  # the position shift has an offset too
+        [norms] = yield from self.gather("Fitting", [wire.Offsets(count)])
+        leads = yield from self.gather("Comparing", [wire.Compare(c, count) for c in cases])
+        randoms = yield from self.gather(
+            "Controls", [wire.Scatter(c, plan.controls) for c in cases]
+        )
+        errors = yield from self.gather("Accounting", [wire.Account(c) for c in cases])
+
+        results = [
+            OffsetResult(norm, count_correct([by_offset[number] for by_offset in leads]))
+            for number, norm in enumerate(norms)
+        ]
+        position = results.pop()
+        random_correct = np.count_nonzero(np.array(randoms) > 0, axis=0)
+        comparison = Comparison(
+            cases=plan.cases,
+            offsets=dict(zip(plan.prefixes, results, strict=True)),
+            position=position,
+            random=RandomResult(random_correct.tolist(), float(random_correct.mean())),
+            accounting=AccountingErrors(
+                direct_path=max(each.direct_path for each in errors),
+                residual=max(each.residual for each in errors),
+            ),
+            leads=[by_offset[0] for by_offset in leads],
+        )
+        return comparison, results[0]
+
+    def _weigh(self, comparison: Comparison, tested: OffsetResult) -> Weighing:
+        correct, control_prefixes = tested.correct, self._plan.prefixes[1:]
+        rivals = {
+            "direct": correct.direct,
+            "output_bias": correct.output_bias,
+            "random": comparison.random.mean,
+            "position": comparison.position.correct.steered,
         }
-        return holds
+        for name in control_prefixes:
+            rivals[prefix_rival(name)] = comparison.offsets[name].correct.steered
+        weighing = weigh(
+            correct.bare,
+            correct.steered,
+            rivals,
+            self._thresholds,
+            without_computation=wire.WITHOUT_COMPUTATION,
+            least_gain=self._thresholds.gain * comparison.cases,
+        )
+        if weighing.mechanism == "supported" and not control_prefixes:
+            return replace(weighing, mechanism="narrowed")
+        return weighing
+
+    def _predict(self, leads: Sequence[ByCondition[float]]) -> Steps[Prediction | None]:
+        """With no fresh cases in the plan, every second case is kept from the choice of updates."""
+        plan, tolerance = self._plan, self._thresholds.tolerance
+        choosing = range(plan.cases)
+        held_out = range(plan.cases, plan.cases + plan.fresh)
+        if not held_out:
+            choosing, held_out = choosing[::2], choosing[1::2]
+        correct = count_correct([leads[case] for case in choosing])
+        gain = correct.steered - correct.bare
+        if not held_out or gain <= 0:
+            return None
+
+        live = yield from self._smallest(choosing, correct.bare + self._thresholds.keeps * gain)
+        rate = live.correct / len(choosing)
+        yield wire.Predict(live.updates, rate, tolerance)
+        [result] = yield from self._freeze(held_out, [self._all_but(live.updates)])
+        return Prediction(
+            live=list(live.updates),
+            is_smallest=live.is_smallest,
+            predicted=rate * len(held_out),
+            correct=result.correct,
+            fresh=len(held_out),
+            holds=abs(result.correct / len(held_out) - rate) <= tolerance + SLACK,
+        )
+
+    def _smallest(self, cases: range, needed: float) -> Steps[_LiveSet]:
+        """Try every set of each size while they are few. After that, add to the best one so far."""
+        updates = self._plan.updates
+        best = _LiveSet(updates=(), correct=0, is_smallest=True)
+        for size in range(1, len(updates) + 1):
+            is_exhaustive = best.is_smallest and comb(len(updates), size) <= wire.EXHAUSTIVE_SETS
+            if is_exhaustive:
+                sets = list(combinations(updates, size))
+            else:
+                sets = [(*best.updates, update) for update in self._all_but(best.updates)]
+            results = yield from self._freeze(cases, [self._all_but(live) for live in sets])
+            # Ties in the count go to the mean lead, and then to the names.
+            result, live = max(zip(results, sets, strict=True))
+            best = _LiveSet(live, result.correct, is_exhaustive)
+            if best.correct >= needed:
+                break
+        return best
+
+    def _freeze(self, cases: range, sets: Sequence[Updates]) -> Steps[list[_FrozenResult]]:
+        frozen = tuple(sets)
+        found = yield from self.gather("Freezing", [wire.Hold(case, frozen) for case in cases])
+        leads = np.array(found)  # [case, set]
+        counts = np.count_nonzero(leads > 0, axis=0).tolist()
+        means = leads.mean(axis=0).tolist()
+        return [_FrozenResult(count, mean) for count, mean in zip(counts, means, strict=True)]
+
+    def _all_but(self, live: Updates) -> Updates:
+        return tuple(update for update in self._plan.updates if update not in live)
 
 
-def _correct(
-    state: StudyState, cases: range, frozen: list[Updates]
-) -> Generator[Ask, Any, tuple[list[int], list[float]]]:
-    """For each set that is frozen, how many cases are right, and their mean lead."""
-    sets = tuple(frozen)
-    leads = yield from state.gather("Freezing", [Hold(case, sets) for case in cases])
-    return (np.array(leads) > 0).sum(axis=(0, 1)).tolist(), np.mean(leads, axis=(0, 1)).tolist()
+def count_correct(leads: Sequence[ByCondition[float]]) -> ByCondition[int]:
+    """A case is right if its answer leads the whole vocabulary."""
+    counts = {
+        condition: len([case for case in leads if getattr(case, condition) > 0])
+        for condition in wire.CONDITIONS
+    }
+    return ByCondition(**counts)
 
 
-def _smallest(
-    state: StudyState, cases: range, updates: Updates, needed: float
-) -> Generator[Ask, Any, tuple[Updates, int, bool]]:
-    """Try every set of each size while they are few. After that, add to the best one so far."""
-    best, kept, is_exhaustive = Updates(), 0, True
-    for size in range(1, len(updates) + 1):
-        is_exhaustive &= comb(len(updates), size) <= EXHAUSTIVE_SETS
-        grown = [(*best, update) for update in without(updates, best)]
-        sets = list(combinations(updates, size)) if is_exhaustive else grown
-        counts, leads = yield from _correct(state, cases, [without(updates, s) for s in sets])
-        kept, _, best = max(zip(counts, leads, sets, strict=True))
-        if kept >= needed:
-            break
-    return best, kept, is_exhaustive
+def prefix_rival(prefix: str) -> str:
+    """The name of the explanation that a control prefix stands for."""
+    return f"prefix {prefix}"
+
+
+KIND = StudyKind(OffsetPlan, {1: wire.StoredPlan})

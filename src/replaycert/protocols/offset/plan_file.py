@@ -13,9 +13,12 @@ from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
 from replaycert.formats.cohort_file import read_cells
 from replaycert.formats.toml_file import settings_of
-from replaycert.protocols.methods.attribution import Rule
+from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count
+
+LeftOut = list[tuple[int, str]]
+"""Each row of a file that was left out, and why."""
 
 
 class OffsetSettings(Record, frozen=True, kw_only=True):
@@ -32,24 +35,26 @@ class OffsetSettings(Record, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     controls: int = 8
     freeze: dict[str, list[str]] = field(default_factory=dict)
-    rule: Rule = Rule()
+    thresholds: AttributionThresholds = field(name="rule", default=AttributionThresholds())
     seed: Count = 0
 
     def cells(self, prefix: str) -> list[Cell]:
         """An input that is only fitted has no answer."""
-        inputs = [*((text, "") for text in self.fit), *self.cases.items(), *self.fresh.items()]
+        fitted = [(text, "") for text in self.fit]
+        inputs = [*fitted, *self.cases.items(), *self.fresh.items()]
         return [
             Cell(prompt=prefix + self.template.replace("{}", text), target=answer, id=text[:1000])
             for text, answer in inputs
         ]
 
 
-def load_offset_settings(path: Path) -> tuple[OffsetSettings, list[tuple[int, str]]]:
-    """The plan, and each row of its `pairs` that was left out."""
+def load_offset_settings(path: Path) -> tuple[OffsetSettings, LeftOut]:
+    """A plan file's settings, and what was left out of its `pairs`."""
     with settings_of(path, "plan") as table:
-        settings, left_out = msgspec.convert(table, OffsetSettings), list[tuple[int, str]]()
+        settings = msgspec.convert(table, OffsetSettings)
+        left_out: LeftOut = []
         if settings.pairs is not None:
-            pairs, left_out = _pairs(path.parent / settings.pairs)
+            pairs, left_out = _read_pairs(path.parent / settings.pairs)
             taken = {*settings.fit, *settings.fresh}
             cases = {text: answer for text, answer in pairs.items() if text not in taken}
             settings = replace(settings, cases=cases | settings.cases)
@@ -57,18 +62,26 @@ def load_offset_settings(path: Path) -> tuple[OffsetSettings, list[tuple[int, st
             raise BadInput("the template has no {} to stand for the input")
         if not settings.cases:
             raise BadInput("it has no [cases]")
-        seen: dict[str, str] = {}
-        for part in ("fit", "cases", "fresh"):
-            for text in getattr(settings, part):
-                if earlier := seen.get(text.strip()):
-                    shared = "twice in" if earlier == part else f"shared between `{earlier}` and"
-                    raise BadInput(f"the input {text!r} is {shared} `{part}`")
-                seen[text.strip()] = part
+        _require_distinct_inputs(settings)
         return settings, left_out
 
 
-def _pairs(path: Path) -> tuple[dict[str, str], list[tuple[int, str]]]:
-    (read := read_cells(path, template="{}")).require_usable(skip_unusable=False)
+def _require_distinct_inputs(settings: OffsetSettings) -> None:
+    parts = {"fit": settings.fit, "cases": list(settings.cases), "fresh": list(settings.fresh)}
+    part_of: dict[str, str] = {}
+    for part, inputs in parts.items():
+        for text in inputs:
+            earlier = part_of.get(text.strip())
+            if earlier == part:
+                raise BadInput(f"the input {text!r} is twice in `{part}`")
+            if earlier:
+                raise BadInput(f"the input {text!r} is shared between `{earlier}` and `{part}`")
+            part_of[text.strip()] = part
+
+
+def _read_pairs(path: Path) -> tuple[dict[str, str], LeftOut]:
+    read = read_cells(path, template="{}")
+    read.require_usable(skip_unusable=False)
     answers: defaultdict[str, set[str]] = defaultdict(set)
     for cell in read.cells:
         answers[cell.prompt or ""].add(cell.target.strip())
@@ -77,4 +90,5 @@ def _pairs(path: Path) -> tuple[dict[str, str], list[tuple[int, str]]]:
         for row, cell in zip(read.rows, read.cells, strict=True)
         if len(answers[cell.prompt or ""]) > 1
     ]
-    return {text: min(found) for text, found in answers.items() if len(found) == 1}, left_out
+    pairs = {text: min(found) for text, found in answers.items() if len(found) == 1}
+    return pairs, left_out

@@ -1,0 +1,113 @@
+"""`explain`: from a certified run to a report."""
+
+from collections.abc import Sequence
+from os import fspath
+
+from msgspec.structs import replace
+
+from replaycert.certs.cell import Cell
+from replaycert.defaults import model_name
+from replaycert.engine.loading import ModelSource
+from replaycert.errors import BadInput
+from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
+from replaycert.protocols.explain.measure import ExplainMeasure
+from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
+from replaycert.protocols.explain.report import present
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, checked, open_session
+from replaycert.protocols.lifecycle.step_runner import Measure, OnProgress, run_steps
+from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.methods.attribution import AttributionThresholds
+from replaycert.runtime.requests import make_subject
+
+OTHER_TARGETS = 4
+ARBITRARY_WORDS = "green", "seven", "table", "river", "north"
+
+
+def explain(
+    run_id: str,
+    out: AnyPath | None = None,
+    *,
+    others: Sequence[str] = (),
+    controls: int = 8,
+    model: AnyPath | None = None,
+    device: str = "cpu",
+    store: AnyPath | None = None,
+    key_file: AnyPath | None = None,
+    on_progress: OnProgress | None = None,
+) -> StudyReport:
+    """Ask why a run's certified action works. `others` are the targets to compare its cost with."""
+    return explain_run(
+        find_certified_run(run_id, store),
+        Places(out, store, key_file),
+        others=others,
+        controls=controls,
+        model=model,
+        device=device,
+        on_progress=on_progress,
+    )
+
+
+def explain_run(
+    run: CertifiedRun,
+    places: Places,
+    *,
+    others: Sequence[str],
+    controls: int,
+    model: AnyPath | None,
+    device: str,
+    on_progress: OnProgress | None,
+) -> StudyReport:
+    """As `explain`, for a run that has been looked up."""
+    logged = run.terms.model
+    if model:
+        source = ModelSource(model_name(fspath(model)), None, device)
+    else:
+        source = ModelSource(model_name(logged.name), logged.revision, device)
+    cells = [run.cell]
+    for target in others or _other_targets(run):
+        cells.append(_with_target(run.cell, target))
+    for cell in cells:
+        make_subject(source, cell)  # refuses a bad one before anything is sealed
+    plan = checked(
+        ExplainPlan,
+        model=source.name,
+        cells=len(cells),
+        run_id=run.id,
+        action=run.witness.blob,
+        protocol=run.terms.protocol,
+        layers=run.terms.abi.layers,
+        depth=logged.depth,
+        controls=controls,
+        rule=AttributionThresholds(),
+        seed=0,
+    )
+
+    def make_measure(
+        loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: ExplainProcedure
+    ) -> Measure:
+        differences = logged.differences(loaded.pair.identity)
+        if differences:
+            raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
+        return ExplainMeasure(loaded, plan, cells)
+
+    with open_session(Draft(plan, [cells], f"Run {run.id[:8]}"), places) as session:
+        run_steps(session, source, make_measure, on_progress)
+        return conclude_and_report(session, present)
+
+
+def _other_targets(run: CertifiedRun) -> list[str]:
+    """Rivals from across the list, and where the whole vocabulary competes, arbitrary words."""
+    answers = run.cell.answers
+    rivals = [answer for answer in answers if answer != run.cell.target.strip()]
+    stride = max(1, len(rivals) // OTHER_TARGETS)
+    targets = rivals[::stride]
+    if run.terms.utility.decodes:
+        targets += [word for word in ARBITRARY_WORDS if word not in answers]
+    return targets[:OTHER_TARGETS]
+
+
+def _with_target(cell: Cell, target: str) -> Cell:
+    """It must beat the run's whole list. A run with no rivals gives it none either."""
+    candidates = cell.answers if len(cell.answers) > 1 else ()
+    return replace(cell, target=target, candidates=candidates)

@@ -1,0 +1,99 @@
+"""The report of `explain`."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import to_builtins
+from msgspec.structs import asdict
+
+from replaycert.certs.cell import Cell
+from replaycert.protocols.explain.plan import (
+    Ablations,
+    Energies,
+    ExplainFigures,
+    ExplainPlan,
+    ExplainProcedure,
+    Leads,
+)
+from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.methods.attribution_report import (
+    EXPLANATIONS,
+    explanations_section,
+    frozen_section,
+    specific_reasons,
+)
+from replaycert.report.section import Section
+
+REASONS = {
+    "no_effect": "the action does not improve the target's lead, so there is nothing to explain",
+    "rejected": "the gain needs no new computation downstream",
+    "narrowed": "downstream computation is needed, but much of the gain comes without it",
+    "supported": "the gain needs new computation downstream",
+    "as_cheap": "another target is as cheap, so the certificate says little about mechanism",
+}
+
+
+def present(plan: ExplainPlan, procedure: ExplainProcedure, cells: Sequence[Cell]) -> Presentation:
+    figures = procedure.figures
+    if figures is None:
+        return Presentation(REASONS)
+    targets = [cell.target.strip() for cell in cells]
+    document = {
+        **to_builtins(figures.weighing),
+        "run_id": plan.run_id,
+        **to_builtins(figures.ablations),
+        **to_builtins(figures.energies),
+        "targets": targets,
+    }
+    reasons = REASONS | specific_reasons(figures.weighing, EXPLANATIONS)
+    return Presentation(reasons, _sections(plan, figures, targets), document)
+
+
+def _sections(plan: ExplainPlan, figures: ExplainFigures, targets: list[str]) -> Iterator[Section]:
+    leads = figures.ablations.leads
+    yield _conditions(leads)
+    yield explanations_section(figures.weighing, EXPLANATIONS)
+    yield _writes(plan, figures.ablations)
+    yield frozen_section(
+        figures.ablations.frozen,
+        range(plan.layers[0], plan.depth),
+        bare=leads.bare,
+        steered=leads.steered,
+        unit="lead",
+    )
+    yield _energies(figures.energies, targets)
+
+
+def _conditions(leads: Leads) -> Section:
+    note = "The target's narrowest lead in FP32, over its rivals or the vocabulary."
+    by_name = asdict(leads)
+    header = list(by_name)
+    return Section("Conditions", note, header, [[by_name[name] for name in header]])
+
+
+def _writes(plan: ExplainPlan, ablations: Ablations) -> Section:
+    note = "The share of the gain that is lost without each write. They need not sum to 1."
+    blocks = [f"block {layer}" for layer in plan.layers]
+    rows = []
+    for phase, shares in enumerate(ablations.write_shares):
+        rounded = [round(share, 3) + 0.0 for share in shares]  # the sum turns -0.0 into 0.0
+        rows.append([f"phase {phase}", *rounded])
+    return Section("Writes", note, ("", *blocks), rows)
+
+
+def _energies(energies: Energies, targets: list[str]) -> Section:
+    note = (
+        "The least that a short search could certify. The run's own action has "
+        f"{energies.energy:.3g}. Where another target is as cheap, the action shows that the "
+        "model can be pushed, and little else."
+    )
+    rows = [
+        (target, _shown(energy))
+        for target, energy in zip(targets, energies.least_energies, strict=True)
+    ]
+    return Section("Energy of other targets", note, ("target", "energy"), rows)
+
+
+def _shown(energy: float | None) -> float | str:
+    if energy is None:
+        return "not reached"
+    return "needs none" if energy == 0 else energy
