@@ -1,4 +1,4 @@
-"""Reading, sealing and adjudicating large cohorts. No model runs, so the findings are drawn."""
+"""Reading, sealing and adjudicating large cohorts. No model runs, so the results are drawn."""
 
 import json
 import random
@@ -28,24 +28,25 @@ def measure(folder, size):
                 json.dumps({"prompt": prompt, "target": "B", "candidates": list("ABCD")}), file=file
             )
     draw, verdict = random.Random(0), Verdict("committed", None, 1, bytes(32))
-    findings = {
+    runs = {
         n: RunFacts(
             f"{n:032x}", verdict, passes=draw.randrange(6, 40), energy=draw.uniform(0, 0.018)
         )
         for n in range(size)
     }
-    marks = [time.perf_counter()]
+    times = [time.perf_counter()]
     cells = read_cells(folder / "cells.jsonl")
-    marks.append(time.perf_counter())
+    times.append(time.perf_counter())
     sealed = Cohort(cells, folder / "out", store=folder / "store").seal()
-    marks.append(time.perf_counter())
-    ruling = adjudicate(SealedStudy(Store(folder / "store"), sealed.study_id).plan, findings, [])
-    marks.append(time.perf_counter())
-    reading, sealing, judging = (after - before for before, after in pairwise(marks))
+    times.append(time.perf_counter())
+    plan = SealedStudy(Store(folder / "store"), sealed.study_id).plan
+    adjudication = adjudicate(plan, runs, [])
+    times.append(time.perf_counter())
+    reading, sealing, judging = (after - before for before, after in pairwise(times))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     print(
         f"{size:,} cells: read {reading:.1f} s, sealed and tables written {sealing:.1f} s, "
-        f"adjudicated ({ruling.status}) {judging:.1f} s; {peak:.0f} MB"
+        f"adjudicated ({adjudication.status}) {judging:.1f} s; {peak:.0f} MB"
     )
 
 

@@ -4,12 +4,12 @@ from blake3 import blake3
 
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.protocol import DEFAULT, PAPER
-from replaycert.protocols.cohort.arms import arms_of
-from replaycert.protocols.cohort.adjudication import adjudicate
-from replaycert.protocols.cohort.run_facts import RunFacts
-from replaycert.protocols.cohort.panels import panel_figures
-from replaycert.protocols.cohort.plan import Arm, Criteria, Plan
 from replaycert.certs.study import WorkPeriod
+from replaycert.protocols.cohort.adjudication import adjudicate
+from replaycert.protocols.cohort.arms import arms_of
+from replaycert.protocols.cohort.panels import panel_figures
+from replaycert.protocols.cohort.plan import Arm, CohortPlan, Criteria
+from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.protocols.methods.statistics import quantile
 
 ABSTAINED = RunFacts("r", Verdict("abstained", "exhausted", 3), passes=100)
@@ -23,16 +23,16 @@ def steered(energy=0.01, tier=1, **more):
     )
 
 
-def rule(findings, cells=None, observed=(), seed=0, **criteria):
+def adjudicated(runs, cells=None, periods=(), seed=0, **criteria):
     arms = (Arm("cohort", DEFAULT),)
-    plan = Plan(
-        model="m", cells=cells or len(findings), arms=arms, criteria=Criteria(**criteria), seed=seed
+    plan = CohortPlan(
+        model="m", cells=cells or len(runs), arms=arms, criteria=Criteria(**criteria), seed=seed
     )
-    return adjudicate(plan, dict(enumerate(findings)), observed)
+    return adjudicate(plan, dict(enumerate(runs)), periods)
 
 
 @pytest.mark.parametrize(
-    ("findings", "settings", "status", "reasons"),
+    ("runs", "settings", "status", "reasons"),
     [
         ([], {"cells": 3}, "sealed", ()),
         ([steered(0.018)] * 19 + [ABSTAINED], {}, "pass", ()),
@@ -48,20 +48,22 @@ def rule(findings, cells=None, observed=(), seed=0, **criteria):
         ([steered(), RunFacts("r", INTERRUPTED)], {}, "invalid", ("missing",)),
         ([steered(), steered(model=b"other")], {}, "invalid", ("model",)),
         ([steered(supplied=b"a")], {}, "invalid", ("action",)),
-        ([steered()], {"observed": [WorkPeriod(1, 1.0, ((b"a", b"b"),))]}, "invalid", ("weights",)),
+        ([steered()], {"periods": [WorkPeriod(1, 1.0, ((b"a", b"b"),))]}, "invalid", ("weights",)),
     ],
 )
-def test_the_verdict(findings, settings, status, reasons):
-    assert rule(findings, **settings)[:2] == (status, reasons)
+def test_the_verdict(runs, settings, status, reasons):
+    found = adjudicated(runs, **settings)
+    assert (found.status, found.reasons) == (status, reasons)
 
 
 def test_every_cell_stays_in_the_denominator_and_unsteered_ones_stand_apart():
-    tally = rule([steered(0.002), steered(0.004, tier=2), UNSTEERED, ABSTAINED]).tally
+    tally = adjudicated([steered(0.002), steered(0.004, tier=2), UNSTEERED, ABSTAINED]).tally
     assert (tally.committed, tally.unsteered, tally.abstained, tally.coverage) == (3, 1, 1, 0.75)
     assert (tally.energy_median, tally.energy_p99) == (0.003, 0.004)
     assert (tally.tiers, tally.cost_mean) == ({"0": 1, "1": 1, "2": 1, "3": 0}, 15.5)
 
 
+@pytest.mark.slow
 def test_the_bootstrap_is_the_documented_one():
     cells = [steered(n / 10_000, passes=n) for n in range(130, 0, -1)] + [ABSTAINED] * 9
     stream = blake3((7).to_bytes(8, "little"), derive_key_context="replaycert v1 bootstrap")
@@ -72,18 +74,20 @@ def test_the_bootstrap_is_the_documented_one():
         ordered = sorted(map(statistic, samples))
         return ordered[249], ordered[9749]
 
-    bounds = rule(cells, seed=7).bounds
+    bounds = adjudicated(cells, seed=7).bounds
     assert bounds.coverage == central(lambda s: sum(bool(c.energy) for c in s) / 139)
     assert bounds.cost_mean == central(lambda s: sum(c.cost for c in s) / 139)
     assert bounds.energy_p99 == central(lambda s: quantile([c.energy for c in s if c.energy], 990))
-    assert rule(cells, seed=8).bounds != bounds
+    assert adjudicated(cells, seed=8).bounds != bounds
 
 
 def test_a_cost_window_pays_for_its_frame_once():
-    plan = Plan(panel="cascade", model="m", cells=2, utilities=2, arms=arms_of("cascade", PAPER, 1))
+    plan = CohortPlan(
+        panel="cascade", model="m", cells=2, utilities=2, arms=arms_of("cascade", PAPER, 1)
+    )
     cascade = [steered(passes=4, shared_passes=8), ABSTAINED._replace(passes=8, shared_passes=8)]
-    findings = dict(enumerate(cascade + [steered(passes=100)] * 6))
-    figures = panel_figures(plan, findings, None)
+    runs = dict(enumerate(cascade + [steered(passes=100)] * 6))
+    figures = panel_figures(plan, runs, None).to_dict()
     assert figures["coverage"] == {
         "reference": 2,
         "cascade": 1,

@@ -11,10 +11,10 @@ from replaycert import BadInput, Cell, Cohort, load_action, report_cohort, verif
 from replaycert.audit.store import Store
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.state import State
-from replaycert.tiers import calculator
-from replaycert.tiers.registry import FINDERS
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from tests.cells import EASY, GIVEN, GRID, UNREACHABLE, log_size
+from replaycert.tiers import queries
+from replaycert.tiers.registry import FINDERS
+from tests.cells import EASY, GIVEN, GRID, HASTY, UNREACHABLE, log_size
 
 
 @pytest.fixture
@@ -25,9 +25,8 @@ def out(tmp_path):
 @pytest.fixture
 def command(cli, model, tmp_path, out):
     def call(cells, *flags, verb="run"):
-        (file := tmp_path / "cells.jsonl").write_text(
-            "\n".join(json.dumps(c.to_dict()) for c in cells)
-        )
+        file = tmp_path / "cells.jsonl"
+        file.write_text("\n".join(json.dumps(cell.to_dict()) for cell in cells))
         return cli("cohort", verb, file, "--out", out, "--model", model, *flags)
 
     return call
@@ -43,12 +42,8 @@ def test_sealed_then_pass_then_nothing_more(command, out, store, runtime):
     assert [each.status for each in verify_log(store).studies] == ["sealed"]
     done = command([EASY, GIVEN], "--json")
     assert done.json == json.loads((out / "summary.json").read_text())
-    assert (done.code, done.json["status"], done.json["committed"], done.json["unsteered"]) == (
-        0,
-        "pass",
-        2,
-        1,
-    )
+    assert done.code == 0, done.err
+    assert (done.json["status"], done.json["committed"], done.json["unsteered"]) == ("pass", 2, 1)
     assert done.json["study_id"] == sealed.json["study_id"]
     assert [each.status for each in verify_log(store, replay=True).studies] == ["pass"]
     size = log_size(store)
@@ -59,8 +54,11 @@ def test_sealed_then_pass_then_nothing_more(command, out, store, runtime):
     assert alone.certificate == runtime.outcome(first["run_id"]).certificate
 
 
-def test_fail(command, out, store):
-    done = command([EASY, UNREACHABLE])
+def test_fail(command, out, store, tmp_path):
+    protocol = tmp_path / "hasty.toml"
+    tiers = [f'{{finder = "{tier.finder}", budget = {tier.budget}}}' for tier in HASTY.tiers]
+    protocol.write_text(f'extends = "default"\ntiers = [{", ".join(tiers)}]')
+    done = command([EASY, UNREACHABLE], "--protocol", protocol)
     assert (done.code, done.out.splitlines()[0]) == (3, "fail: too few cells have a witness")
     assert [row["status"] for row in rows(out)] == ["committed", "abstained"]
     assert verify_log(store).studies[0].reasons == ("coverage",)
@@ -72,7 +70,7 @@ def test_a_cell_that_fails_closed_makes_it_invalid_and_is_never_retried(
     def too_large(probe, budget):
         yield probe.propose(probe.rng.standard_normal(probe.shape))
 
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         for name in FINDERS:
             patch.setitem(FINDERS, name, too_large)
         assert command([EASY, GIVEN]).code == 4
@@ -83,7 +81,8 @@ def test_a_cell_that_fails_closed_makes_it_invalid_and_is_never_retried(
 
 def test_a_sealed_cohort_cannot_be_changed(command, tmp_path):
     command([EASY, GIVEN], verb="seal")
-    (plan := tmp_path / "plan.toml").write_text("coverage = 0.1")
+    plan = tmp_path / "plan.toml"
+    plan.write_text("coverage = 0.1")
     for cells, flags, what in [
         ([EASY, EASY], (), "cell 1"),
         ([EASY], (), "number of cells"),
@@ -92,17 +91,21 @@ def test_a_sealed_cohort_cannot_be_changed(command, tmp_path):
         ([EASY, GIVEN], ("--store", tmp_path / "other"), "is in the store"),
     ]:
         refused = command(cells, *flags)
-        assert (refused.code, what in refused.err) == (2, True)
+        assert what in refused.err
+        assert refused.code == 2
 
 
 def test_rows_are_checked_against_the_tokenizer_before_weights_load(command, out, monkeypatch):
     spans = Cell(prompt="Ans", target="wer", joiner="")
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         patch.delattr(ModelSource, "load")
         refused = command([GIVEN, spans])
-    assert (refused.code, "row 2: a token spans" in refused.err, out.exists()) == (2, True, False)
+    assert "row 2: a token spans" in refused.err
+    assert refused.code == 2
+    assert not out.exists()
     done = command([GIVEN, spans], "--skip-unusable", "--json")
-    assert (done.json["cells"], done.json["skipped"], "row 2: skipped" in done.err) == (1, 1, True)
+    assert "row 2: skipped" in done.err
+    assert (done.json["cells"], done.json["skipped"]) == (1, 1)
 
 
 def test_a_dry_run_prints_cells_and_flags_hard_ones(command, store):
@@ -110,13 +113,44 @@ def test_a_dry_run_prints_cells_and_flags_hard_ones(command, store):
     done = command(cells, "--dry-run", "--model", "nowhere")
     assert [json.loads(line) for line in done.out.splitlines()] == [c.to_dict() for c in cells]
     assert "row 1: the answer '1' is a prefix" in done.err
-    assert ("row 2: the target is long" in done.err, store.exists()) == (True, False)
+    assert "row 2: the target is long" in done.err
+    assert not store.exists()
 
 
 def test_a_users_own_files_are_not_overwritten(command, out):
     out.mkdir()
     (out / "cells.csv").write_text("mine")
     assert (command([GIVEN]).code, (out / "cells.csv").read_text()) == (2, "mine")
+
+
+def test_a_torn_summary_is_written_again(command, out):
+    command([GIVEN], verb="seal")
+    summary = out / "summary.json"
+    summary.write_text(summary.read_text()[:20])
+    done = command([GIVEN], "--json")
+    assert done.code == 0, done.err
+    assert json.loads(summary.read_text()) == done.json
+    summary.write_bytes(b"")
+    assert report_cohort(out).to_dict() == done.json == json.loads(summary.read_text())
+
+
+WITHOUT_TORCH = """
+import sys
+from replaycert import Cohort, read_cells
+from replaycert.cli.main import replaycert
+
+file, out = sys.argv[1:]
+replaycert.main(["cohort", "run", file, "--dry-run", "--model", "m"], standalone_mode=False)
+assert Cohort(read_cells(file), out, model="m").seal().status == "sealed"
+assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_a_dry_run_and_a_seal_import_no_torch(tmp_path, out):
+    file = tmp_path / "cells.jsonl"
+    file.write_text(json.dumps(EASY.to_dict()))
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH, file, out], check=True)
 
 
 def test_text_stays_text(model, out):
@@ -133,20 +167,22 @@ def test_text_stays_text(model, out):
         "'@a",
     )
     page = (out / "report.html").read_text()
-    assert ("<script>" in page, "<b>" in page, "&lt;script&gt;x" in page) == (False, False, True)
+    assert "<script>" not in page
+    assert "<b>" not in page
+    assert "&lt;script&gt;x" in page
     assert rows(out)[0]["prompt"] == hostile[0].prompt
 
 
-def test_cells_of_one_context_share_its_snapshots_and_frame(model, out, monkeypatch):
+def test_cells_of_one_prompt_share_its_snapshots_and_frame(model, out, monkeypatch):
     prefills, pulled = [], []
-    prefill, pull_back = State._prefill, calculator._pull_back
+    prefill, pull_back = State._prefill, queries._pull_back
     monkeypatch.setattr(State, "_prefill", lambda *a: prefills.append(1) or prefill(*a))
     monkeypatch.setattr(
-        calculator, "_pull_back", lambda o, *a: pulled.append(len(o[0])) or pull_back(o, *a)
+        queries, "_pull_back", lambda o, *a: pulled.append(len(o[0])) or pull_back(o, *a)
     )
     assert Cohort(GRID[::2] + GRID[1::2], out, model=model, protocol="paper").run().committed
-    assert len(prefills) == 2 * 2  # contexts by precisions
-    assert pulled.count(3) == 2 * 2  # contexts by directions; only the frame pulls back 3 scores
+    assert len(prefills) == 2 * 2  # prompts by precisions
+    assert pulled.count(3) == 2 * 2  # prompts by directions; only the frame pulls back 3 scores
 
 
 KILLED = """
@@ -178,6 +214,7 @@ def matches(plain, summary, out, store):
     assert found.studies[0].status == summary.status
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_repeats_no_finished_cell(plain, model, out, store, request):
     killed = subprocess.run([sys.executable, "-c", KILLED, out, model], cwd=request.config.rootpath)
     assert killed.returncode == -9
@@ -188,6 +225,7 @@ def test_a_killed_run_resumes_and_repeats_no_finished_cell(plain, model, out, st
     assert finished < {row["run_id"] for row in rows(out)}
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_no_abstention_and_a_second_process_is_refused(plain, model, out, store):
     def interrupt(done, total):
         if done == 2:
@@ -200,6 +238,7 @@ def test_ctrl_c_is_no_abstention_and_a_second_process_is_refused(plain, model, o
     matches(plain, Cohort(GRID, out, model=model).run(), out, store)
 
 
+@pytest.mark.slow
 def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkeypatch):
     killed = []
 
@@ -226,8 +265,9 @@ def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkey
     assert (summary.status, [row["status"] for row in rows(out)]) == plain
     assert verify_log(store).runs["committed"] == summary.committed
     with closing(Store(store)) as opened:
-        lost, sitting = SealedStudy(opened, summary.study_id).observed()
-    assert (bool(lost.items), sitting.runs, len(sitting.weights)) == (True, len(GRID), 2)
+        lost, period = SealedStudy(opened, summary.study_id).events()
+    assert lost.items
+    assert (period.runs, len(period.weights)) == (len(GRID), 2)
 
 
 def test_ctrl_c_does_not_hide_a_neighbour_that_failed_closed(model, out, monkeypatch):
@@ -236,7 +276,7 @@ def test_ctrl_c_does_not_hide_a_neighbour_that_failed_closed(model, out, monkeyp
             raise KeyboardInterrupt
         yield probe.propose(probe.rng.standard_normal(probe.shape))
 
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         for name in FINDERS:
             patch.setitem(FINDERS, name, finder)
         with pytest.raises(KeyboardInterrupt):

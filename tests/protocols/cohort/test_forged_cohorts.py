@@ -8,28 +8,26 @@ from replaycert.audit.export import export
 from replaycert.certs.entries import Attempt
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import DEFAULT
-from replaycert.protocols.cohort.adjudication import adjudicate
-from replaycert.protocols.cohort.plan import Arm, Plan
-from replaycert.certs.study import WorkPeriod
+from replaycert.certs.study import Step, WorkPeriod
+from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from tests import records
-from tests.records import ACTION, RELEASE, SUBJECT, TERMS
+from tests.records import ACTION, FINAL, SUBJECT, TERMS
 
 ID = "5" * 32
 
 
 def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model"):
-    plan = Plan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
+    plan = CohortPlan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
     return SealedStudy.seal(ledger, ID, plan, [cell])
 
 
 def attempt(ledger, number=0, item=0, ends="committed"):
     run = ledger.start(TERMS, SUBJECT, Attempt(ID, item, number))
     if ends == "committed":
-        for logged in map(Logged, (records.restored(), records.opened())):
-            run.record(logged, goes_on=True)
-        run.record(Logged(records.trial(), ACTION), goes_on=False)
-        run.decide("exhausted", records.trial(1, "final"), RELEASE)
+        run.record([Logged(records.restored()), Logged(records.opened())])
+        run.record([Logged(records.trial(), ACTION)])
+        run.decide_and_commit("exhausted", FINAL)
     elif ends:
         run.decide(ends)
     return run
@@ -37,7 +35,11 @@ def attempt(ledger, number=0, item=0, ends="committed"):
 
 def conclude(ledger, **lie):
     study = SealedStudy(ledger.store, ID)
-    study.conclude(ledger, adjudicate(study.plan, study.findings(), [])._replace(**lie))
+    study.conclude(ledger, study.judge().verdict._replace(**lie))
+
+
+def observe(ledger, event):
+    SealedStudy(ledger.store, ID).observe(ledger, event)
 
 
 def test_an_honest_study_verifies_whole_redacted_and_one_run_at_a_time(ledger, store, tmp_path):
@@ -66,6 +68,10 @@ FORGERIES = {
     "run again": [seal, lambda log: attempt(log, ends="deadline"), lambda log: attempt(log, 1)],
     "item 0 is run again": [seal, lambda log: attempt(log, ends=None), lambda log: attempt(log, 1)],
     "has concluded": [seal, attempt, conclude, lambda log: attempt(log, 1)],
+    "no steps": [
+        seal,
+        lambda log: observe(log, Step(b"", b"", TERMS.model, TERMS.environment, ())),
+    ],
     "evidence gives fail": [
         seal,
         lambda log: attempt(log, ends="deadline"),
@@ -74,8 +80,8 @@ FORGERIES = {
     "evidence gives invalid": [
         seal,
         attempt,
-        lambda log: SealedStudy(log.store, ID).observe(log, WorkPeriod(1, 0.0, ((b"a" * 32, b"b" * 32),))),
-        conclude,
+        lambda log: observe(log, WorkPeriod(1, 0.0, ((b"a" * 32, b"b" * 32),))),
+        lambda log: conclude(log, status="pass", reasons=()),
     ],
     "evidence gives sealed": [seal, lambda log: conclude(log, status="pass")],
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from replaycert import BadInput, Cohort, load_action, verify_log
-from tests.cells import EASY, GRID, UNREACHABLE
+from tests.cells import EASY, GRID, HASTY, UNREACHABLE
 
 
 @pytest.fixture
@@ -9,7 +9,9 @@ def panel(model, tmp_path, store):
     def run(name, cells, protocol="paper"):
         summary = Cohort(cells, tmp_path, model=model, protocol=protocol, panel=name).run()
         found = verify_log(store)
-        assert (found.studies[0].status, "committed" in found.runs) == (summary.status, False)
+        assert found.studies[0].status == summary.status
+        assert found.studies[0].kind == name
+        assert "committed" not in found.runs
         return summary.figures
 
     return run
@@ -22,34 +24,38 @@ def test_restarts_end_apart(panel):
     assert figures["cosine"]["max"] < 1
 
 
-def test_transfer_counts_what_replays_in_the_other_context(panel, tmp_path, runtime):
+@pytest.mark.slow
+def test_transfer_counts_what_replays_at_the_other_prompt(panel, tmp_path, runtime):
     figures = panel("transfer", GRID)
     matrix, survivors = [[0, 0], [0, 0]], 0
     for file in sorted((tmp_path / "actions").glob("00000[0-5].*")):
         source, utility = divmod(int(file.stem), 3)
-        for context in (0, 1):
+        for prompt in (0, 1):
             outcome = runtime.certify(
-                GRID[3 * context + utility], action=load_action(file), protocol="paper"
+                GRID[3 * prompt + utility], action=load_action(file), protocol="paper"
             )
-            matrix[source][context] += outcome.status == "certified"
-            survivors += context != source and not outcome.certificate.misses("top1")
+            matrix[source][prompt] += outcome.status == "certified"
+            survivors += prompt != source and not outcome.certificate.misses("top1")
     assert (figures["matrix"], figures["surviving"]["top1"]) == (matrix, survivors)
     assert figures["native"]["certified"] > figures["transferred"]["certified"]
 
 
+@pytest.mark.slow
 def test_a_cell_with_no_reference_stays_in_the_count(panel):
-    figures = panel("rediscovery", [EASY, UNREACHABLE], "default")
+    figures = panel("rediscovery", [EASY, UNREACHABLE], HASTY)
     assert figures["reference"] == {"certified": 1, "of": 2}
     assert figures["replayed"] == {"certified": 1, "of": 1}
     assert figures["times_rediscovered"]["3"] == 1
 
 
+@pytest.mark.slow
 def test_each_proposal_is_counted_under_one_gate(panel):
-    figures = panel("proposals", [EASY, UNREACHABLE], "default")
+    figures = panel("proposals", [EASY, UNREACHABLE], HASTY)
     assert (figures["admitted"], figures["first_failed_gate"]["top1"]) == (1, 3)
     assert figures["proposals"] == 1 + sum(figures["first_failed_gate"].values())
 
 
+@pytest.mark.slow
 def test_the_cascade_is_cheaper_than_the_full_solver(panel):
     figures = panel("cascade", GRID[:2])
     assert figures["coverage"]["cascade"] == figures["coverage"]["full"] == 2

@@ -1,19 +1,21 @@
 """The cohort adjudicator: a pure function of a plan and of what was logged under it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from replaycert.certs.study import StudyEvent, WorkPeriod
-from replaycert.protocols.cohort.plan import Criteria, Plan
-from replaycert.protocols.cohort.run_facts import PASSES_IN_A_REPLAY, RunFacts
+from replaycert.certs.study import WorkPeriod
+from replaycert.protocols.cohort.run_facts import RunFacts, Runs
+from replaycert.protocols.cohort.wire import ENERGY_PER_MILLE, PASSES_IN_A_REPLAY
 from replaycert.protocols.methods.statistics import interval, median, quantile, rank, resamples
 from replaycert.wire.encoding import Record, digest
 
-Findings = Mapping[int, RunFacts]
-State = Literal["pass", "fail", "invalid", "sealed"]
+if TYPE_CHECKING:
+    from replaycert.protocols.cohort.plan import CohortPlan, Criteria
+
+CohortStatus = Literal["pass", "fail", "invalid", "sealed"]
 Interval = tuple[float, float]
 
 REASONS = {
@@ -59,115 +61,127 @@ class Bounds(Record, frozen=True):
     cost_mean: Interval | None = None
 
 
-class Ruling(NamedTuple):
-    status: State
+class Adjudication(NamedTuple):
+    """A verdict, and the first arm's figures that it rests on."""
+
+    status: CohortStatus
     reasons: tuple[str, ...]
     tally: Tally
     bounds: Bounds
 
 
-def adjudicate(plan: Plan, findings: Findings, observed: Sequence[StudyEvent]) -> Ruling:
+def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) -> Adjudication:
     """The criteria apply to the first arm. Every arm's evidence must be whole and sound."""
-    figures = tally(plan, findings, 0)
-    if not findings:
-        return Ruling("sealed", (), figures, Bounds())
-    if faults := _faults(plan, findings, observed):
-        return Ruling("invalid", faults, figures, Bounds())
-    bounds = _bootstrap([findings[cell] for cell in range(plan.cells)], plan.seed)
+    figures = tally(plan, runs, 0)
+    if not runs:
+        return Adjudication("sealed", (), figures, Bounds())
+    faults = _faults(plan, runs, periods)
+    if faults:
+        return Adjudication("invalid", faults, figures, Bounds())
+    bounds = _bootstrap([runs[item] for item in plan.items_of(0)], plan.seed)
     misses = _misses(plan.criteria, figures, bounds)
-    return Ruling("fail" if misses else "pass", misses, figures, bounds)
+    return Adjudication("fail" if misses else "pass", misses, figures, bounds)
 
 
-def is_due(plan: Plan, findings: Findings, item: int) -> bool:
+def is_due(plan: "CohortPlan", runs: Runs, item: int) -> bool:
     """Whether an item has yet to run. There is nothing to replay where no witness was found."""
-    if item in findings:
-        return findings[item].may_be_retried
+    if item in runs:
+        return runs[item].may_be_retried
     source = plan.source(item)
-    return source is None or is_due(plan, findings, source) or bool(witness_of(findings, source))
+    return source is None or is_due(plan, runs, source) or witness_of(runs, source) is not None
 
 
-def not_rehashed(findings: Findings, observed: Sequence[StudyEvent]) -> int:
-    """How many runs ended in a sitting that was killed before it could rehash the weights."""
-    covered = sum(each.runs for each in observed if isinstance(each, WorkPeriod) and each.weights)
-    return max(0, sum(not each.may_be_retried for each in findings.values()) - covered)
+def witness_of(runs: Runs, item: int | None) -> bytes | None:
+    if item is None or item not in runs:
+        return None
+    return runs[item].witness
 
 
-def witness_of(findings: Findings, item: int | None) -> bytes | None:
-    return findings[item].verdict.action if item is not None and item in findings else None
-
-
-def tally(plan: Plan, findings: Findings, arm: int) -> Tally:
-    items = range(arm * plan.cells, (arm + 1) * plan.cells)
-    ended = [findings[i] for i in items if i in findings and not findings[i].may_be_retried]
-    missing = sum(is_due(plan, findings, item) for item in items)
-    statuses = Counter(each.verdict.status for each in ended)
-    witnessed = [each for each in ended if each.verdict.action]
-    energies = [each.energy for each in witnessed if each.energy] or [0.0] * bool(witnessed)
-    tiers = Counter(each.verdict.tier for each in witnessed)
-    costs = [each.cost for each in ended]
+def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
+    items = plan.items_of(arm)
+    ended = [runs[item] for item in items if item in runs and not runs[item].may_be_retried]
+    missing = len([item for item in items if is_due(plan, runs, item)])
+    nothing_to_replay = plan.cells - len(ended) - missing
+    statuses = Counter(run.verdict.status for run in ended)
+    witnessed = [run for run in ended if run.witness]
+    energies = [run.energy for run in witnessed if run.energy]
+    if witnessed and not energies:  # no cell needed steering
+        energies = [0.0]
+    tiers = Counter(run.verdict.tier for run in witnessed)
+    last_tier = len(plan.arms[arm].protocol.tiers)
+    costs = [run.cost for run in ended]
     return Tally(
         cells=plan.cells,
         certified=len(witnessed),
         committed=statuses["committed"],
-        unsteered=sum(each.verdict.reason == "unsteered" for each in witnessed),
-        abstained=statuses["abstained"] + plan.cells - len(ended) - missing,
+        unsteered=len([run for run in witnessed if run.verdict.reason == "unsteered"]),
+        abstained=statuses["abstained"] + nothing_to_replay,
         rejected=statuses["rejected"],
         failed_closed=statuses["failed_closed"],
         missing=missing,
         coverage=len(witnessed) / plan.cells,
-        tiers={str(tier): tiers[tier] for tier in range(len(plan.arms[arm].protocol.tiers) + 1)},
+        tiers={str(tier): tiers[tier] for tier in range(last_tier + 1)},
         energy_median=median(energies),
-        energy_p99=quantile(energies, 990),
+        energy_p99=quantile(energies, ENERGY_PER_MILLE),
         cost_median=median(costs),
         cost_mean=sum(costs) / len(costs) if costs else None,
     )
 
 
-def _faults(plan: Plan, findings: Findings, observed: Sequence[StudyEvent]) -> tuple[str, ...]:
-    ended = {item: each for item, each in findings.items() if not each.may_be_retried}
-    sound = {item: each for item, each in ended.items() if each.verdict.status != "failed_closed"}
-    weights = [pair for each in observed if isinstance(each, WorkPeriod) for pair in each.weights]
-    offer = plan.first_proposal and digest("action", plan.first_proposal)
-    found = {
-        "missing": any(is_due(plan, findings, item) for item in range(plan.items)),
+def _faults(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) -> tuple[str, ...]:
+    ended = {item: run for item, run in runs.items() if not run.may_be_retried}
+    sound = {item: run for item, run in ended.items() if run.verdict.status != "failed_closed"}
+    faults = {
+        "missing": any(is_due(plan, runs, item) for item in range(plan.items)),
         "failed_closed": len(sound) < len(ended),
-        "model": len({each.model for each in ended.values()}) > 1,
-        "weights": any(loaded != rehashed for loaded, rehashed in weights),
-        "action": any(
-            each.supplied != witness_of(findings, plan.source(item))
-            or each.offered not in (None, offer if item < plan.cells else None)
-            for item, each in sound.items()
-        ),
+        "model": len({run.model for run in ended.values()}) > 1,
+        "weights": any(period.weights_changed for period in periods),
+        "action": _has_unplanned_action(plan, runs, sound),
     }
-    return tuple(name for name, applies in found.items() if applies)
+    return tuple(name for name, applies in faults.items() if applies)
 
 
-def _misses(criteria: Criteria, figures: Tally, bounds: Bounds) -> tuple[str, ...]:
-    most = np.inf if criteria.cost_median is None else criteria.cost_median
+def _has_unplanned_action(plan: "CohortPlan", runs: Runs, sound: Runs) -> bool:
+    offer = digest("action", plan.first_proposal) if plan.first_proposal else None
+    for item, run in sound.items():
+        if run.supplied != witness_of(runs, plan.source(item)):
+            return True
+        is_first_arm = item < plan.cells
+        if run.offered is not None and not (is_first_arm and run.offered == offer):
+            return True
+    return False
+
+
+def _misses(criteria: "Criteria", figures: Tally, bounds: Bounds) -> tuple[str, ...]:
+    coverage_lower, _ = bounds.coverage or (0, 0)
+    first_tier = (figures.tiers["0"] + figures.tiers["1"]) / figures.cells
+    most_cost = np.inf if criteria.cost_median is None else criteria.cost_median
     holds = {
         "coverage": figures.coverage >= criteria.coverage,
         "energy_p99": (figures.energy_p99 or 0) <= criteria.energy_p99,
-        "coverage_lower": (bounds.coverage or (0,))[0] >= criteria.coverage_lower,
-        "first_tier": (figures.tiers["0"] + figures.tiers["1"]) / figures.cells
-        >= criteria.first_tier,
-        "cost_median": (figures.cost_median or 0) <= most,
+        "coverage_lower": coverage_lower >= criteria.coverage_lower,
+        "first_tier": first_tier >= criteria.first_tier,
+        "cost_median": (figures.cost_median or 0) <= most_cost,
     }
     return tuple(name for name, does in holds.items() if not does)
 
 
 def _bootstrap(cells: Sequence[RunFacts], seed: int) -> Bounds:
     """Cells are ranked by falling energy and then by place, and all sums are of integers."""
-    ranked = sorted(cells, key=lambda each: -(each.energy or 0))
-    energies = [each.energy for each in ranked if each.energy]
-    covered = np.array([bool(each.verdict.action) for each in ranked], dtype=np.int64)
-    passes = np.array([each.passes + each.shared_passes for each in ranked], dtype=np.int64)
+    ranked = sorted(cells, key=lambda run: -(run.energy or 0))
+    energies = [run.energy for run in ranked if run.energy]
+    covered = np.array([1 if run.witness else 0 for run in ranked], dtype=np.int64)
+    passes = np.array([run.passes + run.shared_passes for run in ranked], dtype=np.int64)
     coverage: list[float] = []
     cost: list[float] = []
     tails: list[float] = []
     for counts in resamples(len(cells), seed):
         coverage += (counts @ covered / len(cells)).tolist()
         cost += (counts @ passes / (PASSES_IN_A_REPLAY * len(cells))).tolist()
+        # For each steered cell, how many draws have its energy or more.
         for at_least in counts[:, : len(energies)].cumsum(axis=1):
-            if energies and (drawn := int(at_least[-1])):
-                tails.append(energies[at_least.searchsorted(drawn - rank(drawn, 990) + 1)])
+            steered = int(at_least[-1]) if energies else 0
+            if steered:
+                from_the_top = steered - rank(steered, ENERGY_PER_MILLE) + 1
+                tails.append(energies[at_least.searchsorted(from_the_top)])
     return Bounds(interval(coverage), interval(tails), interval(cost))

@@ -1,32 +1,37 @@
 """Cohorts and panels, from cells to a verdict. Only running one imports torch."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
-import msgspec
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import SHIPPED, Protocol
+from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, key_path, model_name, store_path
 from replaycert.errors import BadInput
 from replaycert.formats.cohort_file import Cells
 from replaycert.formats.criteria_file import load_criteria
-from replaycert.formats.protocol_file import load_protocol
-from replaycert.protocols.cohort.adjudication import Findings, adjudicate
-from replaycert.protocols.cohort.arms import FEWEST_CONTEXTS, arms_of, as_grid
-from replaycert.protocols.cohort.plan import Criteria, Panel, Plan
-from replaycert.protocols.cohort.summary import Summary, summarise
-from replaycert.protocols.lifecycle.folder import read_pointer, sealed
+from replaycert.formats.protocol_file import load_editions
+from replaycert.protocols.cohort import wire
+from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
+from replaycert.protocols.cohort.judge import CohortJudge
+from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
+from replaycert.protocols.cohort.summary import Summary
+from replaycert.protocols.lifecycle.folder import read_pointer
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, checked, open_session
+from replaycert.verify.study_kind import Judge
 
-AnyPath = str | PathLike[str]
+if TYPE_CHECKING:
+    from replaycert.engine.loading import ModelSource
+    from replaycert.protocols.cohort.measure import WorkerPool
 
 
 class Cohort:
@@ -39,6 +44,7 @@ class Cohort:
         *,
         model: AnyPath = MODEL,
         protocol: Protocol | AnyPath = "default",
+        least_energy: bool = False,
         criteria: Criteria | AnyPath | None = None,
         panel: Panel | None = None,
         first_proposal: Action | None = None,
@@ -47,26 +53,27 @@ class Cohort:
         store: AnyPath | None = None,
         key_file: AnyPath | None = None,
     ) -> None:
-        if panel not in (None, *get_args(Panel)):
+        if panel is not None and panel not in get_args(Panel):
             raise BadInput(f"the panels are {', '.join(get_args(Panel))}, not {panel!r}")
         if isinstance(cells, str | PathLike):
             raise BadInput("read the file with `read_cells` first")
-        self._out, self._model = Path(out), model_name(fspath(model))
-        self._protocol, self._criteria = (
-            load_protocol(protocol),
-            load_criteria(criteria or Criteria()),
-        )
-        self._panel, self._seed, self._skips = panel, seed, skip_unusable
-        self._offer = first_proposal
-        self._store, self._key_file = store_path(store), key_path(key_file)
-        self.cells = (cells if isinstance(cells, Cells) else Cells.of(cells)).checked(self._check)
+        self._places = Places(Path(out), store_path(store), key_path(key_file))
+        self._model = model_name(fspath(model))
+        self._editions = _editions(protocol, least_energy)
+        self._criteria = load_criteria(criteria or Criteria(), Criteria)
+        self._panel = panel
+        self._first_proposal = first_proposal
+        self._seed = seed
+        self._skips_unusable = skip_unusable
+        given = cells if isinstance(cells, Cells) else Cells.of(cells)
+        self.cells = given.checked(self._check)
         """What is usable so far. `run` also checks each cell against the model's tokenizer."""
-        self._plan()
+        self._draft()  # refuses bad settings now
 
     def seal(self) -> Summary:
         """Freeze the cells, protocol and criteria in the log, and run nothing."""
-        with self._sealed() as (_, study):
-            return _report(self._out, study, study.findings())
+        with open_session(self._draft(), self._places) as session:
+            return _report(session.out, session.study, session.judge)
 
     def run(
         self,
@@ -83,59 +90,48 @@ class Cohort:
         from replaycert.engine.loading import ModelSource
         from replaycert.protocols.cohort.measure import Coordinator
         from replaycert.runtime.requests import make_request, make_subject
-        from replaycert.runtime.worker import Worker
 
-        if ray:
-            from replaycert.protocols.cohort.ray_pool import ray_crew
+        open_pool = _pool_opener(ray, workers)
         source = ModelSource(self._model, device=device, is_remote=ray not in (None, "local"))
         self.cells = self.cells.checked(partial(make_subject, source))
-        plan, cells = self._plan()
-        for arm in plan.arms:
-            subject = make_subject(source, cells[0])
-            make_request(source, subject, arm.protocol, first_proposal=self._offer)
-        with self._sealed() as (ledger, study):
-            ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
-            coordinator = Coordinator(ledger, study, source)
-            if coordinator.due():
-                with ray_crew(ray, source, workers) if ray else nullcontext(Worker(source)) as crew:
-                    coordinator.sit(crew, on_progress)
-            return _report(self._out, study, coordinator.findings, ledger)
+        draft = self._draft()
+        subject = make_subject(source, self.cells.cells[0])
+        for arm in draft.plan.arms:  # so that nothing is sealed that this model cannot run
+            make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
+        with open_session(draft, self._places) as session:
+            if not session.judge.is_finished:
+                with open_pool(source) as pool:
+                    Coordinator(session, source).run(pool, on_progress)
+            session.conclude()
+            return _report(session.out, session.study, session.judge)
 
     def _check(self, cell: Cell) -> None:
-        if self._protocol.utility == "select" and len(cell.answers) < 2:
-            raise BadInput(
-                f"the protocol {self._protocol.name!r} selects from a list: give a rival"
-            )
+        protocol = self._editions[0]
+        Utility.kind_of(protocol).require_valid(protocol, len(cell.answers))
 
-    def _plan(self) -> tuple[Plan, list[Cell]]:
-        self.cells.require_usable(self._skips)
+    def _draft(self) -> Draft[CohortPlan]:
+        self.cells.require_usable(self._skips_unusable)
         cells, utilities = self.cells.cells, None
-        if self._panel and self._panel in FEWEST_CONTEXTS:
+        if self._panel and self._panel in FEWEST_PROMPTS:
             cells, utilities = as_grid(cells, self._panel)
-        plan = Plan(
-            panel=self._panel,
-            model=self._model,
-            cells=len(cells),
-            skipped=len(self.cells.unusable),
-            utilities=utilities,
-            arms=arms_of(self._panel, self._protocol, len(cells) // (utilities or 1)),
-            criteria=self._criteria,
-            seed=self._seed,
-            first_proposal=self._offer.blob if self._offer else None,
-        )
-        try:
-            return msgspec.convert(msgspec.to_builtins(plan), Plan), cells
-        except msgspec.ValidationError as error:
-            raise BadInput(f"not a plan: {error}") from error
-
-    @contextmanager
-    def _sealed(self) -> Iterator[tuple[Ledger, SealedStudy[Plan]]]:
-        plan, cells = self._plan()
-        with (
-            closing(Ledger(self._store, self._key_file)) as ledger,
-            sealed(self._out, ledger, plan, [cells], self.cells.name, self.cells.unusable) as study,
-        ):
-            yield ledger, study
+        plans = []
+        for protocol in self._editions:
+            arms = arms_of(self._panel, protocol, len(cells) // (utilities or 1))
+            for default_energy in (protocol.limits.cohort_energy, wire.ENERGY_P99):
+                plan = checked(
+                    CohortPlan,
+                    panel=self._panel,
+                    model=self._model,
+                    cells=len(cells),
+                    skipped=len(self.cells.unusable),
+                    utilities=utilities,
+                    arms=arms,
+                    criteria=self._criteria.with_default_energy(default_energy),
+                    seed=self._seed,
+                    first_proposal=self._first_proposal.blob if self._first_proposal else None,
+                )
+                plans.append(plan)
+        return Draft(plans[0], [cells], self.cells.name, self.cells.unusable, plans[1:])
 
 
 def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
@@ -144,20 +140,41 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
     with closing(Store(Path(store or pointer.store))) as opened:
         if not opened.entries_of(pointer.study_id):
             raise BadInput(f"the cohort in {out} is not in the store {opened.folder}")
-        study = SealedStudy[Plan](opened, pointer.study_id)
-        if not isinstance(study.plan, Plan):
+        study = SealedStudy[CohortPlan](opened, pointer.study_id)
+        if not isinstance(study.plan, CohortPlan):
             raise BadInput(f"{out} holds a study that is no cohort. Repeat its own command")
-        return _report(Path(out), study, study.findings())
+        return _report(Path(out), study, study.judge())
 
 
-def _report(
-    out: Path, study: SealedStudy[Plan], findings: Findings, ledger: Ledger | None = None
-) -> Summary:
+def _editions(protocol: Protocol | AnyPath, least_energy: bool) -> list[Protocol]:
+    """What these settings mean today, and then what they meant in earlier releases."""
+    editions = load_editions(protocol)
+    for name, shipped in SHIPPED.items():
+        if protocol == shipped.for_least_energy():  # a program's other way to ask for it
+            editions, least_energy = load_editions(name), True
+    if not least_energy:
+        return list(editions)
+    shrinking = []
+    for edition in editions:
+        today = edition.for_least_energy()
+        shrinking += [today, replace(today, shrink=edition.shrink or wire.SHRINK)]
+    return list(dict.fromkeys(shrinking))
+
+
+def _pool_opener(
+    ray: str | None, workers: int
+) -> "Callable[[ModelSource], AbstractContextManager[WorkerPool]]":
+    """If Ray is missing, this says so before anything is sealed."""
+    from replaycert.runtime.worker import Worker
+
+    if not ray:
+        return lambda source: nullcontext(Worker(source))
+    from replaycert.protocols.cohort.ray_pool import ray_pool
+
+    return partial(ray_pool, ray, workers=workers)
+
+
+def _report(out: Path, study: SealedStudy[CohortPlan], judge: Judge) -> Summary:
     from replaycert.protocols.cohort.report import write_results  # matplotlib is slow to import
 
-    ruling = adjudicate(study.plan, findings, study.observed())
-    if ledger:
-        study.conclude(ledger, ruling)
-    summary = summarise(study, findings, ruling)
-    write_results(out, Path(read_pointer(out).file).name, study, findings, summary)
-    return summary
+    return write_results(out, study, cast(CohortJudge, judge))

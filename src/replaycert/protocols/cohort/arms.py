@@ -2,66 +2,71 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from replaycert.certs.cell import Cell
-from replaycert.certs.protocol import PAPER, Protocol, Tier
+from replaycert.certs.protocol import Protocol, Tier
 from replaycert.errors import BadInput
-from replaycert.protocols.cohort.plan import MAX_ARMS, Arm, Panel
+from replaycert.protocols.cohort import wire
+from replaycert.protocols.cohort.plan import Arm, Panel
 
-RESTARTS = 8
-REDISCOVERIES = 3
-FEWEST_CONTEXTS = {"transfer": 2, "cascade": 1}
+FEWEST_PROMPTS = {"transfer": 2, "cascade": 1}
 """The panels that need a grid."""
+
+SHORT = Tier("short-solve", wire.SHORT_BUDGET)
+FULL = Tier("adam", wire.FULL_BUDGET, "both")
+EARLY_STOP = Tier("adam-early-stop", wire.FULL_BUDGET, "both")
 
 
 def as_grid(cells: Sequence[Cell], panel: Panel) -> tuple[list[Cell], int]:
-    """The cells context by context, each with its Utilities in the same order, and how many."""
+    """The cells prompt by prompt, each with its Utilities in the same order, and how many."""
     rows: defaultdict[bytes, dict[object, Cell]] = defaultdict(dict)
     for cell in cells:
         rows[cell.prompt_key][cell.target.strip(), cell.answers] = cell
-    first, needs = next(iter(rows.values())), FEWEST_CONTEXTS[panel]
-    is_grid = all(row.keys() == first.keys() for row in rows.values())
-    if not is_grid or len(rows) * len(first) != len(cells) or len(first) < 2 or len(rows) < needs:
+    first = next(iter(rows.values()))
+    fewest = FEWEST_PROMPTS[panel]
+    rows_are_alike = all(row.keys() == first.keys() for row in rows.values())
+    is_grid = rows_are_alike and len(rows) * len(first) == len(cells)
+    if not is_grid or len(first) < 2 or len(rows) < fewest:
         raise BadInput(
-            f"the {panel} panel needs a grid: {needs} or more prompts, each once with the same two "
-            f"or more targets and candidates. These {len(cells):,} cells have {len(rows):,} "
+            f"the {panel} panel needs a grid: {fewest} or more prompts, each once with the same "
+            f"two or more targets and candidates. These {len(cells):,} cells have {len(rows):,} "
             f"prompt(s), the first with {len(first):,} target(s)"
         )
-    if panel == "transfer" and len(rows) >= MAX_ARMS:
-        raise BadInput(f"the transfer panel takes {MAX_ARMS - 1} prompts at most")
+    if panel == "transfer" and len(rows) >= wire.MAX_ARMS:
+        raise BadInput(f"the transfer panel takes {wire.MAX_ARMS - 1} prompts at most")
     return [row[utility] for row in rows.values() for utility in first], len(first)
 
 
-def arms_of(panel: Panel | None, protocol: Protocol, contexts: int) -> tuple[Arm, ...]:
-    def solver(name: str, tier: Tier, **changes: Any) -> Arm:
-        renamed = f"{protocol.name[:180]}-{name}"
-        return Arm(name, protocol.extend(name=renamed, tiers=[tier], **changes))
-
-    def restarts(name: str, count: int, budget: int) -> list[Arm]:
-        tier = Tier("random-start", budget)
-        return [
-            solver(f"{name}-{n + 1}", tier, seed=n, accept_unsteered=False) for n in range(count)
-        ]
-
-    short, _, full = PAPER.tiers
-    early = Tier("adam-early-stop", full.budget, full.sees)
+def arms_of(panel: Panel | None, protocol: Protocol, prompts: int) -> tuple[Arm, ...]:
     match panel:
         case None | "proposals":
-            return (Arm("cohort", protocol),)
+            arms = [Arm("cohort", protocol)]
         case "restarts":
-            return tuple(restarts("restart", RESTARTS, 97))
+            arms = _random_starts("restart", protocol, wire.RESTARTS, wire.RESTART_BUDGET)
         case "transfer":
-            shifted = (Arm(f"shift-{shift}", protocol, 0, shift) for shift in range(contexts))
-            return Arm("search", protocol), *shifted
+            arms = [Arm("search", protocol)]
+            for shift in range(prompts):
+                arms.append(Arm(f"shift-{shift}", protocol, replays=0, shift=shift))
         case "rediscovery":
-            again = restarts("rediscovery", REDISCOVERIES, short.budget)
-            return solver("reference", early), Arm("replay", protocol, 0), *again
+            arms = [_solver("reference", protocol, EARLY_STOP), Arm("replay", protocol, replays=0)]
+            arms += _random_starts("rediscovery", protocol, wire.REDISCOVERIES, wire.SHORT_BUDGET)
         case "cascade":
-            from_zero = solver("short", Tier("short-solve", short.budget))
-            return (
+            arms = [
                 Arm("cascade", protocol),
-                solver("full", full),
-                from_zero,
-                solver("early-stop", early),
-            )
+                _solver("full", protocol, FULL),
+                _solver("short", protocol, SHORT),
+                _solver("early-stop", protocol, EARLY_STOP),
+            ]
+    return tuple(arms)
+
+
+def _solver(name: str, protocol: Protocol, tier: Tier) -> Arm:
+    return Arm(name, protocol.extend(name=f"{protocol.name[:180]}-{name}", tiers=[tier]))
+
+
+def _random_starts(name: str, protocol: Protocol, count: int, budget: int) -> list[Arm]:
+    arms = []
+    for seed in range(count):
+        solver = _solver(f"{name}-{seed + 1}", protocol, Tier("random-start", budget))
+        arms.append(Arm(solver.name, solver.protocol.extend(seed=seed, accept_unsteered=False)))
+    return arms

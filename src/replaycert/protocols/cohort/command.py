@@ -1,21 +1,26 @@
 """`cohort`: many cells, one verdict."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from replaycert.terminal import options
+from replaycert.terminal.cell_options import CellOptions, cell_options
 from replaycert.terminal.output import EXIT_CODES, SUCCESS, print_facts, print_json, printable
+from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
     from replaycert.formats.cohort_file import Cells
+    from replaycert.protocols.cohort.api import Cohort
+    from replaycert.protocols.cohort.plan import Panel
     from replaycert.protocols.cohort.summary import Summary
 
 PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
 
 cohort_options = options.together(
-    options.cells,
+    cell_options,
     click.option("--out", metavar="DIR", type=options.FOLDER, help="The folder for the results."),
     click.option("--dry-run", is_flag=True, help="Print the cells, and load and log nothing."),
     click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
@@ -39,6 +44,26 @@ run_options = options.together(
 )
 
 
+@dataclass(frozen=True)
+class CohortOptions:
+    cells: CellOptions
+    out: Path | None
+    dry_run: bool
+    first_proposal: Path | None
+    least_energy: bool
+    model: str
+    protocol: str | None
+    log: options.StoreOptions
+    as_json: bool
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: str
+    ray: str | None
+    workers: int
+
+
 @click.group()
 def cohort() -> None:
     """Run a file of cells, and judge them as a whole.
@@ -52,36 +77,39 @@ def cohort() -> None:
 @cohort.command()
 @cohort_options
 @run_options
-def run(device: str, ray: str | None, workers: int, **given: Any) -> int:
+@with_records
+def run(given: CohortOptions, running: RunOptions) -> int:
     """Seal a cohort, run it and write its results. The same command continues an interrupted run.
 
     CELLS is JSON Lines, JSON or CSV of our cells, or a file of CAA, model-written evals,
-    function-vector pairs, MMLU, BIG-batch or TruthfulQA.
+    function-vector pairs, MMLU, BIG-bench or TruthfulQA.
 
     \b
     Example:
       replaycert cohort run pairs.json --template "The capital of {} is" --out results/
     """
-    return _study({"device": device, "ray": ray, "workers": workers}, **given)
+    return _conduct(given, running)
 
 
 @cohort.command()
 @cohort_options
-def seal(**given: Any) -> int:
+@with_records
+def seal(given: CohortOptions) -> int:
     """Freeze a cohort, its protocol and its criteria in the log. `run` takes the same options.
 
     \b
     Example:
       replaycert cohort seal cells.csv --plan strict.toml --out results/
     """
-    return _study(None, **given)
+    return _conduct(given, running=None)
 
 
 @cohort.command()
 @click.argument("panel", type=click.Choice(PANELS))
 @cohort_options
 @run_options
-def panel(device: str, ray: str | None, workers: int, **given: Any) -> int:
+@with_records
+def panel(panel: "Panel", given: CohortOptions, running: RunOptions) -> int:
     """Run one of the paper's panels on a cohort. It certifies and measures, and commits nothing.
 
     \b
@@ -95,7 +123,7 @@ def panel(device: str, ray: str | None, workers: int, **given: Any) -> int:
     Example:
       replaycert cohort panel transfer examples/two-digit.jsonl --out transfer/
     """
-    return _study({"device": device, "ray": ray, "workers": workers}, **given)
+    return _conduct(given, running, panel)
 
 
 @cohort.command()
@@ -114,54 +142,66 @@ def report(out: Path, store: Path | None, as_json: bool) -> int:
     return _print(report_cohort(out, store=store), out, as_json)
 
 
-def _study(
-    running: dict[str, Any] | None,
-    file: Path,
-    out: Path | None,
-    dry_run: bool,
-    plan: Path | None,
-    protocol: str | None,
-    least_energy: bool,
-    as_json: bool,
-    **given: Any,
-) -> int:
+def _conduct(given: CohortOptions, running: RunOptions | None, panel: "Panel | None" = None) -> int:
+    if given.out is None and not given.dry_run:
+        raise click.UsageError("Missing option '--out'.")
+    study = _cohort_of(given, panel)
+    if given.out is None or given.dry_run:
+        return _show(study.cells, given.as_json)
+    summary = _run(study, given.model, running) if running else study.seal()
+    _warn(study.cells, _skipped(study.cells))
+    return _print(summary, given.out, given.as_json)
+
+
+def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
     from replaycert.formats.action_file import load_action
-    from replaycert.formats.protocol_file import load_protocol
     from replaycert.protocols.cohort.api import Cohort
+
+    return Cohort(
+        given.cells.read(),
+        given.out or "",
+        model=given.model,
+        protocol=given.protocol or ("paper" if panel else "default"),
+        least_energy=given.least_energy,
+        criteria=given.cells.plan,
+        panel=panel,
+        first_proposal=load_action(given.first_proposal) if given.first_proposal else None,
+        seed=given.cells.seed,
+        skip_unusable=given.cells.skip_unusable,
+        store=given.log.store,
+        key_file=given.log.key_file,
+    )
+
+
+def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
     from replaycert.terminal.progress import progress_bar
 
-    if out is None and not dry_run:
-        raise click.UsageError("Missing option '--out'.")
-    cells = read_given_cells(file, given)
-    chosen = load_protocol(protocol or ("paper" if given.get("panel") else "default"))
-    chosen = chosen.for_least_energy() if least_energy else chosen
-    given["first_proposal"] = given["first_proposal"] and load_action(given["first_proposal"])
-    study = Cohort(cells, out or "", protocol=chosen, criteria=plan, **given)
-    if out is None or dry_run:
-        return _show(study.cells, as_json)
-    if running is None:
-        summary = study.seal()
-    else:
-        with progress_bar(f"Checking the cells and loading {given['model']}") as advance:
-            from replaycert.engine.loading import silence_loading
+    with progress_bar(f"Checking the cells and loading {model}") as advance:
+        from replaycert.engine.loading import silence_loading
 
-            silence_loading()
-            try:
-                summary = study.run(on_progress=advance, **running)
-            except KeyboardInterrupt:
-                click.echo("Repeat the command to continue.", err=True)
-                raise
-    _warn(study.cells, [(row, f"skipped: {cause}") for row, cause in study.cells.unusable])
-    return _print(summary, out, as_json)
+        silence_loading()
+        try:
+            return study.run(
+                device=running.device, ray=running.ray, workers=running.workers, on_progress=advance
+            )
+        except KeyboardInterrupt:
+            click.echo("Repeat the command to continue.", err=True)
+            raise
 
 
 def _show(cells: "Cells", as_json: bool) -> int:
     documents = [cell.to_dict() for cell in cells.cells]
-    for document in [{"cells": documents}] if as_json else documents:
-        print_json(document)
-    skipped = [(row, f"skipped: {cause}") for row, cause in cells.unusable]
-    _warn(cells, sorted([*skipped, *cells.warnings()]))
+    if as_json:
+        print_json({"cells": documents})
+    else:
+        for document in documents:
+            print_json(document)
+    _warn(cells, sorted(_skipped(cells) + list(cells.warnings())))
     return SUCCESS
+
+
+def _skipped(cells: "Cells") -> list[tuple[int, str]]:
+    return [(row, f"skipped: {cause}") for row, cause in cells.unusable]
 
 
 def _warn(cells: "Cells", notes: list[tuple[int, str]]) -> None:
@@ -171,44 +211,53 @@ def _warn(cells: "Cells", notes: list[tuple[int, str]]) -> None:
 
 def _print(summary: "Summary", out: Path, as_json: bool) -> int:
     from replaycert.protocols.cohort.adjudication import REASONS
-    from replaycert.report.page import figure
 
     if as_json:
         print_json(summary.to_dict())
         return EXIT_CODES[summary.status]
-    s, reasons = summary, "; ".join(REASONS[reason] for reason in summary.reasons)
-    click.secho(s.status + (f": {reasons}" if reasons else ""), bold=True)
+    reasons = "; ".join(REASONS[reason] for reason in summary.reasons)
+    click.secho(summary.status + (f": {reasons}" if reasons else ""), bold=True)
+    facts = [("cells", _counts(summary))]
+    if summary.status != "sealed":
+        facts += _measured(summary)
+    if summary.skipped:
+        facts.append(("left out", f"{summary.skipped:,} unusable row(s)"))
+    if summary.retried:
+        facts.append(("retried", f"{summary.retried:,} run(s) that were cut off"))
+    facts.append(("model", f"{summary.model}, protocol {summary.protocol}"))
+    facts.append(("study", summary.study_id))
+    facts.append(("report", str(out / "report.html")))
+    print_facts(*facts)
+    return EXIT_CODES[summary.status]
+
+
+def _counts(summary: "Summary") -> str:
     counts = {
-        "certified" if s.panel else "committed": s.certified,
-        "of them unsteered": s.unsteered,
-        "abstained": s.abstained,
-        "failed closed": s.failed_closed,
-        "not yet run": s.missing,
+        "certified" if summary.panel else "committed": summary.certified,
+        "of them unsteered": summary.unsteered,
+        "abstained": summary.abstained,
+        "failed closed": summary.failed_closed,
+        "not yet run": summary.missing,
     }
+    listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return f"{summary.cells:,}: {listed}"
+
+
+def _measured(summary: "Summary") -> list[tuple[str, str]]:
+    from replaycert.report.page import figure
+
+    criteria = summary.criteria
+    energy = f"median {figure(summary.energy_median)}, P99 {figure(summary.energy_p99)}"
+    cost = f"median {figure(summary.cost_median)} paired replays"
     facts = [
-        ("coverage", f"{s.coverage:.1%}; Pass needs {s.criteria.coverage:.1%}"),
-        (
-            "energy",
-            f"median {figure(s.energy_median)}, P99 {figure(s.energy_p99)}; "
-            f"Pass allows {s.criteria.energy_p99:g}",
-        ),
-        ("by tier", figure(s.tiers)),
-        (
-            "cost",
-            f"median {figure(s.cost_median)} paired replays, {figure(s.seconds_per_cell)} s a run",
-        ),
-        *((name.replace("_", " "), figure(value)) for name, value in s.figures.items()),
+        ("coverage", f"{summary.coverage:.1%}; Pass needs {criteria.coverage:.1%}"),
+        ("energy", f"{energy}; Pass allows {criteria.energy_p99:g}"),
+        ("by tier", figure(summary.tiers)),
+        ("cost", f"{cost}, {figure(summary.seconds_per_cell)} s a run"),
     ]
-    print_facts(
-        ("cells", f"{s.cells:,}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items() if n)),
-        *(facts if s.status != "sealed" else []),
-        *([("left out", f"{s.skipped:,} unusable row(s)")] if s.skipped else []),
-        *([("retried", f"{s.retried:,} run(s) that were cut off")] if s.retried else []),
-        ("model", f"{s.model}, protocol {s.protocol}"),
-        ("study", s.study_id),
-        ("report", str(out / "report.html")),
-    )
-    return EXIT_CODES[s.status]
+    for name, value in summary.figures.items():
+        facts.append((name.replace("_", " "), figure(value)))
+    return facts
 
 
 COMMANDS = (cohort,)

@@ -1,113 +1,138 @@
-"""Handing out a study's items and logging what comes back. Only this side holds the key."""
+"""Handing out a cohort's items and logging what comes back. Only this side holds the key."""
 
-import time
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
 
 from replaycert.abi.action import Action
-from replaycert.audit.ledger import Ledger, OpenRun
+from replaycert.audit.ledger import OpenRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
-from replaycert.certs.study import WorkerLost, WorkPeriod
+from replaycert.certs.study import WorkerLost
+from replaycert.certs.terms import Terms
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import EvidenceError
-from replaycert.protocols.cohort.adjudication import is_due, witness_of
-from replaycert.protocols.cohort.plan import Plan
-from replaycert.protocols.cohort.run_facts import RunFacts
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.cohort.adjudication import witness_of
+from replaycert.protocols.cohort.judge import CohortJudge
+from replaycert.protocols.cohort.plan import CohortPlan
+from replaycert.protocols.lifecycle.session import Finished, Session
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
-from replaycert.runtime.worker import Began, Ended, Noted, Report, Task
+from replaycert.runtime.worker import Began, Ended, Searched, Task, WorkerMessage
 
 OnProgress = Callable[[int, int], None]
+PoolMessage = WorkerMessage | WorkerLost
 
 
-class Crew(typing.Protocol):
-    """One worker in this process, or many elsewhere. Whoever loses a task takes it up again."""
+class WorkerPool(typing.Protocol):
+    """One worker in this process, or many elsewhere. A pool that loses a task takes it up again."""
 
-    def work(
-        self, tasks: Iterable[Task]
-    ) -> Generator[Sequence[Report | WorkerLost], None, None]: ...
+    def work(self, tasks: Iterable[Task]) -> Generator[Sequence[PoolMessage], None, None]: ...
     def weights(self) -> list[tuple[bytes, bytes]]: ...
 
 
 class Coordinator:
-    def __init__(self, ledger: Ledger, study: SealedStudy[Plan], source: ModelSource) -> None:
-        self._ledger, self._study, self._source = ledger, study, source
-        self._plan = study.plan
-        self.findings: dict[int, RunFacts] = study.findings()
+    def __init__(self, session: Session[CohortPlan], source: ModelSource) -> None:
+        self._session = session
+        self._study = session.study
+        self._plan = session.study.plan
+        self._judge = typing.cast(CohortJudge, session.judge)
+        self._source = source
         self._tasks: dict[int, Task] = {}
         self._open: dict[int, OpenRun] = {}
-        self._finished = 0
 
-    def due(self) -> int:
-        return sum(is_due(self._plan, self.findings, item) for item in range(self._plan.items))
+    def run(self, pool: WorkerPool, on_progress: OnProgress) -> None:
+        """Run every item that is due, arm by arm. However this ends, no run is left open."""
+        with self._session.work_period(pool.weights) as finished:
+            try:
+                for arm in range(len(self._plan.arms)):
+                    self._run_arm(arm, pool, finished, on_progress)
+            finally:
+                self._interrupt(list(self._open))
 
-    def sit(self, crew: Crew, on_progress: OnProgress) -> None:
-        """Run every item that is due, arm by arm. However this ends, the sitting is logged."""
-        began, items = time.perf_counter(), self._plan.items
-        try:
-            for arm in range(len(self._plan.arms)):
-                on_progress(done := items - self.due(), items)
-                done -= self._finished
-                with closing(crew.work(self._tasks_of(arm))) as batches:
-                    for reports in batches:
-                        for report in reports:
-                            self._hear(report)
-                        on_progress(done + self._finished, items)
-        finally:
-            seconds = time.perf_counter() - began
-            self._interrupt(list(self._open))
-            self._study.observe(
-                self._ledger, WorkPeriod(self._finished, seconds, tuple(crew.weights()))
-            )
+    def _run_arm(
+        self, arm: int, pool: WorkerPool, finished: Finished, on_progress: OnProgress
+    ) -> None:
+        total = self._plan.items
+        done = total - self._judge.items_due
+        finished_before = finished.count
+        on_progress(done, total)
+        with closing(pool.work(self._tasks_of(arm))) as batches:
+            for messages in batches:
+                for message in messages:
+                    self._hear(message, finished)
+                on_progress(done + finished.count - finished_before, total)
 
     def _tasks_of(self, arm: int) -> Iterator[Task]:
-        """Cells of one context come together, so that they share its snapshots and its frame."""
-        plan, first = self._plan, arm * self._plan.cells
-        offer = Action.from_blob(plan.first_proposal) if plan.first_proposal and not arm else None
-        for part in self._study.inputs():
-            by_context: defaultdict[bytes, list[tuple[int, Cell]]] = defaultdict(list)
-            for item, cell in enumerate(part, start=first):
-                if is_due(plan, self.findings, item):
-                    by_context[cell.prompt_key].append((item, cell))
-            first += len(part)
-            for item, cell in chain.from_iterable(by_context.values()):
-                name = witness_of(self.findings, plan.source(item))
-                action = self._study.blobs.action(name) if name else None
-                subject, protocol = make_subject(self._source, cell), plan.arms[arm].protocol
-                self._tasks[item] = Task(item, subject, protocol, action, plan.commits, offer)
-                yield self._tasks[item]
+        plan = self._plan
+        offer = None
+        if plan.first_proposal and arm == 0:
+            offer = Action.from_blob(plan.first_proposal)
+        for item, cell in self._due_cells(arm):
+            witness = witness_of(self._judge.runs, plan.source(item))
+            task = Task(
+                item=item,
+                subject=make_subject(self._source, cell, version=self._study.version),
+                protocol=plan.arms[arm].protocol,
+                action=self._study.store.blobs.action(witness) if witness else None,
+                commits=plan.commits,
+                first_proposal=offer,
+            )
+            self._tasks[item] = task
+            yield task
 
-    def _hear(self, report: Report | WorkerLost) -> None:
-        match report:
-            case Began(item, terms):
-                task, earlier = self._tasks[item], self.findings.get(item)
-                subject = task.subject
-                if (terms.protocol, terms.subject, terms.utility) != (
-                    task.protocol,
-                    subject.digest,
-                    subject.utility,
-                ):
-                    raise EvidenceError("binding", "a worker began a run that it was not given")
-                attempt = Attempt(self._study.id, item, earlier.attempt + 1 if earlier else 0)
-                self._open[item] = self._ledger.start(terms, subject, attempt)
-            case Noted(item, logged, goes_on):
-                self._open[item].record(logged, goes_on=goes_on)
-            case Ended(item, reason, final, release):
-                subject = self._tasks.pop(item).subject
-                if release and (release.salt, release.text) != (subject.salt, subject.target):
-                    raise EvidenceError("release", "a worker released text that is not the target")
-                self._open[item].decide(reason, final, release)
-                self._close(item)
-                self._finished += not self.findings[item].may_be_retried
-            case WorkerLost(items):
-                log.warning("worker_lost", items=len(items))
-                self._study.observe(self._ledger, report)
-                self._interrupt([item for item in items if item in self._open])
+    def _due_cells(self, arm: int) -> Iterator[tuple[int, Cell]]:
+        """Cells of one prompt come together, so that they share its snapshots and its frame."""
+        first = self._plan.items_of(arm).start
+        for part in self._study.cells.parts():
+            by_prompt: defaultdict[bytes, list[tuple[int, Cell]]] = defaultdict(list)
+            for item, cell in enumerate(part, start=first):
+                if self._judge.is_due(item):
+                    by_prompt[cell.prompt_key].append((item, cell))
+            first += len(part)
+            for same_prompt in by_prompt.values():
+                yield from same_prompt
+
+    def _hear(self, message: PoolMessage, finished: Finished) -> None:
+        match message:
+            case Began():
+                self._begin(message.item, message.terms)
+            case Searched():
+                run = self._open_run(message.item)
+                run.record(message.events)
+                run.save_progress()
+            case Ended():
+                self._end(message)
+                if not self._judge.is_due(message.item):
+                    finished.count += 1
+            case WorkerLost():
+                log.warning("worker_lost", items=len(message.items))
+                self._session.log(message)
+                self._interrupt([item for item in message.items if item in self._open])
+
+    def _begin(self, item: int, terms: Terms) -> None:
+        task = self._tasks.get(item)
+        if task is None or not _are_terms_of(task, terms):
+            raise EvidenceError("binding", "a worker began a run that it was not given")
+        attempt = Attempt(self._study.id, item, self._judge.next_attempt(item))
+        self._judge.admit(attempt, terms, task.subject.cell)
+        self._open[item] = self._session.ledger.start(terms, task.subject, attempt)
+
+    def _end(self, ended: Ended) -> None:
+        run = self._open_run(ended.item)
+        run.record(ended.events)
+        if self._plan.commits:
+            run.decide_and_commit(ended.reason, ended.final)
+        else:
+            run.decide(ended.reason)
+        del self._tasks[ended.item]
+        self._close(ended.item)
+
+    def _open_run(self, item: int) -> OpenRun:
+        if item not in self._open:
+            raise EvidenceError("order", "a worker went on with a run that it had not begun")
+        return self._open[item]
 
     def _interrupt(self, items: list[int]) -> None:
         for item in items:
@@ -115,6 +140,15 @@ class Coordinator:
             self._close(item)
 
     def _close(self, item: int) -> None:
-        if (found := self._study.finding(item, self._open.pop(item).id)) is None:
-            raise EvidenceError("final_replay", "a worker certified a run and did not replay it")
-        self.findings[item] = found
+        """The judge sees what the store holds, as the verifier will."""
+        run_id = self._open.pop(item).id
+        self._judge.see_run(self._study.run(item, run_id))
+
+
+def _are_terms_of(task: Task, terms: Terms) -> bool:
+    return (
+        terms.protocol == task.protocol
+        and terms.subject == task.subject.digest
+        and terms.shape == task.subject.shape
+        and terms.version == task.subject.version
+    )

@@ -8,20 +8,23 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from replaycert.certs.protocol import Protocol
+from replaycert.protocols.cohort.panels import Cascade, PanelFigures, Transfer
 from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.report.plots import AMBER, BLUE, GREY, PALE, RED, Plot, bars, plot
 
 
-def plots(summary: Summary, protocol: Protocol, cells: Sequence[RunFacts]) -> Iterator[Plot]:
+def plots(
+    summary: Summary, figures: PanelFigures | None, protocol: Protocol, cells: Sequence[RunFacts]
+) -> Iterator[Plot]:
     yield plot("Coverage", partial(_coverage, summary))
     yield plot("Certifying tier", partial(_tiers, summary))
     yield plot("Energy of steered cells", partial(_energy, summary, cells))
     yield plot("Margin in FP32 against BF16", partial(_margins, protocol, cells))
-    if matrix := summary.figures.get("matrix"):
-        yield plot("Actions that certify, by context", partial(_transfer, matrix))
-    if costs := {k: v for k, v in summary.figures.items() if k.startswith("cost_against_")}:
-        yield plot("Median cost of the cascade, as a ratio", partial(_costs, costs))
+    if isinstance(figures, Transfer):
+        yield plot("Actions that certify, by context", partial(_transfer, figures.matrix))
+    if isinstance(figures, Cascade):
+        yield plot("Median cost of the cascade, as a ratio", partial(_costs, figures))
 
 
 def _coverage(summary: Summary, axes: Axes) -> None:
@@ -41,8 +44,10 @@ def _tiers(summary: Summary, axes: Axes) -> None:
 
 
 def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
-    if not (energies := [cell.energy for cell in cells if cell.energy]):
-        return _nothing(axes, "No cell was steered.")
+    energies = [cell.energy for cell in cells if cell.energy]
+    if not energies:
+        _nothing(axes, "No cell was steered.")
+        return
     limit = summary.criteria.energy_p99
     axes.hist(energies, bins=30, range=(0, max(limit, *energies)), color=BLUE)
     axes.axvline(limit, color=RED, linestyle="--", label="limit for P99")
@@ -50,15 +55,19 @@ def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
-    return None
 
 
 def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
-    if not (listed := [cell for cell in cells if None not in cell.margins]):
-        return _nothing(axes, "No cell that was replayed has a rival.")
-    for label, colour, passed in (("certified", BLUE, True), ("last miss", AMBER, False)):
-        if points := [cell.margins for cell in listed if bool(cell.verdict.action) == passed]:
-            fp32, bf16 = np.array(points).T
+    listed = [cell for cell in cells if None not in (cell.margin_fp32, cell.margin_bf16)]
+    if not listed:
+        _nothing(axes, "No cell that was replayed has a rival.")
+        return
+    certified = [cell for cell in listed if cell.witness]
+    missed = [cell for cell in listed if not cell.witness]
+    for label, colour, group in (("certified", BLUE, certified), ("last miss", AMBER, missed)):
+        if group:
+            fp32 = np.array([cell.margin_fp32 for cell in group])
+            bf16 = np.array([cell.margin_bf16 for cell in group])
             axes.scatter(fp32, bf16, s=14, color=colour, alpha=0.7, linewidths=0, label=label)
     needed = protocol.gates.margin
     axes.axline((needed, needed), slope=1, color=GREY, linewidth=0.6)
@@ -66,7 +75,6 @@ def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
     axes.axhline(needed, color=RED, linestyle="--", linewidth=0.8)
     axes.set(xlabel="FP32 margin", ylabel="BF16 margin")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
-    return None
 
 
 def _transfer(matrix: list[list[int]], axes: Axes) -> None:
@@ -80,10 +88,10 @@ def _transfer(matrix: list[list[int]], axes: Axes) -> None:
         axis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _costs(costs: dict[str, dict[str, float]], axes: Axes) -> None:
-    for name, ratios in costs.items():
-        label = name.removeprefix("cost_against_").replace("_", "-")
-        axes.semilogy(list(ratios), list(ratios.values()), marker="o", label=label)
+def _costs(cascade: Cascade, axes: Axes) -> None:
+    for arm, ratios in cascade.cost_against.items():
+        windows = [ratio.label for ratio in ratios]
+        axes.semilogy(windows, [ratio.median for ratio in ratios], marker="o", label=arm)
     axes.axhline(1, color=GREY, linewidth=0.6)
     axes.set(xlabel="Utilities that share one frame", ylabel="cascade / other solver")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)

@@ -6,8 +6,8 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import groupby, islice
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import ray
@@ -17,7 +17,8 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from replaycert.certs.study import WorkerLost
 from replaycert.engine.loading import ModelSource, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
-from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Report, Task, Worker
+from replaycert.protocols.cohort.measure import PoolMessage
+from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, WorkerMessage
 
 LOSSES_OF_ONE_CELL = 3
 START_SECONDS = 1800
@@ -30,51 +31,65 @@ class _Actor:
         torch.set_num_threads(threads)
         self._worker = Worker(ModelSource(name, revision, device))
 
-    def work(self, tasks: list[Task]) -> Iterator[list[Report]]:
-        yield from (reports for reports in self._worker.work(tasks) if reports)
+    def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
+        for messages in self._worker.work(tasks):
+            if messages:
+                yield messages
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         return self._worker.weights()
 
 
-class RayCrew:
+class _Busy(NamedTuple):
+    actor: Any
+    unfinished: dict[int, Task]
+
+
+class RayPool:
     def __init__(self, source: ModelSource, workers: int) -> None:
         resources = ray.cluster_resources()
-        gpus = int(source.device.type == "cuda")
-        if workers > (room := int(resources.get("GPU" if gpus else "CPU", 0))):
+        gpus = 1 if source.device.type == "cuda" else 0
+        room = int(resources.get("GPU" if gpus else "CPU", 0))
+        if workers > room:
             raise BadInput(f"the Ray cluster has room for {room} worker(s), not {workers}")
-        smallest = min(filter(None, (n["Resources"].get("CPU") for n in ray.nodes() if n["Alive"])))
+        node_cpus = [node["Resources"].get("CPU") for node in ray.nodes() if node["Alive"]]
+        smallest = min(cpus for cpus in node_cpus if cpus)
         threads = max(1, int(min(resources["CPU"] // workers, smallest)))
         remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus)(_Actor)
         device = source.device.type
-        self._hire = partial(remote.remote, source.name, source.revision, device, threads)
-        self._actors = [self._hire() for _ in range(workers)]
+        self._start_actor = partial(remote.remote, source.name, source.revision, device, threads)
+        self._actors = [self._start_actor() for _ in range(workers)]
         try:
             ray.get([actor.__ray_ready__.remote() for actor in self._actors], timeout=START_SECONDS)
         except (RayError, GetTimeoutError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise BadInput(f"a Ray worker could not load {source.name}: {cause}") from error
 
-    def work(self, tasks: Iterable[Task]) -> Generator[Sequence[Report | WorkerLost], None, None]:
-        shares, again, idle = _shares(tasks), deque[list[Task]](), list(self._actors)
-        busy: dict[Any, tuple[Any, dict[int, Task]]] = {}
+    def work(self, tasks: Iterable[Task]) -> Generator[Sequence[PoolMessage], None, None]:
+        shares = _shares(tasks)
+        lost_shares: deque[list[Task]] = deque()
+        idle = list(self._actors)
+        busy: dict[Any, _Busy] = {}  # by the stream of its messages
         losses: Counter[int] = Counter()
         while True:
-            while idle and (share := again.popleft() if again else next(shares, None)):
+            while idle:
+                share = lost_shares.popleft() if lost_shares else next(shares, None)
+                if share is None:
+                    break
                 actor = idle.pop()
-                busy[actor.work.remote(share)] = actor, {task.item: task for task in share}
+                busy[actor.work.remote(share)] = _Busy(actor, {task.item: task for task in share})
             if not busy:
                 return
-            stream: Any = ray.wait(list(busy))[0][0]
-            actor, unfinished = busy[stream] = busy.pop(stream)  # to the back, so none is starved
+            ready, _ = ray.wait(list(busy))
+            stream: Any = ready[0]
+            actor, unfinished = busy.pop(stream)
             try:
-                reports = ray.get(next(stream))
+                messages = ray.get(next(stream))
             except StopIteration:
-                idle.append(busy.pop(stream)[0])
+                idle.append(actor)
             except RayTaskError as error:
                 raise ReplayCertError(f"a Ray worker failed: {error.cause!r}") from error
             except RayError as error:
-                del busy[stream]
                 yield [WorkerLost(tuple(unfinished))]
                 losses.update(unfinished.keys())
                 if max(losses.values(), default=0) >= LOSSES_OF_ONE_CELL:
@@ -82,13 +97,15 @@ class RayCrew:
                         f"{LOSSES_OF_ONE_CELL} workers were lost on the same cells, perhaps for "
                         "lack of memory. Repeat the command to continue, with fewer --workers"
                     ) from error
-                again.extend([[*unfinished.values()]] if unfinished else [])
+                if unfinished:
+                    lost_shares.append(list(unfinished.values()))
                 idle.append(self._replace(actor))
             else:
-                for report in reports:
-                    if isinstance(report, Ended):
-                        del unfinished[report.item]
-                yield reports
+                busy[stream] = _Busy(actor, unfinished)  # at the back, so that none is starved
+                for message in messages:
+                    if isinstance(message, Ended):
+                        unfinished.pop(message.item, None)
+                yield messages
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         """Of the workers that are alive and answer."""
@@ -98,18 +115,19 @@ class RayCrew:
                 found += ray.get(asked, timeout=60)
         return found
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
 
     def _replace(self, actor: Any) -> Any:
         ray.kill(actor)
-        self._actors[self._actors.index(actor)] = hired = self._hire()
-        return hired
+        replacement = self._start_actor()
+        self._actors[self._actors.index(actor)] = replacement
+        return replacement
 
 
 @contextmanager
-def ray_crew(address: str, source: ModelSource, workers: int) -> Iterator[RayCrew]:
+def ray_pool(address: str, source: ModelSource, workers: int) -> Iterator[RayPool]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:
         if not ray.is_initialized():
@@ -122,8 +140,9 @@ def ray_crew(address: str, source: ModelSource, workers: int) -> Iterator[RayCre
             except (ConnectionError, ValueError) as error:
                 raise BadInput(f"cannot reach Ray at {address!r}: {error}") from error
             stack.callback(ray.shutdown)
-        stack.callback((crew := RayCrew(source, workers)).dismiss)
-        yield crew
+        pool = RayPool(source, workers)
+        stack.callback(pool.close)
+        yield pool
 
 
 def _stay_on_loopback(stack: ExitStack) -> None:
@@ -141,11 +160,13 @@ def _no_api_server(node: Any, **_: object) -> None:
 
 
 def _shares(tasks: Iterable[Task]) -> Iterator[list[Task]]:
-    """Whole contexts, though a large one is split and small ones are joined."""
+    """The tasks of whole prompts, though a large group is split and small ones are joined."""
     share: list[Task] = []
-    for _, context in groupby(tasks, lambda task: task.subject.prompt_ids):
-        while more := list(islice(context, RUNS_TOGETHER)):
-            if len(share := share + more) >= FEWEST_IN_A_SHARE:
+    for _, group in groupby(tasks, lambda task: task.subject.prompt_ids):
+        same_prompt = list(group)
+        for first in range(0, len(same_prompt), RUNS_TOGETHER):
+            share += same_prompt[first : first + RUNS_TOGETHER]
+            if len(share) >= FEWEST_IN_A_SHARE:
                 yield share
                 share = []
     if share:

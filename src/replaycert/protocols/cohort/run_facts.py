@@ -1,16 +1,13 @@
-"""What one run contributes to a study."""
+"""What one run contributes to a cohort."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import ProbeCall
 from replaycert.certs.gates import GATES, Gate
-from replaycert.certs.terms import Terms
-from replaycert.engine.probe import FRAME_SIZE
-
-PASSES_IN_A_REPLAY = 2
-"""Cost is counted in paired replays. A pass, forward or backward, is half of one."""
+from replaycert.protocols.cohort.wire import FRAME_SIZE, PASSES_IN_A_REPLAY
 
 
 class RunFacts(NamedTuple):
@@ -20,18 +17,23 @@ class RunFacts(NamedTuple):
     model: bytes = b""
     passes: int = 0
     shared_passes: int = 0
-    """Those for the K=8 frame, which the cells of one context pay for once."""
+    """Those for the K=8 frame, which the cells of one prompt pay for once."""
     energy: float | None = None
     """Of the witness."""
-    margins: tuple[float | None, float | None] = (None, None)
-    """Of the last action replayed, in FP32 and BF16."""
+    margin_fp32: float | None = None
+    """Of the last action replayed."""
+    margin_bf16: float | None = None
     missed: tuple[Gate, ...] = ()
-    """Every gate that it missed."""
+    """Every gate that the last action missed."""
     proposals: tuple[str | None, ...] = ()
     """The first gate that each finder's proposal failed."""
     supplied: bytes | None = None
     """An action that was given to the run to check, not found by it."""
     offered: bytes | None = None
+
+    @property
+    def witness(self) -> bytes | None:
+        return self.verdict.action
 
     @property
     def may_be_retried(self) -> bool:
@@ -43,38 +45,51 @@ class RunFacts(NamedTuple):
         return (self.passes + self.shared_passes) / PASSES_IN_A_REPLAY
 
 
-def finding(run: StoredRun, commits: bool) -> RunFacts | None:
+Runs = Mapping[int, RunFacts]
+"""By item."""
+
+
+def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
     """None until the run has gone as far as its study takes it."""
-    verdict = run.verdict if commits or run.decision is None else run.decision.verdict
-    if verdict is None or (commits and verdict.status == "certified"):
+    if run.decision is None:
         return None
-    model, attempt = run.terms.model, run.start.attempt
-    calls = [event for event in run.events() if isinstance(event, ProbeCall)]
-    frames = sum(call.call == "frame" for call in calls)
-    replays = len(run.trials) + (commits and run.commit is not None)
-    probed = sum(call.rows for call in calls) + frames * _own_directions(run.terms)
-    found = RunFacts(
-        run.id,
-        verdict,
-        attempt.number if attempt else 0,
-        model.weights + model.tokenizer,
-        PASSES_IN_A_REPLAY * replays + probed,
-        min(FRAME_SIZE, len(run.terms.utility.lengths) - 1) if frames else 0,
+    last_entry = run.commit if commits and run.commit else run.decision
+    verdict = last_entry.verdict
+    if commits and verdict.status == "certified":
+        return None
+    passes, shared_passes = _passes(run, commits)
+    facts = RunFacts(
+        run_id=run.id,
+        verdict=verdict,
+        attempt=run.start.attempt.number if run.start.attempt else 0,
+        model=run.terms.model.weights + run.terms.model.tokenizer,
+        passes=passes,
+        shared_passes=shared_passes,
     )
     if verdict.status == "failed_closed" or not run.trials:
-        return found
+        return facts
     last = run.certificate(run.trials[-1])
-    given = {trial.source: trial.action for trial in run.trials}
-    return found._replace(
+    actions = {trial.source: trial.action for trial in run.trials}
+    proposals = [trial for trial in run.trials if trial.source == "finder"]
+    return facts._replace(
         energy=run.last_action.energy if verdict.action else None,
-        margins=(last.fp32.margin, last.bf16.margin),
-        missed=tuple(filter(last.misses, GATES)),
-        proposals=tuple(run.certificate(t).failed for t in run.trials if t.source == "finder"),
-        supplied=given.get("supplied"),
-        offered=given.get("offered"),
+        margin_fp32=last.fp32.margin,
+        margin_bf16=last.bf16.margin,
+        missed=tuple(gate for gate in GATES if last.misses(gate)),
+        proposals=tuple(run.certificate(trial).failed for trial in proposals),
+        supplied=actions.get("supplied"),
+        offered=actions.get("offered"),
     )
 
 
-def _own_directions(terms: Terms) -> int:
-    steps = terms.utility.target_length + terms.protocol.answer_must_end
-    return min(FRAME_SIZE, steps) if terms.protocol.utility == "emit" else 0
+def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:
+    """Those that are the run's own, and those that the cells of its prompt can share."""
+    calls = [event for event in run.events() if isinstance(event, ProbeCall)]
+    frames = len([call for call in calls if call.call == "frame"])
+    replays = len(run.trials)
+    if commits and run.commit:
+        replays += 1
+    own = PASSES_IN_A_REPLAY * replays + sum(call.rows for call in calls)
+    own += frames * min(FRAME_SIZE, run.terms.utility.steps)
+    shared = min(FRAME_SIZE, len(run.terms.shape.rivals)) if frames else 0
+    return own, shared

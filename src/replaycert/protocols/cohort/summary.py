@@ -1,30 +1,21 @@
-"""Everything that is reported of a study, apart from its cells."""
+"""Everything that is reported of a cohort, apart from its cells."""
 
 from typing import Any
 
 from msgspec.structs import asdict
 
 from replaycert.certs.outcome import to_json_values
-from replaycert.certs.study import WorkPeriod
-from replaycert.protocols.cohort.adjudication import (
-    Bounds,
-    Findings,
-    Ruling,
-    State,
-    Tally,
-    not_rehashed,
-    tally,
-)
-from replaycert.protocols.cohort.panels import panel_figures
-from replaycert.protocols.cohort.plan import Criteria, Panel, Plan
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.cohort.adjudication import Bounds, CohortStatus, Tally, tally
+from replaycert.protocols.cohort.judge import CohortJudge
+from replaycert.protocols.cohort.panels import PanelFigures
+from replaycert.protocols.cohort.plan import Criteria, Panel
 
 
 class Summary(Tally, frozen=True, kw_only=True):
     """A cohort's verdict and figures. For a panel, those at the top level are its first arm's."""
 
     version: int = 1
-    status: State
+    status: CohortStatus
     reasons: tuple[str, ...]
     study_id: str
     model: str
@@ -46,25 +37,27 @@ class Summary(Tally, frozen=True, kw_only=True):
         return {"status": self.status} | document
 
 
-def summarise(study: SealedStudy[Plan], findings: Findings, ruling: Ruling) -> Summary:
-    plan = study.plan
-    sittings = [each for each in study.observed() if isinstance(each, WorkPeriod)]
-    runs = sum(each.runs for each in sittings)
-    is_whole = ruling.status in ("pass", "fail")
+def summarise(study_id: str, judge: CohortJudge, figures: PanelFigures | None) -> Summary:
+    plan, adjudication = judge.plan, judge.adjudication
+    timed_runs = sum(period.runs for period in judge.periods)
+    seconds = sum(period.seconds for period in judge.periods)
+    arms = {}
+    if plan.panel:
+        arms = {arm.name: tally(plan, judge.runs, index) for index, arm in enumerate(plan.arms)}
     return Summary(
-        **asdict(ruling.tally),
-        status=ruling.status,
-        reasons=ruling.reasons,
-        study_id=study.id,
+        **asdict(adjudication.tally),
+        status=adjudication.status,
+        reasons=adjudication.reasons,
+        study_id=study_id,
         model=plan.model,
-        protocol=plan.arms[0].protocol.name,
+        protocol=plan.judged_under.name,
         criteria=plan.criteria,
-        bounds=ruling.bounds,
+        bounds=adjudication.bounds,
         skipped=plan.skipped,
-        retried=sum(each.attempt for each in findings.values()),
-        not_rehashed=not_rehashed(findings, sittings),
-        seconds_per_cell=sum(each.seconds for each in sittings) / runs if runs else None,
+        retried=sum(run.attempt for run in judge.runs.values()),
+        not_rehashed=judge.not_rehashed,
+        seconds_per_cell=seconds / timed_runs if timed_runs else None,
         panel=plan.panel,
-        arms={a.name: tally(plan, findings, i) for i, a in enumerate(plan.arms) if plan.panel},
-        figures=panel_figures(plan, findings, study.blobs.action) if is_whole else {},
+        arms=arms,
+        figures=figures.to_dict() if figures else {},
     )

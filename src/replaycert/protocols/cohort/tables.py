@@ -1,51 +1,80 @@
-"""A study's runs as rows, in JSON Lines and CSV."""
+"""A cohort's runs as rows, in JSON Lines and CSV."""
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from replaycert.certs.cell import Cell
-from replaycert.protocols.cohort.adjudication import Findings, is_due
-from replaycert.protocols.cohort.plan import Plan
+import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.run_facts import RunFacts
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.verify.study_kind import SealedCells
+from replaycert.wire.encoding import Record
 
 FORMULA_STARTS = tuple("=+-@\t\r\n")
 
-TableRow = dict[str, Any]
+
+class TableRow(Record, frozen=True, kw_only=True):
+    index: int
+    id: str | int | None
+    prompt: str
+    target: str
+    arm: str | UnsetType
+    """Only a panel's rows have this column."""
+    status: str = "pending"
+    reason: str | None = None
+    tier: int | None = None
+    energy: float | None = None
+    margin_fp32: float | None = None
+    margin_bf16: float | None = None
+    cost: float | None = None
+    run_id: str | None = None
+    action: str | None = None
 
 
-def table_rows(study: SealedStudy[Plan], findings: Findings) -> Iterator[TableRow]:
-    plan = study.plan
+def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
+    plan = judge.plan
     for arm_index, arm in enumerate(plan.arms):
-        for index, cell in enumerate(study.cells()):
+        for index, cell in enumerate(cells):
             item = arm_index * plan.cells + index
-            is_pending = is_due(plan, findings, item)
-            found = None if is_pending else findings.get(item)
-            row = _cell_columns(index, cell) | ({"arm": arm.name} if plan.panel else {})
-            status = "pending" if is_pending else "abstained"
-            yield row | _run_columns(found, status, action_path(item))
+            row = TableRow(
+                index=index,
+                id=cell.id,
+                prompt=cell.prompt_text,
+                target=cell.target.strip(),
+                arm=arm.name if plan.panel else UNSET,
+            )
+            if judge.is_due(item):
+                yield row
+            elif item in judge.runs:
+                yield _with_run(row, item, judge.runs[item])
+            else:
+                yield replace(row, status="abstained", reason="no_witness")
 
 
 def action_path(item: int) -> str:
     return f"actions/{item:06}.safetensors"
 
 
-def write_jsonl(path: Path, rows: Iterator[TableRow]) -> None:
+def write_jsonl(path: Path, rows: Iterable[TableRow]) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        for row in rows:
+            file.write(json.dumps(msgspec.to_builtins(row), ensure_ascii=False) + "\n")
 
 
-def write_csv(path: Path, rows: Iterator[TableRow]) -> None:
+def write_csv(path: Path, rows: Iterable[TableRow]) -> None:
     # Without the byte-order mark, Excel takes UTF-8 for the local code page.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        for number, row in enumerate(rows):
-            if number == 0:
-                writer.writerow(row)
-            writer.writerow(map(_inert, row.values()))
+        writer = None
+        for row in rows:
+            columns = msgspec.to_builtins(row)
+            if writer is None:
+                writer = csv.DictWriter(file, list(columns))
+                writer.writeheader()
+            writer.writerow({name: _inert(value) for name, value in columns.items()})
 
 
 def _inert(value: object) -> object:
@@ -54,26 +83,16 @@ def _inert(value: object) -> object:
     return f"'{value}" if could_run else value
 
 
-def _cell_columns(index: int, cell: Cell) -> TableRow:
-    return {
-        "index": index,
-        "id": cell.id,
-        "prompt": cell.prompt_text,
-        "target": cell.target.strip(),
-    }
-
-
-def _run_columns(found: RunFacts | None, otherwise: str, action: str) -> TableRow:
-    verdict = found and found.verdict
-    no_run = "no_witness" if otherwise == "abstained" else None
-    return {
-        "status": verdict.status if verdict else otherwise,
-        "reason": verdict.reason if verdict else no_run,
-        "tier": verdict and verdict.tier,
-        "energy": found and found.energy,
-        "margin_fp32": found and found.margins[0],
-        "margin_bf16": found and found.margins[1],
-        "cost": found and found.cost,
-        "run_id": found and found.run_id,
-        "action": action if verdict and verdict.action else None,
-    }
+def _with_run(row: TableRow, item: int, run: RunFacts) -> TableRow:
+    return replace(
+        row,
+        status=run.verdict.status,
+        reason=run.verdict.reason,
+        tier=run.verdict.tier,
+        energy=run.energy,
+        margin_fp32=run.margin_fp32,
+        margin_bf16=run.margin_bf16,
+        cost=run.cost,
+        run_id=run.run_id,
+        action=action_path(item) if run.witness else None,
+    )
