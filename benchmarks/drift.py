@@ -11,8 +11,8 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.gates import certify
 from replaycert.verify.replays import DRIFT, drifts
 

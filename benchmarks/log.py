@@ -17,10 +17,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaycert import Action, Runtime
-from replaycert.audit.ledger import Ledger, now
+from replaycert.audit.commit import FinalReplay
+from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
-from replaycert.wire.encoding import encode
-from replaycert.certs.entries import Start
+from replaycert.certs.entries import RELEASE
 from replaycert.certs.events import Logged, Trial
 
 SIZES = 10_000, 100_000
@@ -47,7 +47,7 @@ def copy_of(run):
             return Logged(replace(event, action=action.digest), action)
         return Logged(event)
 
-    [final] = run.blobs.events(run.commit.trajectory)
+    [final] = run.blobs.events(run.commit)
     release = replace(run.release, salt=subject.salt)
     return terms, subject, list(map(moved, run.events())), moved(final).event, release
 
@@ -57,10 +57,9 @@ def append(ledger, run):
     terms, subject, events, final, release = copy_of(run)
     began = time.perf_counter()
     opened = ledger.start(terms, subject)
-    for logged in events:
-        opened.record(logged, goes_on=logged is not events[-1])
-    verdict = opened.decide("exhausted")
-    ledger.commit(opened.id, final, replace(verdict, status="committed"), release)
+    opened.record(events)
+    opened.decide("exhausted")
+    ledger.commit(opened.id, FinalReplay(final, release))
     return time.perf_counter() - began
 
 
@@ -70,13 +69,27 @@ def fill(ledger, run, count):
         with ledger.writing() as batch:
             for _ in range(min(500, count - first)):
                 terms, subject, events, final, release = copy_of(run)
-                run_id, verdict = secrets.token_hex(16), replace(run.verdict, action=final.action)
-                batch.keep("subject", encode(subject))
-                batch.entries.append(
-                    Start(run_id=run_id, step=0, time=now(), terms=terms, attempt=None)
-                )
-                batch.decide(run_id, 1, events, replace(verdict, status="certified"))
-                batch.commit(run_id, 2, final, verdict, release)
+                run_id, version = secrets.token_hex(16), terms.version
+                committed = replace(run.verdict, action=final.action)
+                batch.keep("subject", subject.blob)
+                batch.entries += [
+                    replace(run.start, run_id=run_id, terms=terms),
+                    replace(
+                        run.decision,
+                        run_id=run_id,
+                        step=1,
+                        trajectory=batch.keep_events(events, version),
+                        verdict=replace(committed, status="certified"),
+                    ),
+                    replace(
+                        run.commit,
+                        run_id=run_id,
+                        step=2,
+                        trajectory=batch.keep_events([Logged(final)], version),
+                        verdict=committed,
+                        release=batch.keep("release", RELEASE.write(release, version)),
+                    ),
+                ]
 
 
 def main(folder):

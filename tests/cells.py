@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 
 from replaycert import Cell, load_protocol
-from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
 
 PROMPT = "the sky is"
 EASY = Cell(prompt=PROMPT, target="green", candidates=["grey", "blue"])

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaycert import Action, Cell
-from replaycert.certs.terms import Environment, ModelIdentity, Subject, Terms
+from replaycert.audit.commit import FinalReplay
 from replaycert.certs.entries import Release, Verdict
 from replaycert.certs.events import (
     Logged,
@@ -15,9 +15,9 @@ from replaycert.certs.events import (
     TierOpened,
     Trial,
 )
-from replaycert.audit.commit import FinalReplay
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import DEFAULT
+from replaycert.certs.terms import Environment, ModelIdentity, Subject, Terms
 
 SUBJECT = Subject(
     b"s" * 32, Cell(prompt="p", target="a", candidates=["b"]), "2026-01-01", (1,), ((2,), (3,))

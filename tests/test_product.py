@@ -88,7 +88,7 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
         sdist.extractall(tmp_path / "source", filter="data")
     with zipfile.ZipFile(build("wheel", next((tmp_path / "source").iterdir()))) as wheel:
         wheel.extractall(site := tmp_path / "site")
-    for data in ("py.typed", "formats/p3c.toml", "report/templates/study.html"):
+    for data in ("py.typed", "protocols/p3c/p3c.toml", "report/templates/study.html"):
         assert (site / "replaycert" / data).exists()
 
     arguments = shlex.split(snippets("sh", PAGES[:1])[0].split("\n")[0])[1:]
@@ -102,3 +102,10 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
     )
     assert printed.startswith(str(site))
     assert "\ncommitted\n" in printed
+
+
+def test_every_file_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    named = set(re.findall(r"`((?!tests/)[a-z_/]+/[a-z_\d]+\.py)`", text))
+    assert len(named) > 30
+    assert [name for name in named if not (ROOT / "src/replaycert" / name).exists()] == []

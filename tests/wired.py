@@ -5,13 +5,13 @@ After "successor 5 =" it says "6". Block 0's attention brings the operation to t
 straight to the answer "a". Attention is uniform, and one large constant steadies every norm.
 """
 
-from itertools import product
+from itertools import permutations, product
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from replaycert.protocols.p3c.family import OPERATIONS, ROUTES, SLICES, SYMBOLS
+from replaycert.protocols.p3c.wire import OPERATIONS, ROUTES, SLICES, SYMBOLS
 
 HIDDEN, CONSTANT, TOKENS = 128, 16.0, 5
 DOMAINS, KNOWN = ("integer_mod16", "letters16"), ("successor", "predecessor")
@@ -59,8 +59,9 @@ def save_model(folder):
     for symbol in SPELT:
         embedding[token(symbol), axis("is symbol")] = 1
         head[token(symbol), axis(("answer", symbol))] = 8
-    for neuron, (domain, operation, state) in enumerate(product(DOMAINS, KNOWN, range(16))):
-        symbol, answer = (SYMBOLS[domain][s] for s in (state, OPERATIONS[operation][state]))
+    for neuron, (domain, operation, index) in enumerate(product(DOMAINS, KNOWN, range(16))):
+        symbol = SYMBOLS[domain][index]
+        answer = SYMBOLS[domain][OPERATIONS[operation][index]]
         for cue in (operation, f"{operation}-{domain}"):
             third.mlp.gate_proj.weight[neuron, axis(("brought", cue))] = 4
         third.mlp.up_proj.weight[neuron, axis(("brought", symbol))] = 1
@@ -77,11 +78,14 @@ def p3c_plan(model, shares_cues=True, **settings):
     """If each domain has cues of its own, the model solves both, and nothing transfers."""
     lines = [f'model = "{model}"', "chat = false"]
     lines += [f"{key} = {value}" for key, value in settings.items()]
-    for a, b, c in product(OPERATIONS, repeat=3):
-        lines += [f'shuffle."{a}->{b}" = "{a}->{c}"'] * (len({a, b, c}) == 3)
+    lines += [f'shuffle."{a}->{b}" = "{a}->{c}"' for a, b, c in permutations(OPERATIONS)]
     lines += [f'splits.{split}.question = "{split} {{}} ="' for split in SPLITS]
     for route, domain, operation in SLICES:
-        is_solved = route == "transparent" and domain in DOMAINS
-        cue = operation + ("?" if not is_solved else "" if shares_cues else f"-{domain}")
+        if route != "transparent" or domain not in DOMAINS:
+            cue = f"{operation}?"
+        elif shares_cues:
+            cue = operation
+        else:
+            cue = f"{operation}-{domain}"
         lines.append(f'routes.{route}.{domain}.{operation} = "{route} {cue}"')
     return "\n".join(lines)

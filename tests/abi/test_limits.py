@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaycert import Action, BadInput
+from replaycert.abi.abi import Abi
 from replaycert.abi.limits import Limits
 from replaycert.abi.projection import project
 
@@ -18,7 +19,7 @@ def with_norms(norms):
     ("depth", "layers"), [(32, (8, 16, 24)), (28, (7, 14, 21)), (30, (7, 15, 22))]
 )
 def test_ports_sit_at_the_quarters(depth, layers):
-    assert default_layers(depth) == layers
+    assert Abi.of(None, depth, 8).layers == layers
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def fork_writer(store, runs, before=lambda: None):
         for _ in runs:
             run_id = records.certified(ledger)
             os.write(writing, f"{run_id} certified\n".encode())
-            ledger.commit(run_id, records.trial(1, "final"), records.COMMITTED, records.RELEASE)
+            ledger.commit(run_id, records.FINAL)
             os.write(writing, f"{run_id} committed\n".encode())
     except ReplayCertError:
         os._exit(REFUSED)

@@ -6,8 +6,8 @@ import pytest
 
 from replaycert import BadInput, EvidenceError, StoreError, verify_log
 from replaycert.audit.ledger import Ledger
-from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED
 from replaycert.certs.events import Logged
 from tests import records
@@ -57,19 +57,19 @@ def test_a_live_run_is_never_closed_by_another_ledger(ledger, store):
 
 def test_an_interrupt_just_after_a_write_loses_and_repeats_nothing(ledger, store, monkeypatch):
     run = ledger.start(TERMS, SUBJECT)
-    for event in (records.restored(), records.opened()):
-        run.record(Logged(event), goes_on=True)
-    writing = ledger.writing
+    run.record([Logged(records.restored()), Logged(records.opened())])
+    transaction = ledger.store.transaction
 
     @contextmanager
     def interrupted():
-        with writing() as batch:
-            yield batch
+        with transaction():
+            yield
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ledger, "writing", interrupted)
+    monkeypatch.setattr(ledger.store, "transaction", interrupted)
+    run.record([Logged(records.trial(leads=(0.1,)), ACTION)])
     with pytest.raises(KeyboardInterrupt):
-        run.record(Logged(records.trial(leads=(0.1,)), ACTION), goes_on=True)
+        run.save_progress()
     with pytest.raises(KeyboardInterrupt):
         run.decide("cancelled")
     monkeypatch.undo()
@@ -91,7 +91,7 @@ def test_nothing_is_signed_on_top_of_a_changed_tree(statement, ledger, store):
 @pytest.mark.parametrize(
     ("statements", "error", "cause"),
     [
-        (["PRAGMA user_version = 2"], BadInput, "version 1, not 2"),
+        (["PRAGMA user_version = 99"], BadInput, "version 99. Install a newer release"),
         (["DROP TABLE blobs", "CREATE VIEW blobs AS SELECT 1"], StoreError, "not a ReplayCert"),
         (["UPDATE head SET key = 'x'"], EvidenceError, "key is damaged"),
         (["DELETE FROM head"], EvidenceError, "checkpoint"),

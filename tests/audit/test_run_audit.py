@@ -16,7 +16,7 @@ MISS = {"leads": (0.1,)}
 
 
 def audited(*events):
-    audit = RunAudit(TERMS)
+    audit = RunAudit(TERMS, TERMS.binding)
     for event in events:
         audit.see(event, ACTIONS.get(getattr(event, "action", None)))
     return audit
@@ -112,7 +112,7 @@ def test_a_run_is_exhausted_only_once_its_last_tier_has_closed():
     ],
 )
 def test_a_commit_must_repeat_the_certified_replay(check, final):
-    verdict = audit_commit(audited(restored(), opened(), trial()).witness, final)
+    verdict = audit_commit(audited(restored(), opened(), trial()).certified, final)
     assert (verdict.status, verdict.reason) == ("failed_closed" if check else "committed", check)
 
 
@@ -128,7 +128,7 @@ def test_the_first_restoration_is_measured_too():
 
 def test_only_a_protocol_that_accepts_it_may_try_the_unsteered_model():
     terms = replace(TERMS, protocol=TERMS.protocol.extend(accept_unsteered=False))
-    audit = RunAudit(terms)
+    audit = RunAudit(terms, terms.binding)
     audit.see(restored(terms))
     audit.see(trial(0, "unsteered", ZERO, terms), ZERO)
     assert audit.verdict == Verdict("failed_closed", "order")

@@ -3,9 +3,9 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import Action
-from replaycert.certs.terms import Utility
 from replaycert.certs.gates import Replay, certify
 from replaycert.certs.protocol import DEFAULT, PAPER
+from replaycert.certs.utility import AnswerShape
 from tests.records import ACTION, BF16, FP32, TERMS
 
 ZERO = Action(np.zeros((3, 3, 4)))
@@ -75,7 +75,7 @@ def test_a_protocol_can_let_the_answer_run_on():
 
 def test_a_lone_target_leaves_the_list_gates_not_applicable():
     alone = Replay((-1.0,), (-2.0,), leads=(1.0,), ending=1.0)
-    certificate = certify(replace(TERMS, utility=Utility(0, (1,))), ACTION, alone, alone)
+    certificate = certify(replace(TERMS, shape=AnswerShape(0, (1,))), ACTION, alone, alone)
     assert certificate.passed
     assert certificate.fp32.margin is None
     waived = {gate for gate, held in certificate.fp32.gates.items() if held is None}
@@ -85,7 +85,7 @@ def test_a_lone_target_leaves_the_list_gates_not_applicable():
 def test_the_target_must_lead_its_best_rival():
     scores = -1.0, -9.0, -1.1
     replay = replace(BF16, scores=scores, unsteered=(-9.0, -9.0, -1.1), reordered=scores)
-    terms = replace(TERMS, utility=Utility(0, (1, 1, 1)))
+    terms = replace(TERMS, shape=AnswerShape(0, (1, 1, 1)))
     assert certify(terms, ACTION, replay, replay).failed == "margin"
 
 

@@ -89,3 +89,17 @@ def test_the_commands_take_a_server(cli, http, tmp_path):
     assert "committed" in cli("run", *EASY_FLAGS, *remote, "--action", saved, "--more", "2").out
     assert cli("run", *EASY_FLAGS, *remote, "--model", "gpt2").code == 2
     assert cli("run", *EASY_FLAGS, "--server", http.url).code == 2
+
+
+def test_commit_holds_a_run_that_is_still_going_to_the_protocol_given(cli, client, http, tmp_path):
+    (token := tmp_path / "token").write_text(TOKEN)
+    run_id = client.submit(UNREACHABLE, protocol="endless", deadline=5)
+    done = cli("commit", run_id, "--server", http.url, "--token-file", token, "--protocol", "paper")
+    assert "under another protocol, named 'endless'" in done.err
+    assert client.outcome(run_id) is None
+
+
+def test_a_retry_with_an_action_is_the_same_request(client):
+    action = client.certify(EASY).action
+    retries = [client.certify(EASY, action=action, idempotency_key="k") for _ in range(6)]
+    assert len({each.run_id for each in retries}) == 1

@@ -177,7 +177,7 @@ def test_a_run_whose_end_the_store_refused_is_closed_later(http, store, monkeypa
         raise StoreError("the disk is full")
 
     with monkeypatch.cached_state() as patch:
-        patch.setattr("replaycert.audit.ledger.Batch.decide", refuse)
+        patch.setattr("replaycert.audit.ledger.Ledger._decide", refuse)
         assert problem(http.post("/v1/certify", json=CELL)) == 503
     until(lambda: verify_log(store).runs == {"certified": 1})
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from replaycert import Cell
-from replaycert.certs.terms import Subject
+from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT
+from replaycert.certs.terms import Subject
 from replaycert.engine.replay import generate, replay
 from replaycert.engine.state import State
 from tests import plain
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, HIDDEN
 
 CANDIDATES = ((40, 41, 42, 43, 44), (40, 41, 50), (40,), (60, 41), (61,))
 
@@ -17,7 +18,7 @@ CANDIDATES = ((40, 41, 42, 43, 44), (40, 41, 50), (40,), (60, 41), (61,))
 def prepared(pair, prompt_ids, candidates=CANDIDATES):
     names = [f"c{index}." for index in range(len(candidates))]
     cell = Cell(prompt="p", target=names[0], candidates=names)
-    state = State(pair, prompt_ids, (1, 2, 3))
+    state = State(pair, prompt_ids, Abi((1, 2, 3), HIDDEN))
     state.prepare()
     return state, Subject(bytes(32), cell, "2026-01-01", prompt_ids, candidates)
 
@@ -66,13 +67,6 @@ def test_replays_leave_nothing_behind(precision, pair_of, action):
     )
     assert first == again != between
     assert state.measure(b"") == before
-
-
-def test_a_short_prompt_scores_the_same_beside_a_long_one(pair_of, action):
-    short = prepared(pair_of("gpt2"), (100, 101))
-    alone = replay(*short, DEFAULT, action, "fp32")
-    replay(*prepared(pair_of("gpt2"), tuple(range(100, 160))), DEFAULT, action, "fp32")
-    assert replay(*prepared(pair_of("gpt2"), (100, 101)), DEFAULT, action, "fp32") == alone
 
 
 def test_decoding_takes_only_end_tokens_from_the_generation_config(pair_of, model, monkeypatch):

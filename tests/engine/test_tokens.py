@@ -40,7 +40,7 @@ def test_a_template_is_told_the_recorded_date():
 
 def test_the_target_joins_the_candidates_once():
     assert subject(prompt="x", candidates=["blue"]).cell.answers == ("red", "blue")
-    assert subject(prompt="x", candidates=["blue", " red"]).utility.target == 1
+    assert subject(prompt="x", candidates=["blue", " red"]).shape.target == 1
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from replaycert import BadInput, Cell, Runtime, StoreError
+from replaycert import BadInput, Cell, Runtime, StoreError, verify_log
 from tests.cells import EASY, log_size, logged
 
 
@@ -86,15 +87,20 @@ def test_a_model_that_was_moved_is_the_same_model(runtime, model, tmp_path):
     assert (outcome.status, outcome.protocol.name) == ("committed", "default")
 
 
-def test_a_chat_commit_survives_another_date(runtime, monkeypatch):
+def test_a_chat_commit_survives_another_date(runtime, store, monkeypatch):
     cell = Cell(prompt="hello", chat=True, target="a", candidates=["b"])
     outcome = runtime.certify(cell, protocol="paper")
-    tokenizer = runtime._source.tokens.tokenizer
-    monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("%d", "99"))
-    runtime._runner.states.clear()
-    committed = runtime.commit(outcome.run_id)
-    assert (committed.status, committed.prompt_ids) == ("committed", outcome.prompt_ids)
+
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() + timedelta(days=1)
+
+    monkeypatch.setattr("replaycert.runtime.requests.datetime", Tomorrow)
     assert runtime.certify(cell, protocol="paper").prompt_ids != outcome.prompt_ids
+    runtime._runner.states.clear()
+    assert runtime.commit(outcome.run_id).status == "committed"
+    assert verify_log(store, replay=True).replayed == {"exact": 2}  # it renders the prompt again
 
 
 def test_another_attention_kernel_is_refused_and_spends_nothing(runtime):

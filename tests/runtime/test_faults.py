@@ -10,12 +10,13 @@ import torch
 from msgspec.structs import replace
 
 from replaycert import Action, EvidenceError, verify_log
-from replaycert.wire.encoding import encode
+from replaycert.certs.entries import write_entry
 from replaycert.certs.events import TierOpened
 from replaycert.engine import forward
 from replaycert.engine.tree import Tree
+from replaycert.runtime.state_cache import StateCache
 from replaycert.tiers.pullback import short_solve
-from tests.cells import EASY, logged
+from tests.cells import EASY, log_size, logged
 
 
 @pytest.fixture
@@ -34,20 +35,25 @@ def fails_closed(runtime, store):
 
 
 def block(job, precision="bf16"):
-    return job._runner.pair.networks[precision].model.model.layers[2]
+    return job._run._runner.pair.networks[precision].model.model.layers[2]
 
 
 def mutate_snapshot(job):
-    job._context.state.snapshots["fp32"][0][0].data[0, 0, 0, 0] += 1e-6
+    job._run._cached.state.snapshots["fp32"][0][0].data[0, 0, 0, 0] += 1e-6
 
 
 def swap_utility(job):
-    subject = job._executor.subject
-    job._executor.subject = replace(subject, candidate_ids=subject.candidate_ids[::-1])
+    subject = job._run._executor.subject
+    job._run._executor.subject = replace(subject, candidate_ids=subject.candidate_ids[::-1])
 
 
 def swap_protocol(job):
-    job._executor.protocol = job._executor.protocol.extend(gates={"margin": 0})
+    job._run._executor.protocol = job._run._executor.protocol.extend(gates={"margin": 0})
+
+
+def move_ports(job):
+    state = job._run._cached.state
+    state.abi = state.abi._replace(layers=(0, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -63,6 +69,7 @@ def swap_protocol(job):
         ("rng", lambda job: random.random()),
         ("binding", swap_utility),
         ("binding", swap_protocol),
+        ("binding", move_ports),
     ],
 )
 def test_a_change_in_the_middle_of_a_tier(reason, plant, runtime, fails_closed):
@@ -203,6 +210,18 @@ def test_an_entry_edited_without_the_key_is_not_committed(runtime, store):
     run_id = runtime.certify(EASY).run_id
     [start, _], _ = logged(store, run_id)
     with closing(sqlite3.connect(store / "log.sqlite3")) as db, db:
-        db.execute("UPDATE entries SET data = ? WHERE step = 0", (encode(replace(start, time=1)),))
+        db.execute(
+            "UPDATE entries SET data = ? WHERE step = 0", (write_entry(replace(start, time=1)),)
+        )
     with pytest.raises(EvidenceError, match="entry 0 fails `inclusion`"):
         runtime.commit(run_id)
+
+
+def test_a_state_on_other_layers_is_refused_before_anything_is_signed(runtime, store, monkeypatch):
+    get = StateCache.get
+    monkeypatch.setattr(
+        StateCache, "get", lambda cache, ids, abi: get(cache, ids, abi._replace(layers=(0, 1, 2)))
+    )
+    with pytest.raises(EvidenceError, match="port layers are not the protocol's"):
+        runtime.run(EASY)
+    assert log_size(store) == 0

@@ -1,6 +1,7 @@
 import gc
 import json
 import logging
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,17 @@ from replaycert import Action, BadInput, Cell, Runtime, load_protocol, verify_lo
 from replaycert.certs.events import ProbeCall, TierOpened, Trial
 from replaycert.tiers.registry import FINDERS
 from tests import plain
-from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, gives_up, log_size, logged
+from tests.cells import (
+    EASY,
+    GIVEN,
+    HASTY,
+    HASTY_TIERS,
+    PROMPT,
+    UNREACHABLE,
+    gives_up,
+    log_size,
+    logged,
+)
 from tests.tiny import FAMILIES, HIDDEN
 
 ZERO = Action(np.zeros((3, 3, HIDDEN)))
@@ -47,7 +58,7 @@ def test_a_target_that_the_model_gives_needs_no_steering(runtime):
 
 
 def test_an_unreachable_target_abstains_after_three_tiers(runtime, store):
-    outcome = runtime.run(UNREACHABLE, more=5)
+    outcome = runtime.run(UNREACHABLE, protocol=HASTY, more=5)
     assert (outcome.status, outcome.reason, outcome.tier) == ("abstained", "exhausted", 3)
     assert (outcome.text, outcome.continuation, outcome.action) == (None, None, None)
     _, events = logged(store, outcome.run_id)
@@ -197,18 +208,18 @@ def test_memory_is_level_over_200_runs(model):
         gc.collect()
         return sum(o.nbytes for o in gc.get_objects() if type(o) is torch.Tensor)
 
-    sizes = []
+    names = "write", "prompt_energy", "answer_energy", "energy", "cohort_energy"
+    roomy = load_protocol("paper").extend(limits=dict.fromkeys(names, 1), tiers=HASTY_TIERS)
+    sizes, statuses = [], Counter()
     with Runtime(model, cache_bytes=20_000) as runtime:
         for run in range(200):
             cell = Cell(prompt=f"{run:03} is", target="red", candidates=["blue"])
-            job = runtime.start(cell, protocol="paper")
-            for _ in zip(range(3), job, strict=False):
-                pass
-            job.cancel()
-            job.result()
-            sizes += [held()] if run in (20, 199) else []
+            statuses[runtime.run(cell, protocol=roomy, more=1).status] += 1
+            if run in (20, 199):
+                sizes.append(held())
         networks = runtime._runner.pair.networks.values()
         assert all(p.grad is None for n in networks for p in n.model.parameters())
+    assert statuses["committed"] > 150, statuses
     assert sizes[1] <= sizes[0]
 
 

@@ -7,8 +7,8 @@ from replaycert.certs.protocol import DEFAULT
 from replaycert.engine.probe import Query
 from replaycert.engine.replay import replay
 from replaycert.runtime.requests import make_subject
-from replaycert.tiers.queries import answer
 from replaycert.tiers.objective import Objective
+from replaycert.tiers.queries import answer
 from tests import tiny
 
 CELLS = [
@@ -30,7 +30,9 @@ def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
         subjects = [make_subject(runtime._source, cell) for cell in CELLS]
         for subject in subjects:
             runner.cached_state(subject, DEFAULT).state.prepare()
-        objectives = [Objective(runner.cached_state(s, DEFAULT).state, s, DEFAULT, {}) for s in subjects]
+        objectives = [
+            Objective(runner.cached_state(s, DEFAULT).state, s, DEFAULT, {}) for s in subjects
+        ]
         actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
 
         def ask(objectives, call, arguments):
@@ -49,3 +51,22 @@ def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
             [moved] = ask([objective], "read", [action + step])
             gained = moved.slacks.sum() - reading.slacks.sum()
             assert gained == pytest.approx(np.vdot(gradient, step), rel=0.05)
+
+
+def test_a_short_prompt_scores_the_same_beside_a_long_one(model_of):
+    """GPT-2's positions are learnt, so any shift of them by a neighbour would show."""
+    long, short = CELLS[:2]
+    with Runtime(model_of("gpt2")) as runtime, torch.no_grad():
+        runner = runtime._runner
+
+        def read(*cells):
+            asked = []
+            for cell in cells:
+                subject = make_subject(runtime._source, cell)
+                state = runner.cached_state(subject, DEFAULT).state
+                state.prepare()
+                query = Query(1, "read", "fp32", np.zeros(state.abi.shape))
+                asked.append((Objective(state, subject, DEFAULT, {}), query))
+            return answer(runner.probe_models, asked)[-1].scores
+
+        assert read(long, short) == pytest.approx(read(short), abs=1e-5)

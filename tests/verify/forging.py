@@ -4,21 +4,23 @@ from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.ledger import Batch
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.wire.encoding import encode
-from replaycert.certs.entries import Commit, Decision, Start
+from replaycert.certs.entries import RELEASE as RELEASES
+from replaycert.certs.entries import Commit, Decision, Start, write_entry
+from replaycert.certs.events import TRAJECTORY
 from tests import records
 from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
 
 SIGNER = Signer("forger", bytes(32))
-RUN = {"run_id": "a" * 32, "time": 0}
+RUN = {"version": 1, "run_id": "a" * 32, "time": 0}
 
 
 def forge(folder, *makers, actions=(records.ACTION,)):
     """Write an export, and return the key that it verifies under."""
-    batch, tree = Batch(None), Frontier()
+    batch, tree = Batch(), Frontier()
     for action in actions:
         batch.keep("action", action.blob)
-    entries = [made if isinstance(made := make(batch), bytes) else encode(made) for make in makers]
+    made = [make(batch) for make in makers]
+    entries = [each if isinstance(each, bytes) else write_entry(each) for each in made]
     for entry in entries:
         tree.append(entry)
     write_tiles(folder, entries)
@@ -30,7 +32,7 @@ def forge(folder, *makers, actions=(records.ACTION,)):
 
 def start(terms=TERMS, subject=SUBJECT, step=0):
     def make(batch):
-        batch.keep("subject", encode(subject))
+        batch.keep("subject", subject.blob)
         return Start(**RUN, step=step, terms=terms, attempt=None)
 
     return make
@@ -39,7 +41,10 @@ def start(terms=TERMS, subject=SUBJECT, step=0):
 def decision(*events, verdict=CERTIFIED, step=1):
     events = events or (records.restored(), records.opened(), records.trial())
     return lambda batch: Decision(
-        **RUN, step=step, trajectory=batch.keep("trajectory", encode(events)), verdict=verdict
+        **RUN,
+        step=step,
+        trajectory=batch.keep("trajectory", TRAJECTORY.write(events, 1)),
+        verdict=verdict,
     )
 
 
@@ -48,7 +53,7 @@ def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
     return lambda batch: Commit(
         **RUN,
         step=step,
-        trajectory=batch.keep("trajectory", encode(events)),
+        trajectory=batch.keep("trajectory", TRAJECTORY.write(events, 1)),
         verdict=verdict,
-        release=release and batch.keep("release", encode(release)),
+        release=release and batch.keep("release", RELEASES.write(release, 1)),
     )

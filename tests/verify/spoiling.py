@@ -3,28 +3,46 @@
 from contextlib import suppress
 
 import msgpack
-from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.terms import Terms
-from replaycert.wire.encoding import decode, digest, encode
-from replaycert.certs.entries import Attempt, Commit, Conclusion, Decision, Observation, Seal, Start
-from replaycert.certs.events import ProbeCall
+from replaycert.certs.entries import RELEASE as RELEASE_CODEC
+from replaycert.certs.entries import (
+    Attempt,
+    Commit,
+    Conclusion,
+    Decision,
+    Observation,
+    Seal,
+    Start,
+    write_entry,
+)
+from replaycert.certs.events import TRAJECTORY, ProbeCall
 from replaycert.certs.protocol import DEFAULT
+from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, WorkPeriod
+from replaycert.certs.terms import SUBJECT as SUBJECT_CODEC
+from replaycert.certs.terms import TERMS as TERMS_CODEC
 from replaycert.errors import EvidenceError
-from replaycert.protocols.cohort.plan import Arm, Plan
-from replaycert.certs.study import Inputs, WorkPeriod
+from replaycert.protocols.cohort.plan import KIND, Arm, CohortPlan
+from replaycert.wire.encoding import digest
 from tests import records
 from tests.records import ACTION, CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
 from tests.verify.forging import RUN, SIGNER
 
-STUDY = {"study_id": "5" * 32, "time": 0}
+STUDY = {"version": 1, "study_id": "5" * 32, "time": 0}
 ODD = [None, True, 0, 1, 2, 3, -1, 2**31, 2**63, 0.0, -1.0, 1.7e308, -1.7e308, "", "x", b"", [], {}]
 ODD += [[0], [[]], [1.7e308, -1.7e308], "select", "fp32", "final", "supplied", "unsteered", "frame"]
 RECORDS = 18
+CODECS = {
+    "plan": KIND.codec,
+    "subject": SUBJECT_CODEC,
+    "trajectory": TRAJECTORY,
+    "inputs": INPUTS,
+    "release": RELEASE_CODEC,
+    "observation": STUDY_EVENT,
+}
 
 
 def spoilt_export(folder, choices):
@@ -40,14 +58,18 @@ def spoilt_export(folder, choices):
         return data
 
     def keep(domain, record):
-        data = spoil(record, False) if domain == "action" else spoil(encode(record))
+        data = (
+            spoil(record, False) if domain == "action" else spoil(CODECS[domain].write(record, 1))
+        )
         write_file(folder, blob_path(name := digest(domain, data)), data)
         return name
 
-    plan = keep("plan", Plan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),)))
+    plan = keep(
+        "plan", CohortPlan(version=1, model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
+    )
     terms = replace(TERMS, subject=keep("subject", SUBJECT))
     with suppress(EvidenceError):
-        terms = decode(spoil(encode(terms)), Decoder(Terms))
+        terms = TERMS_CODEC.read(spoil(TERMS_CODEC.write(terms, 1)), 1)
     trial = replace(records.trial(terms=terms), action=keep("action", ACTION.blob))
     events = (
         records.restored(terms),
@@ -68,7 +90,7 @@ def spoilt_export(folder, choices):
         Observation(**STUDY, step=1, record=keep("observation", WorkPeriod(1, 1.0, ()))),
         Conclusion(**STUDY, step=2, status="pass", reasons=()),
     ]
-    entries, tree = [spoil(encode(entry)) for entry in entries], Frontier()
+    entries, tree = [spoil(write_entry(entry)) for entry in entries], Frontier()
     for entry in entries:
         tree.append(entry)
     write_tiles(folder, entries)

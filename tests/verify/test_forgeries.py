@@ -3,9 +3,9 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import Action
-from replaycert.certs.terms import Utility
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.protocol import DEFAULT, PAPER
+from replaycert.certs.utility import AnswerShape
 from tests.records import (
     ACTION,
     CERTIFIED,
@@ -27,7 +27,7 @@ FAILED = Verdict("failed_closed", "action", 1)
 
 def start_of(protocol=DEFAULT, **changes):
     subject = replace(SUBJECT, **changes)
-    terms = replace(TERMS, protocol=protocol, subject=subject.digest, utility=subject.utility)
+    terms = replace(TERMS, protocol=protocol, subject=subject.digest, shape=subject.shape)
     return start(terms, subject)
 
 
@@ -84,7 +84,7 @@ FORGERIES = {
         "verdict",
         [start(replace(TERMS, protocol=DEFAULT.extend(seed=1))), decision(restored())],
     ),
-    "another target": ("binding", [start(replace(TERMS, utility=Utility(1, (1, 1))))]),
+    "another target": ("binding", [start(replace(TERMS, shape=AnswerShape(1, (1, 1))))]),
     "select without a rival": ("binding", [start_of(PAPER, **ALONE)]),
     "subject with no prompt": ("binding", [start_of(prompt_ids=())]),
     "ports that coincide": (

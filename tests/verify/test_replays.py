@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
 from replaycert.engine import executor
 from replaycert.engine.tokens import Tokens
-from replaycert.runtime import host, reproducer
+from replaycert.runtime import model_runner, reproducer
 from tests.cells import EASY, GIVEN, gives_up
 
 
@@ -91,7 +91,7 @@ def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
 
 @pytest.mark.parametrize(
     ("owner", "name", "forged"),
-    [(host, "generate", lambda *_: (40, 41)), (host, "Release", None)],
+    [(model_runner, "generate", lambda *_: (40, 41)), (model_runner, "Release", None)],
     ids=["other ids", "other text"],
 )
 def test_a_forged_continuation_is_caught(owner, name, forged, runtime, store):

@@ -9,47 +9,51 @@ import pytest
 from replaycert import EvidenceError, verify_log
 from replaycert.audit.store import Store
 from replaycert.audit.tiles import blob_path
-from replaycert.wire.encoding import digest, encode
 from replaycert.certs.entries import Attempt, Conclusion, Observation, Seal, Start
 from replaycert.certs.protocol import DEFAULT
-from replaycert.protocols.cohort.plan import Arm, Plan
-from replaycert.certs.study import Inputs, WorkPeriod, Step
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, Step, WorkPeriod
+from replaycert.protocols.cohort.plan import Arm, CohortPlan
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
+from replaycert.wire.encoding import digest
 from tests.records import SUBJECT, TERMS
 from tests.verify.forging import RUN, forge
 
 ID, OTHER = "5" * 32, "6" * 32
-PLAN = Plan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
+PLAN = CohortPlan(version=1, model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
 SITTING = WorkPeriod(0, 0.0, ())
 STEP = Step(b"", b"", TERMS.model, TERMS.environment, ())
 
 
 def part(*cells, salt=0):
-    return encode(Inputs(bytes([salt]) * 32, cells))
+    return INPUTS.write(Inputs(bytes([salt]) * 32, cells), 1)
 
 
 def seal(*parts, plan=PLAN, study=ID, step=0):
     def make(batch):
         inputs = tuple(batch.keep("inputs", each) for each in parts or [part(SUBJECT.cell)])
-        name = batch.keep("plan", encode(plan))
-        return Seal(study_id=study, step=step, time=0, plan=name, inputs=inputs)
+        name = batch.keep("plan", write_plan(plan))
+        return Seal(version=1, study_id=study, step=step, time=0, plan=name, inputs=inputs)
 
     return make
 
 
 def observe(observed=SITTING, step=1):
     return lambda batch: Observation(
-        study_id=ID, step=step, time=0, record=batch.keep("observation", encode(observed))
+        version=1,
+        study_id=ID,
+        step=step,
+        time=0,
+        record=batch.keep("observation", STUDY_EVENT.write(observed, 1)),
     )
 
 
 def attempt(batch):
-    batch.keep("subject", encode(SUBJECT))
+    batch.keep("subject", SUBJECT.blob)
     return Start(**RUN, step=0, terms=TERMS, attempt=Attempt(ID, 0, 0))
 
 
 def passed(_):
-    return Conclusion(study_id=ID, step=1, time=0, status="pass", reasons=())
+    return Conclusion(version=1, study_id=ID, step=1, time=0, status="pass", reasons=())
 
 
 def refuses(folder, cause, *entries, **demands):
@@ -64,7 +68,7 @@ def offset(tmp_path):
     [found] = [each for each in verify_log(folder).studies if each.kind == "offset"]
     with closing(Store(folder)) as store:
         study = SealedStudy(store, found.study_id)
-        return study.plan, list(study.cells())
+        return study.plan, list(study.cells)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@ import msgpack
 import pytest
 
 from replaycert import EvidenceError
-from replaycert.wire.encoding import decode, digest, encode
-from replaycert.certs.entries import read_entry, Start
+from replaycert.certs.entries import Start, read_entry, write_entry
 from replaycert.certs.events import TRAJECTORY
+from replaycert.wire.encoding import digest, encode
 from tests.records import ACTION, TERMS, trial
 
-START = Start(run_id="0" * 32, step=0, time=1, terms=TERMS, attempt=None)
-BYTES = encode(START)
+START = Start(version=1, run_id="0" * 32, step=0, time=1, terms=TERMS, attempt=None)
+BYTES = write_entry(START)
 FIELDS = msgpack.unpackb(BYTES)
 
 
@@ -28,7 +28,7 @@ def test_a_record_is_plain_msgpack_with_its_kind_and_version_first():
         pytest.param(msgpack.packb(FIELDS | {"time": msgpack.ExtType(1, b"1")}), id="extension"),
         pytest.param(msgpack.packb(dict(reversed(FIELDS.items()))), id="key order"),
         pytest.param(msgpack.packb(FIELDS | {"more": 1}), id="unknown key"),
-        pytest.param(msgpack.packb(FIELDS | {"version": 2}), id="later version"),
+        pytest.param(msgpack.packb(FIELDS | {"version": 0}), id="no such version"),
         pytest.param(msgpack.packb(FIELDS, use_single_float=True), id="short floats"),
         pytest.param(BYTES.replace(b"time\x01", b"time\xcc\x01"), id="long integer"),
         pytest.param(b"\x82\xa1x" + b"\x91" * 60_000, id="deep nesting"),
@@ -42,7 +42,7 @@ def test_any_other_spelling_is_refused(data):
 @pytest.mark.parametrize("number", [float("nan"), float("inf")])
 def test_a_number_that_is_not_finite_is_refused(number):
     with pytest.raises(EvidenceError, match="encoding"):
-        decode(encode([trial(ending=number)]), TRAJECTORY)
+        TRAJECTORY.read(encode([trial(ending=number)]), 1)
 
 
 def test_each_kind_of_content_has_its_own_domain():

@@ -30,6 +30,11 @@ def project(action: ArrayLike, limits: Limits) -> Array:
     return projected
 
 
+def reach(limits: Limits, shape: tuple[int, ...]) -> float:
+    """The norm of the largest action allowed, which sets the scale of every step of a search."""
+    return float(np.linalg.norm(project(np.ones(shape), limits)))
+
+
 def _fill(energies: Array, caps: Array, limit: float) -> Array:
     """min(caps, level), at the highest level whose total energy is within the limit."""
     knots = np.append(0.0, np.sort(caps, axis=None))

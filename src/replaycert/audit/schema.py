@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class StoreVersion(NamedTuple):
-    """A released one never changes. Signed bytes are never migrated: only what stands around them."""
+    """A released one never changes. A migration never touches signed bytes."""
 
     migration: tuple[str, ...]
     """The statements that make it from the version before."""

@@ -1,7 +1,9 @@
 """`--server`: the options that send a command to a daemon, and the client that they make."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
@@ -26,22 +28,30 @@ server_options = options.together(
 )
 
 
-def client_for(given: dict[str, Any]) -> "Client | None":
-    """Take the server's options out of `given`. None means that the command runs here."""
-    url, token_file, key = (given.pop(name) for name in ("server", "token_file", "key"))
-    if url is None:
-        if token_file or key:
-            raise click.UsageError("--token-file and --key go with --server")
-        return None
-    if theirs := [f"--{name.replace('_', '-')}" for name in THE_OPERATORS if is_given(name)]:
-        raise click.UsageError(f"with --server, the daemon's operator chooses {', '.join(theirs)}")
-    token = options.read_text(token_file) if token_file else os.environ.get("REPLAYCERT_TOKEN")
-    if not token:
-        raise click.UsageError("--server needs the daemon's token: pass --token-file")
+@dataclass(frozen=True)
+class ServerOptions:
+    server: str | None
+    token_file: Path | None
+    key: str | None
 
-    from replaycert.client.client import Client
+    def client(self) -> "Client | None":
+        """None means that the command runs here."""
+        if self.server is None:
+            if self.token_file or self.key:
+                raise click.UsageError("--token-file and --key go with --server")
+            return None
+        theirs = [f"--{name.replace('_', '-')}" for name in THE_OPERATORS if is_given(name)]
+        if theirs:
+            flags = ", ".join(theirs)
+            raise click.UsageError(f"with --server, the daemon's operator chooses {flags}")
+        token = os.environ.get("REPLAYCERT_TOKEN")
+        if self.token_file:
+            token = options.read_text(self.token_file)
+        if not token:
+            raise click.UsageError("--server needs the daemon's token: pass --token-file")
+        from replaycert.client.client import Client
 
-    return Client(url, token, key=options.text_or_file(key))
+        return Client(self.server, token, key=options.text_or_file(self.key))
 
 
 def is_given(option: str) -> bool:

@@ -1,20 +1,26 @@
 """`run`, `certify` and `commit`."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from replaycert.cli.remote import client_for, is_given, server_options
+from replaycert.cli.remote import ServerOptions, is_given, server_options
 from replaycert.defaults import store_path
 from replaycert.errors import BadInput
 from replaycert.terminal import options
 from replaycert.terminal.output import EXIT_CODES, print_json
+from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
+    from replaycert.abi.action import Action
     from replaycert.certs.cell import Cell
     from replaycert.certs.outcome import Outcome
+    from replaycert.certs.protocol import Protocol
+    from replaycert.client.client import Client
+    from replaycert.runtime.runtime import Runtime
 
 UNSTEERED_TOKENS = 6
 
@@ -48,31 +54,80 @@ common_options = options.together(
 )
 
 
+@dataclass(frozen=True)
+class SearchOptions:
+    prompt: str
+    chat: bool
+    target: str
+    candidates: tuple[str, ...]
+    joiner: str | None
+    action: Path | None
+    first_proposal: Path | None
+    save_action: Path | None
+    deadline: float | None
+    least_energy: bool
+    model: str
+    protocol: str
+
+    def cell(self) -> "Cell":
+        from replaycert.certs.cell import Cell
+
+        cell = Cell(
+            prompt=self.prompt,
+            chat=self.chat,
+            target=self.target,
+            candidates=self.candidates,
+            joiner=self.joiner,
+        )
+        return Cell.parse(cell)
+
+
+@dataclass(frozen=True)
+class CommonOptions:
+    device: str
+    store: Path | None
+    key_file: Path | None
+    remote: ServerOptions
+    as_json: bool
+
+    def runtime(self, model: str, revision: str | None = None) -> "Runtime":
+        from replaycert.terminal.startup import import_engine
+
+        import_engine()
+        from replaycert.runtime.runtime import Runtime
+
+        return Runtime(
+            model, revision=revision, device=self.device, store=self.store, key_file=self.key_file
+        )
+
+
 @click.command()
 @search_options
 @more_option
 @common_options
-def run(**given: Any) -> int:
+@with_records
+def run(search: SearchOptions, more: int, common: CommonOptions) -> int:
     """Search for an action, certify it and commit it.
 
     \b
     Example:
       replaycert run --prompt "The capital of France is" --target Rome --candidate Paris
     """
-    return _search(commits=True, **given)
+    return _search(search, common, commits=True, more=more)
 
 
 @click.command()
 @search_options
 @common_options
-def certify(**given: Any) -> int:
+@with_records
+def certify(search: SearchOptions, common: CommonOptions) -> int:
     """Search for an action, or check one, and leave its certificate to be committed later.
 
     \b
     Example:
       replaycert certify --prompt "2 + 2 =" --target 5 --save-action five.safetensors
     """
-    return _search(commits=False, **given)
+    return _search(search, common, commits=False, more=0)
 
 
 @click.command()
@@ -81,14 +136,9 @@ def certify(**given: Any) -> int:
 @options.logged_model
 @click.option("--protocol", metavar="NAME", help="Refuse a certificate from any other protocol.")
 @common_options
+@with_records
 def commit(
-    run_id: str,
-    more: int,
-    model: str | None,
-    protocol: str | None,
-    store: Path | None,
-    as_json: bool,
-    **settings: Any,
+    run_id: str, more: int, model: str | None, protocol: str | None, common: CommonOptions
 ) -> int:
     """Replay a certified run once more and release its text. Repeating this changes nothing.
 
@@ -98,85 +148,113 @@ def commit(
     """
     from replaycert.audit.store import Store
     from replaycert.audit.stored_run import StoredRun
-    from replaycert.formats.protocol_file import load_protocol
-    from replaycert.terminal.progress import open_runtime, status
-
-    if client := client_for(settings):
-        with client, status("Waiting for the daemon"):
-            wanted, found = (
-                protocol and load_protocol(protocol),
-                protocol and client.outcome(run_id),
-            )
-            if found and found.protocol != wanted:
-                raise BadInput(f"the run is under another protocol, named {found.protocol.name!r}")
-            outcome = client.commit(run_id, more=more)
-        return _report(outcome, as_json)
-    with closing(Store(store_path(store))) as log:
-        logged = StoredRun.find(log, run_id)
-        terms = logged.terms
-        if protocol is not None and load_protocol(protocol) != terms.protocol:
-            raise BadInput(f"the run is under another protocol, named {terms.protocol.name!r}")
-        if logged.verdict and logged.verdict.status != "certified":
-            click.echo(f"The run was already {logged.verdict.status}; nothing is logged.", err=True)
-            return _report(logged.outcome(), as_json)
-    name, revision = (model, None) if model else (terms.model.name, terms.model.revision)
-    with (
-        status(f"Loading {name} and replaying"),
-        open_runtime(name, revision=revision, store=store, **settings) as runtime,
-    ):
-        outcome = runtime.commit(logged.id, more=more)
-    return _report(outcome, as_json)
-
-
-def _search(commits: bool, save_action: Path | None, as_json: bool, **given: Any) -> int:
-    from replaycert.certs.cell import Cell
-    from replaycert.formats import action_file
     from replaycert.terminal.progress import status
 
-    fields = "prompt", "chat", "target", "candidates", "joiner"
-    cell = Cell.parse({field: given.pop(field) for field in fields})
-    search = {"deadline": given.pop("deadline")}
-    for name in ("action", "first_proposal"):
-        search[name] = action_file.load_action(path) if (path := given.pop(name)) else None
-    if save_action:
-        action_file.check_destination(save_action)
-    if client := client_for(given):
-        search |= {
-            name: given[name] for name in ("protocol", "least_energy", "more") if is_given(name)
-        }
+    client = common.remote.client()
+    if client:
         with client, status("Waiting for the daemon"):
-            outcome, unsteered = (client.run if commits else client.certify)(cell, **search), None
+            if protocol is not None:
+                _require_protocol(protocol, client.protocol_of(run_id))
+            outcome = client.commit(run_id, more=more)
+        return _report(outcome, common.as_json)
+    with closing(Store(store_path(common.store))) as log:
+        logged = StoredRun.find(log, run_id)
+        if protocol is not None:
+            _require_protocol(protocol, logged.terms.protocol)
+        if logged.verdict and logged.verdict.status != "certified":
+            click.echo(f"The run was already {logged.verdict.status}; nothing is logged.", err=True)
+            return _report(logged.outcome(), common.as_json)
+    name = model or logged.terms.model.name
+    revision = None if model else logged.terms.model.revision
+    with status(f"Loading {name} and replaying"), common.runtime(name, revision) as runtime:
+        outcome = runtime.commit(logged.id, more=more)
+    return _report(outcome, common.as_json)
+
+
+def _require_protocol(wanted: str, found: "Protocol") -> None:
+    from replaycert.formats.protocol_file import load_editions
+
+    if found not in load_editions(wanted):
+        raise BadInput(f"the run is under another protocol, named {found.name!r}")
+
+
+class _Inputs(NamedTuple):
+    """What the options name, read and checked."""
+
+    cell: "Cell"
+    action: "Action | None"
+    first_proposal: "Action | None"
+    commits: bool
+    more: int
+
+
+def _search(search: SearchOptions, common: CommonOptions, commits: bool, more: int) -> int:
+    from replaycert.formats.action_file import check_destination, load_action, save_action
+
+    inputs = _Inputs(
+        cell=search.cell(),
+        action=load_action(search.action) if search.action else None,
+        first_proposal=load_action(search.first_proposal) if search.first_proposal else None,
+        commits=commits,
+        more=more,
+    )
+    if search.save_action:
+        check_destination(search.save_action)
+    client = common.remote.client()
+    if client:
+        outcome, unsteered = _search_remotely(client, search, inputs), None
     else:
-        outcome, unsteered = _search_here(cell, search, commits, not as_json, **given)
-    if save_action and outcome.action and outcome.status in ("certified", "committed"):
-        action_file.save_action(save_action, outcome.action, outcome.model)
-    return _report(outcome, as_json, unsteered)
+        outcome, unsteered = _search_here(search, common, inputs)
+    if search.save_action and outcome.action and outcome.status in ("certified", "committed"):
+        save_action(search.save_action, outcome.action, outcome.model)
+    return _report(outcome, common.as_json, unsteered)
+
+
+def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -> "Outcome":
+    from replaycert.terminal.progress import status
+
+    body: dict[str, Any] = {
+        "action": inputs.action,
+        "first_proposal": inputs.first_proposal,
+        "deadline": search.deadline,
+        "least_energy": search.least_energy,
+        "protocol": search.protocol if is_given("protocol") else None,
+    }
+    with client, status("Waiting for the daemon"):
+        if inputs.commits:
+            return client.run(inputs.cell, more=inputs.more, **body)
+        return client.certify(inputs.cell, **body)
 
 
 def _search_here(
-    cell: "Cell",
-    search: dict[str, Any],
-    commits: bool,
-    shows_unsteered: bool,
-    model: str,
-    protocol: str,
-    least_energy: bool,
-    more: int = 0,
-    **settings: Any,
+    search: SearchOptions, common: CommonOptions, inputs: _Inputs
 ) -> "tuple[Outcome, str | None]":
+    """The outcome, and for a person to read, what the model says without the action."""
     from replaycert.formats.protocol_file import load_protocol
-    from replaycert.terminal.progress import follow, open_runtime, status
+    from replaycert.terminal.progress import follow, status
 
-    chosen = load_protocol(protocol).for_least_energy() if least_energy else load_protocol(protocol)
+    protocol = load_protocol(search.protocol)
+    if search.least_energy:
+        protocol = protocol.for_least_energy()
     with (
-        status(f"Loading {model} in FP32 and BF16") as show,
-        open_runtime(model, protocol=chosen, **settings) as runtime,
+        status(f"Loading {search.model} in FP32 and BF16") as show,
+        common.runtime(search.model) as runtime,
     ):
-        outcome = follow(runtime.start(cell, commit=commits, more=more, **search), show)
-        if not shows_unsteered or outcome.status == "failed_closed":
+        runtime.protocol = protocol
+        job = runtime.start(
+            inputs.cell,
+            action=inputs.action,
+            first_proposal=inputs.first_proposal,
+            deadline=search.deadline,
+            commit=inputs.commits,
+            more=inputs.more,
+        )
+        outcome = follow(job, show)
+        if common.as_json or outcome.status == "failed_closed":
             return outcome, None
-        longest = max(map(len, outcome.candidate_ids))
-        return outcome, runtime.unsteered(cell, min(longest, 64) + max(more, UNSTEERED_TOKENS) - 1)
+        longest = min(max(map(len, outcome.candidate_ids)), 64)
+        tokens = longest + max(inputs.more, UNSTEERED_TOKENS) - 1
+        return outcome, runtime.unsteered(inputs.cell, tokens)
 
 
 def _report(outcome: "Outcome", as_json: bool, unsteered: str | None = None) -> int:

@@ -1,12 +1,12 @@
 """`serve`."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from replaycert.daemon.settings import Settings
 from replaycert.terminal import options
+from replaycert.terminal.records import with_records
 
 SECONDS = click.FloatRange(0, 10**7, min_open=True)
 
@@ -76,15 +76,15 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
 @options.device
 @options.store
 @options.key_file
+@with_records
 def serve(
+    settings: Settings,
     token_file: Path,
     model: str,
     protocols: tuple[str, ...],
     cache_mb: int,
     device: str,
-    store: Path | None,
-    key_file: Path | None,
-    **given: Any,
+    log: options.StoreOptions,
 ) -> None:
     """Keep the model warm, and certify and commit over HTTP.
 
@@ -95,8 +95,8 @@ def serve(
     from replaycert.daemon.listener import listen, load_token
     from replaycert.formats.protocol_file import load_protocol
 
-    settings = Settings(**given)
-    enabled, token = list(map(load_protocol, protocols)), load_token(token_file)
+    enabled = [load_protocol(name) for name in protocols]
+    token = load_token(token_file)
     with listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
         from replaycert.engine.loading import silence_loading
@@ -106,6 +106,6 @@ def serve(
         silence_loading()
         budget = cache_mb * 2**20
         with Service(
-            model, store=store, device=device, key_file=key_file, cache_bytes=budget
+            model, store=log.store, device=device, key_file=log.key_file, cache_bytes=budget
         ) as service:
             Daemon(service, listener, token, settings, enabled).serve_until_drained()

@@ -1,15 +1,29 @@
 """`verify`."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from replaycert.terminal import options
 from replaycert.terminal.output import NEGATIVE, SUCCESS, print_facts, print_json
+from replaycert.terminal.records import with_records
+from replaycert.terminal.startup import import_engine
 
 if TYPE_CHECKING:
     from replaycert.verify.report import InForce, StudyFound, Verification
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    key: str | None
+    since: Path | None
+    allow_redacted: bool
+    protocol: str | None
+    replay: bool
+    model: str | None
+    device: str
 
 
 @click.command()
@@ -22,7 +36,8 @@ if TYPE_CHECKING:
 @options.logged_model
 @options.device
 @options.output
-def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **given: Any) -> int:
+@with_records
+def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     """Check a store or an export. Without --replay this needs no model, torch or network.
 
     \b
@@ -32,15 +47,23 @@ def verify(folder: Path, key: str | None, since: Path | None, as_json: bool, **g
     from replaycert.protocols.verification import verify_log
     from replaycert.terminal.progress import status
 
-    key, earlier = options.text_or_file(key), options.read_text(since) if since else None
-    if given["model"] and not given["replay"]:
+    key = options.text_or_file(asked.key)
+    since = options.read_text(asked.since) if asked.since else None
+    if asked.model and not asked.replay:
         raise click.UsageError("--model goes with --replay")
-    if given["replay"]:
-        from replaycert.engine.loading import silence_loading
-
-        silence_loading()
+    if asked.replay:
+        import_engine()
     with status(f"Verifying {folder}"):
-        found = verify_log(folder, key=key, since=earlier, **given)
+        found = verify_log(
+            folder,
+            key=key,
+            since=since,
+            allow_redacted=asked.allow_redacted,
+            protocol=asked.protocol,
+            replay=asked.replay,
+            model=asked.model,
+            device=asked.device,
+        )
     if as_json:
         print_json(found.to_dict())
     else:
@@ -52,22 +75,22 @@ def _print(found: "Verification") -> None:
     def counts(counted: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
 
-    cut = found.interrupted
+    facts = [("log", found.origin), ("runs", counts(found.runs))]
+    if found.interrupted:
+        facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
+    if found.replayed:
+        facts.append(("replayed", counts(found.replayed)))
+    for run_id in found.inconclusive:
+        facts.append(("inconclusive", f"{run_id} misses a gate here, within drift"))
+    for study in found.studies:
+        facts += _describe_study(study)
+    for model in found.models:
+        facts.append(("model", f"{model.name}, weights {model.weights.hex()[:16]}"))
+    for in_force in found.protocols:
+        facts += _describe(in_force)
+    facts += [("not checked", what) for what in found.not_checked]
     click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
-    print_facts(
-        ("log", found.origin),
-        ("runs", counts(found.runs)),
-        *([("", f"{cut:,} failed closed only by being cut off")] if cut else []),
-        *([("replayed", counts(found.replayed))] if found.replayed else []),
-        *(
-            ("inconclusive", f"{run_id} misses a gate here, within drift")
-            for run_id in found.inconclusive
-        ),
-        *(fact for each in found.studies for fact in _describe_study(each)),
-        *(("model", f"{m.name}, weights {m.weights.hex()[:16]}") for m in found.models),
-        *(fact for each in found.protocols for fact in _describe(each)),
-        *(("not checked", what) for what in found.not_checked),
-    )
+    print_facts(*facts)
 
 
 def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:

@@ -18,6 +18,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import RunEntry, read_entry
 from replaycert.certs.outcome import Outcome
+from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
 from replaycert.formats.action_file import encode_action
@@ -81,8 +82,14 @@ class Client:
         return self._ask(path, Cell.parse(cell), options, Prefer="respond-async").run_id
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
-        body = {"run_id": (run_id := _checked(run_id)), "more": more}
-        return self._proved(self._call(_Reply, "POST", "/v1/commit", body), run_id).outcome()
+        run_id = _checked(run_id)
+        reply = self._call(_Reply, "POST", "/v1/commit", {"run_id": run_id, "more": more})
+        return self._proved(reply, run_id).outcome()
+
+    def protocol_of(self, run_id: str) -> Protocol:
+        """The protocol that a run is logged under, whether or not it has ended."""
+        reply = self._call(_Reply, "GET", _path(run_id))
+        return self._logged(reply.run_id, run_id).terms.protocol
 
     def outcome(self, run_id: str) -> Outcome | None:
         """None while the run goes on."""
@@ -97,7 +104,8 @@ class Client:
         """The latest checkpoint, proved to extend an earlier one if that is given."""
         note = self._call(Head, "GET", "/v1/checkpoint").checkpoint
         new = self._verifier().open(note.encode())
-        if since and (old := self._verifier().open(f"{since.strip()}\n".encode())).size:
+        old = self._verifier().open(f"{since.strip()}\n".encode()) if since else None
+        if old and old.size:
             if old.size > new.size:
                 raise EvidenceError("since", f"the log had {old.size} entries and has {new.size}")
             found = self._call(Consistency, "GET", f"/v1/consistency?old={old.size}&new={new.size}")
@@ -114,7 +122,8 @@ class Client:
         self.close()
 
     def _outcome_of(self, path: str, given: AnyCell, options: dict[str, Any]) -> Outcome:
-        reply = self._ask(path, cell := Cell.parse(given), options)
+        cell = Cell.parse(given)
+        reply = self._ask(path, cell, options)
         run = self._proved(reply, reply.run_id)
         action = options.get("action")
         names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
@@ -135,20 +144,23 @@ class Client:
         sent = {k: encode_action(v) if isinstance(v, Action) else v for k, v in options.items()}
         return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
 
-    def _proved(self, reply: _Reply, asked: str) -> StoredRun:
-        proof = self._call(Proof, "GET", f"{_path(reply.run_id)}/proof")
+    def _logged(self, run_id: str, asked: str) -> StoredRun:
+        proof = self._call(Proof, "GET", f"{_path(run_id)}/proof")
         checkpoint = self._verifier().open(proof.checkpoint.encode())
         blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
         stored = [data for _, data in RunProofs(entries=proof.entries).checked(checkpoint)]
         runs = Runs(blobs, allow_redacted=False)
         for data in stored:
             entry = read_entry(data)
-            if not isinstance(entry, RunEntry) or entry.id != reply.run_id:
+            if not isinstance(entry, RunEntry) or entry.id != run_id:
                 raise EvidenceError("inclusion", "the proof is of another run")
             runs.see(entry, data)
-        if not stored or not reply.run_id.startswith(_checked(asked)):
+        if not stored or not run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
-        run = StoredRun.read(stored, blobs)
+        return StoredRun.read(stored, blobs)
+
+    def _proved(self, reply: _Reply, asked: str) -> StoredRun:
+        run = self._logged(reply.run_id, asked)
         if reply.status == "certified":  # another client may have been quick to commit it
             run = run.as_decided()
         if run.verdict is None or run.verdict.status != reply.status:

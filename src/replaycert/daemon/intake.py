@@ -1,4 +1,4 @@
-"""Turning requests into tickets, once each.
+"""Turning HTTP requests into queued work, once each.
 
 An idempotency key is kept nowhere but in the log. The run's id is derived from the key, and its
 salt from the key and the body, so a retry finds its run after any crash and at any age.
@@ -9,7 +9,6 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import count
 
 from msgspec import Raw
 
@@ -59,22 +58,22 @@ class Intake:
         expires = time.monotonic() + self._deadline(asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None if key is None else self._derive("salt", key, Raw(asked.stored()))
-        if isinstance(run_id := self._earlier(key, salt), StoredRun):
-            return self._again(run_id, more)
+        earlier = self._earlier(key, salt)
+        if isinstance(earlier, StoredRun):
+            return self._again(earlier, more)
         with self._scheduler.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
-            request = self._service.check(
-                asked.cell, self._protocol(asked), action, first, salt, more
-            )
+            protocol = self._protocol(asked)
+            request = self._service.check(asked.cell, protocol, action, first, salt, more)
         size = self._service.working_bytes(request)
         with self._lock:  # its twin may have arrived while it was being tokenised
-            if isinstance(run_id := self._earlier(key, salt), StoredRun):
-                return self._again(run_id, more)
-            return self._scheduler.submit(
-                QueuedRequest(
-                    run_id=run_id, request=request, more=more, expires=expires, working_bytes=size
-                )
+            earlier = self._earlier(key, salt)
+            if isinstance(earlier, StoredRun):
+                return self._again(earlier, more)
+            queued = QueuedRequest(
+                run_id=earlier, request=request, expires=expires, working_bytes=size
             )
+            return self._scheduler.submit(queued)
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
@@ -106,25 +105,30 @@ class Intake:
         """The run that this key made, or else the id for a new one."""
         if key is None:
             return secrets.token_hex(16)
-        attempts = (self._derive("run", key, attempt)[:16].hex() for attempt in count())
+        attempt = 0
         while True:
+            run_id = self._derive("run", key, attempt)[:16].hex()
             # The queue is read first, since a run leaves it only when the log has it.
-            queued = self._scheduler.find(run_id := next(attempts))
-            if request := queued and queued.request:
+            queued = self._scheduler.find(run_id)
+            request = queued.request if queued else None
+            if request:
                 _require_same(request.subject.salt, salt)
                 raise StillRunning(f"the run {run_id} has not ended")
             if not self.store.entries_of(run_id):
                 return run_id
-            _require_same((run := StoredRun.of(self.store, run_id)).subject.salt, salt)
+            run = StoredRun.of(self.store, run_id)
+            _require_same(run.subject.salt, salt)
             if run.verdict != INTERRUPTED:
                 return run
+            attempt += 1
 
     def _derive(self, *parts: object) -> bytes:
         return self._service.ledger.derive(encode(parts))
 
     def _protocol(self, asked: Certify) -> Protocol:
         name = next(iter(self._protocols)) if asked.protocol is None else asked.protocol
-        if (protocol := self._protocols.get(name)) is None:
+        protocol = self._protocols.get(name)
+        if protocol is None:
             raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
         return protocol.for_least_energy() if asked.least_energy else protocol
 
@@ -135,8 +139,9 @@ class Intake:
 
 
 def _action(asked: Certify, field: str) -> Action | None:
+    data = getattr(asked, field)
     try:
-        return None if (data := getattr(asked, field)) is None else decode_action(data)
+        return None if data is None else decode_action(data)
     except BadInput as error:
         raise BadInput(f"`{field}`: {error}") from error
 

@@ -11,11 +11,11 @@ from replaycert.runtime.requests import Request
 
 @dataclass(eq=False, kw_only=True)
 class QueuedRequest:
-    """A search if it has a `request`, and then a commit if it has `more`."""
+    """A new run if it has a `request`, or else the commit of an earlier one."""
 
     run_id: str
     request: Request | None = None
-    more: int | None = None
+    more: int = 0
     expires: float
     working_bytes: int = 0
     job: Job | None = None

@@ -98,7 +98,8 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
     router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
 
     def ended(run_id: str) -> StoredRun:
-        if (run := intake.find(run_id)).verdict is None:
+        run = intake.find(run_id)
+        if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         return run
 
@@ -107,7 +108,8 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         """The latest outcome, or how far the search has come."""
         run_id = intake.find(run_id).id
         queued = scheduler.find(run_id)
-        if job := queued and queued.job:
+        job = queued.job if queued else None
+        if job:
             return _json(
                 Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
             )
@@ -117,7 +119,9 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
     async def cancel(run_id: str) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
-        if queued := scheduler.find((await run_in_threadpool(intake.find, run_id)).id):
+        run = await run_in_threadpool(intake.find, run_id)
+        queued = scheduler.find(run.id)
+        if queued:
             queued.is_cancelled = True
             return await _answer(queued)
         return _json(await run_in_threadpool(lambda: ended(run_id).outcome()))
@@ -174,7 +178,8 @@ def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
 
     @router.get("/readyz", responses=gives(Health) | fails(503), openapi_extra=no_token)
     async def ready() -> Response:
-        if why := scheduler.why_not_ready:
+        why = scheduler.why_not_ready
+        if why:
             raise Unavailable(why)
         return _json(Health("ready"))
 

@@ -1,4 +1,4 @@
-"""The one thread that touches the model. It gives each queued a step in turn, and never batches."""
+"""The one thread that touches the model. It steps each request in turn, and never batches."""
 
 import threading
 import time
@@ -85,7 +85,8 @@ class Scheduler:
                 self._next_check = time.monotonic() + UPKEEP_PAUSE_SECONDS
 
     def _require_room(self) -> None:
-        if why := self.why_not_ready:
+        why = self.why_not_ready
+        if why:
             raise Unavailable(why)
         if len(self._queue) + self._places_held >= self._settings.queue:
             raise Full(f"{self._settings.queue} requests are already running or waiting")
@@ -95,7 +96,8 @@ class Scheduler:
         try:
             result = self._step(queued)
         except Exception as error:
-            log_failure("step_failed", result := error, run_id=queued.run_id)
+            result = error
+            log_failure("step_failed", error, run_id=queued.run_id)
             error.__context__ = error.__cause__ = error.__traceback__ = None  # they hold the model
             if queued.job and not queued.job.done:
                 self._unclosed.append(queued.job)
@@ -118,7 +120,7 @@ class Scheduler:
             return outcome
         if must_stop or queued.seconds_left < 0:
             raise Unavailable("the commit was not tried, and the certificate stays unspent")
-        return self._count(self._service.commit(queued.run_id, more=queued.more or 0))
+        return self._count(self._service.commit(queued.run_id, more=queued.more))
 
     def _step_job(self, queued: QueuedRequest, job: Job, must_stop: bool) -> Outcome | None:
         if must_stop or queued.is_cancelled:
@@ -147,9 +149,8 @@ class Scheduler:
         return outcome
 
     def _look_after(self) -> None:
-        with suppress(
-            ReplayCertError
-        ):  # a run whose end the store refused is closed once it can be
+        # A run whose end the store refused is closed once it can be.
+        with suppress(ReplayCertError):
             self._unclosed = [job for job in self._unclosed if job.step()]
         if time.monotonic() < self._next_check or self._drained_by < inf:
             return

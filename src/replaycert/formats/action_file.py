@@ -59,7 +59,11 @@ def encode_action(action: Action, model: ModelIdentity | None = None) -> bytes:
     }
     if model:
         metadata |= {"model": model.name, "weights": model.weights.hex()}
-    return safetensors.numpy.save({"action": action.values}, metadata)
+    data = safetensors.numpy.save({"action": action.values}, metadata)
+    # safetensors writes metadata in a random order, and a retried request must be the same bytes.
+    header = _header(data)
+    ordered = msgspec.json.encode(msgspec.json.decode(header), order="sorted")
+    return data.replace(header, ordered.ljust(len(header)), 1)
 
 
 def decode_action(data: bytes) -> Action:
@@ -71,19 +75,23 @@ def decode_action(data: bytes) -> Action:
         )
     try:
         tensors = dict(safetensors.deserialize(data))
-        header = data[
-            8 : 8 + int.from_bytes(data[:8], "little")
-        ]  # `deserialize` drops the metadata
-        metadata = msgspec.json.decode(header, type=_Header).metadata or {}
-        if (version := metadata.get("version", VERSION)) != VERSION:
+        metadata = msgspec.json.decode(_header(data), type=_Header).metadata or {}
+        version = metadata.get("version", VERSION)
+        if version != VERSION:
             raise BadInput(f"this release reads action files of version {VERSION}, not {version}")
         layers = msgspec.json.decode(metadata.get("layers", "null"), type=Layers | None)
     except SafetensorError as error:
         raise BadInput(f"it is not a safetensors file: {error}") from error
     except msgspec.DecodeError as error:
         raise BadInput(f"its metadata is damaged: {error}") from error
-    if (tensor := tensors.get("action")) is None:
+    tensor = tensors.get("action")
+    if tensor is None:
         raise BadInput(f"no tensor is named `action`; it holds {sorted(tensors)[:5]}")
     if tensor["dtype"] != "F32":
         raise BadInput(f"an action is float32, not {tensor['dtype']}")
     return Action(np.frombuffer(tensor["data"], "<f4").reshape(tensor["shape"]), layers)
+
+
+def _header(data: bytes) -> bytes:
+    """The JSON that follows a safetensors file's length. `deserialize` drops its metadata."""
+    return data[8 : 8 + int.from_bytes(data[:8], "little")]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
 from replaycert.runtime.diagnostics import log
@@ -37,6 +38,10 @@ class Job:
     @property
     def has_begun(self) -> bool:
         return self._run.has_begun
+
+    @property
+    def witness(self) -> Certified | None:
+        return self._run.certified
 
     @property
     def is_certified(self) -> bool:

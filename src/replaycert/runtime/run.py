@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay
+from replaycert.audit.run_audit import Certified
 from replaycert.certs.events import Logged, TierOpened, Trial
 from replaycert.certs.gates import certify
 from replaycert.engine.executor import Executor
@@ -83,8 +84,8 @@ class Run:
         self._update = Update()
 
     @property
-    def is_witnessed(self) -> bool:
-        return self._executor.audit.certified is not None
+    def certified(self) -> Certified | None:
+        return self._executor.audit.certified
 
     def cancel(self) -> None:
         """Abstain at the next step, if it is still searching. Any thread may call this."""
@@ -170,7 +171,7 @@ class Run:
 
     def _replay_to_commit(self) -> None:
         self.stage = Stage.ENDED
-        certified, witness = self._executor.audit.certified, self.last_action
+        certified, witness = self.certified, self.last_action
         if certified and witness:
             self._update.final = self._runner.final_replay(
                 self.terms, self.request.subject, certified, witness, self.request.more

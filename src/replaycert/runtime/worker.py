@@ -107,7 +107,7 @@ class _Running:
             return [Searched(item, update.events)] if update.events else []
         if update.stop_reason:
             self._deciding = update
-        is_uncommitted = self.task.commits and self.run.is_witnessed and update.final is None
+        is_uncommitted = self.task.commits and self.run.certified and update.final is None
         if is_uncommitted:  # its final replay comes next, or else it was cut off before that
             return []
         reason = self._deciding.stop_reason

@@ -1,11 +1,8 @@
 """One line of progress on a terminal's standard error. A pipe gets none."""
 
-import gc
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -16,7 +13,6 @@ from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
     from replaycert.runtime.job import Job
-    from replaycert.runtime.runtime import Runtime
 
 Show = Callable[[str], None]
 
@@ -44,26 +40,11 @@ def progress_bar(first: str) -> Iterator[Callable[..., None]]:
 
         def advance(done: int, total: int, label: str = "Running") -> None:
             if (bar.tasks[0].description, bar.tasks[0].total) != (label, total):
-                # What an earlier sitting or stage did says nothing of the pace.
+                # What an earlier command or stage did says nothing of the pace.
                 bar.reset(task, total=total, completed=done, description=label)
             bar.update(task, completed=done)
 
         yield advance
-
-
-def open_runtime(model: str, **settings: Any) -> "Runtime":
-    """A runtime for one command: quick to start, and drawing no progress over ours."""
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # loading is mostly page faults
-    gc.disable()  # importing torch makes many objects, and little garbage
-    try:
-        from replaycert.engine.loading import silence_loading
-        from replaycert.runtime.runtime import Runtime
-    finally:
-        gc.enable()
-
-    silence_loading()
-    return Runtime(model, **settings)
 
 
 def follow(job: "Job", show: Show) -> Outcome:

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
+from replaycert.abi import projection
 from replaycert.abi.action import Array
 from replaycert.engine.probe import Probe, Reading
 
@@ -79,8 +80,7 @@ def advance(probe: Probe, action: Array, gradient: Array, need: float, radius: f
 
 
 def reach(probe: Probe) -> float:
-    """The norm of the largest action allowed, which sets the scale of every step."""
-    return float(np.linalg.norm(probe.project(np.ones(probe.shape))))
+    return projection.reach(probe.limits, probe.shape)
 
 
 def unit(values: Array) -> Array:

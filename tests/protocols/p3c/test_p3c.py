@@ -11,12 +11,12 @@ from replaycert import P3C, BadInput, EvidenceError, verify_log
 from replaycert.audit.export import export
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
-from replaycert.wire.encoding import encode
-from replaycert.protocols.p3c.wording import SHIPPED, load_wording
-from replaycert.protocols.p3c.measure import registered, rescaled
-from replaycert.protocols.p3c.wire import Freeze, Open
 from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.p3c.measure import registered, rescaled
+from replaycert.protocols.p3c.wire import Freeze, Open
+from replaycert.protocols.p3c.wording import SHIPPED, load_wording
+from replaycert.wire.encoding import encode
 from tests import wired
 
 BOTH = [
@@ -27,7 +27,8 @@ BOTH = [
 
 @pytest.fixture
 def plan(wired_model, tmp_path):
-    (path := tmp_path / "plan.toml").write_text(wired.p3c_plan(wired_model, replicate="[]"))
+    path = tmp_path / "plan.toml"
+    path.write_text(wired.p3c_plan(wired_model, replicate="[]"))
     return path
 
 
@@ -38,6 +39,7 @@ def whole(wired_model, tmp_path_factory):
     return folder, P3C(folder / "plan.toml", store=folder / "store").run()
 
 
+@pytest.mark.slow
 def test_a_transfer_that_holds_passes_alike_through_every_back_end(whole):
     _, report = whole
     figures = report.figures
@@ -55,6 +57,7 @@ def test_a_transfer_that_holds_passes_alike_through_every_back_end(whole):
     assert "Limits of the claim" in report.page.read_text()
 
 
+@pytest.mark.slow
 def test_a_stranger_recomputes_the_verdict_without_torch(whole, tmp_path):
     with closing(Store(whole[0] / "store")) as store:
         export(store, tmp_path / "export", redact=True)
@@ -66,15 +69,18 @@ def test_a_stranger_recomputes_the_verdict_without_torch(whole, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_where_each_domain_has_its_own_mechanism_nothing_passes(wired_model, plan, store):
     plan.write_text(wired.p3c_plan(wired_model, shares_cues=False, diagnostic=f'"{BOTH[0]}"'))
     report = P3C(plan).run()
     assert report.figures["construction"]["eligible"] == BOTH
-    assert (report.status, "confirmation" in report.figures) == ("fail", False)
+    assert report.status == "fail"
+    assert "confirmation" not in report.figures
     assert not report.figures["construction"].get("passed")
     assert verify_log(store).studies[0].reasons == report.reasons
 
 
+@pytest.mark.slow
 def test_a_closed_gate_is_a_verdict(plan, cli):
     assert cli("study", "p3c", "design", plan, "--json").json["design"]["eligible"] == BOTH
     plan.write_text(plan.read_text().replace("transparent predecessor", "transparent ?"))
@@ -83,6 +89,7 @@ def test_a_closed_gate_is_a_verdict(plan, cli):
     assert "the study ended in construction" in cli("study", "p3c", "confirmation", plan).err
 
 
+@pytest.mark.slow
 def test_stages_open_in_order_and_once_and_resume_after_a_crash(plan, whole, store):
     study = P3C(plan)
     with pytest.raises(BadInput, match="not sealed"):
@@ -104,6 +111,7 @@ def test_stages_open_in_order_and_once_and_resume_after_a_crash(plan, whole, sto
     assert study.run().status == verify_log(store).studies[0].status == "pass"
 
 
+@pytest.mark.slow
 def test_wording_that_was_tuned_on_cannot_confirm(plan, store):
     P3C(plan).design()
     swapped = plan.read_text().replace("design {}", "? {}").replace("confirmation {}", "design {}")
@@ -147,11 +155,12 @@ def _reselects(steps, at):
     ],
     ids=["early", "twice", "reselected", "another plan", "concluded unfinished"],
 )
+@pytest.mark.slow
 def test_a_log_forged_to_hide_a_breach_fails(forge, changes, check, whole, store):
     with closing(Store(whole[0] / "store")) as honest, closing(Ledger(store)) as ledger:
         real = SealedStudy(honest, whole[1].study_id)
-        steps = real.observed()[:-1]
-        forged = SealedStudy.seal(ledger, "f" * 32, replace(real.plan, **changes), real.cells())
+        steps = real.events()[:-1]
+        forged = SealedStudy.seal(ledger, "f" * 32, replace(real.plan, **changes), real.cells)
         for step in forge(steps, [step.ask for step in steps].index(encode(Open()))):
             forged.observe(ledger, step)
         forged.conclude(ledger, StudyVerdict("pass"))
@@ -160,13 +169,14 @@ def test_a_log_forged_to_hide_a_breach_fails(forge, changes, check, whole, store
     assert caught.value.check == check
 
 
+@pytest.mark.slow
 def test_a_log_that_opens_the_same_prompts_under_a_second_seal_fails(whole, store):
     with closing(Store(whole[0] / "store")) as honest, closing(Ledger(store)) as ledger:
         real = SealedStudy(honest, whole[1].study_id)
-        steps = real.observed()[:-1]
+        steps = real.events()[:-1]
         opening = [step.ask for step in steps].index(encode(Open()))
         for study_id in ("e" * 32, "f" * 32):
-            forged = SealedStudy.seal(ledger, study_id, real.plan, real.cells())
+            forged = SealedStudy.seal(ledger, study_id, real.plan, real.cells)
             for step in steps[: opening + 2]:
                 forged.observe(ledger, step)
     with pytest.raises(EvidenceError, match="already put these confirmation prompts"):

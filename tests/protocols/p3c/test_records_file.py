@@ -1,7 +1,7 @@
 import pytest
 
 from replaycert.protocols.p3c.records_file import COLUMNS
-from replaycert.protocols.p3c.family import BUCKET, DIRECTIONS, FAMILY
+from replaycert.protocols.p3c.wire import BUCKET, DIRECTIONS, FAMILY
 
 PATCHED = {"real": 1.5, "shuffled_operation": -1, "matched_random": -1.9}
 
@@ -27,7 +27,9 @@ def adjudicate(cli, tmp_path):
 def test_records_from_any_tool_are_judged_in_any_order(adjudicate):
     done = adjudicate(lines(), "--json")
     judged = done.json["candidates"][FAMILY[12]]
-    assert (done.code, judged["passed"], judged["p_holm"]) == (0, True, 36 / 65536)
+    assert done.code == 0, done.err
+    assert judged["passed"] is True
+    assert judged["p_holm"] == 36 / 65536
     assert (len(done.json["candidates"]), len(judged["components"])) == (36, 12)
     as_excel_saves = [f"\ufeff{lines()[0]}", *reversed(lines()[1:])]
     assert adjudicate([f"{r.replace(',', ';')}\r" for r in as_excel_saves], "--json") == done

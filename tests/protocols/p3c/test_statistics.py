@@ -2,18 +2,19 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from replaycert.protocols.p3c.effects import ALPHA, adjudicate, components, judge
-from replaycert.protocols.p3c.family import BUCKET, FAMILY
-from replaycert.protocols.p3c.layers import localise
 from replaycert.protocols.methods.statistics import holm, lower_bound, sign_flip
+from replaycert.protocols.p3c.effects import Margins, adjudicate, components, effect_of
+from replaycert.protocols.p3c.layers import Curves, localise
+from replaycert.protocols.p3c.wire import ALPHA, BUCKET, FAMILY, NO_OPS, REAL, SHUFFLED
 
 
-def margins(states=16, real=1.0, shuffled=0.3, seed=0):
+def margins(symbols=16, real=1.0, shuffled=0.3, seed=0):
     """Clean margins of -2 and 2, and each record's recovery with a little noise."""
-    recovery = np.random.default_rng(seed).normal(0, 0.02, (states, 2, 2, len(BUCKET)))
-    recovery[..., :2] += real, shuffled
-    recovery[..., -4:] = 0
-    return np.stack(np.broadcast_arrays(-2 + 4 * recovery, -2.0, 2.0), axis=-1)
+    recovery = np.random.default_rng(seed).normal(0, 0.02, (symbols, 2, 2, len(BUCKET)))
+    recovery[..., REAL] += real
+    recovery[..., SHUFFLED] += shuffled
+    recovery[..., NO_OPS] = 0
+    return Margins(-2 + 4 * recovery, np.full_like(recovery, -2), np.full_like(recovery, 2))
 
 
 def test_the_papers_p_values_give_its_holm_column():
@@ -36,9 +37,12 @@ def test_the_sign_flip_test_is_scipys_exact_one(size, decimals):
     assert sign_flip(values) == exact.pvalue
 
 
+@pytest.mark.slow
 def test_holm_holds_the_family_wise_error_and_is_needed_to():
     rng, studies = np.random.default_rng(619), 1000
-    strong = max(each["p"] for each in components(rng.normal(10, 1, (16, 12))))
+    columns = rng.normal(10, 1, (16, 12)).T
+    by_symbol = {("scope", str(number)): column for number, column in enumerate(columns)}
+    strong = max(each.p for each in components(by_symbol))
     with_holm = without = 0
     for _ in range(studies):
         p_iut = [max(strong, sign_flip(null)) for null in rng.normal(size=(len(FAMILY), 16))]
@@ -50,31 +54,31 @@ def test_holm_holds_the_family_wise_error_and_is_needed_to():
 
 def test_a_clear_effect_passes_and_the_unmeasured_do_not():
     judged = adjudicate({FAMILY[3]: margins()})
-    assert [name for name in FAMILY if judged[name]["passed"]] == [FAMILY[3]]
-    assert (judged[FAMILY[3]]["p_holm"], judged[FAMILY[0]]["p_holm"]) == (36 / 65536, 1)
-    estimates = [each["estimate"] for each in judged[FAMILY[3]]["components"]]
+    assert [name for name in FAMILY if judged[name].passed] == [FAMILY[3]]
+    assert (judged[FAMILY[3]].p_holm, judged[FAMILY[0]].p_holm) == (36 / 65536, 1)
+    estimates = [each.estimate for each in judged[FAMILY[3]].effect.components]
     assert estimates == pytest.approx([4, 1, 1, 0.7] * 3, abs=0.03)
 
 
-def test_one_null_component_sinks_a_candidate():
+def test_one_null_component_sinks_a_hypothesis():
     one_way = margins()
-    one_way[:, 1, :, 1] = one_way[::-1, 1, :, 0]
-    judged = judge(one_way)
-    assert [each["p"] > ALPHA for each in judged["components"]] == [n == 7 for n in range(12)]
-    assert judged["p_iut"] > ALPHA
+    one_way.patched[:, 1, :, SHUFFLED] = one_way.patched[::-1, 1, :, REAL]
+    judged = effect_of(one_way)
+    assert [each.p > ALPHA for each in judged.components] == [n == 7 for n in range(12)]
+    assert judged.p_iut > ALPHA
 
 
-def test_too_few_states_give_p_1():
-    assert judge(margins(12))["p_iut"] == 2**-12
+def test_too_few_symbols_give_p_1():
+    assert effect_of(margins(12)).p_iut == 2**-12
     no_span = margins(12)
-    no_span[0, 1, ..., 2] = -2
-    assert judge(no_span)["p_iut"] == judge(margins(11))["p_iut"] == 1
+    no_span.clean_b[0, 1] = -2
+    assert effect_of(no_span).p_iut == effect_of(margins(11)).p_iut == 1
 
 
-def test_a_no_op_that_moves_by_one_bit_sinks_a_candidate():
+def test_a_no_op_that_moves_by_one_bit_sinks_a_hypothesis():
     moved = margins()
-    moved[4, 0, 1, -1, 0] = np.nextafter(-2, 0)
-    assert not adjudicate({FAMILY[0]: moved})[FAMILY[0]]["passed"]
+    moved.patched[4, 0, 1, -1] = np.nextafter(-2, 0)
+    assert not adjudicate({FAMILY[0]: moved})[FAMILY[0]].passed
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,8 @@ def test_a_no_op_that_moves_by_one_bit_sinks_a_candidate():
     ids=["best before onset", "earliest of equals", "no onset", "too narrow", "no recovery"],
 )
 def test_the_layer_rule(recovery, transfer, layers):
-    assert localise([np.array([[*zip(recovery, transfer, strict=True)]])] * 16)["layers"] == layers
+    sweep = Curves(np.array(recovery), np.array(transfer))
+    assert localise([[sweep]] * 16).layers == layers
 
 
 @pytest.mark.parametrize("successes", [0, 1, 17, 24])

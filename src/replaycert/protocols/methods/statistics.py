@@ -1,4 +1,8 @@
-"""Quantiles, the bootstrap and exact tests, pinned so that every release gives the same figures."""
+"""Quantiles, the bootstrap and exact tests, pinned so that every release gives the same figures.
+
+Verdicts in version 1 logs are recomputed with these, so the constants and the draws here are part
+of format version 1 and may not change. A later version that wants others adds its own.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -9,7 +13,13 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 RESAMPLES = 10_000
+INTERVAL_PER_MILLE = 25, 975
+BOUND_ALPHA = 0.05
+TIE = 1e-13
+"""Sums that differ by this share of their terms' total size count as equal."""
+
 DRAWS_AT_ONCE = 2**16
+"""Only this may be tuned: it bounds memory, and changes no draw."""
 
 N = TypeVar("N", int, float)
 
@@ -24,14 +34,23 @@ def quantile(values: Sequence[N], per_mille: int) -> N | None:
 
 
 def median(values: Sequence[N]) -> float | None:
+    if not values:
+        return None
     ordered, count = sorted(values), len(values)
-    return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2 if values else None
+    return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
 
 
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
     """The central 95% of a statistic's resampled values."""
-    ordered, count = sorted(values), len(values)
-    return (ordered[rank(count, 25) - 1], ordered[rank(count, 975) - 1]) if values else None
+    if not values:
+        return None
+    ordered = sorted(values)
+    lower, upper = _interval_indices(len(values))
+    return ordered[lower], ordered[upper]
+
+
+def _interval_indices(count: int) -> list[int]:
+    return [rank(count, per_mille) - 1 for per_mille in INTERVAL_PER_MILLE]
 
 
 def resamples(size: int, seed: int) -> Iterator[NDArray[np.int64]]:
@@ -54,7 +73,7 @@ def resamples(size: int, seed: int) -> Iterator[NDArray[np.int64]]:
 def mean_intervals(values: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
     """Resample the rows, and give each column's mean its 95% interval: [few, n] -> [n, 2]."""
     means = np.sort(values.T @ _shares(len(values), seed).T)
-    return means[:, [rank(RESAMPLES, 25) - 1, rank(RESAMPLES, 975) - 1]]
+    return means[:, _interval_indices(RESAMPLES)]
 
 
 @lru_cache(maxsize=16)
@@ -68,17 +87,22 @@ def sign_flip(values: NDArray[np.float64]) -> float:
     Flipping a subset keeps the sum as high exactly when the subset's own sum is not positive. So
     each half's subsets are summed, and their pairs counted.
     """
-    left, right = (
-        (np.arange(2 ** len(half))[:, None] >> np.arange(len(half)) & 1) @ half
-        for half in np.array_split(values, 2)
-    )
-    tie = 1e-13 * np.abs(values).sum()
-    return float(np.sort(right).searchsorted(tie - left, "right").sum() / 2 ** len(values))
+    left, right = (_subset_sums(half) for half in np.array_split(values, 2))
+    tie = TIE * np.abs(values).sum()
+    as_high = np.sort(right).searchsorted(tie - left, "right").sum()
+    return float(as_high / 2 ** len(values))
+
+
+def _subset_sums(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    subsets = np.arange(2 ** len(values))[:, None]
+    membership = (subsets >> np.arange(len(values))) & 1
+    return membership @ values
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
     order = np.argsort(p_values, kind="stable")
-    stepped = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    remaining = np.arange(len(order), 0, -1)
+    stepped = np.maximum.accumulate(np.take(p_values, order) * remaining)
     return [float(p) for p in stepped.clip(max=1)[order.argsort()]]
 
 
@@ -86,4 +110,6 @@ def lower_bound(successes: int, trials: int) -> float:
     """The exact one-sided 95% lower bound of a rate, by Clopper and Pearson."""
     from scipy.special import betaincinv  # slow to import, and few logs need it
 
-    return float(betaincinv(successes, trials - successes + 1, 0.05)) if successes else 0.0
+    if not successes:
+        return 0.0
+    return float(betaincinv(successes, trials - successes + 1, BOUND_ALPHA))

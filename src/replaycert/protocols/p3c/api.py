@@ -1,35 +1,37 @@
 """The P3C transfer study, whole or a stage at a time."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from os import fspath
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from replaycert.certs.study import Step
 from replaycert.defaults import model_name, store_path
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.step_runner import (
+from replaycert.protocols.lifecycle.session import (
     AnyPath,
-    OnProgress,
+    Draft,
+    Places,
     Session,
     checked,
-    session,
+    open_session,
 )
+from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
-from replaycert.protocols.lifecycle.study_report import StudyReport
+from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.p3c.exposure import OPENING, Exposure
-from replaycert.protocols.p3c.family import SPLIT_SIZE
-from replaycert.protocols.p3c.measure import P3CApparatus, ending_ids
+from replaycert.protocols.p3c.measure import P3CMeasure, ending_ids
 from replaycert.protocols.p3c.plan import STAGES, P3CPlan
 from replaycert.protocols.p3c.report import present
-from replaycert.protocols.p3c.wire import Split
+from replaycert.protocols.p3c.wire import SPLIT_SIZE, splits_of
 from replaycert.protocols.p3c.wording import SHIPPED, load_wording
 from replaycert.runtime.requests import make_subject
+from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
 
@@ -49,82 +51,91 @@ class P3C:
         self._file = Path(plan or SHIPPED)
         self._wording = load_wording(self._file)
         self._source = ModelSource(model_name(fspath(model or self._wording.model)), device=device)
-        self._log = store, key_file
+        self._store = store
+        self._key_file = key_file
         # The folder follows the file and not its content, so that an edit is seen as one.
         name = digest("plan", encode((str(self._file.resolve()), self._source.name))).hex()[:8]
         self._out = Path(out or store_path(store) / "studies" / f"p3c-{name}")
 
     def design(self, on_progress: OnProgress | None = None) -> StudyReport:
         """Screen the wording on the design split, as a study of its own. This binds nothing."""
-        with self._session(["design"], None) as held:
-            held.advance(self._source, P3CApparatus, on_progress)
-            return held.report(present)
+        with self._open(is_design=True) as session:
+            run_steps(session, self._source, P3CMeasure, on_progress)
+            return conclude_and_report(session, present)
 
     def seal(self) -> StudyReport:
-        with self._session(["construction", "confirmation"], self._out) as held:
-            return held.report(present)
+        with self._open(is_design=False) as session:
+            return conclude_and_report(session, present)
 
     def run(self, stage: str | None = None, on_progress: OnProgress | None = None) -> StudyReport:
         """Seal the study if it is new, and go on to its end, or to the end of the `stage` due."""
-        if stage not in (None, *STAGES):
+        if stage is not None and stage not in STAGES:
             raise BadInput(f"the stages are {', '.join(STAGES)}, not {stage!r}")
         if stage in STAGES[1:] and not self._out.exists():
             raise BadInput(f"{stage} cannot open: the study is not sealed. Run construction first")
-        for backend in self._wording.replicate if stage in (None, "replication") else ():
+        if stage in (None, "replication"):
+            self._require_backends()
+        with self._open(is_design=False) as session:
+            if stage:
+                _require_due(stage, cast(StepJudge, session.judge))
+            guard = partial(_require_unseen, session.study)
+            run_steps(session, self._source, P3CMeasure, on_progress, stage=stage, guard=guard)
+            return conclude_and_report(session, present)
+
+    def _require_backends(self) -> None:
+        for backend in self._wording.replicate:
             if not find_spec(backend):
                 raise BadInput(
                     f"the plan replicates through {backend}: install replaycert[backends]"
                 )
-        with self._session(["construction", "confirmation"], self._out) as held:
-            if stage:
-                _require_due(stage, held.judge)
 
-            held.guard = partial(_require_unseen, held.study)
-            held.advance(
-                self._source,
-                P3CApparatus,
-                on_progress,
-                goes_on=lambda judge: stage in (None, judge.state.stage),
-            )
-            return held.report(present)
+    def _open(self, is_design: bool) -> AbstractContextManager[Session[P3CPlan]]:
+        out = None if is_design else self._out
+        return open_session(self._draft(is_design), Places(out, self._store, self._key_file))
 
-    def _session(
-        self, splits: Sequence[Split], out: Path | None
-    ) -> AbstractContextManager[Session[P3CPlan]]:
-        wording, cells = self._wording, list(map(self._wording.cells, splits))
-        for cell in (cell for split in cells for cell in split):
+    def _draft(self, is_design: bool) -> Draft[P3CPlan]:
+        wording = self._wording
+        splits = [wording.cells(split) for split in splits_of(is_design)]
+        # Whatever the tokenizer would refuse is refused before anything is sealed.
+        for cell in chain.from_iterable(splits):
             make_subject(self._source, cell)
         ending_ids(self._source.tokens, wording.ending)
-        fields = "serving", "ending", "shuffle", "answer_transfer", "replicate", "diagnostic"
         plan = checked(
             P3CPlan,
             model=self._source.name,
             cells=len(splits) * SPLIT_SIZE,
-            is_design=len(splits) == 1,
+            is_design=is_design,
             depth=self._source.config.num_hidden_layers,
-            **{field: getattr(wording, field) for field in fields},
+            serving=wording.serving,
+            ending=wording.ending,
+            shuffle=wording.shuffle,
+            answer_transfer=wording.answer_transfer,
+            replicate=wording.replicate,
+            diagnostic=wording.diagnostic,
         )
-        return session(plan, cells, str(self._file), out, *self._log)
+        return Draft(plan, splits, str(self._file))
 
 
 def _require_due(stage: str, judge: StepJudge) -> None:
-    now = judge.state.stage
-    if STAGES.index(stage) < STAGES.index(now) or (stage == now and judge.result):
+    now = judge.procedure.stage
+    if STAGES.index(stage) < STAGES.index(now) or (stage == now and judge.is_finished):
         raise BadInput(f"{stage} has run, and a stage opens once. `study p3c` shows the result")
     if stage != now:
-        why = f"the study ended in {now}" if judge.result else f"{now} has not finished"
+        why = f"the study ended in {now}" if judge.is_finished else f"{now} has not finished"
         raise BadInput(f"{stage} cannot open: {why}")
 
 
 def _require_unseen(study: SealedStudy[P3CPlan], step: Step) -> None:
+    """Refuse to log an opening that `verify` would refuse to read."""
     if step.ask != OPENING:
         return
     exposure = Exposure()
-    for each in (SealedStudy[Any](study.store, study_id) for study_id in study.store.studies()):
-        if isinstance(each.plan, P3CPlan):
-            exposure.add(each.id, each.plan, list(each.cells()))
-            for earlier in each.observed():
-                if isinstance(earlier, Step):
-                    exposure.see(each.id, earlier)
-    if breach := exposure.see(study.id, step):
+    for study_id in study.store.studies():
+        other = SealedStudy[Plan](study.store, study_id)
+        if isinstance(other.plan, P3CPlan):
+            exposure.see_seal(study_id, other.plan, other.cells)
+            for event in other.events():
+                exposure.note_answers(study_id, event)
+    breach = exposure.breach(study.id, step)
+    if breach:
         raise BadInput(f"{breach}. Give [splits.confirmation] new wording, and seal anew")

@@ -1,6 +1,6 @@
 """The forward primitive again, through nnsight and through pyvene, for writes to blocks' outputs.
 
-Each wraps a copy of the modules around the same weights, since both leave marks on what they wrap.
+Each wraps a copy of the modules around the same weights, since both alter what they wrap.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from replaycert.tiers.probe_models import copy_of
 def through(backend: Backend, network: Network) -> Forward:
     if backend == "hooks":
         return forward
-    return (_Nnsight if backend == "nnsight" else _Pyvene)(copy_of(network, {}))
+    copy = copy_of(network, {})
+    return _Nnsight(copy) if backend == "nnsight" else _Pyvene(copy)
 
 
 class _Nnsight:
@@ -38,7 +39,8 @@ class _Nnsight:
         captures: Sequence[Site],
     ) -> Pass:
         captured: dict[Site, Tensor] = {}
-        fired, logits = [0] * len(writes), []
+        fired = [0] * len(writes)
+        logits = []  # a name bound inside a trace does not outlive it
         sites = sorted({*captures, *(write.site for write in writes)})
         with self._model.trace(**keywords(network, ids, past, branching)):
             for site in sites:  # nnsight must meet modules in the order that they run
@@ -46,10 +48,8 @@ class _Nnsight:
                 hidden = output[0] if isinstance(output, tuple) else output
                 for index, write in enumerate(writes):
                     if write.site == site:
-                        old = hidden[:, list(write.rows)]
-                        new = old if write.values is None else write.values.to(old.dtype)
-                        adds = write.values is not None and not write.replaces
-                        hidden[:, list(write.rows)] = old + new if adds else new
+                        rows = list(write.rows)
+                        hidden[:, rows] = _written(write, hidden[:, rows])
                         fired[index] += 1
                 if site in captures:
                     captured[site] = hidden.clone()
@@ -80,7 +80,8 @@ class _Pyvene:
             {"component": f"{blocks}[{site.layer}].output", "intervention": kind}
             for site, kind in zip(sites, kinds, strict=True)
         ]
-        rows = [list(write.rows) for write in writes] + [list(range(len(ids[0])))] * len(captures)
+        every_row = list(range(len(ids[0])))
+        rows = [list(write.rows) for write in writes] + [every_row for _ in captures]
         wrapped = pyvene.IntervenableModel(pyvene.IntervenableConfig(config), model)
         sources = {
             key: write.values.to(model.dtype)[None]
@@ -99,6 +100,14 @@ class _Pyvene:
         captured = dict(zip(captures, done.collected_activations or (), strict=True))
         fired = [applied.count(each) for each in wrapped.interventions.values()][: len(writes)]
         return Pass(done.intervened_outputs.logits, (), captured, fired)
+
+
+def _written(write: Write, old: Tensor) -> Tensor:
+    """What the write's rows become: [batch, rows, hidden]."""
+    if write.values is None:
+        return old
+    values = write.values.to(old.dtype)
+    return values if write.replaces else old + values
 
 
 def _intervention(pyvene: Any, write: Write) -> Any:

@@ -1,61 +1,79 @@
-"""The clean battery of one split, and who is eligible by it."""
+"""The clean battery of one split, and which hypotheses are eligible by it."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from replaycert.abi.action import Array
-from replaycert.protocols.p3c.family import (
-    CANDIDATES,
+from replaycert.protocols.p3c.wire import (
+    DIRECTION_INDICES,
     FEWEST_EXACT,
-    FEWEST_STATES,
-    OPERATIONS,
+    FEWEST_SYMBOLS,
+    HYPOTHESES,
     SMALLEST_DENOMINATOR,
-    STATES,
-    Candidate,
+    SYMBOL_INDICES,
+    CleanTable,
+    Hypothesis,
     Slice,
-    mapped,
+    recipient_index,
 )
 
-COLUMNS = ["exact", *OPERATIONS]
 
+class Battery:
+    """A method's `index` is that of the source's symbol."""
 
-class Battery(dict[Slice, Array]):
-    """For each slice and state: whether the answer was exact, and each operation's score."""
+    def __init__(self, tables: Mapping[Slice, CleanTable]) -> None:
+        self._tables = tables
+        self.exact = {part: int(table.exact.sum()) for part, table in tables.items()}
+        """How many of each measured slice's answers were exactly right."""
 
-    def exact(self, part: Slice) -> int:
-        return int((self[part][:, 0] == 1).sum())
+    def margin(self, hypothesis: Hypothesis, recipient: Slice, index: int) -> float:
+        scores = self._tables[recipient].scores
+        row = recipient_index(index)
+        return float(scores[hypothesis.b][row] - scores[hypothesis.a][row])
 
-    def margin(self, candidate: Candidate, recipient: Slice, state: int) -> float:
-        row = self[recipient][mapped(state)]
-        return float(row[COLUMNS.index(candidate.b)] - row[COLUMNS.index(candidate.a)])
+    def denominator(self, hypothesis: Hypothesis, direction: int, index: int) -> float:
+        """How far the recipient's clean margin rises from A to B."""
+        slices = hypothesis.directed(direction)
+        under_a = self.margin(hypothesis, slices.recipient_a, index)
+        under_b = self.margin(hypothesis, slices.recipient_b, index)
+        return under_b - under_a
 
-    def denominator(self, candidate: Candidate, direction: int, state: int) -> float:
-        *_, under_a, under_b = candidate.oriented(direction)
-        return self.margin(candidate, under_b, state) - self.margin(candidate, under_a, state)
-
-    def states(self, candidate: Candidate, must_be_exact: bool = True) -> list[int]:
-        """Those that can be measured in both directions."""
-
-        def holds(direction: int, state: int) -> bool:
-            parts, there = candidate.oriented(direction), mapped(state)
-            samples = zip(parts, (state, state, there, there), strict=True)
-            return (
-                (not must_be_exact or all(self[part][at, 0] == 1 for part, at in samples))
-                and parts[2].answer(there) != parts[3].answer(there)
-                and self.denominator(candidate, direction, state) > SMALLEST_DENOMINATOR
-            )
-
-        return [state for state in STATES if holds(0, state) and holds(1, state)]
-
-    def eligible(self) -> list[str]:
+    def measurable(self, hypothesis: Hypothesis) -> list[int]:
+        """The symbols whose recovery is defined in both directions."""
         return [
-            name
-            for name, candidate in CANDIDATES.items()
-            if all(part in self and self.exact(part) >= FEWEST_EXACT for part in candidate.slices)
-            and len(self.states(candidate)) >= FEWEST_STATES
+            index
+            for index in SYMBOL_INDICES
+            if all(self._has_recovery(hypothesis, each, index) for each in DIRECTION_INDICES)
         ]
 
-    def figures(self) -> dict[str, Any]:
-        return {
-            "exact": {"|".join(part): self.exact(part) for part in self},
-            "eligible": self.eligible(),
-        }
+    def usable(self, hypothesis: Hypothesis) -> list[int]:
+        """The measurable symbols that were answered exactly wherever they are used."""
+        return [
+            index
+            for index in self.measurable(hypothesis)
+            if all(self._is_exact(hypothesis, each, index) for each in DIRECTION_INDICES)
+        ]
+
+    def eligible(self) -> list[str]:
+        return [name for name, hypothesis in HYPOTHESES.items() if self._is_eligible(hypothesis)]
+
+    def _is_eligible(self, hypothesis: Hypothesis) -> bool:
+        if any(self.exact.get(part, 0) < FEWEST_EXACT for part in hypothesis.slices):
+            return False
+        return len(self.usable(hypothesis)) >= FEWEST_SYMBOLS
+
+    def _has_recovery(self, hypothesis: Hypothesis, direction: int, index: int) -> bool:
+        slices = hypothesis.directed(direction)
+        there = recipient_index(index)
+        if slices.recipient_a.answer(there) == slices.recipient_b.answer(there):
+            return False
+        return self.denominator(hypothesis, direction, index) > SMALLEST_DENOMINATOR
+
+    def _is_exact(self, hypothesis: Hypothesis, direction: int, index: int) -> bool:
+        slices = hypothesis.directed(direction)
+        there = recipient_index(index)
+        prompts = [
+            (slices.source_a, index),
+            (slices.source_b, index),
+            (slices.recipient_a, there),
+            (slices.recipient_b, there),
+        ]
+        return all(self._tables[part].exact[row] for part, row in prompts)

@@ -1,22 +1,53 @@
 """`study p3c`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from replaycert.terminal import options
+from replaycert.terminal.options import StoreOptions
 from replaycert.terminal.output import NEGATIVE, SUCCESS, print_json
+from replaycert.terminal.records import with_records
 
-running = options.together(options.device, options.store, options.key_file, options.output)
+if TYPE_CHECKING:
+    from replaycert.protocols.p3c.api import P3C
+
 p3c_options = options.together(
-    click.argument("plan", type=options.FILE, required=False), options.planned_model, running
+    click.argument("plan", type=options.FILE, required=False),
+    options.planned_model,
+    options.device,
+    options.store,
+    options.key_file,
+    options.output,
 )
-STAGES = {
+STAGE_SUMMARIES = {
     "construction": "Seal the plan, screen, localise and test. Then freeze what passed.",
     "confirmation": "Open the confirmation split, once, and test what is eligible in it.",
     "replication": "Repeat the selected candidate in the other back ends and precision.",
 }
+
+
+@dataclass(frozen=True)
+class P3COptions:
+    plan: Path | None
+    model: str | None
+    device: str
+    log: StoreOptions
+
+    def study(self, out: Path | None = None) -> "P3C":
+        from replaycert.protocols.p3c.api import P3C
+
+        return P3C(
+            self.plan,
+            out,
+            model=self.model,
+            device=self.device,
+            store=self.log.store,
+            key_file=self.log.key_file,
+        )
 
 
 class _RunsByDefault(click.Group):
@@ -50,30 +81,44 @@ def print_plan() -> None:
     click.echo(SHIPPED.read_text("utf-8"), nl=False)
 
 
-def _p3c_command(name: str, summary: str, *more: Any) -> None:
+def _subcommand(name: str, summary: str) -> Callable[[Callable[..., Any]], click.Command]:
     example = f"\b\nExample:\n  replaycert study p3c {name} mine.toml"
+    return p3c.command(name, help=f"{summary}\n\n{example}", short_help=summary)
 
-    @p3c.command(name, help=f"{summary}\n\n{example}", short_help=summary)
-    @options.together(*more, p3c_options)
-    def command(as_json: bool, **given: Any) -> int:
+
+@_subcommand("design", "Screen the wording on the design split. It binds nothing.")
+@p3c_options
+@with_records
+def design(chosen: P3COptions, as_json: bool) -> int:
+    from replaycert.protocols.lifecycle.view import conduct
+
+    return conduct(lambda advance: chosen.study().design(advance), as_json)
+
+
+@_subcommand("seal", "Freeze the plan and both splits' prompts in the log.")
+@options.out
+@p3c_options
+@with_records
+def seal(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
+    from replaycert.protocols.lifecycle.view import conduct
+
+    return conduct(lambda _: chosen.study(out).seal(), as_json)
+
+
+def _add_run_command(name: str, summary: str, stage: str | None) -> None:
+    @_subcommand(name, summary)
+    @options.out
+    @p3c_options
+    @with_records
+    def run(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
         from replaycert.protocols.lifecycle.view import conduct
 
-        def act(advance: Any) -> Any:
-            from replaycert.protocols.p3c.api import P3C
-
-            whole = P3C(**given)
-            if name in ("design", "seal"):
-                return whole.design(advance) if name == "design" else whole.seal()
-            return whole.run(None if name == "run" else name, advance)
-
-        return conduct(act, as_json)
+        return conduct(lambda advance: chosen.study(out).run(stage, advance), as_json)
 
 
-_p3c_command("design", "Screen the wording on the design split. It binds nothing.")
-_p3c_command("seal", "Freeze the plan and both splits' prompts in the log.", options.out)
-_p3c_command("run", "Seal the plan and run every stage that is left.", options.out)
-for _stage, _summary in STAGES.items():
-    _p3c_command(_stage, _summary, options.out)
+_add_run_command("run", "Seal the plan and run every stage that is left.", stage=None)
+for _stage, _summary in STAGE_SUMMARIES.items():
+    _add_run_command(_stage, _summary, stage=_stage)
 
 
 @p3c.command()
@@ -87,29 +132,25 @@ def adjudicate(records: Path, encoding: str, as_json: bool) -> int:
     Example:
       replaycert study p3c adjudicate confirmation.csv --json
     """
+    from replaycert.protocols.p3c import effects
+    from replaycert.protocols.p3c.figures import Tested, passing, tests_json
     from replaycert.protocols.p3c.records_file import read_records
-    from replaycert.verdicts.p3c import effects
 
     measured = read_records(records, encoding)
-    candidates = effects.adjudicate(measured)
-    if ignored := sorted(measured.keys() - candidates.keys()):
-        click.echo(
-            f"The abstract route cannot pass, and is left out: {', '.join(ignored)}", err=True
-        )
-    passed = [name for name, judged in candidates.items() if judged["passed"]]
+    family = {name: Tested(adjusted) for name, adjusted in effects.adjudicate(measured).items()}
+    ignored = ", ".join(sorted(measured.keys() - family.keys()))
+    if ignored:
+        click.echo(f"The abstract route cannot pass, and is left out: {ignored}", err=True)
+    passed = passing(family)
     if as_json:
-        print_json(
-            {"status": "pass" if passed else "fail", "passed": passed, "candidates": candidates}
-        )
+        status = "pass" if passed else "fail"
+        print_json({"status": status, "passed": passed, "candidates": tests_json(family)})
     else:
         from replaycert.protocols.lifecycle.view import print_sections
-        from replaycert.protocols.p3c.report import JUDGED, candidate_rows
-        from replaycert.report.section import Section
+        from replaycert.protocols.p3c.report import family_section
 
-        click.secho(f"{len(passed)} of {len(candidates)} candidates pass", bold=True)
-        print_sections(
-            [Section("Measured", "", ("candidate", *JUDGED), candidate_rows(candidates))]
-        )
+        click.secho(f"{len(passed)} of {len(family)} candidates pass", bold=True)
+        print_sections([family_section("Measured", family)])
     return SUCCESS if passed else NEGATIVE
 
 

@@ -1,41 +1,75 @@
 """The global layer rule: where an operation is recovered before any answer is carried over."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from replaycert.abi.action import Array
 from replaycert.protocols.methods.statistics import mean_intervals
-from replaycert.protocols.p3c.family import SEED
-
-SUPPORT, ONSET, NARROWEST = 0.70, 0.50, 2
+from replaycert.protocols.p3c.wire import FEWEST_LAYERS, ONSET, SEED, SUPPORT, Floats
 
 
-def localise(by_state: Sequence[Array]) -> dict[str, Any]:
-    """Each state has [measurements, layer, 2]: recovery and answer transfer. States weigh alike."""
-    recovery, transfer = np.stack([each.mean(axis=0) for each in by_state]).transpose(2, 0, 1)
-    means, carried = recovery.mean(axis=0), transfer.mean(axis=0)
-    lower, upper = mean_intervals(recovery, SEED).T
-    supported = (means >= SUPPORT * means.max()) & (lower > 0)
-    reached = (carried >= ONSET * carried.max()) & (carried > 0)
-    onset = next((n for n in range(len(means) - 1) if reached[n] and reached[n + 1]), None)
-    return {
-        "recovery": means.tolist(),
-        "lower": lower.tolist(),
-        "upper": upper.tolist(),
-        "answer_transfer": carried.tolist(),
-        "onset": onset,
-        "layers": best_interval(means, supported[:onset].tolist()),
-    }
+class Curves(NamedTuple):
+    """What one sweep shows. Each is [layer]."""
+
+    recovery: Floats
+    answer_transfer: Floats
 
 
-def best_interval(means: Array, allowed: Sequence[bool]) -> list[int]:
+class Localisation(NamedTuple):
+    """The first four have a value for each layer. The bounds are those of recovery."""
+
+    recovery: list[float]
+    lower: list[float]
+    upper: list[float]
+    answer_transfer: list[float]
+    onset: int | None
+    """The first of two adjacent layers at which answer transfer has begun."""
+    layers: list[int]
+    """Empty if no interval meets the rule."""
+
+
+def localise(by_symbol: Sequence[Sequence[Curves]]) -> Localisation:
+    """Symbols weigh alike, however many sweeps each has."""
+    averaged = [_mean(sweeps) for sweeps in by_symbol]
+    overall = _mean(averaged)
+    lower, upper = mean_intervals(np.stack([each.recovery for each in averaged]), SEED).T
+    is_supported = (overall.recovery >= SUPPORT * overall.recovery.max()) & (lower > 0)
+    onset = _onset(overall.answer_transfer)
+    return Localisation(
+        recovery=overall.recovery.tolist(),
+        lower=lower.tolist(),
+        upper=upper.tolist(),
+        answer_transfer=overall.answer_transfer.tolist(),
+        onset=onset,
+        layers=best_interval(overall.recovery, is_supported[:onset].tolist()),
+    )
+
+
+def best_interval(recovery: Floats, is_allowed: Sequence[bool]) -> list[int]:
     """By highest mean, then earliest start, then least width. Empty if there is none."""
-    spans = [
-        (-means[start:end].mean(), start, end)
-        for start in range(len(allowed))
-        for end in range(start + NARROWEST, len(allowed) + 1)
-        if all(allowed[start:end])
+    ranked = [
+        (-recovery[start:end].mean(), start, end)
+        for start in range(len(is_allowed))
+        for end in range(start + FEWEST_LAYERS, len(is_allowed) + 1)
+        if all(is_allowed[start:end])
     ]
-    return list(range(*min(spans)[1:])) if spans else []
+    if not ranked:
+        return []
+    _, start, end = min(ranked)
+    return list(range(start, end))
+
+
+def _mean(curves: Sequence[Curves]) -> Curves:
+    return Curves(
+        recovery=np.mean([each.recovery for each in curves], axis=0),
+        answer_transfer=np.mean([each.answer_transfer for each in curves], axis=0),
+    )
+
+
+def _onset(answer_transfer: Floats) -> int | None:
+    has_begun = (answer_transfer >= ONSET * answer_transfer.max()) & (answer_transfer > 0)
+    for layer in range(len(has_begun) - 1):
+        if has_begun[layer] and has_begun[layer + 1]:
+            return layer
+    return None

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from replaycert.abi.action import Array
@@ -14,177 +16,234 @@ from replaycert.engine.forward import Site, Write
 from replaycert.engine.tokens import Tokens
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle.audited_model import AuditedModel, retargeted
-from replaycert.protocols.lifecycle.steps import Ask, StudyState
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.steps import Ask, Procedure
 from replaycert.protocols.methods.controls import random_like
-from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, Variant, added, replaced
+from replaycert.protocols.methods.prompt_batch import Forward, PromptBatch, Trace, added, replaced
 from replaycert.protocols.p3c.backends import through
-from replaycert.protocols.p3c.family import (
+from replaycert.protocols.p3c.plan import P3CPlan
+from replaycert.protocols.p3c.wire import (
     BUCKET,
-    CANDIDATES,
+    HYPOTHESES,
     OPERATIONS,
     RANDOMS,
+    RESCALINGS,
     SEED,
-    SLICES,
-    SPLIT_SIZE,
-    STATES,
+    SYMBOL_INDICES,
+    Backend,
+    BucketRecord,
+    Buckets,
+    BucketsTable,
+    Clean,
+    CleanTable,
     Slice,
-    mapped,
+    Split,
+    Sweep,
+    SweepTable,
+    recipient_index,
 )
-from replaycert.protocols.p3c.plan import P3CPlan
-from replaycert.protocols.p3c.wire import Backend, Buckets, Clean, Split, Sweep
 from replaycert.wire.v1 import Ids
 
-RESCALINGS = 8
-BENCHES_KEPT = 4
+BATCHES_KEPT = 4
 
 
-class P3CApparatus:
+class _Contrasts(NamedTuple):
+    """Differences between the source's residuals under two operations. Each is [layer, hidden]."""
+
+    real: Tensor
+    shuffled: Tensor
+    identity: Tensor
+    """Between two passes under A."""
+
+
+class _AnswerPair(NamedTuple):
+    under_a: Ids
+    under_b: Ids
+
+    def margin(self, tree: Tree, trace: Trace, answers: Sequence[Ids]) -> float:
+        """`answers` is the list that the tree was made of."""
+        scores = _log_probabilities(tree, trace, answers)
+        return scores[self.under_b] - scores[self.under_a]
+
+
+class P3CMeasure:
     def __init__(
-        self, model: AuditedModel, plan: P3CPlan, cells: Sequence[Cell], _: StudyState
+        self, model: AuditedModel, plan: P3CPlan, cells: Sequence[Cell], _: Procedure
     ) -> None:
-        self._model, self._plan, self._cells = model, plan, cells
+        self._model = model
+        self._plan = plan
+        self._cells = cells
         self._ending = ending_ids(model.pair.tokens, plan.ending)
         self._outputs = [Site(layer, "output") for layer in range(plan.depth)]
-        self._batch = lru_cache(BENCHES_KEPT)(self._make_bench)
-        self._boundaries = cache(self._capture_boundaries)
-        self._through = cache(lambda backend, p: through(backend, model.pair.networks[p]))
+        self._batch = lru_cache(BATCHES_KEPT)(self._make_batch)
+        self._residuals = cache(self._capture_residuals)
+        self._forward = cache(self._make_forward)
 
     def __call__(self, ask: Ask) -> Array:
         match ask:
             case Clean():
-                return self._clean(ask)
+                return self._clean(ask).stored()
             case Sweep():
-                return self._sweep(ask)
+                return self._sweep(ask).stored()
             case Buckets():
-                return self._buckets(ask)
+                return self._buckets(ask).stored()
         raise TypeError(ask)
 
-    def _clean(self, ask: Clean) -> Array:
-        part, rows = ask.part, []
-        batch = self._batch(ask.split, ask.precision, part)
-        answers = [
-            [
-                self._ids(ask.split, part, s, part._replace(operation=op).answer(s))
-                for op in OPERATIONS
-            ]
-            for s in STATES
-        ]
-        variants = [batch.variant(state, answers[state]) for state in STATES]
-        for variant, own, trace in zip(variants, answers, batch.run(variants), strict=True):
-            answer = own[list(OPERATIONS).index(part.operation)]
-            rows.append([self._says(variant.tree, trace, answer), *_sums(variant.tree, trace, own)])
-        return np.array(rows)
+    def _clean(self, ask: Clean) -> CleanTable:
+        batch = self._batch(ask.split, ask.precision, ask.part)
+        answers = [self._answers_by_operation(ask, index) for index in SYMBOL_INDICES]
+        listed = [[own[operation] for operation in OPERATIONS] for own in answers]
+        variants = [batch.variant(index, listed[index]) for index in SYMBOL_INDICES]
+        exact = np.zeros(len(SYMBOL_INDICES), dtype=bool)
+        scores = {operation: np.zeros(len(SYMBOL_INDICES)) for operation in OPERATIONS}
+        for index, trace in enumerate(batch.run(variants)):
+            tree = variants[index].tree
+            exact[index] = self._says(tree, trace, answers[index][ask.part.operation])
+            found = _log_probabilities(tree, trace, listed[index])
+            for operation, answer in answers[index].items():
+                scores[operation][index] = found[answer]
+        return CleanTable(exact, scores)
 
-    def _sweep(self, ask: Sweep) -> Array:
+    def _answers_by_operation(self, ask: Clean, index: int) -> dict[str, Ids]:
+        cell = self._cell(ask.split, ask.part, index)
+        return {
+            operation: self._ids(cell, ask.part._replace(operation=operation).answer(index))
+            for operation in OPERATIONS
+        }
+
+    def _sweep(self, ask: Sweep) -> SweepTable:
         split: Split = "construction"
-        serving, there = self._plan.serving, mapped(ask.state)
-        source_a, source_b, under_a, under_b = CANDIDATES[ask.candidate].oriented(ask.direction)
-        in_source = self._plan.answer_transfer == "source_symbols"
-        carried = (source_a, source_b) if in_source else (under_a, under_b)
-        texts = (
-            under_a.answer(there),
-            under_b.answer(there),
-            *(p.answer(ask.state) for p in carried),
-        )
-        answers = [self._ids(split, under_a, there, text) for text in texts]
-        a, b = (
-            self._boundaries(split, serving, "hooks", p, 0)[ask.state] for p in (source_a, source_b)
-        )
-        batch = self._batch(split, serving, under_a)
+        serving = self._plan.serving
+        slices = HYPOTHESES[ask.candidate].directed(ask.direction)
+        there = recipient_index(ask.state)
+        cell = self._cell(split, slices.recipient_a, there)
+        own = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
+        if self._plan.answer_transfer == "source_symbols":
+            carried = self._pair(cell, slices.source_a, slices.source_b, ask.state)
+        else:
+            carried = self._pair(cell, slices.recipient_a, slices.recipient_b, ask.state)
+        answers = [*own, *carried]
+
+        under_a = self._residuals(split, serving, "hooks", slices.source_a, 0)[ask.state]
+        under_b = self._residuals(split, serving, "hooks", slices.source_b, 0)[ask.state]
+        contrast = (under_b - under_a).half().float()
+        batch = self._batch(split, serving, slices.recipient_a)
         clean = batch.variant(there, answers)
-        patches = map(added, self._outputs, (b - a).half().float())
-        variants = [clean, *(clean._replace(writes=[patch]) for patch in patches)]
-        sums = np.array([_sums(clean.tree, trace, answers) for trace in batch.run(variants)])
-        margins = sums[:, 1::2] - sums[:, ::2]
-        shifts: Array = margins[1:] - margins[0]
-        return shifts
-
-    def _buckets(self, ask: Buckets) -> Array:
-        there, rows = mapped(ask.state), []
-        *_, under_a, under_b = CANDIDATES[ask.candidate].oriented(ask.direction)
-        answers = [
-            self._ids(ask.split, under_a, there, p.answer(there)) for p in (under_a, under_b)
+        patched = [
+            clean._replace(writes=[added(site, contrast[site.layer])]) for site in self._outputs
         ]
-        contrasts = self._contrasts(ask)
-        batch, back_end = (
-            self._batch(ask.split, ask.precision, under_a),
-            self._through(ask.backend, ask.precision),
+        own_margins = []
+        carried_margins = []
+        for trace in batch.run([clean, *patched]):
+            own_margins.append(own.margin(clean.tree, trace, answers))
+            carried_margins.append(carried.margin(clean.tree, trace, answers))
+        return SweepTable(
+            margin_shift=np.array(own_margins[1:]) - own_margins[0],
+            answer_transfer=np.array(carried_margins[1:]) - carried_margins[0],
         )
-        variant, sites = batch.variant(there, answers), [self._outputs[n] for n in ask.layers]
 
-        def margin(trace: Trace) -> float:
-            under_a, under_b = _sums(variant.tree, trace, answers)
-            return under_b - under_a
+    def _buckets(self, ask: Buckets) -> BucketsTable:
+        slices = HYPOTHESES[ask.candidate].directed(ask.direction)
+        there = recipient_index(ask.state)
+        cell = self._cell(ask.split, slices.recipient_a, there)
+        answers = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
+        contrasts = self._contrasts(ask)
+        batch = self._batch(ask.split, ask.precision, slices.recipient_a)
+        forward = self._forward(ask.backend, ask.precision)
+        variant = batch.variant(there, answers)
+        sites = [self._outputs[layer] for layer in ask.layers]
 
         # Each record is compared with the same row of a clean pass of the same shape.
-        clean = list(batch.run([variant] * len(BUCKET), sites, back_end))
-        unpatched = list(map(margin, clean))
+        clean = list(batch.run([variant] * len(BUCKET), sites, forward))
+        clean_margins = [answers.margin(variant.tree, trace, answers) for trace in clean]
+        margins = []
+        says_b = []
+        norms = []
         for site in sites:
-            payloads = _payloads(ask, site, *(each[site.layer] for each in contrasts))
-            writes = [added(site, payload.float()) for payload in payloads]
-            writes += [Write(site, [0], None), replaced(site, clean[-1].captured[site][:1])]
-            variants = [Variant(there, variant.tree, [write]) for write in writes]
-            norms = [*(np.nan_to_num(registered(p), posinf=0) for p in payloads), 0, 0]
-            for trace, before, norm in zip(
-                batch.run(variants, (), back_end), unpatched, norms, strict=True
-            ):
-                rows.append(
-                    [margin(trace), before, self._says(variant.tree, trace, answers[1]), norm]
-                )
-        return np.array(rows)
+            payloads = _payloads(ask, site, contrasts)
+            writes = {record: added(site, each.float()) for record, each in payloads.items()}
+            writes[BucketRecord("inline_self_replacement")] = Write(site, [0], None)
+            cached = clean[-1].captured[site][:1]
+            writes[BucketRecord("cached_self_replacement")] = replaced(site, cached)
+            variants = [variant._replace(writes=[writes[record]]) for record in BUCKET]
+            for record, trace in zip(BUCKET, batch.run(variants, (), forward), strict=True):
+                margins.append(answers.margin(variant.tree, trace, answers))
+                says_b.append(self._says(variant.tree, trace, answers.under_b))
+                norms.append(registered(payloads[record]) if record in payloads else 0.0)
+        return BucketsTable(
+            patched=np.array(margins),
+            clean=np.tile(clean_margins, len(sites)),
+            top1=np.array(says_b, dtype=np.float64),
+            norm=np.nan_to_num(np.array(norms), posinf=0),  # an overflow drops only its symbol
+        )
 
-    def _contrasts(self, ask: Buckets) -> list[Tensor]:
-        """The real one, the shuffled one, and that of A with itself: each [layer, hidden]."""
-        candidate = CANDIDATES[ask.candidate]
-        source = candidate.oriented(ask.direction)[0]
-        shuffled = self._plan.shuffle[f"{candidate.a}->{candidate.b}"].split("->")
+    def _contrasts(self, ask: Buckets) -> _Contrasts:
+        hypothesis = HYPOTHESES[ask.candidate]
+        source = hypothesis.directed(ask.direction).source_a
+        wrong_a, wrong_b = self._plan.shuffle[f"{hypothesis.a}->{hypothesis.b}"].split("->")
 
-        def hidden(operation: str, take: int = 0) -> Tensor:
+        def under(operation: str, take: int = 0) -> Tensor:
             part = source._replace(operation=operation)
-            return self._boundaries(ask.split, ask.precision, ask.backend, part, take)[ask.state]
+            return self._residuals(ask.split, ask.precision, ask.backend, part, take)[ask.state]
 
-        changes = [hidden(b) - hidden(a) for a, b in ((candidate.a, candidate.b), shuffled)]
-        return [*changes, hidden(candidate.a, take=1) - hidden(candidate.a)]
+        return _Contrasts(
+            real=under(hypothesis.b) - under(hypothesis.a),
+            shuffled=under(wrong_b) - under(wrong_a),
+            identity=under(hypothesis.a, take=1) - under(hypothesis.a),
+        )
 
-    def _capture_boundaries(
+    def _capture_residuals(
         self, split: Split, precision: Precision, backend: Backend, part: Slice, take: int
     ) -> Tensor:
-        """Each block's output at the prompt's last token: [state, layer, hidden].
+        """Each block's output at the prompt's last token: [symbol, layer, hidden].
 
         `take` tells captures apart in the cache, so that the identity patch compares two passes.
         """
         batch = self._batch(split, precision, part)
-        variants = list(map(batch.variant, STATES))
-        traces = batch.run(variants, self._outputs, self._through(backend, precision))
-        return torch.stack([torch.cat([t.captured[s] for s in self._outputs]) for t in traces])
+        variants = [batch.variant(index) for index in SYMBOL_INDICES]
+        traces = batch.run(variants, self._outputs, self._forward(backend, precision))
+        by_symbol = [torch.cat([each.captured[site] for site in self._outputs]) for each in traces]
+        return torch.stack(by_symbol)
 
-    def _make_bench(self, split: Split, precision: Precision, part: Slice) -> PromptBatch:
-        prompts = [
-            self._model.subject(self._cell(split, part, state)).prompt_ids for state in STATES
-        ]
+    def _make_batch(self, split: Split, precision: Precision, part: Slice) -> PromptBatch:
+        cells = [self._cell(split, part, index) for index in SYMBOL_INDICES]
+        prompts = [self._model.subject(cell).prompt_ids for cell in cells]
         return PromptBatch(self._model, precision, prompts)
 
-    def _cell(self, split: Split, part: Slice, state: int) -> Cell:
-        first = self._plan.splits.index(split) * SPLIT_SIZE + SLICES.index(part) * len(STATES)
-        return self._cells[first + state]
+    def _make_forward(self, backend: Backend, precision: Precision) -> Forward:
+        return through(backend, self._model.pair.networks[precision])
 
-    def _ids(self, split: Split, part: Slice, state: int, answer: str) -> Ids:
-        cell = retargeted(self._cell(split, part, state), answer)
-        return self._model.subject(cell).target_ids + self._ending
+    def _cell(self, split: Split, part: Slice, index: int) -> Cell:
+        return self._cells[self._plan.cell_number(split, part, index)]
+
+    def _pair(self, cell: Cell, under_a: Slice, under_b: Slice, index: int) -> _AnswerPair:
+        """Two slices' answers for one symbol, as they would follow the cell's prompt."""
+        return _AnswerPair(
+            self._ids(cell, under_a.answer(index)), self._ids(cell, under_b.answer(index))
+        )
+
+    def _ids(self, cell: Cell, answer: str) -> Ids:
+        return self._model.subject(retargeted(cell, answer)).target_ids + self._ending
 
     def _says(self, tree: Tree, trace: Trace, answer: Ids) -> bool:
         """Whether greedy decoding gives the answer's tokens, and then its ending or a newline."""
         greedy = tuple(trace.logits[tree.path(answer)].argmax(dim=-1).tolist())
+        if greedy == answer:
+            return True
         size = len(answer) - len(self._ending)
+        if greedy[:size] != answer[:size]:
+            return False
         after = self._model.pair.tokens.text_after(answer[:size], greedy[size : size + 1])
-        return greedy == answer or (greedy[:size] == answer[:size] and after.startswith("\n"))
+        return after.startswith("\n")
+
+
+def retargeted(cell: Cell, target: str) -> Cell:
+    return replace(cell, target=target, candidates=())
 
 
 def ending_ids(tokens: Tokens, ending: str | None) -> Ids:
-    ids = tokens.tokenizer.encode(
-        ending or tokens.tokenizer.eos_token or "", add_special_tokens=False
-    )
+    text = ending or tokens.tokenizer.eos_token or ""
+    ids = tokens.tokenizer.encode(text, add_special_tokens=False)
     if not ids:
         raise BadInput("the tokenizer has no end token: give the plan an `ending`")
     return tuple(ids)
@@ -206,17 +265,24 @@ def rescaled(direction: Tensor, norm: float) -> Tensor:
     return payload
 
 
-def _payloads(
-    ask: Buckets, site: Site, real: Tensor, shuffled: Tensor, identity: Tensor
-) -> list[Tensor]:
-    """What is added in each of a bucket's records but the two that replace."""
-    preimage = SEED, ask.split, ask.candidate, ask.direction, ask.state, *site
-    ones = np.ones(len(real))
-    randoms = [real.new_tensor(random_like(ones, *preimage, n)) for n in range(RANDOMS)]
-    controls = [rescaled(direction, registered(real)) for direction in (shuffled, *randoms)]
-    return [real.half(), *controls, torch.zeros_like(real), identity.half()]
+def _payloads(ask: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRecord, Tensor]:
+    """What is added in each of a bucket's records but the two that replace: [hidden]."""
+    real = contrasts.real[site.layer]
+    norm = registered(real)
+    payloads = {
+        BucketRecord("real"): real.half(),
+        BucketRecord("shuffled_operation"): rescaled(contrasts.shuffled[site.layer], norm),
+        BucketRecord("zero_delta"): torch.zeros_like(real),
+        BucketRecord("identity_patch"): contrasts.identity[site.layer].half(),
+    }
+    preimage = SEED, ask.split, ask.candidate, ask.direction, ask.state, site.layer, "output"
+    for replicate in range(RANDOMS):
+        direction = real.new_tensor(random_like(np.ones(len(real)), *preimage, replicate))
+        payloads[BucketRecord("matched_random", replicate)] = rescaled(direction, norm)
+    return payloads
 
 
-def _sums(tree: Tree, trace: Trace, answers: Sequence[Ids]) -> list[float]:
+def _log_probabilities(tree: Tree, trace: Trace, answers: Sequence[Ids]) -> dict[Ids, float]:
+    """Of each whole answer. A tree scores by the mean over tokens, and the paper by the sum."""
     means = tree.scores(trace.logits).tolist()
-    return [mean * len(ids) for mean, ids in zip(means, answers, strict=True)]
+    return {answer: mean * len(answer) for answer, mean in zip(answers, means, strict=True)}

@@ -1,47 +1,47 @@
 """The P3C study from its seal to its verdict."""
 
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from msgspec import Meta
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Ask, Figures, Procedure, StepPlan, StudyState
+from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.p3c import wire
 from replaycert.protocols.p3c.battery import Battery
-from replaycert.protocols.p3c.effects import ALPHA, Margins, adjudicate, judge
-from replaycert.protocols.p3c.family import (
-    BUCKET,
-    CANDIDATES,
+from replaycert.protocols.p3c.buckets import Measured, Patch, assemble
+from replaycert.protocols.p3c.effects import adjudicate, effect_of
+from replaycert.protocols.p3c.exposure import Exposure
+from replaycert.protocols.p3c.figures import (
+    Diagnostic,
+    Figures,
+    OtherPrecision,
+    Replication,
+    SplitFigures,
+    Tested,
+    passing,
+)
+from replaycert.protocols.p3c.layers import Curves, Localisation, best_interval, localise
+from replaycert.protocols.p3c.wire import (
+    ALPHA,
+    DIRECTION_INDICES,
     FAMILY,
-    RESCALED,
+    HYPOTHESES,
     SLICES,
     SPLIT_SIZE,
-    STATES,
-    TRANSFERS,
-    Slice,
-)
-from replaycert.protocols.p3c.layers import best_interval, localise
-from replaycert.protocols.p3c.wire import (
+    SYMBOL_INDICES,
     Backend,
-    Buckets,
-    Clean,
-    Freeze,
-    Open,
-    Select,
+    Slice,
     Split,
-    Sweep,
 )
+from replaycert.verify.study_kind import StudyKind
 from replaycert.wire.v1 import Label
 
-T = TypeVar("T")
-Work = Generator[Ask, Any, T]
-Roster = dict[str, list[int]]
-"""The states to measure of each candidate."""
+Sample = dict[str, list[int]]
+"""The hypotheses to measure, and the symbol indices of each."""
 
 STAGES = "construction", "confirmation", "replication"
 REASONS = {
@@ -54,30 +54,24 @@ REASONS = {
 
 
 class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
-    """Its cells are split after split, slice after slice, state after state."""
-
     is_design: bool
-    depth: Annotated[int, Meta(ge=2, le=512)]
+    depth: wire.Depth
     serving: Precision
     ending: Label | None
     """The text that closes an answer, if not the tokenizer's end token."""
     shuffle: dict[str, str]
-    answer_transfer: Literal["source_symbols", "recipient_symbols"]
-    replicate: Annotated[tuple[Literal["nnsight", "pyvene"], ...], Meta(max_length=2)]
+    """The wrong transfer that controls each real one."""
+    answer_transfer: wire.AnswerTransfer
+    replicate: wire.Replicate
     diagnostic: str | None
+    """The hypothesis to measure if a gate closes before any causal test."""
 
     def __post_init__(self) -> None:
-        is_onto = sorted(self.shuffle) == sorted(self.shuffle.values()) == sorted(TRANSFERS)
-        if not is_onto or any(a == b for a, b in self.shuffle.items()):
-            raise ValueError("`shuffle` must send each of the six transfers to a different other")
-        if self.diagnostic is not None and self.diagnostic not in CANDIDATES:
-            raise ValueError(f"`diagnostic` must name a candidate, such as {FAMILY[12]}")
-        if self.cells != len(self.splits) * SPLIT_SIZE:
-            raise ValueError("the cells do not fill the splits")
+        wire.check_settings(self.shuffle, self.diagnostic, self.is_design, self.cells)
 
     @property
     def splits(self) -> tuple[Split, ...]:
-        return ("design",) if self.is_design else ("construction", "confirmation")
+        return wire.splits_of(self.is_design)
 
     @property
     def kind(self) -> str:
@@ -87,165 +81,205 @@ class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
     def needs(self) -> str:
         if self.is_design:
             return "an eligible formal candidate"
-        return f"Holm p <= {ALPHA} in both splits, through {', '.join(('hooks', *self.replicate))}"
+        backends = ", ".join(("hooks", *self.replicate))
+        return f"Holm p <= {ALPHA} in both splits, through {backends}"
+
+    @property
+    def model_depth(self) -> int:
+        return self.depth
+
+    def cell_number(self, split: Split, part: Slice, symbol_index: int) -> int:
+        """The cells are split after split, slice after slice, symbol after symbol."""
+        split_start = self.splits.index(split) * SPLIT_SIZE
+        return split_start + SLICES.index(part) * len(SYMBOL_INDICES) + symbol_index
 
     def fits(self, cells: Sequence[Cell]) -> bool:
-        answers = [part.answer(state) for _ in self.splits for part in SLICES for state in STATES]
+        answers = [part.answer(index) for part, index in product(SLICES, SYMBOL_INDICES)]
+        if [cell.target for cell in cells] != answers * len(self.splits):
+            return False
         prompts = [cell.prompt_key for cell in cells]
-        is_apart = set(prompts[:SPLIT_SIZE]).isdisjoint(prompts[SPLIT_SIZE:])
-        return is_apart and [cell.target for cell in cells] == answers
+        return set(prompts[:SPLIT_SIZE]).isdisjoint(prompts[SPLIT_SIZE:])
 
-    def procedure(self, state: StudyState) -> Procedure:
-        stages = _Stages(self, state)
-        return stages.design() if self.is_design else stages.study()
+    def procedure(self) -> "P3CProcedure":
+        return P3CProcedure(self)
 
 
-class _Stages:
-    def __init__(self, plan: P3CPlan, state: StudyState) -> None:
-        self.plan, self.state, self.figures = plan, state, state.figures
-        self.batteries: defaultdict[tuple[Split, Precision], Battery] = defaultdict(Battery)
-        self.layers: tuple[int, ...] = ()
+class P3CProcedure(Procedure):
+    def __init__(self, plan: P3CPlan) -> None:
+        self.figures = Figures()
+        self._plan = plan
+        self._batteries: dict[tuple[Split, Precision], Battery] = {}
+        self._layers: tuple[int, ...] = ()
 
-    def design(self) -> Procedure:
-        roster = yield from self._screen("design")
-        return StudyVerdict("pass") if roster else StudyVerdict("fail", ("no_eligible_candidate",))
+    def run(self) -> Steps[StudyVerdict]:
+        return self._design() if self._plan.is_design else self._study()
 
-    def study(self) -> Procedure:
-        self.state.stage = "construction"
-        if not (roster := (yield from self._screen("construction"))):
-            return (yield from self._close("no_eligible_candidate"))
-        self.figures["localisation"] = curves = yield from self._localise(roster)
-        if not curves["layers"]:
-            return (yield from self._close("no_layer_interval"))
-        self.layers = tuple(curves["layers"])
-        constructed = yield from self._test(self.figures["construction"], "construction", roster)
-        yield Freeze(tuple(constructed), self.layers)
+    def _design(self) -> Steps[StudyVerdict]:
+        sample = yield from self._screen("design")
+        return StudyVerdict("pass") if sample else _fail("no_eligible_candidate")
+
+    def _study(self) -> Steps[StudyVerdict]:
+        self.stage = "construction"
+        sample = yield from self._screen("construction")
+        if not sample:
+            yield from self._diagnose()
+            return _fail("no_eligible_candidate")
+        localisation = yield from self._localise(sample)
+        self.figures.localisation = localisation
+        if not localisation.layers:
+            yield from self._diagnose()
+            return _fail("no_layer_interval")
+        self._layers = tuple(localisation.layers)
+        constructed = yield from self._test_split("construction", sample)
+        yield wire.Freeze(tuple(constructed), self._layers)
         if not constructed:
-            return StudyVerdict("fail", ("no_construction_pass",))
+            return _fail("no_construction_pass")
 
-        self.state.stage = "confirmation"
-        yield Open()
-        roster = yield from self._screen("confirmation")
-        confirmed = yield from self._test(self.figures["confirmation"], "confirmation", roster)
-        self.figures["passed"] = both = [name for name in confirmed if name in constructed]
-        yield Select(tuple(both))
-        if not both:
-            return StudyVerdict("fail", ("no_confirmed_candidate",))
+        self.stage = "confirmation"
+        yield wire.Open()
+        sample = yield from self._screen("confirmation")
+        confirmed = yield from self._test_split("confirmation", sample)
+        passed_both = [name for name in confirmed if name in constructed]
+        self.figures.passed_both = passed_both
+        yield wire.Select(tuple(passed_both))
+        if not passed_both:
+            return _fail("no_confirmed_candidate")
 
-        self.state.stage = "replication"
-        holds = yield from self._replicate(both[0])
-        yield from self._other_precision(both)
-        return StudyVerdict("pass") if holds else StudyVerdict("fail", ("not_replicated",))
+        self.stage = "replication"
+        is_replicated = yield from self._replicate(passed_both[0])
+        yield from self._repeat_in_other_precision(passed_both)
+        return StudyVerdict("pass") if is_replicated else _fail("not_replicated")
 
-    def _screen(self, split: Split) -> Work[Roster]:
-        battery = yield from self._battery(split, self.plan.serving, SLICES)
-        self.figures[split] = battery.figures()
-        return _roster(battery, FAMILY)
+    def _screen(self, split: Split) -> Steps[Sample]:
+        battery = yield from self._run_battery(split, self._plan.serving, SLICES)
+        self.figures.splits[split] = SplitFigures(battery.exact, battery.eligible())
+        return _eligible_among(FAMILY, battery)
 
-    def _battery(self, split: Split, precision: Precision, parts: list[Slice]) -> Work[Battery]:
-        asks = [Clean(split, precision, part) for part in parts]
-        found = yield from self.state.gather(f"{split}: clean battery", asks)
-        self.batteries[split, precision].update(zip(parts, found, strict=True))
-        return self.batteries[split, precision]
+    def _run_battery(
+        self, split: Split, precision: Precision, parts: list[Slice]
+    ) -> Steps[Battery]:
+        asks = [wire.Clean(split, precision, part) for part in parts]
+        tables = yield from self.gather(f"{split}: clean battery", asks)
+        battery = Battery(dict(zip(parts, tables, strict=True)))
+        self._batteries[split, precision] = battery
+        return battery
 
-    def _localise(self, roster: Roster) -> Work[Figures]:
-        battery = self.batteries["construction", self.plan.serving]
-        asks = [Sweep(*place, self.plan.depth) for place in _places(roster)]
-        found = yield from self.state.gather("construction: localising", asks)
-        by_state = defaultdict(list)
-        for ask, table in zip(asks, found, strict=True):
-            span = battery.denominator(CANDIDATES[ask.candidate], ask.direction, ask.state)
-            by_state[ask.state].append(table / [span, 1])
-        return localise([np.stack(by_state[state]) for state in sorted(by_state)])
+    def _localise(self, sample: Sample) -> Steps[Localisation]:
+        battery = self._batteries["construction", self._plan.serving]
+        patches = _patches(sample)
+        asks = [
+            wire.Sweep(patch.hypothesis, patch.direction, patch.symbol_index, self._plan.depth)
+            for patch in patches
+        ]
+        tables: list[wire.SweepTable] = yield from self.gather("construction: localising", asks)
+        by_symbol = defaultdict(list)
+        for patch, table in zip(patches, tables, strict=True):
+            hypothesis = HYPOTHESES[patch.hypothesis]
+            clean_shift = battery.denominator(hypothesis, patch.direction, patch.symbol_index)
+            curves = Curves(table.margin_shift / clean_shift, table.answer_transfer)
+            by_symbol[patch.symbol_index].append(curves)
+        return localise([by_symbol[index] for index in sorted(by_symbol)])
+
+    def _test_split(self, split: Split, sample: Sample) -> Steps[list[str]]:
+        """Returns those that passed, the smallest p-value first."""
+        family = yield from self._test(split, self._plan.serving, "hooks", sample)
+        self.figures.splits[split].family = family
+        return sorted(passing(family), key=lambda name: family[name].adjusted.effect.p_iut)
 
     def _test(
-        self,
-        figures: Figures,
-        split: Split,
-        roster: Roster,
-        backend: Backend = "hooks",
-        precision: Precision | None = None,
-    ) -> Work[list[str]]:
-        """Measure and adjudicate. Returns those that passed, the smallest p-value first."""
-        margins, notes = yield from self._measure(split, roster, backend, precision)
-        judged = {name: each | notes.get(name, {}) for name, each in adjudicate(margins).items()}
-        passed = [name for name in FAMILY if judged[name]["passed"]]
-        figures |= {"candidates": judged, "passed": passed}
-        return sorted(passed, key=lambda name: judged[name]["p_iut"])
+        self, split: Split, precision: Precision, backend: Backend, sample: Sample
+    ) -> Steps[dict[str, Tested]]:
+        """Measure the sample, and adjudicate the whole family."""
+        measured = yield from self._measure(split, precision, backend, sample)
+        family = adjudicate({name: each.margins for name, each in measured.items()})
+        notes = {name: each.notes for name, each in measured.items()}
+        return {name: Tested(adjusted, notes.get(name)) for name, adjusted in family.items()}
 
     def _measure(
-        self, split: Split, roster: Roster, backend: Backend, precision: Precision | None
-    ) -> Work[tuple[dict[str, Margins], dict[str, Figures]]]:
-        precision = precision or self.plan.serving
-        battery, places = self.batteries[split, precision], _places(roster)
-        asks = [Buckets(split, precision, backend, *place, self.layers) for place in places]
+        self, split: Split, precision: Precision, backend: Backend, sample: Sample
+    ) -> Steps[dict[str, Measured]]:
+        patches = _patches(sample)
+        asks = [
+            wire.Buckets(
+                split=split,
+                precision=precision,
+                backend=backend,
+                candidate=patch.hypothesis,
+                direction=patch.direction,
+                state=patch.symbol_index,
+                layers=self._layers,
+            )
+            for patch in patches
+        ]
         label = f"{split}: controls in {precision.upper()} through {backend}"
-        found = dict(zip(places, (yield from self.state.gather(label, asks)), strict=True))
-        margins, notes = {}, {}
-        for name, states in roster.items():
-            candidate, cells = CANDIDATES[name], list(product(states, (0, 1)))
-            tables = np.reshape(
-                [found[name, direction, state] for state, direction in cells],
-                (len(states), 2, len(self.layers), len(BUCKET), 4),
-            )
-            patched, clean_a, top1, norms = np.moveaxis(tables, -1, 0)
-            under_b = [battery.margin(candidate, candidate.oriented(d)[3], s) for s, d in cells]
-            clean_b = np.broadcast_to(np.reshape(under_b, (-1, 2, 1, 1)), patched.shape)
-            kept = ((norms[..., RESCALED] == norms[..., :1]) & (norms[..., :1] > 0)).all(
-                axis=(1, 2, 3)
-            )
-            margins[name] = np.stack([patched, clean_a, clean_b], axis=-1)[kept]
-            notes[name] = {
-                "top1": {
-                    "real": float(top1[..., 0].mean()),
-                    "shuffled": float(top1[..., 1].mean()),
-                    "random": float(top1[..., RESCALED][..., 1:].mean()),
-                },
-                "norm_rejections": int((~kept).sum()),
-            }
-        return margins, notes
+        tables = yield from self.gather(label, asks)
+        found = dict(zip(patches, tables, strict=True))
+        battery = self._batteries[split, precision]
+        return {name: assemble(name, indices, found, battery) for name, indices in sample.items()}
 
-    def _replicate(self, name: str) -> Work[bool]:
-        self.figures["replication"] = reports = {}
-        holds = True
-        for backend, split in product(self.plan.replicate, self.plan.splits):
-            roster, found = _roster(self.batteries[split, self.plan.serving], [name]), Figures()
-            holds &= bool((yield from self._test(found, split, roster, backend)))
-            ours, theirs = (each["candidates"][name] for each in (self.figures[split], found))
-            is_same = ours["components"] == theirs["components"]
-            reports[f"{backend}, {split}"] = theirs | {"candidate": name, "is_identical": is_same}
-        return holds
+    def _replicate(self, name: str) -> Steps[bool]:
+        serving = self._plan.serving
+        replications: list[Replication] = []
+        self.figures.replications = replications
+        for backend, split in product(self._plan.replicate, self._plan.splits):
+            sample = _eligible_among([name], self._batteries[split, serving])
+            family = yield from self._test(split, serving, backend, sample)
+            through_hooks = self.figures.splits[split].family or {}
+            ours = through_hooks[name].adjusted.effect
+            theirs = family[name].adjusted.effect
+            is_identical = ours.components == theirs.components
+            replications.append(Replication(backend, split, name, family[name], is_identical))
+        return all(each.tested.adjusted.passed for each in replications)
 
-    def _other_precision(self, names: list[str]) -> Work[None]:
-        other: Precision = "fp32" if self.plan.serving == "bf16" else "bf16"
-        parts = [p for p in SLICES if any(p in CANDIDATES[name].slices for name in names)]
-        battery, found = (yield from self._battery("confirmation", other, parts)), Figures()
-        yield from self._test(found, "confirmation", _roster(battery, names), "hooks", other)
-        candidates = {name: found["candidates"][name] for name in names}
-        self.figures["other_precision"] = {"precision": other, "candidates": candidates}
+    def _repeat_in_other_precision(self, names: list[str]) -> Steps[None]:
+        other: Precision = "fp32" if self._plan.serving == "bf16" else "bf16"
+        needed = {part for name in names for part in HYPOTHESES[name].slices}
+        parts = [part for part in SLICES if part in needed]
+        battery = yield from self._run_battery("confirmation", other, parts)
+        sample = _eligible_among(names, battery)
+        family = yield from self._test("confirmation", other, "hooks", sample)
+        self.figures.other_precision = OtherPrecision(other, {name: family[name] for name in names})
 
-    def _close(self, reason: str) -> Procedure:
-        """A gate has closed. One candidate may still be measured, and can promote nothing."""
-        if name := self.plan.diagnostic:
-            battery, candidate = self.batteries["construction", self.plan.serving], CANDIDATES[name]
-            if states := battery.states(candidate, must_be_exact=False):
-                curves = yield from self._localise({name: states})
-                means = np.array(curves["recovery"])
-                self.layers = tuple(curves["layers"] or best_interval(means, [True] * len(means)))
-                margins, notes = yield from self._measure(
-                    "construction", {name: states}, "hooks", None
-                )
-                self.figures["diagnostic"] = (
-                    judge(margins[name], fewest=1)
-                    | notes[name]
-                    | {"candidate": name, "layers": list(self.layers), "localisation": curves}
-                )
-        return StudyVerdict("fail", (reason,))
+    def _diagnose(self) -> Steps[None]:
+        """A gate has closed. One hypothesis may still be measured, and can promote nothing."""
+        name, serving = self._plan.diagnostic, self._plan.serving
+        if name is None:
+            return
+        indices = self._batteries["construction", serving].measurable(HYPOTHESES[name])
+        if not indices:
+            return
+        sample = {name: indices}
+        localisation = yield from self._localise(sample)
+        layers = localisation.layers
+        if not layers:
+            layers = best_interval(np.array(localisation.recovery), [True] * self._plan.depth)
+        self._layers = tuple(layers)
+        measured = yield from self._measure("construction", serving, "hooks", sample)
+        self.figures.diagnostic = Diagnostic(
+            hypothesis=name,
+            effect=effect_of(measured[name].margins, fewest_symbols=1),
+            notes=measured[name].notes,
+            layers=layers,
+            localisation=localisation,
+        )
 
 
-def _roster(battery: Battery, names: Sequence[str]) -> Roster:
-    return {name: battery.states(CANDIDATES[name]) for name in battery.eligible() if name in names}
+def _fail(reason: str) -> StudyVerdict:
+    return StudyVerdict("fail", (reason,))
 
 
-def _places(roster: Roster) -> list[tuple[str, int, int]]:
-    return [(name, d, state) for name, states in roster.items() for d in (0, 1) for state in states]
+def _eligible_among(names: Sequence[str], battery: Battery) -> Sample:
+    return {name: battery.usable(HYPOTHESES[name]) for name in battery.eligible() if name in names}
+
+
+def _patches(sample: Sample) -> list[Patch]:
+    """In the order that they are due."""
+    return [
+        Patch(name, direction, index)
+        for name, indices in sample.items()
+        for direction in DIRECTION_INDICES
+        for index in indices
+    ]
+
+
+KIND = StudyKind(P3CPlan, {1: wire.P3CPlan}, log_check=Exposure)

@@ -5,87 +5,161 @@ import math
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from replaycert.errors import BadInput
 from replaycert.formats.rows import named_rows
 from replaycert.protocols.p3c.effects import Margins
-from replaycert.protocols.p3c.family import BUCKET, CANDIDATES, DIRECTIONS, STATES
+from replaycert.protocols.p3c.wire import (
+    BUCKET,
+    DIRECTION_INDICES,
+    DIRECTIONS,
+    HYPOTHESES,
+    SYMBOL_INDICES,
+    BucketRecord,
+)
 
-MARGINS = "margin_patched", "margin_clean_a", "margin_clean_b"
-COLUMNS = ("candidate", "state", "direction", "layer", "control", "replicate", *MARGINS)
+COLUMNS = (
+    "candidate",
+    "state",
+    "direction",
+    "layer",
+    "control",
+    "replicate",
+    "margin_patched",
+    "margin_clean_a",
+    "margin_clean_b",
+)
 
-Place = tuple[int, int, int]
-"""State, direction and layer."""
-Bucket = dict[tuple[str, int], list[float]]
+
+class _Place(NamedTuple):
+    """Of a bucket, within one hypothesis."""
+
+    symbol_index: int
+    direction: int
+    layer: int
+
+
+class _Row(NamedTuple):
+    hypothesis: str
+    place: _Place
+    record: BucketRecord
+    patched: float
+    clean_a: float
+    clean_b: float
+
+
+_Buckets = dict[_Place, dict[BucketRecord, _Row]]
 
 
 def read_records(path: Path, encoding: str = "utf-8") -> dict[str, Margins]:
-    """Each candidate's margins, for the states that have both directions."""
-    buckets: defaultdict[str, defaultdict[Place, Bucket]] = defaultdict(lambda: defaultdict(dict))
+    """Each hypothesis's margins, for the symbols that have both directions."""
     try:
-        for number, row in named_rows(path, encoding, COLUMNS):
-            try:
-                name, place, record, margins = _parsed(row)
-                if buckets[name][place].setdefault(record, margins) is not margins:
-                    raise BadInput("it repeats an earlier record")
-            except BadInput as error:
-                raise BadInput(f"row {number}: {error}") from error
-        if not buckets:
+        by_hypothesis = _read_buckets(path, encoding)
+        if not by_hypothesis:
             raise BadInput("it holds no records")
-        used = {name: sorted({place[2] for place in found}) for name, found in buckets.items()}
-        if (low := min(used.values())) != (high := max(used.values())):
+        layer_sets = [_layers(buckets) for buckets in by_hypothesis.values()]
+        low, high = min(layer_sets), max(layer_sets)
+        if low != high:
             raise BadInput(f"one set of layers must serve every candidate, not {low} and {high}")
-        return {name: _stacked(name, found) for name, found in buckets.items()}
+        for name, buckets in by_hypothesis.items():
+            _require_complete(name, buckets)
+        return {name: _margins(buckets) for name, buckets in by_hypothesis.items()}
     except (BadInput, csv.Error) as error:
         raise BadInput(f"{path}: {error}") from error
 
 
-def _parsed(row: dict[str, str]) -> tuple[str, Place, tuple[str, int], list[float]]:
-    if row["candidate"] not in CANDIDATES:
-        raise BadInput(f"{row['candidate']!r} is no candidate, such as {next(iter(CANDIDATES))}")
-    if row["direction"] not in DIRECTIONS:
-        raise BadInput(f"the direction is {' or '.join(DIRECTIONS)}, not {row['direction']!r}")
-    is_random = row["control"] == "matched_random"
-    record = row["control"], _whole(row, "replicate") if is_random else 0
+def _read_buckets(path: Path, encoding: str) -> dict[str, _Buckets]:
+    by_hypothesis: defaultdict[str, _Buckets] = defaultdict(dict)
+    for number, fields in named_rows(path, encoding, COLUMNS):
+        try:
+            row = _parse(fields)
+        except BadInput as error:
+            raise BadInput(f"row {number}: {error}") from error
+        bucket = by_hypothesis[row.hypothesis].setdefault(row.place, {})
+        if row.record in bucket:
+            raise BadInput(f"row {number}: it repeats an earlier record")
+        bucket[row.record] = row
+    return by_hypothesis
+
+
+def _parse(fields: dict[str, str]) -> _Row:
+    name, direction, control = fields["candidate"], fields["direction"], fields["control"]
+    if name not in HYPOTHESES:
+        raise BadInput(f"{name!r} is no candidate, such as {next(iter(HYPOTHESES))}")
+    if direction not in DIRECTIONS:
+        raise BadInput(f"the direction is {' or '.join(DIRECTIONS)}, not {direction!r}")
+    replicate = _whole(fields, "replicate") if control == "matched_random" else 0
+    record = BucketRecord(control, replicate)
     if record not in BUCKET:
-        controls = ", ".join(dict(BUCKET))
+        controls = ", ".join(each.control for each in BUCKET if each.replicate == 0)
         raise BadInput(f"the control is one of {controls}, with random replicates 0 to 31")
-    if (state := _whole(row, "state")) not in STATES:
-        raise BadInput(f"the state is 0 to 15, not {state}")
-    place = state, DIRECTIONS.index(row["direction"]), _whole(row, "layer")
-    return row["candidate"], place, record, [_number(row, column) for column in MARGINS]
+    index = _whole(fields, "state")
+    if index not in SYMBOL_INDICES:
+        raise BadInput(f"the state is 0 to 15, not {index}")
+    return _Row(
+        hypothesis=name,
+        place=_Place(index, DIRECTIONS.index(direction), _whole(fields, "layer")),
+        record=record,
+        patched=_number(fields, "margin_patched"),
+        clean_a=_number(fields, "margin_clean_a"),
+        clean_b=_number(fields, "margin_clean_b"),
+    )
 
 
-def _number(row: dict[str, str], column: str) -> float:
+def _number(fields: dict[str, str], column: str) -> float:
     try:
-        value = float(row[column])
+        value = float(fields[column])
     except ValueError:
         value = math.nan
     if not abs(value) < 1e100:
-        raise BadInput(f"{column} is {row[column]!r}, not a finite number with a decimal point")
+        raise BadInput(f"{column} is {fields[column]!r}, not a finite number with a decimal point")
     return value
 
 
-def _whole(row: dict[str, str], column: str) -> int:
-    if not (value := _number(row, column)).is_integer():
-        raise BadInput(f"{column} is {row[column]!r}, not a whole number")
+def _whole(fields: dict[str, str], column: str) -> int:
+    value = _number(fields, column)
+    if not value.is_integer():
+        raise BadInput(f"{column} is {fields[column]!r}, not a whole number")
     return int(value)
 
 
-def _stacked(name: str, buckets: dict[Place, Bucket]) -> Margins:
-    layers, measured = sorted({place[2] for place in buckets}), {place[:2] for place in buckets}
-    for (state, direction), layer in product(sorted(measured), layers):
-        bucket = buckets.get((state, direction, layer), {})
-        if missing := [record for record in BUCKET if record not in bucket]:
+def _layers(buckets: _Buckets) -> list[int]:
+    return sorted({place.layer for place in buckets})
+
+
+def _require_complete(name: str, buckets: _Buckets) -> None:
+    """A symbol and direction with any record needs every record, at every layer."""
+    begun = sorted({(place.symbol_index, place.direction) for place in buckets})
+    for (index, direction), layer in product(begun, _layers(buckets)):
+        bucket = buckets.get(_Place(index, direction, layer), {})
+        missing = [record for record in BUCKET if record not in bucket]
+        if missing:
+            control, replicate = missing[0]
+            first = f"{control} {replicate}" if control == "matched_random" else control
             raise BadInput(
-                f"the bucket of {name}, state {state}, {DIRECTIONS[direction]}, layer {layer} is "
-                f"incomplete: it has {len(bucket)} of {len(BUCKET)} records, and no {missing[0][0]}"
-                + (f" {missing[0][1]}" if missing[0][0] == "matched_random" else "")
+                f"the bucket of {name}, state {index}, {DIRECTIONS[direction]}, layer {layer} is "
+                f"incomplete: it has {len(bucket)} of {len(BUCKET)} records, and no {first}"
             )
-    states = [state for state in STATES if {(state, 0), (state, 1)} <= measured]
-    rows = [
-        buckets[place][record] for place in product(states, (0, 1), layers) for record in BUCKET
+
+
+def _margins(buckets: _Buckets) -> Margins:
+    layers = _layers(buckets)
+    indices = [
+        index
+        for index in SYMBOL_INDICES
+        if all(_Place(index, direction, layers[0]) in buckets for direction in DIRECTION_INDICES)
     ]
-    return np.reshape(rows, (len(states), 2, len(layers), len(BUCKET), 3))
+    rows = [
+        buckets[_Place(index, direction, layer)][record]
+        for index, direction, layer in product(indices, DIRECTION_INDICES, layers)
+        for record in BUCKET
+    ]
+    shape = len(indices), len(DIRECTIONS), len(layers), len(BUCKET)
+    return Margins(
+        patched=np.reshape([row.patched for row in rows], shape),
+        clean_a=np.reshape([row.clean_a for row in rows], shape),
+        clean_b=np.reshape([row.clean_b for row in rows], shape),
+    )

@@ -8,21 +8,33 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from replaycert.certs.cell import Cell
-from replaycert.protocols.lifecycle.steps import Figures
 from replaycert.protocols.lifecycle.study_report import Presentation
-from replaycert.protocols.p3c.family import (
+from replaycert.protocols.p3c.effects import MARGIN_SHIFT, Component, Effect
+from replaycert.protocols.p3c.figures import (
+    Diagnostic,
+    Figures,
+    OtherPrecision,
+    Replication,
+    SplitFigures,
+    Tested,
+    passing,
+)
+from replaycert.protocols.p3c.layers import Localisation
+from replaycert.protocols.p3c.plan import REASONS, P3CPlan, P3CProcedure
+from replaycert.protocols.p3c.wire import (
     FAMILY,
     FEWEST_EXACT,
-    FEWEST_STATES,
+    FEWEST_SYMBOLS,
     OPERATIONS,
     ROUTES,
+    SPLIT_SIZE,
     SYMBOLS,
+    Slice,
 )
-from replaycert.protocols.p3c.plan import REASONS, P3CPlan
 from replaycert.report.plots import AMBER, BLUE, GREY, PALE, Plot, bars, plot
 from replaycert.report.section import Section
 
-JUDGED = "states", "IUT p", "Holm p", "recovery", "top-1", "passed"
+TEST_HEADER = "candidate", "states", "IUT p", "Holm p", "recovery", "top-1", "passed"
 LIMITS = (
     "A pass holds for one route, one pair of domains, one transfer, this model and these layers. "
     "It does not show transfer on another model, between other domains or operations, or through "
@@ -33,62 +45,61 @@ LIMITS = (
 )
 
 
-def present(plan: P3CPlan, figures: Figures, _: Sequence[Cell]) -> Presentation:
-    return Presentation(REASONS, _sections(plan, figures))
+def present(plan: P3CPlan, procedure: P3CProcedure, _: Sequence[Cell]) -> Presentation:
+    figures = procedure.figures
+    return Presentation(REASONS, _sections(plan, figures), figures.to_dict())
 
 
-def candidate_rows(candidates: Figures) -> list[list[object]]:
-    return [[name, *_judged(each)] for name, each in candidates.items() if each["states"]]
+def family_section(title: str, family: dict[str, Tested]) -> Section:
+    """A row for each hypothesis that has any symbols."""
+    rows = [_row(name, tested) for name, tested in family.items() if tested.adjusted.effect.symbols]
+    return Section(title, "", TEST_HEADER, rows)
 
 
 def _sections(plan: P3CPlan, figures: Figures) -> Iterator[Section]:
-    splits: Figures = {split: figures[split] for split in plan.splits if split in figures}
-    if splits:
-        yield _flow(splits, figures.get("passed"))
-    for split, found in splits.items():
-        yield _battery(split, found, plan.is_design)
-    if curves := figures.get("localisation"):
-        yield _layers("Layers", curves, curves["layers"])
-    for split, found in splits.items():
-        if rows := candidate_rows(found.get("candidates", {})):
-            measured = {n: c for n, c in found["candidates"].items() if c["components"]}
-            shown = found["passed"] or [*measured][:1]
-            plots = [each for name in shown for each in _forest(name, measured[name])]
-            yield Section(f"Candidates in {split}", "", ("candidate", *JUDGED), rows, plots)
-    rows = [
-        [place, each["candidate"], *_judged(each), each["is_identical"]]
-        for place, each in figures.get("replication", {}).items()
-    ]
-    if rows:
-        yield Section(
-            "Replication", "", ("back end", "candidate", *JUDGED, "same 12 components"), rows
-        )
-    if other := figures.get("other_precision"):
-        rows = [[name, *_judged(each)] for name, each in other["candidates"].items()]
-        title = f"Confirmation in {other['precision'].upper()}"
-        yield Section(
-            title, "This is reported, and changes no verdict.", ("candidate", *JUDGED), rows
-        )
-    if diagnostic := figures.get("diagnostic"):
-        yield from _diagnostic(diagnostic)
+    if figures.splits:
+        yield _flow(figures)
+    for split, shown in figures.splits.items():
+        yield _battery(split, shown, is_brief=plan.is_design)
+    if figures.localisation:
+        yield _layers("Layers", figures.localisation, figures.localisation.layers)
+    for split, shown in figures.splits.items():
+        family = shown.family or {}
+        section = family_section(f"Candidates in {split}", family)
+        if section.rows:
+            yield section._replace(plots=_family_plots(family))
+    if figures.replications:
+        yield _replication(figures.replications)
+    if figures.other_precision:
+        yield _other_precision(figures.other_precision)
+    if figures.diagnostic:
+        yield from _diagnostic(figures.diagnostic)
     if not plan.is_design:
         yield Section("Limits of the claim", LIMITS, is_brief=False)
 
 
-def _judged(each: Figures) -> list[object]:
-    recovery = next(
-        (c["estimate"] for c in each["components"][::-1] if c["metric"] == "recovery"), None
-    )
-    top1 = each.get("top1", {}).get("real")
-    return [each["states"], each["p_iut"], each["p_holm"], recovery, top1, each["passed"]]
+def _row(name: str, tested: Tested) -> list[object]:
+    adjusted = tested.adjusted
+    effect = adjusted.effect
+    top1 = tested.notes.top1.real if tested.notes else None
+    return [
+        name,
+        effect.symbols,
+        effect.p_iut,
+        adjusted.p_holm,
+        effect.recovery,
+        top1,
+        adjusted.passed,
+    ]
 
 
-def _flow(splits: Figures, both: list[str] | None) -> Section:
+def _flow(figures: Figures) -> Section:
     counts = {"formal family": len(FAMILY)}
-    for split, found in splits.items():
-        counts[f"eligible in {split}"] = len({*found["eligible"]} & {*FAMILY})
-        if "passed" in found:
-            counts[f"passed {split}"] = len(found["passed"])
+    for split, shown in figures.splits.items():
+        counts[f"eligible in {split}"] = len([name for name in shown.eligible if name in FAMILY])
+        if shown.family is not None:
+            counts[f"passed {split}"] = len(shown.passed)
+    both = figures.passed_both
     if both is not None:
         counts["passed both"] = len(both)
     note = f"Passed in both splits: {', '.join(both)}" if both else ""
@@ -99,73 +110,111 @@ def _flow(splits: Figures, both: list[str] | None) -> Section:
     return Section("Flow of candidates", note, (), list(counts.items()), [chart])
 
 
-def _battery(split: str, found: Figures, is_brief: bool) -> Section:
-    exact = found["exact"]
-    rows = [
-        [r, d, *(exact[f"{r}|{d}|{op}"] for op in OPERATIONS)] for r, d in product(ROUTES, SYMBOLS)
-    ]
-    eligible = ", ".join(found["eligible"]) or "none"
+def _battery(split: str, shown: SplitFigures, is_brief: bool) -> Section:
+    rows: list[list[object]] = []
+    for route, domain in product(ROUTES, SYMBOLS):
+        counts = [shown.exact[Slice(route, domain, operation)] for operation in OPERATIONS]
+        rows.append([route, domain, *counts])
+    eligible = ", ".join(shown.eligible) or "none"
     note = (
-        f"Exact answers of 16, and {sum(exact.values())} of {16 * len(exact)} in all. A candidate "
-        f"needs {FEWEST_EXACT} in each of its four, and {FEWEST_STATES} states that are right "
+        f"Exact answers of 16, and {sum(shown.exact.values())} of {SPLIT_SIZE} in all. A candidate "
+        f"needs {FEWEST_EXACT} in each of its four, and {FEWEST_SYMBOLS} states that are right "
         f"wherever they are used. Eligible: {eligible}"
     )
-    return Section(
-        f"Clean battery in {split}", note, ("route", "domain", *OPERATIONS), rows, (), is_brief
-    )
+    header = "route", "domain", *OPERATIONS
+    return Section(f"Clean battery in {split}", note, header, rows, is_brief=is_brief)
 
 
-def _layers(title: str, curves: Figures, layers: list[int]) -> Section:
-    def draw(key: str, axes: Axes) -> None:
-        blocks = range(len(curves[key]))
-        axes.plot(blocks, curves[key], color=BLUE, marker=".")
-        if key == "recovery":
-            axes.fill_between(blocks, curves["lower"], curves["upper"], color=PALE, alpha=0.6)
-        if layers:
-            axes.axvspan(layers[0] - 0.4, layers[-1] + 0.4, color=AMBER, alpha=0.25, label="layers")
-        if curves["onset"] is not None:
-            axes.axvline(
-                curves["onset"], color=GREY, linestyle="--", label="onset of answer transfer"
-            )
-        if layers or curves["onset"] is not None:
-            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
-        axes.set(xlabel="block")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+def _layers(title: str, found: Localisation, layers: list[int]) -> Section:
+    blocks = range(len(found.recovery))
 
-    onset = "never holds" if curves["onset"] is None else f"from block {curves['onset']} holds"
+    def draw_recovery(axes: Axes) -> None:
+        axes.plot(blocks, found.recovery, color=BLUE, marker=".")
+        axes.fill_between(blocks, found.lower, found.upper, color=PALE, alpha=0.6)
+        _annotate_blocks(axes, layers, found.onset)
+
+    def draw_transfer(axes: Axes) -> None:
+        axes.plot(blocks, found.answer_transfer, color=BLUE, marker=".")
+        _annotate_blocks(axes, layers, found.onset)
+
+    onset = "never holds" if found.onset is None else f"from block {found.onset} holds"
     chosen = f"Blocks {layers[0]} to {layers[-1]}" if layers else "No interval"
     note = (
-        f"{chosen}. Recovery peaks at {max(curves['recovery']):.2f}. Answer transfer {onset} half "
+        f"{chosen}. Recovery peaks at {max(found.recovery):.2f}. Answer transfer {onset} half "
         "of its own peak for two blocks."
     )
     plots = (
-        plot("Operation recovery", partial(draw, "recovery")),
-        plot("Answer transfer, in nats", partial(draw, "answer_transfer")),
+        plot("Operation recovery", draw_recovery),
+        plot("Answer transfer, in nats", draw_transfer),
     )
     return Section(title, note, plots=plots)
 
 
-def _diagnostic(found: Figures) -> Iterator[Section]:
-    yield _layers("Diagnostic: layers", found["localisation"], found["layers"])
+def _annotate_blocks(axes: Axes, layers: list[int], onset: int | None) -> None:
+    if layers:
+        axes.axvspan(layers[0] - 0.4, layers[-1] + 0.4, color=AMBER, alpha=0.25, label="layers")
+    if onset is not None:
+        axes.axvline(onset, color=GREY, linestyle="--", label="onset of answer transfer")
+    if layers or onset is not None:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
+    axes.set(xlabel="block")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _replication(replications: list[Replication]) -> Section:
+    # A plan may name a back end twice, and the JSON then holds its last result.
+    latest = {each.label: each for each in replications}
+    rows = [
+        [label, *_row(each.hypothesis, each.tested), each.is_identical]
+        for label, each in latest.items()
+    ]
+    return Section("Replication", "", ("back end", *TEST_HEADER, "same 12 components"), rows)
+
+
+def _other_precision(other: OtherPrecision) -> Section:
+    title = f"Confirmation in {other.precision.upper()}"
+    rows = [_row(name, tested) for name, tested in other.tests.items()]
+    return Section(title, "This is reported, and changes no verdict.", TEST_HEADER, rows)
+
+
+def _diagnostic(found: Diagnostic) -> Iterator[Section]:
+    yield _layers("Diagnostic: layers", found.localisation, found.layers)
     note = (
-        f"{found['candidate']} on {found['states']} construction states, exact or not. Its layers "
-        "are those of best recovery if none meets the rule. It cannot promote. The patched model "
-        f"says the answer under B in {found['top1']['real']:.0%} of trials."
+        f"{found.hypothesis} on {found.effect.symbols} construction states, exact or not. Its "
+        "layers are those of best recovery if none meets the rule. It cannot promote. The patched "
+        f"model says the answer under B in {found.notes.top1.real:.0%} of trials."
     )
-    header = "scope", "metric", "estimate", "lower", "upper", "p"
-    rows = [[each[key] for key in header] for each in found["components"]]
-    yield Section("Diagnostic: components", note, header, rows, _forest(found["candidate"], found))
+    rows = [list(component) for component in found.effect.components]
+    plots = _forests(found.hypothesis, found.effect)
+    yield Section("Diagnostic: components", note, Component._fields, rows, plots)
 
 
-def _forest(name: str, judged: Figures) -> list[Plot]:
-    def draw(is_raw: bool, axes: Axes) -> None:
-        some = [c for c in judged["components"] if (c["metric"] == "real_dM") == is_raw]
-        labels = [f"{c['scope']}: {c['metric']}".replace("_", " ") for c in some]
-        colours = [BLUE if c["lower"] > 0 else AMBER for c in some]
-        axes.hlines(labels, [c["lower"] for c in some], [c["upper"] for c in some], colours)
-        axes.scatter([c["estimate"] for c in some], labels, s=16, c=colours)
-        axes.axvline(0, color=GREY, linewidth=0.8)
-        axes.set(xlabel="nats" if is_raw else "recovery", ylim=(len(some) - 0.5, -0.5))
+def _family_plots(family: dict[str, Tested]) -> list[Plot]:
+    """Of those that passed, or else of the first that has components."""
+    measured = [name for name, tested in family.items() if tested.adjusted.effect.components]
+    plots = []
+    for name in passing(family) or measured[:1]:
+        plots += _forests(name, family[name].adjusted.effect)
+    return plots
 
-    kinds = (("recovery", False), ("margin shift", True)) if judged["components"] else ()
-    return [plot(f"{name}: {what}", partial(draw, is_raw)) for what, is_raw in kinds]
+
+def _forests(name: str, effect: Effect) -> list[Plot]:
+    if not effect.components:
+        return []
+    recoveries = [each for each in effect.components if each.metric != MARGIN_SHIFT]
+    shifts = [each for each in effect.components if each.metric == MARGIN_SHIFT]
+    return [
+        plot(f"{name}: recovery", partial(_draw_forest, recoveries, "recovery")),
+        plot(f"{name}: margin shift", partial(_draw_forest, shifts, "nats")),
+    ]
+
+
+def _draw_forest(components: list[Component], unit: str, axes: Axes) -> None:
+    labels = [f"{each.scope}: {each.metric}".replace("_", " ") for each in components]
+    colours = [BLUE if each.lower > 0 else AMBER for each in components]
+    lower = [each.lower for each in components]
+    upper = [each.upper for each in components]
+    axes.hlines(labels, lower, upper, colours)
+    axes.scatter([each.estimate for each in components], labels, s=16, c=colours)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.set(xlabel=unit, ylim=(len(components) - 0.5, -0.5))

@@ -1,30 +1,228 @@
-"""The steps of the P3C study, as the log has them."""
+"""Format version 1 of the P3C study. It is released, so nothing here may change.
 
-from typing import Literal
+The stored keys keep the paper's words: a `candidate` is a hypothesis's name, and a `state` is a
+symbol's index in its domain. The bootstrap's constants are in `methods/statistics.py`.
+"""
 
-from replaycert.certs.protocol import Precision
+from itertools import combinations, permutations, product
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
 from replaycert.protocols.lifecycle.steps import Ask, TableAsk
-from replaycert.protocols.p3c.battery import COLUMNS
-from replaycert.protocols.p3c.family import BUCKET, STATES, Slice
+from replaycert.wire import v1
 
 Split = Literal["design", "construction", "confirmation"]
 Backend = Literal["hooks", "nnsight", "pyvene"]
+Floats = NDArray[np.float64]
+
+# Domains, operations and routes
+
+SYMBOL_INDICES = range(16)
+SYMBOLS = {
+    "binary4": [f"{index:04b}" for index in SYMBOL_INDICES],
+    "integer_mod16": [str(index) for index in SYMBOL_INDICES],
+    "letters16": list("abcdefghijklmnop"),
+}
+OPERATIONS = {
+    "successor": [(index + 1) % 16 for index in SYMBOL_INDICES],
+    "predecessor": [(index - 1) % 16 for index in SYMBOL_INDICES],
+    "reflection": [15 - index for index in SYMBOL_INDICES],
+}
+TRANSFERS = [f"{a}->{b}" for a, b in permutations(OPERATIONS, 2)]
+FORMAL_ROUTES = "transparent", "relational"
+ROUTES = (*FORMAL_ROUTES, "abstract")
+DIRECTIONS = "D1_to_D2", "D2_to_D1"
+DIRECTION_INDICES = range(len(DIRECTIONS))
 
 
-class Clean(TableAsk, frozen=True):
+def recipient_index(source_index: int) -> int:
+    """The symbol whose prompt is patched with a source symbol's contrast."""
+    return (source_index + 5) % 16
+
+
+class Slice(NamedTuple):
+    """Sixteen prompts, one for each symbol."""
+
+    route: str
+    domain: str
+    operation: str
+
+    def answer(self, index: int) -> str:
+        return SYMBOLS[self.domain][OPERATIONS[self.operation][index]]
+
+
+class Directed(NamedTuple):
+    """A hypothesis's four slices in one direction, under operations A and B."""
+
+    source_a: Slice
+    source_b: Slice
+    recipient_a: Slice
+    recipient_b: Slice
+
+
+class Hypothesis(NamedTuple):
+    """That the change from operation `a` to `b` transfers between two domains, on one route."""
+
+    route: str
+    d1: str
+    d2: str
+    a: str
+    b: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.route}|{self.d1}--{self.d2}|{self.a}->{self.b}"
+
+    @property
+    def slices(self) -> list[Slice]:
+        return list(self.directed(0))
+
+    def directed(self, direction: int) -> Directed:
+        source, recipient = (self.d1, self.d2) if direction == 0 else (self.d2, self.d1)
+        return Directed(
+            source_a=Slice(self.route, source, self.a),
+            source_b=Slice(self.route, source, self.b),
+            recipient_a=Slice(self.route, recipient, self.a),
+            recipient_b=Slice(self.route, recipient, self.b),
+        )
+
+
+SLICES = [Slice(*parts) for parts in product(ROUTES, SYMBOLS, OPERATIONS)]
+SPLIT_SIZE = len(SLICES) * len(SYMBOL_INDICES)
+_ALL = [
+    Hypothesis(route, d1, d2, a, b)
+    for route in ROUTES
+    for d1, d2 in combinations(SYMBOLS, 2)
+    for a, b in permutations(OPERATIONS, 2)
+]
+HYPOTHESES = {hypothesis.name: hypothesis for hypothesis in _ALL}
+FAMILY = [hypothesis.name for hypothesis in _ALL if hypothesis.route in FORMAL_ROUTES]
+"""The 36 that can pass."""
+
+# Buckets
+
+
+class BucketRecord(NamedTuple):
+    control: str
+    replicate: int = 0
+
+
+RANDOMS = 32
+BUCKET = [
+    BucketRecord("real"),
+    BucketRecord("shuffled_operation"),
+    *(BucketRecord("matched_random", replicate) for replicate in range(RANDOMS)),
+    BucketRecord("zero_delta"),
+    BucketRecord("identity_patch"),
+    BucketRecord("inline_self_replacement"),
+    BucketRecord("cached_self_replacement"),
+]
+"""The 38 records of one symbol, direction and layer. The next five names are places in it."""
+REAL = 0
+SHUFFLED = 1
+RANDOM = slice(2, 2 + RANDOMS)
+RESCALED = slice(SHUFFLED, RANDOM.stop)
+NO_OPS = slice(RANDOM.stop, None)
+RESCALINGS = 8
+"""How often a control is rescaled towards the real contrast's FP16 norm."""
+SEED = 619
+"""Of the random controls, and of the bootstrap."""
+
+# Eligibility, the layer rule and the test
+
+FEWEST_EXACT = 14
+FEWEST_SYMBOLS = 12
+SMALLEST_DENOMINATOR = 1e-6
+SUPPORT = 0.70
+"""The share of the peak recovery that a chosen layer must reach."""
+ONSET = 0.50
+"""The share of its own peak at which answer transfer has begun."""
+FEWEST_LAYERS = 2
+ALPHA = 0.05
+
+# The plan
+
+Depth = Annotated[int, Meta(ge=2, le=512)]
+AnswerTransfer = Literal["source_symbols", "recipient_symbols"]
+Replicate = Annotated[tuple[Literal["nnsight", "pyvene"], ...], Meta(max_length=2)]
+
+
+class P3CPlan(v1.StepPlan, frozen=True, tag="p3c"):
+    is_design: bool
+    depth: Depth
+    serving: v1.Precision
+    ending: v1.Label | None
+    shuffle: dict[str, str]
+    answer_transfer: AnswerTransfer
+    replicate: Replicate
+    diagnostic: str | None
+
+    def __post_init__(self) -> None:
+        check_settings(self.shuffle, self.diagnostic, self.is_design, self.cells)
+
+
+def splits_of(is_design: bool) -> tuple[Split, ...]:
+    return ("design",) if is_design else ("construction", "confirmation")
+
+
+def check_settings(
+    shuffle: dict[str, str], diagnostic: str | None, is_design: bool, cells: int
+) -> None:
+    is_onto = sorted(shuffle) == sorted(shuffle.values()) == sorted(TRANSFERS)
+    if not is_onto or any(real == control for real, control in shuffle.items()):
+        raise ValueError("`shuffle` must send each of the six transfers to a different other")
+    if diagnostic is not None and diagnostic not in HYPOTHESES:
+        raise ValueError(f"`diagnostic` must name a candidate, such as {FAMILY[12]}")
+    if cells != len(splits_of(is_design)) * SPLIT_SIZE:
+        raise ValueError("the cells do not fill the splits")
+
+
+# The steps. Each table's `stored` and its ask's `read` are the only code that knows its columns.
+
+
+class CleanTable(NamedTuple):
+    """One row for each symbol."""
+
+    exact: NDArray[np.bool_]
+    scores: dict[str, Floats]
+    """The log-probability of each operation's answer."""
+
+    def stored(self) -> Floats:
+        scores = [self.scores[operation] for operation in OPERATIONS]
+        return np.column_stack([self.exact, *scores])
+
+
+class Clean(TableAsk, frozen=True, tag="clean"):
     """One slice of the battery."""
 
     split: Split
-    precision: Precision
+    precision: v1.Precision
     part: Slice
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(STATES), len(COLUMNS)
+        return len(SYMBOL_INDICES), 1 + len(OPERATIONS)
+
+    def read(self, found: bytes, version: int) -> CleanTable:
+        columns = super().read(found, version).T
+        return CleanTable(columns[0] == 1, dict(zip(OPERATIONS, columns[1:], strict=True)))
 
 
-class Sweep(TableAsk, frozen=True):
-    """The real contrast at each layer in turn: its shift of the margin, and answer transfer."""
+class SweepTable(NamedTuple):
+    """One row for each layer."""
+
+    margin_shift: Floats
+    answer_transfer: Floats
+
+    def stored(self) -> Floats:
+        return np.column_stack([self.margin_shift, self.answer_transfer])
+
+
+class Sweep(TableAsk, frozen=True, tag="sweep"):
+    """The real contrast at each layer in turn."""
 
     candidate: str
     direction: int
@@ -35,12 +233,32 @@ class Sweep(TableAsk, frozen=True):
     def shape(self) -> tuple[int, int]:
         return self.depth, 2
 
+    def read(self, found: bytes, version: int) -> SweepTable:
+        margin_shift, answer_transfer = super().read(found, version).T
+        return SweepTable(margin_shift, answer_transfer)
 
-class Buckets(TableAsk, frozen=True):
-    """For each layer and record: the margin, that of a clean row, top-1, and the FP16 norm."""
+
+class BucketsTable(NamedTuple):
+    """One row for each record of each layer's bucket."""
+
+    patched: Floats
+    """The margin under the record's write."""
+    clean: Floats
+    """The margin in the same row of a clean pass."""
+    top1: Floats
+    """1 where the patched model says the answer under B."""
+    norm: Floats
+    """Of what was added, in FP16."""
+
+    def stored(self) -> Floats:
+        return np.column_stack([self.patched, self.clean, self.top1, self.norm])
+
+
+class Buckets(TableAsk, frozen=True, tag="buckets"):
+    """The buckets of one symbol and direction, at each of the chosen layers."""
 
     split: Split
-    precision: Precision
+    precision: v1.Precision
     backend: Backend
     candidate: str
     direction: int
@@ -51,19 +269,23 @@ class Buckets(TableAsk, frozen=True):
     def shape(self) -> tuple[int, int]:
         return len(self.layers) * len(BUCKET), 4
 
+    def read(self, found: bytes, version: int) -> BucketsTable:
+        patched, clean, top1, norm = super().read(found, version).T
+        return BucketsTable(patched, clean, top1, norm)
 
-class Freeze(Ask, frozen=True):
+
+class Freeze(Ask, frozen=True, tag="freeze"):
     """Construction ends."""
 
     passed: tuple[str, ...]
     layers: tuple[int, ...]
 
 
-class Open(Ask, frozen=True):
+class Open(Ask, frozen=True, tag="open"):
     """Confirmation begins. No earlier step may name its split."""
 
 
-class Select(Ask, frozen=True):
-    """The candidates that passed in both splits, the one to replicate first."""
+class Select(Ask, frozen=True, tag="select"):
+    """The hypotheses that passed in both splits, the one to replicate first."""
 
     passed: tuple[str, ...]

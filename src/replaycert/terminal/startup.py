@@ -1,0 +1,17 @@
+"""Tuning a command's own process, which a library must not do to its caller's."""
+
+import gc
+import os
+from pathlib import Path
+
+
+def import_engine() -> None:
+    """Import torch and transformers quickly, and keep their progress from drawing over ours."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # loading is mostly page faults
+    gc.disable()  # importing torch makes many objects, and little garbage
+    try:
+        from replaycert.engine.loading import silence_loading
+    finally:
+        gc.enable()
+    silence_loading()

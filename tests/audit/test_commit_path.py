@@ -1,0 +1,60 @@
+"""The ledger derives a commit's verdict and text, whatever it is handed."""
+
+import pytest
+from msgspec.structs import replace
+
+from replaycert import EvidenceError, verify_log
+from replaycert.audit.commit import FinalReplay
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.events import Logged
+from tests import records
+from tests.records import ACTION, FINAL, RELEASE, SUBJECT, TERMS
+
+FAULTS = [
+    pytest.param("final_replay", None, id="no final replay"),
+    pytest.param("release", FINAL._replace(release=replace(RELEASE, text="b")), id="other text"),
+    pytest.param("release", FINAL._replace(release=replace(RELEASE, salt=bytes(32))), id="salt"),
+]
+
+
+@pytest.mark.parametrize(("check", "final"), FAULTS)
+def test_a_faulty_commit_is_refused_before_anything_is_signed(check, final, ledger):
+    run_id = records.certified(ledger)
+    signed = ledger.store.checkpoint()
+    with pytest.raises(EvidenceError, match=check):
+        ledger.commit(run_id, final)
+    assert ledger.store.checkpoint() == signed
+    ledger.commit(run_id, FINAL)
+    assert StoredRun.of(ledger.store, run_id).outcome().text == "a"
+
+
+@pytest.mark.parametrize(("check", "final"), FAULTS)
+def test_so_is_one_that_comes_with_its_decision(check, final, ledger):
+    run = ledger.start(TERMS, SUBJECT)
+    run.record([Logged(records.restored()), Logged(records.opened())])
+    run.record([Logged(records.trial(), ACTION)])
+    signed = ledger.store.checkpoint()
+    with pytest.raises(EvidenceError, match=check):
+        run.decide_and_commit("exhausted", final)
+    assert ledger.store.checkpoint() == signed
+
+
+def test_the_text_comes_from_the_stored_subject(ledger):
+    run_id = records.certified(ledger)
+    ledger.commit(run_id, FINAL._replace(release=None))
+    assert StoredRun.of(ledger.store, run_id).outcome().text == "a"
+
+
+def test_a_final_replay_that_differs_releases_nothing(ledger, store):
+    run_id = records.certified(ledger)
+    ledger.commit(run_id, FinalReplay(records.trial(1, "final", ending=2.0), RELEASE))
+    outcome = StoredRun.of(ledger.store, run_id).outcome()
+    assert (outcome.status, outcome.reason, outcome.text) == ("failed_closed", "final_replay", None)
+    assert verify_log(store).runs == {"failed_closed": 1}
+
+
+def test_a_run_with_no_certificate_is_not_committed(ledger, store):
+    run = ledger.start(TERMS, SUBJECT)
+    run.decide("deadline")
+    ledger.commit(run.id, FINAL)
+    assert verify_log(store).runs == {"abstained": 1}

@@ -1,0 +1,14 @@
+from replaycert.protocols.lifecycle.steps import TableAsk
+from replaycert.wire import v1
+
+LEAST_SCORE = -3.0
+
+
+class StoredPlan(v1.StepPlan, frozen=True, tag="surprise"):
+    pass
+
+
+class Score(TableAsk, frozen=True, tag="score"):
+    @property
+    def shape(self):
+        return 1, 1
