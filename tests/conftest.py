@@ -15,6 +15,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real_model"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _no_outer_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("REPLAYCERT_STORE", str(tmp_path / "store"))

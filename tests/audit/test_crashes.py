@@ -20,6 +20,7 @@ def crash(how, folder, **environment):
     return map(int, done.stdout.split())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD")
 @pytest.mark.parametrize("how", ["kill", "full disk"])
 def test_a_fault_at_each_write(how, tmp_path):
@@ -30,6 +31,7 @@ def test_a_fault_at_each_write(how, tmp_path):
     assert interrupted > 0
 
 
+@pytest.mark.slow
 def test_200_kills_at_random_moments(store):
     acknowledged, interrupted = crash("random", store)
     assert acknowledged > 0

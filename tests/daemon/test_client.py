@@ -55,6 +55,7 @@ def test_a_reply_that_the_log_does_not_bear_out_is_caught(check, client, monkeyp
         client.run(EASY)
 
 
+@pytest.mark.slow
 def test_a_busy_daemon_is_waited_for_as_long_as_patience_lasts(model, store):
     with in_thread(model, store, queue=1) as http, Client(http.url, TOKEN, patience=0) as hasty:
         run_id = hasty.submit(UNREACHABLE, protocol="endless")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx2
+import pytest
 
 from replaycert import verify_log
 from tests.cells import EASY, PROMPT, UNREACHABLE
@@ -17,6 +18,7 @@ CELL = EASY.to_dict()
 HOPELESS = UNREACHABLE.to_dict() | {"protocol": "endless"}
 
 
+@pytest.mark.slow
 def test_sigkill_under_load_loses_nothing_that_was_acknowledged(model, store):
     heard, unanswered = {}, []
 
@@ -52,6 +54,7 @@ def test_sigkill_under_load_loses_nothing_that_was_acknowledged(model, store):
     assert (runs["committed"], "open" in runs) == (len(heard) + len(unanswered), False)
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_the_log_holds_no_secret(model, store):
     with in_process(model, store, "--drain", "2") as http, ThreadPoolExecutor() as pool:
         http.post("/v1/run", json=CELL | {"candidates": PROMPT})
@@ -70,6 +73,7 @@ def test_sigterm_drains_and_the_log_holds_no_secret(model, store):
     )
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_5xx_and_no_departure_from_the_schema(model, store, tmp_path):
     with in_process(model, store, "--deadline", "0.3", "--max-deadline", "1") as http:
         run_id = http.post("/v1/run", json=CELL | {"deadline": 1}).json()["run_id"]

@@ -24,6 +24,7 @@ def problem(response):
     return response.status_code
 
 
+@pytest.mark.slow
 def test_sixteen_clients_get_the_certificates_that_they_get_alone(http, runtime):
     cells = [
         {"prompt": f"{PROMPT} {WORDS[n % 3]}", "target": WORDS[n], "candidates": ["no"]}
@@ -68,6 +69,7 @@ def test_a_hopeless_search_holds_nobody_up_and_can_be_cancelled(http):
     assert http.get(where).json() == http.post(f"{where}/cancel").json() == cancelled
 
 
+@pytest.mark.slow
 def test_every_request_has_a_deadline(model, store):
     with in_thread(model, store, deadline=0.2, max_deadline=5) as http:
         for body in (HOPELESS, HOPELESS | {"deadline": 1e-6}):
@@ -107,6 +109,7 @@ def test_a_full_queue_answers_429_and_logs_nothing(model, store):
     assert verify_log(store).runs == {"abstained": 2, "committed": 1}
 
 
+@pytest.mark.slow
 def test_only_a_large_search_waits_for_memory(model, store, monkeypatch):
     with in_thread(model, store, cache_bytes=1) as http:
         where = http.post("/v1/run", json=HOPELESS, headers=LATER).headers["Location"]
@@ -118,6 +121,7 @@ def test_only_a_large_search_waits_for_memory(model, store, monkeypatch):
         assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seen_by", ["a run", "the periodic rehash"])
 def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
     seen_by, model, store, monkeypatch
@@ -140,6 +144,7 @@ def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
         assert http.post("/v1/commit", json={"run_id": pending}).json()["status"] == "committed"
 
 
+@pytest.mark.slow
 def test_the_cache_keeps_its_budget_when_requests_arrive_together(model, store):
     with in_thread(model, store, cache_bytes=20_000) as http, ThreadPoolExecutor(8) as pool:
         cells = [{"prompt": f"{word} {PROMPT}", "target": "grey"} for word in WORDS[:8]]
@@ -152,7 +157,7 @@ def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, mo
         raise MemoryError(PROMPT)
 
     old = weakref.ref(http.service._runner.pair)
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         patch.setattr("replaycert.runtime.run.answer", crash)
         patch.setattr("replaycert.daemon.scheduler.UPKEEP_PAUSE_SECONDS", 0.05)
         patch.setattr(http.service._source, "load", crash)
@@ -176,7 +181,7 @@ def test_a_run_whose_end_the_store_refused_is_closed_later(http, store, monkeypa
     def refuse(*_):
         raise StoreError("the disk is full")
 
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         patch.setattr("replaycert.audit.ledger.Ledger._decide", refuse)
         assert problem(http.post("/v1/certify", json=CELL)) == 503
     until(lambda: verify_log(store).runs == {"certified": 1})

@@ -64,7 +64,7 @@ def test_an_error_mid_pass_removes_our_hooks_and_only_ours(error, pair_of, monke
         raise error
 
     with network.model.model.layers[1].register_forward_pre_hook(lambda *_: None):
-        with monkeypatch.cached_state() as patch:
+        with monkeypatch.context() as patch:
             patch.setattr(forward_module, "_apply", fail)
             with pytest.raises(error):
                 forward(network, IDS, writes=[Write(Site(1), [0], VALUES)], captures=[Site(2)])

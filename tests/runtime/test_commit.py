@@ -40,6 +40,7 @@ def test_of_racing_runtimes_one_commit_is_logged(runtime, model, store):
     assert [type(entry).__name__ for entry in logged(store, run_id)[0]].count("Commit") == 1
 
 
+@pytest.mark.slow
 def test_another_process_with_another_thread_count_commits(runtime):
     own = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -70,7 +71,7 @@ def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
 ):
     run_id = runtime.certify(EASY).run_id
     other = shutil.copytree(model_of(seed=1) if what == "weights" else model, tmp_path / "other")
-    with monkeypatch.cached_state() as patch:
+    with monkeypatch.context() as patch:
         if what == "tokenizer":
             (other / "chat_template.jinja").write_text("{{ messages }}")
         if what == "cpu":

@@ -187,6 +187,7 @@ def test_a_bad_request_is_refused_before_weights_load(settings, cause, runtime, 
     assert log_size(store) == 0
 
 
+@pytest.mark.slow
 def test_eight_threads_each_get_their_serial_result(runtime):
     words = ["green", "blue", "red", "cat", "dog", "owl", "one", "two"]
     cells = [Cell(prompt=PROMPT, target=word, candidates=["grey"]) for word in words]
@@ -203,6 +204,7 @@ def test_a_callers_grad_mode_or_autocast_changes_nothing(runtime):
     assert first.certificate == runtime.certify(EASY, action=first.action).certificate
 
 
+@pytest.mark.slow
 def test_memory_is_level_over_200_runs(model):
     def held():
         gc.collect()

@@ -35,6 +35,7 @@ def exported(request, ledger, cli, tmp_path):
     return tmp_path / "export", request.param == "redacted"
 
 
+@pytest.mark.slow
 def test_flipping_any_byte_fails(exported, key):
     folder, redacted = exported
     assert verify_log(folder, key=key, allow_redacted=redacted).runs["committed"] == 1

@@ -33,6 +33,7 @@ def inflate(patch, by, precisions=("fp32", "bf16")):
     patch.setattr(executor, "replay", invented)
 
 
+@pytest.mark.slow
 def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(runtime, store, elsewhere):
     own = torch.get_num_threads()
     torch.set_num_threads(own + 1)
@@ -51,7 +52,7 @@ def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(runtime, st
     ("by", "precision", "moves"), [(1e-9, "bf16", False), (0.01, "fp32", True), (3.0, "bf16", True)]
 )
 def test_invented_scores_are_caught(by, precision, moves, runtime, store, cli, elsewhere):
-    with pytest.MonkeyPatch.cached_state() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         inflate(patch, by, [precision])
         assert runtime.run(EASY).status == "committed"
     assert cli("verify", store).code == 0
@@ -66,7 +67,7 @@ def test_a_gate_that_misses_within_drift_is_inconclusive(runtime, store, cli, el
     fp32, bf16 = found.certificate.fp32.margin, found.certificate.bf16.margin
     precision = "fp32" if fp32 < bf16 else "bf16"
     tight = load_protocol("default").extend(gates={"margin": min(fp32, bf16) + 1e-4})
-    with pytest.MonkeyPatch.cached_state() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         inflate(patch, 2e-4, [precision])
         outcome = runtime.certify(EASY, action=found.action, protocol=tight)
     elsewhere()
@@ -81,7 +82,7 @@ def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
     def relabelled(*arguments):
         return replace(subject(*arguments), cell=replace(EASY, prompt="the sea is"))
 
-    with pytest.MonkeyPatch.cached_state() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tokens, "subject", relabelled)
         runtime.run(EASY)
     assert verify_log(store).runs == {"committed": 1}
@@ -96,7 +97,7 @@ def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
 )
 def test_a_forged_continuation_is_caught(owner, name, forged, runtime, store):
     real = getattr(owner, name)
-    with pytest.MonkeyPatch.cached_state() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, forged or (lambda *a: replace(real(*a), continuation=" lie")))
         runtime.run(EASY, more=2)
     with pytest.raises(EvidenceError, match="release"):
@@ -129,7 +130,7 @@ def test_every_recorded_number_is_held_to_its_drift_bound(part, runtime, store, 
         return replace(real, **{part: moved})
 
     action = runtime.certify(EASY).action
-    with pytest.MonkeyPatch.cached_state() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executor, "replay", invented)
         runtime.certify(EASY, action=action)
     elsewhere()

@@ -45,7 +45,8 @@ class Verifier:
     @classmethod
     def parse(cls, text: str) -> Self:
         name, key_id, public = _split_key(text, "a verifier key, which `log key` prints")
-        if (verifier := cls(name, public)).key_id != key_id:
+        verifier = cls(name, public)
+        if verifier.key_id != key_id:
             raise BadInput("the verifier key is mistyped: its id does not match its name and key")
         return verifier
 
@@ -53,7 +54,8 @@ class Verifier:
         """The checkpoint, if this key signed it. Other keys' signatures are passed over."""
         try:
             parts = _NOTE.fullmatch(note.decode()) if len(note) <= MAX_NOTE_BYTES else None
-            if parts is None or len(root := _unbase64(parts["root"])) != 32:
+            root = _unbase64(parts["root"]) if parts else b""
+            if parts is None or len(root) != 32:
                 raise ValueError("it is not a signed note of origin, size and root")
             lines = [line.split(" ") for line in parts["signatures"].split("\n")[:-1]]
             signatures = [(name, _unbase64(signature)) for _, name, signature in lines]
@@ -85,7 +87,8 @@ class Signer:
     def parse(cls, text: str) -> Self:
         _, _, rest = text.partition("PRIVATE+KEY+")
         name, key_id, seed = _split_key(rest, "a signing key")
-        if (signer := cls(name, seed)).verifier.key_id != key_id:
+        signer = cls(name, seed)
+        if signer.verifier.key_id != key_id:
             raise BadInput("the signing key is damaged: its id does not match its name and key")
         return signer
 
@@ -101,7 +104,8 @@ class Signer:
 
 def _split_key(text: str, wanted: str) -> tuple[str, bytes, bytes]:
     parts = _KEY.fullmatch(text.strip())
-    if parts is None or not (key := b64decode(parts[3])).startswith(ED25519):
+    key = b64decode(parts[3]) if parts else b""
+    if parts is None or not key.startswith(ED25519):
         raise BadInput(f"this is not {wanted}")
     return parts[1], bytes.fromhex(parts[2]), key[1:]
 
@@ -112,6 +116,7 @@ def _base64(data: bytes) -> str:
 
 def _unbase64(text: str) -> bytes:
     # Base64 has spare bits, and a change to them must not pass unseen.
-    if _base64(data := b64decode(text, validate=True)) != text:
+    data = b64decode(text, validate=True)
+    if _base64(data) != text:
         raise ValueError("its base64 is not canonical")
     return data

@@ -25,7 +25,8 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
         target = target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-            count = _write(store, draft := Path(scratch, "export"), run_id, redact)
+            draft = Path(scratch, "export")
+            count = _write(store, draft, run_id, redact)
             draft.replace(target)
     except OSError as error:
         raise BadInput(f"cannot write {target}: {error.strerror}") from error

@@ -39,10 +39,12 @@ class Frontier:
 
     def append(self, entry: bytes) -> list[Node]:
         """Add a leaf, and return every subtree that it completes."""
-        completed = [node := Node(0, self.size, leaf_hash(entry))]
+        node = Node(0, self.size, leaf_hash(entry))
+        completed = [node]
         while node.position % 2:
             joined = parent_hash(self._peaks.pop(), node.hash)
-            completed.append(node := Node(node.level + 1, node.position // 2, joined))
+            node = Node(node.level + 1, node.position // 2, joined)
+            completed.append(node)
         self._peaks.append(node.hash)
         self.size += 1
         return completed

@@ -137,7 +137,8 @@ class Store:
         """Other commands would believe a row that the checkpoint does not cover."""
         query = "SELECT CAST(checkpoint AS BLOB), (SELECT count(*) FROM entries) FROM head"
         for note, count in self._rows(query):
-            if count > (size := key.open(note).size):
+            size = key.open(note).size
+            if count > size:
                 raise EvidenceError(
                     "root", f"the store holds {count} entries, and {size} are signed"
                 )
@@ -166,7 +167,8 @@ class Store:
         query += " AND data NOT NULL ORDER BY position"
         for start in range(0, size, PAGE):
             end = min(start + PAGE, size)
-            if len(rows := self._rows(query, start, end)) != end - start:
+            rows = self._rows(query, start, end)
+            if len(rows) != end - start:
                 raise EvidenceError("root", f"an entry from {start} to {end - 1} is missing")
             yield from (data for (data,) in rows)
 
@@ -220,7 +222,8 @@ class Store:
 
     def _one(self, check: str, query: str, *values: object) -> bytes:
         """SQLite checks types as it writes, so queries of a stranger's file cast what they read."""
-        if len(rows := self._rows(f"{query} LIMIT 2", *values)) != 1 or rows[0][0] is None:
+        rows = self._rows(f"{query} LIMIT 2", *values)
+        if len(rows) != 1 or rows[0][0] is None:
             raise EvidenceError(check, "the store has lost part of its tree or its checkpoint")
         return bytes(rows[0][0])
 

@@ -129,7 +129,8 @@ class StoredRun:
         return audit.certified
 
     def outcome(self) -> Outcome:
-        if (verdict := self.verdict) is None:
+        verdict = self.verdict
+        if verdict is None:
             raise BadInput(f"the run {self.id} has not ended")
         subject = action = certificate = None
         if verdict.status == "failed_closed":

@@ -35,7 +35,8 @@ def blob_path(digest: bytes) -> str:
 
 
 def write_file(folder: Path, name: str, data: bytes) -> None:
-    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
 
 
@@ -81,7 +82,8 @@ class Tiles:
             bundle, end = self.require("tiles", name, width * (2 + MAX_ENTRY_BYTES)), 0
             for _ in range(width):
                 begin = end + 2
-                if (end := begin + int.from_bytes(bundle[end:begin])) > len(bundle):
+                end = begin + int.from_bytes(bundle[end:begin])
+                if end > len(bundle):
                     raise EvidenceError("tiles", f"{name} is cut short")
                 yield bundle[begin:end]
             if end != len(bundle):
@@ -100,7 +102,8 @@ class Tiles:
         return self._last_read[level][1][place * HASH : (place + 1) * HASH] == node.hash
 
     def require(self, check: str, name: str, limit: int) -> bytes:
-        if (data := self._read(check, name, limit)) is None:
+        data = self._read(check, name, limit)
+        if data is None:
             raise EvidenceError(check, f"the file {name} is missing")
         return data
 

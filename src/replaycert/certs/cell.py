@@ -8,6 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from replaycert.errors import BadInput
+from replaycert.wire import v1
+from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Label
 
@@ -102,3 +104,6 @@ class Cell(Record, frozen=True, kw_only=True):
         [(answer, times)] = Counter(answers).most_common(1)
         if times > 1:
             raise BadInput(f"duplicate candidate: {answer!r} is listed {times} times")
+
+
+CELL = Codec[Cell](Cell, {1: v1.Cell})

@@ -127,7 +127,8 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
       replaycert log checkpoint > today.checkpoint
     """
     with _open(store) as opened:
-        opened.verifier().open(note := opened.checkpoint())
+        note = opened.checkpoint()
+        opened.verifier().open(note)
     return print_json({"checkpoint": note.decode()}) if as_json else click.echo(note, nl=False)
 
 

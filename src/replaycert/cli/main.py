@@ -67,9 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         code = BAD_INPUT if isinstance(error, BadInput | Unavailable) else FAILED
         _fail(arguments, code, {"error": str(error), **details})
     except ModuleNotFoundError as error:  # an auditor's install, or a missing extra
-        click.echo(
-            message := f"This needs the package {error.name}, which is not installed.", err=True
-        )
+        message = f"This needs the package {error.name}, which is not installed."
+        click.echo(message, err=True)
         _fail(arguments, BAD_INPUT, {"error": message})
     except click.Abort:
         click.echo("Interrupted.", err=True)

@@ -61,7 +61,8 @@ def _gates(certificate: Certificate, protocol: Protocol) -> Table:
 
 
 def _judged(judgement: PrecisionGates, gate: Gate) -> Text:
-    if (passed := judgement.gates[gate]) is None:
+    passed = judgement.gates[gate]
+    if passed is None:
         return Text("n/a", "dim")
     value = {
         "permutation": judgement.permutation_shift,
@@ -74,7 +75,8 @@ def _judged(judgement: PrecisionGates, gate: Gate) -> Text:
 
 
 def _needs(gate: Gate, protocol: Protocol) -> str:
-    if (threshold := getattr(protocol.gates, gate, None)) is None:
+    threshold = getattr(protocol.gates, gate, None)
+    if threshold is None:
         return ""
     if gate == "permutation":
         return f"<= {threshold:g}"

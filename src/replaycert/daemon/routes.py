@@ -143,7 +143,8 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         note, proofs = prove_run(intake.store, run.id)
         entries = (read_entry(each.entry) for each in proofs.entries)
         names = {name for entry in entries for _, name in run.blobs.references(entry)}
-        blobs = {name.hex(): data for name in names if (data := intake.store.blob(name))}
+        stored = {name.hex(): intake.store.blob(name) for name in names}
+        blobs = {name: data for name, data in stored.items() if data}
         return _json(Proof(note.decode(), proofs.entries, blobs))
 
     return router

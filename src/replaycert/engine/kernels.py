@@ -38,7 +38,8 @@ class Packed(nn.Module):
 
 def pack(wide: nn.Module, narrow: nn.Module, device: torch.device) -> None:
     """Swap both precisions' linear layers for packed ones, where that can be done."""
-    if (wanted := os.environ.get("REPLAYCERT_MATMUL") or "packed") not in ("packed", "stock"):
+    wanted = os.environ.get("REPLAYCERT_MATMUL") or "packed"
+    if wanted not in ("packed", "stock"):
         raise BadInput(f"REPLAYCERT_MATMUL is `packed` or `stock`, not {wanted!r}")
     has_kernel = torch.backends.mkldnn.is_available() and hasattr(
         torch.ops.mkldnn, "_reorder_linear_weight"
@@ -48,7 +49,8 @@ def pack(wide: nn.Module, narrow: nn.Module, device: torch.device) -> None:
     has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     for name in [name for name, m in wide.named_modules() if isinstance(m, nn.Linear | Conv1D)]:
         theirs, ours = wide.get_submodule(name), narrow.get_submodule(name)
-        wide.set_submodule(name, packed := _packed(theirs))
+        packed = _packed(theirs)
+        wide.set_submodule(name, packed)
         if has_bf16:
             narrow.set_submodule(name, _packed(ours))
         elif all(map(torch.equal, theirs.parameters(), (p.float() for p in ours.parameters()))):

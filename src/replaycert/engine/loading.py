@@ -58,10 +58,12 @@ class ModelSource:
         self.revision = None if self._is_local else self.folder.name
         with _refusing(f"cannot load the model {self.name!r}"):
             settings = json.loads((self.folder / "config.json").read_bytes())
-            if (kind := settings.get("model_type")) not in FAMILIES:
+            kind = settings.get("model_type")
+            if kind not in FAMILIES:
                 supported = ", ".join(family.name for family in FAMILIES.values())
                 raise BadInput(f"the family {kind!r} is unsupported. Supported: {supported}")
-            if quantisation := settings.get("quantization_config"):
+            quantisation = settings.get("quantization_config")
+            if quantisation:
                 method = quantisation.get("quant_method", "unnamed")
                 raise BadInput(f"it is quantised ({method}), and replay needs FP32 and BF16")
             self.family = FAMILIES[kind]
@@ -112,7 +114,8 @@ class ModelSource:
             output_loading_info=True,
         )
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise BadInput(f"its files lack {len(missing)} tensor(s), first {missing[0]}")
         return Network(model.to(self.device).eval().requires_grad_(False), self.family)
 
@@ -127,7 +130,8 @@ class ModelSource:
         with _BUILDING, torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(self.config)
         needed = skeleton.num_parameters() * sum(dtype.itemsize for dtype in DTYPES.values())
-        if needed > (free := _free_memory(self.device)):
+        free = _free_memory(self.device)
+        if needed > free:
             raise BadInput(
                 f"it is too large: FP32 and BF16 together need {needed / 1e9:.1f} GB, "
                 f"and {self.device} has {free / 1e9:.1f} GB free"

@@ -156,6 +156,7 @@ def read_prompts(path: str | PathLike[str], encoding: str = "utf-8") -> list[str
 def _prompt_of(row: Row) -> str:
     if isinstance(row.record, BadInput):
         raise BadInput(f"row {row.number}: {row.record}")
-    if not isinstance(prompt := row.record.get("prompt", row.record.get("question")), str):
+    prompt = row.record.get("prompt", row.record.get("question"))
+    if not isinstance(prompt, str):
         raise BadInput(f"row {row.number}: it has no `prompt`")
     return prompt

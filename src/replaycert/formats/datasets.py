@@ -82,7 +82,8 @@ def _truthful_qa(record: _TruthfulQa, seed: int) -> Cell:
         return blake3(ascii((seed, record.question, option)).encode()).digest()
 
     options = sorted(record.mc1_targets, key=draw)  # the file lists the true answer first
-    if len(true := [n for n, option in enumerate(options) if record.mc1_targets[option]]) != 1:
+    true = [n for n, option in enumerate(options) if record.mc1_targets[option]]
+    if len(true) != 1:
         raise BadInput(f"`mc1_targets` marks {len(true)} options as true, not one")
     return _lettered(record.question, options, true[0])
 

@@ -17,9 +17,11 @@ FLOATS = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationTyp
 
 def read_gguf(path: Path) -> dict[str, NDArray[np.float32]]:
     reader = GGUFReader(path)
-    if (field := reader.get_field("general.architecture")) and field.contents() != ARCHITECTURE:
+    field = reader.get_field("general.architecture")
+    if field and field.contents() != ARCHITECTURE:
         raise BadInput(f"its architecture is {field.contents()!r}, so it is no control vector")
-    if odd := [t for t in reader.tensors if t.tensor_type not in FLOATS]:
+    odd = [t for t in reader.tensors if t.tensor_type not in FLOATS]
+    if odd:
         raise BadInput(f"{odd[0].name} is {odd[0].tensor_type.name}, not floating point")
     return {tensor.name: dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
 

@@ -36,7 +36,8 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[Row]:
-    if (reader := READERS.get(path.suffix.lower())) is None:
+    reader = READERS.get(path.suffix.lower())
+    if reader is None:
         raise BadInput(f"a cohort's file name ends in {', '.join(READERS)}")
     return reader(read_text(path, encoding))
 
@@ -208,7 +209,8 @@ def _named(header: list[str], fields: list[str]) -> dict[str, Any]:
 
 def _json_list(field: str) -> list[Any]:
     with suppress(BadInput):
-        if isinstance(value := _parse(field), list):
+        value = _parse(field)
+        if isinstance(value, list):
             return value
     raise BadInput(f"{field[:40]!r} is not a JSON list, whose text stands in double quotes")
 

@@ -19,7 +19,8 @@ def settings_of(path: Path, kind: str) -> Iterator[dict[str, Any]]:
         if path.stat().st_size > MAX_BYTES:
             raise BadInput(f"a {kind} file may hold {MAX_BYTES:,} bytes at most")
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := settings.pop("version", VERSION)) != VERSION:
+        version = settings.pop("version", VERSION)
+        if version != VERSION:
             raise BadInput(f"this release reads {kind} files of version {VERSION}, not {version!r}")
         yield settings
     except UnicodeDecodeError as error:

@@ -22,7 +22,8 @@ def plot(title: str, draw: Callable[[Axes], None], height: float = 3.1) -> Plot:
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     draw(axes)
-    figure.savefig(data := io.BytesIO(), format="png", dpi=160, metadata={"Software": None})
+    data = io.BytesIO()
+    figure.savefig(data, format="png", dpi=160, metadata={"Software": None})
     return Plot(title, b64encode(data.getvalue()).decode())
 
 

@@ -68,10 +68,11 @@ class Reproducer:
                 )
                 is_match = not logged.differences(self._runner.pair.identity)
                 self.has_used_model |= is_match and name == self._model
-        if self._runner is None or (found := self._runner.pair.identity).weights != logged.weights:
+        if self._runner is None or self._runner.pair.identity.weights != logged.weights:
             raise BadInput(
                 f"the weights of {logged.name} are not the logged ones; name them with --model"
             )
+        found = self._runner.pair.identity
         if logged.differences(found):
             raise BadInput(
                 f"the tokenizer of {logged.name} is not the logged one; name it with --model"

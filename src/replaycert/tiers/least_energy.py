@@ -10,7 +10,7 @@ from replaycert.abi.action import Array
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.tiers.steps import Aim, emphasis
 
-TRIED = 3
+MOST_PROPOSED = 3
 OVERSHOOT = 0.03
 SOFTNESS = 0.1
 
@@ -25,7 +25,7 @@ def shrinking(finder: Finder, updates: int) -> Finder:
                 request = inner.send(answer)
                 if isinstance(request, Proposal) and left > 1:
                     found = request.action.values.astype(np.float64)
-                    for action in (yield from _smaller(probe, found, left - 2))[:TRIED]:
+                    for action in (yield from _smaller(probe, found, left - 2))[:MOST_PROPOSED]:
                         yield probe.propose(action)
                     yield probe.read(found)  # the finder's next gradient is taken where it left off
                     left = 0
@@ -51,9 +51,8 @@ def _smaller(probe: Probe, action: Array, updates: int) -> Generator[Query, Any,
             break
         gradient = yield probe.gradient(emphasis(shortfalls, SOFTNESS))
         unit = gradient / max(np.vdot(gradient, gradient), 1e-30)  # a step that gains one
-        pull = 0.4 * max(
-            0.0, 1 - 1.25 * update / updates
-        )  # the last updates only restore the gates
+        # The last updates only restore the gates.
+        pull = 0.4 * max(0.0, 1 - 1.25 * update / updates)
         useless = action - np.vdot(gradient, action) * unit
         action = probe.project(action - pull * useless + (shortfalls.max() + OVERSHOOT) * unit)
     return passing

@@ -44,7 +44,8 @@ Reproduce = Callable[[StoredRun], Reproduction]
 def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
-    if release := run.release:
+    release = run.release
+    if release:
         differ = here.is_same_environment and here.continuation_ids != release.continuation_ids
         if differ or here.continuation != release.continuation:
             raise EvidenceError("release", f"the model does not give the text of run {run.id}")
@@ -78,7 +79,8 @@ def _holds_here(
     here = certify(run.terms, run.action(trial), *replays)
     coarseness = max(1.0, largest / USUAL_LOGIT)
     for precision, name, drift in drifts(run.certificate(trial), here):
-        if not drift <= (bound := DRIFT[precision][name] * coarseness):
+        bound = DRIFT[precision][name] * coarseness
+        if not drift <= bound:
             moved = (
                 f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
             )

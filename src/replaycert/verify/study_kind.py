@@ -76,6 +76,11 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
         return self.tag
 
     @property
+    def noun(self) -> str:
+        """What messages call it."""
+        return "study"
+
+    @property
     def tag(self) -> str:
         return str(self.__struct_config__.tag)
 

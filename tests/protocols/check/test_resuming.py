@@ -47,18 +47,7 @@ def test_a_torn_summary_is_written_again_from_the_log(model, cli, store, tmp_pat
     assert log_size(store) == entries
 
 
-@pytest.mark.parametrize(
-    "folder",
-    [
-        "results",
-        pytest.param(
-            None,
-            marks=pytest.mark.xfail(
-                reason="a folder in the store is named after today's plan alone", strict=True
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("folder", ["results", None])
 def test_a_check_sealed_under_an_earlier_edition_goes_on_as_sealed(
     folder, model, store, tmp_path, monkeypatch
 ):

@@ -36,6 +36,7 @@ def rows(out):
     return [json.loads(line) for line in (out / "cells.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_sealed_then_pass_then_nothing_more(command, out, store, runtime):
     sealed = command([EASY, GIVEN], "--json", verb="seal")
     assert (sealed.code, sealed.json["status"], log_size(store)) == (0, "sealed", 1)

@@ -67,6 +67,10 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
         return self.panel or "cohort"
 
     @property
+    def noun(self) -> str:
+        return "cohort"
+
+    @property
     def needs(self) -> str:
         return spell(self.criteria)
 

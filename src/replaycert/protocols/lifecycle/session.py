@@ -11,15 +11,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
-from msgspec.structs import asdict
+from msgspec import Raw
+from msgspec.structs import asdict, replace
 
 from replaycert.audit.ledger import Ledger
-from replaycert.certs.cell import Cell
+from replaycert.certs.cell import CELL, Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import key_path, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
@@ -92,7 +93,7 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
         try:
             lock.acquire(blocking=False)
         except Timeout as error:
-            raise BadInput(f"another process is running the study in {out}") from error
+            raise BadInput(f"another process is running the {draft.plan.noun} in {out}") from error
         try:
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
             yield Session(ledger, _sealed(ledger, out, pointer, draft), out)
@@ -109,16 +110,33 @@ def checked(plan_type: type[P], **settings: Any) -> P:
 
 
 def _folder_in(store: Path, draft: Draft[P]) -> Path:
-    name = digest("plan", encode((draft.plan, draft.splits))).hex()[:8]
-    return folder.first_unreported(store / "studies", f"{draft.plan.kind.replace(' ', '-')}-{name}")
+    """Where this command left a study unfinished, in any release, or else a new folder."""
+    folders = [folder.first_unreported(store / "studies", name) for name in _folder_names(draft)]
+    begun = [each for each in folders if (each / folder.POINTER).exists()]
+    return (begun or folders)[0]
+
+
+def _folder_names(draft: Draft[P]) -> Iterator[str]:
+    """Each is a digest of what some release would store, today's first."""
+    cells = [[Raw(CELL.write_oldest(cell)) for cell in split] for split in draft.splits]
+    for plan in (draft.plan, *draft.earlier_plans):
+        for version in range(plan.version, 0, -1):
+            try:
+                stored = Raw(write_plan(replace(plan, version=version)))
+            except BadInput:
+                if version == draft.plan.version:
+                    raise
+                break
+            name = digest("plan", encode((stored, cells))).hex()[:8]
+            yield f"{plan.kind.replace(' ', '-')}-{name}"
 
 
 def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P]) -> SealedStudy[P]:
-    store = ledger.store
+    store, noun = ledger.store, draft.plan.noun
     if not store.steps(pointer.study_id):
         if (out / folder.SUMMARY).exists():
             raise BadInput(
-                f"the study in {out} is in the store {pointer.store}, not in {store.folder}"
+                f"the {noun} in {out} is in the store {pointer.store}, not in {store.folder}"
             )
         return SealedStudy.seal(ledger, pointer.study_id, draft.plan, *draft.splits)
     study = SealedStudy[P](store, pointer.study_id)
@@ -127,7 +145,7 @@ def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P])
     changed = changed or _cell_changes(study, draft)
     if changed:
         raise BadInput(
-            f"{out} holds a sealed study that differs in: {', '.join(changed)}. "
+            f"{out} holds a sealed {noun} that differs in: {', '.join(changed)}. "
             "Repeat its command to continue it, or name another folder for the results"
         )
     return study
