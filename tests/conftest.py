@@ -97,6 +97,8 @@ def cli(capsys):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stopped:
             main([str(argument) for argument in arguments])
-        return Finished(stopped.value.code, *capsys.readouterr())
+        done = Finished(stopped.value.code, *capsys.readouterr())
+        print(done.out, done.err)  # so that a failing test shows what the last command said
+        return done
 
     return call
