@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from replaycert import EvidenceError, verify_log
+from replaycert import Cell, EvidenceError, load_protocol, verify_log
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Logged
@@ -15,6 +15,24 @@ FAULTS = [
     pytest.param("release", FINAL._replace(release=replace(RELEASE, text="b")), id="other text"),
     pytest.param("release", FINAL._replace(release=replace(RELEASE, salt=bytes(32))), id="salt"),
 ]
+SECOND = replace(SUBJECT, cell=Cell(prompt="p", target="b", candidates=["a", "b"]))
+ALONE = replace(SUBJECT, cell=Cell(prompt="p", target="a"), candidate_ids=((2,),))
+UNOPPOSED = replace(TERMS, protocol=load_protocol("paper"), subject=ALONE.digest, shape=ALONE.shape)
+STARTS = {
+    "not that of the run's subject": (replace(TERMS, subject=SECOND.digest), SECOND),
+    "give a rival candidate": (UNOPPOSED, ALONE),
+    "name another subject": (TERMS, replace(SUBJECT, salt=bytes(32))),
+    "format version": (TERMS, replace(SUBJECT, version=2)),
+    "do not fit a model": (replace(TERMS, model=replace(TERMS.model, depth=2)), SUBJECT),
+}
+
+
+@pytest.mark.parametrize("cause", STARTS)
+def test_a_faulty_start_is_refused_before_anything_is_signed(cause, ledger):
+    signed = ledger.store.checkpoint()
+    with pytest.raises(EvidenceError, match=cause):
+        ledger.start(*STARTS[cause])
+    assert ledger.store.checkpoint() == signed
 
 
 @pytest.mark.parametrize(("check", "final"), FAULTS)

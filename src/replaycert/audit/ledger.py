@@ -14,6 +14,7 @@ from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.owners import Owner
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.run_audit import RunAudit
+from replaycert.audit.start import check_start
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import (
@@ -96,6 +97,7 @@ class Ledger:
         attempt: Attempt | None = None,
         run_id: str | None = None,
     ) -> "OpenRun":
+        check_start(terms, subject)
         start = Start(
             version=terms.version,
             run_id=run_id or secrets.token_hex(16),

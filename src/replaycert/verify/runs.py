@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.run_audit import Certified, RunAudit
+from replaycert.audit.start import check_start
 from replaycert.certs.entries import (
     INTERRUPTED,
     Commit,
@@ -18,7 +19,7 @@ from replaycert.certs.entries import (
 )
 from replaycert.certs.events import Trial
 from replaycert.certs.terms import Subject
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.errors import EvidenceError
 
 
 @dataclass(slots=True)
@@ -66,16 +67,7 @@ class Runs:
         terms = start.terms
         if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
             raise EvidenceError("order", f"run {start.id} starts twice")
-        try:
-            terms.abi.require_fit(terms.model.depth)
-            terms.utility.require_valid(terms.protocol, len(terms.shape.lengths))
-        except BadInput as error:
-            raise EvidenceError("binding", str(error)) from error
-        subject = self._subject(terms.subject, start.version)
-        if subject:
-            is_listed = len(subject.cell.answers) == len(subject.candidate_ids)
-            if not (subject.prompt_ids and is_listed and subject.shape == terms.shape):
-                raise EvidenceError("binding", "the Utility is not that of the run's subject")
+        check_start(terms, self._subject(terms.subject, start.version))
         self._live[start.run_id] = _Live(terms.subject, start.version, RunAudit(terms, binding))
         self.statuses["open"] += 1
 
