@@ -9,6 +9,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Logged
 from tests import records
 from tests.records import ACTION, FINAL, RELEASE, SUBJECT, TERMS
+from tests.verify import forging
 
 FAULTS = [
     pytest.param("final_replay", None, id="no final replay"),
@@ -76,3 +77,11 @@ def test_a_run_with_no_certificate_is_not_committed(ledger, store):
     run.decide("deadline")
     ledger.commit(run.id, FINAL)
     assert verify_log(store).runs == {"abstained": 1}
+
+
+@pytest.mark.parametrize("make", [forging.start(), forging.decision(), forging.commit()])
+def test_a_run_entry_that_is_handed_to_the_ledger_is_not_signed(make, ledger):
+    signed = ledger.store.checkpoint()
+    with pytest.raises(EvidenceError, match="only the ledger"), ledger.writing() as batch:
+        batch.entries.append(make(batch))
+    assert ledger.store.checkpoint() == signed

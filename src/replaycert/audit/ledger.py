@@ -26,6 +26,7 @@ from replaycert.certs.entries import (
     Entry,
     Progress,
     Release,
+    RunEntry,
     Start,
     Verdict,
 )
@@ -84,11 +85,11 @@ class Ledger:
 
     @contextmanager
     def writing(self) -> Iterator[Batch]:
-        """Fill a batch under the write lock. It is signed and durable when the block ends."""
-        with self.store.transaction():
-            batch = Batch()
+        """Fill a batch with a study's entries. It is signed and durable when the block ends."""
+        with self._writing() as batch:
             yield batch
-            self._append(batch)
+            if any(isinstance(entry, RunEntry) for entry in batch.entries):
+                raise EvidenceError("order", "only the ledger makes the entries of a run")
 
     def start(
         self,
@@ -106,7 +107,7 @@ class Ledger:
             terms=terms,
             attempt=attempt,
         )
-        with self.writing() as batch:
+        with self._writing() as batch:
             batch.keep("subject", subject.blob)
             batch.entries.append(start)
             self.store.set_owner(start.id, self._owner.name)
@@ -136,6 +137,14 @@ class Ledger:
         """Close as `interrupted` every open run whose process has ended."""
         owners = set(self.store.open_runs().values())
         self._close_runs_of({owner for owner in owners if not self._owner.sees_alive(owner)})
+
+    @contextmanager
+    def _writing(self) -> Iterator[Batch]:
+        """Fill a batch under the write lock, and sign whatever it then holds."""
+        with self.store.transaction():
+            batch = Batch()
+            yield batch
+            self._append(batch)
 
     def _commit(self, run_id: str, final: FinalReplay | None) -> None:
         run = self.signed_run(run_id)
@@ -235,7 +244,7 @@ class OpenRun:
         if len(unwritten) < EVENTS_PER_ENTRY and not any(each.action for each in unwritten):
             return
         version = self._start.version
-        with self._ledger.writing() as batch:
+        with self._ledger._writing() as batch:
             step, unwritten = self._next_step()
             trajectory = batch.keep_events(unwritten, version)
             batch.entries.append(
