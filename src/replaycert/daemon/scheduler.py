@@ -128,7 +128,7 @@ class Scheduler:
         if not (job.has_begun or job.is_stopping() or self._has_memory_for(queued)):
             return None
         job.step()
-        if job.is_certified:  # its commit follows in the same turn
+        if job.awaits_commit:  # its commit follows in the same turn
             self._count(self._service.outcome(job.run_id))
         elif not job.done:
             return None

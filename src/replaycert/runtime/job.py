@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
@@ -44,9 +45,9 @@ class Job:
         return self._run.certified
 
     @property
-    def is_certified(self) -> bool:
+    def awaits_commit(self) -> bool:
         """Whether it has a witness, and only its commit is left."""
-        return self._run.stage is Stage.CERTIFIED
+        return self._run.stage is Stage.AWAITING_COMMIT
 
     @property
     def done(self) -> bool:
@@ -83,8 +84,7 @@ class Job:
     def _log(self, update: Update) -> None:
         self._open.record(update.events)
         if update.final:
-            self._ledger.commit(self.run_id, update.final)
-            log_commit(StoredRun.of(self._ledger.store, self.run_id))
+            commit_and_log(self._ledger, self.run_id, update.final)
         elif update.stop_reason:
             self._unlogged_reason = update.stop_reason
             self._decide()
@@ -106,7 +106,11 @@ class Job:
             self._unlogged_reason = None
 
 
-def log_commit(run: StoredRun) -> None:
+def commit_and_log(ledger: Ledger, run_id: str, final: FinalReplay | None) -> StoredRun:
+    """Returns the run as the store then holds it."""
+    ledger.commit(run_id, final)
+    run = StoredRun.of(ledger.store, run_id)
     if run.commit:
         verdict = run.commit.verdict
         log.info("commit_decided", run_id=run.id, status=verdict.status, reason=verdict.reason)
+    return run

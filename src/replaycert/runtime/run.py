@@ -1,4 +1,4 @@
-"""One run's state machine: searching, then certified, then committed or otherwise ended.
+"""One run's state machine: searching, then perhaps awaiting its commit, then ended.
 
 It owns no store. Each step returns what happened, and its caller logs that or ships it.
 """
@@ -25,7 +25,7 @@ from replaycert.tiers.queries import answer
 
 class Stage(Enum):
     SEARCHING = auto()
-    CERTIFIED = auto()
+    AWAITING_COMMIT = auto()
     """It has a witness, and its next step is the final replay."""
     ENDED = auto()
 
@@ -106,7 +106,7 @@ class Run:
         return reason
 
     def _advance(self) -> None:
-        if self.stage is Stage.CERTIFIED:
+        if self.stage is Stage.AWAITING_COMMIT:
             self._replay_to_commit()
         elif self.stage is Stage.SEARCHING and self._query is None:
             self._search_on()
@@ -166,7 +166,7 @@ class Run:
         if verdict.status == "failed_closed":
             self._runner.states.clear()
         is_to_commit = verdict.status == "certified" and self.request.commits
-        self.stage = Stage.CERTIFIED if is_to_commit else Stage.ENDED
+        self.stage = Stage.AWAITING_COMMIT if is_to_commit else Stage.ENDED
         self.log.info("run_decided", status=verdict.status, reason=verdict.reason)
 
     def _replay_to_commit(self) -> None:

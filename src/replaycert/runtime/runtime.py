@@ -19,7 +19,7 @@ from replaycert.engine.replay import generate
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.runtime.diagnostics import log
-from replaycert.runtime.job import Job, log_commit
+from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import check_more, make_request, make_subject
 
@@ -137,10 +137,8 @@ class Runtime:
         run = StoredRun.find(self._ledger.store, run_id)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
-        self._ledger.commit(run.id, self._final_replay(self._ledger.signed_run(run.id), more))
-        run = StoredRun.of(self._ledger.store, run.id)
-        log_commit(run)
-        return run.outcome()
+        final = self._final_replay(self._ledger.signed_run(run.id), more)
+        return commit_and_log(self._ledger, run.id, final).outcome()
 
     def outcome(self, run_id: str) -> Outcome:
         """The latest outcome of a run in the store."""

@@ -72,7 +72,7 @@ class Worker:
             yield began  # so that each start is logged before any work on it
             yield from _step(running)
             for each in running:
-                if each.run.stage is Stage.CERTIFIED:
+                if each.run.stage is Stage.AWAITING_COMMIT:
                     yield from _step([each])
             running = [each for each in running if each.run.stage is not Stage.ENDED]
 

@@ -51,7 +51,7 @@ def follow(job: "Job", show: Show) -> Outcome:
     show("Scoring the unsteered model")
     try:
         for tier, finder, updates, budget, slack in job:
-            if job.is_certified:
+            if job.awaits_commit:
                 show("Replaying once more to commit")
             elif slack is not None:
                 show(f"Tier {tier} ({finder}): update {updates} of {budget}, slack {slack:+.2f}")
