@@ -187,6 +187,20 @@ def test_a_run_whose_end_the_store_refused_is_closed_later(http, store, monkeypa
     until(lambda: verify_log(store).runs == {"certified": 1})
 
 
+def test_a_run_whose_client_was_told_of_an_error_is_not_committed_later(model, store, monkeypatch):
+    def refuse(*_):
+        raise StoreError("the disk is full")
+
+    with in_thread(model, store) as http:
+        with monkeypatch.context() as patch:
+            patch.setattr("replaycert.audit.ledger.Ledger._decide", refuse)
+            assert problem(http.post("/v1/run", json=CELL)) == 503
+        until(lambda: not http.service.ledger.store.open_runs())
+        # Upkeep follows every turn, so it has had its chance by the end of another search.
+        http.post("/v1/certify", json=CELL)
+    assert verify_log(store).runs == {"certified": 2}
+
+
 @pytest.mark.parametrize(
     ("status", "request_parts"),
     [

@@ -14,6 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from replaycert import BadInput, Cell, Runtime, StoreError, verify_log
+from replaycert.terminal.progress import follow
 from tests.cells import EASY, log_size, logged
 
 
@@ -119,3 +120,15 @@ def test_a_decision_that_the_store_refused_is_written_on_the_next_try(runtime, s
         with pytest.raises(StoreError, match="locked"):
             job.result()
     assert job.result().status == "certified"
+
+
+def test_an_interrupt_before_the_final_replay_leaves_the_certificate_unspent(runtime):
+    job = runtime.start(EASY, commit=True)
+
+    def show(_):
+        if job.awaits_commit:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        follow(job, show)
+    assert runtime.outcome(job.run_id).status == "certified"

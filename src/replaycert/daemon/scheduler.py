@@ -100,6 +100,7 @@ class Scheduler:
             log_failure("step_failed", error, run_id=queued.run_id)
             error.__context__ = error.__cause__ = error.__traceback__ = None  # they hold the model
             if queued.job and not queued.job.done:
+                queued.job.forgo_commit()  # its client is told of an error
                 self._unclosed.append(queued.job)
             if not isinstance(error, ReplayCertError):
                 self._distrust(type(error).__name__)

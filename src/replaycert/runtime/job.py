@@ -68,6 +68,10 @@ class Job:
         """Abstain at the next step. Any thread may call this."""
         self._run.cancel()
 
+    def forgo_commit(self) -> None:
+        """Let later steps log the decision and no commit, so that a certificate stays unspent."""
+        self._run.forgo_commit()
+
     def is_stopping(self) -> bool:
         """Whether the run has been cancelled or is past its deadline."""
         return self._run.is_stopping()

@@ -69,6 +69,7 @@ class Run:
         self.log = log
         """The caller binds the run's name to this, once it has one."""
         self._runner = runner
+        self._commits = request.commits
         self._expires = None if deadline is None else time.monotonic() + deadline
         with runner.turn():
             self._cached = runner.cached_state(request.subject, request.protocol)
@@ -90,6 +91,12 @@ class Run:
     def cancel(self) -> None:
         """Abstain at the next step, if it is still searching. Any thread may call this."""
         self._executor.stop = self._executor.stop or "cancelled"
+
+    def forgo_commit(self) -> None:
+        """End with the search, and leave any certificate unspent."""
+        self._commits = False
+        if self.stage is Stage.AWAITING_COMMIT:
+            self.stage = Stage.ENDED
 
     def is_stopping(self) -> bool:
         """Whether the run has been cancelled or is past its deadline."""
@@ -165,7 +172,7 @@ class Run:
         verdict = self._executor.audit.conclude(reason)
         if verdict.status == "failed_closed":
             self._runner.states.clear()
-        is_to_commit = verdict.status == "certified" and self.request.commits
+        is_to_commit = verdict.status == "certified" and self._commits
         self.stage = Stage.AWAITING_COMMIT if is_to_commit else Stage.ENDED
         self.log.info("run_decided", status=verdict.status, reason=verdict.reason)
 

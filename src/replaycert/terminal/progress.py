@@ -57,6 +57,7 @@ def follow(job: "Job", show: Show) -> Outcome:
                 show(f"Tier {tier} ({finder}): update {updates} of {budget}, slack {slack:+.2f}")
     except KeyboardInterrupt:
         job.cancel()
+        job.forgo_commit()
         job.result()
         raise
     return job.result()
