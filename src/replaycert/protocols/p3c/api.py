@@ -34,6 +34,9 @@ from replaycert.runtime.requests import make_subject
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
+SHIPPED_AS_RELEASED = SHIPPED.parents[2] / "formats" / "p3c.toml"
+"""Where the first release kept the shipped plan. Its studies' folders are named for this path."""
+
 
 class P3C:
     """The study of one plan file. Without `out`, its folder is in the store."""
@@ -53,9 +56,8 @@ class P3C:
         self._source = ModelSource(model_name(fspath(model or self._wording.model)), device=device)
         self._store = store
         self._key_file = key_file
-        # The folder follows the file and not its content, so that an edit is seen as one.
-        name = digest("plan", encode((str(self._file.resolve()), self._source.name))).hex()[:8]
-        self._out = Path(out or store_path(store) / "studies" / f"p3c-{name}")
+        name = _folder_name(self._file, self._source.name)
+        self._out = Path(out or store_path(store) / "studies" / name)
 
     def design(self, on_progress: OnProgress | None = None) -> StudyReport:
         """Screen the wording on the design split, as a study of its own. This binds nothing."""
@@ -114,6 +116,14 @@ class P3C:
             diagnostic=wording.diagnostic,
         )
         return Draft(plan, splits, str(self._file))
+
+
+def _folder_name(plan: Path, model: str) -> str:
+    """It follows the file and not its content, so that an edit is seen as one."""
+    path = plan.resolve()
+    if path == SHIPPED.resolve():
+        path = SHIPPED_AS_RELEASED.resolve()
+    return "p3c-" + digest("plan", encode((str(path), model))).hex()[:8]
 
 
 def _require_due(stage: str, judge: StepJudge) -> None:
