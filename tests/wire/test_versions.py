@@ -1,5 +1,6 @@
 """What is stored does not move when the live code does, and later versions have a way in."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -14,9 +15,10 @@ from replaycert import BadInput, StoreError, verify_log
 from replaycert.audit import schema
 from replaycert.audit.store import Store
 from replaycert.certs.entries import write_entry
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Stored
+from replaycert.wire.v1 import Stored, default_layers, probe_allowance
 from tests import records
 from tests.verify.forging import forge, start
 
@@ -58,6 +60,27 @@ def test_version_1_verifies_after_edits_to_the_live_classes(tmp_path):
         text=True,
     )
     assert done.stdout.split() == ["4", "4", "verified"], done.stderr
+
+
+def descendants(kind):
+    for child in kind.__subclasses__():
+        yield child
+        yield from descendants(child)
+
+
+def test_no_ask_inherits_from_a_live_class():
+    for path in ROOT.glob("src/replaycert/protocols/*/wire.py"):
+        importlib.import_module(f"replaycert.protocols.{path.parent.name}.wire")
+    modules = {base.__module__ for ask in descendants(Ask) for base in ask.__mro__}
+    ours = {module for module in modules if module.startswith("replaycert.")}
+    assert "replaycert.protocols.p3c.wire" in ours
+    assert {module for module in ours if not module.endswith("wire")} == {"replaycert.wire.v1"}
+
+
+def test_the_unstored_rules_of_version_1_are_as_they_were_released():
+    assert [default_layers(depth) for depth in (4, 7, 30)] == [(1, 2, 3), (1, 3, 5), (7, 15, 22)]
+    allowed = [probe_allowance(call, 32, 16) for call in ("read", "gradient", "frame")]
+    assert allowed == [49, 48, 1]
 
 
 class First(Stored, frozen=True):

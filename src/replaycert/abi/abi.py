@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from replaycert.errors import BadInput
-from replaycert.wire.v1 import PHASES, PORTS
+from replaycert.wire.v1 import PHASES, PORTS, default_layers
 
 Layers = tuple[int, int, int]
 
@@ -16,8 +16,7 @@ class Abi(NamedTuple):
 
     @classmethod
     def of(cls, layers: Layers | None, depth: int, hidden: int) -> Self:
-        """Without `layers`, the ports are at a quarter, a half and three quarters of the depth."""
-        first, second, third = layers or (depth // 4, depth // 2, 3 * depth // 4)
+        first, second, third = layers or default_layers(depth)
         return cls((first, second, third), hidden)
 
     @property

@@ -25,6 +25,7 @@ from replaycert.certs.gates import HARD_GATES, Gate, Replay, certify
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
+from replaycert.wire import v1
 from replaycert.wire.encoding import digest, encode
 
 CHECKS = {
@@ -118,8 +119,8 @@ class RunAudit:
         protocol = self.terms.protocol
         _require("probe_tier", self._tier_is_open and event.stamp.tier == self._tier)
         _require("probe_precision", event.precision in protocol.visible(self._tier))
-        budget = protocol.tiers[self._tier - 1].budget + protocol.shrink
-        allowed = {"read": budget + 1, "gradient": budget, "frame": 1}[event.call]
+        budget = protocol.tiers[self._tier - 1].budget
+        allowed = v1.probe_allowance(event.call, budget, protocol.shrink)
         self._spent[event.call, event.precision] += 1
         _require("probe_budget", self._spent[event.call, event.precision] <= allowed)
 

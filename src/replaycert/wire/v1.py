@@ -343,6 +343,20 @@ class CertifyAndCommit(Certify, frozen=True):
     more: int
 
 
+# Rules that a verdict rests on, and that no record spells out
+
+
+def default_layers(depth: int) -> tuple[int, int, int]:
+    """What a protocol with no `layers` means: a quarter, half and three quarters of the depth."""
+    return depth // 4, depth // 2, 3 * depth // 4
+
+
+def probe_allowance(call: str, budget: int, shrink: int) -> int:
+    """How many probe calls of one kind a tier may make in each precision."""
+    updates = budget + shrink
+    return {"read": updates + 1, "gradient": updates, "frame": 1}[call]
+
+
 # The shipped protocols, as they were released
 
 _LIMITS = Limits(

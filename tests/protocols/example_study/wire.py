@@ -1,4 +1,4 @@
-from replaycert.protocols.lifecycle.steps import TableAsk
+from replaycert.protocols.lifecycle.ask_wire import TableAsk
 from replaycert.wire import v1
 
 LEAST_SCORE = -3.0

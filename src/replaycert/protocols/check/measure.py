@@ -17,8 +17,8 @@ from replaycert.protocols.check.fitting import ActionFitter, fit_vector
 from replaycert.protocols.check.plan import CheckPlan, CheckProcedure, scaled
 from replaycert.protocols.check.steered_state import SteeredState
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.steps import Ask
 from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
 from replaycert.protocols.methods.controls import random_like
 

@@ -23,7 +23,8 @@ from replaycert.protocols.check.figures import (
     count_passed,
 )
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Scale, Steering, Try
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps, require_fit
+from replaycert.protocols.lifecycle.ask_wire import require_fit
+from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.verify.study_kind import StudyKind, spell
 from replaycert.wire.encoding import Record, encode

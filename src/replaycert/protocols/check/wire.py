@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
 
-from replaycert.protocols.lifecycle.steps import Ask, TableAsk, require_fit
+from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk, require_fit
 from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
 from replaycert.wire import v1
 

@@ -16,8 +16,8 @@ from replaycert.engine.forward import Write
 from replaycert.engine.replay import token_lead
 from replaycert.protocols.explain import wire
 from replaycert.protocols.explain.plan import ExplainPlan
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.steps import Ask
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site

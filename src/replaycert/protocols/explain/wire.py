@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Protocol, Tier
-from replaycert.protocols.lifecycle.steps import Ask, TableAsk
+from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.attribution_wire import Controls, Depth, StoredThresholds, Updates
 from replaycert.wire import v1

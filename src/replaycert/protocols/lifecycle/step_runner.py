@@ -12,9 +12,10 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.study import Step
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.session import Session
-from replaycert.protocols.lifecycle.steps import Ask, StepJudge, StepPlan
+from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
 from replaycert.wire.encoding import encode
 
 P = TypeVar("P", bound=StepPlan)

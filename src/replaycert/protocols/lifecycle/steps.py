@@ -6,10 +6,8 @@ reading its log, and a log with a step that is early, repeated or chosen by hand
 """
 
 from collections.abc import Generator, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-import msgspec
-import numpy as np
 from msgspec import Meta
 
 from replaycert.audit.run_audit import CHECKS, check_state
@@ -17,14 +15,13 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Start
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
+from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
 from replaycert.verify.study_kind import Judge, Plan, SealedCells, require
-from replaycert.wire.encoding import Record, decode, encode
-from replaycert.wire.v1 import Finite
+from replaycert.wire.encoding import encode
 
 T = TypeVar("T")
 
 MAX_CELLS = 100_000
-TABLE = msgspec.msgpack.Decoder(tuple[tuple[Finite, ...], ...])
 FAULTS = CHECKS | {
     "finite": "a measurement is not finite",
     "model": "the steps did not all run on the plan's model",
@@ -32,32 +29,6 @@ FAULTS = CHECKS | {
     "exact_zero": "the zero action, through the ports, is not the same as no ports",
     "permutation": "the scores depend on the order of the candidates",
 }
-
-
-class Ask(Record, frozen=True, tag_field="kind"):
-    """By default it measures nothing, and puts a choice on the record before the study goes on.
-
-    An ask is stored as it is, so each lives in its study's `wire` module, under an explicit tag.
-    """
-
-    measures: ClassVar[bool] = False
-
-    def read(self, found: bytes, version: int) -> Any:
-        require_fit(not found)
-
-
-class TableAsk(Ask, frozen=True):
-    measures: ClassVar[bool] = True
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        raise NotImplementedError
-
-    def read(self, found: bytes, version: int) -> Any:
-        rows = decode(found, TABLE)
-        height, width = self.shape
-        require_fit(len(rows) == height and all(len(row) == width for row in rows))
-        return np.array(rows).reshape(height, width)
 
 
 Steps = Generator[Ask, Any, T]
@@ -178,7 +149,3 @@ class StepJudge(Judge):
                 return "ports"
         require_fit(ask.measures == bool(step.passes))
         return "finite" if step.found is None else None
-
-
-def require_fit(holds: bool) -> None:
-    require(holds, "what a step found does not fit what it asked")

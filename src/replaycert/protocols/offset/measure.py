@@ -13,8 +13,8 @@ from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.engine.forward import Site, Write
 from replaycert.engine.replay import token_lead
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.steps import Ask
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import (

@@ -8,7 +8,7 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta
 
-from replaycert.protocols.lifecycle.steps import Ask, TableAsk
+from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
 from replaycert.protocols.methods.attribution_wire import (
     Controls,
     Depth,

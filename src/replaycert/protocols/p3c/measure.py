@@ -16,8 +16,9 @@ from replaycert.engine.forward import Site, Write
 from replaycert.engine.tokens import Tokens
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
+from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.steps import Ask, Procedure
+from replaycert.protocols.lifecycle.steps import Procedure
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import Forward, PromptBatch, Trace, added, replaced
 from replaycert.protocols.p3c.backends import through

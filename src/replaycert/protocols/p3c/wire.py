@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from replaycert.protocols.lifecycle.steps import Ask, TableAsk
+from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
 from replaycert.wire import v1
 
 Split = Literal["design", "construction", "confirmation"]

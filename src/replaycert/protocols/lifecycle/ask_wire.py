@@ -1,0 +1,45 @@
+"""The stored base of every ask, and of the tables that answer them. Released, and so frozen.
+
+A field that is added here would move the bytes of every ask in every log.
+"""
+
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+
+from replaycert.verify.study_kind import require
+from replaycert.wire import v1
+from replaycert.wire.encoding import decode
+
+TABLE = msgspec.msgpack.Decoder(tuple[tuple[v1.Finite, ...], ...])
+
+
+class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
+    """By default it measures nothing, and puts a choice on the record before the study goes on.
+
+    An ask is stored as it is, so each lives in its study's `wire` module, under an explicit tag.
+    """
+
+    measures: ClassVar[bool] = False
+
+    def read(self, found: bytes, version: int) -> Any:
+        require_fit(not found)
+
+
+class TableAsk(Ask, frozen=True):
+    measures: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def read(self, found: bytes, version: int) -> Any:
+        rows = decode(found, TABLE)
+        height, width = self.shape
+        require_fit(len(rows) == height and all(len(row) == width for row in rows))
+        return np.array(rows).reshape(height, width)
+
+
+def require_fit(holds: bool) -> None:
+    require(holds, "what a step found does not fit what it asked")
