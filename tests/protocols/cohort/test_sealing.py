@@ -1,7 +1,10 @@
 """Which criteria and protocol a cohort seals, and that it keeps them under a later release."""
 
+import copy
 import json
+import pickle
 
+import msgspec
 import pytest
 
 from replaycert import BadInput, Cohort, Criteria, load_action, load_protocol, verify_log
@@ -33,8 +36,21 @@ def test_the_energy_criterion_is_the_protocols_unless_it_is_given(criteria, seal
     assert cohort.seal().criteria.energy_p99 == sealed
 
 
+def pickled(criteria):
+    return pickle.loads(pickle.dumps(criteria))
+
+
+@pytest.mark.parametrize("duplicate", [pickled, copy.copy, copy.deepcopy, msgspec.structs.replace])
+@pytest.mark.parametrize(("given", "sealed"), [({}, 0.01), ({"energy_p99": 0.018}, 0.018)])
+def test_a_copy_of_criteria_knows_whether_the_energy_was_given(duplicate, given, sealed, tmp_path):
+    criteria = duplicate(Criteria(coverage=0.5, **given))
+    cohort = Cohort([EASY], tmp_path / "out", model="m", protocol=FRUGAL, criteria=criteria)
+    assert cohort.seal().criteria == Criteria(coverage=0.5, energy_p99=sealed)
+
+
 def test_criteria_alone_read_as_they_were_released():
     assert Criteria().energy_p99 == 0.018
+    assert msgspec.to_builtins(Criteria())["energy_p99"] == 0.018
     assert Criteria() == Criteria(energy_p99=0.018)
 
 

@@ -1,9 +1,11 @@
 """What a cohort seals: its arms, and what it needs to pass."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.cohort import wire
@@ -15,6 +17,7 @@ from replaycert.wire.v1 import Amount, Count, Label, Share
 Panel = wire.Panel
 
 # It reads as a plain 0.018, but is an object of its own, so `is` tells it from one that was given.
+# A subclass of float would say so more plainly, but msgspec refuses to encode one.
 _NOT_GIVEN = float("0.018")
 
 
@@ -34,6 +37,11 @@ class Criteria(Record, frozen=True):
         if self.energy_p99 is _NOT_GIVEN:
             return replace(self, energy_p99=energy)
         return self
+
+    def __reduce__(self) -> tuple[Callable[[], "Criteria"], tuple[()]]:
+        """A pickle leaves out what was not given, so that it comes back as the default."""
+        given = {name: value for name, value in asdict(self).items() if value is not _NOT_GIVEN}
+        return partial(type(self), **given), ()
 
 
 class Arm(Record, frozen=True):
