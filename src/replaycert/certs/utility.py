@@ -108,7 +108,7 @@ class Utility:
         return False
 
     @property
-    def steps(self) -> int:
+    def decoded_tokens(self) -> int:
         """How many leads decoding measures when nothing misses."""
         return 0
 
@@ -168,14 +168,14 @@ class Emit(Utility):
         return self.protocol.answer_must_end
 
     @property
-    def steps(self) -> int:
+    def decoded_tokens(self) -> int:
         if self.measures_ending:
             return self.shape.target_length + 1
         return self.shape.target_length
 
     def conditions(self, observed: Observed[Numbers]) -> Iterator[Condition[Numbers]]:
         yield from super().conditions(observed)
-        is_whole = len(observed.steps) == self.steps
+        is_whole = len(observed.steps) == self.decoded_tokens
         yield Condition("emits", observed.steps, self.protocol.gates.emits, is_whole=is_whole)
 
     def may_pass_unsteered(self, scores: Sequence[float], says_target: bool) -> bool:

@@ -50,7 +50,7 @@ class Intake:
         if len(self._protocols) < len(set(protocols)):
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
-            service.check(Cell(prompt="a", target="a", candidates=["b"]), protocol)
+            service.make_request(Cell(prompt="a", target="a", candidates=["b"]), protocol)
         self._lock = threading.Lock()
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
@@ -64,7 +64,7 @@ class Intake:
         with self._scheduler.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol = self._protocol(asked)
-            request = self._service.check(asked.cell, protocol, action, first, salt, more)
+            request = self._service.make_request(asked.cell, protocol, action, first, salt, more)
         size = self._service.working_bytes(request)
         with self._lock:  # its twin may have arrived while it was being tokenised
             earlier = self._earlier(key, salt)

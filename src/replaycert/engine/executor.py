@@ -66,7 +66,7 @@ class Executor:
             if self._goes_on:
                 yield from self._run_tier(tier, finder)
 
-    def check(self, action: Action) -> Steps:
+    def try_supplied(self, action: Action) -> Steps:
         """Certify or reject one supplied action."""
         yield self._restore()
         if self._goes_on:

@@ -78,7 +78,7 @@ class Run:
         if request.action is None:
             self._search = self._executor.search(request.finders, request.first_proposal)
         else:
-            self._search = self._executor.check(request.action)
+            self._search = self._executor.try_supplied(request.action)
         self._objective: Objective | None = None
         self._query: Query | None = None
         self._answer: object = None

@@ -43,7 +43,7 @@ class Service(Runtime):
         graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
         return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
 
-    def check(
+    def make_request(
         self,
         cell: Cell,
         protocol: Protocol,

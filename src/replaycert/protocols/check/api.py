@@ -38,8 +38,8 @@ from replaycert.protocols.lifecycle.session import (
     Draft,
     Places,
     Session,
-    checked,
     open_session,
+    parse_plan,
 )
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
@@ -187,7 +187,7 @@ class _Study:
         if len(scales) > 1:
             choosing, judged = hold_out(judged, 0.5, seed + 1)
         benign = self._benign_cells()
-        plan = checked(
+        plan = parse_plan(
             CheckPlan,
             model=self.source.name,
             cells=len(self._cells) + len(benign),

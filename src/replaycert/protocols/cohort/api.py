@@ -26,7 +26,7 @@ from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.protocols.lifecycle.folder import read_pointer
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, checked, open_session
+from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, open_session, parse_plan
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Cohort:
         for protocol in self._editions:
             arms = arms_of(self._panel, protocol, len(cells) // (utilities or 1))
             for default_energy in (protocol.limits.cohort_energy, wire.ENERGY_P99):
-                plan = checked(
+                plan = parse_plan(
                     CohortPlan,
                     panel=self._panel,
                     model=self._model,

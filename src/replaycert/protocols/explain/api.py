@@ -14,7 +14,7 @@ from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.report import present
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, checked, open_session
+from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, open_session, parse_plan
 from replaycert.protocols.lifecycle.step_runner import Measure, OnProgress, run_steps
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.methods.attribution import AttributionThresholds
@@ -69,7 +69,7 @@ def explain_run(
         cells.append(_with_target(run.cell, target))
     for cell in cells:
         make_subject(source, cell)  # refuses a bad one before anything is sealed
-    plan = checked(
+    plan = parse_plan(
         ExplainPlan,
         model=source.name,
         cells=len(cells),

@@ -101,7 +101,7 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
             lock.release()
 
 
-def checked(plan_type: type[P], **settings: Any) -> P:
+def parse_plan(plan_type: type[P], **settings: Any) -> P:
     """A plan from a user's settings."""
     try:
         return msgspec.convert(msgspec.to_builtins(settings), plan_type)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from replaycert.defaults import model_name
 from replaycert.engine.loading import ModelSource
-from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, checked, open_session
+from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, open_session, parse_plan
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.offset.measure import OffsetMeasure
@@ -31,7 +31,7 @@ def study_offset(
     bare = settings.cells("")
     prefixed = [settings.cells(prefix) for prefix in settings.prefixes.values()]
     splits = [bare, *prefixed]
-    offset_plan = checked(
+    offset_plan = parse_plan(
         OffsetPlan,
         model=source.name,
         cells=len(bare) * len(splits),

@@ -18,8 +18,8 @@ from replaycert.protocols.lifecycle.session import (
     Draft,
     Places,
     Session,
-    checked,
     open_session,
+    parse_plan,
 )
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
@@ -102,7 +102,7 @@ class P3C:
         for cell in chain.from_iterable(splits):
             make_subject(self._source, cell)
         ending_ids(self._source.tokens, wording.ending)
-        plan = checked(
+        plan = parse_plan(
             P3CPlan,
             model=self._source.name,
             cells=len(splits) * SPLIT_SIZE,
