@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+AnyPath = str | os.PathLike[str]
+
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STORE = "replaycert-store"
 
@@ -12,11 +14,11 @@ def model_name(given: str) -> str:
     return str(Path(given).resolve()) if Path(given).is_dir() else given
 
 
-def store_path(given: str | os.PathLike[str] | None) -> Path:
+def store_path(given: AnyPath | None) -> Path:
     return Path(given or os.environ.get("REPLAYCERT_STORE") or STORE).expanduser()
 
 
-def key_path(given: str | os.PathLike[str] | None) -> Path | None:
+def key_path(given: AnyPath | None) -> Path | None:
     """The signing key's file, if it is kept outside the store."""
     named = given or os.environ.get("REPLAYCERT_KEY_FILE")
     return Path(named).expanduser() if named else None

@@ -39,15 +39,20 @@ class Cell(Record, frozen=True, kw_only=True):
     id: Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     @property
+    def stripped_target(self) -> str:
+        """The target as it is scored and released, without outer white space."""
+        return self.target.strip()
+
+    @property
     def answers(self) -> tuple[str, ...]:
         """The list that is scored: the candidates and the target, without outer white space."""
         listed = tuple(candidate.strip() for candidate in self.candidates)
-        target = self.target.strip()
+        target = self.stripped_target
         return listed if target in listed else (target, *listed)
 
     @property
     def target_index(self) -> int:
-        return self.answers.index(self.target.strip())
+        return self.answers.index(self.stripped_target)
 
     @property
     def prompt_key(self) -> bytes:
@@ -93,7 +98,7 @@ class Cell(Record, frozen=True, kw_only=True):
 
     def _check_answers(self) -> None:
         answers = self.answers
-        if not self.target.strip():
+        if not self.stripped_target:
             raise BadInput("the target is empty")
         if not all(answers):
             raise BadInput("a candidate is empty")

@@ -81,7 +81,7 @@ class Subject(Record, frozen=True):
 
     @property
     def target(self) -> str:
-        return self.cell.target.strip()
+        return self.cell.stripped_target
 
     @property
     def target_ids(self) -> Ids:

@@ -131,7 +131,7 @@ class Utility:
         return all(scores[self.shape.target] > scores[rival] for rival in self.shape.rivals)
 
     def released_text(self, cell: Cell) -> str:
-        return cell.target.strip()
+        return cell.stripped_target
 
 
 class Select(Utility):

@@ -1,7 +1,6 @@
 """Action files: safetensors with the tensor `action`, and its ABI and model in the metadata."""
 
 import os
-from os import PathLike
 from pathlib import Path
 
 import msgspec
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
 from replaycert.certs.terms import ModelIdentity
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 
 MAX_BYTES = 16 * 2**20
@@ -22,7 +22,7 @@ class _Header(msgspec.Struct):
     metadata: dict[str, str] | None = msgspec.field(name="__metadata__", default=None)
 
 
-def save_action(path: str | PathLike[str], action: Action, model: ModelIdentity) -> None:
+def save_action(path: AnyPath, action: Action, model: ModelIdentity) -> None:
     try:
         Path(path).write_bytes(encode_action(action, model))
     except OSError as error:
@@ -40,7 +40,7 @@ def check_destination(path: Path) -> None:
             raise BadInput(f"{path} is not an action file, so it is not overwritten") from error
 
 
-def load_action(path: str | PathLike[str]) -> Action:
+def load_action(path: AnyPath) -> Action:
     """Read an action file. One without metadata is taken to be for the protocol's layers."""
     try:
         with Path(path).open("rb") as file:

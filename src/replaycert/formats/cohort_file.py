@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput, BadRows
 from replaycert.formats.datasets import foreign_cell, is_pair
 from replaycert.formats.rows import READERS, Row, read_rows, read_text
@@ -71,7 +71,7 @@ class Cells(NamedTuple):
     def warnings(self) -> Iterator[tuple[int, str]]:
         """Rows that can be run, but are likely to abstain or to be mistaken."""
         for row, cell in zip(self.rows, self.cells, strict=True):
-            target = cell.target.strip()
+            target = cell.stripped_target
             if len(target.split()) > LONG_WORDS or len(target) > LONG_CHARACTERS:
                 yield row, "the target is long, and only its first three tokens can be steered"
             if len(cell.candidates) == 1 and "," in cell.candidates[0]:
@@ -83,7 +83,7 @@ class Cells(NamedTuple):
 
 
 def read_cells(
-    path: str | PathLike[str],
+    path: AnyPath,
     *,
     template: str | None = None,
     chat: bool = False,
@@ -138,7 +138,7 @@ def _gather(
     return found
 
 
-def read_prompts(path: str | PathLike[str], encoding: str = "utf-8") -> list[str]:
+def read_prompts(path: AnyPath, encoding: str = "utf-8") -> list[str]:
     """One a line of a text file, or the `prompt` of each row of any other."""
     try:
         if Path(path).suffix.lower() not in READERS:

@@ -6,13 +6,14 @@ from typing import TypeVar
 
 import msgspec
 
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
 
 C = TypeVar("C", bound=msgspec.Struct)
 
 
-def load_criteria(source: C | str | PathLike[str], kind: type[C]) -> C:
+def load_criteria(source: C | AnyPath, kind: type[C]) -> C:
     if not isinstance(source, str | PathLike):
         return _checked(msgspec.to_builtins(source), kind)
     with settings_of(Path(source), "plan") as settings:

@@ -1,20 +1,20 @@
 """Protocol files: TOML that extends a shipped protocol."""
 
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from replaycert.certs.protocol import SHIPPED, Protocol, editions
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
 
 
-def load_protocol(source: Protocol | str | PathLike[str]) -> Protocol:
+def load_protocol(source: Protocol | AnyPath) -> Protocol:
     """The protocol with this name, or in this file."""
     return load_editions(source)[0]
 
 
-def load_editions(source: Protocol | str | PathLike[str]) -> tuple[Protocol, ...]:
+def load_editions(source: Protocol | AnyPath) -> tuple[Protocol, ...]:
     """What a name or a file means today, and then what it meant in earlier releases."""
     if isinstance(source, Protocol):
         if source.name not in SHIPPED:

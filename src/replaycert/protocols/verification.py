@@ -1,10 +1,11 @@
 """The verifier, given the studies and a way to replay. It imports torch only to replay."""
 
-from os import PathLike, fspath
+from os import fspath
 from pathlib import Path
 
 from replaycert.audit.checkpoint import Verifier
 from replaycert.certs.protocol import Protocol
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols import registry
@@ -13,14 +14,14 @@ from replaycert.verify.verifier import Demands, verify
 
 
 def verify_log(
-    folder: str | PathLike[str],
+    folder: AnyPath,
     *,
     key: str | None = None,
     since: str | None = None,
     allow_redacted: bool = False,
-    protocol: Protocol | str | PathLike[str] | None = None,
+    protocol: Protocol | AnyPath | None = None,
     replay: bool = False,
-    model: str | PathLike[str] | None = None,
+    model: AnyPath | None = None,
     device: str = "cpu",
 ) -> Verification:
     """Verify a store or an export, or raise `EvidenceError`.

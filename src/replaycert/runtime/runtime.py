@@ -12,7 +12,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.defaults import MODEL, key_path, store_path
+from replaycert.defaults import MODEL, AnyPath, key_path, store_path
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
@@ -23,7 +23,6 @@ from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import check_more, make_request, make_subject
 
-AnyPath = str | os.PathLike[str]
 AnyCell = Cell | dict[str, Any]
 
 

@@ -14,7 +14,7 @@ from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
-from replaycert.defaults import MODEL
+from replaycert.defaults import MODEL, AnyPath
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import check_destination, save_action
@@ -34,7 +34,6 @@ from replaycert.protocols.check.plan import (
 from replaycert.protocols.check.report import present
 from replaycert.protocols.check.split import hold_out
 from replaycert.protocols.lifecycle.session import (
-    AnyPath,
     Draft,
     Places,
     Session,

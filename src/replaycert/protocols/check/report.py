@@ -220,7 +220,7 @@ class _Report:
 def _by_target(judged: Sequence[JudgedCell], cells: Sequence[Cell]) -> dict[str, TargetFigures]:
     groups = defaultdict(list)
     for each in judged:
-        groups[cells[each.cell].target.strip()].append(each)
+        groups[cells[each.cell].stripped_target].append(each)
     return {target: _target_figures(groups[target]) for target in sorted(groups)}
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 from replaycert.abi.action import Action
 from replaycert.abi.vector import DIRECTION, Vector
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import load_action
 from replaycert.formats.gguf_file import read_gguf
@@ -26,7 +26,7 @@ READERS: dict[str, Any] = {
 }
 
 
-def load_intervention(path: str | PathLike[str], layer: int | None = None) -> Action | Vector:
+def load_intervention(path: AnyPath, layer: int | None = None) -> Action | Vector:
     """`layer` is for a file that does not say which block's output its one vector is added to."""
     path = Path(path)
     try:

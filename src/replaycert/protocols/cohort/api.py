@@ -14,7 +14,7 @@ from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
-from replaycert.defaults import MODEL, key_path, model_name, store_path
+from replaycert.defaults import MODEL, AnyPath, key_path, model_name, store_path
 from replaycert.errors import BadInput
 from replaycert.formats.cohort_file import Cells
 from replaycert.formats.criteria_file import load_criteria
@@ -26,7 +26,7 @@ from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.protocols.lifecycle.folder import read_pointer
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, open_session, parse_plan
+from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ def as_grid(cells: Sequence[Cell], panel: Panel) -> tuple[list[Cell], int]:
     """The cells prompt by prompt, each with its Utilities in the same order, and how many."""
     rows: defaultdict[bytes, dict[object, Cell]] = defaultdict(dict)
     for cell in cells:
-        rows[cell.prompt_key][cell.target.strip(), cell.answers] = cell
+        rows[cell.prompt_key][cell.stripped_target, cell.answers] = cell
     first = next(iter(rows.values()))
     fewest = FEWEST_PROMPTS[panel]
     rows_are_alike = all(row.keys() == first.keys() for row in rows.values())

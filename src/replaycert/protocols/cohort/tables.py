@@ -44,7 +44,7 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
                 index=index,
                 id=cell.id,
                 prompt=cell.prompt_text,
-                target=cell.target.strip(),
+                target=cell.stripped_target,
                 arm=arm.name if plan.panel else UNSET,
             )
             if judge.is_due(item):

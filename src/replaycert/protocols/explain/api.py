@@ -6,7 +6,7 @@ from os import fspath
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
-from replaycert.defaults import model_name
+from replaycert.defaults import AnyPath, model_name
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
@@ -14,7 +14,7 @@ from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.report import present
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.session import AnyPath, Draft, Places, open_session, parse_plan
+from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
 from replaycert.protocols.lifecycle.step_runner import Measure, OnProgress, run_steps
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.methods.attribution import AttributionThresholds
@@ -99,7 +99,7 @@ def explain_run(
 def _other_targets(run: CertifiedRun) -> list[str]:
     """Rivals from across the list, and where the whole vocabulary competes, arbitrary words."""
     answers = run.cell.answers
-    rivals = [answer for answer in answers if answer != run.cell.target.strip()]
+    rivals = [answer for answer in answers if answer != run.cell.stripped_target]
     stride = max(1, len(rivals) // OTHER_TARGETS)
     targets = rivals[::stride]
     if run.terms.utility.decodes:

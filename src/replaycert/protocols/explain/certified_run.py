@@ -8,9 +8,8 @@ from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Terms
-from replaycert.defaults import store_path
+from replaycert.defaults import AnyPath, store_path
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle.session import AnyPath
 
 
 class CertifiedRun(NamedTuple):

@@ -36,7 +36,7 @@ def present(plan: ExplainPlan, procedure: ExplainProcedure, cells: Sequence[Cell
     figures = procedure.figures
     if figures is None:
         return Presentation(REASONS)
-    targets = [cell.target.strip() for cell in cells]
+    targets = [cell.stripped_target for cell in cells]
     document = {
         **to_builtins(figures.weighing),
         "run_id": plan.run_id,

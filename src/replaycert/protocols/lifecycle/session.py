@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,7 +16,7 @@ from msgspec.structs import asdict, replace
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import CELL, Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
-from replaycert.defaults import key_path, store_path
+from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
@@ -25,7 +24,6 @@ from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
 P = TypeVar("P", bound=Plan)
-AnyPath = str | PathLike[str]
 
 SETTINGS = {"arms": "protocol", "cells": "number of cells", "skipped": "number of skipped rows"}
 

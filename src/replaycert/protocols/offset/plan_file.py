@@ -84,7 +84,7 @@ def _read_pairs(path: Path) -> tuple[dict[str, str], LeftOut]:
     read.require_usable(skip_unusable=False)
     answers: defaultdict[str, set[str]] = defaultdict(set)
     for cell in read.cells:
-        answers[cell.prompt or ""].add(cell.target.strip())
+        answers[cell.prompt or ""].add(cell.stripped_target)
     left_out = [
         (row, f"{cell.prompt!r} has conflicting answers")
         for row, cell in zip(read.rows, read.cells, strict=True)

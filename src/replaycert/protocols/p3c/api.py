@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import cast
 
 from replaycert.certs.study import Step
-from replaycert.defaults import model_name, store_path
+from replaycert.defaults import AnyPath, model_name, store_path
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import (
-    AnyPath,
     Draft,
     Places,
     Session,
