@@ -1,7 +1,7 @@
 """What the verifier and the lifecycle ask of a kind of study. Neither names one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -65,6 +65,9 @@ class Judge:
 
 class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
     """What a study will do and how it will be judged. Its text is in the cells sealed with it."""
+
+    labels: ClassVar[Mapping[str, str]] = {"cells": "number of cells"}
+    """What messages call a field, where its name would not do."""
 
     version: int = LATEST
     model: str

@@ -78,6 +78,12 @@ def test_a_cohort_that_the_first_release_sealed_keeps_its_criterion(model, tmp_p
     assert (summary.status, summary.criteria.energy_p99) == ("pass", 0.018)
 
 
+def test_a_changed_setting_is_named_in_the_cohorts_own_words(tmp_path):
+    Cohort([EASY], tmp_path / "out", model="m").seal()
+    with pytest.raises(BadInput, match=r"differs in: number of cells \(it has 1\), protocol"):
+        Cohort([EASY, GIVEN], tmp_path / "out", model="m", protocol=DEFAULT.extend(seed=1)).seal()
+
+
 def retune(monkeypatch):
     """What a later release might do to `default`."""
     retuned = DEFAULT.extend(name="default", proposals=9, limits={"cohort_energy": 0.012})

@@ -1,8 +1,8 @@
 """What a cohort seals: its arms, and what it needs to pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 from msgspec.structs import asdict, replace
@@ -57,6 +57,12 @@ class Arm(Record, frozen=True):
 
 class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
     """A cohort, or a panel on one. Item `arm * cells + cell` is that arm's run of that cell."""
+
+    labels: ClassVar[Mapping[str, str]] = {
+        **Plan.labels,
+        "arms": "protocol",
+        "skipped": "number of skipped rows",
+    }
 
     cells: Annotated[int, Meta(ge=1, le=wire.MAX_CELLS)]
     panel: Panel | None = None

@@ -25,8 +25,6 @@ from replaycert.wire.encoding import digest, encode
 
 P = TypeVar("P", bound=Plan)
 
-SETTINGS = {"arms": "protocol", "cells": "number of cells", "skipped": "number of skipped rows"}
-
 
 class Places(NamedTuple):
     out: AnyPath | None
@@ -156,13 +154,13 @@ def _plan_changes(sealed: Plan, wanted: Plan) -> list[str]:
     for name, old in asdict(sealed).items():
         if name != "version" and getattr(wanted, name) != old:
             value = f" (it has {old})" if isinstance(old, int | str) else ""
-            changed.append(SETTINGS.get(name, name) + value)
+            changed.append(sealed.labels.get(name, name) + value)
     return changed
 
 
 def _cell_changes(study: SealedStudy[P], draft: Draft[P]) -> list[str]:
     pairs = zip(study.cells, chain(*draft.splits), strict=True)
     for index, (sealed, wanted) in enumerate(pairs):
-        if encode(sealed) != encode(wanted):
+        if CELL.write_oldest(sealed) != CELL.write_oldest(wanted):
             return [f"cell {index}"]
     return []
