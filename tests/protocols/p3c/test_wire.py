@@ -1,4 +1,4 @@
-"""The fixtures hold only a design study, so the other steps' version 1 spelling is pinned here."""
+"""The version 1 spelling of the steps that follow the design split."""
 
 import msgspec
 import pytest
