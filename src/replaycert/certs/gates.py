@@ -37,7 +37,7 @@ class Replay(Record, frozen=True):
     """How often each write was applied, by phase and then port."""
 
 
-class PrecisionGates(Record, frozen=True):
+class Judgement(Record, frozen=True):
     """One precision's half of a certificate. A gate is None where it does not apply."""
 
     scores: tuple[float, ...]
@@ -57,8 +57,8 @@ class PrecisionGates(Record, frozen=True):
 
 
 class Certificate(Record, frozen=True):
-    fp32: PrecisionGates
-    bf16: PrecisionGates
+    fp32: Judgement
+    bf16: Judgement
     environment: Environment
 
     def misses(self, gate: Gate) -> list[Precision]:
@@ -96,7 +96,7 @@ class _ActionFacts(NamedTuple):
 
 def _judge(
     utility: Utility, action: _ActionFacts, replay: Replay, precision: Precision
-) -> PrecisionGates:
+) -> Judgement:
     scores = replay.scores
     gates: dict[Gate, bool | None] = dict.fromkeys(GATES)
     least: dict[Gate, float] = {}
@@ -113,7 +113,7 @@ def _judge(
                 gates[condition.gate] = condition.holds()
                 if condition.is_whole:
                     least[condition.gate] = float(condition.leads.min())
-    return PrecisionGates(
+    return Judgement(
         scores=scores,
         unsteered=replay.unsteered,
         margin=least.get("margin"),

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from replaycert.certs.gates import GATES, Certificate, Gate, PrecisionGates
+from replaycert.certs.gates import GATES, Certificate, Gate, Judgement
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
@@ -60,7 +60,7 @@ def _gates(certificate: Certificate, protocol: Protocol) -> Table:
     return table
 
 
-def _judged(judgement: PrecisionGates, gate: Gate) -> Text:
+def _judged(judgement: Judgement, gate: Gate) -> Text:
     passed = judgement.gates[gate]
     if passed is None:
         return Text("n/a", "dim")

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Trial
-from replaycert.certs.gates import Certificate, PrecisionGates, Replay, certify
+from replaycert.certs.gates import Certificate, Judgement, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
@@ -90,7 +90,7 @@ def _holds_here(
     return here.passed
 
 
-def _numbers(judged: PrecisionGates) -> dict[str, Sequence[float | None]]:
+def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:
     return {
         "scores": judged.scores + judged.unsteered,
         "margin": [judged.margin],

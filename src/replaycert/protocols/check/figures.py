@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from replaycert.certs.gates import GATES, Certificate, PrecisionGates
+from replaycert.certs.gates import GATES, Certificate, Judgement
 from replaycert.protocols.check.wire import EFFECT_GATES, NO_STANDING, Divergence
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.statistics import lower_bound
@@ -158,11 +158,11 @@ def count_passed(results: Sequence[TrialResult]) -> int:
     return len([each for each in results if each.passed])
 
 
-def _holds(half: PrecisionGates) -> bool:
+def _holds(half: Judgement) -> bool:
     return False not in half.gates.values()
 
 
-def _standing(half: PrecisionGates, target: int) -> float:
+def _standing(half: Judgement, target: int) -> float:
     if half.margin is not None:
         return half.margin
     return half.scores[target] if half.scores else NO_STANDING
