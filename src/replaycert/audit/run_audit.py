@@ -215,7 +215,8 @@ def _check_replay(terms: Terms, replay: Replay, reordered: int) -> None:
     _require("numbers", len(replay.reordered) == reordered)
     _require("numbers", len(replay.leads) <= shape.target_length)
     # Each write fires once in the scoring pass, and once in decoding if that reached its phase.
-    _require("ports", replay.fired == terms.abi.fired(max(shape.lengths), len(replay.leads)))
+    decoded = 0 if terms.environment.one_pass else len(replay.leads)
+    _require("ports", replay.fired == terms.abi.fired(max(shape.lengths), decoded))
 
 
 def _require(check: str, holds: bool) -> None:

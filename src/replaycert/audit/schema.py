@@ -25,4 +25,8 @@ _FIRST = (
     " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
 )
 
-VERSIONS = {1: StoreVersion(_FIRST, frozenset(_FIRST))}
+VERSIONS = {
+    1: StoreVersion(_FIRST, frozenset(_FIRST)),
+    # The same tables. The number keeps the first release from writing beside entries of version 2.
+    2: StoreVersion((), frozenset(_FIRST)),
+}

@@ -9,7 +9,7 @@ from replaycert.abi.abi import Abi
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import AnswerShape, Utility
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Digest, Ids, Positive
@@ -36,9 +36,20 @@ class Environment(Record, frozen=True):
     transformers: str
     device: str
     cpu: str
-    threads: Annotated[int, Meta(ge=1, le=4096)]
+    threads: Annotated[int, Meta(ge=0, le=4096)]
+    """A portable run names neither: its `cpu` is empty, and its `threads` is 0."""
     attention: str
     matmul: str
+    one_pass: bool = False
+    """Whether the pass that scores the list also stands for decoding the target."""
+
+    def __post_init__(self) -> None:
+        if self.one_pass and not self.is_portable:
+            raise ValueError("one pass stands for decoding only in a portable run")
+
+    @property
+    def is_portable(self) -> bool:
+        return self.threads == 0
 
     def differences(self, other: "Environment") -> list[str]:
         ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
@@ -114,5 +125,5 @@ class Terms(Record, frozen=True):
         return Utility.of(self.protocol, self.shape)
 
 
-SUBJECT = Codec[Subject](Subject, {1: v1.Subject})
-TERMS = Codec[Terms](Terms, {1: v1.Terms})
+SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject})
+TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms})

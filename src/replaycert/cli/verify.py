@@ -22,6 +22,7 @@ class VerifyOptions:
     allow_redacted: bool
     protocol: str | None
     replay: bool
+    stock: bool
     model: str | None
     device: str
 
@@ -33,6 +34,7 @@ class VerifyOptions:
 @click.option("--allow-redacted", is_flag=True, help="Accept an export that withholds its text.")
 @click.option("--protocol", metavar="NAME", help="Fail unless every run is under this protocol.")
 @click.option("--replay", is_flag=True, help="Also run the stored actions on the model.")
+@click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
 @options.logged_model
 @options.device
 @options.output
@@ -51,6 +53,8 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     since = options.read_text(asked.since) if asked.since else None
     if asked.model and not asked.replay:
         raise click.UsageError("--model goes with --replay")
+    if asked.stock and not asked.replay:
+        raise click.UsageError("--stock goes with --replay")
     if asked.replay:
         import_engine()
     with status(f"Verifying {folder}"):
@@ -63,6 +67,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             replay=asked.replay,
             model=asked.model,
             device=asked.device,
+            stock=asked.stock,
         )
     if as_json:
         print_json(found.to_dict())

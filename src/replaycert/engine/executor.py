@@ -27,8 +27,9 @@ from replaycert.certs.events import (
 from replaycert.certs.protocol import PRECISIONS, Protocol
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
-from replaycert.engine.replay import replay
+from replaycert.engine.replay import replay, replayed_tree
 from replaycert.engine.state import State
+from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput, EvidenceError
 
 Steps = Generator[Logged | Query, Any, None]
@@ -115,15 +116,18 @@ class Executor:
         rng = self._rng()
         self.state.prepare()
         before = self._measure()
-        self.state.baseline("fp32", self.subject.candidate_ids)
+        self.state.baseline("fp32", self._tree())
         original = self.state.original(self.subject.salt)
         return self._log(Restored(self._stamp(0, rng), original, before, self._measure()))
 
     def _may_pass_unsteered(self) -> bool:
-        candidates, target = self.subject.candidate_ids, self.subject.target_ids
-        baseline = self.state.baseline("fp32", candidates)
-        greedy = tuple(baseline.greedy[row] for row in self.state.tree(candidates).path(target))
+        tree, target = self._tree(), self.subject.target_ids
+        baseline = self.state.baseline("fp32", tree)
+        greedy = tuple(baseline.greedy[row] for row in tree.path(target))
         return self.audit.terms.utility.may_pass_unsteered(baseline.scores, greedy == target)
+
+    def _tree(self) -> Tree:
+        return replayed_tree(self.state, self.subject, self.audit.terms.utility)
 
     def _try(self, source: Source, action: Action) -> Logged:
         return self._log(self._trial(source, action, 0, self._rng()), action)

@@ -1,7 +1,7 @@
 """The forward primitive. Every call into a transformers model is made here."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -9,12 +9,26 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
+from replaycert.certs.protocol import Precision
 from replaycert.engine.families import Family
+from replaycert.engine.past import Past, cache_after, past_of, tokens_in
+from replaycert.engine.portable.attention import Layout
+from replaycert.kernels.library import Library
+from replaycert.kernels.operators import PortableOperators
 
-Past = tuple[tuple[Tensor, Tensor], ...]
-"""Each layer's keys and values, [batch, heads, tokens, width]. A pass never changes them."""
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Portability(NamedTuple):
+    """How far the portable kernels cover a model."""
+
+    library: Library
+    inexact: tuple[str, ...] = ()
+    """The operators that it calls which are neither ours nor exactly rounded."""
+    one_pass: bool = False
+    """Whether a row's bits depend only on the tokens before it, and not on the pass it is in."""
 
 
 class Network(NamedTuple):
@@ -22,6 +36,18 @@ class Network(NamedTuple):
 
     model: PreTrainedModel
     family: Family
+    portability: Portability | None = None
+    """None on the packed and stock kernels."""
+
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        """For our own sums over the model's numbers, which must be as portable as its are."""
+        if self.portability is None:
+            yield
+        else:
+            library = self.portability.library
+            with library.standard_rounding(), PortableOperators(library):
+                yield
 
 
 class Site(NamedTuple):
@@ -50,9 +76,18 @@ class Branching(NamedTuple):
     sees: Tensor  # [rows, columns], true where the column is the row or comes before it
 
 
+class Midway(NamedTuple):
+    """Where a pass takes up, leaving out the blocks below."""
+
+    layer: int
+    hidden: Tensor
+    """That block's input: [batch, rows, hidden]."""
+
+
 class Pass(NamedTuple):
     logits: Tensor  # [batch, rows, vocabulary]
     past: Past
+    """Empty unless it was asked for."""
     captured: dict[Site, Tensor]  # each [batch, rows, hidden], after any write to the site
     fired: list[int]  # how often each write was applied
 
@@ -65,7 +100,9 @@ def forward(
     branching: Branching | None = None,
     writes: Sequence[Write] = (),
     captures: Sequence[Site] = (),
+    midway: Midway | None = None,
     last_only: bool = False,
+    keeps_past: bool = False,
 ) -> Pass:
     """Run rows of equal length after `past`. Nothing is padded, and no hook outlives the call."""
     model = network.model
@@ -74,43 +111,84 @@ def forward(
 
     def write(index: int, hidden: Tensor, scale: float) -> Tensor:
         fired[index] += 1
-        return _apply(writes[index], hidden, scale)
+        return _apply(network, writes[index], hidden, scale)
 
     def capture(site: Site, hidden: Tensor, scale: float) -> Tensor:
         captured[site] = hidden.detach() * scale
         return hidden
 
-    call = keywords(network, ids, past, branching)
-    with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False):
+    call = keywords(network, ids, past, branching, keeps_past)
+    with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False), _rounding(network):
         for index, each in enumerate(writes):
             hooks.enter_context(_attach(network, each.site, partial(write, index)))
         for site in captures:
             hooks.enter_context(_attach(network, site, partial(capture, site)))
+        if midway is not None:
+            hooks.enter_context(_taking_up(network, midway))
         output = model(**call, logits_to_keep=1 if last_only else 0)
-    return Pass(output.logits, tuple((kv[0], kv[1]) for kv in call["cache"]), captured, fired)
+    return Pass(output.logits, past_of(call["cache"]) if keeps_past else (), captured, fired)
 
 
 def keywords(
-    network: Network, ids: Sequence[Sequence[int]], past: Past, branching: Branching | None
+    network: Network,
+    ids: Sequence[Sequence[int]],
+    past: Past,
+    branching: Branching | None,
+    keeps_past: bool = False,
 ) -> dict[str, Any]:
-    # A cache built without the config keeps every token, so windows are left to the mask.
-    cache = DynamicCache([[part.expand(len(ids), -1, -1, -1) for part in kv] for kv in past])  # type: ignore[misc]
-    layout = _tree_layout(network, branching) if branching else {}
     input_ids = torch.tensor(ids, device=network.model.device)
-    return {"input_ids": input_ids, "cache": cache, "use_cache": True, **layout}
+    batch, rows = input_ids.shape
+    call = {
+        "input_ids": input_ids,
+        "cache": cache_after(past, batch, keeps_past),
+        "use_cache": True,
+    }
+    if network.portability is None:
+        return call | (_tree_layout(network, branching) if branching else {})
+    positions, sees = branching or (torch.arange(tokens_in(past) + rows), None)
+    layout = Layout(network.portability.library, positions, sees)
+    return call | {"position_ids": positions[None, -rows:], "replaycert_layout": layout}
 
 
-def _apply(write: Write, hidden: Tensor, scale: float) -> Tensor:
+def _rounding(network: Network) -> AbstractContextManager[None]:
+    return network.portability.library.standard_rounding() if network.portability else nullcontext()
+
+
+def _apply(network: Network, write: Write, hidden: Tensor, scale: float) -> Tensor:
     rows = torch.tensor(write.rows, device=hidden.device)
     old = hidden[:, rows]
     if write.values is None:
         return hidden.index_copy(1, rows, old)
     if write.relative:
-        change = old.float().norm(dim=-1, keepdim=True) * write.values
+        with network.arithmetic():
+            norm = old.float().norm(dim=-1, keepdim=True)
+        change = norm * write.values
     else:
         change = write.values / scale
     change = change.to(hidden.dtype)
     return hidden.index_copy(1, rows, change.expand_as(old) if write.replaces else old + change)
+
+
+class _Given(nn.Module):
+    """Stands in for a block whose work is known."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        super().__init__()
+        self.hidden = hidden
+
+    def forward(self, *_: object, **__: object) -> Tensor:
+        return self.hidden
+
+
+@contextmanager
+def _taking_up(network: Network, midway: Midway) -> Iterator[None]:
+    blocks = network.model.get_submodule(network.family.blocks)._modules
+    below = {name: blocks[name] for name in map(str, range(midway.layer))}
+    try:
+        blocks.update(dict.fromkeys(below, _Given(midway.hidden)))
+        yield
+    finally:
+        blocks.update(below)
 
 
 def _attach(

@@ -14,7 +14,7 @@ from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
 from replaycert.engine.forward import Pass
 from replaycert.engine.state import State
-from replaycert.engine.tree import port_writes
+from replaycert.engine.tree import Tree, port_writes
 from replaycert.wire.v1 import Ids
 
 
@@ -27,18 +27,25 @@ def replay(
     reorders: bool = True,
 ) -> Replay:
     values = torch.tensor(action.values, device=state.pair.device)
-    candidates = subject.candidate_ids
-    baseline = state.baseline(precision, candidates)
-    scores, fired = _score(state, precision, candidates, values)
+    candidates, utility = subject.candidate_ids, subject.utility(protocol)
+    tree = replayed_tree(state, subject, utility)
+    baseline = state.baseline(precision, tree)
+    scores, scored = _score(state, precision, tree, values)
+    fired = scored.fired
     reordered: tuple[float, ...] = ()
     if reorders and precision == "fp32" and len(candidates) > 1:
-        rotated, _ = _score(state, precision, (*candidates[1:], candidates[0]), values)
+        other_order = state.tree((*candidates[1:], candidates[0]), tree.ending)
+        rotated, _ = _score(state, precision, other_order, values)
         reordered = (rotated[-1], *rotated[:-1])
     leads: list[float] = []
     ending: list[float] = []
-    utility = subject.utility(protocol)
-    if utility.decodes:
-        leads, ending, decoding = _emit(state, precision, subject, utility, values)
+    if utility.decodes and state.pair.one_pass:
+        rows = scored.logits[0, [*tree.path(subject.target_ids), -1]]
+        leads, ending = _emit(state, subject, utility, iter(rows))
+    elif utility.decodes:
+        decoding: list[int] = []
+        steps = _decode(state, precision, subject.target_ids, values, decoding)
+        leads, ending = _emit(state, subject, utility, steps)
         fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
     if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *leads, *ending))):
         return Replay()
@@ -54,6 +61,12 @@ def replay(
     )
 
 
+def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:
+    """Where one pass stands for decoding, it also holds the step after the target."""
+    has_ending = utility.measures_ending and state.pair.one_pass
+    return state.tree(subject.candidate_ids, subject.target_ids if has_ending else None)
+
+
 def generate(
     state: State, precision: Precision, answer: Ids, action: Action | None, limit: int
 ) -> Ids:
@@ -66,13 +79,18 @@ def generate(
     if room <= 0:
         return ()
     ids: list[int] = []
-    steps = _decode(state, precision, answer, values)
-    for step in islice(steps, len(answer), len(answer) + room):
-        token = int(step.logits.argmax())
+    steps = _decode(state, precision, answer, values, [])
+    for logits in islice(steps, len(answer), len(answer) + room):
+        token = best_token(logits)
         if token in ends:
             break
         ids.append(token)
     return tuple(ids)
+
+
+def best_token(logits: Tensor) -> int:
+    """Of equals, the lowest. NumPy finds it several times sooner than torch."""
+    return int(logits.float().cpu().numpy().argmax())
 
 
 def token_lead(logits: Tensor, token: int) -> Tensor:
@@ -90,44 +108,43 @@ def ending_lead(logits: Tensor, continuers: Tensor) -> Tensor:
 
 
 def _score(
-    state: State, precision: Precision, candidates: tuple[Ids, ...], action: Tensor
-) -> tuple[tuple[float, ...], list[int]]:
-    tree = state.tree(candidates)
+    state: State, precision: Precision, tree: Tree, action: Tensor
+) -> tuple[tuple[float, ...], Pass]:
     scored = state.score(precision, tree, action)
-    scores = tree.scores(scored.logits[0])
-    if not scored.logits.isfinite().all():
+    scores = tree.scores(scored.logits[0], state.pair.networks[precision])
+    if not all(map(math.isfinite, scored.logits.aminmax())):  # a NaN reaches both
         scores = scores * math.nan
-    return tuple(scores.tolist()), scored.fired
+    return tuple(scores.tolist()), scored
 
 
 def _emit(
-    state: State, precision: Precision, subject: Subject, utility: Utility, action: Tensor
-) -> tuple[list[float], list[float], list[int]]:
-    """Decode token by token while the model's own choice is the target's next token."""
+    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]
+) -> tuple[list[float], list[float]]:
+    """The leads, for as long as the model's own choice is the target's next token."""
     leads: list[float] = []
-    fired: list[int] = []
-    steps = _decode(state, precision, subject.target_ids, action)
-    for token, step in zip(subject.target_ids, steps, strict=False):
-        leads.append(float(token_lead(step.logits[0, 0], token)))
-        fired += step.fired
+    for token, logits in zip(subject.target_ids, steps, strict=False):
+        leads.append(float(token_lead(logits, token)))
         if not leads[-1] > 0:
-            return leads, [], fired
+            return leads, []
     if not utility.measures_ending:
-        return leads, [], fired
-    continuers = state.pair.tokens.continuers(subject)
-    return leads, [float(ending_lead(next(steps).logits[0, 0], continuers))], fired
+        return leads, []
+    return leads, [float(ending_lead(next(steps), state.pair.tokens.continuers(subject)))]
 
 
 def _decode(
-    state: State, precision: Precision, answer: Ids, action: Tensor | None
-) -> Iterator[Pass]:
-    """Step through an answer and on greedily. Only steps that predict the answer are written."""
+    state: State, precision: Precision, answer: Ids, action: Tensor | None, fired: list[int]
+) -> Iterator[Tensor]:
+    """The logits of each step, through an answer and on greedily.
+
+    Only steps that predict the answer are written. `fired` gains how often each write was applied.
+    """
     past, token, step = state.snapshots[precision], state.prompt_ids[-1], 0
     while True:
         writes = []
         if action is not None and step < min(state.abi.phases, len(answer)):
             writes = port_writes(action, state.abi, step, [0])
-        result = state.run(precision, [token], past=past, writes=writes)
-        yield result
-        token = answer[step] if step < len(answer) else int(result.logits.argmax())
+        result = state.run(precision, [token], writes, past=past, keeps_past=True)
+        fired += result.fired
+        yield result.logits[0, 0]
+        token = answer[step] if step < len(answer) else best_token(result.logits[0, 0])
         past, step = result.past, step + 1

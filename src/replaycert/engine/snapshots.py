@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from replaycert.certs.events import Measurement
-from replaycert.engine.forward import Past
-from replaycert.engine.model_pair import ModelPair, hash_tensors
+from replaycert.engine.hashing import hash_tensors
+from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.past import Past
 from replaycert.wire.encoding import hasher
 
 
@@ -31,6 +32,9 @@ class Snapshots:
     def seal(self) -> None:
         """Take the snapshots as they stand for the originals. They are never written again."""
         self._original = self._hash()
+
+    def is_intact(self) -> bool:
+        return not self.is_spoilt and self._hash() == self._original
 
     def original(self, salt: bytes) -> bytes:
         return _salted(salt, self._original)

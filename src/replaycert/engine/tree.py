@@ -3,25 +3,31 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from replaycert.abi.abi import Abi
-from replaycert.engine.forward import Branching, Site, Write
+from replaycert.engine.forward import Branching, Network, Site, Write
 from replaycert.wire.v1 import Ids
 
 
 class Tree:
     """Row 0 is the prompt's last token. Rows are sorted, because their order changes rounding."""
 
-    def __init__(self, root: int, candidates: Sequence[Ids]) -> None:
+    def __init__(self, root: int, candidates: Sequence[Ids], ending: Ids | None = None) -> None:
+        """`ending` adds a last row, for the step after that candidate. No phase writes to it."""
         prefixes = sorted({ids[:depth] for ids in candidates for depth in range(len(ids))})
+        self.candidates, self.ending = tuple(candidates), ending
         self.row_of = {prefix: row for row, prefix in enumerate(prefixes)}
+        if ending is not None:
+            prefixes.append(ending)
         self.ids = [prefix[-1] if prefix else root for prefix in prefixes]
         self.depths = torch.tensor(list(map(len, prefixes)))
-        self.sees = torch.eye(len(prefixes), dtype=torch.bool)
+        sees = np.eye(len(prefixes), dtype=bool)
         for row, prefix in enumerate(prefixes[1:], start=1):
-            self.sees[row] |= self.sees[self.row_of[prefix[:-1]]]
+            sees[row] |= sees[self.row_of[prefix[:-1]]]
+        self.sees = torch.from_numpy(sees)
         self._lengths = torch.tensor(list(map(len, candidates)))
         self._rows = torch.tensor([row for ids in candidates for row in self.path(ids)])
         self._tokens = torch.tensor([token for ids in candidates for token in ids])
@@ -47,9 +53,11 @@ class Tree:
                 writes += port_writes(action, abi, phase, rows)
         return writes
 
-    def scores(self, logits: Tensor) -> Tensor:
+    def scores(self, logits: Tensor, network: Network) -> Tensor:
         """Mean log-probabilities: [rows, vocabulary] -> float64 [candidates]."""
-        normalisers = logits.float().logsumexp(dim=-1).cpu().double()
+        with network.arithmetic():
+            normalisers = logits.float().logsumexp(dim=-1)
+        normalisers = normalisers.cpu().double()
         picked = logits[self._rows, self._tokens].cpu().double() - normalisers[self._rows]
         return torch.segment_reduce(picked, "mean", lengths=self._lengths)
 

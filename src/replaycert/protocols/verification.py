@@ -23,17 +23,21 @@ def verify_log(
     replay: bool = False,
     model: AnyPath | None = None,
     device: str = "cpu",
+    stock: bool = False,
 ) -> Verification:
     """Verify a store or an export, or raise `EvidenceError`.
 
     `key` is the verifier key and `since` the text of an earlier checkpoint. If `protocol` is given,
     every run must be under it. `replay` also runs the model; `model` says where, if it has moved.
+    With `stock` it runs on stock kernels, as a check of those that the runs name.
     """
+    if stock and not replay:
+        raise BadInput("stock kernels are for replaying, so give `replay` too")
     reproduce = None
     if replay:
         from replaycert.runtime.reproducer import Reproducer
 
-        reproduce = Reproducer(None if model is None else fspath(model), device)
+        reproduce = Reproducer(None if model is None else fspath(model), device, stock)
     demands = Demands(
         key=None if key is None else Verifier.parse(key),
         since=None if since is None else _as_signed(since),

@@ -17,23 +17,26 @@ from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.replay import generate
 from replaycert.errors import BadInput
 from replaycert.runtime.state_cache import CachedState, StateCache
-from replaycert.tiers.probe_models import ProbeModels
+from replaycert.tiers.probe_models import make_probe_models
 
 
 class ModelRunner:
     def __init__(self, pair: ModelPair, cache_bytes: int) -> None:
         self.pair = pair
         self.states = StateCache(pair, cache_bytes)
-        self.probe_models = ProbeModels(pair)
+        self.probe_models = make_probe_models(pair)
         self._lock = threading.RLock()
 
     @contextmanager
-    def turn(self, threads: int | None = None) -> Iterator[None]:
-        """Sole use of the model, whose hooks would otherwise fire in another thread's pass."""
+    def turn(self, threads: int = 0) -> Iterator[None]:
+        """Sole use of the model, whose hooks would otherwise fire in another thread's pass.
+
+        `threads` is a run's own count. A portable run has none.
+        """
         with self._lock, torch.inference_mode(False), torch.no_grad():
             own = torch.get_num_threads()
             try:
-                if threads is not None and threads != own:
+                if threads not in (0, own):
                     torch.set_num_threads(threads)
                 yield
             finally:

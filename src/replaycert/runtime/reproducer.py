@@ -3,7 +3,8 @@
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import ModelIdentity
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
+from replaycert.engine.loading import ModelSource, usable_device
 from replaycert.engine.replay import generate, replay
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.runtime.model_runner import ModelRunner
@@ -17,14 +18,15 @@ CACHE_BYTES = 2**28
 class Reproducer:
     """Holds one model at a time: `model` if its digests are the run's, or else the logged one."""
 
-    def __init__(self, model: str | None, device: str) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: str | None, device: str, on_stock: bool) -> None:
+        """Each run is replayed on the kernels that it names, unless `on_stock`."""
+        self._model, self._device, self._on_stock = model, device, on_stock
         self._runner: ModelRunner | None = None
         self.has_used_model = False
 
     def __call__(self, run: StoredRun) -> Reproduction:
         terms, subject = run.terms, run.subject
-        runner = self._runner_of(terms.model)
+        runner = self._runner_of(terms.model, kernels_of(terms.environment))
         tokens = runner.pair.tokens
         try:
             derived = tokens.subject(
@@ -53,19 +55,21 @@ class Reproducer:
                 terms.environment == runner.pair.environment(),
                 state.original(subject.salt),
                 replays,
-                state.baseline("fp32", subject.candidate_ids).largest_logit,
+                state.baseline("fp32", state.tree(subject.candidate_ids)).largest_logit,
                 more,
                 tokens.text_after(subject.prompt_ids + answer, released),
             )
 
-    def _runner_of(self, logged: ModelIdentity) -> ModelRunner:
+    def _runner_of(self, logged: ModelIdentity, named: Kernels) -> ModelRunner:
+        kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
+        if self._runner and self._runner.pair.kernels != kernels:
+            self._runner = None
         places = [(self._model, None)] if self._model else []
         for name, revision in [*places, (logged.name, logged.revision)]:
             if self._runner is None or logged.differences(self._runner.pair.identity):
                 self._runner = None  # let go of one model before loading the next
-                self._runner = ModelRunner(
-                    ModelSource(name, revision, self._device).load(), CACHE_BYTES
-                )
+                source = ModelSource(name, revision, self._device)
+                self._runner = ModelRunner(source.load_on(kernels), CACHE_BYTES)
                 is_match = not logged.differences(self._runner.pair.identity)
                 self.has_used_model |= is_match and name == self._model
         if self._runner is None or self._runner.pair.identity.weights != logged.weights:

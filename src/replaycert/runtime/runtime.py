@@ -13,6 +13,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL, AnyPath, key_path, store_path
+from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
@@ -48,6 +49,8 @@ class Runtime:
         self._ledger = Ledger(store_path(store), key_path(key_file))
         self._cache_bytes = cache_bytes
         self._loaded: ModelRunner | None = None
+        self._for_commits: ModelRunner | None = None
+        """The model again, on the other kernels that a certificate named."""
         self._loading = threading.Lock()
 
     def run(
@@ -155,6 +158,7 @@ class Runtime:
 
     def recheck(self) -> bool:
         """Rehash the weights in memory. If they have changed, every later run fails closed."""
+        self._for_commits = None  # loaded afresh if it is needed again
         with self._runner.turn():
             return self._runner.pair.rehash()
 
@@ -170,7 +174,7 @@ class Runtime:
     def close(self) -> None:
         """Let go of the model and the store. A job left unfinished is closed as `interrupted`."""
         self._ledger.close()
-        self._loaded = None
+        self._loaded = self._for_commits = None
 
     def __enter__(self) -> Self:
         return self
@@ -184,7 +188,20 @@ class Runtime:
             certified, subject, witness = run.certified(), run.subject, run.last_action
         except EvidenceError:
             return None
-        return self._runner.final_replay(run.terms, subject, certified, witness, more)
+        runner = self._runner_on(
+            choose_kernels(self._source.device, kernels_of(run.terms.environment))
+        )
+        return runner.final_replay(run.terms, subject, certified, witness, more)
+
+    def _runner_on(self, kernels: Kernels) -> ModelRunner:
+        own = self._loaded.pair.kernels if self._loaded else choose_kernels(self._source.device)
+        if kernels == own:
+            return self._runner
+        with self._loading:
+            if self._for_commits is None or self._for_commits.pair.kernels != kernels:
+                self._for_commits = None  # let go of one before loading the next
+                self._for_commits = ModelRunner(self._source.load_on(kernels), cache_bytes=0)
+            return self._for_commits
 
     @property
     def _runner(self) -> ModelRunner:

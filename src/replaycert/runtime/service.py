@@ -72,7 +72,7 @@ class Service(Runtime):
 
     def reload(self) -> None:
         """Load the weights afresh. They must be the ones that were loaded first."""
-        self._loaded = None
+        self._loaded = self._for_commits = None
         gc.collect()  # or two copies would be in memory at once
         identity = self._runner.pair.identity
         self._first_loaded = self._first_loaded or identity

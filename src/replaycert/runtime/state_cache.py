@@ -10,6 +10,8 @@ from replaycert.tiers.objective import Frames
 from replaycert.wire.v1 import Ids
 
 MAX_STATES = 64
+LEAST_SHARE = 8
+"""A lender is hashed whole before it is trusted, which is worth it for one part in so many."""
 
 
 class CachedState:
@@ -21,7 +23,7 @@ class CachedState:
 
     @property
     def size(self) -> int:
-        return self.state.snapshot_bytes + sum(frame.nbytes for frame in self.frames.values())
+        return self.state.size + sum(frame.nbytes for frame in self.frames.values())
 
 
 class StateCache:
@@ -31,11 +33,11 @@ class StateCache:
         self._kept: OrderedDict[tuple[Ids, Abi, Environment], CachedState] = OrderedDict()
 
     def get(self, prompt_ids: Ids, abi: Abi) -> CachedState:
-        # A snapshot's last bits depend on the environment, and on the thread count above all.
+        # Unless it is portable, a snapshot's last bits depend on the thread count above all.
         key = prompt_ids, abi, self._pair.environment()
         cached = self._kept.pop(key, None)
         if cached is None or cached.state.is_spoilt:
-            cached = CachedState(State(self._pair, prompt_ids, abi))
+            cached = CachedState(State(self._pair, prompt_ids, abi, self._lender(prompt_ids)))
         self._kept[key] = cached
         return cached
 
@@ -52,3 +54,12 @@ class StateCache:
     @property
     def size(self) -> int:
         return sum(cached.size for cached in self._kept.values())
+
+    def _lender(self, prompt_ids: Ids) -> State | None:
+        """The state that saves the most reading of this prompt, if it saves enough."""
+        states = [cached.state for cached in self._kept.values()]
+        best = max(states, key=lambda state: state.shared_tokens(prompt_ids), default=None)
+        if best is None:
+            return None
+        shared = best.shared_tokens(prompt_ids)
+        return best if shared * LEAST_SHARE >= len(best.prompt_ids) else None

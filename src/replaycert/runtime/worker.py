@@ -8,6 +8,7 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
+from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading import ModelSource
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
@@ -18,6 +19,7 @@ from replaycert.runtime.run import Run, Stage, Update, step_together
 ROWS_TOGETHER = 160
 PROMPT_TOKENS_TOGETHER = 1500
 RUNS_TOGETHER = 32
+CACHE_BYTES = 2**28
 
 
 class Task(NamedTuple):
@@ -54,9 +56,9 @@ WorkerMessage = Began | Searched | Ended
 
 
 class Worker:
-    def __init__(self, source: ModelSource, cache_bytes: int = 2**28) -> None:
+    def __init__(self, source: ModelSource, kernels: Kernels | None = None) -> None:
         self._source = source
-        self._runner = ModelRunner(source.load(), cache_bytes)
+        self._runner = ModelRunner(source.load(kernels), CACHE_BYTES)
 
     def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
         """Search for several tasks at once, taking up another whenever there is room."""

@@ -11,7 +11,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Observed
 from replaycert.engine.probe import Reading
-from replaycert.engine.replay import ending_lead, token_lead
+from replaycert.engine.replay import ending_lead, replayed_tree, token_lead
 from replaycert.engine.state import State
 from replaycert.wire.v1 import Ids
 
@@ -38,19 +38,17 @@ class Objective:
         self.utility = subject.utility(protocol)
         self.frames = frames
         self.graphs: dict[Precision, Graph] = {}
-        self.below: dict[Precision, Tensor] = {}
-        """What the rows hold at the first port, which no action can change: [rows, hidden]."""
-        self.tree = state.tree(subject.candidate_ids)
-        self.ids, self.depths, self.sees = self.tree.ids, self.tree.depths, self.tree.sees
-        self._unsteered = {p: state.baseline(p, subject.candidate_ids).scores for p in PRECISIONS}
-        self._continuers = None
-        if self.utility.measures_ending:
-            self._continuers = state.pair.tokens.continuers(subject)
-            self._add_ending_row()
+        ends = self.utility.measures_ending
+        self.tree = state.tree(subject.candidate_ids, subject.target_ids if ends else None)
+        replayed = replayed_tree(state, subject, self.utility)
+        self._unsteered = {p: state.baseline(p, replayed).scores for p in PRECISIONS}
+        self._continuers = state.pair.tokens.continuers(subject) if ends else None
+        self.below = {precision: state.below(precision, self.tree) for precision in PRECISIONS}
+        """What the rows hold at the first port, once that is known: [rows, hidden]."""
 
     def read(self, logits: Tensor, precision: Precision, actions: Tensor, place: int) -> Reading:
         """`logits` is [rows, vocabulary], and came from `actions[place]`."""
-        scores = self.tree.scores(logits)
+        scores = self.tree.scores(logits, self.state.pair.networks[precision])
         unsteered = torch.tensor(self._unsteered[precision], dtype=torch.float64)
         conditions = self.utility.conditions(Observed(scores, unsteered, self._steps(logits)))
         searched = [each for each in conditions if each.gate != "top1"]  # `margin` implies it
@@ -58,14 +56,6 @@ class Objective:
         self.graphs[precision] = Graph(actions, place, scores, slacks)
         gates = tuple(each.gate for each in searched for _ in range(len(each.leads)))
         return Reading(scores.detach().numpy().copy(), slacks.detach().numpy().copy(), gates)
-
-    def _add_ending_row(self) -> None:
-        """The step after the target gets its own row, because no phase may write to it."""
-        target = self.subject.target_ids
-        self.sees = torch.block_diag(self.sees, self.sees.new_ones(1, 1))
-        self.sees[-1] |= self.sees[self.tree.path(target)[-1]]
-        self.ids = [*self.ids, target[-1]]
-        self.depths = torch.cat([self.depths, torch.tensor([len(target)])])
 
     def _steps(self, logits: Tensor) -> Tensor:
         if not self.utility.decodes:

@@ -1,6 +1,7 @@
-"""A second view of a model for the probe: the same weights, with a quick backward pass."""
+"""The model as the probe runs it. Packed weights need a second view, which has a backward pass."""
 
 import copy
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,47 +10,28 @@ from torch import Tensor, nn
 
 from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import Network
-from replaycert.engine.kernels import Packed
 from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.packed import Packed
 
 BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
-class ProbeModels:
-    """Make these while no foreign hook can be on the model, or it would be copied too."""
-
-    def __init__(self, pair: ModelPair) -> None:
-        wide, narrow = (_packed_layers(pair.networks[p].model) for p in ("fp32", "bf16"))
-        has_bf16 = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
-        # A gradient only points the way, so one set of weights serves both precisions.
-        layers = {"fp32": wide, "bf16": wide | narrow}
-        backward = {n: _Transposed(m) for n, m in layers["bf16" if has_bf16 else "fp32"].items()}
-        self._whole = {
-            precision: copy_of(
-                network, {n: _Linear(m, backward[n]) for n, m in layers[precision].items()}
-            )
-            for precision, network in pair.networks.items()
-        }
-        self._upper: dict[tuple[Precision, int], Network] = {}
-
-    def from_layer(self, precision: Precision, first: int) -> Network:
-        """The model with the blocks below `first` left out."""
-        if (precision, first) not in self._upper:
-            whole = self._whole[precision]
-            blocks = whole.model.get_submodule(whole.family.blocks).named_children()
-            self._upper[precision, first] = copy_of(
-                whole,
-                {
-                    f"{whole.family.blocks}.{n}": _Skipped() if int(n) < first else b
-                    for n, b in blocks
-                },
-            )
-        return self._upper[precision, first]
+ProbeModels = Mapping[Precision, Network]
 
 
-class _Skipped(nn.Module):
-    def forward(self, hidden: Tensor, *_: object, **__: object) -> Tensor:
-        return hidden
+def make_probe_models(pair: ModelPair) -> ProbeModels:
+    """Call this while no foreign hook can be on the model, or it would be copied too."""
+    wide, narrow = (_packed_layers(pair.networks[p].model) for p in ("fp32", "bf16"))
+    if not wide:
+        return pair.networks
+    has_bf16 = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
+    # A gradient only points the way, so one set of weights serves both precisions.
+    layers = {"fp32": wide, "bf16": wide | narrow}
+    backward = {n: _Transposed(m) for n, m in layers["bf16" if has_bf16 else "fp32"].items()}
+    return {
+        p: copy_of(network, {n: _Linear(m, backward[n]) for n, m in layers[p].items()})
+        for p, network in pair.networks.items()
+    }
 
 
 class _Transposed:
@@ -92,6 +74,5 @@ def copy_of(network: Network, swaps: dict[str, nn.Module]) -> Network:
     """New modules around the same tensors, with some of them swapped."""
     model = network.model
     shared: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
-    shared |= {id(m): m for m in model.modules() if isinstance(m, _Linear)}
     shared |= {id(model.get_submodule(name)): module for name, module in swaps.items()}
-    return Network(copy.deepcopy(model, shared), network.family)
+    return network._replace(model=copy.deepcopy(model, shared))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Branching, Past, Site, Write, forward
+from replaycert.engine.forward import Branching, Midway, Site, Write, forward
+from replaycert.engine.past import Past, joined
 from replaycert.engine.probe import FRAME_SIZE, Frame, Query, Reading
 from replaycert.engine.state import LISTS_KEPT
 from replaycert.engine.tree import Placed, side_by_side
@@ -67,18 +68,22 @@ def _read(
     layers, device = objectives[0].state.abi.layers, objectives[0].state.pair.device
     for objective in objectives:
         objective.graphs.pop(precision, None)
-    sizes = [len(objective.ids) for objective in objectives]
-    ids = [[token for objective in objectives for token in objective.ids]]
+    sizes = [len(objective.tree.ids) for objective in objectives]
+    ids = [[token for objective in objectives for token in objective.tree.ids]]
     past, branching = _shared_layout(objectives, precision)
     actions = torch.tensor(np.stack(values), dtype=torch.float32, device=device).requires_grad_()
-    writes = _writes(objectives, actions)
-    skips = all(precision in objective.below for objective in objectives)
-    if skips:
-        below = torch.cat([objective.below[precision] for objective in objectives])
-        writes.insert(0, Write(Site(layers[0]), range(sum(sizes)), below, False, replaces=True))
-    captures = [Site(layers[0] - 1, "output")] if layers[0] and not skips else []
-    network = probe_models.from_layer(precision, layers[0] if skips else 0)
-    result = forward(network, ids, past=past, branching=branching, writes=writes, captures=captures)
+    known = [objective.below[precision] for objective in objectives]
+    below = [each for each in known if each is not None]
+    midway = Midway(layers[0], torch.cat(below)[None]) if len(below) == len(known) else None
+    result = forward(
+        probe_models[precision],
+        ids,
+        past=past,
+        branching=branching,
+        writes=_writes(objectives, actions),
+        captures=[Site(layers[0] - 1, "output")] if layers[0] and midway is None else [],
+        midway=midway,
+    )
     for hidden in result.captured.values():
         for objective, part in zip(objectives, hidden[0].split(sizes), strict=True):
             objective.below[precision] = part
@@ -90,24 +95,20 @@ def _shared_layout(objectives: Sequence[Objective], precision: Precision) -> tup
     """Each state's snapshot once, and then each tree, seeing only itself and its own snapshot."""
     seen = {objective.state: len(objective.state.prompt_ids) - 1 for objective in objectives}
     pasts = [state.snapshots[precision] for state, count in seen.items() if count]
-    past = tuple(
-        (torch.cat([keys for keys, _ in layer], 2), torch.cat([values for _, values in layer], 2))
-        for layer in zip(*pasts, strict=True)
-    )
     owners = torch.tensor(
         [index for index, count in enumerate(seen.values()) for _ in range(count)]
     )
     place = {state: index for index, state in enumerate(seen)}
     trees = [
-        Placed(each.depths, each.sees, seen[each.state], owners == place[each.state])
+        Placed(each.tree.depths, each.tree.sees, seen[each.state], owners == place[each.state])
         for each in objectives
     ]
-    return past, side_by_side(torch.cat([torch.arange(n) for n in seen.values()]), trees)
+    return joined(pasts), side_by_side(torch.cat([torch.arange(n) for n in seen.values()]), trees)
 
 
 def _writes(objectives: Sequence[Objective], actions: Tensor) -> list[Write]:
     """One write for each port, which gives every row its own run's value for its own phase."""
-    starts = accumulate((len(objective.ids) for objective in objectives), initial=0)
+    starts = accumulate((len(objective.tree.ids) for objective in objectives), initial=0)
     written = [
         (start + row, place, phase)
         for place, (objective, start) in enumerate(zip(objectives, starts, strict=False))

@@ -44,19 +44,20 @@ Reproduce = Callable[[StoredRun], Reproduction]
 def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
-    release = run.release
-    if release:
-        differ = here.is_same_environment and here.continuation_ids != release.continuation_ids
-        if differ or here.continuation != release.continuation:
-            raise EvidenceError("release", f"the model does not give the text of run {run.id}")
     pairs = list(zip(run.trials, here.replays, strict=True))
-    if here.is_same_environment:
-        for trial, replays in pairs:
-            if (trial.before.snapshot, (trial.fp32, trial.bf16)) != (here.snapshot, replays):
-                raise EvidenceError(
-                    "replay", f"the model does not give the numbers of run {run.id}"
-                )
+    has_same_numbers = all(
+        (trial.before.snapshot, (trial.fp32, trial.bf16)) == (here.snapshot, replays)
+        for trial, replays in pairs
+    )
+    release = run.release
+    has_same_ids = release is None or release.continuation_ids == here.continuation_ids
+    is_misspelt = release is not None and release.continuation != here.continuation
+    if is_misspelt or (here.is_same_environment and not has_same_ids):
+        raise EvidenceError("release", f"the model does not give the text of run {run.id}")
+    if has_same_numbers and has_same_ids:
         return "exact"
+    if here.is_same_environment:
+        raise EvidenceError("replay", f"the model does not give the numbers of run {run.id}")
     holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
     return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
 

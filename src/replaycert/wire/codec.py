@@ -15,7 +15,7 @@ from replaycert.wire.encoding import decode, decode_part, encode
 
 T = TypeVar("T")
 
-LATEST = 1
+LATEST = 2
 """The version that new runs and studies are written in."""
 
 

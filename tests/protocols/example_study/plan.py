@@ -23,4 +23,4 @@ class SurprisePlan(StepPlan, frozen=True, kw_only=True, tag="surprise"):
         return Surprise()
 
 
-KIND = StudyKind(SurprisePlan, {1: StoredPlan})
+KIND = StudyKind(SurprisePlan, {2: StoredPlan})

@@ -27,6 +27,7 @@ from replaycert.protocols.lifecycle.ask_wire import require_fit
 from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.verify.study_kind import StudyKind, spell
+from replaycert.wire import v2
 from replaycert.wire.encoding import Record, encode
 from replaycert.wire.v1 import Amount, Count, Share
 
@@ -124,7 +125,7 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return CheckProcedure(self)
 
 
-KIND = StudyKind(CheckPlan, {1: wire.CheckPlan})
+KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: v2.renumbered(wire.CheckPlan)})
 
 
 def number_prompts(cells: Sequence[Cell]) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ from replaycert.protocols.lifecycle.session import Draft, Places, open_session, 
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
+    from replaycert.engine.kernel_choice import Kernels
     from replaycert.engine.loading import ModelSource
     from replaycert.protocols.cohort.measure import WorkerPool
 
@@ -88,7 +89,7 @@ class Cohort:
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
         """
         from replaycert.engine.loading import ModelSource
-        from replaycert.protocols.cohort.measure import Coordinator
+        from replaycert.protocols.cohort.measure import Coordinator, kernels_of_cohort
         from replaycert.runtime.requests import make_request, make_subject
 
         open_pool = _pool_opener(ray, workers)
@@ -100,7 +101,7 @@ class Cohort:
             make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
         with open_session(draft, self._places) as session:
             if not session.judge.is_finished:
-                with open_pool(source) as pool:
+                with open_pool(source, kernels_of_cohort(session.study)) as pool:
                     Coordinator(session, source).run(pool, on_progress)
             session.conclude()
             return _report(session.out, session.study, session.judge)
@@ -163,12 +164,12 @@ def _editions(protocol: Protocol | AnyPath, least_energy: bool) -> list[Protocol
 
 def _pool_opener(
     ray: str | None, workers: int
-) -> "Callable[[ModelSource], AbstractContextManager[WorkerPool]]":
+) -> "Callable[[ModelSource, Kernels | None], AbstractContextManager[WorkerPool]]":
     """If Ray is missing, this says so before anything is sealed."""
     from replaycert.runtime.worker import Worker
 
     if not ray:
-        return lambda source: nullcontext(Worker(source))
+        return lambda source, kernels: nullcontext(Worker(source, kernels))
     from replaycert.protocols.cohort.ray_pool import ray_pool
 
     return partial(ray_pool, ray, workers=workers)

@@ -11,11 +11,13 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
+from replaycert.engine.kernel_choice import Kernels, kernels_to_resume
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import Finished, Session
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
@@ -143,6 +145,11 @@ class Coordinator:
         """The judge sees what the store holds, as the verifier will."""
         run_id = self._open.pop(item).id
         self._judge.see_run(self._study.run(item, run_id))
+
+
+def kernels_of_cohort(study: SealedStudy[CohortPlan]) -> Kernels | None:
+    first = next(iter(study.store.attempts(study.id).items()), None)
+    return kernels_to_resume(study.version, study.run(*first).terms.environment if first else None)
 
 
 def _are_terms_of(task: Task, terms: Terms) -> bool:

@@ -11,6 +11,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.protocols.cohort import wire
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.verify.study_kind import Plan, SealedCells, StudyKind, spell
+from replaycert.wire import v2
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Label, Share
 
@@ -120,4 +121,4 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
         return CohortJudge(self, cells)
 
 
-KIND = StudyKind(CohortPlan, {1: wire.Plan})
+KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: v2.renumbered(wire.Plan)})

@@ -15,6 +15,7 @@ import torch
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from replaycert.certs.study import WorkerLost
+from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading import ModelSource, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.protocols.cohort.measure import PoolMessage
@@ -26,10 +27,12 @@ FEWEST_IN_A_SHARE = 4
 
 
 class _Actor:
-    def __init__(self, name: str, revision: str | None, device: str, threads: int) -> None:
+    def __init__(
+        self, name: str, revision: str | None, device: str, kernels: Kernels | None, threads: int
+    ) -> None:
         silence_loading()
         torch.set_num_threads(threads)
-        self._worker = Worker(ModelSource(name, revision, device))
+        self._worker = Worker(ModelSource(name, revision, device), kernels)
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
         for messages in self._worker.work(tasks):
@@ -46,7 +49,7 @@ class _Busy(NamedTuple):
 
 
 class RayPool:
-    def __init__(self, source: ModelSource, workers: int) -> None:
+    def __init__(self, source: ModelSource, kernels: Kernels | None, workers: int) -> None:
         resources = ray.cluster_resources()
         gpus = 1 if source.device.type == "cuda" else 0
         room = int(resources.get("GPU" if gpus else "CPU", 0))
@@ -56,8 +59,8 @@ class RayPool:
         smallest = min(cpus for cpus in node_cpus if cpus)
         threads = max(1, int(min(resources["CPU"] // workers, smallest)))
         remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus)(_Actor)
-        device = source.device.type
-        self._start_actor = partial(remote.remote, source.name, source.revision, device, threads)
+        model = source.name, source.revision, source.device.type
+        self._start_actor = partial(remote.remote, *model, kernels, threads)
         self._actors = [self._start_actor() for _ in range(workers)]
         try:
             ray.get([actor.__ray_ready__.remote() for actor in self._actors], timeout=START_SECONDS)
@@ -127,7 +130,9 @@ class RayPool:
 
 
 @contextmanager
-def ray_pool(address: str, source: ModelSource, workers: int) -> Iterator[RayPool]:
+def ray_pool(
+    address: str, source: ModelSource, kernels: Kernels | None, workers: int
+) -> Iterator[RayPool]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:
         if not ray.is_initialized():
@@ -140,7 +145,7 @@ def ray_pool(address: str, source: ModelSource, workers: int) -> Iterator[RayPoo
             except (ConnectionError, ValueError) as error:
                 raise BadInput(f"cannot reach Ray at {address!r}: {error}") from error
             stack.callback(ray.shutdown)
-        pool = RayPool(source, workers)
+        pool = RayPool(source, kernels, workers)
         stack.callback(pool.close)
         yield pool
 

@@ -82,7 +82,7 @@ class ExplainMeasure:
         if self._utility.decodes:
             for row, token in zip(tree.path(target_ids), target_ids, strict=True):
                 steps.append(float(token_lead(trace.logits[row], token)))
-        observed = Observed(tree.scores(trace.logits).numpy(), None, np.array(steps))
+        observed = Observed(trace.scores(tree).numpy(), None, np.array(steps))
         leads = [condition.leads for condition in self._utility.conditions(observed)]
         return float(np.concatenate(leads).min())
 

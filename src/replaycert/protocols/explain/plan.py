@@ -20,6 +20,7 @@ from replaycert.protocols.methods.attribution_wire import (
 )
 from replaycert.protocols.methods.statistics import median
 from replaycert.verify.study_kind import LogCheck, SealedCells, StudyKind, require
+from replaycert.wire import v2
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Id
 
@@ -176,4 +177,4 @@ class WitnessCheck(LogCheck):
         require(is_witness, "it explains an action that its run did not certify")
 
 
-KIND = StudyKind(ExplainPlan, {1: wire.StoredPlan}, WitnessCheck)
+KIND = StudyKind(ExplainPlan, {1: wire.StoredPlan, 2: v2.renumbered(wire.StoredPlan)}, WitnessCheck)

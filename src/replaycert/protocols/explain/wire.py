@@ -14,7 +14,7 @@ from replaycert.certs.protocol import Protocol, Tier
 from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.attribution_wire import Controls, Depth, StoredThresholds, Updates
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 
@@ -111,6 +111,11 @@ class StoredReached(v1.Stored, frozen=True):
     tried: v1.StudyTrial
 
 
+class StoredReachedV2(v1.Stored, frozen=True):
+    action: bytes
+    tried: v2.StudyTrial
+
+
 class Reached(Record, frozen=True):
     """The live form of `StoredReached`."""
 
@@ -119,7 +124,7 @@ class Reached(Record, frozen=True):
     trial: StudyTrial = field(name="tried")
 
 
-REACHED = Codec[Reached](Reached, {1: StoredReached})
+REACHED = Codec[Reached](Reached, {1: StoredReached, 2: StoredReachedV2})
 
 
 class Reach(Ask, frozen=True, tag="reach"):

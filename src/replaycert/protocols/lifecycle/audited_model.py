@@ -10,6 +10,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import Isolation
 from replaycert.certs.terms import Subject
 from replaycert.engine.executor import measure_terms
+from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading import ModelSource
 from replaycert.engine.replay import replay
 from replaycert.engine.snapshots import Snapshots
@@ -21,10 +22,12 @@ CACHE_BYTES = 2**28
 
 
 class AuditedModel:
-    def __init__(self, source: ModelSource, date: str, version: int) -> None:
+    def __init__(
+        self, source: ModelSource, date: str, version: int, kernels: Kernels | None = None
+    ) -> None:
         self.source = source
         self.version = version
-        self.runner = ModelRunner(source.load(), CACHE_BYTES)
+        self.runner = ModelRunner(source.load(kernels), CACHE_BYTES)
         self.pair = self.runner.pair
         self._date = date
         self._salt = secrets.token_bytes(32)

@@ -10,6 +10,7 @@ import numpy as np
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.study import Step
+from replaycert.engine.kernel_choice import kernels_to_resume
 from replaycert.engine.loading import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.ask_wire import Ask
@@ -44,7 +45,8 @@ def run_steps(
     if due() is None:
         return
     date = datetime.fromtimestamp(study.sealed_at / 1000, UTC).date().isoformat()
-    model = AuditedModel(source, date, study.version)
+    kernels = kernels_to_resume(study.version, judge.first.environment if judge.first else None)
+    model = AuditedModel(source, date, study.version, kernels)
     pair = model.pair
     if judge.first and judge.first.model != pair.identity:
         raise BadInput(f"the model has changed since the study in {session.out} began")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Branching, Pass, Past, Site, Write, forward
+from replaycert.engine.forward import Branching, Network, Pass, Site, Write, forward
+from replaycert.engine.past import Past
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.tree import Placed, Tree, side_by_side
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
@@ -30,6 +31,10 @@ class Variant(NamedTuple):
 class Trace(NamedTuple):
     logits: Tensor  # [rows, vocabulary]
     captured: dict[Site, Tensor]  # each float32 [rows, hidden]
+    network: Network
+
+    def scores(self, tree: Tree) -> Tensor:
+        return tree.scores(self.logits, self.network)
 
 
 class PromptBatch(Snapshots):
@@ -56,7 +61,13 @@ class PromptBatch(Snapshots):
         if shared.ids[1:]:
             with model.isolated(self):
                 branching = Branching(self._positions, shared.sees[1:, 1:])
-                done = forward(self._network, [shared.ids[1:]], branching=branching, last_only=True)
+                done = forward(
+                    self._network,
+                    [shared.ids[1:]],
+                    branching=branching,
+                    last_only=True,
+                    keeps_past=True,
+                )
             self._past = done.past
             self.seal()
 
@@ -94,7 +105,8 @@ class PromptBatch(Snapshots):
         sizes = [len(variant.tree.ids) for variant in variants]
         parts = {site: rows[0].float().split(sizes) for site, rows in done.captured.items()}
         for place, logits in enumerate(done.logits[0].split(sizes)):
-            yield Trace(logits, {site: split[place] for site, split in parts.items()})
+            captured = {site: split[place] for site, split in parts.items()}
+            yield Trace(logits, captured, self._network)
 
     def _moved(self, positions: Tensor) -> Tensor:
         start, distance = self._gap

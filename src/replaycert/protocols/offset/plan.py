@@ -32,6 +32,7 @@ from replaycert.protocols.offset.figures import (
 )
 from replaycert.protocols.offset.wire import AccountingErrors, ByCondition
 from replaycert.verify.study_kind import StudyKind, spell
+from replaycert.wire import v2
 from replaycert.wire.v1 import Count, Label
 
 
@@ -243,4 +244,4 @@ def prefix_rival(prefix: str) -> str:
     return f"prefix {prefix}"
 
 
-KIND = StudyKind(OffsetPlan, {1: wire.StoredPlan})
+KIND = StudyKind(OffsetPlan, {1: wire.StoredPlan, 2: v2.renumbered(wire.StoredPlan)})

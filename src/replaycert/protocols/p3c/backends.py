@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replaycert.engine.forward import Branching, Network, Pass, Past, Site, Write, forward, keywords
+from replaycert.engine.forward import Branching, Network, Pass, Site, Write, forward, keywords
+from replaycert.engine.past import Past
 from replaycert.protocols.methods.prompt_batch import Forward
 from replaycert.protocols.p3c.wire import Backend
 from replaycert.tiers.probe_models import copy_of

@@ -285,5 +285,5 @@ def _payloads(ask: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRec
 
 def _log_probabilities(tree: Tree, trace: Trace, answers: Sequence[Ids]) -> dict[Ids, float]:
     """Of each whole answer. A tree scores by the mean over tokens, and the paper by the sum."""
-    means = tree.scores(trace.logits).tolist()
+    means = trace.scores(tree).tolist()
     return {answer: mean * len(answer) for answer, mean in zip(answers, means, strict=True)}

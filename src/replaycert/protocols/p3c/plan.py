@@ -38,6 +38,7 @@ from replaycert.protocols.p3c.wire import (
     Split,
 )
 from replaycert.verify.study_kind import StudyKind
+from replaycert.wire import v2
 from replaycert.wire.v1 import Label
 
 Sample = dict[str, list[int]]
@@ -282,4 +283,4 @@ def _patches(sample: Sample) -> list[Patch]:
     ]
 
 
-KIND = StudyKind(P3CPlan, {1: wire.P3CPlan}, log_check=Exposure)
+KIND = StudyKind(P3CPlan, {1: wire.P3CPlan, 2: v2.renumbered(wire.P3CPlan)}, log_check=Exposure)

@@ -1,4 +1,4 @@
-"""The matmul kernel of certifying replay: oneDNN on weights packed for it, or else stock.
+"""The `packed` kernels: oneDNN's matmul on weights packed for it, and stock for the rest.
 
 A replay has a few rows, where stock CPU kernels spend most of their time rearranging weights.
 Packing changes the order of sums and nothing else, and each certificate names the kernel it used.
@@ -6,13 +6,10 @@ BF16 instructions sum in FP32 and round once. On a CPU without them, the FP32 ke
 """
 
 import ctypes
-import os
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-
-from replaycert.errors import BadInput
 
 USUAL_ROWS = 16
 
@@ -36,15 +33,10 @@ class Packed(nn.Module):
         return out.to(rows.dtype)
 
 
-def pack(wide: nn.Module, narrow: nn.Module, device: torch.device) -> None:
+def pack(wide: nn.Module, narrow: nn.Module) -> None:
     """Swap both precisions' linear layers for packed ones, where that can be done."""
-    wanted = os.environ.get("REPLAYCERT_MATMUL") or "packed"
-    if wanted not in ("packed", "stock"):
-        raise BadInput(f"REPLAYCERT_MATMUL is `packed` or `stock`, not {wanted!r}")
-    has_kernel = torch.backends.mkldnn.is_available() and hasattr(
-        torch.ops.mkldnn, "_reorder_linear_weight"
-    )
-    if (wanted, device.type, has_kernel) != ("packed", "cpu", True):
+    has_kernel = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    if not (torch.backends.mkldnn.is_available() and has_kernel):
         return
     has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     for name in [name for name, m in wide.named_modules() if isinstance(m, nn.Linear | Conv1D)]:

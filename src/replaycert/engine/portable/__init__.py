@@ -1,0 +1,1 @@
+"""Putting the portable kernels under a stock model, whose own code still runs."""

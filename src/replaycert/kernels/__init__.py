@@ -1,0 +1,1 @@
+"""The portable kernels: arithmetic in a fixed order, which gives the same bits on every CPU."""

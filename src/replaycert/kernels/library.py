@@ -1,0 +1,85 @@
+"""The compiled kernels of this process, and what a call to one needs."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from replaycert.kernels.native import compiler
+from replaycert.kernels.native.program import STANDARD_FLAGS
+from replaycert.kernels.native.target import Target, chosen_target
+
+ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+KEPT_SCRATCH_BYTES = 2**25
+
+_LOADING = threading.Lock()
+
+
+class Library:
+    """Its kernels keep no state and let go of the GIL, so any threads may call them at once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        gomp_parallel = _gomp_parallel()
+        self._has_threads = gomp_parallel is not None
+        self._engine = compiler.load(target, gomp_parallel or 1)  # with one thread it is not called
+        self._kernels: dict[str, Callable[..., None]] = {}
+        self._local = threading.local()
+
+    def __deepcopy__(self, _: object) -> "Library":
+        return self
+
+    def threads(self) -> int:
+        return torch.get_num_threads() if self._has_threads else 1
+
+    def call(self, name: str, *arguments: int) -> None:
+        """Every argument is a whole number or an address."""
+        if name not in self._kernels:
+            signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))
+            address = self._engine.get_function_address(name)
+            if not address:
+                raise KeyError(f"no kernel is named {name}")
+            self._kernels[name] = signature(address)
+        self._kernels[name](*arguments)
+
+    def scratch(self, words: int) -> int:
+        """The address of so many 32-bit words, which are this thread's until it next asks."""
+        kept: torch.Tensor | None = getattr(self._local, "scratch", None)
+        if kept is None or not words <= kept.numel() <= max(words, KEPT_SCRATCH_BYTES // 4):
+            kept = self._local.scratch = torch.empty(words, dtype=torch.int32, device="cpu")
+        return kept.data_ptr()
+
+    @contextmanager
+    def standard_rounding(self) -> Iterator[None]:
+        """Undo `torch.set_flush_denormal` and its like on every thread, for a while."""
+        old = ctypes.c_int64()
+        standard = STANDARD_FLAGS[self.target.architecture]
+        self.call("set_flags", standard, self.threads(), ctypes.addressof(old))
+        try:
+            yield
+        finally:
+            self.call("set_flags", old.value, self.threads(), ctypes.addressof(old))
+
+
+def library() -> Library:
+    with _LOADING:
+        return _library_for(chosen_target())
+
+
+def fp32_bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<f", number), "little")
+
+
+@cache
+def _library_for(target: Target) -> Library:
+    return Library(target)
+
+
+def _gomp_parallel() -> int | None:
+    """Torch's own threads spin between operators, so a second pool would fight them for cores."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(start, ctypes.c_void_p).value if start else None
