@@ -1,3 +1,5 @@
+from typing import Literal
+
 from replaycert.protocols.lifecycle.ask_wire import TableAsk
 from replaycert.wire import v1
 
@@ -6,7 +8,6 @@ LEAST_SCORE = -3.0
 
 class StoredPlan(v1.StepPlan, frozen=True, tag="surprise"):
     version: Literal[2]
-    pass
 
 
 class Score(TableAsk, frozen=True, tag="score"):

@@ -13,17 +13,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from replaycert.kernels.native.program import Code, Program
-from replaycert.kernels.native.values import Array, Element, Value
+from replaycert.kernels.native.values import SIZES, Array, Element, Value
 
 PADDING = 32
 """Inputs and outputs are padded with zeros to a multiple of this on every CPU."""
 CHUNK = 8
-PREFETCH_BYTES = 3072
+CACHE_LINE = 64
+PREFETCH_BYTES = 6144
 BLOCK_BYTES = 384 * 1024
 """Rows are taken in blocks of about this size, which stay in the second-level cache."""
-TASKS_A_THREAD = 6
+TASKS_A_THREAD = 4
 STRIP = 256
 """Outputs that the backward pass transposes at once."""
+SQUARES_AHEAD = 2
 SMALL_COPY = 2**15
 
 
@@ -60,32 +62,44 @@ def _padded(size: Value) -> Value:
 
 
 def _define_tiles(program: Program, weights: Element) -> Any:
-    """`multiply(rows, tile, panel, inputs, sums)` adds a tile times a panel to `sums`."""
+    """`multiply(rows, ...)` calls the `_tile` for so many rows."""
     sizes = range(1, program.target.tile_rows + 1)
     by_size = {rows: program.function(partial(_tile, rows, weights)) for rows in sizes}
 
-    def multiply(
-        code: Code, rows: Value, tile: Value, panel: Value, inputs: Value, sums: Value
-    ) -> None:
+    def multiply(code: Code, rows: Value, *arguments: Value) -> None:
         for size, function in by_size.items():
             with code.when(rows.equals(size)):
-                code.call(function, tile, panel, inputs, sums)
+                code.call(function, *arguments)
 
-    return program.function(multiply)
+    return program.function(multiply, arguments=7)
 
 
 def _tile(
-    rows: int, weights: Element, code: Code, tile: Value, panel: Value, inputs: Value, sums: Value
+    rows: int,
+    weights: Element,
+    code: Code,
+    tile: Value,
+    panel: Value,
+    inputs: Value,
+    sums: Value,
+    ahead: Value,
+    pace: Value,
 ) -> None:
+    """Adds a tile times a panel to `sums`.
+
+    For each cache line of the panel that it reads, it prefetches `pace` more bytes from `ahead`.
+    """
     lanes, kept = code.target.lanes, Array(sums, "fp32")
     totals = [code.variable(kept.load(half * lanes, lanes)) for half in range(2 * rows)]
     words = lanes if weights == "bf16" else 2 * lanes  # for each input
+    wanted = code.variable(ahead)
     with code.loop(0, inputs, CHUNK) as first:
         numbers = Array(tile, "fp32").at(first * rows)
         chunk = Array(panel, "int32").at(first * words)
-        for word in range(0, CHUNK * words, 16):
-            chunk.prefetch(word + PREFETCH_BYTES // 4)
         for step in range(CHUNK):
+            for _ in range(-step * words % 16, words, 16):
+                Array(wanted.value, "int32").prefetch(0)
+                wanted.value += pace
             pair = chunk.load(step * words, lanes)
             if weights == "bf16":
                 halves = (pair << 16).from_bits(), (pair & -0x10000).from_bits()
@@ -150,11 +164,18 @@ def _define_linear(
         with code.loop(*_share(outputs.parts(width), number % groups, groups)) as panel:
             matrix = Array(panels, weights).at(panel * padded * width)
             column = panel * width
-            with code.loop(*_share(tiles.number, number // groups, blocks)) as tile:
+            start, stop = _share(tiles.number, number // groups, blocks)
+            with code.loop(start, stop) as tile:
+                # Several tiles each fetch their share of the next panel, so memory never idles.
+                size = padded * width * SIZES[weights]
+                share = size + size * (tile - start) // (stop - start)
+                ahead = matrix.address + (stop - start > 1).choose(share, PREFETCH_BYTES)
+                pace = code.integer(CACHE_LINE).parts(stop - start)
                 first, count = tiles.span(tile)
                 code.clear(sums, 0, count * width)
                 numbers = Array(tiled, "fp32").at(first * padded)
-                code.call(multiply, count, numbers.address, matrix.address, padded, sums.address)
+                operands = numbers.address, matrix.address, padded, sums.address
+                code.call(multiply, count, *operands, ahead, pace)
                 used = (outputs - column).at_most(width)
                 with code.when(bias > 0), code.loop(0, count) as row:
                     _add(code, sums.at(row * width), Array(bias, element).at(column), used)
@@ -213,13 +234,14 @@ def _define_pull_back(program: Program, element: Element, copy_rows: Any, multip
             with code.loop(0, size, width) as offset:
                 square = Array(panels, "bf16").at((start + offset) * _padded(inputs))
                 source = Array(square.at(column * width).address, "int32")
-                ahead = source.at(_padded(inputs) * (2 * code.target.lanes))
+                ahead = source.at(_padded(inputs) * (SQUARES_AHEAD * code.target.lanes))
                 _transpose(code, source, strip.at(offset * code.target.lanes), ahead.prefetch)
             with code.loop(0, tiles.number) as tile:
                 first, count = tiles.span(tile)
                 numbers = Array(tiled, "fp32").at(first * outputs + start * count)
                 totals = sums.at(first * width)
-                code.call(multiply, count, numbers.address, strip.address, size, totals.address)
+                operands = numbers.address, strip.address, size, totals.address
+                code.call(multiply, count, *operands, strip.address, 0)
         with code.loop(0, rows) as row:
             result = Array(out, element).at(row * inputs + column)
             code.copy(sums.at(row * width), result, (inputs - column).at_most(width))

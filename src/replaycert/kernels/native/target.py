@@ -45,7 +45,7 @@ def chosen_target() -> Target:
     if wanted == "avx2":
         if not has_avx2:
             raise BadInput("REPLAYCERT_CPU is `avx2`, and this CPU lacks AVX2 or FMA")
-        return Target(architecture, "haswell", "", lanes=8, tile_rows=5)
+        return Target(architecture, "haswell", "", lanes=8, tile_rows=6)
     if wanted == "generic":
         return Target(architecture, baseline, "", lanes=4, tile_rows=3)
     cpu, features = binding.get_host_cpu_name(), has.flatten()
@@ -54,5 +54,5 @@ def chosen_target() -> Target:
     if has.get("avx512f") and has.get("avx512bw"):
         return Target(architecture, cpu, features, lanes=16, tile_rows=13)
     if has_avx2:
-        return Target(architecture, cpu, features, lanes=8, tile_rows=5)
+        return Target(architecture, cpu, features, lanes=8, tile_rows=6)
     return Target(architecture, cpu, features, lanes=4, tile_rows=3)
