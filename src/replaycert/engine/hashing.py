@@ -1,5 +1,6 @@
 """Digests of tensors: a model's weights as its identity, and as they lie in memory."""
 
+import ctypes
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -55,6 +56,11 @@ def _header(tensor: Tensor) -> bytes:
 
 
 def _bytes(tensor: Tensor) -> memoryview:
+    """Valid while the tensor lives."""
+    if tensor.is_cpu and tensor.is_contiguous():  # a snapshot is many small tensors, hashed often
+        return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast(
+            "B"
+        )
     return tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data
 
 

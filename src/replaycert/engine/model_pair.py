@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn.modules import module as torch_module
 
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Environment, ModelIdentity
@@ -15,7 +13,7 @@ from replaycert.engine.environment import local_environment, name_kernels, porta
 from replaycert.engine.forward import Network
 from replaycert.engine.hashing import hash_memory
 from replaycert.engine.kernel_choice import Kernels
-from replaycert.engine.packed import address
+from replaycert.engine.module_watch import ModuleWatch
 from replaycert.engine.tokens import Tokens
 from replaycert.wire.encoding import hasher
 
@@ -38,21 +36,14 @@ class ModelPair:
         self._portability = networks["fp32"].portability
         self.one_pass = self._portability is not None and self._portability.one_pass
         self._named_kernels = name_kernels(networks)
-        self._modules = [m for network in networks.values() for m in network.model.modules()]
-        self._as_loaded = list(map(_fingerprint, self._modules))
+        self._watch = ModuleWatch(network.model for network in networks.values())
 
     def count_hooks(self) -> int:
-        """Ours never outlive a pass, so any hook that is here is foreign."""
-        everywhere = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
-        return sum(map(len, everywhere)) + sum(
-            len(m._forward_hooks) + len(m._forward_pre_hooks) + ("forward" in vars(m))
-            for m in self._modules
-        )
+        return self._watch.count_hooks()
 
     def count_changes(self) -> int:
-        now = map(_fingerprint, self._modules)
-        changed = sum(a != b for a, b in zip(now, self._as_loaded, strict=True))
-        return changed + (self.contents_now != self.contents)
+        changes = self._watch.count_changes()
+        return changes if self.contents_now == self.contents else changes + 1
 
     def rehash(self) -> bool:
         """Look for writes that a tensor's version misses. Once one is found, every run fails."""
@@ -85,11 +76,3 @@ class ModelPair:
 
     def _hash(self) -> bytes:
         return hash_memory(network.model for network in self.networks.values())
-
-
-def _fingerprint(module: nn.Module) -> list[object]:
-    found: list[object] = [module.training, *module._modules.values()]
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None:
-            found += address(tensor), tensor._version, tensor.requires_grad
-    return found

@@ -46,13 +46,27 @@ def reduce(library: Library, name: Literal["sum", "logsumexp"], x: Tensor) -> Te
 
 def rms_norm(library: Library, x: Tensor, weight: Tensor, form: NormForm) -> Tensor:
     """[..., width], and a contiguous weight of [width] and the same type."""
+    return _norm_kernel(library, "rms_norm", x, weight, form, form.rounds_first)
+
+
+def rms_norm_gradient(
+    library: Library, gradient: Tensor, x: Tensor, weight: Tensor, form: NormForm
+) -> Tensor:
+    """From the gradient of the norm's result, that of `x`."""
+    gradient = gradient.contiguous()
+    return _norm_kernel(library, "rms_norm_gradient", x, weight, form, gradient.data_ptr())
+
+
+def _norm_kernel(
+    library: Library, name: str, x: Tensor, weight: Tensor, form: NormForm, last_argument: int
+) -> Tensor:
     x = x.contiguous()
     width = x.shape[-1]
     if weight.shape != (width,) or weight.dtype != x.dtype:
         raise ValueError("the norm's weight does not fit its input")
     out = torch.empty_like(x)
     library.call(
-        f"rms_norm_{ELEMENTS[x.dtype]}",
+        f"{name}_{ELEMENTS[x.dtype]}",
         x.numel() // width,
         _threads_for(library, x),
         x.data_ptr(),
@@ -61,7 +75,7 @@ def rms_norm(library: Library, x: Tensor, weight: Tensor, form: NormForm) -> Ten
         width,
         fp32_bits(form.epsilon),
         fp32_bits(form.offset),
-        form.rounds_first,
+        last_argument,
     )
     return out
 

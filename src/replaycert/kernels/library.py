@@ -19,6 +19,12 @@ KEPT_SCRATCH_BYTES = 2**25
 _LOADING = threading.Lock()
 
 
+class _Scratch(threading.local):
+    memory: torch.Tensor
+    words = 0
+    address = 0
+
+
 class Library:
     """Its kernels keep no state and let go of the GIL, so any threads may call them at once."""
 
@@ -28,7 +34,7 @@ class Library:
         self._has_threads = gomp_parallel is not None
         self._engine = compiler.load(target, gomp_parallel or 1)  # with one thread it is not called
         self._kernels: dict[str, Callable[..., None]] = {}
-        self._local = threading.local()
+        self._scratch = _Scratch()
 
     def __deepcopy__(self, _: object) -> "Library":
         return self
@@ -48,10 +54,11 @@ class Library:
 
     def scratch(self, words: int) -> int:
         """The address of so many 32-bit words, which are this thread's until it next asks."""
-        kept: torch.Tensor | None = getattr(self._local, "scratch", None)
-        if kept is None or not words <= kept.numel() <= max(words, KEPT_SCRATCH_BYTES // 4):
-            kept = self._local.scratch = torch.empty(words, dtype=torch.int32, device="cpu")
-        return kept.data_ptr()
+        scratch = self._scratch
+        if not words <= scratch.words <= max(words, KEPT_SCRATCH_BYTES // 4):
+            scratch.memory = torch.empty(words, dtype=torch.int32, device="cpu")
+            scratch.words, scratch.address = words, scratch.memory.data_ptr()
+        return scratch.address
 
     @contextmanager
     def standard_rounding(self) -> Iterator[None]:

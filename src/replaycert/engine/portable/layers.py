@@ -123,11 +123,10 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        rows, form = ctx.saved_tensors[0].float(), ctx.norm.form
-        factor = (rows.square().mean(-1, keepdim=True) + form.epsilon).rsqrt()
-        unit, of_unit = rows * factor, gradient * (ctx.norm.weight.float() + form.offset)
-        of_rows = (of_unit - unit * (unit * of_unit).mean(-1, keepdim=True)) * factor
-        return of_rows.to(gradient.dtype), None
+        norm, [rows] = ctx.norm, ctx.saved_tensors
+        return functions.rms_norm_gradient(
+            norm.library, gradient, rows, norm.weight, norm.form
+        ), None
 
 
 class _Silu(torch.autograd.Function):

@@ -12,6 +12,9 @@ SPAN = 4096
 STRANDS = 16
 """A row is summed in this many interleaved strands on every CPU, and they are then folded."""
 
+Term = Callable[[Value, int | None], Value]
+"""Gives the terms of a sum from an index on, in so many lanes."""
+
 
 def define(program: Program) -> None:
     element: Element
@@ -19,6 +22,7 @@ def define(program: Program) -> None:
         for name, function in elementary.FUNCTIONS.items():
             _define_elementwise(program, name, function, element)
         _define_rms_norm(program, element)
+        _define_rms_norm_gradient(program, element)
     program.parallel(_power, "power")
     program.parallel(_sum, "sum")
     program.parallel(_logsumexp, "logsumexp")
@@ -45,7 +49,7 @@ def _power(
 
 
 def _sum(code: Code, row: Value, _: Value, x: Value, out: Value, width: Value) -> None:
-    total = _row_sum(code, Array(x, "fp32").at(row * width), width, lambda x: x)
+    total = _row_sum(code, width, Array(x, "fp32").at(row * width).load)
     Array(out, "fp32").store(row, total.cast("fptrunc", F32))
 
 
@@ -65,8 +69,7 @@ def _define_rms_norm(program: Program, element: Element) -> None:
         """`x / rms * (offset + weight)`. Some families round `x / rms` before they scale it."""
         numbers, result = (Array(each, element).at(row * width) for each in (x, out))
         epsilon, offset = (b.cast("trunc", I32).from_bits() for b in (epsilon_bits, offset_bits))
-        squares = _row_sum(code, numbers, width, lambda x: x * x).cast("fptrunc", F32)
-        factor = 1 / (squares / width.cast("sitofp", F32) + epsilon).sqrt()
+        factor = _inverse_rms(code, numbers, width, epsilon)
         for index, lanes in code.spans(0, width):
             unit = numbers.load(index, lanes) * factor
             if element == "bf16":
@@ -76,23 +79,60 @@ def _define_rms_norm(program: Program, element: Element) -> None:
     program.parallel(task, f"rms_norm_{element}")
 
 
+def _define_rms_norm_gradient(program: Program, element: Element) -> None:
+    def task(
+        code: Code,
+        row: Value,
+        _: Value,
+        x: Value,
+        weight: Value,
+        out: Value,
+        width: Value,
+        epsilon_bits: Value,
+        offset_bits: Value,
+        gradient: Value,
+    ) -> None:
+        numbers, given, result = (Array(a, element).at(row * width) for a in (x, gradient, out))
+        epsilon, offset = (b.cast("trunc", I32).from_bits() for b in (epsilon_bits, offset_bits))
+        factor = _inverse_rms(code, numbers, width, epsilon)
+
+        def of_unit(index: Value, lanes: int | None) -> Value:
+            return given.load(index, lanes) * (Array(weight, element).load(index, lanes) + offset)
+
+        along = _mean(code, width, lambda *place: of_unit(*place) * numbers.load(*place))
+        for index, lanes in code.spans(0, width):
+            radial = numbers.load(index, lanes) * (along * factor * factor)
+            result.store(index, (of_unit(index, lanes) - radial) * factor)
+
+    program.parallel(task, f"rms_norm_gradient_{element}")
+
+
+def _inverse_rms(code: Code, row: Array, width: Value, epsilon: Value) -> Value:
+    mean_square = _mean(code, width, lambda *place: row.load(*place) * row.load(*place))
+    return 1 / (mean_square + epsilon).sqrt()
+
+
+def _mean(code: Code, width: Value, term: Term) -> Value:
+    return _row_sum(code, width, term).cast("fptrunc", F32) / width.cast("sitofp", F32)
+
+
 def _logsumexp(code: Code, row: Value, _: Value, x: Value, out: Value, width: Value) -> None:
     numbers = Array(x, "fp32").at(row * width)
     largest = _row_max(code, numbers, width)
-    total = _row_sum(code, numbers, width, lambda x: elementary.exp(x - largest))
+    total = _row_sum(code, width, lambda *place: elementary.exp(numbers.load(*place) - largest))
     result = largest.cast("fpext", F64) + elementary.log(total)
     Array(out, "fp32").store(row, result.cast("fptrunc", F32))
 
 
-def _row_sum(code: Code, row: Array, width: Value, term: Callable[[Value], Value]) -> Value:
+def _row_sum(code: Code, width: Value, term: Term) -> Value:
     """Each term is FP32, and their sum is FP64."""
     strands = code.variable(code.filled(0, STRANDS, F64))
     whole = width - width % STRANDS
     with code.loop(0, whole, STRANDS) as index:
-        strands.value += term(row.load(index, STRANDS)).cast("fpext", F64)
+        strands.value += term(index, STRANDS).cast("fpext", F64)
     total = code.variable(_folded(strands.value, Value.__add__))
     with code.loop(whole, width) as index:
-        total.value += term(row.load(index)).cast("fpext", F64)
+        total.value += term(index, None).cast("fpext", F64)
     return total.value
 
 
