@@ -56,9 +56,8 @@ def make_tokenizer():
     )
 
 
-def save_model(folder, family="llama", seed=0, **settings):
-    tokenizer = make_tokenizer()
-    config = AutoConfig.for_model(
+def make_config(tokenizer, family, **settings):
+    return AutoConfig.for_model(
         family,
         **{
             "vocab_size": len(tokenizer) + 2,
@@ -76,6 +75,11 @@ def save_model(folder, family="llama", seed=0, **settings):
         | FAMILIES[family]
         | settings,
     )
+
+
+def save_model(folder, family="llama", seed=0, saved_as=torch.float32, **settings):
+    tokenizer = make_tokenizer()
+    config = make_config(tokenizer, family, **settings)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config)
@@ -84,6 +88,6 @@ def save_model(folder, family="llama", seed=0, **settings):
         head = model.get_output_embeddings().weight
         head *= 0.25
         head[words] *= 6
-    model.save_pretrained(folder)
+    model.to(saved_as).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
