@@ -8,7 +8,7 @@ from replaycert.abi import projection
 from replaycert.abi.action import Array
 from replaycert.engine.probe import Probe, Reading
 
-# The probe and replay round differently, and so do two CPUs, so finders aim past each threshold.
+# A finder reads one precision and both must pass, so it aims past each threshold.
 AIM = {"margin": 0.15, "effect_peak": 0.1, "emits": 0.3}
 SOFTNESS = 0.25
 
