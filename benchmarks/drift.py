@@ -1,12 +1,11 @@
-"""How far a store's numbers move, and how many witnesses still pass, on a lesser CPU.
+"""How far a store's numbers move, and how many witnesses still pass, on the stock kernels.
 
     python benchmarks/drift.py STORE [STORE ...]
 
-Runs that were made with AVX-512 are replayed with AVX2. Those made with AVX2 are replayed with
-torch's unvectorised kernels and its stock matmul.
+Portable runs replay exactly on any CPU, so what is left to measure is how far they are from
+stock transformers. tiers.py makes a suitable store.
 """
 
-import os
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -14,23 +13,14 @@ from pathlib import Path
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.gates import certify
+from replaycert.runtime.reproducer import Reproducer
 from replaycert.verify.replays import DRIFT, drifts
-
-AVX2 = {
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
-PLAIN = {"ATEN_CPU_CAPABILITY": "default", "REPLAYCERT_MATMUL": "stock"}
 
 
 def main(folders):
     stores = [Store(Path(folder)) for folder in folders]
-    made_on = StoredRun.of(stores[0], stores[0].ids()[0]).terms.environment.cpu
-    os.environ.update(AVX2 if "AVX512" in made_on else PLAIN)  # before torch is imported
-    from replaycert.runtime.reproducer import Reproducer
-
-    reproduce, largest, passes = Reproducer(None, "cpu"), defaultdict(float), defaultdict(Counter)
+    reproduce = Reproducer(None, "cpu", on_stock=True)
+    largest, passes = defaultdict(float), defaultdict(Counter)
     for store in stores:
         for run in (StoredRun.of(store, run_id) for run_id in store.ids()):
             if run.verdict and run.verdict.action:

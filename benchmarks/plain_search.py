@@ -2,7 +2,7 @@
 
 The prompt is cached, each candidate has a row, and projected Adam runs on both precisions from zero
 until the gates first hold. The unsteered scores and `exact_zero` are taken once for a context.
-Without BF16 instructions a BF16 backward pass takes a minute, so there FP32's gradient serves both.
+Without BF16 instructions stock BF16 is so slow that it would flatter us, so there both are FP32.
 """
 
 import torch
@@ -12,7 +12,6 @@ from replaycert.abi.limits import Limits
 from replaycert.abi.projection import project
 
 RATE, BUDGET, MARGIN, EFFECT, SOFTNESS = 0.004, 388, 0.2, 0.02, 0.25
-HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def steered(hidden, writes):
@@ -21,11 +20,11 @@ def steered(hidden, writes):
 
 
 class Hooks:
-    def __init__(self, name):
+    def __init__(self, name, has_bf16):
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.models = [
             AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval().requires_grad_(False)
-            for dtype in (torch.float32, torch.bfloat16)
+            for dtype in (torch.float32, torch.bfloat16 if has_bf16 else torch.float32)
         ]
         self.config = self.models[0].config
         self.layers = [self.config.num_hidden_layers * quarter // 4 for quarter in (1, 2, 3)]
@@ -46,10 +45,10 @@ class Hooks:
 
 
 class Nnsight(Hooks):
-    def __init__(self, name):
+    def __init__(self, name, has_bf16):
         from nnsight import NNsight
 
-        super().__init__(name)
+        super().__init__(name, has_bf16)
         self.wrapped = [NNsight(model) for model in self.models]
 
     def logits(self, precision, ids, cache, action):
@@ -94,12 +93,7 @@ class Context:
         target, action = self.candidates.index(answer), self.zero.clone().requires_grad_()
         optimiser = torch.optim.Adam([action], lr=RATE)
         for update in range(BUDGET + 1):
-            scores = [
-                self.scores(0, action),
-                self.scores(1, action if HAS_BF16 else action.detach()),
-            ]
-            if not HAS_BF16:
-                scores[1] = scores[1] + (scores[0] - scores[0].detach())
+            scores = [self.scores(precision, action) for precision in (0, 1)]
             slacks = torch.cat([self.slacks(p, scores[p], target) for p in (0, 1)])
             if slacks.min() >= 0:
                 self.replay(action.detach(), scores)

@@ -1,81 +1,85 @@
-"""Seconds for a certified two-digit `select` cell: plain hooks, nnsight and ReplayCert.
+"""This checkout's speed and memory, beside the first release's, the plain search's and llama.cpp's.
 
-The arms take turns in one process, so a noisy machine slows them alike. This
-needs the `backends` extra and about 16 GB.
+    python benchmarks/speed.py [PART ...]
+
+Each arm is a process of its own, and the arms take turns, so a noisy machine slows them alike.
+`plain` needs the `backends` extra, and `decode` needs llama-cpp-python, built for this CPU:
+
+    CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
 """
 
-import json
+import argparse
+import os
 import tempfile
-import time
-from collections import defaultdict
-from itertools import groupby
 from pathlib import Path
-from statistics import mean
 
-import torch
-from plain_search import Context, Hooks, Nnsight
+from side_by_side import decoding, emit_requests, plain_ratio, second_run, select_cells
+from side_by_side.bench import RELEASE, Bench
+from side_by_side.cpu import cpu_name
 
-from replaycert import Cohort, Runtime, load_protocol
 from replaycert.defaults import MODEL
 
-CELLS = Path(__file__).parents[1] / "examples/two-digit.jsonl"
-SELECT = load_protocol("default").extend(name="select", utility="select")
-SAMPLE = (5,)
-"""Which cells of each context the slow arms run."""
-REPLAYS = 3, 2
-"""Passes that a cell needs in FP32 (certificate, permutation, final) and in BF16."""
+PARTS = "select", "emit", "plain", "decode", "start"
 
 
-def timed(call, *arguments):
-    began = time.perf_counter()
-    return call(*arguments), time.perf_counter() - began
+def count(text):
+    number = int(text)
+    if number < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return number
 
 
-def floor(models):
-    """The time to read every weight once for each replay, at the best rate seen."""
-    weights = torch.ones(sum(p.numel() for p in models[0].parameters()))
-    once = min(timed(weights.sum)[1] for _ in range(10))
-    return once * (REPLAYS[0] + REPLAYS[1] / 2)
+def parse_options():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
+    add("--model", default=MODEL, help="a Llama with a byte-level BPE, and a token for each digit")
+    add("--threads", type=count, default=len(os.sched_getaffinity(0)), help="for every arm")
+    add("--capitals", type=Path, help="Function Vectors' country-capital.json, for `emit`")
+    add("--select-cells", type=count, default=128, help="the cohort of `select` and `plain`")
+    add("--emit-cells", type=count, default=16)
+    add("--plain-cells", type=count, default=8, help="for each slow arm")
+    add("--decode-rounds", type=count, default=3)
+    add("--start-rounds", type=count, default=2)
+    options = parser.parse_args()
+    options.parts = options.parts or PARTS
+    for part in options.parts:
+        if part not in PARTS:
+            parser.error(f"the parts are {', '.join(PARTS)}, not {part!r}")
+    if "emit" in options.parts and not options.capitals:
+        parser.error("`emit` needs --capitals")
+    if options.plain_cells > options.select_cells and "plain" in options.parts:
+        parser.error("--plain-cells are drawn from --select-cells, so there cannot be more")
+    return options
 
 
-def main(folder):
-    cells = [json.loads(line) for line in CELLS.read_text().splitlines()]
-    plain = {"hooks": Hooks(MODEL), "nnsight": Nnsight(MODEL)}
-    runtime = Runtime(store=folder / "store", protocol=SELECT)
-    warm_up = cells[0] | {"prompt": "A number:"}
-    runtime.run(warm_up)
-    for backend in plain.values():
-        Context(backend, warm_up["prompt"], warm_up["candidates"])
-    per_cell, per_request = defaultdict(list), defaultdict(list)
-    for number, (prompt, group) in enumerate(groupby(cells, lambda cell: cell["prompt"])):
-        group = list(group)
-        sample = [group[(index + 3 * number) % len(group)] for index in SAMPLE]
-        for name, backend in plain.items():
-            context, setup = timed(Context, backend, prompt, group[0]["candidates"])
-            found, seconds = zip(*(timed(context.search, c["target"]) for c in sample), strict=True)
-            per_cell[name].append(mean(seconds) + setup / len(group))
-            per_request[name] += [setup + each for each in seconds]
-            print(
-                f"context {number}, {name}: {mean(seconds):.1f} s; energy and updates {found}",
-                flush=True,
-            )
-        for cell in sample:
-            runtime._runner.states.clear()
-            outcome, seconds = timed(runtime.run, cell)
-            per_request["replaycert"].append(
-                seconds if outcome.status == "committed" else float("inf")
-            )
-        if number == 1:  # midway, and as one cohort, so that the weights are prepared once
-            summary = Cohort(cells, folder / "out", protocol=SELECT, store=folder / "store").run()
-            per_cell["replaycert"].append(summary.seconds_per_cell)
-            print(f"{summary.committed} of {summary.cells} committed", flush=True)
-    for what, arms in (("a cell of 32", per_cell), ("one request on a new context", per_request)):
-        means = {name: mean(values) for name, values in arms.items()}
-        ratio = min(means["hooks"], means["nnsight"]) / means["replaycert"]
-        print(f"{what}: {', '.join(f'{n} {s:.2f} s' for n, s in means.items())}; {ratio:.1f} times")
-    print(f"floor: {floor(plain['hooks'].models):.2f} s a cell")
+def run_part(part, bench, options):
+    match part:
+        case "select":
+            select_cells.measure(bench, options.select_cells)
+        case "emit":
+            emit_requests.measure(bench, options.capitals, options.emit_cells)
+        case "plain":
+            plain_ratio.measure(bench, options.select_cells, options.plain_cells)
+        case "decode":
+            decoding.measure(bench, options.decode_rounds)
+        case "start":
+            second_run.measure(bench, options.start_rounds)
+
+
+def main():
+    options = parse_options()
+    setting = f"{options.model}, {options.threads} thread(s) of {cpu_name()}, release {RELEASE}"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Bench(Path(folder), options.model, options.threads) as bench,
+    ):
+        for part in options.parts:
+            print(f"\n{part}: {setting}", flush=True)
+            run_part(part, bench, options)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

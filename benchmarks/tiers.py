@@ -2,6 +2,7 @@
 
     python benchmarks/tiers.py FOLDER COUNTRY_CAPITAL_JSON [COHORT ...]
 
+The cohorts are `capitals`, `hard` and `least-energy`. All three run unless some are named.
 FOLDER keeps the store and the reports, so a repeated command continues, and drift.py can follow.
 """
 
@@ -26,10 +27,14 @@ def wrong_capitals(pairs, count, seed, keep=lambda capital: True):
     ]
 
 
+def capital_cells(pairs):
+    return wrong_capitals(pairs, 100, seed=0)
+
+
 def main(folder, pairs_file, *names):
     pairs = json.loads(Path(pairs_file).read_text())
     cohorts = {
-        "capitals": (wrong_capitals(pairs, 100, seed=0), DEFAULT),
+        "capitals": (capital_cells(pairs), DEFAULT),
         "hard": (wrong_capitals(pairs, 24, seed=1, keep=lambda capital: " " in capital), TIGHT),
         "least-energy": (read_cells(TWO_DIGIT), SELECT.for_least_energy()),
     }

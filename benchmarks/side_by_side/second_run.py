@@ -1,0 +1,41 @@
+"""`start`: seconds to the end of a `replaycert run` that is not the first, and its peak memory."""
+
+import os
+import subprocess
+import sys
+import time
+from statistics import median
+
+from side_by_side.bench import SIDES, in_turn
+
+REPLAYCERT = sys.executable, "-c", "from replaycert.cli.main import main; main()"
+RUN = "run", "--prompt", "2 + 2 =", "--target", "5"
+
+
+def measure(bench, rounds):
+    for side in SIDES:
+        run_once(bench, side)  # this fills the caches and makes the store
+    seconds, peaks = {side: [] for side in SIDES}, {side: [] for side in SIDES}
+    for number in range(rounds):
+        for side in in_turn(SIDES, number):
+            taken, peak = run_once(bench, side)
+            seconds[side].append(taken)
+            peaks[side].append(peak)
+    for side in SIDES:
+        each = ", ".join(f"{taken:.1f}" for taken in seconds[side])
+        print(
+            f"{side}: ends after {median(seconds[side]):.1f} s (the median of {each}), "
+            f"and peaks at {max(peaks[side]) / 1e9:.2f} GB"
+        )
+
+
+def run_once(bench, side):
+    """Seconds, and the peak of resident bytes."""
+    command = [*REPLAYCERT, *RUN, "--model", bench.model, "--store", bench.folder / f"{side}-runs"]
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=bench.environment(side), stdout=subprocess.DEVNULL) as run:
+        _, status, usage = os.wait4(run.pid, 0)
+    seconds = time.perf_counter() - began
+    if status:
+        raise SystemExit(f"{side}: `run` exited with {os.waitstatus_to_exitcode(status)}")
+    return seconds, usage.ru_maxrss * 1024
