@@ -134,6 +134,8 @@ def _digest(run, action):
     if trial.action != action.digest or not (trial.fp32.scores and trial.bf16.scores):
         raise AssertionError(f"run {run.id} did not score the supplied action")
     certificate = run.certificate(trial)
+    if not certificate.environment.is_portable:
+        raise AssertionError(f"the kernels are {certificate.environment.matmul}")
     environment = msgspec.structs.replace(certificate.environment, torch="", transformers="")
     numbers = trial.fp32, trial.bf16, certificate.fp32, certificate.bf16
     parts = run.subject.prompt_ids, trial.before.snapshot, numbers, environment

@@ -45,7 +45,7 @@ def move_weights(
 def _matrices(model: nn.Module) -> Iterator[tuple[str, bool]]:
     """The name of each weight that we pack, and whether it is [inputs, outputs]."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if type(module) in (nn.Linear, nn.Embedding, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding):
             yield f"{name}.weight", type(module) is Conv1D
 
 
@@ -76,11 +76,20 @@ def _install(module: nn.Module, panels: Tensor, bf16_panels: Tensor, library: Li
     module.weight = nn.Parameter(stand_in, requires_grad=False)
     module.register_buffer("panels", panels, persistent=False)
     if isinstance(module, nn.Embedding):
-        layers.become(module, layers.Embedding, library)
+        _become_embedding(module, library)
     else:
         outputs = blank.shape[1] if isinstance(module, Conv1D) else blank.shape[0]
         module.register_buffer("bf16_panels", bf16_panels, persistent=False)
         layers.become(module, layers.Linear, library).outputs = outputs
+
+
+def _become_embedding(module: nn.Module, library: Library) -> None:
+    """Our lookup goes below a subclass's own code, such as Gemma's, which scales the rows."""
+    stock, module.__class__ = type(module), nn.Embedding
+    layers.become(module, layers.Embedding, library)
+    if stock is not nn.Embedding:
+        classes = stock, type(module)
+        module.__class__ = type(stock.__name__, classes, {"__module__": stock.__module__})
 
 
 def _give_up(weight: Tensor) -> None:
