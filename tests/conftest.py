@@ -26,6 +26,13 @@ def pytest_collection_modifyitems(items):
 def _no_outer_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("REPLAYCERT_STORE", str(tmp_path / "store"))
     monkeypatch.delenv("REPLAYCERT_KEY_FILE", raising=False)
+    monkeypatch.delenv("REPLAYCERT_MATMUL", raising=False)
+
+
+@pytest.fixture
+def on_packed(monkeypatch):
+    """Kernels whose bits belong to one machine, so that the environment names it."""
+    monkeypatch.setenv("REPLAYCERT_MATMUL", "packed")
 
 
 @pytest.fixture(scope="session")

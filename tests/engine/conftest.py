@@ -10,7 +10,11 @@ from tests.tiny import HIDDEN
 
 @pytest.fixture(scope="session")
 def pair_of(model_of):
-    return functools.cache(lambda family="llama": ModelSource(model_of(family)).load())
+    @functools.cache
+    def load(family="llama", kernels="portable"):
+        return ModelSource(model_of(family)).load_on(kernels)
+
+    return load
 
 
 @pytest.fixture(scope="session")

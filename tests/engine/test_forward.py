@@ -46,12 +46,19 @@ def test_self_patching_the_last_block_changes_nothing(family, pair_of):
     assert torch.equal(forward(network, IDS, writes=[patch]).logits, clean.logits)
 
 
-def test_bf16_is_loaded_and_not_cast(pair_of, model):
+@pytest.mark.parametrize("kernels", ["packed", "stock"])
+def test_bf16_is_loaded_and_not_cast(kernels, pair_of, model):
     ids = [[token % 300 for token in range(512)]]
     fresh = plain.load(model, torch.bfloat16, "sdpa")
     with torch.no_grad():
         expected = fresh(torch.tensor(ids)).logits
-    assert torch.equal(forward(pair_of().networks["bf16"], ids).logits, expected)
+    assert torch.equal(forward(pair_of("llama", kernels).networks["bf16"], ids).logits, expected)
+
+
+def test_portable_bf16_keeps_its_rotary_buffer_in_fp32(pair_of, model):
+    ours = pair_of().networks["bf16"].model.model.rotary_emb.inv_freq
+    fresh = plain.load(model, torch.bfloat16, "sdpa").model.rotary_emb.inv_freq
+    torch.testing.assert_close(ours, fresh, rtol=3e-7, atol=0)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

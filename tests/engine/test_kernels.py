@@ -9,6 +9,7 @@ from tests import plain
 from tests.cells import EASY
 
 STOCK = "FP32 stock, BF16 stock"
+pytestmark = pytest.mark.usefixtures("on_packed")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])

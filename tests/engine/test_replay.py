@@ -23,12 +23,15 @@ def prepared(pair, prompt_ids, candidates=CANDIDATES):
     return state, Subject(bytes(32), cell, "2026-01-01", prompt_ids, candidates)
 
 
+@pytest.mark.parametrize("kernels", ["portable", "packed"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tree_scores_equal_plain_scores_as_the_window_fills(family, pair_of, model_of, action):
+def test_tree_scores_equal_plain_scores_as_the_window_fills(
+    family, kernels, pair_of, model_of, action
+):
     stock = plain.load(model_of(family))
     for length in range(1, 13):
         prompt = tuple(range(100, 100 + length))
-        got = replay(*prepared(pair_of(family), prompt), DEFAULT, action, "fp32")
+        got = replay(*prepared(pair_of(family, kernels), prompt), DEFAULT, action, "fp32")
         assert got.scores == pytest.approx(
             plain.scores(stock, prompt, CANDIDATES, action), abs=1e-4
         )
@@ -39,13 +42,16 @@ def test_tree_scores_equal_plain_scores_as_the_window_fills(family, pair_of, mod
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("length", [1, 6, 11])
-def test_cached_decoding_equals_a_full_recompute(family, length, pair_of, model_of, action):
+@pytest.mark.parametrize(("kernels", "passes"), [("portable", 1), ("packed", 2)])
+def test_cached_decoding_equals_a_full_recompute(
+    kernels, passes, family, length, pair_of, model_of, action
+):
     stock, prompt = plain.load(model_of(family)), tuple(range(100, 100 + length))
     said = tuple(plain.greedy(stock, prompt, 5, action))
-    got = replay(*prepared(pair_of(family), prompt, (said,)), DEFAULT, action, "fp32")
+    got = replay(*prepared(pair_of(family, kernels), prompt, (said,)), DEFAULT, action, "fp32")
     best = plain.logits(stock, prompt, said, action)[:-1].topk(2).values
     assert got.leads == pytest.approx((best[:, 0] - best[:, 1]).tolist(), abs=2e-4)
-    assert got.fired == (2,) * 9  # once in scoring and once in decoding
+    assert got.fired == (passes,) * 9  # in scoring, and in decoding if that is a pass of its own
 
 
 def test_no_write_fires_after_a_short_answer(pair_of, model, action):

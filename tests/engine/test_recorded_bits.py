@@ -1,0 +1,88 @@
+"""Certificates have the recorded bits, whatever the CPU, the threads and the company."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from llvmlite import binding
+
+from replaycert import Runtime, verify_log
+from tests import portable_bits, tiny
+from tests.bits import threads
+from tests.cells import EASY
+
+GENERIC = {"REPLAYCERT_CPU": "generic", "ATEN_CPU_CAPABILITY": "default"}
+AVX2 = {"REPLAYCERT_CPU": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
+HAS_AVX2 = all(map(binding.get_host_cpu_features().get, ("avx2", "fma")))
+
+
+def assert_recorded(measured):
+    found, recorded = dict(measured), portable_bits.recorded()
+    assert found
+    assert found == {case: recorded[case] for case in found}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_alone_on_one_thread(family):
+    with threads(1):
+        assert_recorded(portable_bits.measure([family]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_in_a_cohort_on_two_threads(family):
+    with threads(2):
+        assert_recorded(portable_bits.measure([family], in_cohort=True))
+
+
+@pytest.mark.real_model
+def test_gpt2():
+    assert_recorded(portable_bits.measure(real_models=["gpt2"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        pytest.param(GENERIC, 2, id="generic"),
+        pytest.param(AVX2, 1, id="avx2", marks=pytest.mark.skipif(not HAS_AVX2, reason="no AVX2")),
+    ],
+)
+def test_on_other_instructions(settings, count, request):
+    command = sys.executable, "-m", "tests.portable_bits", "--threads", str(count)
+    done = subprocess.run(
+        command, cwd=request.config.rootpath, env=os.environ | settings, capture_output=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(b"same") == len(tiny.FAMILIES) * len(portable_bits.TOKENS)
+
+
+def test_the_script_fails_on_other_bits(monkeypatch, capsys):
+    monkeypatch.setattr(portable_bits, "SAVED_AS", {"llama": portable_bits.torch.float16})
+    monkeypatch.setattr(sys, "argv", ["", "--families", "llama", "--lengths", "short"])
+    monkeypatch.setattr(portable_bits, "silence_loading", lambda: None)
+    with pytest.raises(SystemExit, match="1"):
+        portable_bits.main()
+    assert "DIFFERS" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_certificate_commits_on_another_cpu_and_thread_count(model, store):
+    with threads(1), Runtime(model) as runtime:
+        run_id = runtime.certify(EASY).run_id
+    command = (
+        Path(sys.executable).with_name("replaycert"),
+        "commit",
+        run_id,
+        "--more",
+        "3",
+        "--json",
+    )
+    settings = os.environ | GENERIC | {"OMP_NUM_THREADS": "2"}
+    done = subprocess.run(command, env=settings, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["status"] == "committed"
+    assert verify_log(store, replay=True).replayed == {"exact": 1}

@@ -1,0 +1,86 @@
+"""Each `Library` here stands for one start of the program."""
+
+import os
+
+import pytest
+
+from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers
+from replaycert.kernels.library import Library
+from replaycert.kernels.native import compiler
+
+
+@pytest.fixture(scope="module")
+def code(library):
+    """Compiling takes seconds, so this process's code stands in for it."""
+    name = f"kernels-{compiler._cache_key(library.target)}.o"
+    return compiler._read(compiler.cache_folder() / name) or compiler._compile(library.target)
+
+
+@pytest.fixture
+def folder(code, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "replaycert"
+
+
+@pytest.fixture
+def compiles(library, code, folder, monkeypatch):
+    """Start, check the kernels, and say whether that compiled them."""
+
+    def start():
+        compiled = []
+        monkeypatch.setattr(compiler, "_compile", lambda target: compiled.append(target) or code)
+        assert answers(Library(library.target)) == KNOWN_ANSWERS
+        return bool(compiled)
+
+    return start
+
+
+def test_a_second_start_does_not_compile(compiles, folder):
+    assert [compiles(), compiles()] == [True, False]
+    [file] = folder.iterdir()
+    assert not (file.stat().st_mode | folder.stat().st_mode) & 0o077
+
+
+DAMAGE = {
+    "empty": lambda file: file.write_bytes(b""),
+    "torn": lambda file: file.write_bytes(file.read_bytes()[:-100]),
+    "zeros at the end": lambda file: file.write_bytes(file.read_bytes()[:-4096] + bytes(4096)),
+    "group-writable": lambda file: file.chmod(0o660),
+    "world-writable": lambda file: file.chmod(0o606),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_file_that_cannot_be_trusted_is_made_again(damage, compiles, folder):
+    compiles()
+    [file] = folder.iterdir()
+    DAMAGE[damage](file)
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_another_users_file_is_not_run(compiles, folder, monkeypatch):
+    compiles()
+    [file] = folder.iterdir()
+    if os.getuid() == 0:
+        os.chown(file, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: file.stat().st_uid + 1)
+    assert compiles()
+
+
+def test_with_no_folder_to_write_to_each_start_compiles(compiles, folder):
+    folder.write_text("in the way, even of root")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_a_file_that_cannot_be_replaced_is_survived(compiles, folder):
+    compiles()
+    [file] = folder.iterdir()
+    file.unlink()
+    file.mkdir()
+    assert compiles()
+
+
+def test_code_for_one_cpu_is_not_taken_for_anothers(library):
+    other = library.target._replace(features="-fma")
+    assert compiler._cache_key(other) != compiler._cache_key(library.target)
