@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 from replaycert import Action, Cell, Runtime, load_protocol
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.engine.loading import silence_loading
+from replaycert.engine.loading.source import silence_loading
 from replaycert.kernels.known_answers import sample
 from replaycert.runtime import requests
 from tests import tiny

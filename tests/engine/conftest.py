@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replaycert import Action
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from tests.tiny import HIDDEN
 
 

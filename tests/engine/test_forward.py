@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from replaycert.engine import forward as forward_module
-from replaycert.engine.forward import Site, Write, forward
+from replaycert.engine.forward import forward
+from replaycert.engine.passes import Site, Write
 from tests import plain
 from tests.tiny import FAMILIES, HIDDEN
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from replaycert import BadInput
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 
 
 @pytest.fixture

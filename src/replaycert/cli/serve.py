@@ -99,7 +99,7 @@ def serve(
     token = load_token(token_file)
     with listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
-        from replaycert.engine.loading import silence_loading
+        from replaycert.engine.loading.source import silence_loading
         from replaycert.runtime.service import Service
 
         options.show_events(1)

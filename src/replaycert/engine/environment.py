@@ -1,15 +1,17 @@
 """Measuring whatever, besides the state and the action, can change a bit of a replay."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 import transformers
 
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Environment
-from replaycert.engine.forward import Network, Portability
+from replaycert.engine.forward import steady
 from replaycert.engine.packed import kernel_of
+from replaycert.engine.passes import Network, Portability
+from replaycert.errors import BadInput
 from replaycert.kernels.known_answers import VERSION
 
 # These change the instructions that torch's libraries use, without showing in its CPU capability.
@@ -21,6 +23,13 @@ INSTRUCTION_CAPS = (
     "MKL_ENABLE_INSTRUCTIONS",
     "MKL_CBWR",
 )
+CUBLAS_SETTINGS = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUBLASLT_WORKSPACE_SIZE",
+    "DISABLE_ADDMM_CUDA_LT",
+    "PYTORCH_TUNABLEOP_ENABLED",
+)
+TF32_OVERRIDES = "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 # Despite their module, these switches govern the CPU's kernels too.
 ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
     "flash": torch.backends.cuda.flash_sdp_enabled,
@@ -52,26 +61,59 @@ def portable_environment(kernels: str, portability: Portability) -> Environment:
     )
 
 
-def local_environment(kernels: str, attention_kernel: str, device: torch.device) -> Environment:
-    """Of a run whose bits belong to this machine, as it is set up now."""
-    cuda = device.type == "cuda"
-    backend = torch.backends.cuda if cuda else torch.backends.mkldnn
-    rounding = backend.matmul.fp32_precision
+def local_environment(kernels: str, network: Network) -> Environment:
+    """Of a run whose bits belong to this machine, as a pass will find it."""
+    device = network.model.device
+    is_cuda = device.type == "cuda"
     cpu = [torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()]
-    cpu += [f"{name}={os.environ[name]}" for name in INSTRUCTION_CAPS if name in os.environ]
-    attention = [attention_kernel]
-    attention += [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
-    matmul = [kernels, *([] if rounding in ("none", "ieee") else [f"FP32 as {rounding}"])]
-    if cuda and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
-        matmul.append("BF16 summed in FP32")
-    if not cuda and not torch.backends.mkldnn.enabled:
-        matmul.append("no oneDNN")
+    with steady(network):
+        attention = [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
+        switches = list(_switches(is_cuda))
+        if is_cuda and network.pins:
+            switches += _cuda_switches()
     return Environment(
         torch=str(torch.__version__),
         transformers=transformers.__version__,
-        device=torch.cuda.get_device_name(device) if cuda else "cpu",
-        cpu=", ".join(cpu),
+        device=torch.cuda.get_device_name(device) if is_cuda else "cpu",
+        cpu=", ".join([*cpu, *_set_variables(INSTRUCTION_CAPS)]),
         threads=torch.get_num_threads(),
-        attention=", ".join(attention),
-        matmul=", ".join(matmul),
+        attention=", ".join([network.anatomy.attention, *attention]),
+        matmul=", ".join([kernels, *switches]),
     )
+
+
+def require_true_fp32(device: torch.device) -> None:
+    """No switch of torch's outranks these."""
+    forced = [name for name in TF32_OVERRIDES if os.environ.get(name, "0") not in ("", "0")]
+    if forced and device.type == "cuda":
+        raise BadInput(f"{forced[0]} computes FP32 as TF32. Unset it, since replay needs true FP32")
+
+
+def _switches(is_cuda: bool) -> Iterator[str]:
+    rounding = (torch.backends.cuda if is_cuda else torch.backends.mkldnn).matmul.fp32_precision
+    if rounding not in ("none", "ieee"):
+        yield f"FP32 as {rounding}"
+    if is_cuda and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+        yield "BF16 summed in FP32"
+    if not is_cuda and not torch.backends.mkldnn.enabled:
+        yield "no oneDNN"
+
+
+def _cuda_switches() -> Iterator[str]:
+    cuda = torch.backends.cuda
+    yield f"CUDA {torch.version.cuda}"
+    if torch.backends.cuda.is_built():
+        yield f"BLAS {cuda.preferred_blas_library()}"
+    if not cuda.matmul.allow_bf16_reduced_precision_reduction_split_k:
+        yield "no split-K"
+    if cuda.fp16_bf16_reduction_math_sdp_allowed():
+        yield "attention summed in BF16"
+    if torch.are_deterministic_algorithms_enabled():
+        yield "deterministic algorithms"
+    if torch.backends.cudnn.benchmark:
+        yield "cuDNN autotuned"
+    yield from _set_variables(CUBLAS_SETTINGS)
+
+
+def _set_variables(names: Iterable[str]) -> list[str]:
+    return [f"{name}={os.environ[name]}" for name in names if name in os.environ]

@@ -1,102 +1,30 @@
 """The forward primitive. Every call into a transformers model is made here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from replaycert.certs.protocol import Precision
-from replaycert.engine.families import Family
-from replaycert.engine.past import Past, cache_after, past_of, tokens_in
-from replaycert.engine.portable.attention import Layout
-from replaycert.kernels.library import Library
-from replaycert.kernels.operators import PortableOperators
-
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-class Portability(NamedTuple):
-    """How far the portable kernels cover a model."""
-
-    library: Library
-    inexact: tuple[str, ...] = ()
-    """The operators that it calls which are neither ours nor exactly rounded."""
-    one_pass: bool = False
-    """Whether a row's bits depend only on the tokens before it, and not on the pass it is in."""
-
-
-class Network(NamedTuple):
-    """A stock model in one precision."""
-
-    model: PreTrainedModel
-    family: Family
-    portability: Portability | None = None
-    """None on the packed and stock kernels."""
-
-    @contextmanager
-    def arithmetic(self) -> Iterator[None]:
-        """For our own sums over the model's numbers, which must be as portable as its are."""
-        if self.portability is None:
-            yield
-        else:
-            library = self.portability.library
-            with library.standard_rounding(), PortableOperators(library):
-                yield
-
-
-class Site(NamedTuple):
-    """A block's input or output, or the update that its attention or MLP adds to the residual."""
-
-    layer: int
-    kind: Literal["input", "output", "attention", "mlp"] = "input"
-
-
-@dataclass(frozen=True)
-class Write:
-    site: Site
-    rows: Sequence[int]
-    """Indices into the ids of this pass."""
-    values: Tensor | None
-    """Float32, broadcast to [batch, len(rows), hidden]. None writes back what is there."""
-    relative: bool = True
-    """Whether `values` is in units of the norm of what it is written to."""
-    replaces: bool = False
-
-
-class Branching(NamedTuple):
-    """Lays rows out as trees rather than a sequence. Columns are the past's tokens, then rows."""
-
-    positions: Tensor  # [columns]
-    sees: Tensor  # [rows, columns], true where the column is the row or comes before it
-
-
-class Midway(NamedTuple):
-    """Where a pass takes up, leaving out the blocks below."""
-
-    layer: int
-    hidden: Tensor
-    """That block's input: [batch, rows, hidden]."""
-
-
-class Pass(NamedTuple):
-    logits: Tensor  # [batch, rows, vocabulary]
-    past: Past
-    """Empty unless it was asked for."""
-    captured: dict[Site, Tensor]  # each [batch, rows, hidden], after any write to the site
-    fired: list[int]  # how often each write was applied
+from replaycert.engine.anatomy import Attention
+from replaycert.engine.branches import by_branches
+from replaycert.engine.passes import Branching, Midway, Network, Pass, Site, Write
+from replaycert.engine.past import AnyPast, cache_after, past_of, tokens_in
+from replaycert.engine.portable import attention
+from replaycert.engine.stock_cache import StockPast, stock_cache_after
+from replaycert.engine.switches import PINS
+from replaycert.errors import BadInput
 
 
 def forward(
     network: Network,
     ids: Sequence[Sequence[int]],
     *,
-    past: Past = (),
+    past: AnyPast = (),
     branching: Branching | None = None,
     writes: Sequence[Write] = (),
     captures: Sequence[Site] = (),
@@ -105,7 +33,66 @@ def forward(
     keeps_past: bool = False,
 ) -> Pass:
     """Run rows of equal length after `past`. Nothing is padded, and no hook outlives the call."""
-    model = network.model
+    if branching and network.anatomy.scoring == "branches":
+
+        def branch(ids: list[list[int]], positions: Tensor, writes: Sequence[Write]) -> Pass:
+            call = keywords(network, ids, past, None)
+            if int(positions[-1]) != tokens_in(past) + len(positions) - 1:
+                call["position_ids"] = positions[None].to(network.model.device)
+            return _run(network, call, writes, captures, None)
+
+        return by_branches(branch, ids, branching, writes)
+    call = keywords(network, ids, past, branching, keeps_past)
+    if last_only:
+        call["logits_to_keep"] = 1
+    done = _run(network, call, writes, captures, midway)
+    if not keeps_past:
+        return done
+    if network.anatomy.scoring == "branches":
+        return done._replace(past=StockPast(call["cache"], tokens_in(past) + len(ids[0])))
+    return done._replace(past=past_of(call["cache"]))
+
+
+def plain_logits(network: Network, ids: Sequence[int]) -> Tensor:
+    """With no cache, mask or positions of ours: [rows, vocabulary]."""
+    input_ids = torch.tensor([ids], device=network.model.device)
+    return _run(network, {"input_ids": input_ids, "use_cache": False}, (), (), None).logits[0]
+
+
+def keywords(
+    network: Network,
+    ids: Sequence[Sequence[int]],
+    past: AnyPast,
+    branching: Branching | None,
+    keeps_past: bool = False,
+) -> dict[str, Any]:
+    input_ids = torch.tensor(ids, device=network.model.device)
+    batch, rows = input_ids.shape
+    call: dict[str, Any] = {"input_ids": input_ids, "use_cache": True}
+    if isinstance(past, StockPast):
+        return call | {"cache": stock_cache_after(past, network.model.config)}
+    if network.anatomy.scoring == "branches":
+        return call | {"cache": stock_cache_after(None, network.model.config)}
+    call["cache"] = cache_after(past, batch, keeps_past)
+    if network.portability is None or network.anatomy.attention != "portable":
+        return call | (_tree_layout(network, branching) if branching else {})
+    positions, sees = branching or (torch.arange(tokens_in(past) + rows), None)
+    layout = attention.Layout(network.portability.library, positions, sees)
+    return call | {"position_ids": positions[None, -rows:], "replaycert_layout": layout}
+
+
+def use_attention(model: PreTrainedModel, kind: Attention) -> None:
+    attention.register()
+    model.config._attn_implementation = attention.NAME if kind == "portable" else kind
+
+
+def _run(
+    network: Network,
+    call: dict[str, Any],
+    writes: Sequence[Write],
+    captures: Sequence[Site],
+    midway: Midway | None,
+) -> Pass:
     captured: dict[Site, Tensor] = {}
     fired = [0] * len(writes)
 
@@ -117,41 +104,27 @@ def forward(
         captured[site] = hidden.detach() * scale
         return hidden
 
-    call = keywords(network, ids, past, branching, keeps_past)
-    with ExitStack() as hooks, torch.autocast(model.device.type, enabled=False), _rounding(network):
+    with ExitStack() as hooks, steady(network):
         for index, each in enumerate(writes):
             hooks.enter_context(_attach(network, each.site, partial(write, index)))
         for site in captures:
             hooks.enter_context(_attach(network, site, partial(capture, site)))
         if midway is not None:
             hooks.enter_context(_taking_up(network, midway))
-        output = model(**call, logits_to_keep=1 if last_only else 0)
-    return Pass(output.logits, past_of(call["cache"]) if keeps_past else (), captured, fired)
+        return Pass(network.model(**call).logits, (), captured, fired)
 
 
-def keywords(
-    network: Network,
-    ids: Sequence[Sequence[int]],
-    past: Past,
-    branching: Branching | None,
-    keeps_past: bool = False,
-) -> dict[str, Any]:
-    input_ids = torch.tensor(ids, device=network.model.device)
-    batch, rows = input_ids.shape
-    call = {
-        "input_ids": input_ids,
-        "cache": cache_after(past, batch, keeps_past),
-        "use_cache": True,
-    }
-    if network.portability is None:
-        return call | (_tree_layout(network, branching) if branching else {})
-    positions, sees = branching or (torch.arange(tokens_in(past) + rows), None)
-    layout = Layout(network.portability.library, positions, sees)
-    return call | {"position_ids": positions[None, -rows:], "replaycert_layout": layout}
-
-
-def _rounding(network: Network) -> AbstractContextManager[None]:
-    return network.portability.library.standard_rounding() if network.portability else nullcontext()
+@contextmanager
+def steady(network: Network) -> Iterator[None]:
+    """Keep the caller's settings of torch from changing the arithmetic."""
+    device_type = network.model.device.type
+    with ExitStack() as settings:
+        settings.enter_context(torch.autocast(device_type, enabled=False))
+        if network.pins:
+            settings.enter_context(PINS[device_type].held())
+        if network.portability:
+            settings.enter_context(network.portability.library.standard_rounding())
+        yield
 
 
 def _apply(network: Network, write: Write, hidden: Tensor, scale: float) -> Tensor:
@@ -182,7 +155,7 @@ class _Given(nn.Module):
 
 @contextmanager
 def _taking_up(network: Network, midway: Midway) -> Iterator[None]:
-    blocks = network.model.get_submodule(network.family.blocks)._modules
+    blocks = network.model.get_submodule(network.anatomy.blocks)._modules
     below = {name: blocks[name] for name in map(str, range(midway.layer))}
     try:
         blocks.update(dict.fromkeys(below, _Given(midway.hidden)))
@@ -194,27 +167,32 @@ def _taking_up(network: Network, midway: Midway) -> Iterator[None]:
 def _attach(
     network: Network, site: Site, edit: Callable[[Tensor, float], Tensor]
 ) -> RemovableHandle:
-    family = network.family
-    module = network.model.get_submodule(f"{family.blocks}.{site.layer}")
+    module = network.model.get_submodule(f"{network.anatomy.blocks}.{site.layer}")
     scale = 1.0
     if site.kind in ("attention", "mlp"):
-        module = module.get_submodule(getattr(family, site.kind))
-        if family.update_scale:
-            scale = getattr(network.model.config, family.update_scale)
+        updates = network.anatomy.updates[site.layer]
+        if updates is None:
+            raise BadInput(
+                f"this needs the {site.kind} update of block {site.layer}, and a block of the "
+                f"family {network.model.config.model_type!r} is not a sum of two such updates"
+            )
+        module, scale = module.get_submodule(getattr(updates, site.kind)), updates.scale
 
     def edit_first(value: Any) -> Any:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list):
             return edit(value[0], scale), *value[1:]
         return edit(value, scale)
 
-    def before(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
-        return edit_first(inputs)
+    def before(_: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if inputs:
+            return edit_first(inputs), named
+        return inputs, named | {"hidden_states": edit(named["hidden_states"], scale)}
 
     def after(_: nn.Module, __: tuple[Any, ...], output: Any) -> Any:
         return edit_first(output)
 
     if site.kind == "input":
-        return module.register_forward_pre_hook(before)
+        return module.register_forward_pre_hook(before, with_kwargs=True)
     return module.register_forward_hook(after)
 
 
@@ -231,12 +209,12 @@ def _tree_layout(network: Network, branching: Branching) -> dict[str, Any]:
         return blocked.masked_fill(allowed, 0)[None, None].to(model.device)
 
     masks: Tensor | dict[str, Tensor]
-    match network.family.window:
+    match network.anatomy.window:
         case "none":
             masks = mask(None)
         case "every layer":
-            masks = mask(model.config.sliding_window)
+            masks = mask(model.config.get_text_config(decoder=True).sliding_window)
         case "by layer type":
-            window = model.config.sliding_window
+            window = model.config.get_text_config(decoder=True).sliding_window
             masks = {"full_attention": mask(None), "sliding_attention": mask(window)}
     return {"attention_mask": masks, "position_ids": positions[None].to(model.device)}

@@ -10,10 +10,10 @@ import torch
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Environment, ModelIdentity
 from replaycert.engine.environment import local_environment, name_kernels, portable_environment
-from replaycert.engine.forward import Network
 from replaycert.engine.hashing import hash_memory
 from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.module_watch import ModuleWatch
+from replaycert.engine.passes import Network
 from replaycert.engine.tokens import Tokens
 from replaycert.wire.encoding import hasher
 
@@ -25,11 +25,15 @@ class ModelPair:
         identity: ModelIdentity,
         tokens: Tokens,
         kernels: Kernels,
+        version: int,
     ) -> None:
         self.networks = networks
         self.identity = identity
         self.tokens = tokens
         self.kernels = kernels
+        self.version = version
+        """The format version whose rules it was loaded by."""
+        self.anatomy = networks["fp32"].anatomy
         self.device = networks["fp32"].model.device
         self.contents = self.contents_now = self._hash()
         """The digest of the weights in memory when they were loaded, and when last rehashed."""
@@ -67,11 +71,8 @@ class ModelPair:
         return rng.digest()
 
     def environment(self) -> Environment:
-        if self._portability is None:
-            attention = self.networks["fp32"].family.kernel
-            return local_environment(self._named_kernels, attention, self.device)
-        if self._portability.inexact:
-            return local_environment(self._named_kernels, "portable", self.device)
+        if self._portability is None or self._portability.inexact:
+            return local_environment(self._named_kernels, self.networks["fp32"])
         return portable_environment(self._named_kernels, self._portability)
 
     def _hash(self) -> bytes:

@@ -1,6 +1,6 @@
 """The keys and values of earlier tokens, and the cache that hands them to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
+from replaycert.engine.stock_cache import StockPast
+
 Past = tuple[tuple[Tensor, Tensor], ...]
 """Each layer's keys and values, [batch, heads, tokens, width]. A pass never changes them."""
+AnyPast = Past | StockPast
 
 
 class _Layer(DynamicLayer):
@@ -43,20 +46,38 @@ def past_of(cache: Any) -> Past:
     return tuple((layer.keys, layer.values) for layer in cache.layers)
 
 
-def tokens_in(past: Past) -> int:
+def tokens_in(past: AnyPast) -> int:
+    if isinstance(past, StockPast):
+        return past.tokens
     return past[0][0].shape[2] if past else 0
 
 
-def cut(past: Past, tokens: int) -> Past:
+def tensors_in(past: AnyPast) -> Iterator[Tensor]:
+    if isinstance(past, StockPast):
+        return past.tensors()
+    return (part for layer in past for part in layer)
+
+
+def cut(past: AnyPast, tokens: int) -> Past:
     """A view of its first tokens."""
-    return tuple((keys[:, :, :tokens], values[:, :, :tokens]) for keys, values in past)
+    return tuple((k[:, :, :tokens], v[:, :, :tokens]) for k, v in _by_token(past))
 
 
-def joined(pasts: Sequence[Past]) -> Past:
+def copied(past: AnyPast) -> Past:
+    return tuple((keys.clone(), values.clone()) for keys, values in _by_token(past))
+
+
+def joined(pasts: Sequence[AnyPast]) -> AnyPast:
     """One after another."""
     if len(pasts) == 1:
         return pasts[0]
     return tuple(
         (torch.cat([keys for keys, _ in layer], 2), torch.cat([values for _, values in layer], 2))
-        for layer in zip(*pasts, strict=True)
+        for layer in zip(*map(_by_token, pasts), strict=True)
     )
+
+
+def _by_token(past: AnyPast) -> Past:
+    if isinstance(past, StockPast):
+        raise ValueError("a model's own cache cannot be taken apart by token")
+    return past

@@ -12,7 +12,7 @@ from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
-from replaycert.engine.forward import Pass
+from replaycert.engine.passes import Pass
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree, port_writes
 from replaycert.wire.v1 import Ids

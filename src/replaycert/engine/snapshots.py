@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from replaycert.certs.events import Measurement
 from replaycert.engine.hashing import hash_tensors
 from replaycert.engine.model_pair import ModelPair
-from replaycert.engine.past import Past
+from replaycert.engine.past import AnyPast, tensors_in
 from replaycert.wire.encoding import hasher
 
 
@@ -18,7 +18,7 @@ class Snapshots:
         """Whether anything kept here was computed under a foreign hook or a changed weight."""
         self._original = b""
 
-    def pasts(self) -> Iterable[Past]:
+    def pasts(self) -> Iterable[AnyPast]:
         raise NotImplementedError
 
     @property
@@ -27,7 +27,7 @@ class Snapshots:
 
     @property
     def snapshot_bytes(self) -> int:
-        return sum(part.nbytes for past in self.pasts() for layer in past for part in layer)
+        return sum(part.nbytes for past in self.pasts() for part in tensors_in(past))
 
     def seal(self) -> None:
         """Take the snapshots as they stand for the originals. They are never written again."""
@@ -50,7 +50,7 @@ class Snapshots:
             self.is_spoilt = True
 
     def _hash(self) -> bytes:
-        tensors = (part for past in self.pasts() for layer in past for part in layer)
+        tensors = (part for past in self.pasts() for part in tensors_in(past))
         return hash_tensors(hasher("snapshot"), tensors).digest()
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import PRECISIONS, Precision
-from replaycert.engine.forward import DTYPES, Branching, Midway, Pass, Site, Write, forward
+from replaycert.engine.forward import forward
 from replaycert.engine.model_pair import ModelPair
-from replaycert.engine.past import Past, cut, tokens_in
+from replaycert.engine.passes import DTYPES, Branching, Midway, Pass, Site, Write
+from replaycert.engine.past import AnyPast, copied, cut, tokens_in
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.tree import Tree
 from replaycert.wire.v1 import Ids
@@ -33,7 +34,7 @@ class Baseline(NamedTuple):
 
 
 class PassOptions(TypedDict, total=False):
-    past: Past
+    past: AnyPast
     branching: Branching
     captures: Sequence[Site]
     midway: Midway | None
@@ -51,14 +52,14 @@ class State(Snapshots):
         super().__init__(pair)
         self.prompt_ids = prompt_ids
         self.abi = abi
-        self.snapshots: dict[Precision, Past] = {}
+        self.snapshots: dict[Precision, AnyPast] = {}
         self._lender = lender and weakref.ref(lender)
         self._baselines: dict[tuple[Ids, ...], dict[Precision, Baseline]] = {}
-        self._keeps_below = pair.one_pass and abi.layers[0] > 0
+        self._keeps_below = pair.one_pass and pair.anatomy.skips_blocks and abi.layers[0] > 0
         # As bytes, which nothing can write to, these need no auditing.
         self._below: dict[tuple[Precision, tuple[Ids, ...], Ids | None], bytes] = {}
 
-    def pasts(self) -> Iterable[Past]:
+    def pasts(self) -> Iterable[AnyPast]:
         return self.snapshots.values()
 
     @property
@@ -139,17 +140,17 @@ class State(Snapshots):
             largest_logit=float(plain.abs().max()),
         )
 
-    def _borrow(self) -> dict[Precision, Past]:
+    def _borrow(self) -> dict[Precision, AnyPast]:
         lender = self._lender and self._lender()
         shared = lender.shared_tokens(self.prompt_ids) if lender else 0
         if not (lender and shared and lender.is_intact()):
             return {}
         return {precision: cut(past, shared) for precision, past in lender.snapshots.items()}
 
-    def _prefill(self, precision: Precision, past: Past) -> Past:
+    def _prefill(self, precision: Precision, past: AnyPast) -> AnyPast:
         ids = self.prompt_ids[:-1]
         if tokens_in(past) == len(ids):
-            return tuple((keys.clone(), values.clone()) for keys, values in past)
+            return copied(past)
         size = PREFILL_ROWS if self.pair.one_pass else len(ids)
         for start in range(tokens_in(past), len(ids), size):
             part = ids[start : start + size]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from replaycert.abi.abi import Abi
-from replaycert.engine.forward import Branching, Network, Site, Write
+from replaycert.engine.passes import Branching, Network, Site, Write
 from replaycert.wire.v1 import Ids
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replaycert.kernels import functions
+from replaycert.kernels import functions, matrix
 from replaycert.kernels.library import ELEMENTS, Library
 
 # These move, compare or convert numbers, or round one arithmetic operation as IEEE 754 says.
@@ -34,7 +34,7 @@ class PortableOperators(TorchDispatchMode):
 
     def __init__(self, library: Library) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._library = library
+        self.library = library
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,7 +45,7 @@ class PortableOperators(TorchDispatchMode):
     ) -> Any:
         keywords, name = keywords or {}, operator.overloadpacket.__name__
         if name in REPLACEMENTS and _has_kernels(arguments):
-            result = REPLACEMENTS[name](self._library, *arguments, **keywords)
+            result = REPLACEMENTS[name](self.library, *arguments, **keywords)
             if result is not NotImplemented:
                 self.note_replaced(name)
                 return result
@@ -62,9 +62,24 @@ class PortableOperators(TorchDispatchMode):
         """For a subclass that lists what a model calls."""
 
 
+class PortableMatmul(PortableOperators):
+    """Also for products of two tensors. It rearranges one each time, so it is for work at load."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        if operator is not torch.ops.aten.mm.default or not _has_kernels(arguments):
+            return super().__torch_dispatch__(operator, types, arguments, keywords)
+        rows, other = arguments
+        panels = matrix.to_panels(self.library, other.T, other.dtype, matrix.Arena())
+        return matrix.linear(self.library, rows, panels, other.shape[1], None)
+
+
 def is_exact(name: str, arguments: Sequence[Any], keywords: dict[str, Any], result: object) -> bool:
     tensors = [each for each in (*arguments, result) if isinstance(each, Tensor)]
     if tensors and not any(each.is_floating_point() or each.is_complex() for each in tensors):
+        return True
+    if isinstance(result, Tensor) and result.is_meta:  # it has no numbers
         return True
     if any(each.is_complex() for each in tensors):
         return False

@@ -2,9 +2,9 @@
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.terms import ModelIdentity
-from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.engine.loading import ModelSource, usable_device
+from replaycert.certs.terms import Terms
+from replaycert.engine.kernel_choice import choose_kernels, kernels_of
+from replaycert.engine.loading.source import ModelSource, usable_device
 from replaycert.engine.replay import generate, replay
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.runtime.model_runner import ModelRunner
@@ -26,7 +26,7 @@ class Reproducer:
 
     def __call__(self, run: StoredRun) -> Reproduction:
         terms, subject = run.terms, run.subject
-        runner = self._runner_of(terms.model, kernels_of(terms.environment))
+        runner = self._runner_of(terms)
         tokens = runner.pair.tokens
         try:
             derived = tokens.subject(
@@ -60,15 +60,17 @@ class Reproducer:
                 tokens.text_after(subject.prompt_ids + answer, released),
             )
 
-    def _runner_of(self, logged: ModelIdentity, named: Kernels) -> ModelRunner:
+    def _runner_of(self, terms: Terms) -> ModelRunner:
+        logged, named = terms.model, kernels_of(terms.environment)
         kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
-        if self._runner and self._runner.pair.kernels != kernels:
+        wanted = kernels, terms.version
+        if self._runner and (self._runner.pair.kernels, self._runner.pair.version) != wanted:
             self._runner = None
         places = [(self._model, None)] if self._model else []
         for name, revision in [*places, (logged.name, logged.revision)]:
             if self._runner is None or logged.differences(self._runner.pair.identity):
                 self._runner = None  # let go of one model before loading the next
-                source = ModelSource(name, revision, self._device)
+                source = ModelSource(name, revision, self._device).as_of(terms.version)
                 self._runner = ModelRunner(source.load_on(kernels), CACHE_BYTES)
                 is_match = not logged.differences(self._runner.pair.identity)
                 self.has_used_model |= is_match and name == self._model

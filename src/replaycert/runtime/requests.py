@@ -11,7 +11,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
 from replaycert.tiers.least_energy import shrinking
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 
 def make_subject(
-    source: ModelSource,
+    source: Source,
     cell: Cell | dict[str, Any],
     salt: bytes | None = None,
     version: int = LATEST,
@@ -45,7 +45,7 @@ def make_subject(
 
 
 def make_request(
-    source: ModelSource,
+    source: Source,
     subject: Subject,
     protocol: Protocol,
     *,

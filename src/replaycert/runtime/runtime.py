@@ -5,6 +5,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self, cast
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
@@ -12,9 +14,11 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Terms
 from replaycert.defaults import MODEL, AnyPath, key_path, store_path
-from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.kernel_choice import choose_kernels, kernels_of
+from replaycert.engine.loading.in_memory import MemorySource
+from replaycert.engine.loading.source import ModelSource, Source
 from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
 from replaycert.errors import BadInput, EvidenceError
@@ -31,11 +35,13 @@ class Runtime:
     """Searches, certifies and commits. Threads may share one; they take turns at the model.
 
     The model's config and tokenizer are read at once, and its weights when they are first needed.
+    A transformers model that is loaded already, with its `tokenizer`, is copied and left as it was.
     """
 
     def __init__(
         self,
-        model: AnyPath = MODEL,
+        model: AnyPath | PreTrainedModel = MODEL,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         store: AnyPath | None = None,
         protocol: Protocol | AnyPath = "default",
@@ -45,13 +51,19 @@ class Runtime:
         cache_bytes: int = 2**30,
     ) -> None:
         self.protocol = load_protocol(protocol)
-        self._source = ModelSource(os.fspath(model), revision, device)
+        self._source = _source_of(model, tokenizer, revision, device)
         self._ledger = Ledger(store_path(store), key_path(key_file))
         self._cache_bytes = cache_bytes
         self._loaded: ModelRunner | None = None
         self._for_commits: ModelRunner | None = None
-        """The model again, on the other kernels that a certificate named."""
+        """The model again, as a certificate of other kernels or of an earlier version needs it."""
         self._loading = threading.Lock()
+        if isinstance(self._source, MemorySource):
+            try:
+                self.load()  # now, before the caller can train it further
+            except BaseException:
+                self.close()
+                raise
 
     def run(
         self,
@@ -188,22 +200,38 @@ class Runtime:
             certified, subject, witness = run.certified(), run.subject, run.last_action
         except EvidenceError:
             return None
-        runner = self._runner_on(
-            choose_kernels(self._source.device, kernels_of(run.terms.environment))
-        )
+        runner = self._runner_for(run.terms)
         return runner.final_replay(run.terms, subject, certified, witness, more)
 
-    def _runner_on(self, kernels: Kernels) -> ModelRunner:
-        own = self._loaded.pair.kernels if self._loaded else choose_kernels(self._source.device)
-        if kernels == own:
+    def _runner_for(self, terms: Terms) -> ModelRunner:
+        """The model by the loading rules, and on the kernels, that a run was made with."""
+        device = self._source.device
+        kernels = choose_kernels(device, kernels_of(terms.environment))
+        own = self._loaded.pair.kernels if self._loaded else choose_kernels(device)
+        if (kernels, terms.version) == (own, self._source.version):
             return self._runner
         with self._loading:
-            if self._for_commits is None or self._for_commits.pair.kernels != kernels:
-                self._for_commits = None  # let go of one before loading the next
-                self._for_commits = ModelRunner(self._source.load_on(kernels), cache_bytes=0)
-            return self._for_commits
+            other = self._for_commits
+            if other is None or (other.pair.kernels, other.pair.version) != (
+                kernels,
+                terms.version,
+            ):
+                other = self._for_commits = None  # let go of one before loading the next
+                pair = self._source.as_of(terms.version).load_on(kernels)
+                other = self._for_commits = ModelRunner(pair, cache_bytes=0)
+            return other
 
     @property
     def _runner(self) -> ModelRunner:
         self.load()
         return cast(ModelRunner, self._loaded)
+
+
+def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> Source:
+    if not isinstance(model, str | os.PathLike):
+        if revision is not None:
+            raise BadInput("`revision` goes with a model's name, and this model is loaded already")
+        return MemorySource(model, tokenizer, device)
+    if tokenizer is not None:
+        raise BadInput("`tokenizer` goes with a model that is loaded already")
+    return ModelSource(os.fspath(model), revision, device)

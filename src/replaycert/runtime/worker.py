@@ -9,7 +9,7 @@ from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.kernel_choice import Kernels
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import make_request
@@ -56,7 +56,7 @@ WorkerMessage = Began | Searched | Ended
 
 
 class Worker:
-    def __init__(self, source: ModelSource, kernels: Kernels | None = None) -> None:
+    def __init__(self, source: Source, kernels: Kernels | None = None) -> None:
         self._source = source
         self._runner = ModelRunner(source.load(kernels), CACHE_BYTES)
 

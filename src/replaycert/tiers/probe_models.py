@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Network
 from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.packed import Packed
+from replaycert.engine.passes import Network
 
 BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 

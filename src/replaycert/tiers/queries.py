@@ -11,8 +11,9 @@ from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Branching, Midway, Site, Write, forward
-from replaycert.engine.past import Past, joined
+from replaycert.engine.forward import forward
+from replaycert.engine.passes import Branching, Midway, Site, Write
+from replaycert.engine.past import AnyPast, joined
 from replaycert.engine.probe import FRAME_SIZE, Frame, Query, Reading
 from replaycert.engine.state import LISTS_KEPT
 from replaycert.engine.tree import Placed, side_by_side
@@ -56,7 +57,8 @@ def _pass_key(objective: Objective, query: Query) -> object:
         return id(graph.actions)
     # A NaN passes through a mask, so an action that could give one keeps to itself.
     is_tame = query.call == "read" and np.abs(query.argument).max() <= 1
-    return objective.state.abi if is_tame else id(objective)
+    shares = is_tame and objective.state.pair.anatomy.scoring == "trees"
+    return objective.state.abi if shares else id(objective)
 
 
 def _read(
@@ -65,13 +67,15 @@ def _read(
     values: Sequence[Array],
     precision: Precision,
 ) -> list[Reading]:
-    layers, device = objectives[0].state.abi.layers, objectives[0].state.pair.device
+    layers, pair = objectives[0].state.abi.layers, objectives[0].state.pair
     for objective in objectives:
         objective.graphs.pop(precision, None)
     sizes = [len(objective.tree.ids) for objective in objectives]
     ids = [[token for objective in objectives for token in objective.tree.ids]]
     past, branching = _shared_layout(objectives, precision)
-    actions = torch.tensor(np.stack(values), dtype=torch.float32, device=device).requires_grad_()
+    actions = torch.tensor(
+        np.stack(values), dtype=torch.float32, device=pair.device
+    ).requires_grad_()
     known = [objective.below[precision] for objective in objectives]
     below = [each for each in known if each is not None]
     midway = Midway(layers[0], torch.cat(below)[None]) if len(below) == len(known) else None
@@ -81,7 +85,9 @@ def _read(
         past=past,
         branching=branching,
         writes=_writes(objectives, actions),
-        captures=[Site(layers[0] - 1, "output")] if layers[0] and midway is None else [],
+        captures=[Site(layers[0] - 1, "output")]
+        if layers[0] and midway is None and pair.anatomy.skips_blocks
+        else [],
         midway=midway,
     )
     for hidden in result.captured.values():
@@ -91,7 +97,9 @@ def _read(
     return [g.read(logits, precision, actions, place) for place, (g, logits) in enumerate(parts)]
 
 
-def _shared_layout(objectives: Sequence[Objective], precision: Precision) -> tuple[Past, Branching]:
+def _shared_layout(
+    objectives: Sequence[Objective], precision: Precision
+) -> tuple[AnyPast, Branching]:
     """Each state's snapshot once, and then each tree, seeing only itself and its own snapshot."""
     seen = {objective.state: len(objective.state.prompt_ids) - 1 for objective in objectives}
     pasts = [state.snapshots[precision] for state, count in seen.items() if count]

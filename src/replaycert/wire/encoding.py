@@ -26,6 +26,7 @@ Domain = Literal[
     "rng",
     "snapshot",
     "subject",
+    "tokenizer",
     "trajectory",
     "weights",
 ]

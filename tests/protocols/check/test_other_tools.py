@@ -6,7 +6,7 @@ import torch
 
 from replaycert import Vector, load_intervention
 from replaycert.abi.abi import Abi
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.state import State
 from replaycert.formats.gguf_file import write_gguf
 from replaycert.protocols.check.steered_state import SteeredState

@@ -10,7 +10,7 @@ from replaycert.terminal import options
 @options.output
 def surprise(prompt, answer, model, as_json):
     from replaycert import Cell
-    from replaycert.engine.loading import ModelSource
+    from replaycert.engine.loading.source import ModelSource
     from replaycert.protocols.lifecycle.session import Draft, Places, open_session
     from replaycert.protocols.lifecycle.step_runner import run_steps
     from replaycert.protocols.lifecycle.study_report import conclude_and_report

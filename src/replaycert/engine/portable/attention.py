@@ -25,17 +25,22 @@ class Layout(NamedTuple):
 class _Mask:
     """Stands for a mask. It holds the model's own rule, such as a sliding window."""
 
-    def __init__(self, rule: Callable[..., Tensor], rows: int) -> None:
+    def __init__(self, rule: Callable[..., Tensor]) -> None:
         self._rule = rule
-        self._rows = rows
-        self._visibility: Visibility | None = None
+        self._by_rows: dict[int, Visibility] = {}
 
-    def over(self, layout: Layout) -> Visibility:
-        if self._visibility is None:
+    def __getitem__(self, _: object) -> "_Mask":
+        """Later layers may keep only a pass's last rows, and `over` is told how many."""
+        return self
+
+    def over(self, layout: Layout, rows: int) -> Visibility:
+        if rows not in self._by_rows:
             first, columns = torch.tensor(0), layout.positions[None, :]
-            allowed = self._rule(first, first, layout.positions[-self._rows :, None], columns)
-            self._visibility = Visibility(allowed if layout.sees is None else allowed & layout.sees)
-        return self._visibility
+            allowed = self._rule(first, first, layout.positions[-rows:, None], columns)
+            if layout.sees is not None:
+                allowed = allowed & layout.sees[-rows:]
+            self._by_rows[rows] = Visibility(allowed)
+        return self._by_rows[rows]
 
 
 def register() -> None:
@@ -43,8 +48,8 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
-def _mask(mask_function: Callable[..., Tensor], q_length: int, **_: object) -> _Mask:
-    return _Mask(mask_function, q_length)
+def _mask(mask_function: Callable[..., Tensor], **_: object) -> _Mask:
+    return _Mask(mask_function)
 
 
 def _attention(
@@ -59,5 +64,5 @@ def _attention(
     **__: Any,
 ) -> tuple[Tensor, None]:
     scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(attention_mask.over(replaycert_layout), scale, softcap)
+    scoring = Scoring(attention_mask.over(replaycert_layout, queries.shape[2]), scale, softcap)
     return attend(replaycert_layout.library, queries, keys, values, scoring), None

@@ -21,9 +21,11 @@ class Portable(nn.Module):
 
 def become(module: nn.Module, mixin: type[M], library: Library) -> M:
     """Put our `forward` before the module's own. It keeps its attributes and its place."""
-    classes = mixin, type(module)
+    stock = type(module)
+    classes: tuple[type, type] = mixin, stock
+    if mixin is Embedding and stock is not nn.Embedding:
+        classes = stock, mixin  # its own code, such as a scale, calls ours as its `super()`
     if classes not in _MIXED:
-        stock = type(module)
         _MIXED[classes] = type(stock.__name__, classes, {"__module__": stock.__module__})
     module.__class__ = _MIXED[classes]
     ours = cast(M, module)
@@ -52,7 +54,7 @@ class Linear(Portable):
         return matrix.linear(self.library, rows, panels, self.outputs, bias)
 
 
-class Embedding(Portable):
+class Embedding(Portable, nn.Embedding):
     """Reads the panels that a tied head multiplies by."""
 
     panels: Tensor

@@ -46,9 +46,7 @@ class Survey(PortableOperators):
     def note_stock(
         self, name: str, arguments: Sequence[Any], keywords: dict[str, Any], result: object
     ) -> None:
-        # Deriving a module's buffer also initialises its weight, which holds no numbers yet.
-        is_blank = isinstance(result, torch.Tensor) and result.is_meta
-        if not (is_blank or is_exact(name, arguments, keywords, result)):
+        if not is_exact(name, arguments, keywords, result):
             self.inexact.add(name)
 
 

@@ -1,8 +1,8 @@
-"""Moving one loaded model's weights into two skeletons that share them."""
+"""Packing a model's matrices into panels, which its two precisions share."""
 
 import ctypes
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,41 +21,36 @@ class _Panels(NamedTuple):
     bf16: Tensor
 
 
-def move_weights(
-    source: nn.Module, skeletons: Mapping[Precision, nn.Module], library: Library
+def matrices_of(model: nn.Module) -> dict[str, bool]:
+    """The name of each weight that we pack, and whether it is [inputs, outputs]."""
+    return {
+        f"{name}.weight": type(module) is Conv1D
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding)
+    }
+
+
+def install_matrices(
+    tensors: Mapping[str, Tensor],
+    models: Mapping[Precision, nn.Module],
+    library: Library,
+    gives_up: bool,
 ) -> None:
-    """Afterwards `source` is spoilt: each matrix is given up as soon as it has been packed."""
-    tensors, arena = source.state_dict(), matrix.Arena()
-    matrices = dict(_matrices(skeletons["fp32"]))
-    for name in tensors.keys() - matrices.keys():
-        for skeleton in skeletons.values():
-            _assign(skeleton, name, tensors[name])
+    """With `gives_up`, each of `tensors` is spoilt as soon as it has been packed."""
+    arena = matrix.Arena()
     packed: dict[tuple[int, bool], _Panels] = {}
-    for name, is_transposed in matrices.items():
+    for name, is_transposed in matrices_of(models["fp32"]).items():
         weight = tensors[name]
         key = weight.data_ptr(), is_transposed  # a tied head is the embedding's very tensor
         if key not in packed:
-            packed[key] = _pack(weight.T if is_transposed else weight, library, arena)
-            _give_up(weight)
-        for precision, skeleton in skeletons.items():
-            module = skeleton.get_submodule(name.removesuffix(".weight"))
-            _install(module, getattr(packed[key], precision), packed[key].bf16, library)
-
-
-def _matrices(model: nn.Module) -> Iterator[tuple[str, bool]]:
-    """The name of each weight that we pack, and whether it is [inputs, outputs]."""
-    for name, module in model.named_modules(remove_duplicate=False):
-        if type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding):
-            yield f"{name}.weight", type(module) is Conv1D
-
-
-def _assign(skeleton: nn.Module, name: str, tensor: Tensor) -> None:
-    path, _, attribute = name.rpartition(".")
-    module = skeleton.get_submodule(path)
-    blank = getattr(module, attribute)
-    value = tensor.to(blank.dtype, copy=True).contiguous()  # a view would keep the file mapped
-    is_parameter = isinstance(blank, nn.Parameter)
-    setattr(module, attribute, nn.Parameter(value, requires_grad=False) if is_parameter else value)
+            packed[key] = _pack((weight.T if is_transposed else weight).cpu(), library, arena)
+            if gives_up:
+                _give_up(weight)
+        for model in models.values():
+            module = model.get_submodule(name.removesuffix(".weight"))
+            is_wide = module.get_parameter("weight").dtype == torch.float32
+            panels = packed[key]
+            _install(module, panels.fp32 if is_wide else panels.bf16, panels.bf16, library)
 
 
 def _pack(weight: Tensor, library: Library, arena: matrix.Arena) -> _Panels:
@@ -76,20 +71,11 @@ def _install(module: nn.Module, panels: Tensor, bf16_panels: Tensor, library: Li
     module.weight = nn.Parameter(stand_in, requires_grad=False)
     module.register_buffer("panels", panels, persistent=False)
     if isinstance(module, nn.Embedding):
-        _become_embedding(module, library)
+        layers.become(module, layers.Embedding, library)
     else:
         outputs = blank.shape[1] if isinstance(module, Conv1D) else blank.shape[0]
         module.register_buffer("bf16_panels", bf16_panels, persistent=False)
         layers.become(module, layers.Linear, library).outputs = outputs
-
-
-def _become_embedding(module: nn.Module, library: Library) -> None:
-    """Our lookup goes below a subclass's own code, such as Gemma's, which scales the rows."""
-    stock, module.__class__ = type(module), nn.Embedding
-    layers.become(module, layers.Embedding, library)
-    if stock is not nn.Embedding:
-        classes = stock, type(module)
-        module.__class__ = type(stock.__name__, classes, {"__module__": stock.__module__})
 
 
 def _give_up(weight: Tensor) -> None:

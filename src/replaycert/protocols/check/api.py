@@ -15,7 +15,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource, Source
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import check_destination, save_action
 from replaycert.formats.cohort_file import Cells
@@ -257,7 +257,7 @@ def _check_destination(out: Path, static: bool) -> None:
         raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
 
 
-def _save(session: Session[CheckPlan], source: ModelSource, out: Path) -> str | None:
+def _save(session: Session[CheckPlan], source: Source, out: Path) -> str | None:
     """Write what was fitted, if it may be kept, and say where."""
     judge = cast(StepJudge, session.judge)
     if judge.first is None or judge.verdict.status == "invalid" or "fit" in judge.verdict.reasons:

@@ -14,7 +14,7 @@ from replaycert.abi.projection import project, reach
 from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
-from replaycert.engine.forward import Site
+from replaycert.engine.passes import Site
 from replaycert.engine.probe import Query, Reading
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch

@@ -10,7 +10,7 @@ from replaycert.abi.action import Action, Array
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Subject
-from replaycert.engine.forward import Site
+from replaycert.engine.passes import Site
 from replaycert.engine.replay import generate
 from replaycert.engine.state import State
 from replaycert.protocols.check.fitting import ActionFitter, fit_vector

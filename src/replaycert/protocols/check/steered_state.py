@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Pass, Site, Write
+from replaycert.engine.passes import Pass, Site, Write
 from replaycert.engine.state import PassOptions, State
 
 

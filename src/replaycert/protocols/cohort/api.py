@@ -31,7 +31,7 @@ from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
     from replaycert.engine.kernel_choice import Kernels
-    from replaycert.engine.loading import ModelSource
+    from replaycert.engine.loading.source import Source
     from replaycert.protocols.cohort.measure import WorkerPool
 
 
@@ -88,7 +88,7 @@ class Cohort:
 
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
         """
-        from replaycert.engine.loading import ModelSource
+        from replaycert.engine.loading.source import ModelSource
         from replaycert.protocols.cohort.measure import Coordinator, kernels_of_cohort
         from replaycert.runtime.requests import make_request, make_subject
 
@@ -101,7 +101,9 @@ class Cohort:
             make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
         with open_session(draft, self._places) as session:
             if not session.judge.is_finished:
-                with open_pool(source, kernels_of_cohort(session.study)) as pool:
+                with open_pool(
+                    source.as_of(session.study.version), kernels_of_cohort(session.study)
+                ) as pool:
                     Coordinator(session, source).run(pool, on_progress)
             session.conclude()
             return _report(session.out, session.study, session.judge)
@@ -164,7 +166,7 @@ def _editions(protocol: Protocol | AnyPath, least_energy: bool) -> list[Protocol
 
 def _pool_opener(
     ray: str | None, workers: int
-) -> "Callable[[ModelSource, Kernels | None], AbstractContextManager[WorkerPool]]":
+) -> "Callable[[Source, Kernels | None], AbstractContextManager[WorkerPool]]":
     """If Ray is missing, this says so before anything is sealed."""
     from replaycert.runtime.worker import Worker
 

@@ -177,7 +177,7 @@ def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
     from replaycert.terminal.progress import progress_bar
 
     with progress_bar(f"Checking the cells and loading {model}") as advance:
-        from replaycert.engine.loading import silence_loading
+        from replaycert.engine.loading.source import silence_loading
 
         silence_loading()
         try:

@@ -12,7 +12,7 @@ from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
 from replaycert.engine.kernel_choice import Kernels, kernels_to_resume
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
@@ -35,7 +35,7 @@ class WorkerPool(typing.Protocol):
 
 
 class Coordinator:
-    def __init__(self, session: Session[CohortPlan], source: ModelSource) -> None:
+    def __init__(self, session: Session[CohortPlan], source: Source) -> None:
         self._session = session
         self._study = session.study
         self._plan = session.study.plan

@@ -16,7 +16,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from replaycert.certs.study import WorkerLost
 from replaycert.engine.kernel_choice import Kernels
-from replaycert.engine.loading import ModelSource, silence_loading
+from replaycert.engine.loading.source import ModelSource, Source, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.protocols.cohort.measure import PoolMessage
 from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, WorkerMessage
@@ -28,11 +28,17 @@ FEWEST_IN_A_SHARE = 4
 
 class _Actor:
     def __init__(
-        self, name: str, revision: str | None, device: str, kernels: Kernels | None, threads: int
+        self,
+        name: str,
+        revision: str | None,
+        device: str,
+        version: int,
+        kernels: Kernels | None,
+        threads: int,
     ) -> None:
         silence_loading()
         torch.set_num_threads(threads)
-        self._worker = Worker(ModelSource(name, revision, device), kernels)
+        self._worker = Worker(ModelSource(name, revision, device).as_of(version), kernels)
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
         for messages in self._worker.work(tasks):
@@ -49,7 +55,7 @@ class _Busy(NamedTuple):
 
 
 class RayPool:
-    def __init__(self, source: ModelSource, kernels: Kernels | None, workers: int) -> None:
+    def __init__(self, source: Source, kernels: Kernels | None, workers: int) -> None:
         resources = ray.cluster_resources()
         gpus = 1 if source.device.type == "cuda" else 0
         room = int(resources.get("GPU" if gpus else "CPU", 0))
@@ -59,7 +65,7 @@ class RayPool:
         smallest = min(cpus for cpus in node_cpus if cpus)
         threads = max(1, int(min(resources["CPU"] // workers, smallest)))
         remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus)(_Actor)
-        model = source.name, source.revision, source.device.type
+        model = source.name, source.revision, source.device.type, source.version
         self._start_actor = partial(remote.remote, *model, kernels, threads)
         self._actors = [self._start_actor() for _ in range(workers)]
         try:
@@ -131,7 +137,7 @@ class RayPool:
 
 @contextmanager
 def ray_pool(
-    address: str, source: ModelSource, kernels: Kernels | None, workers: int
+    address: str, source: Source, kernels: Kernels | None, workers: int
 ) -> Iterator[RayPool]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath, model_name
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
 from replaycert.protocols.explain.measure import ExplainMeasure

@@ -12,7 +12,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Observed
-from replaycert.engine.forward import Write
+from replaycert.engine.passes import Write
 from replaycert.engine.replay import token_lead
 from replaycert.protocols.explain import wire
 from replaycert.protocols.explain.plan import ExplainPlan

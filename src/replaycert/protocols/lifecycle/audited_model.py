@@ -11,7 +11,7 @@ from replaycert.certs.study import Isolation
 from replaycert.certs.terms import Subject
 from replaycert.engine.executor import measure_terms
 from replaycert.engine.kernel_choice import Kernels
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.engine.replay import replay
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.state import State
@@ -23,11 +23,11 @@ CACHE_BYTES = 2**28
 
 class AuditedModel:
     def __init__(
-        self, source: ModelSource, date: str, version: int, kernels: Kernels | None = None
+        self, source: Source, date: str, version: int, kernels: Kernels | None = None
     ) -> None:
         self.source = source
         self.version = version
-        self.runner = ModelRunner(source.load(kernels), CACHE_BYTES)
+        self.runner = ModelRunner(source.as_of(version).load(kernels), CACHE_BYTES)
         self.pair = self.runner.pair
         self._date = date
         self._salt = secrets.token_bytes(32)

@@ -11,7 +11,7 @@ from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.study import Step
 from replaycert.engine.kernel_choice import kernels_to_resume
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
@@ -29,7 +29,7 @@ MakeMeasure = Callable[[AuditedModel, P, Sequence[Cell], Any], Measure]
 
 def run_steps(
     session: Session[P],
-    source: ModelSource,
+    source: Source,
     make_measure: MakeMeasure[P],
     on_progress: OnProgress | None,
     *,

@@ -18,7 +18,7 @@ from replaycert.terminal.progress import progress_bar
 def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
     """`study` is given the function that advances the bar."""
     with progress_bar("Checking the inputs and loading the model") as advance:
-        from replaycert.engine.loading import silence_loading
+        from replaycert.engine.loading.source import silence_loading
 
         silence_loading()
         try:

@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Branching, Network, Pass, Site, Write, forward
-from replaycert.engine.past import Past
+from replaycert.engine.forward import forward
+from replaycert.engine.passes import Branching, Network, Pass, Site, Write
+from replaycert.engine.past import AnyPast
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.tree import Placed, Tree, side_by_side
+from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.wire.v1 import Ids
 
@@ -56,9 +59,10 @@ class PromptBatch(Snapshots):
         shared = Tree(0, prompts)  # its first row stands for no token, and is dropped
         self._positions = self._moved(shared.depths[1:] - 1)
         self._sees = [shared.sees[shared.path(ids)[-1], 1:] for ids in prompts]
-        self._past: Past = ()
+        self._past: AnyPast = ()
         self.seal()
-        if shared.ids[1:]:
+        self._is_by_branches = self._network.anatomy.scoring == "branches"
+        if shared.ids[1:] and not self._is_by_branches:
             with model.isolated(self):
                 branching = Branching(self._positions, shared.sees[1:, 1:])
                 done = forward(
@@ -79,12 +83,15 @@ class PromptBatch(Snapshots):
         self, variants: Sequence[Variant], captures: Sequence[Site] = (), through: Forward = forward
     ) -> Iterator[Trace]:
         """Variants with the same trees always fall in the same rows of the same passes."""
+        if self._is_by_branches:
+            yield from (self._whole(variant, captures, through) for variant in variants)
+            return
         widest = max(len(variant.tree.ids) for variant in variants)
         together = max(1, ROWS_TOGETHER // widest)
         for first in range(0, len(variants), together):
             yield from self._one_pass(variants[first : first + together], captures, through)
 
-    def pasts(self) -> list[Past]:
+    def pasts(self) -> list[AnyPast]:
         return [self._past]
 
     def _one_pass(
@@ -107,6 +114,24 @@ class PromptBatch(Snapshots):
         for place, logits in enumerate(done.logits[0].split(sizes)):
             captured = {site: split[place] for site, split in parts.items()}
             yield Trace(logits, captured, self._network)
+
+    def _whole(self, variant: Variant, captures: Sequence[Site], through: Forward) -> Trace:
+        """A model's own cache holds one prompt, so the prompt is run again with each variant."""
+        if through is not forward:
+            raise BadInput("nnsight and pyvene need a model that takes a tree of answers at once")
+        before = self.prompts[variant.prompt][:-1]
+        layout, seen = variant.tree.after(len(before)), len(before)
+        earlier = torch.ones(seen, len(layout.positions), dtype=torch.bool).tril()
+        branching = Branching(self._moved(layout.positions), torch.cat([earlier, layout.sees]))
+        writes = [replace(w, rows=[seen + row for row in w.rows]) for w in variant.writes]
+        ids = [[*before, *variant.tree.ids]]
+        with self._model.isolated(self) as fired:
+            done = forward(
+                self._network, ids, branching=branching, writes=writes, captures=captures
+            )
+            fired += done.fired
+        captured = {site: rows[0, seen:].float() for site, rows in done.captured.items()}
+        return Trace(done.logits[0, seen:], captured, self._network)
 
     def _moved(self, positions: Tensor) -> Tensor:
         start, distance = self._gap

@@ -4,7 +4,7 @@ from os import fspath
 from pathlib import Path
 
 from replaycert.defaults import AnyPath, model_name
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report

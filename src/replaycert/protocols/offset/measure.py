@@ -11,7 +11,7 @@ from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
-from replaycert.engine.forward import Site, Write
+from replaycert.engine.passes import Site, Write
 from replaycert.engine.replay import token_lead
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel

@@ -10,7 +10,7 @@ from typing import cast
 
 from replaycert.certs.study import Step
 from replaycert.defaults import AnyPath, model_name, store_path
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import (

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replaycert.engine.forward import Branching, Network, Pass, Site, Write, forward, keywords
-from replaycert.engine.past import Past
+from replaycert.engine.forward import forward, keywords
+from replaycert.engine.passes import Branching, Network, Pass, Site, Write
+from replaycert.engine.past import AnyPast
 from replaycert.protocols.methods.prompt_batch import Forward
 from replaycert.protocols.p3c.wire import Backend
 from replaycert.tiers.probe_models import copy_of
@@ -28,13 +29,13 @@ class _Nnsight:
         from nnsight import NNsight
 
         self._model: Any = NNsight(network.model)
-        self._blocks = self._model.get(network.family.blocks)
+        self._blocks = self._model.get(network.anatomy.blocks)
 
     def __call__(
         self,
         network: Network,
         ids: Sequence[Sequence[int]],
-        past: Past,
+        past: AnyPast,
         branching: Branching,
         writes: Sequence[Write],
         captures: Sequence[Site],
@@ -66,14 +67,14 @@ class _Pyvene:
         self,
         network: Network,
         ids: Sequence[Sequence[int]],
-        past: Past,
+        past: AnyPast,
         branching: Branching,
         writes: Sequence[Write],
         captures: Sequence[Site],
     ) -> Pass:
         import pyvene
 
-        model, blocks = self._network.model, network.family.blocks
+        model, blocks = self._network.model, network.anatomy.blocks
         kinds = [_intervention(pyvene, write) for write in writes]
         kinds += [pyvene.CollectIntervention() for _ in captures]
         sites = [*(write.site for write in writes), *captures]

@@ -12,7 +12,7 @@ from torch import Tensor
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
-from replaycert.engine.forward import Site, Write
+from replaycert.engine.passes import Site, Write
 from replaycert.engine.tokens import Tokens
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from replaycert.engine.kernel_choice import Kernels
+from replaycert.engine.portable.weights import matrices_of
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -35,7 +36,9 @@ def needed_bytes(skeleton: nn.Module, kernels: Kernels, is_bf16: bool) -> int:
     """For the weights in both precisions. `is_bf16` is of the checkpoint."""
     sizes = [parameter.numel() for parameter in skeleton.parameters()]
     if kernels == "portable" and is_bf16:
-        return 2 * sum(sizes)
+        matrices = {skeleton.get_parameter(name) for name in matrices_of(skeleton)}
+        in_panels = sum(matrix.numel() for matrix in matrices)
+        return 2 * in_panels + 6 * (sum(sizes) - in_panels)
     if kernels == "packed":  # a tied head is packed apart, and the probe transposes each matrix
         return 8 * sum(sizes) + 6 * max(sizes)
     return 6 * sum(sizes)

@@ -1,0 +1,73 @@
+"""A model's files, in a folder or on the hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+from replaycert.defaults import model_name
+from replaycert.errors import BadInput
+from replaycert.wire.encoding import hasher
+
+
+class Files:
+    def __init__(self, name: str, revision: str | None, *patterns: str) -> None:
+        """Fetches the files that match. Later ones come from the same revision."""
+        self.name = model_name(name)
+        self._is_local = Path(name).is_dir()
+        if self._is_local and revision is not None:
+            raise BadInput(f"{self.name} is a folder, and only a model on the hub has revisions")
+        self.revision = revision
+        self.folder = self.fetch(*patterns)
+        self.revision = None if self._is_local else self.folder.name
+
+    def fetch(self, *patterns: str) -> Path:
+        if self._is_local:
+            return Path(self.name)
+        with refusing(f"cannot find the model {self.name!r} as a folder or on the hub"):
+            try:
+                folder = snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=list(patterns)
+                )
+            except GatedRepoError as error:
+                raise Refusal(
+                    f"the model {self.name!r} is gated. Ask for access on its page of the hub, "
+                    "and then run `hf auth login` or set HF_TOKEN"
+                ) from error
+            except RevisionNotFoundError as error:
+                raise Refusal(
+                    f"the model {self.name!r} has no revision {self.revision!r}"
+                ) from error
+        return Path(folder)
+
+    def has(self, *names: str) -> bool:
+        return any((self.folder / name).exists() for name in names)
+
+    def contents(self, *names: str) -> dict[str, bytes]:
+        """Of those that exist."""
+        return {name: (self.folder / name).read_bytes() for name in names if self.has(name)}
+
+
+class Refusal(BadInput):
+    """Its message is whole already."""
+
+
+def hash_files(contents: dict[str, bytes]) -> bytes:
+    files = hasher("files")
+    for name, content in contents.items():
+        files.update(f"{name} {len(content)}\n".encode() + content)
+    return files.digest()
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """The hub and transformers raise many unrelated types for one cause: files they cannot use."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        raise Refusal(f"{what}: {lines[0] if lines else type(error).__name__}") from error

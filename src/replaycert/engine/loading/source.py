@@ -1,0 +1,252 @@
+"""A model that has been found. Requests are checked against its config and tokenizer."""
+
+import copy
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from replaycert.abi.abi import Abi
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import ModelIdentity
+from replaycert.engine.environment import require_true_fp32
+from replaycert.engine.kernel_choice import Kernels, choose_kernels
+from replaycert.engine.loading import checkpoint, memory
+from replaycert.engine.loading.admission import NotFinite
+from replaycert.engine.loading.building import BUILDING, Built, build
+from replaycert.engine.loading.files import Files, hash_files, refusing
+from replaycert.engine.loading.tokenizer import (
+    TOKENIZER_FILES,
+    V1_TOKENIZER_FILES,
+    hash_tokenizer,
+    read_tokenizer,
+)
+from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.tokens import Tokens
+from replaycert.errors import BadInput
+from replaycert.wire.codec import LATEST
+from replaycert.wire.encoding import hasher
+
+CONFIG = "config.json"
+SMALL_FILES = (CONFIG, "generation_config.json", checkpoint.ADAPTER_CONFIG, *TOKENIZER_FILES)
+WINDOW_NAMES = "max_position_embeddings", "max_seq_len", "seq_length"
+UNSTATED_WINDOW = 2048
+
+
+class Source:
+    """What a model in files and a model in memory have in common."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        device: torch.device,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> None:
+        self.name = name
+        self.revision = revision
+        self.device = device
+        self.version = LATEST
+        """The format version whose rules it is loaded by."""
+        self._whole_config = config
+        self.config = config.get_text_config(decoder=True)
+        """The text model's."""
+        self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config))
+
+    def as_of(self, version: int) -> Self:
+        """The same model, as a run or a study of that format version knows it."""
+        if version == self.version:
+            return self
+        earlier = copy.copy(self)
+        earlier.version = version
+        return earlier
+
+    def abi(self, protocol: Protocol) -> Abi:
+        """Where a protocol writes to this model. Refused if its ports do not fit."""
+        depth = self.config.num_hidden_layers
+        abi = protocol.abi(depth, self.config.hidden_size)
+        abi.require_fit(depth)
+        return abi
+
+    def load(self, kernels: Kernels | None = None) -> ModelPair:
+        """On these kernels, or else on the default ones, unless `REPLAYCERT_MATMUL` is set."""
+        return self.load_on(choose_kernels(self.device, kernels))
+
+    def load_on(self, kernels: Kernels) -> ModelPair:
+        # A tensor made in inference mode has no version, so a write to it would go unseen.
+        with torch.inference_mode(False), refusing(f"cannot load the model {self.name!r}"):
+            if self.version > 1:
+                require_true_fp32(self.device)
+            built = None
+            try:
+                built = self._checked_build(kernels)
+            except NotFinite:
+                if kernels == "stock":
+                    raise
+            if built is None:  # its code reads the matrices that other kernels take away
+                kernels, built = "stock", self._checked_build("stock")
+            weights = hasher("weights").update(hash_files({CONFIG: self._config_file()}))
+            identity = ModelIdentity(
+                name=self.name,
+                revision=self.revision,
+                weights=weights.update(built.contents).digest(),
+                tokenizer=self._hash_tokenizer(built.networks["fp32"].model),
+                depth=self.config.num_hidden_layers,
+                hidden=self.config.hidden_size,
+            )
+        return ModelPair(built.networks, identity, self.tokens, kernels, self.version)
+
+    def check_memory(self, kernels: Kernels) -> None:
+        needed = memory.needed_bytes(self._skeleton, kernels, self._is_bf16())
+        free = memory.free_bytes(self.device)
+        if needed > free:
+            raise BadInput(
+                f"it is too large: FP32 and BF16 together need {needed / 1e9:.1f} GB, "
+                f"and {self.device} has {free / 1e9:.1f} GB free"
+            )
+
+    def _checked_build(self, kernels: Kernels) -> Built:
+        self.check_memory(kernels)
+        try:
+            return self._build(kernels)
+        except BadInput as error:
+            error.args = (f"{error} (its family is {self.config.model_type!r})",)
+            raise
+
+    def _build(self, kernels: Kernels) -> Built:
+        raise NotImplementedError
+
+    def _config_file(self) -> bytes:
+        raise NotImplementedError
+
+    def _is_bf16(self) -> bool:
+        raise NotImplementedError
+
+    def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
+        return hash_tokenizer(self.tokens.tokenizer, model.generation_config)
+
+    @cached_property
+    def _skeleton(self) -> torch.nn.Module:
+        config = self._whole_config
+        with BUILDING, torch.device("meta"):
+            own = copy.deepcopy(checkpoint.own_config(config))
+            skeleton: torch.nn.Module = checkpoint.model_class(config)._from_config(
+                own, attn_implementation="eager"
+            )
+        return skeleton
+
+
+class ModelSource(Source):
+    """A model in a folder or on the hub. Its weights are fetched when they are first needed."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, device: str = "cpu", is_remote: bool = False
+    ) -> None:
+        """With `is_remote`, other machines will load it, so this one's means do not matter."""
+        usable = usable_device(device, is_remote)
+        self._files = self._base = files = Files(name, revision, *SMALL_FILES)
+        self.folder = files.folder
+        with refusing(f"cannot load the model {files.name!r}"):
+            self._adapter = checkpoint.adapter_settings(files.folder)
+            if self._adapter is not None and not _has_own_weights(files):
+                self._base = _base_of(self._adapter)
+            config = _read_config(self._base.folder)
+            self._tokenizer_files = files if files.has(*TOKENIZER_FILES) else self._base
+            tokenizer = read_tokenizer(self._tokenizer_files.folder, config)
+            super().__init__(files.name, files.revision, usable, config, tokenizer)
+            if not is_remote:
+                self.check_memory(choose_kernels(usable))
+
+    @property
+    def _merges(self) -> bool:
+        """Format version 1 passed over an adapter that lay beside full weights."""
+        return self._adapter is not None and self.version > 1
+
+    def _build(self, kernels: Kernels) -> Built:
+        folder, is_new = self._base.fetch(*checkpoint.WEIGHT_FILES), self.version > 1
+        config = copy.deepcopy(self._whole_config)
+        model = checkpoint.read_model(folder, config, is_strict=is_new, in_fp32=self._merges)
+        if self._merges:
+            model = checkpoint.with_adapter(model, self._files.fetch(checkpoint.ADAPTER_WEIGHTS))
+        return build(model, kernels, self.device, is_ours=True, pins=is_new)
+
+    def _config_file(self) -> bytes:
+        return self._base.contents(CONFIG)[CONFIG]
+
+    def _is_bf16(self) -> bool:
+        return not self._merges and torch.bfloat16 in (self._whole_config.dtype, self.config.dtype)
+
+    def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
+        if self.version > 1:
+            return super()._hash_tokenizer(model)
+        return hash_files(self._files.contents("generation_config.json", *V1_TOKENIZER_FILES))
+
+
+def _has_own_weights(files: Files) -> bool:
+    if not files.has(CONFIG):
+        return False
+    return any(files.fetch(*checkpoint.WEIGHT_FILES).glob(checkpoint.WEIGHT_FILES[0]))
+
+
+def _base_of(adapter: dict[str, Any]) -> Files:
+    name = adapter.get("base_model_name_or_path")
+    if not name:
+        raise BadInput(f"it is an adapter, and its {checkpoint.ADAPTER_CONFIG} names no base")
+    base = Files(name, None if Path(name).is_dir() else adapter.get("revision"), *SMALL_FILES)
+    if base.has(checkpoint.ADAPTER_CONFIG):
+        raise BadInput(f"it is an adapter, and its base {base.name!r} has an adapter too")
+    return base
+
+
+def _read_config(folder: Path) -> PreTrainedConfig:
+    settings = json.loads((folder / CONFIG).read_bytes())
+    kind = settings.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise BadInput(
+            f"the family {kind!r} is unsupported: transformers {transformers.__version__} "
+            "has no code for it, and a model's own code is never run"
+        )
+    config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    require_runnable(config)
+    return config
+
+
+def require_runnable(config: PreTrainedConfig) -> None:
+    for part in (config, config.get_text_config(decoder=True)):
+        quantisation = getattr(part, "quantization_config", None)
+        if quantisation:
+            method = dict(quantisation).get("quant_method", "unnamed")
+            raise BadInput(f"it is quantised ({method}), and replay needs FP32 and BF16")
+    checkpoint.model_class(config)
+
+
+def _window(config: PreTrainedConfig) -> int:
+    """How many positions we use. Past its first length, longrope changes the whole model."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":
+        return int(rotary["original_max_position_embeddings"])
+    stated = [getattr(config, name, None) for name in WINDOW_NAMES]
+    return next((size for size in stated if size and size > 0), UNSTATED_WINDOW)
+
+
+def usable_device(name: str, is_remote: bool = False) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise BadInput(f"the device {name!r} is not cpu, cuda or cuda:N")
+    if not is_remote and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BadInput(f"the device {name!r} is not available to torch {torch.__version__}")
+    return device
+
+
+def silence_loading() -> None:
+    """Turn off transformers' own progress bars and notices, for a program that draws its own."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()

@@ -1,0 +1,58 @@
+"""Reading a tokenizer, and its identity."""
+
+import json
+from pathlib import Path
+
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from replaycert.errors import BadInput
+from replaycert.wire.encoding import hasher
+
+V1_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+"""Format version 1 knows a tokenizer by the bytes of those of these that exist."""
+TOKENIZER_FILES = (*V1_TOKENIZER_FILES, "chat_template.json")
+PASSING_SETTINGS = "padding", "truncation", "version"
+
+
+def read_tokenizer(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
+    if not any((folder / name).exists() for name in V1_TOKENIZER_FILES):
+        raise BadInput("it has no tokenizer files, such as tokenizer.json")
+    # Where mistral-common is installed, transformers would prefer its very different tokenizer.
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, mistral_format=False
+    )
+    require_fast(tokenizer)
+    return tokenizer
+
+
+def require_fast(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise BadInput(
+            f"its tokenizer is a {type(tokenizer).__name__}, and we need one of the `tokenizers` "
+            "library, as tokenizer.json gives"
+        )
+
+
+def hash_tokenizer(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> bytes:
+    """What the loaded tokenizer does, whatever its files were, and the tokens that end a text."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    for name in PASSING_SETTINGS:  # the last call left these
+        rules.pop(name, None)
+    ends = generation.eos_token_id
+    described = {
+        "rules": rules,
+        "template": tokenizer.chat_template,
+        "special": {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token")},
+        "splits_special": tokenizer.split_special_tokens,
+        "ends": sorted({*ends} if isinstance(ends, list) else {ends} - {None}),
+    }
+    return hasher("tokenizer").update(json.dumps(described, sort_keys=True).encode()).digest()
