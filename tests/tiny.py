@@ -72,7 +72,7 @@ def make_config(tokenizer, family, **settings):
             "eos_token_id": 1,
             "pad_token_id": None,
         }
-        | FAMILIES[family]
+        | FAMILIES.get(family, {})
         | settings,
     )
 

@@ -3,9 +3,11 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
 
-from replaycert import BadInput
+from replaycert import BadInput, Runtime
 from replaycert.engine.loading.source import ModelSource
+from tests.cells import EASY
 
 
 @pytest.fixture
@@ -16,26 +18,69 @@ def copy(model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "falcon"}, "'falcon' is unsupported"),
+        ({"model_type": "homemade"}, "'homemade' is unsupported.*own code is never run"),
+        ({"model_type": "t5"}, "'t5' is unsupported: it is no causal language model"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
         ({"intermediate_size": 2**31}, "too large: FP32 and BF16 together need"),
     ],
 )
 def test_a_model_is_refused_from_its_config_alone(changes, cause, copy):
     (copy / "model.safetensors").unlink()
-    config = copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    edit_config(copy, **changes)
     with pytest.raises(BadInput, match=cause):
         ModelSource(str(copy))
 
 
+def edit_config(folder, **changes):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "other", {"format": "pt"})
+    (folder / "other").replace(folder / "model.safetensors")
+
+
 def test_a_checkpoint_that_lacks_a_tensor_is_refused(copy):
-    tensors = load_file(copy / "model.safetensors")
-    del tensors["lm_head.weight"]
-    save_file(tensors, copy / "other", {"format": "pt"})
-    (copy / "other").replace(copy / "model.safetensors")
+    edit_tensors(copy, lambda tensors: {n: t for n, t in tensors.items() if n != "lm_head.weight"})
     with pytest.raises(BadInput, match=r"lm_head\.weight"):
         ModelSource(str(copy)).load()
+
+
+def test_tensors_that_a_config_leaves_unused_are_refused_but_for_version_1(copy):
+    edit_config(copy, num_hidden_layers=3)
+    with pytest.raises(BadInput, match=r"would go unused, first model\.layers\.3\."):
+        ModelSource(str(copy)).load()
+    assert ModelSource(str(copy)).as_of(1).load().identity.depth == 3
+
+
+def test_a_classifiers_checkpoint_is_refused(model_of, copy):
+    AutoModelForSequenceClassification.from_pretrained(
+        model_of(tie_word_embeddings=True)
+    ).save_pretrained(copy)
+    with pytest.raises(BadInput, match=r"score\.weight: it was saved as LlamaForSequenceClass"):
+        ModelSource(str(copy)).load()
+
+
+def test_a_stale_config_is_named_as_the_cause(copy):
+    edit_config(copy, intermediate_size=64)
+    with pytest.raises(BadInput, match=r"\[256, 96\] in its files.*says \[256, 64\]\. Use the"):
+        ModelSource(str(copy)).load()
+
+
+def test_a_compiled_models_names_are_named_as_the_cause(copy):
+    edit_tensors(copy, lambda tensors: {f"_orig_mod.{n}": t for n, t in tensors.items()})
+    with pytest.raises(BadInput, match=r"'_orig_mod\.', since it was saved inside torch\.compile"):
+        ModelSource(str(copy)).load()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"output_hidden_states": True}, {"return_dict": False}, {"output_attentions": True}]
+)
+def test_a_configs_choice_of_outputs_is_overridden(setting, copy):
+    edit_config(copy, **setting)
+    with Runtime(copy) as runtime:
+        assert runtime.run(EASY).status == "committed"
 
 
 def test_pickled_weights_are_never_read(copy):

@@ -7,8 +7,9 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from replaycert import BadInput, Runtime
-from replaycert.engine.forward import Site, Write, forward
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.forward import forward
+from replaycert.engine.loading.source import ModelSource
+from replaycert.engine.passes import Site, Write
 from replaycert.kernels.known_answers import VERSION, sample
 from tests import plain, portable_bits, tiny
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads

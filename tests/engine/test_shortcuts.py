@@ -9,7 +9,7 @@ from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT, PRECISIONS
 from replaycert.certs.terms import Subject
 from replaycert.engine.forward import forward
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.replay import replay
 from replaycert.engine.state import State
 from tests.bits import same_bits, same_pasts

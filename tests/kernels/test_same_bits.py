@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from replaycert import BadInput
-from replaycert.engine.loading import ModelSource
+from replaycert.engine.loading.source import ModelSource
 from replaycert.kernels import functions, known_answers, matrix
 from replaycert.kernels import library as library_module
 from replaycert.kernels.attention import Scoring, Visibility, attend
