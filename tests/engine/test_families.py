@@ -12,6 +12,7 @@ from transformers.models.llama import modeling_llama
 from replaycert import Action, BadInput, Cell, Runtime, explain, load_protocol, verify_log
 from replaycert.engine.loading.source import ModelSource
 from tests import families, plain, tiny
+from tests.cells import HASTY, UNREACHABLE
 
 CELL = Cell(
     prompt="the old sky is a big red sea of the new moon is",
@@ -146,3 +147,11 @@ def test_a_study_that_needs_a_site_which_a_family_lacks_says_so(tmp_path):
         run_id = runtime.certify(CELL).run_id
     with pytest.raises(BadInput, match=r"needs the attention update .* 'bloom'"):
         explain(run_id, controls=1)
+
+
+def test_an_abstention_says_when_bf16_is_too_coarse(model_of, runtime):
+    assert "coarse" not in runtime.run(UNREACHABLE, protocol=HASTY).detail
+    with Runtime(model_of("granite", logits_scaling=0.02)) as loud:
+        outcome = loud.run(UNREACHABLE, protocol=HASTY)
+    assert outcome.status == "abstained"
+    assert "BF16 is too coarse for this model" in outcome.detail

@@ -69,7 +69,11 @@ def test_a_replay_in_one_pass_gives_the_numbers_of_decoding(
     for _ in range(length):  # only steps that predict an answer are written
         tree = state.tree(((*said, 0),))
         said += (
-            int(state.score(precision, tree, torch.tensor(action.values)).logits[0, -1].argmax()),
+            int(
+                state.score(precision, tree, torch.tensor(action.values), None)
+                .logits[0, -1]
+                .argmax()
+            ),
         )
     cell = Cell(prompt="p", target="a", candidates=["b", "c", "d"])
     subject = Subject(bytes(32), cell, "2026-01-01", PROMPT, (said, *CANDIDATES))
@@ -88,11 +92,11 @@ def test_taking_up_at_the_first_port(family, precision, pair_of, action):
     pair, values = pair_of(family), torch.tensor(action.values)
     network, state = pair.networks[precision], prepared(pair)
     tree, calls = state.tree(CANDIDATES), []
-    whole = prepared(pair).score(precision, tree, values).logits
-    state.score(precision, tree, -values)
+    whole = prepared(pair).score(precision, tree, values, None).logits
+    below = state.baseline(precision, tree).below
     first_block = network.model.get_submodule(f"{network.family.blocks}.0")
     with first_block.register_forward_pre_hook(lambda *_: calls.append(1)):
-        taken_up = state.score(precision, tree, values).logits
+        taken_up = state.score(precision, tree, values, below).logits
     assert not calls
     assert same_bits(taken_up, whole)
     assert pair.count_changes() == 0
@@ -141,7 +145,7 @@ def test_other_kernels_take_no_shortcut(model, passes, monkeypatch):
     state = prepared(lender.pair, (*PROMPT, 7), lender)
     assert passes[2:] == [len(PROMPT)] * 2
     state.baseline("fp32", state.tree(CANDIDATES))
-    assert state.below("fp32", state.tree(CANDIDATES)) is None
+    assert state.baseline("fp32", state.tree(CANDIDATES)).below is None
 
 
 def test_a_runtime_lends_between_prompts_and_certifies_the_same(runtime, action, passes):
@@ -169,3 +173,12 @@ def test_the_probe_reads_replays_own_scores(family, precision, model_of, action)
     with Runtime(model_of(family), protocol=protocol) as runtime:
         certificate = runtime.certify(EASY, finders=[finder]).certificate
     assert tuple(readings[0].scores) == getattr(certificate, precision).scores
+
+
+def test_every_list_has_a_whole_pass_for_exact_zero_to_compare(pair_of, monkeypatch):
+    state = prepared(pair_of())
+    state.baseline("fp32", state.tree(CANDIDATES))
+    rows_below = state.rows_below
+    monkeypatch.setattr(state, "rows_below", lambda *known: rows_below(*known) * 1.5)
+    for tree in (state.tree(CANDIDATES[::-1]), state.tree(CANDIDATES, CANDIDATES[0])):
+        assert state.baseline("fp32", tree).zero_differences > 0

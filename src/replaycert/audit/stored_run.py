@@ -19,10 +19,10 @@ from replaycert.certs.entries import (
     read_entry,
     stored_binding,
 )
-from replaycert.certs.events import Event, Trial
+from replaycert.certs.events import Event, Restored, Trial
 from replaycert.certs.gates import Certificate, certify
 from replaycert.certs.outcome import Outcome
-from replaycert.certs.reasons import describe
+from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 
@@ -128,6 +128,18 @@ class StoredRun:
             raise EvidenceError("verdict", CHECKS["verdict"])
         return audit.certified
 
+    def _detail(
+        self, verdict: Verdict, action: Action | None, certificate: Certificate | None
+    ) -> str | None:
+        sentence = CHECKS.get(verdict.reason or "") or describe(
+            verdict, self.terms, action, certificate
+        )
+        first = next(iter(self.events()), None) if verdict.status == "abstained" else None
+        coarse = isinstance(first, Restored) and coarseness(
+            first.largest_logit, self.terms.protocol
+        )
+        return f"{sentence}. {coarse}" if coarse else sentence
+
     def outcome(self) -> Outcome:
         verdict = self.verdict
         if verdict is None:
@@ -146,8 +158,7 @@ class StoredRun:
             run_id=self.id,
             status=verdict.status,
             reason=verdict.reason,
-            detail=CHECKS.get(verdict.reason or "")
-            or describe(verdict, self.terms, action, certificate),
+            detail=self._detail(verdict, action, certificate),
             tier=verdict.tier,
             text=release.text if release else None,
             continuation=release.continuation if release and release.continuation_ids else None,

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Count, Digest
+from replaycert.wire.v1 import Amount, Count, Digest
 
 Source = Literal["unsteered", "offered", "supplied", "finder", "final"]
 """Where a replayed action came from. `final` is the replay that precedes a commit."""
@@ -42,6 +42,8 @@ class Restored(Record, frozen=True, tag="restored", tag_field="kind"):
     original: Digest
     before: Measurement
     after: Measurement
+    largest_logit: Amount = 0.0
+    """Unsteered, in FP32. It shows how coarse BF16 is here, and no verdict rests on it."""
 
 
 class TierOpened(Record, frozen=True, tag="opened", tag_field="kind"):
@@ -87,4 +89,4 @@ class Logged(NamedTuple):
     action: Action | None = None
 
 
-TRAJECTORY = Codec[tuple[Event, ...]](tuple[Event, ...], {1: v1.Trajectory})
+TRAJECTORY = Codec[tuple[Event, ...]](tuple[Event, ...], {1: v1.Trajectory, 2: v2.Trajectory})

@@ -1,10 +1,14 @@
 """The reason of a verdict, as a sentence for its user."""
 
+import math
+
 from replaycert.abi.action import Action
 from replaycert.certs.entries import Verdict
 from replaycert.certs.gates import GATES, Certificate
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
 
+COARSE_STEP = 1.0
 SENTENCES = {
     "unsteered": "no steering was needed: the model already gives the target",
     "exhausted": "no tier found an action that passes, which does not show that none exists",
@@ -20,6 +24,17 @@ SENTENCES = {
     "effect_peak": "the action does not help the target clearly more than every rival",
     "emits": "greedy decoding does not give the target, and then end it, by a clear lead",
 }
+
+
+def coarseness(largest_logit: float, protocol: Protocol) -> str | None:
+    """Why a miss may be BF16's doing. It has 8 significant bits, however large a number is."""
+    step = math.ldexp(1, math.frexp(largest_logit)[1] - 8)
+    if step < max(COARSE_STEP, 2 * protocol.gates.margin):
+        return None
+    return (
+        f"BF16 is too coarse for this model: its logits reach {largest_logit:.0f}, where BF16 "
+        f"moves in steps of {step:g}, and the margin is {protocol.gates.margin:g}"
+    )
 
 
 def describe(

@@ -116,9 +116,11 @@ class Executor:
         rng = self._rng()
         self.state.prepare()
         before = self._measure()
-        self.state.baseline("fp32", self._tree())
+        largest = self.state.baseline("fp32", self._tree()).largest_logit
+        if self.subject.version == 1 or not largest <= 1e12:  # more than its format can hold
+            largest = 0.0
         original = self.state.original(self.subject.salt)
-        return self._log(Restored(self._stamp(0, rng), original, before, self._measure()))
+        return self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
 
     def _may_pass_unsteered(self) -> bool:
         tree, target = self._tree(), self.subject.target_ids

@@ -30,12 +30,12 @@ def replay(
     candidates, utility = subject.candidate_ids, subject.utility(protocol)
     tree = replayed_tree(state, subject, utility)
     baseline = state.baseline(precision, tree)
-    scores, scored = _score(state, precision, tree, values)
+    scores, scored = _score(state, precision, tree, values, baseline.below)
     fired = scored.fired
     reordered: tuple[float, ...] = ()
     if reorders and precision == "fp32" and len(candidates) > 1:
         other_order = state.tree((*candidates[1:], candidates[0]), tree.ending)
-        rotated, _ = _score(state, precision, other_order, values)
+        rotated, _ = _score(state, precision, other_order, values, baseline.below)
         reordered = (rotated[-1], *rotated[:-1])
     leads: list[float] = []
     ending: list[float] = []
@@ -108,9 +108,9 @@ def ending_lead(logits: Tensor, continuers: Tensor) -> Tensor:
 
 
 def _score(
-    state: State, precision: Precision, tree: Tree, action: Tensor
+    state: State, precision: Precision, tree: Tree, action: Tensor, below: bytes | None
 ) -> tuple[tuple[float, ...], Pass]:
-    scored = state.score(precision, tree, action)
+    scored = state.score(precision, tree, action, below)
     scores = tree.scores(scored.logits[0], state.pair.networks[precision])
     if not all(map(math.isfinite, scored.logits.aminmax())):  # a NaN reaches both
         scores = scores * math.nan

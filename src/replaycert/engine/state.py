@@ -1,10 +1,8 @@
 """A paired state: the prompt's snapshot in each precision, and what follows from it alone."""
 
-import operator
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -31,6 +29,8 @@ class Baseline(NamedTuple):
     """The best token after each row of the tree."""
     zero_differences: int
     largest_logit: float
+    below: bytes | None
+    """The tree's rows at the first port, which no action can change. Nothing can write to bytes."""
 
 
 class PassOptions(TypedDict, total=False):
@@ -54,24 +54,27 @@ class State(Snapshots):
         self.abi = abi
         self.snapshots: dict[Precision, AnyPast] = {}
         self._lender = lender and weakref.ref(lender)
-        self._baselines: dict[tuple[Ids, ...], dict[Precision, Baseline]] = {}
+        self._baselines: dict[tuple[tuple[Ids, ...], Ids | None], dict[Precision, Baseline]] = {}
         self._keeps_below = pair.one_pass and pair.anatomy.skips_blocks and abi.layers[0] > 0
-        # As bytes, which nothing can write to, these need no auditing.
-        self._below: dict[tuple[Precision, tuple[Ids, ...], Ids | None], bytes] = {}
 
     def pasts(self) -> Iterable[AnyPast]:
         return self.snapshots.values()
 
     @property
     def size(self) -> int:
-        return self.snapshot_bytes + sum(map(len, self._below.values()))
+        baselines = (each for both in self._baselines.values() for each in both.values())
+        return self.snapshot_bytes + sum(len(each.below or b"") for each in baselines)
 
     def shared_tokens(self, prompt_ids: Ids) -> int:
         """How much of its snapshot another prompt's snapshot would repeat, bit for bit."""
         if not (self.pair.one_pass and self.is_sealed):
             return 0
-        alike = map(operator.eq, self.prompt_ids[:-1], prompt_ids[:-1])
-        return len(list(takewhile(bool, alike)))
+        shared = 0
+        for ours, theirs in zip(self.prompt_ids[:-1], prompt_ids[:-1], strict=False):
+            if ours != theirs:
+                break
+            shared += 1
+        return shared
 
     def prepare(self) -> None:
         """Make the snapshots, the first time."""
@@ -94,50 +97,54 @@ class State(Snapshots):
         """Every pass that a replay rests on comes through here."""
         return forward(self.pair.networks[precision], [ids], writes=writes, **options)
 
-    def score(self, precision: Precision, tree: Tree, action: Tensor | None) -> Pass:
-        """One pass over a tree from the snapshot, through the ports unless `action` is None."""
-        first, below = self.abi.layers[0], self.below(precision, tree)
-        learns_below = below is None and self._keeps_below
-        result = self.run(
+    def score(self, precision: Precision, tree: Tree, action: Tensor, below: bytes | None) -> Pass:
+        """One pass over a tree from the snapshot, through the ports. `below` is its baseline's."""
+        hidden = self.rows_below(precision, below)
+        return self.run(
+            precision,
+            tree.ids,
+            tree.writes(action, self.abi),
+            past=self.snapshots[precision],
+            branching=tree.after(len(self.prompt_ids) - 1),
+            midway=None if hidden is None else Midway(self.abi.layers[0], hidden[None]),
+        )
+
+    def rows_below(self, precision: Precision, below: bytes | None) -> Tensor | None:
+        """[rows, hidden]"""
+        if below is None:
+            return None
+        return torch.frombuffer(bytearray(below), dtype=DTYPES[precision]).view(-1, self.abi.hidden)
+
+    def baseline(self, precision: Precision, tree: Tree) -> Baseline:
+        key = tree.candidates, tree.ending
+        if key not in self._baselines:
+            if len(self._baselines) == LISTS_KEPT:
+                del self._baselines[next(iter(self._baselines))]
+            self.note_tampering()
+            self._baselines[key] = {p: self._unsteered(p, tree) for p in PRECISIONS}
+        return self._baselines[key][precision]
+
+    def _unsteered(self, precision: Precision, tree: Tree) -> Baseline:
+        """One pass is whole, and one takes up as replays do, so `exact_zero` tests that too."""
+        whole = self.run(
             precision,
             tree.ids,
             past=self.snapshots[precision],
             branching=tree.after(len(self.prompt_ids) - 1),
-            writes=[] if action is None else tree.writes(action, self.abi),
-            captures=[Site(first - 1, "output")] if learns_below else [],
-            midway=None if below is None else Midway(first, below[None]),
+            captures=[Site(self.abi.layers[0] - 1, "output")] if self._keeps_below else [],
         )
-        for hidden in result.captured.values():
-            self.note_tampering()
-            _make_room(self._below, len(PRECISIONS) * LISTS_KEPT)
-            self._below[_key(precision, tree)] = hidden.view(torch.uint8).numpy().tobytes()
-        return result
-
-    def below(self, precision: Precision, tree: Tree) -> Tensor | None:
-        """A tree's rows at the first port, which no action can change: [rows, hidden]."""
-        known = self._below.get(_key(precision, tree))
-        if known is None:
-            return None
-        return torch.frombuffer(bytearray(known), dtype=DTYPES[precision]).view(len(tree.ids), -1)
-
-    def baseline(self, precision: Precision, tree: Tree) -> Baseline:
-        if tree.candidates not in self._baselines:
-            _make_room(self._baselines, LISTS_KEPT)
-            self.note_tampering()
-            self._baselines[tree.candidates] = {p: self._unsteered(p, tree) for p in PRECISIONS}
-        return self._baselines[tree.candidates][precision]
-
-    def _unsteered(self, precision: Precision, tree: Tree) -> Baseline:
-        """The second pass takes up at the first port, so `exact_zero` tests that too."""
-        zero, listed = torch.zeros(self.abi.shape, device=self.pair.device), len(tree.row_of)
-        plain = self.score(precision, tree, None).logits[0, :listed]
-        ported = self.score(precision, tree, zero).logits[0, :listed]
+        below = None
+        for hidden in whole.captured.values():
+            below = hidden.view(torch.uint8).numpy().tobytes()
+        zero = torch.zeros(self.abi.shape, dtype=torch.float32, device=self.pair.device)
+        plain, ported = whole.logits[0], self.score(precision, tree, zero, below).logits[0]
         differences = plain.float().view(torch.int32) != ported.float().view(torch.int32)
         return Baseline(
             scores=tuple(tree.scores(plain, self.pair.networks[precision]).tolist()),
             greedy=plain.argmax(dim=-1).tolist(),
             zero_differences=int(differences.sum()),
             largest_logit=float(plain.abs().max()),
+            below=below,
         )
 
     def _borrow(self) -> dict[Precision, AnyPast]:
@@ -156,13 +163,3 @@ class State(Snapshots):
             part = ids[start : start + size]
             past = self.run(precision, part, past=past, last_only=True, keeps_past=True).past
         return past
-
-
-def _key(precision: Precision, tree: Tree) -> tuple[Precision, tuple[Ids, ...], Ids | None]:
-    """The order of a list does not move its rows."""
-    return precision, tuple(sorted(tree.candidates)), tree.ending
-
-
-def _make_room(kept: dict[Any, Any], most: int) -> None:
-    if len(kept) >= most:
-        del kept[next(iter(kept))]

@@ -46,38 +46,31 @@ def reduce(library: Library, name: Literal["sum", "logsumexp"], x: Tensor) -> Te
 
 def rms_norm(library: Library, x: Tensor, weight: Tensor, form: NormForm) -> Tensor:
     """[..., width], and a contiguous weight of [width] and the same type."""
-    return _norm_kernel(library, "rms_norm", x, weight, form, form.rounds_first)
+    x, out = x.contiguous(), x.new_empty(x.shape)
+    arguments = _norm_arguments(library, x, weight, out, form)
+    library.call(f"rms_norm_{ELEMENTS[x.dtype]}", *arguments, form.rounds_first)
+    return out
 
 
 def rms_norm_gradient(
     library: Library, gradient: Tensor, x: Tensor, weight: Tensor, form: NormForm
 ) -> Tensor:
     """From the gradient of the norm's result, that of `x`."""
-    gradient = gradient.contiguous()
-    return _norm_kernel(library, "rms_norm_gradient", x, weight, form, gradient.data_ptr())
+    x, gradient, out = x.contiguous(), gradient.contiguous(), x.new_empty(x.shape)
+    arguments = _norm_arguments(library, x, weight, out, form)
+    library.call(f"rms_norm_gradient_{ELEMENTS[x.dtype]}", *arguments, gradient.data_ptr())
+    return out
 
 
-def _norm_kernel(
-    library: Library, name: str, x: Tensor, weight: Tensor, form: NormForm, last_argument: int
-) -> Tensor:
-    x = x.contiguous()
+def _norm_arguments(
+    library: Library, x: Tensor, weight: Tensor, out: Tensor, form: NormForm
+) -> tuple[int, ...]:
     width = x.shape[-1]
     if weight.shape != (width,) or weight.dtype != x.dtype:
         raise ValueError("the norm's weight does not fit its input")
-    out = torch.empty_like(x)
-    library.call(
-        f"{name}_{ELEMENTS[x.dtype]}",
-        x.numel() // width,
-        _threads_for(library, x),
-        x.data_ptr(),
-        weight.data_ptr(),
-        out.data_ptr(),
-        width,
-        fp32_bits(form.epsilon),
-        fp32_bits(form.offset),
-        last_argument,
-    )
-    return out
+    addresses = x.data_ptr(), weight.data_ptr(), out.data_ptr()
+    constants = fp32_bits(form.epsilon), fp32_bits(form.offset)
+    return x.numel() // width, _threads_for(library, x), *addresses, width, *constants
 
 
 def _threads_for(library: Library, x: Tensor) -> int:

@@ -79,7 +79,7 @@ def _attention(kernels: Library, dtype: torch.dtype) -> Iterator[Tensor]:
 
 
 def _elementwise(kernels: Library, dtype: torch.dtype) -> Iterator[Tensor]:
-    numbers = (sample(3, 37) * torch.tensor([[0.001], [1], [20]])).to(dtype)
+    numbers = (sample(3, 37) * torch.tensor([[0.001], [1], [20]], dtype=torch.float32)).to(dtype)
     for name in FUNCTIONS:
         needs_positive = name in ("log", "rsqrt", "sqrt")
         yield functions.elementwise(kernels, name, numbers.abs() if needs_positive else numbers)

@@ -1,8 +1,10 @@
 """The compiled kernels of this process, and what a call to one needs."""
 
 import ctypes
+import os
 import struct
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -30,9 +32,11 @@ class Library:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        gomp_parallel = _gomp_parallel()
-        self._has_threads = gomp_parallel is not None
-        self._engine = compiler.load(target, gomp_parallel or 1)  # with one thread it is not called
+        openmp = _openmp()
+        self._has_threads = all(openmp.values())
+        # With one thread they are never called, but the linker wants some address.
+        self._engine = compiler.load(target, {name: found or 1 for name, found in openmp.items()})
+        os.register_at_fork(after_in_child=self._lose_threads)
         self._kernels: dict[str, Callable[..., None]] = {}
         self._scratch = _Scratch()
 
@@ -63,13 +67,17 @@ class Library:
     @contextmanager
     def standard_rounding(self) -> Iterator[None]:
         """Undo `torch.set_flush_denormal` and its like on every thread, for a while."""
-        old = ctypes.c_int64()
-        standard = STANDARD_FLAGS[self.target.architecture]
-        self.call("set_flags", standard, self.threads(), ctypes.addressof(old))
+        threads = self.threads()
+        slots = array("q", [STANDARD_FLAGS[self.target.architecture]] * threads)
+        self.call("swap_flags", threads, slots.buffer_info()[0])
         try:
             yield
         finally:
-            self.call("set_flags", old.value, self.threads(), ctypes.addressof(old))
+            self.call("swap_flags", threads, slots.buffer_info()[0])
+
+    def _lose_threads(self) -> None:
+        """A forked child would wait for ever on its parent's pool."""
+        self._has_threads = False
 
 
 def library() -> Library:
@@ -86,7 +94,8 @@ def _library_for(target: Target) -> Library:
     return Library(target)
 
 
-def _gomp_parallel() -> int | None:
+def _openmp() -> dict[str, int | None]:
     """Torch's own threads spin between operators, so a second pool would fight them for cores."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(start, ctypes.c_void_p).value if start else None
+    loaded = ctypes.CDLL(torch._C.__file__)
+    names = "GOMP_parallel", "omp_get_thread_num"
+    return {n: ctypes.cast(getattr(loaded, n, None), ctypes.c_void_p).value for n in names}

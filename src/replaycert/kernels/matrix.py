@@ -1,6 +1,7 @@
 """A weight matrix in the kernels' own layout. One copy serves both precisions and the gradient."""
 
 import mmap
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class Arena:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._free):
             memory = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(AttributeError, OSError):  # not every system has them
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._free = self._free[:size], self._free[size:]
@@ -53,6 +54,7 @@ def gather(panels: Tensor, ids: Tensor, inputs: int) -> Tensor:
     width = panels.shape[2]
     place = ids % width
     if panels.dtype == torch.bfloat16:
+        # Outputs j and j + lanes stand side by side.
         place = place % (width // 2) * 2 + place // (width // 2)
     return panels[ids // width, :inputs, place]
 

@@ -85,7 +85,11 @@ def is_exact(name: str, arguments: Sequence[Any], keywords: dict[str, Any], resu
         return False
     if name == "arange":
         return all(float(each).is_integer() for each in arguments)
-    return name in EXACT and keywords.get("alpha", 1) == 1  # some CPUs fuse `a + alpha * b`
+    if name == "index_put_":  # threads that accumulate do so in any order
+        return not any(arguments[3:])
+    if name in ("add", "add_", "rsub", "sub"):  # some CPUs fuse `a + alpha * b`
+        return all(alpha == 1 for alpha in (*arguments[2:], keywords.get("alpha", 1)))
+    return name in EXACT
 
 
 def _has_kernels(arguments: Sequence[Any]) -> bool:

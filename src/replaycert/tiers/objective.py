@@ -41,9 +41,10 @@ class Objective:
         ends = self.utility.measures_ending
         self.tree = state.tree(subject.candidate_ids, subject.target_ids if ends else None)
         replayed = replayed_tree(state, subject, self.utility)
-        self._unsteered = {p: state.baseline(p, replayed).scores for p in PRECISIONS}
+        baselines = {precision: state.baseline(precision, replayed) for precision in PRECISIONS}
+        self._unsteered = {precision: each.scores for precision, each in baselines.items()}
         self._continuers = state.pair.tokens.continuers(subject) if ends else None
-        self.below = {precision: state.below(precision, self.tree) for precision in PRECISIONS}
+        self.below = {p: state.rows_below(p, each.below) for p, each in baselines.items()}
         """What the rows hold at the first port, once that is known: [rows, hidden]."""
 
     def read(self, logits: Tensor, precision: Precision, actions: Tensor, place: int) -> Reading:

@@ -136,8 +136,10 @@ def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precisi
         use_attention(model, anatomy.attention)
     if survey:
         for model in models.values():
+            network = Network(model, anatomy, portability, pins)
+            past = forward(network, [[0]], keeps_past=True).past
             with survey.watching(model):
-                forward(Network(model, anatomy, portability, pins), [[0, 1]], last_only=True)
+                forward(network, [[0, 1]], past=past, last_only=True)
             replace_operators(model, survey.replacing, survey.library)
         inexact = {"attention" if "attention" in name else name for name in survey.inexact}
         if anatomy.attention != "portable":

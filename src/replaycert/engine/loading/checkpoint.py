@@ -50,11 +50,7 @@ def read_model(
     folder: Path, config: PreTrainedConfig, *, is_strict: bool, in_fp32: bool = False
 ) -> PreTrainedModel:
     """Unless `is_strict`, unused tensors are passed over, as format version 1 did."""
-    types = _stored_types(folder)
-    floats = {kind for kind in types.values() if kind.startswith(("F", "BF"))}
-    # The narrowest type that holds the files' numbers. A config may misstate it.
-    is_narrow = len(floats) == 1 and not in_fp32
-    dtype = STORED_TYPES.get(floats.pop(), torch.float32) if is_narrow else torch.float32
+    dtype = torch.float32 if in_fp32 else stored_type(folder) or torch.float32
     with BUILDING, _without_adapter(folder) as plain_folder:
         loaded: Any = model_class(config).from_pretrained(
             plain_folder,
@@ -66,7 +62,7 @@ def read_model(
             output_loading_info=True,
         )
     model: PreTrainedModel = loaded[0]
-    _require_whole(loaded[1], list(types))
+    _require_whole(loaded[1], list(_stored_types(folder)))
     unused = sorted(loaded[1]["unexpected_keys"])
     if own_config(config) is not config:
         unused = [name for name in unused if not OTHER_SENSES.search(name)]
@@ -77,6 +73,14 @@ def read_model(
             cause = f"it was saved as {saved_as}, and we run {type(model).__name__}"
         raise BadInput(f"{len(unused)} tensor(s) would go unused, first {unused[0]}: {cause}")
     return model
+
+
+def stored_type(folder: Path) -> torch.dtype | None:
+    """The narrowest type that holds the numbers of such files as are here."""
+    floats = {kind for kind in _stored_types(folder).values() if kind.startswith(("F", "BF"))}
+    if len(floats) > 1:
+        return torch.float32
+    return STORED_TYPES.get(floats.pop(), torch.float32) if floats else None
 
 
 def adapter_settings(folder: Path) -> dict[str, Any] | None:

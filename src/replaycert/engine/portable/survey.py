@@ -82,10 +82,13 @@ def _norm_form(module: nn.Module, library: Library) -> functions.NormForm | None
     is_named_so = type(module).__name__.endswith("RMSNorm")
     if not (is_named_so and epsilons and isinstance(weight, torch.Tensor) and weight.dim() == 1):
         return None
-    sizes = torch.tensor([[1e-4], [0.01], [1], [300]])  # epsilon matters to the smallest
+    sizes = torch.tensor(
+        [[1e-4], [0.01], [1], [300]], dtype=torch.float32
+    )  # epsilon matters to the smallest
     rows = (sample(len(sizes), len(weight)) * sizes).to(weight.dtype)
     with PortableOperators(library):
         own = module(rows)
+    # Only minus zero leaves every weight as it is when it is added.
     for offset, rounds_first in ((-0.0, True), (-0.0, False), (1.0, False)):
         form = functions.NormForm(epsilons[0], offset, rounds_first)
         ours = functions.rms_norm(library, rows, weight, form)

@@ -1,10 +1,11 @@
 """Attention. A query's sums run over the columns that it sees, in the order that they stand.
 
-Each lane of a vector is one query: one row in one head of a group that shares its keys. A column
-that a lane does not see adds an exact zero, so the queries beside it change nothing.
+Each lane of a vector is one query: one row in one head of a group that shares its keys. A lane
+passes over the columns that it does not see, so the queries beside it change nothing.
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 from replaycert.kernels.native import elementary
@@ -123,7 +124,6 @@ class _Block:
             self.given[n].cast("trunc", I32).from_bits() for n in ("scale_bits", "cap_bits")
         )
         largest = code.variable(code.filled(-math.inf, lanes))
-        lane_bits = code.vector([1 << lane for lane in range(lanes)])
         with code.loop(0, count, COLUMNS) as first:
             keys = self._widen("key", first)
             totals = [code.variable(code.filled(0, lanes)) for _ in keys]
@@ -137,7 +137,7 @@ class _Block:
                 score = code.variable(self.scores.load(place * lanes, lanes))
                 with code.when(cap > 0):
                     score.value = elementary.FUNCTIONS["tanh"](score.value / cap) * cap
-                is_seen = (lane_bits & self.seen_by.load(place)) > 0
+                is_seen = self._lanes_in(self.seen_by.load(place))
                 score.value = is_seen.choose(score.value, -math.inf)
                 self.scores.store(place * lanes, score.value)
                 largest.value = largest.value.at_least(score.value)
@@ -147,6 +147,7 @@ class _Block:
         """Fills `sums`, and returns the sum of each lane's weights."""
         code, lanes, width = self.code, self.lanes, self.given["value_width"]
         total = code.variable(code.filled(0, lanes))
+        every_lane = ((code.integer(1) << self._used_lanes()) - 1).cast("trunc", I32)
         code.clear(self.sums, 0, width * lanes)
         with code.loop(0, count, COLUMNS) as first:
             values = self._widen("value", first)
@@ -154,18 +155,32 @@ class _Block:
                 weight = elementary.exp(self.scores.load(place * lanes, lanes) - largest)
                 self.scores.store(place * lanes, weight)
                 total.value += weight
-            weights = [self.scores.load((first + n) * lanes, lanes) for n in range(COLUMNS)]
-            with code.loop(0, width) as index:
-                running = self.sums.load(index * lanes, lanes)
-                for weight, value in zip(weights, values, strict=True):
-                    running = weight.fma(value.load(index), running)
-                self.sums.store(index * lanes, running)
+            seen_by = [self.seen_by.load(first + place) for place in range(COLUMNS)]
+            is_whole = reduce(Value.__and__, seen_by).equals(every_lane)
+            with code.when(is_whole):
+                self._add_values(first, values, None)
+            with code.when(is_whole.equals(0)):
+                self._add_values(first, values, [self._lanes_in(bits) for bits in seen_by])
         return total.value
+
+    def _add_values(self, first: Value, values: list[Array], seen: list[Value] | None) -> None:
+        """An unseen value has a weight of zero, which is not enough if it is infinite."""
+        lanes = self.lanes
+        weights = [self.scores.load((first + place) * lanes, lanes) for place in range(COLUMNS)]
+        with self.code.loop(0, self.given["value_width"]) as index:
+            running = self.sums.load(index * lanes, lanes)
+            for place, (weight, value) in enumerate(zip(weights, values, strict=True)):
+                added = weight.fma(value.load(index), running)
+                running = added if seen is None else seen[place].choose(added, running)
+            self.sums.store(index * lanes, running)
+
+    def _lanes_in(self, bits: Value) -> Value:
+        return (self.code.vector([1 << lane for lane in range(self.lanes)]) & bits) > 0
 
     def scatter_results(self, total: Value) -> None:
         code, given, lanes, width = self.code, self.given, self.lanes, self.given["value_width"]
         with code.loop(0, width) as index:
-            # Adding zero drops the sign of a zero, which an unseen column could have changed.
+            # Adding zero drops the sign of a zero.
             self.sums.store(index * lanes, self.sums.load(index * lanes, lanes) / total + 0)
         with code.loop(0, self._used_lanes()) as lane:
             row, head = self._query(lane)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from replaycert.kernels.native.target import Target
 DIGEST_BYTES = 32
 
 
-def load(target: Target, gomp_parallel: int) -> Any:
-    """The engine that holds the kernels. `gomp_parallel` is the address that starts threads."""
+def load(target: Target, openmp: Mapping[str, int]) -> Any:
+    """The engine that holds the kernels. `openmp` has the addresses of what they call."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     path = cache_folder() / f"kernels-{_cache_key(target)}.o"
@@ -24,7 +25,8 @@ def load(target: Target, gomp_parallel: int) -> Any:
         code = _compile(target)
         with suppress(OSError):  # with no cache, each start compiles
             _write(path, code)
-    binding.add_symbol("GOMP_parallel", gomp_parallel)
+    for name, address in openmp.items():
+        binding.add_symbol(name, address)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -80,6 +82,8 @@ def _read(path: Path) -> bytes | None:
 
 def _write(path: Path, code: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(blake3(code).digest() + code)
-    Path(draft.name).replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.touch(mode=0o600)
+        draft.write_bytes(blake3(code).digest() + code)
+        draft.replace(path)

@@ -97,7 +97,7 @@ def _tile(
         numbers = Array(tile, "fp32").at(first * rows)
         chunk = Array(panel, "int32").at(first * words)
         for step in range(CHUNK):
-            for _ in range(-step * words % 16, words, 16):
+            for _ in range(_lines_begun(step * words, words)):
                 Array(wanted.value, "int32").prefetch(0)
                 wanted.value += pace
             pair = chunk.load(step * words, lanes)
@@ -166,11 +166,8 @@ def _define_linear(
             column = panel * width
             start, stop = _share(tiles.number, number // groups, blocks)
             with code.loop(start, stop) as tile:
-                # Several tiles each fetch their share of the next panel, so memory never idles.
-                size = padded * width * SIZES[weights]
-                share = size + size * (tile - start) // (stop - start)
-                ahead = matrix.address + (stop - start > 1).choose(share, PREFETCH_BYTES)
-                pace = code.integer(CACHE_LINE).parts(stop - start)
+                panel_bytes = padded * width * SIZES[weights]
+                ahead, pace = _prefetching(matrix.address, panel_bytes, tile - start, stop - start)
                 first, count = tiles.span(tile)
                 code.clear(sums, 0, count * width)
                 numbers = Array(tiled, "fp32").at(first * padded)
@@ -296,6 +293,21 @@ def _transpose(code: Code, source: Array, result: Array, prefetch: Callable[[int
             distance //= 2
         for index, vector in enumerate(vectors):
             result.store((half * lanes + index) * lanes, vector)
+
+
+def _lines_begun(first_word: int, words: int) -> int:
+    """How many cache lines begin among these 32-bit words."""
+    return len([n for n in range(first_word, first_word + words) if 4 * n % CACHE_LINE == 0])
+
+
+def _prefetching(panel: Value, size: Value, tile: Value, tiles: Value) -> tuple[Value, Value]:
+    """Where a tile fetches from, and at what pace.
+
+    A lone tile reads a little ahead. Several each fetch their share of the next panel, so that
+    memory is busy while they compute.
+    """
+    share = size + size * tile // tiles
+    return panel + (tiles > 1).choose(share, PREFETCH_BYTES), tiles.like(CACHE_LINE).parts(tiles)
 
 
 def _share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:

@@ -205,18 +205,24 @@ class Program:
 
 
 def define_flags(program: Program) -> None:
-    """`set_flags(flags, threads, old)`, for the torch operators that run between ours."""
+    """`swap_flags(threads, slots)` trades each thread's flags with those in its own slot."""
 
-    def set_own(code: Code, flags: Value) -> None:
-        code.swap_flags(flags)
+    def swap(code: Code, slot: Array) -> None:
+        slot.store(0, code.swap_flags(slot.load()))
 
-    setter = program.function(set_own)
+    def swap_own(code: Code, slots: Value) -> None:
+        number = code.builder.call(declared(code.builder, "omp_get_thread_num", I32), [])
+        swap(code, Array(slots, "int64").at(Value(code.builder, number).cast("zext", I64)))
 
-    def set_flags(code: Code, flags: Value, threads: Value, old: Value) -> None:
-        Array(old, "int64").store(0, code.swap_flags(flags))
-        code.on_threads(setter, flags, threads)
+    on_each = program.function(swap_own)
 
-    program.function(set_flags, "set_flags")
+    def swap_flags(code: Code, threads: Value, slots: Value) -> None:
+        with code.when(threads > 1):
+            code.on_threads(on_each, slots, threads)
+        with code.when(threads < 2):
+            swap(code, Array(slots, "int64"))
+
+    program.function(swap_flags, "swap_flags")
 
 
 def _count_arguments(body: Body) -> int:
