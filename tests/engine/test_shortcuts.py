@@ -94,7 +94,7 @@ def test_taking_up_at_the_first_port(family, precision, pair_of, action):
     tree, calls = state.tree(CANDIDATES), []
     whole = prepared(pair).score(precision, tree, values, None).logits
     below = state.baseline(precision, tree).below
-    first_block = network.model.get_submodule(f"{network.family.blocks}.0")
+    first_block = network.model.get_submodule(f"{network.anatomy.blocks}.0")
     with first_block.register_forward_pre_hook(lambda *_: calls.append(1)):
         taken_up = state.score(precision, tree, values, below).logits
     assert not calls

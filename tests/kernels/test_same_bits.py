@@ -105,7 +105,9 @@ def test_a_machine_that_fails_the_known_answers_is_refused(model, monkeypatch):
 
 
 def test_without_torchs_thread_pool_one_thread_gives_the_answers(monkeypatch):
-    monkeypatch.setattr(library_module, "_gomp_parallel", lambda: None)
+    monkeypatch.setattr(
+        library_module, "_openmp", lambda: dict.fromkeys(("GOMP_parallel", "omp_get_thread_num"))
+    )
     with threads(2):
         assert answers(Library(chosen_target())) == KNOWN_ANSWERS
 
