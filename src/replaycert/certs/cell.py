@@ -6,28 +6,26 @@ from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
+from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
 from replaycert.errors import BadInput
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Label
+from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 
 MAX_CANDIDATES = 1024
 MAX_CHARACTERS = 1_000_000
-MAX_MESSAGES = 1000
-
-
-class Message(Record, frozen=True):
-    role: Label
-    content: str
 
 
 class Cell(Record, frozen=True, kw_only=True):
     """Give `prompt` or `messages`. The target joins the candidates if it is not among them.
 
-    `chat` sends `prompt` through the model's chat template as one user message. `joiner` is the
-    text between the prompt and an answer, where the usual one is wrong.
+    `chat` sends `prompt` through the model's chat template as one user message; `tools` and
+    `chat_template_kwargs` imply it. `joiner` is the text between the prompt and an answer, where
+    the usual one is wrong.
     """
 
     prompt: str | None = None
@@ -37,6 +35,18 @@ class Cell(Record, frozen=True, kw_only=True):
     chat: bool = False
     joiner: str | None = None
     id: Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    tools: Annotated[Sequence[JsonObject], Meta(max_length=MAX_TOOLS)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+    @property
+    def conversation(self) -> Conversation | None:
+        """What the chat template is given, or None for a raw prompt."""
+        messages = self.messages
+        if messages is None:
+            if not (self.chat or self.tools or self.chat_template_kwargs):
+                return None
+            messages = [Message("user", self.prompt or "")]
+        return Conversation(messages, self.tools or (), self.chat_template_kwargs)
 
     @property
     def stripped_target(self) -> str:
@@ -57,17 +67,39 @@ class Cell(Record, frozen=True, kw_only=True):
     @property
     def prompt_key(self) -> bytes:
         """Equal for cells whose answers follow the same prompt. It is never stored."""
-        return msgspec.msgpack.encode((self.prompt, self.messages, self.chat, self.joiner))
+        added = self.tools, self.chat_template_kwargs
+        return msgspec.msgpack.encode((self.prompt, self.messages, self.chat, self.joiner, added))
 
     @property
     def prompt_text(self) -> str:
         """For a person to read."""
-        return self.prompt or "\n".join(f"{m.role}: {m.content}" for m in self.messages or ())
+        return self.prompt or "\n".join(f"{m.role}: {m.text}" for m in self.messages or ())
 
     def to_dict(self) -> dict[str, Any]:
         """The cell's JSON object, without the fields that it leaves unset."""
-        fields = msgspec.to_builtins(self).items()
-        return {k: v for k, v in fields if v is not None and v is not False and v not in ((), [])}
+        fields = msgspec.to_builtins(self)
+        for message in fields["messages"] or ():
+            for name in ("name", "tool_calls", "tool_call_id"):
+                if isinstance(message, dict) and message.get(name) is None:
+                    message.pop(name, None)
+        unset: tuple[object, ...] = (), [], None
+        return {k: v for k, v in fields.items() if v is not False and v not in unset}
+
+    def with_chat(
+        self,
+        system: str | None = None,
+        tools: Sequence[JsonObject] | None = None,
+        chat_template_kwargs: JsonObject | None = None,
+    ) -> "Cell":
+        """With a system message first. The cell's own tools and settings win over those given."""
+        settings = (chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
+        cell = replace(self, tools=self.tools or tools, chat_template_kwargs=settings)
+        if system is not None:
+            messages = self.messages or [Message("user", self.prompt or "")]
+            if messages[0].role in SYSTEM_ROLES:
+                raise BadInput("it has a system message of its own, and another was given")
+            cell = replace(cell, prompt=None, messages=[Message("system", system), *messages])
+        return Cell.parse(cell)
 
     @classmethod
     def parse(cls, source: "Cell | dict[str, Any]") -> Self:
@@ -79,6 +111,11 @@ class Cell(Record, frozen=True, kw_only=True):
             raise BadInput("the cell holds text that is not valid UTF-8") from error
         except (msgspec.ValidationError, TypeError) as error:
             raise BadInput(f"not a cell: {error}") from error
+        except RecursionError as error:
+            raise BadInput("the cell is nested too deeply") from error
+        # Empty is the same as absent, and must be stored alike.
+        settings = cell.chat_template_kwargs or None
+        cell = replace(cell, tools=cell.tools or None, chat_template_kwargs=settings)
         cell._check_prompt()
         cell._check_answers()
         return cell
@@ -86,10 +123,14 @@ class Cell(Record, frozen=True, kw_only=True):
     def _check_prompt(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise BadInput("a cell needs either `prompt` or `messages`, and not both")
-        texts = [self.prompt or "", *(message.content for message in self.messages or ())]
+        texts = [self.prompt or "", *(message.text for message in self.messages or ())]
         if not any(text.strip() for text in texts):
             raise BadInput("the prompt is empty")
-        size = sum(map(len, [*texts, *self.answers, self.joiner or ""]))
+        conversation = self.conversation
+        if conversation:
+            conversation.check()
+        size = conversation.characters if conversation else len(self.prompt or "")
+        size += sum(map(len, [*self.answers, self.joiner or ""]))
         if size > MAX_CHARACTERS:
             raise BadInput(
                 f"the prompt and answers are too long: {size:,} characters, "
@@ -111,4 +152,4 @@ class Cell(Record, frozen=True, kw_only=True):
             raise BadInput(f"duplicate candidate: {answer!r} is listed {times} times")
 
 
-CELL = Codec[Cell](Cell, {1: v1.Cell})
+CELL = Codec[Cell](Cell, {1: v1.Cell, 2: v2.Cell})

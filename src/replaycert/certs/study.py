@@ -72,5 +72,5 @@ class Step(Record, frozen=True, tag_field="kind", tag="step"):
 
 StudyEvent = WorkPeriod | WorkerLost | Step
 
-INPUTS = Codec[Inputs](Inputs, {1: v1.Inputs})
+INPUTS = Codec[Inputs](Inputs, {1: v1.Inputs, 2: v2.Inputs})
 STUDY_EVENT = Codec[StudyEvent](StudyEvent, {1: v1.Observed, 2: v2.Observed})

@@ -177,6 +177,6 @@ def _row(run: "StoredRun") -> dict[str, Any]:
         "status": verdict.status if verdict else "open",
         "reason": verdict and verdict.reason,
         "tier": verdict and verdict.tier,
-        "prompt": cell.messages[-1].content if cell.messages else cell.prompt,
+        "prompt": cell.messages[-1].text if cell.messages else cell.prompt,
         "target": run.subject.target,
     }

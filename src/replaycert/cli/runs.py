@@ -11,6 +11,7 @@ from replaycert.cli.remote import ServerOptions, is_given, server_options
 from replaycert.defaults import store_path
 from replaycert.errors import BadInput
 from replaycert.terminal import options
+from replaycert.terminal.chat_options import ChatOptions, chat_options
 from replaycert.terminal.output import EXIT_CODES, print_json
 from replaycert.terminal.records import with_records
 
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
 UNSTEERED_TOKENS = 6
 
 search_options = options.together(
-    click.option("--prompt", required=True, help="The text that the answer follows."),
+    click.option("--prompt", help="The text that the answer follows."),
+    click.option("--messages", type=options.FILE, help="A JSON list of messages, for a prompt."),
     click.option("--chat", is_flag=True, help="Send the prompt as a user's chat message."),
+    chat_options,
     click.option("--target", required=True, help="What the model must answer."),
     click.option(
         "--candidate", "candidates", multiple=True, help="A rival answer. Give one flag for each."
@@ -56,8 +59,10 @@ common_options = options.together(
 
 @dataclass(frozen=True)
 class SearchOptions:
-    prompt: str
+    prompt: str | None
+    messages: Path | None
     chat: bool
+    conversation: ChatOptions
     target: str
     candidates: tuple[str, ...]
     joiner: str | None
@@ -71,15 +76,20 @@ class SearchOptions:
 
     def cell(self) -> "Cell":
         from replaycert.certs.cell import Cell
+        from replaycert.formats.rows import read_json_list
 
+        if (self.prompt is None) == (self.messages is None):
+            raise click.UsageError("Give either --prompt or --messages.")
         cell = Cell(
             prompt=self.prompt,
+            messages=read_json_list(self.messages) if self.messages else None,
             chat=self.chat,
             target=self.target,
             candidates=self.candidates,
             joiner=self.joiner,
         )
-        return Cell.parse(cell)
+        added = self.conversation
+        return Cell.parse(cell).with_chat(added.system, added.read_tools(), added.read_kwargs())
 
 
 @dataclass(frozen=True)

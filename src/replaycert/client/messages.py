@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from replaycert.audit.proofs import Included
 from replaycert.certs.cell import Cell
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 
@@ -27,6 +27,10 @@ class Certify(Cell, frozen=True, kw_only=True):
     least_energy: bool = False
     deadline: Annotated[float, Meta(gt=0, description="Seconds from arrival.")] | None = None
 
+    def __post_init__(self) -> None:
+        if self.conversation:  # its JSON must be fit to store, since a retry is known by that
+            self.conversation.check()
+
     @property
     def cell(self) -> Cell:
         return Cell(**{name: getattr(self, name) for name in Cell.__struct_fields__})
@@ -45,8 +49,10 @@ class CertifyAndCommit(Certify, frozen=True, kw_only=True):
         return _CERTIFY_AND_COMMIT.write_oldest(self)
 
 
-_CERTIFY = Codec[Certify](Certify, {1: v1.Certify})
-_CERTIFY_AND_COMMIT = Codec[CertifyAndCommit](CertifyAndCommit, {1: v1.CertifyAndCommit})
+_CERTIFY = Codec[Certify](Certify, {1: v1.Certify, 2: v2.Certify})
+_CERTIFY_AND_COMMIT = Codec[CertifyAndCommit](
+    CertifyAndCommit, {1: v1.CertifyAndCommit, 2: v2.CertifyAndCommit}
+)
 
 
 class Commit(Record, frozen=True):

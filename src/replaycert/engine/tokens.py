@@ -1,32 +1,25 @@
-"""Text to token ids, and which tokens would carry an answer on past its end."""
+"""A cell as token ids, by the rules of a format version. The parts are in `engine/text`."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
 
-import jinja2
-import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from replaycert.certs.cell import Cell, Message
+from replaycert.certs.cell import Cell
+from replaycert.certs.chat import Conversation
 from replaycert.certs.terms import Subject
+from replaycert.engine.text import first_version
+from replaycert.engine.text.answers import answer_ids, check_distinct, check_spelling
+from replaycert.engine.text.chat import chat_prompt
+from replaycert.engine.text.endings import Endings
+from replaycert.engine.text.prompt import Prompt, raw_prompt
+from replaycert.engine.text.vocabulary import Vocabulary
 from replaycert.errors import BadInput
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
 
 MAX_TREE_ROWS = 4096
-NUMBER_GOES_ON = re.compile(r"[.,]\d")
-
-# Some templates print today's date. This gives them the recorded one in its place.
-STOPPED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
-    "{% for code, value in clock.items() %}{% set now.text = now.text.replace(code, value) %}"
-    "{% endfor %}{{ now.text }}{% endmacro %}{{ '' }}"
-)
-CLOCK_CODES = [f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"]
 
 
 class Tokens:
@@ -34,22 +27,31 @@ class Tokens:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.window = window
+        self._vocabulary = Vocabulary(tokenizer, vocabulary)
+        self._endings = Endings(self._vocabulary)
+
+    def prompt(self, given: str | Conversation, date: str, joiner: str | None = None) -> Prompt:
+        """A raw prompt or a checked conversation, with room for at least one token after it."""
+        if isinstance(given, str):
+            prompt = raw_prompt(self._vocabulary, given, joiner)
+        else:
+            prompt = chat_prompt(self._vocabulary, given, datetime.fromisoformat(date), joiner)
+        self._check_prompt(prompt)
+        return prompt
 
     def subject(self, cell: Cell, salt: bytes, date: str, version: int = LATEST) -> Subject:
-        text, joiner, templated = self._prompt_text(cell, datetime.fromisoformat(date))
-        bare = self._encode(text)
-        bos = self.tokenizer.bos_token
-        has_its_own = templated or (bos and text.startswith(bos))
-        prompt_ids = bare if has_its_own else self._encode(text, special_tokens=True)
-        self._check_fits(len(prompt_ids), 1)
-        answers = tuple(self._answer_ids(text, bare, joiner, answer) for answer in cell.answers)
-        self._check_fits(len(prompt_ids), max(map(len, answers)))
-        self._check_list(cell.answers, answers)
+        if version == 1:
+            prompt = first_version.prompt_of(self._vocabulary, cell, datetime.fromisoformat(date))
+            self._check_prompt(prompt)
+        else:
+            prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
+        answers = tuple(answer_ids(self._vocabulary, prompt, answer) for answer in cell.answers)
+        self._check_fits(len(prompt.ids), max(map(len, answers)))
+        check_distinct(cell.answers, answers)
         for answer, ids in zip(cell.answers, answers, strict=True):
-            self._check_spelling(answer, self.text_after(prompt_ids, ids))
-        if max(map(max, (prompt_ids, *answers))) >= self.vocabulary:
-            raise BadInput("the tokenizer gives a token that the model has no embedding for")
-        subject = Subject(salt, cell, date, prompt_ids, answers, version)
+            check_spelling(answer, self.text_after(prompt.ids, ids, version))
+            self._check_embedded(ids)
+        subject = Subject(salt, cell, date, prompt.ids, answers, version)
         if subject.rows > MAX_TREE_ROWS:
             raise BadInput(
                 f"the candidates are too long together: {subject.rows:,} distinct prefixes, "
@@ -57,111 +59,30 @@ class Tokens:
             )
         return subject
 
-    def text_after(self, before: Ids, ids: Sequence[int]) -> str:
-        """Decode in context, since some tokenizers drop the space that starts a text."""
-        lead_in = self._decode(before[-4:])
-        return self._decode([*before[-4:], *ids])[len(lead_in) :]
+    def text_after(self, before: Ids, ids: Sequence[int], version: int = LATEST) -> str:
+        """The text that `ids` add to `before`, which ends with a whole character."""
+        if version == 1:
+            return self._vocabulary.decode_after(before[-first_version.DECODING_CONTEXT :], ids)
+        # The last tokens of `before` may start inside a character, which spoils the bytes after it.
+        return self._vocabulary.decode_after(self._vocabulary.anchor, ids)
 
     def continuers(self, subject: Subject) -> Tensor:
-        """[vocabulary], true for tokens that go on with the target's word, number or a rival."""
-        answers, target = subject.cell.answers, subject.target
-        mask = torch.zeros(self.vocabulary, dtype=torch.bool)
-        if _in_word(target[-1]):
-            mask |= self._word_parts
-        if target[-1].isdigit():
-            mask |= self._number_parts
-        size = len(subject.target_ids)
-        for ids in subject.candidate_ids:
-            if len(ids) > size and ids[:size] == subject.target_ids:
-                mask[ids[size]] = True
-        rests = tuple(
-            a.removeprefix(target) for a in answers if a.startswith(target) and a != target
-        )
-        if rests:
-            heads = {rest[:end] for rest in rests for end in range(1, len(rest))}
-            mask |= torch.tensor([p in heads or p.startswith(rests) for p in self._pieces])
-        return mask
+        """[vocabulary], true for the tokens that would carry the target on past its end."""
+        return self._endings.continuers(subject)
 
-    @cached_property
-    def _pieces(self) -> list[str]:
-        anchor = self._encode("a")[-1]
-        pairs = [[anchor, token] for token in range(self.vocabulary)]
-        skip = len(self._decode([anchor]))
-        texts = self.tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=False)
-        return [text[skip:] for text in texts]
-
-    @cached_property
-    def _word_parts(self) -> Tensor:
-        # A token with no text, or with part of a character, is not shown to end anything.
-        return torch.tensor([not p or p[0] == "\ufffd" or _in_word(p[0]) for p in self._pieces])
-
-    @cached_property
-    def _number_parts(self) -> Tensor:
-        return torch.tensor([bool(NUMBER_GOES_ON.match(piece)) for piece in self._pieces])
-
-    def _prompt_text(self, cell: Cell, date: datetime) -> tuple[str, str, bool]:
-        prompt = cell.prompt or ""
-        if cell.messages is not None or cell.chat:
-            messages = cell.messages or [Message("user", prompt)]
-            return self._render(messages, date), cell.joiner or "", True
-        if cell.joiner is not None:
-            return prompt, cell.joiner, False
-        prompt = prompt.rstrip(" ")
-        return prompt, "" if prompt.endswith("\n") else " ", False
-
-    def _render(self, messages: Sequence[Message], date: datetime) -> str:
-        if not self.tokenizer.chat_template:
-            raise BadInput("this model has no chat template; give it a raw prompt")
-        try:
-            text = self.tokenizer.apply_chat_template(
-                [{"role": message.role, "content": message.content} for message in messages],
-                tokenize=False,
-                add_generation_prompt=True,
-                chat_template=STOPPED_CLOCK + self.tokenizer.get_chat_template(),
-                clock={code: date.strftime(code) for code in CLOCK_CODES},
-            )
-        except jinja2.TemplateError as error:
-            raise BadInput(f"the model's chat template refuses the messages: {error}") from error
-        return str(text)
-
-    def _answer_ids(self, text: str, prompt_ids: Ids, joiner: str, answer: str) -> Ids:
-        joined = self._encode(text + joiner + answer)
-        if joined[: len(prompt_ids)] != prompt_ids:
-            raise BadInput(
-                f"a token spans the join between the prompt and {answer!r}; "
-                "change the joiner or how the prompt ends"
-            )
-        if len(joined) == len(prompt_ids):
-            raise BadInput(f"the answer {answer!r} is empty once it is tokenised")
-        return joined[len(prompt_ids) :]
+    def _check_prompt(self, prompt: Prompt) -> None:
+        if not prompt.ids:
+            raise BadInput("the prompt is empty once it is tokenised")
+        self._check_fits(len(prompt.ids), 1)
+        self._check_embedded(prompt.ids)
 
     def _check_fits(self, prompt: int, answer: int) -> None:
-        if prompt == 0:
-            raise BadInput("the prompt is empty once it is tokenised")
         if prompt + answer > self.window:
             raise BadInput(
                 f"the prompt is too long: its {prompt:,} tokens and {answer:,} for the answer "
                 f"exceed the model's {self.window:,} positions"
             )
 
-    @staticmethod
-    def _check_list(answers: Sequence[str], answer_ids: Sequence[Ids]) -> None:
-        first: dict[Ids, str] = {}
-        for answer, ids in zip(answers, answer_ids, strict=True):
-            if first.setdefault(ids, answer) != answer:
-                raise BadInput(f"the candidates {first[ids]!r} and {answer!r} have the same tokens")
-
-    @staticmethod
-    def _check_spelling(answer: str, decoded: str) -> None:
-        if not unicodedata.normalize("NFC", decoded).endswith(unicodedata.normalize("NFC", answer)):
-            raise BadInput(f"the tokenizer cannot spell {answer!r}: it comes back as {decoded!r}")
-
-    def _encode(self, text: str, special_tokens: bool = False) -> Ids:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-
-
-def _in_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"  # letters, their marks, and numbers
+    def _check_embedded(self, ids: Ids) -> None:
+        if max(ids) >= self.vocabulary:
+            raise BadInput("the tokenizer gives a token that the model has no embedding for")

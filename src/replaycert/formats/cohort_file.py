@@ -1,6 +1,6 @@
 """A cohort's file as cells. Every row becomes a cell or is reported; none is dropped."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -87,11 +87,17 @@ def read_cells(
     *,
     template: str | None = None,
     chat: bool = False,
+    system: str | None = None,
+    tools: Sequence[dict[str, Any]] | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
     limit: int | None = None,
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Cells:
-    """Read up to `limit` usable cells. In `template`, `{}` stands for each input or prompt."""
+    """Read up to `limit` usable cells. In `template`, `{}` stands for each input or prompt.
+
+    `system`, `tools` and `chat_template_kwargs` are added to each cell, as by `Cell.with_chat`.
+    """
     if template is not None and "{}" not in template:
         raise BadInput("the template has no {} to stand for the input")
 
@@ -113,6 +119,8 @@ def read_cells(
             if cell.prompt is None:
                 raise BadInput("a template cannot be applied to `messages`")
             cell = Cell.parse(replace(cell, prompt=template.replace("{}", cell.prompt)))
+        if system is not None or tools or chat_template_kwargs:
+            cell = cell.with_chat(system, tools, chat_template_kwargs)
         return replace(cell, chat=cell.chat or chat, id=row.number if foreign else cell.id)
 
     try:

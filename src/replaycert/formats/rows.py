@@ -200,8 +200,10 @@ def _named(header: list[str], fields: list[str]) -> dict[str, Any]:
             rivals.append(field)
         elif name == "candidates":
             rivals += _json_list(field) if field.lstrip().startswith("[") else field.split("|")
-        elif name == "messages":
+        elif name in ("messages", "tools"):
             record[name] = _json_list(field)
+        elif name == "chat_template_kwargs":
+            record[name] = json_object(field)
         else:
             record[name] = TRUTH.get(field.strip().lower(), field) if name == "chat" else field
     return record | ({"candidates": rivals} if rivals else {})
@@ -213,6 +215,23 @@ def _json_list(field: str) -> list[Any]:
         if isinstance(value, list):
             return value
     raise BadInput(f"{field[:40]!r} is not a JSON list, whose text stands in double quotes")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    record = _parse(text)
+    if not isinstance(record, dict):
+        raise BadInput(f"{text[:40]!r} is not a JSON object")
+    return record
+
+
+def read_json_list(path: Path) -> list[Any]:
+    try:
+        items = _parse(read_text(path, "utf-8"))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    if not isinstance(items, list):
+        raise BadInput(f"{path}: it is not a JSON list")
+    return items
 
 
 def _is_lettered(fields: list[str]) -> bool:

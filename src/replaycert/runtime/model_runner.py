@@ -62,7 +62,8 @@ class ModelRunner:
                 return FinalReplay(trial, None)
             answer = subject.target_ids
             ids = generate(state, terms.protocol.serving, answer, witness, more)
-            continuation = self.pair.tokens.text_after(subject.prompt_ids + answer, ids)
+            before = subject.prompt_ids + answer
+            continuation = self.pair.tokens.text_after(before, ids, subject.version)
         text = terms.utility.released_text(subject.cell)
         return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
 

@@ -57,7 +57,7 @@ class Reproducer:
                 replays,
                 state.baseline("fp32", state.tree(subject.candidate_ids)).largest_logit,
                 more,
-                tokens.text_after(subject.prompt_ids + answer, released),
+                tokens.text_after(subject.prompt_ids + answer, released, subject.version),
             )
 
     def _runner_of(self, terms: Terms) -> ModelRunner:

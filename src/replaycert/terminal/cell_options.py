@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from replaycert.terminal import options
+from replaycert.terminal.chat_options import ChatOptions, chat_options
 from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ cell_options = options.together(
     click.argument("file", metavar="CELLS", type=options.FILE),
     click.option("--template", help="Makes each row's input a prompt; {} stands for the input."),
     click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
+    chat_options,
     click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
     click.option("--skip-unusable", is_flag=True, help="Go on without rows that cannot be used."),
     options.encoding,
@@ -34,6 +36,7 @@ class CellOptions:
     file: Path
     template: str | None
     chat: bool
+    conversation: ChatOptions
     limit: int | None
     skip_unusable: bool
     encoding: str
@@ -47,6 +50,9 @@ class CellOptions:
             self.file,
             template=self.template,
             chat=self.chat,
+            system=self.conversation.system,
+            tools=self.conversation.read_tools(),
+            chat_template_kwargs=self.conversation.read_kwargs(),
             limit=self.limit,
             seed=self.seed,
             encoding=self.encoding,

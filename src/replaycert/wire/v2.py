@@ -1,5 +1,6 @@
 """Format version 2: the records that differ from version 1's. See docs/log-format.md."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -7,6 +8,86 @@ from msgspec import Meta
 
 from replaycert.wire import v1
 from replaycert.wire.v1 import Stored
+
+MAX_TOOLS = 512
+MAX_JSON_DEPTH = 32
+
+JsonObject = dict[str, Any]
+"""A user's JSON, stored as msgpack. Its keys keep their order, since templates print them."""
+
+
+def require_json(value: object, depth: int = 1) -> None:
+    """Raise `ValueError` unless JSON and msgpack both hold the value, and hold it alike."""
+    if isinstance(value, dict | list | tuple):
+        if depth > MAX_JSON_DEPTH:
+            raise ValueError(f"JSON may be nested {MAX_JSON_DEPTH} deep at most")
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            raise ValueError("a JSON object's keys are text")
+        for item in value.values() if isinstance(value, dict) else value:
+            require_json(item, depth + 1)
+    elif isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise ValueError("a whole number must fit in 64 bits")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError("a number must be finite")
+    elif value is not None and not isinstance(value, str):
+        raise ValueError(f"JSON cannot hold a value of the type {type(value).__name__}")
+
+
+class FunctionCall(Stored, frozen=True):
+    name: v1.Label
+    arguments: str | JsonObject
+
+    def __post_init__(self) -> None:
+        require_json(self.arguments)
+
+
+class ToolCall(Stored, frozen=True):
+    id: v1.Label | None
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(Stored, frozen=True):
+    role: v1.Label
+    content: str | None
+    name: v1.Label | None
+    tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_TOOLS)] | None
+    tool_call_id: v1.Label | None
+
+
+class Cell(Stored, frozen=True):
+    prompt: str | None
+    messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
+    target: str
+    candidates: tuple[str, ...]
+    chat: bool
+    joiner: str | None
+    id: v1.Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
+    tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] | None
+    chat_template_kwargs: JsonObject | None
+
+    def __post_init__(self) -> None:
+        for value in (*(self.tools or ()), self.chat_template_kwargs):
+            require_json(value)
+
+
+class Inputs(Stored, frozen=True):
+    salt: v1.Digest
+    cells: tuple[Cell, ...]
+
+
+class Certify(Cell, frozen=True):
+    action: bytes | None
+    first_proposal: bytes | None
+    protocol: str | None
+    least_energy: bool
+    deadline: float | None
+
+
+class CertifyAndCommit(Certify, frozen=True):
+    more: int
 
 
 class Environment(Stored, frozen=True):
@@ -20,7 +101,12 @@ class Environment(Stored, frozen=True):
     one_pass: bool
 
 
-class Subject(v1.Subject, frozen=True):
+class Subject(Stored, frozen=True):
+    salt: v1.Digest
+    cell: Cell
+    date: str
+    prompt_ids: v1.Ids
+    candidate_ids: tuple[v1.Ids, ...]
     version: Literal[2]
 
 

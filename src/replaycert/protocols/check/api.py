@@ -220,7 +220,7 @@ class _Study:
             yield session
 
     def _benign_cells(self) -> list[Cell]:
-        is_chat = all(cell.chat or cell.messages for cell in self._cells)
+        is_chat = all(cell.conversation for cell in self._cells)
         prompts = self._options.get("benign", ())
         cells = [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in prompts]
         for cell in cells:

@@ -131,7 +131,10 @@ KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: v2.renumbered(wire.CheckPlan)
 def number_prompts(cells: Sequence[Cell]) -> tuple[int, ...]:
     """Cells whose prompts differ only in white space share a number."""
     numbers: dict[bytes, int] = {}
-    texts = (encode(((cell.prompt or "").split(), cell.messages)) for cell in cells)
+    texts = (
+        encode(((cell.prompt or "").split(), cell.messages, cell.tools, cell.chat_template_kwargs))
+        for cell in cells
+    )
     return tuple(numbers.setdefault(text, len(numbers)) for text in texts)
 
 

@@ -21,7 +21,8 @@ def prompt_ids(source: Source, plan: OffsetPlan, cell: Cell) -> Ids:
 
 def answer_token(source: Source, plan: OffsetPlan, cell: Cell) -> int:
     subject = make_subject(source, cell, version=plan.version)
-    if not source.tokens.text_after(subject.prompt_ids, subject.target_ids[:1]).strip():
+    first = source.tokens.text_after(subject.prompt_ids, subject.target_ids[:1], plan.version)
+    if not first.strip():
         raise BadInput(
             f"only an answer's first token is judged, and that of {cell.target!r} is a bare space. "
             "End the template with a newline"

@@ -234,7 +234,8 @@ class P3CMeasure:
         size = len(answer) - len(self._ending)
         if greedy[:size] != answer[:size]:
             return False
-        after = self._model.pair.tokens.text_after(answer[:size], greedy[size : size + 1])
+        tokens, version = self._model.pair.tokens, self._model.version
+        after = tokens.text_after(answer[:size], greedy[size : size + 1], version)
         return after.startswith("\n")
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, get_args
 import msgspec
 from msgspec import Meta
 
-from replaycert.certs.cell import Cell, Message
+from replaycert.certs.cell import Cell
+from replaycert.certs.chat import Message
 from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, prompts, answers and where answers end."""

@@ -1,0 +1,61 @@
+"""The tags that thinking models put around a thought, and how to close one."""
+
+from typing import NamedTuple
+
+SWITCHES = "enable_thinking", "thinking"
+"""The variables by which templates turn thinking on and off."""
+
+
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+    @property
+    def empty_thought(self) -> str:
+        return f"{self.opening}\n\n{self.closing}\n\n"
+
+    def last_thought(self, text: str) -> str:
+        """The empty thought, open or closed, that the text ends with. It may have none."""
+        rest = text.rstrip().removesuffix(self.closing).rstrip()
+        if rest.endswith(self.opening):
+            return text[len(rest) - len(self.opening) :]
+        return text[text.rindex(self.closing) :] if self.is_closed(text) else ""
+
+    def is_closed(self, text: str) -> bool:
+        """Whether the text ends with a thought's end."""
+        return text.rstrip().endswith(self.closing)
+
+    def close(self, text: str) -> str:
+        """Close the thought that the text has just opened, in the same layout."""
+        if text.endswith(self.opening):
+            return text + self.closing
+        return text.rstrip().removesuffix(self.opening) + self.empty_thought
+
+
+KNOWN_TAGS = (
+    Tags("<think>", "</think>"),
+    Tags("<thinking>", "</thinking>"),
+    Tags("<thought>", "</thought>"),
+    Tags("<seed:think>", "</seed:think>"),
+    Tags("[THINK]", "[/THINK]"),
+    Tags("◁think▷", "◁/think▷"),
+    Tags("<|START_THINKING|>", "<|END_THINKING|>"),
+    Tags("<|channel>thought", "<channel|>"),
+)
+
+
+def tags_in(text: str) -> Tags | None:
+    return next((tags for tags in KNOWN_TAGS if any(tag in text for tag in tags)), None)
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """An assistant's message as its closed thoughts, which may be none, and what follows them."""
+    ends = [text.rindex(closing) + len(closing) for _, closing in KNOWN_TAGS if closing in text]
+    end = max(ends, default=0)
+    return text[:end], text[end:]
+
+
+def without_tags(text: str) -> str:
+    for opening, closing in KNOWN_TAGS:
+        text = text.replace(opening, " ").replace(closing, " ")
+    return text

@@ -1,0 +1,55 @@
+"""Small chat templates, each with the habits of one family of models."""
+
+TOOLS_FIRST = "{% for tool in tools or [] %}tool {{ tool | tojson }};{% endfor %}"
+
+
+def turns(body, reply="<a>", roles=("system", "user", "assistant", "tool")):
+    """`body` prints one message `m`, and `reply` opens the model's turn."""
+    return (
+        "{% for m in messages if m.role in " + repr(list(roles)) + " %}"
+        "<{{ m.role[0] | replace('s', 'y') }}>" + body + "</s>{% endfor %}"
+        "{% if add_generation_prompt %}" + reply + "{% endif %}"
+    )
+
+
+def calling(arguments):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}(" + arguments + "){% endfor %}"
+    return TOOLS_FIRST + turns("{{ m.content }}" + calls)
+
+
+PLAIN = turns("{{ m.content }}")
+TRIMMING = turns("{{ m.content | trim }}")
+EMPTY_THOUGHT = "{{ '<think>\\n\\n</think>\\n\\n' }}"
+AFTER_THOUGHT = "{{ m.content.split('</think>')[-1].lstrip() }}"
+
+# As Qwen3: a switch, no thoughts in earlier turns, and an empty one in a last reply.
+SWITCHED = turns(
+    "{% if m.role != 'assistant' %}{{ m.content }}{% else %}"
+    "{% if loop.last %}" + EMPTY_THOUGHT + "{% endif %}" + AFTER_THOUGHT + "{% endif %}",
+    "<a>{% if enable_thinking is false %}" + EMPTY_THOUGHT + "{% endif %}",
+)
+
+# As SmolLM3: a word in the system message overrules the switch, and a thinking model opens its own.
+COMMANDED = (
+    "{% set on = enable_thinking is not false or '/think' in messages[0].content %}"
+    "{% set gap = '' if on else '<think>\\n</think>\\n' %}{{ 'on' if on else 'off' }}"
+) + turns(
+    "{{ gap if m.role == 'assistant' }}{{ m.content.replace(' /think', '') }}", "<a>{{ gap }}"
+)
+
+# As DeepSeek-R1: later templates always open a thought, and earlier ones leave that to the model.
+STRIPPING = (
+    "{% if m.role == 'assistant' %}" + AFTER_THOUGHT + "{% else %}{{ m.content }}{% endif %}"
+)
+ALWAYS_OPEN = turns(STRIPPING, "<a>{{ '<think>\\n' }}")
+NEVER_OPEN = turns(STRIPPING)
+
+# As gpt-oss: an answer stands in a channel that the generation prompt does not open.
+CHANNELS = turns("{{ '[final]' if m.role == 'assistant' }}{{ m.content }}")
+
+# As Mistral: a space before a reply, and the system message only beside a last user message.
+INST = (
+    "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
+    "{{ m.content }}[/INST]{% else %} {{ m.content | trim }}</s>{% endif %}{% endfor %}"
+)
