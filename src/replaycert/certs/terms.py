@@ -26,7 +26,12 @@ class ModelIdentity(Record, frozen=True):
 
     def differences(self, other: "ModelIdentity") -> list[str]:
         parts = [p for p in ("weights", "tokenizer") if getattr(self, p) != getattr(other, p)]
-        return [f"the {part} digest is not that of {self.name}" for part in parts]
+        at = f" at the revision {self.revision}" if self.revision else ""
+        return [f"the {part} digest is not that of {self.name}{at}" for part in parts]
+
+    def revision_for(self, name: str, asked: str | None) -> str | None:
+        """Where to look for this model under `name`: as asked, or at the logged revision."""
+        return asked or (self.revision if name == self.name else None)
 
 
 class Environment(Record, frozen=True):

@@ -13,7 +13,7 @@ from replaycert.terminal import options
 if TYPE_CHECKING:
     from replaycert.client.client import Client
 
-THE_OPERATORS = "model", "device", "store", "key_file"
+THE_OPERATORS = "model", "revision", "device", "store", "key_file"
 
 server_options = options.together(
     click.option("--server", metavar="URL", help="Ask this daemon, and load no model here."),

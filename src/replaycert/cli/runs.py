@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from replaycert.cli.remote import ServerOptions, is_given, server_options
-from replaycert.defaults import store_path
+from replaycert.defaults import model_name, store_path
 from replaycert.errors import BadInput
 from replaycert.terminal import options
 from replaycert.terminal.chat_options import ChatOptions, chat_options
@@ -72,6 +72,7 @@ class SearchOptions:
     deadline: float | None
     least_energy: bool
     model: str
+    revision: str | None
     protocol: str
 
     def cell(self) -> "Cell":
@@ -100,7 +101,7 @@ class CommonOptions:
     remote: ServerOptions
     as_json: bool
 
-    def runtime(self, model: str, revision: str | None = None) -> "Runtime":
+    def runtime(self, model: str, revision: str | None) -> "Runtime":
         from replaycert.terminal.startup import import_engine
 
         import_engine()
@@ -148,7 +149,12 @@ def certify(search: SearchOptions, common: CommonOptions) -> int:
 @common_options
 @with_records
 def commit(
-    run_id: str, more: int, model: str | None, protocol: str | None, common: CommonOptions
+    run_id: str,
+    more: int,
+    model: str | None,
+    revision: str | None,
+    protocol: str | None,
+    common: CommonOptions,
 ) -> int:
     """Replay a certified run once more and release its text. Repeating this changes nothing.
 
@@ -175,7 +181,7 @@ def commit(
             click.echo(f"The run was already {logged.verdict.status}; nothing is logged.", err=True)
             return _report(logged.outcome(), common.as_json)
     name = model or logged.terms.model.name
-    revision = None if model else logged.terms.model.revision
+    revision = logged.terms.model.revision_for(model_name(name), revision)
     with status(f"Loading {name} and replaying"), common.runtime(name, revision) as runtime:
         outcome = runtime.commit(logged.id, more=more)
     return _report(outcome, common.as_json)
@@ -248,7 +254,7 @@ def _search_here(
         protocol = protocol.for_least_energy()
     with (
         status(f"Loading {search.model} in FP32 and BF16") as show,
-        common.runtime(search.model) as runtime,
+        common.runtime(search.model, search.revision) as runtime,
     ):
         runtime.protocol = protocol
         job = runtime.start(

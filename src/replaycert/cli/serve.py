@@ -81,6 +81,7 @@ def serve(
     settings: Settings,
     token_file: Path,
     model: str,
+    revision: str | None,
     protocols: tuple[str, ...],
     cache_mb: int,
     device: str,
@@ -106,6 +107,11 @@ def serve(
         silence_loading()
         budget = cache_mb * 2**20
         with Service(
-            model, store=log.store, device=device, key_file=log.key_file, cache_bytes=budget
+            model,
+            revision=revision,
+            store=log.store,
+            device=device,
+            key_file=log.key_file,
+            cache_bytes=budget,
         ) as service:
             Daemon(service, listener, token, settings, enabled).serve_until_drained()

@@ -24,6 +24,7 @@ class VerifyOptions:
     replay: bool
     stock: bool
     model: str | None
+    revision: str | None
     device: str
 
 
@@ -53,6 +54,8 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     since = options.read_text(asked.since) if asked.since else None
     if asked.model and not asked.replay:
         raise click.UsageError("--model goes with --replay")
+    if asked.revision and not asked.replay:
+        raise click.UsageError("--revision goes with --replay")
     if asked.stock and not asked.replay:
         raise click.UsageError("--stock goes with --replay")
     if asked.replay:
@@ -66,6 +69,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             protocol=asked.protocol,
             replay=asked.replay,
             model=asked.model,
+            revision=asked.revision,
             device=asked.device,
             stock=asked.stock,
         )

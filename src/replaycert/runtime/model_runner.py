@@ -44,6 +44,11 @@ class ModelRunner:
                 if torch.get_num_threads() != own:
                     torch.set_num_threads(own)
 
+    def rehashed(self) -> tuple[bytes, bytes]:
+        """The digest of the weights in memory as they were loaded, and as they are now."""
+        with self.turn():
+            return self.pair.rehashed()
+
     def cached_state(self, subject: Subject, protocol: Protocol) -> CachedState:
         model = self.pair.identity
         return self.states.get(subject.prompt_ids, protocol.abi(model.depth, model.hidden))

@@ -3,9 +3,10 @@
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Terms
+from replaycert.defaults import model_name
 from replaycert.engine.kernel_choice import choose_kernels, kernels_of
 from replaycert.engine.loading.source import ModelSource, usable_device
-from replaycert.engine.replay import generate, replay
+from replaycert.engine.replay import generate, replay, replayed_tree
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.verify.replays import Reproduction
@@ -18,9 +19,12 @@ CACHE_BYTES = 2**28
 class Reproducer:
     """Holds one model at a time: `model` if its digests are the run's, or else the logged one."""
 
-    def __init__(self, model: str | None, device: str, on_stock: bool) -> None:
+    def __init__(
+        self, model: str | None, revision: str | None, device: str, on_stock: bool
+    ) -> None:
         """Each run is replayed on the kernels that it names, unless `on_stock`."""
         self._model, self._device, self._on_stock = model, device, on_stock
+        self._revision = revision
         self._runner: ModelRunner | None = None
         self.has_used_model = False
 
@@ -55,7 +59,7 @@ class Reproducer:
                 terms.environment == runner.pair.environment(),
                 state.original(subject.salt),
                 replays,
-                state.baseline("fp32", state.tree(subject.candidate_ids)).largest_logit,
+                state.baseline("fp32", replayed_tree(state, subject, terms.utility)).largest_logit,
                 more,
                 tokens.text_after(subject.prompt_ids + answer, released, subject.version),
             )
@@ -66,14 +70,15 @@ class Reproducer:
         wanted = kernels, terms.version
         if self._runner and (self._runner.pair.kernels, self._runner.pair.version) != wanted:
             self._runner = None
-        places = [(self._model, None)] if self._model else []
-        for name, revision in [*places, (logged.name, logged.revision)]:
+        given = self._model or logged.name
+        asked = given, logged.revision_for(model_name(given), self._revision)
+        for name, revision in dict.fromkeys([asked, (logged.name, logged.revision)]):
             if self._runner is None or logged.differences(self._runner.pair.identity):
                 self._runner = None  # let go of one model before loading the next
                 source = ModelSource(name, revision, self._device).as_of(terms.version)
                 self._runner = ModelRunner(source.load_on(kernels), CACHE_BYTES)
                 is_match = not logged.differences(self._runner.pair.identity)
-                self.has_used_model |= is_match and name == self._model
+                self.has_used_model |= is_match and (name, revision) == asked
         if self._runner is None or self._runner.pair.identity.weights != logged.weights:
             raise BadInput(
                 f"the weights of {logged.name} are not the logged ones; name them with --model"

@@ -14,9 +14,9 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.terms import Terms
+from replaycert.certs.terms import ModelIdentity, Terms
 from replaycert.defaults import MODEL, AnyPath, key_path, store_path
-from replaycert.engine.kernel_choice import choose_kernels, kernels_of
+from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.engine.loading.in_memory import MemorySource
 from replaycert.engine.loading.source import ModelSource, Source
 from replaycert.engine.probe import Finder
@@ -52,7 +52,9 @@ class Runtime:
     ) -> None:
         self.protocol = load_protocol(protocol)
         self._source = _source_of(model, tokenizer, revision, device)
-        self._ledger = Ledger(store_path(store), key_path(key_file))
+        folder, key = store_path(store), key_path(key_file)
+        self._ledger = Ledger(folder, key)
+        self._places = folder.absolute(), key.absolute() if key else None
         self._cache_bytes = cache_bytes
         self._loaded: ModelRunner | None = None
         self._for_commits: ModelRunner | None = None
@@ -177,11 +179,15 @@ class Runtime:
     def load(self) -> None:
         """Load the weights now, if they have not been."""
         with self._loading:
-            if self._ledger.is_closed:
-                raise BadInput("this runtime has been closed")
+            self._require_open()
             if self._loaded is None:
                 self._loaded = ModelRunner(self._source.load(), self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)
+
+    def lend(self) -> "Loan":
+        """What a study takes from a runtime that it is given as its `model`."""
+        self._require_open()
+        return Loan(self)
 
     def close(self) -> None:
         """Let go of the model and the store. A job left unfinished is closed as `interrupted`."""
@@ -194,6 +200,10 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_open(self) -> None:
+        if self._ledger.is_closed:
+            raise BadInput("this runtime has been closed")
+
     def _final_replay(self, run: StoredRun, more: int) -> FinalReplay | None:
         """None if there is nothing sound to replay. The ledger then finds out why for itself."""
         try:
@@ -205,10 +215,8 @@ class Runtime:
 
     def _runner_for(self, terms: Terms) -> ModelRunner:
         """The model by the loading rules, and on the kernels, that a run was made with."""
-        device = self._source.device
-        kernels = choose_kernels(device, kernels_of(terms.environment))
-        own = self._loaded.pair.kernels if self._loaded else choose_kernels(device)
-        if (kernels, terms.version) == (own, self._source.version):
+        kernels = choose_kernels(self._source.device, kernels_of(terms.environment))
+        if (kernels, terms.version) == (self._kernels, self._source.version):
             return self._runner
         with self._loading:
             other = self._for_commits
@@ -222,9 +230,45 @@ class Runtime:
             return other
 
     @property
+    def _kernels(self) -> Kernels:
+        return self._loaded.pair.kernels if self._loaded else choose_kernels(self._source.device)
+
+    @property
     def _runner(self) -> ModelRunner:
         self.load()
         return cast(ModelRunner, self._loaded)
+
+
+class Loan:
+    """A runtime's model and settings, as a study uses them. The runtime stays its caller's."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.source = runtime._source
+        self.protocol = runtime.protocol
+        self.store, self.key_file = runtime._places
+        self.is_in_memory = isinstance(self.source, MemorySource)
+
+    def loaded_as(self, version: int) -> ModelIdentity | None:
+        """Its identity, if it has been loaded by the rules of that format version."""
+        self._runtime._require_open()
+        loaded = self._runtime._loaded
+        return loaded.pair.identity if loaded and loaded.pair.version == version else None
+
+    def runner(self, source: Source, kernels: Kernels | None) -> ModelRunner:
+        """The runtime's own. Another device, version or kernels takes a second copy."""
+        runtime, own = self._runtime, self.source
+        has_kernels = kernels is None or choose_kernels(own.device, kernels) == runtime._kernels
+        if has_kernels and (source.device, source.version) == (own.device, own.version):
+            runner = runtime._runner
+            with runner.turn():
+                if runner.pair.count_changes():
+                    raise BadInput("this runtime's weights have changed in memory. Make a new one")
+            return runner
+        pair, loaded = source.load(kernels), self.loaded_as(source.version)
+        if loaded and loaded.differences(pair.identity):
+            raise BadInput("the model has changed since this runtime loaded it. Make a new one")
+        return ModelRunner(pair, runtime._cache_bytes)
 
 
 def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> Source:

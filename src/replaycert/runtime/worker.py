@@ -8,7 +8,6 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
-from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading.source import Source
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
@@ -19,7 +18,6 @@ from replaycert.runtime.run import Run, Stage, Update, step_together
 ROWS_TOGETHER = 160
 PROMPT_TOKENS_TOGETHER = 1500
 RUNS_TOGETHER = 32
-CACHE_BYTES = 2**28
 
 
 class Task(NamedTuple):
@@ -56,9 +54,9 @@ WorkerMessage = Began | Searched | Ended
 
 
 class Worker:
-    def __init__(self, source: Source, kernels: Kernels | None = None) -> None:
+    def __init__(self, source: Source, runner: ModelRunner) -> None:
         self._source = source
-        self._runner = ModelRunner(source.load(kernels), CACHE_BYTES)
+        self._runner = runner
 
     def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
         """Search for several tasks at once, taking up another whenever there is room."""
@@ -80,7 +78,7 @@ class Worker:
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         """The digest of the weights in memory as they were loaded, and as they are now."""
-        return [self._runner.pair.rehashed()]
+        return [self._runner.rehashed()]
 
     def _begin(self, task: Task) -> "_Running":
         request = make_request(

@@ -52,12 +52,24 @@ def show_events(level: int) -> None:
         logger.setLevel(logging.INFO if level == 1 else logging.DEBUG)
 
 
-model = click.option(
-    "--model", default=MODEL, metavar="NAME", show_default=True, help="A hub name or a folder."
+def _model(revision_default: str, about: str, default: str | None = None) -> Callable[[F], F]:
+    return together(
+        click.option(
+            "--model", metavar="NAME", default=default, show_default=bool(default), help=about
+        ),
+        click.option(
+            "--revision",
+            metavar="R",
+            help=f"A branch, tag or commit of a model on the hub.  [default: {revision_default}]",
+        ),
+    )
+
+
+model = _model("main", default=MODEL, about="A hub name or a folder.")
+logged_model = _model(
+    "the one in the log", about="A hub name or a folder.  [default: the one in the log]"
 )
-logged_model = click.option(
-    "--model", metavar="NAME", help="A hub name or a folder.  [default: the one in the log]"
-)
+planned_model = _model("main", about="A hub name or a folder.  [default: the one in the plan]")
 protocol = click.option(
     "--protocol",
     default="default",
@@ -75,9 +87,6 @@ key_file = click.option(
     "--key-file",
     type=FILE,
     help="The signing key.  [default: $REPLAYCERT_KEY_FILE, or a file in the store]",
-)
-planned_model = click.option(
-    "--model", metavar="NAME", help="A hub name or a folder.  [default: the one in the plan]"
 )
 encoding = click.option(
     "--encoding", default="utf-8", metavar="NAME", help="The file's, if not UTF-8."

@@ -71,6 +71,8 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
 
     version: int = LATEST
     model: str
+    revision: str | None = None
+    """The model's commit on the hub, if that was known at the seal."""
     cells: int
 
     @property

@@ -119,6 +119,13 @@ class Terms(Stored, frozen=True):
     version: Literal[2]
 
 
+class Restored(v1.Restored, frozen=True, tag="restored"):
+    largest_logit: v1.Amount
+
+
+Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | v1.Trial | v1.TierClosed, ...]
+
+
 class RunEntry(Stored, frozen=True, tag_field="kind"):
     version: Literal[2]
     run_id: v1.Id
@@ -146,10 +153,15 @@ class StudyTrial(Stored, frozen=True):
     size: v1.Finite
 
 
-def renumbered(record: Any) -> Any:
-    """A record of version 1 that differs only in its `version`."""
+def plan(record: Any) -> Any:
+    """A study's plan: that of version 1, and then the revision that it was sealed with."""
+    return renumbered(record, ("revision", str | None))
+
+
+def renumbered(record: Any, *added: tuple[str, Any]) -> Any:
+    """A record of version 1 that differs only in its `version`, and in any fields added."""
     config = record.__struct_config__
-    fields = [("version", Literal[2])]
+    fields = [("version", Literal[2]), *added]
     return msgspec.defstruct(record.__name__, fields, bases=(record,), frozen=True, tag=config.tag)
 
 

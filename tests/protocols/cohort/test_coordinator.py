@@ -12,8 +12,8 @@ from tests.cells import EASY
 class DishonestPool(Worker):
     """It does the work, and then passes each message of one kind through `lie`."""
 
-    def __init__(self, source, kind, lie):
-        super().__init__(source)
+    def __init__(self, source, runner, kind, lie):
+        super().__init__(source, runner)
         self._kind = kind
         self._lie = lie
 
@@ -63,7 +63,7 @@ LIES = {
 def test_a_lie_is_refused_and_nothing_is_committed(name, model, tmp_path, store, monkeypatch):
     kind, lie, check = LIES[name]
     monkeypatch.setattr(
-        "replaycert.runtime.worker.Worker", lambda source: DishonestPool(source, kind, lie)
+        "replaycert.runtime.worker.Worker", lambda *model: DishonestPool(*model, kind, lie)
     )
     with pytest.raises(EvidenceError) as refused:
         Cohort([EASY], tmp_path / "out", model=model).run()

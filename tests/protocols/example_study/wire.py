@@ -8,6 +8,7 @@ LEAST_SCORE = -3.0
 
 class StoredPlan(v1.StepPlan, frozen=True, tag="surprise"):
     version: Literal[2]
+    revision: str | None
 
 
 class Score(TableAsk, frozen=True, tag="score"):

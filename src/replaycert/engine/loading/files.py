@@ -1,15 +1,19 @@
 """A model's files, in a folder or on the hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
 
 from replaycert.defaults import model_name
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import hasher
+
+SPARE_FILES = "merges.txt", "vocab.json", "tokenizer.model", "chat_template.json"
+"""Beside a tokenizer.json these change nothing, and transformers may leave them out of a cache."""
 
 
 class Files:
@@ -28,9 +32,7 @@ class Files:
             return Path(self.name)
         with refusing(f"cannot find the model {self.name!r} as a folder or on the hub"):
             try:
-                folder = snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=list(patterns)
-                )
+                return self._download(patterns)
             except GatedRepoError as error:
                 raise Refusal(
                     f"the model {self.name!r} is gated. Ask for access on its page of the hub, "
@@ -40,7 +42,18 @@ class Files:
                 raise Refusal(
                     f"the model {self.name!r} has no revision {self.revision!r}"
                 ) from error
-        return Path(folder)
+
+    def _download(self, patterns: Sequence[str]) -> Path:
+        download = partial(snapshot_download, self.name, revision=self.revision)
+        try:
+            return Path(download(allow_patterns=list(patterns)))
+        except LocalEntryNotFoundError:  # offline, and the cache lacks a file
+            needed = [pattern for pattern in patterns if pattern not in SPARE_FILES]
+            if len(needed) < len(patterns):
+                folder = Path(download(allow_patterns=needed))
+                if (folder / "tokenizer.json").exists():
+                    return folder
+            raise
 
     def has(self, *names: str) -> bool:
         return any((self.folder / name).exists() for name in names)
@@ -48,6 +61,11 @@ class Files:
     def contents(self, *names: str) -> dict[str, bytes]:
         """Of those that exist."""
         return {name: (self.folder / name).read_bytes() for name in names if self.has(name)}
+
+
+def commit_of(name: str, revision: str) -> str | None:
+    """The commit that a branch, a tag or a short hash stands for now."""
+    return Files(name, revision, "config.json", "adapter_config.json").revision
 
 
 class Refusal(BadInput):

@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrain
 
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.revision import Revision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.engine.environment import require_true_fp32
 from replaycert.engine.kernel_choice import Kernels, choose_kernels
@@ -65,6 +66,14 @@ class Source:
         earlier = copy.copy(self)
         earlier.version = version
         return earlier
+
+    def on(self, device: torch.device) -> Self:
+        """The same model, to be loaded on that device."""
+        if (device.type, device.index or 0) == (self.device.type, self.device.index or 0):
+            return self
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
 
     def abi(self, protocol: Protocol) -> Abi:
         """Where a protocol writes to this model. Refused if its ports do not fit."""
@@ -149,16 +158,20 @@ class ModelSource(Source):
     ) -> None:
         """With `is_remote`, other machines will load it, so this one's means do not matter."""
         usable = usable_device(device, is_remote)
-        self._files = self._base = files = Files(name, revision, *SMALL_FILES)
+        wanted = Revision.parse(revision)
+        self._files = self._base = files = Files(name, wanted.own, *SMALL_FILES)
         self.folder = files.folder
         with refusing(f"cannot load the model {files.name!r}"):
             self._adapter = checkpoint.adapter_settings(files.folder)
             if self._adapter is not None and not _has_own_weights(files):
-                self._base = _base_of(self._adapter)
+                self._base = _base_of(self._adapter, wanted.base)
+            found = Revision(files.revision, None if self._base is files else self._base.revision)
+            if wanted.base and not found.base:
+                raise BadInput(f"the revision {revision} names a base, and it has none on the hub")
             config = _read_config(self._base.folder)
             self._tokenizer_files = files if files.has(*TOKENIZER_FILES) else self._base
             tokenizer = read_tokenizer(self._tokenizer_files.folder, config)
-            super().__init__(files.name, files.revision, usable, config, tokenizer)
+            super().__init__(files.name, found.text, usable, config, tokenizer)
             if not is_remote:
                 self.check_memory(choose_kernels(usable))
 
@@ -169,6 +182,7 @@ class ModelSource(Source):
 
     def _build(self, kernels: Kernels) -> Built:
         folder, is_new = self._base.fetch(*checkpoint.WEIGHT_FILES), self.version > 1
+        self.check_memory(kernels)
         config = copy.deepcopy(self._whole_config)
         model = checkpoint.read_model(folder, config, is_strict=is_new, in_fp32=self._merges)
         if self._merges:
@@ -179,7 +193,10 @@ class ModelSource(Source):
         return self._base.contents(CONFIG)[CONFIG]
 
     def _is_bf16(self) -> bool:
-        return not self._merges and torch.bfloat16 in (self._whole_config.dtype, self.config.dtype)
+        """A config may misstate it, but speaks for the weights until they are fetched."""
+        stated = self._whole_config.dtype or self.config.dtype
+        stored = checkpoint.stored_type(self._base.folder)
+        return not self._merges and (stored or stated) == torch.bfloat16
 
     def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
         if self.version > 1:
@@ -193,11 +210,12 @@ def _has_own_weights(files: Files) -> bool:
     return any(files.fetch(*checkpoint.WEIGHT_FILES).glob(checkpoint.WEIGHT_FILES[0]))
 
 
-def _base_of(adapter: dict[str, Any]) -> Files:
+def _base_of(adapter: dict[str, Any], commit: str | None) -> Files:
     name = adapter.get("base_model_name_or_path")
     if not name:
         raise BadInput(f"it is an adapter, and its {checkpoint.ADAPTER_CONFIG} names no base")
-    base = Files(name, None if Path(name).is_dir() else adapter.get("revision"), *SMALL_FILES)
+    revision = None if Path(name).is_dir() else commit or adapter.get("revision")
+    base = Files(name, revision, *SMALL_FILES)
     if base.has(checkpoint.ADAPTER_CONFIG):
         raise BadInput(f"it is an adapter, and its base {base.name!r} has an adapter too")
     return base

@@ -19,7 +19,8 @@ V1_TOKENIZER_FILES = (
     "vocab.json",
 )
 """Format version 1 knows a tokenizer by the bytes of those of these that exist."""
-TOKENIZER_FILES = (*V1_TOKENIZER_FILES, "chat_template.json")
+TOKENIZER_FILES = (*V1_TOKENIZER_FILES, "chat_template.json", "additional_chat_templates/*.jinja")
+"""All that transformers would read if it were cached, so all of it is fetched."""
 PASSING_SETTINGS = "padding", "truncation", "version"
 
 

@@ -1,7 +1,7 @@
 """`check` and `fit`: from users' cells and files to a sealed study and its report."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath
-from replaycert.engine.loading.source import ModelSource, Source
+from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import check_destination, save_action
 from replaycert.formats.cohort_file import Cells
@@ -33,15 +33,10 @@ from replaycert.protocols.check.plan import (
 )
 from replaycert.protocols.check.report import present
 from replaycert.protocols.check.split import hold_out
-from replaycert.protocols.lifecycle.session import (
-    Draft,
-    Places,
-    Session,
-    open_session,
-    parse_plan,
-)
+from replaycert.protocols.lifecycle.session import Draft, Session, parse_plan
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
+from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.runtime.requests import make_request, make_subject
 
@@ -59,9 +54,10 @@ class Options(TypedDict, total=False):
     seed: int
     skip_unusable: bool
     report: AnyPath | None
-    model: AnyPath
-    protocol: Protocol | AnyPath
-    device: str
+    model: AnyModel
+    revision: str | None
+    protocol: Protocol | AnyPath | None
+    device: str | None
     store: AnyPath | None
     key_file: AnyPath | None
     on_progress: OnProgress
@@ -80,16 +76,16 @@ def check(
     """
     if not isinstance(intervention, Action | Vector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
-    study = _Study(cells, options)
-    form: Form
-    if isinstance(intervention, Vector):
-        form = "vector"
-        study.check_vector(intervention)
-    else:
-        form = "action"
+
+    def draft(study: _Study) -> Draft[CheckPlan]:
+        if isinstance(intervention, Vector):
+            study.check_vector(intervention)
+            return study.draft("vector", intervention=intervention.blob)
         study.check_action(intervention)
-    with study.run(study.draft(form, intervention=intervention.blob)) as session:
-        return conclude_and_report(session, partial(present, name))
+        return study.draft("action", intervention=intervention.blob)
+
+    with _measured(cells, options, draft) as opened:
+        return conclude_and_report(opened.session, partial(present, name))
 
 
 def fit(
@@ -111,45 +107,80 @@ def fit(
         raise BadInput("an action is fitted and saved at scale 1. Give --scale to `check`")
     out = Path(out)
     _check_destination(out, static)
-    study = _Study(cells, options, needs_rivals=static)
-    if static:
-        layers = sorted(set(layers)) or [study.source.config.num_hidden_layers // 2]
-        study.check_layers(layers)
-        if 0 in layers:
+
+    def draft(study: _Study) -> Draft[CheckPlan]:
+        if not static:
+            return study.draft("action", holdout=holdout, updates=updates)
+        blocks = sorted(set(layers)) or [study.source.config.num_hidden_layers // 2]
+        study.check_layers(blocks)
+        if 0 in blocks:
             raise BadInput("llama.cpp takes no vector for block 0: name a later --layer")
-    form: Form = "vector" if static else "action"
-    with study.run(study.draft(form, holdout=holdout, layers=layers, updates=updates)) as session:
-        saved_as = _save(session, study.source, out)
-        return conclude_and_report(session, partial(present, saved_as))
+        return study.draft("vector", holdout=holdout, layers=blocks, updates=updates)
+
+    with _measured(cells, options, draft, needs_rivals=static) as opened:
+        saved_as = _save(opened.session, opened.source, out)
+        return conclude_and_report(opened.session, partial(present, saved_as))
+
+
+@contextmanager
+def _measured(
+    cells: AnyCells,
+    options: Options,
+    draft: "Callable[[_Study], Draft[CheckPlan]]",
+    needs_rivals: bool = False,
+) -> Iterator[OpenStudy[CheckPlan]]:
+    """Measure all that is due, and hold the study while its results are written."""
+    unknown = options.keys() - Options.__annotations__.keys()
+    if unknown:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if isinstance(cells, str | os.PathLike):
+        raise BadInput("read the file with `read_cells` first")
+    model = StudyModel(
+        options.get("model", MODEL),
+        options.get("revision"),
+        options.get("store"),
+        options.get("key_file"),
+    )
+    editions = load_editions(options.get("protocol") or model.protocol)
+    standard = load_criteria(options.get("standard") or Standard(), Standard)
+    given = cells if isinstance(cells, Cells) else Cells.of(cells)
+
+    def make_draft(source: Source) -> Draft[CheckPlan]:
+        return draft(_Study(source, given, editions, standard, options, needs_rivals))
+
+    with model.open(make_draft, options.get("report"), options.get("device")) as opened:
+        run_steps(opened, CheckMeasure, options.get("on_progress"))
+        yield opened
 
 
 class _Study:
     """A caller's cells and options, checked against the model before its weights load."""
 
-    def __init__(self, cells: AnyCells, options: Options, needs_rivals: bool = False) -> None:
-        unknown = options.keys() - Options.__annotations__.keys()
-        if unknown:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        if isinstance(cells, str | os.PathLike):
-            raise BadInput("read the file with `read_cells` first")
+    def __init__(
+        self,
+        source: Source,
+        given: Cells,
+        editions: Sequence[Protocol],
+        standard: Standard,
+        options: Options,
+        needs_rivals: bool,
+    ) -> None:
         self._options = options
-        editions = load_editions(options.get("protocol", "default"))
         self._protocol = editions[0]
         self._earlier_editions = editions[1:]
-        self._standard = load_criteria(options.get("standard") or Standard(), Standard)
-        model = os.fspath(options.get("model", MODEL))
-        self.source = ModelSource(model, device=options.get("device", "cpu"))
-        self.source.abi(self._protocol)  # refuses ports that do not fit
+        self._standard = standard
+        self.source = source
+        self._subject_of = partial(make_subject, source, version=source.version)
+        source.abi(self._protocol)  # refuses ports that do not fit
         self._needs_rivals = needs_rivals or _needs_rivals(self._protocol)
 
-        given = cells if isinstance(cells, Cells) else Cells.of(cells)
         self._read = given.checked(self._check_cell)
         self._read.require_usable(options.get("skip_unusable", False))
         rows = zip(self._read.cells, self._read.rows, strict=True)
         self._cells = [replace(cell, id=row) if cell.id is None else cell for cell, row in rows]
 
     def check_action(self, action: Action) -> None:
-        subject = make_subject(self.source, self._cells[0])
+        subject = self._subject_of(self._cells[0])
         make_request(self.source, subject, self._protocol, action=action)
 
     def check_vector(self, vector: Vector) -> None:
@@ -210,27 +241,18 @@ class _Study:
             earlier_plans=[replace(plan, protocol=edition) for edition in self._earlier_editions],
         )
 
-    @contextmanager
-    def run(self, draft: Draft[CheckPlan]) -> Iterator[Session[CheckPlan]]:
-        """Measure all that is due, and hold the study while its results are written."""
-        options = self._options
-        places = Places(options.get("report"), options.get("store"), options.get("key_file"))
-        with open_session(draft, places) as session:
-            run_steps(session, self.source, CheckMeasure, options.get("on_progress"))
-            yield session
-
     def _benign_cells(self) -> list[Cell]:
         is_chat = all(cell.conversation for cell in self._cells)
         prompts = self._options.get("benign", ())
         cells = [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in prompts]
         for cell in cells:
-            make_subject(self.source, cell)
+            self._subject_of(cell)
         return cells
 
     def _check_cell(self, cell: Cell) -> None:
         if self._needs_rivals and len(cell.answers) < 2:
             raise BadInput("it has no rival to set against the target")
-        make_subject(self.source, cell)
+        self._subject_of(cell)
 
 
 def _needs_rivals(protocol: Protocol) -> bool:

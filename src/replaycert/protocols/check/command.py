@@ -73,6 +73,7 @@ class SharedOptions:
     controls: int
     benign: Path | None
     model: str
+    revision: str | None
     protocol: str
     device: str
     log: options.StoreOptions
@@ -194,6 +195,7 @@ def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: Share
             "skip_unusable": shared.cells.skip_unusable,
             "report": shared.report,
             "model": shared.model,
+            "revision": shared.revision,
             "protocol": shared.protocol,
             "device": shared.device,
             "store": shared.log.store,

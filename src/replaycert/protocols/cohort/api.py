@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -14,7 +14,7 @@ from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
-from replaycert.defaults import MODEL, AnyPath, key_path, model_name, store_path
+from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.cohort_file import Cells
 from replaycert.formats.criteria_file import load_criteria
@@ -26,25 +26,29 @@ from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.protocols.lifecycle.folder import read_pointer
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
+from replaycert.protocols.lifecycle.session import Draft, parse_plan
+from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
-    from replaycert.engine.kernel_choice import Kernels
     from replaycert.engine.loading.source import Source
     from replaycert.protocols.cohort.measure import WorkerPool
 
 
 class Cohort:
-    """Cells and how they are to be judged. `out` is the folder for the results."""
+    """Cells and how they are to be judged. `out` is the folder for the results.
+
+    A `Runtime` as the `model` lends its weights, and its protocol, store, key file and device.
+    """
 
     def __init__(
         self,
         cells: Cells | Iterable[Cell | dict[str, Any]],
         out: AnyPath,
         *,
-        model: AnyPath = MODEL,
-        protocol: Protocol | AnyPath = "default",
+        model: AnyModel = MODEL,
+        revision: str | None = None,
+        protocol: Protocol | AnyPath | None = None,
         least_energy: bool = False,
         criteria: Criteria | AnyPath | None = None,
         panel: Panel | None = None,
@@ -58,9 +62,9 @@ class Cohort:
             raise BadInput(f"the panels are {', '.join(get_args(Panel))}, not {panel!r}")
         if isinstance(cells, str | PathLike):
             raise BadInput("read the file with `read_cells` first")
-        self._places = Places(Path(out), store_path(store), key_path(key_file))
-        self._model = model_name(fspath(model))
-        self._editions = _editions(protocol, least_energy)
+        self._out = Path(out)
+        self._model = StudyModel(model, revision, store, key_file)
+        self._editions = _editions(protocol or self._model.protocol, least_energy)
         self._criteria = load_criteria(criteria or Criteria(), Criteria)
         self._panel = panel
         self._first_proposal = first_proposal
@@ -73,13 +77,13 @@ class Cohort:
 
     def seal(self) -> Summary:
         """Freeze the cells, protocol and criteria in the log, and run nothing."""
-        with open_session(self._draft(), self._places) as session:
+        with self._model.seal(self._draft(), self._out) as session:
             return _report(session.out, session.study, session.judge)
 
     def run(
         self,
         *,
-        device: str = "cpu",
+        device: str | None = None,
         ray: str | None = None,
         workers: int = 2,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -88,25 +92,34 @@ class Cohort:
 
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
         """
-        from replaycert.engine.loading.source import ModelSource
-        from replaycert.protocols.cohort.measure import Coordinator, kernels_of_cohort
-        from replaycert.runtime.requests import make_request, make_subject
+        from replaycert.protocols.cohort.measure import Coordinator
 
+        if ray and self._model.is_in_memory:
+            raise BadInput(
+                "Ray's workers load the model by its name or folder, and this one is in memory. "
+                "Save it with `save_pretrained` and give that folder, or leave out `ray`"
+            )
         open_pool = _pool_opener(ray, workers)
-        source = ModelSource(self._model, device=device, is_remote=ray not in (None, "local"))
-        self.cells = self.cells.checked(partial(make_subject, source))
-        draft = self._draft()
-        subject = make_subject(source, self.cells.cells[0])
-        for arm in draft.plan.arms:  # so that nothing is sealed that this model cannot run
-            make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
-        with open_session(draft, self._places) as session:
+        is_remote = ray not in (None, "local")
+        with self._model.open(self._checked_draft, self._out, device, is_remote) as opened:
+            session = opened.session
             if not session.judge.is_finished:
-                with open_pool(
-                    source.as_of(session.study.version), kernels_of_cohort(session.study)
-                ) as pool:
-                    Coordinator(session, source).run(pool, on_progress)
+                with open_pool(opened) as pool:
+                    Coordinator(opened).run(pool, on_progress)
             session.conclude()
             return _report(session.out, session.study, session.judge)
+
+    def _checked_draft(self, source: "Source") -> Draft[CohortPlan]:
+        """So that nothing is sealed that this model cannot run."""
+        from replaycert.runtime.requests import make_request, make_subject
+
+        subject_of = partial(make_subject, source, version=source.version)
+        self.cells = self.cells.checked(subject_of)
+        draft = self._draft()
+        subject = subject_of(self.cells.cells[0])
+        for arm in draft.plan.arms:
+            make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
+        return draft
 
     def _check(self, cell: Cell) -> None:
         protocol = self._editions[0]
@@ -124,7 +137,7 @@ class Cohort:
                 plan = parse_plan(
                     CohortPlan,
                     panel=self._panel,
-                    model=self._model,
+                    model=self._model.name,
                     cells=len(cells),
                     skipped=len(self.cells.unusable),
                     utilities=utilities,
@@ -166,15 +179,15 @@ def _editions(protocol: Protocol | AnyPath, least_energy: bool) -> list[Protocol
 
 def _pool_opener(
     ray: str | None, workers: int
-) -> "Callable[[Source, Kernels | None], AbstractContextManager[WorkerPool]]":
+) -> "Callable[[OpenStudy[CohortPlan]], AbstractContextManager[WorkerPool]]":
     """If Ray is missing, this says so before anything is sealed."""
     from replaycert.runtime.worker import Worker
 
     if not ray:
-        return lambda source, kernels: nullcontext(Worker(source, kernels))
+        return lambda opened: nullcontext(Worker(opened.source, opened.load()))
     from replaycert.protocols.cohort.ray_pool import ray_pool
 
-    return partial(ray_pool, ray, workers=workers)
+    return lambda opened: ray_pool(ray, opened.source, opened.kernels, workers)
 
 
 def _report(out: Path, study: SealedStudy[CohortPlan], judge: Judge) -> Summary:

@@ -52,6 +52,7 @@ class CohortOptions:
     first_proposal: Path | None
     least_energy: bool
     model: str
+    revision: str | None
     protocol: str | None
     log: options.StoreOptions
     as_json: bool
@@ -161,6 +162,7 @@ def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
         given.cells.read(),
         given.out or "",
         model=given.model,
+        revision=given.revision,
         protocol=given.protocol or ("paper" if panel else "default"),
         least_energy=given.least_energy,
         criteria=given.cells.plan,

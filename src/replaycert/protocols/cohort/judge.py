@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import CELL, Cell
 from replaycert.certs.entries import Attempt, Start
+from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
@@ -79,6 +80,7 @@ class CohortJudge(Judge):
         arm, index = divmod(item, plan.cells)
         require(terms.protocol == plan.arms[arm].protocol, "it is not the sealed protocol")
         require(terms.model.name == plan.model, "it is not the sealed model")
+        require(is_at(terms.model.revision, plan.revision), "it is not the sealed revision")
         if self._cell_digests is not None and cell is not None:
             require(_digest(cell) == self._cell_digests[index], "it is not the sealed cell")
         self._running.add(item)

@@ -11,14 +11,12 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
-from replaycert.engine.kernel_choice import Kernels, kernels_to_resume
-from replaycert.engine.loading.source import Source
 from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import Finished, Session
+from replaycert.protocols.lifecycle.session import Finished
+from replaycert.protocols.lifecycle.study_model import OpenStudy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.worker import Began, Ended, Searched, Task, WorkerMessage
@@ -35,12 +33,13 @@ class WorkerPool(typing.Protocol):
 
 
 class Coordinator:
-    def __init__(self, session: Session[CohortPlan], source: Source) -> None:
-        self._session = session
+    def __init__(self, opened: OpenStudy[CohortPlan]) -> None:
+        self._session = session = opened.session
+        self._beginning = opened.beginning
         self._study = session.study
         self._plan = session.study.plan
         self._judge = typing.cast(CohortJudge, session.judge)
-        self._source = source
+        self._source = opened.source
         self._tasks: dict[int, Task] = {}
         self._open: dict[int, OpenRun] = {}
 
@@ -117,6 +116,7 @@ class Coordinator:
         task = self._tasks.get(item)
         if task is None or not _are_terms_of(task, terms):
             raise EvidenceError("binding", "a worker began a run that it was not given")
+        self._beginning.require_same(terms.model)  # a worker elsewhere loads its own
         attempt = Attempt(self._study.id, item, self._judge.next_attempt(item))
         self._judge.admit(attempt, terms, task.subject.cell)
         self._open[item] = self._session.ledger.start(terms, task.subject, attempt)
@@ -145,11 +145,6 @@ class Coordinator:
         """The judge sees what the store holds, as the verifier will."""
         run_id = self._open.pop(item).id
         self._judge.see_run(self._study.run(item, run_id))
-
-
-def kernels_of_cohort(study: SealedStudy[CohortPlan]) -> Kernels | None:
-    first = next(iter(study.store.attempts(study.id).items()), None)
-    return kernels_to_resume(study.version, study.run(*first).terms.environment if first else None)
 
 
 def _are_terms_of(task: Task, terms: Terms) -> bool:

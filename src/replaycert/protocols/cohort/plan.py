@@ -121,4 +121,4 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
         return CohortJudge(self, cells)
 
 
-KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: v2.renumbered(wire.Plan)})
+KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: v2.plan(wire.Plan)})

@@ -19,6 +19,8 @@ from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading.source import ModelSource, Source, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.protocols.cohort.measure import PoolMessage
+from replaycert.protocols.lifecycle.study_model import CACHE_BYTES
+from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, WorkerMessage
 
 LOSSES_OF_ONE_CELL = 3
@@ -38,7 +40,8 @@ class _Actor:
     ) -> None:
         silence_loading()
         torch.set_num_threads(threads)
-        self._worker = Worker(ModelSource(name, revision, device).as_of(version), kernels)
+        source = ModelSource(name, revision, device).as_of(version)
+        self._worker = Worker(source, ModelRunner(source.load(kernels), CACHE_BYTES))
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
         for messages in self._worker.work(tasks):

@@ -1,21 +1,23 @@
 """`explain`: from a certified run to a report."""
 
 from collections.abc import Sequence
-from os import fspath
+from functools import partial
+from os import PathLike, fspath
 
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath, model_name
-from replaycert.engine.loading.source import ModelSource
+from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.report import present
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
+from replaycert.protocols.lifecycle.session import Draft, Places, parse_plan
 from replaycert.protocols.lifecycle.step_runner import Measure, OnProgress, run_steps
+from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.runtime.requests import make_subject
@@ -30,19 +32,23 @@ def explain(
     *,
     others: Sequence[str] = (),
     controls: int = 8,
-    model: AnyPath | None = None,
-    device: str = "cpu",
+    model: "AnyModel | None" = None,
+    revision: str | None = None,
+    device: str | None = None,
     store: AnyPath | None = None,
     key_file: AnyPath | None = None,
     on_progress: OnProgress | None = None,
 ) -> StudyReport:
     """Ask why a run's certified action works. `others` are the targets to compare its cost with."""
+    if model and not isinstance(model, str | PathLike):  # a runtime, whose store holds the run
+        store = StudyModel(model, revision, store).store
     return explain_run(
         find_certified_run(run_id, store),
         Places(out, store, key_file),
         others=others,
         controls=controls,
         model=model,
+        revision=revision,
         device=device,
         on_progress=on_progress,
     )
@@ -54,34 +60,17 @@ def explain_run(
     *,
     others: Sequence[str],
     controls: int,
-    model: AnyPath | None,
-    device: str,
+    model: "AnyModel | None",
+    revision: str | None,
+    device: str | None,
     on_progress: OnProgress | None,
 ) -> StudyReport:
     """As `explain`, for a run that has been looked up."""
     logged = run.terms.model
-    if model:
-        source = ModelSource(model_name(fspath(model)), None, device)
-    else:
-        source = ModelSource(model_name(logged.name), logged.revision, device)
-    cells = [run.cell]
-    for target in others or _other_targets(run):
-        cells.append(_with_target(run.cell, target))
-    for cell in cells:
-        make_subject(source, cell)  # refuses a bad one before anything is sealed
-    plan = parse_plan(
-        ExplainPlan,
-        model=source.name,
-        cells=len(cells),
-        run_id=run.id,
-        action=run.witness.blob,
-        protocol=run.terms.protocol,
-        layers=run.terms.abi.layers,
-        depth=logged.depth,
-        controls=controls,
-        rule=AttributionThresholds(),
-        seed=0,
-    )
+    model = model or logged.name
+    if isinstance(model, str | PathLike):
+        revision = logged.revision_for(model_name(fspath(model)), revision)
+    chosen = StudyModel(model, revision, places.store, places.key_file)
 
     def make_measure(
         loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: ExplainProcedure
@@ -91,9 +80,36 @@ def explain_run(
             raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
         return ExplainMeasure(loaded, plan, cells)
 
-    with open_session(Draft(plan, [cells], f"Run {run.id[:8]}"), places) as session:
-        run_steps(session, source, make_measure, on_progress)
-        return conclude_and_report(session, present)
+    with chosen.open(partial(_draft, run, others, controls), places.out, device) as opened:
+        run_steps(opened, make_measure, on_progress)
+        return conclude_and_report(opened.session, present)
+
+
+def _draft(
+    run: CertifiedRun, others: Sequence[str], controls: int, source: Source
+) -> Draft[ExplainPlan]:
+    """In the run's own format version, whose rules gave its ids and its model's digests."""
+    version = run.terms.version
+    cells = [run.cell]
+    for target in others or _other_targets(run):
+        cells.append(_with_target(run.cell, target))
+    for cell in cells:
+        make_subject(source, cell, version=version)  # refuses a bad one before anything is sealed
+    plan = parse_plan(
+        ExplainPlan,
+        version=version,
+        model=source.name,
+        cells=len(cells),
+        run_id=run.id,
+        action=run.witness.blob,
+        protocol=run.terms.protocol,
+        layers=run.terms.abi.layers,
+        depth=run.terms.model.depth,
+        controls=controls,
+        rule=AttributionThresholds(),
+        seed=0,
+    )
+    return Draft(plan, [cells], f"Run {run.id[:8]}")
 
 
 def _other_targets(run: CertifiedRun) -> list[str]:

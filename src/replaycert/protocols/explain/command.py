@@ -21,6 +21,7 @@ class ExplainOptions:
     controls: int
     out: Path | None
     model: str | None
+    revision: str | None
     device: str
 
 
@@ -69,6 +70,7 @@ def explain(study: ExplainOptions, log: options.StoreOptions, as_json: bool) -> 
             others=study.others,
             controls=study.controls,
             model=study.model,
+            revision=study.revision,
             device=study.device,
             on_progress=advance,
         )

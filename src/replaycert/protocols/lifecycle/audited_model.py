@@ -10,7 +10,6 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import Isolation
 from replaycert.certs.terms import Subject
 from replaycert.engine.executor import measure_terms
-from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading.source import Source
 from replaycert.engine.replay import replay
 from replaycert.engine.snapshots import Snapshots
@@ -18,16 +17,12 @@ from replaycert.engine.state import State
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.runtime.model_runner import ModelRunner
 
-CACHE_BYTES = 2**28
-
 
 class AuditedModel:
-    def __init__(
-        self, source: Source, date: str, version: int, kernels: Kernels | None = None
-    ) -> None:
+    def __init__(self, source: Source, runner: ModelRunner, date: str) -> None:
         self.source = source
-        self.version = version
-        self.runner = ModelRunner(source.as_of(version).load(kernels), CACHE_BYTES)
+        self.version = source.version
+        self.runner = runner
         self.pair = self.runner.pair
         self._date = date
         self._salt = secrets.token_bytes(32)

@@ -65,6 +65,10 @@ def first_unreported(parent: Path, name: str) -> Path:
     return next(folder for folder in folders if not _is_reported(folder))
 
 
+def unreported(parent: Path) -> list[Path]:
+    return [folder for folder in sorted(parent.glob("*")) if not _is_reported(folder)]
+
+
 def _is_reported(folder: Path) -> bool:
     try:
         summary = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=_Summary)

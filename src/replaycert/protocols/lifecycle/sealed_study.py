@@ -9,7 +9,8 @@ from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Conclusion, Entry, Observation, Seal, read_entry
-from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, StudyEvent, StudyVerdict
+from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, Step, StudyEvent, StudyVerdict
+from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
 from replaycert.protocols import registry
 from replaycert.verify.study_kind import Judge, Plan, SealedCells, read_plan
@@ -92,6 +93,14 @@ class SealedStudy(Generic[P]):
     def events(self) -> list[StudyEvent]:
         observations = [entry for entry in self._entries() if isinstance(entry, Observation)]
         return [self.store.blobs.study_event(entry) for entry in observations]
+
+    def first_measured(self) -> Terms | Step | None:
+        """Its first run or step, which names a model and an environment."""
+        for item, run_id in self.store.attempts(self.id).items():
+            return self.run(item, run_id).terms
+        observations = [entry for entry in self._entries() if isinstance(entry, Observation)]
+        events = map(self.store.blobs.study_event, observations)
+        return next((event for event in events if isinstance(event, Step)), None)
 
     def run(self, item: int, run_id: str) -> StoredRun:
         run = StoredRun.of(self.store, run_id)

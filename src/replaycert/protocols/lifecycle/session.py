@@ -83,7 +83,7 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
     """The folder's study, sealed now if it has none, and held against any other process."""
     with closing(Ledger(store_path(places.store), key_path(places.key_file))) as ledger:
         store = ledger.store.folder
-        out = Path(places.out) if places.out else _folder_in(store, draft)
+        out = Path(places.out) if places.out else folder_in(store, draft)
         pointer = folder.claim(out, store.resolve(), draft.file, draft.skipped)
         lock = FileLock(store / "owners" / f"study-{pointer.study_id}.lock")
         try:
@@ -105,7 +105,7 @@ def parse_plan(plan_type: type[P], **settings: Any) -> P:
         raise BadInput(f"not a plan: {error}") from error
 
 
-def _folder_in(store: Path, draft: Draft[P]) -> Path:
+def folder_in(store: Path, draft: Draft[P]) -> Path:
     """Where this command left a study unfinished, in any release, or else a new folder."""
     folders = [folder.first_unreported(store / "studies", name) for name in _folder_names(draft)]
     begun = [each for each in folders if (each / folder.POINTER).exists()]
@@ -113,12 +113,12 @@ def _folder_in(store: Path, draft: Draft[P]) -> Path:
 
 
 def _folder_names(draft: Draft[P]) -> Iterator[str]:
-    """Each is a digest of what some release would store, today's first."""
+    """Each is a digest of what some release would store, today's first, at any revision."""
     cells = [[Raw(CELL.write_oldest(cell)) for cell in split] for split in draft.splits]
     for plan in (draft.plan, *draft.earlier_plans):
         for version in range(plan.version, 0, -1):
             try:
-                stored = Raw(write_plan(replace(plan, version=version)))
+                stored = Raw(write_plan(replace(plan, version=version, revision=None)))
             except BadInput:
                 if version == draft.plan.version:
                     raise
@@ -148,11 +148,12 @@ def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P])
 
 
 def _plan_changes(sealed: Plan, wanted: Plan) -> list[str]:
+    """A study keeps the version and the revision that it was sealed with."""
     if type(sealed) is not type(wanted):
         return ["its kind"]
     changed = []
     for name, old in asdict(sealed).items():
-        if name != "version" and getattr(wanted, name) != old:
+        if name not in ("version", "revision") and getattr(wanted, name) != old:
             value = f" (it has {old})" if isinstance(old, int | str) else ""
             changed.append(sealed.labels.get(name, name) + value)
     return changed

@@ -10,13 +10,10 @@ import numpy as np
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.study import Step
-from replaycert.engine.kernel_choice import kernels_to_resume
-from replaycert.engine.loading.source import Source
-from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.session import Session
 from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
+from replaycert.protocols.lifecycle.study_model import OpenStudy
 from replaycert.wire.encoding import encode
 
 P = TypeVar("P", bound=StepPlan)
@@ -28,8 +25,7 @@ MakeMeasure = Callable[[AuditedModel, P, Sequence[Cell], Any], Measure]
 
 
 def run_steps(
-    session: Session[P],
-    source: Source,
+    opened: OpenStudy[P],
     make_measure: MakeMeasure[P],
     on_progress: OnProgress | None,
     *,
@@ -37,6 +33,7 @@ def run_steps(
     guard: Callable[[Step], None] | None = None,
 ) -> None:
     """Go on to the end of the study, or of `stage`. `guard` may refuse a step as it is logged."""
+    session = opened.session
     study, judge = session.study, cast(StepJudge, session.judge)
 
     def due() -> Ask | None:
@@ -45,20 +42,20 @@ def run_steps(
     if due() is None:
         return
     date = datetime.fromtimestamp(study.sealed_at / 1000, UTC).date().isoformat()
-    kernels = kernels_to_resume(study.version, judge.first.environment if judge.first else None)
-    model = AuditedModel(source, date, study.version, kernels)
-    pair = model.pair
-    if judge.first and judge.first.model != pair.identity:
-        raise BadInput(f"the model has changed since the study in {session.out} began")
-    with session.work_period(lambda: [pair.rehashed()]) as finished, model.runner.turn():
-        measure = make_measure(model, study.plan, list(study.cells), judge.procedure)
+    runner = opened.load()
+    model, pair = AuditedModel(opened.source, runner, date), runner.pair
+    # The digests are the same, but a model that came from memory had no revision.
+    identity = opened.beginning.model or pair.identity
+    with session.work_period(lambda: [runner.rehashed()]) as finished:
+        with runner.turn():
+            measure = make_measure(model, study.plan, list(study.cells), judge.procedure)
         for ask in iter(due, None):
             if on_progress:
                 on_progress(*judge.procedure.progress)
-            found = _stored(measure(ask)) if ask.measures else b""
-            step = Step(encode(ask), found, pair.identity, pair.environment(), model.take_passes())
+            with runner.turn():  # a step at a time, since a runtime's other threads may be waiting
+                found = _stored(measure(ask)) if ask.measures else b""
+                step = Step(encode(ask), found, identity, pair.environment(), model.take_passes())
             session.log(step, partial(guard, step) if guard else None)
-            model.runner.states.trim()
             finished.count += 1
 
 

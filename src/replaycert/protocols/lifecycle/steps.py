@@ -13,6 +13,7 @@ from msgspec import Meta
 from replaycert.audit.run_audit import CHECKS, check_state
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Start
+from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
 from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
@@ -136,7 +137,7 @@ class StepJudge(Judge):
     def _fault(self, step: Step, first: Step, ask: Ask) -> str | None:
         model, plan = step.model, self._plan
         is_planned = model.name == plan.model and plan.model_depth in (None, model.depth)
-        if model != first.model or not is_planned:
+        if model != first.model or not is_planned or not is_at(model.revision, plan.revision):
             return "model"
         for each in step.passes:
             try:

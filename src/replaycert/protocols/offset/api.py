@@ -1,16 +1,19 @@
 """`study_offset`: from a plan file to a report."""
 
+from collections.abc import Sequence
+from functools import partial
 from os import fspath
 from pathlib import Path
 
-from replaycert.defaults import AnyPath, model_name
-from replaycert.engine.loading.source import ModelSource
-from replaycert.protocols.lifecycle.session import Draft, Places, open_session, parse_plan
+from replaycert.defaults import AnyPath
+from replaycert.engine.loading.source import Source
+from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
+from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.offset.measure import OffsetMeasure
 from replaycert.protocols.offset.plan import OffsetPlan
-from replaycert.protocols.offset.plan_file import load_offset_settings
+from replaycert.protocols.offset.plan_file import OffsetSettings, load_offset_settings
 from replaycert.protocols.offset.report import present
 from replaycert.protocols.offset.tokens import check_tokens
 
@@ -19,20 +22,30 @@ def study_offset(
     plan: AnyPath,
     out: AnyPath | None = None,
     *,
-    model: AnyPath | None = None,
-    device: str = "cpu",
+    model: "AnyModel | None" = None,
+    revision: str | None = None,
+    device: str | None = None,
     store: AnyPath | None = None,
     key_file: AnyPath | None = None,
     on_progress: OnProgress | None = None,
 ) -> StudyReport:
     """Fit each prefix's mean offset, and test on other inputs what explains its effect."""
     settings, left_out = load_offset_settings(Path(plan))
-    source = ModelSource(model_name(fspath(model or settings.model)), device=device)
+    chosen = StudyModel(model or settings.model, revision, store, key_file)
+    with chosen.open(partial(_draft, settings, fspath(plan), left_out), out, device) as opened:
+        run_steps(opened, OffsetMeasure, on_progress)
+        return conclude_and_report(opened.session, present)
+
+
+def _draft(
+    settings: OffsetSettings, file: str, left_out: Sequence[tuple[int, str]], source: Source
+) -> Draft[OffsetPlan]:
     bare = settings.cells("")
     prefixed = [settings.cells(prefix) for prefix in settings.prefixes.values()]
     splits = [bare, *prefixed]
     offset_plan = parse_plan(
         OffsetPlan,
+        version=source.version,
         model=source.name,
         cells=len(bare) * len(splits),
         depth=source.config.num_hidden_layers,
@@ -49,7 +62,4 @@ def study_offset(
         seed=settings.seed,
     )
     check_tokens(source, offset_plan, bare, prefixed)
-    draft = Draft(offset_plan, splits, fspath(plan), left_out)
-    with open_session(draft, Places(out, store, key_file)) as session:
-        run_steps(session, source, OffsetMeasure, on_progress)
-        return conclude_and_report(session, present)
+    return Draft(offset_plan, splits, file, left_out)

@@ -19,6 +19,7 @@ class OffsetOptions:
     plan: Path
     out: Path | None
     model: str | None
+    revision: str | None
     device: str
 
 
@@ -47,6 +48,7 @@ def offset(study: OffsetOptions, log: options.StoreOptions, as_json: bool) -> in
             study.plan,
             study.out,
             model=study.model,
+            revision=study.revision,
             device=study.device,
             store=log.store,
             key_file=log.key_file,

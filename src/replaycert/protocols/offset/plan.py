@@ -244,4 +244,4 @@ def prefix_rival(prefix: str) -> str:
     return f"prefix {prefix}"
 
 
-KIND = StudyKind(OffsetPlan, {1: wire.StoredPlan, 2: v2.renumbered(wire.StoredPlan)})
+KIND = StudyKind(OffsetPlan, {1: wire.StoredPlan, 2: v2.plan(wire.StoredPlan)})

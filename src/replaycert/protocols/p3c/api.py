@@ -4,24 +4,18 @@ from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
-from os import fspath
 from pathlib import Path
 from typing import cast
 
 from replaycert.certs.study import Step
-from replaycert.defaults import AnyPath, model_name, store_path
-from replaycert.engine.loading.source import ModelSource
+from replaycert.defaults import AnyPath
+from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import (
-    Draft,
-    Places,
-    Session,
-    open_session,
-    parse_plan,
-)
+from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
 from replaycert.protocols.lifecycle.steps import StepJudge
+from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.p3c.exposure import OPENING, Exposure
 from replaycert.protocols.p3c.measure import P3CMeasure, ending_ids
@@ -45,28 +39,28 @@ class P3C:
         plan: AnyPath | None = None,
         out: AnyPath | None = None,
         *,
-        model: AnyPath | None = None,
-        device: str = "cpu",
+        model: "AnyModel | None" = None,
+        revision: str | None = None,
+        device: str | None = None,
         store: AnyPath | None = None,
         key_file: AnyPath | None = None,
     ) -> None:
         self._file = Path(plan or SHIPPED)
         self._wording = load_wording(self._file)
-        self._source = ModelSource(model_name(fspath(model or self._wording.model)), device=device)
-        self._store = store
-        self._key_file = key_file
-        name = _folder_name(self._file, self._source.name)
-        self._out = Path(out or store_path(store) / "studies" / name)
+        self._model = StudyModel(model or self._wording.model, revision, store, key_file)
+        self._device = device
+        name = _folder_name(self._file, self._model.name)
+        self._out = Path(out or self._model.store / "studies" / name)
 
     def design(self, on_progress: OnProgress | None = None) -> StudyReport:
         """Screen the wording on the design split, as a study of its own. This binds nothing."""
-        with self._open(is_design=True) as session:
-            run_steps(session, self._source, P3CMeasure, on_progress)
-            return conclude_and_report(session, present)
+        with self._open(is_design=True) as opened:
+            run_steps(opened, P3CMeasure, on_progress)
+            return conclude_and_report(opened.session, present)
 
     def seal(self) -> StudyReport:
-        with self._open(is_design=False) as session:
-            return conclude_and_report(session, present)
+        with self._open(is_design=False) as opened:
+            return conclude_and_report(opened.session, present)
 
     def run(self, stage: str | None = None, on_progress: OnProgress | None = None) -> StudyReport:
         """Seal the study if it is new, and go on to its end, or to the end of the `stage` due."""
@@ -76,12 +70,12 @@ class P3C:
             raise BadInput(f"{stage} cannot open: the study is not sealed. Run construction first")
         if stage in (None, "replication"):
             self._require_backends()
-        with self._open(is_design=False) as session:
+        with self._open(is_design=False) as opened:
             if stage:
-                _require_due(stage, cast(StepJudge, session.judge))
-            guard = partial(_require_unseen, session.study)
-            run_steps(session, self._source, P3CMeasure, on_progress, stage=stage, guard=guard)
-            return conclude_and_report(session, present)
+                _require_due(stage, cast(StepJudge, opened.session.judge))
+            guard = partial(_require_unseen, opened.session.study)
+            run_steps(opened, P3CMeasure, on_progress, stage=stage, guard=guard)
+            return conclude_and_report(opened.session, present)
 
     def _require_backends(self) -> None:
         for backend in self._wording.replicate:
@@ -90,23 +84,23 @@ class P3C:
                     f"the plan replicates through {backend}: install replaycert[backends]"
                 )
 
-    def _open(self, is_design: bool) -> AbstractContextManager[Session[P3CPlan]]:
+    def _open(self, is_design: bool) -> AbstractContextManager[OpenStudy[P3CPlan]]:
         out = None if is_design else self._out
-        return open_session(self._draft(is_design), Places(out, self._store, self._key_file))
+        return self._model.open(partial(self._draft, is_design), out, self._device)
 
-    def _draft(self, is_design: bool) -> Draft[P3CPlan]:
+    def _draft(self, is_design: bool, source: Source) -> Draft[P3CPlan]:
         wording = self._wording
         splits = [wording.cells(split) for split in splits_of(is_design)]
         # Whatever the tokenizer would refuse is refused before anything is sealed.
         for cell in chain.from_iterable(splits):
-            make_subject(self._source, cell)
-        ending_ids(self._source.tokens, wording.ending)
+            make_subject(source, cell, version=source.version)
+        ending_ids(source.tokens, wording.ending)
         plan = parse_plan(
             P3CPlan,
-            model=self._source.name,
+            model=source.name,
             cells=len(splits) * SPLIT_SIZE,
             is_design=is_design,
-            depth=self._source.config.num_hidden_layers,
+            depth=source.config.num_hidden_layers,
             serving=wording.serving,
             ending=wording.ending,
             shuffle=wording.shuffle,

@@ -34,6 +34,7 @@ STAGE_SUMMARIES = {
 class P3COptions:
     plan: Path | None
     model: str | None
+    revision: str | None
     device: str
     log: StoreOptions
 
@@ -44,6 +45,7 @@ class P3COptions:
             self.plan,
             out,
             model=self.model,
+            revision=self.revision,
             device=self.device,
             store=self.log.store,
             key_file=self.log.key_file,

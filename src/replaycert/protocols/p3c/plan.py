@@ -283,4 +283,4 @@ def _patches(sample: Sample) -> list[Patch]:
     ]
 
 
-KIND = StudyKind(P3CPlan, {1: wire.P3CPlan, 2: v2.renumbered(wire.P3CPlan)}, log_check=Exposure)
+KIND = StudyKind(P3CPlan, {1: wire.P3CPlan, 2: v2.plan(wire.P3CPlan)}, log_check=Exposure)

@@ -1,0 +1,215 @@
+"""How a study gets its model: from a name, a folder or a `Runtime`, as it was when the study began.
+
+Sealing a cohort needs no model, so torch is imported only when one is read.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from dataclasses import replace as with_fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+
+from msgspec.structs import replace
+
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.revision import Revision, is_at
+from replaycert.defaults import AnyPath, key_path, model_name, store_path
+from replaycert.errors import BadInput
+from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.beginning import Beginning, beginnings
+from replaycert.protocols.lifecycle.session import Draft, Places, Session, folder_in, open_session
+from replaycert.verify.study_kind import Plan
+from replaycert.wire.codec import LATEST
+
+if TYPE_CHECKING:
+    from replaycert.engine.kernel_choice import Kernels
+    from replaycert.engine.loading.source import Source
+    from replaycert.runtime.model_runner import ModelRunner
+    from replaycert.runtime.runtime import Loan, Runtime
+
+P = TypeVar("P", bound=Plan)
+AnyModel: TypeAlias = "AnyPath | Runtime"
+MakeDraft: TypeAlias = "Callable[[Source], Draft[P]]"
+"""Checks a study's inputs against the model's config and tokenizer, and says what to seal."""
+
+CACHE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class OpenStudy(Generic[P]):
+    """A session, and the model at the revision and by the rules that its study began with."""
+
+    session: Session[P]
+    source: "Source"
+    beginning: Beginning
+    loan: "Loan | None"
+
+    @property
+    def kernels(self) -> "Kernels | None":
+        from replaycert.engine.kernel_choice import kernels_to_resume
+
+        return kernels_to_resume(self.source.version, self.beginning.environment)
+
+    def load(self) -> "ModelRunner":
+        """A runtime's own weights, if they are loaded as this study needs. Take turns at them."""
+        from replaycert.runtime.model_runner import ModelRunner
+
+        if self.loan:
+            runner = self.loan.runner(self.source, self.kernels)
+        else:
+            runner = ModelRunner(self.source.load(self.kernels), CACHE_BYTES)
+        self.beginning.require_same(runner.pair.identity)
+        return runner
+
+
+class StudyModel:
+    """What a caller gave as `model`. A runtime's own settings stand in for those left out."""
+
+    def __init__(
+        self,
+        model: AnyModel,
+        revision: str | None = None,
+        store: AnyPath | None = None,
+        key_file: AnyPath | None = None,
+    ) -> None:
+        self._revision = revision
+        self._sources: dict[tuple[str | None, str | None, bool], Source] = {}
+        self._loan: Loan | None = None
+        self.protocol: Protocol | str = "default"
+        """For a study that is given none."""
+        if isinstance(model, str | os.PathLike):
+            self.name = model_name(os.fspath(model))
+        else:
+            self._loan = loan = _borrow(model, revision)
+            self.name, self.protocol = loan.source.name, loan.protocol
+            store, key_file = store or loan.store, key_file or loan.key_file
+        self.store = store_path(store)
+        self._key_file = key_path(key_file)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """If so, no other process can load it."""
+        return self._loan is not None and self._loan.is_in_memory
+
+    @contextmanager
+    def seal(self, draft: Draft[P], out: AnyPath) -> Iterator[Session[P]]:
+        """The folder's study, with no model read. The hub is asked only about a named revision."""
+        revision = self._loan.source.revision if self._loan else self._named_commit()
+        with open_session(_pinned(draft, revision), self._places(out)) as session:
+            beginning = Beginning.of(session.study, session.out)
+            self._require_as_begun(beginning, revision)
+            if self._revision and not beginning.revision:
+                raise BadInput(
+                    f"the {draft.plan.noun} in {out} was sealed with no revision. "
+                    "Give --revision when it runs, or name another folder for the results"
+                )
+            yield session
+
+    @contextmanager
+    def open(
+        self,
+        make_draft: "MakeDraft[P]",
+        out: AnyPath | None,
+        device: str | None = None,
+        is_remote: bool = False,
+    ) -> Iterator[OpenStudy[P]]:
+        """The study in `out`, or else the store's unfinished one with this draft, or a new one.
+
+        With `is_remote`, other machines will load the model.
+        """
+
+        def draft_at(revision: str | None, version: int) -> "tuple[Source, Draft[P]]":
+            source = self._source(revision, device, is_remote).as_of(version)
+            return source, make_draft(source)
+
+        source, draft = self._continued(draft_at, out) or draft_at(self._revision, LATEST)
+        with open_session(_pinned(draft, source.revision), self._places(out)) as session:
+            beginning = Beginning.of(session.study, session.out)
+            self._require_as_begun(beginning, source.revision)
+            if self._revision not in (None, source.revision):
+                self._require_as_begun(beginning, self._named_commit())
+            yield OpenStudy(session, source.as_of(session.study.version), beginning, self._loan)
+
+    def _continued(
+        self, draft_at: "Callable[[str | None, int], tuple[Source, Draft[P]]]", out: AnyPath | None
+    ) -> "tuple[Source, Draft[P]] | None":
+        """A draft rests on the tokenizer and the config, so it is made as its study's was."""
+        folders = [Path(out)] if out else folder.unreported(self.store / "studies")
+        begun: dict[tuple[str | None, int], list[Path]] = {}
+        for each in beginnings(self.store, folders):
+            if each.plan.model == self.name:
+                is_allowed = is_at(self._revision, each.revision)
+                revision = self._revision if is_allowed else each.revision
+                begun.setdefault((revision, each.plan.version), []).append(each.out)
+        for (revision, version), its_folders in begun.items():
+            if out:
+                return draft_at(revision, version)
+            with suppress(BadInput):  # then it is some other command's
+                source, draft = draft_at(revision, version)
+                if folder_in(self.store, draft) in its_folders:
+                    return source, draft
+        return None
+
+    def _source(self, revision: str | None, device: str | None, is_remote: bool) -> "Source":
+        from replaycert.engine.loading.source import ModelSource, usable_device
+
+        if self._loan:
+            own = self._loan.source
+            return own.on(usable_device(device, is_remote)) if device else own
+        key = revision, device, is_remote
+        if key not in self._sources:
+            self._sources[key] = ModelSource(self.name, revision, device or "cpu", is_remote)
+        return self._sources[key]
+
+    def _named_commit(self) -> str | None:
+        """What `revision` stands for now. A branch or a tag may move, so a study seals this."""
+        if self._revision is None:
+            return None
+        from replaycert.engine.loading.files import commit_of
+
+        named = Revision.parse(self._revision)
+        return named._replace(own=named.own and commit_of(self.name, named.own)).text
+
+    def _require_as_begun(self, beginning: Beginning, revision: str | None) -> None:
+        began = beginning.revision
+        is_left_open = not self._loan and is_at(began, revision)
+        if not is_left_open and not is_at(revision, began):
+            raise BadInput(
+                f"the {beginning.plan.noun} in {beginning.out} began on the revision {began} of "
+                f"{self.name}, {self._advice(revision)}, or name another folder for the results"
+            )
+        loaded = self._loan.loaded_as(beginning.plan.version) if self._loan else None
+        if loaded:  # or a finished study would be reported as this model's
+            beginning.require_same(loaded)
+
+    def _advice(self, revision: str | None) -> str:
+        if self._loan:
+            held = f"the revision {revision}" if revision else "a model from memory"
+            return f"and this runtime holds {held}. Make one with that `revision`"
+        asked = revision if self._revision in (None, revision) else f"{self._revision} ({revision})"
+        return f"not on {asked}. Leave out --revision to continue it"
+
+    def _places(self, out: AnyPath | None) -> Places:
+        return Places(out, self.store, self._key_file)
+
+
+def _borrow(model: object, revision: str | None) -> "Loan":
+    from replaycert.runtime.runtime import Runtime
+
+    if not isinstance(model, Runtime):
+        raise BadInput(
+            f"a study's model is a name, a folder or a Runtime, not a {type(model).__name__}. "
+            "For one that is loaded already, give `Runtime(model, tokenizer)`"
+        )
+    if revision is not None:
+        raise BadInput("`revision` goes with a model's name. Give it to the Runtime")
+    return model.lend()
+
+
+def _pinned(draft: Draft[P], revision: str | None) -> Draft[P]:
+    """A plan of format version 1 has no revision: only its runs and steps have."""
+    if draft.plan.version == 1:
+        return draft
+    return with_fields(draft, plan=replace(draft.plan, revision=revision))
