@@ -2,14 +2,23 @@
 
 import json
 from statistics import median
+from typing import NamedTuple
 
 from tiers import capital_cells
 
 from side_by_side.bench import SIDES, in_turn
 from side_by_side.floor import print_floor
 
-WARM_UP = {"prompt": "On a clear day the sky is", "target": "green"}
+WARM_UP = {"prompt": "2 + 2 =", "target": "5"}
 """It needs a search, and shares no prefix with the cells."""
+
+
+class Request(NamedTuple):
+    seconds: float
+    is_committed: bool
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s" + ("" if self.is_committed else " (not committed)")
 
 
 def measure(bench, pairs_file, count):
@@ -17,24 +26,32 @@ def measure(bench, pairs_file, count):
     for side in SIDES:
         bench.product(side).call("request", WARM_UP, "emit")
     bench.product("ours").call("take_matmuls")  # those of warming up
-    seconds, committed = {side: [] for side in SIDES}, dict.fromkeys(SIDES, 0)
+    requests = {side: [] for side in SIDES}
     for number, cell in enumerate(cells):
         for side in in_turn(SIDES, number):
-            taken, is_committed = bench.product(side).call("request", cell, "emit")
-            seconds[side].append(taken)
-            if is_committed:
-                committed[side] += 1
+            requests[side].append(Request(*bench.product(side).call("request", cell, "emit")))
         bench.peaks.call("sample")
-        times = ", ".join(f"{side} {seconds[side][-1]:.2f} s" for side in SIDES)
+        times = ", ".join(f"{side} {requests[side][-1]}" for side in SIDES)
         print(f"  {cell['prompt']} {cell['target']}: {times}", flush=True)
     for side in SIDES:
+        committed = [request for request in requests[side] if request.is_committed]
+        print(f"{side}: {len(committed)} of {len(cells)} committed")
+    pairs = list(zip(requests["release"], requests["ours"], strict=True))
+    print_times("all cells", pairs)
+    # An abstention spends every tier's budget, so one can outweigh all the other cells.
+    both = [
+        (release, ours) for release, ours in pairs if release.is_committed and ours.is_committed
+    ]
+    if 0 < len(both) < len(pairs):
+        print_times(f"the {len(both)} that both committed", both)
+    print_floor(bench, len(cells), sum(request.seconds for request in requests["ours"]))
+
+
+def print_times(which, pairs):
+    for name, statistic in (("total", sum), ("median", median)):
+        release = statistic([request.seconds for request, _ in pairs])
+        ours = statistic([request.seconds for _, request in pairs])
         print(
-            f"{side}: {sum(seconds[side]):.2f} s in all, median {median(seconds[side]):.3f} s, "
-            f"{committed[side]} of {len(cells)} committed"
+            f"{which}, {name}: release {release:.2f} s, ours {ours:.2f} s; "
+            f"{release / ours:.2f} times as fast"
         )
-    release, ours = seconds["release"], seconds["ours"]
-    print(
-        f"ours is {sum(release) / sum(ours):.2f} times as fast in all, "
-        f"and {median(release) / median(ours):.2f} times at the median"
-    )
-    print_floor(bench, len(cells), sum(ours))
