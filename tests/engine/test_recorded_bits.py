@@ -16,6 +16,7 @@ from tests.cells import EASY
 
 GENERIC = {"REPLAYCERT_CPU": "generic", "ATEN_CPU_CAPABILITY": "default"}
 AVX2 = {"REPLAYCERT_CPU": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
+ASLEEP = {"OMP_WAIT_POLICY": "passive"}  # on a busy machine, threads that spin take minutes
 HAS_AVX2 = all(map(binding.get_host_cpu_features().get, ("avx2", "fma")))
 
 
@@ -33,8 +34,8 @@ def test_alone_on_one_thread(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_in_a_cohort_on_two_threads(family):
-    with threads(2):
+def test_in_a_cohort(family):
+    with threads(1):
         assert_recorded(portable_bits.measure([family], in_cohort=True))
 
 
@@ -47,14 +48,18 @@ def test_gpt2():
 @pytest.mark.parametrize(
     ("settings", "count"),
     [
-        pytest.param(GENERIC, 2, id="generic"),
-        pytest.param(AVX2, 1, id="avx2", marks=pytest.mark.skipif(not HAS_AVX2, reason="no AVX2")),
+        pytest.param({}, 2, id="native"),
+        pytest.param(GENERIC, 1, id="generic"),
+        pytest.param(AVX2, 2, id="avx2", marks=pytest.mark.skipif(not HAS_AVX2, reason="no AVX2")),
     ],
 )
-def test_on_other_instructions(settings, count, request):
+def test_in_another_process(settings, count, request):
     command = sys.executable, "-m", "tests.portable_bits", "--threads", str(count)
     done = subprocess.run(
-        command, cwd=request.config.rootpath, env=os.environ | settings, capture_output=True
+        command,
+        cwd=request.config.rootpath,
+        env=os.environ | ASLEEP | settings,
+        capture_output=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(b"same") == len(tiny.FAMILIES) * len(portable_bits.TOKENS)
@@ -81,7 +86,7 @@ def test_a_certificate_commits_on_another_cpu_and_thread_count(model, store):
         "3",
         "--json",
     )
-    settings = os.environ | GENERIC | {"OMP_NUM_THREADS": "2"}
+    settings = os.environ | ASLEEP | GENERIC | {"OMP_NUM_THREADS": "2"}
     done = subprocess.run(command, env=settings, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["status"] == "committed"

@@ -62,7 +62,7 @@ def move_ports(job):
         ("snapshot", mutate_snapshot),
         ("hooks", lambda job: block(job).register_forward_hook(lambda _, __, out: out * 1.01)),
         ("hooks", lambda job: setattr(block(job), "forward", block(job).forward)),
-        ("weights", lambda job: block(job, "fp32").mlp.up_proj.weight.mul_(1.0001)),
+        ("weights", lambda job: block(job, "fp32").mlp.up_proj.panels.mul_(1.0001)),
         ("weights", lambda job: setattr(block(job).mlp, "act_fn", torch.nn.GELU())),
         ("rng", lambda job: torch.rand(1)),
         ("rng", lambda job: np.random.rand()),
@@ -160,13 +160,13 @@ def test_evidence_swapped_after_certification(what, reason, runtime, store, fail
 def test_a_final_replay_that_differs(runtime, fails_closed):
     job = runtime.start(EASY)
     outcome = job.result()
-    block(job, "fp32").mlp.up_proj.weight.data.mul_(1.0001)  # no version shows this write
+    block(job, "fp32").mlp.up_proj.panels.data.mul_(1.0001)  # no version shows this write
     fails_closed(runtime.commit(outcome.run_id), "final_replay")
 
 
 def test_rehashing_finds_a_write_that_no_version_shows(runtime, fails_closed):
     assert runtime.recheck()
-    block(runtime.start(EASY)).mlp.up_proj.weight.data.mul_(2)
+    block(runtime.start(EASY)).mlp.up_proj.panels.data.mul_(2)
     assert not runtime.recheck()
     fails_closed(runtime.run(EASY), "weights", tiers=0)
 

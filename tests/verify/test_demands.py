@@ -39,7 +39,7 @@ def test_a_replay_says_what_it_left_unchecked(runtime, ledger, store, monkeypatc
     runtime.certify(EASY)
     always = {"key", "since", "search"}
     assert unchecked(store, replay=True) == always
-    monkeypatch.setenv("MKL_CBWR", "AUTO")
+    monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
     runtime.certify(EASY)
     ledger.start(records.TERMS, records.SUBJECT).decide("interrupted")
     assert unchecked(store, replay=True) == always | {"tolerant", "failed"}

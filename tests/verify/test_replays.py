@@ -7,16 +7,17 @@ import torch
 from msgspec.structs import replace
 
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
-from replaycert.engine import executor
+from replaycert.engine import environment, executor
 from replaycert.engine.tokens import Tokens
+from replaycert.kernels import matrix
 from replaycert.runtime import model_runner, reproducer
 from tests.cells import EASY, GIVEN, gives_up
 
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    """From here on, the environment is no longer the recorded one."""
-    return lambda: monkeypatch.setenv("MKL_CBWR", "AUTO")
+    """From here on, the environment is no longer the recorded one, though the bits stay."""
+    return lambda: monkeypatch.setattr(environment.transformers, "__version__", "99.0")
 
 
 def inflate(patch, by, precisions=("fp32", "bf16")):
@@ -34,7 +35,11 @@ def inflate(patch, by, precisions=("fp32", "bf16")):
 
 
 @pytest.mark.slow
-def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(runtime, store, elsewhere):
+@pytest.mark.parametrize(("kernels", "other"), [("portable", "packed"), ("packed", "portable")])
+def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(
+    kernels, other, runtime, store, monkeypatch
+):
+    monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
     own = torch.get_num_threads()
     torch.set_num_threads(own + 1)
     runtime.run(EASY, finders=[gives_up, "pullback"], more=4)
@@ -43,9 +48,38 @@ def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(runtime, st
     runtime.run(EASY, finders=[gives_up])
     runtime.run(EASY, deadline=1e-9)
     assert verify_log(store, replay=True).replayed == {"exact": 4}
-    elsewhere()
+    monkeypatch.setenv("REPLAYCERT_MATMUL", other)
     found = verify_log(store, replay=True)
-    assert (found.status, found.replayed) == ("verified", {"tolerant": 4})
+    # The run that met its deadline recorded no number that could differ.
+    assert (found.status, found.replayed) == ("verified", {"tolerant": 3, "exact": 1})
+
+
+@pytest.mark.parametrize("kernels", ["portable", "packed"])
+def test_the_same_bits_are_exact_in_any_environment(
+    kernels, runtime, store, monkeypatch, elsewhere
+):
+    monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
+    recorded = runtime.run(EASY, more=2).certificate.environment
+    elsewhere()
+    assert recorded != runtime._runner.pair.environment()
+    assert verify_log(store, replay=True).replayed == {"exact": 1}
+
+
+def test_stock_kernels_check_ours_within_the_drift_bounds(runtime, store, cli):
+    runtime.run(EASY, more=2)
+    assert cli("verify", store, "--replay", "--json").json["replayed"] == {"exact": 1}
+    done = cli("verify", store, "--replay", "--stock", "--json")
+    assert (done.code, done.json["replayed"]) == (0, {"tolerant": 1})
+    assert cli("verify", store, "--stock").code == 2
+
+
+def test_stock_kernels_catch_a_fault_that_ours_would_repeat(runtime, store, monkeypatch):
+    linear = matrix.linear
+    runtime.load()
+    monkeypatch.setattr(matrix, "linear", lambda *arguments: linear(*arguments) * 1.01)
+    runtime.certify(EASY)
+    with pytest.raises(EvidenceError, match="FP32 scores moved"):
+        verify_log(store, replay=True, stock=True)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ LIES = {
 def test_a_lie_is_refused_and_nothing_is_committed(name, model, tmp_path, store, monkeypatch):
     kind, lie, check = LIES[name]
     monkeypatch.setattr(
-        "replaycert.runtime.worker.Worker", lambda source: DishonestPool(source, kind, lie)
+        "replaycert.runtime.worker.Worker", lambda source, _: DishonestPool(source, kind, lie)
     )
     with pytest.raises(EvidenceError) as refused:
         Cohort([EASY], tmp_path / "out", model=model).run()

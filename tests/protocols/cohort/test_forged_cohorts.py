@@ -17,8 +17,10 @@ from tests.records import ACTION, FINAL, SUBJECT, TERMS
 ID = "5" * 32
 
 
-def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model"):
-    plan = CohortPlan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
+def seal(
+    ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model", version=TERMS.version
+):
+    plan = CohortPlan(model=model, cells=cells, arms=(Arm("cohort", protocol),), version=version)
     return SealedStudy.seal(ledger, ID, plan, [cell])
 
 
@@ -62,6 +64,7 @@ FORGERIES = {
     "not the sealed cell": [lambda log: seal(log, Cell(prompt="harder", target="a")), attempt],
     "not the sealed protocol": [lambda log: seal(log, protocol=replace(DEFAULT, seed=1)), attempt],
     "not the sealed model": [lambda log: seal(log, model="larger"), attempt],
+    "changes its format version": [lambda log: seal(log, version=2), attempt],
     "fewer cells": [lambda log: seal(log, cells=2)],
     "no item 1": [seal, lambda log: attempt(log, item=1)],
     "attempt is skipped": [seal, lambda log: attempt(log, 1)],
