@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from tokenizers import Tokenizer
 
 from side_by_side.bench import SIDES, in_turn
@@ -62,5 +63,6 @@ def print_rates(what, rates):
 def checkpoint_of(model):
     if Path(model).is_dir():
         return Path(model)
+    disable_progress_bars()
     files = ["config.json", "tokenizer.json", "model.safetensors"]
     return Path(snapshot_download(model, allow_patterns=files))
