@@ -27,6 +27,7 @@ def first_release(kernels):
     """Their bits belong to one machine, so no fixture can hold these runs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REPLAYCERT_MATMUL", kernels)
+        patch.setattr("replaycert.engine.loading.source.LATEST", 1)
         patch.delitem(schema.VERSIONS, 2)
         patch.setattr("replaycert.runtime.runtime.make_subject", partial(make_subject, version=1))
         for study in ("cohort", "check"):

@@ -97,13 +97,18 @@ class State(Snapshots):
         """Every pass that a replay rests on comes through here."""
         return forward(self.pair.networks[precision], [ids], writes=writes, **options)
 
-    def score(self, precision: Precision, tree: Tree, action: Tensor, below: bytes | None) -> Pass:
-        """One pass over a tree from the snapshot, through the ports. `below` is its baseline's."""
+    def score(
+        self, precision: Precision, tree: Tree, action: Tensor | None, below: bytes | None = None
+    ) -> Pass:
+        """One pass over a tree from the snapshot, through the ports unless `action` is None.
+
+        With its baseline's `below`, it takes up at the first port.
+        """
         hidden = self.rows_below(precision, below)
         return self.run(
             precision,
             tree.ids,
-            tree.writes(action, self.abi),
+            [] if action is None else tree.writes(action, self.abi),
             past=self.snapshots[precision],
             branching=tree.after(len(self.prompt_ids) - 1),
             midway=None if hidden is None else Midway(self.abi.layers[0], hidden[None]),

@@ -98,4 +98,5 @@ def _openmp() -> dict[str, int | None]:
     """Torch's own threads spin between operators, so a second pool would fight them for cores."""
     loaded = ctypes.CDLL(torch._C.__file__)
     names = "GOMP_parallel", "omp_get_thread_num"
-    return {n: ctypes.cast(getattr(loaded, n, None), ctypes.c_void_p).value for n in names}
+    found = {name: getattr(loaded, name, None) for name in names}
+    return {name: each and ctypes.cast(each, ctypes.c_void_p).value for name, each in found.items()}

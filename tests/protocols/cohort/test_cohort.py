@@ -99,7 +99,7 @@ def test_a_sealed_cohort_cannot_be_changed(command, tmp_path):
 def test_rows_are_checked_against_the_tokenizer_before_weights_load(command, out, monkeypatch):
     spans = Cell(prompt="Ans", target="wer", joiner="")
     with monkeypatch.context() as patch:
-        patch.delattr(ModelSource, "load")
+        patch.setattr(ModelSource, "load_on", None)
         refused = command([GIVEN, spans])
     assert "row 2: a token spans" in refused.err
     assert refused.code == 2

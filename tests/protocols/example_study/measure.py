@@ -8,6 +8,6 @@ def make_measure(model, plan, cells, procedure):
         subject = model.subject(cells[0])
         state = model.state(subject, DEFAULT)
         with model.isolated(state):
-            return np.array([state.baseline("fp32", subject.candidate_ids).scores])
+            return np.array([state.baseline("fp32", state.tree(subject.candidate_ids)).scores])
 
     return measure

@@ -16,8 +16,8 @@ from replaycert.engine.passes import Midway, Network, Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 
-PROMPT = (11, 47, 23, 89, 5, 61, 37)
-BRANCHES = ((17, 71, 0), (29, 0))
+PROMPT = (11, 7, 23, 19, 5, 21, 13)
+BRANCHES = ((17, 3, 0), (9, 0))
 """The last token of each is never run."""
 SHORT_WINDOW = 4
 WINDOW_SETTINGS = "sliding_window", "attention_chunk_size"

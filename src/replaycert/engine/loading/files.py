@@ -21,8 +21,6 @@ class Files:
         """Fetches the files that match. Later ones come from the same revision."""
         self.name = model_name(name)
         self._is_local = Path(name).is_dir()
-        if self._is_local and revision is not None:
-            raise BadInput(f"{self.name} is a folder, and only a model on the hub has revisions")
         self.revision = revision
         self.folder = self.fetch(*patterns)
         self.revision = None if self._is_local else self.folder.name
