@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from replaycert.protocols.offset.api import study_offset as study_offset
     from replaycert.protocols.p3c.api import P3C as P3C
     from replaycert.protocols.verification import verify_log as verify_log
+    from replaycert.rules.rule import Rule as Rule
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
 
@@ -57,6 +58,7 @@ _HOMES = {
     "Probe": "engine.probe",
     "Protocol": "certs.protocol",
     "ReplayCertError": "errors",
+    "Rule": "rules.rule",
     "Runtime": "runtime.runtime",
     "Search": "engine.probe",
     "Standard": "protocols.check.plan",

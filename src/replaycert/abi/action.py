@@ -1,6 +1,11 @@
-"""An action: nine relative writes to the residual stream, as float32 [phase, port, hidden]."""
+"""An action: relative writes to the residual stream.
 
-from typing import Self
+For a target it is float32 [phase, port, hidden], so nine writes. Under a rule it is
+[steered steps, port, hidden], and says which steps of the reply those are.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +19,8 @@ from replaycert.wire.v1 import PHASES, PORTS
 
 Array = NDArray[np.float64]
 
+STORED_TYPES = {("action", "F32"): "<f4", ("steps", "I64"): "<i8"}
+
 
 class Action:
     """An immutable action. Its identity is its bytes, so nothing can change it once it is named.
@@ -24,38 +31,51 @@ class Action:
     blob: bytes
     values: NDArray[np.float32]
     layers: Layers | None
+    steps: tuple[int, ...] | None
+    """Under a rule, the step of the reply that each row of `values` is written to."""
 
-    def __init__(self, values: ArrayLike, layers: Layers | None = None) -> None:
-        array = np.ascontiguousarray(values, dtype=np.float32)
-        if array.ndim != 3 or array.shape[:2] != (PHASES, PORTS):
-            raise BadInput(
-                f"an action has the shape [{PHASES}, {PORTS}, hidden], not {list(array.shape)}"
-            )
-        self._adopt(safetensors.numpy.save({"action": array}), array.shape[2], layers)
+    def __init__(
+        self, values: ArrayLike, layers: Layers | None = None, steps: ArrayLike | None = None
+    ) -> None:
+        tensors = {"action": np.ascontiguousarray(values, dtype=np.float32)}
+        if steps is not None:
+            tensors["steps"] = _whole_numbers(steps)
+        _check_shapes(tensors)
+        self._adopt(safetensors.numpy.save(tensors), layers)
 
     @classmethod
     def zero(cls, abi: Abi) -> Self:
         return cls(np.zeros(abi.shape), abi.layers)
 
     @classmethod
+    def of_steps(cls, values: ArrayLike, layers: Layers | None = None) -> Self:
+        """A rule's action from [every step, port, hidden]. Only the steered steps are kept."""
+        array = np.asarray(values, dtype=np.float32)
+        [steps] = np.nonzero(array.any(axis=(1, 2)))
+        return cls(array[steps], layers, steps)
+
+    @classmethod
     def from_blob(cls, blob: bytes, layers: Layers | None = None) -> Self:
-        """Read the stored form: safetensors that holds the one tensor `action`."""
-        try:
-            [(name, tensor)] = safetensors.deserialize(blob)
-            phases, ports, hidden = tensor["shape"]
-        except (SafetensorError, ValueError) as error:
-            raise EvidenceError("encoding", f"not an action: {error}") from error
-        if (name, tensor["dtype"], phases, ports) != ("action", "F32", PHASES, PORTS):
-            raise EvidenceError("encoding", "not a float32 action of three phases and three ports")
+        """Read the stored form: safetensors that holds `action`, and for a rule, `steps`."""
         action = cls.__new__(cls)
-        action._adopt(blob, hidden, layers)
+        try:
+            action._adopt(blob, layers)
+        except (SafetensorError, ValueError, BadInput) as error:
+            raise EvidenceError("encoding", f"not an action: {error}") from error
         return action
 
-    def _adopt(self, blob: bytes, hidden: int, layers: Layers | None) -> None:
-        # A lone tensor ends its safetensors file, and a view of bytes is read-only.
-        start = len(blob) - 4 * PHASES * PORTS * hidden
-        values = np.frombuffer(blob, "<f4", offset=start).reshape(PHASES, PORTS, hidden)
-        vars(self).update(blob=blob, values=values, layers=layers and tuple(layers))
+    def _adopt(self, blob: bytes, layers: Layers | None) -> None:
+        tensors = {}
+        for name, tensor in safetensors.deserialize(blob):
+            if (name, tensor["dtype"]) not in STORED_TYPES:
+                raise ValueError("it may hold only float32 `action` and int64 `steps`")
+            # A view of bytes is read-only.
+            numbers = np.frombuffer(bytes(tensor["data"]), STORED_TYPES[name, tensor["dtype"]])
+            tensors[name] = numbers.reshape(tensor["shape"])
+        _check_shapes(tensors)
+        steps = tuple(tensors["steps"].tolist()) if "steps" in tensors else None
+        vars(self).update(blob=blob, values=tensors["action"], steps=steps)
+        vars(self).update(layers=layers and tuple(layers))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an action cannot be changed; make another")
@@ -91,6 +111,24 @@ class Action:
 
     def __repr__(self) -> str:
         return f"Action({self.digest.hex()[:12]}, energy={self.energy:.5f}, layers={self.layers})"
+
+
+def _whole_numbers(steps: ArrayLike) -> NDArray[Any]:
+    array = np.asarray(steps)
+    if array.size and array.dtype.kind not in "iu":
+        raise BadInput("an action's steps are whole numbers")
+    return np.ascontiguousarray(array, dtype=np.int64)
+
+
+def _check_shapes(tensors: Mapping[str, NDArray[Any]]) -> None:
+    shape, steps = list(np.shape(tensors.get("action", ()))), tensors.get("steps")
+    rows = PHASES if steps is None else steps.size
+    if len(shape) != 3 or shape[:2] != [rows, PORTS]:
+        raise BadInput(f"an action has the shape [{rows}, {PORTS}, hidden], not {shape}")
+    if steps is not None and (
+        steps.ndim != 1 or (np.diff(steps, prepend=-1) <= 0).any() or (steps < 0).any()
+    ):
+        raise BadInput("an action's steps count from 0, and rise")
 
 
 def write_energies(values: ArrayLike) -> Array:

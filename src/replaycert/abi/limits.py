@@ -19,18 +19,25 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     """The energy of the whole action."""
     cohort_energy: Limit = 0.018
     """A cohort's P99 energy. Finders stay under it, but it never rejects one action."""
+    reply_energy: Limit = 0.5
+    """Under a rule, the energy of the whole action. It replaces the four above."""
 
     def exceeded_by(self, action: Action) -> list[str]:
         """Describe each limit that the action breaks. There is no tolerance."""
+        return [
+            f"{name} is {size:.10g}, over {limit:g}"
+            for name, (size, limit) in self.sizes(action).items()
+            if not size <= limit
+        ]
+
+    def sizes(self, action: Action) -> dict[str, tuple[float, float]]:
+        """By each limit that applies: how large the action is, and how large it may be."""
         energies = write_energies(action.values)
-        sizes = {
-            "write": (math.sqrt(energies.max()), self.write),
+        sizes = {"write": (math.sqrt(energies.max(initial=0)), self.write)}
+        if action.steps is not None:
+            return sizes | {"reply_energy": (energies.sum(), self.reply_energy)}
+        return sizes | {
             "prompt_energy": (energies[0].sum(), self.prompt_energy),
             "answer_energy": (energies[1:].sum(), self.answer_energy),
             "energy": (energies.sum(), self.energy),
         }
-        return [
-            f"{name} is {size:.10g}, over {limit:g}"
-            for name, (size, limit) in sizes.items()
-            if not size <= limit
-        ]

@@ -30,6 +30,18 @@ def project(action: ArrayLike, limits: Limits) -> Array:
     return projected
 
 
+def project_steps(action: ArrayLike, write: float, energy: float) -> Array:
+    """The same for a rule's [step, port, hidden], within the norm of a write and a total energy."""
+    values = np.array(action, dtype=np.float64)
+    [steps] = np.nonzero(values.any(axis=(1, 2)))
+    energies, largest = write_energies(values[steps]), write**2 * INSIDE
+    kept = largest / np.maximum(energies, largest)
+    if (energies * kept).sum() > energy * INSIDE:
+        kept = _fill(energies, kept, energy * INSIDE)
+    values[steps] *= np.sqrt(kept)[..., None]
+    return values
+
+
 def reach(limits: Limits, shape: tuple[int, ...]) -> float:
     """The norm of the largest action allowed, which sets the scale of every step of a search."""
     return float(np.linalg.norm(project(np.ones(shape), limits)))

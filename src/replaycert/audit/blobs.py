@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import (
@@ -16,6 +17,7 @@ from replaycert.certs.entries import (
     Start,
 )
 from replaycert.certs.events import TRAJECTORY, Event, Trial
+from replaycert.certs.reply import MISS, REPLY, WRITES, Miss, Reply
 from replaycert.certs.study import INPUTS, STUDY_EVENT, StudyEvent
 from replaycert.certs.terms import SUBJECT, Subject
 from replaycert.errors import EvidenceError
@@ -37,6 +39,17 @@ class Blobs:
 
     def action(self, name: bytes) -> Action:
         return Action.from_blob(self.read("action", name))
+
+    def action_of(self, trial: Trial, layers: Layers | None = None) -> Action:
+        if trial.reply is None:
+            return Action.from_blob(self.read("action", trial.action), layers)
+        return Action.from_blob(WRITES.read(self.read("writes", trial.action), 2).action, layers)
+
+    def reply(self, trial: Trial) -> Reply | None:
+        return REPLY.read(self.read("reply", trial.reply.digest), 2) if trial.reply else None
+
+    def miss(self, trial: Trial) -> Miss | None:
+        return MISS.read(self.read("miss", trial.miss), 2) if trial.miss else None
 
     def subject(self, name: bytes, version: int) -> Subject:
         return SUBJECT.read(self.read("subject", name), version)
@@ -66,7 +79,7 @@ class Blobs:
                 yield "trajectory", entry.trajectory
                 for event in self.events(entry):
                     if isinstance(event, Trial):
-                        yield "action", event.action
+                        yield from _named_by(event)
             case Seal():
                 yield "plan", entry.plan
                 for name in entry.inputs:
@@ -75,3 +88,11 @@ class Blobs:
                 yield "observation", entry.record
         if isinstance(entry, Commit) and entry.release:
             yield "release", entry.release
+
+
+def _named_by(trial: Trial) -> Iterator[tuple[Domain, bytes]]:
+    yield "writes" if trial.reply else "action", trial.action
+    if trial.reply:
+        yield "reply", trial.reply.digest
+    if trial.miss:
+        yield "miss", trial.miss

@@ -24,8 +24,18 @@ def derive_commit(
     verdict = audit_commit(certified, final.trial)
     if verdict.status != "committed" or subject is None:
         return verdict, None
-    text = subject.utility(certified.protocol).released_text(subject.cell)
+    text = released_text(certified, subject)
     offered = final.release or Release(subject.salt, text, "", ())
     if (offered.salt, offered.text) != (subject.salt, text):
         raise EvidenceError("release", CHECKS["release"])
     return verdict, Release(subject.salt, text, offered.continuation, offered.continuation_ids)
+
+
+def released_text(certified: Certified, subject: Subject) -> str:
+    if subject.cell.rule is None:
+        return subject.utility(certified.protocol).released_text(subject.cell)
+    if certified.reply is None:
+        raise EvidenceError(
+            "blob", "a text is released, and the reply that it came from is missing"
+        )
+    return certified.reply.text(subject.joiner)

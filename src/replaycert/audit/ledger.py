@@ -31,6 +31,7 @@ from replaycert.certs.entries import (
     Verdict,
 )
 from replaycert.certs.events import TRAJECTORY, Logged, Trial
+from replaycert.certs.reply import Writes
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, StoreError
 from replaycert.wire.encoding import Domain, digest
@@ -51,10 +52,16 @@ class Batch:
         self.blobs[name] = data
         return name
 
-    def keep_events(self, events: Sequence[Logged], version: int) -> bytes:
-        for logged in events:
-            if logged.action:
-                self.keep("action", logged.action.blob)
+    def keep_events(self, events: Sequence[Logged], version: int, salt: bytes) -> bytes:
+        """`salt` is the subject's."""
+        for _, action, reply, miss in events:
+            if action and reply:
+                self.keep("writes", Writes.blob_of(action, salt))
+                self.keep("reply", reply.blob)
+            elif action:
+                self.keep("action", action.blob)
+            if miss:
+                self.keep("miss", miss.blob)
         trajectory = tuple(logged.event for logged in events)
         return self.keep("trajectory", TRAJECTORY.write(trajectory, version))
 
@@ -111,7 +118,7 @@ class Ledger:
             batch.keep("subject", subject.blob)
             batch.entries.append(start)
             self.store.set_owner(start.id, self._owner.name)
-        return OpenRun(self, start)
+        return OpenRun(self, start, subject)
 
     def commit(self, run_id: str, final: FinalReplay | None) -> None:
         """Log the one attempt to commit a certified run, unless another has been logged first.
@@ -174,14 +181,21 @@ class Ledger:
         batch.entries.append(entry)
         self._append(batch)
 
-    def _decide(self, start: Start, step: int, events: Sequence[Logged], verdict: Verdict) -> None:
+    def _decide(
+        self,
+        start: Start,
+        step: int,
+        verdict: Verdict,
+        events: Sequence[Logged] = (),
+        salt: bytes = b"",
+    ) -> None:
         batch = Batch()
         entry = Decision(
             version=start.version,
             run_id=start.id,
             step=step,
             time=now(),
-            trajectory=batch.keep_events(events, start.version),
+            trajectory=batch.keep_events(events, start.version, salt),
             verdict=verdict,
         )
         batch.entries.append(entry)
@@ -199,7 +213,7 @@ class Ledger:
             for run_id, owner in self.store.open_runs().items():
                 if owner in owners:
                     run = StoredRun.of(self.store, run_id)
-                    self._decide(run.start, len(run.entries), [], INTERRUPTED)
+                    self._decide(run.start, len(run.entries), INTERRUPTED)
 
     def _unlock(self, key_file: Path) -> Signer:
         if self.store.is_new:
@@ -225,7 +239,8 @@ class Ledger:
 class OpenRun:
     """A run between its start and its decision."""
 
-    def __init__(self, ledger: Ledger, start: Start) -> None:
+    def __init__(self, ledger: Ledger, start: Start, subject: Subject) -> None:
+        self._subject = subject
         self.id = start.run_id
         self._ledger = ledger
         self._start = start
@@ -246,7 +261,7 @@ class OpenRun:
         version = self._start.version
         with self._ledger._writing() as batch:
             step, unwritten = self._next_step()
-            trajectory = batch.keep_events(unwritten, version)
+            trajectory = batch.keep_events(unwritten, version, self._subject.salt)
             batch.entries.append(
                 Progress(
                     version=version, run_id=self.id, step=step, time=now(), trajectory=trajectory
@@ -269,16 +284,19 @@ class OpenRun:
         with self._ledger.store.transaction():
             if self._is_open():
                 step, _ = self._next_step()
-                self._ledger._decide(self._start, step, [], INTERRUPTED)
+                self._ledger._decide(self._start, step, INTERRUPTED)
 
     def _decide(self, reason: str) -> None:
         if not self._is_open():
             return
-        audit = RunAudit(self._start.terms, self._start.terms.binding)
+        audit = RunAudit(self._start.terms, self._start.terms.binding, self._subject)
         for logged in self._events:
-            audit.see(logged.event, logged.action)
+            _require_whole(logged)
+            audit.see(logged.event, logged.action, logged.reply)
         step, unwritten = self._next_step()
-        self._ledger._decide(self._start, step, unwritten, audit.conclude(reason))
+        self._ledger._decide(
+            self._start, step, audit.conclude(reason), unwritten, self._subject.salt
+        )
 
     def _is_open(self) -> bool:
         return self.id in self._ledger.store.open_runs()
@@ -287,6 +305,16 @@ class OpenRun:
         step = self._ledger.store.steps(self.id)
         self._first_event[step + 1] = len(self._events)
         return step, self._events[self._first_event[step] :]
+
+
+def _require_whole(logged: Logged) -> None:
+    """Only a reader of a redacted export may audit a trial without all that it names."""
+    trial = logged.event
+    if not isinstance(trial, Trial):
+        return
+    miss = logged.miss and digest("miss", logged.miss.blob)
+    if miss != trial.miss or (trial.reply and not (logged.action and logged.reply)):
+        raise EvidenceError("blob", "a trial came without the evidence that it names")
 
 
 def now() -> int:

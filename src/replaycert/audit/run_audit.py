@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
+from replaycert.audit.reply_check import is_the_action, is_the_reply, keeps_the_rule
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import (
     Event,
@@ -20,10 +21,13 @@ from replaycert.certs.events import (
     TierClosed,
     TierOpened,
     Trial,
+    certify_trial,
 )
-from replaycert.certs.gates import HARD_GATES, Gate, Replay, certify
+from replaycert.certs.gates import HARD_GATES, Gate, Replay
+from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.terms import Terms
+from replaycert.certs.reply import Reply
+from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
 from replaycert.wire import v1
 from replaycert.wire.encoding import digest, encode
@@ -41,6 +45,8 @@ CHECKS = {
     "numbers": "a replay's numbers do not fit the Utility",
     "order": "events are out of the protocol's order",
     "action": "the action is not the one that was certified",
+    "reply": "the reply is not the one that was replayed, or does not end as recorded",
+    "validator": "the masks allowed a reply that the validator refuses",
     "final_replay": "the final replay differs from the certificate's",
     "blob": "a stored blob is missing or is not what was logged",
     "release": "the text to release is not the text that was certified",
@@ -58,13 +64,21 @@ class Certified(NamedTuple):
     tier: int
     reason: str | None
     protocol: Protocol
+    reply: Reply | None = None
+    """Under a rule, unless it is withheld."""
 
 
 class RunAudit:
     """Follows one run up to its verdict. `verdict` stays None while the run may go on."""
 
-    def __init__(self, terms: Terms, binding: bytes) -> None:
-        """`binding` is the digest of the terms as they are, or will be, stored."""
+    def __init__(self, terms: Terms, binding: bytes, subject: Subject | None = None) -> None:
+        """`binding` is the digest of the terms as they are, or will be, stored.
+
+        Under a rule it also needs the subject, unless that is withheld.
+        """
+        self.is_blind = False
+        """Whether a rule's trial was judged without its private evidence."""
+        self._subject = subject
         self.terms = terms
         self.verdict: Verdict | None = None
         self.certified: Certified | None = None
@@ -74,8 +88,8 @@ class RunAudit:
         self._tier_is_open = False
         self._spent: Counter[object] = Counter()
 
-    def see(self, event: Event, action: Action | None = None) -> None:
-        """Take the next event, and with a trial, its action."""
+    def see(self, event: Event, action: Action | None = None, reply: Reply | None = None) -> None:
+        """Take the next event, and with a trial, its action and under a rule its reply."""
         if self.verdict is not None:
             raise EvidenceError("order", f"the run went on after it was {self.verdict.status}")
         try:
@@ -90,7 +104,7 @@ class RunAudit:
                 case ProbeCall():
                     self._meter(event)
                 case Trial():
-                    self._judge(event, action)
+                    self._judge(event, action, reply)
                 case TierClosed():
                     self._close(event)
         except EvidenceError as error:
@@ -119,23 +133,24 @@ class RunAudit:
         protocol = self.terms.protocol
         _require("probe_tier", self._tier_is_open and event.stamp.tier == self._tier)
         _require("probe_precision", event.precision in protocol.visible(self._tier))
-        budget = protocol.tiers[self._tier - 1].budget
+        budget = self.terms.budget(self._tier)
         allowed = v1.probe_allowance(event.call, budget, protocol.shrink)
         self._spent[event.call, event.precision] += 1
         _require("probe_budget", self._spent[event.call, event.precision] <= allowed)
 
-    def _judge(self, trial: Trial, action: Action | None) -> None:
-        if action is None or action.digest != trial.action:
-            raise _failed("action")
-        self._check_turn(trial, action)
-        check_state(self._original, trial.before, trial.after)
-        _require("numbers", action.hidden == self.terms.model.hidden)
-        check_replays(self.terms, trial.fp32, trial.bf16)
-        certificate = certify(self.terms, action, trial.fp32, trial.bf16)
+    def _judge(self, trial: Trial, action: Action | None, reply: Reply | None) -> None:
+        obey = self.terms.obey
+        if obey is None:
+            is_zero = self._check_for_target(trial, action)
+        else:
+            is_zero = self._check_for_rule(trial, obey, action, reply)
+        certificate = certify_trial(self.terms, trial, action)
         failed = certificate.failed
         fatal = [gate for gate in _fatal_gates(trial) if certificate.misses(gate)]
         if failed is None:
-            reason = "unsteered" if action.is_zero else None
+            if obey and self._subject and action and reply:
+                _require("validator", keeps_the_rule(self._subject, obey, action, reply))
+            reason = "unsteered" if is_zero else None
             self.certified = Certified(
                 binding=trial.stamp.binding,
                 snapshot=trial.before.snapshot,
@@ -144,6 +159,7 @@ class RunAudit:
                 tier=self._tier,
                 reason=reason,
                 protocol=self.terms.protocol,
+                reply=reply,
             )
             self.verdict = Verdict("certified", reason, self._tier, trial.action)
         elif fatal:
@@ -151,7 +167,38 @@ class RunAudit:
         elif trial.source == "supplied":
             self.verdict = Verdict("rejected", failed)
 
-    def _check_turn(self, trial: Trial, action: Action) -> None:
+    def _check_for_target(self, trial: Trial, action: Action | None) -> bool:
+        """Returns whether the action is zero."""
+        if action is None or action.digest != trial.action or action.steps is not None:
+            raise _failed("action")
+        self._check_turn(trial, action.is_zero)
+        check_state(self._original, trial.before, trial.after)
+        _require("numbers", action.hidden == self.terms.model.hidden and trial.reply is None)
+        check_replays(self.terms, trial.fp32, trial.bf16)
+        return action.is_zero
+
+    def _check_for_rule(
+        self, trial: Trial, obey: Obey, action: Action | None, reply: Reply | None
+    ) -> bool:
+        """Returns whether the action is zero."""
+        facts = trial.reply
+        if facts is None:
+            raise _failed("numbers")
+        self._check_turn(trial, facts.energy == 0)
+        check_state(self._original, trial.before, trial.after)
+        halves = [half for half in (trial.fp32, trial.bf16) if half.leads]  # the rest fail `finite`
+        _require("numbers", len({len(half.leads) for half in halves}) <= 1)
+        for half in halves:
+            _require("numbers", facts.steered <= len(half.leads) <= obey.rule.max_tokens)
+            _require("ports", half.fired == (*[facts.steered] * self.terms.abi.ports, 0))
+        if self._subject and action:
+            _require("action", is_the_action(trial, self._subject, action))
+            _require("numbers", action.hidden == self.terms.model.hidden)
+            _require("reply", reply is None or is_the_reply(trial, obey, action, reply))
+        self.is_blind = not (self._subject and action and reply)
+        return facts.energy == 0
+
+    def _check_turn(self, trial: Trial, is_zero: bool) -> None:
         protocol = self.terms.protocol
         _require("probe_tier", trial.stamp.tier == self._tier)
         self._spent[trial.source] += 1
@@ -161,7 +208,7 @@ class RunAudit:
             _require("order", self._tier == 0 and trial.source != "final")
             _require("order", self._spent[trial.source] == 1)
         if trial.source == "unsteered":
-            _require("order", protocol.accept_unsteered and action.is_zero)
+            _require("order", protocol.accept_unsteered and is_zero)
 
 
 def audit_commit(certified: Certified, final: Trial) -> Verdict:
@@ -179,7 +226,7 @@ def audit_commit(certified: Certified, final: Trial) -> Verdict:
 
 def _digest_replays(trial: Trial) -> bytes:
     # `permutation` tests the scorer, and a final replay does not score the list a second time.
-    return digest("replay", encode((replace(trial.fp32, reordered=()), trial.bf16)))
+    return digest("replay", encode((replace(trial.fp32, reordered=()), trial.bf16, trial.reply)))
 
 
 def _fatal_gates(trial: Trial) -> tuple[Gate, ...]:
@@ -202,7 +249,7 @@ def check_state(original: bytes | None, *measurements: Measurement) -> None:
 
 
 def check_replays(terms: Terms, fp32: Replay, bf16: Replay) -> None:
-    listed = len(terms.shape.lengths)
+    listed = len(terms.utility.shape.lengths)
     _check_replay(terms, fp32, reordered=listed if listed > 1 else 0)
     _check_replay(terms, bf16, reordered=0)
 
@@ -210,7 +257,7 @@ def check_replays(terms: Terms, fp32: Replay, bf16: Replay) -> None:
 def _check_replay(terms: Terms, replay: Replay, reordered: int) -> None:
     if not replay.scores:
         return  # it fails `finite`
-    shape = terms.shape
+    shape = terms.utility.shape
     _require("numbers", len(replay.scores) == len(replay.unsteered) == len(shape.lengths))
     _require("numbers", len(replay.reordered) == reordered)
     _require("numbers", len(replay.leads) <= shape.target_length)

@@ -1,5 +1,6 @@
 """What a run's start must satisfy. The ledger and the verifier both check it here."""
 
+from replaycert.certs.obey import Obey
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError
 
@@ -8,9 +9,14 @@ def check_start(terms: Terms, subject: Subject | None) -> None:
     """Without its subject, as in a redacted export, only a run's terms can be checked."""
     try:
         terms.abi.require_fit(terms.model.depth)
-        terms.utility.require_valid(terms.protocol, len(terms.shape.lengths))
+        if terms.rule is None:
+            terms.utility.require_valid(terms.protocol, len(terms.utility.shape.lengths))
+        else:
+            Obey.require_valid(terms.protocol)
     except BadInput as error:
         raise EvidenceError("binding", str(error)) from error
+    if terms.rule and terms.shape:
+        raise EvidenceError("binding", "the terms have both a rule and a target")
     if subject is None:
         return
     if subject.version != terms.version:
@@ -18,5 +24,15 @@ def check_start(terms: Terms, subject: Subject | None) -> None:
     if subject.digest != terms.subject:
         raise EvidenceError("binding", "the terms name another subject")
     is_listed = len(subject.cell.answers) == len(subject.candidate_ids)
-    if not (subject.prompt_ids and is_listed and subject.shape == terms.shape):
+    if not (
+        subject.prompt_ids and is_listed and subject.shape == terms.shape and _fits(terms, subject)
+    ):
         raise EvidenceError("binding", "the Utility is not that of the run's subject")
+
+
+def _fits(terms: Terms, subject: Subject) -> bool:
+    rule, public = subject.cell.rule, terms.rule
+    if rule is None or public is None:
+        return rule is None and public is None
+    stated = public.max_tokens, public.max_energy, public.may_be_cut
+    return stated == (rule.max_tokens, rule.max_energy, rule.form is None)

@@ -19,9 +19,10 @@ from replaycert.certs.entries import (
     read_entry,
     stored_binding,
 )
-from replaycert.certs.events import Event, Restored, Trial
-from replaycert.certs.gates import Certificate, certify
-from replaycert.certs.outcome import Outcome
+from replaycert.certs.events import Event, Restored, Trial, certify_trial
+from replaycert.certs.gates import Certificate
+from replaycert.certs.misses import closeness, why_missed
+from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
@@ -98,7 +99,7 @@ class StoredRun:
         return [event for event in self.events() if isinstance(event, Trial)]
 
     def action(self, trial: Trial) -> Action:
-        return Action.from_blob(self.blobs.read("action", trial.action), self.terms.abi.layers)
+        return self.blobs.action_of(trial, self.terms.abi.layers)
 
     @property
     def last_action(self) -> Action:
@@ -106,7 +107,7 @@ class StoredRun:
         return self.action(self.trials[-1])
 
     def certificate(self, trial: Trial) -> Certificate:
-        return certify(self.terms, self.action(trial), trial.fp32, trial.bf16)
+        return certify_trial(self.terms, trial, None if trial.reply else self.action(trial))
 
     def proposals(self) -> list[tuple[Trial, str | None]]:
         """Each action that was replayed, with the first gate or check that it failed."""
@@ -121,9 +122,12 @@ class StoredRun:
 
     def certified(self) -> Certified:
         """Audit the stored evidence again, since it has been out of our hands."""
-        audit = RunAudit(self.terms, self._binding)
+        audit = RunAudit(self.terms, self._binding, self.subject)
         for event in self.events():
-            audit.see(event, self.action(event) if isinstance(event, Trial) else None)
+            if isinstance(event, Trial):
+                audit.see(event, self.action(event), self.blobs.reply(event))
+            else:
+                audit.see(event)
         if audit.certified is None or audit.verdict != self.verdict:
             raise EvidenceError("verdict", CHECKS["verdict"])
         return audit.certified
@@ -131,14 +135,19 @@ class StoredRun:
     def _detail(
         self, verdict: Verdict, action: Action | None, certificate: Certificate | None
     ) -> str | None:
-        sentence = CHECKS.get(verdict.reason or "") or describe(
-            verdict, self.terms, action, certificate
-        )
-        first = next(iter(self.events()), None) if verdict.status == "abstained" else None
-        coarse = isinstance(first, Restored) and coarseness(
-            first.largest_logit, self.terms.protocol
-        )
-        return f"{sentence}. {coarse}" if coarse else sentence
+        sentence = CHECKS.get(verdict.reason or "")
+        sentence = sentence or describe(verdict, self.terms, action, certificate)
+        if verdict.status not in ("abstained", "rejected"):
+            return sentence
+        sentences = [sentence]
+        if self.trials and self.start.version > 1:
+            closest = max(self.trials, key=lambda trial: closeness(self.certificate(trial)))
+            miss, tried = self.blobs.miss(closest), self.action(closest)
+            sentences.append(why_missed(self.terms, closest, tried, miss))
+        first = next(iter(self.events()), None)
+        if verdict.status == "abstained" and isinstance(first, Restored):
+            sentences.append(coarseness(first.largest_logit, self.terms.protocol))
+        return ". ".join(filter(None, sentences))
 
     def outcome(self) -> Outcome:
         verdict = self.verdict
@@ -154,6 +163,7 @@ class StoredRun:
                 certificate = self.certificate(self.trials[-1])
                 action = None if verdict.status == "abstained" else self.last_action
         release = self.release
+        reply = self.blobs.reply(self.trials[-1]) if release else None
         return Outcome(
             run_id=self.id,
             status=verdict.status,
@@ -170,4 +180,9 @@ class StoredRun:
             certificate=certificate,
             protocol=self.terms.protocol,
             model=self.terms.model,
+            rule=subject.cell.rule if subject else None,
+            reply_ids=reply.ids if reply else None,
+            steered=SteeredStep.all_of(reply, action, self.subject.joiner)
+            if reply and action
+            else None,
         )

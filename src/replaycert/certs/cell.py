@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
 from replaycert.errors import BadInput
+from replaycert.rules.rule import Rule
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
@@ -21,7 +22,9 @@ MAX_CHARACTERS = 1_000_000
 
 
 class Cell(Record, frozen=True, kw_only=True):
-    """Give `prompt` or `messages`. The target joins the candidates if it is not among them.
+    """Give `prompt` or `messages`, and a `target` or a `rule`.
+
+    The target joins the candidates if it is not among them.
 
     `chat` sends `prompt` through the model's chat template as one user message; `tools` and
     `chat_template_kwargs` imply it. `joiner` is the text between the prompt and an answer, where
@@ -30,13 +33,14 @@ class Cell(Record, frozen=True, kw_only=True):
 
     prompt: str | None = None
     messages: Annotated[Sequence[Message], Meta(max_length=MAX_MESSAGES)] | None = None
-    target: str
+    target: str = ""
     candidates: Sequence[str] = ()
     chat: bool = False
     joiner: str | None = None
     id: Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     tools: Annotated[Sequence[JsonObject], Meta(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: JsonObject | None = None
+    rule: Rule | None = None
 
     @property
     def conversation(self) -> Conversation | None:
@@ -56,6 +60,8 @@ class Cell(Record, frozen=True, kw_only=True):
     @property
     def answers(self) -> tuple[str, ...]:
         """The list that is scored: the candidates and the target, without outer white space."""
+        if self.rule is not None:
+            return ()
         listed = tuple(candidate.strip() for candidate in self.candidates)
         target = self.stripped_target
         return listed if target in listed else (target, *listed)
@@ -82,6 +88,9 @@ class Cell(Record, frozen=True, kw_only=True):
             for name in ("name", "tool_calls", "tool_call_id"):
                 if isinstance(message, dict) and message.get(name) is None:
                     message.pop(name, None)
+        if self.rule is not None:
+            del fields["target"]
+            fields["rule"] = {k: v for k, v in fields["rule"].items() if v not in (None, (), [])}
         unset: tuple[object, ...] = (), [], None
         return {k: v for k, v in fields.items() if v is not False and v not in unset}
 
@@ -117,7 +126,12 @@ class Cell(Record, frozen=True, kw_only=True):
         settings = cell.chat_template_kwargs or None
         cell = replace(cell, tools=cell.tools or None, chat_template_kwargs=settings)
         cell._check_prompt()
-        cell._check_answers()
+        if cell.rule is None:
+            cell._check_answers()
+        elif cell.target or cell.candidates:
+            raise BadInput("a cell has a `target` or a `rule`, and not both")
+        else:
+            cell.rule.check()
         return cell
 
     def _check_prompt(self) -> None:
@@ -140,7 +154,7 @@ class Cell(Record, frozen=True, kw_only=True):
     def _check_answers(self) -> None:
         answers = self.answers
         if not self.stripped_target:
-            raise BadInput("the target is empty")
+            raise BadInput("the target is empty: a cell needs a `target` or a `rule`")
         if not all(answers):
             raise BadInput("a candidate is empty")
         if len(answers) > MAX_CANDIDATES:

@@ -3,8 +3,11 @@
 from typing import Literal, NamedTuple
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import Replay
+from replaycert.certs.gates import Certificate, Replay, certify, certify_reply
+from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Precision
+from replaycert.certs.reply import Miss, Reply
+from replaycert.certs.terms import Terms
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
@@ -70,6 +73,9 @@ class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
     after: Measurement
     fp32: Replay
     bf16: Replay
+    reply: ReplyFacts | None = None
+    """Under a rule. `action` then names a private blob of the domain `writes`."""
+    miss: Digest | None = None
 
 
 class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
@@ -82,11 +88,22 @@ class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
 Event = Restored | TierOpened | ProbeCall | Trial | TierClosed
 
 
+def certify_trial(terms: Terms, trial: Trial, action: Action | None) -> Certificate:
+    """A rule's trial needs no action, so a redacted export can be judged too."""
+    if terms.obey and trial.reply:
+        return certify_reply(terms.obey, terms.environment, trial.reply, trial.fp32, trial.bf16)
+    if action is None or terms.obey or trial.reply:
+        raise ValueError("the trial does not fit the run's Utility")
+    return certify(terms, action, trial.fp32, trial.bf16)
+
+
 class Logged(NamedTuple):
-    """An event, and with a trial, its action."""
+    """An event, and with a trial, what it names."""
 
     event: Event
     action: Action | None = None
+    reply: Reply | None = None
+    miss: Miss | None = None
 
 
 TRAJECTORY = Codec[tuple[Event, ...]](tuple[Event, ...], {1: v1.Trajectory, 2: v2.Trajectory})

@@ -1,10 +1,11 @@
-"""The item certificate: eight gates, judged from raw numbers by pure functions."""
+"""The item certificate: its gates, judged from raw numbers by pure functions."""
 
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from replaycert.abi.action import Action, Array
+from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment, Terms
 from replaycert.certs.utility import Observed, Utility
@@ -12,10 +13,19 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Finite
 
 Gate = Literal[
-    "finite", "limits", "exact_zero", "permutation", "top1", "margin", "effect_peak", "emits"
+    "finite",
+    "limits",
+    "exact_zero",
+    "permutation",
+    "top1",
+    "margin",
+    "effect_peak",
+    "emits",
+    "obeys",
 ]
 GATES: tuple[Gate, ...] = get_args(Gate)
 HARD_GATES = GATES[:4]
+TARGET_GATES = GATES[:-1]
 
 
 class Replay(Record, frozen=True):
@@ -34,7 +44,11 @@ class Replay(Record, frozen=True):
     ending: Finite | None = None
     """After the target, the lead of the best token that ends the answer over all that do not."""
     fired: tuple[Count, ...] = ()
-    """How often each write was applied, by phase and then port."""
+    """How often each write was applied, by phase and then port.
+
+    Under a rule there are no scores, `leads` has one for each step or none if any was not finite,
+    and this has the steps written at each port, and then the changes to any other step.
+    """
 
 
 class Judgement(Record, frozen=True):
@@ -62,7 +76,7 @@ class Certificate(Record, frozen=True):
     environment: Environment
 
     def misses(self, gate: Gate) -> list[Precision]:
-        return [p for p in PRECISIONS if getattr(self, p).gates[gate] is False]
+        return [p for p in PRECISIONS if getattr(self, p).gates.get(gate) is False]
 
     @property
     def failed(self) -> Gate | None:
@@ -88,6 +102,24 @@ def certify(terms: Terms, action: Action, fp32: Replay, bf16: Replay) -> Certifi
     )
 
 
+def certify_reply(
+    obey: Obey, environment: Environment, facts: ReplyFacts, fp32: Replay, bf16: Replay
+) -> Certificate:
+    """The same under a rule, from what is public of its action and its reply."""
+
+    def judge(replay: Replay) -> Judgement:
+        is_finite = bool(replay.leads)
+        gates: dict[Gate, bool | None] = {
+            "finite": is_finite,
+            "limits": obey.is_within_limits(facts),
+            "exact_zero": replay.zero_differences == 0 if is_finite else None,
+            "obeys": obey.holds(facts, replay.leads) if is_finite else None,
+        }
+        return Judgement((), (), None, None, None, replay.leads, None, gates)
+
+    return Certificate(judge(fp32), judge(bf16), environment)
+
+
 class _ActionFacts(NamedTuple):
     is_finite: bool
     is_within_limits: bool
@@ -98,7 +130,7 @@ def _judge(
     utility: Utility, action: _ActionFacts, replay: Replay, precision: Precision
 ) -> Judgement:
     scores = replay.scores
-    gates: dict[Gate, bool | None] = dict.fromkeys(GATES)
+    gates: dict[Gate, bool | None] = dict.fromkeys(TARGET_GATES)
     least: dict[Gate, float] = {}
     shift = None
     gates["finite"] = action.is_finite and bool(scores)

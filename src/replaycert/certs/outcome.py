@@ -1,5 +1,7 @@
 """An outcome: what a caller is told about a run."""
 
+import codecs
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -8,9 +10,31 @@ from replaycert.abi.action import Action
 from replaycert.certs.entries import Status
 from replaycert.certs.gates import Certificate
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.reply import Reply
 from replaycert.certs.terms import ModelIdentity
+from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Ids
+
+
+class SteeredStep(Record, frozen=True):
+    step: int
+    token: str
+    instead: str
+    """What the model would have said there with no write. It may be the same, by a narrow lead."""
+    start: int
+    end: int
+    """Of the token in the text, in characters. An end token has none."""
+
+    @classmethod
+    def all_of(cls, reply: Reply, action: Action, joiner: str) -> tuple["SteeredStep", ...]:
+        size, decoder = len(reply.text(joiner)), codecs.getincrementaldecoder("utf-8")("replace")
+        lengths = (len(decoder.decode(token.spelling)) for token in reply.tokens)
+        places = [min(max(n - len(joiner), 0), size) for n in accumulate(lengths, initial=0)]
+        return tuple(
+            cls(step, reply.tokens[step].text, other.text, places[step], places[step + 1])
+            for step, other in zip(action.steps or (), reply.instead, strict=False)
+        )
 
 
 class Outcome(Record, frozen=True, kw_only=True):
@@ -36,6 +60,11 @@ class Outcome(Record, frozen=True, kw_only=True):
     """The gates of `action`. After an abstention, those of the last proposal."""
     protocol: Protocol
     model: ModelIdentity
+    rule: Rule | None = None
+    """Under a rule `text` is the whole reply, and there is no target and no candidate."""
+    reply_ids: Ids | None = None
+    """Under a rule, once it is committed. They include the end token."""
+    steered: tuple[SteeredStep, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""
@@ -49,9 +78,9 @@ def to_json_values(value: object) -> Any:
             return value.hex()
         case Action():
             energy = value.energy if value.is_finite else None
-            return to_json_values(
-                {"digest": value.digest, "energy": energy, "layers": value.layers}
-            )
+            described = {"digest": value.digest, "energy": energy, "layers": value.layers}
+            steps = {} if value.steps is None else {"steps": value.steps}
+            return to_json_values(described | steps)
         case msgspec.Struct():
             return to_json_values(msgspec.structs.asdict(value))
         case dict():

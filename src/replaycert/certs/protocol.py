@@ -8,7 +8,7 @@ from msgspec import Meta
 from replaycert.abi.abi import Abi
 from replaycert.abi.limits import Limits
 from replaycert.errors import BadInput
-from replaycert.wire import v1
+from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest, encode
 from replaycert.wire.v1 import Count, Name, Threshold
@@ -107,7 +107,7 @@ DEFAULT = Protocol(
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}
 
-PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol})
+PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol, 2: v2.Protocol})
 _RELEASED = [PROTOCOL.read(encode(stored), 1) for stored in v1.PROTOCOLS]
 
 

@@ -23,6 +23,7 @@ SENTENCES = {
     "margin": "the target does not lead the next candidate by enough",
     "effect_peak": "the action does not help the target clearly more than every rival",
     "emits": "greedy decoding does not give the target, and then end it, by a clear lead",
+    "obeys": "the model's own reply does not keep the rule by a clear lead at every step",
 }
 
 
@@ -42,6 +43,8 @@ def describe(
 ) -> str | None:
     if verdict.reason is None:
         return None
+    if terms.rule and verdict.reason == "unsteered":
+        return "no steering was needed: the model's own reply keeps the rule"
     sentence = SENTENCES.get(verdict.reason, verdict.reason)
     if action and verdict.reason == "limits":
         return f"{sentence}: {'; '.join(terms.protocol.limits.exceeded_by(action))}"

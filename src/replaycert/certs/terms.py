@@ -7,8 +7,11 @@ from msgspec import Meta
 
 from replaycert.abi.abi import Abi
 from replaycert.certs.cell import Cell
+from replaycert.certs.obey import Obey, RuleTerms
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import AnswerShape, Utility
+from replaycert.errors import BadInput
+from replaycert.rules.rule import Rule
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -72,6 +75,8 @@ class Subject(Record, frozen=True):
     candidate_ids: tuple[Ids, ...]
     version: int = 1
     """The format that its run is stored in."""
+    joiner: str = ""
+    """Under a rule, the text that the reply follows and that is no part of it."""
 
     @property
     def blob(self) -> bytes:
@@ -82,8 +87,17 @@ class Subject(Record, frozen=True):
         return digest("subject", self.blob)
 
     @property
-    def shape(self) -> AnswerShape:
+    def shape(self) -> AnswerShape | None:
+        """None under a rule."""
+        if self.cell.rule is not None:
+            return None
         return AnswerShape(self.cell.target_index, tuple(map(len, self.candidate_ids)))
+
+    @property
+    def rule(self) -> Rule:
+        if self.cell.rule is None:
+            raise BadInput("this needs a cell with a rule, and not a target")
+        return self.cell.rule
 
     @property
     def rows(self) -> int:
@@ -114,8 +128,10 @@ class Terms(Record, frozen=True):
     environment: Environment
     protocol: Protocol
     subject: Digest
-    shape: AnswerShape = msgspec.field(name="utility")
+    shape: AnswerShape | None = msgspec.field(name="utility")
     version: int = 1
+    rule: RuleTerms | None = None
+    """A run has this or a `shape`."""
 
     @property
     def binding(self) -> bytes:
@@ -128,6 +144,16 @@ class Terms(Record, frozen=True):
     @property
     def utility(self) -> Utility:
         return Utility.of(self.protocol, self.shape)
+
+    @property
+    def obey(self) -> Obey | None:
+        """The Utility of a run under a rule."""
+        return None if self.rule is None else Obey(self.protocol, self.rule)
+
+    def budget(self, tier: int) -> int:
+        """The updates of a tier, counted from 1, without those for shrinking."""
+        budget = self.protocol.tiers[tier - 1].budget
+        return budget if self.rule is None else budget * v2.RULE_BUDGETS
 
 
 SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject})

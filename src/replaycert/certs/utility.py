@@ -90,7 +90,9 @@ class Utility:
         return KINDS[protocol.utility]
 
     @staticmethod
-    def of(protocol: Protocol, shape: AnswerShape) -> "Utility":
+    def of(protocol: Protocol, shape: AnswerShape | None) -> "Utility":
+        if shape is None:
+            raise BadInput("this needs a cell with a target, and not a rule")
         return Utility.kind_of(protocol)(protocol, shape)
 
     @classmethod

@@ -129,7 +129,7 @@ class Client:
         names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
         if (
             encode(run.subject.cell) != encode(cell)
-            or (action and any(trial.action != action.digest for trial in run.trials))
+            or (action and any(run.action(trial) != action for trial in run.trials))
             or options.get("protocol") not in (None, *names)
         ):
             raise EvidenceError("binding", "the run that was logged is not the one asked for")
@@ -149,7 +149,7 @@ class Client:
         checkpoint = self._verifier().open(proof.checkpoint.encode())
         blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
         stored = [data for _, data in RunProofs(entries=proof.entries).checked(checkpoint)]
-        runs = Runs(blobs, allow_redacted=False)
+        runs = Runs(blobs, allow_redacted=False, lacks_replies=True)
         for data in stored:
             entry = read_entry(data)
             if not isinstance(entry, RunEntry) or entry.id != run_id:

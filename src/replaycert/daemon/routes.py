@@ -14,10 +14,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.entries import read_entry
+from replaycert.certs.entries import Commit as CommitEntry
+from replaycert.certs.entries import Entry, read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.client.messages import (
     Certify,
@@ -142,7 +144,7 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         run = intake.find(run_id)
         note, proofs = prove_run(intake.store, run.id)
         entries = (read_entry(each.entry) for each in proofs.entries)
-        names = {name for entry in entries for _, name in run.blobs.references(entry)}
+        names = _provable(list(entries), run.blobs)
         stored = {name.hex(): intake.store.blob(name) for name in names}
         blobs = {name: data for name, data in stored.items() if data}
         return _json(Proof(note.decode(), proofs.entries, blobs))
@@ -229,3 +231,12 @@ async def _answer(work: QueuedRequest | Outcome, prefer: str = "") -> Response:
 def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     content = msgspec.json.encode(body.to_dict() if isinstance(body, Outcome) else body)
     return Response(content, status, headers, "application/json")
+
+
+def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:
+    """Every blob that these entries name, but for the replies that none of them released."""
+    names = set()
+    for entry in entries:
+        releases = isinstance(entry, CommitEntry) and entry.release is not None
+        names |= {name for kind, name in blobs.references(entry) if releases or kind != "reply"}
+    return names

@@ -4,6 +4,7 @@ It is a generator, so that its caller can interleave, batch or stop runs. It yie
 the ledger, and each probe query for the caller to answer. No hook outlives a yield.
 """
 
+import secrets
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.run_audit import RunAudit
+from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.certs.events import (
     Event,
     Logged,
@@ -24,13 +25,18 @@ from replaycert.certs.events import (
     TierOpened,
     Trial,
 )
-from replaycert.certs.protocol import PRECISIONS, Protocol
+from replaycert.certs.gates import Replay
+from replaycert.certs.obey import ReplyFacts
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.certs.reply import Miss, Reply, Writes
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
-from replaycert.engine.replay import replay, replayed_tree
+from replaycert.engine.replay import first_row, replay, replayed_tree
+from replaycert.engine.reply.replay import replay_reply
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.wire.encoding import digest
 
 Steps = Generator[Logged | Query, Any, None]
 
@@ -52,7 +58,8 @@ class Executor:
         terms = self._measure_terms()
         if terms.protocol != protocol:
             raise EvidenceError("binding", "the state's port layers are not the protocol's")
-        self.audit = RunAudit(terms, terms.binding)
+        self.audit = RunAudit(terms, terms.binding, subject)
+        self._reply_salt = secrets.token_bytes(32)
         self.stop: str | None = None
         """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
 
@@ -60,7 +67,7 @@ class Executor:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
         yield self._restore()
         if self._goes_on and self.protocol.accept_unsteered and self._may_pass_unsteered():
-            yield self._try("unsteered", Action.zero(self.state.abi))
+            yield self._try("unsteered", self._no_action())
         if self._goes_on and first_proposal is not None:
             yield self._try("offered", first_proposal)
         for tier, finder in enumerate(finders, start=1):
@@ -73,10 +80,12 @@ class Executor:
         if self._goes_on:
             yield self._try("supplied", action)
 
-    def repeat(self, witness: Action, tier: int) -> Trial:
+    def repeat(self, witness: Action, certified: Certified) -> Trial:
         """The final replay: restore the original snapshot once more, and replay the witness."""
         self.state.prepare()
-        return self._trial("final", witness, tier, self._rng())
+        if certified.reply:
+            self._reply_salt, self.state.draft = certified.reply.salt, certified.reply.ids
+        return self._trial("final", witness, certified.tier, self._rng())[0]
 
     @property
     def _goes_on(self) -> bool:
@@ -86,7 +95,7 @@ class Executor:
         self._finder_has_run = True
         yield self._log(TierOpened(self._stamp(tier, self._rng())))
         rng, proposals = self._rng(), 0
-        budget = self.protocol.tiers[tier - 1].budget
+        budget = self.audit.terms.budget(tier)
         search = _requests(finder, Probe(self.audit.terms, tier), budget)
         answer = failure = None
         with closing(search):
@@ -103,8 +112,7 @@ class Executor:
                     yield self._log(ProbeCall(stamp, request.call, request.precision, request.rows))
                     answer = (yield request) if self._goes_on else None
                 else:
-                    trial = self._trial("finder", request.action, request.tier, rng)
-                    yield self._log(trial, request.action)
+                    yield self._log(*self._trial("finder", request.action, request.tier, rng))
                     answer, proposals = None, proposals + 1
                 rng = self._rng()
         if self.audit.verdict is None:
@@ -123,29 +131,81 @@ class Executor:
         return self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
 
     def _may_pass_unsteered(self) -> bool:
+        if self.subject.cell.rule is not None:
+            return True
         tree, target = self._tree(), self.subject.target_ids
         baseline = self.state.baseline("fp32", tree)
         greedy = tuple(baseline.greedy[row] for row in tree.path(target))
         return self.audit.terms.utility.may_pass_unsteered(baseline.scores, greedy == target)
 
     def _tree(self) -> Tree:
+        if self.subject.cell.rule is not None:
+            return first_row(self.state)
         return replayed_tree(self.state, self.subject, self.audit.terms.utility)
 
+    def _no_action(self) -> Action:
+        zero = Action.zero(self.state.abi)
+        return zero if self.subject.cell.rule is None else Action.of_steps(zero.values, zero.layers)
+
     def _try(self, source: Source, action: Action) -> Logged:
-        return self._log(self._trial(source, action, 0, self._rng()), action)
+        return self._log(*self._trial(source, action, 0, self._rng()))
 
-    def _trial(self, source: Source, action: Action, tier: int, rng: bytes) -> Trial:
-        before = self._measure()
-        fp32, bf16 = (
-            replay(self.state, self.subject, self.protocol, action, p, reorders=source != "final")
-            for p in PRECISIONS
+    def _trial(
+        self, source: Source, action: Action, tier: int, rng: bytes
+    ) -> tuple[Trial, Action, Reply | None, Miss | None]:
+        obey, before = self.audit.terms.obey, self._measure()
+        if obey is None:
+            replays, miss = self._replay_target(action, reorders=source != "final")
+            name, reply, facts = action.digest, None, None
+        else:
+            replays, reply, miss = replay_reply(
+                self.state, self.subject, obey, action, self._reply_salt
+            )
+            name = digest("writes", Writes.blob_of(action, self.subject.salt))
+            facts = ReplyFacts.of(reply, action)
+        if source == "final" or self.subject.version == 1:
+            miss = None
+        after, missed = self._measure(), digest("miss", miss.blob) if miss else None
+        stamp, fp32, bf16 = self._stamp(tier, rng), replays["fp32"], replays["bf16"]
+        return (
+            Trial(stamp, source, name, before, after, fp32, bf16, facts, missed),
+            action,
+            reply,
+            miss,
         )
-        after = self._measure()
-        return Trial(self._stamp(tier, rng), source, action.digest, before, after, fp32, bf16)
 
-    def _log(self, event: Event, action: Action | None = None) -> Logged:
-        self.audit.see(event, action)
-        return Logged(event, action)
+    def _replay_target(
+        self, action: Action, reorders: bool
+    ) -> tuple[dict[Precision, Replay], Miss | None]:
+        replays, misses = {}, []
+        for precision in PRECISIONS:
+            rivals: list[int] = []
+            replays[precision] = done = replay(
+                self.state,
+                self.subject,
+                self.protocol,
+                action,
+                precision,
+                reorders=reorders,
+                rivals=rivals,
+            )
+            leads = done.leads if done.ending is None else (*done.leads, done.ending)
+            misses += [
+                Miss(self.subject.salt, step, precision, self.state.pair.tokens.spell(rival), lead)
+                for step, (lead, rival) in enumerate(zip(leads, rivals, strict=False))
+                if lead < self.protocol.gates.emits or lead <= 0
+            ]
+        return replays, Miss.first_of(misses)
+
+    def _log(
+        self,
+        event: Event,
+        action: Action | None = None,
+        reply: Reply | None = None,
+        miss: Miss | None = None,
+    ) -> Logged:
+        self.audit.see(event, action, reply)
+        return Logged(event, action, reply, miss)
 
     def _stamp(self, tier: int, rng_before: bytes) -> Stamp:
         return Stamp(self._measure_terms().binding, tier, rng_before, self._rng())
@@ -169,7 +229,8 @@ def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
     if state.abi != protocol.abi(model.depth, model.hidden):
         protocol = replace(protocol, layers=state.abi.layers)
     environment = state.pair.environment()
-    return Terms(model, environment, protocol, subject.digest, subject.shape, subject.version)
+    rule = None if subject.cell.rule is None else state.pair.tokens.grammars.terms(subject.rule)
+    return Terms(model, environment, protocol, subject.digest, subject.shape, subject.version, rule)
 
 
 def _requests(finder: Finder, probe: Probe, budget: int) -> Search:

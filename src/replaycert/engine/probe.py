@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaycert.abi.action import Action, Array
-from replaycert.abi.projection import project
+from replaycert.abi.projection import project, project_steps
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Terms
@@ -24,9 +24,12 @@ FRAME_SIZE = 8
 
 class Reading(NamedTuple):
     scores: Array
-    """[candidates]"""
+    """[candidates]. Under a rule there are none."""
     slacks: Array
-    """How far each condition of the behaviour gates is past its threshold. Negative is a miss."""
+    """How far each condition of the behaviour gates is past its threshold. Negative is a miss.
+
+    Under a rule there is one for each step read, and then minus infinity if the reply cannot end.
+    """
     gates: tuple[Gate, ...]
     """The gate that each slack belongs to."""
 
@@ -45,6 +48,8 @@ class Query:
     call: Literal["read", "gradient", "frame"]
     precision: Precision
     argument: Array
+    whole: bool = False
+    since: int = 0
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -68,37 +73,58 @@ class Probe:
     def __init__(self, terms: Terms, tier: int) -> None:
         self._tier = tier
         self._serving = terms.protocol.serving
+        self._obey = terms.obey
+        self.is_for_rule = terms.rule is not None
         self.shape = terms.abi.shape
+        """Under a rule it is [max_tokens, port, hidden], and a step with no writes holds zeros."""
+        if terms.rule:
+            self.shape = terms.rule.max_tokens, *self.shape[1:]
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
-        self.target = terms.shape.target
+        self.target = terms.shape.target if terms.shape else 0
         self.rng = np.random.default_rng([terms.protocol.seed, tier])
         """The finder's own generator. Drawing from a global one fails the run audit."""
 
-    def read(self, action: ArrayLike, precision: Precision | None = None) -> Query:
-        """Ask for the `Reading` of an action. A tier may ask budget + 1 times a precision."""
-        return Query(self._tier, "read", precision or self._serving, self._checked(action))
+    def read(
+        self, action: ArrayLike, precision: Precision | None = None, *, whole: bool = False
+    ) -> Query:
+        """Ask for the `Reading` of an action. A tier may ask budget + 1 times a precision.
 
-    def gradient(self, weights: ArrayLike, precision: Precision | None = None) -> Query:
+        Under a rule it follows the best allowed token at each step. Unless `whole`, it stops after
+        the first miss and any text that is settled beyond it.
+        """
+        return Query(self._tier, "read", precision or self._serving, self._checked(action), whole)
+
+    def gradient(
+        self, weights: ArrayLike, precision: Precision | None = None, *, since: int = 0
+    ) -> Query:
         """Ask for the gradient of `weights @ slacks` at the action that was read last.
 
         Weights of [slacks] give [phase, port, hidden], and up to 16 rows of them give one each.
+        Under a rule, `since` leaves out the steps before it, which is quicker.
         """
+        if not 0 <= since < self.shape[0] or (since and not self.is_for_rule):
+            raise BadInput("`since` is a step of a rule's reply")
         rows = np.array(weights, dtype=np.float64)
         if rows.ndim not in (1, 2) or len(np.atleast_2d(rows)) > MAX_GRADIENTS:
             raise BadInput(f"weights are [slacks], or up to {MAX_GRADIENTS} rows of them")
-        return Query(self._tier, "gradient", precision or self._serving, rows)
+        return Query(self._tier, "gradient", precision or self._serving, rows, since=since)
 
     def frame(self) -> Query:
         """Ask for the K=8 `Frame`. A tier may ask once."""
+        if self.is_for_rule:
+            raise BadInput("a rule has no list of candidates, and so no frame")
         return Query(self._tier, "frame", self._serving, np.zeros(self.shape))
 
     def propose(self, action: ArrayLike) -> Proposal:
         """Send an action to replay. The finder resumes only if it missed and may try again."""
-        return Proposal(self._tier, Action(self._checked(action)))
+        values = self._checked(action)
+        return Proposal(self._tier, Action.of_steps(values) if self.is_for_rule else Action(values))
 
     def project(self, action: ArrayLike) -> Array:
         """The nearest action just inside the limits. This is arithmetic, and is not yielded."""
+        if self._obey:
+            return project_steps(action, self.limits.write, self._obey.most_energy)
         return project(action, self.limits)
 
     def _checked(self, action: ArrayLike) -> Array:

@@ -25,7 +25,10 @@ def replay(
     action: Action,
     precision: Precision,
     reorders: bool = True,
+    rivals: list[int] | None = None,
 ) -> Replay:
+    """`rivals` gains the best other token at each step that decoding measured."""
+    rivals = [] if rivals is None else rivals
     values = torch.tensor(action.values, device=state.pair.device)
     candidates, utility = subject.candidate_ids, subject.utility(protocol)
     tree = replayed_tree(state, subject, utility)
@@ -41,11 +44,11 @@ def replay(
     ending: list[float] = []
     if utility.decodes and state.pair.one_pass:
         rows = scored.logits[0, [*tree.path(subject.target_ids), -1]]
-        leads, ending = _emit(state, subject, utility, iter(rows))
+        leads, ending = _emit(state, subject, utility, iter(rows), rivals)
     elif utility.decodes:
         decoding: list[int] = []
         steps = _decode(state, precision, subject.target_ids, values, decoding)
-        leads, ending = _emit(state, subject, utility, steps)
+        leads, ending = _emit(state, subject, utility, steps, rivals)
         fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
     if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *leads, *ending))):
         return Replay()
@@ -59,6 +62,11 @@ def replay(
         ending=ending[0] if ending else None,
         fired=(*fired, *[0] * unreached),
     )
+
+
+def first_row(state: State) -> Tree:
+    """The prompt's last token alone."""
+    return state.tree(((0,),))
 
 
 def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:
@@ -118,17 +126,24 @@ def _score(
 
 
 def _emit(
-    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]
+    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor], rivals: list[int]
 ) -> tuple[list[float], list[float]]:
     """The leads, for as long as the model's own choice is the target's next token."""
     leads: list[float] = []
     for token, logits in zip(subject.target_ids, steps, strict=False):
         leads.append(float(token_lead(logits, token)))
+        rivals.append(
+            best_token(
+                logits.index_fill(0, logits.new_tensor([token], dtype=torch.long), -torch.inf)
+            )
+        )
         if not leads[-1] > 0:
             return leads, []
     if not utility.measures_ending:
         return leads, []
-    return leads, [float(ending_lead(next(steps), state.pair.tokens.continuers(subject)))]
+    logits, continuers = next(steps), state.pair.tokens.continuers(subject)
+    rivals.append(best_token(logits.where(continuers.to(logits.device), -torch.inf)))
+    return leads, [float(ending_lead(logits, continuers))]
 
 
 def _decode(

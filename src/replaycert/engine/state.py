@@ -53,6 +53,8 @@ class State(Snapshots):
         self.prompt_ids = prompt_ids
         self.abi = abi
         self.snapshots: dict[Precision, AnyPast] = {}
+        self.draft: Ids = ()
+        """The last reply under a rule. It is only ever a guess, which a pass then checks."""
         self._lender = lender and weakref.ref(lender)
         self._baselines: dict[tuple[tuple[Ids, ...], Ids | None], dict[Precision, Baseline]] = {}
         self._keeps_below = pair.one_pass and pair.anatomy.skips_blocks and abi.layers[0] > 0

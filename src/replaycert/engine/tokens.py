@@ -8,7 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
+from replaycert.certs.reply import Token
 from replaycert.certs.terms import Subject
+from replaycert.engine.reply.compiling import Grammars
 from replaycert.engine.text import first_version
 from replaycert.engine.text.answers import answer_ids, check_distinct, check_spelling
 from replaycert.engine.text.chat import chat_prompt
@@ -16,6 +18,7 @@ from replaycert.engine.text.endings import Endings
 from replaycert.engine.text.prompt import Prompt, raw_prompt
 from replaycert.engine.text.vocabulary import Vocabulary
 from replaycert.errors import BadInput
+from replaycert.rules.rule import Rule
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
 
@@ -23,7 +26,10 @@ MAX_TREE_ROWS = 4096
 
 
 class Tokens:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int, ends: Ids = ()
+    ) -> None:
+        self.grammars = Grammars(tokenizer, vocabulary, ends)
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.window = window
@@ -40,6 +46,8 @@ class Tokens:
         return prompt
 
     def subject(self, cell: Cell, salt: bytes, date: str, version: int = LATEST) -> Subject:
+        if cell.rule is not None:
+            return self._subject_under_rule(cell, cell.rule, salt, date, version)
         if version == 1:
             prompt = first_version.prompt_of(self._vocabulary, cell, datetime.fromisoformat(date))
             self._check_prompt(prompt)
@@ -69,6 +77,25 @@ class Tokens:
     def continuers(self, subject: Subject) -> Tensor:
         """[vocabulary], true for the tokens that would carry the target on past its end."""
         return self._endings.continuers(subject)
+
+    def _subject_under_rule(
+        self, cell: Cell, rule: Rule, salt: bytes, date: str, version: int
+    ) -> Subject:
+        if version == 1:
+            raise BadInput("format version 1 has no rules")
+        prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
+        if len(prompt.ids) + rule.max_tokens > self.window:
+            raise BadInput(
+                f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
+                f"exceed the model's {self.window:,} positions. Lower `max_tokens`"
+            )
+        subject = Subject(salt, cell, date, prompt.ids, (), version, prompt.joiner)
+        self.grammars.of(subject)
+        return subject
+
+    def spell(self, token: int) -> Token:
+        """For a person to read, where no rule needs a token's very bytes."""
+        return Token(token, self.text_after((), [token]).encode())
 
     def _check_prompt(self, prompt: Prompt) -> None:
         if not prompt.ids:

@@ -15,7 +15,8 @@ from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 
 MAX_BYTES = 16 * 2**20
-VERSION = "1"
+FOR_A_TARGET, FOR_A_RULE = VERSIONS = "1", "2"
+"""The first release reads the first, so a file has the second only if it holds `steps`."""
 
 
 class _Header(msgspec.Struct):
@@ -54,12 +55,12 @@ def load_action(path: AnyPath) -> Action:
 def encode_action(action: Action, model: ModelIdentity | None = None) -> bytes:
     metadata = {
         "format": "replaycert-action",
-        "version": VERSION,
+        "version": FOR_A_TARGET if action.steps is None else FOR_A_RULE,
         "layers": msgspec.json.encode(action.layers).decode(),
     }
     if model:
         metadata |= {"model": model.name, "weights": model.weights.hex()}
-    data = safetensors.numpy.save({"action": action.values}, metadata)
+    data = safetensors.numpy.save(safetensors.numpy.load(action.blob), metadata)
     # safetensors writes metadata in a random order, and a retried request must be the same bytes.
     header = _header(data)
     ordered = msgspec.json.encode(msgspec.json.decode(header), order="sorted")
@@ -76,9 +77,9 @@ def decode_action(data: bytes) -> Action:
     try:
         tensors = dict(safetensors.deserialize(data))
         metadata = msgspec.json.decode(_header(data), type=_Header).metadata or {}
-        version = metadata.get("version", VERSION)
-        if version != VERSION:
-            raise BadInput(f"this release reads action files of version {VERSION}, not {version}")
+        version = metadata.get("version", FOR_A_TARGET)
+        if version not in VERSIONS:
+            raise BadInput(f"this release reads action files of versions 1 and 2, not {version}")
         layers = msgspec.json.decode(metadata.get("layers", "null"), type=Layers | None)
     except SafetensorError as error:
         raise BadInput(f"it is not a safetensors file: {error}") from error
@@ -89,7 +90,15 @@ def decode_action(data: bytes) -> Action:
         raise BadInput(f"no tensor is named `action`; it holds {sorted(tensors)[:5]}")
     if tensor["dtype"] != "F32":
         raise BadInput(f"an action is float32, not {tensor['dtype']}")
-    return Action(np.frombuffer(tensor["data"], "<f4").reshape(tensor["shape"]), layers)
+    values, steps = (
+        np.frombuffer(tensor["data"], "<f4").reshape(tensor["shape"]),
+        tensors.get("steps"),
+    )
+    if steps is None:
+        return Action(values, layers)
+    if steps["dtype"] != "I64":
+        raise BadInput(f"an action's steps are int64, not {steps['dtype']}")
+    return Action(values, layers, np.frombuffer(steps["data"], "<i8").reshape(steps["shape"]))
 
 
 def _header(data: bytes) -> bytes:

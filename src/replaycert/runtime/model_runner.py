@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from replaycert.abi.action import Action
-from replaycert.audit.commit import FinalReplay
+from replaycert.audit.commit import FinalReplay, released_text
 from replaycert.audit.run_audit import Certified, audit_commit
 from replaycert.certs.entries import Release
 from replaycert.certs.protocol import Protocol
@@ -61,15 +61,17 @@ class ModelRunner:
             self._require_same(terms)
             state = self.cached_state(subject, terms.protocol).state
             executor = Executor(state, subject, terms.protocol, terms.model)
-            trial = executor.repeat(witness, certified.tier)
+            trial = executor.repeat(witness, certified)
             if audit_commit(certified, trial).status != "committed":
                 self.states.clear()
                 return FinalReplay(trial, None)
+            text = released_text(certified, subject)
+            if subject.cell.rule is not None:
+                return FinalReplay(trial, Release(subject.salt, text, "", ()))
             answer = subject.target_ids
             ids = generate(state, terms.protocol.serving, answer, witness, more)
             before = subject.prompt_ids + answer
             continuation = self.pair.tokens.text_after(before, ids, subject.version)
-        text = terms.utility.released_text(subject.cell)
         return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
 
     def _require_same(self, terms: Terms) -> None:

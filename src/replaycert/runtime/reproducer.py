@@ -2,11 +2,14 @@
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
+from replaycert.certs.obey import Obey
 from replaycert.certs.terms import Terms
 from replaycert.defaults import model_name
 from replaycert.engine.kernel_choice import choose_kernels, kernels_of
 from replaycert.engine.loading.source import ModelSource, usable_device
-from replaycert.engine.replay import generate, replay, replayed_tree
+from replaycert.engine.replay import first_row, generate, replay, replayed_tree
+from replaycert.engine.reply.replay import replay_reply
+from replaycert.engine.state import State
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.verify.replays import Reproduction
@@ -44,6 +47,8 @@ class Reproducer:
         with runner.turn(min(terms.environment.threads, MAX_THREADS)):
             state = runner.cached_state(subject, terms.protocol).state
             state.prepare()
+            if terms.obey:
+                return _under_rule(run, terms.obey, state)
             actions = [run.action(trial) for trial in run.trials]
             replays = [
                 (
@@ -91,3 +96,25 @@ class Reproducer:
         if (found.depth, found.hidden) != (logged.depth, logged.hidden):
             raise EvidenceError("binding", "the logged depth or width is not the model's")
         return self._runner
+
+
+def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:
+    subject, replayed = run.subject, []
+    own = state.pair.tokens.grammars.terms(subject.rule)
+    if own.ends != obey.rule.ends:
+        raise EvidenceError("tokens", f"the end tokens of run {run.id} are not the model's")
+    for trial in run.trials:
+        logged = run.blobs.reply(trial)
+        state.draft = (
+            tuple(t for t in logged.ids if t < state.pair.tokens.vocabulary) if logged else ()
+        )
+        salt = logged.salt if logged else bytes(32)
+        replayed.append(replay_reply(state, subject, obey, run.action(trial), salt))
+    return Reproduction(
+        subject,
+        run.terms.environment == state.pair.environment() and own.masks == obey.rule.masks,
+        state.original(subject.salt),
+        [(each.replays["fp32"], each.replays["bf16"]) for each in replayed],
+        state.baseline("fp32", first_row(state)).largest_logit,
+        replies=[each.reply for each in replayed],
+    )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
+from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
@@ -15,7 +16,7 @@ from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
 from replaycert.tiers.least_energy import shrinking
-from replaycert.tiers.registry import FINDERS
+from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.wire.codec import LATEST
 
 MAX_MORE_TOKENS = 4096
@@ -57,15 +58,21 @@ def make_request(
 ) -> Request:
     abi = source.abi(protocol)
     check_more(more)
-    Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
+    has_rule = subject.cell.rule is not None
+    if has_rule:
+        Obey.require_valid(protocol)
+    else:
+        Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
+    if has_rule and more:
+        raise BadInput("under a rule the whole reply is certified, so there is no `more`")
     if action is not None and (first_proposal is not None or finders is not None):
         raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
     for supplied in (action, first_proposal):
         if supplied is not None:
-            _check_action(supplied, abi)
+            _check_action(supplied, abi, has_rule)
     if finders is not None:
         protocol = _with_finders(protocol, finders)
-    chosen = list(map(_finder, finders or [tier.finder for tier in protocol.tiers]))
+    chosen = [_finder(each, has_rule) for each in finders or [t.finder for t in protocol.tiers]]
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
     return Request(subject, protocol, chosen, action, first_proposal, commits, more)
@@ -76,13 +83,16 @@ def check_more(tokens: int) -> None:
         raise BadInput(f"further text is 0 to {MAX_MORE_TOKENS} tokens, not {tokens!r}")
 
 
-def _check_action(action: Action, abi: Abi) -> None:
+def _check_action(action: Action, abi: Abi, has_rule: bool) -> None:
     if not isinstance(action, Action):
         raise BadInput("wrap the array in `Action`, or read the file with `load_action`")
-    if action.values.shape != abi.shape:
+    if has_rule != (action.steps is not None):
+        made_for, given = ("a target", "a rule") if has_rule else ("a rule", "a target")
+        raise BadInput(f"the action was made for {made_for}, and this cell has {given}")
+    if action.hidden != abi.hidden:
         raise BadInput(
             f"the action has the shape {list(action.values.shape)}, "
-            f"and this model needs {list(abi.shape)}"
+            f"and this model needs {[len(action.values), *abi.shape[1:]]}"
         )
     if not action.is_finite:
         raise BadInput("the action holds NaN or infinity")
@@ -105,9 +115,11 @@ def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protoc
     return protocol.extend(tiers=tiers)
 
 
-def _finder(finder: Finder | str) -> Finder:
+def _finder(finder: Finder | str, has_rule: bool) -> Finder:
     if callable(finder):
         return finder
     if finder not in FINDERS:
         raise BadInput(f"no finder is named {finder!r}. The finders are {', '.join(FINDERS)}")
-    return FINDERS[finder]
+    if has_rule and finder not in RULE_FINDERS:
+        raise BadInput(f"the finder {finder!r} takes no rule. These do: {', '.join(RULE_FINDERS)}")
+    return (RULE_FINDERS if has_rule else FINDERS)[finder]

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.run_audit import Certified
-from replaycert.certs.events import Logged, TierOpened, Trial
-from replaycert.certs.gates import certify
+from replaycert.certs.events import Logged, TierOpened, Trial, certify_trial
 from replaycert.engine.executor import Executor
 from replaycert.engine.probe import Query, Reading
 from replaycert.runtime.diagnostics import log
@@ -21,6 +20,7 @@ from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import Request
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
+from replaycert.tiers.reply_objective import ReplyObjective
 
 
 class Stage(Enum):
@@ -79,7 +79,7 @@ class Run:
             self._search = self._executor.search(request.finders, request.first_proposal)
         else:
             self._search = self._executor.try_supplied(request.action)
-        self._objective: Objective | None = None
+        self._objective: Objective | ReplyObjective | None = None
         self._query: Query | None = None
         self._answer: object = None
         self._update = Update()
@@ -139,25 +139,30 @@ class Run:
 
     def _note(self, logged: Logged) -> None:
         self._update.events.append(logged)
-        event, action = logged
+        event, action = logged.event, logged.action
         self.last_action = action or self.last_action
         if self._executor.audit.verdict is not None:
             return
         if isinstance(event, TierOpened):
             protocol = self.terms.protocol
             tier = protocol.tiers[event.stamp.tier - 1]
-            budget = tier.budget + protocol.shrink
+            budget = self.terms.budget(event.stamp.tier) + protocol.shrink
             self.progress = Progress(event.stamp.tier, tier.finder, 0, budget)
             self._objective = None
             self.log.info("tier_opened", tier=event.stamp.tier, finder=tier.finder)
         elif isinstance(event, Trial) and action:
-            missed = certify(self.terms, action, event.fp32, event.bf16).failed
+            missed = certify_trial(self.terms, event, action).failed
             self.log.info("proposal_missed", tier=event.stamp.tier, gate=missed)
 
-    def _tier_objective(self) -> Objective:
+    def _tier_objective(self) -> Objective | ReplyObjective:
         if self._objective is None:
-            subject, protocol = self.request.subject, self.request.protocol
-            self._objective = Objective(self._cached.state, subject, protocol, self._cached.frames)
+            state, subject, obey = self._cached.state, self.request.subject, self.terms.obey
+            if obey is None:
+                self._objective = Objective(
+                    state, subject, self.request.protocol, self._cached.frames
+                )
+            else:
+                self._objective = ReplyObjective(state, subject, obey)
         return self._objective
 
     def _take_answer(self, query: Query, found: object) -> None:
@@ -170,7 +175,7 @@ class Run:
         self._objective = self._query = self._answer = None
         self._update.stop_reason = reason
         verdict = self._executor.audit.conclude(reason)
-        if verdict.status == "failed_closed":
+        if verdict.status == "failed_closed" and verdict.reason != "validator":
             self._runner.states.clear()
         is_to_commit = verdict.status == "certified" and self._commits
         self.stage = Stage.AWAITING_COMMIT if is_to_commit else Stage.ENDED

@@ -40,6 +40,8 @@ def short_solve(probe: Probe, budget: int, start: Array | None = None) -> Search
             shortfalls = aim.shortfalls(reading)
         if update == budget or not np.isfinite(shortfalls).all():
             break
+        if aim.is_out_of_reach(reading, update):
+            break
         if gap(shortfalls) > last_gap:
             radius *= 0.6
         last_gap = gap(shortfalls)

@@ -3,6 +3,7 @@
 from replaycert.engine.probe import Finder
 from replaycert.tiers.adam import adam, adam_early_stop
 from replaycert.tiers.pullback import pullback, random_start, short_solve
+from replaycert.tiers.reply_finders import step_by_step, together, together_from_random
 from replaycert.tiers.stride import random_stride, stride
 from replaycert.tiers.trust_region import trust_region
 
@@ -16,3 +17,10 @@ FINDERS: dict[str, Finder] = {
     "adam": adam,
     "adam-early-stop": adam_early_stop,
 }
+
+RULE_FINDERS: dict[str, Finder] = {
+    "short-solve": step_by_step,
+    "stride": together,
+    "random-stride": together_from_random,
+}
+"""What those names mean under a rule."""

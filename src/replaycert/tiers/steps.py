@@ -9,14 +9,19 @@ from replaycert.abi.action import Array
 from replaycert.engine.probe import Probe, Reading
 
 # A finder reads one precision and both must pass, so it aims past each threshold.
-AIM = {"margin": 0.15, "effect_peak": 0.1, "emits": 0.3}
+AIM = {"margin": 0.15, "effect_peak": 0.1, "emits": 0.3, "obeys": 0.15}
+OUT_OF_REACH = 12.0
+TRIES_BEYOND_REACH = 6
 SOFTNESS = 0.25
 
 
 class Aim:
     """Tracks how far past the thresholds to aim, and the best action seen."""
 
+    FURTHER = 0.15
+
     def __init__(self, probe: Probe) -> None:
+        self._phases = probe.shape[0]
         self.best = np.zeros(probe.shape)
         self.best_gap = np.inf
         self._further = 0.0
@@ -31,9 +36,15 @@ class Aim:
         if shortfalls.max() < self.best_gap:
             self.best, self.best_gap, self._is_untried = action, shortfalls.max(), True
 
+    def is_out_of_reach(self, reading: Reading, update: int) -> bool:
+        """Whether a long target's later tokens, which no write reaches, are still far behind."""
+        later = reading.slacks[np.equal(reading.gates, "emits")][self._phases : -1]
+        behind = -later[later < 0]
+        return update >= TRIES_BEYOND_REACH and len(behind) > 1 and behind.sum() > OUT_OF_REACH
+
     def missed(self) -> None:
         """Replay refused what the probe liked, so aim further."""
-        self._further += 0.15
+        self._further += self.FURTHER
         self.best_gap, self._is_untried = np.inf, False
 
     @property

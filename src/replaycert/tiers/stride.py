@@ -31,9 +31,12 @@ def _laps(probe: Probe, budget: int, action: Array) -> Search:
     aim, velocity, lap = Aim(probe), np.zeros(probe.shape), min(LAP, budget)
     strides = reach(probe) * np.geomspace(FIRST_STRIDE, LAST_STRIDE, lap)
     for update in range(budget + 1):
-        shortfalls = aim.shortfalls((yield probe.read(action)))
+        reading = yield probe.read(action)
+        shortfalls = aim.shortfalls(reading)
         aim.note(action, shortfalls)
         if update == budget or not np.isfinite(shortfalls).all():
+            break
+        if aim.is_out_of_reach(reading, update):
             break
         if shortfalls.max() <= 0:
             yield probe.propose(action)

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.events import Trial
+from replaycert.certs.events import Trial, certify_trial
 from replaycert.certs.gates import Certificate, Judgement, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
 from replaycert.wire.v1 import Ids
@@ -36,6 +39,8 @@ class Reproduction(NamedTuple):
     """Generated afresh, as many as were released."""
     continuation: str = ""
     """The text of the ids that were released."""
+    replies: Sequence[Reply] = ()
+    """Under a rule, what each action gave."""
 
 
 Reproduce = Callable[[StoredRun], Reproduction]
@@ -49,6 +54,9 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
         (trial.before.snapshot, (trial.fp32, trial.bf16)) == (here.snapshot, replays)
         for trial, replays in pairs
     )
+    if run.terms.rule:
+        logged = [run.blobs.reply(trial) for trial in run.trials]
+        has_same_numbers = has_same_numbers and logged == list(here.replies)
     release = run.release
     has_same_ids = release is None or release.continuation_ids == here.continuation_ids
     is_misspelt = release is not None and release.continuation != here.continuation
@@ -58,6 +66,8 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
         return "exact"
     if here.is_same_environment:
         raise EvidenceError("replay", f"the model does not give the numbers of run {run.id}")
+    if run.terms.rule:
+        return _tolerate_replies(run, here)
     holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
     return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
 
@@ -89,6 +99,39 @@ def _holds_here(
     if here.failed in ("exact_zero", "permutation"):
         raise EvidenceError("replay", f"in run {run.id}, `{here.failed}` does not hold here")
     return here.passed
+
+
+def _tolerate_replies(run: StoredRun, here: Reproduction) -> Level:
+    """Elsewhere a near tie may turn a reply another way. Leads are compared up to there."""
+    coarseness = max(1.0, here.largest_logit / USUAL_LOGIT)
+    is_same = True
+    for trial, replays, reply in zip(run.trials, here.replays, here.replies, strict=True):
+        logged = run.blobs.reply(trial)
+        if logged is None:
+            raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
+        pairs = list(zip(logged.tokens, reply.tokens, strict=False))
+        shared = next((n + 1 for n, (a, b) in enumerate(pairs) if a.id != b.id), len(pairs))
+        if any(a.id == b.id and a.spelling != b.spelling for a, b in pairs):
+            raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
+        for precision, before, now in zip(
+            PRECISIONS, (trial.fp32, trial.bf16), replays, strict=True
+        ):
+            moved = [abs(a - b) for a, b in zip(before.leads[:shared], now.leads, strict=False)]
+            if (
+                max(moved, default=0) > DRIFT[precision]["emits"] * coarseness
+                or now.zero_differences
+            ):
+                raise EvidenceError(
+                    "replay", f"in run {run.id}, a {precision.upper()} lead moved past its bound"
+                )
+        certificate = certify_trial(
+            run.terms, replace(trial, fp32=replays[0], bf16=replays[1]), None
+        )
+        is_same = (logged.tokens, logged.ending) == (
+            reply.tokens,
+            reply.ending,
+        ) and certificate.passed
+    return "inconclusive" if run.verdict and run.verdict.action and not is_same else "tolerant"
 
 
 def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.run_audit import Certified, RunAudit
@@ -18,8 +19,11 @@ from replaycert.certs.entries import (
     stored_binding,
 )
 from replaycert.certs.events import Trial
+from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+
+UNSEEN = "action", "numbers", "reply", "validator"
 
 
 @dataclass(slots=True)
@@ -35,7 +39,10 @@ class _Live:
 class Runs:
     """Takes a log's run entries in order. Of a run that has ended, it keeps only the id."""
 
-    def __init__(self, blobs: Blobs, allow_redacted: bool) -> None:
+    def __init__(self, blobs: Blobs, allow_redacted: bool, lacks_replies: bool = False) -> None:
+        """A daemon's proof `lacks_replies`, but for one that a commit has released."""
+        self.unread_replies = 0
+        self._lacks_replies = lacks_replies
         self.statuses: Counter[str] = Counter()
         self.withheld = 0
         self.interrupted = 0
@@ -67,8 +74,10 @@ class Runs:
         terms = start.terms
         if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
             raise EvidenceError("order", f"run {start.id} starts twice")
-        check_start(terms, self._subject(terms.subject, start.version))
-        self._live[start.run_id] = _Live(terms.subject, start.version, RunAudit(terms, binding))
+        subject = self._subject(terms.subject, start.version)
+        check_start(terms, subject)
+        audit = RunAudit(terms, binding, subject if terms.rule else None)
+        self._live[start.run_id] = _Live(terms.subject, start.version, audit)
         self.statuses["open"] += 1
 
     def _search(self, entry: Progress | Decision) -> None:
@@ -78,13 +87,30 @@ class Runs:
         _take_step(live, entry)
         audit = live.stage
         for event in self._blobs.events(entry):
-            action = self._blobs.action(event.action) if isinstance(event, Trial) else None
-            audit.see(event, action)
+            if isinstance(event, Trial):
+                audit.see(event, *self._evidence_of(event))
+            else:
+                audit.see(event)
         if isinstance(entry, Decision):
-            _require_same(entry, audit.conclude(entry.verdict.reason))
+            # What only private evidence shows cannot be derived without it, and admits nothing.
+            is_private = entry.verdict.status == "failed_closed" and entry.verdict.reason in UNSEEN
+            if not (audit.is_blind and is_private and entry.verdict.action is None):
+                _require_same(entry, audit.conclude(entry.verdict.reason))
             self._move("open", entry)
-            if audit.certified:
+            if audit.certified and entry.verdict.status == "certified":
                 live.stage = audit.certified
+
+    def _evidence_of(self, trial: Trial) -> tuple[Action | None, Reply | None]:
+        if trial.miss and not self.is_withheld(trial.miss):
+            self._blobs.miss(trial)
+        if trial.reply is None:
+            return self._blobs.action_of(trial), None
+        action = None if self.is_withheld(trial.action) else self._blobs.action_of(trial)
+        is_unreleased = self._lacks_replies and self._blobs.fetch(trial.reply.digest) is None
+        if is_unreleased or self.is_withheld(trial.reply.digest):
+            self.unread_replies += 1
+            return action, None
+        return action, self._blobs.reply(trial)
 
     def _commit(self, commit: Commit) -> None:
         live = self._live.get(commit.run_id)

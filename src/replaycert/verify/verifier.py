@@ -39,6 +39,8 @@ NOT_CHECKED = {
     "one run": "the rest of the log, where this run could have later entries or a study",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
+    "rules": "that replies keep their rules, and their actions the limits: both are withheld",
+    "masks": "the masks and the token bytes of rules, which only --replay computes again",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
     "failed": "the numbers of runs that failed closed or are open",
     "steps": "that a model gives the numbers in the steps of studies other than cohorts",
@@ -71,7 +73,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         )
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
-        count = 0
+        count, has_rules = 0, False
         for index, data in entries():
             try:
                 entry = read_entry(data)
@@ -85,6 +87,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
                     _require_protocol(demands.protocols, entry.terms.protocol)
                     protocols[entry.terms.protocol] += 1
                     models[entry.terms.model] = None
+                    has_rules = has_rules or entry.terms.rule is not None
             except EvidenceError as error:
                 raise error.at(index) from error
             count += 1
@@ -98,6 +101,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "since": demands.since is None,
         "one run": is_one_run,
         "redacted": runs.withheld > 0,
+        "rules": runs.unread_replies > 0,
+        "masks": demands.reproduce is None and has_rules,
         "model": demands.reproduce is None,
         "tolerant": any(level != "exact" for level in levels.values()),
         "failed": demands.reproduce is not None and len(levels) < runs.statuses.total(),

@@ -18,19 +18,22 @@ Domain = Literal[
     "binding",
     "files",
     "inputs",
+    "miss",
     "observation",
     "plan",
     "protocol",
     "release",
     "replay",
+    "reply",
     "rng",
     "snapshot",
     "subject",
     "tokenizer",
     "trajectory",
     "weights",
+    "writes",
 ]
-PRIVATE: tuple[Domain, ...] = ("subject", "release", "inputs")
+PRIVATE: tuple[Domain, ...] = ("subject", "release", "inputs", "reply", "writes", "miss")
 """The blobs that hold text and token ids. They are salted, and an export may withhold them."""
 
 

@@ -11,6 +11,10 @@ from replaycert.wire.v1 import Stored
 
 MAX_TOOLS = 512
 MAX_JSON_DEPTH = 32
+MAX_RULE_STRINGS = 1024
+MAX_REPLY_TOKENS = 2048
+RULE_BUDGETS = 4
+"""Under a rule a tier has so many times its budget, since a reply has many steps to solve."""
 
 JsonObject = dict[str, Any]
 """A user's JSON, stored as msgpack. Its keys keep their order, since templates print them."""
@@ -57,6 +61,18 @@ class Message(Stored, frozen=True):
     tool_call_id: v1.Label | None
 
 
+class Rule(Stored, frozen=True):
+    one_of: Annotated[tuple[str, ...], Meta(max_length=MAX_RULE_STRINGS)] | None
+    regex: str | None
+    json_schema: JsonObject | None
+    never: Annotated[tuple[str, ...], Meta(max_length=MAX_RULE_STRINGS)]
+    max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)]
+    max_energy: v1.Limit | None
+
+    def __post_init__(self) -> None:
+        require_json(self.json_schema)
+
+
 class Cell(Stored, frozen=True):
     prompt: str | None
     messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
@@ -67,6 +83,7 @@ class Cell(Stored, frozen=True):
     id: v1.Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] | None
     chat_template_kwargs: JsonObject | None
+    rule: Rule | None
 
     def __post_init__(self) -> None:
         for value in (*(self.tools or ()), self.chat_template_kwargs):
@@ -108,22 +125,81 @@ class Subject(Stored, frozen=True):
     prompt_ids: v1.Ids
     candidate_ids: tuple[v1.Ids, ...]
     version: Literal[2]
+    joiner: str
+
+
+class Limits(v1.Limits, frozen=True):
+    reply_energy: v1.Limit
+
+
+class Protocol(v1.Protocol, frozen=True):
+    limits: Limits
+
+
+class RuleTerms(Stored, frozen=True):
+    masks: v1.Label
+    ends: v1.Ids
+    max_tokens: v1.Positive
+    max_energy: v1.Limit | None
+    may_be_cut: bool
 
 
 class Terms(Stored, frozen=True):
     model: v1.ModelIdentity
     environment: Environment
-    protocol: v1.Protocol
+    protocol: Protocol
     subject: v1.Digest
-    utility: v1.AnswerShape
+    utility: v1.AnswerShape | None
     version: Literal[2]
+    rule: RuleTerms | None
 
 
 class Restored(v1.Restored, frozen=True, tag="restored"):
     largest_logit: v1.Amount
 
 
-Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | v1.Trial | v1.TierClosed, ...]
+Ending = Literal["token", "newline", "limit", "miss"]
+
+
+class ReplyFacts(Stored, frozen=True):
+    digest: v1.Digest
+    ending: Ending
+    steered: v1.Count
+    energy: v1.Finite
+    largest_write: v1.Finite
+
+
+class Trial(v1.Trial, frozen=True, tag="trial"):
+    reply: ReplyFacts | None
+    miss: v1.Digest | None
+
+
+Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | Trial | v1.TierClosed, ...]
+
+
+class Token(Stored, frozen=True):
+    id: v1.Count
+    spelling: bytes
+
+
+class Reply(Stored, frozen=True):
+    salt: v1.Digest
+    tokens: Annotated[tuple[Token, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
+    ending: Ending
+    instead: tuple[Token, ...]
+
+
+class Writes(Stored, frozen=True):
+    salt: v1.Digest
+    action: bytes
+
+
+class Miss(Stored, frozen=True):
+    salt: v1.Digest
+    step: v1.Count
+    precision: v1.Precision
+    rival: Token
+    lead: v1.Finite
 
 
 class RunEntry(Stored, frozen=True, tag_field="kind"):

@@ -41,7 +41,9 @@ class MemorySource(Source):
             if any(tensor.is_meta for tensor in model.state_dict().values()):
                 raise BadInput("some of its weights are not in memory")
             config, own_tokenizer = copy.deepcopy(model.config), copy.deepcopy(tokenizer)
-        super().__init__(name, None, usable_device(device), config, own_tokenizer)
+        super().__init__(
+            name, None, usable_device(device), config, own_tokenizer, model.generation_config
+        )
         self._model = model
 
     def _build(self, kernels: Kernels) -> Built:

@@ -8,7 +8,13 @@ from typing import Any, Self
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import Protocol
@@ -23,6 +29,7 @@ from replaycert.engine.loading.files import Files, hash_files, refusing
 from replaycert.engine.loading.tokenizer import (
     TOKENIZER_FILES,
     V1_TOKENIZER_FILES,
+    end_tokens,
     hash_tokenizer,
     read_tokenizer,
 )
@@ -32,8 +39,8 @@ from replaycert.errors import BadInput
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import hasher
 
-CONFIG = "config.json"
-SMALL_FILES = (CONFIG, "generation_config.json", checkpoint.ADAPTER_CONFIG, *TOKENIZER_FILES)
+CONFIG, GENERATION = "config.json", "generation_config.json"
+SMALL_FILES = (CONFIG, GENERATION, checkpoint.ADAPTER_CONFIG, *TOKENIZER_FILES)
 WINDOW_NAMES = "max_position_embeddings", "max_seq_len", "seq_length"
 UNSTATED_WINDOW = 2048
 
@@ -48,6 +55,7 @@ class Source:
         device: torch.device,
         config: PreTrainedConfig,
         tokenizer: PreTrainedTokenizerBase,
+        generation: GenerationConfig,
     ) -> None:
         self.name = name
         self.revision = revision
@@ -57,7 +65,8 @@ class Source:
         self._whole_config = config
         self.config = config.get_text_config(decoder=True)
         """The text model's."""
-        self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config))
+        ends = end_tokens(tokenizer, generation, self.config.vocab_size)
+        self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config), ends)
 
     def as_of(self, version: int) -> Self:
         """The same model, as a run or a study of that format version knows it."""
@@ -171,7 +180,8 @@ class ModelSource(Source):
             config = _read_config(self._base.folder)
             self._tokenizer_files = files if files.has(*TOKENIZER_FILES) else self._base
             tokenizer = read_tokenizer(self._tokenizer_files.folder, config)
-            super().__init__(files.name, found.text, usable, config, tokenizer)
+            generation = _read_generation(self._base, config)
+            super().__init__(files.name, found.text, usable, config, tokenizer, generation)
             if not is_remote:
                 self.check_memory(choose_kernels(usable))
 
@@ -201,7 +211,7 @@ class ModelSource(Source):
     def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
         if self.version > 1:
             return super()._hash_tokenizer(model)
-        return hash_files(self._files.contents("generation_config.json", *V1_TOKENIZER_FILES))
+        return hash_files(self._files.contents(GENERATION, *V1_TOKENIZER_FILES))
 
 
 def _has_own_weights(files: Files) -> bool:
@@ -232,6 +242,16 @@ def _read_config(folder: Path) -> PreTrainedConfig:
     config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     require_runnable(config)
     return config
+
+
+def _read_generation(files: Files, config: PreTrainedConfig) -> GenerationConfig:
+    """Only its end tokens are used."""
+    settings = files.contents(GENERATION).get(GENERATION)
+    stated = json.loads(settings).get("eos_token_id") if settings else None
+    text = config.get_text_config(decoder=True)
+    return GenerationConfig(
+        eos_token_id=stated if settings else getattr(text, "eos_token_id", None)
+    )
 
 
 def require_runnable(config: PreTrainedConfig) -> None:

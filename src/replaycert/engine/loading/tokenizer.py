@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreT
 
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import hasher
+from replaycert.wire.v1 import Ids
 
 V1_TOKENIZER_FILES = (
     "added_tokens.json",
@@ -41,6 +42,13 @@ def require_fast(tokenizer: PreTrainedTokenizerBase) -> None:
             f"its tokenizer is a {type(tokenizer).__name__}, and we need one of the `tokenizers` "
             "library, as tokenizer.json gives"
         )
+
+
+def end_tokens(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig, size: int) -> Ids:
+    """The tokenizer's own comes first."""
+    stated = generation.eos_token_id
+    ends = tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])
+    return tuple(end for end in dict.fromkeys(ends) if isinstance(end, int) and 0 <= end < size)
 
 
 def hash_tokenizer(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> bytes:

@@ -34,7 +34,7 @@ class TrialResult(Record, frozen=True):
         if trial.size > size_limit:
             missed.insert(0, "size")
         fp32, bf16 = certificate.fp32, certificate.bf16
-        target = trial.terms.shape.target
+        target = trial.terms.utility.shape.target
         return cls(
             missed=tuple(missed),
             disagrees=_holds(fp32) != _holds(bf16),

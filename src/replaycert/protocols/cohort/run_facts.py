@@ -90,6 +90,7 @@ def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:
     if commits and run.commit:
         replays += 1
     own = PASSES_IN_A_REPLAY * replays + sum(call.rows for call in calls)
+    if not frames:
+        return own, 0
     own += frames * min(FRAME_SIZE, run.terms.utility.decoded_tokens)
-    shared = min(FRAME_SIZE, len(run.terms.shape.rivals)) if frames else 0
-    return own, shared
+    return own, min(FRAME_SIZE, len(run.terms.utility.shape.rivals))

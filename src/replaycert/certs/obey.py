@@ -1,0 +1,77 @@
+"""The Utility of a rule: the model's own greedy reply keeps it, by the margin at every step."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from replaycert.abi.action import Action, write_energies
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.reply import Ending, Reply
+from replaycert.certs.utility import Utility
+from replaycert.errors import BadInput
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Count, Digest, Finite, Ids, Label, Limit, Positive
+
+
+class RuleTerms(Record, frozen=True):
+    """What is public of a run's rule. The rule itself stays in the subject."""
+
+    masks: Label
+    """The library that made the masks, and its version."""
+    ends: Ids
+    max_tokens: Positive
+    max_energy: Limit | None
+    may_be_cut: bool
+    """Whether `never` stands alone, so that a reply may be cut off at `max_tokens`."""
+
+
+class ReplyFacts(Record, frozen=True):
+    """What is public of one trial's reply and action. Their bytes are checked against it."""
+
+    digest: Digest
+    ending: Ending
+    steered: Count
+    """How many steps of the reply were written to."""
+    energy: Finite
+    largest_write: Finite
+
+    @classmethod
+    def of(cls, reply: Reply, action: Action) -> Self:
+        energies = write_energies(action.values if action.is_finite else action.values[:0])
+        steered = [step for step in action.steps or () if step < len(reply.tokens)]
+        largest = math.sqrt(energies.max(initial=0))
+        return cls(reply.digest, reply.ending, len(steered), math.fsum(energies.flat), largest)
+
+
+class Obey:
+    def __init__(self, protocol: Protocol, rule: RuleTerms) -> None:
+        self.protocol = protocol
+        self.rule = rule
+        self.margin = protocol.gates.margin
+
+    @staticmethod
+    def require_valid(protocol: Protocol) -> None:
+        if not Utility.kind_of(protocol).decodes:
+            raise BadInput(
+                f"the protocol {protocol.name!r} selects from a list, and takes no rule. "
+                "Use `default`"
+            )
+
+    @property
+    def most_energy(self) -> float:
+        return min(self.protocol.limits.reply_energy, self.rule.max_energy or math.inf)
+
+    def is_within_limits(self, facts: ReplyFacts) -> bool:
+        limits = self.protocol.limits
+        return facts.largest_write <= limits.write and facts.energy <= limits.reply_energy
+
+    def is_clear(self, lead: float) -> bool:
+        return lead >= self.margin and lead > 0
+
+    def has_ended(self, ending: Ending) -> bool:
+        return ending in ("token", "newline") or (ending == "limit" and self.rule.may_be_cut)
+
+    def holds(self, facts: ReplyFacts, leads: Sequence[float]) -> bool:
+        """The gate `obeys`, in one precision."""
+        is_cheap = self.rule.max_energy is None or facts.energy <= self.rule.max_energy
+        return is_cheap and self.has_ended(facts.ending) and all(map(self.is_clear, leads))

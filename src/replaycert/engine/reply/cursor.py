@@ -1,0 +1,150 @@
+"""A reply as far as it has come, and the tokens that its rule allows next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from replaycert.certs.reply import Ending
+from replaycert.engine.reply.grammar import Grammar
+from replaycert.engine.reply.spellings import Mask
+from replaycert.wire.v1 import Ids
+
+MOST_BLANKS = 4
+"""After so many tokens of white space in a row, another is forbidden unless nothing else fits."""
+FEW_TOKENS = 64
+CLOSERS = b'"', b"}", b"]", b".", b",", b":", b"0"
+
+
+class Cursor:
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.ids: list[int] = []
+        self.ending: Ending | None = None
+        self._spellings = grammar.spellings
+        self._matcher = grammar.matcher()
+        self._consumed = 0
+        self._masks: list[bytes] = []
+
+    def allowed(self, step: int | None = None) -> Mask:
+        """At the next step, or at an earlier one."""
+        step = len(self.ids) if step is None else step
+        if step == len(self._masks):
+            self._masks.append(np.packbits(self._compute_mask()).tobytes())
+        packed = np.frombuffer(self._masks[step], np.uint8)
+        return np.unpackbits(packed, count=self._spellings.size).view(bool)
+
+    def take(self, token: int) -> None:
+        if not self.allowed()[token]:
+            self.ending = "miss"
+        elif token in self._spellings.ends:
+            self.ending = "token"
+        elif self._ends_at_newline(token):
+            self.ending = "newline"
+        else:
+            self._matcher.consume_token(token)
+            self._consumed += 1
+            if self._consumed == self.grammar.rule.max_tokens:
+                self.ending = "limit"
+        self.ids.append(token)
+
+    def rewind(self, steps: int) -> None:
+        """Keep only the first steps."""
+        if steps >= len(self.ids):
+            return
+        del self.ids[steps:], self._masks[steps + 1 :]
+        if self._consumed > steps:
+            self._matcher.rollback(self._consumed - steps)
+        if self._matcher.is_error():  # as at a dead end, which it never leaves
+            self._matcher = self.grammar.matcher()
+            self._matcher.consume_tokens(self.ids)
+        self._consumed, self.ending = steps, None
+
+    def forced_token(self) -> int | None:
+        """The longest allowed token, if all the others are only its beginnings."""
+        allowed = np.flatnonzero(self.allowed()).tolist()
+        if not allowed or len(allowed) > FEW_TOKENS:
+            return None
+        if set(allowed) <= set(self._spellings.ends):
+            return allowed[0] if len(allowed) == 1 else None
+        longest = max(allowed, key=lambda token: len(self._spellings.of[token]))
+        whole = self._spellings.of[longest]
+        return (
+            int(longest) if all(whole.startswith(self._spellings.of[t]) for t in allowed) else None
+        )
+
+    def forced(self, most: int) -> Ids:
+        """The text that the rule leaves no choice about, as tokens. It is a free draft."""
+        with self._looking_ahead() as start:
+            while self.ending is None and len(self.ids) - start < most:
+                token = self.forced_token()
+                if token is None:
+                    break
+                self.take(token)
+            return tuple(self.ids[start:])
+
+    def closing(self) -> Ids | None:
+        """A short way to the end from here, if trying the usual closers first finds one."""
+        with self._looking_ahead() as start:
+            while self.ending is None:
+                token = self._closer()
+                if token is None:
+                    return None
+                self.take(token)
+            return None if self.ending == "limit" else tuple(self.ids[start:])
+
+    @contextmanager
+    def _looking_ahead(self) -> Iterator[int]:
+        start = len(self.ids)
+        try:
+            yield start
+        finally:
+            self.rewind(start)
+
+    def _closer(self) -> int | None:
+        allowed, singles = self.allowed(), self._spellings.single_bytes
+        usual = *self._spellings.ends, self.forced_token(), *map(singles.get, CLOSERS)
+        for token in usual:
+            if token is not None and allowed[token]:
+                return token
+        others = np.flatnonzero(allowed & ~self._spellings.blanks)
+        if not len(others):
+            others = np.flatnonzero(allowed)
+        return int(others[0]) if len(others) else None
+
+    def _compute_mask(self) -> Mask:
+        grammar, spellings = self.grammar, self._spellings
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
+        if self._matcher.is_error():
+            return np.zeros_like(allowed)
+        if grammar.is_raw:
+            for head, tokens in spellings.newlines.items():
+                if self._accepts(head):
+                    allowed[tokens] = True
+        if grammar.banned:
+            grammar.banned.take_from(allowed, self._said())
+        last = self.ids[-MOST_BLANKS:]
+        if len(last) == MOST_BLANKS and spellings.blanks[last].all():
+            others = allowed & ~spellings.blanks
+            return others if others.any() else allowed
+        return allowed
+
+    def _ends_at_newline(self, token: int) -> bool:
+        head, newline, _ = self._spellings.of[token].partition(b"\n")
+        return self.grammar.is_raw and bool(newline) and self._accepts(head)
+
+    def _accepts(self, more: bytes) -> bool:
+        """Whether the reply with a few more bytes would be whole, and would have said something."""
+        if len(self.ids) <= len(self.grammar.joiner) and len(self._said() + more) <= len(
+            self.grammar.joiner
+        ):
+            return False
+        singles = self._spellings.single_bytes
+        tokens = [singles.get(more[index : index + 1]) for index in range(len(more))]
+        spelt = [token for token in tokens if token is not None]
+        if len(spelt) < len(more):
+            return False
+        return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
+
+    def _said(self) -> bytes:
+        return b"".join(self._spellings.of[token] for token in self.ids)

@@ -1,0 +1,75 @@
+"""A rule compiled for one tokenizer, by llguidance, which refuses what it cannot enforce."""
+
+import json
+import re
+from importlib.metadata import version
+
+from llguidance import LLMatcher, LLParserLimits
+
+from replaycert.engine.reply.banned import Banned
+from replaycert.engine.reply.spellings import Spellings
+from replaycert.errors import BadInput
+from replaycert.rules.rule import Rule
+
+MASKS = f"llguidance {version('llguidance')}"
+JSON_STYLE = {
+    # White space between two parts is bounded, so no reply can loop on it.
+    "whitespace_pattern": r"[ ]{1,2}|\n{1,2}[ \t]{0,20}",
+    # Each character has one spelling, so no escape can hide a banned string.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+DEAD_END = "NoExtension"
+
+
+class Grammar:
+    def __init__(self, spellings: Spellings, rule: Rule, joiner: str, is_raw: bool) -> None:
+        self.spellings = spellings
+        self.rule = rule
+        self.joiner = joiner.encode()
+        self.is_raw = is_raw
+        """After a raw prompt a newline also ends the reply, once the rule accepts it."""
+        self.banned = Banned(spellings, rule) if rule.never else None
+        limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
+        self._start = LLMatcher(
+            spellings.tokenizer, _lark(rule, joiner), log_level=0, limits=limits
+        )
+        first = self.matcher()
+        first.compute_bitmask()
+        cause = first.get_error().strip().partition("\n")[0][:300]
+        if cause.startswith(DEAD_END):
+            raise BadInput("no reply can keep this rule: it matches nothing that it allows")
+        if cause:
+            cause = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", cause)
+            raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
+
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+
+def _lark(rule: Rule, joiner: str) -> str:
+    # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
+    lines = ['%llguidance {"no_forcing": true}']
+    before = _literal(joiner) + " " if joiner else ""
+    if rule.json_schema is not None:
+        schema = json.dumps({**rule.json_schema, "x-guidance": JSON_STYLE})
+        return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
+    if rule.one_of is not None:
+        body = " | ".join(map(_literal, rule.choices))
+    elif rule.regex is None:
+        body = "/(?s:.*)/"
+    else:
+        body = _regex(rule.regex)
+        if rule.never:  # so that it is never led to where only a banned string could follow
+            banned = "|".join("".join(f"\\x{{{ord(c):x}}}" for c in each) for each in rule.never)
+            body += f" & ~/(?s:.*)(?i:{banned})(?s:.*)/"
+    return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _regex(pattern: str) -> str:
+    """As llguidance itself quotes one."""
+    [grammar] = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"]
+    return str(grammar["lark_grammar"]).removeprefix("start: ")

@@ -1,0 +1,104 @@
+"""Each token's bytes, and the sets of tokens that masks are made from."""
+
+import codecs
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from llguidance import LLTokenizer, hf
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from replaycert.certs.reply import Token
+from replaycert.errors import BadInput
+from replaycert.wire.v1 import Ids
+
+Mask = NDArray[np.bool_]
+"""[vocabulary]"""
+
+APART = "\ud800"
+"""Stands between tokens that are searched as one text. No valid text holds it."""
+
+
+class Spellings:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, ends: Ids) -> None:
+        if not ends:
+            raise BadInput("this model names no end token, so a reply could never end")
+        self.size = size
+        self.ends = ends
+        try:
+            self.tokenizer: LLTokenizer = hf.from_tokenizer(
+                tokenizer,  # type: ignore[arg-type]
+                n_vocab=max(size, len(tokenizer)),
+                eos_token=list(ends),
+            )
+        except ValueError as error:
+            raise BadInput(f"rules do not support this model's tokenizer: {error}") from error
+        self.of = [self.tokenizer.decode_bytes([token]) for token in range(size)]
+
+    def token(self, token: int) -> Token:
+        return Token(token, self.of[token])
+
+    def mask_of(self, tokens: list[int] | Ids) -> Mask:
+        mask = np.zeros(self.size, dtype=bool)
+        mask[list(tokens)] = True
+        return mask
+
+    @cached_property
+    def single_bytes(self) -> dict[bytes, int]:
+        return {spelling: token for token, spelling in self._plain if len(spelling) == 1}
+
+    @cached_property
+    def blanks(self) -> Mask:
+        return self.mask_of([token for token, spelling in self._plain if spelling.isspace()])
+
+    @cached_property
+    def newlines(self) -> dict[bytes, list[int]]:
+        """Tokens that hold a newline, by what comes before it."""
+        by_head = defaultdict(list)
+        for token, spelling in self._plain:
+            if b"\n" in spelling:
+                by_head[spelling.partition(b"\n")[0]].append(token)
+        return dict(by_head)
+
+    def holding(self, folded: str) -> list[int]:
+        """The tokens whose whole characters hold this case-folded text."""
+        joined, ends = self._joined
+        found, place = [], joined.find(folded)
+        while place >= 0:
+            found.append(bisect_right(ends, place))
+            place = joined.find(folded, ends[found[-1]])
+        return found
+
+    def starting_with(self, folded: str) -> list[int]:
+        texts, tokens = self._sorted
+        return tokens[bisect_left(texts, folded) : bisect_left(texts, folded + "\U0010ffff")]
+
+    @cached_property
+    def _plain(self) -> list[tuple[int, bytes]]:
+        is_special = self.tokenizer.is_special_token
+        return [(token, each) for token, each in enumerate(self.of) if not is_special(token)]
+
+    @cached_property
+    def _folded(self) -> list[str]:
+        folded = [""] * self.size
+        for token, spelling in self._plain:
+            folded[token] = whole_characters(spelling)[0].casefold()
+        return folded
+
+    @cached_property
+    def _joined(self) -> tuple[str, list[int]]:
+        return APART.join(self._folded), list(accumulate(len(each) + 1 for each in self._folded))
+
+    @cached_property
+    def _sorted(self) -> tuple[list[str], list[int]]:
+        tokens = sorted(range(self.size), key=self._folded.__getitem__)
+        return [self._folded[token] for token in tokens], tokens
+
+
+def whole_characters(data: bytes) -> tuple[str, bytes]:
+    """The text, and the bytes of a last character that has not been finished."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]

@@ -1,0 +1,1 @@
+"""Rules: what one is, and the validator of a final text. Nothing here knows a model."""

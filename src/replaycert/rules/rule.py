@@ -1,0 +1,78 @@
+"""A rule: what a whole reply must be. The model chooses the reply."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta
+
+from replaycert.errors import BadInput
+from replaycert.rules.pattern import compile_pattern
+from replaycert.rules.schema import check_schema
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Limit
+from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, JsonObject
+
+MAX_CHOICE_CHARACTERS = 100_000
+MAX_BANNED_CHARACTERS = 200
+MAX_PATTERN_CHARACTERS = 10_000
+FORMS = "one_of", "regex", "json_schema"
+
+Strings = Annotated[Sequence[str], Meta(max_length=MAX_RULE_STRINGS)]
+
+
+class Rule(Record, frozen=True, kw_only=True):
+    """At most one of `one_of`, `regex` and `json_schema`. `never` may join it, or stand alone."""
+
+    one_of: Strings | None = None
+    regex: str | None = None
+    json_schema: JsonObject | None = None
+    never: Strings = ()
+    max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)] = 256
+    """The end token counts."""
+    max_energy: Limit | None = None
+
+    @property
+    def form(self) -> str | None:
+        """None where `never` stands alone."""
+        return next((name for name in FORMS if getattr(self, name) is not None), None)
+
+    @property
+    def choices(self) -> list[str]:
+        """The strings of `one_of` that `never` leaves."""
+        return [each for each in dict.fromkeys(self.one_of or ()) if not self.banned_in(each)]
+
+    def banned_in(self, text: str) -> str | None:
+        folded = text.casefold()
+        return next((each for each in self.never if each.casefold() in folded), None)
+
+    def check(self) -> None:
+        """Refuse what is invalid or too large, and what plainly no reply could keep."""
+        forms = [name for name in FORMS if getattr(self, name) is not None]
+        if len(forms) > 1:
+            raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
+        if not forms and not self.never:
+            raise BadInput("a rule needs `one_of`, `regex`, `json_schema` or `never`")
+        self._check_never()
+        if self.one_of is not None:
+            self._check_choices(self.one_of)
+        if self.regex is not None:
+            if not 0 < len(self.regex) <= MAX_PATTERN_CHARACTERS:
+                raise BadInput(f"a regex has 1 to {MAX_PATTERN_CHARACTERS:,} characters")
+            compile_pattern(self.regex)
+        if self.json_schema is not None:
+            check_schema(self.json_schema, self.banned_in)
+
+    def _check_never(self) -> None:
+        for banned in self.never:
+            if not 0 < len(banned) <= MAX_BANNED_CHARACTERS:
+                raise BadInput(
+                    f"each string of `never` has 1 to {MAX_BANNED_CHARACTERS} characters"
+                )
+
+    def _check_choices(self, one_of: Sequence[str]) -> None:
+        if not one_of or not all(each.strip() for each in one_of):
+            raise BadInput("`one_of` needs at least one string, and none may be blank")
+        if sum(map(len, one_of)) > MAX_CHOICE_CHARACTERS:
+            raise BadInput(f"`one_of` may hold {MAX_CHOICE_CHARACTERS:,} characters in all")
+        if not self.choices:
+            raise BadInput("no reply can keep this rule: `never` bans every string of `one_of`")

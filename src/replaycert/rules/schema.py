@@ -1,0 +1,175 @@
+"""A JSON Schema: refusing one that could stall a validator, and compiling the rest."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import jsonschema_rs
+
+from replaycert.errors import BadInput
+from replaycert.wire.v2 import JsonObject, require_json
+
+MAX_CHARACTERS = 100_000
+MAX_REPLY_DEPTH = 64
+MAX_VISITS = 100_000
+"""How many subschemas one value of a reply may be held against."""
+
+ON_THE_SAME_VALUE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else"
+ON_A_PART = (
+    "additionalItems",
+    "additionalProperties",
+    "contains",
+    "items",
+    "prefixItems",
+    "propertyNames",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+)
+BY_NAME = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
+REFUSED = "x-guidance", "$dynamicRef", "$recursiveRef", "dependencies"
+
+Banned = Callable[[str], str | None]
+
+
+def check_schema(schema: JsonObject, banned_in: Banned) -> None:
+    try:
+        require_json(schema)
+    except ValueError as error:
+        raise BadInput(f"the schema cannot be used: {error}") from error
+    if len(json.dumps(schema)) > MAX_CHARACTERS:
+        raise BadInput(f"a schema may hold {MAX_CHARACTERS:,} characters at most")
+    for part in _subschemas(schema):
+        _check_keywords(part, schema)
+    try:
+        visits = _Cost(schema).visits(schema, MAX_REPLY_DEPTH)
+        impossible = _why_impossible(schema, schema, banned_in, (), set())
+    except RecursionError as error:
+        raise BadInput("the schema's `$ref`s are chained too deeply") from error
+    if visits > MAX_VISITS:
+        raise BadInput(
+            "the schema cannot be checked in linear time: its alternatives multiply through `$ref`"
+        )
+    if impossible:
+        raise BadInput(f"no reply can keep this rule: {impossible}")
+    compile_schema(schema)
+
+
+def compile_schema(schema: JsonObject) -> Callable[[Any], bool]:
+    try:
+        validator = jsonschema_rs.validator_for(
+            schema,
+            validate_formats=True,
+            pattern_options=jsonschema_rs.RegexOptions(),
+            offline=True,
+        )
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise BadInput(f"the schema is not valid: {str(error).splitlines()[0][:300]}") from error
+    return validator.is_valid
+
+
+def _check_keywords(part: JsonObject, root: JsonObject) -> None:
+    for keyword in REFUSED:
+        if keyword in part:
+            raise BadInput(f"the schema holds `{keyword}`, which is not supported")
+    if "$id" in part and part is not root:
+        raise BadInput("the schema has an `$id` below its top, which is not supported")
+    if "$ref" in part:
+        _resolve(part["$ref"], root)
+
+
+def _resolve(reference: object, root: JsonObject) -> object:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise BadInput(
+            f"the schema's `$ref` {str(reference)[:100]!r} is not a pointer into itself, such as "
+            "#/$defs/name. Nothing is ever fetched"
+        )
+    found: Any = root
+    try:
+        for key in unquote(reference).split("/")[1:]:
+            name = key.replace("~1", "/").replace("~0", "~")
+            found = found[int(name)] if isinstance(found, list | tuple) else found[name]
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadInput(f"the schema's `$ref` {reference[:100]!r} points to nothing") from error
+    return found
+
+
+def _under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
+    for keyword in keywords:
+        held = part.get(keyword)
+        if keyword in BY_NAME and isinstance(held, dict):
+            held = list(held.values())
+        for each in held if isinstance(held, list | tuple) else [held]:
+            if isinstance(each, dict):
+                yield each
+
+
+def _subschemas(root: JsonObject) -> Iterator[JsonObject]:
+    """Each once. A pointer may lead to one that stands under no keyword."""
+    waiting, seen = [root], set()
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            waiting += _under(part, *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME)
+            waiting += _referred(part, root)
+
+
+def _referred(part: JsonObject, root: JsonObject) -> list[JsonObject]:
+    target = _resolve(part["$ref"], root) if "$ref" in part else None
+    return [target] if isinstance(target, dict) else []
+
+
+class _Cost:
+    """An upper bound on how often a validator visits any one value."""
+
+    def __init__(self, root: JsonObject) -> None:
+        self._root = root
+        self._known: dict[tuple[int, int], int | None] = {}
+
+    def visits(self, part: JsonObject, depth: int) -> int:
+        """Of a value that lies up to `depth` levels further in."""
+        key = id(part), depth
+        if key not in self._known:
+            self._known[key] = None
+            self._known[key] = self._count(part, depth)
+        known = self._known[key]
+        if known is None:
+            raise BadInput("the schema's `$ref`s go round in a circle")
+        return known
+
+    def _count(self, part: JsonObject, depth: int) -> int:
+        same = *_under(part, *ON_THE_SAME_VALUE, "dependentSchemas"), *_referred(part, self._root)
+        total = 1 + sum(self.visits(each, depth) for each in same)
+        if depth:
+            named = [self.visits(each, depth - 1) for each in _under(part, "properties")]
+            others = _under(part, *ON_A_PART, "patternProperties")
+            total += max(named, default=0) + sum(self.visits(each, depth - 1) for each in others)
+        return total
+
+
+def _why_impossible(
+    part: JsonObject, root: JsonObject, banned_in: Banned, above: tuple[int, ...], seen: set[int]
+) -> str | None:
+    """Follows only what every reply must hold."""
+    if id(part) in above:
+        return "the schema requires an object that holds itself"
+    if id(part) in seen:
+        return None
+    seen.add(id(part))
+    values = [part["const"]] if "const" in part else part.get("enum")
+    if isinstance(values, list | tuple) and values:
+        banned = [banned_in(json.dumps(value, ensure_ascii=False)) for value in values]
+        if all(banned):
+            return f"`never` bans {banned[0]!r}, which the schema requires"
+    needed = [*_under(part, "allOf"), *_referred(part, root)]
+    required, properties = part.get("required"), part.get("properties")
+    if part.get("type") == "object" and isinstance(required, list | tuple):
+        for name in map(str, required):
+            if banned_in(name):
+                return f"`never` bans {banned_in(name)!r}, and the schema requires the key {name!r}"
+            if isinstance(properties, dict) and isinstance(properties.get(name), dict):
+                needed.append(properties[name])
+    causes = (_why_impossible(each, root, banned_in, (*above, id(part)), seen) for each in needed)
+    return next(filter(None, causes), None)

@@ -1,0 +1,57 @@
+"""The second judge of a reply. It shares no code with the masks, and is linear in time."""
+
+import json
+from collections.abc import Iterator
+
+from replaycert.errors import BadInput
+from replaycert.rules.pattern import compile_pattern
+from replaycert.rules.rule import Rule
+from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema
+from replaycert.wire.v2 import JsonObject
+
+
+def breach(rule: Rule, text: str) -> str | None:
+    """The key of the rule that a text breaks, if any."""
+    try:
+        rule.check()  # a forged log could hold one that would stall what follows
+    except BadInput:
+        return "rule"
+    if rule.banned_in(text):
+        return "never"
+    if rule.one_of is not None and text not in rule.one_of:
+        return "one_of"
+    if rule.regex is not None and not compile_pattern(rule.regex)(text):
+        return "regex"
+    if rule.json_schema is not None:
+        return _breach_in_json(rule, rule.json_schema, text)
+    return None
+
+
+def _breach_in_json(rule: Rule, schema: JsonObject, text: str) -> str | None:
+    try:
+        # As pairs, so that a key which is given twice hides neither of its values.
+        strings = list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
+        is_valid = compile_schema(schema)(json.loads(text, parse_constant=_no_constant))
+    except (ValueError, RecursionError):
+        return "json_schema"
+    if not is_valid:
+        return "json_schema"
+    return "never" if any(map(rule.banned_in, strings)) else None
+
+
+def _strings(value: object, depth: int) -> Iterator[str]:
+    if depth > MAX_REPLY_DEPTH:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item, depth + 1)
+    elif isinstance(value, tuple):
+        for key, item in value:
+            yield key
+            yield from _strings(item, depth + 1)
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")

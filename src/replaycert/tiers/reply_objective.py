@@ -1,0 +1,196 @@
+"""What the probe measures under a rule: the reply that a mask would give, and each step's slack."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replaycert.abi.action import Action, Array
+from replaycert.certs.gates import Gate
+from replaycert.certs.obey import Obey
+from replaycert.certs.protocol import Precision
+from replaycert.certs.terms import Subject
+from replaycert.engine.probe import Query, Reading
+from replaycert.engine.replay import best_token
+from replaycert.engine.reply.cursor import Cursor
+from replaycert.engine.reply.decoder import Decoder
+from replaycert.engine.reply.leads import lead_of
+from replaycert.engine.reply.replay import guess_after
+from replaycert.engine.reply.spellings import Mask
+from replaycert.engine.state import State
+from replaycert.errors import BadInput
+from replaycert.tiers.likeliest_choice import likeliest_choice
+from replaycert.tiers.objective import TEMPERATURE
+from replaycert.wire.v1 import Ids
+
+GATE: Gate = "obeys"
+CLOSING_WATCH = 96
+"""With this few tokens left, each step makes sure that the reply can still be closed."""
+CLOSING_SPARE = 3
+
+
+class ReplyObjective:
+    """Serves one tier, so that none of a tier's work can reach the next."""
+
+    def __init__(self, state: State, subject: Subject, obey: Obey) -> None:
+        self._state, self._subject, self._obey = state, subject, obey
+        self._paths: dict[Precision, _Path] = {}
+
+    def answer(self, query: Query) -> Reading | Array:
+        path = self._paths.get(query.precision)
+        if query.call == "read":
+            if path is None:
+                path = _Path(self._state, self._subject, self._obey, query.precision)
+                self._paths[query.precision] = path
+            return path.read(query.argument, query.whole)
+        if path is None or query.argument.shape[-1] != len(path.slacks):
+            raise BadInput(
+                f"a gradient needs a reading in {query.precision}, and a weight for each slack"
+            )
+        gradients = path.gradients(np.atleast_2d(query.argument), query.since)
+        return gradients if query.argument.ndim == 2 else gradients[0]
+
+
+class _Plan(NamedTuple):
+    """Tokens that are aimed at from some step on: a string of `one_of`, or a way to close."""
+
+    first: int
+    ids: Ids
+
+
+class _Path:
+    """The reply in one precision. A reading runs again only from the first write that changed."""
+
+    def __init__(self, state: State, subject: Subject, obey: Obey, precision: Precision) -> None:
+        self._state, self._obey = state, obey
+        self._cursor = Cursor(state.pair.tokens.grammars.of(subject))
+        self._decoder = Decoder(state, precision, at_once=True)
+        self._values: Array | None = None
+        self._wanted: list[bytes] = []
+        """For each step, the packed mask of the tokens that are to lead."""
+        self._leads: list[float] = []
+        self.slacks = np.zeros(0)
+        self._plan: _Plan | None = None
+        self._has_choice = subject.rule.one_of is not None
+        if self._has_choice:
+            self._plan = _Plan(0, likeliest_choice(state, self._cursor.grammar, precision))
+
+    def read(self, values: Array, whole: bool) -> Reading:
+        cursor = self._cursor
+        self._rewind_to_change(values)
+        action = Action.of_steps(values)
+        is_stuck = not self._go_on(action, whole)
+        if cursor.ending == "limit" and not self._obey.rule.may_be_cut:
+            is_stuck = True
+        self._state.draft = tuple(cursor.ids)
+        slacks = [lead - self._obey.margin for lead in self._leads]
+        self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
+        return Reading(np.zeros(0), self.slacks.copy(), (GATE,) * len(self.slacks))
+
+    def gradients(self, weights: Array, since: int) -> Array:
+        """[rows of weights, steps, port, hidden], which is zero before `since`."""
+        if self._values is None:
+            raise BadInput("a gradient needs a reading")
+        found = np.zeros((len(weights), *self._values.shape))
+        weighed = np.flatnonzero(weights[:, : len(self._leads)].any(axis=0)).tolist()
+        weighed = [step for step in weighed if step >= since]
+        if not weighed:
+            return found
+        first, stop = self._decoder.resumable(since), weighed[-1] + 1
+        device = self._state.pair.device
+        values = torch.tensor(self._values[first:stop], dtype=torch.float32, device=device)
+        with torch.enable_grad():
+            values.requires_grad_()
+            logits = self._decoder.run_with(first, self._cursor.ids[: stop - 1], values)
+            rows = logits[[step - first for step in weighed]]
+            leads = _smooth_leads(rows, np.stack([self._unpacked(step) for step in weighed]))
+        for row, each in zip(found, weights, strict=True):
+            cotangent = torch.tensor(each[weighed], dtype=leads.dtype, device=device)
+            [gradient] = torch.autograd.grad(leads, values, cotangent, retain_graph=True)
+            row[since:stop] = gradient[since - first :].cpu().numpy()
+        return found
+
+    def _rewind_to_change(self, values: Array) -> None:
+        kept = len(self._leads)
+        if self._values is not None:
+            changed = np.flatnonzero((values[:kept] != self._values[:kept]).any(axis=(1, 2)))
+            if len(changed):
+                kept = self._decoder.resumable(int(changed[0]))
+        self._values = values
+        self._state.draft = tuple(self._cursor.ids) or self._state.draft
+        self._cursor.rewind(kept)
+        del self._leads[kept:], self._wanted[kept:]
+        if self._plan and not self._has_choice and self._plan.first > kept:
+            self._plan = None
+
+    def _go_on(self, action: Action, whole: bool) -> bool:
+        """To the end, or unless `whole`, past a miss only as far as the text is settled."""
+        cursor = self._cursor
+        steps = self._decoder.follow(cursor.ids, action, self._guess)
+        while cursor.ending is None:
+            self._plan_closing()
+            has_missed = not all(map(self._obey.is_clear, self._leads))
+            if has_missed and not whole and not self._plan and cursor.forced_token() is None:
+                break
+            if not cursor.allowed().any():
+                return False
+            logits = next(steps).logits
+            wanted = self._tokens_to_lead(logits, len(cursor.ids) in (action.steps or ()))
+            lead = lead_of(logits, wanted)
+            self._leads.append(lead.size)
+            self._wanted.append(np.packbits(wanted).tobytes())
+            cursor.take(lead.allowed)
+        return cursor.ending != "miss"
+
+    def _tokens_to_lead(self, logits: Tensor, is_written: bool) -> Mask:
+        cursor, ends = self._cursor, list(self._obey.rule.ends)
+        allowed, aimed = cursor.allowed(), self._planned(1)
+        if aimed and aimed[0] not in ends:
+            return cursor.grammar.spellings.mask_of(aimed)
+        if aimed:
+            return cursor.grammar.spellings.mask_of(ends) | (allowed & self._newlines())
+        best, forced = best_token(logits), cursor.forced_token()
+        if forced is not None and (is_written or not allowed[best]):
+            return cursor.grammar.spellings.mask_of([forced])  # and not its text letter by letter
+        if self._obey.rule.may_be_cut and (is_written or best not in ends):
+            allowed[ends] = False  # a `never` that stands alone is not met by falling silent
+        return allowed
+
+    def _newlines(self) -> Mask:
+        grammar = self._cursor.grammar
+        ends_line = grammar.spellings.newlines.get(b"", []) if grammar.is_raw else []
+        return grammar.spellings.mask_of(ends_line)
+
+    def _plan_closing(self) -> None:
+        """Turn to the end while there is still room for it."""
+        cursor, rule = self._cursor, self._obey.rule
+        room = rule.max_tokens - len(cursor.ids)
+        if self._plan or rule.may_be_cut or room > CLOSING_WATCH:
+            return
+        closing = cursor.closing()
+        if closing is not None and len(closing) + CLOSING_SPARE >= room:
+            self._plan = _Plan(len(cursor.ids), closing)
+
+    def _planned(self, most: int) -> Ids:
+        if self._plan is None:
+            return ()
+        return self._plan.ids[len(self._cursor.ids) - self._plan.first :][:most]
+
+    def _guess(self, most: int) -> Ids:
+        if self._plan:
+            return self._planned(most + 1)[:-1]
+        return guess_after(self._state, self._cursor, most)
+
+    def _unpacked(self, step: int) -> Mask:
+        packed = np.frombuffer(self._wanted[step], np.uint8)
+        return np.unpackbits(packed, count=self._cursor.grammar.spellings.size).view(bool)
+
+
+def _smooth_leads(logits: Tensor, wanted: Mask) -> Tensor:
+    """Leads whose gradients push on every close rival: [steps, vocabulary] -> [steps]."""
+    logits, is_wanted = logits.float(), torch.from_numpy(wanted).to(logits.device)
+    best = logits.masked_fill(~is_wanted, -torch.inf).max(dim=-1).values
+    rivals = logits.masked_fill(is_wanted, -torch.inf)
+    return best - TEMPERATURE * (rivals / TEMPERATURE).logsumexp(dim=-1)
