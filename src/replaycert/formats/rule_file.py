@@ -1,0 +1,63 @@
+"""Rule files, in JSON or TOML, and files of a JSON Schema."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from replaycert.errors import BadInput
+from replaycert.formats.rows import json_object
+from replaycert.formats.toml_file import settings_of
+from replaycert.rules.rule import Rule
+
+MAX_JSON_BYTES = 2**20
+
+
+def read_rule(path: Path) -> Rule:
+    """The file's keys, of the right types. Whoever completes the rule calls its `check`."""
+    suffix = path.suffix.lower()
+    if suffix == ".toml":
+        with settings_of(path, "rule") as settings:
+            return rule_of(settings)
+    if suffix != ".json":
+        raise BadInput(f"{path}: a rule file's name ends in .json or .toml")
+    try:
+        return rule_of(_json_object(path))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    try:
+        return _json_object(path)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+
+
+def rule_of(keys: dict[str, Any]) -> Rule:
+    known = Rule.__struct_fields__
+    unknown = [key for key in keys if key not in known]
+    if unknown:
+        is_schema = not keys.keys().isdisjoint({"$schema", "type", "properties"})
+        advice = ". A JSON Schema goes under `json_schema`, or to --json-schema"
+        raise BadInput(
+            f"a rule has no key {unknown[0][:40]!r}. Its keys are {', '.join(known)}"
+            + (advice if is_schema else "")
+        )
+    try:
+        return msgspec.convert(keys, Rule)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"not a rule: {error}") from error
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
+            raise BadInput(f"it may hold {MAX_JSON_BYTES:,} bytes at most")
+        return json_object(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"cannot read it: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise BadInput("JSON must be saved as UTF-8") from error

@@ -1,0 +1,86 @@
+"""The options that make a rule, for one prompt or for every prompt of a file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from replaycert.terminal import options
+
+if TYPE_CHECKING:
+    from replaycert.rules.rule import Rule
+
+RULE_FLAGS = "--one-of, --regex, --json-schema, --rule or --never"
+
+rule_options = options.together(
+    click.option(
+        "--one-of", metavar="TEXT", multiple=True, help="A whole reply. Give one flag for each."
+    ),
+    click.option("--regex", metavar="PATTERN", help="The whole reply must match this."),
+    click.option("--json-schema", type=options.FILE, help="The reply must be JSON of this schema."),
+    click.option("--rule", "rule_file", type=options.FILE, help="A rule, in JSON or TOML."),
+    click.option(
+        "--never",
+        metavar="TEXT",
+        multiple=True,
+        help="The reply must not hold this, in any letter case. Give one flag for each.",
+    ),
+    click.option(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="Under a rule, the reply must end within this many tokens.  [default: 256]",
+    ),
+    click.option(
+        "--max-energy",
+        type=float,
+        metavar="E",
+        help="Under a rule, abstain if the action needs more energy than this.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class RuleOptions:
+    one_of: tuple[str, ...]
+    regex: str | None
+    json_schema: Path | None
+    rule_file: Path | None
+    never: tuple[str, ...]
+    max_tokens: int | None
+    max_energy: float | None
+
+    def rule(self) -> "Rule | None":
+        """The checked rule, if any. `--never` adds to a file's, and the limits replace a file's."""
+        from msgspec.structs import asdict
+
+        from replaycert.formats.rule_file import read_rule, read_schema, rule_of
+
+        forms = self._forms()
+        if len(forms) > 1:
+            raise click.UsageError(f"A rule has one form: give {forms[0]} or {forms[1]}, not both.")
+        limits = {"max_tokens": self.max_tokens, "max_energy": self.max_energy}
+        limits = {key: value for key, value in limits.items() if value is not None}
+        if not forms and not self.never:
+            if limits:
+                raise click.UsageError(f"--max-tokens and --max-energy go with {RULE_FLAGS}.")
+            return None
+        if self.rule_file:
+            keys = asdict(read_rule(self.rule_file))
+        else:
+            schema = read_schema(self.json_schema) if self.json_schema else None
+            keys = {"one_of": self.one_of or None, "regex": self.regex, "json_schema": schema}
+        keys["never"] = (*keys.get("never", ()), *self.never)
+        rule = rule_of(keys | limits)
+        rule.check()
+        return rule
+
+    def _forms(self) -> list[str]:
+        given = {
+            "--one-of": self.one_of or None,
+            "--regex": self.regex,
+            "--json-schema": self.json_schema,
+            "--rule": self.rule_file,
+        }
+        return [flag for flag, value in given.items() if value is not None]
