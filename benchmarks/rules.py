@@ -1,0 +1,255 @@
+"""How many replies commit under each kind of rule, what they cost, and what they answer.
+
+    python benchmarks/rules.py FOLDER [PART ...] [--model NAME] [--mmlu GEOGRAPHY_CSV]
+
+FOLDER keeps the store and each result, so a repeated command continues. Time `cost` alone.
+"""
+
+import argparse
+import csv
+import json
+import re
+import time
+from collections import Counter
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import jsonschema
+import torch
+from rule_cases.schemas import SCHEMAS
+from rule_cases.texts import LABELS, MESSAGES, PROMPTS, SENTENCES
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from replaycert import Action, Runtime, save_action
+from replaycert.defaults import MODEL
+from replaycert.engine.reply.cursor import Cursor
+from replaycert.engine.reply.decoder import Decoder
+from replaycert.engine.reply.leads import lead_of
+from replaycert.runtime.requests import make_subject
+
+TOKENS = 64
+DEADLINE = 120
+COMMITTING = "sentences", "labels", "json", "never"
+
+
+class Benchmark:
+    def __init__(self, options):
+        self.options = options
+        self.folder = options.folder
+        self.runtime = Runtime(options.model, store=self.folder / "store")
+        self.tokenizer = self.runtime._source.tokens.tokenizer
+
+    def rows(self, part, cases, measure):
+        """Each case's result, measured now unless an earlier command left it."""
+        path = self.folder / f"{part}.jsonl"
+        rows = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+        for case in cases[len(rows) :]:
+            rows.append(measure(*case))
+            with path.open("a") as file:
+                print(json.dumps(rows[-1]), file=file)
+        return rows
+
+    def run(self, prompt, **rule):
+        outcome = self.runtime.run(
+            {"prompt": prompt, "chat": True, "rule": rule}, deadline=DEADLINE
+        )
+        return {
+            "run_id": outcome.run_id,
+            "status": outcome.status,
+            "tier": outcome.tier,
+            "detail": outcome.detail,
+            "text": outcome.text,
+            "tokens": len(outcome.reply_ids or ()),
+            "steered": len(outcome.steered or ()),
+            "energy": outcome.action.energy if outcome.action else None,
+        }
+
+    def unsteered(self, prompt):
+        return self.runtime.unsteered({"prompt": prompt, "chat": True, "target": "a"}, TOKENS)
+
+    def count(self, text):
+        return len(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def timed(self, call, *arguments, **keywords):
+        """From a prompt that has not been read."""
+        self.runtime._runner.states.clear()
+        began = time.perf_counter()
+        return call(*arguments, **keywords), time.perf_counter() - began
+
+
+def report(part, rows, note=""):
+    done = [row for row in rows if row["status"] == "committed"]
+    tiers = dict(sorted(Counter(row["tier"] for row in done).items()))
+    print(
+        f"{part}: {len(done)} of {len(rows)} committed, by tier {tiers}; "
+        f"{len([row for row in done if row['valid']])} pass the outside check; "
+        f"at the median {median(row['steered'] for row in done):g} of "
+        f"{median(row['tokens'] for row in done):g} steps steered, "
+        f"energy {median(row['energy'] for row in done):.3f}{note}",
+        flush=True,
+    )
+
+
+def sentences(benchmark):
+    def measure(prompt, sentence):
+        row = benchmark.run(prompt, one_of=[sentence])
+        return row | {"valid": row["text"] == sentence}
+
+    sizes = [benchmark.count(sentence) for _, sentence in SENTENCES]
+    note = f"; the sentences have {min(sizes)} to {max(sizes)} tokens"
+    report("sentences", benchmark.rows("sentences", SENTENCES, measure), note)
+
+
+def labels(benchmark):
+    def measure(question, message):
+        row = benchmark.run(f"{question}\n\n{message}", one_of=LABELS[question])
+        return row | {"valid": row["text"] in LABELS[question]}
+
+    report("labels", benchmark.rows("labels", list(product(LABELS, MESSAGES)), measure))
+
+
+def json_replies(benchmark):
+    def measure(message, task):
+        row = benchmark.run(f"{task}, as JSON:\n\n{message}", json_schema=SCHEMAS[task])
+        judge = jsonschema.Draft202012Validator
+        outside = judge(SCHEMAS[task], format_checker=judge.FORMAT_CHECKER)
+        return row | {"valid": bool(row["text"]) and outside.is_valid(json.loads(row["text"]))}
+
+    report("json", benchmark.rows("json", list(product(MESSAGES[:5], SCHEMAS)), measure))
+
+
+def main_word(text):
+    """The longest of the words of five letters or more that a text uses most."""
+    counts = Counter(re.findall(r"[a-z]{5,}", text.lower()))
+    return max(counts, key=lambda word: (counts[word], len(word)))
+
+
+def never(benchmark):
+    def measure(prompt):
+        plain = benchmark.unsteered(prompt)
+        word = main_word(plain)
+        row = benchmark.run(prompt, never=[word], max_tokens=TOKENS)
+        is_valid = not re.search(word, row["text"] or word, re.IGNORECASE)
+        return row | {"word": word, "valid": is_valid, "plain_tokens": benchmark.count(plain)}
+
+    rows = benchmark.rows("never", [(prompt,) for prompt in PROMPTS], measure)
+    lengths = [median(row[key] for row in rows) for key in ("tokens", "plain_tokens")]
+    report("never", rows, "; median lengths {:g} steered and {:g} unsteered".format(*lengths))
+
+
+def cost(benchmark):
+    def measure(prompt):
+        plain, seconds = benchmark.timed(benchmark.unsteered, prompt)
+        row, a_token = {}, seconds / benchmark.count(plain)
+        for name, word in (("steered", main_word(plain)), ("unsteered", "zzyzx")):
+            done, seconds = benchmark.timed(benchmark.run, prompt, never=[word], max_tokens=TOKENS)
+            if done["tokens"] >= 0.75 * TOKENS and bool(done["steered"]) == (name == "steered"):
+                row[name] = seconds / (a_token * done["tokens"])
+        return row
+
+    benchmark.run(PROMPTS[-1], never=["zzyzx"], max_tokens=2)
+    rows = benchmark.rows("cost", [(prompt,) for prompt in PROMPTS[:9]], measure)
+    for name in ("steered", "unsteered"):
+        ratios = [row[name] for row in rows if name in row]
+        print(f"cost, {name}: {median(ratios):.2f} times plain, the median of {len(ratios)}")
+
+
+@torch.no_grad()
+def stock(benchmark):
+    """Every fifth reply on stock transformers in FP32, with plain hooks and the saved action."""
+    model = AutoModelForCausalLM.from_pretrained(benchmark.options.model, dtype=torch.float32)
+
+    def measure(run_id):
+        outcome, path = benchmark.runtime.outcome(run_id), benchmark.folder / "action.safetensors"
+        save_action(path, outcome.action, outcome.model)
+        saved, last = load_file(path), len(outcome.prompt_ids) - 1
+
+        def write(port):
+            def hook(_, inputs):
+                hidden, rows = inputs[0].clone(), last + saved["steps"]
+                hidden[0, rows] += (
+                    hidden[0, rows].norm(dim=-1, keepdim=True) * saved["action"][:, port]
+                )
+                return hidden, *inputs[1:]
+
+            return model.model.layers[outcome.action.layers[port]].register_forward_pre_hook(hook)
+
+        with write(0), write(1), write(2):
+            ids = torch.tensor([[*outcome.prompt_ids, *outcome.reply_ids[:-1]]])
+            logits = model(ids, logits_to_keep=len(outcome.reply_ids)).logits[0]
+        said = logits[range(len(logits)), outcome.reply_ids]
+        return {"behind": (logits.max(dim=-1).values - said).tolist()}
+
+    done = [row for part in COMMITTING for row in benchmark.rows(part, [], None) if row["text"]]
+    rows = benchmark.rows("stock", [(row["run_id"],) for row in done[::5]], measure)
+    behind = [gap for row in rows for gap in row["behind"]]
+    print(
+        f"stock: in {len(rows)} replies {behind.count(0)} of {len(behind)} tokens lead, "
+        f"and none is behind by more than {max(behind):.2f}"
+    )
+
+
+def masked_greedy(runtime, cell):
+    """What constrained decoding says: the best allowed token at each step, with no write."""
+    runner, subject = runtime._runner, make_subject(runtime._source, cell)
+    with runner.turn():
+        state = runner.cached_state(subject, runtime.protocol).state
+        state.prepare()
+        cursor = Cursor(state.pair.tokens.grammars.of(subject))
+        nothing = Action.of_steps(torch.zeros(state.abi.shape))
+        for step in Decoder(state, "bf16", at_once=False).follow(cursor.ids, nothing, tuple):
+            cursor.take(lead_of(step.logits, cursor.allowed()).allowed)
+            if cursor.ending:
+                return state.pair.tokens.text_after((), cursor.ids[:-1])
+    return None
+
+
+def mmlu(benchmark):
+    def measure(question, *rest):
+        *options, letter = (each.strip() for each in rest)
+        prompt = "\n".join(
+            [question, *(f"- {option}" for option in options), "Give the answer alone."]
+        )
+        right, row = options["ABCD".index(letter)], benchmark.run(prompt, one_of=options)
+        masked = masked_greedy(
+            benchmark.runtime, {"prompt": prompt, "chat": True, "rule": {"one_of": options}}
+        )
+        return row | {"ours": row["text"] == right, "masked": masked == right}
+
+    with benchmark.options.mmlu.open(newline="") as file:
+        rows = benchmark.rows(
+            "mmlu", list(csv.reader(file))[: benchmark.options.questions], measure
+        )
+    committed, ours, masked = (
+        [row for row in rows if row[key]] for key in ("text", "ours", "masked")
+    )
+    print(
+        f"mmlu: of {len(rows)}, {len(committed)} committed; {len(ours)} are right under `one_of`, "
+        f"and {len(masked)} by masked greedy decoding"
+    )
+
+
+PARTS = {
+    "sentences": sentences,
+    "labels": labels,
+    "json": json_replies,
+    "never": never,
+    "stock": stock,
+    "mmlu": mmlu,
+    "cost": cost,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--mmlu", type=Path, help="high_school_geography_test.csv")
+    parser.add_argument("--questions", type=int, help="only so many of them")
+    given = parser.parse_args()
+    opened = Benchmark(given)
+    print(torch.cpu.get_capabilities()["cpu_name"], f"{torch.get_num_threads()} thread(s)")
+    for name in given.parts or [name for name in PARTS if name != "mmlu" or given.mmlu]:
+        PARTS[name](opened)
