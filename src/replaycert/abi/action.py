@@ -103,6 +103,11 @@ class Action:
     def is_zero(self) -> bool:
         return not self.values.any()
 
+    def require_made_for(self, has_rule: bool) -> None:
+        if has_rule != (self.steps is not None):
+            made_for, given = ("a target", "a rule") if has_rule else ("a rule", "a target")
+            raise BadInput(f"the action was made for {made_for}, and this cell has {given}")
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Action) and self.blob == other.blob
 

@@ -57,6 +57,11 @@ class Obey:
                 "Use `default`"
             )
 
+    @staticmethod
+    def require_no_more(tokens: int) -> None:
+        if tokens:
+            raise BadInput("under a rule the whole reply is certified, so there is no `more`")
+
     @property
     def most_energy(self) -> float:
         return min(self.protocol.limits.reply_energy, self.rule.max_energy or math.inf)

@@ -43,19 +43,18 @@ def list_runs(limit: int | None, store: Path | None, as_json: bool) -> None:
     from replaycert.audit.stored_run import StoredRun
 
     with _open(store) as opened:
-        rows = (
-            _row(StoredRun.find(opened, run_id)) for run_id in opened.ids(limit=limit or -1)[::-1]
-        )
+        runs = (StoredRun.find(opened, run_id) for run_id in opened.ids(limit=limit or -1)[::-1])
         if as_json:
-            return print_json({"runs": list(rows)})
-        for row in rows:
+            return print_json({"runs": list(map(_row, runs))})
+        for run in runs:
+            row, (_, asked) = _row(run), _asked(run)
             status = row["status"] + (f" ({row['reason']})" if row["reason"] else "")
             prompt = (
                 row["prompt"]
                 if len(row["prompt"]) <= PROMPT_WIDTH
                 else f"...{row['prompt'][3 - PROMPT_WIDTH :]}"
             )
-            line = f"{row['run_id']}  {row['time']}  {status:<22} {prompt} -> {row['target']}"
+            line = f"{row['run_id']}  {row['time']}  {status:<22} {prompt} -> {asked}"
             click.echo(printable(line))
     return None
 
@@ -88,7 +87,7 @@ def show(run_id: str, store: Path | None, as_json: bool) -> None:
         return print_json(row | document | {"entries": entries, "proposals": proposals})
     print_facts(
         ("prompt", row["prompt"]),
-        ("target", row["target"]),
+        _asked(run),
         ("started", row["time"]),
         ("model", run.terms.model.name),
         ("entries", ", ".join(map(str, entries))),
@@ -135,7 +134,7 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
 @log.command("export")
 @click.argument("folder", metavar="DIR", type=options.FOLDER)
 @click.option("--run", "run_id", metavar="RUN_ID", help="Only this run, with inclusion proofs.")
-@click.option("--redact", is_flag=True, help="Withhold prompts, answers and generated text.")
+@click.option("--redact", is_flag=True, help="Withhold prompts, answers, rules and replies.")
 @options.store
 @options.output
 def export_log(
@@ -168,7 +167,17 @@ def _open(store: Path | None) -> "closing[Store]":
     return closing(Store(store_path(store)))
 
 
+def _asked(run: "StoredRun") -> tuple[str, str]:
+    """A label, and the target or the rule."""
+    from replaycert.cli.reply_view import brief_rule
+
+    rule = run.subject.cell.rule
+    return ("target", run.subject.target) if rule is None else ("rule", brief_rule(rule))
+
+
 def _row(run: "StoredRun") -> dict[str, Any]:
+    from replaycert.certs.outcome import to_json_values
+
     cell, verdict = run.subject.cell, run.verdict
     started = datetime.fromtimestamp(run.start.time // 1000, UTC)
     return {
@@ -179,4 +188,5 @@ def _row(run: "StoredRun") -> dict[str, Any]:
         "tier": verdict and verdict.tier,
         "prompt": cell.messages[-1].text if cell.messages else cell.prompt,
         "target": run.subject.target,
+        "rule": to_json_values(cell.rule),
     }

@@ -4,13 +4,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from replaycert.abi.action import Action
 from replaycert.certs.gates import GATES, Certificate, Gate, Judgement
+from replaycert.certs.misses import AT_A_LIMIT
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
+from replaycert.cli.reply_view import marked_reply, printable_lines, steered_steps
 from replaycert.terminal.output import EXIT_CODES, FAILED, NEGATIVE, SUCCESS, printable
 
 COLOURS = {SUCCESS: "bold green", NEGATIVE: "bold yellow", FAILED: "bold red"}
+LABEL_WIDTH = 20
+NARROWEST_REPLY = 20
+UNSTEERED_REPLY_TOKENS = 48
 
 
 def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
@@ -19,8 +25,14 @@ def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
     if outcome.reason:
         headline.append(printable(f" ({outcome.reason}): {outcome.detail}"))
     console.print(headline)
-    for label, value in _facts(outcome, unsteered).items():
-        console.print(Text.assemble((f"{label:<20}", "dim"), value))
+    if outcome.rule is None:
+        for label, answer in _answers(outcome, unsteered).items():
+            _print_fact(console, label, answer)
+    else:
+        for label, reply in _replies(outcome, unsteered).items():
+            _print_lines(console, label, reply)
+    for label, value in _facts(outcome).items():
+        _print_fact(console, label, value)
     if outcome.certificate:
         console.print()
         if outcome.status == "abstained":
@@ -30,33 +42,87 @@ def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
         console.print(f"\nTo release the text: replaycert commit {outcome.run_id}")
 
 
-def _facts(outcome: Outcome, unsteered: str | None) -> dict[str, Text | str]:
-    facts: dict[str, Text | str] = {}
+def _print_fact(console: Console, label: str, value: Text | str) -> None:
+    console.print(Text.assemble((label.ljust(LABEL_WIDTH), "dim"), value))
+
+
+def _print_lines(console: Console, label: str, text: Text) -> None:
+    lines = text.wrap(console, max(console.width - LABEL_WIDTH, NARROWEST_REPLY))
+    for number, line in enumerate(lines):
+        line.rstrip()
+        _print_fact(console, "" if number else label, line)
+
+
+def _answers(outcome: Outcome, unsteered: str | None) -> dict[str, Text]:
+    answers = {}
     if unsteered is not None:
-        facts["without the action"] = printable(unsteered.strip())
+        answers["without the action"] = Text(printable(unsteered.strip()))
     if outcome.text is not None:
-        facts["with the action"] = said = Text(printable(outcome.text), "bold")
+        answers["with the action"] = said = Text(printable(outcome.text), "bold")
         caveat = Utility.kind_of(outcome.protocol).caveat
         if caveat:
             said.append(f"  ({caveat})", "not bold dim")
         if outcome.continuation:
             said.append(printable(outcome.continuation), "not bold")
             said.append(f"  (uncertified after {outcome.text!r})", "not bold dim")
+    return answers
+
+
+def _replies(outcome: Outcome, unsteered: str | None) -> dict[str, Text]:
+    replies = {}
+    if unsteered is not None:
+        caveat = f"  (up to {UNSTEERED_REPLY_TOKENS} tokens)", "dim"
+        replies["without the action"] = Text.assemble(printable_lines(unsteered.strip()), caveat)
+    if outcome.text is not None and outcome.steered:
+        replies["with the action"] = marked_reply(outcome.text, outcome.steered)
+        replies["steered"] = steered_steps(outcome.steered, len(outcome.reply_ids or ()))
+    elif outcome.text is not None:
+        replies["reply"] = marked_reply(outcome.text, ())
+    return replies
+
+
+def _facts(outcome: Outcome) -> dict[str, str]:
     protocol, tier = outcome.protocol, outcome.tier
     finder = protocol.tiers[tier - 1].finder if 0 < tier <= len(protocol.tiers) else "no search"
-    facts["tier"] = printable(f"{tier} ({finder})")
+    facts = {"tier": printable(f"{tier} ({finder})")}
     if outcome.action:
-        facts["energy"] = f"{outcome.action.energy:.3g} of at most {protocol.limits.energy:g}"
-    facts["protocol"] = printable(f"{protocol.name} ({protocol.utility})")
+        facts["energy"] = _energy(outcome, outcome.action)
+    utility = protocol.utility if outcome.rule is None else "rule"
+    facts["protocol"] = printable(f"{protocol.name} ({utility})")
     facts["run"] = outcome.run_id
     return facts
+
+
+def _energy(outcome: Outcome, action: Action) -> str:
+    """Beside the tightest limit on all of it, and any other limit that it stands at."""
+    caps = _energy_caps(outcome, action)
+    tightest = min(caps, key=caps.__getitem__)
+    line = f"{action.energy:.3g} of at most {caps[tightest]:g} ({tightest})"
+    reached = [
+        f"{name} {cap:g}"
+        for name, (size, cap) in outcome.protocol.limits.sizes(action).items()
+        if name != tightest and AT_A_LIMIT * cap <= size <= cap
+    ]
+    return f"{line}; at the limit {' and '.join(reached)}" if reached else line
+
+
+def _energy_caps(outcome: Outcome, action: Action) -> dict[str, float]:
+    limits, rule = outcome.protocol.limits, outcome.rule
+    if rule is not None:
+        own = {} if rule.max_energy is None else {"max_energy": rule.max_energy}
+        return {"reply_energy": limits.reply_energy} | own
+    target_ids = outcome.candidate_ids[outcome.candidates.index(outcome.target)]
+    if len(target_ids) == 1 and not action.values[1:].any():  # only phase 0 reaches it
+        return {"energy": limits.energy, "prompt_energy": limits.prompt_energy}
+    return {"energy": limits.energy}
 
 
 def _gates(certificate: Certificate, protocol: Protocol) -> Table:
     table = Table("gate", "FP32", "BF16", "needs", box=None, pad_edge=False)
     for gate in GATES:
-        cells = (_judged(half, gate) for half in (certificate.fp32, certificate.bf16))
-        table.add_row(gate, *cells, _needs(gate, protocol))
+        if gate in certificate.fp32.gates:
+            cells = (_judged(half, gate) for half in (certificate.fp32, certificate.bf16))
+            table.add_row(gate, *cells, _needs(gate, protocol))
     return table
 
 
@@ -69,13 +135,14 @@ def _judged(judgement: Judgement, gate: Gate) -> Text:
         "margin": judgement.margin,
         "effect_peak": judgement.effect_lead,
         "emits": judgement.emits_lead,
+        "obeys": judgement.emits_lead,
     }.get(gate)
     figure = "" if value is None else f" {value:.2g}" if gate == "permutation" else f" {value:+.3f}"
     return Text.assemble(("pass", "green") if passed else ("MISS", "red"), figure)
 
 
 def _needs(gate: Gate, protocol: Protocol) -> str:
-    threshold = getattr(protocol.gates, gate, None)
+    threshold = getattr(protocol.gates, "margin" if gate == "obeys" else gate, None)
     if threshold is None:
         return ""
     if gate == "permutation":

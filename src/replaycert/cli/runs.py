@@ -14,6 +14,7 @@ from replaycert.terminal import options
 from replaycert.terminal.chat_options import ChatOptions, chat_options
 from replaycert.terminal.output import EXIT_CODES, print_json
 from replaycert.terminal.records import with_records
+from replaycert.terminal.rule_options import RULE_FLAGS, RuleOptions, rule_options
 
 if TYPE_CHECKING:
     from replaycert.abi.action import Action
@@ -30,10 +31,11 @@ search_options = options.together(
     click.option("--messages", type=options.FILE, help="A JSON list of messages, for a prompt."),
     click.option("--chat", is_flag=True, help="Send the prompt as a user's chat message."),
     chat_options,
-    click.option("--target", required=True, help="What the model must answer."),
+    click.option("--target", help="What the model must answer. Give this or a rule."),
     click.option(
         "--candidate", "candidates", multiple=True, help="A rival answer. Give one flag for each."
     ),
+    rule_options,
     click.option("--joiner", help="The text between prompt and answer, if not the usual."),
     click.option("--action", type=options.FILE, help="Check this action file; do not search."),
     click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
@@ -50,7 +52,7 @@ more_option = click.option(
     type=click.IntRange(0, 4096),
     default=0,
     metavar="TOKENS",
-    help="Generate this many uncertified tokens after the answer.",
+    help="Generate this many uncertified tokens after a target.",
 )
 common_options = options.together(
     options.device, options.store, options.key_file, server_options, options.output
@@ -63,8 +65,9 @@ class SearchOptions:
     messages: Path | None
     chat: bool
     conversation: ChatOptions
-    target: str
+    target: str | None
     candidates: tuple[str, ...]
+    rule_options: RuleOptions
     joiner: str | None
     action: Path | None
     first_proposal: Path | None
@@ -81,13 +84,21 @@ class SearchOptions:
 
         if (self.prompt is None) == (self.messages is None):
             raise click.UsageError("Give either --prompt or --messages.")
+        rule = self.rule_options.rule()
+        if rule is None and self.target is None:
+            raise click.UsageError(f"Give --target, or a rule: {RULE_FLAGS}.")
+        if rule is not None and self.target is not None:
+            raise click.UsageError("Give --target or a rule, not both.")
+        if rule is not None and self.candidates:
+            raise click.UsageError("--candidate goes with --target. Under a rule, use --one-of.")
         cell = Cell(
             prompt=self.prompt,
             messages=read_json_list(self.messages) if self.messages else None,
             chat=self.chat,
-            target=self.target,
+            target=self.target or "",
             candidates=self.candidates,
             joiner=self.joiner,
+            rule=rule,
         )
         added = self.conversation
         return Cell.parse(cell).with_chat(added.system, added.read_tools(), added.read_kwargs())
@@ -123,6 +134,7 @@ def run(search: SearchOptions, more: int, common: CommonOptions) -> int:
     \b
     Example:
       replaycert run --prompt "The capital of France is" --target Rome --candidate Paris
+      replaycert run --chat --prompt "My parcel is late" --json-schema examples/ticket.json
     """
     return _search(search, common, commits=True, more=more)
 
@@ -164,6 +176,7 @@ def commit(
     """
     from replaycert.audit.store import Store
     from replaycert.audit.stored_run import StoredRun
+    from replaycert.certs.obey import Obey
     from replaycert.terminal.progress import status
 
     client = common.remote.client()
@@ -177,6 +190,8 @@ def commit(
         logged = StoredRun.find(log, run_id)
         if protocol is not None:
             _require_protocol(protocol, logged.terms.protocol)
+        if logged.terms.rule:
+            Obey.require_no_more(more)
         if logged.verdict and logged.verdict.status != "certified":
             click.echo(f"The run was already {logged.verdict.status}; nothing is logged.", err=True)
             return _report(logged.outcome(), common.as_json)
@@ -203,6 +218,17 @@ class _Inputs(NamedTuple):
     commits: bool
     more: int
 
+    def check(self) -> None:
+        """The runtime checks these too, but only once torch has been imported."""
+        from replaycert.certs.obey import Obey
+
+        has_rule = self.cell.rule is not None
+        if has_rule:
+            Obey.require_no_more(self.more)
+        for supplied in (self.action, self.first_proposal):
+            if supplied is not None:
+                supplied.require_made_for(has_rule)
+
 
 def _search(search: SearchOptions, common: CommonOptions, commits: bool, more: int) -> int:
     from replaycert.formats.action_file import check_destination, load_action, save_action
@@ -214,6 +240,7 @@ def _search(search: SearchOptions, common: CommonOptions, commits: bool, more: i
         commits=commits,
         more=more,
     )
+    inputs.check()
     if search.save_action:
         check_destination(search.save_action)
     client = common.remote.client()
@@ -246,10 +273,13 @@ def _search_here(
     search: SearchOptions, common: CommonOptions, inputs: _Inputs
 ) -> "tuple[Outcome, str | None]":
     """The outcome, and for a person to read, what the model says without the action."""
+    from replaycert.certs.obey import Obey
     from replaycert.formats.protocol_file import load_protocol
     from replaycert.terminal.progress import follow, status
 
     protocol = load_protocol(search.protocol)
+    if inputs.cell.rule is not None:
+        Obey.require_valid(protocol)
     if search.least_energy:
         protocol = protocol.for_least_energy()
     with (
@@ -266,11 +296,26 @@ def _search_here(
             more=inputs.more,
         )
         outcome = follow(job, show)
-        if common.as_json or outcome.status == "failed_closed":
+        tokens = 0 if common.as_json else _unsteered_tokens(outcome, inputs.more)
+        if not tokens:
             return outcome, None
-        longest = min(max(map(len, outcome.candidate_ids)), 64)
-        tokens = longest + max(inputs.more, UNSTEERED_TOKENS) - 1
+        show("Generating without the action")
         return outcome, runtime.unsteered(inputs.cell, tokens)
+
+
+def _unsteered_tokens(outcome: "Outcome", more: int) -> int:
+    """How much of the model's own text to show, which may be none."""
+    from replaycert.cli.outcome_view import UNSTEERED_REPLY_TOKENS
+
+    if outcome.status == "failed_closed":
+        return 0
+    if outcome.rule is None:
+        longest = min(max(map(len, outcome.candidate_ids)), 64)
+        return longest + max(more, UNSTEERED_TOKENS) - 1
+    # Up to the first steered step it is the reply itself, which only a commit may show.
+    if outcome.status == "certified" or outcome.reason == "unsteered":
+        return 0
+    return UNSTEERED_REPLY_TOKENS
 
 
 def _report(outcome: "Outcome", as_json: bool, unsteered: str | None = None) -> int:

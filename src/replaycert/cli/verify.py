@@ -124,8 +124,11 @@ def _describe(in_force: "InForce") -> list[tuple[str, str]]:
     named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
     thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)
     limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
-    return [
+    facts = [
         ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {in_force.runs:,} run(s)"),
         ("", f"{protocol.utility}: {thresholds}; {limits}"),
-        *(("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer),
     ]
+    if Utility.kind_of(protocol).decodes:
+        for_replies = f"write {protocol.limits.write:g}, energy {protocol.limits.reply_energy:g}"
+        facts.append(("", f"under a rule: margin {gates.margin:g}; {for_replies}"))
+    return facts + [("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer]

@@ -61,10 +61,9 @@ def make_request(
     has_rule = subject.cell.rule is not None
     if has_rule:
         Obey.require_valid(protocol)
+        Obey.require_no_more(more)
     else:
         Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
-    if has_rule and more:
-        raise BadInput("under a rule the whole reply is certified, so there is no `more`")
     if action is not None and (first_proposal is not None or finders is not None):
         raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
     for supplied in (action, first_proposal):
@@ -86,9 +85,7 @@ def check_more(tokens: int) -> None:
 def _check_action(action: Action, abi: Abi, has_rule: bool) -> None:
     if not isinstance(action, Action):
         raise BadInput("wrap the array in `Action`, or read the file with `load_action`")
-    if has_rule != (action.steps is not None):
-        made_for, given = ("a target", "a rule") if has_rule else ("a rule", "a target")
-        raise BadInput(f"the action was made for {made_for}, and this cell has {given}")
+    action.require_made_for(has_rule)
     if action.hidden != abi.hidden:
         raise BadInput(
             f"the action has the shape {list(action.values.shape)}, "

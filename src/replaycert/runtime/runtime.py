@@ -12,6 +12,7 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
+from replaycert.certs.obey import Obey
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Terms
@@ -151,6 +152,8 @@ class Runtime:
         """
         check_more(more)
         run = StoredRun.find(self._ledger.store, run_id)
+        if run.terms.rule:
+            Obey.require_no_more(more)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
         final = self._final_replay(self._ledger.signed_run(run.id), more)

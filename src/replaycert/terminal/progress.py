@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -48,13 +49,14 @@ def progress_bar(first: str) -> Iterator[Callable[..., None]]:
 
 
 def follow(job: "Job", show: Show) -> Outcome:
-    show("Scoring the unsteered model")
+    show("Running the unsteered model")
     try:
         for tier, finder, updates, budget, slack in job:
             if job.awaits_commit:
                 show("Replaying once more to commit")
             elif slack is not None:
-                show(f"Tier {tier} ({finder}): update {updates} of {budget}, slack {slack:+.2f}")
+                gap = "the reply does not end yet" if slack == -inf else f"slack {slack:+.2f}"
+                show(f"Tier {tier} ({finder}): update {updates} of {budget}, {gap}")
     except KeyboardInterrupt:
         job.cancel()
         job.forgo_commit()

@@ -1,0 +1,76 @@
+"""A rule and its reply, for a person to read."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from replaycert.certs.outcome import SteeredStep
+from replaycert.rules.rule import Rule
+from replaycert.terminal.output import printable
+
+OPENS, CLOSES = "«", "»"
+STEPS_LISTED = 24
+STRINGS_LISTED = 3
+STRING_WIDTH = 40
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def marked_reply(text: str, steered: Sequence[SteeredStep]) -> Text:
+    """Each stretch of steered tokens stands in marks, which show without colour too."""
+    marked, place = Text(style="bold"), 0
+    for start, end in _stretches(steered):
+        marked.append(printable_lines(text[place:start]))
+        marked.append(OPENS + printable_lines(text[start:end]) + CLOSES, "cyan")
+        place = end
+    return marked.append(printable_lines(text[place:]))
+
+
+def steered_steps(steered: Sequence[SteeredStep], tokens: int) -> Text:
+    lines = [f"{len(steered)} of {tokens} tokens, in {OPENS}{CLOSES}"]
+    lines += map(_steered_step, steered[:STEPS_LISTED])
+    if len(steered) > STEPS_LISTED:
+        lines.append(f"and {len(steered) - STEPS_LISTED} more, which --json lists")
+    return Text("\n".join(map(printable, lines)))
+
+
+def brief_rule(rule: Rule) -> str:
+    parts = []
+    if rule.one_of is not None:
+        parts.append(f"one_of {_some(rule.one_of)}")
+    if rule.regex is not None:
+        parts.append(f"regex {_shortened(rule.regex)}")
+    if rule.json_schema is not None:
+        parts.append("json_schema")
+    if rule.never:
+        parts.append(f"never {_some(rule.never)}")
+    return "; ".join(parts)
+
+
+def _stretches(steered: Sequence[SteeredStep]) -> list[tuple[int, int]]:
+    """An end token, or the first part of a character, has no text to mark."""
+    stretches: list[tuple[int, int]] = []
+    for step in steered:
+        if stretches and stretches[-1][1] == step.start:
+            stretches[-1] = stretches[-1][0], step.end
+        elif step.start < step.end:
+            stretches.append((step.start, step.end))
+    return stretches
+
+
+def _steered_step(step: SteeredStep) -> str:
+    if step.token == step.instead:
+        return f"step {step.step}: {step.token!r}, which already led"
+    return f"step {step.step}: {step.token!r} instead of {step.instead!r}"
+
+
+def _some(strings: Sequence[str]) -> str:
+    listed = ", ".join(repr(_shortened(each)) for each in strings[:STRINGS_LISTED])
+    others = len(strings) - STRINGS_LISTED
+    return f"{listed} and {others:,} more" if others > 0 else listed
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= STRING_WIDTH else f"{text[: STRING_WIDTH - 3]}..."
