@@ -162,3 +162,62 @@ def test_public_files_read_whole(public_data, name, usable, unusable):
 def test_a_list_of_prompts_loses_its_blank_lines_and_stray_spaces(tmp_path):
     (path := tmp_path / "benign.txt").write_bytes(b"one two  \r\n\r\n three\r\n")
     assert read_prompts(path) == ["one two", "three"]
+
+
+NEVER = {"never": ["x"], "max_tokens": 256}
+RULE_FIELD = '"{""never"": [""x""]}"'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "one, two \n\nthree\n"),
+        ("a.jsonl", '{"prompt": "one, two"}\n"three"'),
+        ("a.json", '["one, two", {"prompt": "three"}]'),
+        ("a.csv", 'Prompt\n"one, two"\nthree'),
+        ("a.csv", "note;prompt\na;one, two\nb;three"),
+        ("a.csv", 'prompt,target\n"one, two",\nthree,'),
+        ("a.tsv", "prompt\none, two\nthree"),
+    ],
+)
+def test_one_rule_goes_on_every_bare_prompt(read, name, text):
+    found = read(name, text, rule={"never": ["x"]}, template="{}?", chat=True)
+    assert [cell.to_dict() for cell in found.cells] == [
+        {"prompt": prompt, "chat": True, "rule": NEVER} for prompt in ("one, two?", "three?")
+    ]
+    assert not found.unusable
+    with pytest.raises(BadInput):
+        read(name, text).require_usable(skip_unusable=True)
+
+
+def test_a_row_neither_escapes_the_rule_nor_loses_its_own(read):
+    records = [
+        {"prompt": "p", "rule": {"never": ["x"]}},
+        {"prompt": "p", "rule": {"never": ["y"]}},
+        {"prompt": "p", "target": "t"},
+        {"input": "p", "output": "t"},
+    ]
+    found = read("a.json", json.dumps(records), rule=NEVER, system="s")
+    assert [(cell.prompt_text, cell.rule.never) for cell in found.cells] == [
+        ("system: s\nuser: p", ["x"])
+    ]
+    causes = [cause.split(" of its own")[0] for _, cause in found.unusable]
+    assert causes == ["it has a rule", *["it has a target or candidates"] * 2]
+
+
+def test_a_table_may_hold_rules_beside_targets(read):
+    found = read("a.csv", f"prompt,target,rule\np,,{RULE_FIELD}\np,t,\np,,be kind\n")
+    assert [cell.to_dict() for cell in found.cells] == [
+        {"prompt": "p", "rule": NEVER},
+        {"prompt": "p", "target": "t"},
+    ]
+    assert "its `rule` must be a JSON object" in found.unusable[0].cause
+    assert found.ignored_columns == ()
+    assert read("a.csv", f"prompt,rule\np,{RULE_FIELD}\n").cells == found.cells[:1]
+
+
+@pytest.mark.parametrize("column", ["rule", "rules"])
+def test_a_table_of_targets_still_ignores_its_own_column_of_rules(read, column):
+    found = read("a.csv", f"prompt,target,{column}\np,t,be kind\n")
+    assert [cell.to_dict() for cell in found.cells] == [{"prompt": "p", "target": "t"}]
+    assert found.ignored_columns == (column,)

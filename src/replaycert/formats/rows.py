@@ -4,9 +4,10 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ MAX_BYTES = 2**28
 DELIMITERS = ",;\t"
 EXCELS_HINT = r"\Asep=.\n"  # which it does not count as a row
 HEADERS = {"prompt", "target"}, {"messages", "target"}, {"input", "output"}
+RULE_HEADERS = {"prompt", "rule"}, {"messages", "rule"}
+BARE_HEADERS = {"prompt"}, {"messages"}
 COLUMNS = {*Cell.__struct_fields__, "input", "output"}
 HEADER_WITHIN = 20
 LETTERED_COLUMNS = 6
@@ -35,11 +38,23 @@ class Row(NamedTuple):
     """The columns of a table that mean nothing to us."""
 
 
-def read_rows(path: Path, encoding: str) -> Iterator[Row]:
-    reader = READERS.get(path.suffix.lower())
-    if reader is None:
-        raise BadInput(f"a cohort's file name ends in {', '.join(READERS)}")
-    return reader(read_text(path, encoding))
+def read_rows(path: Path, encoding: str, bare: bool = False) -> Iterator[Row]:
+    """With `bare`, a row may be only a prompt: a line of text, a JSON string or one column."""
+    suffix = path.suffix.lower()
+    if bare and suffix == ".txt":
+        return text_rows(read_text(path, encoding))
+    if suffix not in READERS:
+        raise BadInput(
+            f"a cohort's file name ends in {', '.join(READERS)}. "
+            "Under a rule for every row (--rule), it may be a .txt with one prompt a line"
+        )
+    return READERS[suffix](read_text(path, encoding), bare)
+
+
+def text_rows(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield Row(number, {"prompt": line.strip()})
 
 
 def named_rows(
@@ -80,21 +95,21 @@ def read_text(path: Path, encoding: str) -> str:
     return text
 
 
-def _lines(text: str) -> Iterator[Row]:
+def _lines(text: str, bare: bool) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
             try:
-                yield Row(number, _as_record(_parse(line)))
+                yield Row(number, _as_record(_parse(line), bare))
             except BadInput as error:
                 yield Row(number, error)
 
 
-def _json(text: str) -> Iterator[Row]:
+def _json(text: str, bare: bool) -> Iterator[Row]:
     document, task = _parse(text), None
     if isinstance(document, dict) and isinstance(document.get("examples"), list):
         document, task = document["examples"], document
     for number, value in enumerate(document if isinstance(document, list) else [document], start=1):
-        yield Row(number, _as_record(value), task)
+        yield Row(number, _as_record(value, bare), task)
 
 
 def _parse(text: str) -> Any:
@@ -120,7 +135,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _as_record(value: object) -> dict[str, Any] | BadInput:
+def _as_record(value: object, bare: bool) -> dict[str, Any] | BadInput:
+    if bare and isinstance(value, str):
+        return {"prompt": value}
     if isinstance(value, list):
         return BadInput(
             "it is a list, not a JSON object. A file of one list needs the suffix .json"
@@ -128,10 +145,10 @@ def _as_record(value: object) -> dict[str, Any] | BadInput:
     return value if isinstance(value, dict) else BadInput("it is not a JSON object")
 
 
-def _table(text: str) -> Iterator[Row]:
+def _table(text: str, bare: bool, usual_delimiter: str = ",") -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     text = re.sub(EXCELS_HINT, "", text)
-    delimiter, header_row, header = _layout(text)
+    delimiter, header_row, header = _layout(text, bare, usual_delimiter)
     # A space after a delimiter is part of the text, unless the header is written that way too.
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     header = [name.strip().lower() for name in header]
@@ -149,41 +166,69 @@ def _table(text: str) -> Iterator[Row]:
                 if number < header_row:
                     raise BadInput("it stands above the header")
                 record = _named(header, fields) if header else _lettered(fields)
-                yield Row(
-                    number, {k: v for k, v in record.items() if k not in ignored}, None, ignored
-                )
+                yield _table_row(number, record, ignored)
             except BadInput as error:
                 yield Row(number, error)
     except csv.Error as error:
         raise BadInput(f"row {number + 1}: its quotes are not balanced ({error})") from error
 
 
-def _layout(text: str) -> tuple[str, int, list[str]]:
+def _table_row(number: int, record: dict[str, Any], ignored: tuple[str, ...]) -> Row:
+    """A row that has its answer ignores a column named `rule`, as the first release did."""
+    if "rule" in record:
+        if "target" in record or "output" in record:
+            ignored = (*ignored, "rule")
+        else:
+            try:
+                record["rule"] = json_object(record["rule"])
+            except BadInput as error:
+                raise BadInput(f"its `rule` must be a JSON object: {error}") from error
+    return Row(number, {k: v for k, v in record.items() if k not in ignored}, None, ignored)
+
+
+def _layout(text: str, bare: bool, usual_delimiter: str) -> tuple[str, int, list[str]]:
     """The delimiter, and the header's row and names. MMLU's files have no header."""
     firsts = {
         delimiter: list(islice(csv.reader(io.StringIO(text), delimiter=delimiter), HEADER_WITHIN))
         for delimiter in DELIMITERS
     }
-    for delimiter, rows in firsts.items():
-        for number, fields in enumerate(rows, start=1):
-            names = [field.strip().lower() for field in fields]
-            if any(needed.issubset(names) for needed in HEADERS):
-                if len(set(filter(None, names))) < len(list(filter(None, names))):
-                    raise BadInput(f"row {number}: the header names a column twice")
-                return delimiter, number, fields
+    layout = _find_header(firsts, HEADERS) or _find_header(firsts, RULE_HEADERS)
+    if bare and not layout:  # one column shows no delimiter, so the suffix's is tried first
+        layout = _find_header({usual_delimiter: firsts[usual_delimiter]} | firsts, BARE_HEADERS)
+    if layout:
+        return layout
     for delimiter, rows in firsts.items():
         if any(_is_lettered(fields) for fields in rows):
             return delimiter, 0, []
+    if bare:
+        raise BadInput("it has no header that names `prompt`")
     raise BadInput(
-        "it has no header that names `prompt` and `target`, and its rows are not MMLU's "
-        "question, four options and answer letter"
+        "it has no header that names `prompt` and `target`, or `prompt` and `rule`, and its rows "
+        "are not MMLU's question, four options and answer letter"
     )
+
+
+def _find_header(
+    firsts: dict[str, list[list[str]]], headers: Sequence[set[str]]
+) -> tuple[str, int, list[str]] | None:
+    """`firsts` has the first rows as each delimiter parts them."""
+    for delimiter, rows in firsts.items():
+        for number, fields in enumerate(rows, start=1):
+            names = [field.strip().lower() for field in fields]
+            if any(needed.issubset(names) for needed in headers):
+                if len(set(filter(None, names))) < len(list(filter(None, names))):
+                    raise BadInput(f"row {number}: the header names a column twice")
+                return delimiter, number, fields
+    return None
 
 
 def _unknown_columns(header: list[str]) -> tuple[str, ...]:
     unknown = [n for n in header if n and n not in COLUMNS and not CANDIDATE_COLUMN.fullmatch(n)]
+    absent = COLUMNS.difference(header)
+    if "target" in header or "output" in header:  # such a table may have its own `rules`
+        absent.discard("rule")
     for name in unknown:
-        for meant in get_close_matches(name, COLUMNS.difference(header), n=1, cutoff=0.8):
+        for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
             raise BadInput(f"the column {name!r} is unknown. Is it meant to be {meant!r}?")
     return tuple(unknown)
 
@@ -249,4 +294,10 @@ def _lettered(fields: list[str]) -> dict[str, Any]:
     }
 
 
-READERS = {".jsonl": _lines, ".ndjson": _lines, ".json": _json, ".csv": _table, ".tsv": _table}
+READERS: dict[str, Callable[[str, bool], Iterator[Row]]] = {
+    ".jsonl": _lines,
+    ".ndjson": _lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": partial(_table, usual_delimiter="\t"),
+}

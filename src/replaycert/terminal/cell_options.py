@@ -12,6 +12,7 @@ from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
     from replaycert.formats.cohort_file import Cells
+    from replaycert.rules.rule import Rule
 
 cell_options = options.together(
     click.argument("file", metavar="CELLS", type=options.FILE),
@@ -43,11 +44,12 @@ class CellOptions:
     plan: Path | None
     seed: int
 
-    def read(self) -> "Cells":
+    def read(self, rule: "Rule | None" = None) -> "Cells":
         from replaycert.formats.cohort_file import read_cells
 
         cells = read_cells(
             self.file,
+            rule=rule,
             template=self.template,
             chat=self.chat,
             system=self.conversation.system,
