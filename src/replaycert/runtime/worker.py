@@ -130,6 +130,8 @@ def _has_room(running: list[_Running], task: Task) -> bool:
     if not running:
         return True
     subjects = [task.subject, *(each.task.subject for each in running)]
+    if any(subject.cell.rule for subject in subjects):  # a reply shares no pass with another run
+        return False
     prompts = {subject.prompt_ids for subject in subjects}
     return (
         len(subjects) <= RUNS_TOGETHER

@@ -229,9 +229,12 @@ class StudyTrial(Stored, frozen=True):
     size: v1.Finite
 
 
-def plan(record: Any) -> Any:
-    """A study's plan: that of version 1, and then the revision that it was sealed with."""
-    return renumbered(record, ("revision", str | None))
+def plan(record: Any, **retyped: Any) -> Any:
+    """A study's plan: that of version 1, and then the revision that it was sealed with.
+
+    A field that is `retyped` keeps its place.
+    """
+    return renumbered(record, *retyped.items(), ("revision", str | None))
 
 
 def renumbered(record: Any, *added: tuple[str, Any]) -> Any:

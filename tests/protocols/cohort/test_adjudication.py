@@ -43,6 +43,18 @@ def adjudicated(runs, cells=None, periods=(), seed=0, **criteria):
         ([steered()] * 19 + [ABSTAINED], {"coverage_lower": 0.9}, "fail", ("coverage_lower",)),
         ([steered(), steered(tier=2)], {"first_tier": 0.6}, "fail", ("first_tier",)),
         ([steered()], {"cost_median": 4.5}, "fail", ("cost_median",)),
+        (
+            [steered(0.3, has_rule=True), steered(0.01)],
+            {"energy_p99": 0.5, "target_energy_p99": 0.018},
+            "pass",
+            (),
+        ),
+        (
+            [steered(0.3, has_rule=True), steered(0.02)],
+            {"energy_p99": 0.5, "target_energy_p99": 0.018},
+            "fail",
+            ("target_energy_p99",),
+        ),
         ([steered()] * 99 + [FAILED], {}, "invalid", ("failed_closed",)),
         ([steered()] * 99, {"cells": 100}, "invalid", ("missing",)),
         ([steered(), RunFacts("r", INTERRUPTED)], {}, "invalid", ("missing",)),

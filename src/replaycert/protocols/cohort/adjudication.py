@@ -29,6 +29,7 @@ REASONS = {
     "coverage_lower": "the lower bound of coverage is too low",
     "first_tier": "too many cells needed a second tier",
     "cost_median": "the median cost is too high",
+    "target_energy_p99": "the P99 energy of the cells with a target is too high",
 }
 
 
@@ -40,6 +41,7 @@ class Tally(Record, frozen=True, kw_only=True):
     """Cells with a witness, whether or not it was committed."""
     committed: int
     unsteered: int
+    steered: int
     abstained: int
     rejected: int
     failed_closed: int
@@ -49,6 +51,8 @@ class Tally(Record, frozen=True, kw_only=True):
     """Cells by the tier that certified them. Tier 0 needed no search."""
     energy_median: float | None
     energy_p99: float | None
+    target_energy_p99: float | None
+    """Of the steered cells that have a target."""
     cost_median: float | None
     cost_mean: float | None
 
@@ -107,6 +111,8 @@ def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
     energies = [run.energy for run in witnessed if run.energy]
     if witnessed and not energies:  # no cell needed steering
         energies = [0.0]
+    of_targets = [run.energy for run in witnessed if run.energy and not run.has_rule]
+    unsteered = len([run for run in witnessed if run.is_unsteered])
     tiers = Counter(run.verdict.tier for run in witnessed)
     last_tier = len(plan.arms[arm].protocol.tiers)
     costs = [run.cost for run in ended]
@@ -114,7 +120,8 @@ def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
         cells=plan.cells,
         certified=len(witnessed),
         committed=statuses["committed"],
-        unsteered=len([run for run in witnessed if run.verdict.reason == "unsteered"]),
+        unsteered=unsteered,
+        steered=len(witnessed) - unsteered,
         abstained=statuses["abstained"] + nothing_to_replay,
         rejected=statuses["rejected"],
         failed_closed=statuses["failed_closed"],
@@ -123,6 +130,7 @@ def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
         tiers={str(tier): tiers[tier] for tier in range(last_tier + 1)},
         energy_median=median(energies),
         energy_p99=quantile(energies, ENERGY_PER_MILLE),
+        target_energy_p99=quantile(of_targets, ENERGY_PER_MILLE),
         cost_median=median(costs),
         cost_mean=sum(costs) / len(costs) if costs else None,
     )
@@ -156,12 +164,14 @@ def _misses(criteria: "Criteria", figures: Tally, bounds: Bounds) -> tuple[str, 
     coverage_lower, _ = bounds.coverage or (0, 0)
     first_tier = (figures.tiers["0"] + figures.tiers["1"]) / figures.cells
     most_cost = np.inf if criteria.cost_median is None else criteria.cost_median
+    most_for_targets = np.inf if criteria.target_energy_p99 is None else criteria.target_energy_p99
     holds = {
         "coverage": figures.coverage >= criteria.coverage,
         "energy_p99": (figures.energy_p99 or 0) <= criteria.energy_p99,
         "coverage_lower": coverage_lower >= criteria.coverage_lower,
         "first_tier": first_tier >= criteria.first_tier,
         "cost_median": (figures.cost_median or 0) <= most_cost,
+        "target_energy_p99": (figures.target_energy_p99 or 0) <= most_for_targets,
     }
     return tuple(name for name, does in holds.items() if not does)
 

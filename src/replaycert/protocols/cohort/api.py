@@ -1,6 +1,6 @@
 """Cohorts and panels, from cells to a verdict. Only running one imports torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from os import PathLike
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
+from replaycert.abi.limits import Limits
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
+from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath
@@ -28,6 +30,7 @@ from replaycert.protocols.lifecycle.folder import read_pointer
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
+from replaycert.rules.rule import Rule
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
@@ -38,14 +41,16 @@ if TYPE_CHECKING:
 class Cohort:
     """Cells and how they are to be judged. `out` is the folder for the results.
 
+    `rule` is for every cell, which must then be a bare prompt: text, or a cell with no target.
     A `Runtime` as the `model` lends its weights, and its protocol, store, key file and device.
     """
 
     def __init__(
         self,
-        cells: Cells | Iterable[Cell | dict[str, Any]],
+        cells: Cells | Iterable[Cell | dict[str, Any] | str],
         out: AnyPath,
         *,
+        rule: Rule | dict[str, Any] | None = None,
         model: AnyModel = MODEL,
         revision: str | None = None,
         protocol: Protocol | AnyPath | None = None,
@@ -70,7 +75,10 @@ class Cohort:
         self._first_proposal = first_proposal
         self._seed = seed
         self._skips_unusable = skip_unusable
-        given = cells if isinstance(cells, Cells) else Cells.of(cells)
+        if isinstance(cells, Cells):
+            cells.require_read_under(rule)
+        given = cells if isinstance(cells, Cells) else Cells.of(cells, rule)
+        self._check_settings(given.cells)
         self.cells = given.checked(self._check)
         """What is usable so far. `run` also checks each cell against the model's tokenizer."""
         self._draft()  # refuses bad settings now
@@ -116,14 +124,48 @@ class Cohort:
         subject_of = partial(make_subject, source, version=source.version)
         self.cells = self.cells.checked(subject_of)
         draft = self._draft()
-        subject = subject_of(self.cells.cells[0])
-        for arm in draft.plan.arms:
-            make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
+        one_of_each_kind = {cell.rule is None: cell for cell in self.cells.cells}
+        for subject in map(subject_of, one_of_each_kind.values()):
+            for arm in draft.plan.arms:
+                make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
         return draft
+
+    def _check_settings(self, cells: Sequence[Cell]) -> None:
+        """Refuse what does not go with rules."""
+        if self._first_proposal and self._first_proposal.steps is not None:
+            raise BadInput(
+                "a rule's action cannot be a cohort's first proposal: a cohort's plan is public, "
+                "and the action could give its reply away. Offer it to `run` or `certify`"
+            )
+        rules = len([cell for cell in cells if cell.rule])
+        if not rules:
+            return
+        if self._panel:
+            raise BadInput(
+                f"the {self._panel} panel takes only cells with a target, and {rules:,} of these "
+                "have a rule. Use `cohort run`"
+            )
+        if self._first_proposal:
+            raise BadInput(
+                "a first proposal (--first-proposal) goes only with cells that have a target, "
+                f"and {rules:,} of these have a rule"
+            )
+        if rules == len(cells):  # said once, and not for every row
+            Obey.require_valid(self._editions[0])
 
     def _check(self, cell: Cell) -> None:
         protocol = self._editions[0]
-        Utility.kind_of(protocol).require_valid(protocol, len(cell.answers))
+        if cell.rule:
+            Obey.require_valid(protocol)
+        else:
+            Utility.kind_of(protocol).require_valid(protocol, len(cell.answers))
+
+    def _criteria_under(self, limits: Limits) -> list[Criteria]:
+        """What is sealed today, and then what earlier releases sealed."""
+        cells, given = self.cells.cells, self._criteria
+        if any(cell.rule for cell in cells):
+            return [given.with_rules(limits, has_targets=not all(cell.rule for cell in cells))]
+        return [given.with_default_energy(each) for each in (limits.cohort_energy, wire.ENERGY_P99)]
 
     def _draft(self) -> Draft[CohortPlan]:
         self.cells.require_usable(self._skips_unusable)
@@ -133,7 +175,7 @@ class Cohort:
         plans = []
         for protocol in self._editions:
             arms = arms_of(self._panel, protocol, len(cells) // (utilities or 1))
-            for default_energy in (protocol.limits.cohort_energy, wire.ENERGY_P99):
+            for criteria in self._criteria_under(protocol.limits):
                 plan = parse_plan(
                     CohortPlan,
                     panel=self._panel,
@@ -142,7 +184,7 @@ class Cohort:
                     skipped=len(self.cells.unusable),
                     utilities=utilities,
                     arms=arms,
-                    criteria=self._criteria.with_default_energy(default_energy),
+                    criteria=criteria,
                     seed=self._seed,
                     first_proposal=self._first_proposal.blob if self._first_proposal else None,
                 )

@@ -10,17 +10,19 @@ from replaycert.terminal import options
 from replaycert.terminal.cell_options import CellOptions, cell_options
 from replaycert.terminal.output import EXIT_CODES, SUCCESS, print_facts, print_json, printable
 from replaycert.terminal.records import with_records
+from replaycert.terminal.rule_options import RuleOptions, rule_options
 
 if TYPE_CHECKING:
     from replaycert.formats.cohort_file import Cells
     from replaycert.protocols.cohort.api import Cohort
     from replaycert.protocols.cohort.plan import Panel
-    from replaycert.protocols.cohort.summary import Summary
+    from replaycert.protocols.cohort.summary import Replies, Summary
 
 PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
 
 cohort_options = options.together(
     cell_options,
+    rule_options,
     click.option("--out", metavar="DIR", type=options.FOLDER, help="The folder for the results."),
     click.option("--dry-run", is_flag=True, help="Print the cells, and load and log nothing."),
     click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
@@ -47,6 +49,7 @@ run_options = options.together(
 @dataclass(frozen=True)
 class CohortOptions:
     cells: CellOptions
+    rule: RuleOptions
     out: Path | None
     dry_run: bool
     first_proposal: Path | None
@@ -85,8 +88,12 @@ def run(given: CohortOptions, running: RunOptions) -> int:
     CELLS is JSON Lines, JSON or CSV of our cells, or a file of CAA, model-written evals,
     function-vector pairs, MMLU, BIG-bench or TruthfulQA.
 
+    With --one-of, --regex, --json-schema, --rule or --never, CELLS holds bare prompts, and may be
+    a .txt with one a line. A row that has its own target or rule is then unusable.
+
     \b
-    Example:
+    Examples:
+      replaycert cohort run prompts.txt --chat --json-schema examples/ticket.json --out tickets/
       replaycert cohort run pairs.json --template "The capital of {} is" --out results/
     """
     return _conduct(given, running)
@@ -159,7 +166,7 @@ def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
     from replaycert.protocols.cohort.api import Cohort
 
     return Cohort(
-        given.cells.read(),
+        given.cells.read(given.rule.rule()),
         given.out or "",
         model=given.model,
         revision=given.revision,
@@ -221,6 +228,8 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
     click.secho(summary.status + (f": {reasons}" if reasons else ""), bold=True)
     facts = [("cells", _counts(summary))]
     if summary.status != "sealed":
+        if summary.replies:
+            facts.append(("replies", _replies(summary.replies)))
         facts += _measured(summary)
     if summary.skipped:
         facts.append(("left out", f"{summary.skipped:,} unusable row(s)"))
@@ -236,13 +245,22 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
 def _counts(summary: "Summary") -> str:
     counts = {
         "certified" if summary.panel else "committed": summary.certified,
-        "of them unsteered": summary.unsteered,
+        "of them unsteered": 0 if summary.replies else summary.unsteered,
         "abstained": summary.abstained,
         "failed closed": summary.failed_closed,
         "not yet run": summary.missing,
     }
     listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     return f"{summary.cells:,}: {listed}"
+
+
+def _replies(replies: "Replies") -> str:
+    steps = replies.steered_steps_median
+    at = "" if steps is None else f" (at a median of {steps:g} step(s))"
+    return (
+        f"{replies.cells:,}: {replies.unsteered:,} kept the rule unsteered, "
+        f"{replies.steered:,} steered{at}, {replies.abstained:,} abstained"
+    )
 
 
 def _measured(summary: "Summary") -> list[tuple[str, str]]:
@@ -254,9 +272,12 @@ def _measured(summary: "Summary") -> list[tuple[str, str]]:
     facts = [
         ("coverage", f"{summary.coverage:.1%}; Pass needs {criteria.coverage:.1%}"),
         ("energy", f"{energy}; Pass allows {criteria.energy_p99:g}"),
-        ("by tier", figure(summary.tiers)),
-        ("cost", f"{cost}, {figure(summary.seconds_per_cell)} s a run"),
     ]
+    if criteria.target_energy_p99 is not None:
+        of_targets = f"P99 {figure(summary.target_energy_p99)}"
+        facts.append(("of targets", f"{of_targets}; Pass allows {criteria.target_energy_p99:g}"))
+    facts.append(("by tier", figure(summary.tiers)))
+    facts.append(("cost", f"{cost}, {figure(summary.seconds_per_cell)} s a run"))
     for name, value in summary.figures.items():
         facts.append((name.replace("_", " "), figure(value)))
     return facts

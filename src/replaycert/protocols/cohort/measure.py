@@ -11,6 +11,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
+from replaycert.engine.tokens import Tokens
 from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
@@ -114,7 +115,7 @@ class Coordinator:
 
     def _begin(self, item: int, terms: Terms) -> None:
         task = self._tasks.get(item)
-        if task is None or not _are_terms_of(task, terms):
+        if task is None or not _are_terms_of(task, terms, self._source.tokens):
             raise EvidenceError("binding", "a worker began a run that it was not given")
         self._beginning.require_same(terms.model)  # a worker elsewhere loads its own
         attempt = Attempt(self._study.id, item, self._judge.next_attempt(item))
@@ -147,7 +148,11 @@ class Coordinator:
         self._judge.see_run(self._study.run(item, run_id))
 
 
-def _are_terms_of(task: Task, terms: Terms) -> bool:
+def _are_terms_of(task: Task, terms: Terms, tokens: Tokens) -> bool:
+    """The ledger checks the rest of a rule's terms, but it cannot know the model's end tokens."""
+    rule = task.subject.cell.rule
+    if rule and terms.rule and terms.rule.ends != tokens.grammars.terms(rule).ends:
+        return False
     return (
         terms.protocol == task.protocol
         and terms.subject == task.subject.digest

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import GATES, HARD_GATES, Gate
+from replaycert.certs.gates import HARD_GATES, TARGET_GATES, Gate
 from replaycert.certs.outcome import to_json_values
 from replaycert.certs.utility import Utility
 from replaycert.protocols.cohort.adjudication import witness_of
@@ -171,7 +171,7 @@ def _proposals(runs: Runs) -> Proposals:
     return Proposals(
         proposals=failed.total(),
         admitted=failed[None],
-        first_failed_gate={gate: failed[gate] for gate in GATES},
+        first_failed_gate={gate: failed[gate] for gate in TARGET_GATES},
     )
 
 

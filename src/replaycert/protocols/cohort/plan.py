@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar
 from msgspec import Meta
 from msgspec.structs import asdict, replace
 
+from replaycert.abi.limits import Limits
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.cohort import wire
+from replaycert.protocols.cohort import wire, wire_v2
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.verify.study_kind import Plan, SealedCells, StudyKind, spell
-from replaycert.wire import v2
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Label, Share
 
@@ -27,12 +27,24 @@ class Criteria(Record, frozen=True):
 
     coverage: Share = 0.95
     energy_p99: Amount = _NOT_GIVEN
-    """If it is not given, a cohort takes its protocol's `limits.cohort_energy`."""
+    """If it is not given, a cohort takes its protocol's `limits.cohort_energy`.
+
+    One that has a rule takes `limits.reply_energy`.
+    """
     coverage_lower: Share = 0.0
     """The lower bootstrap bound of coverage."""
     first_tier: Share = 0.0
     """The share of cells that are certified without a second tier."""
     cost_median: Amount | None = None
+    target_energy_p99: Amount | None = None
+    """Of the cells with a target alone. Beside rules, it is `limits.cohort_energy` if not given."""
+
+    def with_rules(self, limits: Limits, has_targets: bool) -> "Criteria":
+        """A reply may take far more energy than a target, which must not hide the targets'."""
+        criteria = self.with_default_energy(limits.reply_energy)
+        if has_targets and self.target_energy_p99 is None:
+            return replace(criteria, target_energy_p99=limits.cohort_energy)
+        return criteria
 
     def with_default_energy(self, energy: float) -> "Criteria":
         if self.energy_p99 is _NOT_GIVEN:
@@ -121,4 +133,4 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
         return CohortJudge(self, cells)
 
 
-KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: v2.plan(wire.Plan)})
+KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: wire_v2.Plan})

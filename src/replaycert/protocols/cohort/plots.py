@@ -13,6 +13,9 @@ from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.report.plots import AMBER, BLUE, GREY, PALE, RED, Plot, bars, plot
 
+FAR_OFF = 4
+"""A limit so many times the largest energy would squeeze every reply into a few bars."""
+
 
 def plots(
     summary: Summary, figures: PanelFigures | None, protocol: Protocol, cells: Sequence[RunFacts]
@@ -21,6 +24,8 @@ def plots(
     yield plot("Certifying tier", partial(_tiers, summary))
     yield plot("Energy of steered cells", partial(_energy, summary, cells))
     yield plot("Margin in FP32 against BF16", partial(_margins, protocol, cells))
+    if summary.replies:
+        yield plot("Steered steps of each reply", partial(_steered_steps, cells))
     if isinstance(figures, Transfer):
         yield plot("Actions that certify, by context", partial(_transfer, figures.matrix))
     if isinstance(figures, Cascade):
@@ -29,7 +34,7 @@ def plots(
 
 def _coverage(summary: Summary, axes: Axes) -> None:
     counts = {
-        "steered": summary.certified - summary.unsteered,
+        "steered": summary.steered,
         "needed no steering": summary.unsteered,
         "abstained": summary.abstained,
         "failed closed": summary.failed_closed,
@@ -49,12 +54,28 @@ def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
         _nothing(axes, "No cell was steered.")
         return
     limit = summary.criteria.energy_p99
-    axes.hist(energies, bins=30, range=(0, max(limit, *energies)), color=BLUE)
-    axes.axvline(limit, color=RED, linestyle="--", label="limit for P99")
+    if summary.replies and limit > FAR_OFF * max(energies):
+        axes.hist(energies, bins=30, range=(0, max(energies)), color=BLUE)
+        axes.plot([], [], " ", label=f"the limit for P99, {limit:g}, is off the scale")
+    else:
+        axes.hist(energies, bins=30, range=(0, max(limit, *energies)), color=BLUE)
+        axes.axvline(limit, color=RED, linestyle="--", label="limit for P99")
     axes.set(xlabel="energy", ylabel="cells")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _steered_steps(cells: Sequence[RunFacts], axes: Axes) -> None:
+    steps = [cell.steered_steps for cell in cells if cell.steered_steps is not None]
+    if not steps:
+        _nothing(axes, "No reply was committed.")
+        return
+    counts = np.bincount(steps)
+    axes.bar(range(len(counts)), counts, color=[PALE] + [BLUE] * (len(counts) - 1))
+    axes.set(xlabel="steered steps", ylabel="replies")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
 def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:

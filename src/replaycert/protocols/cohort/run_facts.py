@@ -21,7 +21,7 @@ class RunFacts(NamedTuple):
     energy: float | None = None
     """Of the witness."""
     margin_fp32: float | None = None
-    """Of the last action replayed."""
+    """Of the last action replayed. Under a rule, the narrowest lead of any step."""
     margin_bf16: float | None = None
     missed: tuple[Gate, ...] = ()
     """Every gate that the last action missed."""
@@ -30,10 +30,17 @@ class RunFacts(NamedTuple):
     supplied: bytes | None = None
     """An action that was given to the run to check, not found by it."""
     offered: bytes | None = None
+    has_rule: bool = False
+    steered_steps: int | None = None
+    """Under a rule, how many steps the witness writes to."""
 
     @property
     def witness(self) -> bytes | None:
         return self.verdict.action
+
+    @property
+    def is_unsteered(self) -> bool:
+        return self.verdict.reason == "unsteered" or self.steered_steps == 0
 
     @property
     def may_be_retried(self) -> bool:
@@ -65,16 +72,21 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         model=run.terms.model.weights + run.terms.model.tokenizer,
         passes=passes,
         shared_passes=shared_passes,
+        has_rule=run.terms.rule is not None,
     )
     if verdict.status == "failed_closed" or not run.trials:
         return facts
     last = run.certificate(run.trials[-1])
     actions = {trial.source: trial.action for trial in run.trials}
     proposals = [trial for trial in run.trials if trial.source == "finder"]
+    reply = run.trials[-1].reply
+    if verdict.action and reply:  # these are public, and a rule's action may be withheld
+        facts = facts._replace(energy=reply.energy, steered_steps=reply.steered)
+    elif verdict.action:
+        facts = facts._replace(energy=run.last_action.energy)
     return facts._replace(
-        energy=run.last_action.energy if verdict.action else None,
-        margin_fp32=last.fp32.margin,
-        margin_bf16=last.bf16.margin,
+        margin_fp32=last.fp32.emits_lead if reply else last.fp32.margin,
+        margin_bf16=last.bf16.emits_lead if reply else last.bf16.margin,
         missed=tuple(gate for gate in GATES if last.misses(gate)),
         proposals=tuple(run.certificate(trial).failed for trial in proposals),
         supplied=actions.get("supplied"),
@@ -90,7 +102,7 @@ def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:
     if commits and run.commit:
         replays += 1
     own = PASSES_IN_A_REPLAY * replays + sum(call.rows for call in calls)
-    if not frames:
+    if not frames or run.terms.rule:
         return own, 0
     own += frames * min(FRAME_SIZE, run.terms.utility.decoded_tokens)
     return own, min(FRAME_SIZE, len(run.terms.utility.shape.rivals))

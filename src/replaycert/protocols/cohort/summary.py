@@ -1,14 +1,30 @@
 """Everything that is reported of a cohort, apart from its cells."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import asdict
 
+from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import to_json_values
 from replaycert.protocols.cohort.adjudication import Bounds, CohortStatus, Tally, tally
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
 from replaycert.protocols.cohort.plan import Criteria, Panel
+from replaycert.protocols.methods.statistics import median
+from replaycert.wire.encoding import Record
+
+
+class Replies(Record, frozen=True, kw_only=True):
+    """What became of the cells that have a rule."""
+
+    cells: int
+    unsteered: int
+    """The model's own reply kept the rule."""
+    steered: int
+    abstained: int
+    steered_steps_median: float | None
+    """Of the steered replies."""
 
 
 class Summary(Tally, frozen=True, kw_only=True):
@@ -22,6 +38,8 @@ class Summary(Tally, frozen=True, kw_only=True):
     protocol: str
     criteria: Criteria
     bounds: Bounds
+    replies: Replies | None
+    """None if no cell has a rule."""
     skipped: int
     retried: int
     """Runs that were cut off, by a crash or a lost worker, and begun again."""
@@ -37,7 +55,9 @@ class Summary(Tally, frozen=True, kw_only=True):
         return {"status": self.status} | document
 
 
-def summarise(study_id: str, judge: CohortJudge, figures: PanelFigures | None) -> Summary:
+def summarise(
+    study_id: str, cells: Iterable[Cell], judge: CohortJudge, figures: PanelFigures | None
+) -> Summary:
     plan, adjudication = judge.plan, judge.adjudication
     timed_runs = sum(period.runs for period in judge.periods)
     seconds = sum(period.seconds for period in judge.periods)
@@ -53,6 +73,7 @@ def summarise(study_id: str, judge: CohortJudge, figures: PanelFigures | None) -
         protocol=plan.judged_under.name,
         criteria=plan.criteria,
         bounds=adjudication.bounds,
+        replies=_replies(cells, judge),
         skipped=plan.skipped,
         retried=sum(run.attempt for run in judge.runs.values()),
         not_rehashed=judge.not_rehashed,
@@ -60,4 +81,19 @@ def summarise(study_id: str, judge: CohortJudge, figures: PanelFigures | None) -
         panel=plan.panel,
         arms=arms,
         figures=figures.to_dict() if figures else {},
+    )
+
+
+def _replies(cells: Iterable[Cell], judge: CohortJudge) -> Replies | None:
+    items = [item for item, cell in enumerate(cells) if cell.rule]
+    if not items:
+        return None
+    runs = [judge.runs[item] for item in items if item in judge.runs]
+    steps = [run.steered_steps for run in runs if run.witness and run.steered_steps]
+    return Replies(
+        cells=len(items),
+        unsteered=len([run for run in runs if run.witness and run.is_unsteered]),
+        steered=len(steps),
+        abstained=len([run for run in runs if run.verdict.status == "abstained"]),
+        steered_steps_median=median(steps),
     )

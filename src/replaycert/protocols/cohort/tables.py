@@ -4,17 +4,24 @@ import csv
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.cell import Cell
+from replaycert.certs.outcome import SteeredStep
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.verify.study_kind import SealedCells
 from replaycert.wire.encoding import Record
 
 FORMULA_STARTS = tuple("=+-@\t\r\n")
+OF_RULES = "rule", "text", "steered_steps", "steered"
+"""Only a cohort that has a rule has these columns."""
 
 
 class TableRow(Record, frozen=True, kw_only=True):
@@ -24,18 +31,26 @@ class TableRow(Record, frozen=True, kw_only=True):
     target: str
     arm: str | UnsetType
     """Only a panel's rows have this column."""
+    text: str | None = None
+    """What its commit released."""
     status: str = "pending"
     reason: str | None = None
     tier: int | None = None
+    steered_steps: int | None = None
     energy: float | None = None
     margin_fp32: float | None = None
     margin_bf16: float | None = None
     cost: float | None = None
     run_id: str | None = None
     action: str | None = None
+    detail: str | None = None
+    """Why it has no witness."""
+    steered: tuple[SteeredStep, ...] | None = None
+    rule: dict[str, Any] | None = None
 
 
 def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
+    """From what the judge holds. `with_outcome` adds what must be read from the log."""
     plan = judge.plan
     for arm_index, arm in enumerate(plan.arms):
         for index, cell in enumerate(cells):
@@ -46,6 +61,7 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
                 prompt=cell.prompt_text,
                 target=cell.stripped_target,
                 arm=arm.name if plan.panel else UNSET,
+                rule=_rule_of(cell),
             )
             if judge.is_due(item):
                 yield row
@@ -55,32 +71,53 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
                 yield replace(row, status="abstained", reason="no_witness")
 
 
+def with_outcome(row: TableRow, store: Store) -> TableRow:
+    if row.run_id is None or row.status == "certified":
+        return row
+    if row.status == "committed" and row.rule is None:
+        return replace(row, text=row.target)
+    outcome = StoredRun.of(store, row.run_id).outcome()
+    if row.status == "committed":
+        return replace(row, text=outcome.text, steered=outcome.steered)
+    return replace(row, detail=outcome.detail)
+
+
 def action_path(item: int) -> str:
     return f"actions/{item:06}.safetensors"
 
 
-def write_jsonl(path: Path, rows: Iterable[TableRow]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for row in rows:
-            file.write(json.dumps(msgspec.to_builtins(row), ensure_ascii=False) + "\n")
-
-
-def write_csv(path: Path, rows: Iterable[TableRow]) -> None:
-    # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+def write_tables(out: Path, rows: Iterable[TableRow], has_rules: bool) -> None:
+    with (
+        (out / "cells.jsonl").open("w", encoding="utf-8") as lines,
+        # Without the byte-order mark, Excel takes UTF-8 for the local code page.
+        (out / "cells.csv").open("w", encoding="utf-8-sig", newline="") as table,
+    ):
         writer = None
         for row in rows:
             columns = msgspec.to_builtins(row)
+            if not has_rules:
+                columns = {name: value for name, value in columns.items() if name not in OF_RULES}
+            lines.write(as_json(columns) + "\n")
             if writer is None:
-                writer = csv.DictWriter(file, list(columns))
+                writer = csv.DictWriter(table, list(columns))
                 writer.writeheader()
             writer.writerow({name: _inert(value) for name, value in columns.items()})
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _inert(value: object) -> object:
     """A spreadsheet shows text that follows an apostrophe, and does not run it."""
+    if isinstance(value, dict | tuple | list):
+        return as_json(value)
     could_run = isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS)
     return f"'{value}" if could_run else value
+
+
+def _rule_of(cell: Cell) -> dict[str, Any] | None:
+    return cell.to_dict()["rule"] if cell.rule else None
 
 
 def _with_run(row: TableRow, item: int, run: RunFacts) -> TableRow:
@@ -89,6 +126,7 @@ def _with_run(row: TableRow, item: int, run: RunFacts) -> TableRow:
         status=run.verdict.status,
         reason=run.verdict.reason,
         tier=run.verdict.tier,
+        steered_steps=run.steered_steps,
         energy=run.energy,
         margin_fp32=run.margin_fp32,
         margin_bf16=run.margin_bf16,
