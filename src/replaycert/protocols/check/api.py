@@ -76,6 +76,11 @@ def check(
     """
     if not isinstance(intervention, Action | Vector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
+    if isinstance(intervention, Action) and intervention.steps is not None:
+        raise BadInput(
+            "this action was made under a rule, for the steps of one reply, and `check` takes "
+            "one made for a target. To replay it on its own prompt, use `certify --action`"
+        )
 
     def draft(study: _Study) -> Draft[CheckPlan]:
         if isinstance(intervention, Vector):
@@ -144,6 +149,9 @@ def _measured(
     editions = load_editions(options.get("protocol") or model.protocol)
     standard = load_criteria(options.get("standard") or Standard(), Standard)
     given = cells if isinstance(cells, Cells) else Cells.of(cells)
+    given = given.checked(_require_target)
+    if not given.cells:  # said before any model is read
+        given.require_usable(skip_unusable=False)
 
     def make_draft(source: Source) -> Draft[CheckPlan]:
         return draft(_Study(source, given, editions, standard, options, needs_rivals))
@@ -253,6 +261,11 @@ class _Study:
         if self._needs_rivals and len(cell.answers) < 2:
             raise BadInput("it has no rival to set against the target")
         self._subject_of(cell)
+
+
+def _require_target(cell: Cell) -> None:
+    if cell.rule:
+        raise BadInput("it has a rule, and `check` and `fit` need a target. Use `cohort run`")
 
 
 def _needs_rivals(protocol: Protocol) -> bool:

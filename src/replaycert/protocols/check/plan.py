@@ -125,7 +125,7 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return CheckProcedure(self)
 
 
-KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: v2.plan(wire.CheckPlan)})
+KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: v2.plan(wire.CheckPlan, protocol=v2.Protocol)})
 
 
 def number_prompts(cells: Sequence[Cell]) -> tuple[int, ...]:

@@ -22,6 +22,11 @@ class CertifiedRun(NamedTuple):
 def find_certified_run(run_id: str, store: AnyPath | None) -> CertifiedRun:
     with closing(Store(store_path(store))) as opened:
         run = StoredRun.find(opened, run_id)
+        if run.terms.rule:
+            raise BadInput(
+                "the run has a rule, and `explain` takes only a run with a target. "
+                "Its outcome lists the steered steps, and what the model would have said at each"
+            )
         verdict = run.verdict
         if verdict is None or verdict.action is None:
             status = verdict.status if verdict else "open"

@@ -177,4 +177,8 @@ class WitnessCheck(LogCheck):
         require(is_witness, "it explains an action that its run did not certify")
 
 
-KIND = StudyKind(ExplainPlan, {1: wire.StoredPlan, 2: v2.plan(wire.StoredPlan)}, WitnessCheck)
+KIND = StudyKind(
+    ExplainPlan,
+    {1: wire.StoredPlan, 2: v2.plan(wire.StoredPlan, protocol=v2.Protocol)},
+    WitnessCheck,
+)

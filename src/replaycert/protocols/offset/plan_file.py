@@ -79,8 +79,13 @@ def _require_distinct_inputs(settings: OffsetSettings) -> None:
             part_of[text.strip()] = part
 
 
+def _require_target(cell: Cell) -> None:
+    if cell.rule:
+        raise BadInput("it has a rule, and the offset study needs each input's answer")
+
+
 def _read_pairs(path: Path) -> tuple[dict[str, str], LeftOut]:
-    read = read_cells(path, template="{}")
+    read = read_cells(path, template="{}").checked(_require_target)
     read.require_usable(skip_unusable=False)
     answers: defaultdict[str, set[str]] = defaultdict(set)
     for cell in read.cells:
