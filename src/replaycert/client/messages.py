@@ -14,7 +14,7 @@ from replaycert.wire.encoding import Record
 TOKEN = re.compile(r"[!-~]{8,}")
 MAX_MORE = 256
 
-More = Annotated[int, Meta(ge=0, le=MAX_MORE, description="Uncertified tokens after the answer.")]
+More = Annotated[int, Meta(ge=0, le=MAX_MORE, description="Uncertified tokens after a target.")]
 ActionFile = Annotated[bytes, Meta(description="An action file, in base64.")]
 
 
@@ -28,8 +28,11 @@ class Certify(Cell, frozen=True, kw_only=True):
     deadline: Annotated[float, Meta(gt=0, description="Seconds from arrival.")] | None = None
 
     def __post_init__(self) -> None:
-        if self.conversation:  # its JSON must be fit to store, since a retry is known by that
+        # Its JSON must be fit to store, since a retry is known by that.
+        if self.conversation:
             self.conversation.check()
+        if self.rule:
+            v2.require_json(self.rule.json_schema)
 
     @property
     def cell(self) -> Cell:

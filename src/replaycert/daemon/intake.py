@@ -16,6 +16,7 @@ from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import INTERRUPTED
+from replaycert.certs.obey import Obey
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
@@ -77,6 +78,8 @@ class Intake:
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
+        if run.terms.rule:
+            Obey.require_no_more(asked.more)
         if key is not None:
             # A commit is safe to repeat with no key. One is remembered only to catch its reuse.
             name, body = self._derive("commit", key), encode((run.id, asked.more))

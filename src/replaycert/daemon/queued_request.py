@@ -18,6 +18,8 @@ class QueuedRequest:
     more: int = 0
     expires: float
     working_bytes: int = 0
+    due: float = 0
+    """When its next step has its turn. A new request is due at once."""
     job: Job | None = None
     is_cancelled: bool = False
     started: Future[None] = field(default_factory=Future)

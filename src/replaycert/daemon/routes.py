@@ -140,7 +140,10 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
 
     @router.get("/proof", responses=gives(Proof))
     def proof(run_id: str) -> Response:
-        """The run's entries and evidence, with proofs that the checkpoint covers them."""
+        """The run's entries and evidence, with proofs that the checkpoint covers them.
+
+        A rule's reply is withheld unless a commit has released it.
+        """
         run = intake.find(run_id)
         note, proofs = prove_run(intake.store, run.id)
         entries = (read_entry(each.entry) for each in proofs.entries)

@@ -75,7 +75,8 @@ class Scheduler:
                 if not self._queue and self._drained_by < inf:
                     return
                 self._changed.wait_for(lambda: self._queue, IDLE_SECONDS)
-            for queued in self._queue[:]:
+            queued = self._next_in_turn()
+            if queued:
                 self._give_turn(queued)
             self._metrics.cached.set(self._service.cached_bytes())
             try:
@@ -91,8 +92,21 @@ class Scheduler:
         if len(self._queue) + self._places_held >= self._settings.queue:
             raise Full(f"{self._settings.queue} requests are already running or waiting")
 
+    @property
+    def _must_stop(self) -> bool:
+        return bool(self._doubt) or time.monotonic() >= self._drained_by
+
+    def _next_in_turn(self) -> QueuedRequest | None:
+        queue = self._queue[:]
+        for queued in queue:
+            if self._must_stop or queued.is_cancelled or queued.seconds_left < 0:
+                return queued
+        able = [queued for queued in queue if not self._waits_for_memory(queued)]
+        return min(able, key=lambda queued: queued.due, default=None)
+
     def _give_turn(self, queued: QueuedRequest) -> None:
         result: Outcome | Exception | None
+        began = time.monotonic()
         try:
             result = self._step(queued)
         except Exception as error:
@@ -104,13 +118,16 @@ class Scheduler:
                 self._unclosed.append(queued.job)
             if not isinstance(error, ReplayCertError):
                 self._distrust(type(error).__name__)
+        # Requests share time and not steps, since one step may decode a whole reply.
+        ended, others = time.monotonic(), len(self._queue) - 1
+        queued.due = ended + (ended - began) * max(others, 1)
         if result is not None:
             with self._changed:
                 self._queue.remove(queued)
             queued.settle(result)
 
     def _step(self, queued: QueuedRequest) -> Outcome | None:
-        must_stop = bool(self._doubt) or time.monotonic() >= self._drained_by
+        must_stop = self._must_stop
         if queued.request and queued.job is None:
             queued.job = self._service.begin(queued.request, queued.run_id, queued.seconds_left)
             queued.started.set_result(None)
@@ -126,7 +143,7 @@ class Scheduler:
     def _step_job(self, queued: QueuedRequest, job: Job, must_stop: bool) -> Outcome | None:
         if must_stop or queued.is_cancelled:
             job.cancel()
-        if not (job.has_begun or job.is_stopping() or self._has_memory_for(queued)):
+        if self._waits_for_memory(queued):
             return None
         job.step()
         if job.awaits_commit:  # its commit follows in the same turn
@@ -134,6 +151,12 @@ class Scheduler:
         elif not job.done:
             return None
         return self._count(job.result())
+
+    def _waits_for_memory(self, queued: QueuedRequest) -> bool:
+        job = queued.job
+        if job is None or job.has_begun or job.is_stopping():
+            return False
+        return not self._has_memory_for(queued)
 
     def _has_memory_for(self, queued: QueuedRequest) -> bool:
         """Small searches never wait. Large ones share the budget, in the order that they came."""

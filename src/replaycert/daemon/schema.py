@@ -40,6 +40,11 @@ ACTION: dict[str, Any] = {
         "digest": DIGEST,
         "energy": {"type": ["number", "null"]},
         "layers": {"type": "array", "items": {"type": "integer"}},
+        "steps": {
+            "type": "array",
+            "items": {"type": "integer"},
+            "description": "Under a rule, the steps of the reply that are written to.",
+        },
     },
 }
 

@@ -11,10 +11,14 @@ from replaycert.errors import EvidenceError
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject
 from replaycert.runtime.runtime import Runtime
+from replaycert.wire.v1 import PORTS
 
 BYTES_IN_BOTH_PRECISIONS = 4 + 2
+BYTES_IN_FLOAT64 = 8
 ACTIVATIONS = 12
 """Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
+ACTION_COPIES = 6
+"""Roughly how many float64 actions of a whole reply a finder and its probe keep."""
 
 
 class Service(Runtime):
@@ -39,7 +43,12 @@ class Service(Runtime):
             getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         )
         depth, subject = config.num_hidden_layers, request.subject
-        snapshots = len(subject.prompt_ids) * depth * 2 * heads * width
+        past_of_a_token = depth * 2 * heads * width
+        snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
+        if rule is not None:  # no graph outlives its step, but the reply's past and writes do
+            pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
+            actions = ACTION_COPIES * rule.max_tokens * PORTS * config.hidden_size
+            return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
         graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
         return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
 
