@@ -30,6 +30,7 @@ def test_a_schema_keeps_the_order_of_its_keys(tmp_path):
         ("r.json", b'{"oneof": ["a"]}', "no key 'oneof'. Its keys are one_of"),
         ("r.json", b'{"type": "object"}', "goes under `json_schema`"),
         ("r.toml", b'never = "Apple"', r"Expected `array`.*never"),
+        ("r.toml", b"", "empty"),
         ("r.toml", b"max_tokens = 0", "max_tokens"),
         ("r.toml", b'json_schema = "ticket.json"', "json_schema"),
         ("r.json", b'{"never": ["a"], "never": ["b"]}', "given twice"),

@@ -1,5 +1,6 @@
 """The `replaycert` command: its commands, and how an error becomes a message and an exit code."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -52,6 +53,8 @@ for module in registry.modules("command"):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(replaycert.main(arguments, "replaycert", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -35,6 +35,8 @@ def read_schema(path: Path) -> dict[str, Any]:
 
 
 def rule_of(keys: dict[str, Any]) -> Rule:
+    if not keys:
+        raise BadInput("the rule is empty")
     known = Rule.__struct_fields__
     unknown = [key for key in keys if key not in known]
     if unknown:
