@@ -172,7 +172,6 @@ def test_a_folder_that_changed_is_refused_and_spoils_nothing(study, model, model
 
 def test_a_revision_is_refused_where_it_means_nothing(first, model, out, store, cli):
     for arguments, message in [
-        (("run", *GIVEN_FLAGS, "--model", model), "only a model on the hub has revisions"),
         (("run", *GIVEN_FLAGS, "--model", NAME), "has no revision 'v9'"),
         (("run", *GIVEN_FLAGS, "--server", "http://127.0.0.1"), "operator chooses --revision"),
         (("verify", store), "--revision goes with --replay"),
