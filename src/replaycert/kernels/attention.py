@@ -1,13 +1,16 @@
 """Attention on tensors, and its gradient."""
 
 from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from replaycert.kernels.library import ELEMENTS, Library, fp32_bits
-from replaycert.kernels.native.attention import Shape, scratch_size
+from replaycert.kernels.native import attention as native
+from replaycert.kernels.native import attention_gradient
 
 
 class Visibility:
@@ -47,31 +50,70 @@ def attend(
 def _attend(
     library: Library, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
 ) -> Tensor:
-    if not queries.stride(3) == keys.stride(3) == values.stride(3) == 1:
-        queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
+    queries, keys, values = _checked(queries, keys, values, scoring)
     batch, heads, rows, key_width = queries.shape
     _, key_heads, columns, value_width = values.shape
+    lanes = library.target.lanes
+    out = queries.new_empty((batch, rows, heads, value_width))
+    words = native.scratch_size(lanes, columns, key_width, value_width)
+    shape = _shape(library, (queries, keys, values), out, scoring, words)
+    tasks = batch * key_heads * -(-rows * (heads // key_heads) // lanes)
+    kernel = f"attention_{ELEMENTS[queries.dtype]}"
+    library.call(kernel, tasks, library.threads(), shape.buffer_info()[0])
+    return out
+
+
+def _pull_back(
+    library: Library, gradient: Tensor, operands: Sequence[Tensor], scoring: Scoring
+) -> list[Tensor]:
+    """The gradients of the queries, the keys and the values."""
+    queries, keys, values = operands = _checked(operands[0], operands[1], operands[2], scoring)
+    gradient, sizes = gradient.contiguous(), [each.numel() for each in operands]
+    batch, key_heads, columns, _ = keys.shape
+    shape = _shape(library, operands, gradient, scoring, attention_gradient.scratch_size(columns))
+    found = torch.zeros(sum(sizes), dtype=torch.float32)
+    addresses = [found.data_ptr() + 4 * start for start in accumulate(sizes[:-1], initial=0)]
+    kernel = f"attention_gradient_{ELEMENTS[queries.dtype]}"
+    library.call(kernel, batch * key_heads, library.threads(), shape.buffer_info()[0], *addresses)
+    parts = found.to(values.dtype).split(sizes)
+    return [part.view(operand.shape) for part, operand in zip(parts, operands, strict=True)]
+
+
+def _checked(
+    queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, heads, rows, key_width = queries.shape
+    _, key_heads, columns, _ = values.shape
     fits = (
         keys.shape == (batch, key_heads, columns, key_width)
-        and len(values) == batch
+        and values.shape[0] == batch
         and heads % key_heads == 0
         and scoring.visibility.mask.shape == (rows, columns)
         and queries.dtype == keys.dtype == values.dtype
     )
     if not fits:
         raise ValueError("the queries, keys, values and mask do not fit one another")
-    lanes, group, threads = library.target.lanes, heads // key_heads, library.threads()
-    seen = scoring.visibility.by_lane(lanes, group)
-    out = queries.new_empty((batch, rows, heads, value_width))
-    words = scratch_size(lanes, columns, key_width, value_width)
-    shape = Shape._make(
+    if queries.stride(3) == keys.stride(3) == values.stride(3) == 1:
+        return queries, keys, values
+    return queries.contiguous(), keys.contiguous(), values.contiguous()
+
+
+def _shape(
+    library: Library, operands: Sequence[Tensor], out: Tensor, scoring: Scoring, words: int
+) -> "array[int]":
+    """`words` is the scratch that each thread needs."""
+    queries, keys, values = operands
+    _, heads, rows, key_width = queries.shape
+    _, key_heads, columns, value_width = values.shape
+    group = heads // key_heads
+    shape = native.Shape._make(
         (
             *_located(queries),
             *_located(keys),
             *_located(values),
             out.data_ptr(),
-            seen.data_ptr(),
-            library.scratch(threads * words),
+            scoring.visibility.by_lane(library.target.lanes, group).data_ptr(),
+            library.scratch(library.threads() * words),
             words,
             rows,
             columns,
@@ -83,9 +125,7 @@ def _attend(
             fp32_bits(scoring.soft_cap or 0),
         )
     )
-    packed, tasks = array("q", shape), batch * key_heads * seen.shape[0]
-    library.call(f"attention_{ELEMENTS[queries.dtype]}", tasks, threads, packed.buffer_info()[0])
-    return out
+    return array("q", shape)
 
 
 def _located(tensor: Tensor) -> tuple[int, ...]:
@@ -93,35 +133,14 @@ def _located(tensor: Tensor) -> tuple[int, ...]:
 
 
 class _Attention(torch.autograd.Function):
-    """A gradient only points a finder's way, so torch's own operators compute it."""
-
     @staticmethod
     def forward(
         ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, library: Library, scoring: Scoring
     ) -> Tensor:
         ctx.save_for_backward(queries, keys, values)
-        ctx.scoring = scoring
+        ctx.library, ctx.scoring = library, scoring
         return _attend(library, queries, keys, values, scoring)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values = (each.float() for each in ctx.saved_tensors)
-        scoring: Scoring = ctx.scoring
-        batch, heads, rows, _ = queries.shape
-        grouped = batch, keys.shape[1], heads // keys.shape[1] * rows, -1
-        queries = queries.reshape(grouped) * scoring.scale
-        of_result = gradient.float().transpose(1, 2).reshape(grouped)
-        scores = queries @ keys.mT  # [batch, key heads, group * rows, columns]
-        slope = None
-        if scoring.soft_cap:
-            squashed = (scores / scoring.soft_cap).tanh()
-            scores, slope = squashed * scoring.soft_cap, 1 - squashed.square()
-        by_row = scores.view(batch, heads, rows, -1)
-        weights = by_row.where(scoring.visibility.mask, -torch.inf).softmax(-1).view_as(scores)
-        of_weights = of_result @ values.mT
-        of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
-        if slope is not None:
-            of_scores = of_scores * slope
-        of_queries = (of_scores @ keys).view(batch, heads, rows, -1) * scoring.scale
-        gradients = of_queries, of_scores.mT @ queries, weights.mT @ of_result
-        return *(each.to(gradient.dtype) for each in gradients), None, None
+        return *_pull_back(ctx.library, gradient, ctx.saved_tensors, ctx.scoring), None, None

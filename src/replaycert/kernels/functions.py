@@ -62,6 +62,35 @@ def rms_norm_gradient(
     return out
 
 
+def fits_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    """`x` is [1, heads, rows, width], and the others [1, rows, width]."""
+    shape = x.shape
+    is_one_sequence = len(shape) == 4 and shape[0] == 1 and shape[3] % 2 == 0
+    if not (is_one_sequence and cos.shape == sin.shape == (1, *shape[2:])):
+        return False
+    return x.dtype == cos.dtype == sin.dtype and x.dtype in ELEMENTS
+
+
+def rotary(
+    library: Library,
+    name: Literal["rotary", "rotary_gradient"],
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+) -> Tensor:
+    """Of tensors that `fits_rotary` accepts."""
+    if x.stride(3) != 1:
+        x = x.contiguous()
+    cos, sin, out = cos.contiguous(), sin.contiguous(), x.new_empty(x.shape)
+    _, heads, rows, width = x.shape
+    located = x.data_ptr(), x.stride(1), x.stride(2), rows, width
+    addresses = cos.data_ptr(), sin.data_ptr(), out.data_ptr()
+    library.call(
+        f"{name}_{ELEMENTS[x.dtype]}", heads, _threads_for(library, x), *located, *addresses
+    )
+    return out
+
+
 def _norm_arguments(
     library: Library, x: Tensor, weight: Tensor, out: Tensor, form: NormForm
 ) -> tuple[int, ...]:

@@ -102,7 +102,7 @@ def pull_back(library: Library, gradient: Tensor, bf16_panels: Tensor, inputs: i
             bf16_panels.data_ptr(),
             inputs,
             out.data_ptr(),
-            library.scratch(count * (_padded(outputs) + threads * library.target.panel)),
+            library.scratch(count * (_padded(outputs) + _padded(inputs))),
         )
     return out
 

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from replaycert.engine.kernel_choice import Kernels
 from replaycert.engine.loading.admission import find_blocks, measure_anatomy, stock_attention
 from replaycert.engine.packed import pack
 from replaycert.engine.passes import DTYPES, Network, Portability
+from replaycert.engine.portable.rotary import fuse_rotary
 from replaycert.engine.portable.survey import Survey, replace_operators
 from replaycert.engine.portable.weights import install_matrices, matrices_of
 from replaycert.errors import BadInput
@@ -136,11 +138,7 @@ def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precisi
         use_attention(model, anatomy.attention)
     if survey:
         for model in models.values():
-            network = Network(model, anatomy, portability, pins)
-            past = forward(network, [[0]], keeps_past=True).past
-            with survey.watching(model):
-                forward(network, [[0, 1]], past=past, last_only=True)
-            replace_operators(model, survey.replacing, survey.library)
+            _make_portable(Network(model, anatomy, portability, pins), survey)
         inexact = {"attention" if "attention" in name else name for name in survey.inexact}
         if anatomy.attention != "portable":
             inexact.add("attention")
@@ -149,3 +147,13 @@ def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precisi
         one_pass = not inexact and not is_by_length
         portability = Portability(survey.library, tuple(sorted(inexact)), one_pass)
     return {p: Network(model, anatomy, portability, pins) for p, model in models.items()}
+
+
+def _make_portable(network: Network, survey: Survey) -> None:
+    run = partial(forward, network, [[0, 1]], past=forward(network, [[0]], keeps_past=True).past)
+    with survey.watching(network.model):
+        surveyed = run().logits
+    fuse_rotary(network.model, survey.library)
+    replace_operators(network.model, survey.replacing, survey.library)
+    if not torch.equal(run().logits, surveyed):
+        raise BadInput("our fused kernels change its bits. Try REPLAYCERT_MATMUL=stock")

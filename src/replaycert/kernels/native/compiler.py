@@ -38,11 +38,19 @@ def cache_folder() -> Path:
 
 
 def _compile(target: Target) -> bytes:
-    from replaycert.kernels.native import attention, matmul, program, rows
+    from replaycert.kernels.native import (
+        attention,
+        attention_gradient,
+        matmul,
+        program,
+        rotary,
+        rows,
+    )
 
     written = program.Program(target)
-    for define in (program.define_flags, rows.define, matmul.define, attention.define):
-        define(written)
+    program.define_flags(written)
+    for kernels in (rows, matmul, rotary, attention, attention_gradient):
+        kernels.define(written)
     machine = _machine(target)
     written.module.triple, written.module.data_layout = machine.triple, str(machine.target_data)
     module = binding.parse_assembly(str(written.module))

@@ -25,7 +25,7 @@ BLOCK_BYTES = 384 * 1024
 TASKS_A_THREAD = 4
 STRIP = 256
 """Outputs that the backward pass transposes at once."""
-SQUARES_AHEAD = 2
+SQUARES_AHEAD = 3
 SMALL_COPY = 2**15
 
 
@@ -212,7 +212,7 @@ def _define_pull_back(program: Program, element: Element, copy_rows: Any, multip
     def task(
         code: Code,
         number: Value,
-        worker: Value,
+        _: Value,
         tiled: Value,
         rows: Value,
         outputs: Value,
@@ -220,28 +220,48 @@ def _define_pull_back(program: Program, element: Element, copy_rows: Any, multip
         inputs: Value,
         out: Value,
         all_sums: Value,
+        groups: Value,
     ) -> None:
-        """One panel's width of inputs."""
-        tiles, column = _Tiles.of(code, rows), number * width
-        sums = Array(all_sums, "fp32").at(worker * rows * width)
-        strip = code.stack("int32", STRIP * code.target.lanes)
-        code.clear(sums, 0, rows * width)
-        with code.loop(0, outputs, STRIP) as start:
-            size = (outputs - start).at_most(STRIP)
-            with code.loop(0, size, width) as offset:
-                square = Array(panels, "bf16").at((start + offset) * _padded(inputs))
-                source = Array(square.at(column * width).address, "int32")
-                ahead = source.at(_padded(inputs) * (SQUARES_AHEAD * code.target.lanes))
-                _transpose(code, source, strip.at(offset * code.target.lanes), ahead.prefetch)
+        """A group of strips, each a panel's width of inputs."""
+        tiles, lanes = _Tiles.of(code, rows), code.target.lanes
+        first_strip, last_strip = _share(inputs.parts(width), number, groups)
+        strips = last_strip - first_strip
+        # With few rows memory is the limit, and one square at a time reads it in order.
+        height = (tiles.number < 2).choose(code.integer(PADDING), STRIP)
+        squares = height // width
+        transposed = code.stack("int32", STRIP * lanes)
+
+        def square(index: Value) -> Array:
+            """The squares of these strips, counted in the order that they are read."""
+            band, within = index // (strips * squares), index % (strips * squares)
+            output, strip = (band * squares + within % squares) * width, within // squares
+            start = output * _padded(inputs) + (first_strip + strip) * width * width
+            return Array(Array(panels, "bf16").at(start).address, "int32")
+
+        def sums_of(strip: Value) -> Array:
+            return Array(all_sums, "fp32").at((first_strip + strip) * rows * width)
+
+        code.clear(sums_of(code.integer(0)), 0, strips * rows * width)
+        with code.loop(0, outputs.parts(height)) as band, code.loop(0, strips) as strip:
+            size = (outputs - band * height).at_most(height)
+            with code.loop(0, size // width) as offset:
+                index = (band * strips + strip) * squares + offset
+                result = transposed.at(offset * width * lanes)
+                _transpose(code, square(index), result, square(index + SQUARES_AHEAD).prefetch)
             with code.loop(0, tiles.number) as tile:
                 first, count = tiles.span(tile)
-                numbers = Array(tiled, "fp32").at(first * outputs + start * count)
-                totals = sums.at(first * width)
-                operands = numbers.address, strip.address, size, totals.address
-                code.call(multiply, count, *operands, strip.address, 0)
-        with code.loop(0, rows) as row:
+                numbers = Array(tiled, "fp32").at(first * outputs + band * height * count)
+                operands = (
+                    numbers.address,
+                    transposed.address,
+                    size,
+                    sums_of(strip).at(first * width).address,
+                )
+                code.call(multiply, count, *operands, transposed.address, 0)
+        with code.loop(0, strips) as strip, code.loop(0, rows) as row:
+            column = (first_strip + strip) * width
             result = Array(out, element).at(row * inputs + column)
-            code.copy(sums.at(row * width), result, (inputs - column).at_most(width))
+            code.copy(sums_of(strip).at(row * width), result, (inputs - column).at_most(width))
 
     run = program.parallel(task)
 
@@ -256,13 +276,13 @@ def _define_pull_back(program: Program, element: Element, copy_rows: Any, multip
         out: Value,
         scratch: Value,
     ) -> None:
-        """[rows, outputs] -> [rows, inputs]. `scratch` also holds each thread's sums."""
+        """[rows, outputs] -> [rows, inputs]. `scratch` also holds the sums."""
         padded = _padded(outputs)
         code.call(copy_rows, threads, gradient, rows, outputs, scratch)
         sums = Array(scratch, "fp32").at(rows * padded).address
-        code.call(
-            run, inputs.parts(width), threads, scratch, rows, padded, panels, inputs, out, sums
-        )
+        strips = inputs.parts(width)
+        groups = (rows > program.target.tile_rows).choose(strips, strips.at_most(threads))
+        code.call(run, groups, threads, scratch, rows, padded, panels, inputs, out, sums, groups)
 
     program.function(pull_back, f"pull_back_{element}")
 

@@ -130,7 +130,7 @@ def _row_sum(code: Code, width: Value, term: Term) -> Value:
     whole = width - width % STRANDS
     with code.loop(0, whole, STRANDS) as index:
         strands.value += term(index, STRANDS).cast("fpext", F64)
-    total = code.variable(_folded(strands.value, Value.__add__))
+    total = code.variable(strands.value.folded(Value.__add__))
     with code.loop(whole, width) as index:
         total.value += term(index, None).cast("fpext", F64)
     return total.value
@@ -141,15 +141,7 @@ def _row_max(code: Code, row: Array, width: Value) -> Value:
     whole = width - width % STRANDS
     with code.loop(0, whole, STRANDS) as index:
         strands.value = strands.value.at_least(row.load(index, STRANDS))
-    largest = code.variable(_folded(strands.value, Value.at_least))
+    largest = code.variable(strands.value.folded(Value.at_least))
     with code.loop(whole, width) as index:
         largest.value = largest.value.at_least(row.load(index))
     return largest.value
-
-
-def _folded(strands: Value, join: Callable[[Value, Value], Value]) -> Value:
-    half = STRANDS // 2
-    while half:
-        strands = join(strands.shuffle(range(half)), strands.shuffle(range(half, 2 * half)))
-        half //= 2
-    return strands[0]

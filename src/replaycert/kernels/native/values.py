@@ -3,7 +3,7 @@
 No instruction gets a fast-math flag, so LLVM may neither reorder nor fuse what is written here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from llvmlite import ir
@@ -59,6 +59,14 @@ class Value:
 
     def __getitem__(self, lane: int) -> "Value":
         return self._new(self.builder.extract_element(self.llvm, I32(lane)))
+
+    def folded(self, join: "Callable[[Value, Value], Value]") -> "Value":
+        """Join the vector's halves, and then the halves of that, down to one number."""
+        vector, half = self, (self.lanes or 1) // 2
+        while half:
+            vector = join(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+            half //= 2
+        return vector[0]
 
     def cast(self, instruction: str, element: Any) -> "Value":
         convert = getattr(self.builder, instruction)
