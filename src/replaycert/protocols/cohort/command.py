@@ -92,7 +92,7 @@ def run(given: CohortOptions, running: RunOptions) -> int:
     a .txt with one a line. A row that has its own target or rule is then unusable.
 
     \b
-    Examples:
+    Example:
       replaycert cohort run prompts.txt --chat --json-schema examples/ticket.json --out tickets/
       replaycert cohort run pairs.json --template "The capital of {} is" --out results/
     """
