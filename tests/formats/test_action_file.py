@@ -22,11 +22,13 @@ def test_a_saved_action_keeps_its_bytes_layers_and_model(tmp_path):
         (save({"vector": ACTION.values}), "no tensor is named `action`"),
         (save({"action": ACTION.values.astype(np.float16)}), "float32, not F16"),
         (save({"action": ACTION.values[0]}), "shape"),
-        (save({"action": ACTION.values}, {"version": "2"}), "version 1, not 2"),
+        (save({"action": ACTION.values}, {"version": "3"}), "versions 1 and 2, not 3"),
+        (save({"action": ACTION.values, "steps": np.arange(3.0)}), "int64, not F64"),
+        (save({"action": ACTION.values, "steps": np.arange(2)}), "shape"),
         (save({"action": ACTION.values}, {"layers": "[1]"}), "length 3"),
         (b"GGUF\x03", "a static vector, not an action"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_refused_by_name(content, cause, tmp_path):
     (path := tmp_path / "a").write_bytes(content)

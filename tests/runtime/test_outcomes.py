@@ -161,7 +161,8 @@ def test_a_probe_holds_no_text_ids_or_model(runtime):
         yield from ()
 
     runtime.certify(EASY, finders=[curious])
-    assert set(held) == {"_tier", "_serving", "shape", "limits", "precisions", "target", "rng"}
+    public = {"shape", "limits", "precisions", "target", "rng", "is_for_rule"}
+    assert set(held) == public | {"_tier", "_serving", "_most_energy"}
 
 
 @pytest.mark.parametrize(

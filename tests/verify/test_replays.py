@@ -20,18 +20,25 @@ def elsewhere(monkeypatch):
     return lambda: monkeypatch.setattr(environment.transformers, "__version__", "99.0")
 
 
-def inflate(patch, by, precisions=("fp32", "bf16")):
-    """Make the executor record the target's score as higher than it is."""
-    replay = executor.replay
+def misreport(patch, change, precisions=("fp32", "bf16")):
+    """Make the executor record other numbers than it measured."""
+    replay_target = executor.replay_target
 
     def invented(*arguments, **keywords):
-        real = replay(*arguments, **keywords)
-        if arguments[-1] not in precisions:
-            return real
+        real = replay_target(*arguments, **keywords)
+        return real._replace(**{each: change(getattr(real, each)) for each in precisions})
+
+    patch.setattr(executor, "replay_target", invented)
+
+
+def inflate(patch, by, precisions=("fp32", "bf16")):
+    """Make the executor record the target's score as higher than it is."""
+
+    def higher(real):
         scores = (real.scores[0] + by, *real.scores[1:])
         return replace(real, scores=scores, reordered=real.reordered and scores)
 
-    patch.setattr(executor, "replay", invented)
+    misreport(patch, higher, precisions)
 
 
 @pytest.mark.slow
@@ -156,16 +163,14 @@ def test_a_model_that_no_run_used_is_not_taken_for_checked(runtime, store, model
 
 @pytest.mark.parametrize("part", ["leads", "ending", "unsteered"])
 def test_every_recorded_number_is_held_to_its_drift_bound(part, runtime, store, elsewhere):
-    replay = executor.replay
-
-    def invented(*arguments, **keywords):
-        value = getattr(real := replay(*arguments, **keywords), part)
+    def invented(real):
+        value = getattr(real, part)
         moved = value + 0.01 if part == "ending" else tuple(each + 0.01 for each in value)
         return replace(real, **{part: moved})
 
     action = runtime.certify(EASY).action
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "replay", invented)
+        misreport(patch, invented)
         runtime.certify(EASY, action=action)
     elsewhere()
     with pytest.raises(EvidenceError, match=r"FP32 \w+ moved by 0\.01"):

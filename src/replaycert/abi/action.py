@@ -20,6 +20,8 @@ from replaycert.wire.v1 import PHASES, PORTS
 Array = NDArray[np.float64]
 
 STORED_TYPES = {("action", "F32"): "<f4", ("steps", "I64"): "<i8"}
+MAX_RULE_ACTION_BYTES = 15 * 2**20
+"""So that it fits in one blob of a log."""
 
 
 class Action:
@@ -77,6 +79,12 @@ class Action:
         vars(self).update(blob=blob, values=tensors["action"], steps=steps)
         vars(self).update(layers=layers and tuple(layers))
 
+    def spread(self, rows: int) -> Array:
+        """As a finder holds it: under a rule, with zeros at each step that is not steered."""
+        values = np.zeros((rows, *self.values.shape[1:]))
+        values[list(range(rows) if self.steps is None else self.steps)] = self.values
+        return values
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an action cannot be changed; make another")
 
@@ -130,10 +138,12 @@ def _check_shapes(tensors: Mapping[str, NDArray[Any]]) -> None:
     rows = PHASES if steps is None else steps.size
     if len(shape) != 3 or shape[:2] != [rows, PORTS]:
         raise BadInput(f"an action has the shape [{rows}, {PORTS}, hidden], not {shape}")
-    if steps is not None and (
-        steps.ndim != 1 or (np.diff(steps, prepend=-1) <= 0).any() or (steps < 0).any()
-    ):
+    if steps is None:
+        return
+    if steps.ndim != 1 or (steps < 0).any() or (np.diff(steps) <= 0).any():
         raise BadInput("an action's steps count from 0, and rise")
+    if tensors["action"].nbytes + steps.nbytes > MAX_RULE_ACTION_BYTES:
+        raise BadInput(f"an action may hold {MAX_RULE_ACTION_BYTES:,} bytes, so steer fewer steps")
 
 
 def write_energies(values: ArrayLike) -> Array:

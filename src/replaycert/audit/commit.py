@@ -35,7 +35,5 @@ def released_text(certified: Certified, subject: Subject) -> str:
     if subject.cell.rule is None:
         return subject.utility(certified.protocol).released_text(subject.cell)
     if certified.reply is None:
-        raise EvidenceError(
-            "blob", "a text is released, and the reply that it came from is missing"
-        )
+        raise EvidenceError("blob", "a text is released, and its reply or its action is missing")
     return certified.reply.text(subject.joiner)

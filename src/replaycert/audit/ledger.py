@@ -312,7 +312,7 @@ def _require_whole(logged: Logged) -> None:
     trial = logged.event
     if not isinstance(trial, Trial):
         return
-    miss = logged.miss and digest("miss", logged.miss.blob)
+    miss = logged.miss.digest if logged.miss else None
     if miss != trial.miss or (trial.reply and not (logged.action and logged.reply)):
         raise EvidenceError("blob", "a trial came without the evidence that it names")
 

@@ -6,12 +6,10 @@ from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.terms import Subject
 from replaycert.rules.validator import breach
-from replaycert.wire.encoding import digest
 
 
 def is_the_action(trial: Trial, subject: Subject, action: Action) -> bool:
-    named = digest("writes", Writes.blob_of(action, subject.salt))
-    return action.steps is not None and named == trial.action
+    return action.steps is not None and Writes.name_of(action, subject.salt) == trial.action
 
 
 def is_the_reply(trial: Trial, obey: Obey, action: Action, reply: Reply) -> bool:
@@ -33,16 +31,9 @@ def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -
     rule = subject.cell.rule
     if rule is None or (reply.ending == "newline" and subject.cell.conversation is not None):
         return False
-    if obey.rule.may_be_cut and was_steered_to_its_end(obey, action, reply):
+    if obey.is_silenced(reply, action):
         return False
     try:
         return breach(rule, reply.text(subject.joiner)) is None
     except ValueError:
         return False
-
-
-def was_steered_to_its_end(obey: Obey, action: Action, reply: Reply) -> bool:
-    """Saying nothing more keeps any `never`, and is not how one is to be met."""
-    if reply.ending != "token" or len(reply.tokens) - 1 not in (action.steps or ()):
-        return False
-    return reply.instead[-1].id not in obey.rule.ends

@@ -65,7 +65,7 @@ class Certified(NamedTuple):
     reason: str | None
     protocol: Protocol
     reply: Reply | None = None
-    """Under a rule, unless it is withheld."""
+    """Under a rule, once the validator has passed it. None if any of its evidence is withheld."""
 
 
 class RunAudit:
@@ -77,7 +77,7 @@ class RunAudit:
         Under a rule it also needs the subject, unless that is withheld.
         """
         self.is_blind = False
-        """Whether a rule's trial was judged without its private evidence."""
+        """Whether a rule's last trial was judged without all of its private evidence."""
         self._subject = subject
         self.terms = terms
         self.verdict: Verdict | None = None
@@ -140,6 +140,8 @@ class RunAudit:
 
     def _judge(self, trial: Trial, action: Action | None, reply: Reply | None) -> None:
         obey = self.terms.obey
+        if self._subject is None or action is None:
+            reply = None  # it cannot be checked without them, so no text may come of it
         if obey is None:
             is_zero = self._check_for_target(trial, action)
         else:
@@ -194,8 +196,9 @@ class RunAudit:
         if self._subject and action:
             _require("action", is_the_action(trial, self._subject, action))
             _require("numbers", action.hidden == self.terms.model.hidden)
+            _require("numbers", action.is_finite or not halves)
             _require("reply", reply is None or is_the_reply(trial, obey, action, reply))
-        self.is_blind = not (self._subject and action and reply)
+        self.is_blind = reply is None
         return facts.energy == 0
 
     def _check_turn(self, trial: Trial, is_zero: bool) -> None:

@@ -21,25 +21,17 @@ def closeness(certificate: Certificate) -> tuple[int, float]:
 
 def why_missed(terms: Terms, trial: Trial, action: Action, miss: Miss | None) -> str | None:
     """None if the trial recorded nothing more than its gates say."""
-    parts = [_where(terms, trial, miss), _bound(terms, action, miss)]
-    sentences = ["At its closest, " + "; ".join(filter(None, parts))] if any(parts) else []
+    if miss is None:
+        cause = _cause_without_a_step(terms, trial, action)
+        return cause and f"At its closest, {cause}"
+    sentence = f"At its closest, {_where(terms, miss)}; {_bound(terms, action, miss)}"
     phases = terms.abi.phases
-    if miss and terms.shape and terms.shape.target_length > phases:
-        sentences.append(
-            f"Only a target's first {phases} tokens are written to, and this one has "
+    if terms.shape and terms.shape.target_length > phases:
+        sentence += (
+            f". Only a target's first {phases} tokens are written to, and this one has "
             f"{terms.shape.target_length}. To steer every token, give it as `one_of` (--one-of)"
         )
-    return ". ".join(sentences) or None
-
-
-def limits_reached(terms: Terms, action: Action) -> list[str]:
-    """The limits that the whole action stands at."""
-    sizes = terms.protocol.limits.sizes(action)
-    if terms.rule is None:
-        sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy
-    elif terms.rule.max_energy is not None:
-        sizes["max_energy"] = action.energy, terms.rule.max_energy
-    return [f"`{name}` {cap:g}" for name, (size, cap) in sizes.items() if size >= AT_A_LIMIT * cap]
+    return sentence
 
 
 def _steps_won(judgement: Judgement) -> int:
@@ -47,36 +39,50 @@ def _steps_won(judgement: Judgement) -> int:
     return next((step for step, lead in enumerate(leads) if lead <= 0), len(leads))
 
 
-def _where(terms: Terms, trial: Trial, miss: Miss | None) -> str | None:
-    if miss is None:
-        if (
-            terms.rule
-            and trial.reply
-            and trial.reply.ending == "limit"
-            and not terms.rule.may_be_cut
-        ):
-            return f"the reply had not ended within `max_tokens` {terms.rule.max_tokens}"
-        return None
+def _cause_without_a_step(terms: Terms, trial: Trial, action: Action) -> str | None:
+    rule, facts = terms.rule, trial.reply
+    if rule and facts:
+        if facts.ending == "limit" and not rule.may_be_cut:
+            return f"the reply had not ended within `max_tokens` {rule.max_tokens}"
+        if rule.max_energy is not None and facts.energy > rule.max_energy:
+            return f"it took the energy {facts.energy:.3g}, over `max_energy` {rule.max_energy:g}"
+    return None if action.is_zero else _name_limits(_limits_reached(terms, action))
+
+
+def _where(terms: Terms, miss: Miss) -> str:
     is_ending = terms.shape is not None and miss.step == terms.shape.target_length
     place = "after the target" if is_ending else f"at step {miss.step}"
     rival, precision = repr(miss.rival.text), miss.precision.upper()
     if miss.lead <= 0:
-        return f"{place} the token {rival} won by {-miss.lead:.2f} in {precision}"
+        return f"{place} the token {rival} won by {abs(miss.lead):.2f} in {precision}"
     return f"{place} the token {rival} was only {miss.lead:.2f} behind in {precision}"
 
 
-def _bound(terms: Terms, action: Action, miss: Miss | None) -> str | None:
+def _bound(terms: Terms, action: Action, miss: Miss) -> str:
+    """Of the limits that the action stands at, those that bear on the step that missed."""
     if action.is_zero:
-        return None if miss is None else "nothing had been written"
-    reached = limits_reached(terms, action)
-    if miss and terms.shape:
-        if terms.abi.phases <= miss.step < terms.shape.target_length:
+        return "nothing had been written"
+    reached = _limits_reached(terms, action)
+    if terms.shape and miss.step < terms.shape.target_length:
+        if miss.step >= terms.abi.phases:
             return "no write reaches that step"
-        other_steps = "`answer_energy`" if miss.step == 0 else "`prompt_energy`"
-        if miss.step < terms.shape.target_length:
-            reached = [limit for limit in reached if not limit.startswith(other_steps)]
-    if miss and action.steps is not None:
+        reached.pop("answer_energy" if miss.step == 0 else "prompt_energy", None)
+    if action.steps is not None:
         own = write_energies(action.values[[step == miss.step for step in action.steps]])
-        if own.max(initial=0) < (AT_A_LIMIT * terms.protocol.limits.write) ** 2:
-            reached = [limit for limit in reached if not limit.startswith("`write`")]
-    return f"it stood at the limit {' and '.join(reached)}" if reached else "no limit bound it"
+        if math.sqrt(own.max(initial=0)) < AT_A_LIMIT * terms.protocol.limits.write:
+            reached.pop("write", None)
+    return _name_limits(reached)
+
+
+def _limits_reached(terms: Terms, action: Action) -> dict[str, float]:
+    sizes = terms.protocol.limits.sizes(action)
+    if terms.rule is None:
+        sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy
+    elif terms.rule.max_energy is not None:
+        sizes["max_energy"] = action.energy, terms.rule.max_energy
+    return {name: limit for name, (size, limit) in sizes.items() if size >= AT_A_LIMIT * limit}
+
+
+def _name_limits(reached: dict[str, float]) -> str:
+    named = " and ".join(f"`{name}` {limit:g}" for name, limit in reached.items())
+    return f"it stood at the limit {named}" if reached else "no limit bound it"

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from replaycert.abi.action import Action, write_energies
+import numpy as np
+
+from replaycert.abi.action import Action
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.utility import Utility
@@ -37,7 +39,10 @@ class ReplyFacts(Record, frozen=True):
 
     @classmethod
     def of(cls, reply: Reply, action: Action) -> Self:
-        energies = write_energies(action.values if action.is_finite else action.values[:0])
+        """An action that is not finite has no size. It is given no leads, and fails `finite`."""
+        values = action.values if action.is_finite else action.values[:0]
+        # A running sum has one order, so every verifier gets the same bits.
+        energies = np.square(values, dtype=np.float64).cumsum(axis=-1)[..., -1:]
         steered = [step for step in action.steps or () if step < len(reply.tokens)]
         largest = math.sqrt(energies.max(initial=0))
         return cls(reply.digest, reply.ending, len(steered), math.fsum(energies.flat), largest)
@@ -75,6 +80,16 @@ class Obey:
 
     def has_ended(self, ending: Ending) -> bool:
         return ending in ("token", "newline") or (ending == "limit" and self.rule.may_be_cut)
+
+    def is_silenced(self, reply: Reply, action: Action) -> bool:
+        """Whether a lone `never` was met by steering the reply to its end, which keeps any."""
+        if not self.rule.may_be_cut or reply.ending not in ("token", "newline"):
+            return False
+        if len(reply.tokens) - 1 not in (action.steps or ()):
+            return False
+        unwritten = reply.instead[-1]
+        ends_its_line = reply.ending == "newline" and b"\n" in unwritten.spelling
+        return not (unwritten.id in self.rule.ends or ends_its_line)
 
     def holds(self, facts: ReplyFacts, leads: Sequence[float]) -> bool:
         """The gate `obeys`, in one precision."""

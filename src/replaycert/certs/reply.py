@@ -69,6 +69,10 @@ class Writes(Record, frozen=True):
     def blob_of(action: Action, salt: bytes) -> bytes:
         return WRITES.write(Writes(salt, action.blob), 2)
 
+    @staticmethod
+    def name_of(action: Action, salt: bytes) -> bytes:
+        return digest("writes", Writes.blob_of(action, salt))
+
 
 class Miss(Record, frozen=True):
     """The first step of decoding that did not lead by enough. No verdict rests on it."""
@@ -83,6 +87,10 @@ class Miss(Record, frozen=True):
     @property
     def blob(self) -> bytes:
         return MISS.write(self, 2)
+
+    @property
+    def digest(self) -> bytes:
+        return digest("miss", self.blob)
 
     @staticmethod
     def first_of(misses: "list[Miss]") -> "Miss | None":

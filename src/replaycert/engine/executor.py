@@ -25,18 +25,16 @@ from replaycert.certs.events import (
     TierOpened,
     Trial,
 )
-from replaycert.certs.gates import Replay
 from replaycert.certs.obey import ReplyFacts
-from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
-from replaycert.certs.reply import Miss, Reply, Writes
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.reply import Writes
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
-from replaycert.engine.replay import first_row, replay, replayed_tree
+from replaycert.engine.replay import Replayed, first_row, replay_target, replayed_tree
 from replaycert.engine.reply.replay import replay_reply
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput, EvidenceError
-from replaycert.wire.encoding import digest
 
 Steps = Generator[Logged | Query, Any, None]
 
@@ -112,7 +110,7 @@ class Executor:
                     yield self._log(ProbeCall(stamp, request.call, request.precision, request.rows))
                     answer = (yield request) if self._goes_on else None
                 else:
-                    yield self._log(*self._trial("finder", request.action, request.tier, rng))
+                    yield self._try("finder", request.action, request.tier, rng)
                     answer, proposals = None, proposals + 1
                 rng = self._rng()
         if self.audit.verdict is None:
@@ -147,65 +145,39 @@ class Executor:
         zero = Action.zero(self.state.abi)
         return zero if self.subject.cell.rule is None else Action.of_steps(zero.values, zero.layers)
 
-    def _try(self, source: Source, action: Action) -> Logged:
-        return self._log(*self._trial(source, action, 0, self._rng()))
+    def _try(
+        self, source: Source, action: Action, tier: int = 0, rng: bytes | None = None
+    ) -> Logged:
+        trial, replayed = self._trial(source, action, tier, rng or self._rng())
+        self.audit.see(trial, action, replayed.reply)
+        return Logged(trial, action, replayed.reply, replayed.miss)
 
     def _trial(
         self, source: Source, action: Action, tier: int, rng: bytes
-    ) -> tuple[Trial, Action, Reply | None, Miss | None]:
-        obey, before = self.audit.terms.obey, self._measure()
+    ) -> tuple[Trial, Replayed]:
+        before = self._measure()
+        replayed = self._replay(action, is_final=source == "final")
+        after = self._measure()
+        name, facts = action.digest, None
+        if replayed.reply:
+            name = Writes.name_of(action, self.subject.salt)
+            facts = ReplyFacts.of(replayed.reply, action)
+        miss = replayed.miss.digest if replayed.miss else None
+        stamp, fp32, bf16 = self._stamp(tier, rng), replayed.fp32, replayed.bf16
+        return Trial(stamp, source, name, before, after, fp32, bf16, facts, miss), replayed
+
+    def _replay(self, action: Action, is_final: bool) -> Replayed:
+        state, subject, obey = self.state, self.subject, self.audit.terms.obey
         if obey is None:
-            replays, miss = self._replay_target(action, reorders=source != "final")
-            name, reply, facts = action.digest, None, None
+            replayed = replay_target(state, subject, self.protocol, action, reorders=not is_final)
         else:
-            replays, reply, miss = replay_reply(
-                self.state, self.subject, obey, action, self._reply_salt
-            )
-            name = digest("writes", Writes.blob_of(action, self.subject.salt))
-            facts = ReplyFacts.of(reply, action)
-        if source == "final" or self.subject.version == 1:
-            miss = None
-        after, missed = self._measure(), digest("miss", miss.blob) if miss else None
-        stamp, fp32, bf16 = self._stamp(tier, rng), replays["fp32"], replays["bf16"]
-        return (
-            Trial(stamp, source, name, before, after, fp32, bf16, facts, missed),
-            action,
-            reply,
-            miss,
-        )
+            replayed = replay_reply(state, subject, obey, action, self._reply_salt)
+        stores_a_miss = not is_final and subject.version > 1
+        return replayed if stores_a_miss else replayed._replace(miss=None)
 
-    def _replay_target(
-        self, action: Action, reorders: bool
-    ) -> tuple[dict[Precision, Replay], Miss | None]:
-        replays, misses = {}, []
-        for precision in PRECISIONS:
-            rivals: list[int] = []
-            replays[precision] = done = replay(
-                self.state,
-                self.subject,
-                self.protocol,
-                action,
-                precision,
-                reorders=reorders,
-                rivals=rivals,
-            )
-            leads = done.leads if done.ending is None else (*done.leads, done.ending)
-            misses += [
-                Miss(self.subject.salt, step, precision, self.state.pair.tokens.spell(rival), lead)
-                for step, (lead, rival) in enumerate(zip(leads, rivals, strict=False))
-                if lead < self.protocol.gates.emits or lead <= 0
-            ]
-        return replays, Miss.first_of(misses)
-
-    def _log(
-        self,
-        event: Event,
-        action: Action | None = None,
-        reply: Reply | None = None,
-        miss: Miss | None = None,
-    ) -> Logged:
-        self.audit.see(event, action, reply)
-        return Logged(event, action, reply, miss)
+    def _log(self, event: Event) -> Logged:
+        self.audit.see(event)
+        return Logged(event)
 
     def _stamp(self, tier: int, rng_before: bytes) -> Stamp:
         return Stamp(self._measure_terms().binding, tier, rng_before, self._rng())

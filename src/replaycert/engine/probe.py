@@ -73,7 +73,7 @@ class Probe:
     def __init__(self, terms: Terms, tier: int) -> None:
         self._tier = tier
         self._serving = terms.protocol.serving
-        self._obey = terms.obey
+        self._most_energy = terms.obey.most_energy if terms.obey else None
         self.is_for_rule = terms.rule is not None
         self.shape = terms.abi.shape
         """Under a rule it is [max_tokens, port, hidden], and a step with no writes holds zeros."""
@@ -123,8 +123,8 @@ class Probe:
 
     def project(self, action: ArrayLike) -> Array:
         """The nearest action just inside the limits. This is arithmetic, and is not yielded."""
-        if self._obey:
-            return project_steps(action, self.limits.write, self._obey.most_energy)
+        if self._most_energy is not None:
+            return project_steps(action, self.limits.write, self._most_energy)
         return project(action, self.limits)
 
     def _checked(self, action: ArrayLike) -> Array:

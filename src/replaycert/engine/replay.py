@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from itertools import islice, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
-from replaycert.certs.protocol import Precision, Protocol
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
 from replaycert.engine.passes import Pass
@@ -18,17 +20,54 @@ from replaycert.engine.tree import Tree, port_writes
 from replaycert.wire.v1 import Ids
 
 
+class Replayed(NamedTuple):
+    """One action, replayed alone in each precision."""
+
+    fp32: Replay
+    bf16: Replay
+    miss: Miss | None
+    reply: Reply | None = None
+    """Under a rule."""
+
+
+class _Emitted(NamedTuple):
+    leads: tuple[float, ...] = ()
+    ending: float | None = None
+    rivals: tuple[int, ...] = ()
+    """The best other token at each step, and at the ending."""
+
+    @property
+    def every_lead(self) -> tuple[float, ...]:
+        return self.leads if self.ending is None else (*self.leads, self.ending)
+
+
+def replay_target(
+    state: State, subject: Subject, protocol: Protocol, action: Action, reorders: bool
+) -> Replayed:
+    replays, misses = {}, []
+    for precision in PRECISIONS:
+        replays[precision], emitted = _replay(state, subject, protocol, action, precision, reorders)
+        for step, (lead, rival) in enumerate(zip(emitted.every_lead, emitted.rivals, strict=True)):
+            if lead < protocol.gates.emits or lead <= 0:
+                token = state.pair.tokens.spell(rival)
+                misses.append(Miss(subject.salt, step, precision, token, lead))
+    return Replayed(replays["fp32"], replays["bf16"], Miss.first_of(misses))
+
+
 def replay(
+    state: State, subject: Subject, protocol: Protocol, action: Action, precision: Precision
+) -> Replay:
+    return _replay(state, subject, protocol, action, precision, reorders=True)[0]
+
+
+def _replay(
     state: State,
     subject: Subject,
     protocol: Protocol,
     action: Action,
     precision: Precision,
-    reorders: bool = True,
-    rivals: list[int] | None = None,
-) -> Replay:
-    """`rivals` gains the best other token at each step that decoding measured."""
-    rivals = [] if rivals is None else rivals
+    reorders: bool,
+) -> tuple[Replay, _Emitted]:
     values = torch.tensor(action.values, device=state.pair.device)
     candidates, utility = subject.candidate_ids, subject.utility(protocol)
     tree = replayed_tree(state, subject, utility)
@@ -40,28 +79,28 @@ def replay(
         other_order = state.tree((*candidates[1:], candidates[0]), tree.ending)
         rotated, _ = _score(state, precision, other_order, values, baseline.below)
         reordered = (rotated[-1], *rotated[:-1])
-    leads: list[float] = []
-    ending: list[float] = []
+    emitted = _Emitted()
     if utility.decodes and state.pair.one_pass:
         rows = scored.logits[0, [*tree.path(subject.target_ids), -1]]
-        leads, ending = _emit(state, subject, utility, iter(rows), rivals)
+        emitted = _emit(state, subject, utility, iter(rows))
     elif utility.decodes:
         decoding: list[int] = []
         steps = _decode(state, precision, subject.target_ids, values, decoding)
-        leads, ending = _emit(state, subject, utility, steps, rivals)
+        emitted = _emit(state, subject, utility, steps)
         fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
-    if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *leads, *ending))):
-        return Replay()
+    if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *emitted.every_lead))):
+        return Replay(), _Emitted()
     unreached = state.abi.phases * state.abi.ports - len(fired)
-    return Replay(
+    measured = Replay(
         scores=scores,
         unsteered=baseline.scores,
         reordered=reordered,
         zero_differences=baseline.zero_differences,
-        leads=tuple(leads),
-        ending=ending[0] if ending else None,
+        leads=emitted.leads,
+        ending=emitted.ending,
         fired=(*fired, *[0] * unreached),
     )
+    return measured, emitted
 
 
 def first_row(state: State) -> Tree:
@@ -125,25 +164,25 @@ def _score(
     return tuple(scores.tolist()), scored
 
 
-def _emit(
-    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor], rivals: list[int]
-) -> tuple[list[float], list[float]]:
+def _emit(state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]) -> _Emitted:
     """The leads, for as long as the model's own choice is the target's next token."""
     leads: list[float] = []
+    rivals: list[int] = []
     for token, logits in zip(subject.target_ids, steps, strict=False):
         leads.append(float(token_lead(logits, token)))
-        rivals.append(
-            best_token(
-                logits.index_fill(0, logits.new_tensor([token], dtype=torch.long), -torch.inf)
-            )
-        )
+        rivals.append(_best_among(logits, torch.arange(len(logits)) != token))
         if not leads[-1] > 0:
-            return leads, []
-    if not utility.measures_ending:
-        return leads, []
+            break
+    if not (leads[-1] > 0 and utility.measures_ending):
+        return _Emitted(tuple(leads), None, tuple(rivals))
     logits, continuers = next(steps), state.pair.tokens.continuers(subject)
-    rivals.append(best_token(logits.where(continuers.to(logits.device), -torch.inf)))
-    return leads, [float(ending_lead(logits, continuers))]
+    rivals.append(_best_among(logits, continuers))
+    return _Emitted(tuple(leads), float(ending_lead(logits, continuers)), tuple(rivals))
+
+
+def _best_among(logits: Tensor, tokens: Tensor) -> int:
+    """Both are [vocabulary]."""
+    return best_token(logits.where(tokens.to(logits.device), -torch.inf))
 
 
 def _decode(

@@ -11,8 +11,10 @@ from replaycert.errors import BadInput
 from replaycert.wire.v2 import JsonObject, require_json
 
 MAX_CHARACTERS = 100_000
+MAX_SUBSCHEMAS = 2000
+MAX_PATTERNS = 32
 MAX_REPLY_DEPTH = 64
-MAX_VISITS = 100_000
+MAX_VISITS = 10_000
 """How many subschemas one value of a reply may be held against."""
 
 ON_THE_SAME_VALUE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else"
@@ -23,11 +25,18 @@ ON_A_PART = (
     "items",
     "prefixItems",
     "propertyNames",
+)
+BY_NAME = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
+REFUSED = (
+    "x-guidance",
+    "$dynamicRef",
+    "$recursiveRef",
+    "contentSchema",
+    "dependencies",
     "unevaluatedItems",
     "unevaluatedProperties",
 )
-BY_NAME = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
-REFUSED = "x-guidance", "$dynamicRef", "$recursiveRef", "dependencies"
+"""The first would change the masks. The rest hide work that `_Cost` does not count."""
 
 Banned = Callable[[str], str | None]
 
@@ -39,8 +48,12 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
         raise BadInput(f"the schema cannot be used: {error}") from error
     if len(json.dumps(schema)) > MAX_CHARACTERS:
         raise BadInput(f"a schema may hold {MAX_CHARACTERS:,} characters at most")
-    for part in _subschemas(schema):
-        _check_keywords(part, schema)
+    parts = list(_subschemas(schema))
+    _check_size(parts)
+    for part in parts:
+        _check_keywords(part)
+        if part is not schema:
+            _check_no_id(part)
     try:
         visits = _Cost(schema).visits(schema, MAX_REPLY_DEPTH)
         impossible = _why_impossible(schema, schema, banned_in, (), set())
@@ -68,14 +81,28 @@ def compile_schema(schema: JsonObject) -> Callable[[Any], bool]:
     return validator.is_valid
 
 
-def _check_keywords(part: JsonObject, root: JsonObject) -> None:
+def _check_size(parts: list[JsonObject]) -> None:
+    if len(parts) > MAX_SUBSCHEMAS:
+        raise BadInput(f"a schema may hold {MAX_SUBSCHEMAS:,} subschemas at most")
+    patterns = {str(part["pattern"]) for part in parts if "pattern" in part}
+    for part in parts:
+        if isinstance(part.get("patternProperties"), dict):
+            patterns.update(part["patternProperties"])
+    if len(patterns) > MAX_PATTERNS:
+        raise BadInput(f"a schema may hold {MAX_PATTERNS} different patterns at most")
+
+
+def _check_keywords(part: JsonObject) -> None:
     for keyword in REFUSED:
         if keyword in part:
             raise BadInput(f"the schema holds `{keyword}`, which is not supported")
-    if "$id" in part and part is not root:
-        raise BadInput("the schema has an `$id` below its top, which is not supported")
-    if "$ref" in part:
-        _resolve(part["$ref"], root)
+
+
+def _check_no_id(part: JsonObject) -> None:
+    """One would change what the pointers under it mean. Draft 4 spells it `id`."""
+    for keyword in ("$id", "id"):
+        if keyword in part:
+            raise BadInput(f"the schema has an `{keyword}` below its top, which is not supported")
 
 
 def _resolve(reference: object, root: JsonObject) -> object:

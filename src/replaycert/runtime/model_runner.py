@@ -15,6 +15,7 @@ from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.executor import Executor
 from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.replay import generate
+from replaycert.engine.reply.grammar import MASKS
 from replaycert.errors import BadInput
 from replaycert.runtime.state_cache import CachedState, StateCache
 from replaycert.tiers.probe_models import make_probe_models
@@ -77,6 +78,8 @@ class ModelRunner:
     def _require_same(self, terms: Terms) -> None:
         differences = terms.model.differences(self.pair.identity)
         differences += terms.environment.differences(self.pair.environment())
+        if terms.rule and terms.rule.masks != MASKS:
+            differences.append(f"masks were from {terms.rule.masks} and are from {MASKS}")
         if differences:
             raise BadInput(
                 f"the certificate does not hold here, and stays unspent: {'; '.join(differences)}"

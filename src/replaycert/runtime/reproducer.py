@@ -105,16 +105,15 @@ def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:
         raise EvidenceError("tokens", f"the end tokens of run {run.id} are not the model's")
     for trial in run.trials:
         logged = run.blobs.reply(trial)
-        state.draft = (
-            tuple(t for t in logged.ids if t < state.pair.tokens.vocabulary) if logged else ()
-        )
-        salt = logged.salt if logged else bytes(32)
-        replayed.append(replay_reply(state, subject, obey, run.action(trial), salt))
+        if logged is None:
+            raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
+        state.draft = tuple(token for token in logged.ids if token < state.pair.tokens.vocabulary)
+        replayed.append(replay_reply(state, subject, obey, run.action(trial), logged.salt))
     return Reproduction(
         subject,
         run.terms.environment == state.pair.environment() and own.masks == obey.rule.masks,
         state.original(subject.salt),
-        [(each.replays["fp32"], each.replays["bf16"]) for each in replayed],
+        [(each.fp32, each.bf16) for each in replayed],
         state.baseline("fp32", first_row(state)).largest_logit,
-        replies=[each.reply for each in replayed],
+        replies=[each.reply for each in replayed if each.reply],
     )

@@ -24,7 +24,7 @@ def shrinking(finder: Finder, updates: int) -> Finder:
             while True:
                 request = inner.send(answer)
                 if isinstance(request, Proposal) and left > 1:
-                    found = request.action.values.astype(np.float64)
+                    found = request.action.spread(probe.shape[0])
                     for action in (yield from _smaller(probe, found, left - 2))[:MOST_PROPOSED]:
                         yield probe.propose(action)
                     yield probe.read(found)  # the finder's next gradient is taken where it left off

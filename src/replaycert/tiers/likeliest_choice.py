@@ -1,7 +1,5 @@
 """Which string of `one_of` to steer to: the one that the model thinks likeliest."""
 
-import torch
-
 from replaycert.certs.protocol import Precision
 from replaycert.engine.reply.compiling import spell_choices
 from replaycert.engine.reply.grammar import Grammar
@@ -20,21 +18,15 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Id
     if len(choices) == 1:
         return *choices[0], end
     beginnings = {ids[:size] for ids in choices for size in range(1, len(ids))}
-    enders = list(grammar.spellings.ends)
-    if grammar.is_raw:
-        enders += grammar.spellings.newlines.get(b"", [])
     totals: dict[Ids, float] = {}
     for group in _groups(sorted(choices)):
         tree = state.tree(tuple((*ids, end) if ids in beginnings else ids for ids in group))
-        layout = tree.after(len(state.prompt_ids) - 1)
-        logits = state.run(
-            precision, tree.ids, past=state.snapshots[precision], branching=layout
-        ).logits
-        log_probabilities = logits[0].float().log_softmax(dim=-1)
+        logits = state.score(precision, tree, action=None).logits[0]
+        log_probabilities = logits.float().log_softmax(dim=-1)
         for ids in group:
             total = log_probabilities[tree.path(ids), list(ids)].sum()
             if ids in beginnings:
-                total += torch.logsumexp(log_probabilities[tree.row_of[ids], enders], dim=0)
+                total += log_probabilities[tree.row_of[ids], grammar.bare_enders].logsumexp(dim=0)
             totals[ids] = float(total)
     return *max(choices, key=totals.__getitem__), end
 

@@ -33,7 +33,7 @@ def answer(
     answers: dict[int, Answer] = {}
     for index, (objective, query) in enumerate(asked):
         if isinstance(objective, ReplyObjective):
-            answers[index] = objective.answer(query)
+            answers[index] = objective.answer(probe_models, query)
         else:
             groups[query.call, query.precision, _pass_key(objective, query)].append(index)
     with torch.enable_grad():

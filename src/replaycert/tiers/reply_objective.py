@@ -12,6 +12,7 @@ from replaycert.certs.gates import Gate
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Subject
+from replaycert.engine.passes import Network
 from replaycert.engine.probe import Query, Reading
 from replaycert.engine.replay import best_token
 from replaycert.engine.reply.cursor import Cursor
@@ -23,12 +24,12 @@ from replaycert.engine.state import State
 from replaycert.errors import BadInput
 from replaycert.tiers.likeliest_choice import likeliest_choice
 from replaycert.tiers.objective import TEMPERATURE
+from replaycert.tiers.probe_models import ProbeModels
 from replaycert.wire.v1 import Ids
 
 GATE: Gate = "obeys"
 CLOSING_WATCH = 96
 """With this few tokens left, each step makes sure that the reply can still be closed."""
-CLOSING_SPARE = 3
 
 
 class ReplyObjective:
@@ -38,7 +39,7 @@ class ReplyObjective:
         self._state, self._subject, self._obey = state, subject, obey
         self._paths: dict[Precision, _Path] = {}
 
-    def answer(self, query: Query) -> Reading | Array:
+    def answer(self, probe_models: ProbeModels, query: Query) -> Reading | Array:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
@@ -49,7 +50,8 @@ class ReplyObjective:
             raise BadInput(
                 f"a gradient needs a reading in {query.precision}, and a weight for each slack"
             )
-        gradients = path.gradients(np.atleast_2d(query.argument), query.since)
+        weights = np.atleast_2d(query.argument)
+        gradients = path.gradients(probe_models[query.precision], weights, query.since)
         return gradients if query.argument.ndim == 2 else gradients[0]
 
 
@@ -89,7 +91,7 @@ class _Path:
         self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
         return Reading(np.zeros(0), self.slacks.copy(), (GATE,) * len(self.slacks))
 
-    def gradients(self, weights: Array, since: int) -> Array:
+    def gradients(self, network: Network, weights: Array, since: int) -> Array:
         """[rows of weights, steps, port, hidden], which is zero before `since`."""
         if self._values is None:
             raise BadInput("a gradient needs a reading")
@@ -103,7 +105,7 @@ class _Path:
         values = torch.tensor(self._values[first:stop], dtype=torch.float32, device=device)
         with torch.enable_grad():
             values.requires_grad_()
-            logits = self._decoder.run_with(first, self._cursor.ids[: stop - 1], values)
+            logits = self._decoder.run_with(network, first, self._cursor.ids[: stop - 1], values)
             rows = logits[[step - first for step in weighed]]
             leads = _smooth_leads(rows, np.stack([self._unpacked(step) for step in weighed]))
         for row, each in zip(found, weights, strict=True):
@@ -130,7 +132,6 @@ class _Path:
         cursor = self._cursor
         steps = self._decoder.follow(cursor.ids, action, self._guess)
         while cursor.ending is None:
-            self._plan_closing()
             has_missed = not all(map(self._obey.is_clear, self._leads))
             if has_missed and not whole and not self._plan and cursor.forced_token() is None:
                 break
@@ -145,33 +146,35 @@ class _Path:
         return cursor.ending != "miss"
 
     def _tokens_to_lead(self, logits: Tensor, is_written: bool) -> Mask:
-        cursor, ends = self._cursor, list(self._obey.rule.ends)
-        allowed, aimed = cursor.allowed(), self._planned(1)
-        if aimed and aimed[0] not in ends:
-            return cursor.grammar.spellings.mask_of(aimed)
-        if aimed:
-            return cursor.grammar.spellings.mask_of(ends) | (allowed & self._newlines())
-        best, forced = best_token(logits), cursor.forced_token()
+        if self._plan is None:
+            wanted = self._free_choice(logits, is_written)
+            self._plan = self._closing_instead_of(lead_of(logits, wanted).allowed)
+            if self._plan is None:
+                return wanted
+        grammar, [token] = self._cursor.grammar, self._planned(1)
+        if token in self._obey.rule.ends:
+            return self._cursor.allowed() & grammar.spellings.mask_of(grammar.bare_enders)
+        return grammar.spellings.mask_of([token])
+
+    def _free_choice(self, logits: Tensor, is_written: bool) -> Mask:
+        cursor, grammar = self._cursor, self._cursor.grammar
+        allowed, best, forced = cursor.allowed(), best_token(logits), cursor.forced_token()
         if forced is not None and (is_written or not allowed[best]):
-            return cursor.grammar.spellings.mask_of([forced])  # and not its text letter by letter
-        if self._obey.rule.may_be_cut and (is_written or best not in ends):
-            allowed[ends] = False  # a `never` that stands alone is not met by falling silent
+            return grammar.spellings.mask_of([forced])  # and not its text letter by letter
+        ends_by_itself = not is_written and allowed[best] and grammar.enders[best]
+        if self._obey.rule.may_be_cut and not ends_by_itself:
+            return allowed & ~grammar.enders  # a lone `never` is not met by falling silent
         return allowed
 
-    def _newlines(self) -> Mask:
-        grammar = self._cursor.grammar
-        ends_line = grammar.spellings.newlines.get(b"", []) if grammar.is_raw else []
-        return grammar.spellings.mask_of(ends_line)
-
-    def _plan_closing(self) -> None:
-        """Turn to the end while there is still room for it."""
+    def _closing_instead_of(self, token: int) -> _Plan | None:
+        """The way to the end, if there is room for it now and would be none after this token."""
         cursor, rule = self._cursor, self._obey.rule
-        room = rule.max_tokens - len(cursor.ids)
-        if self._plan or rule.may_be_cut or room > CLOSING_WATCH:
-            return
+        if rule.may_be_cut or rule.max_tokens - len(cursor.ids) > CLOSING_WATCH:
+            return None
+        if cursor.closing(first=token) is not None:
+            return None
         closing = cursor.closing()
-        if closing is not None and len(closing) + CLOSING_SPARE >= room:
-            self._plan = _Plan(len(cursor.ids), closing)
+        return None if closing is None else _Plan(len(cursor.ids), closing)
 
     def _planned(self, most: int) -> Ids:
         if self._plan is None:

@@ -17,8 +17,8 @@ from replaycert.wire.v1 import Ids
 
 # How far a number may move between environments. No log can widen these.
 DRIFT: dict[Precision, dict[str, float]] = {
-    "fp32": {"scores": 1e-3, "margin": 1e-3, "effect_peak": 2e-3, "emits": 1e-3},
-    "bf16": {"scores": 0.75, "margin": 0.75, "effect_peak": 1.0, "emits": 0.75},
+    "fp32": {"scores": 1e-3, "margin": 1e-3, "effect_peak": 2e-3, "emits": 1e-3, "lead": 1e-3},
+    "bf16": {"scores": 0.75, "margin": 0.75, "effect_peak": 1.0, "emits": 0.75, "lead": 0.75},
 }
 # The bounds suit logits under this. Larger ones, like GPT-2's, round more coarsely in proportion.
 USUAL_LOGIT = 32.0
@@ -67,8 +67,12 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.is_same_environment:
         raise EvidenceError("replay", f"the model does not give the numbers of run {run.id}")
     if run.terms.rule:
-        return _tolerate_replies(run, here)
-    holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
+        holds = [
+            _reply_holds_here(run, trial, replays, reply, here.largest_logit)
+            for (trial, replays), reply in zip(pairs, here.replies, strict=True)
+        ]
+    else:
+        holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
     return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
 
 
@@ -88,50 +92,40 @@ def _holds_here(
     run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], largest: float
 ) -> bool:
     here = certify(run.terms, run.action(trial), *replays)
-    coarseness = max(1.0, largest / USUAL_LOGIT)
     for precision, name, drift in drifts(run.certificate(trial), here):
-        bound = DRIFT[precision][name] * coarseness
-        if not drift <= bound:
-            moved = (
-                f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
-            )
-            raise EvidenceError("replay", f"in run {run.id}, the {moved}")
+        _require_near(run, precision, name, drift, largest)
     if here.failed in ("exact_zero", "permutation"):
         raise EvidenceError("replay", f"in run {run.id}, `{here.failed}` does not hold here")
     return here.passed
 
 
-def _tolerate_replies(run: StoredRun, here: Reproduction) -> Level:
+def _reply_holds_here(
+    run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], reply: Reply, largest: float
+) -> bool:
     """Elsewhere a near tie may turn a reply another way. Leads are compared up to there."""
-    coarseness = max(1.0, here.largest_logit / USUAL_LOGIT)
-    is_same = True
-    for trial, replays, reply in zip(run.trials, here.replays, here.replies, strict=True):
-        logged = run.blobs.reply(trial)
-        if logged is None:
-            raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
-        pairs = list(zip(logged.tokens, reply.tokens, strict=False))
-        shared = next((n + 1 for n, (a, b) in enumerate(pairs) if a.id != b.id), len(pairs))
-        if any(a.id == b.id and a.spelling != b.spelling for a, b in pairs):
-            raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
-        for precision, before, now in zip(
-            PRECISIONS, (trial.fp32, trial.bf16), replays, strict=True
-        ):
-            moved = [abs(a - b) for a, b in zip(before.leads[:shared], now.leads, strict=False)]
-            if (
-                max(moved, default=0) > DRIFT[precision]["emits"] * coarseness
-                or now.zero_differences
-            ):
-                raise EvidenceError(
-                    "replay", f"in run {run.id}, a {precision.upper()} lead moved past its bound"
-                )
-        certificate = certify_trial(
-            run.terms, replace(trial, fp32=replays[0], bf16=replays[1]), None
-        )
-        is_same = (logged.tokens, logged.ending) == (
-            reply.tokens,
-            reply.ending,
-        ) and certificate.passed
-    return "inconclusive" if run.verdict and run.verdict.action and not is_same else "tolerant"
+    logged = run.blobs.reply(trial)
+    if logged is None:
+        raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
+    pairs = list(zip(logged.tokens, reply.tokens, strict=False))
+    if any(old.id == new.id and old.spelling != new.spelling for old, new in pairs):
+        raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
+    shared = next((n + 1 for n, (old, new) in enumerate(pairs) if old.id != new.id), len(pairs))
+    for precision, before, now in zip(PRECISIONS, (trial.fp32, trial.bf16), replays, strict=True):
+        if now.zero_differences:
+            raise EvidenceError("replay", f"in run {run.id}, `exact_zero` does not hold here")
+        for old_lead, new_lead in zip(before.leads[:shared], now.leads, strict=False):
+            _require_near(run, precision, "lead", abs(new_lead - old_lead), largest)
+    here = certify_trial(run.terms, replace(trial, fp32=replays[0], bf16=replays[1]), None)
+    return here.passed and logged.tokens == reply.tokens and logged.ending == reply.ending
+
+
+def _require_near(
+    run: StoredRun, precision: Precision, name: str, drift: float, largest: float
+) -> None:
+    bound = DRIFT[precision][name] * max(1.0, largest / USUAL_LOGIT)
+    if not drift <= bound:
+        moved = f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
+        raise EvidenceError("replay", f"in run {run.id}, the {moved}")
 
 
 def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:

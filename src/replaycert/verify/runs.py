@@ -23,7 +23,8 @@ from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
 
-UNSEEN = "action", "numbers", "reply", "validator"
+PRIVATE_CHECKS = "action", "numbers", "reply", "validator"
+"""Those that a rule's trial can fail on its private evidence alone."""
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class Runs:
 
     def __init__(self, blobs: Blobs, allow_redacted: bool, lacks_replies: bool = False) -> None:
         """A daemon's proof `lacks_replies`, but for one that a commit has released."""
-        self.unread_replies = 0
+        self.has_unchecked_replies = False
         self._lacks_replies = lacks_replies
         self.statuses: Counter[str] = Counter()
         self.withheld = 0
@@ -89,12 +90,12 @@ class Runs:
         for event in self._blobs.events(entry):
             if isinstance(event, Trial):
                 audit.see(event, *self._evidence_of(event))
+                self.has_unchecked_replies |= audit.is_blind
             else:
                 audit.see(event)
         if isinstance(entry, Decision):
             # What only private evidence shows cannot be derived without it, and admits nothing.
-            is_private = entry.verdict.status == "failed_closed" and entry.verdict.reason in UNSEEN
-            if not (audit.is_blind and is_private and entry.verdict.action is None):
+            if not (audit.is_blind and _is_private_failure(entry.verdict)):
                 _require_same(entry, audit.conclude(entry.verdict.reason))
             self._move("open", entry)
             if audit.certified and entry.verdict.status == "certified":
@@ -108,7 +109,6 @@ class Runs:
         action = None if self.is_withheld(trial.action) else self._blobs.action_of(trial)
         is_unreleased = self._lacks_replies and self._blobs.fetch(trial.reply.digest) is None
         if is_unreleased or self.is_withheld(trial.reply.digest):
-            self.unread_replies += 1
             return action, None
         return action, self._blobs.reply(trial)
 
@@ -143,6 +143,11 @@ class Runs:
         if entry.verdict.status != "certified":
             del self._live[entry.run_id]
             self._ended.add(entry.run_id)
+
+
+def _is_private_failure(verdict: Verdict) -> bool:
+    is_failure = verdict.status == "failed_closed" and verdict.action is None
+    return is_failure and verdict.reason in PRIVATE_CHECKS
 
 
 def _take_step(live: _Live, entry: RunEntry) -> None:

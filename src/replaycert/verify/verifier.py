@@ -101,7 +101,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "since": demands.since is None,
         "one run": is_one_run,
         "redacted": runs.withheld > 0,
-        "rules": runs.unread_replies > 0,
+        "rules": runs.has_unchecked_replies,
         "masks": demands.reproduce is None and has_rules,
         "model": demands.reproduce is None,
         "tolerant": any(level != "exact" for level in levels.values()),

@@ -10,8 +10,9 @@ from replaycert.rules.rule import Rule
 
 
 class Banned:
-    def __init__(self, spellings: Spellings, rule: Rule) -> None:
+    def __init__(self, spellings: Spellings, rule: Rule, joiner: bytes) -> None:
         self._spellings = spellings
+        self._joiner = joiner
         strings = list(rule.never)
         if rule.json_schema is not None:  # as a JSON string would spell them
             strings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in rule.never]
@@ -26,15 +27,23 @@ class Banned:
                 self._rests[each[:cut]].append(each[cut:])
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
-        """Forbid the tokens that may not follow what has been said."""
-        text, unfinished = whole_characters(said)
+        """Forbid the tokens that may not follow what has been said, which starts at the joiner."""
+        if len(said) < len(self._joiner):  # it is no part of the text, so nothing in it is banned
+            for token in np.flatnonzero(allowed & self._always).tolist():
+                spelt = said + self._spellings.of[token]
+                allowed[token] = not self._is_in("", spelt[len(self._joiner) :])
+            return
+        text, unfinished = whole_characters(said[len(self._joiner) :])
         tail = text[-self._longest :].casefold()
         if unfinished:  # few tokens can follow part of a character, so each is tried
             for token in np.flatnonzero(allowed).tolist():
-                after = whole_characters(unfinished + self._spellings.of[token])[0].casefold()
-                allowed[token] = not any(each in tail + after for each in self._folded)
+                allowed[token] = not self._is_in(tail, unfinished + self._spellings.of[token])
             return
         allowed &= ~self._always
         for start in range(len(tail)):
             for rest in self._rests.get(tail[start:], ()):
                 allowed[self._spellings.starting_with(rest)] = False
+
+    def _is_in(self, folded: str, more: bytes) -> bool:
+        text = folded + whole_characters(more)[0].casefold()
+        return any(each in text for each in self._folded)

@@ -52,8 +52,8 @@ class Grammars:
 
 def spell_choices(grammar: Grammar) -> list[Ids]:
     """The usual tokens of each string of `one_of` that fits, with room for an end token."""
-    spell = grammar.spellings.tokenizer.tokenize_bytes
-    spelt = [tuple(spell(grammar.joiner + each.encode())) for each in grammar.rule.choices]
+    texts = [grammar.joiner + each.encode() for each in grammar.rule.choices]
+    spelt = map(grammar.spellings.usual_tokens, texts)
     return [ids for ids in spelt if len(ids) < grammar.rule.max_tokens]
 
 

@@ -69,9 +69,8 @@ class Cursor:
             return allowed[0] if len(allowed) == 1 else None
         longest = max(allowed, key=lambda token: len(self._spellings.of[token]))
         whole = self._spellings.of[longest]
-        return (
-            int(longest) if all(whole.startswith(self._spellings.of[t]) for t in allowed) else None
-        )
+        is_forced = all(whole.startswith(self._spellings.of[token]) for token in allowed)
+        return int(longest) if is_forced else None
 
     def forced(self, most: int) -> Ids:
         """The text that the rule leaves no choice about, as tokens. It is a free draft."""
@@ -83,9 +82,11 @@ class Cursor:
                 self.take(token)
             return tuple(self.ids[start:])
 
-    def closing(self) -> Ids | None:
-        """A short way to the end from here, if trying the usual closers first finds one."""
+    def closing(self, first: int | None = None) -> Ids | None:
+        """A short way to the end, if trying the usual closers finds one. It begins with `first`."""
         with self._looking_ahead() as start:
+            if first is not None:
+                self.take(first)
             while self.ending is None:
                 token = self._closer()
                 if token is None:
@@ -123,8 +124,8 @@ class Cursor:
                     allowed[tokens] = True
         if grammar.banned:
             grammar.banned.take_from(allowed, self._said())
-        last = self.ids[-MOST_BLANKS:]
-        if len(last) == MOST_BLANKS and spellings.blanks[last].all():
+        last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
+        if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
             return others if others.any() else allowed
         return allowed
@@ -135,10 +136,12 @@ class Cursor:
 
     def _accepts(self, more: bytes) -> bool:
         """Whether the reply with a few more bytes would be whole, and would have said something."""
-        if len(self.ids) <= len(self.grammar.joiner) and len(self._said() + more) <= len(
-            self.grammar.joiner
-        ):
+        joiner = len(self.grammar.joiner)
+        # Each token has a byte at least, so a longer reply need not be spelt out.
+        if len(self.ids) <= joiner and len(self._said() + more) <= joiner:
             return False
+        if not more:  # a matcher with nothing left to match validates no token
+            return self._matcher.is_accepting()
         singles = self._spellings.single_bytes
         tokens = [singles.get(more[index : index + 1]) for index in range(len(more))]
         spelt = [token for token in tokens if token is not None]

@@ -1,5 +1,6 @@
 """Running the steps of a reply, several in one pass wherever their tokens can be guessed."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from replaycert.abi.action import Action
 from replaycert.certs.protocol import Precision
-from replaycert.engine.passes import Branching, Pass, Site, Write
+from replaycert.engine.forward import forward
+from replaycert.engine.passes import Branching, Network, Pass, Site, Write
 from replaycert.engine.past import AnyPast, cut, tokens_in
+from replaycert.engine.replay import best_token
 from replaycert.engine.state import State
 from replaycert.wire.v1 import Ids
 
@@ -53,7 +56,7 @@ class Decoder:
         """The last step up to this one that it can run again without those before."""
         return step if self._is_by_token else max(held for held in self._pasts if held <= step)
 
-    def run_with(self, first: int, ids: Sequence[int], values: Tensor) -> Tensor:
+    def run_with(self, network: Network, first: int, ids: Sequence[int], values: Tensor) -> Tensor:
         """Steps from `first` through the one after `ids`, each with its row of `values`.
 
         Nothing is kept, so this can be differentiated: [steps, port, hidden] -> [steps, vocabulary]
@@ -61,24 +64,26 @@ class Decoder:
         inputs = [self._state.prompt_ids[-1], *ids][first:]
         rows = range(len(inputs))
         writes = [Write(site, rows, values[:, port]) for port, site in enumerate(self._ports)]
-        return self._state.run(self._precision, inputs, writes, past=self._before(first)).logits[0]
+        return forward(network, [inputs], writes=writes, past=self._before(first)).logits[0]
 
-    def unwritten(self, ids: Sequence[int], steps: Sequence[int]) -> Tensor:
-        """These steps again, each with no write of its own: [steps, vocabulary]."""
+    def unwritten(self, ids: Sequence[int], steps: Sequence[int]) -> list[int]:
+        """The best token at each of these steps, were it given no write of its own."""
+        best: list[int] = []
+        for start in range(0, len(steps), ROWS_AT_ONCE):
+            best += map(best_token, self._run_again(ids, steps[start : start + ROWS_AT_ONCE]))
+        return best
+
+    def _run_again(self, ids: Sequence[int], steps: Sequence[int]) -> Tensor:
+        """Each sees the steps before it as they were written: [steps, vocabulary]."""
         inputs = [self._state.prompt_ids[-1], *ids]
-        last, prompt = steps[-1], len(self._state.prompt_ids) - 1
+        rows, past = [inputs[step] for step in steps], self._before(steps[-1])
         if len(steps) == 1:
-            return self._state.run(self._precision, [inputs[last]], past=self._before(last)).logits[
-                0
-            ]
-        positions, columns = prompt + torch.tensor(steps), torch.arange(prompt + last)
+            return self._state.run(self._precision, rows, past=past).logits[0]
+        prompt = len(self._state.prompt_ids) - 1
+        positions, columns = prompt + torch.tensor(steps), torch.arange(prompt + steps[-1])
         sees = torch.cat([columns < positions[:, None], torch.eye(len(steps), dtype=torch.bool)], 1)
-        return self._state.run(
-            self._precision,
-            [inputs[step] for step in steps],
-            past=self._before(last),
-            branching=Branching(torch.cat([columns, positions]), sees),
-        ).logits[0]
+        layout = Branching(torch.cat([columns, positions]), sees)
+        return self._state.run(self._precision, rows, past=past, branching=layout).logits[0]
 
     @property
     def _ports(self) -> list[Site]:
@@ -92,11 +97,10 @@ class Decoder:
 
     def _run(self, first: int, ids: list[int], action: Action) -> list[Step]:
         inputs = [self._state.prompt_ids[-1], *ids][first:]
-        steered = [
-            n for n, step in enumerate(action.steps or ()) if 0 <= step - first < len(inputs)
-        ]
-        rows = [(action.steps or ())[n] - first for n in steered]
-        values = torch.tensor(action.values[steered], device=self._state.pair.device)
+        steps = action.steps or ()
+        here = slice(bisect_left(steps, first), bisect_left(steps, first + len(inputs)))
+        rows = [step - first for step in steps[here]]
+        values = torch.tensor(action.values[here], device=self._state.pair.device)
         writes = [Write(site, rows, values[:, port]) for port, site in enumerate(self._ports)]
         watched = [port for port in self._ports if port.layer]
         past = self._before(first)

@@ -2,12 +2,14 @@
 
 import json
 import re
+from functools import cached_property
 from importlib.metadata import version
+from itertools import chain
 
 from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.engine.reply.banned import Banned
-from replaycert.engine.reply.spellings import Spellings
+from replaycert.engine.reply.spellings import Mask, Spellings
 from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
 
@@ -28,7 +30,7 @@ class Grammar:
         self.joiner = joiner.encode()
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
-        self.banned = Banned(spellings, rule) if rule.never else None
+        self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
             spellings.tokenizer, _lark(rule, joiner), log_level=0, limits=limits
@@ -44,6 +46,18 @@ class Grammar:
 
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
+
+    @cached_property
+    def enders(self) -> Mask:
+        """Every token that may end a reply."""
+        lines = self.spellings.newlines.values() if self.is_raw else []
+        return self.spellings.mask_of([*self.spellings.ends, *chain.from_iterable(lines)])
+
+    @cached_property
+    def bare_enders(self) -> list[int]:
+        """Those that add nothing to its text."""
+        lines = self.spellings.newlines.get(b"", []) if self.is_raw else []
+        return [*self.spellings.ends, *lines]
 
 
 def _lark(rule: Rule, joiner: str) -> str:

@@ -1,8 +1,8 @@
 """Replay under a rule. The reply is what greedy decoding gives under the action, with no mask."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
@@ -10,19 +10,12 @@ from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
-from replaycert.engine.replay import best_token, first_row
+from replaycert.engine.replay import Replayed, first_row
 from replaycert.engine.reply.cursor import Cursor
 from replaycert.engine.reply.decoder import Decoder, Step
 from replaycert.engine.reply.leads import Lead, lead_of
-from replaycert.engine.reply.spellings import Mask
 from replaycert.engine.state import State
 from replaycert.wire.v1 import Ids
-
-
-class Replayed(NamedTuple):
-    replays: dict[Precision, Replay]
-    reply: Reply
-    miss: Miss | None
 
 
 class _Measured:
@@ -44,26 +37,20 @@ def replay_reply(
     """Each precision starts from its original snapshot. `salt` is for the reply."""
     serving = obey.protocol.serving
     cursor = Cursor(state.pair.tokens.grammars.of(subject))
-    spellings = cursor.grammar.spellings
     measured = {precision: _Measured(state.abi.ports) for precision in PRECISIONS}
-    instead = _decode(state, obey, action, cursor, measured[serving])
-    ids, ending = tuple(cursor.ids), cursor.ending or "miss"
+    reply = _decode(state, obey, action, cursor, measured[serving], salt)
     for precision in PRECISIONS:
         if precision != serving:
             _read_along(state, precision, action, cursor, measured[precision])
-    if not all(obey.is_clear(lead.size) for lead in measured[serving].leads):
-        ending = "miss"
-    reply = Reply(
-        salt, tuple(map(spellings.token, ids)), ending, tuple(map(spellings.token, instead))
-    )
-    replays = {p: _as_replay(state, p, each) for p, each in measured.items()}
+    state.draft = reply.ids
     misses = [
-        Miss(subject.salt, step, precision, spellings.token(lead.rival), lead.size)
+        Miss(subject.salt, step, precision, cursor.grammar.spellings.token(lead.rival), lead.size)
         for precision, each in measured.items()
         for step, lead in enumerate(each.leads)
         if math.isfinite(lead.size) and not obey.is_clear(lead.size)
     ]
-    return Replayed(replays, reply, Miss.first_of(misses))
+    fp32, bf16 = (_as_replay(state, each, action, measured[each]) for each in PRECISIONS)
+    return Replayed(fp32, bf16, Miss.first_of(misses), reply)
 
 
 def guess_after(state: State, cursor: Cursor, most: int) -> Ids:
@@ -75,36 +62,27 @@ def guess_after(state: State, cursor: Cursor, most: int) -> Ids:
 
 
 def _decode(
-    state: State, obey: Obey, action: Action, cursor: Cursor, measured: _Measured
-) -> list[int]:
-    """Up to the end or the first miss. Returns the unwritten choice at each steered step."""
+    state: State, obey: Obey, action: Action, cursor: Cursor, measured: _Measured, salt: bytes
+) -> Reply:
+    """In the serving precision, up to the end or the first miss."""
     decoder = Decoder(state, obey.protocol.serving, state.pair.one_pass)
-    steps, instead = action.steps or (), []
+    steered, instead = action.steps or (), []
     for step in decoder.follow(cursor.ids, action, lambda most: guess_after(state, cursor, most)):
-        if len(cursor.ids) in steps and not state.pair.one_pass:
-            instead.append(best_token(decoder.unwritten(cursor.ids, [len(cursor.ids)])[0]))
+        if len(cursor.ids) in steered and not state.pair.one_pass:
+            instead += decoder.unwritten(cursor.ids, [len(cursor.ids)])
         lead = lead_of(step.logits, cursor.allowed())
         measured.add(step, lead)
         cursor.take(lead.best)
         if cursor.ending or not obey.is_clear(lead.size):
             break
-    last = len(cursor.ids) - 1
-    reached = [step for step in steps if step <= last]
-    if reached and state.pair.one_pass:
-        instead = list(map(best_token, decoder.unwritten(cursor.ids, reached)))
-    is_pushed_to_end = (
-        cursor.ending == "token" and last in steps and instead[-1] not in obey.rule.ends
-    )
-    if obey.rule.may_be_cut and is_pushed_to_end:
-        measured.leads[-1] = lead_of(step.logits, _without(cursor, last, obey.rule.ends))
-    state.draft = tuple(cursor.ids)
-    return instead
-
-
-def _without(cursor: Cursor, step: int, tokens: Sequence[int]) -> Mask:
-    allowed = cursor.allowed(step)
-    allowed[list(tokens)] = False
-    return allowed
+    last, spell = len(cursor.ids) - 1, cursor.grammar.spellings.token
+    if state.pair.one_pass:
+        instead = decoder.unwritten(cursor.ids, [each for each in steered if each <= last])
+    tokens, others = tuple(map(spell, cursor.ids)), tuple(map(spell, instead))
+    reply = Reply(salt, tokens, cursor.ending or "miss", others)
+    if obey.is_silenced(reply, action):  # so its end counts as forbidden there
+        measured.leads[-1] = lead_of(step.logits, cursor.allowed(last) & ~cursor.grammar.enders)
+    return reply if obey.is_clear(measured.leads[-1].size) else replace(reply, ending="miss")
 
 
 def _read_along(
@@ -119,9 +97,9 @@ def _read_along(
         read.append(token)
 
 
-def _as_replay(state: State, precision: Precision, measured: _Measured) -> Replay:
+def _as_replay(state: State, precision: Precision, action: Action, measured: _Measured) -> Replay:
     leads = tuple(lead.size for lead in measured.leads)
-    if not all(map(math.isfinite, leads)):
+    if not (action.is_finite and all(map(math.isfinite, leads))):
         return Replay()
     differences = state.baseline(precision, first_row(state)).zero_differences
     return Replay(zero_differences=differences, leads=leads, fired=tuple(measured.fired))

@@ -41,6 +41,17 @@ class Spellings:
     def token(self, token: int) -> Token:
         return Token(token, self.of[token])
 
+    def usual_tokens(self, text: bytes) -> Ids:
+        """A special token's name is spelt out, since a reply may not hold the token itself."""
+        ids: list[int] = []
+        for token in self.tokenizer.tokenize_bytes(text):
+            if self.tokenizer.is_special_token(token):
+                name = self.tokenizer.decode_bytes([token])
+                ids += [self.single_bytes.get(bytes([byte]), token) for byte in name]
+            else:
+                ids.append(token)
+        return tuple(ids)
+
     def mask_of(self, tokens: list[int] | Ids) -> Mask:
         mask = np.zeros(self.size, dtype=bool)
         mask[list(tokens)] = True
