@@ -64,7 +64,10 @@ class Decoder:
         inputs = [self._state.prompt_ids[-1], *ids][first:]
         rows = range(len(inputs))
         writes = [Write(site, rows, values[:, port]) for port, site in enumerate(self._ports)]
-        return forward(network, [inputs], writes=writes, past=self._before(first)).logits[0]
+        if len(inputs) == 1 and not self._is_by_token:
+            inputs *= 2  # a lone row overwrites a recurrent state that the backward pass needs
+        done = forward(network, [inputs], writes=writes, past=self._before(first))
+        return done.logits[0, : len(rows)]
 
     def unwritten(self, ids: Sequence[int], steps: Sequence[int]) -> list[int]:
         """The best token at each of these steps, were it given no write of its own."""

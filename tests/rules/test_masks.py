@@ -1,0 +1,224 @@
+"""The masks against the validator, on a vocabulary that cuts words and characters everywhere."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from replaycert import BadInput, Rule
+from replaycert.certs.reply import Reply
+from replaycert.engine.reply.cursor import MOST_BLANKS, Cursor
+from replaycert.engine.reply.grammar import Grammar
+from replaycert.engine.reply.spellings import Spellings
+from replaycert.rules.validator import breach
+from tests.rules.asking import END, FLAG
+
+WORDS = "cat", "Straße", "STRASSE", "οδος", "Привет", "猫です", "oﬃce", "İz", "🙂", 'a"b', "x/y\\"
+CASES = str, str.upper, str.lower, str.swapcase, str.casefold
+SPELT = sorted({case(word) for word in WORDS for case in CASES})
+LONGEST = 6
+PADDING = 2
+
+
+@pytest.fixture(scope="module")
+def spellings():
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = set(pre_tokenizers.ByteLevel.alphabet())
+    for word in SPELT:
+        [(letters, _)] = splitter.pre_tokenize_str(f" {word}.\n")
+        starts = range(len(letters))
+        pieces |= {letters[at : at + size] for at in starts for size in range(1, LONGEST + 1)}
+    ids = {piece: token for token, piece in enumerate(["<s>", "</s>", *sorted(pieces)])}
+    tokenizer = Tokenizer(models.BPE(ids, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
+    fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    return Spellings(fast, len(fast) + PADDING, (END,))
+
+
+def cursor_of(spellings, rule, joiner="", is_raw=False):
+    rule.check()
+    return Cursor(Grammar(spellings, rule, joiner, is_raw))
+
+
+def cut_at_random(spellings, text, random):
+    ids, left = [], text.encode()
+    while left:
+        starts = [left[:size] for size in range(1, LONGEST + 1) if left[:size] in spellings.of]
+        piece = random.choice(starts)
+        ids.append(spellings.of.index(piece))
+        left = left[len(piece) :]
+    return ids
+
+
+def ending_of(cursor, ids):
+    for token in ids:
+        if cursor.ending is None:
+            cursor.take(token)
+    return cursor.ending
+
+
+def say(cursor, text):
+    singles = cursor.grammar.spellings.single_bytes
+    return ending_of(cursor, [singles[bytes([byte])] for byte in text.encode()])
+
+
+@st.composite
+def parts(draw):
+    word = draw(st.sampled_from([f" {each} " for each in SPELT]))
+    start = draw(st.integers(0, len(word) - 2))
+    return word[start : draw(st.integers(start + 1, len(word)))]
+
+
+texts = st.lists(st.sampled_from(SPELT), min_size=1, max_size=3).map(" ".join)
+bans = st.lists(parts(), min_size=1, max_size=2)
+leaves = st.sampled_from(
+    [
+        {"type": "boolean"},
+        {"type": "string", "maxLength": 4},
+        {"type": "string", "pattern": r"^\w\D\S$"},
+        {"type": "string", "format": "uuid"},
+        {"type": "integer", "minimum": -3, "maximum": 40},
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+        {"enum": [*WORDS, None, 1.5]},
+    ]
+)
+schemas = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        inner.map(lambda each: {"type": "array", "items": each, "maxItems": 2}),
+        st.lists(inner, min_size=2, max_size=2).map(lambda both: {"anyOf": both}),
+        st.dictionaries(st.sampled_from(WORDS), inner, max_size=2).map(
+            lambda named: FLAG | {"properties": named, "required": list(named)[:1]}
+        ),
+    ),
+    max_leaves=3,
+)
+patterns = st.recursive(
+    st.sampled_from([r"\d", r"\w", r"\W", r"\S", ".", "[^a-z]", "/", "(?i:straße)", "猫", '"']),
+    lambda inner: st.one_of(
+        st.tuples(inner, inner).map("".join),
+        st.tuples(inner, inner).map("({0[0]}|{0[1]})".format),
+        st.tuples(inner, st.sampled_from(["?", "+", "{2}"])).map("({0[0]}){0[1]}".format),
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.slow
+@given(
+    text=texts,
+    never=bans,
+    form=st.sampled_from([{}, {"regex": r"\S+( \S+)?"}, {"one_of": SPELT}]),
+    joiner=st.sampled_from(["", " "]),
+    random=st.randoms(use_true_random=True),
+)
+def test_masks_pass_just_what_the_validator_does(spellings, text, never, form, joiner, random):
+    rule = Rule(never=never, **form)
+    for said in (text, *(case(f"{never[0]}{text}") for case in CASES), text.split()[0]):
+        ids = [*cut_at_random(spellings, joiner + said, random), END]
+        ending = ending_of(cursor_of(spellings, rule, joiner), ids)
+        assert (ending == "token") == (breach(rule, said) is None), said
+
+
+@given(
+    form=schemas.map(lambda s: {"json_schema": s}) | patterns.map(lambda p: {"regex": p}),
+    never=st.just([]) | bans,
+    is_raw=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, is_raw, seed):
+    rule, joiner = Rule(never=never, max_tokens=80, **form), " " * is_raw
+    try:
+        grammar = cursor_of(spellings, rule, joiner, is_raw).grammar
+    except BadInput:
+        assume(False)
+    random = np.random.default_rng(seed)
+    for steps in (2, 8, 24):
+        cursor = Cursor(grammar)
+        while cursor.ending is None and len(cursor.ids) < steps and cursor.allowed().any():
+            cursor.take(int(random.choice(np.flatnonzero(cursor.allowed()))))
+        if ending_of(cursor, cursor.closing() or ()) in ("token", "newline"):
+            reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), cursor.ending, ())
+            assert breach(rule, reply.text(joiner)) is None, reply.text(joiner)
+
+
+@pytest.mark.parametrize(
+    ("banned", "text"),
+    [("straße", "STRASSE"), ("STRASSE", "Straße"), ("ss", "ẞ"), ("office", "oﬃce"), ("ς", "Σ")],
+)
+def test_full_case_folding_holds_byte_by_byte(banned, text, spellings):
+    cursor = cursor_of(spellings, Rule(never=[banned]))
+    assert say(cursor, text) == "miss"
+    assert len(cursor.ids) == len(text.encode())
+
+
+def test_json_cannot_hide_a_banned_string_in_an_escape(spellings):
+    rule = Rule(json_schema={"type": "string"}, never=["cat", 'a"b', "x/y"])
+    for text in ('"\\u0063at"', json.dumps('A"B'), '"x\\/y"'):
+        assert say(cursor_of(spellings, rule), text) == "miss"
+    assert say(cursor_of(spellings, rule), json.dumps('c"at')) is None
+
+
+def test_special_and_spare_tokens_are_forbidden(spellings):
+    cursor = cursor_of(spellings, Rule(never=["cat"]))
+    assert cursor.allowed()[[0, END, -2, -1]].tolist() == [False, True, False, False]
+
+
+def test_the_joiner_is_no_part_of_what_is_banned(spellings):
+    cursor = cursor_of(spellings, Rule(never=[" "]), joiner=" ")
+    assert ending_of(cursor, [spellings.of.index(b" cat")]) is None
+    assert say(cursor, " ") == "miss"
+
+
+@pytest.mark.parametrize(
+    ("rule", "before"),
+    [(Rule(never=["cat"]), "a"), (Rule(regex=r"a\s*b"), "a"), (Rule(json_schema=FLAG), "{")],
+)
+def test_white_space_cannot_go_on(rule, before, spellings):
+    for blank in " \n":
+        assert say(cursor_of(spellings, rule), before + blank * (MOST_BLANKS + 1)) == "miss"
+
+
+@pytest.mark.parametrize("rule", [Rule(regex="a {8}b"), Rule(one_of=["a        b", "a     c"])])
+def test_white_space_that_the_rule_asks_for_is_allowed(rule, spellings):
+    assert say(cursor_of(spellings, rule), "a        b") is None
+
+
+@pytest.mark.parametrize(
+    ("rule", "text", "ending"),
+    [
+        (Rule(one_of=["cat"]), " cat\n", "newline"),
+        (Rule(one_of=["cat"]), " ca\n", "miss"),
+        (Rule(regex="a\nb"), " a\nb\n", "newline"),
+        (Rule(json_schema=FLAG), ' {\n"a":true}\n', "newline"),
+        (Rule(never=["cat"]), " a\n", "newline"),
+        (Rule(never=["cat"]), " \n", None),
+    ],
+)
+def test_a_newline_ends_a_raw_reply_once_the_rule_accepts_it(rule, text, ending, spellings):
+    cursor = cursor_of(spellings, rule, " ", is_raw=True)
+    assert (say(cursor, text), len(cursor.ids)) == (ending, len(text))
+    assert say(cursor_of(spellings, rule), text[1:]) != "newline"
+
+
+@pytest.mark.parametrize("rule", [Rule(one_of=["cat."]), Rule(regex="[a-z.]+")])
+def test_one_token_may_finish_the_text_and_its_line(rule, spellings):
+    cursor = cursor_of(spellings, rule, " ", is_raw=True)
+    assert ending_of(cursor, map(spellings.of.index, (b" ca", b"t.\n"))) == "newline"
+
+
+def test_looking_ahead_and_going_back_leave_no_trace(spellings):
+    rule = Rule(json_schema=FLAG, never=["cat"])
+    used, fresh = cursor_of(spellings, rule), cursor_of(spellings, rule)
+    assert say(used, '{"a":true}x') == "miss"
+    used.rewind(2)
+    assert used.closing()
+    assert used.forced(8)
+    for cursor, text in ((used, 'a":'), (fresh, '{"a":')):
+        say(cursor, text)
+    assert used.ids == fresh.ids
+    assert (used.allowed() == fresh.allowed()).all()

@@ -1,0 +1,242 @@
+"""What a rule releases, and what is steered to get it."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from replaycert import BadInput, verify_log
+from tests import plain
+from tests.cells import gives_up
+from tests.rules.asking import END, FLAG, NO_GREY, PET, ROOMY, ask, last_trial
+from tests.tiny import HIDDEN, WORDS, make_tokenizer
+
+TOKENIZER = make_tokenizer()
+FORMS = {
+    "one_of": ({"one_of": ["red fox", "blue"]}, lambda text: text in ("red fox", "blue")),
+    "regex": ({"regex": "(red|no) [0-9]"}, lambda text: re.fullmatch("(red|no) [0-9]", text)),
+    "json": ({"json_schema": FLAG, "max_tokens": 16}, lambda text: list(json.loads(text)) == ["a"]),
+    "never": ({"never": ["GREY", "A"], "max_tokens": 4}, lambda t: not re.search("grey|a", t)),
+    "both": ({"regex": "grey|gold", "never": ["RE"]}, lambda text: text == "gold"),
+}
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize(("rule", "keeps"), FORMS.values(), ids=FORMS)
+def test_each_form_commits_a_reply_that_keeps_it(rule, keeps, chat, runtime, store):
+    outcome = runtime.run(ask(chat, **rule))
+    assert (outcome.status, outcome.reason) == ("committed", None)
+    assert keeps(outcome.text)
+    joiner = "" if chat else " "
+    ends = ["</s>"] if chat else ["</s>", "\n"]
+    said = [joiner + outcome.text + end for end in (ends if outcome.rule.form else [""])]
+    assert TOKENIZER.decode(outcome.reply_ids) in said
+    for half in (outcome.certificate.fp32, outcome.certificate.bf16):
+        assert len(half.leads) == len(outcome.reply_ids)
+        assert min(half.leads) >= ROOMY.gates.margin
+    assert [each.step for each in outcome.steered] == list(outcome.action.steps)
+    assert verify_log(store).runs == {"committed": 1}
+
+
+def test_a_reply_that_keeps_the_rule_stands_with_the_empty_action(runtime):
+    outcome = runtime.run(ask(never=["cat"], max_tokens=4))
+    assert (outcome.status, outcome.reason, outcome.tier) == ("committed", "unsteered", 0)
+    assert (outcome.text, outcome.steered) == ("grey one small red", ())
+    assert (outcome.action.steps, outcome.action.values.shape) == ((), (0, 3, HIDDEN))
+
+
+def test_only_the_step_that_would_break_the_rule_is_steered(runtime):
+    outcome = runtime.run(ask(never=["Y ONE SM"], max_tokens=3))
+    [steered] = outcome.steered
+    assert outcome.text.startswith("grey one")
+    assert (steered.step, steered.instead) == (2, " small")
+    assert outcome.text[steered.start : steered.end] == steered.token
+
+
+@pytest.mark.parametrize(("prompt", "joiner"), [("the sky is\n", None), ("the sky is", ": ")])
+def test_the_joiner_is_said_and_not_released(prompt, joiner, runtime):
+    outcome = runtime.run(ask(prompt=prompt, joiner=joiner, one_of=["no"]))
+    assert outcome.text == "no"
+    assert TOKENIZER.decode(outcome.reply_ids[:-1]) == f"{joiner or ''}no"
+
+
+def test_a_newline_ends_a_raw_reply_and_is_not_released(runtime, store):
+    breaks_its_line = runtime.certify(ask(one_of=["grey\nx"])).action
+    outcome = runtime.run(ask(one_of=["grey"]), action=breaks_its_line)
+    assert (outcome.text, TOKENIZER.decode(outcome.reply_ids)) == ("grey", " grey\n")
+    assert verify_log(store).runs["committed"] == 1
+
+
+@pytest.mark.parametrize(
+    "choices", [["red fox", "blue"], ["red", "red dog"], ["grey ~", "red dog fox", "owl cat"]]
+)
+def test_one_of_aims_at_the_likeliest_string(choices, runtime, model):
+    outcome = runtime.run(ask(one_of=choices))
+
+    def total(choice):
+        ids = TOKENIZER.encode(f" {choice}", add_special_tokens=False)
+        if any(other.startswith(f"{choice} ") for other in choices):
+            ids.append(END)
+        return len(ids) * plain.scores(plain.load(model), outcome.prompt_ids, [ids])[0]
+
+    assert outcome.text == max(choices, key=total) != choices[0]
+
+
+def test_one_of_may_spell_out_a_special_token(runtime):
+    outcome = runtime.run(ask(one_of=["</s>"]))
+    assert (outcome.text, outcome.reply_ids.count(END)) == ("</s>", 1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "begins"),
+    [
+        ({"regex": "[a-z ]+", "max_tokens": 4}, "grey one small"),
+        ({"regex": r"[a-z ]+\.", "max_tokens": 4}, "grey one."),
+        ({"regex": "(blue|red) (cat|dog)", "max_tokens": 3}, "red dog"),
+        ({"json_schema": {"type": "array", "items": {"type": "string"}}, "max_tokens": 7}, "["),
+    ],
+)
+def test_a_reply_is_the_models_own_until_it_must_end(rule, begins, runtime):
+    outcome = runtime.run(ask(**rule))
+    assert outcome.text.startswith(begins)
+    assert TOKENIZER.decode(outcome.reply_ids[-1]) in ("</s>", "\n")
+    assert len(outcome.reply_ids) <= rule["max_tokens"]
+
+
+def test_a_form_is_never_released_cut_off(runtime):
+    outcome = runtime.run(ask(regex="[a-z ]+", max_tokens=3), finders=[gives_up])
+    assert (outcome.status, outcome.text) == ("abstained", None)
+    assert outcome.detail.endswith("the reply had not ended within `max_tokens` 3")
+    assert runtime.run(ask(regex="[a-z ]{40}", max_tokens=3)).status == "abstained"
+
+
+def test_a_cut_inside_a_character_leaves_the_character_out(runtime):
+    action = runtime.certify(ask(one_of=["greyé"])).action
+    assert runtime.run(ask(never=["cat"], max_tokens=2), action=action).text == "grey"
+
+
+@pytest.mark.parametrize("said", ["grey", "grey\nx"])
+def test_a_lone_never_is_not_met_by_steering_to_an_end(said, runtime):
+    silences = runtime.certify(ask(one_of=[said])).action
+    cell = ask(never=["one"], max_tokens=4)
+    outcome = runtime.run(cell, action=silences)
+    assert (outcome.status, outcome.reason) == ("rejected", "obeys")
+    assert len(runtime.run(cell).reply_ids) == 4
+
+
+def test_a_reply_that_loops_on_white_space_is_rejected(runtime, store):
+    blanks = runtime.certify(ask(one_of=["grey\t\t\t\t\t\tx"])).action
+    outcome = runtime.run(ask(never=["cat"]), action=blanks)
+    assert (outcome.status, outcome.reason) == ("rejected", "obeys")
+    assert "at step 5 the token '\\t' won" in outcome.detail
+
+
+@pytest.mark.slow
+def test_max_energy_bounds_the_search_and_a_supplied_action(runtime):
+    free = runtime.certify(ask(one_of=["grey"])).action
+    tight = ask(one_of=["grey"], max_energy=free.energy / 100)
+    outcome = runtime.run(tight, finders=["short-solve"])
+    assert (outcome.status, outcome.text) == ("abstained", None)
+    assert "it stood at the limit `max_energy`" in outcome.detail
+    outcome = runtime.run(tight, action=free)
+    assert (outcome.status, outcome.reason) == ("rejected", "obeys")
+    assert f"the energy {free.energy:.3g}, over `max_energy`" in outcome.detail
+    assert runtime.run(ask(one_of=["grey"], max_energy=free.energy * 1.01), action=free).text
+
+
+@pytest.mark.parametrize("limit", ["write", "reply_energy"])
+def test_an_action_over_a_limit_is_rejected(limit, runtime):
+    action = runtime.certify(PET).action
+    outcome = runtime.run(PET, action=action, protocol=ROOMY.extend(limits={limit: 0.01}))
+    assert (outcome.status, outcome.reason) == ("rejected", "limits")
+    assert f"{limit} is" in outcome.detail
+
+
+@pytest.mark.slow
+def test_least_energy_shrinks_a_rules_action(runtime):
+    cell = ask(one_of=["grey"])
+    plain_energy = runtime.run(cell).action.energy
+    outcome = runtime.run(cell, protocol=ROOMY.for_least_energy())
+    assert outcome.text == "grey"
+    assert outcome.action.energy < plain_energy
+
+
+@pytest.mark.parametrize("finder", ["stride", "random-stride"])
+def test_each_later_tier_can_solve_a_rule_alone(finder, runtime):
+    outcome = runtime.run(PET, finders=[finder])
+    assert (outcome.status, outcome.tier) == ("committed", 1)
+
+
+def steepest(probe, budget):
+    """As in docs/usage.md."""
+    action = np.zeros(probe.shape)
+    for _ in range(budget):
+        reading = yield probe.read(action)
+        if reading.slacks.min() > 0.2:
+            yield probe.propose(action)
+        gradient = yield probe.gradient(reading.slacks == reading.slacks.min())
+        action = probe.project(action + 0.02 * gradient / np.linalg.norm(gradient))
+
+
+def test_a_users_finder_for_targets_works_on_a_rule(runtime):
+    outcome = runtime.run(NO_GREY, finders=[steepest])
+    assert (outcome.status, outcome.tier) == ("committed", 1)
+    assert "grey" not in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("request_of", "cause"),
+    [
+        (lambda probe: probe.frame(), "no frame"),
+        (lambda probe: probe.gradient([1.0]), "needs a reading"),
+        (lambda probe: probe.gradient([1.0], since=4), "`since`"),
+        (lambda probe: probe.read(np.zeros((3, 3, HIDDEN))), "shape"),
+    ],
+)
+def test_a_request_that_makes_no_sense_under_a_rule(request_of, cause, runtime):
+    with pytest.raises(BadInput, match=cause):
+        runtime.run(NO_GREY, finders=[lambda probe, _: (request_of(probe) for _ in range(1))])
+
+
+FOREIGN = "ß", "SS", "Σ", "ς", "猫", "Я", "ﬃ", "ffi"
+words = st.sampled_from([*WORDS, *FOREIGN])
+own_words = st.sampled_from(["GREY", "ey o", "One Sm", "A A", "l R", "e"])
+
+
+@pytest.mark.slow
+@settings(
+    max_examples=10,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    choices=st.lists(st.lists(words, min_size=1, max_size=2).map(" ".join), min_size=1, max_size=3),
+    form=st.sampled_from(["one_of", "regex", "json_schema", None]),
+    never=st.lists(own_words | st.sampled_from(FOREIGN), min_size=1, max_size=2),
+    chat=st.booleans(),
+)
+def test_a_random_rule_is_kept_or_nothing_is_released(choices, form, never, chat, runtime, store):
+    forms = {"one_of": choices, "regex": "|".join(choices), "json_schema": {"enum": choices}}
+    rule = {form: forms[form], "max_tokens": 20} if form else {"max_tokens": 4}
+
+    def is_clean(text):
+        return not any(each.casefold() in text.casefold() for each in never)
+
+    try:
+        outcome = runtime.run(ask(chat, never=never, **rule), finders=["short-solve"])
+    except BadInput:
+        assert not any(map(is_clean, choices))
+        return
+    assert outcome.status in ("committed", "abstained")
+    if outcome.status == "abstained":
+        assert outcome.text is None
+        assert form in ("regex", "json_schema")  # only these can be led to a banned string
+        assert not all(map(is_clean, choices))
+        return
+    assert is_clean(outcome.text)
+    if form:
+        assert (json.loads(outcome.text) if form == "json_schema" else outcome.text) in choices
+    assert last_trial(store, outcome.run_id)[1].ids == outcome.reply_ids
