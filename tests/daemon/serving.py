@@ -22,6 +22,7 @@ extends = "default"
 finder = "adam"
 budget = 10000
 """
+BRIEF = load_protocol("default").extend(name="brief", tiers=[{"finder": "stride", "budget": 24}])
 
 
 def until(condition, seconds=60):
@@ -53,6 +54,7 @@ def endless_file(store):
 @contextmanager
 def in_thread(model, store, cache_bytes=2**30, **settings):
     protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
+    protocols.append(BRIEF)
     with Service(model, store=store, cache_bytes=cache_bytes) as service:
         daemon = Daemon(
             service,

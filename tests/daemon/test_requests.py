@@ -10,7 +10,7 @@ from replaycert import EvidenceError, verify_log
 from replaycert.errors import StoreError
 from replaycert.runtime.service import Service
 from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, log_size
-from tests.daemon.serving import in_thread, until
+from tests.daemon.serving import BRIEF, in_thread, until
 from tests.tiny import WORDS
 
 CELL = EASY.to_dict()
@@ -30,11 +30,14 @@ def test_sixteen_clients_get_the_certificates_that_they_get_alone(http, runtime)
         {"prompt": f"{PROMPT} {WORDS[n % 3]}", "target": WORDS[n], "candidates": ["no"]}
         for n in range(16)
     ]
+    bodies = [cell | {"protocol": "brief"} for cell in cells]
     with ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(lambda cell: http.post("/v1/certify", json=cell).json(), cells))
+        together = list(pool.map(lambda body: http.post("/v1/certify", json=body).json(), bodies))
     assert sum(outcome["status"] == "certified" for outcome in together) >= 8
     for cell, outcome in zip(cells, together, strict=True):
-        assert outcome | {"run_id": ""} == runtime.certify(cell).to_dict() | {"run_id": ""}
+        assert outcome | {"run_id": ""} == runtime.certify(cell, protocol=BRIEF).to_dict() | {
+            "run_id": ""
+        }
 
 
 def test_of_sixteen_racing_commits_one_is_logged(http, store):

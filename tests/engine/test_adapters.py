@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -8,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from replaycert import BadInput, Runtime, verify_log
+from replaycert import Action, BadInput, Runtime, verify_log
 from replaycert.engine.loading.source import ModelSource
 from tests import plain
 from tests.cells import EASY
+from tests.tiny import HIDDEN
 
 
 def adapted(base, **settings):
@@ -71,3 +73,29 @@ def test_without_peft_an_adapter_is_refused_and_not_ignored(folder, monkeypatch)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(BadInput, match=r"replaycert\[lora\]"):
         ModelSource(str(folder)).load()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(model_of, tmp_path):
+    base = model_of(tie_word_embeddings=True)
+    lora = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    trained = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).eval()
+    trained.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with Runtime(tmp_path / "adapter") as runtime:
+        outcome = runtime.certify(EASY, action=Action(torch.zeros(3, 3, HIDDEN)))
+    expected = plain.scores(trained, outcome.prompt_ids, outcome.candidate_ids)
+    assert outcome.certificate.fp32.scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_adapter_is_not_put_on_a_base_that_its_folder_contradicts(model, tmp_path):
+    folder = tmp_path / "adapter"
+    adapted(model).save_pretrained(folder)
+    config = json.loads(Path(model, "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config))
+    ModelSource(str(folder))
+    (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    with pytest.raises(BadInput, match="is not that of its base"):
+        ModelSource(str(folder))
+    (folder / "pytorch_model.bin").touch()
+    with pytest.raises(BadInput, match=r"beside pytorch_model\.bin"):
+        ModelSource(str(folder))

@@ -75,3 +75,17 @@ def test_what_is_not_a_stock_language_model_is_refused(loaded, model):
         Runtime(wrapped, tokenizer)
     with pytest.raises(BadInput, match="merge that first"):
         Runtime(own, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: setattr(m.layers[0].mlp, "act_fn", torch.nn.ReLU()), "mlp.act_fn' is not"),
+        (lambda m: setattr(m.norm, "forward", lambda rows: rows), "norm' is not"),
+        (lambda m: m.rotary_emb.inv_freq.mul_(0.5), "inv_freq is not"),
+    ],
+)
+def test_a_change_that_our_copy_would_lose_is_refused(change, cause, loaded):
+    change(loaded[0].model)
+    with pytest.raises(BadInput, match=cause):
+        Runtime(*loaded)

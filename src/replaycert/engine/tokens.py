@@ -43,6 +43,12 @@ class Tokens:
         else:
             prompt = chat_prompt(self._vocabulary, given, datetime.fromisoformat(date), joiner)
         self._check_prompt(prompt)
+        lost = self._vocabulary.first_lost(prompt.text)
+        if lost is not None:
+            raise BadInput(
+                f"the tokenizer cannot spell U+{ord(lost):04X}, so the model would not be given "
+                "all of the prompt. Take that character out"
+            )
         return prompt
 
     def subject(self, cell: Cell, salt: bytes, date: str, version: int = LATEST) -> Subject:

@@ -276,9 +276,7 @@ class Loan:
 
 def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> Source:
     if not isinstance(model, str | os.PathLike):
-        if revision is not None:
-            raise BadInput("`revision` goes with a model's name, and this model is loaded already")
-        return MemorySource(model, tokenizer, device)
+        return MemorySource(model, tokenizer, revision, device)
     if tokenizer is not None:
         raise BadInput("`tokenizer` goes with a model that is loaded already")
     return ModelSource(os.fspath(model), revision, device)

@@ -62,7 +62,10 @@ def measure_anatomy(network: Network) -> Anatomy:
             use_attention(network.model, anatomy.attention)
             cause = _disagreement(trial, plain)
             if cause is None:
-                skips = anatomy.scoring == "trees" and _disagreement(trial, plain, True) is None
+                skips = (
+                    anatomy.scoring == "trees"
+                    and _disagreement(trial, plain, takes_up=True) is None
+                )
                 return anatomy._replace(skips_blocks=skips, updates=plain.updates)
             causes.append(cause)
     raise BadInput(f"its cached passes do not agree with a plain one: {causes[-1]}")

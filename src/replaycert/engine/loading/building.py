@@ -133,7 +133,7 @@ def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precisi
     wide = models["fp32"]
     portability = Portability(survey.library) if survey else None
     guess = Anatomy(find_blocks(wide), stock_attention(wide))
-    anatomy = measure_anatomy(Network(wide, guess, portability, pins))
+    anatomy = measure_anatomy(Network(wide, guess, portability, pins=True))
     for model in models.values():
         use_attention(model, anatomy.attention)
     if survey:

@@ -20,6 +20,13 @@ from replaycert.kernels.operators import PortableMatmul
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SET_BY_LOADING = (
+    "_name_or_path",
+    "dtype",
+    "quantization_config",
+    "transformers_version",
+    "use_cache",
+)
 STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 WRAPPERS = {"_orig_mod.": "torch.compile", "module.": "DataParallel", "base_model.model.": "peft"}
 OTHER_SENSES = re.compile(r"vision|visual|audio|projector")
@@ -44,6 +51,17 @@ def own_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """What `model_class` is built from: the text's part alone, if it is the text model."""
     text = config.get_text_config(decoder=True)
     return text if model_class(config).config_class is type(text) else config
+
+
+def settings_of(config: PreTrainedConfig) -> object:
+    """What it says of the model, whoever saved or loaded it."""
+
+    def cleaned(value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        return {name: cleaned(part) for name, part in value.items() if name not in SET_BY_LOADING}
+
+    return cleaned(config.to_dict())
 
 
 def read_model(
@@ -103,6 +121,7 @@ def with_adapter(base: PreTrainedModel, folder: Path) -> PreTrainedModel:
         ) from error
     settings = peft.PeftConfig.from_pretrained(str(folder))
     settings.inference_mode = True
+    _untie(base)
     with BUILDING, torch.random.fork_rng(devices=[]):  # peft draws weights that it then replaces
         adapted = peft.PeftModel(base, settings)
         report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
@@ -111,7 +130,21 @@ def with_adapter(base: PreTrainedModel, folder: Path) -> PreTrainedModel:
         raise BadInput(f"its adapter does not fit the base: {len(odd)} tensor(s), first {odd[0]}")
     with _in_fixed_order():
         merged: PreTrainedModel = adapted.merge_and_unload(safe_merge=True)
+    _tie_if_equal(merged)
     return merged
+
+
+def _untie(model: Any) -> None:
+    """A merge works in place, so a change to a tied head would reach the embedding too."""
+    head = model.get_output_embeddings()
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+
+
+def _tie_if_equal(model: Any) -> None:
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if torch.equal(head.weight, embedding.weight):
+        head.weight = embedding.weight
 
 
 @contextmanager
@@ -144,7 +177,8 @@ def _without_adapter(folder: Path) -> Iterator[Path]:
 
 
 def _require_whole(report: dict[str, Any], stored: list[str]) -> None:
-    for name, in_file, in_config in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, in_file, in_config = min(report["mismatched_keys"])
         raise BadInput(
             f"{name} is {list(in_file)} in its files, and its config.json says {list(in_config)}. "
             "Use the config that was saved with these weights"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from replaycert.defaults import model_name
 from replaycert.engine.kernel_choice import Kernels
@@ -17,11 +18,11 @@ from replaycert.engine.loading.tokenizer import require_fast
 from replaycert.errors import BadInput
 
 UNNAMED = "a model in memory"
-SET_BY_LOADING = ("_name_or_path", "dtype", "transformers_version")
 
 
 class MemorySource(Source):
-    def __init__(self, model: object, tokenizer: object, device: str) -> None:
+    def __init__(self, model: object, tokenizer: object, revision: str | None, device: str) -> None:
+        """`revision` says which one it was loaded from, so that a replay can fetch it."""
         model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper adds nothing
         if hasattr(model, "peft_config") and hasattr(model, "merge_and_unload"):
             raise BadInput("merge the adapter first, with `merge_and_unload()`, or name its folder")
@@ -42,16 +43,20 @@ class MemorySource(Source):
                 raise BadInput("some of its weights are not in memory")
             config, own_tokenizer = copy.deepcopy(model.config), copy.deepcopy(tokenizer)
         super().__init__(
-            name, None, usable_device(device), config, own_tokenizer, model.generation_config
+            name, revision, usable_device(device), config, own_tokenizer, model.generation_config
         )
         self._model = model
+        with refusing(f"cannot use the model {name!r}"):
+            _require_stock_modules(model, self._skeleton)
 
     def _build(self, kernels: Kernels) -> Built:
         if self.version == 1:
             raise BadInput(
                 "format version 1 knows a model by its files, so give its name or folder"
             )
-        return build(self._model, kernels, self.device, is_ours=False, pins=True)
+        built = build(self._model, kernels, self.device, is_ours=False, pins=True)
+        _require_same_buffers(self._model, built.networks["fp32"].model)
+        return built
 
     def _is_bf16(self) -> bool:
         return self._model.dtype == torch.bfloat16
@@ -61,22 +66,36 @@ class MemorySource(Source):
         path: object = Path(self.name, CONFIG)
         if self.name != UNNAMED and not Path(self.name).is_dir():
             try:
-                path = try_to_load_from_cache(self.name, CONFIG)
+                path = try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
             except ValueError:  # the name of a folder that has gone
                 path = None
         if isinstance(path, str | Path) and Path(path).is_file():
             saved = AutoConfig.from_pretrained(Path(path).parent, trust_remote_code=False)
-            if _settings(checkpoint.own_config(saved)) == _settings(self._whole_config):
+            if checkpoint.settings_of(checkpoint.own_config(saved)) == checkpoint.settings_of(
+                self._whole_config
+            ):
                 return Path(path).read_bytes()
         as_saved = copy.deepcopy(self._whole_config)
         as_saved.architectures, as_saved.dtype = [type(self._model).__name__], self._model.dtype
         return str(as_saved.to_json_string()).encode()
 
 
-def _settings(config: PreTrainedConfig) -> object:
-    def cleaned(value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        return {name: cleaned(part) for name, part in value.items() if name not in SET_BY_LOADING}
+def _require_stock_modules(model: nn.Module, skeleton: nn.Module) -> None:
+    """We rebuild it from its config, so any other change to its code would be lost."""
+    wanted = {name: type(module) for name, module in skeleton.named_modules(remove_duplicate=False)}
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")  # accelerate's
+        if is_patched or type(module) is not wanted.get(name):
+            raise BadInput(
+                f"its module {name!r} is not as its config makes it. "
+                "If it carries an adapter, merge that first"
+            )
 
-    return cleaned(config.to_dict())
+
+def _require_same_buffers(theirs: nn.Module, ours: nn.Module) -> None:
+    """Those that no file holds are computed again, from the config."""
+    own = dict(ours.named_buffers())
+    for name, buffer in theirs.named_buffers():
+        found = buffer.cpu().float(), own.get(name, buffer).cpu().float()
+        if found[0].shape != found[1].shape or not torch.allclose(*found, rtol=0.01, atol=1e-7):
+            raise BadInput(f"its buffer {name} is not what its config gives")

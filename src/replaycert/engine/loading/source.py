@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -43,6 +44,7 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 SMALL_FILES = (CONFIG, GENERATION, checkpoint.ADAPTER_CONFIG, *TOKENIZER_FILES)
 WINDOW_NAMES = "max_position_embeddings", "max_seq_len", "seq_length"
 UNSTATED_WINDOW = 2048
+OTHER_WEIGHTS = re.compile(r"(pytorch_model|consolidated).*\.(bin|pth|safetensors)|.*\.gguf")
 
 
 class Source:
@@ -174,13 +176,15 @@ class ModelSource(Source):
             self._adapter = checkpoint.adapter_settings(files.folder)
             if self._adapter is not None and not _has_own_weights(files):
                 self._base = _base_of(self._adapter, wanted.base)
+                _require_only_an_adapter(files, self._base)
             found = Revision(files.revision, None if self._base is files else self._base.revision)
             if wanted.base and not found.base:
                 raise BadInput(f"the revision {revision} names a base, and it has none on the hub")
             config = _read_config(self._base.folder)
             self._tokenizer_files = files if files.has(*TOKENIZER_FILES) else self._base
             tokenizer = read_tokenizer(self._tokenizer_files.folder, config)
-            generation = _read_generation(self._base, config)
+            generation = _read_generation(files if files.has(GENERATION) else self._base, config)
+            self._ends = generation.eos_token_id
             super().__init__(files.name, found.text, usable, config, tokenizer, generation)
             if not is_remote:
                 self.check_memory(choose_kernels(usable))
@@ -191,13 +195,15 @@ class ModelSource(Source):
         return self._adapter is not None and self.version > 1
 
     def _build(self, kernels: Kernels) -> Built:
-        folder, is_new = self._base.fetch(*checkpoint.WEIGHT_FILES), self.version > 1
+        folder = self._base.fetch(*checkpoint.WEIGHT_FILES)
+        is_strict = self.version > 1
         self.check_memory(kernels)
         config = copy.deepcopy(self._whole_config)
-        model = checkpoint.read_model(folder, config, is_strict=is_new, in_fp32=self._merges)
+        model = checkpoint.read_model(folder, config, is_strict=is_strict, in_fp32=self._merges)
         if self._merges:
             model = checkpoint.with_adapter(model, self._files.fetch(checkpoint.ADAPTER_WEIGHTS))
-        return build(model, kernels, self.device, is_ours=True, pins=is_new)
+            model.generation_config.eos_token_id = self._ends
+        return build(model, kernels, self.device, is_ours=True, pins=is_strict)
 
     def _config_file(self) -> bytes:
         return self._base.contents(CONFIG)[CONFIG]
@@ -218,6 +224,23 @@ def _has_own_weights(files: Files) -> bool:
     if not files.has(CONFIG):
         return False
     return any(files.fetch(*checkpoint.WEIGHT_FILES).glob(checkpoint.WEIGHT_FILES[0]))
+
+
+def _require_only_an_adapter(files: Files, base: Files) -> None:
+    """It is about to be put on the base that it names, so nothing here may mean another."""
+    for path in sorted(files.folder.iterdir()):
+        if OTHER_WEIGHTS.fullmatch(path.name):
+            raise BadInput(
+                f"its adapter lies beside {path.name}, which we do not read. "
+                "Save those weights as model.safetensors, or move the adapter away from them"
+            )
+    if files.has(CONFIG):
+        own = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        if checkpoint.settings_of(own) != checkpoint.settings_of(_read_config(base.folder)):
+            raise BadInput(
+                f"its config.json is not that of its base {base.name!r}. "
+                "Put the base's weights beside it, or take that file away"
+            )
 
 
 def _base_of(adapter: dict[str, Any], commit: str | None) -> Files:

@@ -66,7 +66,11 @@ class _Chat:
 
     def continued(self, begun: str) -> str:
         thought, said = split_thought(begun)
-        if any(said.lstrip().startswith(opening) for opening, _ in KNOWN_TAGS):
+        if any(
+            closing not in said.rpartition(opening)[2]
+            for opening, closing in KNOWN_TAGS
+            if opening in said
+        ):
             raise BadInput(
                 "the last message leaves a thought open. Close it: an answer follows one"
             )

@@ -46,6 +46,17 @@ class Vocabulary:
         added = list(takewhile(bool, encoded["special_tokens_mask"]))
         return tuple(encoded["input_ids"][: len(added)])
 
+    def first_lost(self, text: str) -> str | None:
+        """A character that the tokenizer drops, breaks, or knows only as its unknown token."""
+        unknown = self.tokenizer.unk_token_id
+        for character in dict.fromkeys(text):
+            if character in " \n\r\t\ufffd":
+                continue
+            ids = self.encode(f"a{character}")
+            if ids == self.encode("a") or unknown in ids or "\ufffd" in self.decode(ids):
+                return character
+        return None
+
     def special_tokens_in(self, text: str) -> list[str]:
         return self._special_spelling.findall(text) if self._special_spelling else []
 
