@@ -36,7 +36,7 @@ def test_run_shows_both_replies_and_what_was_steered(cli, asking):
     lines = lines_of(done)
     assert (done.code, done.err, lines[0]) == (0, "", "committed")
     assert lines[1].startswith("without the action grey")
-    assert "with the action «red dog» fox" in lines
+    assert "with the action « red dog» fox" in lines
     assert "step 0: ' red' instead of ' grey'" in lines
     assert "of at most 100 (reply_energy)" in done.out
     assert [line.split()[0] for line in lines[-4:]] == ["finite", "limits", "exact_zero", "obeys"]

@@ -73,7 +73,7 @@ def broken_release(runtime):
         open_the_masks(patch)
         patch.setattr(reply_check, "breach", lambda rule, text: None)
         outcome = runtime.run(NO_GREY)
-    assert outcome.text.startswith("grey")
+    assert outcome.text.startswith(" grey")
     return outcome
 
 
@@ -175,13 +175,13 @@ def test_the_ledger_takes_no_trial_without_its_reply(runtime, monkeypatch):
 )
 def test_a_reply_that_does_not_fit_its_record(reason, change, runtime, fails_closed, monkeypatch):
     alter_replies(monkeypatch, change)
-    fails_closed(runtime.run(NO_CAT), reason)
+    fails_closed(runtime.run(ask(never=["cat"], max_tokens=4, joiner=" ")), reason)
 
 
 def test_tokens_that_are_misspelt_throughout_show_in_a_replay(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Spellings, "token", lambda _, token: Token(token, b" dog"))
-        assert runtime.run(NO_CAT).text == "dog dog dog dog"
+        assert runtime.run(NO_CAT).text == " dog dog dog dog"
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)
     with pytest.raises(EvidenceError, match="not spelt as it was logged"):
@@ -194,7 +194,7 @@ def test_an_allowed_token_that_the_model_did_not_choose_is_never_verified(
     with pytest.MonkeyPatch.context() as patch:
         dog = Token(300, b" dog")
         alter_replies(patch, lambda reply: replace(reply, tokens=(*reply.tokens[:-1], dog)))
-        assert runtime.run(NO_CAT).text == "grey one small dog"
+        assert runtime.run(NO_CAT).text == " grey one small dog"
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)
     monkeypatch.setattr(environment.transformers, "__version__", "99.0")
@@ -305,7 +305,7 @@ def test_a_silenced_reply_that_replay_lets_by(runtime, store):
     silences = runtime.certify(ask(one_of=["grey"])).action
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Obey, "is_silenced", lambda *_: False)
-        assert runtime.run(ask(never=["one"]), action=silences).text == "grey"
+        assert runtime.run(ask(never=["one"]), action=silences).text == " grey"
     with pytest.raises(EvidenceError, match=r"evidence gives failed_closed \(validator"):
         verify_log(store)
 
@@ -315,7 +315,7 @@ def test_a_redacted_log_is_still_held_to_its_leads(runtime, store, tmp_path):
         patch.setattr(Obey, "is_clear", lambda *_: True)
         patch.setattr(Obey, "has_ended", lambda *_: True)
         patch.setattr(run_audit, "keeps_the_rule", lambda *_: True)
-        assert runtime.run(NO_GREY).text == "grey"
+        assert runtime.run(NO_GREY).text == " grey"
     key = exported(store, folder := tmp_path / "redacted", redact=True)
     with pytest.raises(EvidenceError, match="is logged as certified"):
         verify_log(folder, key=key, allow_redacted=True)

@@ -58,7 +58,8 @@ RULES = {
     "stray bracket": ({"regex": "a)|(b"}, "unopened"),
     "look-ahead": ({"regex": "(?=a)a"}, "look-around"),
     "back-reference": ({"regex": r"(a)\1"}, "backreferences"),
-    "word boundary": ({"regex": r"a\bb"}, "cannot be enforced"),
+    "word boundary": ({"regex": r"a\bb"}, "no word boundary"),
+    "word boundary in quotes": ({"never": ["\bThe\b"]}, "backspace"),
     "nested repetition": ({"regex": "(a{1000}){1000}"}, "size limit"),
     "empty class": ({"regex": r"[a&&b]"}, "no reply can keep"),
     "regex all banned": ({"regex": "cats?", "never": ["CAT"]}, "no reply can keep"),
@@ -67,7 +68,9 @@ RULES = {
 }
 SCHEMAS = {
     "not an object": (True, "Expected `object"),
-    "unknown type": ({"type": "text"}, "not valid"),
+    "unknown type": ({"type": "text"}, "not valid at `type`"),
+    "misspelt keyword": (holding({"type": "integer", "maximun": 3}), "'maximun', which is no"),
+    "wrapped": ({"name": "x", "strict": True, "schema": {"type": "boolean"}}, "key `schema` holds"),
     "long": ({"description": "a" * 100_000}, "100,000"),
     "deep": (nested(40), "32 deep"),
     "wide": ({"anyOf": [{} for _ in range(2001)]}, "2,000 subschemas"),

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from replaycert import BadInput, verify_log
+from replaycert.runtime.requests import make_subject
 from tests import plain
 from tests.cells import gives_up
 from tests.rules.asking import END, FLAG, NO_GREY, PET, ROOMY, ask, last_trial
@@ -30,7 +31,7 @@ def test_each_form_commits_a_reply_that_keeps_it(rule, keeps, chat, runtime, sto
     outcome = runtime.run(ask(chat, **rule))
     assert (outcome.status, outcome.reason) == ("committed", None)
     assert keeps(outcome.text)
-    joiner = "" if chat else " "
+    joiner = " " if outcome.rule.form and not chat else ""
     ends = ["</s>"] if chat else ["</s>", "\n"]
     said = [joiner + outcome.text + end for end in (ends if outcome.rule.form else [""])]
     assert TOKENIZER.decode(outcome.reply_ids) in said
@@ -44,14 +45,20 @@ def test_each_form_commits_a_reply_that_keeps_it(rule, keeps, chat, runtime, sto
 def test_a_reply_that_keeps_the_rule_stands_with_the_empty_action(runtime):
     outcome = runtime.run(ask(never=["cat"], max_tokens=4))
     assert (outcome.status, outcome.reason, outcome.tier) == ("committed", "unsteered", 0)
-    assert (outcome.text, outcome.steered) == ("grey one small red", ())
+    assert (outcome.text, outcome.steered) == (" grey one small red", ())
     assert (outcome.action.steps, outcome.action.values.shape) == ((), (0, 3, HIDDEN))
+
+
+def test_a_lone_never_forces_no_joiner_but_the_users(runtime):
+    rule = {"prompt": "the sky is", "never": ["zzz"], "max_tokens": 2}
+    subjects = [make_subject(runtime._source, ask(joiner=each, **rule)) for each in (None, ": ")]
+    assert [subject.joiner for subject in subjects] == ["", ": "]
 
 
 def test_only_the_step_that_would_break_the_rule_is_steered(runtime):
     outcome = runtime.run(ask(never=["Y ONE SM"], max_tokens=3))
     [steered] = outcome.steered
-    assert outcome.text.startswith("grey one")
+    assert outcome.text.startswith(" grey one")
     assert (steered.step, steered.instead) == (2, " small")
     assert outcome.text[steered.start : steered.end] == steered.token
 
@@ -115,7 +122,7 @@ def test_a_form_is_never_released_cut_off(runtime):
 
 def test_a_cut_inside_a_character_leaves_the_character_out(runtime):
     action = runtime.certify(ask(one_of=["greyé"])).action
-    assert runtime.run(ask(never=["cat"], max_tokens=2), action=action).text == "grey"
+    assert runtime.run(ask(never=["cat"], max_tokens=2), action=action).text == " grey"
 
 
 @pytest.mark.parametrize("said", ["grey", "grey\nx"])

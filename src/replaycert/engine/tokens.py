@@ -95,7 +95,9 @@ class Tokens:
                 f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
                 f"exceed the model's {self.window:,} positions. Lower `max_tokens`"
             )
-        subject = Subject(salt, cell, date, prompt.ids, (), version, prompt.joiner)
+        # A lone `never` asks for no text, so the model chooses its first space as well.
+        joiner = "" if rule.form is None and cell.joiner is None else prompt.joiner
+        subject = Subject(salt, cell, date, prompt.ids, (), version, joiner)
         self.grammars.of(subject)
         return subject
 

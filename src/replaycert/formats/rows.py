@@ -76,14 +76,17 @@ def named_rows(
     raise BadInput(f"its first row must name each of these columns once: {', '.join(columns)}")
 
 
-def read_text(path: Path, encoding: str) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
+    """With None it is UTF-8, and the user has no option to say otherwise."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise BadInput(f"a file of rows may hold {MAX_BYTES:,} bytes at most")
-        text = path.read_text(encoding).removeprefix("\ufeff")
+        text = path.read_text(encoding or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise BadInput(f"cannot read it: {error.strerror}") from error
     except UnicodeError as error:
+        if encoding is None:
+            raise BadInput("it must be saved as UTF-8") from error
         raise BadInput(
             f"it is not {encoding} text. Save it as UTF-8, or name its encoding with --encoding, "
             "such as cp1252 or utf-16"
@@ -91,7 +94,8 @@ def read_text(path: Path, encoding: str) -> str:
     except LookupError as error:
         raise BadInput(f"there is no text encoding named {encoding!r}") from error
     if "\0" in text:
-        raise BadInput("it holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")
+        advice = "pass --encoding utf-16-le" if encoding else "save it as UTF-8"
+        raise BadInput(f"it holds NUL bytes. If it is UTF-16, {advice}")
     return text
 
 
@@ -271,7 +275,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 def read_json_list(path: Path) -> list[Any]:
     try:
-        items = _parse(read_text(path, "utf-8"))
+        items = _parse(read_text(path, None))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
     if not isinstance(items, list):

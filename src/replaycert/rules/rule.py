@@ -53,6 +53,11 @@ class Rule(Record, frozen=True, kw_only=True):
         if not forms and not self.never:
             raise BadInput("a rule needs `one_of`, `regex`, `json_schema` or `never`")
         self._check_never()
+        if any("\b" in text for text in (*self.never, self.regex or "")):
+            raise BadInput(
+                r"the rule holds a backspace, which is what `\b` means in a quoted string. "
+                "`never` bans plain strings, and no rule has word boundaries"
+            )
         if self.one_of is not None:
             self._check_choices(self.one_of)
         if self.regex is not None:

@@ -37,6 +37,18 @@ REFUSED = (
     "unevaluatedProperties",
 )
 """The first would change the masks. The rest hide work that `_Cost` does not count."""
+ON_THE_VALUE = (
+    *("type", "enum", "const", "format", "pattern", "minLength", "maxLength", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
+    *("minProperties", "maxProperties", "required", "dependentRequired"),
+)
+NOTES = (
+    *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default"),
+    *("examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator"),
+    *("contentEncoding", "contentMediaType"),
+)
+KNOWN = frozenset({"$ref", *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME, *ON_THE_VALUE, *NOTES})
 
 Banned = Callable[[str], str | None]
 
@@ -54,6 +66,7 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
         _check_keywords(part)
         if part is not schema:
             _check_no_id(part)
+    _check_known(parts)
     try:
         visits = _Cost(schema).visits(schema, MAX_REPLY_DEPTH)
         impossible = _why_impossible(schema, schema, banned_in, (), set())
@@ -77,7 +90,9 @@ def compile_schema(schema: JsonObject) -> Callable[[Any], bool]:
             offline=True,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise BadInput(f"the schema is not valid: {str(error).splitlines()[0][:300]}") from error
+        path = "/".join(map(str, getattr(error, "instance_path", ())))
+        place, cause = f" at `{path[:100]}`" if path else "", str(error).splitlines()[0][:300]
+        raise BadInput(f"the schema is not valid{place}: {cause}") from error
     return validator.is_valid
 
 
@@ -98,6 +113,24 @@ def _check_keywords(part: JsonObject) -> None:
             raise BadInput(f"the schema holds `{keyword}`, which is not supported")
 
 
+def _check_known(parts: list[JsonObject]) -> None:
+    """JSON Schema ignores any other key, so a misspelt one would certify what was not meant."""
+    pointed = {key for part in parts for key in _keys_of(str(part.get("$ref", "")))}
+    for key in (key for part in parts for key in part):
+        if key in KNOWN or key in pointed or key.startswith("x-"):
+            continue
+        if isinstance(parts[0].get("schema"), dict):
+            raise BadInput("the schema is wrapped in an object. Give what its key `schema` holds")
+        raise BadInput(
+            f"the schema holds {key[:100]!r}, which is no keyword of JSON Schema and would be "
+            "ignored. If it is only a note, begin its name with `x-`"
+        )
+
+
+def _keys_of(reference: str) -> list[str]:
+    return [key.replace("~1", "/").replace("~0", "~") for key in unquote(reference).split("/")[1:]]
+
+
 def _check_no_id(part: JsonObject) -> None:
     """One would change what the pointers under it mean. Draft 4 spells it `id`."""
     for keyword in ("$id", "id"):
@@ -113,8 +146,7 @@ def _resolve(reference: object, root: JsonObject) -> object:
         )
     found: Any = root
     try:
-        for key in unquote(reference).split("/")[1:]:
-            name = key.replace("~1", "/").replace("~0", "~")
+        for name in _keys_of(reference):
             found = found[int(name)] if isinstance(found, list | tuple) else found[name]
     except (LookupError, TypeError, ValueError) as error:
         raise BadInput(f"the schema's `$ref` {reference[:100]!r} points to nothing") from error

@@ -28,7 +28,8 @@ class Files:
     def fetch(self, *patterns: str) -> Path:
         if self._is_local:
             return Path(self.name)
-        with refusing(f"cannot find the model {self.name!r} as a folder or on the hub"):
+        at = f" at the revision {self.revision!r}" if self.revision else ""
+        with refusing(f"cannot find the model {self.name!r} as a folder or on the hub{at}"):
             try:
                 return self._download(patterns)
             except GatedRepoError as error:

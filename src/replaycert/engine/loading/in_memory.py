@@ -31,7 +31,7 @@ class MemorySource(Source):
                 f"a model is a name, a folder or a transformers model, not a {type(model).__name__}"
             )
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
-            raise BadInput("with a model that is loaded already, give its `tokenizer` too")
+            raise BadInput("with a model that is loaded already, give its `tokenizer` too, loaded")
         name = model_name(model.name_or_path) if model.name_or_path else UNNAMED
         with refusing(f"cannot use the model {name!r}"):
             require_runnable(model.config)

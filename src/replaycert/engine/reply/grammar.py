@@ -42,6 +42,8 @@ class Grammar:
             raise BadInput("no reply can keep this rule: it matches nothing that it allows")
         if cause:
             cause = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", cause)
+            if "lookarounds" in cause:
+                cause += ". It may hold no word boundary, and `^` or `$` only at its very ends"
             raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
 
     def matcher(self) -> LLMatcher:
