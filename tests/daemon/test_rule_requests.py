@@ -45,7 +45,7 @@ def test_no_route_gives_a_reply_before_its_commit(http, client):
     with pytest.raises(BadInput, match=r"422.*no `more`"):
         client.commit(run.id, more=1)
     committed = client.commit(run.id)
-    assert (committed.text, committed) == ("red dog fox", http.service.outcome(run.id))
+    assert (committed.text, committed) == (" red dog fox", http.service.outcome(run.id))
     blobs = http.get(path(f"{run.id}/proof")).json()["blobs"]
     assert (missed in blobs, witness in blobs) == (False, True)
 
@@ -57,7 +57,7 @@ def test_no_route_gives_a_reply_before_its_commit(http, client):
 
 def test_a_retry_is_the_same_run_and_another_rule_is_not(client):
     first = client.certify(KEPT, idempotency_key="k")
-    assert client.commit(first.run_id).text == "grey one small"
+    assert client.commit(first.run_id).text == " grey one small"
     assert client.certify(KEPT, idempotency_key="k") == first
     with pytest.raises(BadInput, match="different request"):
         client.certify(STEERED, idempotency_key="k")

@@ -70,7 +70,7 @@ def test_replies_are_counted_apart_from_targets(mixed):
 def test_the_tables_hold_each_reply_or_why_there_is_none(mixed):
     _, out, _ = mixed
     kept, steered, formula, too_dear, target = rows(out)
-    assert (kept["text"], kept["steered_steps"], kept["energy"]) == ("grey", 0, 0)
+    assert (kept["text"], kept["steered_steps"], kept["energy"]) == (" grey", 0, 0)
     assert [step["instead"] for step in steered["steered"]] == [" grey"]
     assert (formula["text"], target["text"], too_dear["text"]) == ("=<", "green", None)
     assert "`max_energy`" in too_dear["detail"]
