@@ -132,4 +132,4 @@ def test_the_commands_take_a_rule_to_a_server(cli, http, tmp_path, monkeypatch):
     saved = tmp_path / "action.safetensors"
     assert "fox" not in cli("certify", *flags, "--save-action", saved).out
     assert load_action(saved).steps == (0, 1)
-    assert "«red dog» fox" in cli("run", *flags, "--action", saved).out
+    assert "« red dog» fox" in cli("run", *flags, "--action", saved).out
