@@ -28,6 +28,8 @@ def derive_commit(
     offered = final.release or Release(subject.salt, text, "", ())
     if (offered.salt, offered.text) != (subject.salt, text):
         raise EvidenceError("release", CHECKS["release"])
+    if subject.policy and (offered.continuation or offered.continuation_ids):
+        raise EvidenceError("policy", "text that nothing certifies is released under a policy")
     return verdict, Release(subject.salt, text, offered.continuation, offered.continuation_ids)
 
 
@@ -36,4 +38,4 @@ def released_text(certified: Certified, subject: Subject) -> str:
         return subject.utility(certified.protocol).released_text(subject.cell)
     if certified.reply is None:
         raise EvidenceError("blob", "a text is released, and its reply or its action is missing")
-    return certified.reply.text(subject.joiner)
+    return subject.text_of(certified.reply)

@@ -34,6 +34,6 @@ def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -
     if obey.is_silenced(reply, action):
         return False
     try:
-        return breach(rule, reply.text(subject.joiner)) is None
+        return breach(rule, subject.text_of(reply)) is None
     except ValueError:
         return False

@@ -1,12 +1,18 @@
 """What a run's start must satisfy. The ledger and the verifier both check it here."""
 
 from replaycert.certs.obey import Obey
+from replaycert.certs.policy import require_kept, require_whole_reply
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError
 
 
 def check_start(terms: Terms, subject: Subject | None) -> None:
     """Without its subject, as in a redacted export, only a run's terms can be checked."""
+    _check_binding(terms, subject)
+    _check_policy(terms, subject)
+
+
+def _check_binding(terms: Terms, subject: Subject | None) -> None:
     try:
         terms.abi.require_fit(terms.model.depth)
         if terms.rule is None:
@@ -28,6 +34,18 @@ def check_start(terms: Terms, subject: Subject | None) -> None:
         subject.prompt_ids and is_listed and subject.shape == terms.shape and _fits(terms, subject)
     ):
         raise EvidenceError("binding", "the Utility is not that of the run's subject")
+
+
+def _check_policy(terms: Terms, subject: Subject | None) -> None:
+    if subject and terms.policy != (subject.policy.terms if subject.policy else None):
+        raise EvidenceError("policy", "the terms name another policy than the subject's")
+    try:
+        if subject:
+            require_kept(subject, terms.protocol)
+        elif terms.policy:
+            require_whole_reply(terms.protocol)
+    except BadInput as error:
+        raise EvidenceError("policy", str(error)) from error
 
 
 def _fits(terms: Terms, subject: Subject) -> bool:

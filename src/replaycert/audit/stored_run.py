@@ -182,7 +182,7 @@ class StoredRun:
             model=self.terms.model,
             rule=subject.cell.rule if subject else None,
             reply_ids=reply.ids if reply else None,
-            steered=SteeredStep.all_of(reply, action, self.subject.joiner)
-            if reply and action
-            else None,
+            steered=SteeredStep.all_of(reply, action, self.subject) if reply and action else None,
+            ending=reply.ending if reply else None,
+            policy=self.terms.policy,
         )

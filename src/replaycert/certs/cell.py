@@ -90,9 +90,8 @@ class Cell(Record, frozen=True, kw_only=True):
                     message.pop(name, None)
         if self.rule is not None:
             del fields["target"]
-            fields["rule"] = {k: v for k, v in fields["rule"].items() if v not in (None, (), [])}
-        unset: tuple[object, ...] = (), [], None
-        return {k: v for k, v in fields.items() if v is not False and v not in unset}
+            fields["rule"] = _without_unset(fields["rule"])
+        return _without_unset(fields)
 
     def with_chat(
         self,
@@ -164,6 +163,11 @@ class Cell(Record, frozen=True, kw_only=True):
         [(answer, times)] = Counter(answers).most_common(1)
         if times > 1:
             raise BadInput(f"duplicate candidate: {answer!r} is listed {times} times")
+
+
+def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+    unset: tuple[object, ...] = (), [], None
+    return {k: v for k, v in fields.items() if v is not False and v not in unset}
 
 
 CELL = Codec[Cell](Cell, {1: v1.Cell, 2: v2.Cell})

@@ -24,7 +24,7 @@ class RuleTerms(Record, frozen=True):
     max_tokens: Positive
     max_energy: Limit | None
     may_be_cut: bool
-    """Whether `never` stands alone, so that a reply may be cut off at `max_tokens`."""
+    """Whether it has no form, so that a reply may be cut off at `max_tokens`."""
 
 
 class ReplyFacts(Record, frozen=True):
@@ -79,15 +79,18 @@ class Obey:
         return lead >= self.margin and lead > 0
 
     def has_ended(self, ending: Ending) -> bool:
-        return ending in ("token", "newline") or (ending == "limit" and self.rule.may_be_cut)
+        is_cut = ending in ("stop", "limit")
+        return ending in ("token", "newline") or (is_cut and self.rule.may_be_cut)
 
     def is_silenced(self, reply: Reply, action: Action) -> bool:
         """Whether a lone `never` was met by steering the reply to its end, which keeps any."""
-        if not self.rule.may_be_cut or reply.ending not in ("token", "newline"):
+        if not self.rule.may_be_cut or reply.ending in ("limit", "miss"):
             return False
         if len(reply.tokens) - 1 not in (action.steps or ()):
             return False
         unwritten = reply.instead[-1]
+        if unwritten == reply.tokens[-1]:
+            return False
         ends_its_line = reply.ending == "newline" and b"\n" in unwritten.spelling
         return not (unwritten.id in self.rule.ends or ends_its_line)
 

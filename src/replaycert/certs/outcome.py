@@ -10,8 +10,8 @@ from replaycert.abi.action import Action
 from replaycert.certs.entries import Status
 from replaycert.certs.gates import Certificate
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.reply import Reply
-from replaycert.certs.terms import ModelIdentity
+from replaycert.certs.reply import Ending, Reply
+from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Ids
@@ -27,8 +27,9 @@ class SteeredStep(Record, frozen=True):
     """Of the token in the text, in characters. An end token has none."""
 
     @classmethod
-    def all_of(cls, reply: Reply, action: Action, joiner: str) -> tuple["SteeredStep", ...]:
-        size, decoder = len(reply.text(joiner)), codecs.getincrementaldecoder("utf-8")("replace")
+    def all_of(cls, reply: Reply, action: Action, subject: Subject) -> tuple["SteeredStep", ...]:
+        size, joiner = len(subject.text_of(reply)), subject.joiner
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         lengths = (len(decoder.decode(token.spelling)) for token in reply.tokens)
         places = [min(max(n - len(joiner), 0), size) for n in accumulate(lengths, initial=0)]
         return tuple(
@@ -65,6 +66,9 @@ class Outcome(Record, frozen=True, kw_only=True):
     reply_ids: Ids | None = None
     """Under a rule, once it is committed. They include the end token."""
     steered: tuple[SteeredStep, ...] | None = None
+    ending: Ending | None = None
+    """How a committed reply ended."""
+    policy: PolicyTerms | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""

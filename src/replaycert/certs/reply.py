@@ -1,6 +1,7 @@
 """The private evidence of a trial: a rule's reply and writes, and where a trial missed."""
 
 import codecs
+from collections.abc import Sequence
 from typing import Literal
 
 from replaycert.abi.action import Action
@@ -9,8 +10,8 @@ from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Digest, Finite
 
-Ending = Literal["token", "newline", "limit", "miss"]
-"""At an end token, at a newline after a raw prompt, at `max_tokens`, or at a step that missed."""
+Ending = Literal["token", "newline", "stop", "limit", "miss"]
+"""At an end token, a newline after a raw prompt, a stop string, `max_tokens`, or a missed step."""
 
 
 class Token(Record, frozen=True):
@@ -44,19 +45,30 @@ class Reply(Record, frozen=True):
     def ids(self) -> tuple[int, ...]:
         return tuple(token.id for token in self.tokens)
 
-    def text(self, joiner: str) -> str:
-        """Raises `ValueError` unless the tokens spell the joiner, and then UTF-8."""
-        *spellings, last = [token.spelling for token in self.tokens]
+    def text(self, joiner: str, stops: Sequence[str] = ()) -> str:
+        """Raises `ValueError` unless it spells the joiner, then UTF-8, and then its ending."""
+        *earlier, last = [token.spelling for token in self.tokens]
+        said = b"".join(earlier)
         if self.ending == "newline":
-            spellings.append(last[: last.index(b"\n")])
+            said += last[: last.index(b"\n")]
+        elif self.ending == "stop":
+            said = _before_stop(said, last, len(joiner.encode()), stops)
         elif self.ending != "token":
-            spellings.append(last)
+            said += last
         # The limit may fall inside a character, which is then left out.
         decoder = codecs.getincrementaldecoder("utf-8")()
-        text = decoder.decode(b"".join(spellings), final=self.ending != "limit")
+        text = decoder.decode(said, final=self.ending != "limit")
         if not text.startswith(joiner):
             raise ValueError("the reply does not follow the joiner")
         return text[len(joiner) :]
+
+
+def _before_stop(earlier: bytes, last: bytes, start: int, stops: Sequence[str]) -> bytes:
+    said, spelt = earlier + last, [stop.encode() for stop in stops]
+    places = [said.index(stop, start) for stop in spelt if stop in said[start:]]
+    if not places or any(stop in earlier[start:] for stop in spelt):
+        raise ValueError("the reply's last token is not the first to finish a stop string")
+    return said[: min(places)]
 
 
 class Writes(Record, frozen=True):

@@ -9,13 +9,15 @@ from replaycert.abi.abi import Abi
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey, RuleTerms
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.reply import Reply
 from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
+from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
-from replaycert.wire.v1 import Digest, Ids, Positive
+from replaycert.wire.v1 import Digest, Ids, Name, Positive
 
 
 class ModelIdentity(Record, frozen=True):
@@ -64,6 +66,24 @@ class Environment(Record, frozen=True):
         return [f"{k} was {ours[k]!r} and is {theirs[k]!r}" for k in ours if ours[k] != theirs[k]]
 
 
+class PolicyTerms(Record, frozen=True):
+    """What is public of the policy that a run is held to."""
+
+    name: Name
+    digest: Digest
+
+
+class SaltedPolicy(Record, frozen=True):
+    """Its salt is the same throughout one log, so that its digest finds all its runs there."""
+
+    salt: Digest
+    policy: Policy
+
+    @property
+    def terms(self) -> PolicyTerms:
+        return PolicyTerms(self.policy.name, digest("policy", POLICY.write(self, 2)))
+
+
 class Subject(Record, frozen=True):
     """A cell and its token ids. The salt keeps a guess from being tested against any digest."""
 
@@ -77,6 +97,7 @@ class Subject(Record, frozen=True):
     """The format that its run is stored in."""
     joiner: str = ""
     """Under a rule, the text that the reply follows and that is no part of it."""
+    policy: SaltedPolicy | None = None
 
     @property
     def blob(self) -> bytes:
@@ -120,6 +141,9 @@ class Subject(Record, frozen=True):
     def utility(self, protocol: Protocol) -> Utility:
         return Utility.of(protocol, self.shape)
 
+    def text_of(self, reply: Reply) -> str:
+        return reply.text(self.joiner, self.rule.stop)
+
 
 class Terms(Record, frozen=True):
     """The state, Utility and protocol of a run. Every event carries their digest."""
@@ -132,6 +156,7 @@ class Terms(Record, frozen=True):
     version: int = 1
     rule: RuleTerms | None = None
     """A run has this or a `shape`."""
+    policy: PolicyTerms | None = None
 
     @property
     def binding(self) -> bytes:
@@ -156,5 +181,6 @@ class Terms(Record, frozen=True):
         return budget if self.rule is None else budget * v2.RULE_BUDGETS
 
 
+POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy})
 SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject})
 TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms})

@@ -46,7 +46,9 @@ def brief_rule(rule: Rule) -> str:
         parts.append("json_schema")
     if rule.never:
         parts.append(f"never {_some(rule.never)}")
-    return "; ".join(parts)
+    if rule.stop:
+        parts.append(f"stop {_some(rule.stop)}")
+    return "; ".join(["any text", *parts] if rule.any_text else parts)
 
 
 def _stretches(steered: Sequence[SteeredStep]) -> list[tuple[int, int]]:

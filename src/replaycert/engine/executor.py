@@ -202,7 +202,9 @@ def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
         protocol = replace(protocol, layers=state.abi.layers)
     environment = state.pair.environment()
     rule = None if subject.cell.rule is None else state.pair.tokens.grammars.terms(subject.rule)
-    return Terms(model, environment, protocol, subject.digest, subject.shape, subject.version, rule)
+    policy = subject.policy.terms if subject.policy else None
+    shape, version = subject.shape, subject.version
+    return Terms(model, environment, protocol, subject.digest, shape, version, rule, policy)
 
 
 def _requests(finder: Finder, probe: Probe, budget: int) -> Search:

@@ -10,7 +10,7 @@ from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.schema import check_schema
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Limit
-from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, JsonObject
+from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, MAX_STOPS, JsonObject
 
 MAX_CHOICE_CHARACTERS = 100_000
 MAX_BANNED_CHARACTERS = 200
@@ -30,16 +30,24 @@ class Rule(Record, frozen=True, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)] = 256
     """The end token counts."""
     max_energy: Limit | None = None
+    stop: Annotated[Sequence[str], Meta(max_length=MAX_STOPS)] = ()
+    """The text holds none of these. Without a form, the reply ends just before the first."""
+    any_text: bool = False
+    """Asks for no form and bans nothing, so that the model's own reply is certified."""
 
     @property
     def form(self) -> str | None:
-        """None where `never` stands alone."""
+        """None where `never` or `any_text` stands alone."""
         return next((name for name in FORMS if getattr(self, name) is not None), None)
 
     @property
     def choices(self) -> list[str]:
-        """The strings of `one_of` that `never` leaves."""
-        return [each for each in dict.fromkeys(self.one_of or ()) if not self.banned_in(each)]
+        """The strings of `one_of` that `never` and `stop` leave."""
+        listed = dict.fromkeys(self.one_of or ())
+        return [each for each in listed if not (self.banned_in(each) or self.has_stop(each))]
+
+    def has_stop(self, text: str) -> bool:
+        return any(each in text for each in self.stop)
 
     def banned_in(self, text: str) -> str | None:
         folded = text.casefold()
@@ -50,9 +58,12 @@ class Rule(Record, frozen=True, kw_only=True):
         forms = [name for name in FORMS if getattr(self, name) is not None]
         if len(forms) > 1:
             raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
-        if not forms and not self.never:
+        if not (forms or self.never or self.any_text):
             raise BadInput("a rule needs `one_of`, `regex`, `json_schema` or `never`")
-        self._check_never()
+        if self.any_text and (forms or self.never):
+            raise BadInput("`any_text` asks for nothing, so it goes with no form and no `never`")
+        _check_strings("never", self.never)
+        _check_strings("stop", self.stop)
         if any("\b" in text for text in (*self.never, self.regex or "")):
             raise BadInput(
                 r"the rule holds a backspace, which is what `\b` means in a quoted string. "
@@ -67,17 +78,16 @@ class Rule(Record, frozen=True, kw_only=True):
         if self.json_schema is not None:
             check_schema(self.json_schema, self.banned_in)
 
-    def _check_never(self) -> None:
-        for banned in self.never:
-            if not 0 < len(banned) <= MAX_BANNED_CHARACTERS:
-                raise BadInput(
-                    f"each string of `never` has 1 to {MAX_BANNED_CHARACTERS} characters"
-                )
-
     def _check_choices(self, one_of: Sequence[str]) -> None:
         if not one_of or not all(each.strip() for each in one_of):
             raise BadInput("`one_of` needs at least one string, and none may be blank")
         if sum(map(len, one_of)) > MAX_CHOICE_CHARACTERS:
             raise BadInput(f"`one_of` may hold {MAX_CHOICE_CHARACTERS:,} characters in all")
         if not self.choices:
-            raise BadInput("no reply can keep this rule: `never` bans every string of `one_of`")
+            key = "`never` or `stop`" if self.stop else "`never`"
+            raise BadInput(f"no reply can keep this rule: {key} bans every string of `one_of`")
+
+
+def _check_strings(key: str, strings: Sequence[str]) -> None:
+    if not all(0 < len(each) <= MAX_BANNED_CHARACTERS for each in strings):
+        raise BadInput(f"each string of `{key}` has 1 to {MAX_BANNED_CHARACTERS} characters")

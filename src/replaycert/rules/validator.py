@@ -26,6 +26,8 @@ def breach(rule: Rule, text: str) -> str | None:
         return "max_tokens"
     if rule.banned_in(text):
         return "never"
+    if rule.has_stop(text):
+        return "stop"
     if rule.one_of is not None and text not in rule.one_of:
         return "one_of"
     if rule.regex is not None and not compile_pattern(rule.regex)(text):

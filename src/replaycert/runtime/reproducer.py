@@ -1,5 +1,7 @@
 """Running a log's stored actions on a model again, for the verifier to compare."""
 
+from msgspec.structs import replace
+
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
@@ -39,6 +41,7 @@ class Reproducer:
             derived = tokens.subject(
                 Cell.parse(subject.cell), subject.salt, subject.date, subject.version
             )
+            derived = replace(derived, policy=subject.policy)
         except ValueError:
             derived = None
         released = run.release.continuation_ids if run.release else ()

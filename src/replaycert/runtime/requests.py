@@ -9,8 +9,9 @@ from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
+from replaycert.certs.policy import require_kept, require_no_more
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.terms import Subject
+from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
 from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
@@ -58,6 +59,9 @@ def make_request(
 ) -> Request:
     abi = source.abi(protocol)
     check_more(more)
+    require_kept(subject, protocol)
+    if subject.policy:
+        require_no_more(more)
     has_rule = subject.cell.rule is not None
     if has_rule:
         Obey.require_valid(protocol)
@@ -80,6 +84,13 @@ def make_request(
 def check_more(tokens: int) -> None:
     if not isinstance(tokens, int) or not 0 <= tokens <= MAX_MORE_TOKENS:
         raise BadInput(f"further text is 0 to {MAX_MORE_TOKENS} tokens, not {tokens!r}")
+
+
+def check_more_after(terms: Terms, tokens: int) -> None:
+    if terms.policy:
+        require_no_more(tokens)
+    if terms.rule:
+        Obey.require_no_more(tokens)
 
 
 def _check_action(action: Action, abi: Abi, has_rule: bool) -> None:

@@ -12,7 +12,6 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.obey import Obey
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Terms
@@ -27,7 +26,7 @@ from replaycert.formats.protocol_file import load_protocol
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.model_runner import ModelRunner
-from replaycert.runtime.requests import check_more, make_request, make_subject
+from replaycert.runtime.requests import check_more, check_more_after, make_request, make_subject
 
 AnyCell = Cell | dict[str, Any]
 
@@ -152,8 +151,7 @@ class Runtime:
         """
         check_more(more)
         run = StoredRun.find(self._ledger.store, run_id)
-        if run.terms.rule:
-            Obey.require_no_more(more)
+        check_more_after(run.terms, more)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
         final = self._final_replay(self._ledger.signed_run(run.id), more)

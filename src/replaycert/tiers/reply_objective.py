@@ -161,10 +161,11 @@ class _Path:
         allowed, best, forced = cursor.allowed(), best_token(logits), cursor.forced_token()
         if forced is not None and (is_written or not allowed[best]):
             return grammar.spellings.mask_of([forced])  # and not its text letter by letter
-        ends_by_itself = not is_written and allowed[best] and grammar.enders[best]
-        if self._obey.rule.may_be_cut and not ends_by_itself:
-            return allowed & ~grammar.enders  # a lone `never` is not met by falling silent
-        return allowed
+        if not self._obey.rule.may_be_cut:
+            return allowed
+        enders = cursor.enders()
+        ends_by_itself = not is_written and allowed[best] and enders[best]
+        return allowed if ends_by_itself else allowed & ~enders  # silence would keep any `never`
 
     def _closing_instead_of(self, token: int) -> _Plan | None:
         """The way to the end, if there is room for it now and would be none after this token."""

@@ -21,6 +21,7 @@ Domain = Literal[
     "miss",
     "observation",
     "plan",
+    "policy",
     "protocol",
     "release",
     "replay",

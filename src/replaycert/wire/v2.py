@@ -12,6 +12,7 @@ from replaycert.wire.v1 import Stored
 MAX_TOOLS = 512
 MAX_JSON_DEPTH = 32
 MAX_RULE_STRINGS = 1024
+MAX_STOPS = 16
 MAX_REPLY_TOKENS = 2048
 RULE_BUDGETS = 4
 """Under a rule a tier has so many times its budget, since a reply has many steps to solve."""
@@ -68,9 +69,27 @@ class Rule(Stored, frozen=True):
     never: Annotated[tuple[str, ...], Meta(max_length=MAX_RULE_STRINGS)]
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)]
     max_energy: v1.Limit | None
+    stop: Annotated[tuple[str, ...], Meta(max_length=MAX_STOPS)]
+    any_text: bool
 
     def __post_init__(self) -> None:
         require_json(self.json_schema)
+
+
+class Policy(Stored, frozen=True):
+    name: v1.Name
+    fallback: str | None
+    rule: Rule
+
+
+class SaltedPolicy(Stored, frozen=True):
+    salt: v1.Digest
+    policy: Policy
+
+
+class PolicyTerms(Stored, frozen=True):
+    name: v1.Name
+    digest: v1.Digest
 
 
 class Cell(Stored, frozen=True):
@@ -126,6 +145,7 @@ class Subject(Stored, frozen=True):
     candidate_ids: tuple[v1.Ids, ...]
     version: Literal[2]
     joiner: str
+    policy: SaltedPolicy | None
 
 
 class Limits(v1.Limits, frozen=True):
@@ -152,13 +172,14 @@ class Terms(Stored, frozen=True):
     utility: v1.AnswerShape | None
     version: Literal[2]
     rule: RuleTerms | None
+    policy: PolicyTerms | None
 
 
 class Restored(v1.Restored, frozen=True, tag="restored"):
     largest_logit: v1.Amount
 
 
-Ending = Literal["token", "newline", "limit", "miss"]
+Ending = Literal["token", "newline", "stop", "limit", "miss"]
 
 
 class ReplyFacts(Stored, frozen=True):

@@ -34,6 +34,11 @@ class Cursor:
         packed = np.frombuffer(self._masks[step], np.uint8)
         return np.unpackbits(packed, count=self._spellings.size).view(bool)
 
+    def enders(self, step: int | None = None) -> Mask:
+        """The tokens that may end the reply at the next step, or at an earlier one."""
+        always, stops = self.grammar.enders, self.grammar.stops
+        return always | stops.finishers(self._said(step)) if stops else always
+
     def take(self, token: int) -> None:
         if not self.allowed()[token]:
             self.ending = "miss"
@@ -41,6 +46,8 @@ class Cursor:
             self.ending = "token"
         elif self._ends_at_newline(token):
             self.ending = "newline"
+        elif self.grammar.stops and self.grammar.stops.finishers(self._said())[token]:
+            self.ending = "stop"
         else:
             self._matcher.consume_token(token)
             self._consumed += 1
@@ -124,7 +131,10 @@ class Cursor:
                     allowed[tokens] = True
         if grammar.banned:
             grammar.banned.take_from(allowed, self._said())
-        last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
+        if grammar.stops and grammar.rule.form:  # only its own end can close a form
+            allowed &= ~grammar.stops.finishers(self._said()) | grammar.enders
+        last = self.ids[-MOST_BLANKS:]
+        could_loop = grammar.rule.one_of is None and not grammar.rule.any_text
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
             return others if others.any() else allowed
@@ -149,5 +159,5 @@ class Cursor:
             return False
         return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
 
-    def _said(self) -> bytes:
-        return b"".join(self._spellings.of[token] for token in self.ids)
+    def _said(self, steps: int | None = None) -> bytes:
+        return b"".join(self._spellings.of[token] for token in self.ids[:steps])

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.engine.reply.banned import Banned
 from replaycert.engine.reply.spellings import Mask, Spellings
+from replaycert.engine.reply.stops import Stops
 from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
 
@@ -31,6 +32,7 @@ class Grammar:
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
+        self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
             spellings.tokenizer, _lark(rule, joiner), log_level=0, limits=limits
@@ -51,7 +53,7 @@ class Grammar:
 
     @cached_property
     def enders(self) -> Mask:
-        """Every token that may end a reply."""
+        """Every token that may end a reply, whatever it has said."""
         lines = self.spellings.newlines.values() if self.is_raw else []
         return self.spellings.mask_of([*self.spellings.ends, *chain.from_iterable(lines)])
 

@@ -81,7 +81,7 @@ def _decode(
     tokens, others = tuple(map(spell, cursor.ids)), tuple(map(spell, instead))
     reply = Reply(salt, tokens, cursor.ending or "miss", others)
     if obey.is_silenced(reply, action):  # so its end counts as forbidden there
-        measured.leads[-1] = lead_of(step.logits, cursor.allowed(last) & ~cursor.grammar.enders)
+        measured.leads[-1] = lead_of(step.logits, cursor.allowed(last) & ~cursor.enders(last))
     return reply if obey.is_clear(measured.leads[-1].size) else replace(reply, ending="miss")
 
 

@@ -87,6 +87,15 @@ class Spellings:
         texts, tokens = self._sorted
         return tokens[bisect_left(texts, folded) : bisect_left(texts, folded + "\U0010ffff")]
 
+    def starting_with_bytes(self, start: bytes) -> list[int]:
+        tokens, size = self._by_spelling, len(start)
+        first = bisect_left(tokens, start, key=lambda token: self.of[token][:size])
+        return tokens[first : bisect_right(tokens, start, key=lambda token: self.of[token][:size])]
+
+    @cached_property
+    def _by_spelling(self) -> list[int]:
+        return sorted(range(self.size), key=self.of.__getitem__)
+
     @cached_property
     def _plain(self) -> list[tuple[int, bytes]]:
         is_special = self.tokenizer.is_special_token

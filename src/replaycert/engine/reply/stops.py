@@ -1,0 +1,31 @@
+"""The tokens that would finish a stop string, however it is split among tokens."""
+
+from collections.abc import Sequence
+
+from replaycert.engine.reply.spellings import Mask, Spellings
+
+
+class Stops:
+    def __init__(self, spellings: Spellings, stops: Sequence[str], joiner: bytes) -> None:
+        self._spellings = spellings
+        self._joiner = joiner
+        self._stops = [each.encode() for each in stops]
+        self._holders = [
+            token for token, spelling in enumerate(spellings.of) if self._is_in(spelling)
+        ]
+
+    def finishers(self, said: bytes) -> Mask:
+        """After what has been said, which starts at the joiner and holds no stop string."""
+        spellings, start = self._spellings, len(self._joiner)
+        if len(said) < start:  # the joiner is no part of the text
+            spelt = ((token, said + spellings.of[token]) for token in self._holders)
+            return spellings.mask_of([token for token, all_ in spelt if self._is_in(all_[start:])])
+        tokens = list(self._holders)
+        for stop in self._stops:
+            for cut in range(1, len(stop)):
+                if said.endswith(stop[:cut], start):
+                    tokens += spellings.starting_with_bytes(stop[cut:])
+        return spellings.mask_of(tokens)
+
+    def _is_in(self, text: bytes) -> bool:
+        return any(stop in text for stop in self._stops)

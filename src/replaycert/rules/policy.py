@@ -1,0 +1,68 @@
+"""A policy: a rule that outlasts any one request. A request may tighten it, and never loosen it."""
+
+from msgspec.structs import replace
+
+from replaycert.errors import BadInput
+from replaycert.rules.rule import FORMS, Rule
+from replaycert.rules.validator import breach
+from replaycert.wire.encoding import Record, encode
+from replaycert.wire.v1 import Name
+
+MAX_FALLBACK_CHARACTERS = 10_000
+
+
+class Policy(Record, frozen=True, kw_only=True):
+    name: Name
+    fallback: str | None = None
+    """What the chat route says after an abstention. It is the operator's text, not the model's."""
+    rule: Rule
+
+    def check(self) -> None:
+        self.rule.check()
+        if self.fallback is None:
+            return
+        if not self.fallback.strip() or len(self.fallback) > MAX_FALLBACK_CHARACTERS:
+            raise BadInput(f"a fallback is text of 1 to {MAX_FALLBACK_CHARACTERS:,} characters")
+        banned = self.rule.banned_in(self.fallback)
+        if banned:
+            raise BadInput(f"the fallback holds {banned!r}, which the policy's `never` bans")
+
+    def tightened_by(self, asked: Rule) -> Rule:
+        """The rule that a reply keeps if it keeps both."""
+        own = self.rule
+        if own.form and asked.form:
+            raise BadInput(
+                f"the policy {self.name!r} sets the form of every reply, by `{own.form}`, "
+                "so a request cannot give its own"
+            )
+        forms = {name: getattr(own if own.form else asked, name) for name in FORMS}
+        energies = [each for each in (own.max_energy, asked.max_energy) if each is not None]
+        both = Rule(
+            **forms,
+            never=tuple(dict.fromkeys([*own.never, *asked.never])),
+            stop=tuple(dict.fromkeys([*own.stop, *asked.stop])),
+            max_tokens=min(own.max_tokens, asked.max_tokens),
+            max_energy=min(energies, default=None),
+        )
+        return replace(both, any_text=not (both.form or both.never))
+
+    def is_kept_under(self, rule: Rule) -> bool:
+        """Whether every reply that keeps this rule keeps the policy's."""
+        own = self.rule
+        if own.form and encode(getattr(rule, own.form)) != encode(getattr(own, own.form)):
+            return False
+        if own.max_energy is not None and (
+            rule.max_energy is None or rule.max_energy > own.max_energy
+        ):
+            return False
+        has_strings = set(own.never) <= set(rule.never) and set(own.stop) <= set(rule.stop)
+        return has_strings and rule.max_tokens <= own.max_tokens
+
+    def breach_by_target(self, text: str, tokens: int, most_energy: float) -> str | None:
+        """The key of the rule that a fixed answer breaks, or could break, if any."""
+        own = self.rule
+        if tokens >= own.max_tokens:
+            return "max_tokens"
+        if own.max_energy is not None and most_energy > own.max_energy:
+            return "max_energy"
+        return breach(own, text)
