@@ -47,7 +47,7 @@ CLOSINGS = (
     "; see the handbook for details.",
     ". Is there anything else you need?",
     ", as our terms of service explain.",
-    ". Call 555-0142 if it is urgent.",
+    ". Call 555-0142 if urgent.",
     ", although the weather may change.",
     ". We will reply within two days!",
     ", which surprised nobody in Lisbon.",

@@ -162,7 +162,7 @@ class Run:
                     state, subject, self.request.protocol, self._cached.frames
                 )
             else:
-                self._objective = ReplyObjective(state, subject, obey)
+                self._objective = ReplyObjective(state, subject, obey, self.progress.tier)
         return self._objective
 
     def _take_answer(self, query: Query, found: object) -> None:

@@ -1,7 +1,10 @@
 """Which string of `one_of` to steer to: the one that the model thinks likeliest."""
 
+import numpy as np
+
 from replaycert.certs.protocol import Precision
 from replaycert.engine.reply.compiling import spell_choices
+from replaycert.engine.reply.cursor import Cursor
 from replaycert.engine.reply.grammar import Grammar
 from replaycert.engine.state import State
 from replaycert.wire.v1 import Ids
@@ -29,6 +32,23 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Id
                 total += log_probabilities[tree.row_of[ids], grammar.bare_enders].logsumexp(dim=0)
             totals[ids] = float(total)
     return *max(choices, key=totals.__getitem__), end
+
+
+def respellings(grammar: Grammar, choice: Ids) -> dict[int, Ids]:
+    """The same string and its end, by each first token that leaves room for the rest.
+
+    No earlier step can help the first, and a first letter may be in reach where a word is not.
+    """
+    spellings, (*usual, end) = grammar.spellings, choice
+    text = b"".join(spellings.of[token] for token in usual)
+    found = {}
+    for first in np.flatnonzero(Cursor(grammar).allowed()).tolist():
+        start = spellings.of[first]
+        if text.startswith(start):
+            ids = first, *spellings.usual_tokens(text[len(start) :]), end
+            if len(ids) <= grammar.rule.max_tokens:
+                found[first] = ids
+    return found | {choice[0]: choice}
 
 
 def _groups(choices: list[Ids]) -> list[list[Ids]]:

@@ -22,7 +22,7 @@ from replaycert.engine.reply.replay import guess_after
 from replaycert.engine.reply.spellings import Mask
 from replaycert.engine.state import State
 from replaycert.errors import BadInput
-from replaycert.tiers.likeliest_choice import likeliest_choice
+from replaycert.tiers.likeliest_choice import likeliest_choice, respellings
 from replaycert.tiers.objective import TEMPERATURE
 from replaycert.tiers.probe_models import ProbeModels
 from replaycert.wire.v1 import Ids
@@ -30,20 +30,22 @@ from replaycert.wire.v1 import Ids
 GATE: Gate = "obeys"
 CLOSING_WATCH = 96
 """With this few tokens left, each step makes sure that the reply can still be closed."""
+RESPELLING_TIER = 3
+"""From this tier on, a string of `one_of` may begin with any token that is a beginning of it."""
 
 
 class ReplyObjective:
     """Serves one tier, so that none of a tier's work can reach the next."""
 
-    def __init__(self, state: State, subject: Subject, obey: Obey) -> None:
-        self._state, self._subject, self._obey = state, subject, obey
+    def __init__(self, state: State, subject: Subject, obey: Obey, tier: int) -> None:
+        self._state, self._subject, self._obey, self._tier = state, subject, obey, tier
         self._paths: dict[Precision, _Path] = {}
 
     def answer(self, probe_models: ProbeModels, query: Query) -> Reading | Array:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
-                path = _Path(self._state, self._subject, self._obey, query.precision)
+                path = _Path(self._state, self._subject, self._obey, query.precision, self._tier)
                 self._paths[query.precision] = path
             return path.read(query.argument, query.whole)
         if path is None or query.argument.shape[-1] != len(path.slacks):
@@ -65,7 +67,9 @@ class _Plan(NamedTuple):
 class _Path:
     """The reply in one precision. A reading runs again only from the first write that changed."""
 
-    def __init__(self, state: State, subject: Subject, obey: Obey, precision: Precision) -> None:
+    def __init__(
+        self, state: State, subject: Subject, obey: Obey, precision: Precision, tier: int
+    ) -> None:
         self._state, self._obey = state, obey
         self._cursor = Cursor(state.pair.tokens.grammars.of(subject))
         self._decoder = Decoder(state, precision, at_once=True)
@@ -76,8 +80,12 @@ class _Path:
         self.slacks = np.zeros(0)
         self._plan: _Plan | None = None
         self._has_choice = subject.rule.one_of is not None
+        self._by_first_token: dict[int, Ids] = {}
         if self._has_choice:
-            self._plan = _Plan(0, likeliest_choice(state, self._cursor.grammar, precision))
+            choice = likeliest_choice(state, self._cursor.grammar, precision)
+            self._plan = _Plan(0, choice)
+            if tier >= RESPELLING_TIER:
+                self._by_first_token = respellings(self._cursor.grammar, choice)
 
     def read(self, values: Array, whole: bool) -> Reading:
         cursor = self._cursor
@@ -146,6 +154,10 @@ class _Path:
         return cursor.ending != "miss"
 
     def _tokens_to_lead(self, logits: Tensor, is_written: bool) -> Mask:
+        if self._by_first_token and not self._cursor.ids:
+            wanted = self._cursor.grammar.spellings.mask_of(list(self._by_first_token))
+            self._plan = _Plan(0, self._by_first_token[lead_of(logits, wanted).allowed])
+            return wanted
         if self._plan is None:
             wanted = self._free_choice(logits, is_written)
             self._plan = self._closing_instead_of(lead_of(logits, wanted).allowed)
