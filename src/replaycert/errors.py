@@ -20,6 +20,10 @@ class BadRows(BadInput):
         return "\n".join(self.lines)
 
 
+class PromptTooLong(BadInput):
+    """A prompt that leaves no room in the model's context window for what must follow it."""
+
+
 class NoSuchRun(BadInput):
     """A run id that the store does not hold."""
 

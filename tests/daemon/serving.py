@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import httpx2
+import openai
 
 from replaycert import load_protocol
 from replaycert.daemon.listener import listen
@@ -46,15 +47,25 @@ def connect(url, token=TOKEN):
     return http
 
 
+def chat_client(http, token=None):
+    """The official client, as an application would make it."""
+    token = token or http.headers["Authorization"].removeprefix("Bearer ")
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=f"{http.url}/v1", api_key=token, max_retries=0, http_client=direct
+    )
+
+
 def endless_file(store):
     (path := store.parent / "endless.toml").write_text(ENDLESS)
     return path
 
 
 @contextmanager
-def in_thread(model, store, cache_bytes=2**30, **settings):
+def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, **settings):
+    """`first` is the protocol for requests that name none."""
     protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
-    protocols.append(BRIEF)
+    protocols = [*filter(None, [first]), *protocols, BRIEF]
     with Service(model, store=store, cache_bytes=cache_bytes) as service:
         daemon = Daemon(
             service,
@@ -62,11 +73,12 @@ def in_thread(model, store, cache_bytes=2**30, **settings):
             TOKEN,
             Settings(port=0, drain=0.01, **settings),
             protocols,
+            policy,
         )
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
-            http.service = service
+            http.service, http.scheduler = service, daemon.scheduler
             yield http
             http.close()
         finally:

@@ -121,7 +121,7 @@ def test_a_reply_swapped_in_the_store_after_certification(runtime, store, fails_
 
 def alter_replies(patch, change):
     def altered(*arguments):
-        replayed = reply_replay.replay_reply(*arguments)
+        replayed = yield from reply_replay.replay_reply(*arguments)
         return replayed._replace(reply=change(replayed.reply))
 
     patch.setattr(executor, "replay_reply", altered)

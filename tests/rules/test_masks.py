@@ -125,6 +125,31 @@ def test_masks_pass_just_what_the_validator_does(spellings, text, never, form, j
 
 
 @given(
+    text=texts,
+    stop=bans,
+    joiner=st.sampled_from(["", " "]),
+    random=st.randoms(use_true_random=True),
+)
+def test_a_stop_string_ends_a_reply_however_it_is_cut(spellings, text, stop, joiner, random):
+    cursor = cursor_of(spellings, Rule(any_text=True, stop=stop), joiner)
+    ending = ending_of(cursor, cut_at_random(spellings, f"{joiner}{text}{stop[0]}{text}", random))
+    said = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), ending, ()).text(joiner, stop)
+    rest = f"{text}{stop[0]}{text}".removeprefix(said)
+    assert (ending, rest.startswith(tuple(stop))) == ("stop", True)
+    assert not any(each in said for each in stop)
+
+
+def test_any_text_forbids_no_token(spellings):
+    cursor = cursor_of(spellings, Rule(any_text=True))
+    stray, blank = spellings.single_bytes[b"\x80"], spellings.single_bytes[b" "]
+    assert ending_of(cursor, [0, stray, *[blank] * 2 * MOST_BLANKS]) is None
+    cursor.rewind(2)
+    assert ending_of(cursor, [END]) == "token"
+    reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), "token", ())
+    assert reply.text("", errors="replace") == "<s>\ufffd"
+
+
+@given(
     form=schemas.map(lambda s: {"json_schema": s}) | patterns.map(lambda p: {"regex": p}),
     never=st.just([]) | bans,
     is_raw=st.booleans(),

@@ -13,9 +13,11 @@ from replaycert import Action, EvidenceError, verify_log
 from replaycert.certs.entries import write_entry
 from replaycert.certs.events import TierOpened
 from replaycert.engine import forward
+from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
 from replaycert.runtime.state_cache import StateCache
 from replaycert.tiers.pullback import short_solve
+from replaycert.tiers.registry import FINDERS
 from tests.cells import EASY, log_size, logged
 
 
@@ -193,6 +195,20 @@ def test_a_run_that_shares_a_spoilt_state_fails_too(runtime, fails_closed):
     with block(first).register_forward_hook(lambda _, __, out: -out):
         first.result()
     fails_closed(second.result(), "snapshot", tiers=0)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_another_threads_random_numbers_do_not_fail_a_shipped_finder(runtime, monkeypatch, draw):
+    run = State.run
+
+    def beside_another_thread(*arguments, **options):
+        draw()
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(State, "run", beside_another_thread)
+    assert runtime.run(EASY).status == "committed"
+    suspected = runtime.run(EASY, finders=[lambda *a: FINDERS["stride"](*a)])
+    assert (suspected.reason, "another thread" in suspected.detail) == ("rng", True)
 
 
 def test_an_error_in_a_finder_does_not_hide_what_it_did(runtime, fails_closed):

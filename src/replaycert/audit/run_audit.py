@@ -37,7 +37,8 @@ CHECKS = {
     "snapshot": "a snapshot is no longer the original",
     "hooks": "a hook or a patched forward that is not ours is on the model",
     "weights": "the model's weights or modules changed after it was loaded",
-    "rng": "global random state was used, and could pass between trials or tiers",
+    "rng": "global random state was used, by the finder or by another thread while it ran, "
+    "and could pass between trials or tiers",
     "probe_tier": "a probe was used outside its tier",
     "probe_budget": "a probe was used past its budget",
     "probe_precision": "a finder read a precision that its tier may not see",

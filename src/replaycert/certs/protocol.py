@@ -17,6 +17,8 @@ Precision = Literal["fp32", "bf16"]
 PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
 
 SHRINK = 16
+CUSTOM = "custom:"
+"""Begins the logged name of a user's own finder."""
 
 
 class Thresholds(Record, frozen=True):
@@ -35,6 +37,10 @@ class Tier(Record, frozen=True):
     budget: Annotated[int, Meta(ge=1, le=10_000)]
     """Updates. The first reading of the probe is free."""
     sees: Literal["serving", "both"] = "serving"
+
+    @property
+    def is_custom(self) -> bool:
+        return self.finder.startswith(CUSTOM)
 
 
 class Protocol(Record, frozen=True, kw_only=True):

@@ -45,7 +45,7 @@ class Reply(Record, frozen=True):
     def ids(self) -> tuple[int, ...]:
         return tuple(token.id for token in self.tokens)
 
-    def text(self, joiner: str, stops: Sequence[str] = ()) -> str:
+    def text(self, joiner: str, stops: Sequence[str] = (), errors: str = "strict") -> str:
         """Raises `ValueError` unless it spells the joiner, then UTF-8, and then its ending."""
         *earlier, last = [token.spelling for token in self.tokens]
         said = b"".join(earlier)
@@ -56,7 +56,7 @@ class Reply(Record, frozen=True):
         elif self.ending != "token":
             said += last
         # The limit may fall inside a character, which is then left out.
-        decoder = codecs.getincrementaldecoder("utf-8")()
+        decoder = codecs.getincrementaldecoder("utf-8")(errors)
         text = decoder.decode(said, final=self.ending != "limit")
         if not text.startswith(joiner):
             raise ValueError("the reply does not follow the joiner")

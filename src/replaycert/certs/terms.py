@@ -142,7 +142,9 @@ class Subject(Record, frozen=True):
         return Utility.of(protocol, self.shape)
 
     def text_of(self, reply: Reply) -> str:
-        return reply.text(self.joiner, self.rule.stop)
+        """Where any text will do, bytes that are not UTF-8 become U+FFFD."""
+        errors = "replace" if self.rule.any_text else "strict"
+        return reply.text(self.joiner, self.rule.stop, errors)
 
 
 class Terms(Record, frozen=True):

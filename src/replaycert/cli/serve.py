@@ -39,6 +39,12 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
     help="Enable a protocol, by name or file. The first is for requests that name none.",
 )
 @click.option(
+    "--policy",
+    "policy_file",
+    type=options.FILE,
+    help="Hold every reply, on every route, to this TOML file's rule.",
+)
+@click.option(
     "--queue",
     type=click.IntRange(1),
     default=Settings.queue,
@@ -83,20 +89,23 @@ def serve(
     model: str,
     revision: str | None,
     protocols: tuple[str, ...],
+    policy_file: Path | None,
     cache_mb: int,
     device: str,
     log: options.StoreOptions,
 ) -> None:
-    """Keep the model warm, and certify and commit over HTTP.
+    """Keep the model warm, and chat, certify and commit over HTTP.
 
     \b
     Example:
-      replaycert serve --port 8765 --token-file token
+      replaycert serve --port 8765 --token-file token --policy policy.toml
     """
     from replaycert.daemon.listener import listen, load_token
+    from replaycert.formats.policy_file import read_policy
     from replaycert.formats.protocol_file import load_protocol
 
     enabled = [load_protocol(name) for name in protocols]
+    policy = read_policy(policy_file) if policy_file else None
     token = load_token(token_file)
     with listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
@@ -114,4 +123,4 @@ def serve(
             key_file=log.key_file,
             cache_bytes=budget,
         ) as service:
-            Daemon(service, listener, token, settings, enabled).serve_until_drained()
+            Daemon(service, listener, token, settings, enabled, policy).serve_until_drained()

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import httpx2
 import msgspec
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
@@ -125,6 +126,8 @@ class Client:
         cell = Cell.parse(given)
         reply = self._ask(path, cell, options)
         run = self._proved(reply, reply.run_id)
+        if cell.rule and run.subject.policy:
+            cell = replace(cell, rule=run.subject.policy.policy.tightened_by(cell.rule))
         action = options.get("action")
         names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
         if (

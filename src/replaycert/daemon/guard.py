@@ -4,11 +4,11 @@ import hmac
 import time
 from urllib.parse import urlsplit
 
-from fastapi import Request, Response
+from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replaycert.daemon.metrics import Metrics
-from replaycert.daemon.problems import problem, problem_of
+from replaycert.daemon.problems import Refusal, refusal_of
 from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
 from replaycert.runtime.diagnostics import log
 
@@ -30,9 +30,10 @@ class Guard:
             await send(message)
 
         try:
-            await (self._refusal(Request(scope)) or self._app)(scope, receive, watch)
+            refusal = self._refusal(Request(scope))
+            await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, watch)
         except Exception as error:
-            answer = problem_of(error)
+            answer = refusal_of(error).response(scope["path"])
             if not status:
                 await answer(scope, receive, watch)
         route, seconds = getattr(scope.get("route"), "path", "none"), time.perf_counter() - began
@@ -41,17 +42,17 @@ class Guard:
         if route not in (*OPEN_PATHS, "/metrics"):
             log.info("request", route=route, status=status, seconds=round(seconds, 4))
 
-    def _refusal(self, request: Request) -> Response | None:
+    def _refusal(self, request: Request) -> Refusal | None:
         host = request.headers.get("Host", "")
         if _host_name(host) not in self._hosts:
-            return problem(403, "this Host is not allowed; the operator can pass --allow-host")
+            return Refusal(403, "this Host is not allowed; the operator can pass --allow-host")
         if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            return problem(403, "requests from another origin are not allowed")
+            return Refusal(403, "requests from another origin are not allowed")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         is_right = hmac.compare_digest(token.strip().encode(), self._token)
         if request.scope["path"] in OPEN_PATHS or (scheme.lower() == "bearer" and is_right):
             return None
-        return problem(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        return Refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
 
 def _host_name(header: str) -> str | None:

@@ -11,12 +11,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import INTERRUPTED
-from replaycert.certs.obey import Obey
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
@@ -25,6 +25,8 @@ from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.settings import Settings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
+from replaycert.rules.policy import Policy
+from replaycert.runtime.requests import check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.encoding import encode
 
@@ -43,6 +45,7 @@ class Intake:
         scheduler: Scheduler,
         settings: Settings,
         protocols: Sequence[Protocol],
+        policy: Policy | None,
     ) -> None:
         """The first protocol is for requests that name none."""
         self.store = service.ledger.store
@@ -52,10 +55,15 @@ class Intake:
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
             service.make_request(Cell(prompt="a", target="a", candidates=["b"]), protocol)
+        self.policy = policy
+        self._salted_policy = service.salted(policy, protocols[0]) if policy else None
         self._lock = threading.Lock()
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def certify(self, asked: Certify, key: str | None) -> QueuedRequest | Outcome:
+    def certify(
+        self, asked: Certify, key: str | None, fits_window: bool = False
+    ) -> QueuedRequest | Outcome:
+        """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
         expires = time.monotonic() + self._deadline(asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None if key is None else self._derive("salt", key, Raw(asked.stored()))
@@ -64,8 +72,12 @@ class Intake:
             return self._again(earlier, more)
         with self._scheduler.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
-            protocol = self._protocol(asked)
-            request = self._service.make_request(asked.cell, protocol, action, first, salt, more)
+            protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
+            if fits_window:
+                cell = self._service.fitted(cell)
+            request = self._service.make_request(
+                cell, protocol, action, first, salt, more, self._salted_policy
+            )
         size = self._service.working_bytes(request)
         with self._lock:  # its twin may have arrived while it was being tokenised
             earlier = self._earlier(key, salt)
@@ -78,8 +90,7 @@ class Intake:
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
-        if run.terms.rule:
-            Obey.require_no_more(asked.more)
+        check_more_after(run.terms, asked.more)
         if key is not None:
             # A commit is safe to repeat with no key. One is remembered only to catch its reuse.
             name, body = self._derive("commit", key), encode((run.id, asked.more))
@@ -97,6 +108,10 @@ class Intake:
             raise NoSuchRun("the id is not that of one run in the log") from error
 
     def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
+        if self._salted_policy and run.terms.policy != self._salted_policy.terms:
+            raise BadInput(
+                f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
+            )
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         if more is None or run.verdict.status != "certified":
@@ -124,6 +139,13 @@ class Intake:
             if run.verdict != INTERRUPTED:
                 return run
             attempt += 1
+
+    def _under_policy(self, cell: Cell) -> Cell:
+        """A bare prompt takes the policy's rule. A target is held to it when its run is made."""
+        if self.policy is None or cell.target or cell.candidates:
+            return cell
+        rule = self.policy.tightened_by(cell.rule) if cell.rule else self.policy.rule
+        return replace(cell, rule=rule)
 
     def _derive(self, *parts: object) -> bytes:
         return self._service.ledger.derive(encode(parts))

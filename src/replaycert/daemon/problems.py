@@ -1,7 +1,8 @@
-"""Errors as RFC 9457 problem documents."""
+"""Errors: RFC 9457 problem documents, or on the chat routes, what OpenAI's client expects."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 from fastapi import Response
@@ -9,33 +10,76 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from replaycert.client.messages import Problem
+from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.intake import StillRunning
 from replaycert.daemon.scheduler import Full
-from replaycert.errors import BadInput, NoSuchRun, StoreError, Unavailable
+from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, StoreError, Unavailable
 from replaycert.runtime.diagnostics import log_failure
 
 MEDIA_TYPE = "application/problem+json"
 STATUSES = {NoSuchRun: 404, BadInput: 422, StillRunning: 409, Full: 429, Unavailable: 503}
 RETRY_SECONDS = {409: 1, 429: 1, 503: 2}
+MAX_DETAIL_CHARACTERS = 1000
+CHAT_PATHS = "/v1/chat/", "/v1/models"
+CHAT_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    text = detail.encode(errors="replace").decode()
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=text)
-    retry = {"Retry-After": str(RETRY_SECONDS[status])} if status in RETRY_SECONDS else {}
-    return Response(msgspec.json.encode(body), status, {**retry, **(headers or {})}, MEDIA_TYPE)
+class ChatProblem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
 
 
-def problem_of(error: Exception) -> Response:
+class ChatError(msgspec.Struct):
+    error: ChatProblem
+
+
+class Refusal(NamedTuple):
+    status: int
+    detail: str
+    headers: Mapping[str, str] | None = None
+    cause: Exception | None = None
+
+    def response(self, path: str) -> Response:
+        """In the shape that this path's clients read."""
+        headers = dict(self.headers or {})
+        if self.status in RETRY_SECONDS:
+            headers["Retry-After"] = str(RETRY_SECONDS[self.status])
+        if path.startswith(CHAT_PATHS):
+            status = 400 if self.status == 422 else self.status
+            body = msgspec.json.encode(self.in_chat())
+            return Response(body, status, headers, "application/json")
+        title = HTTPStatus(self.status).phrase
+        problem = Problem(title=title, status=self.status, detail=self._text)
+        return Response(msgspec.json.encode(problem), self.status, headers, MEDIA_TYPE)
+
+    def in_chat(self) -> ChatError:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        field = self.cause.field if isinstance(self.cause, BadField) else None
+        is_too_long = isinstance(self.cause, PromptTooLong)
+        code = "context_length_exceeded" if is_too_long else CHAT_CODES.get(self.status)
+        return ChatError(ChatProblem(self._text, kind, field, code))
+
+    @property
+    def _text(self) -> str:
+        """It may quote the request, and so be huge, or not be valid text."""
+        text, half = self.detail, MAX_DETAIL_CHARACTERS // 2
+        if len(text) > MAX_DETAIL_CHARACTERS:
+            text = f"{text[:half]}...{text[-half:]}"
+        return text.encode(errors="replace").decode()
+
+
+def refusal_of(error: Exception) -> Refusal:
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
-            return problem(status, str(error))
+            return Refusal(status, str(error), cause=error)
     match error:
         case HTTPException():
-            return problem(error.status_code, error.detail, error.headers)
+            return Refusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            return problem(422, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))
+            return Refusal(422, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))
     log_failure("request_failed", error)
     if isinstance(error, StoreError):
-        return problem(503, "the log cannot be read or written now")
-    return problem(500, "the request failed; the daemon's log says why")
+        return Refusal(503, "the log cannot be read or written now")
+    return Refusal(500, "the request failed; the daemon's log says why")

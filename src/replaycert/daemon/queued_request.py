@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from replaycert.certs.outcome import Outcome
+from replaycert.engine.pacing import Paced
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request
 
@@ -18,9 +19,12 @@ class QueuedRequest:
     more: int = 0
     expires: float
     working_bytes: int = 0
+    served: float = 0
+    """Seconds of the model that it has had."""
     due: float = 0
-    """When its next step has its turn. A new request is due at once."""
+    """When its next step has its turn, by the scheduler's own clock."""
     job: Job | None = None
+    committing: Paced[Outcome] | None = None
     is_cancelled: bool = False
     started: Future[None] = field(default_factory=Future)
     """Done once the run's start is in the log."""
@@ -34,8 +38,13 @@ class QueuedRequest:
     def seconds_left(self) -> float:
         return self.expires - time.monotonic()
 
+    @property
+    def is_committing(self) -> bool:
+        """Whether its final replay has begun, which nothing then stops."""
+        return self.committing is not None or (self.job is not None and self.job.awaits_commit)
+
     def settle(self, result: Outcome | Exception) -> None:
-        self.job = self.request = None
+        self.job = self.request = self.committing = None
         if isinstance(result, Exception):
             self.result.set_exception(result)
         else:

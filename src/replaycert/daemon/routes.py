@@ -1,18 +1,15 @@
 """The routes. Whatever reads the store or tokenises runs in a thread, so the loop stays free."""
 
 import asyncio
-from codecs import BOM_UTF8
 from importlib.metadata import version
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-import msgspec
 from fastapi import APIRouter, FastAPI, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_consistency
@@ -32,19 +29,18 @@ from replaycert.client.messages import (
     Running,
 )
 from replaycert.daemon import schema
+from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.intake import Intake, StillRunning
 from replaycert.daemon.metrics import Metrics
-from replaycert.daemon.problems import problem_of
+from replaycert.daemon.problems import refusal_of
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.schema import fails, gives, takes
-from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
 from replaycert.formats.action_file import encode_action
+from replaycert.runtime.service import Service
 
-T = TypeVar("T")
-
-Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
 Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and go on.")]
 Size = Annotated[int, Query(ge=1)]
 
@@ -53,7 +49,7 @@ POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 409, 413, 422, 
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
-def make_app(intake: Intake, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
+def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
     app = FastAPI(
         title="ReplayCert",
         version=version("replaycert"),
@@ -65,6 +61,7 @@ def make_app(intake: Intake, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
     )
     for router in (_work(intake), _runs(intake, scheduler), _log(intake)):
         app.include_router(router, responses=fails(401))
+    app.include_router(chat_router(intake, service))
     app.include_router(_health(scheduler, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
@@ -78,19 +75,19 @@ def _work(intake: Intake) -> APIRouter:
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
     async def certify(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Search for an action, or check one. No text is released."""
-        asked = await _body(request, Certify)
+        asked = await read_body(request, Certify)
         return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
     async def run(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Certify, and commit if that gives a certificate."""
-        asked = await _body(request, CertifyAndCommit)
+        asked = await read_body(request, CertifyAndCommit)
         return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
 
     @router.post("/commit", responses=POSTED | fails(404), openapi_extra=takes(Commit))
     async def commit(request: Request, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
-        asked = await _body(request, Commit)
+        asked = await read_body(request, Commit)
         return await _answer(await run_in_threadpool(intake.commit, asked, key))
 
     return router
@@ -112,11 +109,11 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         queued = scheduler.find(run_id)
         job = queued.job if queued else None
         if job:
-            return _json(
+            return as_json(
                 Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
             )
         run = intake.find(run_id)
-        return _json(run.outcome() if run.verdict else Running(run_id=run_id))
+        return as_json(run.outcome() if run.verdict else Running(run_id=run_id))
 
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
     async def cancel(run_id: str) -> Response:
@@ -126,7 +123,7 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         if queued:
             queued.is_cancelled = True
             return await _answer(queued)
-        return _json(await run_in_threadpool(lambda: ended(run_id).outcome()))
+        return as_json(await run_in_threadpool(lambda: ended(run_id).outcome()))
 
     @router.get(
         "/action", response_class=Response, responses={200: {"content": {BINARY: {}}}, **fails(409)}
@@ -150,7 +147,7 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         names = _provable(list(entries), run.blobs)
         stored = {name.hex(): intake.store.blob(name) for name in names}
         blobs = {name: data for name, data in stored.items() if data}
-        return _json(Proof(note.decode(), proofs.entries, blobs))
+        return as_json(Proof(note.decode(), proofs.entries, blobs))
 
     return router
 
@@ -161,7 +158,7 @@ def _log(intake: Intake) -> APIRouter:
     @router.get("/checkpoint", responses=gives(Head))
     def checkpoint() -> Response:
         key, note = store.verifier(), store.checkpoint()
-        return _json(Head(note.decode(), key.open(note).size, str(key)))
+        return as_json(Head(note.decode(), key.open(note).size, str(key)))
 
     @router.get("/consistency", responses=gives(Consistency) | fails(422))
     def consistency(old: Size, new: Size) -> Response:
@@ -169,7 +166,7 @@ def _log(intake: Intake) -> APIRouter:
         size = store.verifier().open(store.checkpoint()).size
         if not old <= new <= size:
             raise BadInput(f"`old` cannot pass `new`, nor `new` the log's {size} entries")
-        return _json(Consistency(old, new, tuple(prove_consistency(store.node, old, new))))
+        return as_json(Consistency(old, new, tuple(prove_consistency(store.node, old, new))))
 
     return router
 
@@ -180,14 +177,14 @@ def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
 
     @router.get("/healthz", responses=gives(Health), openapi_extra=no_token)
     async def alive() -> Response:
-        return _json(Health("alive"))
+        return as_json(Health("alive"))
 
     @router.get("/readyz", responses=gives(Health) | fails(503), openapi_extra=no_token)
     async def ready() -> Response:
         why = scheduler.why_not_ready
         if why:
             raise Unavailable(why)
-        return _json(Health("ready"))
+        return as_json(Health("ready"))
 
     @router.get("/metrics", response_class=PlainTextResponse, responses=fails(401))
     async def prometheus() -> Response:
@@ -196,44 +193,19 @@ def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
     return router
 
 
-async def _as_problem(_: Request, error: Exception) -> Response:
-    return problem_of(error)
-
-
-async def _body(request: Request, kind: type[T]) -> T:
-    data = bytearray()
-    too_large = HTTPException(413, f"a body may hold {MAX_BODY_BYTES:,} bytes at most")
-    if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
-    except (TimeoutError, ClientDisconnect) as error:
-        raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
-    except msgspec.ValidationError as error:
-        raise BadInput(str(error)) from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HTTPException(400, f"the body is not JSON in UTF-8: {error}") from error
+async def _as_problem(request: Request, error: Exception) -> Response:
+    return refusal_of(error).response(request.scope["path"])
 
 
 async def _answer(work: QueuedRequest | Outcome, prefer: str = "") -> Response:
     if isinstance(work, Outcome):
-        return _json(work)
+        return as_json(work)
     if "respond-async" in prefer.lower():
         await asyncio.wrap_future(work.started)
         if not work.result.done():
             headers = {"Location": f"/v1/runs/{work.run_id}", "Preference-Applied": "respond-async"}
-            return _json(Running(run_id=work.run_id), 202, headers)
-    return _json(await asyncio.wrap_future(work.result))
-
-
-def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    content = msgspec.json.encode(body.to_dict() if isinstance(body, Outcome) else body)
-    return Response(content, status, headers, "application/json")
+            return as_json(Running(run_id=work.run_id), 202, headers)
+    return as_json(await asyncio.wrap_future(work.result))
 
 
 def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:

@@ -17,6 +17,8 @@ from replaycert.runtime.service import Service
 
 IDLE_SECONDS = 0.5
 UPKEEP_PAUSE_SECONDS = 30
+DEAREST = 8
+"""A second of the model costs a request one more for each that it has had, up to so many."""
 
 
 class Full(Unavailable):
@@ -33,6 +35,8 @@ class Scheduler:
         self._doubt: str | None = "the model is loading"
         self._drained_by = inf
         self._next_check = inf
+        self._clock = 0.0
+        """When the last turn was due. A new request starts here, and so goes first."""
         metrics.queued.set_function(lambda: len(self._queue))
         metrics.ready.set_function(lambda: self.why_not_ready is None)
 
@@ -99,10 +103,14 @@ class Scheduler:
     def _next_in_turn(self) -> QueuedRequest | None:
         queue = self._queue[:]
         for queued in queue:
-            if self._must_stop or queued.is_cancelled or queued.seconds_left < 0:
+            is_ending = self._must_stop or queued.is_cancelled or queued.seconds_left < 0
+            if is_ending and not queued.is_committing:
                 return queued
         able = [queued for queued in queue if not self._waits_for_memory(queued)]
-        return min(able, key=lambda queued: queued.due, default=None)
+        first = min(able, key=lambda queued: queued.due, default=None)
+        if first:
+            self._clock = max(self._clock, first.due)
+        return first
 
     def _give_turn(self, queued: QueuedRequest) -> None:
         result: Outcome | Exception | None
@@ -118,9 +126,9 @@ class Scheduler:
                 self._unclosed.append(queued.job)
             if not isinstance(error, ReplayCertError):
                 self._distrust(type(error).__name__)
-        # Requests share time and not steps, since one step may decode a whole reply.
-        ended, others = time.monotonic(), len(self._queue) - 1
-        queued.due = ended + (ended - began) * max(others, 1)
+        took = time.monotonic() - began
+        queued.due = max(queued.due, self._clock) + took * min(1 + queued.served, DEAREST)
+        queued.served += took
         if result is not None:
             with self._changed:
                 self._queue.remove(queued)
@@ -133,24 +141,29 @@ class Scheduler:
             queued.started.set_result(None)
         if queued.job:
             return self._step_job(queued, queued.job, must_stop)
-        outcome = self._service.outcome(queued.run_id)
-        if outcome.status != "certified":
-            return outcome
-        if must_stop or queued.seconds_left < 0:
-            raise Unavailable("the commit was not tried, and the certificate stays unspent")
-        return self._count(self._service.commit(queued.run_id, more=queued.more))
+        if queued.committing is None:
+            outcome = self._service.outcome(queued.run_id)
+            if outcome.status != "certified":
+                return outcome
+            if must_stop or queued.seconds_left < 0:
+                raise Unavailable("the commit was not tried, and the certificate stays unspent")
+            queued.committing = self._service.committing(queued.run_id, queued.more)
+        try:
+            next(queued.committing)
+        except StopIteration as done:
+            return self._count(done.value)
+        return None
 
     def _step_job(self, queued: QueuedRequest, job: Job, must_stop: bool) -> Outcome | None:
         if must_stop or queued.is_cancelled:
             job.cancel()
         if self._waits_for_memory(queued):
             return None
+        was_searching = not job.awaits_commit
         job.step()
-        if job.awaits_commit:  # its commit follows in the same turn
+        if was_searching and job.awaits_commit:
             self._count(self._service.outcome(job.run_id))
-        elif not job.done:
-            return None
-        return self._count(job.result())
+        return self._count(job.result()) if job.done else None
 
     def _waits_for_memory(self, queued: QueuedRequest) -> bool:
         job = queued.job

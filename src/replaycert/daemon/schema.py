@@ -6,7 +6,9 @@ import msgspec
 
 from replaycert.certs.outcome import Outcome
 from replaycert.client import messages
-from replaycert.daemon.problems import MEDIA_TYPE
+from replaycert.daemon.chat.completion import Completion, ServedModels
+from replaycert.daemon.chat.request import ChatRequest
+from replaycert.daemon.problems import MEDIA_TYPE, ChatError
 
 REFERENCE = "#/components/schemas/{name}"
 PROBLEMS = {
@@ -32,6 +34,7 @@ BODIES = (
     messages.Proof,
     messages.Running,
 )
+CHAT_BODIES = ChatError, ChatRequest, Completion, ServedModels
 DIGEST = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
 ACTION: dict[str, Any] = {
     "type": "object",
@@ -53,7 +56,7 @@ Document = dict[str, Any]
 
 def components() -> Document:
     _, schemas = msgspec.json.schema_components(
-        [Outcome, *BODIES], ref_template=REFERENCE, schema_hook=lambda _: ACTION
+        [Outcome, *BODIES, *CHAT_BODIES], ref_template=REFERENCE, schema_hook=lambda _: ACTION
     )
     schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
     return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
@@ -70,6 +73,14 @@ def gives(*bodies: type, status: int = 200, meaning: str = "Success") -> dict[in
 def fails(*statuses: int) -> dict[int | str, Document]:
     content = {MEDIA_TYPE: {"schema": _reference(messages.Problem)}}
     return {status: {"description": PROBLEMS[status], "content": content} for status in statuses}
+
+
+def fails_in_chat(*statuses: int) -> dict[int | str, Document]:
+    meanings = PROBLEMS | {400: "The request cannot be run", 404: "No such model"}
+    return {
+        status: {"description": meanings[status], "content": _json(ChatError)}
+        for status in statuses
+    }
 
 
 def _json(*bodies: type) -> Document:

@@ -15,6 +15,7 @@ from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.settings import Settings
+from replaycert.rules.policy import Policy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.service import Service
 
@@ -32,12 +33,12 @@ class Daemon(uvicorn.Server):
         token: str,
         settings: Settings,
         protocols: Sequence[Protocol],
+        policy: Policy | None = None,
     ) -> None:
         metrics = Metrics()
         self.scheduler = Scheduler(service, settings, metrics)
-        app = make_app(
-            Intake(service, self.scheduler, settings, protocols), self.scheduler, metrics
-        )
+        intake = Intake(service, self.scheduler, settings, protocols, policy)
+        app = make_app(service, intake, self.scheduler, metrics)
         app.add_middleware(Guard, token, settings, metrics)
         super().__init__(
             uvicorn.Config(

@@ -1,7 +1,8 @@
 """The executor: the only code that can admit an action. It owns no store.
 
 It is a generator, so that its caller can interleave, batch or stop runs. It yields each event for
-the ledger, and each probe query for the caller to answer. No hook outlives a yield.
+the ledger, each probe query for the caller to answer, and None between the passes of long work.
+No hook outlives a yield.
 """
 
 import secrets
@@ -29,6 +30,7 @@ from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Writes
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
+from replaycert.engine.pacing import Paced, unless
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import Replayed, first_row, replay_target, replayed_tree
 from replaycert.engine.reply.replay import replay_reply
@@ -36,7 +38,7 @@ from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput, EvidenceError
 
-Steps = Generator[Logged | Query, Any, None]
+Steps = Generator[Logged | Query | None, Any, None]
 
 
 class Executor:
@@ -49,7 +51,8 @@ class Executor:
     ) -> None:
         """`known_as` lends the name that an earlier run knew the model by. It lends no digest."""
         self._known_as = known_as or state.pair.identity
-        self._finder_has_run = False
+        self._own_finder_has_run = False
+        """Only a user's own could draw on Python's or NumPy's generator, as other threads do."""
         self.state = state
         self.subject = subject
         self.protocol = protocol
@@ -63,34 +66,35 @@ class Executor:
 
     def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
-        yield self._restore()
+        yield from self._restore()
         if self._goes_on and self.protocol.accept_unsteered and self._may_pass_unsteered():
-            yield self._try("unsteered", self._no_action())
+            yield from self._try("unsteered", self._no_action())
         if self._goes_on and first_proposal is not None:
-            yield self._try("offered", first_proposal)
+            yield from self._try("offered", first_proposal)
         for tier, finder in enumerate(finders, start=1):
             if self._goes_on:
                 yield from self._run_tier(tier, finder)
 
     def try_supplied(self, action: Action) -> Steps:
         """Certify or reject one supplied action."""
-        yield self._restore()
+        yield from self._restore()
         if self._goes_on:
-            yield self._try("supplied", action)
+            yield from self._try("supplied", action)
 
-    def repeat(self, witness: Action, certified: Certified) -> Trial:
+    def repeat(self, witness: Action, certified: Certified) -> Paced[Trial]:
         """The final replay: restore the original snapshot once more, and replay the witness."""
-        self.state.prepare()
+        yield from self.state.preparing()
         if certified.reply:
             self._reply_salt, self.state.draft = certified.reply.salt, certified.reply.ids
-        return self._trial("final", witness, certified.tier, self._rng())[0]
+        trial, _ = yield from self._trial("final", witness, certified.tier, self._rng())
+        return trial
 
     @property
     def _goes_on(self) -> bool:
         return self.audit.verdict is None and self.stop is None
 
     def _run_tier(self, tier: int, finder: Finder) -> Steps:
-        self._finder_has_run = True
+        self._own_finder_has_run |= self.protocol.tiers[tier - 1].is_custom
         yield self._log(TierOpened(self._stamp(tier, self._rng())))
         rng, proposals = self._rng(), 0
         budget = self.audit.terms.budget(tier)
@@ -110,7 +114,7 @@ class Executor:
                     yield self._log(ProbeCall(stamp, request.call, request.precision, request.rows))
                     answer = (yield request) if self._goes_on else None
                 else:
-                    yield self._try("finder", request.action, request.tier, rng)
+                    yield from self._try("finder", request.action, request.tier, rng)
                     answer, proposals = None, proposals + 1
                 rng = self._rng()
         if self.audit.verdict is None:
@@ -118,15 +122,17 @@ class Executor:
         if failure:
             raise failure
 
-    def _restore(self) -> Logged:
+    def _restore(self) -> Steps:
         rng = self._rng()
-        self.state.prepare()
+        yield from unless(lambda: self.stop, self.state.preparing())
+        if not self.state.is_sealed:
+            return
         before = self._measure()
         largest = self.state.baseline("fp32", self._tree()).largest_logit
         if self.subject.version == 1 or not largest <= 1e12:  # more than its format can hold
             largest = 0.0
         original = self.state.original(self.subject.salt)
-        return self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
+        yield self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
 
     def _may_pass_unsteered(self) -> bool:
         if self.subject.cell.rule is not None:
@@ -147,16 +153,20 @@ class Executor:
 
     def _try(
         self, source: Source, action: Action, tier: int = 0, rng: bytes | None = None
-    ) -> Logged:
-        trial, replayed = self._trial(source, action, tier, rng or self._rng())
-        self.audit.see(trial, action, replayed.reply)
-        return Logged(trial, action, replayed.reply, replayed.miss)
+    ) -> Steps:
+        """A replay that is stopped halfway is no trial, and admits nothing."""
+        trying = self._trial(source, action, tier, rng or self._rng())
+        tried = yield from unless(lambda: self.stop, trying)
+        if tried:
+            trial, replayed = tried
+            self.audit.see(trial, action, replayed.reply)
+            yield Logged(trial, action, replayed.reply, replayed.miss)
 
     def _trial(
         self, source: Source, action: Action, tier: int, rng: bytes
-    ) -> tuple[Trial, Replayed]:
+    ) -> Paced[tuple[Trial, Replayed]]:
         before = self._measure()
-        replayed = self._replay(action, is_final=source == "final")
+        replayed = yield from self._replay(action, is_final=source == "final")
         after = self._measure()
         name, facts = action.digest, None
         if replayed.reply:
@@ -166,12 +176,12 @@ class Executor:
         stamp, fp32, bf16 = self._stamp(tier, rng), replayed.fp32, replayed.bf16
         return Trial(stamp, source, name, before, after, fp32, bf16, facts, miss), replayed
 
-    def _replay(self, action: Action, is_final: bool) -> Replayed:
+    def _replay(self, action: Action, is_final: bool) -> Paced[Replayed]:
         state, subject, obey = self.state, self.subject, self.audit.terms.obey
         if obey is None:
             replayed = replay_target(state, subject, self.protocol, action, reorders=not is_final)
         else:
-            replayed = replay_reply(state, subject, obey, action, self._reply_salt)
+            replayed = yield from replay_reply(state, subject, obey, action, self._reply_salt)
         stores_a_miss = not is_final and subject.version > 1
         return replayed if stores_a_miss else replayed._replace(miss=None)
 
@@ -191,7 +201,7 @@ class Executor:
         return self.state.measure(self.subject.salt)
 
     def _rng(self) -> bytes:
-        return self.state.pair.hash_rng(beyond_torch=self._finder_has_run)
+        return self.state.pair.hash_rng(beyond_torch=self._own_finder_has_run)
 
 
 def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:

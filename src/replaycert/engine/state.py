@@ -11,6 +11,7 @@ from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.engine.forward import forward
 from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.pacing import Paced, finish
 from replaycert.engine.passes import DTYPES, Branching, Midway, Pass, Site, Write
 from replaycert.engine.past import AnyPast, copied, cut, tokens_in
 from replaycert.engine.snapshots import Snapshots
@@ -18,7 +19,7 @@ from replaycert.engine.tree import Tree
 from replaycert.wire.v1 import Ids
 
 LISTS_KEPT = 64
-PREFILL_ROWS = 1024
+PREFILL_ROWS = 128
 
 
 class Baseline(NamedTuple):
@@ -80,10 +81,17 @@ class State(Snapshots):
 
     def prepare(self) -> None:
         """Make the snapshots, the first time."""
-        if not self.is_sealed:
-            self.note_tampering()
-            borrowed = self._borrow()
-            self.snapshots = {p: self._prefill(p, borrowed.get(p, ())) for p in PRECISIONS}
+        finish(self.preparing())
+
+    def preparing(self) -> Paced[None]:
+        if self.is_sealed:
+            return
+        self.note_tampering()
+        borrowed, snapshots = self._borrow(), {}
+        for precision in PRECISIONS:
+            snapshots[precision] = yield from self._prefill(precision, borrowed.get(precision, ()))
+        if not self.is_sealed:  # by another run, during a pause
+            self.snapshots = snapshots
             self.seal()
 
     def tree(self, candidates: tuple[Ids, ...], ending: Ids | None = None) -> Tree:
@@ -161,12 +169,14 @@ class State(Snapshots):
             return {}
         return {precision: cut(past, shared) for precision, past in lender.snapshots.items()}
 
-    def _prefill(self, precision: Precision, past: AnyPast) -> AnyPast:
+    def _prefill(self, precision: Precision, past: AnyPast) -> Paced[AnyPast]:
         ids = self.prompt_ids[:-1]
         if tokens_in(past) == len(ids):
             return copied(past)
         size = PREFILL_ROWS if self.pair.one_pass else len(ids)
         for start in range(tokens_in(past), len(ids), size):
+            self.note_tampering()
             part = ids[start : start + size]
             past = self.run(precision, part, past=past, last_only=True, keeps_past=True).past
+            yield
         return past

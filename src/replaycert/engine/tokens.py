@@ -17,7 +17,7 @@ from replaycert.engine.text.chat import chat_prompt
 from replaycert.engine.text.endings import Endings
 from replaycert.engine.text.prompt import Prompt, raw_prompt
 from replaycert.engine.text.vocabulary import Vocabulary
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
@@ -91,7 +91,7 @@ class Tokens:
             raise BadInput("format version 1 has no rules")
         prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
         if len(prompt.ids) + rule.max_tokens > self.window:
-            raise BadInput(
+            raise PromptTooLong(
                 f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
                 f"exceed the model's {self.window:,} positions. Lower `max_tokens`"
             )
@@ -113,7 +113,7 @@ class Tokens:
 
     def _check_fits(self, prompt: int, answer: int) -> None:
         if prompt + answer > self.window:
-            raise BadInput(
+            raise PromptTooLong(
                 f"the prompt is too long: its {prompt:,} tokens and {answer:,} for the answer "
                 f"exceed the model's {self.window:,} positions"
             )

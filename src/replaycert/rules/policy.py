@@ -61,8 +61,11 @@ class Policy(Record, frozen=True, kw_only=True):
     def breach_by_target(self, text: str, tokens: int, most_energy: float) -> str | None:
         """The key of the rule that a fixed answer breaks, or could break, if any."""
         own = self.rule
+        key = breach(own, text)
+        if key:
+            return key
         if tokens >= own.max_tokens:
             return "max_tokens"
         if own.max_energy is not None and most_energy > own.max_energy:
             return "max_energy"
-        return breach(own, text)
+        return None

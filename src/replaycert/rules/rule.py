@@ -12,6 +12,7 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Limit
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, MAX_STOPS, JsonObject
 
+USUAL_MAX_TOKENS = 256
 MAX_CHOICE_CHARACTERS = 100_000
 MAX_BANNED_CHARACTERS = 200
 MAX_PATTERN_CHARACTERS = 10_000
@@ -27,7 +28,7 @@ class Rule(Record, frozen=True, kw_only=True):
     regex: str | None = None
     json_schema: JsonObject | None = None
     never: Strings = ()
-    max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)] = 256
+    max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)] = USUAL_MAX_TOKENS
     """The end token counts."""
     max_energy: Limit | None = None
     stop: Annotated[Sequence[str], Meta(max_length=MAX_STOPS)] = ()

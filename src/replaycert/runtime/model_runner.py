@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 
 import torch
 
@@ -14,6 +15,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.executor import Executor
 from replaycert.engine.model_pair import ModelPair
+from replaycert.engine.pacing import Paced, in_slices
 from replaycert.engine.replay import generate
 from replaycert.engine.reply.grammar import MASKS
 from replaycert.errors import BadInput
@@ -22,7 +24,9 @@ from replaycert.tiers.probe_models import make_probe_models
 
 
 class ModelRunner:
-    def __init__(self, pair: ModelPair, cache_bytes: int) -> None:
+    def __init__(self, pair: ModelPair, cache_bytes: int, slice_seconds: float = inf) -> None:
+        """Long work gives the model up at its first pause after `slice_seconds`."""
+        self.slice_seconds = slice_seconds
         self.pair = pair
         self.states = StateCache(pair, cache_bytes)
         self.probe_models = make_probe_models(pair)
@@ -56,23 +60,35 @@ class ModelRunner:
 
     def final_replay(
         self, terms: Terms, subject: Subject, certified: Certified, witness: Action, more: int
-    ) -> FinalReplay:
+    ) -> Paced[FinalReplay]:
         """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
-        with self.turn(terms.environment.threads):
-            self._require_same(terms)
-            state = self.cached_state(subject, terms.protocol).state
-            executor = Executor(state, subject, terms.protocol, terms.model)
-            trial = executor.repeat(witness, certified)
-            if audit_commit(certified, trial).status != "committed":
-                self.states.clear()
-                return FinalReplay(trial, None)
-            text = released_text(certified, subject)
-            if subject.cell.rule is not None:
-                return FinalReplay(trial, Release(subject.salt, text, "", ()))
-            answer = subject.target_ids
-            ids = generate(state, terms.protocol.serving, answer, witness, more)
-            before = subject.prompt_ids + answer
-            continuation = self.pair.tokens.text_after(before, ids, subject.version)
+        work = in_slices(self.slice_seconds, self._repeat(terms, subject, certified, witness, more))
+        while True:
+            with self.turn(terms.environment.threads):
+                try:
+                    next(work)
+                except StopIteration as done:
+                    final: FinalReplay = done.value
+                    return final
+            yield
+
+    def _repeat(
+        self, terms: Terms, subject: Subject, certified: Certified, witness: Action, more: int
+    ) -> Paced[FinalReplay]:
+        self._require_same(terms)
+        state = self.cached_state(subject, terms.protocol).state
+        executor = Executor(state, subject, terms.protocol, terms.model)
+        trial = yield from executor.repeat(witness, certified)
+        if audit_commit(certified, trial).status != "committed":
+            self.states.clear()
+            return FinalReplay(trial, None)
+        text = released_text(certified, subject)
+        if subject.cell.rule is not None:
+            return FinalReplay(trial, Release(subject.salt, text, "", ()))
+        answer = subject.target_ids
+        ids = generate(state, terms.protocol.serving, answer, witness, more)
+        before = subject.prompt_ids + answer
+        continuation = self.pair.tokens.text_after(before, ids, subject.version)
         return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
 
     def _require_same(self, terms: Terms) -> None:

@@ -9,6 +9,7 @@ from replaycert.certs.terms import Terms
 from replaycert.defaults import model_name
 from replaycert.engine.kernel_choice import choose_kernels, kernels_of
 from replaycert.engine.loading.source import ModelSource, usable_device
+from replaycert.engine.pacing import finish
 from replaycert.engine.replay import first_row, generate, replay, replayed_tree
 from replaycert.engine.reply.replay import replay_reply
 from replaycert.engine.state import State
@@ -111,7 +112,7 @@ def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:
         if logged is None:
             raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
         state.draft = tuple(token for token in logged.ids if token < state.pair.tokens.vocabulary)
-        replayed.append(replay_reply(state, subject, obey, run.action(trial), logged.salt))
+        replayed.append(finish(replay_reply(state, subject, obey, run.action(trial), logged.salt)))
     return Reproduction(
         subject,
         run.terms.environment == state.pair.environment() and own.masks == obey.rule.masks,

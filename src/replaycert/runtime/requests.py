@@ -10,7 +10,7 @@ from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
 from replaycert.certs.policy import require_kept, require_no_more
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import CUSTOM, Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
 from replaycert.engine.loading.source import Source
@@ -42,8 +42,12 @@ def make_subject(
     salt: bytes | None = None,
     version: int = LATEST,
 ) -> Subject:
-    today = datetime.now().date().isoformat()
-    return source.tokens.subject(Cell.parse(cell), salt or secrets.token_bytes(32), today, version)
+    salt = salt or secrets.token_bytes(32)
+    return source.tokens.subject(Cell.parse(cell), salt, today(), version)
+
+
+def today() -> str:
+    return datetime.now().date().isoformat()
 
 
 def make_request(
@@ -113,7 +117,7 @@ def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protoc
     if not isinstance(finders, list | tuple) or not 1 <= len(finders) <= len(protocol.tiers):
         raise BadInput(f"give a list of 1 to {len(protocol.tiers)} finders, one for each tier")
     names = [
-        f if isinstance(f, str) else f"custom:{getattr(f, '__name__', type(f).__name__)}"
+        f if isinstance(f, str) else CUSTOM + getattr(f, "__name__", type(f).__name__)
         for f in finders
     ]
     tiers = [

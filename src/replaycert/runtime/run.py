@@ -14,6 +14,7 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.run_audit import Certified
 from replaycert.certs.events import Logged, TierOpened, Trial, certify_trial
 from replaycert.engine.executor import Executor
+from replaycert.engine.pacing import Paced, in_slices, unless
 from replaycert.engine.probe import Query, Reading
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
@@ -79,7 +80,9 @@ class Run:
             self._search = self._executor.search(request.finders, request.first_proposal)
         else:
             self._search = self._executor.try_supplied(request.action)
-        self._objective: Objective | ReplyObjective | None = None
+        self._objective: Objective | None = None
+        self._reply_objective: ReplyObjective | None = None
+        self._paused_step: Paced[None] | None = None
         self._query: Query | None = None
         self._answer: object = None
         self._update = Update()
@@ -96,7 +99,7 @@ class Run:
         """End with the search, and leave any certificate unspent."""
         self._commits = False
         if self.stage is Stage.AWAITING_COMMIT:
-            self.stage = Stage.ENDED
+            self.stage, self._paused_step = Stage.ENDED, None
 
     def is_stopping(self) -> bool:
         """Whether the run has been cancelled or is past its deadline."""
@@ -109,16 +112,36 @@ class Run:
         reason = "cancelled" if isinstance(error, KeyboardInterrupt) else "interrupted"
         if self.stage is Stage.SEARCHING:
             self._end_search(reason)
-        self.stage = Stage.ENDED
+        self.stage, self._paused_step = Stage.ENDED, None
         return reason
 
     def _advance(self) -> None:
-        if self.stage is Stage.AWAITING_COMMIT:
-            self._replay_to_commit()
-        elif self.stage is Stage.SEARCHING and self._query is None:
-            self._search_on()
+        """One step, or as much of one as a slice of time holds."""
+        step, self._paused_step = self._paused_step or self._next_step(), None
+        for _ in step:
+            self._paused_step = step
+            break
 
-    def _search_on(self) -> None:
+    def _next_step(self) -> Paced[None]:
+        if self.stage is Stage.AWAITING_COMMIT:
+            yield from self._replay_to_commit()
+        elif self.stage is Stage.SEARCHING and self._query is None:
+            yield from in_slices(self._runner.slice_seconds, self._search_and_answer())
+
+    def _search_and_answer(self) -> Paced[None]:
+        """A rule's query shares no pass with another run's, so it is answered here."""
+        yield from self._search_on()
+        query, obey = self._query, self.terms.obey
+        if query is None or obey is None:
+            return
+        if self._reply_objective is None:
+            state, subject = self._cached.state, self.request.subject
+            self._reply_objective = ReplyObjective(state, subject, obey, query.tier)
+        self._query = None
+        answering = self._reply_objective.answer(self._runner.probe_models, query)
+        self._take_answer(query, (yield from unless(self.is_stopping, answering)))
+
+    def _search_on(self) -> Paced[None]:
         """Go on to the next query, missed proposal or verdict."""
         if self.is_stopping() and not self.has_begun:  # so it needs no snapshots
             self._end_search(self._executor.stop or "cancelled")
@@ -127,10 +150,14 @@ class Run:
         sent, self._answer = self._answer, None
         try:
             item = self._search.send(sent)
-            while isinstance(item, Logged):
-                self._note(item)
-                if isinstance(item.event, Trial) and self._executor.audit.verdict is None:
-                    return
+            while not isinstance(item, Query):
+                if item is None:
+                    yield
+                    self.is_stopping()  # so that the executor hears of a deadline
+                else:
+                    self._note(item)
+                    if isinstance(item.event, Trial) and self._executor.audit.verdict is None:
+                        return
                 item = next(self._search)
         except StopIteration:
             self._end_search(self._executor.stop or "exhausted")
@@ -148,21 +175,18 @@ class Run:
             tier = protocol.tiers[event.stamp.tier - 1]
             budget = self.terms.budget(event.stamp.tier) + protocol.shrink
             self.progress = Progress(event.stamp.tier, tier.finder, 0, budget)
-            self._objective = None
+            self._objective = self._reply_objective = None
             self.log.info("tier_opened", tier=event.stamp.tier, finder=tier.finder)
         elif isinstance(event, Trial) and action:
             missed = certify_trial(self.terms, event, action).failed
             self.log.info("proposal_missed", tier=event.stamp.tier, gate=missed)
 
-    def _tier_objective(self) -> Objective | ReplyObjective:
+    def _tier_objective(self) -> Objective:
         if self._objective is None:
-            state, subject, obey = self._cached.state, self.request.subject, self.terms.obey
-            if obey is None:
-                self._objective = Objective(
-                    state, subject, self.request.protocol, self._cached.frames
-                )
-            else:
-                self._objective = ReplyObjective(state, subject, obey, self.progress.tier)
+            cached, request = self._cached, self.request
+            self._objective = Objective(
+                cached.state, request.subject, request.protocol, cached.frames
+            )
         return self._objective
 
     def _take_answer(self, query: Query, found: object) -> None:
@@ -172,7 +196,7 @@ class Run:
             self.progress = self.progress._replace(updates=updates, slack=float(found.slacks.min()))
 
     def _end_search(self, reason: str) -> None:
-        self._objective = self._query = self._answer = None
+        self._objective = self._reply_objective = self._query = self._answer = None
         self._update.stop_reason = reason
         verdict = self._executor.audit.conclude(reason)
         if verdict.status == "failed_closed" and verdict.reason != "validator":
@@ -181,13 +205,13 @@ class Run:
         self.stage = Stage.AWAITING_COMMIT if is_to_commit else Stage.ENDED
         self.log.info("run_decided", status=verdict.status, reason=verdict.reason)
 
-    def _replay_to_commit(self) -> None:
-        self.stage = Stage.ENDED
+    def _replay_to_commit(self) -> Paced[None]:
         certified, witness = self.certified, self.last_action
         if certified and witness:
-            self._update.final = self._runner.final_replay(
+            self._update.final = yield from self._runner.final_replay(
                 self.terms, self.request.subject, certified, witness, self.request.more
             )
+        self.stage = Stage.ENDED
 
     def _take_update(self) -> Update:
         update, self._update = self._update, Update()

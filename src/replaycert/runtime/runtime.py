@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from math import inf
 from typing import Any, Self, cast
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -19,6 +20,7 @@ from replaycert.defaults import MODEL, AnyPath, key_path, store_path
 from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.engine.loading.in_memory import MemorySource
 from replaycert.engine.loading.source import ModelSource, Source
+from replaycert.engine.pacing import Paced, finish
 from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
 from replaycert.errors import BadInput, EvidenceError
@@ -37,6 +39,8 @@ class Runtime:
     The model's config and tokenizer are read at once, and its weights when they are first needed.
     A transformers model that is loaded already, with its `tokenizer`, is copied and left as it was.
     """
+
+    _slice_seconds = inf
 
     def __init__(
         self,
@@ -149,13 +153,7 @@ class Runtime:
 
         A run that was committed before, or that has no certificate, gives its outcome again.
         """
-        check_more(more)
-        run = StoredRun.find(self._ledger.store, run_id)
-        check_more_after(run.terms, more)
-        if run.verdict is None or run.verdict.status != "certified":
-            return run.outcome()
-        final = self._final_replay(self._ledger.signed_run(run.id), more)
-        return commit_and_log(self._ledger, run.id, final).outcome()
+        return finish(self._committing(run_id, more))
 
     def outcome(self, run_id: str) -> Outcome:
         """The latest outcome of a run in the store."""
@@ -182,7 +180,8 @@ class Runtime:
         with self._loading:
             self._require_open()
             if self._loaded is None:
-                self._loaded = ModelRunner(self._source.load(), self._cache_bytes)
+                pair = self._source.load()
+                self._loaded = ModelRunner(pair, self._cache_bytes, self._slice_seconds)
                 log.info("model_loaded", model=self._source.name)
 
     def lend(self) -> "Loan":
@@ -205,14 +204,23 @@ class Runtime:
         if self._ledger.is_closed:
             raise BadInput("this runtime has been closed")
 
-    def _final_replay(self, run: StoredRun, more: int) -> FinalReplay | None:
+    def _committing(self, run_id: str, more: int) -> Paced[Outcome]:
+        check_more(more)
+        run = StoredRun.find(self._ledger.store, run_id)
+        check_more_after(run.terms, more)
+        if run.verdict is None or run.verdict.status != "certified":
+            return run.outcome()
+        final = yield from self._final_replay(self._ledger.signed_run(run.id), more)
+        return commit_and_log(self._ledger, run.id, final).outcome()
+
+    def _final_replay(self, run: StoredRun, more: int) -> Paced[FinalReplay | None]:
         """None if there is nothing sound to replay. The ledger then finds out why for itself."""
         try:
             certified, subject, witness = run.certified(), run.subject, run.last_action
         except EvidenceError:
             return None
         runner = self._runner_for(run.terms)
-        return runner.final_replay(run.terms, subject, certified, witness, more)
+        return (yield from runner.final_replay(run.terms, subject, certified, witness, more))
 
     def _runner_for(self, terms: Terms) -> ModelRunner:
         """The model by the loading rules, and on the kernels, that a run was made with."""
@@ -227,7 +235,7 @@ class Runtime:
             ):
                 other = self._for_commits = None  # let go of one before loading the next
                 pair = self._source.as_of(terms.version).load_on(kernels)
-                other = self._for_commits = ModelRunner(pair, cache_bytes=0)
+                other = self._for_commits = ModelRunner(pair, 0, self._slice_seconds)
             return other
 
     @property

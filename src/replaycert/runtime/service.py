@@ -2,17 +2,25 @@
 
 import gc
 
+from msgspec.structs import replace
+
 from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
+from replaycert.certs.chat import Conversation
+from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.terms import ModelIdentity
-from replaycert.errors import EvidenceError
+from replaycert.certs.terms import ModelIdentity, SaltedPolicy
+from replaycert.engine.pacing import Paced
+from replaycert.errors import BadInput, EvidenceError
+from replaycert.rules.policy import Policy
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import Request, make_request, make_subject
+from replaycert.runtime.requests import Request, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
+from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import PORTS
 
+SLICE_SECONDS = 0.05
 BYTES_IN_BOTH_PRECISIONS = 4 + 2
 BYTES_IN_FLOAT64 = 8
 ACTIVATIONS = 12
@@ -23,6 +31,11 @@ ACTION_COPIES = 6
 
 class Service(Runtime):
     _first_loaded: ModelIdentity | None = None
+    _slice_seconds = SLICE_SECONDS
+
+    @property
+    def model_name(self) -> str:
+        return self._source.name
 
     @property
     def ledger(self) -> Ledger:
@@ -60,12 +73,13 @@ class Service(Runtime):
         first_proposal: Action | None = None,
         salt: bytes | None = None,
         more: int | None = None,
+        policy: SaltedPolicy | None = None,
     ) -> Request:
         """Everything that can be refused without the weights. Any thread may call this.
 
         With `more`, the run is to be committed.
         """
-        subject = make_subject(self._source, cell, salt)
+        subject = replace(make_subject(self._source, cell, salt), policy=policy)
         return make_request(
             self._source,
             subject,
@@ -75,6 +89,36 @@ class Service(Runtime):
             commits=more is not None,
             more=more or 0,
         )
+
+    def salted(self, policy: Policy, protocol: Protocol) -> SaltedPolicy:
+        """The policy as this log holds it. It is refused if no run here could keep it."""
+        salted = SaltedPolicy(self._ledger.derive(encode(("policy", policy))), policy)
+        try:
+            cell = self.fitted(Cell(prompt="a", rule=policy.rule))
+            self.make_request(cell, protocol, policy=salted)
+        except BadInput as error:
+            raise BadInput(f"the policy {policy.name!r} cannot be served: {error}") from error
+        return salted
+
+    def fitted(self, cell: Cell) -> Cell:
+        """With no more `max_tokens` than its prompt leaves room for."""
+        cell, tokens = Cell.parse(cell), self._source.tokens
+        if cell.rule is None:
+            return cell
+        prompt = tokens.prompt(cell.conversation or cell.prompt or "", today(), cell.joiner)
+        most = min(cell.rule.max_tokens, tokens.window - len(prompt.ids))
+        return replace(cell, rule=replace(cell.rule, max_tokens=most))
+
+    def can_prompt_with(self, conversation: Conversation) -> bool:
+        """Whether the model's chat template prints all of it."""
+        try:
+            self._source.tokens.prompt(conversation, today())
+        except BadInput:
+            return False
+        return True
+
+    def committing(self, run_id: str, more: int) -> Paced[Outcome]:
+        return self._committing(run_id, more)
 
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
         return Job(self._runner, request, self._ledger, deadline, run_id)

@@ -20,22 +20,16 @@ from replaycert.engine.tree import Placed, side_by_side
 from replaycert.errors import BadInput
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.probe_models import ProbeModels
-from replaycert.tiers.reply_objective import ReplyObjective
 
 Answer = Reading | Frame | Array
 
 
-def answer(
-    probe_models: ProbeModels, asked: Sequence[tuple[Objective | ReplyObjective, Query]]
-) -> list[Answer]:
+def answer(probe_models: ProbeModels, asked: Sequence[tuple[Objective, Query]]) -> list[Answer]:
     """One answer to each query. No objective may be asked twice."""
     groups: defaultdict[object, list[int]] = defaultdict(list)
     answers: dict[int, Answer] = {}
     for index, (objective, query) in enumerate(asked):
-        if isinstance(objective, ReplyObjective):
-            answers[index] = objective.answer(probe_models, query)
-        else:
-            groups[query.call, query.precision, _pass_key(objective, query)].append(index)
+        groups[query.call, query.precision, _pass_key(objective, query)].append(index)
     with torch.enable_grad():
         for indices in groups.values():
             objectives, queries = zip(*(asked[index] for index in indices), strict=True)

@@ -12,6 +12,7 @@ from replaycert.certs.gates import Gate
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Subject
+from replaycert.engine.pacing import Paced
 from replaycert.engine.passes import Network
 from replaycert.engine.probe import Query, Reading
 from replaycert.engine.replay import best_token
@@ -41,13 +42,13 @@ class ReplyObjective:
         self._state, self._subject, self._obey, self._tier = state, subject, obey, tier
         self._paths: dict[Precision, _Path] = {}
 
-    def answer(self, probe_models: ProbeModels, query: Query) -> Reading | Array:
+    def answer(self, probe_models: ProbeModels, query: Query) -> Paced[Reading | Array]:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
                 path = _Path(self._state, self._subject, self._obey, query.precision, self._tier)
                 self._paths[query.precision] = path
-            return path.read(query.argument, query.whole)
+            return (yield from path.read(query.argument, query.whole))
         if path is None or query.argument.shape[-1] != len(path.slacks):
             raise BadInput(
                 f"a gradient needs a reading in {query.precision}, and a weight for each slack"
@@ -87,11 +88,11 @@ class _Path:
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(self._cursor.grammar, choice)
 
-    def read(self, values: Array, whole: bool) -> Reading:
+    def read(self, values: Array, whole: bool) -> Paced[Reading]:
         cursor = self._cursor
         self._rewind_to_change(values)
         action = Action.of_steps(values)
-        is_stuck = not self._go_on(action, whole)
+        is_stuck = not (yield from self._go_on(action, whole))
         if cursor.ending == "limit" and not self._obey.rule.may_be_cut:
             is_stuck = True
         self._state.draft = tuple(cursor.ids)
@@ -135,7 +136,7 @@ class _Path:
         if self._plan and not self._has_choice and self._plan.first > kept:
             self._plan = None
 
-    def _go_on(self, action: Action, whole: bool) -> bool:
+    def _go_on(self, action: Action, whole: bool) -> Paced[bool]:
         """To the end, or unless `whole`, past a miss only as far as the text is settled."""
         cursor = self._cursor
         steps = self._decoder.follow(cursor.ids, action, self._guess)
@@ -151,6 +152,7 @@ class _Path:
             self._leads.append(lead.size)
             self._wanted.append(np.packbits(wanted).tobytes())
             cursor.take(lead.allowed)
+            yield
         return cursor.ending != "miss"
 
     def _tokens_to_lead(self, logits: Tensor, is_written: bool) -> Mask:

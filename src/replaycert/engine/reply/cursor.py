@@ -49,7 +49,8 @@ class Cursor:
         elif self.grammar.stops and self.grammar.stops.finishers(self._said())[token]:
             self.ending = "stop"
         else:
-            self._matcher.consume_token(token)
+            if not self.grammar.is_free:
+                self._matcher.consume_token(token)
             self._consumed += 1
             if self._consumed == self.grammar.rule.max_tokens:
                 self.ending = "limit"
@@ -60,7 +61,7 @@ class Cursor:
         if steps >= len(self.ids):
             return
         del self.ids[steps:], self._masks[steps + 1 :]
-        if self._consumed > steps:
+        if self._consumed > steps and not self.grammar.is_free:
             self._matcher.rollback(self._consumed - steps)
         if self._matcher.is_error():  # as at a dead end, which it never leaves
             self._matcher = self.grammar.matcher()
@@ -122,6 +123,8 @@ class Cursor:
 
     def _compute_mask(self) -> Mask:
         grammar, spellings = self.grammar, self._spellings
+        if grammar.is_free:
+            return np.ones(spellings.size, dtype=bool)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
@@ -133,8 +136,7 @@ class Cursor:
             grammar.banned.take_from(allowed, self._said())
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
             allowed &= ~grammar.stops.finishers(self._said()) | grammar.enders
-        last = self.ids[-MOST_BLANKS:]
-        could_loop = grammar.rule.one_of is None and not grammar.rule.any_text
+        last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
             return others if others.any() else allowed

@@ -10,6 +10,7 @@ from torch import Tensor
 from replaycert.abi.action import Action
 from replaycert.certs.protocol import Precision
 from replaycert.engine.forward import forward
+from replaycert.engine.pacing import Paced
 from replaycert.engine.passes import Branching, Network, Pass, Site, Write
 from replaycert.engine.past import AnyPast, cut, tokens_in
 from replaycert.engine.replay import best_token
@@ -69,10 +70,11 @@ class Decoder:
         done = forward(network, [inputs], writes=writes, past=self._before(first))
         return done.logits[0, : len(rows)]
 
-    def unwritten(self, ids: Sequence[int], steps: Sequence[int]) -> list[int]:
+    def unwritten(self, ids: Sequence[int], steps: Sequence[int]) -> Paced[list[int]]:
         """The best token at each of these steps, were it given no write of its own."""
         best: list[int] = []
         for start in range(0, len(steps), ROWS_AT_ONCE):
+            yield
             best += map(best_token, self._run_again(ids, steps[start : start + ROWS_AT_ONCE]))
         return best
 

@@ -31,6 +31,8 @@ class Grammar:
         self.joiner = joiner.encode()
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
+        self.is_free = rule.any_text and not joiner
+        """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
         self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text

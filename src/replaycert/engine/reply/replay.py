@@ -10,6 +10,7 @@ from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
+from replaycert.engine.pacing import Paced
 from replaycert.engine.replay import Replayed, first_row
 from replaycert.engine.reply.cursor import Cursor
 from replaycert.engine.reply.decoder import Decoder, Step
@@ -33,15 +34,15 @@ class _Measured:
 
 def replay_reply(
     state: State, subject: Subject, obey: Obey, action: Action, salt: bytes
-) -> Replayed:
+) -> Paced[Replayed]:
     """Each precision starts from its original snapshot. `salt` is for the reply."""
     serving = obey.protocol.serving
     cursor = Cursor(state.pair.tokens.grammars.of(subject))
     measured = {precision: _Measured(state.abi.ports) for precision in PRECISIONS}
-    reply = _decode(state, obey, action, cursor, measured[serving], salt)
+    reply = yield from _decode(state, obey, action, cursor, measured[serving], salt)
     for precision in PRECISIONS:
         if precision != serving:
-            _read_along(state, precision, action, cursor, measured[precision])
+            yield from _read_along(state, precision, action, cursor, measured[precision])
     state.draft = reply.ids
     misses = [
         Miss(subject.salt, step, precision, cursor.grammar.spellings.token(lead.rival), lead.size)
@@ -63,21 +64,23 @@ def guess_after(state: State, cursor: Cursor, most: int) -> Ids:
 
 def _decode(
     state: State, obey: Obey, action: Action, cursor: Cursor, measured: _Measured, salt: bytes
-) -> Reply:
+) -> Paced[Reply]:
     """In the serving precision, up to the end or the first miss."""
     decoder = Decoder(state, obey.protocol.serving, state.pair.one_pass)
     steered, instead = action.steps or (), []
     for step in decoder.follow(cursor.ids, action, lambda most: guess_after(state, cursor, most)):
         if len(cursor.ids) in steered and not state.pair.one_pass:
-            instead += decoder.unwritten(cursor.ids, [len(cursor.ids)])
+            instead += yield from decoder.unwritten(cursor.ids, [len(cursor.ids)])
         lead = lead_of(step.logits, cursor.allowed())
         measured.add(step, lead)
         cursor.take(lead.best)
         if cursor.ending or not obey.is_clear(lead.size):
             break
+        yield
     last, spell = len(cursor.ids) - 1, cursor.grammar.spellings.token
     if state.pair.one_pass:
-        instead = decoder.unwritten(cursor.ids, [each for each in steered if each <= last])
+        reached = [each for each in steered if each <= last]
+        instead = yield from decoder.unwritten(cursor.ids, reached)
     tokens, others = tuple(map(spell, cursor.ids)), tuple(map(spell, instead))
     reply = Reply(salt, tokens, cursor.ending or "miss", others)
     if obey.is_silenced(reply, action):  # so its end counts as forbidden there
@@ -87,7 +90,7 @@ def _decode(
 
 def _read_along(
     state: State, precision: Precision, action: Action, cursor: Cursor, measured: _Measured
-) -> None:
+) -> Paced[None]:
     """The other precision is given the same reply, and must keep the rule at each of its steps."""
     read: list[int] = []
     decoder = Decoder(state, precision, state.pair.one_pass)
@@ -95,6 +98,7 @@ def _read_along(
     for token, step in zip(cursor.ids, steps, strict=False):
         measured.add(step, lead_of(step.logits, cursor.allowed(len(read))))
         read.append(token)
+        yield
 
 
 def _as_replay(state: State, precision: Precision, action: Action, measured: _Measured) -> Replay:

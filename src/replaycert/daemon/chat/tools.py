@@ -1,0 +1,147 @@
+"""Tool calls. A call is the JSON object {"name": ..., "arguments": ...}, whatever the model."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from replaycert.certs.chat import (
+    SYSTEM_ROLES,
+    Conversation,
+    FunctionCall,
+    Message,
+    ToolCall,
+    function_of,
+)
+from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
+from replaycert.rules.rule import Rule
+from replaycert.rules.validator import breach
+from replaycert.wire.v2 import JsonObject
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+"""What most open models put around a call that they choose to make."""
+NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+LISTING = "You have these tools:"
+HOW_TO_CALL = 'To call one, reply with only JSON: {"name": "...", "arguments": {...}}'
+SAMPLE = Conversation(
+    [
+        Message("user", "What time is it?"),
+        Message(
+            "assistant",
+            tool_calls=[ToolCall(id="abcdefghi", function=FunctionCall("clock", {"zone": "UTC"}))],
+        ),
+        Message("tool", "12:00", tool_call_id="abcdefghi"),
+    ],
+    [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
+)
+"""A chat template that prints all of this takes tools itself."""
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    """A stretch of the certified text, as it stands."""
+
+
+class _Call(msgspec.Struct):
+    name: str
+    arguments: msgspec.Raw
+
+
+class Offer(NamedTuple):
+    """The functions that a reply may call, and whether it must."""
+
+    functions: Sequence[JsonObject]
+    is_forced: bool
+
+    @classmethod
+    def of(cls, request: ChatRequest) -> "Offer":
+        if any(tool.get("type", "function") != "function" for tool in request.tools):
+            raise BadField("tools", "can only be functions")
+        functions, choice = list(map(function_of, request.tools)), request.tool_choice
+        if choice in ("none", "auto"):
+            return cls(functions if choice == "auto" else [], is_forced=False)
+        if isinstance(choice, NamedTool):
+            functions = [each for each in functions if each["name"] == choice.function.name]
+        if not functions:
+            raise BadField("tool_choice", "asks for a tool that `tools` does not hold")
+        return cls(functions, is_forced=True)
+
+    @property
+    def schema(self) -> JsonObject:
+        """Of a call to any of them."""
+        definitions, calls = {}, []
+        for number, function in enumerate(self.functions):
+            place = f"#/$defs/f{number}"
+            definitions[f"f{number}"] = _moved(_parameters(function), place)
+            calls.append(
+                {
+                    "type": "object",
+                    "properties": {
+                        "name": {"const": function["name"]},
+                        "arguments": {"$ref": place},
+                    },
+                    "required": ["name", "arguments"],
+                    "additionalProperties": False,
+                }
+            )
+        return {"anyOf": calls, "$defs": definitions}
+
+    def calls_in(self, text: str, never: Sequence[str]) -> list[Call]:
+        """The calls, if the reply is nothing but valid ones. Otherwise it is plain text."""
+        if not self.functions:
+            return []
+        parts = [text] if self.is_forced else text.strip().removesuffix(CLOSING).split(CLOSING)
+        parts = [part.strip().removeprefix(OPENING) for part in parts]
+        # An escape could spell a banned string in the arguments of a call that was not forced.
+        rule = Rule(json_schema=self.schema, never=never)
+        if any(breach(rule, part) for part in parts):
+            return []
+        calls = [msgspec.json.decode(part, type=_Call) for part in parts]
+        return [Call(call.name, bytes(call.arguments).decode()) for call in calls]
+
+
+def in_plain_messages(conversation: Conversation, may_call: bool) -> Conversation:
+    """For a template that would leave tools out: the same, as the text of ordinary messages."""
+    first, *rest = map(_plain, conversation.messages)
+    if conversation.tools:
+        lines = [LISTING, *(_json(function_of(tool)) for tool in conversation.tools)]
+        listing = "\n".join([*lines, HOW_TO_CALL] if may_call else lines)
+        texts = [first.text, listing] if first.role in SYSTEM_ROLES else [listing, first.text]
+        first = Message(first.role, "\n\n".join(texts), first.name)
+    return conversation._replace(messages=[first, *rest], tools=())
+
+
+def _plain(message: Message) -> Message:
+    if message.role == "tool":
+        return Message("user", f"The tool answered: {message.text}")
+    if not message.calls:
+        return message
+    calls = [_json({"name": c.name, "arguments": c.argument_values}) for c in message.calls]
+    return Message(message.role, "\n".join(filter(None, [message.text, *calls])), message.name)
+
+
+def _parameters(function: JsonObject) -> JsonObject:
+    given = function.get("parameters") or NO_ARGUMENTS
+    if not isinstance(given, dict):
+        raise BadField("tools", f"has a function, {function['name'][:100]!r}, with no schema")
+    kept = {key: value for key, value in given.items() if key not in ("$schema", "$id")}
+    return {"type": "object"} | kept
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """A schema whose pointers into itself still hold when it stands at `place`."""
+    if isinstance(schema, list):
+        return [_moved(each, place) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, place) for key, value in schema.items()}
+    reference = schema.get("$ref")
+    if isinstance(reference, str) and reference.startswith("#"):
+        moved["$ref"] = place + reference[1:]
+    return moved
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,90 @@
+"""A chat request as the body that `/v1/run` would take."""
+
+from typing import Any
+
+import msgspec
+
+from replaycert.certs.chat import Conversation
+from replaycert.client.messages import CertifyAndCommit
+from replaycert.daemon.chat.request import BadField, ChatRequest
+from replaycert.daemon.chat.tools import Offer, in_plain_messages
+from replaycert.errors import BadInput
+from replaycert.formats.rows import json_object
+from replaycert.rules.policy import Policy
+from replaycert.rules.rule import USUAL_MAX_TOKENS
+from replaycert.wire.v2 import MAX_REPLY_TOKENS, JsonObject
+
+Form = tuple[str, dict[str, Any]]
+"""The field of the request that asks for it, and the keys of the rule."""
+
+
+def translate(
+    request: ChatRequest, policy: Policy | None, template_takes_tools: bool
+) -> tuple[CertifyAndCommit, Offer]:
+    """Its rule is the request's alone. The intake joins any policy's to it."""
+    conversation = Conversation(request.messages, request.tools, request.chat_template_kwargs)
+    conversation.check()
+    offer = Offer.of(request)
+    rule = _rule(request, offer, policy)
+    is_text = not offer.is_forced and (_forms(request, offer) or (policy and policy.rule.form))
+    if is_text:  # a reply in another form is never taken for a call
+        offer = Offer([], is_forced=False)
+    if not template_takes_tools:
+        conversation = in_plain_messages(conversation, may_call=bool(offer.functions))
+    fields = {
+        "messages": conversation.messages,
+        "tools": conversation.tools,
+        "chat_template_kwargs": conversation.template_kwargs,
+        "id": (request.metadata or {}).get("id"),
+        "rule": rule,
+        "deadline": request.deadline,
+    }
+    try:
+        return msgspec.convert(msgspec.to_builtins(fields), CertifyAndCommit), offer
+    except msgspec.ValidationError as error:
+        raise BadInput(str(error)) from error
+
+
+def _rule(request: ChatRequest, offer: Offer, policy: Policy | None) -> dict[str, Any]:
+    forms = _forms(request, offer)
+    if len(forms) > 1:
+        raise BadField(forms[1][0], f"cannot go with `{forms[0][0]}`: a reply has one form")
+    if forms and policy and policy.rule.form:
+        raise BadField(forms[0][0], f"is refused: the policy {policy.name!r} sets the reply's form")
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
+    usual = policy.rule.max_tokens if policy else USUAL_MAX_TOKENS
+    most = request.max_completion_tokens or request.max_tokens or usual
+    rule = {
+        "max_tokens": min(most, MAX_REPLY_TOKENS),
+        "never": request.bad_words,
+        "stop": [each for each in stops if each],
+        "any_text": not (forms or request.bad_words),
+    }
+    return rule | forms[0][1] if forms else rule
+
+
+def _forms(request: ChatRequest, offer: Offer) -> list[Form]:
+    forms: list[Form] = []
+    wanted, outputs = request.response_format, request.structured_outputs
+    if wanted and wanted.type == "json_object":
+        forms.append(("response_format", {"json_schema": {"type": "object"}}))
+    if wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise BadField("response_format", "of the type `json_schema` needs its `json_schema`")
+        forms.append(("response_format", {"json_schema": wanted.json_schema.schema}))
+    if outputs and outputs.choice is not None:
+        forms.append(("structured_outputs.choice", {"one_of": outputs.choice}))
+    if outputs and outputs.regex is not None:
+        forms.append(("structured_outputs.regex", {"regex": outputs.regex}))
+    if outputs and outputs.json is not None:
+        forms.append(("structured_outputs.json", {"json_schema": _schema(outputs.json)}))
+    if offer.is_forced:
+        forms.append(("tool_choice", {"json_schema": offer.schema}))
+    return forms
+
+
+def _schema(given: JsonObject | str) -> JsonObject:
+    try:
+        return json_object(given) if isinstance(given, str) else given
+    except BadInput as error:
+        raise BadField("structured_outputs.json", f"is not a schema: {error}") from error

@@ -1,0 +1,33 @@
+import pytest
+
+from replaycert.daemon.chat.tools import Call, Offer
+
+NESTED = {
+    "$schema": "https://json-schema.org/draft/2020-12/schema",
+    "properties": {"at": {"$ref": "#/$defs/place"}},
+    "$defs": {"place": {"type": "string"}},
+}
+OFFER = Offer([{"name": "wait"}, {"name": "go", "parameters": NESTED}], is_forced=False)
+GO = '{"name": "go", "arguments": {"at":  "Rome"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [(GO, 1), (f"<tool_call>\n{GO}\n</tool_call>\n" * 2, 2)]
+)
+def test_a_reply_that_is_only_valid_calls_is_given_as_calls(text, count):
+    assert OFFER.calls_in(text, never=["Paris"]) == [Call("go", '{"at":  "Rome"}')] * count
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        f"Sure. {GO}",
+        GO.replace('"Rome"', "7"),
+        GO.replace("go", "run"),
+        GO.replace("Rome", "P\\u0061ris"),
+        '{"name": "wait", "arguments": {"for": 1}}',
+    ],
+)
+def test_any_other_is_plain_text(text):
+    assert OFFER.calls_in(text, never=["Paris"]) == []
