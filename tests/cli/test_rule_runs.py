@@ -100,6 +100,7 @@ REFUSED = {
     "": "Give --target, or a rule",
     "--target a --never b": "not both",
     "--one-of a --regex b": "one form",
+    "--regex a --regex b": "give --regex once",
     "--target a --max-tokens 5": "go with --one-of",
     "--one-of a --candidate b": "--candidate goes with --target",
     "--one-of a --never A": "bans every string",

@@ -61,7 +61,7 @@ def test_an_abstention_exits_3_and_saves_no_action(cli, model, tmp_path):
         (["--prompt", "x" * 700], "too long"),
         (["--candidate", "grey"], "duplicate"),
         ([f"--candidate={n}" for n in range(1100)], "too many"),
-        (["--model", "/no/such/model"], "cannot find the model"),
+        (["--model", "/no/such/model"], "no such folder"),
         (["--protocol", "typo.toml"], "unknown field `margn`"),
         (["--protocol", "papre"], "not default or paper"),
         (["--action", "narrow"], "shape"),

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replaycert import Client, Rule
+from replaycert.engine.executor import Executor
 from replaycert.engine.state import State
 from replaycert.runtime.service import Service
 from tests.daemon.serving import TOKEN, in_thread, until
@@ -81,6 +82,44 @@ def test_a_later_turn_reads_only_what_is_new(http, passes):
     passes.clear()
     second = chat(http, " owl" * 200, "no", "the fox")["usage"]["prompt_tokens"]
     assert sum(rows for _, rows in passes) < 2 * (second - first) + 20 < first
+
+
+def test_a_search_that_is_cancelled_is_an_error_and_no_refusal(http, passes):
+    passes.may_go.clear()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(chat, http, " cat" * 100)
+        [run_id] = until(http.service.ledger.store.open_runs)
+        http.scheduler.find(run_id).is_cancelled = True
+        passes.may_go.set()
+        assert answer.result()["error"]["type"] == "server_error"
+
+
+def test_two_commits_of_one_run_replay_it_once(http, passes):
+    cell = {"prompt": "a fox", "chat": True, "rule": {"any_text": True, "max_tokens": 20}}
+    run_id = http.post("/v1/certify", json=cell).json()["run_id"]
+    passes.clear()
+    passes.may_go.clear()
+    with ThreadPoolExecutor(2) as pool:
+        commits = [pool.submit(http.post, "/v1/commit", json={"run_id": run_id}) for _ in "ab"]
+        until(lambda: "replaycert_queued 2" in http.get("/metrics").text)
+        passes.may_go.set()
+        assert [each.result().json()["status"] for each in commits] == ["committed"] * 2
+    assert sum(rows for _, rows in passes) == 2 * 20
+
+
+def test_doubt_of_the_model_during_a_final_replay_leaves_the_certificate(http, monkeypatch):
+    repeat = Executor.repeat
+
+    def doubted(*arguments):
+        http.scheduler._distrust("weights")
+        return repeat(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Executor, "repeat", doubted)
+        assert "stays unspent" in chat(http, "a dog", max_tokens=5)["error"]["message"]
+    until(lambda: http.get("/readyz").status_code == 200)
+    [run_id] = http.service.ledger.store.ids(limit=1)
+    assert http.service.outcome(run_id).status == "certified"
 
 
 def test_a_cancel_stops_a_long_prompt_halfway(http, passes):

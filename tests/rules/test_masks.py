@@ -36,6 +36,7 @@ def spellings():
     tokenizer = Tokenizer(models.BPE(ids, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
     fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    fast.add_tokens(["<tool_call>"])
     return Spellings(fast, len(fast) + PADDING, (END,))
 
 
@@ -137,6 +138,26 @@ def test_a_stop_string_ends_a_reply_however_it_is_cut(spellings, text, stop, joi
     rest = f"{text}{stop[0]}{text}".removeprefix(said)
     assert (ending, rest.startswith(tuple(stop))) == ("stop", True)
     assert not any(each in said for each in stop)
+
+
+def test_a_newline_and_a_stop_string_in_one_token(spellings):
+    both = spellings.of.index(b".\n")
+    for stop, ending in ((".", "stop"), ("\n", "newline")):
+        cursor = cursor_of(spellings, Rule(never=["x"], stop=[stop]), is_raw=True)
+        assert (say(cursor, "cat"), ending_of(cursor, [both])) == (None, ending)
+    for said, ending in (("{\n", "miss"), ('{"a":true}\n', "newline")):
+        cursor = cursor_of(spellings, Rule(json_schema=FLAG, stop=["\n"]), is_raw=True)
+        assert say(cursor, said) == ending
+
+
+def test_a_tag_that_is_text_to_the_tokenizer_may_stand_where_there_is_no_form(spellings):
+    tag = spellings.of.index(b"<tool_call>")
+    cursor = cursor_of(spellings, Rule(never=[">x"]))
+    assert (say(cursor, "a"), ending_of(cursor, [tag]), say(cursor, "x")) == (None, None, "miss")
+    cursor.rewind(1)
+    assert (say(cursor, "x"), ending_of(cursor, [tag, END])) == (None, "token")
+    for rule in (Rule(never=["TOOL"]), Rule(regex=".+")):
+        assert ending_of(cursor_of(spellings, rule), [tag]) == "miss"
 
 
 def test_any_text_forbids_no_token(spellings):

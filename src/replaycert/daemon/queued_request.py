@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from replaycert.certs.outcome import Outcome
-from replaycert.engine.pacing import Paced
+from replaycert.engine.pacing import InHand
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request
 
@@ -24,7 +24,7 @@ class QueuedRequest:
     due: float = 0
     """When its next step has its turn, by the scheduler's own clock."""
     job: Job | None = None
-    committing: Paced[Outcome] | None = None
+    committing: InHand[Outcome] | None = None
     is_cancelled: bool = False
     started: Future[None] = field(default_factory=Future)
     """Done once the run's start is in the log."""
@@ -40,7 +40,7 @@ class QueuedRequest:
 
     @property
     def is_committing(self) -> bool:
-        """Whether its final replay has begun, which nothing then stops."""
+        """Whether only its final replay is left, which no deadline or cancel stops."""
         return self.committing is not None or (self.job is not None and self.job.awaits_commit)
 
     def settle(self, result: Outcome | Exception) -> None:

@@ -17,6 +17,7 @@ from replaycert.runtime.service import Service
 
 IDLE_SECONDS = 0.5
 UPKEEP_PAUSE_SECONDS = 30
+UNSPENT = "the commit was not made, and the certificate stays unspent"
 DEAREST = 8
 """A second of the model costs a request one more for each that it has had, up to so many."""
 
@@ -103,8 +104,8 @@ class Scheduler:
     def _next_in_turn(self) -> QueuedRequest | None:
         queue = self._queue[:]
         for queued in queue:
-            is_ending = self._must_stop or queued.is_cancelled or queued.seconds_left < 0
-            if is_ending and not queued.is_committing:
+            is_called_off = queued.is_cancelled or queued.seconds_left < 0
+            if self._must_stop or (is_called_off and not queued.is_committing):
                 return queued
         able = [queued for queued in queue if not self._waits_for_memory(queued)]
         first = min(able, key=lambda queued: queued.due, default=None)
@@ -136,6 +137,8 @@ class Scheduler:
 
     def _step(self, queued: QueuedRequest) -> Outcome | None:
         must_stop = self._must_stop
+        if must_stop and queued.is_committing:
+            raise Unavailable(UNSPENT)
         if queued.request and queued.job is None:
             queued.job = self._service.begin(queued.request, queued.run_id, queued.seconds_left)
             queued.started.set_result(None)
@@ -146,13 +149,9 @@ class Scheduler:
             if outcome.status != "certified":
                 return outcome
             if must_stop or queued.seconds_left < 0:
-                raise Unavailable("the commit was not tried, and the certificate stays unspent")
+                raise Unavailable(UNSPENT)
             queued.committing = self._service.committing(queued.run_id, queued.more)
-        try:
-            next(queued.committing)
-        except StopIteration as done:
-            return self._count(done.value)
-        return None
+        return None if queued.committing.go_on() else self._count(queued.committing.result)
 
     def _step_job(self, queued: QueuedRequest, job: Job, must_stop: bool) -> Outcome | None:
         if must_stop or queued.is_cancelled:
@@ -166,6 +165,8 @@ class Scheduler:
         return self._count(job.result()) if job.done else None
 
     def _waits_for_memory(self, queued: QueuedRequest) -> bool:
+        if queued.request is None:  # commits of earlier runs have no size, so one goes at a time
+            return any(each.committing for each in self._queue[:] if each is not queued)
         job = queued.job
         if job is None or job.has_begun or job.is_stopping():
             return False

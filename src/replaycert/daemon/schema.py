@@ -59,6 +59,7 @@ def components() -> Document:
         [Outcome, *BODIES, *CHAT_BODIES], ref_template=REFERENCE, schema_hook=lambda _: ACTION
     )
     schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
+    schemas["PolicyTerms"]["properties"]["digest"] = DIGEST
     return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
 
 

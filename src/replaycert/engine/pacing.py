@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -11,39 +10,46 @@ Paced = Generator[None, None, T]
 """It returns its result. No hook, lock or torch setting outlives a pause."""
 
 
-def finish(work: Paced[T]) -> T:
-    while True:
+class InHand(Generic[T]):
+    """Paced work that has been taken up. It has a `result` once `go_on` has said no."""
+
+    result: T
+
+    def __init__(self, work: Paced[T]) -> None:
+        self._work = work
+
+    def go_on(self) -> bool:
+        """To its next pause. Returns whether there is more to do."""
         try:
-            next(work)
+            next(self._work)
         except StopIteration as done:
-            result: T = done.value
-            return result
+            self.result = done.value
+            return False
+        return True
+
+
+def finish(work: Paced[T]) -> T:
+    in_hand = InHand(work)
+    while in_hand.go_on():
+        pass
+    return in_hand.result
 
 
 def unless(is_stopped: Callable[[], object], work: Paced[T]) -> Paced[T | None]:
     """None if it is stopped at one of its pauses."""
-    with closing(work):
-        while True:
-            try:
-                next(work)
-            except StopIteration as done:
-                result: T = done.value
-                return result
-            yield
-            if is_stopped():
-                return None
+    in_hand = InHand(work)
+    while in_hand.go_on():
+        yield
+        if is_stopped():
+            return None
+    return in_hand.result
 
 
 def in_slices(seconds: float, work: Paced[T]) -> Paced[T]:
     """The same work, which pauses only once it has run so long."""
-    ends = time.monotonic() + seconds
-    with closing(work):
-        while True:
-            try:
-                next(work)
-            except StopIteration as done:
-                result: T = done.value
-                return result
-            if time.monotonic() >= ends:
-                yield
-                ends = time.monotonic() + seconds
+    in_hand, ends = InHand(work), time.monotonic() + seconds
+    while in_hand.go_on():
+        if time.monotonic() >= ends:
+            yield
+            ends = time.monotonic() + seconds
+    return in_hand.result

@@ -175,8 +175,8 @@ class State(Snapshots):
             return copied(past)
         size = PREFILL_ROWS if self.pair.one_pass else len(ids)
         for start in range(tokens_in(past), len(ids), size):
+            yield
             self.note_tampering()
             part = ids[start : start + size]
             past = self.run(precision, part, past=past, last_only=True, keeps_past=True).past
-            yield
         return past

@@ -15,7 +15,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.executor import Executor
 from replaycert.engine.model_pair import ModelPair
-from replaycert.engine.pacing import Paced, in_slices
+from replaycert.engine.pacing import InHand, Paced, in_slices
 from replaycert.engine.replay import generate
 from replaycert.engine.reply.grammar import MASKS
 from replaycert.errors import BadInput
@@ -62,14 +62,12 @@ class ModelRunner:
         self, terms: Terms, subject: Subject, certified: Certified, witness: Action, more: int
     ) -> Paced[FinalReplay]:
         """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
-        work = in_slices(self.slice_seconds, self._repeat(terms, subject, certified, witness, more))
+        work = self._repeat(terms, subject, certified, witness, more)
+        in_hand = InHand(in_slices(self.slice_seconds, work))
         while True:
             with self.turn(terms.environment.threads):
-                try:
-                    next(work)
-                except StopIteration as done:
-                    final: FinalReplay = done.value
-                    return final
+                if not in_hand.go_on():
+                    return in_hand.result
             yield
 
     def _repeat(

@@ -14,7 +14,7 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.run_audit import Certified
 from replaycert.certs.events import Logged, TierOpened, Trial, certify_trial
 from replaycert.engine.executor import Executor
-from replaycert.engine.pacing import Paced, in_slices, unless
+from replaycert.engine.pacing import InHand, Paced, in_slices, unless
 from replaycert.engine.probe import Query, Reading
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
@@ -82,7 +82,7 @@ class Run:
             self._search = self._executor.try_supplied(request.action)
         self._objective: Objective | None = None
         self._reply_objective: ReplyObjective | None = None
-        self._paused_step: Paced[None] | None = None
+        self._paused_step: InHand[None] | None = None
         self._query: Query | None = None
         self._answer: object = None
         self._update = Update()
@@ -117,10 +117,8 @@ class Run:
 
     def _advance(self) -> None:
         """One step, or as much of one as a slice of time holds."""
-        step, self._paused_step = self._paused_step or self._next_step(), None
-        for _ in step:
-            self._paused_step = step
-            break
+        step = self._paused_step or InHand(self._next_step())
+        self._paused_step = step if step.go_on() else None
 
     def _next_step(self) -> Paced[None]:
         if self.stage is Stage.AWAITING_COMMIT:

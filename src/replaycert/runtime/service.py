@@ -11,7 +11,7 @@ from replaycert.certs.chat import Conversation
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
-from replaycert.engine.pacing import Paced
+from replaycert.engine.pacing import InHand
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.rules.policy import Policy
 from replaycert.runtime.job import Job
@@ -60,7 +60,8 @@ class Service(Runtime):
         snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
         if rule is not None:  # no graph outlives its step, but the reply's past and writes do
             pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
-            actions = ACTION_COPIES * rule.max_tokens * PORTS * config.hidden_size
+            steered = 0 if rule.any_text else rule.max_tokens
+            actions = ACTION_COPIES * steered * PORTS * config.hidden_size
             return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
         graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
         return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
@@ -117,8 +118,9 @@ class Service(Runtime):
             return False
         return True
 
-    def committing(self, run_id: str, more: int) -> Paced[Outcome]:
-        return self._committing(run_id, more)
+    def committing(self, run_id: str, more: int) -> InHand[Outcome]:
+        """`commit`, for the caller to take on a slice at a time."""
+        return InHand(self._committing(run_id, more))
 
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
         return Job(self._runner, request, self._ledger, deadline, run_id)

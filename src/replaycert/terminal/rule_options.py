@@ -1,6 +1,7 @@
 """The options that make a rule, for one prompt or for every prompt of a file."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +14,22 @@ if TYPE_CHECKING:
 
 RULE_FLAGS = "--one-of, --regex, --json-schema, --rule or --never"
 
+
+def _only_one(_: click.Context, option: click.Parameter, given: tuple[object, ...]) -> object:
+    """Click would keep the last, and a reply would be certified without the others."""
+    if len(given) > 1:
+        raise click.UsageError(f"A rule has one form: give {option.opts[0]} once.")
+    return given[0] if given else None
+
+
+_form = partial(click.option, multiple=True, callback=_only_one)
 rule_options = options.together(
     click.option(
         "--one-of", metavar="TEXT", multiple=True, help="A whole reply. Give one flag for each."
     ),
-    click.option("--regex", metavar="PATTERN", help="The whole reply must match this."),
-    click.option("--json-schema", type=options.FILE, help="The reply must be JSON of this schema."),
-    click.option("--rule", "rule_file", type=options.FILE, help="A rule, in JSON or TOML."),
+    _form("--regex", metavar="PATTERN", help="The whole reply must match this."),
+    _form("--json-schema", type=options.FILE, help="The reply must be JSON of this schema."),
+    _form("--rule", "rule_file", type=options.FILE, help="A rule, in JSON or TOML."),
     click.option(
         "--never",
         metavar="TEXT",

@@ -26,6 +26,7 @@ def test_a_reply_that_is_only_valid_calls_is_given_as_calls(text, count):
         GO.replace('"Rome"', "7"),
         GO.replace("go", "run"),
         GO.replace("Rome", "P\\u0061ris"),
+        '{"name": 1, ' + GO[1:],
         '{"name": "wait", "arguments": {"for": 1}}',
     ],
 )

@@ -169,6 +169,8 @@ JSON = {"type": "json_object"}
         ({"response_format": JSON, "tools": [SWITCH], "tool_choice": "required"}, "one form"),
         ({"tool_choice": "required"}, "`tool_choice`"),
         ({"tools": [{"type": "custom", "name": "x"}]}, "only be functions"),
+        ({"tools": [{"name": "x", "parameters": {"nullable": True}}]}, "`tools` cannot be used"),
+        ({"tools": [{"name": "x", "parameters": "x"}]}, "not a schema"),
         ({"stop": "x" * 201}, "`stop`"),
     ],
 )

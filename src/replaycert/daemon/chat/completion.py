@@ -99,7 +99,7 @@ class Exchange(NamedTuple):
 
 def completion_of(outcome: Outcome, exchange: Exchange) -> Completion:
     """Raises `Unavailable` if the fault was the daemon's, and another try could succeed."""
-    is_declined = outcome.status == "abstained" or outcome.reason == "validator"
+    is_declined = outcome.reason in ("exhausted", "deadline", "validator")
     if outcome.status != "committed" and not is_declined:
         raise Unavailable(
             f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "

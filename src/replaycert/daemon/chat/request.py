@@ -76,7 +76,7 @@ class NamedTool(Record, frozen=True):
 
 
 class StreamOptions(Struct, frozen=True):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class ChatRequest(Struct, frozen=True, kw_only=True):

@@ -62,7 +62,7 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
         request, exchange, work = await run_in_threadpool(begin, body, key)
         if not request.stream:
             return as_json(await _completed(work, exchange))
-        usage_apart = request.stream_options.include_usage
+        usage_apart = bool(request.stream_options.include_usage)
         events = _events(work, exchange, usage_apart, may_be_retried=key is not None)
         return StreamingResponse(events, media_type=EVENTS, headers=UNBUFFERED)
 

@@ -15,6 +15,7 @@ from replaycert.certs.chat import (
     function_of,
 )
 from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
+from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
 from replaycert.rules.validator import breach
 from replaycert.wire.v2 import JsonObject
@@ -60,13 +61,19 @@ class Offer(NamedTuple):
         if any(tool.get("type", "function") != "function" for tool in request.tools):
             raise BadField("tools", "can only be functions")
         functions, choice = list(map(function_of, request.tools)), request.tool_choice
-        if choice in ("none", "auto"):
-            return cls(functions if choice == "auto" else [], is_forced=False)
+        if choice == "none":
+            return cls([], is_forced=False)
         if isinstance(choice, NamedTool):
             functions = [each for each in functions if each["name"] == choice.function.name]
-        if not functions:
+        offer = cls(functions, is_forced=choice != "auto")
+        if functions:
+            try:
+                Rule(json_schema=offer.schema).check()
+            except BadInput as error:
+                raise BadField("tools", f"cannot be used: {error}") from error
+        elif offer.is_forced:
             raise BadField("tool_choice", "asks for a tool that `tools` does not hold")
-        return cls(functions, is_forced=True)
+        return offer
 
     @property
     def schema(self) -> JsonObject:
@@ -98,7 +105,10 @@ class Offer(NamedTuple):
         rule = Rule(json_schema=self.schema, never=never)
         if any(breach(rule, part) for part in parts):
             return []
-        calls = [msgspec.json.decode(part, type=_Call) for part in parts]
+        try:
+            calls = [msgspec.json.decode(part, type=_Call) for part in parts]
+        except msgspec.DecodeError:  # as where a key comes twice
+            return []
         return [Call(call.name, bytes(call.arguments).decode()) for call in calls]
 
 
@@ -125,7 +135,7 @@ def _plain(message: Message) -> Message:
 def _parameters(function: JsonObject) -> JsonObject:
     given = function.get("parameters") or NO_ARGUMENTS
     if not isinstance(given, dict):
-        raise BadField("tools", f"has a function, {function['name'][:100]!r}, with no schema")
+        raise BadInput(f"the `parameters` of {function['name'][:100]!r} are not a schema")
     kept = {key: value for key, value in given.items() if key not in ("$schema", "$id")}
     return {"type": "object"} | kept
 

@@ -21,6 +21,8 @@ class Files:
         """Fetches the files that match. Later ones come from the same revision."""
         self.name = model_name(name)
         self._is_local = Path(name).is_dir()
+        if not self._is_local and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            raise Refusal(f"cannot find the model {name!r}: there is no such folder")
         self.revision = revision
         self.folder = self.fetch(*patterns)
         self.revision = None if self._is_local else self.folder.name

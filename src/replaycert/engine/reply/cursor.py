@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import numpy as np
 
@@ -23,7 +24,8 @@ class Cursor:
         self.ending: Ending | None = None
         self._spellings = grammar.spellings
         self._matcher = grammar.matcher()
-        self._consumed = 0
+        self._is_matched: list[bool] = []
+        """For each token that did not end the reply, whether the matcher was given it."""
         self._masks: list[bytes] = []
 
     def allowed(self, step: int | None = None) -> Mask:
@@ -49,10 +51,11 @@ class Cursor:
         elif self.grammar.stops and self.grammar.stops.finishers(self._said())[token]:
             self.ending = "stop"
         else:
-            if not self.grammar.is_free:
+            is_matched = not (self.grammar.is_free or token in self._spellings.tags)
+            if is_matched:
                 self._matcher.consume_token(token)
-            self._consumed += 1
-            if self._consumed == self.grammar.rule.max_tokens:
+            self._is_matched.append(is_matched)
+            if len(self._is_matched) == self.grammar.rule.max_tokens:
                 self.ending = "limit"
         self.ids.append(token)
 
@@ -61,12 +64,14 @@ class Cursor:
         if steps >= len(self.ids):
             return
         del self.ids[steps:], self._masks[steps + 1 :]
-        if self._consumed > steps and not self.grammar.is_free:
-            self._matcher.rollback(self._consumed - steps)
+        undone = self._is_matched[steps:].count(True)
+        del self._is_matched[steps:]
+        if undone:
+            self._matcher.rollback(undone)
         if self._matcher.is_error():  # as at a dead end, which it never leaves
             self._matcher = self.grammar.matcher()
-            self._matcher.consume_tokens(self.ids)
-        self._consumed, self.ending = steps, None
+            self._matcher.consume_tokens(list(compress(self.ids, self._is_matched)))
+        self.ending = None
 
     def forced_token(self) -> int | None:
         """The longest allowed token, if all the others are only its beginnings."""
@@ -128,14 +133,16 @@ class Cursor:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
+        if grammar.rule.form is None and self._matcher.is_accepting():
+            allowed[list(spellings.tags)] = True
+        if grammar.stops and grammar.rule.form:  # only its own end can close a form
+            allowed &= ~grammar.stops.finishers(self._said()) | spellings.mask_of(spellings.ends)
         if grammar.is_raw:
             for head, tokens in spellings.newlines.items():
-                if self._accepts(head):
+                if self._may_end_line_after(head):
                     allowed[tokens] = True
         if grammar.banned:
             grammar.banned.take_from(allowed, self._said())
-        if grammar.stops and grammar.rule.form:  # only its own end can close a form
-            allowed &= ~grammar.stops.finishers(self._said()) | grammar.enders
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
@@ -144,7 +151,11 @@ class Cursor:
 
     def _ends_at_newline(self, token: int) -> bool:
         head, newline, _ = self._spellings.of[token].partition(b"\n")
-        return self.grammar.is_raw and bool(newline) and self._accepts(head)
+        return self.grammar.is_raw and bool(newline) and self._may_end_line_after(head)
+
+    def _may_end_line_after(self, head: bytes) -> bool:
+        stops = self.grammar.stops
+        return self._accepts(head) and not (stops and stops.is_said(self._said() + head))
 
     def _accepts(self, more: bytes) -> bool:
         """Whether the reply with a few more bytes would be whole, and would have said something."""

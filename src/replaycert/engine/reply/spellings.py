@@ -37,6 +37,15 @@ class Spellings:
         except ValueError as error:
             raise BadInput(f"rules do not support this model's tokenizer: {error}") from error
         self.of = [self.tokenizer.decode_bytes([token]) for token in range(size)]
+        self.tags = frozenset(
+            token
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if not added.special
+            and token < size
+            and token not in ends
+            and self.tokenizer.is_special_token(token)
+        )
+        """Tokens such as <tool_call>, which are text to the tokenizer and special to llguidance."""
 
     def token(self, token: int) -> Token:
         return Token(token, self.of[token])
@@ -98,8 +107,8 @@ class Spellings:
 
     @cached_property
     def _plain(self) -> list[tuple[int, bytes]]:
-        is_special = self.tokenizer.is_special_token
-        return [(token, each) for token, each in enumerate(self.of) if not is_special(token)]
+        is_special, tags = self.tokenizer.is_special_token, self.tags
+        return [(t, each) for t, each in enumerate(self.of) if t in tags or not is_special(t)]
 
     @cached_property
     def _folded(self) -> list[str]:

@@ -18,14 +18,17 @@ class Stops:
         """After what has been said, which starts at the joiner and holds no stop string."""
         spellings, start = self._spellings, len(self._joiner)
         if len(said) < start:  # the joiner is no part of the text
-            spelt = ((token, said + spellings.of[token]) for token in self._holders)
-            return spellings.mask_of([token for token, all_ in spelt if self._is_in(all_[start:])])
+            holders = [token for token in self._holders if self.is_said(said + spellings.of[token])]
+            return spellings.mask_of(holders)
         tokens = list(self._holders)
         for stop in self._stops:
             for cut in range(1, len(stop)):
                 if said.endswith(stop[:cut], start):
                     tokens += spellings.starting_with_bytes(stop[cut:])
         return spellings.mask_of(tokens)
+
+    def is_said(self, said: bytes) -> bool:
+        return self._is_in(said[len(self._joiner) :])
 
     def _is_in(self, text: bytes) -> bool:
         return any(stop in text for stop in self._stops)
