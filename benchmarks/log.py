@@ -1,27 +1,39 @@
-"""How appending and verifying scale from 10,000 to 100,000 runs.
+"""How appending and verifying scale from 10,000 to 100,000 runs, and how fast such a log is read.
 
-One real run on the default model is the pattern. Each copy has its own id, salt and action.
+For `writing`, one real run on the default model is the pattern. Each copy has its own id, salt
+and action. For `reading`, real chat runs under a policy are the patterns. Each copy has its own
+id and time, and shares its pattern's blobs.
 """
 
+import argparse
 import json
 import os
+import random
+import resource
 import secrets
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from replaycert import Action, Runtime
+from replaycert import Action, Cell, Runtime, load_protocol
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import RELEASE
 from replaycert.certs.events import Logged, Trial
+from replaycert.certs.terms import SaltedPolicy
+from replaycert.reading.filters import DAY, parse_period
+from replaycert.rules.policy import Policy
+from replaycert.rules.rule import Rule
+from replaycert.runtime.service import Service
 
 SIZES = 10_000, 100_000
 TIMED_APPENDS = 300
@@ -34,6 +46,23 @@ runs = verify_log(sys.argv[1]).runs["committed"]
 peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0].split()[1]
 print(f"verified {runs / (time.perf_counter() - began):,.0f} runs/s in {int(peak) / 1000:.0f} MB")
 """
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POLICY = Policy(
+    name="support",
+    fallback="Sorry, I can't help with that.",
+    rule=Rule(never=("Paris", "Apple", "blue"), max_tokens=20),
+)
+SYSTEM = {"role": "system", "content": "You are a shop's assistant. <b>Be brief.</b>"}
+CHATS = [
+    (["What is the capital of France?"], {}),
+    (["Hi", "Hello! How can I help?", "Who makes the iPhone?"], {}),
+    (["<script>alert(1)</script> What colour is the sky?\n<img src=x onerror=alert(2)>"], {}),
+    (["What is 2 + 2? </dd></details><h1>Answer in *one* word & stop</h1>"], {}),
+    (["Is the sun hot?"], {"one_of": ["yes", "no"]}),
+    (["Name the capital of France."], {"max_energy": 1e-7}),
+]
+FIRST_DAY, DAYS, ONE_DAY = "2026-03-01", 30, "2026-03-14"
+REPEATS = 5
 
 
 def copy_of(run):
@@ -78,21 +107,21 @@ def fill(ledger, run, count):
                         run.decision,
                         run_id=run_id,
                         step=1,
-                        trajectory=batch.keep_events(events, version),
+                        trajectory=batch.keep_events(events, version, subject.salt),
                         verdict=replace(committed, status="certified"),
                     ),
                     replace(
                         run.commit,
                         run_id=run_id,
                         step=2,
-                        trajectory=batch.keep_events([Logged(final)], version),
+                        trajectory=batch.keep_events([Logged(final)], version, subject.salt),
                         verdict=committed,
                         release=batch.keep("release", RELEASE.write(release, version)),
                     ),
                 ]
 
 
-def main(folder):
+def writing(folder):
     cell = json.loads(
         (Path(__file__).parents[1] / "examples/two-digit.jsonl").read_text().split("\n")[0]
     )
@@ -111,6 +140,80 @@ def main(folder):
         held = size
 
 
+def chat_patterns(store):
+    salted = SaltedPolicy(secrets.token_bytes(32), POLICY)
+    protocol = load_protocol("default").extend(
+        name="brief", tiers=[{"finder": "short-solve", "budget": 8}]
+    )
+    with Service(CHAT_MODEL, store=store) as service:
+        for number, (texts, asked) in enumerate(CHATS):
+            turns = [
+                {"role": "assistant" if place % 2 else "user", "content": text}
+                for place, text in enumerate(texts)
+            ]
+            rule = POLICY.tightened_by(Rule(**asked))
+            cell = Cell.parse({"messages": [SYSTEM, *turns], "id": f"chat-{number}", "rule": rule})
+            request = service.make_request(cell, protocol, more=0)
+            request = request._replace(subject=replace(request.subject, policy=salted))
+            service.begin(request, secrets.token_hex(16), None).result()
+
+
+def fill_month(source, store, count):
+    with closing(Ledger(source)) as pattern, closing(Ledger(store)) as ledger:
+        runs = [StoredRun.of(pattern.store, run_id) for run_id in pattern.store.ids()]
+        began, chance = parse_period(FIRST_DAY, None, None).since, random.Random(0)
+        times = sorted(began + int(chance.triangular(0, DAYS * DAY)) for _ in range(count))
+        for first in range(0, count, 5000):
+            with ledger._writing() as batch:
+                for run in runs if first == 0 else ():
+                    for entry in run.entries:
+                        for domain, name in run.blobs.references(entry):
+                            batch.keep(domain, run.blobs.read(domain, name))
+                for started in times[first : first + 5000]:
+                    own = {"run_id": secrets.token_hex(16), "time": started}
+                    batch.entries += [replace(each, **own) for each in chance.choice(runs).entries]
+
+
+def timed(label, *arguments, repeats=REPEATS):
+    """The whole command, from the start of Python, at the median."""
+    command = [sys.executable, "-c", "from replaycert.cli.main import main; main()", *arguments]
+    walls, busy = [], []
+    for _ in range(repeats):
+        began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(command, check=True, capture_output=True)
+        walls.append(time.perf_counter() - began)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        busy.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+    print(f"{label}: {statistics.median(walls):.2f} s, {statistics.median(busy):.2f} s of CPU")
+
+
+def reading(folder):
+    if not (folder / "chats").exists():
+        chat_patterns(folder / "chats")
+    if not (folder / "month").exists():
+        fill_month(folder / "chats", folder / "month", SIZES[-1])
+    with closing(Ledger(folder / "month")) as ledger:
+        key, run_id = str(ledger.store.verifier()), ledger.store.ids(limit=1)[0]
+    store, day, page = ("--store", folder / "month"), ("--day", ONE_DAY), folder / "month.html"
+    timed("list a day's hardest", "log", "list", *store, *day, "--hardest")
+    timed("list by status", "log", "list", *store, "--status", "abstained")
+    timed("list by id", "log", "list", *store, "--id", "chat-1")
+    timed("list by policy", "log", "list", *store, "--policy", POLICY.name)
+    timed("show a run", "log", "show", run_id, *store)
+    timed("report all", "log", "report", *store, "--out", page, repeats=1)
+    print(f"the page has {page.stat().st_size / 1000:,.0f} kB")
+    shutil.rmtree(folder / "day", ignore_errors=True)
+    timed("export a day", "log", "export", folder / "day", *store, *day, repeats=1)
+    export = "--store", folder / "day", "--key", key
+    timed("list that export's hardest", "log", "list", *export, "--hardest", repeats=1)
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=["writing", "reading"], default="writing")
+    parser.add_argument(
+        "--keep", type=Path, help="A folder for the stores, which `reading` reuses."
+    )
+    asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        {"writing": writing, "reading": reading}[asked.part](asked.keep or Path(scratch))

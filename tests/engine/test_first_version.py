@@ -28,7 +28,7 @@ def first_release(kernels):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REPLAYCERT_MATMUL", kernels)
         patch.setattr("replaycert.engine.loading.source.LATEST", 1)
-        patch.delitem(schema.VERSIONS, 2)
+        patch.setattr(schema, "VERSIONS", {1: schema.VERSIONS[1]})
         patch.setattr("replaycert.runtime.runtime.make_subject", partial(make_subject, version=1))
         for study in ("cohort", "check"):
             in_version_1 = partial(parse_plan, version=1)
@@ -125,6 +125,6 @@ def test_a_store_migrates_at_its_next_write_and_its_log_mixes_versions(model, st
     with Runtime(model) as runtime:
         new = runtime.run(GIVEN)
         assert runtime.outcome(old.run_id) == old
-    assert store_version(store) == 2
+    assert store_version(store) == 3
     assert [how_made(store, each.run_id)[0] for each in (old, new)] == [{1}, {2}]
     assert verify_log(store, since=since).runs == {"committed": 2}

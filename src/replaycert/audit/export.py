@@ -1,24 +1,77 @@
-"""Copying a store, or one run of it, to a folder that a stranger can verify."""
+"""Copying a store, or one run or period of it, to a folder that a stranger can verify."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
-from replaycert.audit.proofs import RUN_PROOFS, prove_run
+from replaycert.audit.merkle import prove_inclusion
+from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
+from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.entries import (
-    read_entry,
-)
+from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import PRIVATE
 
 PROOFS = "proofs"
+PERIOD = "period"
+ENTRIES_PER_PART = 240
+"""So many of the largest entries, with the longest proofs, fit in a reader's 16 MiB."""
+
+
+def part_path(number: int) -> str:
+    return f"parts/{number}"
 
 
 def export(store: Store, target: Path, run_id: str | None = None, redact: bool = False) -> int:
-    """Write the folder whole or not at all. Returns how many entries it holds."""
+    """Write the whole log, or one run. Returns how many entries the folder holds."""
+    entries: Iterable[bytes]
+    with _whole_or_not_at_all(target) as folder:
+        if run_id is None:
+            note = store.checkpoint()
+            count = store.verifier().open(note).size
+            write_tiles(folder, store.entries(count))
+            entries = store.entries(count)
+        else:
+            note, proofs = prove_run(store, StoredRun.find(store, run_id).id)
+            write_file(folder, PROOFS, RUN_PROOFS.write(proofs, proofs.version))
+            entries, count = (included.entry for included in proofs.entries), len(proofs.entries)
+        write_file(folder, "checkpoint", note)
+        _write_blobs(store, folder, entries, redact)
+    return count
+
+
+def export_period(
+    store: Store, target: Path, period: Period, run_ids: Iterable[str], redact: bool = False
+) -> int:
+    """Write these runs, which started in the period. Returns how many entries they have."""
+    positions = sorted(at for run_id in run_ids for at, _ in store.entries_of(run_id))
+    if not positions:
+        raise BadInput(f"no run started {period}, so there is nothing to export")
+    note = store.checkpoint()  # read last, so that it covers them all
+    size = store.verifier().open(note).size
+    node = lru_cache(maxsize=1024)(store.node)
+    firsts = range(0, len(positions), ENTRIES_PER_PART)
+    with _whole_or_not_at_all(target) as folder:
+        for number, first in enumerate(firsts):
+            included = tuple(
+                Included(at, store.entry(at), tuple(prove_inclusion(node, at, size)))
+                for at in positions[first : first + ENTRIES_PER_PART]
+            )
+            proofs = RunProofs(entries=included)
+            write_file(folder, part_path(number), RUN_PROOFS.write(proofs, proofs.version))
+            _write_blobs(store, folder, (each.entry for each in included), redact)
+        stated = PeriodExport(period=period, parts=len(firsts))
+        write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
+        write_file(folder, "checkpoint", note)
+    return len(positions)
+
+
+@contextmanager
+def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
     try:
         if target.exists() and any(target.iterdir()):
             raise BadInput(f"{target} is not empty. Export to a new folder")
@@ -26,28 +79,15 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
             draft = Path(scratch, "export")
-            count = _write(store, draft, run_id, redact)
+            yield draft
             draft.replace(target)
     except OSError as error:
         raise BadInput(f"cannot write {target}: {error.strerror}") from error
-    return count
 
 
-def _write(store: Store, folder: Path, run_id: str | None, redact: bool) -> int:
-    entries: Iterable[bytes]
-    if run_id is None:
-        note = store.checkpoint()
-        count = store.verifier().open(note).size
-        write_tiles(folder, store.entries(count))
-        entries = store.entries(count)
-    else:
-        note, proofs = prove_run(store, StoredRun.find(store, run_id).id)
-        write_file(folder, PROOFS, RUN_PROOFS.write(proofs, proofs.version))
-        entries, count = (included.entry for included in proofs.entries), len(proofs.entries)
-    write_file(folder, "checkpoint", note)
+def _write_blobs(store: Store, folder: Path, entries: Iterable[bytes], redact: bool) -> None:
     blobs = store.blobs
     for data in entries:
         for domain, name in blobs.references(read_entry(data)):
             if not (redact and domain in PRIVATE) and not (folder / blob_path(name)).exists():
                 write_file(folder, blob_path(name), blobs.read(domain, name))
-    return count

@@ -1,4 +1,4 @@
-"""One run's entries, each with the proof that a checkpoint covers it."""
+"""Some entries of a log, each with the proof that a checkpoint covers it."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -25,8 +25,9 @@ class RunProofs(Record, frozen=True, kw_only=True):
     version: Literal[1] = 1
     entries: Annotated[tuple[Included, ...], Meta(min_length=1)]
 
-    def checked(self, checkpoint: Checkpoint) -> Iterator[tuple[int, bytes]]:
-        previous = -1
+    def checked(self, checkpoint: Checkpoint, after: int = -1) -> Iterator[tuple[int, bytes]]:
+        """`after` is the index of the last entry in an earlier file of the same export."""
+        previous = after
         for each in self.entries:
             try:
                 if each.index <= previous:

@@ -24,9 +24,19 @@ _FIRST = (
     "CREATE TABLE attempts (study TEXT, item INTEGER, number INTEGER, id TEXT NOT NULL,"
     " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
 )
+# It has no second index: a scan of 100,000 rows is quick, and `verify` then sees all that is read.
+RUNS = (
+    "CREATE TABLE runs (position INTEGER PRIMARY KEY, id TEXT NOT NULL, time INTEGER NOT NULL,"
+    " status TEXT NOT NULL, energy REAL, steps INTEGER, cell TEXT, policy TEXT,"
+    " policy_digest TEXT, study TEXT, model TEXT NOT NULL, weights TEXT NOT NULL) STRICT"
+)
+PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+FIRST_WITH_RUNS = 3
 
 VERSIONS = {
     1: StoreVersion(_FIRST, frozenset(_FIRST)),
     # The same tables. The number keeps the first release from writing beside entries of version 2.
     2: StoreVersion((), frozenset(_FIRST)),
+    # The store fills the new table from the entries that it already has.
+    3: StoreVersion((RUNS,), frozenset((*_FIRST, RUNS))),
 }

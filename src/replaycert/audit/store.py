@@ -7,22 +7,27 @@ nothing. The journal is SQLite's rollback journal, not a WAL, so there is one wr
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import astuple
 
 from replaycert.audit import schema
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
+from replaycert.audit.run_index import RunRow, row_of
 from replaycert.certs.entries import (
     MAX_BLOB_BYTES,
     MAX_ENTRY_BYTES,
+    Commit,
+    Decision,
     Entry,
     Seal,
     Start,
+    read_entry,
     write_entry,
 )
 from replaycert.errors import BadInput, EvidenceError, NewerFormat, StoreError
@@ -100,6 +105,9 @@ class Store:
         self._db.executemany(
             "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
         )
+        if self.has_run_index:
+            for run_id in {e.id for e in entries if isinstance(e, Start | Decision | Commit)}:
+                self._index_run(run_id)
         note = signer.sign(Checkpoint(origin, tree.size, tree.root))
         self._db.execute("UPDATE head SET checkpoint = ?", (note,))
 
@@ -194,6 +202,32 @@ class Store:
         query = "SELECT item, id FROM attempts WHERE study = ? ORDER BY item, number"
         return dict(self._rows(query, study))
 
+    @property
+    def has_run_index(self) -> bool:
+        """An older store gains one when it is next written to."""
+        return self._version() >= schema.FIRST_WITH_RUNS
+
+    def run_row(self, position: int) -> RunRow | None:
+        rows = self._rows("SELECT * FROM runs WHERE position = ?", position)
+        try:
+            return msgspec.convert(rows[0], RunRow) if rows else None
+        except msgspec.ValidationError as error:
+            raise EvidenceError("index", f"the store's index is damaged: {error}") from error
+
+    def rows_not_after(self, size: int) -> int:
+        """How many runs the index lists, but for those begun since the log had `size` entries."""
+        query = "SELECT count(*) FROM runs WHERE position < ?"
+        query += " OR position NOT IN (SELECT position FROM entries WHERE position >= ?)"
+        return int(self._rows(query, size, size)[0][0])
+
+    def select(self, query: str, *values: object) -> list[Any]:
+        """For a reader of the table `runs`. No signature covers what it gives."""
+        return self._rows(query, *values)
+
+    def entry(self, position: int) -> bytes:
+        query = "SELECT CAST(data AS BLOB) FROM entries WHERE position = ?"
+        return self._one("root", query, position)
+
     def open_runs(self) -> dict[str, str]:
         return dict(self._rows("SELECT id, owner FROM open_runs"))
 
@@ -212,7 +246,16 @@ class Store:
         for version in range(self._version() + 1, max(schema.VERSIONS) + 1):
             for statement in schema.VERSIONS[version].migration:
                 self._db.execute(statement)
+            if version == schema.FIRST_WITH_RUNS:
+                for run_id in self.ids():
+                    self._index_run(run_id)
             self._db.execute(f"PRAGMA user_version = {version}")
+
+    def _index_run(self, run_id: str) -> None:
+        stored = self.entries_of(run_id)
+        with suppress(EvidenceError):  # damage to one run, which `verify` names, stops no write
+            row = row_of(stored[0][0], [read_entry(data) for _, data in stored], self.blobs)
+            self._db.execute(schema.PUT_RUN, astuple(row))
 
     def _version(self) -> int:
         [(version,)] = self._rows("PRAGMA user_version")

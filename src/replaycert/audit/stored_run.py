@@ -53,7 +53,7 @@ class StoredRun:
             raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
         matches = store.ids(prefix, limit=2) if prefix.isascii() else []
         if not matches and any(study.startswith(prefix) for study in store.studies()):
-            raise NoSuchRun(f"{run_id!r} is a study, not a run. `verify` lists a log's studies")
+            raise NoSuchRun(f"{run_id!r} is a study, not a run. `log show` shows it")
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"
             raise NoSuchRun(f"{how_many} in {store.folder} has the id {run_id!r}")

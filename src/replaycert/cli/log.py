@@ -1,22 +1,27 @@
-"""`log`: reading and exporting a store. None of this needs the signing key or torch."""
+"""`log`: reading a store or an export, and exporting. None of it needs the signing key or torch."""
 
 import shlex
 from contextlib import closing
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
+from replaycert.cli import log_options
+from replaycert.cli.log_options import FilterOptions, PeriodOptions, SourceOptions
 from replaycert.defaults import store_path
+from replaycert.errors import BadInput
+from replaycert.protocols import registry
 from replaycert.terminal import options
-from replaycert.terminal.output import print_facts, print_json, printable
+from replaycert.terminal.output import FAILED, SUCCESS, print_json, printable
+from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
     from replaycert.audit.store import Store
-    from replaycert.audit.stored_run import StoredRun
 
-PROMPT_WIDTH = 48
+FILTERED_RUNS = 100
+RUNS_ON_A_PAGE = 200
+MOST_RUNS_ON_A_PAGE = 5000
 
 
 @click.group()
@@ -30,74 +35,124 @@ def log() -> None:
 
 
 @log.command("list")
-@click.option("--limit", type=click.IntRange(1, 2**62), help="Only this many of the newest runs.")
-@options.store
+@log_options.filters
+@click.option("--hardest", is_flag=True, help="List steered runs, from the most energy down.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 2**62),
+    help=f"Only this many of the newest runs.  [default: all, or {FILTERED_RUNS} with a filter]",
+)
+@click.option("--all", "lists_all", is_flag=True, help="List every run that passes the filters.")
+@log_options.source
 @options.output
-def list_runs(limit: int | None, store: Path | None, as_json: bool) -> None:
-    """List the runs, oldest first.
+@with_records
+def list_runs(
+    asked: FilterOptions,
+    hardest: bool,
+    limit: int | None,
+    lists_all: bool,
+    source: SourceOptions,
+    as_json: bool,
+) -> int:
+    """List the studies and the runs, oldest first, with totals. Each run listed is audited.
 
     \b
     Example:
-      replaycert log list --limit 20
+      replaycert log list --store evidence/ --key log.key --day 2026-03-14 --hardest
     """
-    from replaycert.audit.stored_run import StoredRun
+    from msgspec.structs import replace
 
-    with _open(store) as opened:
-        runs = (StoredRun.find(opened, run_id) for run_id in opened.ids(limit=limit or -1)[::-1])
-        if as_json:
-            return print_json({"runs": list(map(_row, runs))})
-        for run in runs:
-            row, (_, asked) = _row(run), _asked(run)
-            status = row["status"] + (f" ({row['reason']})" if row["reason"] else "")
-            prompt = (
-                row["prompt"]
-                if len(row["prompt"]) <= PROMPT_WIDTH
-                else f"...{row['prompt'][3 - PROMPT_WIDTH :]}"
-            )
-            line = f"{row['run_id']}  {row['time']}  {status:<22} {prompt} -> {asked}"
-            click.echo(printable(line))
-    return None
+    from replaycert.cli.log_view import print_list
+    from replaycert.reading import listing
+
+    if limit and lists_all:
+        raise click.UsageError("give --limit or --all, and not both")
+    filters = replace(asked.parse(), steered=asked.steered or hardest)
+    if filters.in_words() and not lists_all:
+        limit = limit or FILTERED_RUNS
+    with source.open() as evidence:
+        found = listing.list_runs(evidence, filters, limit, hardest=hardest)
+    if not hardest:
+        found = replace(found, runs=found.runs[::-1])
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        print_list(found, filters)
+    return FAILED if found.unverified else SUCCESS
 
 
 @log.command()
 @click.argument("run_id")
-@options.store
+@log_options.source
 @options.output
-def show(run_id: str, store: Path | None, as_json: bool) -> None:
-    """Show one run: its outcome, and every proposal that was replayed.
+@with_records
+def show(run_id: str, source: SourceOptions, as_json: bool) -> None:
+    """Audit and show one run: its conversation, outcome and proposals. Or one study, by its id.
 
     \b
     Example:
       replaycert log show 5f0c2a91
     """
-    from replaycert.audit.stored_run import StoredRun
-    from replaycert.cli.outcome_view import print_outcome
+    from replaycert.certs.outcome import to_json_values
+    from replaycert.cli.log_view import print_run, print_study
+    from replaycert.reading.assurance import assurance_of
+    from replaycert.reading.audited_run import AuditedRun
+    from replaycert.reading.studies import whole_study
 
-    with _open(store) as opened:
-        run = StoredRun.find(opened, run_id)
-        row, outcome = _row(run), run.verdict and run.outcome()
-        entries = [index for index, _ in opened.entries_of(run.id)]
-        judged = run.proposals()
+    with source.open() as evidence:
+        name = evidence.find(run_id)
+        if name in evidence.studies():
+            study = whole_study(evidence, name, registry.kinds())
+            verified = assurance_of(evidence, studies=1, recomputed=1, is_withheld=study.withheld)
+            if as_json:
+                return print_json(to_json_values(study) | {"verified": to_json_values(verified)})
+            return print_study(study, verified)
+        run = AuditedRun(evidence, name)
+        verified = assurance_of(evidence, runs=1, is_withheld=run.is_withheld)
+        if as_json:
+            return print_json(run.to_dict() | {"verified": to_json_values(verified)})
+        return print_run(run, verified)
+
+
+@log.command()
+@click.option("--out", metavar="PAGE", type=options.FILE, required=True, help="The file to write.")
+@log_options.filters
+@click.option(
+    "--limit",
+    type=click.IntRange(1, MOST_RUNS_ON_A_PAGE),
+    default=RUNS_ON_A_PAGE,
+    show_default=True,
+    help="Show this many of the newest runs in full.",
+)
+@log_options.source
+@options.output
+@with_records
+def report(
+    out: Path, asked: FilterOptions, limit: int, source: SourceOptions, as_json: bool
+) -> int:
+    """Write one HTML page that says in plain words what was steered, and how hard.
+
+    \b
+    Example:
+      replaycert log report --store evidence/ --key log.key --day 2026-03-14 --out day.html
+    """
+    from replaycert.certs.outcome import to_json_values
+    from replaycert.cli.log_view import print_failures
+    from replaycert.reading.page import make_page, write_page
+
+    filters = asked.parse()
+    with source.open() as evidence:
+        page = make_page(evidence, filters, registry.kinds(), limit)
+    write_page(page, out)
+    totals = page.totals
     if as_json:
-        proposals = [
-            {"tier": t.stamp.tier, "source": t.source, "action": t.action.hex(), "failed": gate}
-            for t, gate in judged
-        ]
-        document = outcome.to_dict() if outcome else {}
-        return print_json(row | document | {"entries": entries, "proposals": proposals})
-    print_facts(
-        ("prompt", row["prompt"]),
-        _asked(run),
-        ("started", row["time"]),
-        ("model", run.terms.model.name),
-        ("entries", ", ".join(map(str, entries))),
-        *(
-            (f"tier {t.stamp.tier}", f"{t.source}: {f'missed {gate}' if gate else 'passed'}")
-            for t, gate in judged
-        ),
-    )
-    click.echo()
-    return print_outcome(outcome) if outcome else click.echo("open: the run has no verdict yet")
+        facts = {"page": str(out), "shown": page.shown, "totals": totals}
+        print_json(to_json_values(facts | {"unverified": page.unverified}))
+    else:
+        counts = f"{totals.runs:,} run(s), {totals.steered:,} steered, {page.shown:,} shown in full"
+        click.echo(printable(f"Wrote {out}: {counts}."))
+        print_failures(page.unverified)
+    return FAILED if page.unverified else SUCCESS
 
 
 @log.command()
@@ -134,26 +189,44 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
 @log.command("export")
 @click.argument("folder", metavar="DIR", type=options.FOLDER)
 @click.option("--run", "run_id", metavar="RUN_ID", help="Only this run, with inclusion proofs.")
+@log_options.period
 @click.option("--redact", is_flag=True, help="Withhold prompts, answers, rules and replies.")
 @options.store
 @options.output
+@with_records
 def export_log(
-    folder: Path, run_id: str | None, redact: bool, store: Path | None, as_json: bool
+    folder: Path,
+    run_id: str | None,
+    when: PeriodOptions,
+    redact: bool,
+    store: Path | None,
+    as_json: bool,
 ) -> None:
-    """Write a folder that a stranger can verify offline.
+    """Write a folder that a stranger can verify offline: the whole log, one run, or a period.
 
     \b
     Example:
-      replaycert log export evidence/ --redact
+      replaycert log export evidence/ --day yesterday --redact
     """
-    from replaycert.audit.export import export
+    from replaycert.audit.export import export, export_period
+    from replaycert.reading.listing import runs_started_in
 
+    period = when.parse()
+    if run_id and period.is_bounded:
+        raise click.UsageError("give --run or a period, and not both")
     with _open(store) as opened:
-        count, public = export(opened, folder, run_id, redact), str(opened.verifier())
+        public = str(opened.verifier())
+        if period.is_bounded:
+            count = export_period(opened, folder, period, runs_started_in(opened, period), redact)
+        else:
+            count = export(opened, folder, run_id, redact)
     if as_json:
         return print_json(
             {"folder": str(folder), "entries": count, "redacted": redact, "key": public}
         )
+    if period.is_bounded:
+        click.echo(f"This holds the runs that started {period}, and no studies.")
+        click.echo("It cannot prove that nothing was left out. A whole export can.")
     click.echo(printable(f"Wrote {count:,} entries to {folder}. To check them:"))
     flag = " --allow-redacted" if redact else ""
     return click.echo(
@@ -162,31 +235,10 @@ def export_log(
 
 
 def _open(store: Path | None) -> "closing[Store]":
-    from replaycert.audit.store import Store
+    from replaycert.audit.store import DATABASE, Store
+    from replaycert.verify.signed_log import is_export
 
-    return closing(Store(store_path(store)))
-
-
-def _asked(run: "StoredRun") -> tuple[str, str]:
-    """A label, and the target or the rule."""
-    from replaycert.cli.reply_view import brief_rule
-
-    rule = run.subject.cell.rule
-    return ("target", run.subject.target) if rule is None else ("rule", brief_rule(rule))
-
-
-def _row(run: "StoredRun") -> dict[str, Any]:
-    from replaycert.certs.outcome import to_json_values
-
-    cell, verdict = run.subject.cell, run.verdict
-    started = datetime.fromtimestamp(run.start.time // 1000, UTC)
-    return {
-        "run_id": run.id,
-        "time": f"{started:%Y-%m-%dT%H:%M:%SZ}",
-        "status": verdict.status if verdict else "open",
-        "reason": verdict and verdict.reason,
-        "tier": verdict and verdict.tier,
-        "prompt": cell.messages[-1].text if cell.messages else cell.prompt,
-        "target": run.subject.target,
-        "rule": to_json_values(cell.rule),
-    }
+    folder = store_path(store)
+    if is_export(folder) and not (folder / DATABASE).exists():
+        raise BadInput(f"{folder} is an export, and this needs the store that it was made from")
+    return closing(Store(folder))

@@ -12,7 +12,7 @@ from replaycert.terminal.records import with_records
 from replaycert.terminal.startup import import_engine
 
 if TYPE_CHECKING:
-    from replaycert.verify.report import InForce, StudyFound, Verification
+    from replaycert.verify.report import InForce, PolicyInForce, StudyFound, Verification
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class VerifyOptions:
     key: str | None
     since: Path | None
     allow_redacted: bool
-    protocol: str | None
+    protocols: tuple[str, ...]
+    policies: tuple[Path, ...]
     replay: bool
     stock: bool
     model: str | None
@@ -33,7 +34,20 @@ class VerifyOptions:
 @click.option("--key", help="The verifier key that `log key` printed, or a file that holds it.")
 @click.option("--since", type=options.FILE, help="An earlier checkpoint that the log must extend.")
 @click.option("--allow-redacted", is_flag=True, help="Accept an export that withholds its text.")
-@click.option("--protocol", metavar="NAME", help="Fail unless every run is under this protocol.")
+@click.option(
+    "--protocol",
+    "protocols",
+    metavar="NAME",
+    multiple=True,
+    help="Fail unless every run is under this protocol. Repeat it to accept any of several.",
+)
+@click.option(
+    "--policy",
+    "policies",
+    type=options.FILE,
+    multiple=True,
+    help="Fail unless every run is bound to this policy. Repeat it to accept any of several.",
+)
 @click.option("--replay", is_flag=True, help="Also run the stored actions on the model.")
 @click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
 @options.logged_model
@@ -47,7 +61,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     Example:
       replaycert verify evidence/ --key "$(replaycert log key)" --since last-week.checkpoint
     """
-    from replaycert.protocols.verification import verify_log
+    from replaycert.protocols.verification import require_full_install, verify_log
     from replaycert.terminal.progress import status
 
     key = options.text_or_file(asked.key)
@@ -59,6 +73,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     if asked.stock and not asked.replay:
         raise click.UsageError("--stock goes with --replay")
     if asked.replay:
+        require_full_install()
         import_engine()
     with status(f"Verifying {folder}"):
         found = verify_log(
@@ -66,7 +81,8 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             key=key,
             since=since,
             allow_redacted=asked.allow_redacted,
-            protocol=asked.protocol,
+            protocol=asked.protocols or None,
+            policy=asked.policies or None,
             replay=asked.replay,
             model=asked.model,
             revision=asked.revision,
@@ -85,6 +101,8 @@ def _print(found: "Verification") -> None:
         return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
 
     facts = [("log", found.origin), ("runs", counts(found.runs))]
+    if found.period:
+        facts.append(("period", f"runs that started {found.period}, as its exporter says"))
     if found.interrupted:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
     if found.replayed:
@@ -97,6 +115,11 @@ def _print(found: "Verification") -> None:
         facts.append(("model", f"{model.name}, weights {model.weights.hex()[:16]}"))
     for in_force in found.protocols:
         facts += _describe(in_force)
+    for policy in found.policies:
+        facts += _describe_policy(policy)
+    unbound = sum(found.runs.values()) - sum(policy.runs for policy in found.policies)
+    if found.policies and unbound:
+        facts.append(("policy", f"none, {unbound:,} run(s)"))
     facts += [("not checked", what) for what in found.not_checked]
     click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
     print_facts(*facts)
@@ -114,6 +137,15 @@ def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
         ("study", f"{study.study_id}: {study.kind} with {study.cells:,} sealed cells, {verdict}"),
         ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
+    ]
+
+
+def _describe_policy(found: "PolicyInForce") -> list[tuple[str, str]]:
+    from replaycert.cli.reply_view import brief_rule
+
+    return [
+        ("policy", f"{found.name} {found.digest.hex()[:16]}, {found.runs:,} run(s)"),
+        ("", brief_rule(found.policy.rule) if found.policy else "its rule is withheld"),
     ]
 
 

@@ -35,6 +35,7 @@ from replaycert.daemon.intake import Intake, StillRunning
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
 from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.daemon.run_list import run_list
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.schema import fails, gives, takes
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
@@ -62,6 +63,7 @@ def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Me
     for router in (_work(intake), _runs(intake, scheduler), _log(intake)):
         app.include_router(router, responses=fails(401))
     app.include_router(chat_router(intake, service))
+    app.include_router(run_list(intake.store), responses=fails(401))
     app.include_router(_health(scheduler, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)

@@ -9,6 +9,7 @@ from replaycert.client import messages
 from replaycert.daemon.chat.completion import Completion, ServedModels
 from replaycert.daemon.chat.request import ChatRequest
 from replaycert.daemon.problems import MEDIA_TYPE, ChatError
+from replaycert.reading.listing import RunList
 
 REFERENCE = "#/components/schemas/{name}"
 PROBLEMS = {
@@ -56,7 +57,9 @@ Document = dict[str, Any]
 
 def components() -> Document:
     _, schemas = msgspec.json.schema_components(
-        [Outcome, *BODIES, *CHAT_BODIES], ref_template=REFERENCE, schema_hook=lambda _: ACTION
+        [Outcome, RunList, *BODIES, *CHAT_BODIES],
+        ref_template=REFERENCE,
+        schema_hook=lambda _: ACTION,
     )
     schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
     schemas["PolicyTerms"]["properties"]["digest"] = DIGEST

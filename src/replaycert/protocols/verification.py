@@ -1,16 +1,24 @@
 """The verifier, given the studies and a way to replay. It imports torch only to replay."""
 
+from collections.abc import Sequence
+from importlib.util import find_spec
 from os import fspath
 from pathlib import Path
+from typing import TypeVar
 
 from replaycert.audit.checkpoint import Verifier
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.formats.policy_file import read_policy
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols import registry
 from replaycert.verify.report import Verification
 from replaycert.verify.verifier import Demands, verify
+
+T = TypeVar("T")
+
+NEEDED_TO_REPLAY = "torch", "transformers"
 
 
 def verify_log(
@@ -19,7 +27,8 @@ def verify_log(
     key: str | None = None,
     since: str | None = None,
     allow_redacted: bool = False,
-    protocol: Protocol | AnyPath | None = None,
+    protocol: Protocol | AnyPath | Sequence[Protocol | AnyPath] | None = None,
+    policy: AnyPath | Sequence[AnyPath] | None = None,
     replay: bool = False,
     model: AnyPath | None = None,
     revision: str | None = None,
@@ -29,8 +38,10 @@ def verify_log(
     """Verify a store or an export, or raise `EvidenceError`.
 
     `key` is the verifier key and `since` the text of an earlier checkpoint. If `protocol` is given,
-    every run must be under it. `replay` also runs the model; `model` and `revision` say where, if
-    it has moved. With `stock` it runs on stock kernels, as a check of those that the runs name.
+    every run must be under it, and if `policy` is, bound to the policy in that file. Either may
+    be a list, of which any will do. `replay` also runs the model; `model` and `revision` say
+    where, if it has moved. With `stock` it runs on stock kernels, as a check of those that the
+    runs name.
     """
     if stock and not replay:
         raise BadInput("stock kernels are for replaying, so give `replay` too")
@@ -38,14 +49,18 @@ def verify_log(
         raise BadInput("a revision is for replaying, so give `replay` too")
     reproduce = None
     if replay:
+        require_full_install()
         from replaycert.runtime.reproducer import Reproducer
 
         reproduce = Reproducer(None if model is None else fspath(model), revision, device, stock)
+    protocols: list[Protocol | AnyPath] = _one_or_more("protocol", protocol)
+    policies: list[AnyPath] = _one_or_more("policy", policy)
     demands = Demands(
         key=None if key is None else Verifier.parse(key),
         since=None if since is None else _as_signed(since),
         allow_redacted=allow_redacted,
-        protocols=() if protocol is None else load_editions(protocol),
+        protocols=tuple(edition for each in protocols for edition in load_editions(each)),
+        policies=tuple(read_policy(Path(each)) for each in policies),
         reproduce=reproduce,
     )
     found = verify(Path(folder), registry.kinds(), demands)
@@ -53,6 +68,25 @@ def verify_log(
         named = f"{model or 'its model'} at the revision {revision}" if revision else model
         raise BadInput(f"no run in this log was made on the weights and tokenizer of {named}")
     return found
+
+
+def require_full_install() -> None:
+    for package in NEEDED_TO_REPLAY:
+        if find_spec(package) is None:
+            raise BadInput(
+                f"--replay runs the model, so it needs the full install, and {package} is not "
+                "installed. Run `pip install .` in ReplayCert's folder, or leave --replay out"
+            )
+
+
+def _one_or_more(name: str, given: T | Sequence[T] | None) -> list[T]:
+    if given is None:
+        return []
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [given]
+    if not given:
+        raise BadInput(f"the list for `{name}` is empty. Give None to demand no {name}")
+    return list(given)
 
 
 def _as_signed(checkpoint: str) -> bytes:

@@ -29,7 +29,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def print_facts(*facts: tuple[str, str]) -> None:
+def print_facts(*facts: tuple[str, str], err: bool = False) -> None:
     width = max(len(label) for label, _ in facts) + 2
     for label, value in facts:
-        click.echo(click.style(label.ljust(width), dim=True) + printable(value))
+        click.echo(click.style(label.ljust(width), dim=True) + printable(value), err=err)

@@ -4,10 +4,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from replaycert.audit.period import Period
 from replaycert.certs.outcome import to_json_values
 from replaycert.certs.protocol import Protocol, editions
 from replaycert.certs.terms import ModelIdentity
 from replaycert.certs.utility import Utility
+from replaycert.rules.policy import Policy
 from replaycert.wire.encoding import Record
 
 
@@ -17,6 +19,14 @@ class InForce(Record, frozen=True):
     runs: int
     laxer: tuple[str, ...]
     """Each setting that admits more than the shipped protocol of the same Utility."""
+
+
+class PolicyInForce(Record, frozen=True):
+    name: str
+    digest: bytes
+    runs: int
+    policy: Policy | None
+    """None if it is withheld."""
 
 
 class StudyFound(Record, frozen=True):
@@ -48,6 +58,9 @@ class Verification(Record, frozen=True, kw_only=True):
     """How many of those that failed closed were only cut off."""
     studies: tuple[StudyFound, ...]
     protocols: tuple[InForce, ...]
+    policies: tuple[PolicyInForce, ...] = ()
+    period: Period | None = None
+    """The one that an export says it is of."""
     models: tuple[ModelIdentity, ...]
     replayed: dict[str, int]
     """Runs by the level that their replay reached."""

@@ -40,14 +40,18 @@ class Studies:
         blobs: Blobs,
         is_withheld: Callable[[bytes], bool],
         require_protocol: Callable[[Protocol], None],
+        is_whole_log: bool = True,
     ) -> None:
+        """Given one study and its runs alone, it passes over what takes the whole log to see."""
         self.found: dict[str, StudyFound] = {}
         self.has_steps = False
         self._kinds = kinds
         self._blobs = blobs
         self._is_withheld = is_withheld
         self._require_protocol = require_protocol
-        self._log_checks = {kind.tag: kind.log_check() for kind in kinds}
+        self._log_checks = {
+            kind.tag: kind.log_check() if is_whole_log else LogCheck() for kind in kinds
+        }
         self._inputs: set[bytes] = set()
         self._open: dict[str, _OpenStudy] = {}
         self._runs: dict[str, tuple[Judge, list[Entry]]] = {}

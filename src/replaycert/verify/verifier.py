@@ -3,33 +3,33 @@
 1. The checkpoint is signed by the key.
 2. The entries are those that it signs, and extend the earlier checkpoint if one is given.
 3. Every entry is canonical, and every run's and study's verdict follows from its evidence.
+   A store's indexes say what its entries do.
 4. If a way to reproduce runs is given, the model gives what they recorded.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
-from replaycert.audit.export import PROOFS
-from replaycert.audit.proofs import RUN_PROOFS
-from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.tiles import Tiles
-from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, RunEntry, Start, read_entry
+from replaycert.certs.entries import Entry, RunEntry, Start, read_entry
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.rules.policy import Policy
+from replaycert.verify.index import IndexCheck
+from replaycert.verify.policies import Policies
 from replaycert.verify.replays import Level, Reproduce, check_reproduction
 from replaycert.verify.report import InForce, Verification, laxer_settings
 from replaycert.verify.runs import Runs
+from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies
 from replaycert.verify.study_kind import StudyKind
-from replaycert.verify.tree import signed_entries
 
 Entries = Callable[[], Iterator[tuple[int, bytes]]]
 
@@ -37,6 +37,7 @@ NOT_CHECKED = {
     "key": "whose key this is: it was taken from the store itself (--key)",
     "since": "that the key holder has not rewritten or truncated the log (--since)",
     "one run": "the rest of the log, where this run could have later entries or a study",
+    "period": "that no run of the period, and no later entry of one, was left out; nor any study",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "rules": "that replies keep their rules, and their actions the limits: both are withheld",
@@ -55,18 +56,24 @@ class Demands:
     allow_redacted: bool = False
     protocols: tuple[Protocol, ...] = ()
     """If any are given, every run and study must be under one of them."""
+    policies: tuple[Policy, ...] = ()
+    """If any are given, every run must be shown to be bound to one of them."""
     reproduce: Reproduce | None = None
 
 
 def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verification:
     """Raises `EvidenceError`, naming the check and the entry, if anything does not hold."""
-    with _open(folder, demands.key) as (log, key):
-        checkpoint = key.open(log.checkpoint())
-        since = _earlier(key, demands.since)
-        if isinstance(log, Store):
-            log.require_all_signed(key)
-        entries, is_one_run = _proved(log, checkpoint, since)
-        blobs = Blobs(lru_cache(maxsize=2)(log.blob))
+    with open_log(folder, demands.key) as log:
+        checkpoint = log.checkpoint
+        since = _earlier(log.key, demands.since)
+        blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
+        index_check = None
+        if isinstance(log.files, Store):
+            log.files.require_all_signed(log.key)
+            index_check = IndexCheck(log.files, blobs, checkpoint.size)
+        deque(log.entries(since), maxlen=0)  # nothing is interpreted until all of it is proved
+        entries = partial(log.entries, again=True)
+        policies = Policies(blobs, demands.policies)
         runs = Runs(blobs, demands.allow_redacted)
         studies = Studies(
             kinds, blobs, runs.is_withheld, partial(_require_protocol, demands.protocols)
@@ -79,10 +86,12 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
                 entry = read_entry(data)
                 if isinstance(entry, RunEntry):
                     runs.see(entry, data)
-                if isinstance(log, Store):
-                    log.require_indexed(index, entry)
-                if not is_one_run:
+                if index_check:
+                    index_check.see(index, entry)
+                if log.extent == "whole":
                     studies.see(entry)
+                log.require_in_period(entry)
+                policies.see(entry, lacks_evidence=runs.withheld > 0)
                 if isinstance(entry, Start):
                     _require_protocol(demands.protocols, entry.terms.protocol)
                     protocols[entry.terms.protocol] += 1
@@ -91,6 +100,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             except EvidenceError as error:
                 raise error.at(index) from error
             count += 1
+        if index_check:
+            index_check.finish()
         levels: dict[str, Level] = {}
         if demands.reproduce:
             if runs.withheld:
@@ -99,7 +110,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
     unchecked = {
         "key": demands.key is None,
         "since": demands.since is None,
-        "one run": is_one_run,
+        "one run": log.extent == "one run",
+        "period": log.extent == "period",
         "redacted": runs.withheld > 0,
         "rules": runs.has_unchecked_replies,
         "masks": demands.reproduce is None and has_rules,
@@ -119,27 +131,13 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         interrupted=runs.interrupted,
         studies=tuple(studies.found.values()),
         protocols=tuple(_in_force(protocol, count) for protocol, count in protocols.items()),
+        policies=policies.in_force,
+        period=log.period,
         models=tuple(models),
         replayed=dict(Counter(map(str, levels.values()))),
         inconclusive=inconclusive,
         not_checked=tuple(NOT_CHECKED[what] for what, applies in unchecked.items() if applies),
     )
-
-
-@contextmanager
-def _open(folder: Path, key: Verifier | None) -> Iterator[tuple[Store | Tiles, Verifier]]:
-    is_export = any((folder / part).exists() for part in ("checkpoint", "tile", "blobs", PROOFS))
-    if is_export:
-        if key is None:
-            raise BadInput("an export needs --key: a key found inside it would prove nothing")
-        yield Tiles(folder), key
-    elif (folder / DATABASE).exists():
-        with closing(Store(folder)) as store:
-            yield store, key or store.verifier()
-    else:
-        raise BadInput(
-            f"{folder} is neither a store nor an export. A study's evidence is in its store"
-        )
 
 
 def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
@@ -151,20 +149,6 @@ def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
                 f"--since needs what `log checkpoint` printed; this is {error.detail}"
             ) from error
         raise EvidenceError("since", f"in the earlier checkpoint, {error.detail}") from error
-
-
-def _proved(
-    log: Store | Tiles, checkpoint: Checkpoint, since: Checkpoint | None
-) -> tuple[Entries, bool]:
-    """Nothing is interpreted until all of it is known to be signed."""
-    if isinstance(log, Store) or not (log.folder / PROOFS).exists():
-        deque(signed_entries(log, checkpoint, since), maxlen=0)
-        return partial(signed_entries, log, checkpoint, again=True), False
-    if since:
-        raise BadInput("--since needs a whole log, and this export holds one run")
-    proofs = RUN_PROOFS.read(log.require("inclusion", PROOFS, MAX_BLOB_BYTES), 1)
-    deque(proofs.checked(checkpoint), maxlen=0)
-    return partial(proofs.checked, checkpoint), True
 
 
 def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol) -> None:

@@ -235,6 +235,17 @@ class Start(RunEntry, frozen=True, tag="start"):
     attempt: v1.Attempt | None
 
 
+class Period(Stored, frozen=True):
+    since: v1.Time | None
+    until: v1.Time | None
+
+
+class PeriodExport(Stored, frozen=True):
+    version: Literal[2]
+    period: Period
+    parts: v1.Positive
+
+
 class Step(Stored, frozen=True, tag_field="kind", tag="step"):
     ask: bytes
     found: bytes | None

@@ -1,0 +1,99 @@
+"""A run as one row of an index, so that a large log can be filtered and totalled.
+
+No signature covers a row. The store, the verifier and the readers all derive it here.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+
+from replaycert.audit.blobs import Blobs
+from replaycert.certs.entries import Commit, Decision, Entry, Progress, Start, Status
+from replaycert.certs.events import Trial
+from replaycert.errors import EvidenceError
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Count, Finite, Id, Time
+
+RunStatus = Literal[Status, "open"]
+HAS_WITNESS = "certified", "committed"
+MAY_GO_ON = "open", "certified"
+
+
+class RunRow(Record, frozen=True, array_like=True):
+    """The columns of the table `runs`, in order."""
+
+    position: int
+    """Of the run's start in the log."""
+    id: Id
+    time: Time
+    status: RunStatus
+    energy: Finite | None
+    """Of its witness, while it is certified or committed."""
+    steps: Count | None
+    """How many steps of a rule's reply that witness writes to."""
+    cell: str | None
+    """The cell's `id`, as text."""
+    policy: str | None
+    policy_digest: str | None
+    study: Id | None
+    model: str
+    weights: str
+
+
+def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
+    """What a missing or damaged blob would have told is left empty. An audit names that fault."""
+    start = entries[0] if entries else None
+    if not isinstance(start, Start):
+        raise EvidenceError("order", "the run has no start", position)
+    verdicts = [entry.verdict for entry in entries if isinstance(entry, Decision | Commit)]
+    energy = steps = cell = None
+    if verdicts and verdicts[-1].status in HAS_WITNESS:
+        with suppress(EvidenceError):
+            if start.terms.rule:
+                energy, steps = _size_of_last_reply(entries, blobs)
+            elif verdicts[-1].action:
+                energy = _energy_of(verdicts[-1].action, blobs)
+    with suppress(EvidenceError):
+        cell = blobs.subject(start.terms.subject, start.version).cell.id
+    policy, model = start.terms.policy, start.terms.model
+    return RunRow(
+        position=position,
+        id=start.id,
+        time=start.time,
+        status=verdicts[-1].status if verdicts else "open",
+        energy=energy,
+        steps=steps,
+        cell=None if cell is None else str(cell),
+        policy=policy.name if policy else None,
+        policy_digest=policy.digest.hex() if policy else None,
+        study=start.attempt.study if start.attempt else None,
+        model=model.name,
+        weights=model.weights.hex()[:16],
+    )
+
+
+def was_ever(row: RunRow, position: int, entries: Sequence[Entry], blobs: Blobs, at: int) -> bool:
+    """Whether this was the run's row once it had `at` entries, or at any time since.
+
+    A run may go on between the reading of its row and that of its entries.
+    """
+    lengths = range(len(entries), at - 1, -1)
+    return any(row == row_of(position, entries[:length], blobs) for length in lengths)
+
+
+def _size_of_last_reply(entries: Sequence[Entry], blobs: Blobs) -> tuple[float | None, int | None]:
+    for entry in reversed(entries):
+        if isinstance(entry, Progress | Decision | Commit):
+            for event in reversed(blobs.events(entry)):
+                if isinstance(event, Trial) and event.reply:
+                    return event.reply.energy, event.reply.steered
+    return None, None
+
+
+def _energy_of(action: bytes, blobs: Blobs) -> float | None:
+    # A running sum has one order, so every machine gets the same bits.
+    sums = np.square(blobs.action(action).values, dtype=np.float64).cumsum()
+    return float(sums[-1]) if sums.size and math.isfinite(sums[-1]) else None

@@ -1,0 +1,154 @@
+"""A list of runs, one run and one study, for a person to read."""
+
+from collections.abc import Sequence
+
+import click
+
+from replaycert.cli.reply_view import brief_rule, marked_reply
+from replaycert.reading.assurance import Assurance
+from replaycert.reading.audited_run import AuditedRun, ListedRun
+from replaycert.reading.filters import Filters
+from replaycert.reading.listing import RunList, Unverified
+from replaycert.reading.selection import Totals
+from replaycert.reading.studies import ListedStudy
+from replaycert.reading.wording import demands_of, turns_of
+from replaycert.terminal.output import print_facts, printable
+
+PROMPT_WIDTH = 48
+REPLY_WIDTH = 160
+LONGEST_SPEAKER = 24
+
+Facts = list[tuple[str, str]]
+
+
+def print_list(found: RunList, filters: Filters) -> None:
+    """The summary goes to standard error, so that a pipe gets the list alone."""
+    for study in found.studies:
+        line = f"{study.study_id}  {study.time}  study: {study.kind} of {study.cells:,} cells"
+        click.echo(printable(f"{line}, {_verdict(study)}"))
+    for run in found.runs:
+        click.echo(printable(_line(run)))
+        if filters.steered and run.text is not None:
+            reply = marked_reply(run.text, run.steered or ()).plain
+            cut = reply if len(reply) <= REPLY_WIDTH else f"{reply[: REPLY_WIDTH - 3]}..."
+            click.echo(printable(f"    {cut}"))
+    facts = [("runs that", ", and ".join(filters.in_words()))] if filters.in_words() else []
+    facts += _totals(found.totals)
+    shown = len(found.runs) + len(found.unverified)
+    if shown < found.totals.runs:
+        facts.append(("listed", f"{len(found.runs):,} of them; --limit N or --all lists more"))
+    click.echo(err=True)
+    print_facts(*facts, *_assurance(found.verified), *_failures(found.unverified), err=True)
+
+
+def print_failures(unverified: Sequence[Unverified]) -> None:
+    if unverified:
+        print_facts(*_failures(unverified), err=True)
+
+
+def print_run(audited: AuditedRun, assurance: Assurance) -> None:
+    from replaycert.cli.outcome_view import print_outcome
+
+    run, outcome = audited.listed(), audited.outcome
+    facts = _asked(audited)
+    facts += [("started", run.time), ("model", run.model.name)]
+    if run.study:
+        facts.append(("study", run.study))
+    facts.append(("entries", ", ".join(map(str, audited.positions))))
+    for trial, gate in audited.run.proposals():
+        result = f"missed {gate}" if gate else "passed"
+        facts.append((f"tier {trial.stamp.tier}", f"{trial.source}: {result}"))
+    print_facts(*facts, *_assurance(assurance))
+    click.echo()
+    if outcome:
+        print_outcome(outcome)
+    elif run.status == "open":
+        click.echo("open: the run has no verdict yet")
+    else:
+        click.echo(printable(f"{_status(run)}  {_push(run)}".strip()))
+
+
+def print_study(study: ListedStudy, assurance: Assurance) -> None:
+    facts = [
+        ("study", f"{study.study_id}: {study.kind}"),
+        ("sealed", f"{study.time}, with {study.cells:,} cells"),
+        ("model", study.model),
+        ("pass needs", study.needs or ""),
+        ("verdict", f"{_verdict(study)}, recomputed"),
+    ]
+    if study.runs:
+        facts.append(
+            ("runs", f"{study.runs:,}; `log list --study {study.study_id[:8]}` lists them")
+        )
+    print_facts(*facts, *_assurance(assurance))
+
+
+def _line(run: ListedRun) -> str:
+    prompt = run.prompt or ""
+    if len(prompt) > PROMPT_WIDTH:
+        prompt = f"...{prompt[3 - PROMPT_WIDTH :]}"
+    asked = f"{prompt} -> {brief_rule(run.rule) if run.rule else run.target}"
+    said = "(text withheld)" if run.withheld else asked
+    return f"{run.run_id}  {run.time}  {_status(run):<22} {_push(run):<26} {said}"
+
+
+def _status(run: ListedRun) -> str:
+    return run.status + (f" ({run.reason})" if run.reason else "")
+
+
+def _push(run: ListedRun) -> str:
+    if not run.energy:
+        return ""
+    steps = run.steered_steps
+    tokens = "" if steps is None else f", {steps} token{'' if steps == 1 else 's'}"
+    return f"energy {run.energy:.3g}{tokens}"
+
+
+def _verdict(study: ListedStudy) -> str:
+    return study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
+
+
+def _asked(audited: AuditedRun) -> Facts:
+    cell, policy, terms = audited.cell, audited.policy, audited.terms.policy
+    facts: Facts = []
+    if cell is None:
+        facts.append(("prompt", "(text withheld)"))
+    else:
+        if cell.id is not None:
+            facts.append(("id", str(cell.id)))
+        for speaker, text in turns_of(cell):
+            # A role is the caller's text too, and must not pass for one of our labels.
+            label = f"{printable(speaker)}:" if cell.conversation else speaker
+            lines = text.split("\n")
+            if len(label) > LONGEST_SPEAKER:
+                label, lines = "message:", [label, *lines]
+            facts += [(label if number == 0 else "", line) for number, line in enumerate(lines)]
+        facts.append(
+            ("rule", brief_rule(cell.rule)) if cell.rule else ("target", cell.stripped_target)
+        )
+    if terms:
+        facts.append(("policy", f"{terms.name} {terms.digest.hex()[:16]}"))
+    if policy:
+        facts.append(("", f"every reply must {'; '.join(demands_of(policy.rule))}"))
+        if policy.fallback and audited.row.status == "abstained":
+            facts.append(("fallback", f"the operator's text, not the model's: {policy.fallback}"))
+    return facts
+
+
+def _totals(totals: Totals) -> Facts:
+    statuses = ", ".join(f"{runs:,} {status}" for status, runs in totals.statuses.items())
+    steered = f"{totals.steered:,}"
+    if totals.steered:
+        mean, most = totals.energy / totals.steered, totals.most_energy
+        steered += f", with energy {mean:.3g} on average, {most:.3g} at most"
+        steered += f" and {totals.energy:,.3f} in all"
+    return [("total", f"{totals.runs:,}" + (statuses and f": {statuses}")), ("steered", steered)]
+
+
+def _assurance(assurance: Assurance) -> Facts:
+    facts = [("verified", what) for what in assurance.checked]
+    return facts + [("not checked", what) for what in assurance.not_checked]
+
+
+def _failures(unverified: Sequence[Unverified]) -> Facts:
+    return [("NOT VERIFIED", f"{each.id}: {each.error}") for each in unverified]

@@ -1,0 +1,57 @@
+"""How far what is shown was verified, in words."""
+
+from replaycert.reading.evidence import Evidence
+from replaycert.verify.verifier import NOT_CHECKED
+from replaycert.wire.encoding import Record
+
+SIGNED = "the log's signature, and that it covers every entry that is shown"
+AUDITED = "that each run shown has the verdict, and the text, that its evidence gives"
+RECOMPUTED = "that each study marked as recomputed has the verdict that its evidence gives"
+INDEX = "the store's unsigned index, which chose the runs and gave the totals (`verify` checks it)"
+UNSHOWN = "the verdicts of runs that are counted and not shown, which are as signed (`verify`)"
+STUDIES = "the verdicts of studies not marked as recomputed, which are as signed (`log show`)"
+ACROSS = "what holds between one study and the rest of the log (`verify`)"
+WITHHELD = "the text that was withheld, and so that those replies keep their rules and limits"
+MODEL = "that the model gives the recorded numbers and tokens (`verify --replay`)"
+HISTORY = "that the key holder has not rewritten or truncated the log (`verify --since`)"
+
+
+class Assurance(Record, frozen=True):
+    origin: str
+    size: int
+    """How many entries the checkpoint covers."""
+    checked: tuple[str, ...]
+    not_checked: tuple[str, ...]
+
+
+def assurance_of(
+    evidence: Evidence,
+    *,
+    runs: int = 0,
+    counted: int | None = None,
+    is_withheld: bool = False,
+    studies: int = 0,
+    recomputed: int = 0,
+) -> Assurance:
+    """So many `runs` and `studies` are shown. Totals, if there are any, are of `counted` runs."""
+    log = evidence.log
+    checked = {SIGNED: True, AUDITED: runs > 0, RECOMPUTED: recomputed > 0}
+    not_checked = {
+        NOT_CHECKED["key"]: not evidence.has_given_key,
+        NOT_CHECKED["one run"]: log.extent == "one run",
+        f"that the export holds all runs that started {log.period}, and all their entries; "
+        "it holds no other runs, and no studies": log.extent == "period",
+        INDEX: evidence.is_indexed and counted is not None,
+        UNSHOWN: counted is not None and counted > runs,
+        STUDIES: studies > recomputed,
+        ACROSS: recomputed > 0,
+        WITHHELD: is_withheld,
+        MODEL: True,
+        HISTORY: True,
+    }
+    return Assurance(
+        log.checkpoint.origin,
+        log.checkpoint.size,
+        tuple(what for what, applies in checked.items() if applies),
+        tuple(what for what, applies in not_checked.items() if applies),
+    )

@@ -1,0 +1,151 @@
+"""One run, audited as `verify` audits it, and then as much of it as may be shown."""
+
+from functools import cached_property
+from typing import Any
+
+from replaycert.audit.period import spell_time
+from replaycert.audit.run_index import RunRow, RunStatus, row_of, was_ever
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.cell import Cell
+from replaycert.certs.entries import Entry, Release, RunEntry, read_entry, stored_binding
+from replaycert.certs.outcome import Outcome, SteeredStep, to_json_values
+from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
+from replaycert.errors import EvidenceError
+from replaycert.reading.evidence import Evidence
+from replaycert.rules.policy import Policy
+from replaycert.rules.rule import Rule
+from replaycert.verify.runs import Runs
+from replaycert.wire.encoding import Record
+
+
+class ListedRun(Record, frozen=True, kw_only=True):
+    run_id: str
+    time: str
+    """When it started, in UTC."""
+    status: RunStatus
+    reason: str | None
+    tier: int | None
+    id: str | int | None
+    """The cell's own."""
+    prompt: str | None
+    """The prompt, or the last message."""
+    target: str | None
+    rule: Rule | None
+    text: str | None
+    """Only a commit releases it."""
+    steered: tuple[SteeredStep, ...] | None
+    steered_steps: int | None
+    energy: float | None
+    """Of its witness, while it is certified or committed."""
+    policy: PolicyTerms | None
+    study: str | None
+    model: ModelIdentity
+    withheld: bool
+    """Whether an export withholds its text, which is then null here, and was not checked."""
+
+
+class AuditedRun:
+    """Making one raises `EvidenceError` unless the run's verdicts follow from its evidence."""
+
+    def __init__(self, evidence: Evidence, run_id: str, indexed: RunRow | None = None) -> None:
+        """`indexed` is the row that it was found by, which must be true of it."""
+        stored = evidence.entries_of(run_id)
+        audit = Runs(evidence.blobs, allow_redacted=evidence.is_export)
+        entries: list[Entry] = []
+        for position, data in stored:
+            try:
+                entry = read_entry(data)
+                if not isinstance(entry, RunEntry) or entry.id != run_id:
+                    raise EvidenceError("index", f"it is filed under the run {run_id} in error")
+                audit.see(entry, data)
+            except EvidenceError as error:
+                raise error.at(position) from error
+            entries.append(entry)
+        if not entries:
+            raise EvidenceError("index", f"the store's index lists a run {run_id} that it lacks")
+        self.positions = [position for position, _ in stored]
+        self.row = row_of(self.positions[0], entries, evidence.blobs)
+        first = self.row.position
+        if (
+            indexed
+            and indexed != self.row
+            and not was_ever(indexed, first, entries, evidence.blobs, at=1)
+        ):
+            raise EvidenceError("index", f"the store's index misdescribes the run {run_id}", first)
+        self.run = StoredRun(entries, evidence.blobs, stored_binding(stored[0][1]))
+        self.terms = self.run.terms
+        # Each private blob is checked by way of the others, so without one, none is shown.
+        self.is_withheld = audit.withheld > 0
+
+    @property
+    def subject(self) -> Subject | None:
+        return None if self.is_withheld else self.run.subject
+
+    @property
+    def cell(self) -> Cell | None:
+        return self.subject.cell if self.subject else None
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.subject.policy.policy if self.subject and self.subject.policy else None
+
+    @property
+    def release(self) -> Release | None:
+        return None if self.is_withheld else self.run.release
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None while the run is open, or if its text is withheld."""
+        return None if self.is_withheld or self.run.verdict is None else self.run.outcome()
+
+    @cached_property
+    def steered(self) -> tuple[SteeredStep, ...] | None:
+        """Of a rule's reply, once it is committed."""
+        if self.release is None or self.terms.rule is None:
+            return None
+        witness = self.run.trials[-1]
+        reply = self.run.blobs.reply(witness)
+        action = self.run.action(witness)
+        return SteeredStep.all_of(reply, action, self.run.subject) if reply else None
+
+    def listed(self) -> ListedRun:
+        cell, verdict, row = self.cell, self.run.verdict, self.row
+        return ListedRun(
+            run_id=row.id,
+            time=spell_time(row.time),
+            status=row.status,
+            reason=verdict.reason if verdict else None,
+            tier=verdict.tier if verdict else None,
+            id=cell.id if cell else None,
+            prompt=_last_said(cell) if cell else None,
+            target=cell.stripped_target if cell else None,
+            rule=cell.rule if cell else None,
+            text=self.release.text if self.release else None,
+            steered=self.steered,
+            steered_steps=row.steps,
+            energy=row.energy,
+            policy=self.terms.policy,
+            study=row.study,
+            model=self.terms.model,
+            withheld=self.is_withheld,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its row in a list, its outcome, its whole cell and policy, and each proposal."""
+        outcome = self.outcome
+        proposals = [
+            {"tier": t.stamp.tier, "source": t.source, "action": t.action.hex(), "failed": gate}
+            for t, gate in self.run.proposals()
+        ]
+        document: dict[str, Any] = to_json_values(self.listed())
+        return document | {
+            **(outcome.to_dict() if outcome else {}),
+            "cell": self.cell.to_dict() if self.cell else None,
+            "whole_policy": to_json_values(self.policy),
+            "entries": self.positions,
+            "proposals": proposals,
+        }
+
+
+def _last_said(cell: Cell) -> str | None:
+    return cell.messages[-1].text if cell.messages else cell.prompt

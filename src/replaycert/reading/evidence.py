@@ -1,0 +1,187 @@
+"""A store or an export, opened to be read. Each entry that it gives out is known to be signed."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from replaycert.audit.blobs import Blobs
+from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
+from replaycert.audit.run_index import RunRow, row_of
+from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.stored_run import SHORTEST_PREFIX
+from replaycert.certs.entries import Start, read_entry
+from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+from replaycert.reading.filters import Filters
+from replaycert.reading.selection import Selection, index_in_memory
+from replaycert.verify.signed_log import SignedLog, is_export, open_log
+from replaycert.wire.codec import version_of
+from replaycert.wire.encoding import decode_part
+
+Stored = list[tuple[int, bytes]]
+"""The entries of one run or study, each after its position in the log."""
+
+
+class Evidence:
+    is_indexed: bool
+    """Whether a selection rests on a store's unsigned index."""
+
+    def __init__(self, log: SignedLog, has_given_key: bool) -> None:
+        self.log = log
+        self.has_given_key = has_given_key
+        self.is_export = not isinstance(log.files, Store)
+        self.blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
+
+    def entries_of(self, name: str) -> Stored:
+        raise NotImplementedError
+
+    def studies(self) -> list[str]:
+        raise NotImplementedError
+
+    def _runs_beginning(self, prefix: str) -> list[str]:
+        raise NotImplementedError
+
+    def select(self, filters: Filters) -> AbstractContextManager[Selection]:
+        raise NotImplementedError
+
+    def find(self, name: str) -> str:
+        """The id of the only run or study whose id begins so."""
+        prefix = name.strip().lower()
+        if len(prefix) < SHORTEST_PREFIX:
+            raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {name!r}")
+        matches = self._runs_beginning(prefix) if prefix.isascii() else []
+        matches += [study for study in self.studies() if study.startswith(prefix)]
+        if len(matches) != 1:
+            how_many = "more than one run or study" if matches else "no run or study"
+            raise NoSuchRun(f"{how_many} in {self.log.files.folder} has the id {name!r}")
+        return matches[0]
+
+
+class IndexedStore(Evidence):
+    """Reads only what is asked for, and proves each entry by itself."""
+
+    is_indexed = True
+
+    def __init__(self, store: Store, log: SignedLog, has_given_key: bool) -> None:
+        super().__init__(log, has_given_key)
+        self._store = store
+        self._node = lru_cache(maxsize=1024)(store.node)
+
+    def entries_of(self, name: str) -> Stored:
+        stored = self._store.entries_of(name)
+        if any(position >= self.log.checkpoint.size for position, _ in stored):
+            self.log = SignedLog(self._store, self.log.key)  # the log may have grown
+        _, size, root = self.log.checkpoint
+        for position, data in stored:
+            try:
+                if not (isinstance(data, bytes) and 0 <= position < size):
+                    raise EvidenceError("inclusion", "no checkpoint covers it")
+                proof = prove_inclusion(self._node, position, size)
+                check_inclusion(leaf_hash(data), position, size, proof, root)
+            except EvidenceError as error:
+                raise error.at(position) from error
+        return stored
+
+    def studies(self) -> list[str]:
+        return self._store.studies()
+
+    def _runs_beginning(self, prefix: str) -> list[str]:
+        return self._store.ids(prefix, limit=2)
+
+    @contextmanager
+    def select(self, filters: Filters) -> Iterator[Selection]:
+        yield Selection(self._store.select, filters)
+
+
+class _Heading(msgspec.Struct):
+    kind: str
+    time: int
+    run_id: str | None = None
+    study_id: str = ""
+
+
+_HEADING = msgspec.msgpack.Decoder(_Heading)
+
+
+class ScannedLog(Evidence):
+    """An export, or a store from before the index. It proves and holds all its entries at once."""
+
+    is_indexed = False
+
+    def __init__(self, log: SignedLog, has_given_key: bool) -> None:
+        super().__init__(log, has_given_key)
+        self._entries: defaultdict[str, Stored] = defaultdict(list)
+        self._started: dict[str, int] = {}
+        self._studies: dict[str, None] = {}
+        for position, data in list(log.entries()):
+            try:
+                self._file(position, data)
+            except EvidenceError as error:
+                raise error.at(position) from error
+
+    def entries_of(self, name: str) -> Stored:
+        return self._entries.get(name, [])
+
+    def studies(self) -> list[str]:
+        return list(self._studies)
+
+    def _runs_beginning(self, prefix: str) -> list[str]:
+        return [run_id for run_id in self._started if run_id.startswith(prefix)]
+
+    @contextmanager
+    def select(self, filters: Filters) -> Iterator[Selection]:
+        with closing(sqlite3.connect(":memory:")) as database:
+            yield Selection(index_in_memory(database, self._rows(filters)), filters)
+
+    def _file(self, position: int, data: bytes) -> None:
+        version_of(data)
+        heading = decode_part(data, _HEADING)
+        if heading.run_id is not None:
+            self._started.setdefault(heading.run_id, heading.time)
+        elif self.log.extent == "whole":
+            self._studies[heading.study_id] = None
+        self._entries[heading.run_id or heading.study_id].append((position, data))
+
+    def _rows(self, filters: Filters) -> Iterator[RunRow]:
+        """Blobs are read only for the runs that the time and the study leave."""
+        for run_id, time in self._started.items():
+            if not filters.period.holds(time):
+                continue
+            (position, first), *rest = self._entries[run_id]
+            start = read_entry(first)
+            if isinstance(start, Start):
+                self.log.require_in_period(start)
+                study = start.attempt.study if start.attempt else ""
+                if not study.startswith(filters.study or ""):
+                    continue
+                if filters.cell_id is not None and self.blobs.fetch(start.terms.subject) is None:
+                    raise BadInput(
+                        "this log withholds the ids of its cells, so it cannot be filtered by one. "
+                        "Ask for an export that is not redacted"
+                    )
+            yield row_of(position, [start, *(read_entry(data) for _, data in rest)], self.blobs)
+
+
+@contextmanager
+def open_evidence(folder: Path, key: str | None = None) -> Iterator[Evidence]:
+    """`key` is the verifier key. An export needs it, and a store falls back on its own."""
+    if not (is_export(folder) or (folder / DATABASE).exists()):
+        raise BadInput(f"there is no store in {folder}, nor an export. Name one with --store")
+    with open_log(folder, None if key is None else Verifier.parse(key)) as log:
+        yield _evidence_of(log, has_given_key=key is not None)
+
+
+def own_evidence(store: Store) -> Evidence:
+    """An open store, under its own key."""
+    return _evidence_of(SignedLog(store, store.verifier()), has_given_key=False)
+
+
+def _evidence_of(log: SignedLog, has_given_key: bool) -> Evidence:
+    if isinstance(log.files, Store) and log.files.has_run_index:
+        return IndexedStore(log.files, log, has_given_key)
+    return ScannedLog(log, has_given_key)

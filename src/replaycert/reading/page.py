@@ -1,0 +1,147 @@
+"""The page that `log report` writes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from replaycert.audit.period import moment
+from replaycert.errors import BadInput
+from replaycert.reading import run_card
+from replaycert.reading.assurance import assurance_of
+from replaycert.reading.audited_run import AuditedRun
+from replaycert.reading.evidence import Evidence
+from replaycert.reading.filters import Filters
+from replaycert.reading.listing import Auditor, Unverified
+from replaycert.reading.run_card import LINE_CHARACTERS, TURN_CHARACTERS, card_of, clipped, visible
+from replaycert.reading.selection import Group, Totals
+from replaycert.reading.studies import ListedStudy, recomputed
+from replaycert.reading.timeline import KINDS, timeline_of
+from replaycert.reading.wording import STATUSES, demands_of
+from replaycert.report.page import render
+from replaycert.verify.study_kind import StudyKind
+
+DOCTYPE = b"<!doctype html>"
+HARDEST = 20
+MOST_GROUPS = 20
+MOST_STUDIES = 50
+MOST_CELLS_RECOMPUTED = 1000
+"""A larger study is shown with the verdict that was signed, so that the page comes quickly."""
+
+
+class Page(NamedTuple):
+    html: str
+    totals: Totals
+    shown: int
+    """How many runs it shows in full."""
+    unverified: tuple[Unverified, ...]
+
+
+class PolicyRow(NamedTuple):
+    name: str | None
+    """None for the runs that no policy binds."""
+    digest: str
+    demands: list[str]
+    """Empty if they are withheld."""
+    fallback: str
+    group: Group
+
+
+def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], limit: int) -> Page:
+    """It shows the runs pushed hardest, and the newest `limit` runs."""
+    auditor = Auditor(evidence)
+    with evidence.select(filters) as selection:
+        totals = selection.totals()
+        timeline = timeline_of(selection, totals)
+        hardest, newest = selection.hardest(HARDEST), selection.newest(limit)
+        policies, models = selection.by_policy(), selection.by_model()
+        studies = auditor.studies(filters, selection)
+    rows = {row.id: row for row in (*hardest, *newest)}
+    cards = {run.row.id: card_of(run) for run in auditor.runs(rows.values())}
+    shown_studies = _recomputed(evidence, auditor, studies[-MOST_STUDIES:], kinds)
+    policy_rows = [_policy_row(*each) for each in _vouched_for(auditor, policies)]
+    model_rows = [(run.row, group) for run, group in _vouched_for(auditor, models)]
+    is_withheld = any(card.is_withheld for card in cards.values())
+    is_withheld = is_withheld or any(study.withheld for study in shown_studies)
+    unverified = tuple(auditor.unverified.values())
+    html = render(
+        "log.html",
+        conditions=filters.in_words(),
+        span=_span(totals),
+        exported_period=evidence.log.period,
+        key=evidence.log.key,
+        totals=totals,
+        status_words=STATUSES,
+        timeline=timeline,
+        kinds=KINDS,
+        policies=policy_rows,
+        more_policies=len(policies[MOST_GROUPS:]),
+        models=model_rows,
+        more_models=len(models[MOST_GROUPS:]),
+        studies=shown_studies,
+        more_studies=len(studies[:-MOST_STUDIES]),
+        hardest=[cards[row.id] for row in hardest if row.id in cards],
+        newest=[cards[row.id] for row in newest if row.id in cards],
+        is_withheld=is_withheld,
+        unverified=unverified,
+        assurance=assurance_of(
+            evidence,
+            runs=len(cards),
+            counted=totals.runs,
+            is_withheld=is_withheld,
+            studies=len(shown_studies),
+            recomputed=len([study for study in shown_studies if study.recomputed]),
+        ),
+        bounds=run_card,
+        visible=visible,
+    )
+    return Page(html, totals, len(cards), unverified)
+
+
+def write_page(page: Page, path: Path) -> None:
+    """It replaces an earlier page, and no other file."""
+    try:
+        if path.is_file():
+            with path.open("rb") as earlier:
+                if earlier.read(len(DOCTYPE)).lower() not in (b"", DOCTYPE):
+                    raise BadInput(f"{path} exists and is not a page. Name another file with --out")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page.html, "utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def _span(totals: Totals) -> str:
+    if totals.first is None or totals.last is None:
+        return ""
+    first, last = moment(totals.first), moment(totals.last)
+    if first.date() == last.date():
+        return f"{first:%Y-%m-%d}, {first:%H:%M} to {last:%H:%M} UTC"
+    return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
+
+
+def _recomputed(
+    evidence: Evidence, auditor: Auditor, studies: list[ListedStudy], kinds: Sequence[StudyKind]
+) -> list[ListedStudy]:
+    shown = []
+    for study in studies:
+        with auditor.noting(study.study_id):
+            is_small = study.cells <= MOST_CELLS_RECOMPUTED
+            shown.append(recomputed(evidence, study, kinds) if is_small else study)
+    return shown
+
+
+def _vouched_for(auditor: Auditor, groups: list[Group]) -> list[tuple[AuditedRun, Group]]:
+    """Each group is described from one of its runs, so that no name rests on the index."""
+    return [(run, group) for group in groups[:MOST_GROUPS] for run in auditor.runs([group.newest])]
+
+
+def _policy_row(run: AuditedRun, group: Group) -> PolicyRow:
+    policy = run.policy
+    demands = demands_of(policy.rule) if policy else []
+    return PolicyRow(
+        name=run.row.policy,
+        digest=(run.row.policy_digest or "")[:16],
+        demands=[clipped(demand, LINE_CHARACTERS) for demand in demands],
+        fallback=clipped(policy.fallback or "", TURN_CHARACTERS) if policy else "",
+        group=group,
+    )

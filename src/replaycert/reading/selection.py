@@ -1,0 +1,157 @@
+"""The rows of an index that pass the filters: which they are, and what they add up to."""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import astuple
+
+from replaycert.audit import schema
+from replaycert.audit.run_index import RunRow, RunStatus
+from replaycert.errors import EvidenceError
+from replaycert.reading.filters import STATUSES, Filters, is_prefix
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Finite, Time
+
+T = TypeVar("T")
+
+Select = Callable[..., list[Any]]
+"""Takes a query of the table `runs`, and its values."""
+
+STEERED = "count(CASE WHEN energy > 0 THEN 1 END)"
+
+
+class Totals(Record, frozen=True, kw_only=True):
+    runs: int
+    statuses: dict[str, int]
+    steered: int
+    """Runs that are certified or committed with an action that is not zero."""
+    energy: float
+    """Of all of those together."""
+    most_energy: float
+    first: int | None
+    last: int | None
+    """When the first and the last run started, in milliseconds since 1970."""
+
+
+class Tally(NamedTuple):
+    """Of the runs of one status in one stretch of time."""
+
+    stretch: int
+    status: RunStatus
+    runs: int
+    steered: int
+
+
+class Group(NamedTuple):
+    """The runs under one policy, or on one model."""
+
+    newest: RunRow
+    runs: int
+    steered: int
+
+
+class _Sums(NamedTuple):
+    status: RunStatus
+    runs: int
+    steered: int
+    energy: Finite
+    most_energy: Finite
+    first: Time
+    last: Time
+
+
+class Selection:
+    def __init__(self, select: Select, filters: Filters) -> None:
+        self._select = select
+        self._where, self._values = _conditions(filters)
+
+    def totals(self) -> Totals:
+        columns = f"status, count(*), {STEERED}, total(energy), coalesce(max(energy), 0)"
+        sums = self._query(list[_Sums], f"{columns}, min(time), max(time)", "GROUP BY status")
+        sums.sort(key=lambda each: STATUSES.index(each.status))
+        return Totals(
+            runs=sum(each.runs for each in sums),
+            statuses={each.status: each.runs for each in sums},
+            steered=sum(each.steered for each in sums),
+            energy=sum((each.energy for each in sums), 0.0),
+            most_energy=max((each.most_energy for each in sums), default=0.0),
+            first=min((each.first for each in sums), default=None),
+            last=max((each.last for each in sums), default=None),
+        )
+
+    def newest(self, limit: int | None, before: int | None = None) -> list[RunRow]:
+        """Newest first. `before` is a position in the log."""
+        earlier = "" if before is None else f"AND position < {before:d}"
+        rest = f"{earlier} ORDER BY position DESC LIMIT {limit or -1:d}"
+        return self._query(list[RunRow], "*", rest)
+
+    def hardest(self, limit: int | None) -> list[RunRow]:
+        """The steered runs, from the most energy down."""
+        rest = f"AND energy > 0 ORDER BY energy DESC, position LIMIT {limit or -1:d}"
+        return self._query(list[RunRow], "*", rest)
+
+    def ids(self) -> list[str]:
+        return [run_id for (run_id,) in self._query(list[tuple[str]], "id", "")]
+
+    def tallies(self, width: int, origin: int) -> list[Tally]:
+        """By stretches of `width` milliseconds, counted from `origin`."""
+        columns = f"(time - {origin:d}) / {width:d}, status, count(*), {STEERED}"
+        return self._query(list[Tally], columns, "GROUP BY 1, 2")
+
+    def by_policy(self) -> list[Group]:
+        return self._groups("policy_digest")
+
+    def by_model(self) -> list[Group]:
+        return self._groups("model, weights")
+
+    def by_study(self) -> dict[str, int]:
+        rest = "AND study NOT NULL GROUP BY study"
+        return dict(self._query(list[tuple[str, int]], "study, count(*)", rest))
+
+    def _groups(self, key: str) -> list[Group]:
+        """Largest first. SQLite takes the bare columns from the row that gives the `max`."""
+        columns = f"count(*), {STEERED}, max(position), *"
+        rows = self._query(list[list[Any]], columns, f"GROUP BY {key} ORDER BY 1 DESC, 3")
+        return [Group(_typed(row, RunRow), runs, steered) for runs, steered, _, *row in rows]
+
+    def _query(self, kind: type[T], columns: str, rest: str) -> T:
+        query = f"SELECT {columns} FROM runs WHERE {self._where} {rest}"
+        return _typed(self._select(query, *self._values), kind)
+
+
+def index_in_memory(database: sqlite3.Connection, rows: Iterable[RunRow]) -> Select:
+    """The table that a store has, for a log that lacks it."""
+    database.execute(schema.RUNS)
+    database.executemany(schema.PUT_RUN, map(astuple, rows))
+    return lambda query, *values: database.execute(query, values).fetchall()
+
+
+def _conditions(filters: Filters) -> tuple[str, list[object]]:
+    conditions: dict[str, tuple[object, ...]] = {"1": ()}
+    if filters.period.since is not None:
+        conditions["time >= ?"] = (filters.period.since,)
+    if filters.period.until is not None:
+        conditions["time < ?"] = (filters.period.until,)
+    if filters.statuses:
+        conditions[f"status IN ({', '.join('?' * len(filters.statuses))})"] = filters.statuses
+    if filters.cell_id is not None:
+        conditions["cell = ?"] = (filters.cell_id,)
+    if filters.policy is not None and is_prefix(filters.policy):
+        named = filters.policy, f"{filters.policy.lower()}*"
+        conditions["(policy = ? OR policy_digest GLOB ?)"] = named
+    elif filters.policy is not None:
+        conditions["policy = ?"] = (filters.policy,)
+    if filters.study is not None:
+        conditions["study GLOB ?"] = (f"{filters.study}*",)
+    if filters.steered:
+        conditions["energy > 0"] = ()
+    return " AND ".join(conditions), [value for each in conditions.values() for value in each]
+
+
+def _typed(found: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(found, kind)
+    except msgspec.ValidationError as error:
+        raise EvidenceError("index", f"the store's index is damaged: {error}") from error

@@ -1,0 +1,96 @@
+"""A run, a rule and a conversation in plain words, for a reader who does not know our terms."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from replaycert.audit.run_audit import CHECKS
+from replaycert.certs.cell import Cell
+from replaycert.certs.chat import Message
+from replaycert.certs.entries import Verdict
+from replaycert.certs.reasons import SENTENCES
+from replaycert.rules.rule import Rule
+
+STATUSES = {
+    "committed": "reply released",
+    "certified": "certified, not released",
+    "abstained": "abstained",
+    "rejected": "action rejected",
+    "failed_closed": "failed closed",
+    "open": "still open",
+}
+NOTHING_RELEASED = {
+    "certified": "A reply was certified and has not been committed, so it is not shown",
+    "abstained": "The run abstained, and released nothing",
+    "rejected": "The action that the caller supplied was rejected, and nothing was released",
+    "failed_closed": "The run failed closed, and released nothing",
+}
+
+
+class Turn(NamedTuple):
+    speaker: str
+    text: str
+
+
+def turns_of(cell: Cell) -> list[Turn]:
+    """All that the model was given: tools, a template's settings, and then each message."""
+    conversation = cell.conversation
+    if conversation is None:
+        return [Turn("prompt", cell.prompt or "")]
+    turns = [Turn("tool offered", _json(tool)) for tool in conversation.tools]
+    if conversation.template_kwargs:
+        turns.append(Turn("settings", _json(conversation.template_kwargs)))
+    return turns + [Turn(_speaker(each), _said(each)) for each in conversation.messages]
+
+
+def demands_of(rule: Rule) -> list[str]:
+    """Each follows "The reply must"."""
+    demands = []
+    if rule.one_of is not None:
+        demands.append(f"be one of {_quoted(rule.one_of)}")
+    if rule.regex is not None:
+        demands.append(f"match the pattern {rule.regex}")
+    if rule.json_schema is not None:
+        demands.append(f"be JSON that fits the schema {_json(rule.json_schema)}")
+    if rule.never:
+        demands.append(f"never hold {_quoted(rule.never)}, in any letter case")
+    if rule.stop:
+        demands.append(f"{'not hold' if rule.form else 'end before'} {_quoted(rule.stop)}")
+    demands.append(f"take at most {rule.max_tokens:,} tokens")
+    if rule.max_energy is not None:
+        demands.append(f"need an energy of at most {rule.max_energy:g}")
+    return demands
+
+
+def why_nothing(verdict: Verdict | None) -> str:
+    """It gives the reason alone: a run's fuller account quotes text that was never released."""
+    if verdict is None:
+        return "The run has not ended."
+    said = NOTHING_RELEASED[verdict.status]
+    if verdict.status == "certified" or verdict.reason is None:
+        return f"{said}."
+    return f"{said}: {(SENTENCES | CHECKS).get(verdict.reason, verdict.reason)}."
+
+
+def _speaker(message: Message) -> str:
+    names = [name for name in (message.name, message.tool_call_id) if name]
+    return f"{message.role} ({', '.join(names)})" if names else message.role
+
+
+def _said(message: Message) -> str:
+    lines = [message.text] if message.text else []
+    for call in message.tool_calls or ():
+        given = call.function.arguments
+        arguments = given if isinstance(given, str) else _json(given)
+        lines.append(
+            f"calls {call.function.name}({arguments})" + (f" as {call.id}" if call.id else "")
+        )
+    return "\n".join(lines)
+
+
+def _quoted(strings: Sequence[str]) -> str:
+    return " or ".join(map(_json, strings))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,66 @@
+"""Whether a store's indexes say what its signed entries do: no more, and no less."""
+
+from msgspec.structs import replace
+
+from replaycert.audit.blobs import Blobs
+from replaycert.audit.run_index import MAY_GO_ON, was_ever
+from replaycert.audit.store import Store
+from replaycert.certs.entries import Commit, Decision, Entry, RunEntry, Seal, Start, read_entry
+from replaycert.errors import EvidenceError
+
+
+class IndexCheck:
+    """Takes a store's first `size` entries in order, each run entry after `Runs` has accepted it.
+
+    Others may add to the store meanwhile.
+    """
+
+    def __init__(self, store: Store, blobs: Blobs, size: int) -> None:
+        self._store = store
+        self._blobs = blobs
+        self._size = size
+        self._has_rows = store.has_run_index
+        self._live: dict[str, tuple[int, Start, list[Entry]]] = {}
+        self._runs = 0
+        self._studies: set[str] = set()
+
+    def see(self, position: int, entry: Entry) -> None:
+        self._store.require_indexed(position, entry)
+        if isinstance(entry, Seal):
+            self._studies.add(entry.id)
+        if not (self._has_rows and isinstance(entry, RunEntry)):
+            return
+        if isinstance(entry, Start):
+            self._live[entry.id] = position, entry, []
+            self._runs += 1
+        self._live[entry.id][2].append(entry)
+        if isinstance(entry, Decision | Commit) and entry.verdict.status not in MAY_GO_ON:
+            self._require_row(*self._live.pop(entry.id), may_go_on=False)
+
+    def finish(self) -> None:
+        for position, start, entries in self._live.values():
+            self._require_row(position, start, entries, may_go_on=True)
+        if self._has_rows and self._store.rows_not_after(self._size) != self._runs:
+            raise EvidenceError("index", "the store's index lists a run that the log lacks")
+        listed = {study for study in self._store.studies() if not self._is_later(study)}
+        if listed != self._studies:
+            raise EvidenceError("index", "the store's index of studies is not that of the log")
+
+    def _require_row(
+        self, position: int, start: Start, entries: list[Entry], may_go_on: bool
+    ) -> None:
+        row, signed = self._store.run_row(position), len(entries)
+        if may_go_on:
+            stored = self._store.entries_of(start.id)
+            entries = entries + [read_entry(data) for at, data in stored if at >= self._size]
+        if row and row.cell is not None and self._blobs.fetch(start.terms.subject) is None:
+            row = replace(row, cell=None)  # it is withheld, and the findings say so
+        if row is None or not was_ever(row, position, entries, self._blobs, signed):
+            detail = f"the store's index lacks or misdescribes the run {start.id}"
+            raise EvidenceError("index", detail, position)
+
+    def _is_later(self, study: str) -> bool:
+        if study in self._studies:
+            return False
+        stored = self._store.entries_of(study)
+        return bool(stored) and stored[0][0] >= self._size

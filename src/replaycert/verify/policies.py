@@ -1,0 +1,69 @@
+"""The policies that a log's runs are bound to, and whether they are the ones demanded."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from replaycert.audit.blobs import Blobs
+from replaycert.certs.entries import Entry, Seal, Start
+from replaycert.certs.terms import PolicyTerms
+from replaycert.errors import EvidenceError
+from replaycert.rules.policy import Policy
+from replaycert.verify.report import PolicyInForce
+from replaycert.wire.encoding import encode
+
+ONE_PERIOD = "To check the runs of one period alone, export that period"
+
+
+class Policies:
+    """Takes each entry after `Runs` has accepted it, and so has held a run to its own policy."""
+
+    def __init__(self, blobs: Blobs, demanded: Sequence[Policy]) -> None:
+        self._blobs = blobs
+        self._demanded = {encode(policy) for policy in demanded}
+        self._runs: Counter[PolicyTerms] = Counter()
+        self._texts: dict[PolicyTerms, Policy] = {}
+
+    @property
+    def in_force(self) -> tuple[PolicyInForce, ...]:
+        return tuple(
+            PolicyInForce(terms.name, terms.digest, runs, self._texts.get(terms))
+            for terms, runs in self._runs.items()
+        )
+
+    def see(self, entry: Entry, lacks_evidence: bool) -> None:
+        """`lacks_evidence` says whether any private blob has been found withheld so far."""
+        if isinstance(entry, Start) and entry.terms.policy:
+            self._note(entry, entry.terms.policy)
+        if self._demanded:
+            self._require_demanded(entry, lacks_evidence)
+
+    def _note(self, start: Start, terms: PolicyTerms) -> None:
+        self._runs[terms] += 1
+        if terms not in self._texts and self._blobs.fetch(start.terms.subject) is not None:
+            salted = self._blobs.subject(start.terms.subject, start.version).policy
+            if salted:
+                self._texts[terms] = salted.policy
+
+    def _require_demanded(self, entry: Entry, lacks_evidence: bool) -> None:
+        if isinstance(entry, Seal):
+            raise _failed(f"no policy binds the study {entry.id}. {ONE_PERIOD}")
+        # Knowing the policy from another run does not show that this run keeps it.
+        if lacks_evidence:
+            raise _failed(
+                f"text of the run {entry.id} is withheld, so its policy cannot be checked. "
+                "Ask for an export that is not redacted"
+            )
+        if not isinstance(entry, Start):
+            return
+        terms = entry.terms.policy
+        if terms is None:
+            raise _failed(f"the run {entry.id} is bound to no policy. {ONE_PERIOD}")
+        if encode(self._texts[terms]) not in self._demanded:
+            raise _failed(
+                f"the run {entry.id} is bound to a policy named {terms.name!r}, "
+                "whose name, fallback or rule differs from each that was given"
+            )
+
+
+def _failed(detail: str) -> EvidenceError:
+    return EvidenceError("policy", detail)

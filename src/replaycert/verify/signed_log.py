@@ -1,0 +1,86 @@
+"""Opening a store or an export of any kind, and proving its entries against its checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from replaycert.audit.checkpoint import Checkpoint, Verifier
+from replaycert.audit.export import PERIOD, PROOFS, part_path
+from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
+from replaycert.audit.proofs import RUN_PROOFS
+from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.tiles import Tiles
+from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, Start
+from replaycert.errors import BadInput, EvidenceError
+from replaycert.verify.tree import signed_entries
+
+MAX_PERIOD_BYTES = 1024
+
+Extent = Literal["whole", "one run", "period"]
+
+
+class SignedLog:
+    """Making one checks the signature of the checkpoint, and nothing else."""
+
+    def __init__(self, files: Store | Tiles, key: Verifier) -> None:
+        self.files = files
+        self.key = key
+        self.checkpoint = key.open(files.checkpoint())
+        self.extent: Extent = "whole"
+        self._stated: PeriodExport | None = None
+        if isinstance(files, Store):
+            return
+        if (files.folder / PROOFS).exists():
+            self.extent = "one run"
+        elif (files.folder / PERIOD).exists() or (files.folder / part_path(0)).exists():
+            self.extent = "period"
+            data = files.require("inclusion", PERIOD, MAX_PERIOD_BYTES)
+            self._stated = PERIOD_EXPORT.read(data, 2)
+
+    @property
+    def period(self) -> Period | None:
+        """The one that an export says it is of."""
+        return self._stated.period if self._stated else None
+
+    def entries(
+        self, since: Checkpoint | None = None, again: bool = False
+    ) -> Iterator[tuple[int, bytes]]:
+        """Each entry and its index. Interpret none until the iterator has once run out."""
+        if isinstance(self.files, Store) or self.extent == "whole":
+            return signed_entries(self.files, self.checkpoint, since, again)
+        if since:
+            holds = "one run" if self.extent == "one run" else "one period"
+            raise BadInput(f"--since needs a whole log, and this export holds {holds}")
+        return self._included(self.files)
+
+    def require_in_period(self, entry: Entry) -> None:
+        if self.period and isinstance(entry, Start) and not self.period.holds(entry.time):
+            raise EvidenceError("period", f"the export is of runs that started {self.period}")
+
+    def _included(self, files: Tiles) -> Iterator[tuple[int, bytes]]:
+        names = map(part_path, range(self._stated.parts)) if self._stated else [PROOFS]
+        index = -1
+        for name in names:
+            proofs = RUN_PROOFS.read(files.require("inclusion", name, MAX_BLOB_BYTES), 1)
+            yield from proofs.checked(self.checkpoint, after=index)
+            index = proofs.entries[-1].index
+
+
+@contextmanager
+def open_log(folder: Path, key: Verifier | None) -> Iterator[SignedLog]:
+    if is_export(folder):
+        if key is None:
+            raise BadInput("an export needs --key: a key found inside it would prove nothing")
+        yield SignedLog(Tiles(folder), key)
+    elif (folder / DATABASE).exists():
+        with closing(Store(folder)) as store:
+            yield SignedLog(store, key or store.verifier())
+    else:
+        raise BadInput(
+            f"{folder} is neither a store nor an export. A study's evidence is in its store"
+        )
+
+
+def is_export(folder: Path) -> bool:
+    return any((folder / part).exists() for part in ("checkpoint", "tile", "blobs", PROOFS))
