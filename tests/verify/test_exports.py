@@ -151,4 +151,11 @@ def test_the_auditors_requirements_are_enough_and_bring_no_torch(exported, key, 
 
     assert run("verify", exported[0], "--key", key, "--allow-redacted").returncode == 0
     refused = run("verify", exported[0], "--key", key, "--replay")
-    assert (refused.returncode, b"not installed" in refused.stderr) == (2, True)
+    assert (refused.returncode, b"needs the full install" in refused.stderr) == (2, True)
+    if not exported[1]:
+        return
+    reading = "--store", exported[0], "--key", key
+    listed = run("log", "list", *reading, "--hardest")
+    assert b"energy 0.0036" in listed.stdout, listed.stderr
+    assert run("log", "show", listed.stdout[:32], *reading).returncode == 0
+    assert run("log", "report", *reading, "--out", tmp_path / "page.html").returncode == 0

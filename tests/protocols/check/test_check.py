@@ -199,7 +199,8 @@ def test_the_report_names_its_file_and_the_rows_left_out(model, cli, cells_file,
     assert out.name in printed
     assert fitted["digest"][:16] in printed
     assert "Left out" in printed
-    assert "is a study, not a run" in cli("log", "show", fitted["study_id"][:8]).err
+    assert "recomputed" in cli("log", "show", fitted["study_id"][:8]).out
+    assert "is a study, not a run" in cli("commit", fitted["study_id"][:8]).err
 
 
 def test_fit_replaces_no_vector_but_its_own(model, tmp_path):
