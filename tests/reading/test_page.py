@@ -57,6 +57,11 @@ def test_it_marks_steered_tokens_and_says_what_the_model_would_have_said(desk, p
         assert said in found.text
 
 
+def test_an_end_token_is_named_in_words(desk, page):
+    assert desk.chat.steered[-1].step == len(desk.chat.reply_ids) - 1
+    assert "the end of the reply" in page(*desk.flags("whole"), "--id", "<b>turns").within("note")
+
+
 def test_users_text_stays_text(desk, page):
     found = page(*desk.flags("whole"))
     assert not found.tags & {"script", "b", "i", "src", "href"}

@@ -1,7 +1,7 @@
 """`log`: reading a store or an export, and exporting. None of it needs the signing key or torch."""
 
 import shlex
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from replaycert.terminal.records import with_records
 if TYPE_CHECKING:
     from replaycert.audit.store import Store
 
-FILTERED_RUNS = 100
+FILTERED_RUNS = 50
 RUNS_ON_A_PAGE = 200
 MOST_RUNS_ON_A_PAGE = 5000
 
@@ -70,7 +70,8 @@ def list_runs(
     filters = replace(asked.parse(), steered=asked.steered or hardest)
     if filters.in_words() and not lists_all:
         limit = limit or FILTERED_RUNS
-    with source.open() as evidence:
+    waiting = nullcontext() if limit else _status("Auditing each run; --limit N lists fewer")
+    with waiting, source.open() as evidence:
         found = listing.list_runs(evidence, filters, limit, hardest=hardest)
     if not hardest:
         found = replace(found, runs=found.runs[::-1])
@@ -232,6 +233,12 @@ def export_log(
     return click.echo(
         printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}")
     )
+
+
+def _status(text: str) -> AbstractContextManager[object]:
+    from replaycert.terminal.progress import status
+
+    return status(text)
 
 
 def _open(store: Path | None) -> "closing[Store]":

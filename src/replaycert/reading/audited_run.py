@@ -9,6 +9,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Entry, Release, RunEntry, read_entry, stored_binding
 from replaycert.certs.outcome import Outcome, SteeredStep, to_json_values
+from replaycert.certs.reply import Reply
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.errors import EvidenceError
 from replaycert.reading.evidence import Evidence
@@ -99,14 +100,16 @@ class AuditedRun:
         return None if self.is_withheld or self.run.verdict is None else self.run.outcome()
 
     @cached_property
+    def reply(self) -> Reply | None:
+        """Under a rule, once it is committed."""
+        return self.run.blobs.reply(self.run.trials[-1]) if self.release else None
+
+    @cached_property
     def steered(self) -> tuple[SteeredStep, ...] | None:
         """Of a rule's reply, once it is committed."""
-        if self.release is None or self.terms.rule is None:
+        if self.reply is None:
             return None
-        witness = self.run.trials[-1]
-        reply = self.run.blobs.reply(witness)
-        action = self.run.action(witness)
-        return SteeredStep.all_of(reply, action, self.run.subject) if reply else None
+        return SteeredStep.all_of(self.reply, self.run.last_action, self.run.subject)
 
     def listed(self) -> ListedRun:
         cell, verdict, row = self.cell, self.run.verdict, self.row

@@ -1,11 +1,10 @@
 """What the page says of one run. Every text in it is of a bounded length."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from replaycert.audit.period import moment
-from replaycert.certs.outcome import SteeredStep
+from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_nothing
@@ -33,6 +32,14 @@ class Piece(NamedTuple):
     instead: str | None = None
 
 
+class Swap(NamedTuple):
+    """A steered token, counted from 1. None stands for an end token."""
+
+    number: int
+    said: str | None
+    instead: str | None
+
+
 class Card(NamedTuple):
     run_id: str
     time: str
@@ -48,7 +55,7 @@ class Card(NamedTuple):
     demands: list[str]
     reply: list[Piece]
     continuation: str
-    steered: Sequence[SteeredStep]
+    steered: list[Swap]
     """The first of them."""
     notes: list[str]
     """Which part is certified, or why nothing was released."""
@@ -72,7 +79,7 @@ def card_of(audited: AuditedRun) -> Card:
         demands=[clipped(demand, LINE_CHARACTERS) for demand in _demands(audited)],
         reply=_pieces(audited),
         continuation=clipped(release.continuation, TURN_CHARACTERS) if release else "",
-        steered=(audited.steered or ())[:MOST_STEPS],
+        steered=_swaps(audited)[:MOST_STEPS],
         notes=_notes(audited),
     )
 
@@ -140,6 +147,20 @@ def _pieces(audited: AuditedRun) -> list[Piece]:
             pieces.append(Piece(visible(text[step.start : step.end]), True, instead))
             place = step.end
     return [*pieces, Piece(clipped(text[place:], REPLY_CHARACTERS))]
+
+
+def _swaps(audited: AuditedRun) -> list[Swap]:
+    reply, rule = audited.reply, audited.terms.rule
+    if reply is None or rule is None:
+        return []
+
+    def spelt(token: Token) -> str | None:
+        return None if token.id in rule.ends else token.text
+
+    return [
+        Swap(each.step + 1, spelt(reply.tokens[each.step]), spelt(other))
+        for each, other in zip(audited.steered or (), reply.instead, strict=True)
+    ]
 
 
 def _notes(audited: AuditedRun) -> list[str]:

@@ -25,6 +25,11 @@ NOTHING_RELEASED = {
     "rejected": "The action that the caller supplied was rejected, and nothing was released",
     "failed_closed": "The run failed closed, and released nothing",
 }
+REASONS = {
+    **SENTENCES,
+    **CHECKS,
+    "exhausted": "it found no steering within the limits that gives what was asked",
+}
 
 
 class Turn(NamedTuple):
@@ -69,7 +74,7 @@ def why_nothing(verdict: Verdict | None) -> str:
     said = NOTHING_RELEASED[verdict.status]
     if verdict.status == "certified" or verdict.reason is None:
         return f"{said}."
-    return f"{said}: {(SENTENCES | CHECKS).get(verdict.reason, verdict.reason)}."
+    return f"{said}: {REASONS.get(verdict.reason, verdict.reason)}."
 
 
 def _speaker(message: Message) -> str:
