@@ -19,7 +19,7 @@ T = TypeVar("T")
 Select = Callable[..., list[Any]]
 """Takes a query of the table `runs`, and its values."""
 
-STEERED = "count(CASE WHEN energy > 0 THEN 1 END)"
+STEERED = "count(*) FILTER (WHERE energy > 0)"
 
 
 class Totals(Record, frozen=True, kw_only=True):
@@ -53,13 +53,12 @@ class Group(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    status: RunStatus
     runs: int
     steered: int
     energy: Finite
     most_energy: Finite
-    first: Time
-    last: Time
+    first: Time | None
+    last: Time | None
 
 
 class Selection:
@@ -68,17 +67,20 @@ class Selection:
         self._where, self._values = _conditions(filters)
 
     def totals(self) -> Totals:
-        columns = f"status, count(*), {STEERED}, total(energy), coalesce(max(energy), 0)"
-        sums = self._query(list[_Sums], f"{columns}, min(time), max(time)", "GROUP BY status")
-        sums.sort(key=lambda each: STATUSES.index(each.status))
+        # A count for each status takes one pass, where GROUP BY would sort every row.
+        counts = [f"count(*) FILTER (WHERE status = '{status}')" for status in STATUSES]
+        sizes = "total(energy), coalesce(max(energy), 0)"
+        columns = f"{', '.join(counts)}, count(*), {STEERED}, {sizes}, min(time), max(time)"
+        [row] = self._query(list[list[Any]], columns, "")
+        sums = _typed(row[len(STATUSES) :], _Sums)
         return Totals(
-            runs=sum(each.runs for each in sums),
-            statuses={each.status: each.runs for each in sums},
-            steered=sum(each.steered for each in sums),
-            energy=sum((each.energy for each in sums), 0.0),
-            most_energy=max((each.most_energy for each in sums), default=0.0),
-            first=min((each.first for each in sums), default=None),
-            last=max((each.last for each in sums), default=None),
+            runs=sums.runs,
+            statuses={status: runs for status, runs in zip(STATUSES, row, strict=False) if runs},
+            steered=sums.steered,
+            energy=sums.energy,
+            most_energy=sums.most_energy,
+            first=sums.first,
+            last=sums.last,
         )
 
     def newest(self, limit: int | None, before: int | None = None) -> list[RunRow]:
