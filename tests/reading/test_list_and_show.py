@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from replaycert import BadInput, Cell
 from replaycert.audit.tiles import blob_path
-from replaycert.certs.entries import RELEASE
+from replaycert.certs.entries import RELEASE, Conclusion
 from replaycert.reading.filters import parse_period
 from replaycert.reading.wording import turns_of
 from replaycert.wire.encoding import digest
@@ -240,6 +240,17 @@ def test_studies_are_listed_and_shown_with_their_verdicts_recomputed(source, v1,
     assert (cohort["studies"], len(cohort["runs"])) == (studies[:1], 2)
     for flags in (["--day", DAY], ["--status", "committed"]):
         assert cli("log", "list", *reading, *flags).json["studies"] == []
+
+
+def test_a_study_whose_signed_verdict_is_false_is_not_shown(ledger, cli, model, tmp_path):
+    (cells := tmp_path / "cells.jsonl").write_text('{"prompt": "the sky is", "target": "red"}')
+    cli("cohort", "seal", cells, "--model", model, "--out", tmp_path / "out")
+    [study] = ledger.store.studies()
+    with ledger.writing() as batch:
+        batch.entries.append(Conclusion(study_id=study, step=1, time=0, status="pass", reasons=()))
+    assert cli("log", "show", study, "--json").json["check"] == "verdict"
+    done = cli("log", "report", "--out", tmp_path / "page.html", "--json")
+    assert (done.code, done.json["unverified"][0]["id"]) == (4, study)
 
 
 def test_a_one_run_export_is_read_and_says_what_it_lacks(v1, cli):

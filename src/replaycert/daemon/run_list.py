@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from replaycert.audit.run_index import RunStatus
 from replaycert.audit.store import Store
+from replaycert.daemon.bodies import as_json
 from replaycert.daemon.schema import fails, gives
 from replaycert.errors import BadInput
 from replaycert.reading.evidence import own_evidence
@@ -53,6 +53,6 @@ def run_list(store: Store) -> APIRouter:
         period = parse_period(day, since, until)
         filters = Filters.parse(period, status, cell_id, policy, study, steered)
         found = list_runs(own_evidence(store), filters, limit, before)
-        return Response(msgspec.json.encode(found.to_dict()), media_type="application/json")
+        return as_json(found.to_dict())
 
     return router
