@@ -30,7 +30,6 @@ from replaycert.engine.reply.leads import lead_of
 from replaycert.runtime.requests import make_subject
 
 TOKENS = 64
-DEADLINE = 120
 COMMITTING = "sentences", "labels", "json", "never"
 
 
@@ -52,9 +51,7 @@ class Benchmark:
         return rows
 
     def run(self, prompt, **rule):
-        outcome = self.runtime.run(
-            {"prompt": prompt, "chat": True, "rule": rule}, deadline=DEADLINE
-        )
+        outcome = self.runtime.run({"prompt": prompt, "chat": True, "rule": rule})
         return {
             "run_id": outcome.run_id,
             "status": outcome.status,
