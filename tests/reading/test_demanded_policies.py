@@ -40,6 +40,13 @@ def test_an_unbound_run_fails(desk, ledger, store):
         verify_log(store, policy=[desk.folder / "desk.toml"])
 
 
+def test_a_log_with_no_runs_fails(ledger, store, tmp_path):
+    (policy := tmp_path / "desk.toml").write_text(POLICY)
+    assert verify_log(store).status == "verified"
+    with pytest.raises(EvidenceError, match="holds no run"):
+        verify_log(store, policy=policy)
+
+
 def test_a_study_fails(desk, cli, store, model, tmp_path):
     (cells := tmp_path / "cells.jsonl").write_text('{"prompt": "the sky is", "target": "red"}')
     assert cli("cohort", "seal", cells, "--model", model, "--out", tmp_path / "out").code == 0

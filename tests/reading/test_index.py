@@ -91,3 +91,26 @@ def test_an_old_store_gains_its_index_at_its_next_write(is_damaged, store, cli):
         assert opened.has_run_index
     assert listed(cli, "--steered") == [*earlier[is_damaged:], later]
     assert cli("verify", store).code == (4 if is_damaged else 0)
+
+
+def test_a_store_may_be_migrated_while_it_is_opened(ledger, store, monkeypatch):
+    edit(store, "DROP TABLE runs", "PRAGMA user_version = 2")
+    version = Store._version
+
+    def and_then_a_write(opening):
+        monkeypatch.setattr(Store, "_version", version)
+        before = version(opening)
+        records.committed(ledger)
+        return before
+
+    monkeypatch.setattr(Store, "_version", and_then_a_write)
+    assert verify_log(store).runs == {"committed": 1}
+
+
+def test_an_index_that_an_older_writer_left_behind_can_be_rebuilt(ledger, store, cli):
+    unindexed = records.committed(ledger)
+    edit(store, "DELETE FROM runs")
+    assert cli("verify", store, "--json").json["check"] == "index"
+    edit(store, "DROP TABLE runs", "PRAGMA user_version = 2")
+    later = records.committed(ledger)
+    assert (listed(cli), cli("verify", store).code) == ([unindexed, later], 0)

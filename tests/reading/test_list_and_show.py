@@ -4,9 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import BadInput, Cell
+from replaycert.audit.export import export
 from replaycert.audit.tiles import blob_path
 from replaycert.certs.entries import RELEASE, Conclusion
 from replaycert.reading.filters import parse_period
+from replaycert.reading.selection import Selection
 from replaycert.reading.wording import turns_of
 from replaycert.wire.encoding import digest
 from tests import records
@@ -192,6 +194,7 @@ def test_a_signed_verdict_that_its_evidence_does_not_give_is_not_shown(cli, tmp_
         ("UPDATE entries SET position = 99 WHERE position = 3", "inclusion"),
         ("UPDATE entries SET id = 'hidden' WHERE position = 3", "index"),
         ("UPDATE runs SET energy = 9 WHERE position = 0", "index"),
+        ("UPDATE runs SET status = 'open', energy = NULL WHERE position = 0", "index"),
         ("UPDATE runs SET id = printf('%032d', 0) WHERE position = 0", "index"),
     ],
 )
@@ -263,3 +266,42 @@ def test_a_date_outside_the_log_s_range_is_no_crash():
     assert parse_period(None, "0001-01-01", "9999-12-31").holds(0)
     with pytest.raises(BadInput, match="empty"):
         parse_period("1900-01-01", None, None)
+
+
+def test_a_run_may_go_on_while_it_is_listed(ledger, cli, monkeypatch):
+    run_id, totals = records.certified(ledger), Selection.totals
+
+    def after_its_commit(selection):
+        ledger.commit(run_id, records.FINAL)
+        return totals(selection)
+
+    monkeypatch.setattr(Selection, "totals", after_its_commit)
+    assert listed(cli) == [run_id]
+
+
+def test_a_steered_run_cannot_be_hidden_by_losing_its_action(ledger, cli, tmp_path):
+    run_id, folder = records.committed(ledger), tmp_path / "export"
+    export(ledger.store, folder)
+    (folder / blob_path(records.ACTION.digest)).unlink()
+    reading = "--store", folder, "--key", ledger.store.verifier(), "--json"
+    for command in (["list", "--hardest"], ["report", "--steered", "--out", tmp_path / "p.html"]):
+        done = cli("log", *command, *reading)
+        assert (done.code, [each["id"] for each in done.json["unverified"]]) == (4, [run_id])
+
+
+def test_a_run_cannot_be_hidden_from_a_filter_by_damaging_its_cell(ledger, cli, tmp_path):
+    records.committed(ledger)
+    export(ledger.store, tmp_path / "export")
+    (tmp_path / "export" / blob_path(records.SUBJECT.digest)).write_bytes(b"damaged")
+    reading = "--store", tmp_path / "export", "--key", ledger.store.verifier(), "--json"
+    assert cli("log", "list", "--id", 7, *reading).json["check"] == "blob"
+
+
+def test_show_says_that_a_store_s_index_found_the_entries(ledger, cli):
+    assert "unsigned index" in cli("log", "show", records.committed(ledger)).out
+
+
+def test_a_store_that_keeps_a_checkpoint_is_still_a_store(ledger, store, cli):
+    run_id = records.committed(ledger)
+    (store / "checkpoint").write_bytes(ledger.store.checkpoint())
+    assert listed(cli) == [run_id]

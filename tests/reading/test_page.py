@@ -129,7 +129,9 @@ def test_studies_are_recomputed_unless_they_are_large(v1, page, monkeypatch):
     assert (text.count("Recomputed. A pass needs"), text.count("As signed, and not")) == (3, 2)
 
 
-def test_it_overwrites_only_a_page(ledger, store, cli):
+def test_it_overwrites_only_its_own_page(ledger, store, cli, tmp_path):
+    (home := tmp_path / "index.html").write_text("<!doctype html><title>Home</title>")
+    assert cli("log", "report", "--out", home).code == 2
     done = cli("log", "report", "--out", store / "signing.key")
     assert (done.code, "is not a page" in done.err) == (2, True)
     assert "cannot write" in cli("log", "report", "--out", store / "signing.key/page.html").err

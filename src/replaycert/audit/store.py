@@ -238,7 +238,9 @@ class Store:
         # A stranger's database could otherwise put a view or a trigger behind our queries.
         rows = self._rows("SELECT sql FROM sqlite_schema WHERE sql NOT NULL LIMIT 100")
         known = schema.VERSIONS.get(version)
-        if known is None or {sql for (sql,) in rows} != known.tables:
+        if self._version() != version:  # a writer migrated it between the two queries
+            self._check_format()
+        elif known is None or {sql for (sql,) in rows} != known.tables:
             raise StoreError(f"{self.folder / DATABASE} is not a ReplayCert store")
 
     def _migrate(self) -> None:

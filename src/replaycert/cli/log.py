@@ -213,7 +213,7 @@ def export_log(
     from replaycert.reading.listing import runs_started_in
 
     period = when.parse()
-    if run_id and period.is_bounded:
+    if run_id is not None and period.is_bounded:
         raise click.UsageError("give --run or a period, and not both")
     with _open(store) as opened:
         public = str(opened.verifier())

@@ -7,7 +7,7 @@ from replaycert.wire.encoding import Record
 SIGNED = "the log's signature, and that it covers every entry that is shown"
 AUDITED = "that each run shown has the verdict, and the text, that its evidence gives"
 RECOMPUTED = "that each study marked as recomputed has the verdict that its evidence gives"
-INDEX = "the store's unsigned index, which chose the runs and gave the totals (`verify` checks it)"
+INDEX = "the store's unsigned index, which found the entries and gave any totals (`verify`)"
 UNSHOWN = "the verdicts of runs that are counted and not shown, which are as signed (`verify`)"
 STUDIES = "the verdicts of studies not marked as recomputed, which are as signed (`log show`)"
 ACROSS = "what holds between one study and the rest of the log (`verify`)"
@@ -41,7 +41,7 @@ def assurance_of(
         NOT_CHECKED["one run"]: log.extent == "one run",
         f"that the export holds all runs that started {log.period}, and all their entries; "
         "it holds no other runs, and no studies": log.extent == "period",
-        INDEX: evidence.is_indexed and counted is not None,
+        INDEX: evidence.is_indexed,
         UNSHOWN: counted is not None and counted > runs,
         STUDIES: studies > recomputed,
         ACROSS: recomputed > 0,

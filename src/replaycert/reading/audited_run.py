@@ -66,13 +66,12 @@ class AuditedRun:
             raise EvidenceError("index", f"the store's index lists a run {run_id} that it lacks")
         self.positions = [position for position, _ in stored]
         self.row = row_of(self.positions[0], entries, evidence.blobs)
-        first = self.row.position
-        if (
-            indexed
-            and indexed != self.row
-            and not was_ever(indexed, first, entries, evidence.blobs, at=1)
-        ):
-            raise EvidenceError("index", f"the store's index misdescribes the run {run_id}", first)
+        if indexed and indexed != self.row:
+            # The run may have gone on since its row was read, but no row predates the opening.
+            earlier = [at for at in self.positions if at < evidence.size_at_opening]
+            if not was_ever(indexed, self.row.position, entries, evidence.blobs, len(earlier) or 1):
+                detail = f"the store's index misdescribes the run {run_id}"
+                raise EvidenceError("index", detail, self.row.position)
         self.run = StoredRun(entries, evidence.blobs, stored_binding(stored[0][1]))
         self.terms = self.run.terms
         # Each private blob is checked by way of the others, so without one, none is shown.

@@ -15,13 +15,14 @@ from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import SHORTEST_PREFIX
-from replaycert.certs.entries import Start, read_entry
+from replaycert.certs.entries import Attempt, Start, read_entry
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
 from replaycert.reading.selection import Selection, index_in_memory
 from replaycert.verify.signed_log import SignedLog, is_export, open_log
 from replaycert.wire.codec import version_of
 from replaycert.wire.encoding import decode_part
+from replaycert.wire.v1 import Time
 
 Stored = list[tuple[int, bytes]]
 """The entries of one run or study, each after its position in the log."""
@@ -33,6 +34,7 @@ class Evidence:
 
     def __init__(self, log: SignedLog, has_given_key: bool) -> None:
         self.log = log
+        self.size_at_opening = log.checkpoint.size
         self.has_given_key = has_given_key
         self.is_export = not isinstance(log.files, Store)
         self.blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
@@ -99,10 +101,10 @@ class IndexedStore(Evidence):
 
 
 class _Heading(msgspec.Struct):
-    kind: str
-    time: int
+    time: Time
     run_id: str | None = None
     study_id: str = ""
+    attempt: Attempt | None = None
 
 
 _HEADING = msgspec.msgpack.Decoder(_Heading)
@@ -116,7 +118,7 @@ class ScannedLog(Evidence):
     def __init__(self, log: SignedLog, has_given_key: bool) -> None:
         super().__init__(log, has_given_key)
         self._entries: defaultdict[str, Stored] = defaultdict(list)
-        self._started: dict[str, int] = {}
+        self._started: dict[str, _Heading] = {}
         self._studies: dict[str, None] = {}
         for position, data in list(log.entries()):
             try:
@@ -142,38 +144,47 @@ class ScannedLog(Evidence):
         version_of(data)
         heading = decode_part(data, _HEADING)
         if heading.run_id is not None:
-            self._started.setdefault(heading.run_id, heading.time)
+            self._started.setdefault(heading.run_id, heading)
         elif self.log.extent == "whole":
             self._studies[heading.study_id] = None
         self._entries[heading.run_id or heading.study_id].append((position, data))
 
     def _rows(self, filters: Filters) -> Iterator[RunRow]:
-        """Blobs are read only for the runs that the time and the study leave."""
-        for run_id, time in self._started.items():
-            if not filters.period.holds(time):
+        """Only the runs that the time and the study leave are read."""
+        for run_id, heading in self._started.items():
+            study = heading.attempt.study if heading.attempt else ""
+            if not (filters.period.holds(heading.time) and study.startswith(filters.study or "")):
                 continue
-            (position, first), *rest = self._entries[run_id]
-            start = read_entry(first)
-            if isinstance(start, Start):
-                self.log.require_in_period(start)
-                study = start.attempt.study if start.attempt else ""
-                if not study.startswith(filters.study or ""):
-                    continue
-                if filters.cell_id is not None and self.blobs.fetch(start.terms.subject) is None:
-                    raise BadInput(
-                        "this log withholds the ids of its cells, so it cannot be filtered by one. "
-                        "Ask for an export that is not redacted"
-                    )
-            yield row_of(position, [start, *(read_entry(data) for _, data in rest)], self.blobs)
+            stored = self._entries[run_id]
+            entries = [read_entry(data) for _, data in stored]
+            start = entries[0]
+            self.log.require_in_period(start)
+            if filters.cell_id is not None and isinstance(start, Start):
+                self._require_cell(start)
+            yield row_of(stored[0][0], entries, self.blobs)
+
+    def _require_cell(self, start: Start) -> None:
+        """A run whose id cannot be read would fail a filter by id unnoticed."""
+        if self.is_export and self.blobs.fetch(start.terms.subject) is None:
+            raise BadInput(
+                "this log withholds the ids of its cells, so it cannot be filtered by one. "
+                "Ask for an export that is not redacted"
+            )
+        self.blobs.read("subject", start.terms.subject)
 
 
 @contextmanager
 def open_evidence(folder: Path, key: str | None = None) -> Iterator[Evidence]:
     """`key` is the verifier key. An export needs it, and a store falls back on its own."""
-    if not (is_export(folder) or (folder / DATABASE).exists()):
+    is_store = (folder / DATABASE).exists()
+    if not (is_store or is_export(folder)):
         raise BadInput(f"there is no store in {folder}, nor an export. Name one with --store")
-    with open_log(folder, None if key is None else Verifier.parse(key)) as log:
-        yield _evidence_of(log, has_given_key=key is not None)
+    if is_store and key is None:  # even if its owner keeps a file named `checkpoint` in it
+        with closing(Store(folder)) as store:
+            yield own_evidence(store)
+    else:
+        with open_log(folder, None if key is None else Verifier.parse(key)) as log:
+            yield _evidence_of(log, has_given_key=True)
 
 
 def own_evidence(store: Store) -> Evidence:

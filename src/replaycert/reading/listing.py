@@ -53,6 +53,12 @@ class Auditor:
             with self.noting(row.id):
                 yield AuditedRun(self._evidence, row.id, row)
 
+    def note_unmeasured(self, selection: Selection) -> None:
+        """A lost or damaged blob must not pass a steered run off as one that needed nothing."""
+        for row in selection.unmeasured():
+            with self.noting(row.id):
+                AuditedRun(self._evidence, row.id, row)
+
     def studies(self, filters: Filters, selection: Selection) -> list[ListedStudy]:
         """Those sealed in the period, or with runs in the selection, oldest first."""
         if filters.is_about_runs and filters.study is None:
@@ -96,6 +102,7 @@ def list_runs(
         if rows and not hardest and selection.newest(1, rows[-1].position):
             following = rows[-1].position
         totals = selection.totals()
+        auditor.note_unmeasured(selection)
         studies = auditor.studies(filters, selection) if before is None else []
     runs = tuple(run.listed() for run in auditor.runs(rows))
     return RunList(

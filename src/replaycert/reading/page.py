@@ -20,7 +20,9 @@ from replaycert.reading.wording import STATUSES, demands_of
 from replaycert.report.page import render
 from replaycert.verify.study_kind import StudyKind
 
-DOCTYPE = b"<!doctype html>"
+TITLE = b"<title>What was steered"
+HEAD_BYTES = 512
+"""An earlier page has its title within so many."""
 HARDEST = 20
 MOST_GROUPS = 20
 MOST_STUDIES = 50
@@ -51,6 +53,7 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
     auditor = Auditor(evidence)
     with evidence.select(filters) as selection:
         totals = selection.totals()
+        auditor.note_unmeasured(selection)
         timeline = timeline_of(selection, totals)
         hardest, newest = selection.hardest(HARDEST), selection.newest(limit)
         policies, models = selection.by_policy(), selection.by_model()
@@ -102,8 +105,11 @@ def write_page(page: Page, path: Path) -> None:
     try:
         if path.is_file():
             with path.open("rb") as earlier:
-                if earlier.read(len(DOCTYPE)).lower() not in (b"", DOCTYPE):
-                    raise BadInput(f"{path} exists and is not a page. Name another file with --out")
+                head = earlier.read(HEAD_BYTES)
+            if head and TITLE not in head:
+                raise BadInput(
+                    f"{path} exists and is not a page of `log report`. Name another file with --out"
+                )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page.html, "utf-8")
     except OSError as error:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from replaycert.audit import schema
-from replaycert.audit.run_index import RunRow, RunStatus
+from replaycert.audit.run_index import HAS_WITNESS, RunRow, RunStatus
 from replaycert.errors import EvidenceError
 from replaycert.reading.filters import STATUSES, Filters, is_prefix
 from replaycert.wire.encoding import Record
@@ -20,6 +20,7 @@ Select = Callable[..., list[Any]]
 """Takes a query of the table `runs`, and its values."""
 
 STEERED = "count(*) FILTER (WHERE energy > 0)"
+MOST_UNMEASURED = 50
 
 
 class Totals(Record, frozen=True, kw_only=True):
@@ -64,6 +65,7 @@ class _Sums(NamedTuple):
 class Selection:
     def __init__(self, select: Select, filters: Filters) -> None:
         self._select = select
+        self._filters = filters
         self._where, self._values = _conditions(filters)
 
     def totals(self) -> Totals:
@@ -93,6 +95,13 @@ class Selection:
         """The steered runs, from the most energy down."""
         rest = f"AND energy > 0 ORDER BY energy DESC, position LIMIT {limit or -1:d}"
         return self._query(list[RunRow], "*", rest)
+
+    def unmeasured(self) -> list[RunRow]:
+        """Runs whose witness could not be read. They may have been steered, however hard."""
+        steered_or_not = Selection(self._select, replace(self._filters, steered=False))
+        statuses = ", ".join(f"'{status}'" for status in HAS_WITNESS)
+        rest = f"AND energy IS NULL AND status IN ({statuses}) ORDER BY position"
+        return steered_or_not._query(list[RunRow], "*", f"{rest} LIMIT {MOST_UNMEASURED}")
 
     def ids(self) -> list[str]:
         return [run_id for (run_id,) in self._query(list[tuple[str]], "id", "")]

@@ -1,4 +1,4 @@
-"""Whether a store's indexes say what its signed entries do: no more, and no less."""
+"""Whether a store's indexes of runs and studies say what its signed entries do, and no more."""
 
 from msgspec.structs import replace
 

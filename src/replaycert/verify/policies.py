@@ -37,6 +37,10 @@ class Policies:
         if self._demanded:
             self._require_demanded(entry, lacks_evidence)
 
+    def finish(self) -> None:
+        if self._demanded and not self._runs:
+            raise _failed("the log holds no run, so it shows no policy in force")
+
     def _note(self, start: Start, terms: PolicyTerms) -> None:
         self._runs[terms] += 1
         if terms not in self._texts and self._blobs.fetch(start.terms.subject) is not None:

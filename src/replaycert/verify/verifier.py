@@ -57,7 +57,7 @@ class Demands:
     protocols: tuple[Protocol, ...] = ()
     """If any are given, every run and study must be under one of them."""
     policies: tuple[Policy, ...] = ()
-    """If any are given, every run must be shown to be bound to one of them."""
+    """If any are given, there must be runs, and each must be shown to be bound to one of them."""
     reproduce: Reproduce | None = None
 
 
@@ -102,6 +102,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             count += 1
         if index_check:
             index_check.finish()
+        policies.finish()
         levels: dict[str, Level] = {}
         if demands.reproduce:
             if runs.withheld:
