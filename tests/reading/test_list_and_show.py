@@ -239,6 +239,7 @@ def test_studies_are_listed_and_shown_with_their_verdicts_recomputed(source, v1,
     for study in studies[:3]:
         shown = cli("log", "show", study["study_id"][:8], *reading).json
         assert (shown["status"], shown["recomputed"]) == (study["status"], True)
+    assert len(cli("log", "list", *reading[:-1], "--limit", 1).out.splitlines()) == 1
     cohort = cli("log", "list", *reading, "--study", studies[0]["study_id"][:6]).json
     assert (cohort["studies"], len(cohort["runs"])) == (studies[:1], 2)
     for flags in (["--day", DAY], ["--status", "committed"]):

@@ -68,6 +68,7 @@ def list_runs(
     if limit and lists_all:
         raise click.UsageError("give --limit or --all, and not both")
     filters = replace(asked.parse(), steered=asked.steered or hardest)
+    is_runs_alone = limit is not None and filters.study is None
     if filters.in_words() and not lists_all:
         limit = limit or FILTERED_RUNS
     waiting = nullcontext() if limit else _status("Auditing each run; --limit N lists fewer")
@@ -78,7 +79,7 @@ def list_runs(
     if as_json:
         print_json(found.to_dict())
     else:
-        print_list(found, filters)
+        print_list(replace(found, studies=()) if is_runs_alone else found, filters)
     return FAILED if found.unverified else SUCCESS
 
 
