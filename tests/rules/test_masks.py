@@ -160,6 +160,21 @@ def test_a_tag_that_is_text_to_the_tokenizer_may_stand_where_there_is_no_form(sp
         assert ending_of(cursor_of(spellings, rule), [tag]) == "miss"
 
 
+@pytest.mark.parametrize(("banned", "text"), [("\u00e9", "E\u0301"), ("e\u0301", "\u00c9")])
+@pytest.mark.parametrize("form", [{}, {"regex": ".+"}])
+def test_an_accent_is_banned_composed_or_not(spellings, banned, text, form):
+    rule = Rule(never=[banned], **form)
+    assert (say(cursor_of(spellings, rule), text), breach(rule, text)) == ("miss", "never")
+
+
+def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
+    hidden = r' {"x": "\u0041pple \ud83d\ude42"}'
+    for form in ({}, {"regex": ".+"}):
+        assert {breach(Rule(never=[each], **form), hidden) for each in ("apple", "🙂")} == {"never"}
+    assert Rule(one_of=[hidden, "b"], never=["apple"]).choices == ["b"]
+    assert breach(Rule(never=["\n"]), r"C:\new") is breach(Rule(never=["\n"]), r'"\\n"') is None
+
+
 def test_any_text_forbids_no_token(spellings):
     cursor = cursor_of(spellings, Rule(any_text=True))
     stray, blank = spellings.single_bytes[b"\x80"], spellings.single_bytes[b" "]

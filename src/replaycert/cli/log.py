@@ -151,7 +151,7 @@ def report(
         facts = {"page": str(out), "shown": page.shown, "totals": totals}
         print_json(to_json_values(facts | {"unverified": page.unverified}))
     else:
-        counts = f"{totals.runs:,} run(s), {totals.steered:,} steered, {page.shown:,} shown in full"
+        counts = f"{totals.runs:,} run(s), {totals.steered:,} steered, {page.shown:,} on the page"
         click.echo(printable(f"Wrote {out}: {counts}."))
         print_failures(page.unverified)
     return FAILED if page.unverified else SUCCESS

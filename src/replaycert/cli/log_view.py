@@ -34,6 +34,8 @@ def print_list(found: RunList, filters: Filters) -> None:
             click.echo(printable(f"    {cut}"))
     facts = [("runs that", ", and ".join(filters.in_words()))] if filters.in_words() else []
     facts += _totals(found.totals)
+    if filters.policy is not None and not found.totals.runs:
+        facts.append(("", "--policy takes a name or a digest, as `verify` lists them"))
     shown = len(found.runs) + len(found.unverified)
     if shown < found.totals.runs:
         facts.append(("listed", f"{len(found.runs):,} of them; --limit N or --all lists more"))

@@ -75,10 +75,12 @@ def refusal_of(error: Exception) -> Refusal:
         if isinstance(error, kind):
             return Refusal(status, str(error), cause=error)
     match error:
+        case HTTPException(status_code=404, detail="Not Found"):
+            return Refusal(404, "there is no such route. Chat is at /v1/chat/completions")
         case HTTPException():
             return Refusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            return Refusal(422, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))
+            return Refusal(422, "; ".join(f"{e['loc'][1]}: {e['msg']}" for e in error.errors()))
     log_failure("request_failed", error)
     if isinstance(error, StoreError):
         return Refusal(503, "the log cannot be read or written now")

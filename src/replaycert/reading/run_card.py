@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 class Swap(NamedTuple):
     """A steered token, counted from 1. None stands for an end token."""
 
-    number: int
+    step: int
     said: str | None
     instead: str | None
 
@@ -158,7 +158,7 @@ def _swaps(audited: AuditedRun) -> list[Swap]:
         return None if token.id in rule.ends else token.text
 
     return [
-        Swap(each.step + 1, spelt(reply.tokens[each.step]), spelt(other))
+        Swap(each.step, spelt(reply.tokens[each.step]), spelt(other))
         for each, other in zip(audited.steered or (), reply.instead, strict=True)
     ]
 

@@ -1,11 +1,12 @@
 """A rule: what a whole reply must be. The model chooses the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 from msgspec import Meta
 
 from replaycert.errors import BadInput
+from replaycert.rules.banned_text import readings_of, spellings_of
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.schema import check_schema
 from replaycert.wire.encoding import Record
@@ -47,12 +48,19 @@ class Rule(Record, frozen=True, kw_only=True):
         listed = dict.fromkeys(self.one_of or ())
         return [each for each in listed if not (self.banned_in(each) or self.has_stop(each))]
 
+    @property
+    def banned_spellings(self) -> Mapping[str, str]:
+        return spellings_of(tuple(self.never))
+
     def has_stop(self, text: str) -> bool:
         return any(each in text for each in self.stop)
 
     def banned_in(self, text: str) -> str | None:
-        folded = text.casefold()
-        return next((each for each in self.never if each.casefold() in folded), None)
+        for folded in map(str.casefold, readings_of(text)):
+            for spelling, banned in self.banned_spellings.items():
+                if spelling.casefold() in folded:
+                    return banned
+        return None
 
     def check(self) -> None:
         """Refuse what is invalid or too large, and what plainly no reply could keep."""

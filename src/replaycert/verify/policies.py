@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import asdict
+
 from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Entry, Seal, Start
 from replaycert.certs.terms import PolicyTerms
@@ -19,7 +21,7 @@ class Policies:
 
     def __init__(self, blobs: Blobs, demanded: Sequence[Policy]) -> None:
         self._blobs = blobs
-        self._demanded = {encode(policy) for policy in demanded}
+        self._demanded = {encode(policy): policy for policy in demanded}
         self._runs: Counter[PolicyTerms] = Counter()
         self._texts: dict[PolicyTerms, Policy] = {}
 
@@ -62,11 +64,18 @@ class Policies:
         terms = entry.terms.policy
         if terms is None:
             raise _failed(f"the run {entry.id} is bound to no policy. {ONE_PERIOD}")
-        if encode(self._texts[terms]) not in self._demanded:
+        logged = self._texts[terms]
+        if encode(logged) not in self._demanded:
+            keys = min((_differences(logged, each) for each in self._demanded.values()), key=len)
             raise _failed(
-                f"the run {entry.id} is bound to a policy named {terms.name!r}, "
-                "whose name, fallback or rule differs from each that was given"
+                f"the run {entry.id} is bound to a policy named {terms.name!r}, which differs "
+                f"from the nearest that was given in {' and '.join(keys)}. `verify --json` gives it"
             )
+
+
+def _differences(logged: Policy, given: Policy) -> list[str]:
+    ours, theirs = (asdict(each) | asdict(each.rule) | {"rule": None} for each in (logged, given))
+    return [f"`{key}`" for key in ours if encode(ours[key]) != encode(theirs[key])]
 
 
 def _failed(detail: str) -> EvidenceError:

@@ -171,6 +171,7 @@ JSON = {"type": "json_object"}
         ({"tools": [{"type": "custom", "name": "x"}]}, "only be functions"),
         ({"tools": [{"name": "x", "parameters": {"nullable": True}}]}, "`tools` cannot be used"),
         ({"tools": [{"name": "x", "parameters": "x"}]}, "not a schema"),
+        ({"tools": [SWITCH], "tool_choice": "required", "extra_body": {"bad_words": ["ON"]}}, "ON"),
         ({"stop": "x" * 201}, "`stop`"),
     ],
 )
@@ -198,7 +199,7 @@ def test_models_and_errors_have_the_clients_shapes(http, client, model):
 
 def test_a_retry_is_the_same_run(say):
     first, again = (say(extra_headers={"Idempotency-Key": "once"}) for _ in range(2))
-    assert (first.id, first.choices) == (again.id, again.choices)
+    assert first == again
 
 
 @pytest.mark.slow

@@ -91,13 +91,12 @@ class ServedModels(Struct, kw_only=True):
 class Exchange(NamedTuple):
     """What a reply needs to know of its request."""
 
-    created: int
     offer: Offer
     ignored: list[str]
     policy: Policy | None
 
 
-def completion_of(outcome: Outcome, exchange: Exchange) -> Completion:
+def completion_of(outcome: Outcome, created: int, exchange: Exchange) -> Completion:
     """Raises `Unavailable` if the fault was the daemon's, and another try could succeed."""
     is_declined = outcome.reason in ("exhausted", "deadline", "validator")
     if outcome.status != "committed" and not is_declined:
@@ -112,7 +111,7 @@ def completion_of(outcome: Outcome, exchange: Exchange) -> Completion:
     read, written = len(outcome.prompt_ids), len(outcome.reply_ids or ())
     return Completion(
         id=outcome.run_id,
-        created=exchange.created,
+        created=created,
         model=outcome.model.name,
         choices=[choice],
         usage=Usage(read, written, read + written),

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from replaycert.certs.chat import MAX_MESSAGES, Message
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Label
+from replaycert.wire.v1 import Label, Limit
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 
 WITHOUT_EFFECT = frozenset(
@@ -32,11 +32,12 @@ NOT_HONOURED: dict[str, tuple[object, str]] = {
     "functions": ([], "give them as `tools`"),
     "function_call": (None, "use `tool_choice`"),
     "web_search_options": (None, "nothing is searched"),
+    "never": (None, "on this route it is `bad_words`"),
     "moderation": (None, "there is no moderation model. The operator can give a policy"),
 }
 """For each, the value that asks for nothing, and why any other is refused."""
-ECHOED = "annotations", "parsed", "parsed_arguments", "index"
-"""What the client library adds to a reply, and so sends back in the next turn."""
+ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"
+"""What client libraries add to a reply, and so send back in the next turn."""
 
 
 class BadField(BadInput):
@@ -94,6 +95,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     bad_words: tuple[str, ...] = ()
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    max_energy: Limit | None = None
     chat_template_kwargs: JsonObject | None = None
     metadata: dict[str, Label] | None = None
     """Its key `id` becomes the cell's, by which the log can be searched."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ from replaycert.daemon.chat.completion import (
     completion_of,
 )
 from replaycert.daemon.chat.request import ChatRequest, read_request
-from replaycert.daemon.chat.tools import SAMPLE
+from replaycert.daemon.chat.tools import SAMPLE_WITH_SYSTEM, SAMPLE_WITH_TOOLS, TemplateTakes
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.problems import refusal_of
@@ -35,25 +36,36 @@ KEEP_ALIVE_SECONDS = 3
 EVENTS = "text/event-stream"
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
+Work = QueuedRequest | Outcome
+
 
 def chat_router(intake: Intake, service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
     served = ServedModel(id=service.model_name, created=int(time.time()))
-    template_takes_tools = service.can_prompt_with(SAMPLE)
-    completed = gives(Completion)
-    completed[200]["content"][EVENTS] = {}
+    template_takes = TemplateTakes(
+        tools=service.can_prompt_with(SAMPLE_WITH_TOOLS),
+        system=service.can_prompt_with(SAMPLE_WITH_SYSTEM),
+    )
+    answers = gives(Completion)
+    answers[200]["content"][EVENTS] = {}
 
-    def begin(body: JsonObject, key: str | None) -> tuple[ChatRequest, Exchange, Any]:
+    def begin(body: JsonObject, key: str | None) -> tuple[ChatRequest, Exchange, Work]:
         request, ignored = read_request(body)
         if request.model not in (None, served.id):
             ignored.append("model")
-        asked, offer = translate(request, intake.policy, template_takes_tools)
-        exchange = Exchange(int(time.time()), offer, ignored, intake.policy)
+        asked, offer = translate(request, intake.policy, template_takes)
+        exchange = Exchange(offer, ignored, intake.policy)
         return request, exchange, intake.certify(asked, key, fits_window=True)
+
+    async def completed(work: Work, exchange: Exchange) -> Completion:
+        """An outcome is read back from the store, so its commit is durable."""
+        outcome = work if isinstance(work, Outcome) else await asyncio.wrap_future(work.result)
+        run = await run_in_threadpool(intake.find, outcome.run_id)
+        return await run_in_threadpool(completion_of, outcome, run.start.time // 1000, exchange)
 
     @router.post(
         "/chat/completions",
-        responses=completed | fails_in_chat(400, 408, 409, 413, 429, 503),
+        responses=answers | fails_in_chat(400, 408, 409, 413, 429, 503),
         openapi_extra=takes(ChatRequest),
     )
     async def chat(http: Request, key: Key = None) -> Response:
@@ -61,9 +73,11 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
         body = await read_body(http, dict[str, Any])
         request, exchange, work = await run_in_threadpool(begin, body, key)
         if not request.stream:
-            return as_json(await _completed(work, exchange))
+            return as_json(await completed(work, exchange))
         usage_apart = bool(request.stream_options.include_usage)
-        events = _events(work, exchange, usage_apart, may_be_retried=key is not None)
+        events = _events(
+            work, partial(completed, work, exchange), usage_apart, may_be_retried=key is not None
+        )
         return StreamingResponse(events, media_type=EVENTS, headers=UNBUFFERED)
 
     @router.get("/models", responses=gives(ServedModels))
@@ -79,16 +93,13 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
     return router
 
 
-async def _completed(work: QueuedRequest | Outcome, exchange: Exchange) -> Completion:
-    """An outcome is read back from the store, so its commit is durable."""
-    outcome = work if isinstance(work, Outcome) else await asyncio.wrap_future(work.result)
-    return await run_in_threadpool(completion_of, outcome, exchange)
-
-
 async def _events(
-    work: QueuedRequest | Outcome, exchange: Exchange, usage_apart: bool, may_be_retried: bool
+    work: Work,
+    completed: Callable[[], Awaitable[Completion]],
+    usage_apart: bool,
+    may_be_retried: bool,
 ) -> AsyncIterator[bytes]:
-    completing = asyncio.ensure_future(_completed(work, exchange))
+    completing = asyncio.ensure_future(completed())
     try:
         while not completing.done():
             yield b": certifying\n\n"

@@ -25,7 +25,7 @@ OPENING, CLOSING = "<tool_call>", "</tool_call>"
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 LISTING = "You have these tools:"
 HOW_TO_CALL = 'To call one, reply with only JSON: {"name": "...", "arguments": {...}}'
-SAMPLE = Conversation(
+SAMPLE_WITH_TOOLS = Conversation(
     [
         Message("user", "What time is it?"),
         Message(
@@ -36,7 +36,14 @@ SAMPLE = Conversation(
     ],
     [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
 )
-"""A chat template that prints all of this takes tools itself."""
+SAMPLE_WITH_SYSTEM = Conversation([Message("system", "Be brief."), Message("user", "Hello")])
+
+
+class TemplateTakes(NamedTuple):
+    """Which of the samples the model's chat template prints whole."""
+
+    tools: bool
+    system: bool
 
 
 class Call(NamedTuple):
@@ -93,7 +100,7 @@ class Offer(NamedTuple):
                     "additionalProperties": False,
                 }
             )
-        return {"anyOf": calls, "$defs": definitions}
+        return ({"anyOf": calls} if calls[1:] else calls[0]) | {"$defs": definitions}
 
     def calls_in(self, text: str, never: Sequence[str]) -> list[Call]:
         """The calls, if the reply is nothing but valid ones. Otherwise it is plain text."""
@@ -112,14 +119,16 @@ class Offer(NamedTuple):
         return [Call(call.name, bytes(call.arguments).decode()) for call in calls]
 
 
-def in_plain_messages(conversation: Conversation, may_call: bool) -> Conversation:
+def in_plain_messages(conversation: Conversation, may_call: bool, has_system: bool) -> Conversation:
     """For a template that would leave tools out: the same, as the text of ordinary messages."""
     first, *rest = map(_plain, conversation.messages)
     if conversation.tools:
+        if has_system and first.role not in SYSTEM_ROLES:
+            first, rest = Message("system", ""), [first, *rest]
         lines = [LISTING, *(_json(function_of(tool)) for tool in conversation.tools)]
         listing = "\n".join([*lines, HOW_TO_CALL] if may_call else lines)
         texts = [first.text, listing] if first.role in SYSTEM_ROLES else [listing, first.text]
-        first = Message(first.role, "\n\n".join(texts), first.name)
+        first = Message(first.role, "\n\n".join(filter(None, texts)), first.name)
     return conversation._replace(messages=[first, *rest], tools=())
 
 

@@ -7,7 +7,7 @@ import msgspec
 from replaycert.certs.chat import Conversation
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.request import BadField, ChatRequest
-from replaycert.daemon.chat.tools import Offer, in_plain_messages
+from replaycert.daemon.chat.tools import Offer, TemplateTakes, in_plain_messages
 from replaycert.errors import BadInput
 from replaycert.formats.rows import json_object
 from replaycert.rules.policy import Policy
@@ -19,7 +19,7 @@ Form = tuple[str, dict[str, Any]]
 
 
 def translate(
-    request: ChatRequest, policy: Policy | None, template_takes_tools: bool
+    request: ChatRequest, policy: Policy | None, template_takes: TemplateTakes
 ) -> tuple[CertifyAndCommit, Offer]:
     """Its rule is the request's alone. The intake joins any policy's to it."""
     conversation = Conversation(request.messages, request.tools, request.chat_template_kwargs)
@@ -29,8 +29,8 @@ def translate(
     is_text = not offer.is_forced and (_forms(request, offer) or (policy and policy.rule.form))
     if is_text:  # a reply in another form is never taken for a call
         offer = Offer([], is_forced=False)
-    if not template_takes_tools:
-        conversation = in_plain_messages(conversation, may_call=bool(offer.functions))
+    if not template_takes.tools:
+        conversation = in_plain_messages(conversation, bool(offer.functions), template_takes.system)
     fields = {
         "messages": conversation.messages,
         "tools": conversation.tools,
@@ -56,6 +56,7 @@ def _rule(request: ChatRequest, offer: Offer, policy: Policy | None) -> dict[str
     most = request.max_completion_tokens or request.max_tokens or usual
     rule = {
         "max_tokens": min(most, MAX_REPLY_TOKENS),
+        "max_energy": request.max_energy,
         "never": request.bad_words,
         "stop": [each for each in stops if each],
         "any_text": not (forms or request.bad_words),

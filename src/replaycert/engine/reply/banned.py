@@ -13,9 +13,9 @@ class Banned:
     def __init__(self, spellings: Spellings, rule: Rule, joiner: bytes) -> None:
         self._spellings = spellings
         self._joiner = joiner
-        strings = list(rule.never)
+        strings = list(rule.banned_spellings)
         if rule.json_schema is not None:  # as a JSON string would spell them
-            strings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in rule.never]
+            strings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in strings]
         self._folded = list(dict.fromkeys(each.casefold() for each in strings))
         self._longest = max(map(len, self._folded))
         self._always = spellings.mask_of(

@@ -80,7 +80,8 @@ def _lark(rule: Rule, joiner: str) -> str:
     else:
         body = _regex(rule.regex)
         if rule.never:  # so that it is never led to where only a banned string could follow
-            banned = "|".join("".join(f"\\x{{{ord(c):x}}}" for c in each) for each in rule.never)
+            escaped = ([f"\\x{{{ord(c):x}}}" for c in each] for each in rule.banned_spellings)
+            banned = "|".join(map("".join, escaped))
             body += f" & ~/(?s:.*)(?i:{banned})(?s:.*)/"
     return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
 
