@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from replaycert.daemon.chat.tools import Call, Offer
@@ -18,9 +20,20 @@ def test_a_reply_that_is_only_valid_calls_is_given_as_calls(text, count):
     assert OFFER.calls_in(text, never=["Paris"]) == [Call("go", '{"at":  "Rome"}')] * count
 
 
+def quoted(arguments):
+    return json.dumps({"name": "go", "arguments": arguments})
+
+
+def test_arguments_may_be_given_as_a_string():
+    assert OFFER.calls_in(quoted('{"at": "Rome"}'), never=[]) == [Call("go", '{"at": "Rome"}')]
+
+
 @pytest.mark.parametrize(
     "text",
     [
+        quoted('{"at": 7}, "arguments": {}'),
+        quoted('{"at": "P\\u0061ris"}'),
+        '{"also": 1, ' + GO[1:],
         "",
         f"Sure. {GO}",
         GO.replace('"Rome"', "7"),

@@ -49,10 +49,10 @@ class TemplateTakes(NamedTuple):
 class Call(NamedTuple):
     name: str
     arguments: str
-    """A stretch of the certified text, as it stands."""
+    """A stretch of the certified text, unquoted if the model gave it as a string."""
 
 
-class _Call(msgspec.Struct):
+class _Call(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     arguments: msgspec.Raw
 
@@ -108,15 +108,23 @@ class Offer(NamedTuple):
             return []
         parts = [text] if self.is_forced else text.strip().removesuffix(CLOSING).split(CLOSING)
         parts = [part.strip().removeprefix(OPENING) for part in parts]
+        try:
+            calls = list(map(_call_in, parts))
+        except (msgspec.DecodeError, RecursionError):
+            return []
         # An escape could spell a banned string in the arguments of a call that was not forced.
         rule = Rule(json_schema=self.schema, never=never)
-        if any(breach(rule, part) for part in parts):
-            return []
-        try:
-            calls = [msgspec.json.decode(part, type=_Call) for part in parts]
-        except msgspec.DecodeError:  # as where a key comes twice
-            return []
-        return [Call(call.name, bytes(call.arguments).decode()) for call in calls]
+        whole = (f'{{"name": {_json(call.name)}, "arguments": {call.arguments}}}' for call in calls)
+        return [] if any(breach(rule, each) for each in whole) else calls
+
+
+def _call_in(text: str) -> Call:
+    call = msgspec.json.decode(text, type=_Call)
+    arguments = bytes(call.arguments).decode()
+    if arguments.startswith('"'):  # Granite quotes them
+        arguments = msgspec.json.decode(arguments, type=str)
+        msgspec.json.decode(arguments, type=dict)
+    return Call(call.name, arguments)
 
 
 def in_plain_messages(conversation: Conversation, may_call: bool, has_system: bool) -> Conversation:
