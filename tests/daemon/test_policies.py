@@ -141,7 +141,10 @@ def test_another_policy_of_the_same_name_does_not_commit_its_runs(model, store):
         ('name = "p"\n[rule]\nnever = ["a"]', ["--protocol", "paper"], "selects from a list"),
     ],
 )
-def test_a_policy_that_cannot_be_served_stops_the_daemon(cli, model, tmp_path, text, flags, cause):
+def test_a_policy_that_cannot_be_served_stops_the_daemon(
+    cli, model, tmp_path, monkeypatch, text, flags, cause
+):
+    monkeypatch.setattr("replaycert.terminal.options.show_events", lambda _: None)
     (path := tmp_path / "policy.toml").write_text(text)
     flags = "--token-file", tmp_path / "token", "--model", model, "--policy", path, *flags
     done = cli("serve", "--port", 0, *flags)

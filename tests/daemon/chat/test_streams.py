@@ -74,8 +74,9 @@ def test_a_kill_leaves_no_client_with_text_that_the_log_lacks(model, store):
     with in_process(model, store) as http, ThreadPoolExecutor(4) as pool:
         streams = pool.map(keep_streaming, (1, 2, 5, 9))
         until(lambda: len(heard) > 10)
-        http.process.kill()
+        with http.stream("POST", "/v1/chat/completions", json=ASK | {"max_tokens": 500}):
+            until(lambda: http.get("/v1/runs?status=open").json()["runs"])
+            http.process.kill()
         list(streams)
     with closing(Store(store)) as opened:
         assert {run_id: StoredRun.of(opened, run_id).release.text for run_id in heard} == heard
-        assert opened.open_runs()  # so the kill did cut streams off
