@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from replaycert.protocols.check.api import check as check
     from replaycert.protocols.check.api import fit as fit
     from replaycert.protocols.check.plan import Standard as Standard
+    from replaycert.protocols.check.replies import generate as generate
     from replaycert.protocols.check.vector_file import load_intervention as load_intervention
     from replaycert.protocols.cohort.api import Cohort as Cohort
     from replaycert.protocols.cohort.api import report_cohort as report_cohort
     from replaycert.protocols.cohort.plan import Criteria as Criteria
     from replaycert.protocols.cohort.summary import Summary as Summary
     from replaycert.protocols.explain.api import explain as explain
+    from replaycert.protocols.flip.api import study_flip as study_flip
     from replaycert.protocols.lifecycle.study_report import StudyReport as StudyReport
     from replaycert.protocols.offset.api import study_offset as study_offset
     from replaycert.protocols.p3c.api import P3C as P3C
@@ -70,12 +72,14 @@ _HOMES = {
     "check": "protocols.check.api",
     "explain": "protocols.explain.api",
     "fit": "protocols.check.api",
+    "generate": "protocols.check.replies",
     "load_action": "formats.action_file",
     "load_intervention": "protocols.check.vector_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cohort_file",
     "report_cohort": "protocols.cohort.api",
     "save_action": "formats.action_file",
+    "study_flip": "protocols.flip.api",
     "study_offset": "protocols.offset.api",
     "verify_log": "protocols.verification",
 }

@@ -111,7 +111,7 @@ class Observation(StudyEntry, frozen=True, kw_only=True, tag="observation"):
 
 
 class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
-    status: Literal["pass", "fail", "invalid"]
+    status: Literal["pass", "fail", "invalid", "fitted"]
     reasons: tuple[str, ...]
 
 

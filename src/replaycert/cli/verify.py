@@ -48,7 +48,9 @@ class VerifyOptions:
     multiple=True,
     help="Fail unless every run is bound to this policy. Repeat it to accept any of several.",
 )
-@click.option("--replay", is_flag=True, help="Also run the stored actions on the model.")
+@click.option(
+    "--replay", is_flag=True, help="Also run the stored actions, and studies' steps, on the model."
+)
 @click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
 @options.logged_model
 @options.device
@@ -107,8 +109,10 @@ def _print(found: "Verification") -> None:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
     if found.replayed:
         facts.append(("replayed", counts(found.replayed)))
-    for run_id in found.inconclusive:
-        facts.append(("inconclusive", f"{run_id} misses a gate here, within drift"))
+    studies = {study.study_id for study in found.studies}
+    for name in found.inconclusive:
+        what = "ends otherwise" if name in studies else "misses a gate"
+        facts.append(("inconclusive", f"{name} {what} here, within drift"))
     for study in found.studies:
         facts += _describe_study(study)
     for model in found.models:
@@ -133,10 +137,12 @@ def _describe_study(study: "StudyFound") -> list[tuple[str, str]]:
         "run(s) were logged as cut off, and tried again": study.retried,
         "run(s) or step(s) had no rehash of the weights after them": study.not_rehashed,
     }
+    replayed = [("", f"its steps were measured again: {study.replayed}")] if study.replayed else []
     return [
         ("study", f"{study.study_id}: {study.kind} with {study.cells:,} sealed cells, {verdict}"),
         ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
+        *replayed,
     ]
 
 
@@ -156,8 +162,11 @@ def _describe(in_force: "InForce") -> list[tuple[str, str]]:
     named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
     thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)
     limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
+    uses = f"{in_force.runs:,} run(s)"
+    if in_force.studies:
+        uses += f", {in_force.studies:,} study(ies)"
     facts = [
-        ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {in_force.runs:,} run(s)"),
+        ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {uses}"),
         ("", f"{protocol.utility}: {thresholds}; {limits}"),
     ]
     if Utility.kind_of(protocol).decodes:

@@ -30,9 +30,13 @@ def forward(
     captures: Sequence[Site] = (),
     midway: Midway | None = None,
     last_only: bool = False,
+    logits_from: int = 0,
     keeps_past: bool = False,
 ) -> Pass:
-    """Run rows of equal length after `past`. Nothing is padded, and no hook outlives the call."""
+    """Run rows of equal length after `past`. Nothing is padded, and no hook outlives the call.
+
+    Rows before `logits_from` get no logits, and with `last_only`, only the last does.
+    """
     if branching and network.anatomy.scoring == "branches":
 
         def branch(ids: list[list[int]], positions: Tensor, writes: Sequence[Write]) -> Pass:
@@ -41,10 +45,13 @@ def forward(
                 call["position_ids"] = positions[None].to(network.model.device)
             return _run(network, call, writes, captures, None)
 
-        return by_branches(branch, ids, branching, writes)
+        done = by_branches(branch, ids, branching, writes)
+        return done._replace(logits=done.logits[:, logits_from:])
     call = keywords(network, ids, past, branching, keeps_past)
     if last_only:
         call["logits_to_keep"] = 1
+    elif logits_from:
+        call["logits_to_keep"] = len(ids[0]) - logits_from
     done = _run(network, call, writes, captures, midway)
     if not keeps_past:
         return done

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -51,6 +52,21 @@ class Cells(NamedTuple):
         make = partial(_cell_of, rule=_checked_rule(rule))
         return _gather("the cells", enumerate(given, start=1), make, None)
 
+    @classmethod
+    def given(cls, cells: "AnyCells", rule: AnyRule | None = None) -> "Cells":
+        """What a program passed to a study."""
+        if isinstance(cells, str | PathLike):
+            raise BadInput("read the file with `read_cells` first")
+        if not isinstance(cells, Cells):
+            return cls.of(cells, rule)
+        cells.require_read_under(rule)
+        return cells
+
+    def numbered(self) -> list[Cell]:
+        """A cell with no id gets the number of its row."""
+        rows = zip(self.cells, self.rows, strict=True)
+        return [replace(cell, id=row) if cell.id is None else cell for cell, row in rows]
+
     def require_read_under(self, rule: AnyRule | None) -> None:
         """It is too late to add a rule, since without one a bare prompt is an unusable row."""
         if rule is not None:
@@ -65,7 +81,11 @@ class Cells(NamedTuple):
             check(cell)
             return cell
 
-        kept = _gather(self.name, zip(self.rows, self.cells, strict=True), keep, None)
+        return self.converted(keep)
+
+    def converted(self, convert: Callable[[Cell], Cell]) -> "Cells":
+        """The same, and each other cell is replaced by what `convert` gives."""
+        kept = _gather(self.name, zip(self.rows, self.cells, strict=True), convert, None)
         unusable = sorted(self.unusable + kept.unusable)
         return self._replace(cells=kept.cells, rows=kept.rows, unusable=unusable)
 
@@ -99,6 +119,9 @@ class Cells(NamedTuple):
                 if long.startswith(short):
                     yield row, f"the answer {short!r} is a prefix of its rival {long!r}"
                     break
+
+
+AnyCells = Cells | Iterable[Cell | dict[str, Any] | str]
 
 
 def read_cells(

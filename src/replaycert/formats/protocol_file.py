@@ -1,9 +1,13 @@
 """Protocol files: TOML that extends a shipped protocol."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from replaycert.certs.protocol import SHIPPED, Protocol, editions
+from replaycert.certs.utility import Utility
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.toml_file import settings_of
@@ -29,6 +33,24 @@ def load_editions(source: Protocol | AnyPath) -> tuple[Protocol, ...]:
         raise BadInput(f"the protocol {str(path)!r} is not {' or '.join(SHIPPED)}, nor a file")
     with settings_of(path, "protocol") as settings:
         return _extended(path, settings)
+
+
+def save_protocol(path: Path, protocol: Protocol) -> None:
+    """Every setting is written out, so that the file means the same in any release."""
+    settings = msgspec.to_builtins(protocol)
+    limits, gates, tiers = (settings.pop(name) for name in ("limits", "gates", "tiers"))
+    if protocol.name in SHIPPED:
+        settings["name"] = f"{protocol.name}-x1"
+    tables = [("", {"extends": Utility.kind_of(protocol).standard} | settings)]
+    tables += [("[limits]", limits), ("[gates]", gates), *(("[[tiers]]", tier) for tier in tiers)]
+    lines = []
+    for heading, table in tables:
+        pairs = ((key, value) for key, value in table.items() if value is not None)
+        lines += [heading, *(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in pairs), ""]
+    try:
+        path.write_text("\n".join(lines).lstrip(), "utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
 
 
 def _extended(path: Path, settings: dict[str, Any]) -> tuple[Protocol, ...]:

@@ -1,6 +1,7 @@
 """The verifier, given the studies and a way to replay. It imports torch only to replay."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from os import fspath
 from pathlib import Path
@@ -13,6 +14,7 @@ from replaycert.errors import BadInput
 from replaycert.formats.policy_file import read_policy
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols import registry
+from replaycert.verify.replays import Replayer
 from replaycert.verify.report import Verification
 from replaycert.verify.verifier import Demands, verify
 
@@ -47,12 +49,14 @@ def verify_log(
         raise BadInput("stock kernels are for replaying, so give `replay` too")
     if revision and not replay:
         raise BadInput("a revision is for replaying, so give `replay` too")
-    reproduce = None
+    reproduce = replayer = None
     if replay:
         require_full_install()
+        from replaycert.protocols.lifecycle.rerun import rerun_study
         from replaycert.runtime.reproducer import Reproducer
 
         reproduce = Reproducer(None if model is None else fspath(model), revision, device, stock)
+        replayer = Replayer(reproduce, partial(rerun_study, reproduce))
     protocols: list[Protocol | AnyPath] = _one_or_more("protocol", protocol)
     policies: list[AnyPath] = _one_or_more("policy", policy)
     demands = Demands(
@@ -61,10 +65,11 @@ def verify_log(
         allow_redacted=allow_redacted,
         protocols=tuple(edition for each in protocols for edition in load_editions(each)),
         policies=tuple(read_policy(Path(each)) for each in policies),
-        reproduce=reproduce,
+        replayer=replayer,
     )
     found = verify(Path(folder), registry.kinds(), demands)
-    if (model or revision) and reproduce and found.replayed and not reproduce.has_used_model:
+    has_replayed = found.replayed or any(study.replayed for study in found.studies)
+    if (model or revision) and reproduce and has_replayed and not reproduce.has_used_model:
         named = f"{model or 'its model'} at the revision {revision}" if revision else model
         raise BadInput(f"no run in this log was made on the weights and tokenizer of {named}")
     return found

@@ -1,5 +1,6 @@
 """One self-contained page. It runs no script, loads nothing, and escapes all text."""
 
+from html import escape
 from typing import Any
 
 import jinja2
@@ -17,6 +18,12 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
+def framed(page: str, height: int) -> str:
+    """For a notebook, whose own styles the page must not touch."""
+    size = f"width: 100%; height: {height}px; border: 0"
+    return f'<iframe sandbox style="{size}" srcdoc="{escape(page)}"></iframe>'
+
+
 def figure(value: object) -> str:
     match value:
         case None:
@@ -24,9 +31,11 @@ def figure(value: object) -> str:
         case bool():
             return "yes" if value else "no"
         case float():
-            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+            return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
         case int():
             return f"{value:,}"
+        case list() | tuple():
+            return ", ".join(map(figure, value)) or "-"
         case dict() if value.keys() == {"certified", "of"}:
             return f"{value['certified']:,} of {value['of']:,}"
         case dict():

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
-from replaycert.certs.terms import Terms
+from replaycert.certs.terms import Environment, ModelIdentity
 from replaycert.defaults import model_name
 from replaycert.engine.kernel_choice import choose_kernels, kernels_of
-from replaycert.engine.loading.source import ModelSource, usable_device
+from replaycert.engine.loading.source import ModelSource, Source, usable_device
 from replaycert.engine.pacing import finish
 from replaycert.engine.replay import first_row, generate, replay, replayed_tree
 from replaycert.engine.reply.replay import replay_reply
@@ -25,6 +25,8 @@ CACHE_BYTES = 2**28
 class Reproducer:
     """Holds one model at a time: `model` if its digests are the run's, or else the logged one."""
 
+    _source: Source
+
     def __init__(
         self, model: str | None, revision: str | None, device: str, on_stock: bool
     ) -> None:
@@ -36,7 +38,7 @@ class Reproducer:
 
     def __call__(self, run: StoredRun) -> Reproduction:
         terms, subject = run.terms, run.subject
-        runner = self._runner_of(terms)
+        _, runner = self.load(terms.model, terms.environment, terms.version)
         tokens = runner.pair.tokens
         try:
             derived = tokens.subject(
@@ -73,10 +75,13 @@ class Reproducer:
                 tokens.text_after(subject.prompt_ids + answer, released, subject.version),
             )
 
-    def _runner_of(self, terms: Terms) -> ModelRunner:
-        logged, named = terms.model, kernels_of(terms.environment)
+    def load(
+        self, logged: ModelIdentity, environment: Environment, version: int
+    ) -> tuple[Source, ModelRunner]:
+        """The logged model, as a run or a step of that format version had it."""
+        named = kernels_of(environment)
         kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
-        wanted = kernels, terms.version
+        wanted = kernels, version
         if self._runner and (self._runner.pair.kernels, self._runner.pair.version) != wanted:
             self._runner = None
         given = self._model or logged.name
@@ -84,8 +89,8 @@ class Reproducer:
         for name, revision in dict.fromkeys([asked, (logged.name, logged.revision)]):
             if self._runner is None or logged.differences(self._runner.pair.identity):
                 self._runner = None  # let go of one model before loading the next
-                source = ModelSource(name, revision, self._device).as_of(terms.version)
-                self._runner = ModelRunner(source.load_on(kernels), CACHE_BYTES)
+                self._source = ModelSource(name, revision, self._device).as_of(version)
+                self._runner = ModelRunner(self._source.load_on(kernels), CACHE_BYTES)
                 is_match = not logged.differences(self._runner.pair.identity)
                 self.has_used_model |= is_match and (name, revision) == asked
         if self._runner is None or self._runner.pair.identity.weights != logged.weights:
@@ -99,7 +104,7 @@ class Reproducer:
             )
         if (found.depth, found.hidden) != (logged.depth, logged.hidden):
             raise EvidenceError("binding", "the logged depth or width is not the model's")
-        return self._runner
+        return self._source, self._runner
 
 
 def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:

@@ -22,7 +22,6 @@ cell_options = options.together(
     click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
     click.option("--skip-unusable", is_flag=True, help="Go on without rows that cannot be used."),
     options.encoding,
-    click.option("--plan", type=options.FILE, help="A TOML file of what Pass needs."),
     click.option(
         "--seed",
         type=click.IntRange(0, 2**31 - 8),
@@ -41,7 +40,6 @@ class CellOptions:
     limit: int | None
     skip_unusable: bool
     encoding: str
-    plan: Path | None
     seed: int
 
     def read(self, rule: "Rule | None" = None) -> "Cells":

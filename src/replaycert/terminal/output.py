@@ -1,6 +1,7 @@
 """What every command's output shares: exit codes, JSON, and text that is safe on a terminal."""
 
 import json
+from collections.abc import Iterable
 
 import click
 
@@ -13,6 +14,7 @@ EXIT_CODES = {
     "rejected": NEGATIVE,
     "failed_closed": FAILED,
     "pass": SUCCESS,
+    "fitted": SUCCESS,
     "sealed": SUCCESS,
     "unfinished": SUCCESS,
     "fail": NEGATIVE,
@@ -27,6 +29,12 @@ def print_json(document: object) -> None:
 def printable(text: str) -> str:
     """Spell out control characters, so that no prompt or answer can drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_verdict(status: str, detail: str, caveats: Iterable[str]) -> None:
+    click.secho(status + (f": {printable(detail)}" if detail else ""), bold=True)
+    for caveat in caveats:
+        click.secho(f"  ! {printable(caveat)}", fg="yellow")
 
 
 def print_facts(*facts: tuple[str, str], err: bool = False) -> None:

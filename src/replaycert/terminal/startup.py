@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from pathlib import Path
 
 
@@ -15,3 +16,12 @@ def import_engine() -> None:
     finally:
         gc.enable()
     silence_loading()
+
+
+def quieten_engine() -> None:
+    """The same quiet, without the import, so that a mistake in the input need not wait for it."""
+    if "transformers" in sys.modules:
+        import_engine()
+    else:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

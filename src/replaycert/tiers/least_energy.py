@@ -13,6 +13,8 @@ from replaycert.tiers.steps import Aim, emphasis
 MOST_PROPOSED = 3
 OVERSHOOT = 0.03
 SOFTNESS = 0.1
+LAP = 14
+"""Updates in which the pull towards a shorter action falls to nothing, before it begins again."""
 
 
 def shrinking(finder: Finder, updates: int) -> Finder:
@@ -25,7 +27,7 @@ def shrinking(finder: Finder, updates: int) -> Finder:
                 request = inner.send(answer)
                 if isinstance(request, Proposal) and left > 1:
                     found = request.action.spread(probe.shape[0])
-                    for action in (yield from _smaller(probe, found, left - 2))[:MOST_PROPOSED]:
+                    for action in _to_propose((yield from _smaller(probe, found, left - 2))):
                         yield probe.propose(action)
                     yield probe.read(found)  # the finder's next gradient is taken where it left off
                     left = 0
@@ -34,14 +36,26 @@ def shrinking(finder: Finder, updates: int) -> Finder:
     return search
 
 
-def _smaller(probe: Probe, action: Array, updates: int) -> Generator[Query, Any, list[Array]]:
-    """Approach the shortest action that meets the linearised gates. Returns each that passed."""
+def _to_propose(passing: dict[int, Array]) -> list[Array]:
+    """The smallest, and should replay refuse those, what one lap alone would have proposed."""
+    updates = sorted(passing, reverse=True)
+    first_lap = [update for update in updates if update <= LAP]
+    chosen = dict.fromkeys(updates[:MOST_PROPOSED] + first_lap[:MOST_PROPOSED])
+    return [passing[update] for update in chosen]
+
+
+def _smaller(probe: Probe, action: Array, updates: int) -> Generator[Query, Any, dict[int, Array]]:
+    """Approach the shortest action that meets the linearised gates.
+
+    Returns each that passed and was the smallest so far, by its update. No step depends on
+    `updates`, so a larger budget sees every action that a smaller one does.
+    """
     aim, largest = Aim(probe), np.vdot(action, action)
-    passing: list[Array] = []
+    passing: dict[int, Array] = {}
     for update in range(updates + 1):
         shortfalls = aim.shortfalls((yield probe.read(action)))
         if shortfalls.max() <= 0 and np.vdot(action, action) < largest:
-            passing.insert(0, action)
+            passing[update] = action
             largest = np.vdot(action, action)
         if (
             update == updates
@@ -51,8 +65,8 @@ def _smaller(probe: Probe, action: Array, updates: int) -> Generator[Query, Any,
             break
         gradient = yield probe.gradient(emphasis(shortfalls, SOFTNESS))
         unit = gradient / max(np.vdot(gradient, gradient), 1e-30)  # a step that gains one
-        # The last updates only restore the gates.
-        pull = 0.4 * max(0.0, 1 - 1.25 * update / updates)
+        # The last updates of a lap only restore the gates.
+        pull = 0.4 * max(0.0, 1 - 1.25 * (update % LAP) / LAP)
         useless = action - np.vdot(gradient, action) * unit
         action = probe.project(action - pull * useless + (shortfalls.max() + OVERSHOOT) * unit)
     return passing

@@ -13,6 +13,7 @@ from replaycert.certs.utility import Observed
 from replaycert.engine.probe import Reading
 from replaycert.engine.replay import ending_lead, replayed_tree, token_lead
 from replaycert.engine.state import State
+from replaycert.engine.tree import Tree
 from replaycert.wire.v1 import Ids
 
 TEMPERATURE = 1.5
@@ -61,11 +62,15 @@ class Objective:
     def _steps(self, logits: Tensor) -> Tensor:
         if not self.utility.decodes:
             return torch.zeros(0)
-        target = self.subject.target_ids
-        leads = list(map(_smoothed_lead, logits[self.tree.path(target)], target))
-        if self._continuers is not None:
-            leads.append(ending_lead(logits[-1], self._continuers))
-        return torch.stack(leads).cpu().double()
+        return decoding_leads(logits, self.tree, self.subject.target_ids, self._continuers)
+
+
+def decoding_leads(logits: Tensor, tree: Tree, target: Ids, continuers: Tensor | None) -> Tensor:
+    """Each target token's lead, and with `continuers` the ending's, from the tree's logits."""
+    leads = list(map(_smoothed_lead, logits[tree.path(target)], target))
+    if continuers is not None:
+        leads.append(ending_lead(logits[-1], continuers))
+    return torch.stack(leads).cpu().double()
 
 
 def _smoothed_lead(logits: Tensor, token: int) -> Tensor:

@@ -62,15 +62,15 @@ def gap(shortfalls: Array) -> float:
     return float(SOFTNESS * scipy.special.logsumexp(shortfalls / SOFTNESS))
 
 
-def least_change(gradients: Array, needs: Array) -> Array:
+def least_change(gradients: Array, needs: Array, ridge: float = 1e-2) -> Array:
     """Weights w >= 0 for which `w @ gradients` is the shortest step that meets linear needs.
 
     A small ridge gives a compromise where the needs conflict.
     """
     rows = gradients.reshape(len(gradients), -1)
     gram = rows @ rows.T
-    ridge = 1e-2 * np.trace(gram) / len(gram) + 1e-12
-    factor = np.linalg.cholesky(gram + ridge * np.eye(len(gram)))
+    diagonal = ridge * np.trace(gram) / len(gram) + 1e-12
+    factor = np.linalg.cholesky(gram + diagonal * np.eye(len(gram)))
     weights, _ = scipy.optimize.nnls(factor.T, np.linalg.solve(factor, needs))
     return weights
 

@@ -7,12 +7,15 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.cell import Cell
 from replaycert.certs.events import Trial, certify_trial
 from replaycert.certs.gates import Certificate, Judgement, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Reply
+from replaycert.certs.study import Step
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+from replaycert.verify.study_kind import Plan
 from replaycert.wire.v1 import Ids
 
 # How far a number may move between environments. No log can widen these.
@@ -43,7 +46,19 @@ class Reproduction(NamedTuple):
     """Under a rule, what each action gave."""
 
 
-Reproduce = Callable[[StoredRun], Reproduction]
+class LoggedStudy(NamedTuple):
+    id: str
+    sealed_at: int
+    plan: Plan
+    cells: Sequence[Cell]
+    steps: Sequence[Step]
+
+
+class Replayer(NamedTuple):
+    """How to run the model again. The verifier itself cannot."""
+
+    reproduce: Callable[[StoredRun], Reproduction]
+    rerun: Callable[[LoggedStudy], Level]
 
 
 def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
@@ -93,7 +108,7 @@ def _holds_here(
 ) -> bool:
     here = certify(run.terms, run.action(trial), *replays)
     for precision, name, drift in drifts(run.certificate(trial), here):
-        _require_near(run, precision, name, drift, largest)
+        require_near(f"run {run.id}", precision, name, drift, largest)
     if here.failed in ("exact_zero", "permutation"):
         raise EvidenceError("replay", f"in run {run.id}, `{here.failed}` does not hold here")
     return here.passed
@@ -114,18 +129,16 @@ def _reply_holds_here(
         if now.zero_differences:
             raise EvidenceError("replay", f"in run {run.id}, `exact_zero` does not hold here")
         for old_lead, new_lead in zip(before.leads[:shared], now.leads, strict=False):
-            _require_near(run, precision, "lead", abs(new_lead - old_lead), largest)
+            require_near(f"run {run.id}", precision, "lead", abs(new_lead - old_lead), largest)
     here = certify_trial(run.terms, replace(trial, fp32=replays[0], bf16=replays[1]), None)
     return here.passed and logged.tokens == reply.tokens and logged.ending == reply.ending
 
 
-def _require_near(
-    run: StoredRun, precision: Precision, name: str, drift: float, largest: float
-) -> None:
+def require_near(where: str, precision: Precision, name: str, drift: float, largest: float) -> None:
     bound = DRIFT[precision][name] * max(1.0, largest / USUAL_LOGIT)
     if not drift <= bound:
         moved = f"{precision.upper()} {name} moved by {drift:.3g}, past the bound of {bound:.3g}"
-        raise EvidenceError("replay", f"in run {run.id}, the {moved}")
+        raise EvidenceError("replay", f"in {where}, the {moved}")
 
 
 def _numbers(judged: Judgement) -> dict[str, Sequence[float | None]]:

@@ -10,6 +10,7 @@ from replaycert.certs.protocol import Protocol, editions
 from replaycert.certs.terms import ModelIdentity
 from replaycert.certs.utility import Utility
 from replaycert.rules.policy import Policy
+from replaycert.verify.replays import Level
 from replaycert.wire.encoding import Record
 
 
@@ -19,6 +20,7 @@ class InForce(Record, frozen=True):
     runs: int
     laxer: tuple[str, ...]
     """Each setting that admits more than the shipped protocol of the same Utility."""
+    studies: int = 0
 
 
 class PolicyInForce(Record, frozen=True):
@@ -43,6 +45,8 @@ class StudyFound(Record, frozen=True):
     reasons: tuple[str, ...] = ()
     retried: int = 0
     not_rehashed: int = 0
+    replayed: Level | None = None
+    """The level that its steps reached, if they were measured again."""
 
 
 class Verification(Record, frozen=True, kw_only=True):
@@ -65,7 +69,7 @@ class Verification(Record, frozen=True, kw_only=True):
     replayed: dict[str, int]
     """Runs by the level that their replay reached."""
     inconclusive: tuple[str, ...]
-    """The runs whose gates miss here, though by no more than drift explains."""
+    """The runs whose gates miss here, and the studies that end otherwise, within drift."""
     not_checked: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:

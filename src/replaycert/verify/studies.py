@@ -1,5 +1,6 @@
 """Whether each study ran what it sealed, and whether its conclusion follows from its evidence."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -44,7 +45,9 @@ class Studies:
     ) -> None:
         """Given one study and its runs alone, it passes over what takes the whole log to see."""
         self.found: dict[str, StudyFound] = {}
-        self.has_steps = False
+        self.protocols: Counter[Protocol] = Counter()
+        """How many studies are judged under each."""
+        self._with_steps: set[str] = set()
         self._kinds = kinds
         self._blobs = blobs
         self._is_withheld = is_withheld
@@ -76,12 +79,28 @@ class Studies:
                     if is_over:
                         del self._runs[entry.id]
 
+    def has_sound_steps(self, study_id: str) -> bool:
+        if study_id not in self._with_steps:
+            return False
+        still_open = self._open.get(study_id)
+        return (
+            still_open.judge.verdict if still_open else self.found[study_id]
+        ).status != "invalid"
+
+    @property
+    def has_invalid_steps(self) -> bool:
+        return not all(map(self.has_sound_steps, self._with_steps))
+
+    def _judged_under(self, protocol: Protocol) -> None:
+        self._require_protocol(protocol)
+        self.protocols[protocol] += 1
+
     def _seal(self, seal: Seal) -> None:
         require(seal.id not in self.found and seal.step == 0, f"study {seal.id} is sealed twice")
         plan = read_plan(self._kinds, self._blobs, seal)
         protocol = plan.judged_under
         if protocol:
-            self._require_protocol(protocol)
+            self._judged_under(protocol)
         cells = self._cells(seal, plan)
         log_check = self._log_checks[plan.tag]
         self._open[seal.id] = _OpenStudy(plan.judge(cells), log_check, seal.version)
@@ -116,9 +135,13 @@ class Studies:
         event = self._blobs.study_event(entry)
         study.judge.see_event(event)
         study.log_check.see_event(entry.id, event)
+        chosen = study.judge.chosen_protocol
+        if chosen and chosen.name != self.found[entry.id].protocol:
+            self._judged_under(chosen)
+            self.note(entry.id, protocol=chosen.name)
         if isinstance(event, Step):
-            self.has_steps = True
-            self._note(entry.id, status="unfinished")
+            self._with_steps.add(entry.id)
+            self.note(entry.id, status="unfinished")
 
     def _start(self, start: Start) -> None:
         if start.attempt is None:
@@ -129,7 +152,7 @@ class Studies:
             cell = self._blobs.subject(start.terms.subject, start.version).cell
         judge.admit_run(start, cell)
         self._runs[start.id] = judge, [start]
-        self._note(start.attempt.study, status="unfinished", retried=judge.retried)
+        self.note(start.attempt.study, status="unfinished", retried=judge.retried)
 
     def _conclude(self, logged: Conclusion) -> None:
         judge = self._take_step(logged).judge
@@ -141,9 +164,9 @@ class Studies:
                 f"but its evidence gives {status} {list(reasons)}",
             )
         del self._open[logged.id]
-        self._note(logged.id, status=status, reasons=reasons, not_rehashed=judge.not_rehashed)
+        self.note(logged.id, status=status, reasons=reasons, not_rehashed=judge.not_rehashed)
 
-    def _note(self, study_id: str, **facts: object) -> None:
+    def note(self, study_id: str, **facts: object) -> None:
         self.found[study_id] = replace(self.found[study_id], **facts)
 
     def _take_step(self, entry: Observation | Conclusion) -> _OpenStudy:

@@ -51,6 +51,11 @@ class Judge:
         """How many runs or steps no rehash of the weights followed."""
         raise NotImplementedError
 
+    @property
+    def chosen_protocol(self) -> Protocol | None:
+        """The one that its verdict is under, if its steps chose one other than the plan's."""
+        return None
+
     def see_event(self, event: StudyEvent) -> None:
         raise NotImplementedError
 

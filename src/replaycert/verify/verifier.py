@@ -4,7 +4,7 @@
 2. The entries are those that it signs, and extend the earlier checkpoint if one is given.
 3. Every entry is canonical, and every run's and study's verdict follows from its evidence.
    A store's indexes say what its entries do.
-4. If a way to reproduce runs is given, the model gives what they recorded.
+4. If a way to run the model is given, it gives what the runs and the studies' steps recorded.
 """
 
 from collections import Counter, defaultdict, deque
@@ -17,19 +17,28 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.entries import Entry, RunEntry, Start, read_entry
+from replaycert.certs.entries import (
+    Entry,
+    Observation,
+    RunEntry,
+    Seal,
+    Start,
+    StudyEntry,
+    read_entry,
+)
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.study import Step
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.rules.policy import Policy
 from replaycert.verify.index import IndexCheck
 from replaycert.verify.policies import Policies
-from replaycert.verify.replays import Level, Reproduce, check_reproduction
+from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
 from replaycert.verify.report import InForce, Verification, laxer_settings
 from replaycert.verify.runs import Runs
 from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies
-from replaycert.verify.study_kind import StudyKind
+from replaycert.verify.study_kind import SealedCells, StudyKind, read_plan
 
 Entries = Callable[[], Iterator[tuple[int, bytes]]]
 
@@ -44,7 +53,7 @@ NOT_CHECKED = {
     "masks": "the masks and the token bytes of rules, which only --replay computes again",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
     "failed": "the numbers of runs that failed closed or are open",
-    "steps": "that a model gives the numbers in the steps of studies other than cohorts",
+    "invalid": "the numbers in the steps of studies that are Invalid",
     "search": "the probe calls, measurements and times, which are the writer's own record",
 }
 
@@ -58,7 +67,7 @@ class Demands:
     """If any are given, every run and study must be under one of them."""
     policies: tuple[Policy, ...] = ()
     """If any are given, there must be runs, and each must be shown to be bound to one of them."""
-    reproduce: Reproduce | None = None
+    replayer: Replayer | None = None
 
 
 def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verification:
@@ -104,10 +113,13 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             index_check.finish()
         policies.finish()
         levels: dict[str, Level] = {}
-        if demands.reproduce:
+        if demands.replayer:
             if runs.withheld:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
-            levels = _replay(entries, blobs, demands.reproduce)
+            levels = _replay(entries, blobs, demands.replayer)
+            _rerun(entries, blobs, kinds, studies, demands.replayer)
+    found = tuple(studies.found.values())
+    every_level = levels | {each.study_id: each.replayed for each in found if each.replayed}
     unchecked = {
         "key": demands.key is None,
         "since": demands.since is None,
@@ -115,14 +127,14 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "period": log.extent == "period",
         "redacted": runs.withheld > 0,
         "rules": runs.has_unchecked_replies,
-        "masks": demands.reproduce is None and has_rules,
-        "model": demands.reproduce is None,
-        "tolerant": any(level != "exact" for level in levels.values()),
-        "failed": demands.reproduce is not None and len(levels) < runs.statuses.total(),
-        "steps": demands.reproduce is not None and studies.has_steps,
+        "masks": demands.replayer is None and has_rules,
+        "model": demands.replayer is None,
+        "tolerant": any(level != "exact" for level in every_level.values()),
+        "failed": demands.replayer is not None and len(levels) < runs.statuses.total(),
+        "invalid": demands.replayer is not None and studies.has_invalid_steps,
         "search": True,
     }
-    inconclusive = tuple(run_id for run_id, level in levels.items() if level == "inconclusive")
+    inconclusive = tuple(name for name, level in every_level.items() if level == "inconclusive")
     return Verification(
         status="inconclusive" if inconclusive else "verified",
         origin=checkpoint.origin,
@@ -130,8 +142,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         entries=count,
         runs=dict(+runs.statuses),
         interrupted=runs.interrupted,
-        studies=tuple(studies.found.values()),
-        protocols=tuple(_in_force(protocol, count) for protocol, count in protocols.items()),
+        studies=found,
+        protocols=_in_force(protocols, studies.protocols),
         policies=policies.in_force,
         period=log.period,
         models=tuple(models),
@@ -157,7 +169,7 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol) -> None:
         raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 
-def _replay(entries: Entries, blobs: Blobs, reproduce: Reproduce) -> dict[str, Level]:
+def _replay(entries: Entries, blobs: Blobs, replayer: Replayer) -> dict[str, Level]:
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
         entry = read_entry(data)
@@ -168,11 +180,38 @@ def _replay(entries: Entries, blobs: Blobs, reproduce: Reproduce) -> dict[str, L
         run = StoredRun(list(indexed.values()), blobs)
         if run.decision and run.decision.verdict.status != "failed_closed":
             try:
-                levels[run.id] = check_reproduction(run, reproduce(run))
+                levels[run.id] = check_reproduction(run, replayer.reproduce(run))
             except EvidenceError as error:
                 raise error.at(max(indexed)) from error
     return levels
 
 
-def _in_force(protocol: Protocol, runs: int) -> InForce:
-    return InForce(protocol, protocol.digest, runs, laxer_settings(protocol))
+def _rerun(
+    entries: Entries, blobs: Blobs, kinds: Sequence[StudyKind], studies: Studies, replayer: Replayer
+) -> None:
+    by_study: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
+    for index, data in entries():
+        entry = read_entry(data)
+        if isinstance(entry, StudyEntry) and studies.has_sound_steps(entry.id):
+            by_study[entry.id][index] = entry
+    for study_id, indexed in by_study.items():
+        [seal] = [entry for entry in indexed.values() if isinstance(entry, Seal)]
+        events = (blobs.study_event(e) for e in indexed.values() if isinstance(e, Observation))
+        study = LoggedStudy(
+            id=study_id,
+            sealed_at=seal.time,
+            plan=read_plan(kinds, blobs, seal),
+            cells=list(SealedCells(blobs, seal)),
+            steps=[event for event in events if isinstance(event, Step)],
+        )
+        try:
+            studies.note(study_id, replayed=replayer.rerun(study))
+        except EvidenceError as error:
+            raise error.at(max(indexed)) from error
+
+
+def _in_force(runs: Counter[Protocol], studies: Counter[Protocol]) -> tuple[InForce, ...]:
+    return tuple(
+        InForce(each, each.digest, runs[each], laxer_settings(each), studies[each])
+        for each in runs | studies
+    )

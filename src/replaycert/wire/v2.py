@@ -283,6 +283,6 @@ Entry: Any = (
     | renumbered(v1.Commit)
     | renumbered(v1.Seal)
     | renumbered(v1.Observation)
-    | renumbered(v1.Conclusion)
+    | renumbered(v1.Conclusion, ("status", Literal["pass", "fail", "invalid", "fitted"]))
 )
 Observed = v1.WorkPeriod | v1.WorkerLost | Step

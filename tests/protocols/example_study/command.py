@@ -16,7 +16,7 @@ def surprise(prompt, answer, model, revision, as_json):
     from replaycert.protocols.lifecycle.study_report import conclude_and_report
     from replaycert.protocols.lifecycle.view import conduct
 
-    from .measure import make_measure
+    from .measure import MEASURER
     from .plan import SurprisePlan
     from .report import present
 
@@ -26,7 +26,7 @@ def surprise(prompt, answer, model, revision, as_json):
 
     def study(on_progress):
         with StudyModel(model, revision).open(draft, out=None) as opened:
-            run_steps(opened, make_measure, on_progress)
+            run_steps(opened, MEASURER, on_progress)
             return conclude_and_report(opened.session, present)
 
     return conduct(study, as_json)

@@ -1,13 +1,18 @@
 import numpy as np
 
 from replaycert.certs.protocol import DEFAULT
+from replaycert.protocols.lifecycle.measurer import Measurer
 
 
-def make_measure(model, plan, cells, procedure):
-    def measure(ask):
-        subject = model.subject(cells[0])
-        state = model.state(subject, DEFAULT)
-        with model.isolated(state):
+class SurpriseMeasure(Measurer):
+    def __init__(self, model, plan, cells, procedure):
+        self._model, self._cell = model, cells[0]
+
+    def __call__(self, ask):
+        subject = self._model.subject(self._cell)
+        state = self._model.state(subject, DEFAULT)
+        with self._model.isolated(state):
             return np.array([state.baseline("fp32", state.tree(subject.candidate_ids)).scores])
 
-    return measure
+
+MEASURER = SurpriseMeasure

@@ -1,4 +1,4 @@
-"""`check` and `fit`: one intervention on many prompts."""
+"""`check`, `fit` and `generate`: one intervention on many prompts."""
 
 import re
 from collections.abc import Callable
@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING
 
 import click
 
+from replaycert.errors import BadInput
 from replaycert.terminal import options
 from replaycert.terminal.cell_options import CellOptions, cell_options
+from replaycert.terminal.output import SUCCESS, print_json, printable
 from replaycert.terminal.records import with_records
+from replaycert.terminal.startup import import_engine
 
 if TYPE_CHECKING:
     from replaycert.formats.cohort_file import Cells
     from replaycert.protocols.check.api import Options
-    from replaycert.protocols.lifecycle.step_runner import OnProgress
+    from replaycert.protocols.lifecycle.steps import OnProgress
     from replaycert.protocols.lifecycle.study_report import StudyReport
 
 
@@ -37,8 +40,14 @@ def _numbers(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> l
     return [click.FLOAT(word) for words in given for word in words.split(",")]
 
 
+layer_options = click.option(
+    "--layer",
+    type=click.IntRange(0),
+    help="The block whose output a bare vector is added to, from 0.",
+)
 shared_options = options.together(
     cell_options,
+    options.plan,
     click.option(
         "--scale",
         "scales",
@@ -57,6 +66,7 @@ shared_options = options.together(
     click.option(
         "--benign", type=options.FILE, help="Unrelated prompts, one a line, to measure KL on."
     ),
+    click.option("--baseline", metavar="TEXT", help="A system prompt that it must do better than."),
     options.model,
     options.protocol,
     options.device,
@@ -69,9 +79,11 @@ shared_options = options.together(
 @dataclass(frozen=True)
 class SharedOptions:
     cells: CellOptions
+    plan: Path | None
     scales: list[float]
     controls: int
     benign: Path | None
+    baseline: str | None
     model: str
     revision: str | None
     protocol: str
@@ -86,17 +98,16 @@ class FitOptions:
     out: Path
     holdout: float
     static: bool
+    optimise: bool
     layers: tuple[int, ...]
     updates: int
+    may_miss: float
+    find_limits: float | None
 
 
 @click.command(cls=_Scales)
 @click.argument("intervention", metavar="ACTION_OR_VECTOR", type=options.FILE)
-@click.option(
-    "--layer",
-    type=click.IntRange(0),
-    help="The block whose output a bare vector is added to, from 0.",
-)
+@layer_options
 @click.option("--out", "report", metavar="DIR", type=options.FOLDER, help=options.RESULTS_HELP)
 @shared_options
 @with_records
@@ -133,32 +144,47 @@ def check(intervention: Path, layer: int | None, shared: SharedOptions) -> int:
     type=float,
     default=0.5,
     show_default=True,
-    help="Of the distinct prompts.",
+    help="Of the distinct prompts. With 0, all are fitted and nothing is claimed.",
 )
-@click.option("--static", is_flag=True, help="Make a mean-difference vector, and not an action.")
+@click.option("--static", is_flag=True, help="Make a vector by mean difference, and not an action.")
+@click.option("--optimise", is_flag=True, help="With --static, train the vector by gradient.")
 @click.option(
     "--layer",
     "layers",
     type=click.IntRange(0),
     multiple=True,
-    help="A block for --static. Give one flag for each.  [default: the middle one]",
+    help="A block for --static. Give one flag for each.  [default: the middle one, or eight]",
 )
 @click.option(
     "--updates",
     type=click.IntRange(1, 10_000),
     default=48,
     show_default=True,
-    help="Of an action's search.",
+    help="Of an action's search, or of --optimise.",
+)
+@click.option(
+    "--may-miss",
+    metavar="SHARE",
+    type=float,
+    default=0.0,
+    help="Of the fitting cells, which an action may give up.  [default: 0]",
+)
+@click.option(
+    "--find-limits",
+    metavar="RATE",
+    type=float,
+    help="Grow the limits until this share of new prompts should pass.",
 )
 @click.option("--report", metavar="DIR", type=options.FOLDER, help=options.RESULTS_HELP)
 @shared_options
 @with_records
 def fit(fitting: FitOptions, shared: SharedOptions) -> int:
-    """Fit one action that certifies on many cells, and check it on prompts that were held out.
+    """Fit one action or static vector to many cells, and check it on prompts that were held out.
 
     \b
     Example:
       replaycert fit examples/forty-two.jsonl --protocol paper --out forty-two.safetensors
+      replaycert fit questions.jsonl --static --optimise --out mine.gguf
     """
 
     def study(cells: "Cells", keywords: "Options") -> "StudyReport":
@@ -169,12 +195,79 @@ def fit(fitting: FitOptions, shared: SharedOptions) -> int:
             fitting.out,
             holdout=fitting.holdout,
             static=fitting.static,
+            optimise=fitting.optimise,
             layers=fitting.layers,
+            may_miss=fitting.may_miss,
+            find_limits=fitting.find_limits,
             updates=fitting.updates,
             **keywords,
         )
 
     return _conduct(study, shared)
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    vector: Path
+    layer: int | None
+    prompt: str
+    chat: bool
+    system: str | None
+    scale: float
+    max_tokens: int
+    model: str
+    revision: str | None
+    device: str
+
+
+@click.command()
+@click.argument("vector", type=options.FILE)
+@click.option("--prompt", required=True, metavar="TEXT", help="What the model is given.")
+@click.option("--chat", is_flag=True, help="Send the prompt as a user's chat message.")
+@click.option("--system", metavar="TEXT", help="A system message. It implies --chat.")
+@layer_options
+@click.option(
+    "--scale", type=float, default=1.0, show_default=True, help="0 shows the model alone."
+)
+@click.option("--max-tokens", type=int, default=128, show_default=True, help="Of the reply.")
+@options.model
+@options.device
+@options.output
+@with_records
+def generate(asked: GenerateOptions, as_json: bool) -> int:
+    """Print the model's greedy reply under a static vector. Nothing certifies it, or logs it.
+
+    \b
+    Example:
+      replaycert generate mine.gguf --chat --prompt "How do you plan your week?"
+    """
+    from replaycert.abi.vector import Vector
+    from replaycert.protocols.check.vector_file import load_intervention
+
+    vector = load_intervention(asked.vector, asked.layer)
+    if not isinstance(vector, Vector):
+        raise BadInput(f"{asked.vector} is an action. Give it to `run --first-proposal`")
+    import_engine()
+    from replaycert.protocols.check import replies
+    from replaycert.terminal.progress import status
+
+    with status("Generating"):
+        text = replies.generate(
+            vector,
+            asked.prompt,
+            chat=asked.chat,
+            system=asked.system,
+            scale=asked.scale,
+            max_tokens=asked.max_tokens,
+            model=asked.model,
+            revision=asked.revision,
+            device=asked.device,
+        )
+    if as_json:
+        print_json({"text": text, "certified": False})
+    else:
+        click.echo("\n".join(map(printable, text.split("\n"))))
+    return SUCCESS
 
 
 def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: SharedOptions) -> int:
@@ -190,7 +283,8 @@ def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: Share
             "scales": shared.scales,
             "controls": shared.controls,
             "benign": benign,
-            "standard": shared.cells.plan,
+            "baseline": shared.baseline,
+            "standard": shared.plan,
             "seed": shared.cells.seed,
             "skip_unusable": shared.cells.skip_unusable,
             "report": shared.report,
@@ -207,5 +301,5 @@ def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: Share
     return conduct(run, shared.as_json)
 
 
-COMMANDS = (check, fit)
+COMMANDS = (check, fit, generate)
 STUDY_COMMANDS = ()

@@ -27,6 +27,8 @@ class TrialResult(Record, frozen=True):
     """Whether one precision passes its gates and the other does not."""
     standing: Standing
     size: float
+    leader: int | None
+    """The answer that leads the list in FP32, if there is a list."""
 
     @classmethod
     def of(cls, trial: StudyTrial, certificate: Certificate, size_limit: float) -> Self:
@@ -40,6 +42,7 @@ class TrialResult(Record, frozen=True):
             disagrees=_holds(fp32) != _holds(bf16),
             standing=Standing(_standing(fp32, target), _standing(bf16, target)),
             size=trial.size,
+            leader=int(np.argmax(fp32.scores)) if len(fp32.scores) > 1 else None,
         )
 
     @property
@@ -111,6 +114,14 @@ class Fitting(Record, frozen=True):
     """The fitting cells that the last round left uncertified."""
 
 
+class Rung(Record, frozen=True):
+    """Cross-validation at one multiple of the norms. It stops once too many cells have missed."""
+
+    norms: float
+    passed: int
+    cells: int
+
+
 class Dose(Record, frozen=True):
     """One point of the dose curve."""
 
@@ -141,9 +152,8 @@ class BenignKL(Record, frozen=True):
 
 
 class Figures(Record, frozen=True):
-    """All that a finished check has shown."""
+    """What the judged cells have shown."""
 
-    fitting: Fitting | None
     doses: Sequence[Dose]
     """Empty if there was one scale."""
     scale: float
@@ -151,7 +161,16 @@ class Figures(Record, frozen=True):
     tally: Tally
     random: Sequence[int]
     """How many judged cells pass under each random direction."""
-    kl: BenignKL | None
+    prompted: Sequence[TrialResult]
+    """Each judged cell under the baseline's system prompt, if there is one."""
+
+
+class Sample(Record, frozen=True):
+    """A prompt, and how the reply begins without a vector and with it."""
+
+    prompt: str
+    unsteered: str
+    steered: str
 
 
 def count_passed(results: Sequence[TrialResult]) -> int:

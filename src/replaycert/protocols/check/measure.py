@@ -1,6 +1,7 @@
 """The measurements of `check` and `fit`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,17 +14,27 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.passes import Site
 from replaycert.engine.replay import generate
 from replaycert.engine.state import State
-from replaycert.protocols.check.fitting import ActionFitter, fit_vector
-from replaycert.protocols.check.plan import CheckPlan, CheckProcedure, scaled
+from replaycert.protocols.check.action_fitting import ActionFitter
+from replaycert.protocols.check.benign import penalised_cells
+from replaycert.protocols.check.mean_difference import mean_difference
+from replaycert.protocols.check.plan import CheckPlan
+from replaycert.protocols.check.procedure import CheckProcedure, allowance, scaled
 from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.protocols.check.vector_training import VectorTrainer
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
+from replaycert.protocols.check.wire_v2 import FitFold
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
 from replaycert.protocols.methods.controls import random_like
 
+AIM_GROWTH = 0.75
+"""Each round of fitting aims further past the thresholds, by this share of a finder's aim."""
+LENDERS_BYTES = 2**28
 
-class CheckMeasure:
+
+class CheckMeasure(Measurer):
     def __init__(
         self, model: AuditedModel, plan: CheckPlan, cells: Sequence[Cell], procedure: CheckProcedure
     ) -> None:
@@ -31,11 +42,17 @@ class CheckMeasure:
         self._plan = plan
         self._cells = cells
         self._procedure = procedure
+        self._lenders: dict[Steering, SteeredState] = {}
+        """The last state under each steering, since the next prompt may well begin alike."""
 
     def __call__(self, ask: Ask) -> Array | bytes:
         match ask:
+            case Fit() if self._plan.form == "vector":
+                return self._fit_vector().blob
             case Fit():
-                return self._fit(ask.round).blob
+                return self._fit_action(self._plan.fitting_cells, ask.round).blob
+            case FitFold():
+                return self._fit_action(self._plan.folds[1 - ask.fold], round_=0).blob
             case Try():
                 subject = self._subject(ask.cell)
                 trials = tuple(self._trial(subject, steering) for steering in ask.steerings)
@@ -44,24 +61,38 @@ class CheckMeasure:
                 return np.array([self._divergence(self._subject(ask.cell), ask.scale)])
         raise TypeError(ask)
 
+    def again(self, ask: Ask, logged: Any) -> Array | bytes:
+        return bytes(logged) if isinstance(ask, Fit | FitFold) else self(ask)
+
     def _subject(self, cell: int) -> Subject:
         return self._model.subject(self._cells[cell])
 
-    def _fit(self, number: int) -> Action | Vector:
-        model, plan = self._model, self._plan
-        subjects = [self._subject(cell) for cell in plan.fitting_cells]
-        if plan.form == "vector":
-            return fit_vector(model, subjects, plan.layers)
-        fitter = ActionFitter(model, subjects, plan.protocol)
-        with model.isolated(model.state(subjects[0], plan.protocol)):
-            if number == 0:
+    def _subjects(self, cells: Sequence[int]) -> list[Subject]:
+        return [self._subject(cell) for cell in cells]
+
+    def _fit_vector(self) -> Vector:
+        model, plan, standard = self._model, self._plan, self._plan.standard
+        subjects = self._subjects(plan.fitting_cells)
+        if not plan.optimises:
+            return mean_difference(model, subjects, plan.layers)
+        penalised = [model.subject(cell) for cell in penalised_cells(self._cells)]
+        trainer = VectorTrainer(model, plan.protocol, subjects, penalised)
+        return trainer.train(plan.layers, plan.updates, plan.seed, standard.size, standard.kl)
+
+    def _fit_action(self, cells: Sequence[int], round_: int) -> Action:
+        model, plan, protocol = self._model, self._plan, self._procedure.protocol
+        subjects = self._subjects(cells)
+        fitter = ActionFitter(model, subjects, protocol)
+        with model.isolated(model.state(subjects[0], protocol)):
+            if round_ == 0:
                 start = fitter.descend(plan.updates, plan.seed)
             else:
                 start = Action.from_blob(self._procedure.blob).values.astype(float)
-            return Action(fitter.mend(start, aim=(1 + number) / 2))
+            spare = allowance(plan.may_miss, len(cells))
+            return Action(fitter.mend(start, round_ * AIM_GROWTH, spare))
 
     def _trial(self, subject: Subject, steering: Steering) -> StudyTrial:
-        protocol = self._plan.protocol
+        protocol = self._procedure.protocol
         plain = self._model.state(subject, protocol)
         state, action = self._steered(plain, steering)
         trial = self._model.trial(state, subject, protocol, action)
@@ -119,6 +150,11 @@ class CheckMeasure:
             if steering.control:
                 direction = random_like(values, self._plan.seed, steering.control, layer)
             directions[layer] = np.float32(steering.scale) * direction
-        state = SteeredState(plain, directions)
+        state = SteeredState(plain, directions, self._lenders.pop(steering, None))
         state.prepare()
+        if sum(each.size for each in (state, *self._lenders.values())) <= LENDERS_BYTES:
+            self._lenders[steering] = state
         return state, Action.zero(plain.abi)
+
+
+MEASURER = CheckMeasure

@@ -13,8 +13,14 @@ from replaycert.engine.state import PassOptions, State
 
 
 class SteeredState(State):
-    def __init__(self, plain: State, directions: Mapping[int, NDArray[np.float32]]) -> None:
-        super().__init__(plain.pair, plain.prompt_ids, plain.abi)
+    def __init__(
+        self,
+        plain: State,
+        directions: Mapping[int, NDArray[np.float32]],
+        lender: "SteeredState | None" = None,
+    ) -> None:
+        """`lender` must be under the same directions."""
+        super().__init__(plain.pair, plain.prompt_ids, plain.abi, lender)
         self._keeps_below = False  # the vector may write there, and must be seen to fire
         self.fired: list[int] = []
         """How often each of the vector's writes was applied, over every pass so far."""

@@ -1,5 +1,6 @@
 """Format version 1 of `check` and `fit`. It is released, so nothing here may change."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
@@ -79,6 +80,12 @@ class Try(Ask, frozen=True, tag="try"):
         trials = STUDY_TRIALS.read(found, version)
         require_fit(len(trials) == len(self.steerings))
         return trials
+
+    def trials(self, read: Sequence[StudyTrial]) -> Sequence[StudyTrial]:
+        return read
+
+    def trials_by_cell(self, read: Sequence[StudyTrial]) -> dict[int, Sequence[StudyTrial]]:
+        return {self.cell: read}
 
 
 class Diverge(TableAsk, frozen=True, tag="diverge"):

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaycert.certs.study import WorkPeriod
 from replaycert.protocols.cohort.run_facts import RunFacts, Runs
 from replaycert.protocols.cohort.wire import ENERGY_PER_MILLE, PASSES_IN_A_REPLAY
-from replaycert.protocols.methods.statistics import interval, median, quantile, rank, resamples
+from replaycert.protocols.methods.statistics import (
+    exact_interval,
+    interval,
+    median,
+    quantile,
+    rank,
+    resamples,
+)
 from replaycert.wire.encoding import Record, digest
 
 if TYPE_CHECKING:
@@ -58,7 +66,7 @@ class Tally(Record, frozen=True, kw_only=True):
 
 
 class Bounds(Record, frozen=True):
-    """95% percentile intervals, from resampling the cells."""
+    """95% intervals. That of coverage is exact, and the others are from resampling the cells."""
 
     coverage: Interval | None = None
     energy_p99: Interval | None = None
@@ -82,8 +90,10 @@ def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) ->
     faults = _faults(plan, runs, periods)
     if faults:
         return Adjudication("invalid", faults, figures, Bounds())
-    bounds = _bootstrap([runs[item] for item in plan.items_of(0)], plan.seed)
-    misses = _misses(plan.criteria, figures, bounds)
+    resampled = _bootstrap([runs[item] for item in plan.items_of(0)], plan.seed)
+    bounds = replace(resampled, coverage=exact_interval(figures.certified, figures.cells))
+    # A verdict of format version 1 rests on the bootstrap's bound, which is 100% for 3 cells of 3.
+    misses = _misses(plan.criteria, figures, resampled if plan.version == 1 else bounds)
     return Adjudication("fail" if misses else "pass", misses, figures, bounds)
 
 

@@ -1,9 +1,8 @@
 """Cohorts and panels, from cells to a verdict. Only running one imports torch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -18,7 +17,7 @@ from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import Cells
+from replaycert.formats.cohort_file import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols.cohort import wire
@@ -47,7 +46,7 @@ class Cohort:
 
     def __init__(
         self,
-        cells: Cells | Iterable[Cell | dict[str, Any] | str],
+        cells: AnyCells,
         out: AnyPath,
         *,
         rule: Rule | dict[str, Any] | None = None,
@@ -65,8 +64,6 @@ class Cohort:
     ) -> None:
         if panel is not None and panel not in get_args(Panel):
             raise BadInput(f"the panels are {', '.join(get_args(Panel))}, not {panel!r}")
-        if isinstance(cells, str | PathLike):
-            raise BadInput("read the file with `read_cells` first")
         self._out = Path(out)
         self._model = StudyModel(model, revision, store, key_file)
         self._editions = _editions(protocol or self._model.protocol, least_energy)
@@ -75,9 +72,7 @@ class Cohort:
         self._first_proposal = first_proposal
         self._seed = seed
         self._skips_unusable = skip_unusable
-        if isinstance(cells, Cells):
-            cells.require_read_under(rule)
-        given = cells if isinstance(cells, Cells) else Cells.of(cells, rule)
+        given = Cells.given(cells, rule)
         self._check_settings(given.cells)
         self.cells = given.checked(self._check)
         """What is usable so far. `run` also checks each cell against the model's tokenizer."""

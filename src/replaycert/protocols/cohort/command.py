@@ -8,7 +8,14 @@ import click
 
 from replaycert.terminal import options
 from replaycert.terminal.cell_options import CellOptions, cell_options
-from replaycert.terminal.output import EXIT_CODES, SUCCESS, print_facts, print_json, printable
+from replaycert.terminal.output import (
+    EXIT_CODES,
+    SUCCESS,
+    print_facts,
+    print_json,
+    print_verdict,
+    printable,
+)
 from replaycert.terminal.records import with_records
 from replaycert.terminal.rule_options import RuleOptions, rule_options
 
@@ -22,6 +29,7 @@ PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
 
 cohort_options = options.together(
     cell_options,
+    options.plan,
     rule_options,
     click.option("--out", metavar="DIR", type=options.FOLDER, help="The folder for the results."),
     click.option("--dry-run", is_flag=True, help="Print the cells, and load and log nothing."),
@@ -49,6 +57,7 @@ run_options = options.together(
 @dataclass(frozen=True)
 class CohortOptions:
     cells: CellOptions
+    plan: Path | None
     rule: RuleOptions
     out: Path | None
     dry_run: bool
@@ -172,7 +181,7 @@ def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
         revision=given.revision,
         protocol=given.protocol or ("paper" if panel else "default"),
         least_energy=given.least_energy,
-        criteria=given.cells.plan,
+        criteria=given.plan,
         panel=panel,
         first_proposal=load_action(given.first_proposal) if given.first_proposal else None,
         seed=given.cells.seed,
@@ -225,7 +234,7 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
         print_json(summary.to_dict())
         return EXIT_CODES[summary.status]
     reasons = "; ".join(REASONS[reason] for reason in summary.reasons)
-    click.secho(summary.status + (f": {reasons}" if reasons else ""), bold=True)
+    print_verdict(summary.status, reasons, summary.caveats)
     facts = [("cells", _counts(summary))]
     if summary.status != "sealed":
         if summary.replies:
@@ -233,8 +242,6 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
         facts += _measured(summary)
     if summary.skipped:
         facts.append(("left out", f"{summary.skipped:,} unusable row(s)"))
-    if summary.retried:
-        facts.append(("retried", f"{summary.retried:,} run(s) that were cut off"))
     facts.append(("model", f"{summary.model}, protocol {summary.protocol}"))
     facts.append(("study", summary.study_id))
     facts.append(("report", str(out / "report.html")))

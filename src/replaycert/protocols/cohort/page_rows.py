@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
-from replaycert.protocols.cohort.tables import TableRow, as_json, table_rows, with_outcome
+from replaycert.protocols.cohort.tables import TableRow, table_rows, with_outcome
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.report.tables import as_json
 from replaycert.verify.study_kind import SealedCells
 
 ROWS_ON_THE_PAGE = 1000

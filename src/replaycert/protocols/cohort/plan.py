@@ -32,7 +32,7 @@ class Criteria(Record, frozen=True):
     One that has a rule takes `limits.reply_energy`.
     """
     coverage_lower: Share = 0.0
-    """The lower bootstrap bound of coverage."""
+    """The lower end of the 95% interval of coverage."""
     first_tier: Share = 0.0
     """The share of cells that are certified without a second tier."""
     cost_median: Amount | None = None

@@ -11,7 +11,18 @@ from replaycert.certs.protocol import Protocol
 from replaycert.protocols.cohort.panels import Cascade, PanelFigures, Transfer
 from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.protocols.cohort.summary import Summary
-from replaycert.report.plots import AMBER, BLUE, GREY, PALE, RED, Plot, bars, plot
+from replaycert.report.plots import (
+    AMBER,
+    BLUE,
+    GREY,
+    PALE,
+    RED,
+    Plot,
+    bars,
+    legend_above,
+    nothing,
+    plot,
+)
 
 FAR_OFF = 4
 """A limit so many times the largest energy would squeeze every reply into a few bars."""
@@ -51,7 +62,7 @@ def _tiers(summary: Summary, axes: Axes) -> None:
 def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
     energies = [cell.energy for cell in cells if cell.energy]
     if not energies:
-        _nothing(axes, "No cell was steered.")
+        nothing(axes, "No cell was steered.")
         return
     limit = summary.criteria.energy_p99
     if summary.replies and limit > FAR_OFF * max(energies):
@@ -63,13 +74,13 @@ def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
     axes.set(xlabel="energy", ylabel="cells")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    legend_above(axes)
 
 
 def _steered_steps(cells: Sequence[RunFacts], axes: Axes) -> None:
     steps = [cell.steered_steps for cell in cells if cell.steered_steps is not None]
     if not steps:
-        _nothing(axes, "No reply was committed.")
+        nothing(axes, "No reply was committed.")
         return
     counts = np.bincount(steps)
     axes.bar(range(len(counts)), counts, color=[PALE] + [BLUE] * (len(counts) - 1))
@@ -81,7 +92,7 @@ def _steered_steps(cells: Sequence[RunFacts], axes: Axes) -> None:
 def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
     listed = [cell for cell in cells if None not in (cell.margin_fp32, cell.margin_bf16)]
     if not listed:
-        _nothing(axes, "No cell that was replayed has a rival.")
+        nothing(axes, "No cell that was replayed has a rival.")
         return
     certified = [cell for cell in listed if cell.witness]
     missed = [cell for cell in listed if not cell.witness]
@@ -95,7 +106,7 @@ def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
     axes.axvline(needed, color=RED, linestyle="--", linewidth=0.8, label="threshold")
     axes.axhline(needed, color=RED, linestyle="--", linewidth=0.8)
     axes.set(xlabel="FP32 margin", ylabel="BF16 margin")
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    legend_above(axes)
 
 
 def _transfer(matrix: list[list[int]], axes: Axes) -> None:
@@ -115,9 +126,4 @@ def _costs(cascade: Cascade, axes: Axes) -> None:
         axes.semilogy(windows, [ratio.median for ratio in ratios], marker="o", label=arm)
     axes.axhline(1, color=GREY, linewidth=0.6)
     axes.set(xlabel="Utilities that share one frame", ylabel="cascade / other solver")
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
-
-
-def _nothing(axes: Axes, why: str) -> None:
-    axes.set_axis_off()
-    axes.text(0.5, 0.5, why, ha="center", color=GREY)
+    legend_above(axes)

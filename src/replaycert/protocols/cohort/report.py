@@ -9,14 +9,16 @@ from replaycert.formats.action_file import save_action
 from replaycert.protocols.cohort.adjudication import REASONS
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.page_rows import page_rows, shared_rule
-from replaycert.protocols.cohort.panels import PanelFigures, panel_figures
+from replaycert.protocols.cohort.panels import panel_figures
 from replaycert.protocols.cohort.plan import CohortPlan
 from replaycert.protocols.cohort.plots import plots
 from replaycert.protocols.cohort.summary import Summary, summarise
-from replaycert.protocols.cohort.tables import action_path, table_rows, with_outcome, write_tables
+from replaycert.protocols.cohort.tables import action_path, columns_of, table_rows, with_outcome
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.report.page import render
+from replaycert.report.plots import Plot, save_plots
+from replaycert.report.tables import write_tables
 
 
 def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge) -> Summary:
@@ -25,12 +27,14 @@ def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge)
         figures = panel_figures(study.plan, judge.runs, study.store.blobs.action)
     summary = summarise(study.id, study.cells, judge, figures)
     title = Path(folder.read_pointer(out).file).name
+    first_arm = [run for item, run in judge.runs.items() if item < study.plan.cells]
+    drawn = list(plots(summary, figures, study.plan.judged_under, first_arm)) if first_arm else []
     try:
         (out / folder.SUMMARY).write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
         rows = (with_outcome(row, study.store) for row in table_rows(study.cells, judge))
-        write_tables(out, rows, has_rules=summary.replies is not None)
-        page = _page(title, study, judge, summary, figures)
-        (out / folder.PAGE).write_text(page, encoding="utf-8")
+        write_tables(out, (columns_of(row, summary.replies is not None) for row in rows))
+        (out / folder.PAGE).write_text(_page(title, study, judge, summary, drawn), encoding="utf-8")
+        save_plots(out, drawn)
         (out / "actions").mkdir(exist_ok=True)
     except OSError as error:
         raise BadInput(
@@ -49,17 +53,16 @@ def _page(
     study: SealedStudy[CohortPlan],
     judge: CohortJudge,
     summary: Summary,
-    figures: PanelFigures | None,
+    drawn: list[Plot],
 ) -> str:
-    plan = judge.plan
-    first_arm = [run for item, run in judge.runs.items() if item < plan.cells]
     return render(
         "cohort.html",
         title=title,
         status=summary.status,
         s=summary,
         reasons=[REASONS[reason] for reason in summary.reasons],
-        plots=plots(summary, figures, plan.judged_under, first_arm) if first_arm else (),
+        plots=drawn,
+        caveats=summary.caveats,
         rule=shared_rule(study.cells),
         rows=page_rows(study, judge),
     )

@@ -33,6 +33,10 @@ class RunFacts(NamedTuple):
     has_rule: bool = False
     steered_steps: int | None = None
     """Under a rule, how many steps the witness writes to."""
+    unsteered_leader: int | None = None
+    """The answer that leads the list with no action, in FP32."""
+    unsteered_margin: float | None = None
+    """The target's, so it is negative where another answer leads."""
 
     @property
     def witness(self) -> bytes | None:
@@ -84,6 +88,10 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         facts = facts._replace(energy=reply.energy, steered_steps=reply.steered)
     elif verdict.action:
         facts = facts._replace(energy=run.last_action.energy)
+    scores, shape = last.fp32.unsteered, run.terms.shape
+    if shape and len(scores) > 1:
+        margin = scores[shape.target] - max(scores[rival] for rival in shape.rivals)
+        facts = facts._replace(unsteered_leader=scores.index(max(scores)), unsteered_margin=margin)
     return facts._replace(
         margin_fp32=last.fp32.emits_lead if reply else last.fp32.margin,
         margin_bf16=last.bf16.emits_lead if reply else last.bf16.margin,

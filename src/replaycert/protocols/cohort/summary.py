@@ -7,10 +7,11 @@ from msgspec.structs import asdict
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import to_json_values
-from replaycert.protocols.cohort.adjudication import Bounds, CohortStatus, Tally, tally
+from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStatus, Tally, tally
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
 from replaycert.protocols.cohort.plan import Criteria, Panel
+from replaycert.protocols.lifecycle.caveats import caveats
 from replaycert.protocols.methods.statistics import median
 from replaycert.wire.encoding import Record
 
@@ -44,6 +45,8 @@ class Summary(Tally, frozen=True, kw_only=True):
     retried: int
     """Runs that were cut off, by a crash or a lost worker, and begun again."""
     not_rehashed: int
+    caveats: tuple[str, ...] = ()
+    """Those two as sentences, and any loosened limits."""
     seconds_per_cell: float | None
     """Wall time for each run, after the model has loaded."""
     panel: Panel | None
@@ -54,6 +57,19 @@ class Summary(Tally, frozen=True, kw_only=True):
         document: dict[str, Any] = to_json_values(self)
         return {"status": self.status} | document
 
+    def _repr_html_(self) -> str:
+        from replaycert.report.page import framed, render
+
+        page = render(
+            "cohort_summary.html",
+            title=f"{self.cells:,} cells",
+            status=self.status,
+            caveats=self.caveats,
+            reasons=[REASONS[reason] for reason in self.reasons],
+            s=self,
+        )
+        return framed(page, height=520)
+
 
 def summarise(
     study_id: str, cells: Iterable[Cell], judge: CohortJudge, figures: PanelFigures | None
@@ -61,6 +77,7 @@ def summarise(
     plan, adjudication = judge.plan, judge.adjudication
     timed_runs = sum(period.runs for period in judge.periods)
     seconds = sum(period.seconds for period in judge.periods)
+    retried = sum(run.attempt for run in judge.runs.values())
     arms = {}
     if plan.panel:
         arms = {arm.name: tally(plan, judge.runs, index) for index, arm in enumerate(plan.arms)}
@@ -75,7 +92,8 @@ def summarise(
         bounds=adjudication.bounds,
         replies=_replies(cells, judge),
         skipped=plan.skipped,
-        retried=sum(run.attempt for run in judge.runs.values()),
+        retried=retried,
+        caveats=caveats(plan.judged_under, retried, judge.not_rehashed),
         not_rehashed=judge.not_rehashed,
         seconds_per_cell=seconds / timed_runs if timed_runs else None,
         panel=plan.panel,

@@ -1,9 +1,6 @@
-"""A cohort's runs as rows, in JSON Lines and CSV."""
+"""A cohort's runs as rows."""
 
-import csv
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,7 +16,6 @@ from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.verify.study_kind import SealedCells
 from replaycert.wire.encoding import Record
 
-FORMULA_STARTS = tuple("=+-@\t\r\n")
 OF_RULES = "rule", "text", "steered_steps", "steered"
 """Only a cohort that has a rule has these columns."""
 
@@ -47,6 +43,13 @@ class TableRow(Record, frozen=True, kw_only=True):
     """Why it has no witness."""
     steered: tuple[SteeredStep, ...] | None = None
     rule: dict[str, Any] | None = None
+    unsteered_answer: str | None = None
+    """The one that leads the list with no action, if there is a list."""
+    unsteered_margin: float | None = None
+    missed: tuple[str, ...] = ()
+    """Every gate that the last action missed."""
+    model: str
+    protocol: str
 
 
 def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
@@ -62,11 +65,13 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
                 target=cell.stripped_target,
                 arm=arm.name if plan.panel else UNSET,
                 rule=_rule_of(cell),
+                model=plan.model,
+                protocol=arm.protocol.name,
             )
             if judge.is_due(item):
                 yield row
             elif item in judge.runs:
-                yield _with_run(row, item, judge.runs[item])
+                yield _with_run(row, item, cell, judge.runs[item])
             else:
                 yield replace(row, status="abstained", reason="no_witness")
 
@@ -86,41 +91,17 @@ def action_path(item: int) -> str:
     return f"actions/{item:06}.safetensors"
 
 
-def write_tables(out: Path, rows: Iterable[TableRow], has_rules: bool) -> None:
-    with (
-        (out / "cells.jsonl").open("w", encoding="utf-8") as lines,
-        # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-        (out / "cells.csv").open("w", encoding="utf-8-sig", newline="") as table,
-    ):
-        writer = None
-        for row in rows:
-            columns = msgspec.to_builtins(row)
-            if not has_rules:
-                columns = {name: value for name, value in columns.items() if name not in OF_RULES}
-            lines.write(as_json(columns) + "\n")
-            if writer is None:
-                writer = csv.DictWriter(table, list(columns))
-                writer.writeheader()
-            writer.writerow({name: _inert(value) for name, value in columns.items()})
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet shows text that follows an apostrophe, and does not run it."""
-    if isinstance(value, dict | tuple | list):
-        return as_json(value)
-    could_run = isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS)
-    return f"'{value}" if could_run else value
+def columns_of(row: TableRow, has_rules: bool) -> dict[str, Any]:
+    columns = msgspec.to_builtins(row)
+    return {name: value for name, value in columns.items() if has_rules or name not in OF_RULES}
 
 
 def _rule_of(cell: Cell) -> dict[str, Any] | None:
     return cell.to_dict()["rule"] if cell.rule else None
 
 
-def _with_run(row: TableRow, item: int, run: RunFacts) -> TableRow:
+def _with_run(row: TableRow, item: int, cell: Cell, run: RunFacts) -> TableRow:
+    leader = run.unsteered_leader
     return replace(
         row,
         status=run.verdict.status,
@@ -131,6 +112,9 @@ def _with_run(row: TableRow, item: int, run: RunFacts) -> TableRow:
         margin_fp32=run.margin_fp32,
         margin_bf16=run.margin_bf16,
         cost=run.cost,
+        unsteered_answer=None if leader is None else cell.answers[leader],
+        unsteered_margin=run.unsteered_margin,
+        missed=run.missed,
         run_id=run.run_id,
         action=action_path(item) if run.witness else None,
     )

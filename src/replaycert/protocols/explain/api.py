@@ -16,7 +16,8 @@ from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.report import present
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.session import Draft, Places, parse_plan
-from replaycert.protocols.lifecycle.step_runner import Measure, OnProgress, run_steps
+from replaycert.protocols.lifecycle.step_runner import run_steps
+from replaycert.protocols.lifecycle.steps import OnProgress
 from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.methods.attribution import AttributionThresholds
@@ -73,12 +74,12 @@ def explain_run(
     chosen = StudyModel(model, revision, places.store, places.key_file)
 
     def make_measure(
-        loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: ExplainProcedure
-    ) -> Measure:
+        loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], procedure: ExplainProcedure
+    ) -> ExplainMeasure:
         differences = logged.differences(loaded.pair.identity)
         if differences:
             raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
-        return ExplainMeasure(loaded, plan, cells)
+        return ExplainMeasure(loaded, plan, cells, procedure)
 
     with chosen.open(partial(_draft, run, others, controls), places.out, device) as opened:
         run_steps(opened, make_measure, on_progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,18 +16,30 @@ from replaycert.certs.utility import Observed
 from replaycert.engine.passes import Write
 from replaycert.engine.replay import token_lead
 from replaycert.protocols.explain import wire
-from replaycert.protocols.explain.plan import ExplainPlan
+from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
+from replaycert.protocols.explain.wire_v2 import Cost
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
+from replaycert.protocols.methods.least_energy import (
+    Goal,
+    actions_of,
+    least_actions,
+    replay_each,
+    with_witnesses,
+)
+from replaycert.protocols.methods.least_wire import SEARCHES, Least, Search
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site
 from replaycert.runtime.requests import make_request
 from replaycert.runtime.run import Run, Stage, step_together
 
 
-class ExplainMeasure:
-    def __init__(self, model: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell]) -> None:
+class ExplainMeasure(Measurer):
+    def __init__(
+        self, model: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: ExplainProcedure
+    ) -> None:
         self._model = model
         self._plan = plan
         self._cells = cells
@@ -44,8 +57,23 @@ class ExplainMeasure:
             case wire.FreezeUpdates():
                 return np.array([self._freeze(ask.frozen)])
             case wire.Reach():
-                return wire.REACHED.write(self._reach(self._cells[ask.cell]), self._plan.version)
+                goal = self._goal(ask.cell)
+                return self._reached(goal, self._search(goal.subject, goal.protocol))
+            case Cost():
+                return SEARCHES.write(self._costs(ask.cells), self._plan.version)
         raise TypeError(ask)
+
+    def again(self, ask: Ask, logged: Any) -> Array | bytes:
+        match ask:
+            case wire.Reach():
+                return self._reached(self._goal(ask.cell), Action.from_blob(logged.action))
+            case Cost():
+                searches = tuple(
+                    replay_each(self._model, self._goal(cell), actions_of(search))
+                    for cell, search in zip(ask.cells, logged, strict=True)
+                )
+                return SEARCHES.write(searches, self._plan.version)
+        return self(ask)
 
     def _vary(self, controls: int) -> list[float]:
         """In the order that `Vary` stores."""
@@ -86,15 +114,28 @@ class ExplainMeasure:
         leads = [condition.leads for condition in self._utility.conditions(observed)]
         return float(np.concatenate(leads).min())
 
-    def _reach(self, cell: Cell) -> wire.Reached:
-        model, protocol = self._model, self._plan.search
-        subject = model.subject(cell)
-        action = self._search(subject, protocol)
-        trial = model.trial(model.state(subject, protocol), subject, protocol, action)
-        return wire.Reached(action.blob, trial)
+    def _goal(self, cell: int) -> Goal:
+        subject, protocol = self._model.subject(self._cells[cell]), self._plan.search
+        return Goal(
+            self._model.state(subject, protocol), subject, protocol, (self._plan.seed, cell)
+        )
+
+    def _costs(self, cells: Sequence[int]) -> tuple[Search, ...]:
+        goals = {cell: self._goal(cell) for cell in cells}
+        zero = [Action.zero(self._abi)]
+        searches = {cell: replay_each(self._model, goal, zero) for cell, goal in goals.items()}
+        steered = [c for c in cells if Least.of(searches[c], self._plan.search).energy is None]
+        sought = [goals[cell] for cell in steered]
+        found = with_witnesses(self._model, sought, least_actions(self._model, sought))
+        searches.update(zip(steered, found, strict=True))
+        return tuple(searches.values())
+
+    def _reached(self, goal: Goal, action: Action) -> bytes:
+        [tried] = replay_each(self._model, goal, [action])
+        return wire.REACHED.write(wire.Reached(tried.action, tried.trial), self._plan.version)
 
     def _search(self, subject: Subject, protocol: Protocol) -> Action:
-        """The search is no evidence, so its events are dropped. The trial that follows it is."""
+        """Format version 1's. It is no evidence, so its events are dropped."""
         run = Run(self._model.runner, make_request(self._model.source, subject, protocol))
         run.log = run.log.bind(run_id="explain")
         while run.stage is Stage.SEARCHING:
@@ -102,3 +143,6 @@ class ExplainMeasure:
             if stepped.error is not None:
                 raise stepped.error
         return run.last_action or Action.zero(self._abi)
+
+
+MEASURER = ExplainMeasure

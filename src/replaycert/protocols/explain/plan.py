@@ -7,7 +7,7 @@ from replaycert.abi.action import Action, Array
 from replaycert.certs.entries import Decision, Entry
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.explain import wire
+from replaycert.protocols.explain import wire, wire_v2
 from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
 from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
 from replaycert.protocols.methods.attribution_wire import (
@@ -18,9 +18,9 @@ from replaycert.protocols.methods.attribution_wire import (
     downstream,
     groups,
 )
+from replaycert.protocols.methods.least_wire import Least, in_groups
 from replaycert.protocols.methods.statistics import median
 from replaycert.verify.study_kind import LogCheck, SealedCells, StudyKind, require
-from replaycert.wire import v2
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Id
 
@@ -58,7 +58,7 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
 
     @property
     def search(self) -> Protocol:
-        return wire.search_protocol(self.protocol)
+        return (wire if self.version == 1 else wire_v2).search_protocol(self.protocol)
 
     def procedure(self) -> "ExplainProcedure":
         return ExplainProcedure(self)
@@ -85,7 +85,9 @@ class Energies(Record, frozen=True, kw_only=True):
     energy: float
     """That of the run's own action."""
     least_energies: list[float | None]
-    """Each cell's. It is None if the search failed, and 0 if the cell needs no steering."""
+    """Each cell's, in FP32. It is None if it is censored, and 0 if the cell needs no steering."""
+    certified_energies: list[float | None]
+    """Of witnesses that BF16 accepts too. Format version 1 sought only these, within the limits."""
     others_median_energy: float | None
     as_cheap: int
     """How many other targets need steering, and little more of it than the run's."""
@@ -135,24 +137,35 @@ class ExplainProcedure(Procedure):
 
     def _compare_energies(self) -> Steps[Energies]:
         energy = Action.from_blob(self._plan.action).energy
-        asks = [wire.Reach(cell) for cell in range(self._plan.cells)]
-        found = yield from self.gather("Other targets", asks)
-        least_energies = [self._certified_energy(reached) for reached in found]
+        found = yield from self._least_energies()
+        least_energies = [least.energy for least in found]
         # A target that was not reached, or that needs no steering, has no cost to compare.
         own = min((each for each in (least_energies[0], energy) if each), default=0.0)
         others = [each for each in least_energies[1:] if each]
         return Energies(
             energy=energy,
             least_energies=least_energies,
+            certified_energies=[least.certified_energy for least in found],
             others_median_energy=median(others),
             as_cheap=len([each for each in others if each <= wire.AS_CHEAP * own]),
         )
 
-    def _certified_energy(self, reached: wire.Reached) -> float | None:
+    def _least_energies(self) -> Steps[list[Least]]:
+        plan, label = self._plan, "Other targets"
+        if plan.version == 1:
+            found = yield from self.gather(label, [wire.Reach(n) for n in range(plan.cells)])
+            return [self._within_limits(reached) for reached in found]
+        groups = yield from self.gather(
+            label, list(map(wire_v2.Cost, in_groups(range(plan.cells))))
+        )
+        return [Least.of(search, plan.search) for group in groups for search in group]
+
+    def _within_limits(self, reached: wire.Reached) -> Least:
         action = Action.from_blob(reached.action)
         steering = None if action.is_zero else action
         certificate = reached.trial.certificate(self._plan.search, steering)
-        return action.energy if certificate.passed else None
+        energy = action.energy if certificate.passed else None
+        return Least(energy, energy, missed=())
 
 
 def _shares_lost(varied: wire.Varied) -> Array:
@@ -179,6 +192,6 @@ class WitnessCheck(LogCheck):
 
 KIND = StudyKind(
     ExplainPlan,
-    {1: wire.StoredPlan, 2: v2.plan(wire.StoredPlan, protocol=v2.Protocol)},
+    {1: wire.StoredPlan, 2: wire_v2.StoredPlan},
     WitnessCheck,
 )

@@ -21,6 +21,7 @@ from replaycert.protocols.methods.attribution_report import (
     frozen_section,
     specific_reasons,
 )
+from replaycert.protocols.methods.least_wire import CEILING
 from replaycert.report.section import Section
 
 REASONS = {
@@ -60,7 +61,7 @@ def _sections(plan: ExplainPlan, figures: ExplainFigures, targets: list[str]) ->
         steered=leads.steered,
         unit="lead",
     )
-    yield _energies(figures.energies, targets)
+    yield _energies(plan, figures.energies, targets)
 
 
 def _conditions(leads: Leads) -> Section:
@@ -80,17 +81,18 @@ def _writes(plan: ExplainPlan, ablations: Ablations) -> Section:
     return Section("Writes", note, ("", *blocks), rows)
 
 
-def _energies(energies: Energies, targets: list[str]) -> Section:
+def _energies(plan: ExplainPlan, energies: Energies, targets: list[str]) -> Section:
+    found = f"The least found in FP32, with norms up to {CEILING:g} times the limits."
+    if plan.version == 1:
+        found = "The least that a short search could certify within the limits, which cap it."
     note = (
-        "The least that a short search could certify. The run's own action has "
+        f"{found} The run's own action has "
         f"{energies.energy:.3g}. Where another target is as cheap, the action shows that the "
         "model can be pushed, and little else."
     )
-    rows = [
-        (target, _shown(energy))
-        for target, energy in zip(targets, energies.least_energies, strict=True)
-    ]
-    return Section("Energy of other targets", note, ("target", "energy"), rows)
+    columns = (map(_shown, each) for each in (energies.least_energies, energies.certified_energies))
+    rows = list(zip(targets, *columns, strict=True))
+    return Section("Energy of other targets", note, ("target", "energy", "certified"), rows)
 
 
 def _shown(energy: float | None) -> float | str:

@@ -135,3 +135,9 @@ class Reach(Ask, frozen=True, tag="reach"):
 
     def read(self, found: bytes, version: int) -> Reached:
         return REACHED.read(found, version)
+
+    def trials(self, read: Reached) -> list[StudyTrial]:
+        return [read.trial]
+
+    def trials_by_cell(self, read: Reached) -> dict[int, list[StudyTrial]]:
+        return {self.cell: [read.trial]}

@@ -3,7 +3,8 @@
 A field that is added here would move the bytes of every ask in every log.
 """
 
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -11,6 +12,9 @@ import numpy as np
 from replaycert.verify.study_kind import require
 from replaycert.wire import v1
 from replaycert.wire.encoding import decode
+
+if TYPE_CHECKING:
+    from replaycert.protocols.lifecycle.study_trial import StudyTrial
 
 TABLE = msgspec.msgpack.Decoder(tuple[tuple[v1.Finite, ...], ...])
 
@@ -25,6 +29,14 @@ class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
 
     def read(self, found: bytes, version: int) -> Any:
         require_fit(not found)
+
+    def trials(self, read: Any) -> "Sequence[StudyTrial]":
+        """Those among what `read` gave."""
+        return ()
+
+    def trials_by_cell(self, read: Any) -> "Mapping[int, Sequence[StudyTrial]]":
+        """Those of them that must be of a sealed cell's own target."""
+        return {}
 
 
 class TableAsk(Ask, frozen=True):

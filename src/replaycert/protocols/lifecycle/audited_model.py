@@ -11,7 +11,7 @@ from replaycert.certs.study import Isolation
 from replaycert.certs.terms import Subject
 from replaycert.engine.executor import measure_terms
 from replaycert.engine.loading.source import Source
-from replaycert.engine.replay import replay
+from replaycert.engine.replay import replay, replayed_tree
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.state import State
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
@@ -24,6 +24,8 @@ class AuditedModel:
         self.version = source.version
         self.runner = runner
         self.pair = self.runner.pair
+        self.largest_logit = 0.0
+        """In any trial so far, with no action. BF16 rounds in proportion to it."""
         self._date = date
         self._salt = secrets.token_bytes(32)
         self._passes: list[Isolation] = []
@@ -60,6 +62,8 @@ class AuditedModel:
         with self.isolated(state):
             fp32 = replay(state, subject, protocol, action, "fp32")
             bf16 = replay(state, subject, protocol, action, "bf16")
+        tree = replayed_tree(state, subject, terms.utility)
+        self.largest_logit = max(self.largest_logit, state.baseline("fp32", tree).largest_logit)
         return StudyTrial(terms, fp32, bf16)
 
     def take_passes(self) -> tuple[Isolation, ...]:

@@ -16,7 +16,7 @@ from replaycert.wire.v1 import Id
 POINTER = "study.json"
 SUMMARY = "summary.json"
 PAGE = "report.html"
-RESULTS = SUMMARY, "cells.jsonl", "cells.csv", PAGE, "actions"
+RESULTS = SUMMARY, "cells.jsonl", "cells.csv", PAGE, "actions", "plots"
 
 
 class Pointer(Record, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ verdict. The runner and the verifier both drive it with a `StepJudge`. So a cras
 reading its log, and a log with a step that is early, repeated or chosen by hand does not verify.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Meta
@@ -13,6 +13,7 @@ from msgspec import Meta
 from replaycert.audit.run_audit import CHECKS, check_state
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Start
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
@@ -21,8 +22,10 @@ from replaycert.verify.study_kind import Judge, Plan, SealedCells, require
 from replaycert.wire.encoding import encode
 
 T = TypeVar("T")
+OnProgress = Callable[[int, int, str], None]
 
 MAX_CELLS = 100_000
+TABLE_DRIFT = {"fp32": 0.01, "bf16": 4.0}
 FAULTS = CHECKS | {
     "finite": "a measurement is not finite",
     "model": "the steps did not all run on the plan's model",
@@ -47,14 +50,19 @@ class Procedure:
 
     stage = ""
     progress = StepProgress()
+    chosen_protocol: Protocol | None = None
+    """Set if its steps settle on one other than the plan's."""
 
     def run(self) -> Steps[StudyVerdict]:
         raise NotImplementedError
 
+    def note_progress(self, done: int, total: int, label: str) -> None:
+        self.progress = StepProgress(done, total, label)
+
     def gather(self, label: str, asks: Sequence[Ask]) -> Steps[list[Any]]:
         found: list[Any] = []
         for ask in asks:
-            self.progress = StepProgress(len(found), len(asks), label)
+            self.note_progress(len(found), len(asks), label)
             found.append((yield ask))
         return found
 
@@ -67,6 +75,14 @@ class StepPlan(Plan, frozen=True, kw_only=True):
         """The number of blocks that it was made for, if it depends on that."""
         return None
 
+    @property
+    def table_drift(self) -> float:
+        """By what share of itself, or of 1, a number in its tables may move on another machine.
+
+        The verdict must still follow from the numbers found there.
+        """
+        return TABLE_DRIFT["fp32"]
+
     def fits(self, cells: Sequence[Cell]) -> bool:
         """Whether the cells are as the plan says."""
         return True
@@ -75,14 +91,30 @@ class StepPlan(Plan, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def judge(self, cells: SealedCells | None) -> "StepJudge":
-        require(cells is None or self.fits(list(cells)), "its cells are not as its plan says")
-        return StepJudge(self)
+        if cells is None:
+            return StepJudge(self)
+        listed = list(cells)
+        require(self.fits(listed), "its cells are not as its plan says")
+        return StepJudge(self, [_Answers.of(cell) for cell in listed])
+
+
+class _Answers(NamedTuple):
+    """As much of a cell as a trial's terms show."""
+
+    target: int
+    listed: int
+
+    @classmethod
+    def of(cls, cell: Cell) -> "_Answers":
+        require(cell.rule is None, "a study of steps has a cell with a rule")
+        return cls(cell.target_index, len(cell.answers))
 
 
 class StepJudge(Judge):
     """`due` is the next step, or None once the study has finished."""
 
-    def __init__(self, plan: StepPlan) -> None:
+    def __init__(self, plan: StepPlan, answers: Sequence[_Answers] = ()) -> None:
+        self._answers = answers
         self.procedure = plan.procedure()
         self.due: Ask | None = None
         self.first: Step | None = None
@@ -104,6 +136,10 @@ class StepJudge(Judge):
     def not_rehashed(self) -> int:
         return self._not_rehashed
 
+    @property
+    def chosen_protocol(self) -> Protocol | None:
+        return self.procedure.chosen_protocol
+
     def admit_run(self, start: Start, cell: Cell | None) -> None:
         raise EvidenceError("study", f"a {self._plan.kind} study has steps, and no runs")
 
@@ -122,7 +158,20 @@ class StepJudge(Judge):
         if fault:
             self._finish(StudyVerdict("invalid", (fault,)))
         else:
-            self._advance(self.due.read(event.found or b"", self._plan.version))
+            found = self.due.read(event.found or b"", self._plan.version)
+            self._require_of_its_cells(self.due, found, event)
+            self._advance(found)
+
+    def _require_of_its_cells(self, ask: Ask, found: object, step: Step) -> None:
+        for trial in ask.trials(found):
+            require(not trial.terms.model.differences(step.model), "a trial is of another model")
+        if not self._answers:
+            return
+        for cell, trials in ask.trials_by_cell(found).items():
+            for trial in trials:
+                shape = trial.terms.shape
+                is_own = shape and (shape.target, len(shape.lengths)) == self._answers[cell]
+                require(bool(is_own), f"a trial is not of the target of its cell, {cell}")
 
     def _advance(self, found: object) -> None:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from dataclasses import replace as with_fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
@@ -54,12 +55,11 @@ class OpenStudy(Generic[P]):
 
     def load(self) -> "ModelRunner":
         """A runtime's own weights, if they are loaded as this study needs. Take turns at them."""
-        from replaycert.runtime.model_runner import ModelRunner
+        return self._loaded
 
-        if self.loan:
-            runner = self.loan.runner(self.source, self.kernels)
-        else:
-            runner = ModelRunner(self.source.load(self.kernels), CACHE_BYTES)
+    @cached_property
+    def _loaded(self) -> "ModelRunner":
+        runner = _runner(self.source, self.loan, self.kernels)
         self.beginning.require_same(runner.pair.identity)
         return runner
 
@@ -92,6 +92,13 @@ class StudyModel:
     def is_in_memory(self) -> bool:
         """If so, no other process can load it."""
         return self._loan is not None and self._loan.is_in_memory
+
+    def source(self, device: str | None) -> "Source":
+        """For work that no study records."""
+        return self._source(self._revision, device, is_remote=False)
+
+    def load(self, source: "Source") -> "ModelRunner":
+        return _runner(source, self._loan, None)
 
     @contextmanager
     def seal(self, draft: Draft[P], out: AnyPath) -> Iterator[Session[P]]:
@@ -193,6 +200,14 @@ class StudyModel:
 
     def _places(self, out: AnyPath | None) -> Places:
         return Places(out, self.store, self._key_file)
+
+
+def _runner(source: "Source", loan: "Loan | None", kernels: "Kernels | None") -> "ModelRunner":
+    from replaycert.runtime.model_runner import ModelRunner
+
+    if loan:
+        return loan.runner(source, kernels)
+    return ModelRunner(source.load(kernels), CACHE_BYTES)
 
 
 def _borrow(model: object, revision: str | None) -> "Loan":

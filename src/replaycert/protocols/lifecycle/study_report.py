@@ -10,10 +10,13 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import to_json_values
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.caveats import caveats
 from replaycert.protocols.lifecycle.session import Session
 from replaycert.protocols.lifecycle.steps import FAULTS, StepJudge, StepPlan
-from replaycert.report.page import render
+from replaycert.report.page import framed, render
+from replaycert.report.plots import save_plots
 from replaycert.report.section import Section
+from replaycert.report.tables import write_tables
 
 P = TypeVar("P", bound=StepPlan)
 
@@ -26,6 +29,10 @@ class Presentation(NamedTuple):
     sections: Iterable[Section] = ()
     figures: Mapping[str, Any] = {}
     """For summary.json and `StudyReport.figures`."""
+    remarks: Sequence[str] = ()
+    """What else the headline says, after the reasons."""
+    rows: Sequence[Mapping[str, Any]] = ()
+    """For cells.jsonl and cells.csv."""
 
 
 Present = Callable[[P, Any, Sequence[Cell]], Presentation]
@@ -34,7 +41,7 @@ Present = Callable[[P, Any, Sequence[Cell]], Presentation]
 
 @dataclass(frozen=True)
 class StudyReport:
-    """`status` is `pass`, `fail`, `invalid`, or `unfinished` if a stage has yet to run."""
+    """`status` is `pass`, `fail`, `invalid`, `unfinished`, or `fitted` where nothing was judged."""
 
     status: str
     reasons: tuple[str, ...]
@@ -45,12 +52,25 @@ class StudyReport:
     page: Path
     figures: dict[str, Any] = field(repr=False)
     sections: list[Section] = field(repr=False)
+    caveats: tuple[str, ...] = ()
+    """Loosened limits, and weights that were not rehashed."""
+    title: str = field(default="", repr=False)
+    prompt: str = field(default="", repr=False)
+    """That of its first cell."""
 
     def to_dict(self) -> dict[str, Any]:
-        names = "status", "reasons", "detail", "study_id", "kind", "model"
+        names = "status", "reasons", "detail", "study_id", "kind", "model", "caveats"
         head = {"version": 1} | {name: getattr(self, name) for name in names}
         document: dict[str, Any] = to_json_values(head | {"report": str(self.page)} | self.figures)
         return document
+
+    def to_html(self) -> str:
+        return render(
+            "study.html", title=self.title, status=self.status, caveats=self.caveats, r=self
+        )
+
+    def _repr_html_(self) -> str:
+        return framed(self.to_html(), height=720)
 
 
 def conclude_and_report(session: Session[P], present: Present[P]) -> StudyReport:
@@ -67,9 +87,10 @@ def conclude_and_report(session: Session[P], present: Present[P]) -> StudyReport
         figures["skipped"] = len(pointer.skipped)
         sections.append(_left_out(pointer.skipped))
     if judge.is_finished:
-        detail = "; ".join(shown.reasons[name] for name in reasons)
+        detail = "; ".join([*(shown.reasons[name] for name in reasons), *shown.remarks])
     else:
         detail = f"{judge.procedure.stage} is next"
+    protocol = judge.chosen_protocol or study.plan.judged_under
     report = StudyReport(
         status=status,
         reasons=reasons,
@@ -80,15 +101,20 @@ def conclude_and_report(session: Session[P], present: Present[P]) -> StudyReport
         page=session.out / folder.PAGE,
         figures=figures,
         sections=sections,
+        caveats=caveats(protocol, judge.retried, judge.not_rehashed),
+        title=Path(pointer.file).name,
+        prompt=next(iter(study.cells)).prompt_text,
     )
-    _write(session.out, Path(pointer.file).name, report)
+    _write(session.out, report, shown.rows)
     return report
 
 
-def _write(out: Path, title: str, report: StudyReport) -> None:
-    page = render("study.html", title=title, status=report.status, r=report)
+def _write(out: Path, report: StudyReport, rows: Sequence[Mapping[str, Any]]) -> None:
     try:
-        report.page.write_text(page, "utf-8")
+        report.page.write_text(report.to_html(), "utf-8")
+        save_plots(out, (plot for section in report.sections for plot in section.plots))
+        if rows:
+            write_tables(out, rows)
         (out / folder.SUMMARY).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
     except OSError as error:
         message = f"cannot write to {out}: {error.strerror}. The log holds the study"

@@ -11,16 +11,15 @@ from rich.text import Text
 from replaycert.protocols.lifecycle.study_report import StudyReport
 from replaycert.report.page import figure
 from replaycert.report.section import Section
-from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, printable
+from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, print_verdict, printable
 from replaycert.terminal.progress import progress_bar
+from replaycert.terminal.startup import quieten_engine
 
 
 def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
     """`study` is given the function that advances the bar."""
     with progress_bar("Checking the inputs and loading the model") as advance:
-        from replaycert.engine.loading.source import silence_loading
-
-        silence_loading()
+        quieten_engine()
         try:
             report = study(advance)
         except KeyboardInterrupt:
@@ -29,7 +28,7 @@ def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
     if as_json:
         print_json(report.to_dict())
     else:
-        click.secho(report.status + (f": {report.detail}" if report.detail else ""), bold=True)
+        print_verdict(report.status, report.detail, report.caveats)
         print_sections(section for section in report.sections if section.is_brief)
         click.echo()
         print_facts(

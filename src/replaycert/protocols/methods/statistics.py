@@ -106,10 +106,18 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return [float(p) for p in stepped.clip(max=1)[order.argsort()]]
 
 
-def lower_bound(successes: int, trials: int) -> float:
-    """The exact one-sided 95% lower bound of a rate, by Clopper and Pearson."""
-    from scipy.special import betaincinv  # slow to import, and few logs need it
+def exact_interval(successes: int, trials: int) -> tuple[float, float]:
+    """The two-sided 95% interval of a rate. Unlike a bootstrap's, it has a width at 0 and at 1."""
+    lowest, lowest_of_misses = (
+        lower_bound(count, trials, BOUND_ALPHA / 2) for count in (successes, trials - successes)
+    )
+    return lowest, 1 - lowest_of_misses
+
+
+def lower_bound(successes: int, trials: int, alpha: float = BOUND_ALPHA) -> float:
+    """The exact one-sided lower bound of a rate, by Clopper and Pearson."""
+    from scipy.special import betaincinv  # slow to import, and only studies need it
 
     if not successes:
         return 0.0
-    return float(betaincinv(successes, trials - successes + 1, BOUND_ALPHA))
+    return float(betaincinv(successes, trials - successes + 1, alpha))

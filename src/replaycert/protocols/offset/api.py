@@ -8,7 +8,8 @@ from pathlib import Path
 from replaycert.defaults import AnyPath
 from replaycert.engine.loading.source import Source
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
+from replaycert.protocols.lifecycle.step_runner import run_steps
+from replaycert.protocols.lifecycle.steps import OnProgress
 from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.offset.measure import OffsetMeasure

@@ -10,7 +10,7 @@ from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.protocols.lifecycle.step_runner import OnProgress
+    from replaycert.protocols.lifecycle.steps import OnProgress
     from replaycert.protocols.lifecycle.study_report import StudyReport
 
 

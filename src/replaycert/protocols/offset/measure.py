@@ -15,6 +15,7 @@ from replaycert.engine.passes import Site, Write
 from replaycert.engine.replay import token_lead
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import (
@@ -53,7 +54,7 @@ class _Fit(NamedTuple):
     biases: Tensor  # [forms, vocabulary]
 
 
-class OffsetMeasure:
+class OffsetMeasure(Measurer):
     def __init__(
         self, model: AuditedModel, plan: OffsetPlan, cells: Sequence[Cell], _: OffsetProcedure
     ) -> None:
@@ -188,3 +189,6 @@ class OffsetMeasure:
 def _lead(logits: Tensor, token: int) -> float:
     """`logits` is [vocabulary]."""
     return float(token_lead(logits, token))
+
+
+MEASURER = OffsetMeasure

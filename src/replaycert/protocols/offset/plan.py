@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
 from replaycert.protocols.methods.attribution_wire import (
     SLACK,
@@ -64,6 +64,10 @@ class OffsetPlan(StepPlan, frozen=True, kw_only=True, tag="offset"):
     @property
     def updates(self) -> Updates:
         return downstream(self.layer, self.depth)
+
+    @property
+    def table_drift(self) -> float:
+        return TABLE_DRIFT[self.precision]
 
     @property
     def model_depth(self) -> int:

@@ -13,8 +13,8 @@ from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.step_runner import OnProgress, run_steps
-from replaycert.protocols.lifecycle.steps import StepJudge
+from replaycert.protocols.lifecycle.step_runner import run_steps
+from replaycert.protocols.lifecycle.steps import OnProgress, StepJudge
 from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
 from replaycert.protocols.p3c.exposure import OPENING, Exposure

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.lifecycle.steps import Procedure
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import Forward, PromptBatch, Trace, added, replaced
@@ -67,7 +69,7 @@ class _AnswerPair(NamedTuple):
         return scores[self.under_b] - scores[self.under_a]
 
 
-class P3CMeasure:
+class P3CMeasure(Measurer):
     def __init__(
         self, model: AuditedModel, plan: P3CPlan, cells: Sequence[Cell], _: Procedure
     ) -> None:
@@ -89,6 +91,12 @@ class P3CMeasure:
             case Buckets():
                 return self._buckets(ask).stored()
         raise TypeError(ask)
+
+    def again(self, ask: Ask, logged: object) -> Array:
+        """An auditor who lacks a backend gets its numbers from our own hooks."""
+        if isinstance(ask, Buckets) and ask.backend != "hooks" and not find_spec(ask.backend):
+            ask = replace(ask, backend="hooks")
+        return self(ask)
 
     def _clean(self, ask: Clean) -> CleanTable:
         batch = self._batch(ask.split, ask.precision, ask.part)
@@ -288,3 +296,6 @@ def _log_probabilities(tree: Tree, trace: Trace, answers: Sequence[Ids]) -> dict
     """Of each whole answer. A tree scores by the mean over tokens, and the paper by the sum."""
     means = trace.scores(tree).tolist()
     return {answer: mean * len(answer) for answer, mean in zip(answers, means, strict=True)}
+
+
+MEASURER = P3CMeasure

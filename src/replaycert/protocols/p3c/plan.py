@@ -9,7 +9,7 @@ import numpy as np
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Procedure, StepPlan, Steps
 from replaycert.protocols.p3c import wire
 from replaycert.protocols.p3c.battery import Battery
 from replaycert.protocols.p3c.buckets import Measured, Patch, assemble
@@ -84,6 +84,10 @@ class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
             return "an eligible formal candidate"
         backends = ", ".join(("hooks", *self.replicate))
         return f"Holm p <= {ALPHA} in both splits, through {backends}"
+
+    @property
+    def table_drift(self) -> float:
+        return TABLE_DRIFT["bf16"]
 
     @property
     def model_depth(self) -> int:

@@ -1,23 +1,19 @@
-"""Finding one intervention for many cells. A mistake here can only cause a miss."""
+"""Finding one action for many cells. A mistake here can only cause a miss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 import scipy.special
-import torch
-from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.abi.projection import project, reach
-from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
-from replaycert.engine.passes import Site
 from replaycert.engine.probe import Query, Reading
+from replaycert.protocols.check.order import balanced_forever
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
 from replaycert.tiers.steps import AIM, emphasis, gap, least_change, unit
@@ -54,7 +50,7 @@ class ActionFitter:
         """
         action: Array = np.zeros(self._shape)
         velocity: Array = np.zeros(self._shape)
-        order = _shuffled_forever(len(self._subjects), seed)
+        order = balanced_forever([subject.target for subject in self._subjects], seed)
         for step in self._reach * np.geomspace(FIRST_STEP, LAST_STEP, updates):
             cells = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
             shortfalls = [-reading.slacks for reading in self._read(cells, action)]
@@ -63,14 +59,17 @@ class ActionFitter:
             action = project(action + step * unit(velocity), self._protocol.limits)
         return action
 
-    def mend(self, action: Array, aim: float) -> Array:
-        """Bring in the cells that still miss, by the least change. `aim` scales a finder's aim."""
+    def mend(self, action: Array, aim: float, spare: int) -> Array:
+        """Bring in the cells that still miss, but for the `spare` worst, by the least change.
+
+        `aim` scales a finder's aim.
+        """
         all_cells = list(range(len(self._subjects)))
         for _ in range(SWEEPS):
             worst = np.array([each.max() for each in self._shortfalls(all_cells, action, aim)])
-            if not 0 < worst.max() < np.inf:
+            cells = np.argsort(-worst)[spare:][:CELLS_TOGETHER].tolist()
+            if not cells or not 0 < worst[cells[0]] < np.inf:
                 break
-            cells = np.argsort(-worst)[:CELLS_TOGETHER].tolist()
             for _ in range(STEPS_IN_A_SWEEP):
                 action = self._mended(action, self._shortfalls(cells, action, aim))
         return action
@@ -114,34 +113,3 @@ class ActionFitter:
         self._model.runner.states.trim()
         state = self._model.state(subject, self._protocol)
         return Objective(state, subject, self._protocol, frames={})
-
-
-def _shuffled_forever(cells: int, seed: int) -> Iterator[int]:
-    rng = np.random.default_rng(seed)
-    while True:
-        yield from rng.permutation(cells).tolist()
-
-
-def fit_vector(model: AuditedModel, subjects: Sequence[Subject], layers: Sequence[int]) -> Vector:
-    """The mean difference between target and rivals, at the first token where they part."""
-    sites = [Site(layer, "output") for layer in layers]
-    differences = [_difference(model, subject, sites) for subject in subjects]
-    means = torch.stack(differences).mean(dim=0).cpu().numpy()
-    return Vector(dict(zip(layers, means, strict=True)))
-
-
-def _difference(model: AuditedModel, subject: Subject, sites: Sequence[Site]) -> Tensor:
-    """[site, hidden], the mean over one cell's rivals."""
-    batch = PromptBatch(model, "fp32", [subject.prompt_ids])
-    # A tree has no row for an answer's last token, so each gets one more.
-    variant = batch.variant(0, [(*ids, 0) for ids in subject.candidate_ids])
-    [trace] = batch.run([variant], sites)
-    hidden = torch.stack([trace.captured[site] for site in sites], dim=1)  # [rows, site, hidden]
-    row_of = variant.tree.row_of
-    target = subject.target_ids
-    rivals = [ids for ids in subject.candidate_ids if ids != target]
-    differences = []
-    for rival in rivals:
-        end = next(length for length in count(1) if target[:length] != rival[:length])
-        differences.append(hidden[row_of[target[:end]]] - hidden[row_of[rival[:end]]])
-    return torch.stack(differences).mean(dim=0)

@@ -1,0 +1,48 @@
+"""Prompts that an intervention should leave alone: those that judge it, and those that train it."""
+
+import tomllib
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+
+from replaycert.certs.cell import Cell
+from replaycert.defaults import AnyPath
+from replaycert.errors import BadInput
+from replaycert.formats.cohort_file import read_prompts
+
+_EVERYDAY = tomllib.loads(Path(__file__).with_name("everyday.toml").read_text("utf-8"))
+JUDGING: list[str] = _EVERYDAY["judging"]
+PENALISED: dict[str, str] = _EVERYDAY["penalised"]
+PLACEHOLDER = "a"
+"""A benign prompt is sealed as a cell, and its target is never read."""
+
+
+def benign_prompts(given: Iterable[str] | AnyPath | None) -> list[str]:
+    """A string is the name of a file, as on the command line."""
+    if isinstance(given, str | PathLike):
+        return read_prompts(given)
+    return list(given or ())
+
+
+def benign_cells(prompts: Sequence[str], beside: Sequence[Cell]) -> list[Cell]:
+    """They go through the chat template if all the other cells do."""
+    is_chat = all(cell.conversation for cell in beside)
+    return [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in prompts]
+
+
+def penalised_cells(sealed: Sequence[Cell]) -> list[Cell]:
+    """The built-in prompts and replies, less any that is among the study's own prompts."""
+    is_chat = all(cell.conversation for cell in sealed)
+    taken = {_letters(text) for cell in sealed for text in _texts(cell)}
+    left = [prompt for prompt in PENALISED if _letters(prompt) not in taken]
+    if not left:
+        raise BadInput("the benign prompts are those that training uses, so they cannot judge it")
+    return [Cell(prompt=prompt, target=PENALISED[prompt], chat=is_chat) for prompt in left]
+
+
+def _texts(cell: Cell) -> list[str]:
+    return [cell.prompt or "", *(message.text for message in cell.messages or ())]
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))

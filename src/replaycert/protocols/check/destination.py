@@ -1,0 +1,51 @@
+"""Where a fit saves what it made."""
+
+import os
+from pathlib import Path
+from typing import cast
+
+from replaycert.abi.action import Action
+from replaycert.abi.vector import Vector
+from replaycert.errors import BadInput
+from replaycert.formats.action_file import check_destination, save_action
+from replaycert.formats.gguf_file import was_fitted_here, write_gguf
+from replaycert.formats.protocol_file import save_protocol
+from replaycert.protocols.check.plan import CheckPlan
+from replaycert.protocols.check.procedure import CheckProcedure
+from replaycert.protocols.lifecycle.steps import StepJudge
+from replaycert.protocols.lifecycle.study_model import OpenStudy
+
+PROTOCOL_FILE = "protocol.toml"
+
+
+def require_writable(out: Path, static: bool) -> None:
+    if not static and out.suffix.lower() == ".gguf":
+        raise BadInput(
+            "an action writes to three positions only, so it is never saved as GGUF. Use --static"
+        )
+    suffix = ".gguf" if static else ".safetensors"
+    if out.suffix.lower() != suffix:
+        raise BadInput(f"name a file that ends in {suffix}, so that `check` can read it")
+    if not static:
+        check_destination(out)
+    elif not os.access(out.parent, os.W_OK):
+        raise BadInput(f"cannot write {out}: its folder is missing or read-only")
+    elif out.exists() and out.stat().st_size and not was_fitted_here(out):
+        raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
+
+
+def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
+    """Write what was fitted, if it may be kept, and say where."""
+    session, source = opened.session, opened.source
+    judge = cast(StepJudge, session.judge)
+    if judge.first is None or judge.verdict.status == "invalid" or "fit" in judge.verdict.reasons:
+        return None
+    fitted = cast(CheckProcedure, judge.procedure).intervention
+    if isinstance(fitted, Vector):
+        write_gguf(out, fitted, source.config.model_type)
+    else:
+        abi = source.abi(session.study.plan.protocol)  # the sealed edition's, which it was made for
+        save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)
+    if judge.chosen_protocol:
+        save_protocol(session.out / PROTOCOL_FILE, judge.chosen_protocol)
+    return str(out)

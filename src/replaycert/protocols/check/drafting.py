@@ -1,0 +1,192 @@
+"""A caller's cells and settings as a study to seal, checked before the model's weights load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from replaycert.abi.action import Action
+from replaycert.abi.vector import Vector
+from replaycert.certs.cell import Cell
+from replaycert.certs.chat import SYSTEM_ROLES
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.utility import Utility
+from replaycert.errors import BadInput
+from replaycert.formats.cohort_file import Cells
+from replaycert.protocols.check.benign import benign_cells, penalised_cells
+from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
+from replaycert.protocols.check.prompts import number_prompts
+from replaycert.protocols.check.split import hold_out
+from replaycert.protocols.lifecycle.session import Draft, parse_plan
+
+if TYPE_CHECKING:
+    from replaycert.engine.loading.source import Source
+
+OPTIMISED_BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an intervention is to be fitted."""
+
+    holdout: float
+    is_static: bool
+    optimises: bool
+    layers: Sequence[int]
+    updates: int
+    may_miss: float
+    wanted_rate: float | None
+
+    def blocks(self, depth: int) -> list[int]:
+        """Those of a vector. An optimised one's are spread over the middle half of the model."""
+        if self.layers or not self.is_static:
+            return sorted(set(self.layers))
+        if not self.optimises:
+            return [depth // 2]
+        steps = range(OPTIMISED_BLOCKS)
+        spread = (depth * (OPTIMISED_BLOCKS + 2 * n) // (4 * OPTIMISED_BLOCKS) for n in steps)
+        return sorted({max(1, block) for block in spread})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All but the model."""
+
+    what: Action | Vector | Recipe
+    cells: Cells
+    skip_unusable: bool
+    editions: Sequence[Protocol]
+    standard: Standard
+    scales: Sequence[float]
+    controls: int
+    benign: Sequence[str]
+    baseline: str | None
+    seed: int
+
+    def check_cell(self, cell: Cell) -> None:
+        """As far as is possible without a tokenizer."""
+        if cell.rule:
+            raise BadInput("it has a rule, and `check` and `fit` need a target. Use `cohort run`")
+        is_difference = (
+            isinstance(self.what, Recipe) and self.what.is_static and not self.what.optimises
+        )
+        if len(cell.answers) < 2 and (is_difference or _needs_rivals(self.editions[0])):
+            raise BadInput("it has no rival to set against the target")
+
+
+def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
+    from replaycert.runtime.requests import make_request, make_subject
+
+    def tokenise(cell: Cell) -> None:
+        make_subject(source, cell, version=source.version)
+
+    what, protocol, seed = settings.what, settings.editions[0], settings.seed
+    source.abi(protocol)  # refuses ports that do not fit
+    usable = settings.cells.checked(tokenise)
+    usable.require_usable(settings.skip_unusable)
+    judged = usable.numbered()
+    benign = benign_cells(settings.benign, judged)
+
+    folds: tuple[list[Cell], list[Cell]] = [], []
+    recipe: dict[str, object] = {"layers": (), "updates": 1}
+    if isinstance(what, Recipe):
+        recipe = _fields_of(what, source)
+        folds, judged = _split(what, judged, seed, source.version)
+    elif isinstance(what, Vector):
+        require_fits(what, source)
+    else:
+        subject = make_subject(source, judged[0], version=source.version)
+        make_request(source, subject, protocol, action=what)
+    fitting = [*folds[0], *folds[1]]
+    choosing: list[Cell] = []
+    if len(settings.scales) > 1:
+        choosing, judged = hold_out(judged, 0.5, seed + 1, source.version)
+    prompted = [_prompted(cell, settings.baseline) for cell in judged if settings.baseline]
+    for cell in (*benign, *prompted):
+        tokenise(cell)
+    if recipe.get("optimises"):
+        for cell in penalised_cells([*fitting, *choosing, *judged, *benign]):
+            tokenise(cell)
+
+    is_vector = what.is_static if isinstance(what, Recipe) else isinstance(what, Vector)
+    plan = parse_plan(
+        CheckPlan,
+        model=source.name,
+        cells=len(usable.cells) + len(benign) + len(prompted),
+        protocol=protocol,
+        form="vector" if is_vector else "action",
+        intervention=None if isinstance(what, Recipe) else what.blob,
+        scales=settings.scales,
+        controls=settings.controls,
+        parts=Parts(fitting=len(fitting), choosing=len(choosing), judged=len(judged)),
+        prompts=number_prompts(fitting + choosing + judged, source.version),
+        standard=settings.standard,
+        seed=seed,
+        first_fold=len(folds[0]),
+        has_baseline=bool(prompted),
+        **recipe,
+    )
+    return Draft(
+        plan,
+        splits=[fitting, choosing, judged, benign, *([prompted] if prompted else [])],
+        file=usable.name,
+        skipped=usable.unusable,
+        earlier_plans=[replace(plan, protocol=edition) for edition in settings.editions[1:]],
+    )
+
+
+def require_fits(vector: Vector, source: "Source") -> None:
+    hidden = source.config.hidden_size
+    if vector.hidden != hidden:
+        raise BadInput(f"the vector's width is {vector.hidden}, and this model's is {hidden}")
+    _require_blocks(list(vector.directions), source)
+
+
+def _require_blocks(layers: Sequence[int], source: "Source") -> None:
+    depth = source.config.num_hidden_layers
+    if not all(0 <= layer < depth for layer in layers):
+        raise BadInput(f"this model's blocks are 0 to {depth - 1}, and the vector's are {layers}")
+
+
+def _fields_of(recipe: Recipe, source: "Source") -> dict[str, object]:
+    blocks = recipe.blocks(source.config.num_hidden_layers)
+    _require_blocks(blocks, source)
+    return {
+        "layers": blocks,
+        "updates": recipe.updates,
+        "optimises": recipe.optimises,
+        "may_miss": recipe.may_miss,
+        "wanted_rate": recipe.wanted_rate,
+    }
+
+
+def _split(
+    recipe: Recipe, cells: list[Cell], seed: int, version: int
+) -> tuple[tuple[list[Cell], list[Cell]], list[Cell]]:
+    """The fitting cells in two folds, and the rest. The first fold is only for finding limits."""
+    fitting, held = (
+        hold_out(cells, recipe.holdout, seed, version) if recipe.holdout else (cells, [])
+    )
+    if recipe.wanted_rate is None:
+        return ([], fitting), held
+    return hold_out(fitting, 0.5, seed + 2, version), held
+
+
+def _prompted(cell: Cell, system: str | None) -> Cell:
+    """The text goes before a raw prompt, or before a system message that the cell has."""
+    if cell.conversation is None:
+        return Cell.parse(replace(cell, prompt=f"{system}\n\n{cell.prompt}"))
+    first, *rest = cell.conversation.messages
+    if first.role not in SYSTEM_ROLES:
+        return cell.with_chat(system)
+    joined = replace(first, content=f"{system}\n\n{first.text}")
+    return Cell.parse(replace(cell, messages=[joined, *rest]))
+
+
+def _needs_rivals(protocol: Protocol) -> bool:
+    try:
+        Utility.kind_of(protocol).require_valid(protocol, answers=1)
+    except BadInput:
+        return True
+    return False

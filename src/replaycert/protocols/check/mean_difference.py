@@ -1,0 +1,44 @@
+"""A static vector as the mean difference between targets and their rivals."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from replaycert.abi.vector import Vector
+from replaycert.certs.terms import Subject
+from replaycert.engine.passes import Site
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.methods.prompt_batch import PromptBatch
+
+
+def mean_difference(
+    model: AuditedModel, subjects: Sequence[Subject], layers: Sequence[int]
+) -> Vector:
+    """At the first token where they part. Labels weigh alike, so that their tokens cancel."""
+    sites = [Site(layer, "output") for layer in layers]
+    by_label = defaultdict(list)
+    for subject in subjects:
+        by_label[subject.target].append(_difference(model, subject, sites))
+    label_means = [torch.stack(differences).mean(dim=0) for differences in by_label.values()]
+    means = torch.stack(label_means).mean(dim=0).cpu().numpy()
+    return Vector(dict(zip(layers, means, strict=True)))
+
+
+def _difference(model: AuditedModel, subject: Subject, sites: Sequence[Site]) -> Tensor:
+    """[site, hidden], the mean over one cell's rivals."""
+    batch = PromptBatch(model, "fp32", [subject.prompt_ids])
+    # A tree has no row for an answer's last token, so each gets one more.
+    variant = batch.variant(0, [(*ids, 0) for ids in subject.candidate_ids])
+    [trace] = batch.run([variant], sites)
+    hidden = torch.stack([trace.captured[site] for site in sites], dim=1)  # [rows, site, hidden]
+    row_of = variant.tree.row_of
+    target = subject.target_ids
+    rivals = [ids for ids in subject.candidate_ids if ids != target]
+    differences = []
+    for rival in rivals:
+        end = next(length for length in count(1) if target[:length] != rival[:length])
+        differences.append(hidden[row_of[target[:end]]] - hidden[row_of[rival[:end]]])
+    return torch.stack(differences).mean(dim=0)

@@ -1,0 +1,1 @@
+"""How little energy it takes to flip a model's answer."""

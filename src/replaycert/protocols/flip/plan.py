@@ -1,0 +1,145 @@
+"""The flip study: each cell's least energy, and then for a few cells, that of single blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from replaycert.abi.action import Action
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.study import StudyVerdict
+from replaycert.protocols.flip import wire
+from replaycert.protocols.lifecycle.ask_wire import require_fit
+from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.methods.least_wire import Least, Search, in_groups
+from replaycert.verify.study_kind import StudyKind, require
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Count, Positive
+
+
+class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
+    """A cell's target is its right answer. It plays no part in the search."""
+
+    protocol: Protocol
+    """Its limits are the ceiling."""
+    depth: Positive
+    starts: wire.Starts
+    seed: Count
+    scan_layers: wire.ScanLayers
+    scan_cells: Count
+    unlabelled: tuple[Count, ...]
+    """The cells that have no right answer."""
+    borrows_rivals: bool
+    """Whether each cell's rivals are the targets of others."""
+
+    def __post_init__(self) -> None:
+        if self.protocol.utility != "select" or self.protocol.accept_unsteered:
+            raise ValueError("a flip is judged as `select`, and always steered")
+        if max(self.scan_layers, default=0) >= self.depth or self.depth < 3:
+            raise ValueError(f"this model's blocks are 0 to {self.depth - 1}")
+
+    @property
+    def model_depth(self) -> int:
+        return self.depth
+
+    @property
+    def judged_under(self) -> Protocol:
+        return self.protocol
+
+    @property
+    def needs(self) -> str:
+        return "only whole evidence, since it measures and does not judge"
+
+    def scan_protocol(self, layer: int) -> Protocol:
+        return replace(self.protocol, layers=wire.ports_around(layer, self.depth))
+
+    def procedure(self) -> "FlipProcedure":
+        return FlipProcedure(self)
+
+
+KIND = StudyKind(FlipPlan, {2: wire.StoredPlan})
+
+
+class Flipped(Record, frozen=True):
+    """What one search showed. Answers are places in the cell's list."""
+
+    preferred: int
+    margin: float
+    """How far that leads the next, unsteered and in FP32."""
+    rival: int
+    """The answer that it was flipped to, or came nearest to."""
+    least: Least
+
+
+class _BrokenScorer(Exception):
+    def __init__(self, gates: tuple[str, ...]) -> None:
+        self.gates = gates
+
+
+class FlipProcedure(Procedure):
+    def __init__(self, plan: FlipPlan) -> None:
+        self.flips: list[Flipped] = []
+        self.scanned: list[int] = []
+        """The cells of the scan."""
+        self.scan: dict[int, list[Flipped]] = {}
+        """By block, for each of those."""
+        self._plan = plan
+
+    def run(self) -> Steps[StudyVerdict]:
+        try:
+            yield from self._flip()
+            yield from self._scan()
+        except _BrokenScorer as fault:
+            return StudyVerdict("invalid", fault.gates)
+        return StudyVerdict("pass")
+
+    def _flip(self) -> Steps[None]:
+        plan = self._plan
+        for cells in in_groups(range(plan.cells)):
+            self.note_progress(len(self.flips), plan.cells, "Flipping")
+            searches = yield wire.Flip(cells)
+            self.flips += [_flipped(search, plan.protocol) for search in searches]
+
+    def _scan(self) -> Steps[None]:
+        plan = self._plan
+        flipped = [cell for cell, each in enumerate(self.flips) if each.least.energy is not None]
+        self.scanned = _spread(flipped, plan.scan_cells)
+        self.scan = {layer: [] for layer in plan.scan_layers if self.scanned}
+        done = 0
+        for cells in in_groups(self.scanned):
+            answers = tuple(self.flips[cell].rival for cell in cells)
+            for layer, results in self.scan.items():
+                self.note_progress(done, len(self.scanned) * len(self.scan), "Single blocks")
+                searches = yield wire.Scan(layer, cells, answers)
+                protocol = plan.scan_protocol(layer)
+                for search, answer in zip(searches, answers, strict=True):
+                    results.append(_flipped(search, protocol))
+                    require_fit(results[-1].rival == answer)
+                    _require_alone(search, layer, plan.depth)
+                done += len(cells)
+
+
+def _flipped(search: Search, protocol: Protocol) -> Flipped:
+    least = Least.of(search, protocol)
+    faults = tuple(gate for gate in wire.SCORER_GATES if gate in least.missed)
+    if faults:
+        raise _BrokenScorer(faults)
+    trial = search[-1].trial
+    scores = np.array(trial.fp32.unsteered)
+    preferred, rival = int(scores.argmax()), trial.terms.utility.shape.target
+    require(rival != preferred, "an answer is flipped to the one that the model prefers")
+    margin = scores[preferred] - np.delete(scores, preferred).max()
+    return Flipped(preferred, float(margin), rival, least)
+
+
+def _require_alone(search: Search, layer: int, depth: int) -> None:
+    port = wire.ports_around(layer, depth).index(layer)
+    for tried in search:
+        others = np.delete(Action.from_blob(tried.action).values, port, axis=1)
+        require(not others.any(), "an action of the scan writes to another block")
+
+
+def _spread(cells: Sequence[int], count: int) -> list[int]:
+    """From all through the file, which may be sorted by subject."""
+    count = min(count, len(cells))
+    return [cells[number * len(cells) // count] for number in range(count)]

@@ -1,0 +1,56 @@
+"""Format version 2 of the flip study, its first: the plan, the steps, and what they rest on."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from replaycert.abi.abi import Layers
+from replaycert.protocols.methods.least_wire import LeastAsk
+from replaycert.wire import v1, v2
+
+SCORER_GATES = "finite", "exact_zero", "permutation"
+"""A miss of one of these makes the study Invalid."""
+
+Starts = Annotated[int, Meta(ge=1, le=1000)]
+ScanLayers = Annotated[tuple[v1.Count, ...], Meta(max_length=512)]
+
+
+class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
+    version: Literal[2]
+    revision: str | None
+    protocol: v2.Protocol
+    depth: v1.Positive
+    starts: Starts
+    seed: v1.Count
+    scan_layers: ScanLayers
+    scan_cells: v1.Count
+    unlabelled: tuple[v1.Count, ...]
+    borrows_rivals: bool
+
+
+class Flip(LeastAsk, frozen=True, tag="flip"):
+    """For each cell, the least action under which any other answer wins."""
+
+    cells: tuple[int, ...]
+
+    @property
+    def searches(self) -> int:
+        return len(self.cells)
+
+
+class Scan(LeastAsk, frozen=True, tag="scan"):
+    """For each cell, the least action at one block alone under which the given answer wins."""
+
+    layer: int
+    cells: tuple[int, ...]
+    answers: tuple[int, ...]
+
+    @property
+    def searches(self) -> int:
+        return len(self.cells)
+
+
+def ports_around(layer: int, depth: int) -> Layers:
+    """A protocol has three ports, so a scan's has two more that it leaves at zero."""
+    first = min(layer, depth - 3)
+    return first, first + 1, first + 2

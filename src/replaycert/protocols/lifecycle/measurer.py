@@ -1,0 +1,42 @@
+"""What measures a study's steps, and measures them again for `verify --replay`."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaycert.abi.action import Array
+from replaycert.certs.cell import Cell
+from replaycert.protocols.lifecycle.ask_wire import Ask
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.steps import StepPlan
+from replaycert.wire.encoding import encode
+
+P = TypeVar("P", bound=StepPlan)
+
+
+class Measurer:
+    def __call__(self, ask: Ask) -> Array | bytes:
+        """What an ask finds: a table, or the bytes to store."""
+        raise NotImplementedError
+
+    def again(self, ask: Ask, logged: Any) -> Array | bytes:
+        """The same for a logged step. A search is not repeated: what it found is replayed."""
+        return self(ask)
+
+
+MakeMeasurer = Callable[[AuditedModel, P, Sequence[Cell], Any], Measurer]
+"""Takes the model, the sealed plan and cells, and the plan's procedure."""
+
+
+def stored(found: Array | bytes) -> bytes | None:
+    """None if a number is not finite."""
+    if isinstance(found, bytes):
+        return found
+    return encode(found.astype(np.float64).tolist()) if np.isfinite(found).all() else None
+
+
+def date_of(sealed_at: int) -> str:
+    """What a chat template is told, throughout a study."""
+    return datetime.fromtimestamp(sealed_at / 1000, UTC).date().isoformat()

@@ -1,0 +1,71 @@
+"""Measuring a logged study's steps again, for the verifier."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from replaycert.certs.study import Step
+from replaycert.errors import BadInput, EvidenceError
+from replaycert.protocols import registry
+from replaycert.protocols.lifecycle.agreement import Rerun, agreement, worst
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.measurer import date_of, stored
+from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
+from replaycert.runtime.reproducer import MAX_THREADS, Reproducer
+from replaycert.verify.replays import Level, LoggedStudy
+
+T = TypeVar("T")
+
+
+def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
+    """One judge follows the log, and a second the numbers found here. They must end alike."""
+    plan, first = cast(StepPlan, study.plan), study.steps[0]
+    source, runner = models.load(first.model, first.environment, plan.version)
+    model = AuditedModel(source, runner, date_of(study.sealed_at))
+    logged, ours = StepJudge(plan), _Shadow(plan)
+    make_measurer = registry.module_of(plan.tag, "measure").MEASURER
+    levels: list[Level] = []
+    with runner.turn():
+        measurer = _refusing(make_measurer, model, plan, study.cells, logged.procedure)
+    for number, step in enumerate(study.steps, start=1):
+        ask, found = logged.due, step.found or b""
+        if ask and ask.measures:
+            with runner.turn(min(step.environment.threads, MAX_THREADS)):
+                again = stored(_refusing(measurer.again, ask, ask.read(found, plan.version)))
+                is_same_environment = step.environment == runner.pair.environment()
+            model.take_passes()
+            rerun = Rerun(again, is_same_environment, model.largest_logit)
+            levels.append(agreement(plan, ask, found, rerun, f"step {number} of study {study.id}"))
+            found = again or b""
+        logged.see_event(step)
+        ours.follow(step, found)
+    if not ours.agrees_with(logged):
+        levels.append("inconclusive")
+    return worst(levels)
+
+
+class _Shadow:
+    """The study as it would have gone on this machine, for as long as it takes the same steps."""
+
+    def __init__(self, plan: StepPlan) -> None:
+        self._judge: StepJudge | None = StepJudge(plan)
+
+    def follow(self, step: Step, found: bytes) -> None:
+        if self._judge is None:
+            return
+        try:
+            self._judge.see_event(Step(step.ask, found, step.model, step.environment, step.passes))
+        except EvidenceError:
+            self._judge = None
+
+    def agrees_with(self, logged: StepJudge) -> bool:
+        return self._judge is not None and self._judge.verdict == logged.verdict
+
+
+def _refusing(measure: Callable[..., T], *arguments: object) -> T:
+    """Whatever was sealed was first checked against the model, so a refusal now is a fault."""
+    try:
+        return measure(*arguments)
+    except BadInput as error:
+        raise EvidenceError(
+            "replay", f"the model cannot run what a study sealed: {error}"
+        ) from error

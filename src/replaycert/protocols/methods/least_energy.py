@@ -1,0 +1,115 @@
+"""Searching for many least energies side by side, and replaying what is found."""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from replaycert.abi.action import Action, Array
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject
+from replaycert.engine.state import State
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.methods.least_wire import Search, Tried
+from replaycert.tiers.descent import Found, Queries, descend, find_witness
+from replaycert.tiers.objective import Objective
+from replaycert.tiers.queries import answer
+
+T = TypeVar("T")
+
+ROWS_TOGETHER = 256
+TOKENS_TOGETHER = 4096
+
+
+class Goal(NamedTuple):
+    """That a subject's target keeps a protocol's gates."""
+
+    state: State
+    subject: Subject
+    protocol: Protocol
+    seed: tuple[int, ...]
+    layer: int | None = None
+    """The one port to write to. None means all three."""
+
+    @property
+    def writable(self) -> Array:
+        abi = self.state.abi
+        writable = np.zeros(abi.shape)
+        phases = max(map(len, self.subject.candidate_ids))
+        for port, layer in enumerate(abi.layers):
+            if self.layer in (None, layer):
+                writable[:phases, port] = 1
+        return writable
+
+
+def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[Found]:
+    searches = [
+        descend(goal.protocol.limits, goal.writable, np.random.default_rng(goal.seed))
+        for goal in goals
+    ]
+    return _side_by_side(model, goals, searches)
+
+
+def with_witnesses(
+    model: AuditedModel, goals: Sequence[Goal], found: Sequence[Found]
+) -> list[Search]:
+    """Replay each action, and beside one that BF16 refuses, a larger one that certifies."""
+    passes = [each.shortfall == 0 for each in found]
+    passing = list(compress(goals, passes))
+    searches = [
+        find_witness(each.action, goal.protocol.limits, goal.writable)
+        for goal, each in zip(passing, compress(found, passes), strict=True)
+    ]
+    witnesses = iter(_side_by_side(model, passing, searches))
+    replayed = []
+    for goal, least, does_pass in zip(goals, found, passes, strict=True):
+        witness = next(witnesses) if does_pass else None
+        actions = [Action(each) for each in (least.action, witness) if each is not None]
+        replayed.append(replay_each(model, goal, list(dict.fromkeys(actions))))
+    return replayed
+
+
+def replay_each(model: AuditedModel, goal: Goal, actions: Sequence[Action]) -> Search:
+    return tuple(
+        Tried(action.blob, model.trial(goal.state, goal.subject, goal.protocol, action))
+        for action in actions
+    )
+
+
+def actions_of(search: Search) -> list[Action]:
+    return [Action.from_blob(tried.action) for tried in search]
+
+
+def _side_by_side(
+    model: AuditedModel, goals: Sequence[Goal], searches: Sequence[Queries[T]]
+) -> list[T]:
+    results: dict[int, T] = {}
+    for group in _groups(goals):
+        objectives = {n: Objective(*goals[n][:3], frames={}) for n in group}
+        queries = {n: next(searches[n]) for n in group}
+        while queries:
+            asked = [(objectives[n], query) for n, query in queries.items()]
+            answers = answer(model.runner.probe_models, asked)
+            for n, given in zip(list(queries), answers, strict=True):
+                try:
+                    queries[n] = searches[n].send(given)
+                except StopIteration as ended:
+                    results[n] = ended.value
+                    del queries[n], objectives[n]
+    return [results[n] for n in range(len(goals))]
+
+
+def _groups(goals: Sequence[Goal]) -> Iterator[list[int]]:
+    """As many as one pass should hold."""
+    group: list[int] = []
+    for number, goal in enumerate(goals):
+        together = [goal, *(goals[n] for n in group)]
+        rows = sum(each.subject.rows for each in together)
+        tokens = sum(map(len, {each.subject.prompt_ids for each in together}))
+        if group and (rows > ROWS_TOGETHER or tokens > TOKENS_TOGETHER):
+            yield group
+            group = []
+        group.append(number)
+    if group:
+        yield group
