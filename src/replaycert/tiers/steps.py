@@ -57,9 +57,9 @@ def emphasis(shortfalls: Array, softness: float = SOFTNESS) -> Array:
     return scipy.special.softmax(shortfalls / softness)
 
 
-def gap(shortfalls: Array) -> float:
+def gap(shortfalls: Array, softness: float = SOFTNESS) -> float:
     """A smooth maximum."""
-    return float(SOFTNESS * scipy.special.logsumexp(shortfalls / SOFTNESS))
+    return float(softness * scipy.special.logsumexp(shortfalls / softness))
 
 
 def least_change(gradients: Array, needs: Array, ridge: float = 1e-2) -> Array:

@@ -82,7 +82,7 @@ def test_an_answer_that_needs_more_than_the_limits_is_measured_and_past_the_ceil
     [needed] = energies(study_flip([EASY], model=runtime, scan=0))
 
     def under(share):
-        limits = {"prompt_energy": share * needed}
+        limits = {"prompt_energy": float(share * needed)}
         protocol = load_protocol("paper").extend(limits=limits)
         return study_flip([EASY], model=runtime, protocol=protocol)
 

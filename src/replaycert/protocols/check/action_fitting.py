@@ -9,7 +9,7 @@ import scipy.special
 
 from replaycert.abi.action import Array
 from replaycert.abi.projection import project, reach
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.terms import Subject
 from replaycert.engine.probe import Query, Reading
 from replaycert.protocols.check.order import balanced_forever
@@ -18,16 +18,19 @@ from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
 from replaycert.tiers.steps import AIM, emphasis, gap, least_change, unit
 
-CELLS_TOGETHER = 6
+CELLS_TOGETHER = 4
 OBJECTIVES_KEPT = 64
 MOMENTUM = 0.7
 SWEEPS = 10
 STEPS_IN_A_SWEEP = 3
 OVERSHOOT = 0.08
+SOFTNESS = 0.15
+FOCUS = 4.0
+"""How quickly a cell's weight falls as its slack grows past the aim."""
 
 # In lengths of the largest action.
 FIRST_STEP = 0.5
-LAST_STEP = 0.08
+LAST_STEP = 0.05
 MENDING_STEP = 0.06
 
 
@@ -47,15 +50,15 @@ class ActionFitter:
         """Follow what the cells have in common, as far as the limits allow.
 
         It does not stop at the first pass, because slack to spare is what carries to new prompts.
+        It reads FP32, whose margins are smooth, and leaves BF16's rounding to the mending.
         """
         action: Array = np.zeros(self._shape)
         velocity: Array = np.zeros(self._shape)
         order = balanced_forever([subject.target for subject in self._subjects], seed)
         for step in self._reach * np.geomspace(FIRST_STEP, LAST_STEP, updates):
             cells = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
-            shortfalls = [-reading.slacks for reading in self._read(cells, action)]
-            weights = [emphasis(each) * scipy.special.expit(2 * gap(each)) for each in shortfalls]
-            velocity = MOMENTUM * velocity + unit(self._gradients(weights).sum(axis=0))
+            weights = list(map(_weights, self._read(cells, action, "fp32")))
+            velocity = MOMENTUM * velocity + unit(self._gradients(weights, "fp32").sum(axis=0))
             action = project(action + step * unit(velocity), self._protocol.limits)
         return action
 
@@ -75,7 +78,8 @@ class ActionFitter:
         return action
 
     def _mended(self, action: Array, shortfalls: list[Array]) -> Array:
-        gradients = self._gradients([emphasis(each, 0.1) for each in shortfalls])
+        weights = [emphasis(each, 0.1) for each in shortfalls]
+        gradients = self._gradients(weights, self._protocol.serving)
         # Writes are at their limits, so projection would take back any step that lengthens one.
         along = action / np.linalg.norm(action, axis=-1, keepdims=True).clip(1e-30)
         gradients -= (gradients * along).sum(axis=-1, keepdims=True) * along
@@ -87,23 +91,23 @@ class ActionFitter:
     def _shortfalls(self, cells: list[int], action: Array, aim: float) -> list[Array]:
         shortfalls = []
         for first in range(0, len(cells), CELLS_TOGETHER):
-            for reading in self._read(cells[first : first + CELLS_TOGETHER], action):
-                aims = aim * np.array([AIM[gate] for gate in reading.gates])
-                shortfalls.append(aims - reading.slacks)
+            some = cells[first : first + CELLS_TOGETHER]
+            readings = self._read(some, action, self._protocol.serving)
+            shortfalls += [aim * _aims(each) - each.slacks for each in readings]
         return shortfalls
 
-    def _read(self, cells: list[int], action: Array) -> list[Reading]:
+    def _read(self, cells: list[int], action: Array, precision: Precision) -> list[Reading]:
         for objective in self._last_read:  # or each cell would keep a whole pass's graph
             objective.graphs.clear()
         self._last_read = [self._objective(cell) for cell in cells]
-        query = Query(1, "read", self._protocol.serving, action)
+        query = Query(1, "read", precision, action)
         asked = [(objective, query) for objective in self._last_read]
         found = answer(self._model.runner.probe_models, asked)
         return [each for each in found if isinstance(each, Reading)]
 
-    def _gradients(self, weights: list[Array]) -> Array:
+    def _gradients(self, weights: list[Array], precision: Precision) -> Array:
         """[cell, phase, port, hidden], at the last reading."""
-        queries = [Query(1, "gradient", self._protocol.serving, each) for each in weights]
+        queries = [Query(1, "gradient", precision, each) for each in weights]
         asked = list(zip(self._last_read, queries, strict=True))
         found: Array = np.array(answer(self._model.runner.probe_models, asked))
         return np.nan_to_num(found)
@@ -113,3 +117,15 @@ class ActionFitter:
         self._model.runner.states.trim()
         state = self._model.state(subject, self._protocol)
         return Objective(state, subject, self._protocol, frames={})
+
+
+def _aims(reading: Reading) -> Array:
+    return np.array([AIM[gate] for gate in reading.gates])
+
+
+def _weights(reading: Reading) -> Array:
+    """On the worst conditions, and less the safer the cell is. The effect follows the margin."""
+    shortfalls = _aims(reading) - reading.slacks
+    shortfalls[np.equal(reading.gates, "effect_peak")] = -np.inf
+    urgency: float = scipy.special.expit(FOCUS * gap(shortfalls, SOFTNESS))
+    return urgency * emphasis(shortfalls, SOFTNESS)
