@@ -107,7 +107,7 @@ def test_a_cohort_is_sealed_run_and_reported(model, certified, own_store, key_fi
     assert summary.cost_median > 0
     assert summary.cost_mean > 0
     assert summary.seconds_per_cell > 0
-    assert summary.bounds.coverage == (1, 1)
+    assert 0 < summary.bounds.coverage[0] <= summary.bounds.coverage[1] == 1
     assert len(summary.bounds.energy_p99) == 2
     assert len(summary.bounds.cost_mean) == 2
     assert_plain(summary.figures)

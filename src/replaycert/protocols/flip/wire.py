@@ -17,7 +17,6 @@ ScanLayers = Annotated[tuple[v1.Count, ...], Meta(max_length=512)]
 
 class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
     version: Literal[2]
-    revision: str | None
     protocol: v2.Protocol
     depth: v1.Positive
     starts: Starts
@@ -26,6 +25,7 @@ class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
     scan_cells: v1.Count
     unlabelled: tuple[v1.Count, ...]
     borrows_rivals: bool
+    revision: str | None
 
 
 class Flip(LeastAsk, frozen=True, tag="flip"):
