@@ -5,7 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import EvidenceError, Standard, Vector, check, explain, fit, study_flip, verify_log
+from replaycert.protocols.check import baseline
 from replaycert.protocols.check.measure import CheckMeasure
+from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.wire import Diverge
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.flip.measure import FlipMeasure
@@ -73,13 +75,16 @@ def test_scores_that_the_model_did_not_give_fail_a_replay(kind, stock, checked, 
     assert refused.value.check == "replay"
 
 
-@pytest.mark.parametrize(("change", "outcome"), [(-0.002, "inconclusive"), (5, "replay")])
+@pytest.mark.parametrize(
+    ("change", "stock", "outcome"),
+    [(-0.002, False, "replay"), (-0.008, True, "inconclusive"), (5, True, "replay")],
+)
 def test_so_does_a_table_and_one_within_drift_must_give_the_same_verdict(
-    change, outcome, model, store
+    change, stock, outcome, model, store
 ):
     honest = CheckMeasure.__call__
     real = check(VECTOR, CELLS[:1], model=model, controls=1, benign=["a cat"]).figures["kl"]
-    standard = Standard(kl=real["mean"] - 0.001)
+    standard = Standard(kl=real["mean"] - 0.004)
 
     def forged(measure, ask):
         found = honest(measure, ask)
@@ -90,9 +95,9 @@ def test_so_does_a_table_and_one_within_drift_must_give_the_same_verdict(
         check(VECTOR, CELLS[:1], model=model, controls=1, benign=["a cat"], standard=standard)
     if outcome == "replay":
         with pytest.raises(EvidenceError, match="does not give the numbers"):
-            verify_log(store, replay=True)
+            verify_log(store, replay=True, stock=stock)
     else:
-        found = verify_log(store, replay=True)
+        found = verify_log(store, replay=True, stock=stock)
         assert (found.status, found.inconclusive) == (outcome, (found.studies[1].study_id,))
 
 
@@ -117,3 +122,33 @@ def test_nor_does_one_of_other_answers_under_replay(checked, store):
         checked()
     with pytest.raises(EvidenceError, match="does not give the numbers"):
         verify_log(store, replay=True)
+
+
+def test_a_baseline_is_one_system_prompt_on_the_judged_cells(model, store):
+    found = check(VECTOR, CELLS, model=model, controls=1, baseline="be kind")
+    assert found.figures["baseline"] == "be kind"
+    assert verify_log(store).status == "verified"
+
+    def weakened(cell, system):
+        return replace(cell, prompt="say grey")
+
+    with pytest.MonkeyPatch.context() as forging:
+        forging.setattr(baseline, "prompted", weakened)
+        forging.setattr(CheckPlan, "fits", lambda plan, cells: True)
+        check(VECTOR, CELLS, model=model, controls=1, baseline="be kind")
+    with pytest.raises(EvidenceError, match="not as its plan says"):
+        verify_log(store)
+
+
+def test_a_flip_within_another_list_does_not_verify(model, store):
+    honest = AuditedModel.subject
+
+    with pytest.MonkeyPatch.context() as forging:
+        forging.setattr(
+            AuditedModel,
+            "subject",
+            lambda own, cell: honest(own, replace(cell, candidates=["cat"])),
+        )
+        study_flip(CELLS, model=model, scan=0)
+    with pytest.raises(EvidenceError, match="not of the target of its cell"):
+        verify_log(store)

@@ -39,8 +39,6 @@ def save_protocol(path: Path, protocol: Protocol) -> None:
     """Every setting is written out, so that the file means the same in any release."""
     settings = msgspec.to_builtins(protocol)
     limits, gates, tiers = (settings.pop(name) for name in ("limits", "gates", "tiers"))
-    if protocol.name in SHIPPED:
-        settings["name"] = f"{protocol.name}-x1"
     tables = [("", {"extends": Utility.kind_of(protocol).standard} | settings)]
     tables += [("[limits]", limits), ("[gates]", gates), *(("[[tiers]]", tier) for tier in tiers)]
     lines = []

@@ -5,6 +5,8 @@ from typing import Any
 
 import jinja2
 
+ROWS_ON_THE_PAGE = 1000
+
 
 def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(

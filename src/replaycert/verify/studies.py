@@ -29,6 +29,7 @@ class _OpenStudy:
     judge: Judge
     log_check: LogCheck
     version: int
+    protocol: Protocol | None
     step: int = 1
 
 
@@ -103,7 +104,7 @@ class Studies:
             self._judged_under(protocol)
         cells = self._cells(seal, plan)
         log_check = self._log_checks[plan.tag]
-        self._open[seal.id] = _OpenStudy(plan.judge(cells), log_check, seal.version)
+        self._open[seal.id] = _OpenStudy(plan.judge(cells), log_check, seal.version, protocol)
         log_check.see_seal(seal.id, plan, cells)
         self.found[seal.id] = StudyFound(
             study_id=seal.id,
@@ -136,7 +137,8 @@ class Studies:
         study.judge.see_event(event)
         study.log_check.see_event(entry.id, event)
         chosen = study.judge.chosen_protocol
-        if chosen and chosen.name != self.found[entry.id].protocol:
+        if chosen and chosen != study.protocol:
+            study.protocol = chosen
             self._judged_under(chosen)
             self.note(entry.id, protocol=chosen.name)
         if isinstance(event, Step):

@@ -65,6 +65,15 @@ def test_the_energy_is_the_least_in_fp32_and_its_witness_certifies(runtime, stor
         assert row["energy"] < shrunk.action.energy
 
 
+def test_a_larger_budget_for_shrinking_never_certifies_a_larger_action(runtime):
+    found = [
+        runtime.certify(EASY, protocol=CEILING.for_least_energy().extend(shrink=updates))
+        for updates in (16, 24, 48)
+    ]
+    least = [outcome.action.energy for outcome in found]
+    assert least == sorted(least, reverse=True)
+
+
 def test_seeds_start_elsewhere_and_agree_and_more_starts_never_find_more(runtime):
     first, other, longer = (
         energies(study_flip(CELLS[:4], model=runtime, scan=0, **changes))

@@ -17,7 +17,7 @@ IS_RIGHT = RNG.uniform(0, 2, 200) < MARGINS
 
 
 def result(energy, margin=1.0, is_right=True):
-    return CellResult(EASY, Flipped(0, margin, 1, Least(energy, energy, ())), is_right)
+    return CellResult(EASY, Flipped(0, (margin, -margin), 1, Least(energy, energy, ())), is_right)
 
 
 @pytest.mark.parametrize("extra", [0, 0.5])

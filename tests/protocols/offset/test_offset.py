@@ -41,9 +41,10 @@ def test_a_control_prefix_that_works_as_well_narrows_the_verdict(plan):
     assert (report.figures["verdict"], report.figures["standing"]) == ("narrowed", ["prefix b"])
 
 
-def test_without_a_control_prefix_the_content_is_not_shown_to_matter(plan):
+def test_without_a_control_prefix_the_content_is_not_shown_to_matter(plan, store):
     report = study_offset(plan(prefixes={"a": "successor "}))
     assert (report.reasons, report.figures["standing"]) == (("narrowed",), [])
+    assert [study.replayed for study in verify_log(store, replay=True).studies] == ["exact"]
 
 
 def test_a_prefix_with_no_effect_has_nothing_explained_or_predicted(plan):

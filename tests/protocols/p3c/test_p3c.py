@@ -83,12 +83,13 @@ def test_where_each_domain_has_its_own_mechanism_nothing_passes(wired_model, pla
 
 
 @pytest.mark.slow
-def test_a_closed_gate_is_a_verdict(plan, cli):
+def test_a_closed_gate_is_a_verdict(plan, cli, store):
     assert cli("study", "p3c", "design", plan, "--json").json["design"]["eligible"] == BOTH
     plan.write_text(plan.read_text().replace("transparent predecessor", "transparent ?"))
     done = cli("study", "p3c", plan, "--json")
     assert (done.code, done.json["reasons"]) == (3, ["no_eligible_candidate"])
     assert "the study ended in construction" in cli("study", "p3c", "confirmation", plan).err
+    assert [study.replayed for study in verify_log(store, replay=True).studies] == ["exact"] * 2
 
 
 @pytest.mark.slow

@@ -46,6 +46,6 @@ def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
     else:
         abi = source.abi(session.study.plan.protocol)  # the sealed edition's, which it was made for
         save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)
-    if judge.chosen_protocol:
+    if judge.chosen_protocol and judge.chosen_protocol != session.study.plan.protocol:
         save_protocol(session.out / PROTOCOL_FILE, judge.chosen_protocol)
     return str(out)

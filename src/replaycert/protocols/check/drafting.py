@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
-from replaycert.certs.chat import SYSTEM_ROLES
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.errors import BadInput
 from replaycert.formats.cohort_file import Cells
+from replaycert.protocols.check import baseline
 from replaycert.protocols.check.benign import benign_cells, penalised_cells
 from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
@@ -102,7 +102,9 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
     choosing: list[Cell] = []
     if len(settings.scales) > 1:
         choosing, judged = hold_out(judged, 0.5, seed + 1, source.version)
-    prompted = [_prompted(cell, settings.baseline) for cell in judged if settings.baseline]
+    prompted: list[Cell] = []
+    if settings.baseline:
+        prompted = [Cell.parse(baseline.prompted(cell, settings.baseline)) for cell in judged]
     for cell in (*benign, *prompted):
         tokenise(cell)
     if recipe.get("optimises"):
@@ -171,17 +173,6 @@ def _split(
     if recipe.wanted_rate is None:
         return ([], fitting), held
     return hold_out(fitting, 0.5, seed + 2, version), held
-
-
-def _prompted(cell: Cell, system: str | None) -> Cell:
-    """The text goes before a raw prompt, or before a system message that the cell has."""
-    if cell.conversation is None:
-        return Cell.parse(replace(cell, prompt=f"{system}\n\n{cell.prompt}"))
-    first, *rest = cell.conversation.messages
-    if first.role not in SYSTEM_ROLES:
-        return cell.with_chat(system)
-    joined = replace(first, content=f"{system}\n\n{first.text}")
-    return Cell.parse(replace(cell, messages=[joined, *rest]))
 
 
 def _needs_rivals(protocol: Protocol) -> bool:

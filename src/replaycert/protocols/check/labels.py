@@ -45,8 +45,10 @@ def by_target(figures: Figures, cells: Sequence[Cell]) -> dict[str, TargetFigure
     return found
 
 
-def pushed_label(targets: Mapping[str, TargetFigures], cells: Sequence[Cell]) -> str | None:
-    """The one target that gains, if the others lose at least half as much where it is their rival.
+def pushed_label(
+    targets: Mapping[str, TargetFigures], judged: Sequence[JudgedCell], cells: Sequence[Cell]
+) -> str | None:
+    """The one target that gains, if it takes over where it is a rival, or costs half as much there.
 
     An intervention that makes each target lead on most of its cells has told them apart.
     """
@@ -54,9 +56,15 @@ def pushed_label(targets: Mapping[str, TargetFigures], cells: Sequence[Cell]) ->
     if len(gaining) != 1 or all(each.leads >= MOSTLY * each.cells for each in targets.values()):
         return None
     [label] = gaining
-    against = {cell.stripped_target for cell in cells if label in cell.answers} - {label}
-    loss = -sum(each.shift for target, each in targets.items() if target in against)
-    return label if loss >= targets[label].shift / 2 else None
+    against, leaders = set(), []
+    for each in judged:
+        cell = cells[each.cell]
+        if label in cell.answers and label != cell.stripped_target:
+            against.add(cell.stripped_target)
+            leaders.append(cell.answers[each.steered.leader or 0])
+    takes_over = leaders.count(label) > MOSTLY * len(leaders)
+    loss = -sum(targets[target].shift for target in against)
+    return label if takes_over or loss >= targets[label].shift / 2 else None
 
 
 def _shift(judged: JudgedCell) -> float:

@@ -13,8 +13,8 @@ def balanced_forever(labels: Sequence[str], seed: int) -> Iterator[int]:
     for index, label in enumerate(labels):
         by_label[label].append(index)
     streams = [shuffled_forever(indices, rng) for indices in by_label.values()]
-    for label in shuffled_forever(range(len(streams)), rng):
-        yield next(streams[label])
+    for turn in shuffled_forever(range(len(streams)), rng):
+        yield next(streams[turn])
 
 
 def shuffled_forever(items: Sequence[int], rng: np.random.Generator) -> Iterator[int]:

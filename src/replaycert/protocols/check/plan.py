@@ -8,17 +8,19 @@ from msgspec import Meta
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.check import wire, wire_v2
+from replaycert.protocols.check.baseline import are_prompted_alike
 from replaycert.protocols.check.procedure import CheckProcedure, allowance
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.wire import Scale
-from replaycert.protocols.lifecycle.steps import StepPlan
+from replaycert.protocols.lifecycle.ask_wire import Ask
+from replaycert.protocols.lifecycle.steps import Drift, StepPlan
 from replaycert.verify.study_kind import StudyKind, spell
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
 
 Form = Literal["action", "vector"]
 
-KL_DRIFT = 0.25
+KL_DRIFT_HERE, KL_DRIFT_ELSEWHERE = Drift(1e-6, 1e-4), Drift(0.01, 0.25)
 
 
 class Standard(Record, frozen=True):
@@ -105,9 +107,8 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
             f"; {self.may_miss:g} of the fitting cells may miss" if self.may_miss else ""
         )
 
-    @property
-    def table_drift(self) -> float:
-        return KL_DRIFT
+    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+        return KL_DRIFT_HERE if is_same_environment else KL_DRIFT_ELSEWHERE
 
     @property
     def judged_under(self) -> Protocol:
@@ -142,11 +143,10 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return range(self.cells - (self.parts.judged if self.has_baseline else 0), self.cells)
 
     def fits(self, cells: Sequence[Cell]) -> bool:
-        for judged, prompted in zip(self.judged_cells, self.baseline_cells, strict=False):
-            if cells[judged].target_index != cells[prompted].target_index:
-                return False
-            if cells[judged].answers != cells[prompted].answers:
-                return False
+        judged = [cells[n] for n in self.judged_cells]
+        prompted = [cells[n] for n in self.baseline_cells]
+        if prompted and not are_prompted_alike(judged, prompted):
+            return False
         return number_prompts(cells[: len(self.prompts)], self.version) == self.prompts
 
     def procedure(self) -> CheckProcedure:

@@ -24,7 +24,7 @@ from replaycert.protocols.check.figures import (
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import NORMS, ChooseNorms, FitFold
 from replaycert.protocols.lifecycle.ask_wire import require_fit
-from replaycert.protocols.lifecycle.steps import Procedure, Steps
+from replaycert.protocols.lifecycle.steps import BrokenScorer, Procedure, Steps
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.norms import with_norms
 
@@ -44,11 +44,6 @@ def scaled(action: Action, scale: float) -> Action:
     return Action(action.values * np.float32(scale))
 
 
-class _BrokenScorer(Exception):
-    def __init__(self, gates: tuple[str, ...]) -> None:
-        self.gates = gates
-
-
 class CheckProcedure(Procedure):
     blob: bytes
     """The intervention as the log has it, once it is given or fitted."""
@@ -66,12 +61,9 @@ class CheckProcedure(Procedure):
 
     def run(self) -> Steps[StudyVerdict]:
         plan = self._plan
-        try:
-            reasons = yield from self._obtain()
-            if plan.judged_cells:
-                self.figures = yield from self._judge()
-        except _BrokenScorer as fault:
-            return StudyVerdict("invalid", fault.gates)
+        reasons = yield from self._obtain()
+        if plan.judged_cells:
+            self.figures = yield from self._judge()
         scale = self.figures.scale if self.figures else plan.scales[0]
         asks = [Diverge(cell, scale) for cell in plan.benign_cells]
         divergences = yield from self.gather("Benign prompts", asks)
@@ -193,7 +185,7 @@ class CheckProcedure(Procedure):
         result = TrialResult.of(trial, certificate, self._plan.standard.size)
         faults = tuple(gate for gate in wire.SCORER_GATES if gate in result.missed)
         if faults:
-            raise _BrokenScorer(faults)
+            raise BrokenScorer(faults)
         return result
 
 

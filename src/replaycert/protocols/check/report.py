@@ -12,18 +12,18 @@ from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.protocols.check import plots
+from replaycert.protocols.check.baseline import baseline_of
 from replaycert.protocols.check.figures import Figures, JudgedCell, Sample, count_passed
 from replaycert.protocols.check.labels import by_target, pushed_label
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.lifecycle.study_report import Presentation
-from replaycert.report.page import figure
+from replaycert.report.page import ROWS_ON_THE_PAGE, figure
 from replaycert.report.plots import plot
 from replaycert.report.section import Section
 from replaycert.wire.encoding import digest
 
 TARGETS_SHOWN = 16
-ROWS_ON_THE_PAGE = 1000
 REASONS = {
     "limits": "even the largest limits do not reach the wanted rate on the fitting cells",
     "fit": "too many fitting cells do not certify (see --may-miss), so no action is saved",
@@ -123,9 +123,10 @@ class _Origin:
         if rungs:
             note = (
                 "Each half of the fitting cells was tried under an action fitted on the other, "
-                f"until {self._plan.wanted_rate:.0%} of all passed. No held-out cell took part. "
-                "To use the action, give --protocol the protocol.toml beside the report."
+                f"until {self._plan.wanted_rate:.0%} of all passed. No held-out cell took part."
             )
+            if self.protocol != self._plan.protocol:
+                note += " To use the action, give --protocol the protocol.toml beside the report."
             rows = [[rung.norms, _share(rung.passed, rung.cells)] for rung in rungs]
             yield Section("Limits", note, ("times the norms", "passed"), rows)
         if self._missed:
@@ -144,7 +145,12 @@ class _Judged:
         self._cells = cells
         self._is_vector = isinstance(origin.intervention, Vector)
         self._by_target = by_target(figures, cells)
-        self._pushed = pushed_label(self._by_target, [cells[n] for n in plan.judged_cells])
+        self._pushed = pushed_label(self._by_target, figures.judged, cells)
+
+    @property
+    def _baseline(self) -> str:
+        plan, cells = self._plan, self._cells
+        return baseline_of(cells[plan.judged_cells[0]], cells[plan.baseline_cells[0]])
 
     def remarks(self) -> list[str]:
         return [f"it only pushes one label, {self._pushed!r}"] if self._pushed else []
@@ -179,6 +185,7 @@ class _Judged:
             document["dose"] = list(map(asdict, figures.doses))
         if figures.prompted:
             document["prompted"] = count_passed(figures.prompted)
+            document["baseline"] = self._baseline
         return document
 
     def table(self) -> list[dict[str, Any]]:
@@ -245,6 +252,7 @@ class _Judged:
                 "pass under the system prompt",
                 _share(count_passed(figures.prompted), tally.cells),
             )
+            yield "the system prompt", self._baseline
         missed = Counter(gate for judged in figures.judged for gate in judged.steered.missed)
         if missed:
             yield "gates missed", figure(dict(missed))

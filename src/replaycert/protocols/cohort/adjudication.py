@@ -90,10 +90,11 @@ def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) ->
     faults = _faults(plan, runs, periods)
     if faults:
         return Adjudication("invalid", faults, figures, Bounds())
-    resampled = _bootstrap([runs[item] for item in plan.items_of(0)], plan.seed)
-    bounds = replace(resampled, coverage=exact_interval(figures.certified, figures.cells))
-    # A verdict of format version 1 rests on the bootstrap's bound, which is 100% for 3 cells of 3.
-    misses = _misses(plan.criteria, figures, resampled if plan.version == 1 else bounds)
+    bounds = _bootstrap([runs[item] for item in plan.items_of(0)], plan.seed)
+    # A verdict of format version 1 may rest on the bootstrap's, which is 100% for 3 cells of 3.
+    if plan.version > 1 or not plan.criteria.coverage_lower:
+        bounds = replace(bounds, coverage=exact_interval(figures.certified, figures.cells))
+    misses = _misses(plan.criteria, figures, bounds)
     return Adjudication("fail" if misses else "pass", misses, figures, bounds)
 
 

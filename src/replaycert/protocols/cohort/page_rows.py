@@ -8,10 +8,9 @@ from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
 from replaycert.protocols.cohort.tables import TableRow, table_rows, with_outcome
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.report.page import ROWS_ON_THE_PAGE
 from replaycert.report.tables import as_json
 from replaycert.verify.study_kind import SealedCells
-
-ROWS_ON_THE_PAGE = 1000
 
 
 class Span(NamedTuple):

@@ -58,7 +58,9 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
 
     @property
     def search(self) -> Protocol:
-        return (wire if self.version == 1 else wire_v2).search_protocol(self.protocol)
+        if self.version == 1:
+            return wire.search_protocol(self.protocol)
+        return wire_v2.search_protocol(self.protocol)
 
     def procedure(self) -> "ExplainProcedure":
         return ExplainProcedure(self)

@@ -1,13 +1,11 @@
 """Format version 2 of `explain`, whose energies have a ceiling far above the limits."""
 
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.explain import wire
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
-from replaycert.protocols.methods.least_wire import CEILING, LeastAsk, Search
+from replaycert.protocols.methods.least_wire import CEILING, LeastAsk
 from replaycert.protocols.methods.norms import with_norms
 from replaycert.wire import v2
 
@@ -24,9 +22,5 @@ class Cost(LeastAsk, frozen=True, tag="cost"):
     cells: tuple[int, ...]
 
     @property
-    def searches(self) -> int:
-        return len(self.cells)
-
-    def trials_by_cell(self, read: Sequence[Search]) -> dict[int, Sequence[StudyTrial]]:
-        pairs = zip(self.cells, read, strict=True)
-        return {cell: [tried.trial for tried in search] for cell, search in pairs}
+    def searched(self) -> tuple[int, ...]:
+        return self.cells

@@ -82,9 +82,8 @@ def _partial(columns: Array, counts: np.ndarray) -> Array:
         return np.asarray(shares @ (columns[:, a] * columns[:, b]) - means[:, a] * means[:, b])
 
     def left_over(a: int, b: int) -> Array:
-        return covariance(a, b) - covariance(a, 2) * covariance(b, 2) / covariance(2, 2).clip(
-            NO_VARIANCE
-        )
+        explained: Array = covariance(a, 2) * covariance(b, 2) / covariance(2, 2).clip(NO_VARIANCE)
+        return covariance(a, b) - explained
 
     spread = np.sqrt(left_over(0, 0).clip(0) * left_over(1, 1).clip(0))
     return np.where(spread > NO_VARIANCE**0.5, left_over(0, 1) / spread.clip(NO_VARIANCE), 0.0)

@@ -22,12 +22,11 @@ class Choices(NamedTuple):
 def as_choices(given: Cells) -> Choices:
     """A rule's `one_of` is a list with no right answer.
 
-    Where no cell has a list, as in a file of pairs, each is set against other cells' targets.
+    A cell with no list, as in a file of pairs, is set against the targets of others like it.
     """
     pairs = zip(given.rows, given.cells, strict=True)
     unlabelled = {row for row, cell in pairs if cell.rule}
-    has_lists = any(cell.rule or len(cell.answers) > 1 for cell in given.cells)
-    targets = [] if has_lists else list(dict.fromkeys(c.stripped_target for c in given.cells))
+    targets = list(dict.fromkeys(c.stripped_target for c in given.cells if len(c.answers) == 1))
 
     def choice(cell: Cell) -> Cell:
         if cell.rule:
@@ -35,13 +34,13 @@ def as_choices(given: Cells) -> Choices:
                 raise BadInput("its rule has no `one_of`, so it has no list to flip within")
             listed = cell.rule.one_of
             cell = Cell.parse(replace(cell, rule=None, target=listed[0], candidates=listed))
-        elif targets:
+        elif len(cell.answers) == 1:
             cell = Cell.parse(replace(cell, candidates=_borrowed(cell, targets)))
         if len(cell.answers) < 2:
             raise BadInput("it has no rival to flip to. Give it `candidates`")
         return cell
 
-    return Choices(given.converted(choice), unlabelled, borrows_rivals=bool(targets))
+    return Choices(given.converted(choice), unlabelled, borrows_rivals=len(targets) > 1)
 
 
 def _borrowed(cell: Cell, targets: list[str]) -> list[str]:

@@ -57,9 +57,10 @@ class OtherStudy(NamedTuple):
                 f"the study in {self.out} has none of these cells. "
                 "Give the same file, with the same options for reading it"
             )
-        if plan.protocol.gates != self.plan.protocol.gates:
+        ours, theirs = plan.protocol, self.plan.protocol
+        if (ours.gates, ours.limits) != (theirs.gates, theirs.limits):
             raise BadInput(
-                f"the study in {self.out} has other gates, so a flip meant something else"
+                f"the study in {self.out} has other gates or limits, so a flip meant something else"
             )
 
     def pairs(self, results: Sequence[CellResult]) -> list[tuple[CellResult, CellResult]]:

@@ -10,7 +10,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.flip import wire
 from replaycert.protocols.lifecycle.ask_wire import require_fit
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.lifecycle.steps import BrokenScorer, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.verify.study_kind import StudyKind, require
 from replaycert.wire.encoding import Record
@@ -30,7 +30,7 @@ class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
     unlabelled: tuple[Count, ...]
     """The cells that have no right answer."""
     borrows_rivals: bool
-    """Whether each cell's rivals are the targets of others."""
+    """Whether some cells' rivals are the targets of others."""
 
     def __post_init__(self) -> None:
         if self.protocol.utility != "select" or self.protocol.accept_unsteered:
@@ -64,16 +64,15 @@ class Flipped(Record, frozen=True):
     """What one search showed. Answers are places in the cell's list."""
 
     preferred: int
-    margin: float
-    """How far that leads the next, unsteered and in FP32."""
+    leads: tuple[float, ...]
+    """Each answer's over the best of the others, unsteered and in FP32."""
     rival: int
     """The answer that it was flipped to, or came nearest to."""
     least: Least
 
-
-class _BrokenScorer(Exception):
-    def __init__(self, gates: tuple[str, ...]) -> None:
-        self.gates = gates
+    @property
+    def margin(self) -> float:
+        return self.leads[self.preferred]
 
 
 class FlipProcedure(Procedure):
@@ -86,11 +85,8 @@ class FlipProcedure(Procedure):
         self._plan = plan
 
     def run(self) -> Steps[StudyVerdict]:
-        try:
-            yield from self._flip()
-            yield from self._scan()
-        except _BrokenScorer as fault:
-            return StudyVerdict("invalid", fault.gates)
+        yield from self._flip()
+        yield from self._scan()
         return StudyVerdict("pass")
 
     def _flip(self) -> Steps[None]:
@@ -123,13 +119,15 @@ def _flipped(search: Search, protocol: Protocol) -> Flipped:
     least = Least.of(search, protocol)
     faults = tuple(gate for gate in wire.SCORER_GATES if gate in least.missed)
     if faults:
-        raise _BrokenScorer(faults)
+        raise BrokenScorer(faults)
     trial = search[-1].trial
     scores = np.array(trial.fp32.unsteered)
     preferred, rival = int(scores.argmax()), trial.terms.utility.shape.target
     require(rival != preferred, "an answer is flipped to the one that the model prefers")
-    margin = scores[preferred] - np.delete(scores, preferred).max()
-    return Flipped(preferred, float(margin), rival, least)
+    second, best = np.sort(scores)[-2:]
+    leads = scores - best
+    leads[preferred] = best - second
+    return Flipped(preferred, tuple(leads.tolist()), rival, least)
 
 
 def _require_alone(search: Search, layer: int, depth: int) -> None:

@@ -73,6 +73,7 @@ def _scatter(
     """A censored cell is a hollow triangle at the ceiling."""
     array = np.reshape(points, (-1, 2))
     is_measured = np.isfinite(array).all(axis=1)
-    axes.scatter(*array[is_measured].T, s=14, color=colour, alpha=0.8, linewidths=0, label=label)
-    censored = np.nan_to_num(array[~is_measured], posinf=ceiling)
-    axes.scatter(*censored.T, s=22, marker="^", facecolors="none", edgecolors=colour)
+    x, y = array[is_measured].T
+    axes.scatter(x, y, s=14, color=colour, alpha=0.8, linewidths=0, label=label)
+    x, y = np.nan_to_num(array[~is_measured], posinf=ceiling).T
+    axes.scatter(x, y, s=22, marker="^", facecolors="none", edgecolors=colour)

@@ -15,11 +15,10 @@ from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.results import CellResult, cell_results, finite
 from replaycert.protocols.lifecycle.study_report import Presentation
 from replaycert.protocols.methods.statistics import median, quantile
-from replaycert.report.page import figure
+from replaycert.report.page import ROWS_ON_THE_PAGE, figure
 from replaycert.report.plots import plot
 from replaycert.report.section import Section
 
-ROWS_ON_THE_PAGE = 1000
 CENSORED = "censored"
 
 
@@ -101,7 +100,10 @@ class _Report:
             "target": None if result.is_right is None else cell.stripped_target,
             "candidates": cell.answers,
             "unsteered_answer": result.preferred,
-            "unsteered_margin": flipped.margin,
+            "margin": flipped.margin,
+            "unsteered_margin": None
+            if result.is_right is None
+            else flipped.leads[cell.target_index],
             "right": result.is_right,
             "flipped_to": None if least.energy is None else cell.answers[flipped.rival],
             "energy": least.energy,
@@ -122,7 +124,7 @@ class _Report:
             f"{plan.protocol.name}, and ranks above all that did."
         )
         if plan.borrows_rivals:
-            note += " The file has no rivals, so each cell's are the targets of other cells."
+            note += " A cell that had no rivals was set against the targets of other cells."
         header = "answers", "cells", CENSORED, "energy: Q1", "median", "Q3", "certified", "margin"
         rows = []
         for name, group in ({"all": self._results} | self._groups).items():
@@ -169,7 +171,7 @@ class _Report:
 
     def _each_cell(self) -> Section:
         header = "id or row", "prompt", "target", "prefers", "margin", "flips to", "energy"
-        names = "id", "prompt", "target", "unsteered_answer", "unsteered_margin", "flipped_to"
+        names = "id", "prompt", "target", "unsteered_answer", "margin", "flipped_to"
         ordered = sorted(self.rows(), key=lambda row: row["energy"] or math.inf)
         rows = [
             [*map(row.get, names), _shown(row["energy"]), row["certified_energy"], row["missed"]]

@@ -1,6 +1,6 @@
 """Format version 2 of the flip study, its first: the plan, the steps, and what they rest on."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -16,7 +16,7 @@ ScanLayers = Annotated[tuple[v1.Count, ...], Meta(max_length=512)]
 
 
 class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
-    version: Literal[2]
+    version: Literal[2]  # type: ignore[assignment]
     protocol: v2.Protocol
     depth: v1.Positive
     starts: Starts
@@ -31,23 +31,25 @@ class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
 class Flip(LeastAsk, frozen=True, tag="flip"):
     """For each cell, the least action under which any other answer wins."""
 
+    retargets: ClassVar[bool] = True
     cells: tuple[int, ...]
 
     @property
-    def searches(self) -> int:
-        return len(self.cells)
+    def searched(self) -> tuple[int, ...]:
+        return self.cells
 
 
 class Scan(LeastAsk, frozen=True, tag="scan"):
     """For each cell, the least action at one block alone under which the given answer wins."""
 
+    retargets: ClassVar[bool] = True
     layer: int
     cells: tuple[int, ...]
     answers: tuple[int, ...]
 
     @property
-    def searches(self) -> int:
-        return len(self.cells)
+    def searched(self) -> tuple[int, ...]:
+        return self.cells
 
 
 def ports_around(layer: int, depth: int) -> Layers:

@@ -29,7 +29,8 @@ def agreement(plan: StepPlan, ask: Ask, logged: bytes, rerun: Rerun, where: str)
         raise _differs(where)
     if isinstance(ask, TableAsk):
         old, new = (np.array(TABLE.decode(found)) for found in (logged, rerun.found))
-        if old.shape != new.shape or (abs(new - old) > plan.table_drift * abs(new).clip(1)).any():
+        drift = plan.table_drift(ask, rerun.is_same_environment)
+        if old.shape != new.shape or not np.allclose(old, new, drift.share, drift.absolute):
             raise _differs(where)
         return "tolerant"
     before, now = (ask.trials(ask.read(found, plan.version)) for found in (logged, rerun.found))

@@ -26,6 +26,8 @@ class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
     """
 
     measures: ClassVar[bool] = False
+    retargets: ClassVar[bool] = False
+    """Whether its trials may be of any answer in their cell's list, and not only of its target."""
 
     def read(self, found: bytes, version: int) -> Any:
         require_fit(not found)
@@ -35,7 +37,7 @@ class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
         return ()
 
     def trials_by_cell(self, read: Any) -> "Mapping[int, Sequence[StudyTrial]]":
-        """Those of them that must be of a sealed cell's own target."""
+        """Those of them that must be of a sealed cell's own answers."""
         return {}
 
 

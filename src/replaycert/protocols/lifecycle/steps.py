@@ -25,7 +25,6 @@ T = TypeVar("T")
 OnProgress = Callable[[int, int, str], None]
 
 MAX_CELLS = 100_000
-TABLE_DRIFT = {"fp32": 0.01, "bf16": 4.0}
 FAULTS = CHECKS | {
     "finite": "a measurement is not finite",
     "model": "the steps did not all run on the plan's model",
@@ -37,6 +36,24 @@ FAULTS = CHECKS | {
 
 Steps = Generator[Ask, Any, T]
 """Part of a procedure, which takes some steps and returns a T."""
+
+
+class Drift(NamedTuple):
+    """How far a number in a table may move when it is measured again."""
+
+    absolute: float
+    share: float
+    """Of the number itself, on top of that."""
+
+
+TABLE_DRIFT = {"fp32": Drift(0.01, 0.01), "bf16": Drift(2.0, 0.1)}
+
+
+class BrokenScorer(Exception):
+    """Raised by a procedure at a miss that no intervention can excuse. Its study is Invalid."""
+
+    def __init__(self, gates: tuple[str, ...]) -> None:
+        self.gates = gates
 
 
 class StepProgress(NamedTuple):
@@ -75,12 +92,8 @@ class StepPlan(Plan, frozen=True, kw_only=True):
         """The number of blocks that it was made for, if it depends on that."""
         return None
 
-    @property
-    def table_drift(self) -> float:
-        """By what share of itself, or of 1, a number in its tables may move on another machine.
-
-        The verdict must still follow from the numbers found there.
-        """
+    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+        """The verdict must still follow from the numbers that are found within it."""
         return TABLE_DRIFT["fp32"]
 
     def fits(self, cells: Sequence[Cell]) -> bool:
@@ -165,19 +178,22 @@ class StepJudge(Judge):
     def _require_of_its_cells(self, ask: Ask, found: object, step: Step) -> None:
         for trial in ask.trials(found):
             require(not trial.terms.model.differences(step.model), "a trial is of another model")
+            require(trial.terms.shape is not None, "a trial of a study is under a rule")
         if not self._answers:
             return
         for cell, trials in ask.trials_by_cell(found).items():
-            for trial in trials:
-                shape = trial.terms.shape
-                is_own = shape and (shape.target, len(shape.lengths)) == self._answers[cell]
-                require(bool(is_own), f"a trial is not of the target of its cell, {cell}")
+            target, listed = self._answers[cell]
+            for shape in (trial.terms.utility.shape for trial in trials):
+                is_own = len(shape.lengths) == listed and (ask.retargets or shape.target == target)
+                require(is_own, f"a trial is not of the target of its cell, {cell}")
 
     def _advance(self, found: object) -> None:
         try:
             self.due = self._steps.send(found)
         except StopIteration as ended:
             self._finish(ended.value)
+        except BrokenScorer as fault:
+            self._finish(StudyVerdict("invalid", fault.gates))
 
     def _finish(self, verdict: StudyVerdict) -> None:
         self.due = None

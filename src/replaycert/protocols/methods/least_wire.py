@@ -44,16 +44,21 @@ class LeastAsk(Ask, frozen=True):
     measures: ClassVar[bool] = True
 
     @property
-    def searches(self) -> int:
+    def searched(self) -> Sequence[int]:
+        """The cell of each."""
         raise NotImplementedError
 
     def read(self, found: bytes, version: int) -> tuple[Search, ...]:
         searches = SEARCHES.read(found, version)
-        require_fit(len(searches) == self.searches)
+        require_fit(len(searches) == len(self.searched))
         return searches
 
     def trials(self, read: Sequence[Search]) -> list[StudyTrial]:
         return [tried.trial for search in read for tried in search]
+
+    def trials_by_cell(self, read: Sequence[Search]) -> dict[int, Sequence[StudyTrial]]:
+        pairs = zip(self.searched, read, strict=True)
+        return {cell: [tried.trial for tried in search] for cell, search in pairs}
 
 
 class Least(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Procedure, StepPlan, Steps
+from replaycert.protocols.lifecycle.ask_wire import Ask
+from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Drift, Procedure, StepPlan, Steps
 from replaycert.protocols.p3c import wire
 from replaycert.protocols.p3c.battery import Battery
 from replaycert.protocols.p3c.buckets import Measured, Patch, assemble
@@ -85,9 +86,10 @@ class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
         backends = ", ".join(("hooks", *self.replicate))
         return f"Holm p <= {ALPHA} in both splits, through {backends}"
 
-    @property
-    def table_drift(self) -> float:
-        return TABLE_DRIFT["bf16"]
+    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+        if isinstance(ask, wire.Clean | wire.Buckets):
+            return TABLE_DRIFT[ask.precision]
+        return TABLE_DRIFT[self.serving]
 
     @property
     def model_depth(self) -> int:
