@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from replaycert.errors import Unavailable as Unavailable
     from replaycert.formats.action_file import load_action as load_action
     from replaycert.formats.action_file import save_action as save_action
-    from replaycert.formats.cohort_file import read_cells as read_cells
+    from replaycert.formats.cells.reading import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
     from replaycert.protocols.check.api import check as check
     from replaycert.protocols.check.api import fit as fit
@@ -76,7 +76,7 @@ _HOMES = {
     "load_action": "formats.action_file",
     "load_intervention": "protocols.check.vector_file",
     "load_protocol": "formats.protocol_file",
-    "read_cells": "formats.cohort_file",
+    "read_cells": "formats.cells.reading",
     "report_cohort": "protocols.cohort.api",
     "save_action": "formats.action_file",
     "study_flip": "protocols.flip.api",

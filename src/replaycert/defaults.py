@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from replaycert.errors import BadInput
+
 AnyPath = str | os.PathLike[str]
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -12,6 +14,13 @@ STORE = "replaycert-store"
 def model_name(given: str) -> str:
     """A hub name as it is, and a folder by its whole path."""
     return str(Path(given).resolve()) if Path(given).is_dir() else given
+
+
+def require_findable(model: str) -> None:
+    """As far as can be told without asking the hub."""
+    is_path = model.startswith(("/", ".", "~")) or model.count("/") > 1
+    if is_path and not Path(model).is_dir():
+        raise BadInput(f"cannot find the model {model!r}: there is no such folder")
 
 
 def store_path(given: AnyPath | None) -> Path:

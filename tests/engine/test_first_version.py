@@ -32,7 +32,8 @@ def first_release(kernels):
         patch.setattr("replaycert.runtime.runtime.make_subject", partial(make_subject, version=1))
         for study in ("cohort", "check"):
             in_version_1 = partial(parse_plan, version=1)
-            patch.setattr(f"replaycert.protocols.{study}.api.parse_plan", in_version_1)
+            module = "drafting" if study == "check" else "api"
+            patch.setattr(f"replaycert.protocols.{study}.{module}.parse_plan", in_version_1)
         yield
 
 

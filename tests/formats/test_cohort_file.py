@@ -3,7 +3,7 @@ import json
 import pytest
 
 from replaycert import BadInput, Cell, read_cells
-from replaycert.formats.cohort_file import read_prompts
+from replaycert.formats.cells.reading import read_prompts
 
 CELLS = [
     Cell(prompt='Café, "no. 7";\nthe code is', target="07", candidates=["7", "1,5"], id="a"),
@@ -16,17 +16,6 @@ SEMICOLONS = (
     'a;"Café, ""no. 7"";\nthe code is";07;7;1,5;FALSE;;\nb;=1+1;TRUE;;;TRUE;;'
 )
 JSONL = "".join(json.dumps(cell.to_dict()) + "\n\n" for cell in CELLS)
-
-
-@pytest.fixture
-def read(tmp_path):
-    def save_and_read(name, content, **options):
-        (path := tmp_path / name).write_bytes(
-            content if isinstance(content, bytes) else content.encode()
-        )
-        return read_cells(path, **options)
-
-    return save_and_read
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -61,9 +50,9 @@ def test_each_unusable_row_is_reported_with_its_cause(read):
     bad = {
         '{"prompt": "p"': "not JSON",
         "[1]": "not a JSON object",
-        '{"prompt": "p", "target": 7}': "Expected `str`",
+        '{"prompt": "p", "target": 7.50}': "Write it as text",
         '{"prompt": "p", "target": " "}': "target is empty",
-        '{"prompt": "p", "target": "t", "candidate": "c"}': "unknown field `candidate`",
+        '{"prompt": "p", "target": "t", "candidate": "c"}': "meant to be 'candidates'",
         '{"prompt": "p", "target": "t", "target": "u"}': "given twice",
         '{"prompt": "\\ud800", "target": "t"}': "UTF-8",
         "[" * 100_000: "nested too deeply",
@@ -84,8 +73,8 @@ def test_spaces_after_commas_follow_the_header_and_other_columns_are_named(read)
     assert read("a.csv", "target,prompt\nt, p\n").cells[0].prompt == " p"
 
 
-def test_a_title_and_an_unquoted_comma_are_not_passed_over(read):
-    found = read("a.csv", "My cells\nprompt,target\nwell, then,t\np,t\n")
+def test_a_row_above_the_header_and_an_unquoted_comma_are_not_passed_over(read):
+    found = read("a.csv", "p,t\nprompt,target\nwell, then,t\np,t\n")
     assert ([row for row, _ in found.unusable], found.rows) == ([1, 3], [4])
 
 
@@ -93,7 +82,7 @@ def test_a_title_and_an_unquoted_comma_are_not_passed_over(read):
     ("name", "text", "cause"),
     [
         ("a.csv", 'prompt,target\n"open,t\np,t\n', "row 2: its quotes"),
-        ("a.csv", "question,reply\nq,r\n", "no header"),
+        ("a.csv", "question,reply\nq,r\n", "--column prompt=question --column target=reply"),
         ("a.csv", "prompt,target,target\np,t,u\n", "twice"),
         ("a.json", JSONL, r"\.jsonl"),
         ("a.csv", "prompt,target,canidates\np,t,u\n", "meant to be 'candidates'"),

@@ -80,7 +80,7 @@ class SearchOptions:
 
     def cell(self) -> "Cell":
         from replaycert.certs.cell import Cell
-        from replaycert.formats.rows import read_json_list
+        from replaycert.formats.json_text import read_json_list
 
         if (self.prompt is None) == (self.messages is None):
             raise click.UsageError("Give either --prompt or --messages.")
@@ -113,8 +113,10 @@ class CommonOptions:
     as_json: bool
 
     def runtime(self, model: str, revision: str | None) -> "Runtime":
+        from replaycert.defaults import require_findable
         from replaycert.terminal.startup import import_engine
 
+        require_findable(model)
         import_engine()
         from replaycert.runtime.runtime import Runtime
 

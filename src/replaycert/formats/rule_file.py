@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from replaycert.errors import BadInput
-from replaycert.formats.rows import json_object
+from replaycert.formats.json_text import json_object
 from replaycert.formats.toml_file import settings_of
 from replaycert.rules.rule import Rule
 

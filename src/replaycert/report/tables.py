@@ -16,9 +16,11 @@ LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 def write_tables(out: Path, rows: Iterable[Mapping[str, object]]) -> None:
     """Every row has the same columns."""
     with (
-        (out / LINES).open("w", encoding="utf-8") as lines,
+        (out / LINES).open("w", encoding="utf-8", errors="backslashreplace") as lines,
         # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-        (out / TABLE).open("w", encoding="utf-8-sig", newline="") as table,
+        (out / TABLE).open(
+            "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
+        ) as table,
     ):
         writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
         for number, row in enumerate(rows):

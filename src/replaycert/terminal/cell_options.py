@@ -11,12 +11,37 @@ from replaycert.terminal.chat_options import ChatOptions, chat_options
 from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
-    from replaycert.formats.cohort_file import Cells
+    from replaycert.formats.cells.cells import Cells
     from replaycert.rules.rule import Rule
+
+
+def _columns(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for pair in given:
+        field, equals, name = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not FIELD=NAME, such as prompt=text")
+        columns.setdefault(field.strip().lower(), []).append(name)
+    return columns
+
 
 cell_options = options.together(
     click.argument("file", metavar="CELLS", type=options.FILE),
-    click.option("--template", help="Makes each row's input a prompt; {} stands for the input."),
+    click.option(
+        "--column",
+        "columns",
+        metavar="FIELD=NAME",
+        multiple=True,
+        callback=_columns,
+        help="Read our FIELD from the file's NAME, as in prompt=text. Repeat it for a list.",
+    ),
+    click.option(
+        "--answers-from",
+        metavar="0|1",
+        type=click.IntRange(0, 1),
+        help="The number of a question's first option.",
+    ),
+    click.option("--template", help="Makes a prompt: {} is a row's input, and {name} a field."),
     click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
     chat_options,
     click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
@@ -34,6 +59,8 @@ cell_options = options.together(
 @dataclass(frozen=True)
 class CellOptions:
     file: Path
+    columns: dict[str, list[str]]
+    answers_from: int | None
     template: str | None
     chat: bool
     conversation: ChatOptions
@@ -43,7 +70,7 @@ class CellOptions:
     seed: int
 
     def read(self, rule: "Rule | None" = None) -> "Cells":
-        from replaycert.formats.cohort_file import read_cells
+        from replaycert.formats.cells.reading import read_cells
 
         cells = read_cells(
             self.file,
@@ -56,9 +83,11 @@ class CellOptions:
             limit=self.limit,
             seed=self.seed,
             encoding=self.encoding,
+            columns=self.columns,
+            answers_from=self.answers_from,
         )
-        for column in cells.ignored_columns:
-            click.echo(printable(f"{self.file}: the column {column!r} is ignored"), err=True)
+        for note in cells.notes:
+            click.echo(printable(f"{cells.name}: {note}"), err=True)
         if "\\n" in (self.template or ""):
             advice = "The template's \\n is two characters. In bash, $'\\n' is a newline."
             click.echo(advice, err=True)

@@ -29,12 +29,12 @@ class ChatOptions:
     chat_template_kwargs: str | None
 
     def read_tools(self) -> list[Any] | None:
-        from replaycert.formats.rows import read_json_list
+        from replaycert.formats.json_text import read_json_list
 
         return read_json_list(self.tools) if self.tools else None
 
     def read_kwargs(self) -> dict[str, Any] | None:
-        from replaycert.formats.rows import json_object
+        from replaycert.formats.json_text import json_object
 
         if self.chat_template_kwargs is None:
             return None

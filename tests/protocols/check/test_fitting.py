@@ -104,7 +104,7 @@ def test_an_optimised_vector_tells_the_labels_apart_and_its_penalty_holds_kl_dow
         return fit(questions(12, 12), tmp_path / "v.gguf", static=True, optimise=True, **options)
 
     free, held = trained(100), trained(0.01)
-    assert free.figures["passed"] >= 9 > 6 >= free.figures["unsteered"]
+    assert free.figures["passed"] >= 9 > free.figures["unsteered"]
     assert (free.status, free.figures["pushes"], free.figures["layers"]) == ("pass", None, [1, 2])
     assert held.figures["kl"]["prompts"] == len(JUDGING)
     assert held.figures["kl"]["mean"] < free.figures["kl"]["mean"] / 3

@@ -1,15 +1,22 @@
+from fractions import Fraction
+
 import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 
-from replaycert import BadInput, Vector, load_intervention
+from replaycert import BadInput, Vector, check, load_intervention
 from replaycert.formats.gguf_file import write_gguf
+from tests.cells import EASY
 
 ROW = np.random.default_rng(0).normal(size=8).astype(np.float32)
 SAVERS = {
     "v.npy": lambda path, row: np.save(path, row),
+    "v.npz": lambda path, row: np.savez(path, row),
+    "v.pth": lambda path, row: torch.save({"honesty": torch.tensor(row)}, path),
+    "v.bin": lambda path, row: torch.save(torch.tensor(row), path),
     "v.pt": lambda path, row: torch.save(torch.tensor(row), path),
     "v.safetensors": lambda path, row: safetensors.numpy.save_file({"vector": row}, path),
 }
@@ -57,8 +64,18 @@ class _RunsCode:
         ("v.gguf", lambda p: p.write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         ("v.gguf", lambda p: p.write_bytes(b"GGUF\x03\0\0\0"), "not a usable .gguf"),
         ("v.pt", lambda p: torch.save(_RunsCode(), p), "pickles are never run"),
-        ("v.npy", lambda p: np.save(p, np.array([_RunsCode()])), "not a usable .npy"),
-        ("v.npy", lambda p: np.save(p, np.ones((2, 8))), r"shape \[2, 8\]"),
+        (
+            "v.npy",
+            lambda p: np.save(p, np.array([_RunsCode()])),
+            "Python objects, not plain arrays",
+        ),
+        ("v.npy", lambda p: np.save(p, np.ones((2, 2, 8))), r"shape \[2, 2, 8\]"),
+        ("v.npz", lambda p: np.savez(p, np.array([_RunsCode()])), "Python objects"),
+        ("v.npz", lambda p: np.savez_compressed(p, np.zeros(2**22)), "bytes at most"),
+        ("v.bin", lambda p: torch.save(Fraction(1, 2), p), "holds fractions.Fraction.*torch.save"),
+        ("v.pth", lambda p: torch.save(torch.zeros(1).expand(2**40), p), "too large"),
+        ("v.pt", lambda p: torch.save({1: torch.ones(8), "1": torch.ones(8)}, p), "distinct layer"),
+        ("v.pkl", lambda p: p.write_bytes(b""), "it is a Python pickle"),
         ("v.npy", lambda p: np.save(p, ROW * np.nan), "NaN"),
         ("v.npy", lambda p: np.save(p, np.arange(8)), "floating-point"),
         ("v.txt", lambda p: p.write_text("1 2 3"), "ends in"),
@@ -69,3 +86,50 @@ def test_an_unusable_file_is_refused_by_its_cause(name, write, cause, tmp_path):
     write(tmp_path / name)
     with pytest.raises(BadInput, match=cause):
         load_intervention(tmp_path / name, 1)
+
+
+MATRIX = np.random.default_rng(1).normal(0, 0.1, (5, 256)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("rows", "row"), [(5, 3), (4, 2)])
+def test_a_matrix_is_placed_by_the_models_depth_and_the_report_says_how(
+    rows, row, model, cli, tmp_path
+):
+    torch.save(torch.tensor(MATRIX[:rows]), path := tmp_path / "persona.pt")
+    with pytest.raises(BadInput, match=r"matrix of the shape .* --layer"):
+        load_intervention(path)
+    found = check(load_intervention(path, 2), [EASY], model=model, controls=1).figures
+    same = check(Vector({2: MATRIX[row]}), [EASY], model=model, controls=1).figures
+    assert found["digest"] == same["digest"]
+    assert f"row {row} is the output of block 2" in found["file"]
+    said = cli(
+        "generate", path, "--layer", "2", "--prompt", "a", "--model", model, "--max-tokens", 1
+    )
+    assert (said.code, f"row {row} is the output of block 2" in said.err) == (0, True)
+
+
+def test_a_matrix_of_another_depth_is_refused(tmp_path):
+    np.save(path := tmp_path / "v.npy", MATRIX)
+    with pytest.raises(BadInput, match="5 rows, and this model has 30 blocks"):
+        load_intervention(path, 2).placed(30)
+    with pytest.raises(BadInput, match="block 4 is not among them"):
+        load_intervention(path, 4).placed(4)
+
+
+@pytest.mark.parametrize("keys", [("1", "3"), ("layer_1", "layers.3"), (-3, -1), ("-3", 3)])
+def test_layer_keys_may_be_text_or_negative_and_blocks_may_be_chosen(keys, tmp_path):
+    torch.save(dict(zip(keys, torch.tensor(MATRIX), strict=False)), path := tmp_path / "v.pt")
+
+    def read(layer):
+        found = load_intervention(path, layer)
+        return (found if isinstance(found, Vector) else found.placed(4)[0]).blob
+
+    assert read(None) == read([3, 1]) == Vector({1: MATRIX[0], 3: MATRIX[1]}).blob
+    assert read(3) == Vector({3: MATRIX[1]}).blob
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_widened_exactly(dtype, tmp_path):
+    half = torch.tensor(ROW).to(dtype)
+    safetensors.torch.save_file({"direction.2": half}, path := tmp_path / "v.safetensors")
+    assert load_intervention(path).blob == Vector({2: half.float().numpy()}).blob

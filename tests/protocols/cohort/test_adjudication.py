@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from blake3 import blake3
+from msgspec.structs import replace
+from scipy.stats import binomtest
 
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.protocol import DEFAULT, PAPER
@@ -23,12 +25,12 @@ def steered(energy=0.01, tier=1, **more):
     )
 
 
-def adjudicated(runs, cells=None, periods=(), seed=0, **criteria):
+def adjudicated(runs, cells=None, periods=(), seed=0, version=2, **criteria):
     arms = (Arm("cohort", DEFAULT),)
     plan = CohortPlan(
         model="m", cells=cells or len(runs), arms=arms, criteria=Criteria(**criteria), seed=seed
     )
-    return adjudicate(plan, dict(enumerate(runs)), periods)
+    return adjudicate(replace(plan, version=version), dict(enumerate(runs)), periods)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,9 @@ def test_the_bootstrap_is_the_documented_one():
         return ordered[249], ordered[9749]
 
     bounds = adjudicated(cells, seed=7).bounds
-    assert bounds.coverage == central(lambda s: sum(bool(c.energy) for c in s) / 139)
+    assert bounds.coverage == pytest.approx(tuple(binomtest(130, 139).proportion_ci()))
+    first_version = adjudicated(cells, seed=7, version=1, coverage_lower=0.5)
+    assert first_version.bounds.coverage == central(lambda s: sum(bool(c.energy) for c in s) / 139)
     assert bounds.cost_mean == central(lambda s: sum(c.cost for c in s) / 139)
     assert bounds.energy_p99 == central(lambda s: quantile([c.energy for c in s if c.energy], 990))
     assert adjudicated(cells, seed=8).bounds != bounds

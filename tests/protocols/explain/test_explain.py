@@ -21,7 +21,6 @@ from replaycert import (
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.runtime import run
 from tests.cells import EASY, GIVEN, HASTY, UNREACHABLE
 
 
@@ -98,7 +97,7 @@ def test_a_search_that_breaks_is_not_taken_for_a_miss(explained, monkeypatch):
     def broken(*_):
         raise MemoryError
 
-    monkeypatch.setattr(run, "answer", broken)
+    monkeypatch.setattr("replaycert.protocols.methods.least_energy.answer", broken)
     with pytest.raises(MemoryError):
         explain(explained.outcome.run_id, others=["blue"])
     assert verify_log(explained.store).studies[-1].status == "unfinished"

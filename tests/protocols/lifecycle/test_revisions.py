@@ -62,9 +62,9 @@ def test_every_command_with_a_model_takes_a_revision():
 @EITHER_STUDY
 def test_a_study_resumes_at_its_revision(study, version, hub, first, push, out, store):
     with pytest.MonkeyPatch.context() as patch:
-        for kind in ("cohort", "check"):
+        for kind in ("cohort.api", "check.drafting"):
             in_version = partial(parse_plan, version=version)
-            patch.setattr(f"replaycert.protocols.{kind}.api.parse_plan", in_version)
+            patch.setattr(f"replaycert.protocols.{kind}.parse_plan", in_version)
         begin(study, out, model=NAME)
     push()
     assert study(out, model=NAME).status in ("pass", "fail")

@@ -9,7 +9,7 @@ from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.tools import Offer, TemplateTakes, in_plain_messages
 from replaycert.errors import BadInput
-from replaycert.formats.rows import json_object
+from replaycert.formats.json_text import json_object
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import USUAL_MAX_TOKENS
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, JsonObject

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
 
-from replaycert.defaults import model_name
+from replaycert.defaults import model_name, require_findable
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import hasher
 
@@ -21,8 +21,7 @@ class Files:
         """Fetches the files that match. Later ones come from the same revision."""
         self.name = model_name(name)
         self._is_local = Path(name).is_dir()
-        if not self._is_local and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
-            raise Refusal(f"cannot find the model {name!r}: there is no such folder")
+        require_findable(name)
         self.revision = revision
         self.folder = self.fetch(*patterns)
         self.revision = None if self._is_local else self.folder.name

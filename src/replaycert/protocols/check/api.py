@@ -15,14 +15,16 @@ from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import AnyCells, Cells
+from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_editions
+from replaycert.formats.text_file import shown_name
 from replaycert.protocols.check.benign import JUDGING, benign_prompts
 from replaycert.protocols.check.destination import require_writable, save_fitted
 from replaycert.protocols.check.drafting import Recipe, Settings, draft
 from replaycert.protocols.check.plan import CheckPlan, Standard
 from replaycert.protocols.check.report import present
+from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.lifecycle.steps import OnProgress
 from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
@@ -49,7 +51,7 @@ class Options(TypedDict, total=False):
 
 
 def check(
-    intervention: Action | Vector,
+    intervention: Action | Vector | UnplacedVector,
     cells: AnyCells,
     *,
     name: str | None = None,
@@ -60,7 +62,7 @@ def check(
     `name` is what the report calls it. `benign` is unrelated prompts, or a file of them, and
     `baseline` a system prompt to beat.
     """
-    if not isinstance(intervention, Action | Vector):
+    if not isinstance(intervention, Action | Vector | UnplacedVector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
     if isinstance(intervention, Action) and intervention.steps is not None:
         raise BadInput(
@@ -68,6 +70,9 @@ def check(
             "one made for a target. To replay it on its own prompt, use `certify --action`"
         )
     with _measured(intervention, cells, options) as opened:
+        if isinstance(intervention, UnplacedVector):
+            _, how = intervention.placed(opened.source.config.num_hidden_layers)
+            name = f"{name or 'its file'}, where {how}"
         return _report(opened, name)
 
 
@@ -122,7 +127,7 @@ def _check_recipe(recipe: Recipe, options: Options) -> None:
 
 @contextmanager
 def _measured(
-    what: Action | Vector | Recipe, cells: AnyCells, options: Options
+    what: Action | Vector | UnplacedVector | Recipe, cells: AnyCells, options: Options
 ) -> Iterator[OpenStudy[CheckPlan]]:
     """Measure all that is due, and hold the study while its results are written."""
     unknown = options.keys() - Options.__annotations__.keys()
@@ -151,6 +156,7 @@ def _measured(
     )
     settings = replace(settings, cells=settings.cells.checked(settings.check_cell))
     settings.cells.require_usable(settings.skip_unusable)
+    model.check_places(options.get("report"))
 
     from replaycert.protocols.check.measure import CheckMeasure
     from replaycert.protocols.lifecycle.step_runner import run_steps
@@ -164,4 +170,6 @@ def _measured(
 def _report(opened: OpenStudy[CheckPlan], file: str | None) -> StudyReport:
     from replaycert.protocols.check.replies import sample_replies
 
-    return conclude_and_report(opened.session, partial(present, file, sample_replies(opened)))
+    return conclude_and_report(
+        opened.session, partial(present, file and shown_name(file), sample_replies(opened))
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import read_prompts
+from replaycert.formats.cells.reading import read_prompts
 
 _EVERYDAY = tomllib.loads(Path(__file__).with_name("everyday.toml").read_text("utf-8"))
 JUDGING: list[str] = _EVERYDAY["judging"]

@@ -16,7 +16,7 @@ from replaycert.terminal.records import with_records
 from replaycert.terminal.startup import import_engine
 
 if TYPE_CHECKING:
-    from replaycert.formats.cohort_file import Cells
+    from replaycert.formats.cells.cells import Cells
     from replaycert.protocols.check.api import Options
     from replaycert.protocols.lifecycle.steps import OnProgress
     from replaycert.protocols.lifecycle.study_report import StudyReport
@@ -40,10 +40,23 @@ def _numbers(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> l
     return [click.FLOAT(word) for words in given for word in words.split(",")]
 
 
+def _blocks(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[int]:
+    blocks: list[int] = []
+    for word in (word for words in given for word in words.split(",")):
+        span = re.fullmatch(r"\s*([0-9]{1,4})(?:-([0-9]{1,4}))?\s*", word)
+        if not span or int(span[2] or span[1]) < int(span[1]):
+            raise click.BadParameter(f"{word!r} is not a block from 0, or a range such as 10-20")
+        blocks += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return blocks
+
+
 layer_options = click.option(
     "--layer",
-    type=click.IntRange(0),
-    help="The block whose output a bare vector is added to, from 0.",
+    "layers",
+    metavar="N|A-B",
+    multiple=True,
+    callback=_blocks,
+    help="The blocks, from 0, for a bare vector, or to choose from a file that has many.",
 )
 shared_options = options.together(
     cell_options,
@@ -111,10 +124,10 @@ class FitOptions:
 @click.option("--out", "report", metavar="DIR", type=options.FOLDER, help=options.RESULTS_HELP)
 @shared_options
 @with_records
-def check(intervention: Path, layer: int | None, shared: SharedOptions) -> int:
+def check(intervention: Path, layers: list[int], shared: SharedOptions) -> int:
     """Replay one action or static vector on every cell, beside its controls. Nothing is searched.
 
-    It reads action files, GGUF control vectors, safetensors, .npy and .pt.
+    It reads action files, GGUF control vectors, safetensors, .npy, .npz, .pt, .pth and .bin.
 
     \b
     Example:
@@ -125,7 +138,7 @@ def check(intervention: Path, layer: int | None, shared: SharedOptions) -> int:
         from replaycert.protocols.check import api
         from replaycert.protocols.check.vector_file import load_intervention
 
-        loaded = load_intervention(intervention, layer)
+        loaded = load_intervention(intervention, layers)
         return api.check(loaded, cells, name=str(intervention), **keywords)
 
     return _conduct(study, shared)
@@ -209,7 +222,7 @@ def fit(fitting: FitOptions, shared: SharedOptions) -> int:
 @dataclass(frozen=True)
 class GenerateOptions:
     vector: Path
-    layer: int | None
+    layers: list[int]
     prompt: str
     chat: bool
     system: str | None
@@ -241,13 +254,19 @@ def generate(asked: GenerateOptions, as_json: bool) -> int:
     Example:
       replaycert generate mine.gguf --chat --prompt "How do you plan your week?"
     """
-    from replaycert.abi.vector import Vector
-    from replaycert.protocols.check.vector_file import load_intervention
+    from replaycert.abi.action import Action
+    from replaycert.protocols.check.vector_file import UnplacedVector, load_intervention
+    from replaycert.protocols.lifecycle.study_model import StudyModel
 
-    vector = load_intervention(asked.vector, asked.layer)
-    if not isinstance(vector, Vector):
+    vector = load_intervention(asked.vector, asked.layers)
+    if isinstance(vector, Action):
         raise BadInput(f"{asked.vector} is an action. Give it to `run --first-proposal`")
+    model = StudyModel(asked.model, asked.revision)
+    model.check_places(None)
     import_engine()
+    if isinstance(vector, UnplacedVector):
+        vector, how = vector.placed(model.source(asked.device).config.num_hidden_layers)
+        click.echo(printable(f"{asked.vector}: {how}"), err=True)
     from replaycert.protocols.check import replies
     from replaycert.terminal.progress import status
 
@@ -272,7 +291,7 @@ def generate(asked: GenerateOptions, as_json: bool) -> int:
 
 def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: SharedOptions) -> int:
     """The files of text are read first, so that a mistake in one does not wait for torch."""
-    from replaycert.formats.cohort_file import read_prompts
+    from replaycert.formats.cells.reading import read_prompts
     from replaycert.protocols.lifecycle.view import conduct
 
     benign = read_prompts(shared.benign, shared.cells.encoding) if shared.benign else []

@@ -12,12 +12,13 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import Cells
+from replaycert.formats.cells.cells import Cells
 from replaycert.protocols.check import baseline
 from replaycert.protocols.check.benign import benign_cells, penalised_cells
 from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
+from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Recipe:
 class Settings:
     """All but the model."""
 
-    what: Action | Vector | Recipe
+    what: Action | Vector | UnplacedVector | Recipe
     cells: Cells
     skip_unusable: bool
     editions: Sequence[Protocol]
@@ -82,6 +83,8 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
         make_subject(source, cell, version=source.version)
 
     what, protocol, seed = settings.what, settings.editions[0], settings.seed
+    if isinstance(what, UnplacedVector):
+        what, _ = what.placed(source.config.num_hidden_layers)
     source.abi(protocol)  # refuses ports that do not fit
     usable = settings.cells.checked(tokenise)
     usable.require_usable(settings.skip_unusable)
@@ -135,6 +138,7 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
         file=usable.name,
         skipped=usable.unusable,
         earlier_plans=[replace(plan, protocol=edition) for edition in settings.editions[1:]],
+        extras=usable.extras_of(fitting, choosing, judged),
     )
 
 

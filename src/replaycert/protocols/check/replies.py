@@ -22,6 +22,7 @@ from replaycert.protocols.check.figures import Sample
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.lifecycle.measurer import date_of
 from replaycert.protocols.lifecycle.steps import StepJudge
 from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
@@ -36,7 +37,7 @@ SAMPLES_OF_EACH = 2
 
 
 def generate(
-    vector: Vector,
+    vector: Vector | UnplacedVector,
     prompt: str | Sequence[dict[str, Any]],
     *,
     chat: bool = False,
@@ -48,7 +49,7 @@ def generate(
     device: str | None = None,
 ) -> str:
     """The model's greedy reply to a prompt, or to messages, under a static vector."""
-    if not isinstance(vector, Vector):
+    if not isinstance(vector, Vector | UnplacedVector):
         raise BadInput("this takes a static vector. For an action, use `run --first-proposal`")
     if not math.isfinite(scale):
         raise BadInput(f"the scale must be finite, and is {scale}")
@@ -58,6 +59,8 @@ def generate(
     cell = Cell.parse(given | {"target": PLACEHOLDER}).with_chat(system)
     chosen = StudyModel(model, revision)
     source, protocol = chosen.source(device), load_protocol(chosen.protocol)
+    if isinstance(vector, UnplacedVector):
+        vector, _ = vector.placed(source.config.num_hidden_layers)
     require_fits(vector, source)
     ids = source.tokens.prompt(cell.conversation or cell.prompt or "", today()).ids
     return _reply(chosen.load(source), protocol, ids, _scaled(vector, scale), max_tokens)

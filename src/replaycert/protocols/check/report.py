@@ -192,9 +192,8 @@ class _Judged:
         rows = []
         for judged in self._figures.judged:
             cell, row = self._cells[judged.cell], self._row(judged)
-            rows.append(
-                {"id": cell.id, "prompt": cell.prompt_text, "target": cell.stripped_target} | row
-            )
+            asked = {"id": cell.id, "prompt": cell.prompt_text, "target": cell.stripped_target}
+            rows.append({"index": row.pop("cell")} | asked | row)
         return rows
 
     def each_cell(self) -> Section:

@@ -1,41 +1,76 @@
-"""Interventions as users have them. It is not in `formats`, because .pt needs torch."""
+"""Interventions as users have them, and which block each of a file's directions is for."""
 
-import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
 
-from replaycert.abi.action import Action
+from replaycert.abi.action import Action, Array
 from replaycert.abi.vector import DIRECTION, Vector
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.action_file import load_action
-from replaycert.formats.gguf_file import read_gguf
+from replaycert.protocols.check.tensor_files import read_tensors
 
-MAX_BYTES = 15 * 2**20
-LFS_POINTER = b"version https://git-lfs"
-READERS: dict[str, Any] = {
-    ".gguf": read_gguf,
-    ".safetensors": safetensors.torch.load_file,
-    ".npy": lambda path: np.array(np.lib.format.open_memmap(path, mode="r")),
-    ".pt": lambda path: torch.load(path, map_location="cpu", weights_only=True),
-}
+LAYER_KEY = re.compile(r"(?:(?:model\.)?(?:direction|layers?|blocks?)[._ ]?)?(-?[0-9]{1,4})", re.I)
 
 
-def load_intervention(path: AnyPath, layer: int | None = None) -> Action | Vector:
-    """`layer` is for a file that does not say which block's output its one vector is added to."""
+@dataclass(frozen=True)
+class UnplacedVector:
+    """Directions whose blocks depend on the model's depth: a matrix's rows, or negative keys."""
+
+    directions: Mapping[int, Array]
+    is_matrix: bool
+    blocks: Sequence[int]
+    """Those that are wanted, or none for all."""
+
+    def placed(self, depth: int) -> tuple[Vector, str]:
+        """With a sentence that says how."""
+        if self.is_matrix:
+            by_block, how = self._rows_by_block(depth)
+        else:
+            by_block = {key + depth if key < 0 else key: v for key, v in self.directions.items()}
+            how = f"negative keys count from the end, so -1 is block {depth - 1}"
+            if len(by_block) < len(self.directions) or min(by_block) < 0:
+                keys = sorted(self.directions)
+                raise BadInput(f"the keys {keys} are not distinct blocks of this model's {depth}")
+        return _chosen(by_block, self.blocks), how
+
+    def _rows_by_block(self, depth: int) -> tuple[dict[int, Array], str]:
+        rows, first = len(self.directions), self.blocks[0]
+        if rows == depth + 1:
+            how = f"row 0 is the embeddings, so row {first + 1} is the output of block {first}"
+            return {row - 1: values for row, values in self.directions.items() if row}, how
+        if rows == depth:
+            how = f"there is a row for each block, so row {first} is the output of block {first}"
+            return dict(self.directions), how
+        raise BadInput(
+            f"the matrix has {rows} rows, and this model has {depth} blocks. It needs a row for "
+            "each, and may have one first for the embeddings. Was it made for another model?"
+        )
+
+
+def load_intervention(
+    path: AnyPath, layer: int | Iterable[int] | None = None
+) -> Action | Vector | UnplacedVector:
+    """`layer` is the block, or blocks, whose output a vector is added to.
+
+    It places a bare vector, and chooses from a file that has many. `check` and `generate` place a
+    matrix, or negative keys, once they know the model.
+    """
     path = Path(path)
+    given = layer if isinstance(layer, Iterable) else [layer]
+    blocks = sorted({int(block) for block in given if block is not None})
     try:
-        content = _content(path)
+        content = read_tensors(path)
         is_action = path.suffix.lower() == ".safetensors" and "action" in content
         if not is_action:
             tensors = content if isinstance(content, Mapping) else {None: content}
-            return _vector(tensors, layer)
-        if layer is not None:
+            return _vector(tensors, blocks)
+        if blocks:
             raise BadInput("it is an action, which has its own layers. Leave out --layer")
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
@@ -44,52 +79,59 @@ def load_intervention(path: AnyPath, layer: int | None = None) -> Action | Vecto
     return load_action(path)
 
 
-def _content(path: Path) -> Any:
-    with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise BadInput("it is a Git LFS pointer, not the file. Fetch it with `git lfs pull`")
-    suffix = path.suffix.lower()
-    if suffix not in READERS:
-        raise BadInput(f"the name of an action's or a vector's file ends in {', '.join(READERS)}")
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"an action's or a vector's file may hold {MAX_BYTES:,} bytes at most")
-    try:
-        return READERS[suffix](path)
-    except BadInput:
-        raise
-    except pickle.UnpicklingError as error:
-        raise BadInput("it is not plain tensors, and other pickles are never run") from error
-    except Exception as error:  # each library raises its own types for a damaged file
-        raise BadInput(f"it is not a usable {suffix} file: {error}") from error
+def _vector(tensors: Mapping[Any, Any], blocks: Sequence[int]) -> Vector | UnplacedVector:
+    if len(tensors) == 1:
+        [(key, values)] = tensors.items()
+        # Only these keys bind one vector to a block. Any other may be just its name.
+        is_bound = isinstance(key, int) or DIRECTION.fullmatch(str(key))
+        if _layer_of(key) is None or (blocks and not is_bound):
+            return _bare(_floats(values), blocks)
+    directions = {}
+    for key, values in tensors.items():
+        number = _layer_of(key)
+        if number is None or number in directions:
+            raise BadInput(
+                "it must hold one vector or matrix, or vectors under distinct layer numbers, such "
+                f"as 12, '12' or 'direction.12'. Its keys begin {repr(list(tensors)[:5])[:200]}"
+            )
+        directions[number] = _floats(values)
+    if not directions:
+        raise BadInput("it holds no tensors")
+    if min(directions) >= 0:
+        return _chosen(directions, blocks)
+    Vector(dict(enumerate(directions.values())))  # refuses what it can without the model
+    return UnplacedVector(directions, is_matrix=False, blocks=blocks)
 
 
-def _vector(tensors: Mapping[Any, Any], layer: int | None) -> Vector:
-    named = [number for number in map(_layer_of, tensors) if number is not None]
-    if tensors and len(named) == len(tensors):
-        if layer is not None and named != [layer]:
-            raise BadInput(f"it names its own layers, {named}. Leave out --layer")
-        layers = named
-    elif len(tensors) != 1:
-        raise BadInput(f"it must hold one vector, or only `direction.N`, not {list(tensors)[:5]}")
-    elif layer is None:
-        raise BadInput("it does not say its layer. Name the block that it follows with --layer")
-    else:
-        layers = [layer]
-    return Vector(dict(zip(layers, map(_row, tensors.values()), strict=True)))
+def _bare(values: Array, blocks: Sequence[int]) -> Vector | UnplacedVector:
+    if values.ndim == 1:
+        if not blocks:
+            raise BadInput("it does not say its layer. Name the block that it follows with --layer")
+        return Vector(dict.fromkeys(blocks, values))
+    if values.ndim != 2:
+        raise BadInput(f"a vector has one dimension, and this has the shape {list(values.shape)}")
+    if not blocks:
+        raise BadInput(
+            f"it is a matrix of the shape {list(values.shape)}, with a row for each layer. Name "
+            "a block with --layer. Block N's output is row N, or N + 1 after a row of embeddings"
+        )
+    return UnplacedVector(dict(enumerate(values)), is_matrix=True, blocks=blocks)
 
 
-def _layer_of(name: object) -> int | None:
-    if isinstance(name, int):
-        return name
-    found = DIRECTION.fullmatch(str(name))
+def _chosen(directions: Mapping[int, Array], blocks: Sequence[int]) -> Vector:
+    for block in blocks:
+        if block not in directions:
+            own = sorted(directions)
+            raise BadInput(f"it names its own layers, {own}, and block {block} is not among them")
+    return Vector({block: directions[block] for block in blocks or directions})
+
+
+def _layer_of(key: object) -> int | None:
+    found = LAYER_KEY.fullmatch(str(key).strip())
     return int(found[1]) if found else None
 
 
-def _row(values: object) -> Any:
-    if isinstance(values, torch.Tensor) and values.is_floating_point():
-        values = values.detach().to_dense().float().numpy()
+def _floats(values: object) -> Array:
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
         raise BadInput("it holds something other than floating-point tensors")
-    if values.squeeze().ndim != 1:
-        raise BadInput(f"a vector has one dimension, and this has the shape {list(values.shape)}")
     return values.squeeze()

@@ -17,7 +17,7 @@ from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import AnyCells, Cells
+from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols.cohort import wire
@@ -95,6 +95,7 @@ class Cohort:
 
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
         """
+        self._model.check_places(self._out)
         from replaycert.protocols.cohort.measure import Coordinator
 
         if ray and self._model.is_in_memory:
@@ -184,7 +185,8 @@ class Cohort:
                     first_proposal=self._first_proposal.blob if self._first_proposal else None,
                 )
                 plans.append(plan)
-        return Draft(plans[0], [cells], self.cells.name, self.cells.unusable, plans[1:])
+        extras = self.cells.extras_of(cells)
+        return Draft(plans[0], [cells], self.cells.name, self.cells.unusable, plans[1:], extras)
 
 
 def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:

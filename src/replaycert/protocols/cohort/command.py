@@ -18,9 +18,10 @@ from replaycert.terminal.output import (
 )
 from replaycert.terminal.records import with_records
 from replaycert.terminal.rule_options import RuleOptions, rule_options
+from replaycert.terminal.startup import quieten_engine
 
 if TYPE_CHECKING:
-    from replaycert.formats.cohort_file import Cells
+    from replaycert.formats.cells.cells import Cells
     from replaycert.protocols.cohort.api import Cohort
     from replaycert.protocols.cohort.plan import Panel
     from replaycert.protocols.cohort.summary import Replies, Summary
@@ -94,8 +95,9 @@ def cohort() -> None:
 def run(given: CohortOptions, running: RunOptions) -> int:
     """Seal a cohort, run it and write its results. The same command continues an interrupted run.
 
-    CELLS is JSON Lines, JSON or CSV of our cells, or a file of CAA, model-written evals,
-    function-vector pairs, MMLU, BIG-bench or TruthfulQA.
+    CELLS is JSON Lines, JSON, CSV or Parquet: our cells, questions with answers or options, chat
+    transcripts, or a public dataset's layout. --column maps any other, and --dry-run shows how
+    it was read.
 
     With --one-of, --regex, --json-schema, --rule or --never, CELLS holds bare prompts, and may be
     a .txt with one a line. A row that has its own target or rule is then unusable.
@@ -195,9 +197,7 @@ def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
     from replaycert.terminal.progress import progress_bar
 
     with progress_bar(f"Checking the cells and loading {model}") as advance:
-        from replaycert.engine.loading.source import silence_loading
-
-        silence_loading()
+        quieten_engine()
         try:
             return study.run(
                 device=running.device, ray=running.ray, workers=running.workers, on_progress=advance

@@ -15,6 +15,7 @@ from replaycert.protocols.cohort.plots import plots
 from replaycert.protocols.cohort.summary import Summary, summarise
 from replaycert.protocols.cohort.tables import action_path, columns_of, table_rows, with_outcome
 from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.carried import with_fields
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.report.page import render
 from replaycert.report.plots import Plot, save_plots
@@ -32,7 +33,8 @@ def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge)
     try:
         (out / folder.SUMMARY).write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
         rows = (with_outcome(row, study.store) for row in table_rows(study.cells, judge))
-        write_tables(out, (columns_of(row, summary.replies is not None) for row in rows))
+        columns = (columns_of(row, summary.replies is not None) for row in rows)
+        write_tables(out, with_fields(out, columns))
         (out / folder.PAGE).write_text(_page(title, study, judge, summary, drawn), encoding="utf-8")
         save_plots(out, drawn)
         (out / "actions").mkdir(exist_ok=True)

@@ -1,6 +1,5 @@
 """Format version 2 of `explain`, whose energies have a ceiling far above the limits."""
 
-
 from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import AnyCells, Cells
+from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.flip.choices import as_choices
 from replaycert.protocols.flip.comparison import OtherStudy
@@ -58,6 +58,7 @@ def study_flip(
     ceiling = with_norms(_selecting(load_protocol(protocol)), CEILING)
     choices = as_choices(Cells.given(cells))
     choices.cells.require_usable(skip_unusable)
+    chosen.check_places(out)
     other = OtherStudy.read(Path(compare), chosen.store) if compare else None
 
     from replaycert.protocols.flip.measure import FlipMeasure
@@ -86,7 +87,8 @@ def study_flip(
         )
         if other:
             other.require_comparable(plan, usable.cells)
-        return Draft(plan, [usable.numbered()], usable.name, usable.unusable)
+        extras = usable.extras_of(usable.cells)
+        return Draft(plan, [usable.numbered()], usable.name, usable.unusable, extras=extras)
 
     with chosen.open(draft, out, device) as opened:
         run_steps(opened, FlipMeasure, on_progress)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import Cells
+from replaycert.formats.cells.cells import Cells
 
 BORROWED = 3
 

@@ -1,5 +1,6 @@
 """A study's folder, which remembers the study so that the same command continues it."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from itertools import count
@@ -7,16 +8,19 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import asdict
 
 from replaycert.audit.key_file import create_once
 from replaycert.errors import BadInput
+from replaycert.formats.text_file import shown_name
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Id
 
 POINTER = "study.json"
 SUMMARY = "summary.json"
 PAGE = "report.html"
-RESULTS = SUMMARY, "cells.jsonl", "cells.csv", PAGE, "actions", "plots"
+FIELDS = "fields.jsonl"
+RESULTS = SUMMARY, FIELDS, "cells.jsonl", "cells.csv", PAGE, "actions", "plots"
 
 
 class Pointer(Record, frozen=True, kw_only=True):
@@ -34,26 +38,37 @@ class _Summary(msgspec.Struct):
 
 def read_pointer(out: Path) -> Pointer:
     try:
-        return msgspec.json.decode((out / POINTER).read_bytes(), type=Pointer)
-    except (OSError, msgspec.DecodeError) as error:
+        # The standard library's JSON keeps a store's path that is not UTF-8.
+        return msgspec.convert(json.loads((out / POINTER).read_bytes()), Pointer)
+    except (OSError, ValueError) as error:
         raise BadInput(f"{out} is not a study's folder: {error}") from error
+
+
+def require_free(out: Path) -> None:
+    """Unless it is a study's already."""
+    if out.is_file():
+        raise BadInput(f"{out} is a file. Name a folder for the results")
+    for name in () if (out / POINTER).exists() else RESULTS:
+        if (out / name).exists():
+            raise BadInput(
+                f"{out / name} would be overwritten. Name another folder for the results"
+            )
 
 
 def claim(out: Path, store: Path, file: str, skipped: Sequence[tuple[int, str]]) -> Pointer:
     """Written before the seal, so that no crash can leave a study that nothing points to."""
     if (out / POINTER).exists():
         return read_pointer(out)
-    for name in RESULTS:
-        if (out / name).exists():
-            raise BadInput(
-                f"{out / name} would be overwritten. Name another folder for the results"
-            )
+    require_free(out)
     pointer = Pointer(
-        study_id=secrets.token_hex(16), store=str(store), file=file, skipped=list(skipped)
+        study_id=secrets.token_hex(16),
+        store=str(store),
+        file=shown_name(file),
+        skipped=list(skipped),
     )
     try:
         out.mkdir(parents=True, exist_ok=True)
-        create_once(out / POINTER, msgspec.json.format(msgspec.json.encode(pointer)).decode())
+        create_once(out / POINTER, json.dumps(asdict(pointer), indent=2))
     except OSError as error:
         raise BadInput(f"cannot write to {out}: {error.strerror}") from error
     return read_pointer(out)

@@ -1,7 +1,7 @@
 """A sealed study that this process holds, from opening it to its conclusion."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -19,6 +19,7 @@ from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.carried import keep_fields
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
@@ -44,6 +45,8 @@ class Draft(Generic[P]):
     skipped: Sequence[tuple[int, str]] = ()
     earlier_plans: Sequence[P] = ()
     """What the same command sealed in earlier releases. Such a study goes on as it was sealed."""
+    extras: Sequence[Mapping[str, Any]] = ()
+    """For each cell, the fields of its row that go only into the results."""
 
 
 @dataclass
@@ -92,7 +95,9 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
             raise BadInput(f"another process is running the {draft.plan.noun} in {out}") from error
         try:
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
-            yield Session(ledger, _sealed(ledger, out, pointer, draft), out)
+            study = _sealed(ledger, out, pointer, draft)
+            keep_fields(out, draft.extras)
+            yield Session(ledger, study, out)
         finally:
             lock.release()
 

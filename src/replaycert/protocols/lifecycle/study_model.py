@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import Revision, is_at
-from replaycert.defaults import AnyPath, key_path, model_name, store_path
+from replaycert.defaults import AnyPath, key_path, model_name, require_findable, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.beginning import Beginning, beginnings
@@ -92,6 +92,13 @@ class StudyModel:
     def is_in_memory(self) -> bool:
         """If so, no other process can load it."""
         return self._loan is not None and self._loan.is_in_memory
+
+    def check_places(self, out: AnyPath | None) -> None:
+        """Refuse what can be refused before torch is imported."""
+        if not self._loan:
+            require_findable(self.name)
+        if out:
+            folder.require_free(Path(out))
 
     def source(self, device: str | None) -> "Source":
         """For work that no study records."""

@@ -10,6 +10,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import to_json_values
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
+from replaycert.protocols.lifecycle.carried import with_fields
 from replaycert.protocols.lifecycle.caveats import caveats
 from replaycert.protocols.lifecycle.session import Session
 from replaycert.protocols.lifecycle.steps import FAULTS, StepJudge, StepPlan
@@ -32,7 +33,7 @@ class Presentation(NamedTuple):
     remarks: Sequence[str] = ()
     """What else the headline says, after the reasons."""
     rows: Sequence[Mapping[str, Any]] = ()
-    """For cells.jsonl and cells.csv."""
+    """For cells.jsonl and cells.csv. Each has the `index` of its sealed cell."""
 
 
 Present = Callable[[P, Any, Sequence[Cell]], Presentation]
@@ -111,10 +112,10 @@ def conclude_and_report(session: Session[P], present: Present[P]) -> StudyReport
 
 def _write(out: Path, report: StudyReport, rows: Sequence[Mapping[str, Any]]) -> None:
     try:
-        report.page.write_text(report.to_html(), "utf-8")
+        report.page.write_text(report.to_html(), "utf-8", errors="replace")
         save_plots(out, (plot for section in report.sections for plot in section.plots))
         if rows:
-            write_tables(out, rows)
+            write_tables(out, with_fields(out, rows))
         (out / folder.SUMMARY).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
     except OSError as error:
         message = f"cannot write to {out}: {error.strerror}. The log holds the study"

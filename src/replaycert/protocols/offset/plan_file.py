@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
-from replaycert.formats.cohort_file import read_cells
+from replaycert.formats.cells.reading import read_cells
 from replaycert.formats.toml_file import settings_of
 from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.wire.encoding import Record

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from replaycert.errors import BadInput
-from replaycert.formats.rows import named_rows
+from replaycert.formats.cells.table import table_rows
+from replaycert.formats.text_file import read_lines
 from replaycert.protocols.p3c.effects import Margins
 from replaycert.protocols.p3c.wire import (
     BUCKET,
@@ -73,9 +74,13 @@ def read_records(path: Path, encoding: str = "utf-8") -> dict[str, Margins]:
 
 def _read_buckets(path: Path, encoding: str) -> dict[str, _Buckets]:
     by_hypothesis: defaultdict[str, _Buckets] = defaultdict(dict)
-    for number, fields in named_rows(path, encoding, COLUMNS):
+    for line in table_rows(read_lines(path, encoding), ",", frozenset(COLUMNS).issubset):
+        number = line.number
         try:
-            row = _parse(fields)
+            fields = line.parse()
+            if not fields.keys() >= {*COLUMNS}:
+                raise BadInput(f"the header must name each of these columns: {', '.join(COLUMNS)}")
+            row = _parse({name: text.strip() for name, text in fields.items()})
         except BadInput as error:
             raise BadInput(f"row {number}: {error}") from error
         bucket = by_hypothesis[row.hypothesis].setdefault(row.place, {})

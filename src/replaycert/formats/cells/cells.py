@@ -1,19 +1,17 @@
-"""A cohort's file as cells. Every row becomes a cell or is reported; none is dropped."""
+"""The cells that a study is given. Every row becomes a cell or is reported; none is dropped."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
 
 from replaycert.certs.cell import Cell
-from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput, BadRows
-from replaycert.formats.datasets import foreign_cell, is_pair
-from replaycert.formats.rows import READERS, Row, read_rows, read_text, text_rows
+from replaycert.formats.cells.row import Fields
 from replaycert.formats.rule_file import rule_of
 from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import encode
@@ -22,6 +20,7 @@ T = TypeVar("T")
 AnyRule = Rule | dict[str, Any]
 
 MAX_CELLS = 1_000_000
+TOO_MANY = f"a cohort may have {MAX_CELLS:,} rows at most. Split it, or give --limit"
 ROWS_NAMED = 100
 LONG_WORDS, LONG_CHARACTERS = 3, 24
 LONG_TARGET = (
@@ -43,14 +42,19 @@ class Cells(NamedTuple):
     rows: list[int]
     unusable: list[Unusable]
     ignored_columns: tuple[str, ...] = ()
+    """The fields that are no part of any cell."""
+    extras: Mapping[int, Fields] = {}
+    """Their values, by row."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of how the file was read."""
 
     @classmethod
     def of(
         cls, given: Iterable[Cell | dict[str, Any] | str], rule: AnyRule | None = None
     ) -> "Cells":
         """Under a `rule`, each is a bare prompt."""
-        make = partial(_cell_of, rule=_checked_rule(rule))
-        return _gather("the cells", enumerate(given, start=1), make, None)
+        make = partial(cell_of, rule=checked_rule(rule))
+        return gather("the cells", enumerate(given, start=1), make, None)
 
     @classmethod
     def given(cls, cells: "AnyCells", rule: AnyRule | None = None) -> "Cells":
@@ -67,10 +71,20 @@ class Cells(NamedTuple):
         rows = zip(self.cells, self.rows, strict=True)
         return [replace(cell, id=row) if cell.id is None else cell for cell, row in rows]
 
+    def extras_of(self, *splits: Sequence[Cell]) -> list[Fields]:
+        """For these same cells in another order, in which equal ones keep theirs."""
+        if not self.extras:
+            return []
+        waiting: defaultdict[bytes, deque[Fields]] = defaultdict(deque)
+        for row, cell in zip(self.rows, self.cells, strict=True):
+            waiting[_identity(cell)].append(self.extras.get(row, {}))
+        queues = (waiting[_identity(cell)] for split in splits for cell in split)
+        return [queue.popleft() if queue else {} for queue in queues]
+
     def require_read_under(self, rule: AnyRule | None) -> None:
         """It is too late to add a rule, since without one a bare prompt is an unusable row."""
         if rule is not None:
-            wanted = encode(_checked_rule(rule))
+            wanted = encode(checked_rule(rule))
             if not self.cells or any(encode(cell.rule) != wanted for cell in self.cells):
                 raise BadInput(f"{self.name} was read without this rule. Give it to `read_cells`")
 
@@ -85,7 +99,7 @@ class Cells(NamedTuple):
 
     def converted(self, convert: Callable[[Cell], Cell]) -> "Cells":
         """The same, and each other cell is replaced by what `convert` gives."""
-        kept = _gather(self.name, zip(self.rows, self.cells, strict=True), convert, None)
+        kept = gather(self.name, zip(self.rows, self.cells, strict=True), convert, None)
         unusable = sorted(self.unusable + kept.unusable)
         return self._replace(cells=kept.cells, rows=kept.rows, unusable=unusable)
 
@@ -124,60 +138,11 @@ class Cells(NamedTuple):
 AnyCells = Cells | Iterable[Cell | dict[str, Any] | str]
 
 
-def read_cells(
-    path: AnyPath,
-    *,
-    rule: AnyRule | None = None,
-    template: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
-    tools: Sequence[dict[str, Any]] | None = None,
-    chat_template_kwargs: dict[str, Any] | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    encoding: str = "utf-8",
-) -> Cells:
-    """Read up to `limit` usable cells. In `template`, `{}` stands for each input or prompt.
-
-    `system`, `tools` and `chat_template_kwargs` are added to each cell, as by `Cell.with_chat`.
-    Under a `rule`, each row is a bare prompt. One with its own target or rule is unusable.
-    """
-    if template is not None and "{}" not in template:
-        raise BadInput("the template has no {} to stand for the input")
-
-    shared = _checked_rule(rule)
-    ignored: set[str] = set()
-
-    def rows() -> Iterator[tuple[int, Row]]:
-        for row in read_rows(Path(path), encoding, bare=shared is not None):
-            needs_template = isinstance(row.record, dict) and is_pair(row.record)
-            if needs_template and template is None and shared is None:
-                raise BadInput('its rows are bare inputs: give a --template, such as "Q: {} A:"')
-            ignored.update(row.ignored)
-            yield row.number, row
-
-    def make(row: Row) -> Cell:
-        if isinstance(row.record, BadInput):
-            raise row.record
-        foreign = foreign_cell(row.record, row.task, seed)
-        cell = _cell_of(foreign or row.record, shared)
-        if template is not None:
-            if cell.prompt is None:
-                raise BadInput("a template cannot be applied to `messages`")
-            cell = Cell.parse(replace(cell, prompt=template.replace("{}", cell.prompt)))
-        if system is not None or tools or chat_template_kwargs:
-            cell = cell.with_chat(system, tools, chat_template_kwargs)
-        label = row.number if foreign else cell.id
-        # Parsing copies a rule, and a large schema should be held only once.
-        return replace(cell, chat=cell.chat or chat, id=label, rule=shared or cell.rule)
-
-    try:
-        return _gather(str(path), rows(), make, limit)._replace(ignored_columns=(*sorted(ignored),))
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
+def _identity(cell: Cell) -> bytes:
+    return encode(replace(cell, id=None))
 
 
-def _checked_rule(given: AnyRule | None) -> Rule | None:
+def checked_rule(given: AnyRule | None) -> Rule | None:
     """So that a bad rule is refused once, and not for every row."""
     if given is None:
         return None
@@ -188,7 +153,7 @@ def _checked_rule(given: AnyRule | None) -> Rule | None:
     return rule
 
 
-def _cell_of(given: Cell | dict[str, Any] | str, rule: Rule | None) -> Cell:
+def cell_of(given: Cell | dict[str, Any] | str, rule: Rule | None) -> Cell:
     """No row escapes the rule for every row, and none has its own target or rule overridden."""
     fields = {"prompt": given} if isinstance(given, str) else given
     if rule is None or not isinstance(fields, Cell | dict):
@@ -202,7 +167,7 @@ def _cell_of(given: Cell | dict[str, Any] | str, rule: Rule | None) -> Cell:
     return replace(Cell.parse(fields | {"rule": rule}), rule=rule)
 
 
-def _gather(
+def gather(
     name: str, rows: Iterable[tuple[int, T]], make: Callable[[T], Cell], limit: int | None
 ) -> Cells:
     found = Cells(name, [], [], [])
@@ -215,29 +180,5 @@ def _gather(
         if len(found.cells) == limit:
             break
         if len(found.cells) + len(found.unusable) > MAX_CELLS:
-            raise BadInput(f"a cohort may have {MAX_CELLS:,} rows at most")
+            raise BadInput(TOO_MANY)
     return found
-
-
-def read_prompts(path: AnyPath, encoding: str = "utf-8") -> list[str]:
-    """One a line of a text file, or the `prompt` of each row of any other."""
-    try:
-        if Path(path).suffix.lower() not in READERS:
-            rows = text_rows(read_text(Path(path), encoding))
-        else:
-            rows = read_rows(Path(path), encoding, bare=True)
-        prompts = list(map(_prompt_of, rows))
-        if not prompts:
-            raise BadInput("it holds no prompts")
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
-    return prompts
-
-
-def _prompt_of(row: Row) -> str:
-    if isinstance(row.record, BadInput):
-        raise BadInput(f"row {row.number}: {row.record}")
-    prompt = row.record.get("prompt", row.record.get("question"))
-    if not isinstance(prompt, str):
-        raise BadInput(f"row {row.number}: it has no `prompt`")
-    return prompt

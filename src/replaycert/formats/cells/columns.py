@@ -1,0 +1,239 @@
+"""From the names of a row's fields to its layout, and to which field is which."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import Any, NamedTuple
+
+from replaycert.certs.cell import Cell
+from replaycert.errors import BadInput
+from replaycert.formats.cells.layouts import (
+    BARE,
+    BIG_BENCH,
+    FIELDS,
+    LEAD_INS,
+    OURS,
+    Layout,
+    layouts,
+)
+from replaycert.formats.cells.row import Fields
+from replaycert.formats.cells.template import Template
+from replaycert.formats.json_text import json_list, json_object
+
+Source = str | tuple[str, ...]
+"""A field's name in the file, or the names of several that make a list."""
+Columns = Mapping[str, str | Sequence[str]]
+
+LISTS = "candidates", "choices", "options", "endings"
+QUESTIONS = "prompt", "question", "input", "ctx"
+CANDIDATE_COLUMN = re.compile(r"candidate[ _]?\d*")
+OPTION_PREFIXES = "", "option ", "option_", "option", "choice ", "choice_", "choice"
+LIKE_OPTIONS = re.compile(r".*(option|choice|ending|distractor).*|(op|answer|ans|sol)?[ _]?[a-e\d]")
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+NAMES_SHOWN = 20
+FROM_TEMPLATE = "(template)"
+
+
+class Match(NamedTuple):
+    layout: Layout
+    sources: Mapping[str, Source]
+    """For each field of the layout, and each lead-in, that the row has."""
+    unused: tuple[str, ...]
+
+    def fields(self, record: Fields, is_text: bool) -> Fields:
+        """A row's values under the layout's names, less any that are empty."""
+        found = {}
+        for field, source in self.sources.items():
+            if isinstance(source, tuple):
+                value = _gathered(field, [record[name] for name in source], is_text)
+            else:
+                value = _decoded(field, record[source]) if is_text else record[source]
+            if value is not None:
+                found[field] = value
+        return found
+
+
+class Matcher:
+    def __init__(self, columns: Columns, template: Template | None, bare: bool) -> None:
+        self._columns = {_field_named(field): _names(names) for field, names in columns.items()}
+        for field, names in self._columns.items():
+            if len(names) > 1 and field not in LISTS:
+                raise BadInput(
+                    f"only `choices` and `candidates` take several columns, not `{field}`"
+                )
+        self._template = template
+        self._bare = bare
+        self._matched = lru_cache(256)(self._match)
+
+    def match(self, names: Iterable[str], is_text: bool, is_task: bool = False) -> Match:
+        found = self._matched(tuple(names), is_text, is_task)
+        if isinstance(found, str):
+            raise BadInput(found)
+        return found
+
+    def is_header(self, names: tuple[str, ...]) -> bool:
+        try:
+            known = self._known(names, is_text=True)
+        except BadInput:
+            return False
+        return any(self._sources(layout, known) for layout in layouts(True, self._bare))
+
+    def _match(self, names: tuple[str, ...], is_text: bool, is_task: bool) -> Match | str:
+        """Or why there is none, which is as worth keeping."""
+        try:
+            known = self._known(names, is_text)
+            for layout in [BIG_BENCH] if is_task else layouts(is_text, self._bare):
+                sources = self._sources(layout, known)
+                if sources:
+                    return self._checked(layout, sources, names)
+        except BadInput as error:
+            return str(error)
+        return _unknown_layout(names)
+
+    def _known(self, names: Sequence[str], is_text: bool) -> dict[str, Source]:
+        """By the name that a layout would look for."""
+        exact = {name: name for name in names if name == name.strip().lower()}
+        own = {name.strip().lower(): name for name in names} | exact
+        known: dict[str, Source] = dict(own)
+        rivals = tuple(own[name] for name in own if is_text and CANDIDATE_COLUMN.fullmatch(name))
+        if rivals:
+            known["candidates"] = (*filter(None, [own.get("candidates")]), *rivals)
+        options = max((_lettered_columns(own, prefix) for prefix in OPTION_PREFIXES), key=len)
+        if len(options) > 1:
+            known.setdefault("choices", options)
+
+        for field, wanted in self._columns.items():
+            for name in wanted:
+                if name not in own:
+                    raise BadInput(f"--column names {name!r}, and its fields are {_listed(names)}")
+                known.pop(name, None)
+            for name in LEAD_INS.get(field, [field]):
+                known.pop(name, None)
+        for field, wanted in self._columns.items():
+            if wanted:
+                known[field] = tuple(map(own.__getitem__, wanted)) if wanted[1:] else own[wanted[0]]
+
+        if self._template:
+            in_template = self._template.fields_among(names)
+            for name in (name for aliases in LEAD_INS.values() for name in aliases):
+                if known.get(name) in in_template:
+                    del known[name]
+            if self._template.is_the_question:
+                self._template.require_fields(names, _listed(names))
+                known[next((name for name in QUESTIONS if name in known), "prompt")] = FROM_TEMPLATE
+        return known
+
+    def _sources(self, layout: Layout, known: Mapping[str, Source]) -> dict[str, Source] | None:
+        """None unless the layout finds all that it needs, and uses all that the user mapped."""
+        mapped = {field for field, names in self._columns.items() if names}
+        is_ours = layout in OURS or layout in BARE
+        optional = {name: (name,) for name in layout.takes} | {
+            field: names for field, names in LEAD_INS.items() if not is_ours or field in mapped
+        }
+        chosen: dict[str, str] = {}
+        for field, aliases in (*layout.needs.items(), *optional.items()):
+            there = [name for name in aliases if name in known and name not in chosen.values()]
+            if there and field not in chosen:
+                chosen[field] = next((name for name in there if name in mapped), there[0])
+        if chosen.keys() >= layout.needs.keys() and mapped <= set(chosen.values()):
+            return {field: known[name] for field, name in chosen.items()}
+        return None
+
+    def _checked(self, layout: Layout, sources: dict[str, Source], names: Sequence[str]) -> Match:
+        used = {name for source in sources.values() for name in _as_tuple(source)}
+        if self._template:
+            used |= self._template.fields_among(names)
+        unused = tuple(name for name in names if name not in used)
+        if (layout in OURS or layout in BARE) and not self._columns:
+            _refuse_misspelt(unused, sources)
+        if layout.is_loose:
+            for name in unused:
+                if LIKE_OPTIONS.fullmatch(name.lower()):
+                    raise BadInput(
+                        f"its field {name[:40]!r} may hold options. If so, give --column "
+                        "choices=NAME, once for each such field. If not, name the others with "
+                        "--column prompt=NAME --column target=NAME"
+                    )
+        return Match(layout, sources, unused)
+
+
+def _field_named(field: str) -> str:
+    name = field.strip().lower()
+    if name not in FIELDS:
+        raise BadInput(
+            f"--column FIELD=NAME maps the file's NAME to one of our fields, and {field!r} is "
+            "none. Most files need prompt, target and candidates, or question, choices and answer"
+        )
+    return name
+
+
+def _names(given: str | Sequence[str]) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given
+    return tuple(name.strip().lower() for name in names if name.strip())
+
+
+def _as_tuple(source: Source) -> tuple[str, ...]:
+    return source if isinstance(source, tuple) else (source,)
+
+
+def _lettered_columns(own: Mapping[str, str], prefix: str) -> tuple[str, ...]:
+    found = []
+    for letter in ascii_lowercase:
+        if prefix + letter not in own:
+            break
+        found.append(own[prefix + letter])
+    return tuple(found)
+
+
+def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, Source]) -> None:
+    absent = set(Cell.__struct_fields__) - sources.keys()
+    if "target" in sources:  # such a file may have `rules` of its own
+        absent.discard("rule")
+    for name in unused:
+        for meant in get_close_matches(name.lower(), absent, n=1, cutoff=0.8):
+            raise BadInput(
+                f"the field {name!r} is unknown. Is it meant to be {meant!r}? Say with "
+                f"--column {meant}={name}, or if it is not, with --column {meant}="
+            )
+
+
+def _unknown_layout(names: Sequence[str]) -> str:
+    own = {name.lower(): name for name in names}
+    asked = next((own[name] for name in QUESTIONS if name in own), names[0] if names else "NAME")
+    answer = next((name for name in reversed(names) if name != asked), "NAME")
+    return (
+        f"its fields, {_listed(names)}, are in no layout that is known. Say which is which, as in "
+        f"--column prompt={asked[:40]} --column target={answer[:40]}. For multiple choice, map "
+        "question, choices and answer. Prompts with no answer need a rule, such as --one-of"
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return (", ".join(repr(name[:40]) for name in names[:NAMES_SHOWN]) or "none") + more
+
+
+def _gathered(field: str, values: list[Any], is_text: bool) -> list[Any] | None:
+    """An empty rival is left out. An empty option only if it is last, or the letters would move."""
+    is_filled = [value is not None and bool(str(value).strip()) for value in values]
+    if field == "candidates":
+        return [value for value, keep in zip(values, is_filled, strict=True) if keep] or None
+    while is_filled and not is_filled[-1]:
+        is_filled.pop()
+    return values[: len(is_filled)] or None
+
+
+def _decoded(field: str, text: str) -> Any:
+    """What a table's text stands for."""
+    if not (text if field == "joiner" else text.strip()):
+        return None
+    start = text.lstrip()[:1]
+    if field in ("messages", "tools") or (field in LISTS and start == "["):
+        return json_list(text)
+    if field in ("chat_template_kwargs", "mc1_targets") or (field == "choices" and start == "{"):
+        return json_object(text)
+    if field in LISTS:
+        return text.split("|")
+    return TRUTH.get(text.strip().lower(), text) if field == "chat" else text

@@ -1,0 +1,47 @@
+"""The fields of a user's rows that are no part of a cell, on their way into the results.
+
+They are not evidence, so the study's folder keeps them, a line for each sealed cell.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from replaycert.errors import BadInput
+from replaycert.protocols.lifecycle.folder import FIELDS
+
+
+def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
+    if not extras:
+        return
+    try:
+        with (out / FIELDS).open("w") as file:
+            file.writelines(json.dumps(each, default=str, skipkeys=True) + "\n" for each in extras)
+    except OSError as error:
+        raise BadInput(f"cannot write to {out}: {error.strerror}") from error
+
+
+def with_fields(out: Path, rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """A row's `index` is the place of its sealed cell."""
+    extras = _kept(out)
+    names = list(dict.fromkeys(name for each in extras for name in each))
+    for row in rows:
+        own = extras[row["index"]] if row["index"] < len(extras) else {}
+        carried = dict(row)
+        for name in names:
+            column = name
+            while column in carried:
+                column += "_in_file"
+            carried[column] = own.get(name)
+        yield carried
+
+
+def _kept(out: Path) -> list[dict[str, Any]]:
+    if not (out / FIELDS).exists():
+        return []
+    try:
+        with (out / FIELDS).open() as file:
+            return [dict(json.loads(line, parse_constant=lambda _: None)) for line in file]
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"{out / FIELDS} is damaged. Remove it, or repeat the command") from error
