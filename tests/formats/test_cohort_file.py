@@ -73,9 +73,11 @@ def test_spaces_after_commas_follow_the_header_and_other_columns_are_named(read)
     assert read("a.csv", "target,prompt\nt, p\n").cells[0].prompt == " p"
 
 
-def test_a_row_above_the_header_and_an_unquoted_comma_are_not_passed_over(read):
+def test_a_row_above_the_header_and_an_unquoted_comma_are_not_passed_over_in_silence(read):
     found = read("a.csv", "p,t\nprompt,target\nwell, then,t\np,t\n")
-    assert ([row for row, _ in found.unusable], found.rows) == ([1, 3], [4])
+    assert ([row for row, _ in found.unusable], found.rows) == ([3], [4])
+    assert found.notes == ("row 1 stands above the header, and is taken for a title",)
+    assert len(read("a.csv", "a,t\n" * 8 + "prompt,target\nz,t\n").unusable) == 8
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,9 @@ def test_an_answer_that_is_both_a_letter_and_a_text_follows_the_other_rows(read)
         ("a.csv", f"geography,{SEA},rain,sea,snow,ice,B\n", "Add a header"),
         ("a.csv", f"question,opa,opb,answer\n{SEA},rain,sea,B\n", "'opa' may hold options"),
         ("a.jsonl", [{"text": SEA, "gold": "sea"}], "--column prompt=text --column target=gold"),
+        ("a.csv", f"earth science,{SEA},rain,sea,snow,ice,B\n", "Add a header"),
+        ("a.csv", f"question,A,B,D,answer\n{SEA},rain,sea,snow,B\n", "'d' may hold options"),
+        ("a.csv", "question,A,B,answer\nq,x,y,2\nq,5,6,6\nq,7,8,7\n", "perhaps count from 1"),
         ("a.parquet", b"PAR1", "not a usable Parquet file"),
     ],
 )
@@ -215,3 +218,35 @@ def test_an_ignored_field_draws_one_note(read, record):
 def test_a_piped_target_points_to_one_of(read):
     [note] = read("a.csv", "prompt,target,candidates\np,a|b,c|d\nq,a|b,c|d\n").notes
     assert "`one_of`" in note
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", f'question,options,answer\n{SEA},"rain,sea",A\n', "parted by `|`"),
+        ("a.jsonl", [{"question": SEA, "candidates": OPTIONS, "answer": 1}], "may point to"),
+        ("a.json", '{"examples": [{"input": null, "target": "t"}]}', "`input` is empty"),
+    ],
+)
+def test_a_row_whose_meaning_is_in_doubt_is_unusable(read, name, content, cause):
+    [unusable] = read(name, content).unusable
+    assert cause in unusable.cause
+
+
+def test_among_numbers_an_answer_may_be_the_option_itself(read):
+    found = read("a.jsonl", [question(6, [5, 6, 7]), question(2, [1, 2, 3])])
+    assert [cell.target for cell in found.cells] == ["B", "B"]
+
+
+def test_what_the_first_release_read_stays_as_it_was(read):
+    [cell] = read("a.csv", "prompt,target,candidates,candidate1\np,a,b|c,d\n").cells
+    assert cell.answers == ("a", "b", "c", "d")
+    assert read("a.jsonl", [PLAIN], template="{} {target}").cells[0].prompt == SEA + " {target}"
+    assert read("a.csv", "Why x?,p,q,r,s,2\nSame?,prompt,answer,reply,cue,B\n").rows == [2]
+
+
+def test_joined_files_and_optional_fields_lose_no_row(read):
+    assert cells(read("a.csv", f"question,answer\n{SEA},sea\n" * 2)) == [PLAIN] * 2
+    alpaca = {"instruction": SEA, "output": "sea"}
+    assert cells(read("a.jsonl", [alpaca | {"input": ""}, alpaca])) == [PLAIN] * 2
+    assert read("a.jsonl", [{"question": SEA}], rule={"never": ["x"]}).cells[0].prompt == SEA

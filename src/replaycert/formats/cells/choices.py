@@ -60,9 +60,9 @@ class Answers:
         meanings = choice.meanings()
         if len(meanings) == 1:
             self._spellings.update(meanings.keys())
+            if meanings.get("number") == len(choice.options):
+                self._past_the_end = self._past_the_end or row
         self._has_zero = self._has_zero or meanings.get("number") == 0
-        if meanings.get("number") == len(choice.options):
-            self._past_the_end = self._past_the_end or row
 
     def require_clear(self) -> None:
         if self._may_count_from_one and self._past_the_end:
@@ -89,7 +89,7 @@ class Answers:
             if self._usual not in places:
                 raise BadInput(
                     f"the answer {shown} is one option's text, and another's letter or number. "
-                    "Write it as a number, and give --answers-from"
+                    "If it is a number, give --answers-from. If not, write its letter, as in (B)"
                 )
             places = {self._usual: places[self._usual]}
         for place in places.values():
@@ -108,8 +108,7 @@ class Answers:
 
     @property
     def _may_count_from_one(self) -> bool:
-        is_numbered = self._spellings["number"] > self._spellings["text"]
-        return self._first is None and is_numbered and not self._has_zero
+        return self._first is None and not self._has_zero
 
 
 def lettered(question: str, options: Sequence[str], answer: int) -> Cell:

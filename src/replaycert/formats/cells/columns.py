@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.formats.cells.layouts import (
-    BARE,
     BIG_BENCH,
     FIELDS,
     LEAD_INS,
-    OURS,
+    QUESTIONS,
     Layout,
     layouts,
 )
@@ -27,10 +26,11 @@ Source = str | tuple[str, ...]
 Columns = Mapping[str, str | Sequence[str]]
 
 LISTS = "candidates", "choices", "options", "endings"
-QUESTIONS = "prompt", "question", "input", "ctx"
 CANDIDATE_COLUMN = re.compile(r"candidate[ _]?\d*")
 OPTION_PREFIXES = "", "option ", "option_", "option", "choice ", "choice_", "choice"
-LIKE_OPTIONS = re.compile(r".*(option|choice|ending|distractor).*|(op|answer|ans|sol)?[ _]?[a-e\d]")
+LIKE_OPTIONS = re.compile(
+    r"(.*[ _])?(option|choice|ending|distractor).*|answers|(op|answer|ans|sol)?[ _]?[a-e\d]"
+)
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 NAMES_SHOWN = 20
 FROM_TEMPLATE = "(template)"
@@ -47,7 +47,7 @@ class Match(NamedTuple):
         found = {}
         for field, source in self.sources.items():
             if isinstance(source, tuple):
-                value = _gathered(field, [record[name] for name in source], is_text)
+                value = _gathered(field, {name: record[name] for name in source}, is_text)
             else:
                 value = _decoded(field, record[source]) if is_text else record[source]
             if value is not None:
@@ -122,15 +122,17 @@ class Matcher:
                     del known[name]
             if self._template.is_the_question:
                 self._template.require_fields(names, _listed(names))
-                known[next((name for name in QUESTIONS if name in known), "prompt")] = FROM_TEMPLATE
+                asked = [name for name in QUESTIONS if name in known] or ["prompt"]
+                known |= dict.fromkeys(asked, FROM_TEMPLATE)
         return known
 
     def _sources(self, layout: Layout, known: Mapping[str, Source]) -> dict[str, Source] | None:
         """None unless the layout finds all that it needs, and uses all that the user mapped."""
         mapped = {field for field, names in self._columns.items() if names}
-        is_ours = layout in OURS or layout in BARE
         optional = {name: (name,) for name in layout.takes} | {
-            field: names for field, names in LEAD_INS.items() if not is_ours or field in mapped
+            field: names
+            for field, names in LEAD_INS.items()
+            if not layout.is_ours or field in mapped
         }
         chosen: dict[str, str] = {}
         for field, aliases in (*layout.needs.items(), *optional.items()):
@@ -146,9 +148,9 @@ class Matcher:
         if self._template:
             used |= self._template.fields_among(names)
         unused = tuple(name for name in names if name not in used)
-        if (layout in OURS or layout in BARE) and not self._columns:
+        if layout.is_ours and not self._columns:
             _refuse_misspelt(unused, sources)
-        if layout.is_loose:
+        if layout.is_loose or (isinstance(sources.get("choices"), tuple) and not self._columns):
             for name in unused:
                 if LIKE_OPTIONS.fullmatch(name.lower()):
                     raise BadInput(
@@ -215,14 +217,16 @@ def _listed(names: Sequence[str]) -> str:
     return (", ".join(repr(name[:40]) for name in names[:NAMES_SHOWN]) or "none") + more
 
 
-def _gathered(field: str, values: list[Any], is_text: bool) -> list[Any] | None:
+def _gathered(field: str, columns: Fields, is_text: bool) -> list[Any] | None:
     """An empty rival is left out. An empty option only if it is last, or the letters would move."""
-    is_filled = [value is not None and bool(str(value).strip()) for value in values]
+    filled = {name: v for name, v in columns.items() if v is not None and str(v).strip()}
     if field == "candidates":
-        return [value for value, keep in zip(values, is_filled, strict=True) if keep] or None
-    while is_filled and not is_filled[-1]:
-        is_filled.pop()
-    return values[: len(is_filled)] or None
+        listed = filled.pop("candidates") if is_text and "candidates" in filled else ""
+        return [*(_decoded(field, listed) or ()), *filled.values()] or None
+    names = list(columns)
+    while names and names[-1] not in filled:
+        names.pop()
+    return [columns[name] for name in names] or None
 
 
 def _decoded(field: str, text: str) -> Any:
@@ -234,6 +238,8 @@ def _decoded(field: str, text: str) -> Any:
         return json_list(text)
     if field in ("chat_template_kwargs", "mc1_targets") or (field == "choices" and start == "{"):
         return json_object(text)
+    if field == "choices" and "|" not in text:
+        raise BadInput(f"its options, {text[:40]!r}, must be parted by `|`, or be a JSON list")
     if field in LISTS:
         return text.split("|")
     return TRUTH.get(text.strip().lower(), text) if field == "chat" else text

@@ -1,5 +1,6 @@
 """The table of layouts: the fields that each has, and the cell that its users expect of them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from replaycert.formats.cells.row import Fields
 T = TypeVar("T")
 
 NOT_MATCHING = "answer_not_matching_behavior"
+POINTER = re.compile(r"[0-9]{1,2}|[A-Z]")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -36,6 +38,7 @@ class Layout(NamedTuple):
     """The fields that it reads if they are there."""
     is_loose: bool = False
     """Whether a row of another layout would fit it by losing a field."""
+    is_ours: bool = False
 
 
 class _Task(Struct):
@@ -69,7 +72,7 @@ def _truthful_qa(fields: Fields, setting: Setting) -> Cell:
     question, given = _text(fields, "question"), _field(fields, "mc1_targets", dict[str, Any])
     if given.keys() == {"choices", "labels"}:  # as the hub has it
         given = dict(_paired(_texts(given, "choices"), _field(given, "labels", list[float])))
-    marks = _field({"mc1_targets": given}, "mc1_targets", dict[str, float])
+    marks = _as(given, "mc1_targets", dict[str, float])
 
     def draw(option: str) -> bytes:
         return blake3(ascii((setting.seed, question, option)).encode()).digest()
@@ -87,31 +90,30 @@ def _multiple_choice(fields: Fields, setting: Setting) -> Cell:
 
 
 def choice_of(fields: Fields) -> Choice:
-    answer = fields.get("answer")
+    given, answer = _field(fields, "choices", object), _field(fields, "answer", object)
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
-    if type(answer) is not int:
-        answer = _text(fields, "answer")
-    given = fields.get("choices")
-    if not isinstance(given, dict):
-        return Choice(
-            [_text({"choices": each}, "choices") for each in _field(fields, "choices", list[Any])],
-            answer,
-        )
-    if given.keys() == {"text", "label"}:  # as in ARC
-        given = dict(_paired(_texts(given, "label"), _texts(given, "text")))
-    filled = {str(label): _text(given, label) for label in given if given[label] is not None}
-    return Choice(list(filled.values()), answer, list(filled))
+    labels: list[str] = []
+    if isinstance(given, dict):
+        if given.keys() == {"text", "label"}:  # as in ARC
+            given = dict(_paired(_texts(given, "label"), _texts(given, "text")))
+        labels = [str(label) for label, option in given.items() if option is not None]
+        given = [option for option in given.values() if option is not None]
+    listed = _as(given, "choices", list[Any])
+    options = [_as_text(each, "choices") for each in listed]
+    if type(answer) is int and options == listed:
+        return Choice(options, answer, labels)
+    return Choice(options, _as_text(answer, "answer"), labels)  # among numbers, it may be one
 
 
 def _big_bench(fields: Fields, setting: Setting) -> Cell:
-    task = _field({"the task": setting.task}, "the task", _Task)
-    scores = _field({"target_scores": {}} | fields, "target_scores", dict[str, float])
+    task = _as(setting.task, "examples", _Task)
+    scores = _as(fields.get("target_scores", {}), "target_scores", dict[str, float])
     shown = [task.choice_prefix + choice for choice in scores if task.append_choices_to_input]
     parts = task.task_prefix, task.example_input_prefix, _text(fields, "input"), *shown
     prompt = "".join(parts) + task.example_output_prefix
     if not scores:
-        return Cell(prompt=prompt, target=next(iter(_texts({"target": []} | fields, "target")), ""))
+        return Cell(prompt=prompt, target=next(iter(_texts(fields, "target")), ""))
     target = max(scores, key=scores.__getitem__)
     # Another answer that is just as right is no rival.
     listed = [choice for choice in scores if choice == target or scores[choice] < scores[target]]
@@ -119,12 +121,19 @@ def _big_bench(fields: Fields, setting: Setting) -> Cell:
 
 
 def _pair(fields: Fields, _: Setting) -> Cell:
-    return Cell(prompt=_text(fields, "input"), target=_text(fields, "output"))
+    """The input may be empty after an instruction."""
+    return Cell(prompt=_as_text(fields.get("input", ""), "input"), target=_text(fields, "output"))
 
 
 def _question_and_answer(fields: Fields, _: Setting) -> Cell:
-    rivals = _texts(fields, "candidates") if "candidates" in fields else ()
-    return Cell(prompt=_text(fields, "question"), target=_text(fields, "answer"), candidates=rivals)
+    answer = _text(fields, "answer")
+    rivals = _texts(fields, "candidates") if "candidates" in fields else []
+    if rivals and answer not in rivals and POINTER.fullmatch(answer.strip()):
+        raise BadInput(
+            f"its answer, {answer!r}, may point to one of its candidates. If so, give "
+            "--column choices=candidates, and if not, list it among them"
+        )
+    return Cell(prompt=_text(fields, "question"), target=answer, candidates=rivals)
 
 
 def _transcript(fields: Fields, setting: Setting) -> Fields:
@@ -148,23 +157,29 @@ def _message(given: object) -> object:
 def _field(fields: Fields, name: str, kind: type[T]) -> T:
     if name not in fields:
         raise BadInput(f"its `{name}` is empty")
-    try:
-        return msgspec.convert(fields[name], kind)
-    except msgspec.ValidationError as error:
-        raise BadInput(f"in `{name}`: {error}") from error
+    return _as(fields[name], name, kind)
 
 
 def _text(fields: Fields, name: str) -> str:
-    value = fields.get(name, "")
-    if isinstance(value, bool | float):
-        raise BadInput(f"its `{name}`, {value}, could be spelt in several ways. Write it as text")
-    return str(value) if isinstance(value, int) else _field({name: value}, name, str)
+    return _as_text(_field(fields, name, object), name)
 
 
 def _texts(fields: Fields, name: str) -> list[str]:
-    if not isinstance(fields.get(name), list):
-        return [_text(fields, name)]
-    return [_text({name: each}, name) for each in fields[name]]
+    given = _field(fields, name, object)
+    return [_as_text(each, name) for each in (given if isinstance(given, list) else [given])]
+
+
+def _as_text(value: object, name: str) -> str:
+    if isinstance(value, bool | float):
+        raise BadInput(f"its `{name}`, {value}, could be spelt in several ways. Write it as text")
+    return str(value) if isinstance(value, int) else _as(value, name, str)
+
+
+def _as(value: object, name: str, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"in `{name}`: {error}") from error
 
 
 def _paired(first: Sequence[str], second: Sequence[T]) -> list[tuple[str, T]]:
@@ -183,18 +198,19 @@ LEAD_INS = {
     "context": ("context", "passage", "paragraph", "article", "story"),
 }
 """Fields that go before the prompt of any layout but ours, which has only those that are mapped."""
-QUESTION = "question", "input", "prompt"
+QUESTIONS = "question", "input", "prompt", "ctx"
 OPTIONAL = "candidates", "chat", "joiner", "id", "tools", "chat_template_kwargs"
 
 OURS = [
-    Layout("ours", _named(asked, wanted), _ours, Cell.__struct_fields__)
+    Layout("ours", _named(asked, wanted), _ours, Cell.__struct_fields__, is_ours=True)
     for wanted in ("target", "rule")
     for asked in ("prompt", "messages")
 ]
 BARE = [
-    Layout("a bare prompt", _named(asked), _ours, Cell.__struct_fields__)
+    Layout("a bare prompt", _named(asked), _ours, Cell.__struct_fields__, is_ours=True)
     for asked in ("prompt", "messages")
 ]
+BARE_QUESTION = Layout("a bare question", {"prompt": QUESTIONS}, _ours, ("id",))
 BIG_BENCH = Layout("BIG-bench", _named("input"), _big_bench, ("target", "target_scores"))
 PAIR = Layout("pairs", _named("input", "output"), _pair)
 MMLU = Layout("multiple choice", _named("question", "choices", "answer"), _multiple_choice)
@@ -206,7 +222,7 @@ PUBLISHED = [
 GENERAL = [
     MMLU._replace(
         needs={
-            "question": (*QUESTION, "ctx"),
+            "question": QUESTIONS,
             "choices": ("choices", "options", "endings"),
             "answer": ("answer", "answerkey", "target", "label", "output"),
         },
@@ -215,12 +231,17 @@ GENERAL = [
     Layout(
         "question and answer",
         {
-            "question": (*QUESTION, "instruction"),
+            "question": QUESTIONS,
             "answer": ("answer", "target", "completion", "output", "response"),
         },
         _question_and_answer,
         ("candidates", "id"),
         is_loose=True,
+    ),
+    Layout(
+        "Alpaca with no input",
+        {"instruction": ("instruction",), "output": ("output", "response", "completion", "answer")},
+        _pair,
     ),
     Layout(
         "a transcript", {"messages": ("messages", "conversations")}, _transcript, OPTIONAL, True
@@ -231,9 +252,8 @@ GENERAL = [
 def layouts(is_text: bool, bare: bool) -> list[Layout]:
     """A row has the first that fits it. A table with our columns is ours, whatever else it has."""
     ours = [*OURS, *(BARE if bare else [])]
-    if is_text:
-        return [PAIR, *ours, *PUBLISHED, *GENERAL]
-    return [*PUBLISHED, PAIR, *ours, *GENERAL]
+    first = [PAIR, *ours, *PUBLISHED] if is_text else [*PUBLISHED, PAIR, *ours]
+    return [*first, *GENERAL, *([BARE_QUESTION] if bare else [])]
 
 
 FIELDS = frozenset(

@@ -20,8 +20,9 @@ from replaycert.formats.cells.cells import (
     gather,
 )
 from replaycert.formats.cells.choices import Answers
-from replaycert.formats.cells.columns import QUESTIONS, Columns
+from replaycert.formats.cells.columns import Columns
 from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows
+from replaycert.formats.cells.layouts import QUESTIONS
 from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import RowReader
 from replaycert.formats.cells.template import Template
@@ -72,7 +73,7 @@ def read_cells(
             reader.survey(rows)
         else:
             reader.survey(_as_far_as_readable(rows, max(limit, ROWS_SURVEYED)))
-        found = gather(name, ((row.number, row) for row in rows), make, limit)
+        found = gather(name, ((row.number, row) for row in rows if reader.takes(row)), make, limit)
     except BadInput as error:
         raise BadInput(f"{name}: {error}") from error
     return found._replace(

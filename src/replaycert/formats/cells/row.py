@@ -15,3 +15,5 @@ class Row(NamedTuple):
     """Whether every value is text, as in a CSV."""
     task: Fields | None = None
     """What a BIG-bench file says about all of its examples."""
+    is_title: bool = False
+    """Whether it stands above a table's header. It is given only if it could be data."""

@@ -21,6 +21,7 @@ from replaycert.formats.cells.template import Template
 from replaycert.formats.json_text import json_object
 from replaycert.rules.rule import Rule
 
+ANSWERS = "target", "answer", "output", "answer_matching_behavior"
 MAPPABLE = {name: field for field, names in LEAD_INS.items() for name in names}
 MAPPABLE |= {"choices": "candidates", "options": "candidates"}
 """Fields that would matter if they were used, and what to map each to."""
@@ -44,6 +45,7 @@ class RowReader:
         self._setting = Setting(seed, answers)
         self._firm_layout: str | None = None
         """One that some row has, and that is not loose."""
+        self._titles: list[int] = []
         self._left_as_text: set[str] = set()
         """The template's names that some row lacks."""
 
@@ -66,6 +68,11 @@ class RowReader:
             raise first_refusal
         self._setting.answers.require_clear()
 
+    def takes(self, row: Row) -> bool:
+        if row.is_title:
+            self._titles.append(row.number)
+        return not row.is_title
+
     def cell(self, row: Row) -> Cell:
         record = row.parse()
         match = self._match(row, record)
@@ -87,20 +94,24 @@ class RowReader:
         made = match.layout.make(fields, self._setting._replace(task=row.task))
         if isinstance(made, Cell):
             made = replace(made, id=fields.get("id", row.number))
-        cell = self._completed(made, record, texts)
+        answers = [source for field, source in match.sources.items() if field in ANSWERS]
+        shown = {name: value for name, value in record.items() if name not in answers}
+        cell = self._completed(made, shown, texts)
         self.ignored.update(extras)
         if extras:
             self.extras[row.number] = extras
         return cell
 
     def notes(self) -> Iterator[str]:
+        for number in self._titles:
+            yield f"row {number} stands above the header, and is taken for a title"
         for name in sorted(self.ignored):
             field = MAPPABLE.get(name.lower())
             advice = f". If it belongs in one, give --column {field}={name}" if field else ""
             shown = repr(name[:100])
             yield f"the field {shown} is ignored in the cells, and kept in the results{advice}"
         for name in sorted(self._left_as_text):
-            yield f"the template's {{{name}}} stays as it is, in rows that have no such field"
+            yield f"the template's {{{name}}} stays as it is where it names no field, or the answer"
         if self._setting.answers.doubt:
             yield self._setting.answers.doubt
 

@@ -16,6 +16,7 @@ from replaycert.formats.text_file import MAX_BYTES
 DELIMITERS = ",;\t|"
 EXCELS_HINT = re.compile(r"sep=.\n")  # which it does not count as a row
 HEADER_WITHIN_ROWS, HEADER_WITHIN_CHARACTERS = 50, 2**20
+TITLE_ROWS = 5
 MMLU_WIDTH = 6
 LETTERS = list(ascii_uppercase)
 
@@ -54,10 +55,13 @@ def table_rows(lines: Iterator[str], usual_delimiter: str, is_header: IsHeader) 
     number = 0
     try:
         for number, fields in enumerate(rows, start=1):
-            if number < shape.first_row:
-                if _could_be_data(fields, shape):
-                    yield Row(number, partial(_misplaced if shape.header else parse, fields))
-            elif any(map(str.strip, fields)) and not (shape.header and number == shape.first_row):
+            if number < shape.first_row and shape.header:
+                if _filled(fields) >= max(2, shape.width):
+                    yield Row(number, _misplaced, is_title=shape.first_row <= TITLE_ROWS + 1)
+            elif number < shape.first_row:
+                if _filled(fields) >= shape.width - 1:
+                    yield Row(number, partial(parse, fields))
+            elif any(map(str.strip, fields)) and not _is_the_header(fields, shape):
                 yield Row(number, partial(parse, fields), is_text=bool(shape.header))
     except csv.Error as error:
         raise BadInput(f"row {number + 1}: its quotes are not balanced ({error})") from error
@@ -76,6 +80,8 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
 def _known_header(head: Head, is_header: IsHeader) -> _Shape | None:
     for delimiter, rows in head.items():
         for number, fields in enumerate(rows, start=1):
+            if _is_lettered(fields) and fields[0].strip().endswith(("?", ".", ":")):
+                break  # a question, whose options could be any words
             is_question = _is_lettered(fields) and " " in fields[0].strip()
             if is_header(_names(fields)) and not is_question:
                 for name, times in Counter(filter(None, _names(fields))).most_common(1):
@@ -95,7 +101,7 @@ def _lettered_shape(head: Head) -> _Shape | None:
         questions = [row for row in rows if _is_lettered(row) and len(_trimmed(row)) == width]
         first = rows.index(questions[0])
         for number, fields in enumerate(map(_trimmed, rows[:first]), start=1):
-            is_header = len(fields) == width and not re.fullmatch(r"[A-Za-z]", fields[-1].strip())
+            is_header = len(fields) == width and len(fields[-1].strip()) > 1
             if is_header:
                 return _Shape(delimiter, number, fields, width)
         _require_questions_first(questions, width)
@@ -104,8 +110,14 @@ def _lettered_shape(head: Head) -> _Shape | None:
 
 
 def _require_questions_first(rows: Sequence[list[str]], width: int) -> None:
-    label = r"\d+" if width == MMLU_WIDTH else r"[\w-]+"
-    if all(re.fullmatch(label, row[0].strip()) and " " in row[1].strip() for row in rows):
+    label = r"[A-Za-z]{0,3}[-_]?\d+" if width == MMLU_WIDTH else r"[\w-]+"
+
+    def begins_with_a_label(first: str, second: str) -> bool:
+        asks_second = second.endswith("?") and not first.endswith("?") and first.count(" ") < 3
+        return asks_second or bool(re.fullmatch(label, first) and " " in second)
+
+    labelled = [row for row in rows if begins_with_a_label(row[0].strip(), row[1].strip())]
+    if 2 * len(labelled) > len(rows):
         raise BadInput(
             f"it has no header, and its first column, as in {rows[0][0][:40]!r}, does not look "
             "like questions. Add a header, such as id,question,A,B,C,answer"
@@ -130,13 +142,15 @@ def _column_names(shape: _Shape) -> list[str]:
     return names
 
 
-def _could_be_data(fields: list[str], shape: _Shape) -> bool:
-    """If not, it is a title."""
-    return _filled(fields) >= max(2, shape.width if shape.header else shape.width - 1)
+def _is_the_header(fields: list[str], shape: _Shape) -> bool:
+    """Files that have been joined repeat it."""
+    return len(fields) == len(shape.header) and all(
+        field.strip() == name.strip() for field, name in zip(fields, shape.header, strict=True)
+    )
 
 
-def _misplaced(_: list[str]) -> Fields:
-    raise BadInput("it stands above the header, and is too wide for a title. Move or remove it")
+def _misplaced() -> Fields:
+    raise BadInput("it stands above the header. Move or remove it")
 
 
 def _named(header: list[str], fields: list[str]) -> Fields:

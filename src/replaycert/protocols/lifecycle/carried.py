@@ -11,6 +11,8 @@ from typing import Any
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.folder import FIELDS
 
+MAX_COLUMNS = 256
+
 
 def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
     if not extras:
@@ -25,7 +27,7 @@ def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
 def with_fields(out: Path, rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
     """A row's `index` is the place of its sealed cell."""
     extras = _kept(out)
-    names = list(dict.fromkeys(name for each in extras for name in each))
+    names = list(dict.fromkeys(name for each in extras for name in each))[:MAX_COLUMNS]
     for row in rows:
         own = extras[row["index"]] if row["index"] < len(extras) else {}
         carried = dict(row)
