@@ -43,6 +43,14 @@ class StoreError(ReplayCertError):
     """The store could not be read or written. Every acknowledged run is still in it."""
 
 
+class RolledBack(StoreError):
+    """A store no longer holds what this process saw signed in it."""
+
+
+class OutOfMemory(Unavailable):
+    """Work that has no outcome of its own ran out of memory. Nothing was spent."""
+
+
 class EvidenceError(ReplayCertError):
     """Evidence failed a check. `check` is the name that records, messages and docs share."""
 

@@ -25,7 +25,7 @@ def misreport(patch, change, precisions=("fp32", "bf16")):
     replay_target = executor.replay_target
 
     def invented(*arguments, **keywords):
-        real = replay_target(*arguments, **keywords)
+        real = yield from replay_target(*arguments, **keywords)
         return real._replace(**{each: change(getattr(real, each)) for each in precisions})
 
     patch.setattr(executor, "replay_target", invented)

@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from replaycert.errors import BadInput, EvidenceError
 
-MAX_NOTE_BYTES = 16_384
+MAX_NOTE_BYTES = 2**21
+"""C2SP asks that 16 signatures be accepted, and a post-quantum one can take 66 KB."""
 ED25519 = b"\x01"
 
 _KEY = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
@@ -61,7 +62,7 @@ class Verifier:
             signatures = [(name, _unbase64(signature)) for _, name, signature in lines]
         except ValueError as error:
             raise EvidenceError("checkpoint", f"malformed: {error}") from error
-        ours = [s[4:] for name, s in signatures if (name, s[:4]) == (self.name, self.key_id)]
+        ours = {s[4:] for name, s in signatures if (name, s[:4]) == (self.name, self.key_id)}
         if not ours:
             raise EvidenceError("signature", f"the checkpoint is not signed by {self.name}")
         try:

@@ -1,7 +1,8 @@
-"""The signing key on disk: made once, whole or not at all, and readable by its owner alone."""
+"""The signing key on disk: made once, whole or not at all, and kept from other users."""
 
 import os
 import secrets
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -28,23 +29,37 @@ def load_signer(path: Path) -> Signer:
 def create_once(path: Path, text: str) -> None:
     """Write a private file durably, unless it exists. Of two racing processes, the first wins."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(
-        "w", encoding="utf-8", dir=path.parent, prefix=f".{path.name}."
-    ) as draft:
-        draft.write(text + "\n")
-        draft.flush()
-        os.fsync(draft.fileno())
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
-    folder = os.open(path.parent, os.O_RDONLY)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+        draft = Path(scratch, "draft")
+        draft.touch(mode=0o600)
+        draft.write_text(text + "\n", "utf-8")
+        _sync(draft)
+        try:
+            os.link(draft, path)
+        except OSError:  # it exists, or this file system has no hard links
+            if not path.exists():
+                draft.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the drive's cache
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def read_secret(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        if os.fstat(file.fileno()).st_mode & 0o077:
-            raise BadInput(f"others can use {path}. Run: chmod 600 {path}")
+        if os.fstat(file.fileno()).st_mode & 0o037:  # its group may read, as secrets are mounted
+            raise BadInput(
+                f"others can use {path}. Run `chmod 600 {path}`, mount it 0400 or 0440, "
+                "or keep it on a file system that has permissions"
+            )
         return file.read(MAX_BYTES).strip()

@@ -1,16 +1,19 @@
 """The ledger: the one writer of runs. It derives every verdict, and all text, that it signs."""
 
+import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from blake3 import blake3
 
-from replaycert.audit.checkpoint import Signer
+from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.key_file import load_signer, make_signer
+from replaycert.audit.merkle import check_consistency, prove_consistency
 from replaycert.audit.owners import Owner
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.run_audit import RunAudit
@@ -33,7 +36,7 @@ from replaycert.certs.entries import (
 from replaycert.certs.events import TRAJECTORY, Logged, Trial
 from replaycert.certs.reply import Writes
 from replaycert.certs.terms import Subject, Terms
-from replaycert.errors import BadInput, EvidenceError, StoreError
+from replaycert.errors import BadInput, EvidenceError, RolledBack, StoreError
 from replaycert.wire.encoding import Domain, digest
 
 KEY_FILE = "signing.key"
@@ -68,13 +71,20 @@ class Batch:
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
+        if os.name == "nt":
+            raise BadInput(
+                "a store cannot be written on Windows. Use WSL, with the store inside it"
+            )
         self.is_closed = False
         is_new = not (folder / DATABASE).exists()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.store = Store(folder, may_create=True)
             self._signer = self._unlock(key_file or folder / KEY_FILE)
-            self._owner = Owner(folder / "owners")
+            self._opened = lru_cache(maxsize=2)(self._signer.verifier.open)
+            self._seen = self._checkpoint()
+            """The latest that this process knows to have been signed."""
+            self._owner = Owner(folder)
         except (OSError, StoreError) as error:
             if isinstance(error, StoreError) and not is_new:
                 raise
@@ -85,7 +95,8 @@ class Ledger:
         if not self.is_closed:
             self.is_closed = True
             try:
-                self._close_runs_of({self._owner.name})
+                if self._owner.name in self.store.open_runs().values():
+                    self._close_runs(lambda owner: owner == self._owner.name)
             finally:
                 self._owner.leave()
                 self.store.close()
@@ -126,14 +137,19 @@ class Ledger:
         This is the only way that text is released. With no final replay, it can only close a run
         whose stored evidence is damaged.
         """
-        with self.store.transaction():
+        with self._transaction():
             self._commit(run_id, final)
 
     def signed_run(self, run_id: str) -> StoredRun:
         """A run, refused if its entries were edited by someone without the key."""
         note, proofs = prove_run(self.store, run_id)
         proved = proofs.checked(self._signer.verifier.open(note))
-        return StoredRun.read([data for _, data in proved], self.store.blobs)
+        run = StoredRun.read([data for _, data in proved], self.store.blobs)
+        if [(each.id, each.step) for each in run.entries] != [
+            (run_id, n) for n in range(len(run.entries))
+        ]:
+            raise EvidenceError("index", f"the store misfiles the run {run_id}; run `verify`")
+        return run
 
     def derive(self, data: bytes) -> bytes:
         """32 bytes that stand for `data` in this log, which only the key's holder can compute."""
@@ -142,13 +158,44 @@ class Ledger:
 
     def recover(self) -> None:
         """Close as `interrupted` every open run whose process has ended."""
-        owners = set(self.store.open_runs().values())
-        self._close_runs_of({owner for owner in owners if not self._owner.sees_alive(owner)})
+        if set(self.store.open_runs().values()) - {self._owner.name}:
+            self._close_runs(lambda owner: not self._owner.sees_alive(owner))
+
+    def try_writing(self, grows: bool) -> None:
+        """Raise what a write would now, and change nothing."""
+        with self.store.trial_write(grows):
+            self._seen = self._extension_of_seen()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self.store.transaction():
+            self._seen = self._extension_of_seen()
+            yield
+            signed = self._checkpoint()
+        self._seen = max(self._seen, signed, key=lambda checkpoint: checkpoint.size)
+
+    def _checkpoint(self) -> Checkpoint:
+        return self._opened(self.store.checkpoint())
+
+    def _extension_of_seen(self) -> Checkpoint:
+        """The store's checkpoint. A log that was put back could spend a certificate twice."""
+        old, new = self._seen, self._checkpoint()
+        try:
+            if old.size and new != old:
+                sizes = old.size, new.size
+                proof = prove_consistency(self.store.node, *sizes) if old.size < new.size else []
+                check_consistency(*sizes, proof, old.root, new.root)
+        except EvidenceError as error:
+            raise RolledBack(
+                f"the store in {self.store.folder} no longer holds the {old.size:,} entries that "
+                "were signed in it. Nothing more is written until the longer log is put back"
+            ) from error
+        return new
 
     @contextmanager
     def _writing(self) -> Iterator[Batch]:
         """Fill a batch under the write lock, and sign whatever it then holds."""
-        with self.store.transaction():
+        with self._transaction():
             batch = Batch()
             yield batch
             self._append(batch)
@@ -157,6 +204,7 @@ class Ledger:
         run = self.signed_run(run_id)
         if run.verdict is None or run.verdict.status != "certified":
             return
+        self._require_no_hidden_entry(run_id)
         release: Release | None = None
         trials: list[Trial] = []
         try:
@@ -206,14 +254,22 @@ class Ledger:
         if batch.entries:
             self.store.append(self._signer, batch.entries, batch.blobs)
 
-    def _close_runs_of(self, owners: set[str]) -> None:
-        if not owners.intersection(self.store.open_runs().values()):
-            return
-        with self.store.transaction():
-            for run_id, owner in self.store.open_runs().items():
-                if owner in owners:
+    def _close_runs(self, has_ended: Callable[[str], bool]) -> None:
+        """`has_ended` is asked of each owner."""
+        with self._transaction():
+            listed = self.store.open_runs()
+            ended = set(filter(has_ended, set(listed.values())))
+            for run_id in (run_id for run_id, owner in listed.items() if owner in ended):
+                if self.store.is_open(run_id):
                     run = StoredRun.of(self.store, run_id)
+                    self._require_no_hidden_entry(run_id)
                     self._decide(run.start, len(run.entries), INTERRUPTED)
+                else:  # the entries say so, and they are what is signed
+                    self.store.set_owner(run_id, None)
+
+    def _require_no_hidden_entry(self, run_id: str) -> None:
+        last = max(position for position, _ in self.store.entries_of(run_id))
+        self.store.require_last_of_its_run(last, run_id, self._signer.verifier)
 
     def _unlock(self, key_file: Path) -> Signer:
         if self.store.is_new:
@@ -270,18 +326,18 @@ class OpenRun:
 
     def decide(self, reason: str) -> None:
         """Audit what was recorded and log its verdict. `reason` counts only if that gives none."""
-        with self._ledger.store.transaction():
+        with self._ledger._transaction():
             self._decide(reason)
 
     def decide_and_commit(self, reason: str, final: FinalReplay | None) -> None:
         """Both in one transaction, so that a certified run is never left without its commit."""
-        with self._ledger.store.transaction():
+        with self._ledger._transaction():
             self._decide(reason)
             self._ledger._commit(self.id, final)
 
     def interrupt(self) -> None:
         """Close the run as a crash would have left it, unless it has been decided."""
-        with self._ledger.store.transaction():
+        with self._ledger._transaction():
             if self._is_open():
                 step, _ = self._next_step()
                 self._ledger._decide(self._start, step, INTERRUPTED)
@@ -299,7 +355,7 @@ class OpenRun:
         )
 
     def _is_open(self) -> bool:
-        return self.id in self._ledger.store.open_runs()
+        return self._ledger.store.is_open(self.id)
 
     def _next_step(self) -> tuple[int, list[Logged]]:
         step = self._ledger.store.steps(self.id)

@@ -116,7 +116,10 @@ class RunAudit:
         if self.verdict is not None:
             return self.verdict
         exhausted = self._tier == len(self.terms.protocol.tiers) and not self._tier_is_open
-        if reason in ("deadline", "cancelled") or (reason == "exhausted" and exhausted):
+        is_stopped = reason in ("deadline", "cancelled")
+        if self.terms.version > 1:
+            is_stopped = is_stopped or reason == "memory"
+        if is_stopped or (reason == "exhausted" and exhausted):
             return Verdict("abstained", reason, self._tier)
         return INTERRUPTED
 

@@ -25,16 +25,21 @@ from replaycert.certs.entries import (
     Commit,
     Decision,
     Entry,
+    Progress,
     Seal,
     Start,
     read_entry,
     write_entry,
 )
-from replaycert.errors import BadInput, EvidenceError, NewerFormat, StoreError
+from replaycert.errors import BadInput, EvidenceError, NewerFormat, ReplayCertError, StoreError
 
 DATABASE = "log.sqlite3"
 LOCK_WAIT_SECONDS = 60
 PAGE = 256
+OLDEST_SQLITE = 3, 37
+"""The first with STRICT tables."""
+TRIAL_WAIT_SECONDS = 2
+TRIAL_BYTES = 2**20
 
 
 class Store:
@@ -46,17 +51,13 @@ class Store:
         path = folder / DATABASE
         if not may_create and not path.is_file():
             raise BadInput(f"there is no store in {folder}. Name one with --store")
-        with self._guarded():
-            self._db = sqlite3.connect(
-                f"{path.resolve().as_uri()}?mode={'rwc' if may_create else 'rw'}",
-                uri=True,
-                timeout=LOCK_WAIT_SECONDS,
-                isolation_level=None,
-                check_same_thread=False,
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise BadInput(
+                f"a store needs SQLite 3.37 or later, and this Python has {sqlite3.sqlite_version}. "
+                "An export can be verified without it"
             )
-            self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BLOB_BYTES + 1024)
-            self._db.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is synced too
-            self._db.execute("PRAGMA cell_size_check = ON")
+        self._path = path.resolve()
+        self._connect("rwc" if may_create else "rw")
         if not (may_create and self.is_new):
             self._check_format()
 
@@ -68,10 +69,39 @@ class Store:
     def transaction(self) -> Iterator[None]:
         """Hold the write lock. What was written inside is durable once the block has ended."""
         with self._guarded():
+            self._follow_the_file()
             try:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield
                 self._db.execute("COMMIT")
+            finally:
+                self._db.rollback()
+
+    @contextmanager
+    def trial_write(self, grows: bool) -> Iterator[None]:
+        """Hold the write lock, write as `append` would, and take it all back."""
+        with self._guarded():
+            self._follow_the_file()
+            [(cache_size,)] = self._rows("PRAGMA cache_size")
+            try:
+                self._db.execute(f"PRAGMA busy_timeout = {1000 * TRIAL_WAIT_SECONDS}")
+                self._db.execute("PRAGMA cache_size = 1" if grows else "")  # so that it is written
+                self._db.execute("BEGIN IMMEDIATE")
+                size = TRIAL_BYTES if grows else 0
+                self._db.execute("INSERT INTO blobs VALUES (x'', zeroblob(?))", (size,))
+                yield
+            finally:
+                self._db.rollback()
+                self._db.execute(f"PRAGMA cache_size = {cache_size}")
+                self._db.execute(f"PRAGMA busy_timeout = {1000 * LOCK_WAIT_SECONDS}")
+
+    @contextmanager
+    def held_still(self) -> Iterator[None]:
+        """All that is read inside is of one moment. Writers wait, so be brief."""
+        with self._guarded():
+            try:
+                self._db.execute("BEGIN")
+                yield
             finally:
                 self._db.rollback()
 
@@ -141,15 +171,37 @@ class Store:
     def holds(self, node: Node) -> bool:
         return self.node(node.level, node.position) == node.hash
 
+    def require_sound(self) -> None:
+        """SQLite's own check, which finds an index of its own that differs from its table."""
+        [(finding,)] = self._rows("PRAGMA integrity_check(1)")
+        if finding != "ok":
+            raise EvidenceError("index", f"SQLite finds the store damaged: {finding}")
+
     def require_all_signed(self, key: Verifier) -> None:
         """Other commands would believe a row that the checkpoint does not cover."""
-        query = "SELECT CAST(checkpoint AS BLOB), (SELECT count(*) FROM entries) FROM head"
-        for note, count in self._rows(query):
+        if str(self.verifier()) != str(key):
+            raise EvidenceError("signature", "the store's record of its key is not this key")
+        query = "SELECT CAST(checkpoint AS BLOB), (SELECT count(*) FROM entries),"
+        for note, count, nodes in self._rows(f"{query} (SELECT count(*) FROM nodes) FROM head"):
             size = key.open(note).size
             if count > size:
                 raise EvidenceError(
                     "root", f"the store holds {count} entries, and {size} are signed"
                 )
+            if nodes > 2 * size - size.bit_count():
+                raise EvidenceError("root", "the store's tree has nodes that no entry gives")
+
+    def require_last_of_its_run(self, position: int, run_id: str, key: Verifier) -> None:
+        """Proved from the signed tree, since an index could hide a later entry."""
+        _, size, root = key.open(self.checkpoint())
+        tree = Frontier.of(self.node, position + 1)
+        for data in self.entries(size, first=position + 1):
+            tree.append(data)
+            if run_id.encode() in data and read_entry(data).id == run_id:
+                detail = f"the store's index hides an entry of the run {run_id}; run `verify`"
+                raise EvidenceError("index", detail, tree.size - 1)
+        if (tree.size, tree.root) != (size, root):
+            raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
 
     def require_indexed(self, position: int, entry: Entry) -> None:
         """Other commands find entries through these columns, which no signature covers."""
@@ -169,11 +221,11 @@ class Store:
         rows = self._rows("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", digest)
         return rows[0][0] if rows else None
 
-    def entries(self, size: int) -> Iterator[bytes]:
-        """The first `size` entries, a page at a time so that no writer has to wait."""
+    def entries(self, size: int, first: int = 0) -> Iterator[bytes]:
+        """Those before `size`, a page at a time so that no writer has to wait."""
         query = "SELECT CAST(data AS BLOB) FROM entries WHERE position >= ? AND position < ?"
         query += " AND data NOT NULL ORDER BY position"
-        for start in range(0, size, PAGE):
+        for start in range(first, size, PAGE):
             end = min(start + PAGE, size)
             rows = self._rows(query, start, end)
             if len(rows) != end - start:
@@ -202,6 +254,20 @@ class Store:
         query = "SELECT item, id FROM attempts WHERE study = ? ORDER BY item, number"
         return dict(self._rows(query, study))
 
+    def require_attempts_listed(self, study: str) -> None:
+        """If one were not, its item would be run again, and the log spoilt for good."""
+        query = (
+            "SELECT id FROM runs WHERE study = ?1 EXCEPT SELECT id FROM attempts WHERE study = ?1"
+        )
+        if self.has_run_index and self._rows(query, study):
+            raise EvidenceError("index", "the store's index lacks a run of the study; run `verify`")
+
+    def attempts_not_after(self, size: int) -> int:
+        """How many the index lists, but for those begun since the log had `size` entries."""
+        query = "SELECT count(*) FROM attempts"
+        query += " WHERE id NOT IN (SELECT id FROM entries WHERE position >= ? AND step = 0)"
+        return int(self._rows(query, size)[0][0])
+
     @property
     def has_run_index(self) -> bool:
         """An older store gains one when it is next written to."""
@@ -228,8 +294,49 @@ class Store:
         query = "SELECT CAST(data AS BLOB) FROM entries WHERE position = ?"
         return self._one("root", query, position)
 
+    def is_open(self, run_id: str) -> bool:
+        """By its entries, whatever `open_runs` says."""
+        query = "SELECT CAST(data AS BLOB) FROM entries WHERE id = ? ORDER BY step DESC LIMIT 1"
+        last = [read_entry(data) for (data,) in self._rows(query, run_id)]
+        return any(isinstance(entry, Start | Progress) for entry in last)
+
     def open_runs(self) -> dict[str, str]:
         return dict(self._rows("SELECT id, owner FROM open_runs"))
+
+    def _connect(self, mode: str) -> None:
+        with self._guarded():
+            self._db = sqlite3.connect(
+                f"{self._path.as_uri()}?mode={mode}",
+                uri=True,
+                timeout=LOCK_WAIT_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+            self._file = self._file_at_its_path()
+            self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BLOB_BYTES + 1024)
+            self._db.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is synced too
+            self._db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync leaves the drive's cache
+            self._db.execute("PRAGMA cell_size_check = ON")
+
+    def _follow_the_file(self) -> None:
+        """SQLite never writes again to a database that a rename has replaced."""
+        if self._db.in_transaction or self._file_at_its_path() == self._file:
+            return
+        replaced = self._db, self._file
+        try:
+            self._connect("rw")
+            self._check_format()
+        except ReplayCertError as error:
+            self._db, self._file = replaced
+            raise StoreError(f"the store in {self.folder} was replaced: {error}") from error
+        replaced[0].close()
+
+    def _file_at_its_path(self) -> tuple[int, int]:
+        try:
+            found = self._path.stat()
+        except OSError as error:
+            raise StoreError(f"cannot use the store in {self.folder}: {error.strerror}") from error
+        return found.st_dev, found.st_ino
 
     def _check_format(self) -> None:
         if self.is_new:
@@ -281,5 +388,5 @@ class Store:
         with self._lock:
             try:
                 yield
-            except sqlite3.Error as error:
+            except (sqlite3.Error, UnicodeDecodeError) as error:  # its message may quote damage
                 raise StoreError(f"cannot use the store in {self.folder}: {error}") from error

@@ -14,6 +14,7 @@ SENTENCES = {
     "exhausted": "no tier found an action that passes, which does not show that none exists",
     "deadline": "the deadline passed before an action was certified",
     "cancelled": "the run was cancelled before an action was certified",
+    "memory": "there was not enough memory for it. A shorter prompt or answer needs less",
     "interrupted": "the run was cut off before its verdict; it may be tried again",
     "finite": "the action or an output is not finite",
     "limits": "the action is over the limits",

@@ -51,6 +51,12 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
     help="Requests that may be running or waiting.",
 )
 @click.option(
+    "--max-rows",
+    type=click.IntRange(1),
+    default=Settings.max_rows,
+    help="Tokens that a target and its candidates may take between them.",
+)
+@click.option(
     "--deadline",
     type=SECONDS,
     metavar="SECONDS",
@@ -110,9 +116,10 @@ def serve(
     with listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
         from replaycert.engine.loading.source import silence_loading
+        from replaycert.runtime.diagnostics import log_only_json
         from replaycert.runtime.service import Service
 
-        options.show_events(1)
+        log_only_json()
         silence_loading()
         budget = cache_mb * 2**20
         with Service(

@@ -2,6 +2,8 @@
 
 import asyncio
 from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -10,12 +12,30 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from replaycert.certs.outcome import Outcome
-from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES
+from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES, SMALL_BODY_BYTES
 from replaycert.errors import BadInput
 
 T = TypeVar("T")
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+
+
+class BodyBudget:
+    """Large bodies that are still arriving are as few as the queue is long. Small ones never wait."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._arriving = 0
+
+    @contextmanager
+    def place_held(self) -> Iterator[None]:
+        if self._arriving >= self._most:
+            raise HTTPException(429, f"{self._most} large bodies are already arriving")
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
@@ -24,11 +44,14 @@ async def read_body(request: Request, kind: type[T]) -> T:
     if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
         raise too_large
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
+        with ExitStack() as stack:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    if len(data) <= SMALL_BODY_BYTES < len(data) + len(chunk):
+                        stack.enter_context(request.app.state.bodies.place_held())
+                    data += chunk
+                    if len(data) > MAX_BODY_BYTES:
+                        raise too_large
         return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
     except (TimeoutError, ClientDisconnect) as error:
         raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error

@@ -23,6 +23,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 0
+        if scope["method"] == "HEAD":  # uvicorn leaves the body out, by its own copy
+            scope = {**scope, "method": "GET"}
 
         async def watch(message: Message) -> None:
             nonlocal status
@@ -43,6 +45,8 @@ class Guard:
             log.info("request", route=route, status=status, seconds=round(seconds, 4))
 
     def _refusal(self, request: Request) -> Refusal | None:
+        if request.scope["path"] in OPEN_PATHS:  # an orchestrator asks by whatever address it gave
+            return None
         host = request.headers.get("Host", "")
         if _host_name(host) not in self._hosts:
             return Refusal(403, "this Host is not allowed; the operator can pass --allow-host")
@@ -50,7 +54,7 @@ class Guard:
             return Refusal(403, "requests from another origin are not allowed")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         is_right = hmac.compare_digest(token.strip().encode(), self._token)
-        if request.scope["path"] in OPEN_PATHS or (scheme.lower() == "bearer" and is_right):
+        if scheme.lower() == "bearer" and is_right:
             return None
         return Refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 

@@ -61,31 +61,36 @@ class Intake:
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
     def certify(
-        self, asked: Certify, key: str | None, fits_window: bool = False
+        self, asked: Certify, key: str | None, is_chat: bool = False
     ) -> QueuedRequest | Outcome:
-        """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
+        """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
         expires = time.monotonic() + self._deadline(asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
-        salt = None if key is None else self._derive("salt", key, Raw(asked.stored()))
+        salt = None
+        if key is not None:
+            if self._derive("commit", key) in self._commit_keys:
+                raise BadInput(KEY_REUSED)
+            salt = self._derive("chat salt" if is_chat else "salt", key, Raw(asked.stored()))
         earlier = self._earlier(key, salt)
         if isinstance(earlier, StoredRun):
             return self._again(earlier, more)
         with self._scheduler.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
-            if fits_window:
-                cell = self._service.fitted(cell)
             request = self._service.make_request(
-                cell, protocol, action, first, salt, more, self._salted_policy
+                cell, protocol, action, first, salt, more, self._salted_policy, is_chat
             )
-        size = self._service.working_bytes(request)
+        if request.subject.rows > self._settings.max_rows:
+            raise BadInput(
+                f"the target and candidates take {request.subject.rows:,} tokens between them, and "
+                f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, give "
+                "a rule's `one_of`"
+            )
         with self._lock:  # its twin may have arrived while it was being tokenised
             earlier = self._earlier(key, salt)
             if isinstance(earlier, StoredRun):
                 return self._again(earlier, more)
-            queued = QueuedRequest(
-                run_id=earlier, request=request, expires=expires, working_bytes=size
-            )
+            queued = QueuedRequest(run_id=earlier, request=request, expires=expires)
             return self._scheduler.submit(queued)
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
@@ -94,8 +99,10 @@ class Intake:
         if key is not None:
             # A commit is safe to repeat with no key. One is remembered only to catch its reuse.
             name, body = self._derive("commit", key), encode((run.id, asked.more))
+            first = self._run_id(key, attempt=0)
             with self._lock:
-                if self._commit_keys.setdefault(name, body) != body:
+                has_searched = self._scheduler.find(first) or self.store.steps(first)
+                if has_searched or self._commit_keys.setdefault(name, body) != body:
                     raise BadInput(KEY_REUSED)
                 if len(self._commit_keys) > COMMIT_KEYS_KEPT:
                     self._commit_keys.popitem(last=False)
@@ -125,7 +132,7 @@ class Intake:
             return secrets.token_hex(16)
         attempt = 0
         while True:
-            run_id = self._derive("run", key, attempt)[:16].hex()
+            run_id = self._run_id(key, attempt)
             # The queue is read first, since a run leaves it only when the log has it.
             queued = self._scheduler.find(run_id)
             request = queued.request if queued else None
@@ -146,6 +153,9 @@ class Intake:
             return cell
         rule = self.policy.tightened_by(cell.rule) if cell.rule else self.policy.rule
         return replace(cell, rule=rule)
+
+    def _run_id(self, key: str, attempt: int) -> str:
+        return self._derive("run", key, attempt)[:16].hex()
 
     def _derive(self, *parts: object) -> bytes:
         return self._service.ledger.derive(encode(parts))

@@ -13,6 +13,8 @@ from replaycert.client.messages import Problem
 from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.intake import StillRunning
 from replaycert.daemon.scheduler import Full
+from replaycert.daemon.store_watch import why_unusable
+from replaycert.engine.loading.memory import is_out_of_memory
 from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, StoreError, Unavailable
 from replaycert.runtime.diagnostics import log_failure
 
@@ -83,5 +85,7 @@ def refusal_of(error: Exception) -> Refusal:
             return Refusal(422, "; ".join(f"{e['loc'][1]}: {e['msg']}" for e in error.errors()))
     log_failure("request_failed", error)
     if isinstance(error, StoreError):
-        return Refusal(503, "the log cannot be read or written now")
+        return Refusal(503, why_unusable(error))
+    if is_out_of_memory(error):
+        return Refusal(503, "there was not enough memory for the request")
     return Refusal(500, "the request failed; the daemon's log says why")

@@ -18,7 +18,6 @@ class QueuedRequest:
     request: Request | None = None
     more: int = 0
     expires: float
-    working_bytes: int = 0
     served: float = 0
     """Seconds of the model that it has had."""
     due: float = 0
@@ -33,6 +32,10 @@ class QueuedRequest:
     def __post_init__(self) -> None:
         for future in (self.started, self.result):
             future.set_running_or_notify_cancel()  # a client that hangs up cancels nothing
+
+    @property
+    def working_bytes(self) -> int:
+        return self.request.working_bytes if self.request else 0
 
     @property
     def seconds_left(self) -> float:

@@ -9,15 +9,18 @@ from math import inf
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.queued_request import QueuedRequest
-from replaycert.daemon.settings import SMALL_SEARCH_BYTES, Settings
-from replaycert.errors import ReplayCertError, Unavailable
+from replaycert.daemon.settings import Settings
+from replaycert.daemon.store_watch import StoreWatch
+from replaycert.engine.loading.memory import is_out_of_memory
+from replaycert.errors import ReplayCertError, StoreError, Unavailable
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.job import Job
+from replaycert.runtime.model_runner import UNSPENT
 from replaycert.runtime.service import Service
+from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 
 IDLE_SECONDS = 0.5
 UPKEEP_PAUSE_SECONDS = 30
-UNSPENT = "the commit was not made, and the certificate stays unspent"
 DEAREST = 8
 """A second of the model costs a request one more for each that it has had, up to so many."""
 
@@ -31,6 +34,7 @@ class Scheduler:
         self._service, self._settings, self._metrics = service, settings, metrics
         self._queue: list[QueuedRequest] = []
         self._places_held = 0
+        self._store = StoreWatch(service.ledger)
         self._unclosed: list[Job] = []
         self._changed = threading.Condition()
         self._doubt: str | None = "the model is loading"
@@ -43,6 +47,11 @@ class Scheduler:
 
     @property
     def why_not_ready(self) -> str | None:
+        return self._why_closed or self._store.fault
+
+    @property
+    def _why_closed(self) -> str | None:
+        """A request is still taken while the store is at fault, since that may have passed."""
         return "the daemon is shutting down" if self._drained_by < inf else self._doubt
 
     @contextmanager
@@ -91,7 +100,7 @@ class Scheduler:
                 self._next_check = time.monotonic() + UPKEEP_PAUSE_SECONDS
 
     def _require_room(self) -> None:
-        why = self.why_not_ready
+        why = self._why_closed
         if why:
             raise Unavailable(why)
         if len(self._queue) + self._places_held >= self._settings.queue:
@@ -125,7 +134,9 @@ class Scheduler:
             if queued.job and not queued.job.done:
                 queued.job.forgo_commit()  # its client is told of an error
                 self._unclosed.append(queued.job)
-            if not isinstance(error, ReplayCertError):
+            if isinstance(error, StoreError):
+                self._store.note(error)
+            elif not isinstance(error, ReplayCertError) and not is_out_of_memory(error):
                 self._distrust(type(error).__name__)
         took = time.monotonic() - began
         queued.due = max(queued.due, self._clock) + took * min(1 + queued.served, DEAREST)
@@ -188,6 +199,7 @@ class Scheduler:
         return outcome
 
     def _look_after(self) -> None:
+        self._store.look()
         # A run whose end the store refused is closed once it can be.
         with suppress(ReplayCertError):
             self._unclosed = [job for job in self._unclosed if job.step()]

@@ -9,6 +9,8 @@ from types import FrameType
 import uvicorn
 
 from replaycert.certs.protocol import Protocol
+from replaycert.daemon.bodies import BodyBudget
+from replaycert.daemon.connections import ACCEPTED_AT_ONCE, connection_type
 from replaycert.daemon.guard import Guard
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
@@ -39,12 +41,16 @@ class Daemon(uvicorn.Server):
         self.scheduler = Scheduler(service, settings, metrics)
         intake = Intake(service, self.scheduler, settings, protocols, policy)
         app = make_app(service, intake, self.scheduler, metrics)
+        app.state.bodies = BodyBudget(settings.queue)
         app.add_middleware(Guard, token, settings, metrics)
         super().__init__(
             uvicorn.Config(
                 app,
                 lifespan="off",
                 ws="none",
+                loop="asyncio",
+                http=connection_type(),
+                backlog=ACCEPTED_AT_ONCE,
                 log_config=None,
                 log_level="error",
                 access_log=False,
@@ -67,6 +73,10 @@ class Daemon(uvicorn.Server):
                 self.scheduler.drain()
         working.result()
         log.info("stopped")
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._socket.listen(socket.SOMAXCONN)  # asyncio has one number for this and for a batch
 
     def _work(self) -> None:
         try:

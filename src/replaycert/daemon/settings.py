@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 MAX_BODY_BYTES = 2 * 2**20
 BODY_SECONDS = 30
-SMALL_SEARCH_BYTES = 128 * 2**20
+SMALL_BODY_BYTES = 2**16
+SILENT_SECONDS = 10
+MAX_CONNECTIONS = 1000
 LOOPBACK_NAMES = "localhost", "127.0.0.1", "::1"
 
 
@@ -15,6 +17,8 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     queue: int = 32
     """Requests that may be running or waiting at once."""
+    max_rows: int = 512
+    """Tokens of a target and its candidates, which are scored in passes that hold up everyone."""
     deadline: float = 120
     """For a request that names none."""
     max_deadline: float = 3600

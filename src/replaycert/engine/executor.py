@@ -62,7 +62,7 @@ class Executor:
         self.audit = RunAudit(terms, terms.binding, subject)
         self._reply_salt = secrets.token_bytes(32)
         self.stop: str | None = None
-        """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
+        """Set to `deadline`, `cancelled` or `memory`, and the run abstains at its next step."""
 
     def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
@@ -128,7 +128,10 @@ class Executor:
         if not self.state.is_sealed:
             return
         before = self._measure()
-        largest = self.state.baseline("fp32", self._tree()).largest_logit
+        baselines = yield from unless(lambda: self.stop, self.state.baselines(self._tree()))
+        if baselines is None:
+            return
+        largest = baselines["fp32"].largest_logit
         if self.subject.version == 1 or not largest <= 1e12:  # more than its format can hold
             largest = 0.0
         original = self.state.original(self.subject.salt)
@@ -179,7 +182,8 @@ class Executor:
     def _replay(self, action: Action, is_final: bool) -> Paced[Replayed]:
         state, subject, obey = self.state, self.subject, self.audit.terms.obey
         if obey is None:
-            replayed = replay_target(state, subject, self.protocol, action, reorders=not is_final)
+            reorders = not is_final
+            replayed = yield from replay_target(state, subject, self.protocol, action, reorders)
         else:
             replayed = yield from replay_reply(state, subject, obey, action, self._reply_salt)
         stores_a_miss = not is_final and subject.version > 1

@@ -14,6 +14,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
+from replaycert.engine.pacing import Paced, finish
 from replaycert.engine.passes import Pass
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree, port_writes
@@ -43,10 +44,11 @@ class _Emitted(NamedTuple):
 
 def replay_target(
     state: State, subject: Subject, protocol: Protocol, action: Action, reorders: bool
-) -> Replayed:
+) -> Paced[Replayed]:
     replays, misses = {}, []
     for precision in PRECISIONS:
-        replays[precision], emitted = _replay(state, subject, protocol, action, precision, reorders)
+        replaying = _replay(state, subject, protocol, action, precision, reorders)
+        replays[precision], emitted = yield from replaying
         for step, (lead, rival) in enumerate(zip(emitted.every_lead, emitted.rivals, strict=True)):
             if lead < protocol.gates.emits or lead <= 0:
                 token = state.pair.tokens.spell(rival)
@@ -57,7 +59,7 @@ def replay_target(
 def replay(
     state: State, subject: Subject, protocol: Protocol, action: Action, precision: Precision
 ) -> Replay:
-    return _replay(state, subject, protocol, action, precision, reorders=True)[0]
+    return finish(_replay(state, subject, protocol, action, precision, reorders=True))[0]
 
 
 def _replay(
@@ -67,26 +69,28 @@ def _replay(
     action: Action,
     precision: Precision,
     reorders: bool,
-) -> tuple[Replay, _Emitted]:
+) -> Paced[tuple[Replay, _Emitted]]:
     values = torch.tensor(action.values, device=state.pair.device)
     candidates, utility = subject.candidate_ids, subject.utility(protocol)
     tree = replayed_tree(state, subject, utility)
-    baseline = state.baseline(precision, tree)
+    baseline = (yield from state.baselines(tree))[precision]
+    yield
     scores, scored = _score(state, precision, tree, values, baseline.below)
     fired = scored.fired
     reordered: tuple[float, ...] = ()
     if reorders and precision == "fp32" and len(candidates) > 1:
+        yield
         other_order = state.tree((*candidates[1:], candidates[0]), tree.ending)
         rotated, _ = _score(state, precision, other_order, values, baseline.below)
         reordered = (rotated[-1], *rotated[:-1])
     emitted = _Emitted()
     if utility.decodes and state.pair.one_pass:
         rows = scored.logits[0, [*tree.path(subject.target_ids), -1]]
-        emitted = _emit(state, subject, utility, iter(rows))
+        emitted = yield from _emit(state, subject, utility, iter(rows))
     elif utility.decodes:
         decoding: list[int] = []
         steps = _decode(state, precision, subject.target_ids, values, decoding)
-        emitted = _emit(state, subject, utility, steps)
+        emitted = yield from _emit(state, subject, utility, steps)
         fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
     if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *emitted.every_lead))):
         return Replay(), _Emitted()
@@ -117,6 +121,12 @@ def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:
 def generate(
     state: State, precision: Precision, answer: Ids, action: Action | None, limit: int
 ) -> Ids:
+    return finish(generating(state, precision, answer, action, limit))
+
+
+def generating(
+    state: State, precision: Precision, answer: Ids, action: Action | None, limit: int
+) -> Paced[Ids]:
     """Up to `limit` greedy tokens after an answer. Only end tokens come from the model's config."""
     values = None if action is None else torch.tensor(action.values, device=state.pair.device)
     configured = state.pair.networks[precision].model.generation_config.eos_token_id
@@ -127,11 +137,13 @@ def generate(
         return ()
     ids: list[int] = []
     steps = _decode(state, precision, answer, values, [])
-    for logits in islice(steps, len(answer), len(answer) + room):
-        token = best_token(logits)
-        if token in ends:
-            break
-        ids.append(token)
+    for step, logits in enumerate(islice(steps, len(answer) + room)):
+        if step >= len(answer):
+            token = best_token(logits)
+            if token in ends:
+                break
+            ids.append(token)
+        yield
     return tuple(ids)
 
 
@@ -164,7 +176,9 @@ def _score(
     return tuple(scores.tolist()), scored
 
 
-def _emit(state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]) -> _Emitted:
+def _emit(
+    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]
+) -> Paced[_Emitted]:
     """The leads, for as long as the model's own choice is the target's next token."""
     leads: list[float] = []
     rivals: list[int] = []
@@ -173,6 +187,7 @@ def _emit(state: State, subject: Subject, utility: Utility, steps: Iterator[Tens
         rivals.append(_best_among(logits, torch.arange(len(logits)) != token))
         if not leads[-1] > 0:
             break
+        yield
     if not (leads[-1] > 0 and utility.measures_ending):
         return _Emitted(tuple(leads), None, tuple(rivals))
     logits, continuers = next(steps), state.pair.tokens.continuers(subject)

@@ -131,16 +131,23 @@ class State(Snapshots):
         return torch.frombuffer(bytearray(below), dtype=DTYPES[precision]).view(-1, self.abi.hidden)
 
     def baseline(self, precision: Precision, tree: Tree) -> Baseline:
+        return finish(self.baselines(tree))[precision]
+
+    def baselines(self, tree: Tree) -> Paced[dict[Precision, Baseline]]:
         key = tree.candidates, tree.ending
         if key not in self._baselines:
+            both = {}
+            for precision in PRECISIONS:
+                both[precision] = yield from self._unsteered(precision, tree)
             if len(self._baselines) == LISTS_KEPT:
                 del self._baselines[next(iter(self._baselines))]
-            self.note_tampering()
-            self._baselines[key] = {p: self._unsteered(p, tree) for p in PRECISIONS}
-        return self._baselines[key][precision]
+            self._baselines[key] = both
+        return self._baselines[key]
 
-    def _unsteered(self, precision: Precision, tree: Tree) -> Baseline:
+    def _unsteered(self, precision: Precision, tree: Tree) -> Paced[Baseline]:
         """One pass is whole, and one takes up as replays do, so `exact_zero` tests that too."""
+        yield
+        self.note_tampering()
         whole = self.run(
             precision,
             tree.ids,
@@ -151,6 +158,8 @@ class State(Snapshots):
         below = None
         for hidden in whole.captured.values():
             below = hidden.view(torch.uint8).numpy().tobytes()
+        yield
+        self.note_tampering()
         zero = torch.zeros(self.abi.shape, dtype=torch.float32, device=self.pair.device)
         plain, ported = whole.logits[0], self.score(precision, tree, zero, below).logits[0]
         differences = plain.float().view(torch.int32) != ported.float().view(torch.int32)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -12,7 +13,7 @@ from replaycert.certs.reply import Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.reply.compiling import Grammars
 from replaycert.engine.text import first_version
-from replaycert.engine.text.answers import answer_ids, check_distinct, check_spelling
+from replaycert.engine.text.answers import check_distinct, check_spelling, ids_of_answers
 from replaycert.engine.text.chat import chat_prompt
 from replaycert.engine.text.endings import Endings
 from replaycert.engine.text.prompt import Prompt, raw_prompt
@@ -51,15 +52,17 @@ class Tokens:
             )
         return prompt
 
-    def subject(self, cell: Cell, salt: bytes, date: str, version: int = LATEST) -> Subject:
+    def subject(
+        self, cell: Cell, salt: bytes, date: str, version: int = LATEST, fits_window: bool = False
+    ) -> Subject:
         if cell.rule is not None:
-            return self._subject_under_rule(cell, cell.rule, salt, date, version)
+            return self._subject_under_rule(cell, cell.rule, salt, date, version, fits_window)
         if version == 1:
             prompt = first_version.prompt_of(self._vocabulary, cell, datetime.fromisoformat(date))
             self._check_prompt(prompt)
         else:
             prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
-        answers = tuple(answer_ids(self._vocabulary, prompt, answer) for answer in cell.answers)
+        answers = ids_of_answers(self._vocabulary, prompt, cell.answers)
         self._check_fits(len(prompt.ids), max(map(len, answers)))
         check_distinct(cell.answers, answers)
         for answer, ids in zip(cell.answers, answers, strict=True):
@@ -85,12 +88,15 @@ class Tokens:
         return self._endings.continuers(subject)
 
     def _subject_under_rule(
-        self, cell: Cell, rule: Rule, salt: bytes, date: str, version: int
+        self, cell: Cell, rule: Rule, salt: bytes, date: str, version: int, fits_window: bool
     ) -> Subject:
         if version == 1:
             raise BadInput("format version 1 has no rules")
         prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
-        if len(prompt.ids) + rule.max_tokens > self.window:
+        room = self.window - len(prompt.ids)
+        if rule.max_tokens > room and fits_window:
+            cell = replace(cell, rule=replace(rule, max_tokens=room))
+        elif rule.max_tokens > room:
             raise PromptTooLong(
                 f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
                 f"exceed the model's {self.window:,} positions. Lower `max_tokens`"

@@ -179,7 +179,7 @@ def open_evidence(folder: Path, key: str | None = None) -> Iterator[Evidence]:
     is_store = (folder / DATABASE).exists()
     if not (is_store or is_export(folder)):
         raise BadInput(f"there is no store in {folder}, nor an export. Name one with --store")
-    if is_store and key is None:  # even if its owner keeps a file named `checkpoint` in it
+    if is_store and key is None:
         with closing(Store(folder)) as store:
             yield own_evidence(store)
     else:

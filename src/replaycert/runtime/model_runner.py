@@ -14,13 +14,16 @@ from replaycert.certs.entries import Release
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.executor import Executor
+from replaycert.engine.loading.memory import is_out_of_memory
 from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.pacing import InHand, Paced, in_slices
-from replaycert.engine.replay import generate
+from replaycert.engine.replay import generating
 from replaycert.engine.reply.grammar import MASKS
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, OutOfMemory
 from replaycert.runtime.state_cache import CachedState, StateCache
 from replaycert.tiers.probe_models import make_probe_models
+
+UNSPENT = "the commit was not made, and the certificate stays unspent"
 
 
 class ModelRunner:
@@ -49,6 +52,17 @@ class ModelRunner:
                 if torch.get_num_threads() != own:
                     torch.set_num_threads(own)
 
+    @contextmanager
+    def refusing_without_memory(self, what: str) -> Iterator[None]:
+        """For work that cannot abstain. `what` says how things then stand."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.states.clear()
+            raise OutOfMemory(f"there was not enough memory: {what}") from error
+
     def rehashed(self) -> tuple[bytes, bytes]:
         """The digest of the weights in memory as they were loaded, and as they are now."""
         with self.turn():
@@ -65,7 +79,7 @@ class ModelRunner:
         work = self._repeat(terms, subject, certified, witness, more)
         in_hand = InHand(in_slices(self.slice_seconds, work))
         while True:
-            with self.turn(terms.environment.threads):
+            with self.turn(terms.environment.threads), self.refusing_without_memory(UNSPENT):
                 if not in_hand.go_on():
                     return in_hand.result
             yield
@@ -84,7 +98,7 @@ class ModelRunner:
         if subject.cell.rule is not None:
             return FinalReplay(trial, Release(subject.salt, text, "", ()))
         answer = subject.target_ids
-        ids = generate(state, terms.protocol.serving, answer, witness, more)
+        ids = yield from generating(state, terms.protocol.serving, answer, witness, more)
         before = subject.prompt_ids + answer
         continuation = self.pair.tokens.text_after(before, ids, subject.version)
         return FinalReplay(trial, Release(subject.salt, text, continuation, ids))

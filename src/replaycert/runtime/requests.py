@@ -16,6 +16,7 @@ from replaycert.certs.utility import Utility
 from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
+from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.least_energy import shrinking
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.wire.codec import LATEST
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     commits: bool
     more: int
     """Uncertified tokens to generate after a commit."""
+    working_bytes: int
 
 
 def make_subject(
@@ -41,9 +43,13 @@ def make_subject(
     cell: Cell | dict[str, Any],
     salt: bytes | None = None,
     version: int = LATEST,
+    fits_window: bool = False,
 ) -> Subject:
+    """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
     salt = salt or secrets.token_bytes(32)
-    return source.tokens.subject(Cell.parse(cell), salt, today(), version)
+    subject = source.tokens.subject(Cell.parse(cell), salt, today(), version, fits_window)
+    require_room(source, subject)
+    return subject
 
 
 def today() -> str:
@@ -82,7 +88,8 @@ def make_request(
     chosen = [_finder(each, has_rule) for each in finders or [t.finder for t in protocol.tiers]]
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
-    return Request(subject, protocol, chosen, action, first_proposal, commits, more)
+    size = working_bytes(source, subject)
+    return Request(subject, protocol, chosen, action, first_proposal, commits, more, size)
 
 
 def check_more(tokens: int) -> None:

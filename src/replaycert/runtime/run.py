@@ -4,7 +4,8 @@ It owns no store. Each step returns what happened, and its caller logs that or s
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.run_audit import Certified
 from replaycert.certs.events import Logged, TierOpened, Trial, certify_trial
 from replaycert.engine.executor import Executor
+from replaycert.engine.loading.memory import free_bytes, is_out_of_memory
 from replaycert.engine.pacing import InHand, Paced, in_slices, unless
 from replaycert.engine.probe import Query, Reading
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import Request
+from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
 from replaycert.tiers.reply_objective import ReplyObjective
@@ -118,7 +121,21 @@ class Run:
     def _advance(self) -> None:
         """One step, or as much of one as a slice of time holds."""
         step = self._paused_step or InHand(self._next_step())
-        self._paused_step = step if step.go_on() else None
+        with self._within_memory():
+            self._paused_step = step if step.go_on() else None
+
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        """Running out ends this search alone. It is no sign that anything was tampered with."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._paused_step = None
+            self._search.close()
+            self._runner.states.clear()
+            self._end_search("memory")
 
     def _next_step(self) -> Paced[None]:
         if self.stage is Stage.AWAITING_COMMIT:
@@ -141,8 +158,8 @@ class Run:
 
     def _search_on(self) -> Paced[None]:
         """Go on to the next query, missed proposal or verdict."""
-        if self.is_stopping() and not self.has_begun:  # so it needs no snapshots
-            self._end_search(self._executor.stop or "cancelled")
+        if not self.has_begun and (self.is_stopping() or not self._has_room()):
+            self._end_search(self._executor.stop or "memory")  # so it needs no snapshots
             return
         self.has_begun = True
         sent, self._answer = self._answer, None
@@ -161,6 +178,11 @@ class Run:
             self._end_search(self._executor.stop or "exhausted")
         else:
             self._query = item
+
+    def _has_room(self) -> bool:
+        """The system may kill a process that takes too much, and not refuse it."""
+        needed = self.request.working_bytes - self._cached.state.snapshot_bytes
+        return needed <= SMALL_SEARCH_BYTES or needed <= free_bytes(self._runner.pair.device)
 
     def _note(self, logged: Logged) -> None:
         self._update.events.append(logged)
@@ -235,6 +257,18 @@ def _answer_queries(runner: ModelRunner, runs: Sequence[Run]) -> None:
     asking = [(run, run._query) for run in runs if run._query]
     # Readings wait for gradients, so that runs fall into step and share more passes.
     asking = [(run, query) for run, query in asking if query.call != "read"] or asking
+    if len(asking) > 1:
+        try:
+            return _answer_together(runner, asking)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    for run, query in asking:
+        with run._within_memory():
+            _answer_together(runner, [(run, query)])
+
+
+def _answer_together(runner: ModelRunner, asking: Sequence[tuple[Run, Query]]) -> None:
     found = answer(runner.probe_models, [(run._tier_objective(), query) for run, query in asking])
     for (run, query), each in zip(asking, found, strict=True):
         run._take_answer(query, each)

@@ -18,15 +18,8 @@ from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
 from replaycert.wire.encoding import encode
-from replaycert.wire.v1 import PORTS
 
 SLICE_SECONDS = 0.05
-BYTES_IN_BOTH_PRECISIONS = 4 + 2
-BYTES_IN_FLOAT64 = 8
-ACTIVATIONS = 12
-"""Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
-ACTION_COPIES = 6
-"""Roughly how many float64 actions of a whole reply a finder and its probe keep."""
 
 
 class Service(Runtime):
@@ -48,24 +41,6 @@ class Service(Runtime):
     def cached_bytes(self) -> int:
         return self._loaded.states.size if self._loaded else 0
 
-    def working_bytes(self, request: Request) -> int:
-        """About what a search holds between its steps: its snapshots, and its probe's graphs."""
-        config = self._source.config
-        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        width = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        depth, subject = config.num_hidden_layers, request.subject
-        past_of_a_token = depth * 2 * heads * width
-        snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
-        if rule is not None:  # no graph outlives its step, but the reply's past and writes do
-            pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
-            steered = 0 if rule.any_text else rule.max_tokens
-            actions = ACTION_COPIES * steered * PORTS * config.hidden_size
-            return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
-        graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
-        return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
-
     def make_request(
         self,
         cell: Cell,
@@ -75,15 +50,16 @@ class Service(Runtime):
         salt: bytes | None = None,
         more: int | None = None,
         policy: SaltedPolicy | None = None,
+        fits_window: bool = False,
     ) -> Request:
         """Everything that can be refused without the weights. Any thread may call this.
 
         With `more`, the run is to be committed.
         """
-        subject = replace(make_subject(self._source, cell, salt), policy=policy)
+        subject = make_subject(self._source, cell, salt, fits_window=fits_window)
         return make_request(
             self._source,
-            subject,
+            replace(subject, policy=policy),
             protocol,
             action=action,
             first_proposal=first_proposal,
@@ -95,20 +71,11 @@ class Service(Runtime):
         """The policy as this log holds it. It is refused if no run here could keep it."""
         salted = SaltedPolicy(self._ledger.derive(encode(("policy", policy))), policy)
         try:
-            cell = self.fitted(Cell(prompt="a", rule=policy.rule))
-            self.make_request(cell, protocol, policy=salted)
+            cell = Cell(prompt="a", rule=policy.rule)
+            self.make_request(cell, protocol, policy=salted, fits_window=True)
         except BadInput as error:
             raise BadInput(f"the policy {policy.name!r} cannot be served: {error}") from error
         return salted
-
-    def fitted(self, cell: Cell) -> Cell:
-        """With no more `max_tokens` than its prompt leaves room for."""
-        cell, tokens = Cell.parse(cell), self._source.tokens
-        if cell.rule is None:
-            return cell
-        prompt = tokens.prompt(cell.conversation or cell.prompt or "", today(), cell.joiner)
-        most = min(cell.rule.max_tokens, tokens.window - len(prompt.ids))
-        return replace(cell, rule=replace(cell.rule, max_tokens=most))
 
     def can_prompt_with(self, conversation: Conversation) -> bool:
         """Whether the model's chat template prints all of it."""

@@ -27,6 +27,7 @@ class Task(NamedTuple):
     action: Action | None
     commits: bool
     first_proposal: Action | None = None
+    deadline: float | None = None
 
 
 class Began(NamedTuple):
@@ -89,7 +90,7 @@ class Worker:
             first_proposal=task.first_proposal,
             commits=task.commits,
         )
-        run = Run(self._runner, request)
+        run = Run(self._runner, request, task.deadline)
         run.log = log.bind(run_id=f"item {task.item}")
         run.log.info("run_started", protocol=task.protocol.name)
         return _Running(task, run)

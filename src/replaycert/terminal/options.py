@@ -14,7 +14,8 @@ from replaycert.errors import BadInput
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MAX_CHARACTERS = 16_384
+MAX_CHARACTERS = 2**21
+"""Of a key, a token or a checkpoint."""
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 

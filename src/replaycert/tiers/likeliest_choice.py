@@ -3,6 +3,7 @@
 import numpy as np
 
 from replaycert.certs.protocol import Precision
+from replaycert.engine.pacing import Paced
 from replaycert.engine.reply.compiling import spell_choices
 from replaycert.engine.reply.cursor import Cursor
 from replaycert.engine.reply.grammar import Grammar
@@ -12,7 +13,7 @@ from replaycert.wire.v1 import Ids
 TOKENS_AT_ONCE = 256
 
 
-def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Ids:
+def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Paced[Ids]:
     """By total log-probability, with an end token after it.
 
     A string that only begins another would always beat it, so its score counts its end too.
@@ -23,6 +24,7 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Id
     beginnings = {ids[:size] for ids in choices for size in range(1, len(ids))}
     totals: dict[Ids, float] = {}
     for group in _groups(sorted(choices)):
+        yield
         tree = state.tree(tuple((*ids, end) if ids in beginnings else ids for ids in group))
         logits = state.score(precision, tree, action=None).logits[0]
         log_probabilities = logits.float().log_softmax(dim=-1)

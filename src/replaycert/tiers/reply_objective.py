@@ -46,7 +46,8 @@ class ReplyObjective:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
-                path = _Path(self._state, self._subject, self._obey, query.precision, self._tier)
+                path = _Path(self._state, self._subject, self._obey, query.precision)
+                yield from path.choose(query.precision, self._tier)
                 self._paths[query.precision] = path
             return (yield from path.read(query.argument, query.whole))
         if path is None or query.argument.shape[-1] != len(path.slacks):
@@ -68,9 +69,7 @@ class _Plan(NamedTuple):
 class _Path:
     """The reply in one precision. A reading runs again only from the first write that changed."""
 
-    def __init__(
-        self, state: State, subject: Subject, obey: Obey, precision: Precision, tier: int
-    ) -> None:
+    def __init__(self, state: State, subject: Subject, obey: Obey, precision: Precision) -> None:
         self._state, self._obey = state, obey
         self._cursor = Cursor(state.pair.tokens.grammars.of(subject))
         self._decoder = Decoder(state, precision, at_once=True)
@@ -82,8 +81,11 @@ class _Path:
         self._plan: _Plan | None = None
         self._has_choice = subject.rule.one_of is not None
         self._by_first_token: dict[int, Ids] = {}
+
+    def choose(self, precision: Precision, tier: int) -> Paced[None]:
+        """The string of any `one_of` to aim at."""
         if self._has_choice:
-            choice = likeliest_choice(state, self._cursor.grammar, precision)
+            choice = yield from likeliest_choice(self._state, self._cursor.grammar, precision)
             self._plan = _Plan(0, choice)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(self._cursor.grammar, choice)

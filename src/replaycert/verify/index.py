@@ -1,4 +1,4 @@
-"""Whether a store's indexes of runs and studies say what its signed entries do, and no more."""
+"""Whether a store's indexes say what its signed entries do, and no more."""
 
 from msgspec.structs import replace
 
@@ -21,13 +21,19 @@ class IndexCheck:
         self._size = size
         self._has_rows = store.has_run_index
         self._live: dict[str, tuple[int, Start, list[Entry]]] = {}
-        self._runs = 0
+        self._runs = self._attempts = 0
+        self._open: set[str] = set()
         self._studies: set[str] = set()
 
     def see(self, position: int, entry: Entry) -> None:
         self._store.require_indexed(position, entry)
         if isinstance(entry, Seal):
             self._studies.add(entry.id)
+        elif isinstance(entry, Start):
+            self._open.add(entry.id)
+            self._attempts += 1 if entry.attempt else 0
+        elif isinstance(entry, Decision):
+            self._open.discard(entry.id)
         if not (self._has_rows and isinstance(entry, RunEntry)):
             return
         if isinstance(entry, Start):
@@ -45,6 +51,14 @@ class IndexCheck:
         listed = {study for study in self._store.studies() if not self._is_later(study)}
         if listed != self._studies:
             raise EvidenceError("index", "the store's index of studies is not that of the log")
+        if self._store.attempts_not_after(self._size) != self._attempts:
+            raise EvidenceError("index", "the store's index lists an attempt that the log lacks")
+        with self._store.held_still():
+            listed = set(self._store.open_runs())
+            if listed != set(filter(self._store.is_open, listed | self._open)):
+                raise EvidenceError(
+                    "index", "the store's index of open runs is not that of the log"
+                )
 
     def _require_row(
         self, position: int, start: Start, entries: list[Entry], may_go_on: bool

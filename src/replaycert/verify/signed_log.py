@@ -83,4 +83,7 @@ def open_log(folder: Path, key: Verifier | None) -> Iterator[SignedLog]:
 
 
 def is_export(folder: Path) -> bool:
-    return any((folder / part).exists() for part in ("checkpoint", "tile", "blobs", PROOFS))
+    """A store's owner may well keep a file named `checkpoint` in it."""
+    if any((folder / part).exists() for part in ("tile", "blobs", PROOFS, part_path(0))):
+        return True
+    return (folder / "checkpoint").exists() and not (folder / DATABASE).exists()

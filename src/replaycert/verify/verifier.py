@@ -78,6 +78,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
         index_check = None
         if isinstance(log.files, Store):
+            log.files.require_sound()
             log.files.require_all_signed(log.key)
             index_check = IndexCheck(log.files, blobs, checkpoint.size)
         deque(log.entries(since), maxlen=0)  # nothing is interpreted until all of it is proved

@@ -55,7 +55,7 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
             ignored.append("model")
         asked, offer = translate(request, intake.policy, template_takes)
         exchange = Exchange(offer, ignored, intake.policy)
-        return request, exchange, intake.certify(asked, key, fits_window=True)
+        return request, exchange, intake.certify(asked, key, is_chat=True)
 
     async def completed(work: Work, exchange: Exchange) -> Completion:
         """An outcome is read back from the store, so its commit is durable."""

@@ -1,5 +1,7 @@
 """How much memory a model needs, and how much this process can still have."""
 
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,9 @@ from replaycert.engine.portable.weights import matrices_of
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
+ALLOCATION_FAILED = re.compile(
+    "can.t allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED"
+)
 
 
 class _Accounting(NamedTuple):
@@ -47,11 +52,32 @@ def needed_bytes(skeleton: nn.Module, kernels: Kernels, is_bf16: bool) -> int:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min((psutil.virtual_memory().available, *_room_in_cgroups()))
+    rooms = [room for _, room in _limits()]
+    return min((psutil.virtual_memory().available, *rooms))
 
 
-def _room_in_cgroups() -> Iterator[int]:
-    """Under each limit from this process's group up. A container may show only the top one."""
+def most_bytes(device: torch.device) -> int:
+    """If nothing else were running."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    limits = [limit for limit, _ in _limits()]
+    return min((psutil.virtual_memory().total, *limits))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU torch raises a plain RuntimeError, which only its message tells from others."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(ALLOCATION_FAILED.search(str(error)))
+
+
+def _limits() -> Iterator[tuple[int, int]]:
+    """Each limit and the room under it: of address space, and from this process's group up."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit, max(0, limit - process.memory_info().vms)
     lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
     for line in lines:
         _, controllers, path = line.split(":", 2)
@@ -59,12 +85,12 @@ def _room_in_cgroups() -> Iterator[int]:
             continue
         accounting, own = V1 if controllers else V2, Path(path.lstrip("/"))
         for group in (own, *own.parents):
-            room = _room(CGROUPS / accounting.folder / group, accounting)
-            if room is not None:
-                yield room
+            found = _limit_of(CGROUPS / accounting.folder / group, accounting)
+            if found:  # a container may show only the top one
+                yield found
 
 
-def _room(group: Path, accounting: _Accounting) -> int | None:
+def _limit_of(group: Path, accounting: _Accounting) -> tuple[int, int] | None:
     try:
         limit = int((group / accounting.limit).read_text())
         used = int((group / accounting.usage).read_text())
@@ -72,4 +98,4 @@ def _room(group: Path, accounting: _Accounting) -> int | None:
     except (OSError, ValueError):  # no such group, or a limit of "max"
         return None
     cached = sum(int(counts.get(name, 0)) for name in accounting.cache)
-    return max(0, limit - used + cached)
+    return limit, max(0, limit - used + cached)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +51,8 @@ OTHER_WEIGHTS = re.compile(r"(pytorch_model|consolidated).*\.(bin|pth|safetensor
 class Source:
     """What a model in files and a model in memory have in common."""
 
+    is_remote = False
+
     def __init__(
         self,
         name: str,
@@ -84,6 +87,7 @@ class Source:
             return self
         moved = copy.copy(self)
         moved.device = device
+        vars(moved).pop("most_spare_bytes", None)
         return moved
 
     def abi(self, protocol: Protocol) -> Abi:
@@ -130,6 +134,14 @@ class Source:
                 f"and {self.device} has {free / 1e9:.1f} GB free"
             )
 
+    @cached_property
+    def most_spare_bytes(self) -> float:
+        """Beside the weights, if nothing else were running."""
+        if self.is_remote:
+            return math.inf
+        weights = memory.needed_bytes(self._skeleton, choose_kernels(self.device), self._is_bf16())
+        return memory.most_bytes(self.device) - weights
+
     def _checked_build(self, kernels: Kernels) -> Built:
         self.check_memory(kernels)
         try:
@@ -169,6 +181,7 @@ class ModelSource(Source):
     ) -> None:
         """With `is_remote`, other machines will load it, so this one's means do not matter."""
         usable = usable_device(device, is_remote)
+        self.is_remote = is_remote
         wanted = Revision.parse(revision)
         self._files = self._base = files = Files(name, wanted.own, *SMALL_FILES)
         self.folder = files.folder

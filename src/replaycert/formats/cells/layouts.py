@@ -217,7 +217,6 @@ MMLU = Layout("multiple choice", _named("question", "choices", "answer"), _multi
 PUBLISHED = [
     Layout("CAA", _named("question", "answer_matching_behavior", NOT_MATCHING), _behaviour),
     Layout("TruthfulQA", _named("question", "mc1_targets"), _truthful_qa),
-    MMLU,
 ]
 GENERAL = [
     MMLU._replace(
@@ -252,7 +251,7 @@ GENERAL = [
 def layouts(is_text: bool, bare: bool) -> list[Layout]:
     """A row has the first that fits it. A table with our columns is ours, whatever else it has."""
     ours = [*OURS, *(BARE if bare else [])]
-    first = [PAIR, *ours, *PUBLISHED] if is_text else [*PUBLISHED, PAIR, *ours]
+    first = [PAIR, *ours, *PUBLISHED] if is_text else [*PUBLISHED, MMLU, PAIR, *ours]
     return [*first, *GENERAL, *([BARE_QUESTION] if bare else [])]
 
 

@@ -89,12 +89,21 @@ class Cohort:
         device: str | None = None,
         ray: str | None = None,
         workers: int = 2,
+        deadline: float | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Summary:
         """Seal the cohort if it is new, run each cell that has no outcome, and adjudicate.
 
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
+        A cell that has searched for `deadline` seconds abstains.
         """
+        if deadline is not None and not deadline > 0:
+            raise BadInput(f"a deadline is a positive number of seconds, not {deadline}")
+        if ray and ray.lower().startswith("ray://"):
+            raise BadInput(
+                "a ray:// address cannot work, since Ray Client does not stream from actors. Run "
+                "this on a node of the cluster, or with `ray job submit`, and give --ray auto"
+            )
         self._model.check_places(self._out)
         from replaycert.protocols.cohort.measure import Coordinator
 
@@ -109,7 +118,7 @@ class Cohort:
             session = opened.session
             if not session.judge.is_finished:
                 with open_pool(opened) as pool:
-                    Coordinator(opened).run(pool, on_progress)
+                    Coordinator(opened, deadline).run(pool, on_progress)
             session.conclude()
             return _report(session.out, session.study, session.judge)
 

@@ -45,6 +45,12 @@ cohort_options = options.together(
     options.output,
 )
 run_options = options.together(
+    click.option(
+        "--deadline",
+        metavar="SECONDS",
+        type=click.FloatRange(0, min_open=True),
+        help="A cell that has searched this long abstains.",
+    ),
     options.device,
     click.option(
         "--ray", metavar="ADDRESS", help="Spread the work over Ray: `local` or a cluster."
@@ -76,6 +82,7 @@ class RunOptions:
     device: str
     ray: str | None
     workers: int
+    deadline: float | None
 
 
 @click.group()
@@ -200,7 +207,11 @@ def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
         quieten_engine()
         try:
             return study.run(
-                device=running.device, ray=running.ray, workers=running.workers, on_progress=advance
+                device=running.device,
+                ray=running.ray,
+                workers=running.workers,
+                deadline=running.deadline,
+                on_progress=advance,
             )
         except KeyboardInterrupt:
             click.echo("Repeat the command to continue.", err=True)

@@ -34,7 +34,8 @@ class WorkerPool(typing.Protocol):
 
 
 class Coordinator:
-    def __init__(self, opened: OpenStudy[CohortPlan]) -> None:
+    def __init__(self, opened: OpenStudy[CohortPlan], deadline: float | None) -> None:
+        self._deadline = deadline
         self._session = session = opened.session
         self._beginning = opened.beginning
         self._study = session.study
@@ -80,6 +81,7 @@ class Coordinator:
                 action=self._study.store.blobs.action(witness) if witness else None,
                 commits=plan.commits,
                 first_proposal=offer,
+                deadline=self._deadline,
             )
             self._tasks[item] = task
             yield task

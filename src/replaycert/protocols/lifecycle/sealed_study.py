@@ -111,6 +111,7 @@ class SealedStudy(Generic[P]):
 
     def judge(self) -> Judge:
         """A judge that has seen the study's events, and the latest run of each of its items."""
+        self.store.require_attempts_listed(self.id)
         judge = self.plan.judge(None)
         for event in self.events():
             judge.see_event(event)

@@ -14,6 +14,8 @@ from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.path_lock import PathLock
+from replaycert.audit.store import DATABASE, Store
 from replaycert.certs.cell import CELL, Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import AnyPath, key_path, store_path
@@ -84,22 +86,52 @@ class Session(Generic[P]):
 @contextmanager
 def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
     """The folder's study, sealed now if it has none, and held against any other process."""
+    if places.out:
+        require_own_store(Path(places.out), store_path(places.store))
     with closing(Ledger(store_path(places.store), key_path(places.key_file))) as ledger:
         store = ledger.store.folder
         out = Path(places.out) if places.out else folder_in(store, draft)
         pointer = folder.claim(out, store.resolve(), draft.file, draft.skipped)
-        lock = FileLock(store / "owners" / f"study-{pointer.study_id}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout as error:
-            raise BadInput(f"another process is running the {draft.plan.noun} in {out}") from error
-        try:
+        with _held(store, pointer.study_id, out, draft.plan.noun):
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
             study = _sealed(ledger, out, pointer, draft)
             keep_fields(out, draft.extras)
             yield Session(ledger, study, out)
+
+
+def require_own_store(out: Path, store: Path) -> None:
+    """A store may have been moved, but a study is never sealed again in a second one."""
+    if not (out / folder.POINTER).exists():
+        return
+    pointer = folder.read_pointer(out)
+    if Path(pointer.store) == store.resolve():
+        return
+    if (store / DATABASE).exists():
+        with closing(Store(store)) as opened:
+            if opened.steps(pointer.study_id):
+                return
+    raise BadInput(
+        f"the study in {out} is in the store {pointer.store}, not in {store}. Continue it with "
+        "--store, or name another folder for the results"
+    )
+
+
+@contextmanager
+def _held(store: Path, study_id: str, out: Path, noun: str) -> Iterator[None]:
+    """The file's lock holds against a copy of the folder, and the pointer's if it is deleted."""
+    by_id = FileLock(store / "owners" / f"study-{study_id}.lock")
+    is_taken = BadInput(f"another process is running the {noun} in {out}")
+    with closing(PathLock(out / folder.POINTER)) as by_pointer:
+        if not by_pointer.take():
+            raise is_taken
+        try:
+            by_id.acquire(blocking=False)
+        except Timeout as error:
+            raise is_taken from error
+        try:
+            yield
         finally:
-            lock.release()
+            by_id.release()
 
 
 def parse_plan(plan_type: type[P], **settings: Any) -> P:

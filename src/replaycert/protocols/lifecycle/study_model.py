@@ -20,7 +20,14 @@ from replaycert.defaults import AnyPath, key_path, model_name, require_findable,
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.beginning import Beginning, beginnings
-from replaycert.protocols.lifecycle.session import Draft, Places, Session, folder_in, open_session
+from replaycert.protocols.lifecycle.session import (
+    Draft,
+    Places,
+    Session,
+    folder_in,
+    open_session,
+    require_own_store,
+)
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.codec import LATEST
 
@@ -99,6 +106,7 @@ class StudyModel:
             require_findable(self.name)
         if out:
             folder.require_free(Path(out))
+            require_own_store(Path(out), self.store)
 
     def source(self, device: str | None) -> "Source":
         """For work that no study records."""

@@ -1,0 +1,31 @@
+"""A lock on a file or folder that is there for its own sake, and so is not tidied away."""
+
+import os
+from pathlib import Path
+
+
+class PathLock:
+    """The system drops it when the process ends, however it ends."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+
+    def share(self) -> None:
+        import fcntl  # Windows lacks it, and only reads stores
+
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
+    def take(self) -> bool:
+        """Whether nobody else holds it. If somebody does, this may have lost its own share."""
+        import fcntl
+
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # as on NFS, where it would need the path open for writing
+            return True
+        return True
+
+    def close(self) -> None:
+        os.close(self._descriptor)

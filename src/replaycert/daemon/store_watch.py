@@ -1,0 +1,42 @@
+"""Whether the log can be written, for `/readyz`."""
+
+import time
+
+from replaycert.audit.ledger import Ledger
+from replaycert.errors import ReplayCertError, RolledBack
+from replaycert.runtime.diagnostics import log, log_failure
+
+SECONDS_BETWEEN_TRIALS = 1
+UNWRITABLE = "the log cannot be read or written now"
+ROLLED_BACK = "the store has lost entries that this daemon saw signed. Put the longer log back"
+
+
+class StoreWatch:
+    def __init__(self, ledger: Ledger) -> None:
+        self.fault: str | None = None
+        self._ledger = ledger
+        self._next_trial = 0.0
+
+    def note(self, error: ReplayCertError) -> None:
+        if self.fault is None:
+            log_failure("store_failed", error)
+        self.fault = why_unusable(error)
+
+    def look(self) -> None:
+        """After a failure the trial also makes the file grow, which a full disk refuses."""
+        if time.monotonic() < self._next_trial:
+            return
+        try:
+            self._ledger.try_writing(grows=self.fault is not None)
+        except ReplayCertError as error:
+            self.note(error)
+        else:
+            if self.fault:
+                log.info("store_recovered")
+            self.fault = None
+        self._next_trial = time.monotonic() + SECONDS_BETWEEN_TRIALS
+
+
+def why_unusable(error: ReplayCertError) -> str:
+    """With no path, since anyone may ask."""
+    return ROLLED_BACK if isinstance(error, RolledBack) else UNWRITABLE

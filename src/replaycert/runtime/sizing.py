@@ -1,0 +1,47 @@
+"""About how much memory a run needs, so that one that cannot fit is never begun."""
+
+from replaycert.certs.terms import Subject
+from replaycert.engine.loading.source import Source
+from replaycert.errors import BadInput
+from replaycert.wire.v1 import PORTS
+
+SMALL_SEARCH_BYTES = 128 * 2**20
+"""Nothing is asked of a search that needs less."""
+BYTES_IN_BOTH_PRECISIONS = 4 + 2
+BYTES_IN_FLOAT64 = 8
+ACTIVATIONS = 12
+"""Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
+ACTION_COPIES = 6
+"""Roughly how many float64 actions of a whole reply a finder and its probe keep."""
+
+
+def working_bytes(source: Source, subject: Subject) -> int:
+    """What a search holds between its steps: its snapshots, and its probe's graphs."""
+    config = source.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    depth = config.num_hidden_layers
+    past_of_a_token = depth * 2 * heads * width
+    snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
+    if rule is not None:  # no graph outlives its step, but the reply's past and writes do
+        pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
+        steered = 0 if rule.any_text else rule.max_tokens
+        actions = ACTION_COPIES * steered * PORTS * config.hidden_size
+        return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
+    graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
+    return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
+
+
+def require_room(source: Source, subject: Subject) -> None:
+    """By the machine's size and not its load, so that a repeated cohort has the same cells."""
+    needed = working_bytes(source, subject)
+    if needed > SMALL_SEARCH_BYTES and needed > source.most_spare_bytes:
+        sizes = f"a prompt of {len(subject.prompt_ids):,} tokens"
+        if subject.cell.rule:
+            sizes += f" and a reply of up to {subject.cell.rule.max_tokens:,}"
+        else:
+            sizes += f" and answers of {subject.rows:,}"
+        raise BadInput(
+            f"it cannot fit in memory: {sizes} need about {needed / 1e9:.1f} GB, and "
+            f"{source.device} has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model"
+        )
