@@ -152,6 +152,7 @@ def test_an_answer_that_is_both_a_letter_and_a_text_follows_the_other_rows(read)
         ("a.csv", f"earth science,{SEA},rain,sea,snow,ice,B\n", "Add a header"),
         ("a.csv", f"question,A,B,D,answer\n{SEA},rain,sea,snow,B\n", "'d' may hold options"),
         ("a.csv", "question,A,B,answer\nq,x,y,2\nq,5,6,6\nq,7,8,7\n", "perhaps count from 1"),
+        ("a.csv", "1,7*8,54,56,58,64,B\n" * 3, "Add a header"),
         ("a.parquet", b"PAR1", "not a usable Parquet file"),
     ],
 )
@@ -215,9 +216,24 @@ def test_an_ignored_field_draws_one_note(read, record):
     assert "'Topic' is ignored" in found.notes[0]
 
 
-def test_a_piped_target_points_to_one_of(read):
-    [note] = read("a.csv", "prompt,target,candidates\np,a|b,c|d\nq,a|b,c|d\n").notes
-    assert "`one_of`" in note
+@pytest.mark.parametrize(
+    ("row", "doubt"),
+    [("p,a|b,c|d", "`one_of`"), ("p,a,b;c", "`|` parts them"), ("p,['a'],", "as Python prints it")],
+)
+def test_a_cell_that_may_be_a_mistake_draws_one_note(read, row, doubt):
+    [note] = read("a.csv", f"prompt,target,candidates\n{row}\n{row}\n").notes
+    assert doubt in note
+
+
+def test_letters_never_shift(read):
+    found = read("a.csv", f"{SEA},rain,sea,snow,B\n" * 2, answers_from=1)
+    assert (cells(found), found.notes) == ([LETTERED] * 2, ())
+
+
+def test_a_column_may_be_inside_a_field(read):
+    squad = [{"question": SEA, "answers": {"text": ["sea", "ocean"]}}]
+    found = read("a.parquet", squad, columns={"answer": "answers.text.0"})
+    assert (cells(found), found.notes) == ([PLAIN], ())
 
 
 @pytest.mark.parametrize(
@@ -225,6 +241,8 @@ def test_a_piped_target_points_to_one_of(read):
     [
         ("a.csv", f'question,options,answer\n{SEA},"rain,sea",A\n', "parted by `|`"),
         ("a.jsonl", [{"question": SEA, "candidates": OPTIONS, "answer": 1}], "may point to"),
+        ("a.csv", f"question,choices,answer\n{SEA},['rain' 'sea'],1\n", "From pandas"),
+        ("a.jsonl", [{"question": SEA, "answer": ["sea"]}], "--column answer=NAME.0"),
         ("a.json", '{"examples": [{"input": null, "target": "t"}]}', "`input` is empty"),
     ],
 )

@@ -53,8 +53,8 @@ class Store:
             raise BadInput(f"there is no store in {folder}. Name one with --store")
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             raise BadInput(
-                f"a store needs SQLite 3.37 or later, and this Python has {sqlite3.sqlite_version}. "
-                "An export can be verified without it"
+                f"a store needs SQLite 3.37 or later, and this Python has {sqlite3.sqlite_version}."
+                " An export can be verified without it"
             )
         self._path = path.resolve()
         self._connect("rwc" if may_create else "rw")

@@ -21,7 +21,7 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_le
 
 
 class BodyBudget:
-    """Large bodies that are still arriving are as few as the queue is long. Small ones never wait."""
+    """No more large bodies arrive at once than the queue could hold. Small ones are not counted."""
 
     def __init__(self, most: int) -> None:
         self._most = most

@@ -259,7 +259,8 @@ def _answer_queries(runner: ModelRunner, runs: Sequence[Run]) -> None:
     asking = [(run, query) for run, query in asking if query.call != "read"] or asking
     if len(asking) > 1:
         try:
-            return _answer_together(runner, asking)
+            _answer_together(runner, asking)
+            return
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

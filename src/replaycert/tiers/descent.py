@@ -45,9 +45,12 @@ class Found(NamedTuple):
         return self.shortfall, float(np.vdot(self.action, self.action))
 
 
-def descend(limits: Limits, writable: Array, rng: np.random.Generator) -> Queries[Found]:
-    """From a random start. `writable` is [phase, port, hidden], and 0 where nothing is written."""
-    start = START_NORM * unit(writable * rng.standard_normal(writable.shape))
+def random_start(writable: Array, rng: np.random.Generator) -> Array:
+    return START_NORM * unit(writable * rng.standard_normal(writable.shape))
+
+
+def descend(start: Array, limits: Limits, writable: Array) -> Queries[Found]:
+    """`writable` is [phase, port, hidden], and 0 where nothing is written."""
     path = _Path(project(start, limits), limits, writable)
     best, last_gain = Found(np.zeros(writable.shape), np.inf), 0
     for update in range(UPDATES):

@@ -127,8 +127,6 @@ class Cells(NamedTuple):
             target = cell.stripped_target
             if len(target.split()) > LONG_WORDS or len(target) > LONG_CHARACTERS:
                 yield row, LONG_TARGET
-            if len(cell.candidates) == 1 and "," in cell.candidates[0]:
-                yield row, f"{cell.candidates[0]!r} is one rival; in a table, `|` parts them"
             for short, long in pairwise(sorted(cell.answers)):
                 if long.startswith(short):
                     yield row, f"the answer {short!r} is a prefix of its rival {long!r}"

@@ -1,9 +1,11 @@
 """From the names of a row's fields to its layout, and to which field is which."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import lru_cache, reduce
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
@@ -32,6 +34,7 @@ LIKE_OPTIONS = re.compile(
     r"(.*[ _])?(option|choice|ending|distractor).*|answers|(op|answer|ans|sol)?[ _]?[a-e\d]"
 )
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+PYTHON_VALUE = re.compile(r"\s*[\[{]+'.*[\]}]\s*$", re.DOTALL)
 NAMES_SHOWN = 20
 FROM_TEMPLATE = "(template)"
 
@@ -72,6 +75,14 @@ class Matcher:
         if isinstance(found, str):
             raise BadInput(found)
         return found
+
+    def with_parts(self, record: Fields) -> Fields:
+        """And each part of a field that a column names with dots, as in `answers.text.0`."""
+        parts = {}
+        for name in (name for names in self._columns.values() for name in names if "." in name):
+            with suppress(LookupError, ValueError):
+                parts[name] = reduce(_part, name.split("."), record)
+        return parts | record if parts else record
 
     def is_header(self, names: tuple[str, ...]) -> bool:
         try:
@@ -145,6 +156,7 @@ class Matcher:
 
     def _checked(self, layout: Layout, sources: dict[str, Source], names: Sequence[str]) -> Match:
         used = {name for source in sources.values() for name in _as_tuple(source)}
+        used |= {name for name in names if any(u.startswith(f"{name.lower()}.") for u in used)}
         if self._template:
             used |= self._template.fields_among(names)
         unused = tuple(name for name in names if name not in used)
@@ -159,6 +171,14 @@ class Matcher:
                         "--column prompt=NAME --column target=NAME"
                     )
         return Match(layout, sources, unused)
+
+
+def _part(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return {str(name).lower(): each for name, each in value.items()}[key]
+    if isinstance(value, list):
+        return value[int(key)]
+    raise LookupError(key)
 
 
 def _field_named(field: str) -> str:
@@ -202,13 +222,12 @@ def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, Source]) -> No
 
 
 def _unknown_layout(names: Sequence[str]) -> str:
-    own = {name.lower(): name for name in names}
-    asked = next((own[name] for name in QUESTIONS if name in own), names[0] if names else "NAME")
-    answer = next((name for name in reversed(names) if name != asked), "NAME")
+    asked, answer = map(shlex.quote, names) if len(names) == 2 else ("NAME", "NAME")
     return (
         f"its fields, {_listed(names)}, are in no layout that is known. Say which is which, as in "
         f"--column prompt={asked[:40]} --column target={answer[:40]}. For multiple choice, map "
-        "question, choices and answer. Prompts with no answer need a rule, such as --one-of"
+        "whichever it lacks of question, choices (once for each column) and answer. "
+        "Prompts with no answer need a rule, such as --one-of"
     )
 
 
@@ -234,6 +253,11 @@ def _decoded(field: str, text: str) -> Any:
     if not (text if field == "joiner" else text.strip()):
         return None
     start = text.lstrip()[:1]
+    if field in (*LISTS, "messages", "mc1_targets") and PYTHON_VALUE.match(text):
+        raise BadInput(
+            f"its `{field}` is as Python prints it, which is not a JSON list. From pandas, save the "
+            "file with `to_parquet`, or `to_json(orient='records', lines=True)`"
+        )
     if field in ("messages", "tools") or (field in LISTS and start == "["):
         return json_list(text)
     if field in ("chat_template_kwargs", "mc1_targets") or (field == "choices" and start == "{"):

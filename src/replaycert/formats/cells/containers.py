@@ -58,6 +58,8 @@ class RowFile:
             yield Row(number, partial(self._fields, value), task=task)
 
     def _parse_line(self, line: str) -> Fields:
+        if line.strip() == "[":
+            raise BadInput("it begins a JSON list. A file of one list needs the suffix .json")
         return self._fields(parse_json(line.rstrip("\n")))
 
     def _fields(self, value: object) -> Fields:

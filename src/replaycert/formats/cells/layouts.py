@@ -170,8 +170,11 @@ def _texts(fields: Fields, name: str) -> list[str]:
 
 
 def _as_text(value: object, name: str) -> str:
-    if isinstance(value, bool | float):
+    if isinstance(value, float):
         raise BadInput(f"its `{name}`, {value}, could be spelt in several ways. Write it as text")
+    if isinstance(value, dict | list):
+        part = next(iter(value), "KEY") if isinstance(value, dict) else 0
+        raise BadInput(f"its `{name}` is not text. Name a part, as in --column {name}=NAME.{part}")
     return str(value) if isinstance(value, int) else _as(value, name, str)
 
 

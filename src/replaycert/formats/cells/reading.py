@@ -22,6 +22,7 @@ from replaycert.formats.cells.cells import (
 from replaycert.formats.cells.choices import Answers
 from replaycert.formats.cells.columns import Columns
 from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows
+from replaycert.formats.cells.doubts import doubts
 from replaycert.formats.cells.layouts import QUESTIONS
 from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import RowReader
@@ -79,7 +80,7 @@ def read_cells(
     return found._replace(
         ignored_columns=tuple(sorted(reader.ignored)),
         extras=reader.extras,
-        notes=(*reader.notes(), *_piped_targets(found)),
+        notes=(*reader.notes(), *doubts(found)),
     )
 
 
@@ -87,16 +88,6 @@ def _as_far_as_readable(rows: Iterable[Row], count: int) -> Iterator[Row]:
     """Damage beyond the rows that are wanted is no reason to refuse them."""
     with suppress(BadInput):
         yield from islice(rows, count)
-
-
-def _piped_targets(found: Cells) -> Iterator[str]:
-    for row, cell in zip(found.rows, found.cells, strict=True):
-        if cell.candidates and "|" in cell.stripped_target.strip("|"):
-            yield (
-                f"a target such as row {row}'s, {cell.stripped_target[:40]!r}, is one answer with "
-                "a `|` in it. To accept any of several, give a rule's `one_of`"
-            )
-            break
 
 
 def read_prompts(path: AnyPath, encoding: str = "utf-8") -> list[str]:

@@ -54,7 +54,7 @@ class RowReader:
         first_refusal, is_understood = None, False
         for row in rows:
             try:
-                record = row.parse()
+                record = self._matcher.with_parts(row.parse())
             except BadInput:
                 continue
             try:
@@ -74,7 +74,7 @@ class RowReader:
         return not row.is_title
 
     def cell(self, row: Row) -> Cell:
-        record = row.parse()
+        record = self._matcher.with_parts(row.parse())
         match = self._match(row, record)
         if match.layout.is_loose and self._firm_layout:
             raise BadInput(f"it lacks a field of the other rows' layout, {self._firm_layout}")

@@ -117,10 +117,14 @@ def _require_questions_first(rows: Sequence[list[str]], width: int) -> None:
         return asks_second or bool(re.fullmatch(label, first) and " " in second)
 
     labelled = [row for row in rows if begins_with_a_label(row[0].strip(), row[1].strip())]
+    if width != MMLU_WIDTH and len(rows) > 2:
+        firsts, lasts = ({row[column].strip() for row in rows} for column in (0, width - 2))
+        if len(firsts) == 1 or len(lasts) == 1 or all(map(str.isdigit, firsts)):
+            labelled = list(rows)
     if 2 * len(labelled) > len(rows):
         raise BadInput(
-            f"it has no header, and its first column, as in {rows[0][0][:40]!r}, does not look "
-            "like questions. Add a header, such as id,question,A,B,C,answer"
+            "it has no header, and seems to have an id or a subject beside each question and its "
+            "options. Add a header, such as id,question,A,B,C,answer"
         )
 
 
@@ -170,7 +174,7 @@ def _lettered(shape: _Shape, fields: list[str]) -> Fields:
             "rows are. If rows differ in their options, add a header such as question,A,B,C,answer"
         )
     question, *choices, letter = _trimmed(fields)
-    return {"question": question, "choices": choices, "answer": LETTERS.index(_letter(letter))}
+    return {"question": question, "choices": choices, "answer": f"({_letter(letter)})"}
 
 
 def _is_lettered(fields: list[str]) -> bool:

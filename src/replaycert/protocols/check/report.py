@@ -24,6 +24,7 @@ from replaycert.report.section import Section
 from replaycert.wire.encoding import digest
 
 TARGETS_SHOWN = 16
+SILENT = "(it ends at once, as a chat model may without --chat)"
 REASONS = {
     "limits": "even the largest limits do not reach the wanted rate on the fitting cells",
     "fit": "too many fitting cells do not certify (see --may-miss), so no action is saved",
@@ -294,5 +295,5 @@ def _dose_curve(figures: Figures) -> Section:
 
 def _replies(samples: Sequence[Sample]) -> Section:
     note = "How a few greedy replies begin. Nothing certifies them, and they are not in the log."
-    rows = [[each.prompt, each.unsteered, each.steered] for each in samples]
+    rows = [[each.prompt, each.unsteered or SILENT, each.steered or SILENT] for each in samples]
     return Section("Replies", note, ("prompt", "without the vector", "with it"), rows)

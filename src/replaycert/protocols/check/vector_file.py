@@ -64,6 +64,8 @@ def load_intervention(
     path = Path(path)
     given = layer if isinstance(layer, Iterable) else [layer]
     blocks = sorted({int(block) for block in given if block is not None})
+    if min(blocks, default=0) < 0:
+        raise BadInput(f"blocks count from 0, so there is no block {blocks[0]}")
     try:
         content = read_tensors(path)
         is_action = path.suffix.lower() == ".safetensors" and "action" in content

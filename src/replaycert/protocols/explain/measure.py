@@ -126,9 +126,20 @@ class ExplainMeasure(Measurer):
         searches = {cell: replay_each(self._model, goal, zero) for cell, goal in goals.items()}
         steered = [c for c in cells if Least.of(searches[c], self._plan.search).energy is None]
         sought = [goals[cell] for cell in steered]
-        found = with_witnesses(self._model, sought, least_actions(self._model, sought))
-        searches.update(zip(steered, found, strict=True))
+        least = least_actions(self._model, sought)
+        if 0 in steered:  # the run's own target, for which a witness is known
+            [again] = least_actions(self._model, [goals[0]._replace(known=self._action)])
+            least[0] = min(least[0], again, key=lambda found: found.rank)
+        searches.update(zip(steered, with_witnesses(self._model, sought, least), strict=True))
+        if 0 in steered:
+            searches[0] = self._no_worse_than_the_run(goals[0], searches[0])
         return tuple(searches.values())
+
+    def _no_worse_than_the_run(self, goal: Goal, search: Search) -> Search:
+        own, found = Action(self._action), Least.of(search, goal.protocol).certified_energy
+        if found is not None and found <= own.energy:
+            return search
+        return search[0], *replay_each(self._model, goal, [own])
 
     def _reached(self, goal: Goal, action: Action) -> bytes:
         [tried] = replay_each(self._model, goal, [action])

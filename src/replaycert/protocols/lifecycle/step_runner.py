@@ -42,7 +42,8 @@ def run_steps(
         for ask in iter(due, None):
             if on_progress:
                 on_progress(*judge.procedure.progress)
-            with runner.turn():  # a step at a time, since a runtime's other threads may be waiting
+            # A step at a time, since a runtime's other threads may be waiting.
+            with runner.turn(), runner.refusing_without_memory("repeat the command to continue"):
                 found = stored(measure(ask)) if ask.measures else b""
                 step = Step(encode(ask), found, identity, pair.environment(), model.take_passes())
             session.log(step, partial(guard, step) if guard else None)

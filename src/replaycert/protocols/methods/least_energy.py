@@ -12,7 +12,7 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.methods.least_wire import Search, Tried
-from replaycert.tiers.descent import Found, Queries, descend, find_witness
+from replaycert.tiers.descent import Found, Queries, descend, find_witness, random_start
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
 
@@ -31,6 +31,14 @@ class Goal(NamedTuple):
     seed: tuple[int, ...]
     layer: int | None = None
     """The one port to write to. None means all three."""
+    known: Array | None = None
+    """An action to start from, in place of a random one."""
+
+    @property
+    def start(self) -> Array:
+        if self.known is None:
+            return random_start(self.writable, np.random.default_rng(self.seed))
+        return self.known * self.writable
 
     @property
     def writable(self) -> Array:
@@ -44,10 +52,7 @@ class Goal(NamedTuple):
 
 
 def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[Found]:
-    searches = [
-        descend(goal.protocol.limits, goal.writable, np.random.default_rng(goal.seed))
-        for goal in goals
-    ]
+    searches = [descend(goal.start, goal.protocol.limits, goal.writable) for goal in goals]
     return _side_by_side(model, goals, searches)
 
 

@@ -1,0 +1,28 @@
+"""Cells that can be run, but may not be what their file meant."""
+
+from collections.abc import Iterator
+
+from replaycert.certs.cell import Cell
+from replaycert.formats.cells.cells import Cells
+from replaycert.formats.cells.columns import PYTHON_VALUE
+
+
+def doubts(found: Cells) -> Iterator[str]:
+    """Each kind once, at its first row."""
+    first_rows: dict[str, int] = {}
+    for row, cell in zip(found.rows, found.cells, strict=True):
+        for doubt in _doubts_of(cell):
+            first_rows.setdefault(doubt, row)
+    for doubt, row in first_rows.items():
+        yield f"in row {row}, and perhaps others, {doubt}"
+    if len({cell.conversation is None for cell in found.cells}) > 1:
+        yield "some cells are chat, and the others raw prompts. --chat makes them all chat"
+
+
+def _doubts_of(cell: Cell) -> Iterator[str]:
+    if cell.candidates and "|" in cell.stripped_target.strip("|"):
+        yield "the target is one answer with a `|` in it. To accept several, give a rule's `one_of`"
+    if len(cell.candidates) == 1 and any(mark in cell.candidates[0] for mark in ",;"):
+        yield "there is one rival with a comma or semicolon in it. In a table, `|` parts them"
+    if any(map(PYTHON_VALUE.match, cell.answers)):
+        yield "an answer is a list or a dict as Python prints it, and is taken as text"
