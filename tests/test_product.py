@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = """Action BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
 Probe Protocol ReplayCertError Rule Runtime Search Standard StoreError StudyReport Summary
-Unavailable Vector check explain fit load_action load_intervention load_protocol read_cells
-report_cohort save_action study_offset verify_log"""
+Unavailable Vector check explain fit generate load_action load_intervention load_protocol read_cells
+report_cohort save_action study_flip study_offset verify_log"""
 
 
 def snippets(language, pages=PAGES):

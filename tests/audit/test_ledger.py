@@ -23,9 +23,12 @@ def edit(store, *statements):
 def test_the_key_and_the_store_are_their_owners_alone(ledger, store):
     assert stat.S_IMODE((store / "signing.key").stat().st_mode) == 0o600
     assert stat.S_IMODE(store.stat().st_mode) == 0o700
-    (store / "signing.key").chmod(0o640)
-    with pytest.raises(BadInput, match="chmod 600"):
-        Ledger(store)
+    (store / "signing.key").chmod(0o440)  # as an orchestrator mounts a secret
+    Ledger(store).close()
+    for mode in (0o660, 0o604):
+        (store / "signing.key").chmod(mode)
+        with pytest.raises(BadInput, match="chmod 600"):
+            Ledger(store)
 
 
 def test_a_key_kept_outside_is_needed_to_write_but_not_to_read(store, tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from replaycert import Action, BadInput, Cell, Client, load_action, load_protocol
 from replaycert.audit import reply_check
 from replaycert.audit.stored_run import StoredRun
-from replaycert.daemon.settings import SMALL_SEARCH_BYTES
 from replaycert.formats.action_file import decode_action
 from replaycert.runtime.job import Job
+from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 from tests.cells import EASY, PROMPT, UNREACHABLE
 from tests.daemon.serving import TOKEN, in_thread
 from tests.tiny import HIDDEN
@@ -103,7 +103,7 @@ def test_a_rule_that_cannot_be_run_is_a_422(http):
 def test_a_longer_reply_counts_as_more_memory(http):
     def working_bytes(tokens):
         cell = Cell.parse({"prompt": PROMPT, "rule": {"never": ["a"], "max_tokens": tokens}})
-        return http.service.working_bytes(http.service.make_request(cell, load_protocol("default")))
+        return http.service.make_request(cell, load_protocol("default")).working_bytes
 
     assert 50 * working_bytes(5) < working_bytes(500) < SMALL_SEARCH_BYTES
 

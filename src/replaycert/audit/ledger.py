@@ -1,7 +1,7 @@
 """The ledger: the one writer of runs. It derives every verdict, and all text, that it signs."""
 
-import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -71,7 +71,7 @@ class Batch:
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
-        if os.name == "nt":
+        if sys.platform == "win32":
             raise BadInput(
                 "a store cannot be written on Windows. Use WSL, with the store inside it"
             )

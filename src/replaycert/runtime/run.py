@@ -158,7 +158,8 @@ class Run:
 
     def _search_on(self) -> Paced[None]:
         """Go on to the next query, missed proposal or verdict."""
-        if not self.has_begun and (self.is_stopping() or not self._has_room()):
+        is_stopping = self.is_stopping()  # which is also how the executor hears of a deadline
+        if not self.has_begun and (is_stopping or not self._has_room()):
             self._end_search(self._executor.stop or "memory")  # so it needs no snapshots
             return
         self.has_begun = True

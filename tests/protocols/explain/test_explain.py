@@ -15,6 +15,7 @@ from replaycert import (
     Outcome,
     Runtime,
     StudyReport,
+    Unavailable,
     explain,
     verify_log,
 )
@@ -98,7 +99,7 @@ def test_a_search_that_breaks_is_not_taken_for_a_miss(explained, monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr("replaycert.protocols.methods.least_energy.answer", broken)
-    with pytest.raises(MemoryError):
+    with pytest.raises(Unavailable, match="not enough memory"):
         explain(explained.outcome.run_id, others=["blue"])
     assert verify_log(explained.store).studies[-1].status == "unfinished"
 

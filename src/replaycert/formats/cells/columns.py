@@ -255,8 +255,8 @@ def _decoded(field: str, text: str) -> Any:
     start = text.lstrip()[:1]
     if field in (*LISTS, "messages", "mc1_targets") and PYTHON_VALUE.match(text):
         raise BadInput(
-            f"its `{field}` is as Python prints it, which is not a JSON list. From pandas, save the "
-            "file with `to_parquet`, or `to_json(orient='records', lines=True)`"
+            f"its `{field}` is as Python prints it, which is not a JSON list. From pandas, save "
+            "the file with `to_parquet`, or `to_json(orient='records', lines=True)`"
         )
     if field in ("messages", "tools") or (field in LISTS and start == "["):
         return json_list(text)

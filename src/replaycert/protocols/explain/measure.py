@@ -128,7 +128,9 @@ class ExplainMeasure(Measurer):
         sought = [goals[cell] for cell in steered]
         least = least_actions(self._model, sought)
         if 0 in steered:  # the run's own target, for which a witness is known
-            [again] = least_actions(self._model, [goals[0]._replace(known=self._action)])
+            [again] = least_actions(
+                self._model, [goals[0]._replace(known=self._action.astype(float))]
+            )
             least[0] = min(least[0], again, key=lambda found: found.rank)
         searches.update(zip(steered, with_witnesses(self._model, sought, least), strict=True))
         if 0 in steered:
