@@ -87,11 +87,11 @@ def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, **settin
 
 
 @contextmanager
-def in_process(model, store, *flags):
+def in_process(model, store, *flags, first="default"):
     token, log = store.parent / "token", store.parent / "daemon.log"
     command = [sys.executable, "-c", "from replaycert.cli.main import main; main()", "serve"]
     command += ["--port", "0", "--token-file", token, "--model", model, "--store", store]
-    command += ["--protocol", "default", "--protocol", endless_file(store), *flags]
+    command += ["--protocol", first, "--protocol", endless_file(store), *flags]
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
         try:
             until(lambda: "\n" in log.read_text())

@@ -54,7 +54,7 @@ def spoilt_export(folder, choices):
         number = next(numbers)
         for which, high, low, how in edits:
             if which % RECORDS == number:
-                data = _edited(data, 256 * high + low, how, is_record and how < 224)
+                data = edited(data, 256 * high + low, how, is_record and how < 224)
         return data
 
     def keep(domain, record):
@@ -100,11 +100,15 @@ def spoilt_export(folder, choices):
     return str(SIGNER.verifier)
 
 
-def _edited(data, place, how, by_value):
+def edited(data, place, how, by_value):
     with suppress(ValueError, TypeError):
         if by_value and (slots := list(_slots(root := msgpack.unpackb(data)))):
             holder, key = slots[place % len(slots)]
-            holder[key] = ODD[how % len(ODD)]
+            is_nested = isinstance(holder[key], bytes) and len(holder[key]) > 32
+            if is_nested and how % 2:
+                holder[key] = edited(holder[key], place // len(slots) + how, how // 2, True)
+            else:
+                holder[key] = ODD[how % len(ODD)]
             return msgpack.packb(root)
     at = place % len(data)
     return data[:at] + bytes([how]) + data[at + 1 :]
