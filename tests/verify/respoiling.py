@@ -1,4 +1,4 @@
-"""Any export with one record spoilt, and then hashed and signed again, as its key's holder could."""
+"""Any export with one record spoilt, then hashed and signed again, as its key's holder could."""
 
 from functools import cache
 
@@ -29,7 +29,7 @@ def parts_of(fixture):
 
 
 def respoilt_export(fixture, folder, choices):
-    """The first five bytes are a run or a study, a record, two for a place, and what to put there."""
+    """Five bytes: a run or a study, a record, two for a place in it, and what to put there."""
     part, record, high, low, how = choices[:5].ljust(5, b"\0")
     entries, blobs = parts_of(fixture)[part % len(parts_of(fixture))]
     records = [(None, None, data) for data in entries]
