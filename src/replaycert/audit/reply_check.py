@@ -24,7 +24,7 @@ def is_the_reply(trial: Trial, obey: Obey, action: Action, reply: Reply) -> bool
     at_ends = [step for step, token in enumerate(reply.ids) if token in obey.rule.ends]
     if at_ends != ([size - 1] if reply.ending == "token" else []):
         return False
-    return size == obey.rule.max_tokens if reply.ending == "limit" else size > 0
+    return reply.ending != "limit" or size == obey.rule.max_tokens
 
 
 def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
