@@ -43,6 +43,10 @@ class StoreError(ReplayCertError):
     """The store could not be read or written. Every acknowledged run is still in it."""
 
 
+class StoreBusy(StoreError):
+    """Another process has held the store for longer than this one would wait."""
+
+
 class RolledBack(StoreError):
     """A store no longer holds what this process saw signed in it."""
 

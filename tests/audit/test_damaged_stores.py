@@ -80,7 +80,11 @@ def hide_the_commit(folder, run_id):
     (folder / DATABASE).write_bytes(data)
 
 
-def test_an_index_that_hides_a_commit_fails_verify_and_authorises_no_second(filled):
+@pytest.mark.parametrize("checked_whole", [2**30, 0])
+def test_an_index_that_hides_a_commit_fails_verify_and_authorises_no_second(
+    checked_whole, filled, monkeypatch
+):
+    monkeypatch.setattr("replaycert.audit.store.CHECKED_WHOLE_BYTES", checked_whole)
     folder, run_id = filled
     hide_the_commit(folder, run_id)
     with pytest.raises(EvidenceError, match="SQLite finds the store damaged"):
@@ -240,3 +244,17 @@ def test_an_old_sqlite_and_windows_are_refused_by_name(ledger, store):
         patch.setattr("sys.platform", "win32")
         with pytest.raises(BadInput, match="on Windows"):
             Ledger(store)
+
+
+def test_a_writer_that_could_not_close_its_runs_is_seen_to_have_ended(ledger, store, monkeypatch):
+    def full(*_):
+        raise StoreError("the disk is full")
+
+    other = Ledger(store)
+    other.start(TERMS, SUBJECT)
+    monkeypatch.setattr(other.store, "append", full)
+    with pytest.raises(StoreError):
+        other.close()
+    ledger.recover()
+    assert verify_log(store).interrupted == 1
+    assert len(list((store / "owners").iterdir())) == 1

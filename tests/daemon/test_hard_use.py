@@ -4,13 +4,15 @@ import json
 import resource
 import shutil
 import socket
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 import pytest
 
 from replaycert import verify_log
 from replaycert.audit.store import DATABASE
+from replaycert.daemon import store_watch
 from tests.audit.test_damaged_stores import replace_by_rename
 from tests.cells import EASY, GIVEN, log_size
 from tests.daemon.serving import TOKEN, in_process, in_thread, until
@@ -57,12 +59,14 @@ def test_stalled_bodies_are_few_and_keep_no_small_request_out(model, store):
         until(lambda: http.post("/v1/run", content=large).status_code == 200)
 
 
-def test_a_long_target_is_refused_at_once_and_running_out_of_memory_reloads_nothing(
-    http, store, monkeypatch
-):
-    refused = http.post("/v1/run", json=LONG.to_dict())
+def test_a_long_target_is_refused_before_it_is_logged(model, store):
+    with in_thread(model, store, max_rows=512) as http:
+        refused = http.post("/v1/run", json=LONG.to_dict())
     assert (refused.status_code, log_size(store)) == (422, 0)
     assert "--max-rows is 512" in refused.text
+
+
+def test_running_out_of_memory_reloads_nothing(http, monkeypatch):
     certified = http.post("/v1/certify", json=EASY.to_dict()).json()
     starve(monkeypatch, len(certified["prompt_ids"]))
     assert http.post("/v1/run", json=CELL).json()["reason"] == "memory"
@@ -139,3 +143,17 @@ def test_a_flood_of_connections_and_a_full_disk_leave_it_honest(model, store):
         events = [json.loads(line)["event"] for line in http.log.read_text().splitlines()]
     assert (events.count("store_failed"), events.count("store_recovered")) == (1, 1)
     assert "library_message" not in events
+
+
+def test_a_busy_store_is_a_fault_only_once_that_has_lasted(ledger, store, monkeypatch):
+    watch = store_watch.StoreWatch(ledger)
+    monkeypatch.setattr(store_watch, "SECONDS_BETWEEN_TRIALS", 0)
+    with closing(sqlite3.connect(store / DATABASE)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        watch.look()
+        assert watch.fault is None
+        monkeypatch.setattr(store_watch, "BUSY_SECONDS", 0)
+        watch.look()
+        assert watch.fault
+    watch.look()
+    assert watch.fault is None

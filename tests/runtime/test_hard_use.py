@@ -19,6 +19,7 @@ from replaycert import (
     verify_log,
 )
 from replaycert.engine import state
+from replaycert.engine.executor import Executor
 from replaycert.engine.loading import memory
 from replaycert.engine.text.answers import answer_ids, ids_of_answers
 from replaycert.engine.text.vocabulary import Vocabulary
@@ -149,6 +150,8 @@ def test_an_interrupted_cohort_is_never_sealed_again_in_another_store(model, sto
             repeat(cohort(tmp_path / "second"))
     assert not (tmp_path / "second").exists()
     shutil.move(store, tmp_path / "moved")
+    with pytest.raises(BadInput, match="does not hold it"):
+        cohort(store).run()
     assert cohort(tmp_path / "moved").run().committed == 2
 
 
@@ -176,3 +179,18 @@ def test_a_lax_protocol_is_marked_though_no_run_uses_it(study, runtime, store, c
     [found] = verify_log(store).protocols
     assert (found.runs, found.studies, found.laxer) == (0, 1, ("limits.write is 1000, not 0.05",))
     assert "limits.write is 1000" in cli("verify", store).out
+
+
+def test_a_commit_that_runs_out_of_memory_leaves_only_its_own_cell_to_do(runtime, tmp_path):
+    honest = Executor.repeat
+
+    def repeat(executor, *arguments):
+        if executor.subject.target == EASY.target:
+            exhaust_memory()
+        return honest(executor, *arguments)
+
+    cohort = Cohort([EASY, GIVEN], tmp_path / "out", model=runtime)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Executor, "repeat", repeat)
+        summary = cohort.run()
+    assert (summary.committed, summary.missing, cohort.run().committed) == (1, 1, 2)

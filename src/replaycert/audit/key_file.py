@@ -37,7 +37,8 @@ def create_once(path: Path, text: str) -> None:
         try:
             os.link(draft, path)
         except OSError:  # it exists, or this file system has no hard links
-            if not path.exists():
+            with suppress(FileExistsError):
+                path.touch(mode=0o600, exist_ok=False)
                 draft.replace(path)
     _sync(path.parent)
 

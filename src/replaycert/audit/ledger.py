@@ -1,7 +1,6 @@
 """The ledger: the one writer of runs. It derives every verdict, and all text, that it signs."""
 
 import secrets
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.merkle import check_consistency, prove_consistency
 from replaycert.audit.owners import Owner
+from replaycert.audit.path_lock import require_platform
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.start import check_start
@@ -71,10 +71,7 @@ class Batch:
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
-        if sys.platform == "win32":
-            raise BadInput(
-                "a store cannot be written on Windows. Use WSL, with the store inside it"
-            )
+        require_platform()
         self.is_closed = False
         is_new = not (folder / DATABASE).exists()
         try:
@@ -97,6 +94,7 @@ class Ledger:
             try:
                 if self._owner.name in self.store.open_runs().values():
                     self._close_runs(lambda owner: owner == self._owner.name)
+                self._owner.forget(self._owner.name)
             finally:
                 self._owner.leave()
                 self.store.close()
@@ -266,6 +264,8 @@ class Ledger:
                     self._decide(run.start, len(run.entries), INTERRUPTED)
                 else:  # the entries say so, and they are what is signed
                     self.store.set_owner(run_id, None)
+        for owner in ended:
+            self._owner.forget(owner)
 
     def _require_no_hidden_entry(self, run_id: str) -> None:
         last = max(position for position, _ in self.store.entries_of(run_id))

@@ -36,17 +36,16 @@ class Owner:
             lock.acquire(blocking=False)
         except Timeout:
             return True
-        _remove(lock)
+        lock.release()
         return False
 
+    def forget(self, name: str) -> None:
+        """Only once its runs are durably closed, or it would be taken for alive."""
+        Path(self._lock_of(name).lock_file).unlink(missing_ok=True)
+
     def leave(self) -> None:
-        _remove(self._lock)
+        self._lock.release()
         self._among_writers.close()
 
     def _lock_of(self, name: str) -> FileLock:
         return FileLock(self._folder / f"{name.encode().hex()[:64]}.lock", thread_local=False)
-
-
-def _remove(lock: FileLock) -> None:
-    Path(lock.lock_file).unlink(missing_ok=True)
-    lock.release()

@@ -1,7 +1,15 @@
 """A lock on a file or folder that is there for its own sake, and so is not tidied away."""
 
 import os
+import sys
 from pathlib import Path
+
+from replaycert.errors import BadInput
+
+
+def require_platform() -> None:
+    if sys.platform == "win32":
+        raise BadInput("a store cannot be written on Windows. Use WSL, with the store inside it")
 
 
 class PathLock:

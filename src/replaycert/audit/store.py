@@ -7,7 +7,7 @@ nothing. The journal is SQLite's rollback journal, not a WAL, so there is one wr
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,21 @@ from replaycert.certs.entries import (
     read_entry,
     write_entry,
 )
-from replaycert.errors import BadInput, EvidenceError, NewerFormat, ReplayCertError, StoreError
+from replaycert.errors import (
+    BadInput,
+    EvidenceError,
+    NewerFormat,
+    ReplayCertError,
+    StoreBusy,
+    StoreError,
+)
 
 DATABASE = "log.sqlite3"
 LOCK_WAIT_SECONDS = 60
 PAGE = 256
 OLDEST_SQLITE = 3, 37
 """The first with STRICT tables."""
-TRIAL_WAIT_SECONDS = 2
+CHECKED_WHOLE_BYTES = 2**30
 TRIAL_BYTES = 2**20
 
 
@@ -82,18 +89,18 @@ class Store:
         """Hold the write lock, write as `append` would, and take it all back."""
         with self._guarded():
             self._follow_the_file()
-            [(cache_size,)] = self._rows("PRAGMA cache_size")
-            try:
-                self._db.execute(f"PRAGMA busy_timeout = {1000 * TRIAL_WAIT_SECONDS}")
-                self._db.execute("PRAGMA cache_size = 1" if grows else "")  # so that it is written
+            with ExitStack() as undo:
+                self._db.execute("PRAGMA busy_timeout = 0")
+                undo.callback(self._db.execute, f"PRAGMA busy_timeout = {1000 * LOCK_WAIT_SECONDS}")
+                if grows:  # so that the pages reach the file
+                    [(cache_size,)] = self._rows("PRAGMA cache_size")
+                    self._db.execute("PRAGMA cache_size = 1")
+                    undo.callback(self._db.execute, f"PRAGMA cache_size = {cache_size}")
+                undo.callback(self._db.rollback)
                 self._db.execute("BEGIN IMMEDIATE")
                 size = TRIAL_BYTES if grows else 0
                 self._db.execute("INSERT INTO blobs VALUES (x'', zeroblob(?))", (size,))
                 yield
-            finally:
-                self._db.rollback()
-                self._db.execute(f"PRAGMA cache_size = {cache_size}")
-                self._db.execute(f"PRAGMA busy_timeout = {1000 * LOCK_WAIT_SECONDS}")
 
     @contextmanager
     def held_still(self) -> Iterator[None]:
@@ -173,9 +180,13 @@ class Store:
 
     def require_sound(self) -> None:
         """SQLite's own check, which finds an index of its own that differs from its table."""
-        [(finding,)] = self._rows("PRAGMA integrity_check(1)")
-        if finding != "ok":
-            raise EvidenceError("index", f"SQLite finds the store damaged: {finding}")
+        parts = ["1"]  # all of it, up to the first fault
+        if self._path.stat().st_size > CHECKED_WHOLE_BYTES:  # writers wait, and blobs have digests
+            parts = ["entries", "nodes", "open_runs", "studies", "attempts"]
+        for part in parts:
+            [(finding,), *_] = self._rows(f"PRAGMA integrity_check({part})")
+            if finding != "ok":
+                raise EvidenceError("index", f"SQLite finds the store damaged: {finding}")
 
     def require_all_signed(self, key: Verifier) -> None:
         """Other commands would believe a row that the checkpoint does not cover."""
@@ -389,4 +400,6 @@ class Store:
             try:
                 yield
             except (sqlite3.Error, UnicodeDecodeError) as error:  # its message may quote damage
-                raise StoreError(f"cannot use the store in {self.folder}: {error}") from error
+                is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+                kind = StoreBusy if is_busy else StoreError
+                raise kind(f"cannot use the store in {self.folder}: {error}") from error

@@ -53,8 +53,7 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
 @click.option(
     "--max-rows",
     type=click.IntRange(1),
-    default=Settings.max_rows,
-    help="Tokens that a target and its candidates may take between them.",
+    help="Tokens that a target and its candidates may take.  [default: 512, or what 1 GiB holds]",
 )
 @click.option(
     "--deadline",
@@ -106,10 +105,12 @@ def serve(
     Example:
       replaycert serve --port 8765 --token-file token --policy policy.toml
     """
+    from replaycert.audit.path_lock import require_platform
     from replaycert.daemon.listener import listen, load_token
     from replaycert.formats.policy_file import read_policy
     from replaycert.formats.protocol_file import load_protocol
 
+    require_platform()
     enabled = [load_protocol(name) for name in protocols]
     policy = read_policy(policy_file) if policy_file else None
     token = load_token(token_file)
@@ -119,7 +120,6 @@ def serve(
         from replaycert.runtime.diagnostics import log_only_json
         from replaycert.runtime.service import Service
 
-        log_only_json()
         silence_loading()
         budget = cache_mb * 2**20
         with Service(
@@ -130,4 +130,6 @@ def serve(
             key_file=log.key_file,
             cache_bytes=budget,
         ) as service:
-            Daemon(service, listener, token, settings, enabled, policy).serve_until_drained()
+            daemon = Daemon(service, listener, token, settings, enabled, policy)
+            log_only_json()
+            daemon.serve_until_drained()

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from replaycert.daemon.settings import MAX_CONNECTIONS, SILENT_SECONDS
+from replaycert.daemon.settings import MAX_CONNECTIONS, SILENT_SECONDS, UNREAD_SECONDS
 
 ACCEPTED_AT_ONCE = 32
 SPARE_FILES = 128 + 4 * ACCEPTED_AT_ONCE
@@ -62,7 +62,8 @@ class Connection(H11Protocol):
         if self.cycle and not self.cycle.response_complete:
             self._stop_waiting()
         elif self not in self.silent and self in self.connections:
-            self.silent[self] = self.loop.call_later(SILENT_SECONDS, self._drop)
+            seconds = UNREAD_SECONDS if self.transport.get_write_buffer_size() else SILENT_SECONDS
+            self.silent[self] = self.loop.call_later(seconds, self._drop)
 
     def _stop_waiting(self) -> None:
         if self in self.silent:

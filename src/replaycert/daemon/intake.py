@@ -22,7 +22,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.scheduler import Scheduler
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import USUAL_ROWS, USUAL_ROWS_BYTES, Settings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
 from replaycert.rules.policy import Policy
@@ -55,6 +55,8 @@ class Intake:
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
             service.make_request(Cell(prompt="a", target="a", candidates=["b"]), protocol)
+        usual_rows = max(USUAL_ROWS, USUAL_ROWS_BYTES // service.bytes_of_a_row)
+        self._max_rows = settings.max_rows or usual_rows
         self.policy = policy
         self._salted_policy = service.salted(policy, protocols[0]) if policy else None
         self._lock = threading.Lock()
@@ -80,10 +82,10 @@ class Intake:
             request = self._service.make_request(
                 cell, protocol, action, first, salt, more, self._salted_policy, is_chat
             )
-        if request.subject.rows > self._settings.max_rows:
+        if request.subject.rows > self._max_rows:
             raise BadInput(
                 f"the target and candidates take {request.subject.rows:,} tokens between them, and "
-                f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, give "
+                f"this daemon's --max-rows is {self._max_rows:,}. For a long answer, give "
                 "a rule's `one_of`"
             )
         with self._lock:  # its twin may have arrived while it was being tokenised

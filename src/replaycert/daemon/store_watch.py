@@ -3,10 +3,12 @@
 import time
 
 from replaycert.audit.ledger import Ledger
-from replaycert.errors import ReplayCertError, RolledBack
+from replaycert.errors import ReplayCertError, RolledBack, StoreBusy
 from replaycert.runtime.diagnostics import log, log_failure
 
 SECONDS_BETWEEN_TRIALS = 1
+BUSY_SECONDS = 10
+"""Another writer may hold the store for so long before that is a fault."""
 UNWRITABLE = "the log cannot be read or written now"
 ROLLED_BACK = "the store has lost entries that this daemon saw signed. Put the longer log back"
 
@@ -16,6 +18,7 @@ class StoreWatch:
         self.fault: str | None = None
         self._ledger = ledger
         self._next_trial = 0.0
+        self._busy_since: float | None = None
 
     def note(self, error: ReplayCertError) -> None:
         if self.fault is None:
@@ -28,12 +31,16 @@ class StoreWatch:
             return
         try:
             self._ledger.try_writing(grows=self.fault is not None)
+        except StoreBusy as error:
+            self._busy_since = self._busy_since or time.monotonic()
+            if time.monotonic() - self._busy_since >= BUSY_SECONDS:
+                self.note(error)
         except ReplayCertError as error:
             self.note(error)
         else:
             if self.fault:
                 log.info("store_recovered")
-            self.fault = None
+            self.fault = self._busy_since = None
         self._next_trial = time.monotonic() + SECONDS_BETWEEN_TRIALS
 
 

@@ -62,7 +62,7 @@ class Executor:
         self.audit = RunAudit(terms, terms.binding, subject)
         self._reply_salt = secrets.token_bytes(32)
         self.stop: str | None = None
-        """Set to `deadline`, `cancelled` or `memory`, and the run abstains at its next step."""
+        """Set to `deadline` or `cancelled`, and the run abstains at its next step."""
 
     def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""

@@ -183,7 +183,11 @@ class Run:
     def _has_room(self) -> bool:
         """The system may kill a process that takes too much, and not refuse it."""
         needed = self.request.working_bytes - self._cached.state.snapshot_bytes
-        return needed <= SMALL_SEARCH_BYTES or needed <= free_bytes(self._runner.pair.device)
+        device = self._runner.pair.device
+        if needed <= SMALL_SEARCH_BYTES or needed <= free_bytes(device):
+            return True
+        self._runner.states.clear()
+        return needed <= free_bytes(device)
 
     def _note(self, logged: Logged) -> None:
         self._update.events.append(logged)

@@ -17,6 +17,7 @@ from replaycert.rules.policy import Policy
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
+from replaycert.runtime.sizing import bytes_of_a_row
 from replaycert.wire.encoding import encode
 
 SLICE_SECONDS = 0.05
@@ -37,6 +38,10 @@ class Service(Runtime):
     @property
     def cache_bytes(self) -> int:
         return self._cache_bytes
+
+    @property
+    def bytes_of_a_row(self) -> int:
+        return bytes_of_a_row(self._source)
 
     def cached_bytes(self) -> int:
         return self._loaded.states.size if self._loaded else 0

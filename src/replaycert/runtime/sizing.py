@@ -28,8 +28,15 @@ def working_bytes(source: Source, subject: Subject) -> int:
         steered = 0 if rule.any_text else rule.max_tokens
         actions = ACTION_COPIES * steered * PORTS * config.hidden_size
         return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
-    graphs = subject.rows * (2 * config.vocab_size + depth * ACTIVATIONS * config.hidden_size)
-    return int((2 * snapshots + graphs) * BYTES_IN_BOTH_PRECISIONS)  # a graph copies the past
+    pasts = 2 * snapshots  # a graph copies the past
+    return int(pasts * BYTES_IN_BOTH_PRECISIONS + subject.rows * bytes_of_a_row(source))
+
+
+def bytes_of_a_row(source: Source) -> int:
+    """What the probe's graphs keep for one token of the answers."""
+    config = source.config
+    kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
+    return int(kept * BYTES_IN_BOTH_PRECISIONS)
 
 
 def require_room(source: Source, subject: Subject) -> None:

@@ -1,6 +1,7 @@
 """Running many cells with no store and no key. What happens goes back as messages."""
 
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from replaycert.abi.action import Action
@@ -9,6 +10,7 @@ from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.loading.source import Source
+from replaycert.errors import OutOfMemory
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import make_request
@@ -74,7 +76,8 @@ class Worker:
             yield from _step(running)
             for each in running:
                 if each.run.stage is Stage.AWAITING_COMMIT:
-                    yield from _step([each])
+                    with suppress(OutOfMemory):  # its item stays due, and the others go on
+                        yield from _step([each])
             running = [each for each in running if each.run.stage is not Stage.ENDED]
 
     def weights(self) -> list[tuple[bytes, bytes]]:

@@ -51,7 +51,8 @@ def needed_bytes(skeleton: nn.Module, kernels: Kernels, is_bf16: bool) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     rooms = [room for _, room in _limits()]
     return min((psutil.virtual_memory().available, *rooms))
 

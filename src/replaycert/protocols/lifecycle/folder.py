@@ -19,6 +19,8 @@ from replaycert.wire.v1 import Id
 POINTER = "study.json"
 SUMMARY = "summary.json"
 PAGE = "report.html"
+SEALED = ".sealed"
+"""An empty file that says that the study has reached its store."""
 FIELDS = "fields.jsonl"
 RESULTS = SUMMARY, FIELDS, "cells.jsonl", "cells.csv", PAGE, "actions", "plots"
 

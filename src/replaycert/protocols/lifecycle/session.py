@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -95,6 +95,8 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
         with _held(store, pointer.study_id, out, draft.plan.noun):
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
             study = _sealed(ledger, out, pointer, draft)
+            with suppress(OSError):  # the results are written next, and say what is wrong
+                (out / folder.SEALED).touch()
             keep_fields(out, draft.extras)
             yield Session(ledger, study, out)
 
@@ -167,9 +169,10 @@ def _folder_names(draft: Draft[P]) -> Iterator[str]:
 def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P]) -> SealedStudy[P]:
     store, noun = ledger.store, draft.plan.noun
     if not store.steps(pointer.study_id):
-        if (out / folder.SUMMARY).exists():
+        if (out / folder.SUMMARY).exists() or (out / folder.SEALED).exists():
             raise BadInput(
-                f"the {noun} in {out} is in the store {pointer.store}, not in {store.folder}"
+                f"the {noun} in {out} was sealed in the store {pointer.store}, and {store.folder} "
+                "does not hold it. Put that store back, or name another folder for the results"
             )
         return SealedStudy.seal(ledger, pointer.study_id, draft.plan, *draft.splits)
     study = SealedStudy[P](store, pointer.study_id)
