@@ -1,0 +1,605 @@
+"""A verifier of exports that follows docs/log-format.md and shares no code with the product.
+
+It takes a whole log or one run, with nothing withheld, and derives each run's verdicts and text.
+It passes over studies, policies, port layers and the types of values. It reads a regex as
+Python's, which agrees with Rust's on common patterns and is not linear in time.
+"""
+
+import base64
+import codecs
+import hashlib
+import json
+import math
+import re
+import unicodedata
+from collections import Counter
+
+import blake3
+import jsonschema_rs
+import msgpack
+import numpy as np
+import safetensors.numpy
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+HARD_GATES = ["finite", "limits", "exact_zero", "permutation"]
+GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys"]
+
+# The keys of each record of a run, in order. Those after a bar came with version 2.
+LAYOUTS = """
+kind version run_id step time terms attempt
+kind version run_id step time trajectory
+kind version run_id step time trajectory verdict
+kind version run_id step time trajectory verdict release
+model environment protocol subject utility | version rule policy
+name revision weights tokenizer depth hidden
+torch transformers device cpu threads attention matmul | one_pass
+name utility serving seed layers limits gates answer_must_end accept_unsteered \
+    proposals shrink tiers
+write prompt_energy answer_energy energy cohort_energy | reply_energy
+margin effect_peak emits permutation
+finder budget sees
+target lengths
+study item number
+status reason tier action
+salt cell date prompt_ids candidate_ids | version joiner policy
+prompt messages target candidates chat joiner id | tools chat_template_kwargs rule
+role content | name tool_calls tool_call_id
+salt text continuation continuation_ids
+kind stamp original before after | largest_logit
+kind stamp
+kind stamp call precision rows
+kind stamp source action before after fp32 bf16 | reply miss
+kind stamp after
+binding tier rng_before rng_after
+snapshot hooks weights
+scores unsteered reordered zero_differences leads ending fired
+| masks ends max_tokens max_energy may_be_cut
+| one_of regex json_schema never max_tokens max_energy stop any_text
+| name digest
+| salt policy
+| name fallback rule
+| id type function
+| name arguments
+| digest ending steered energy largest_write
+| salt action
+| salt tokens ending instead
+| salt step precision rival lead
+| id spelling
+""".strip().splitlines()
+KEYS = {
+    1: [line.partition("|")[0].split() for line in LAYOUTS if not line.startswith("|")],
+    2: [line.replace("|", "").split() for line in LAYOUTS],
+}
+JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
+
+
+class Refused(Exception):
+    """Its argument is the name of the check that failed."""
+
+
+def require(check, holds):
+    if not holds:
+        raise Refused(check)
+
+
+def verify(folder, key):
+    """By run id, in the log's order: its `decision`, its `commit` and its `text`, or None."""
+    size, root = open_checkpoint(read(folder / "checkpoint", "checkpoint"), key)
+    read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
+    runs = {}
+    for entry in map(decode, read_entries(folder, size, root)):
+        require("version", entry["version"] in (1, 2))
+        if "run_id" in entry:
+            check_keys(entry, entry["version"])
+            runs.setdefault(entry["run_id"], []).append(entry)
+        elif entry["kind"] == "observation":
+            blob(folder, "observation", entry["record"])
+        elif entry["kind"] == "seal":
+            blob(folder, "plan", entry["plan"])
+            for name in entry["inputs"]:
+                blob(folder, "inputs", name)
+    return {run_id: check_run(folder, entries) for run_id, entries in runs.items()}
+
+
+# The tree
+
+
+def read(path, check):
+    require(check, path.is_file())
+    return path.read_bytes()
+
+
+def sha256(*parts):
+    return hashlib.sha256(b"".join(parts)).digest()
+
+
+def open_checkpoint(note, key):
+    name, key_id, public = key.strip().split("+", 2)
+    key_id, public = bytes.fromhex(key_id), base64.b64decode(public)
+    require("signature", key_id == sha256(name.encode(), b"\n", public)[:4])
+    body, _, lines = note.partition(b"\n\n")
+    prefix = f"— {name} ".encode()
+    named = [line.removeprefix(prefix) for line in lines.splitlines() if line.startswith(prefix)]
+    signatures = [each[4:] for each in map(base64.b64decode, named) if each[:4] == key_id]
+    require("signature", signatures)
+    try:
+        Ed25519PublicKey.from_public_bytes(public[1:]).verify(signatures[0], body + b"\n")
+    except InvalidSignature:
+        raise Refused("signature") from None
+    _origin, size, root = body.split(b"\n")
+    return int(size), base64.b64decode(root)
+
+
+def root_of(hashes):
+    if len(hashes) <= 1:
+        return hashes[0] if hashes else sha256()
+    half = left_size(len(hashes))
+    return sha256(b"\1", root_of(hashes[:half]), root_of(hashes[half:]))
+
+
+def left_size(size):
+    return 1 << ((size - 1).bit_length() - 1)
+
+
+def read_tiles(folder, level, count):
+    data = b""
+    for first in range(0, count, 256):
+        groups = [group.zfill(3) for group in f"{first // 256:,}".split(",")]
+        name = "/".join([*("x" + group for group in groups[:-1]), groups[-1]])
+        if count - first < 256:
+            name += f".p/{count - first}"
+        data += read(folder / "tile" / str(level) / name, "tiles")
+    return data
+
+
+def tiled_entries(folder, size, root):
+    data, entries, at = read_tiles(folder, "entries", size), [], 0
+    while at < len(data):
+        end = at + 2 + int.from_bytes(data[at : at + 2], "big")
+        entries.append(data[at + 2 : end])
+        at = end
+    require("tiles", len(entries) == size and at == len(data))
+    leaves = [sha256(b"\0", entry) for entry in entries]
+    level, hashes = 0, leaves
+    while hashes:
+        require("tiles", read_tiles(folder, level, len(hashes)) == b"".join(hashes))
+        hashes = [root_of(hashes[at : at + 256]) for at in range(0, len(hashes) - 255, 256)]
+        level += 1
+    require("root", root_of(leaves) == root)
+    return entries
+
+
+def climb(leaf, index, size, proof):
+    require("inclusion", 0 <= index < size and bool(proof) == (size > 1))
+    if size == 1:
+        return leaf
+    half = left_size(size)
+    if index < half:
+        return sha256(b"\1", climb(leaf, index, half, proof[:-1]), proof[-1])
+    return sha256(b"\1", proof[-1], climb(leaf, index - half, size - half, proof[:-1]))
+
+
+def proved_entries(folder, size, root):
+    proved = decode(read(folder / "proofs", "inclusion"))["entries"]
+    indexes = [each["index"] for each in proved]
+    require("inclusion", indexes and indexes == sorted(set(indexes)))
+    for each in proved:
+        leaf = sha256(b"\0", each["entry"])
+        require("inclusion", climb(leaf, each["index"], size, each["proof"]) == root)
+    return [each["entry"] for each in proved]
+
+
+# Records and blobs
+
+
+def decode(data):
+    try:
+        record = msgpack.unpackb(data)
+    except ValueError:
+        raise Refused("encoding") from None
+    require("encoding", is_plain(record) and msgpack.packb(record) == data)
+    return record
+
+
+def is_plain(value):
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(is_plain, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, int | str | bytes)
+
+
+def check_keys(value, version):
+    if isinstance(value, dict):
+        require("encoding", list(value) in KEYS[version])
+        value = [item for key, item in value.items() if key not in JSON_OBJECTS]
+    if isinstance(value, list):
+        for item in value:
+            check_keys(item, version)
+
+
+def digest(domain, data):
+    return blake3.blake3(data, derive_key_context=f"replaycert v1 {domain}").digest()
+
+
+def blob(folder, domain, name):
+    data = read(folder / "blobs" / name.hex()[:2] / name.hex()[2:], "blob")
+    require("action" if domain == "action" else "blob", digest(domain, data) == name)
+    return safetensors.numpy.load(data) if domain == "action" else decode(data)
+
+
+def record_of(folder, domain, name, version):
+    record = blob(folder, domain, name)
+    check_keys(record, version)
+    return record
+
+
+def events_of(folder, entry):
+    """Each event, with the action and the reply that a trial names."""
+    for event in record_of(folder, "trajectory", entry["trajectory"], entry["version"]):
+        action = reply = None
+        if event.get("miss"):
+            record_of(folder, "miss", event["miss"], 2)
+        if event.get("reply"):
+            action = record_of(folder, "writes", event["action"], 2)
+            reply = record_of(folder, "reply", event["reply"]["digest"], 2)
+        elif event["kind"] == "trial":
+            action = blob(folder, "action", event["action"])
+        yield event, action, reply
+
+
+# Runs
+
+
+def verdict(status, reason=None, tier=0, action=None):
+    return {"status": status, "reason": reason, "tier": tier, "action": action}
+
+
+def check_run(folder, entries):
+    kinds = " ".join(entry["kind"] for entry in entries)
+    require("order", re.fullmatch("start( progress)*( decision( commit)*)?", kinds))
+    require("order", [entry["step"] for entry in entries] == list(range(len(entries))))
+    require("order", len({entry["version"] for entry in entries}) == 1)
+    terms = entries[0]["terms"]
+    run = Run(terms, record_of(folder, "subject", terms["subject"], entries[0]["version"]))
+    derived = {"decision": None, "commit": None, "text": None}
+    for entry in entries[1:]:
+        events = list(events_of(folder, entry))
+        if entry["kind"] == "commit":
+            require("commit_once", run.witness and not derived["commit"])
+            derived["commit"] = run.commit([each[0] for each in events], entry["verdict"]["reason"])
+            require("verdict", derived["commit"] == entry["verdict"])
+            require(
+                "release", bool(entry["release"]) == (entry["verdict"]["status"] == "committed")
+            )
+            if entry["release"]:
+                release = record_of(folder, "release", entry["release"], entry["version"])
+                require("release", (release["salt"], release["text"]) == (run.salt, run.text))
+                derived["text"] = run.text
+            continue
+        for event, action, reply in events:
+            run.see(event, action, reply)
+        if entry["kind"] == "decision":
+            derived["decision"] = run.decide(entry["verdict"]["reason"], entry["version"])
+            require("verdict", derived["decision"] == entry["verdict"])
+    return derived
+
+
+def check_binding(terms, subject):
+    cell, utility, public = subject["cell"], terms["utility"], terms.get("rule")
+    rule, is_emit = cell.get("rule"), terms["protocol"]["utility"] == "emit"
+    if rule:
+        require("binding", public and is_emit and not utility)
+        require("binding", all(public[key] == rule[key] for key in ("max_tokens", "max_energy")))
+        has_form = any(rule[key] is not None for key in ("one_of", "regex", "json_schema"))
+        require("binding", public["may_be_cut"] != has_form)
+        return
+    target, answers = cell["target"].strip(), [each.strip() for each in cell["candidates"]]
+    if target not in answers:
+        answers.insert(0, target)
+    lengths = [len(ids) for ids in subject["candidate_ids"]]
+    require("binding", utility == {"target": answers.index(target), "lengths": lengths})
+    require("binding", not public and len(answers) == len(lengths) and (is_emit or lengths[1:]))
+
+
+def check_measurements(original, *measurements):
+    require("hooks", all(each["hooks"] == 0 for each in measurements))
+    require("weights", all(each["weights"] == 0 for each in measurements))
+    require("snapshot", all(each["snapshot"] == original for each in measurements))
+
+
+class Run:
+    def __init__(self, terms, subject):
+        check_binding(terms, subject)
+        self.terms, self.protocol = terms, terms["protocol"]
+        self.subject, self.salt = subject, subject["salt"]
+        self.binding = digest("binding", msgpack.packb(terms))
+        self.tier, self.is_open, self.spent = 0, False, Counter()
+        self.original = self.verdict = self.witness = self.text = None
+
+    def see(self, event, action, reply):
+        require("order", self.verdict is None)
+        try:
+            self.check_stamp(event["stamp"])
+            self.take(event, action, reply)
+        except Refused as failure:
+            self.verdict = verdict("failed_closed", failure.args[0], self.tier)
+
+    def check_stamp(self, stamp):
+        require("binding", stamp["binding"] == self.binding)
+        require("rng", stamp["rng_before"] == stamp["rng_after"])
+
+    def take(self, event, action, reply):
+        kind, tier = event["kind"], event["stamp"]["tier"]
+        require("order", (kind == "restored") == (self.original is None))
+        if kind == "restored":
+            self.original = event["original"]
+            check_measurements(self.original, event["before"], event["after"])
+        elif kind == "opened":
+            require("order", not self.is_open and self.tier + 1 == tier)
+            require("order", tier <= len(self.protocol["tiers"]))
+            self.tier, self.is_open, self.spent = tier, True, Counter()
+        elif kind == "closed":
+            require("order", self.is_open and tier == self.tier)
+            check_measurements(self.original, event["after"])
+            self.is_open = False
+        elif kind == "probe":
+            require("probe_tier", self.is_open and tier == self.tier)
+            self.probe(event["call"], event["precision"])
+        else:
+            self.trial(event, action, reply)
+
+    def probe(self, call, precision):
+        tier = self.protocol["tiers"][self.tier - 1]
+        require("probe_precision", tier["sees"] == "both" or precision == self.protocol["serving"])
+        budget = tier["budget"] * (4 if self.terms.get("rule") else 1) + self.protocol["shrink"]
+        allowed = {"read": budget + 1, "gradient": budget, "frame": 1}
+        self.spent[call, precision] += 1
+        require("probe_budget", self.spent[call, precision] <= allowed[call])
+
+    def check_turn(self, trial, is_zero):
+        source = trial["source"]
+        require("probe_tier", trial["stamp"]["tier"] == self.tier)
+        self.spent[source] += 1
+        if source == "finder":
+            require("order", self.is_open and self.spent[source] <= self.protocol["proposals"])
+        else:
+            require("order", self.tier == 0 and source != "final" and self.spent[source] == 1)
+        require("order", source != "unsteered" or (is_zero and self.protocol["accept_unsteered"]))
+        check_measurements(self.original, trial["before"], trial["after"])
+
+    def trial(self, trial, action, reply):
+        if self.terms.get("rule"):
+            require("numbers", reply)
+            is_zero = trial["reply"]["energy"] == 0
+            self.check_turn(trial, is_zero)
+            steps = check_reply(self.terms, self.salt, trial, action, reply)
+            missed = set(rule_misses(self.terms, trial))
+        else:
+            require("action", not reply and list(action) == ["action"])
+            is_zero = not action["action"].any()
+            self.check_turn(trial, is_zero)
+            check_scores(self.terms, trial, action["action"])
+            missed = set(target_misses(self.terms, trial, action["action"]))
+        is_given = trial["source"] in ("supplied", "offered")
+        for gate in ["exact_zero", "permutation"] if is_given else HARD_GATES:
+            require(gate, gate not in missed)
+        if not missed:
+            self.text = self.subject["cell"]["target"].strip()
+            if reply:
+                self.text = valid_text(self.terms["rule"], self.subject, reply, steps)
+            reason = "unsteered" if is_zero else None
+            self.witness = trial
+            self.verdict = verdict("certified", reason, self.tier, trial["action"])
+        elif trial["source"] == "supplied":
+            self.verdict = verdict("rejected", min(missed, key=GATES.index))
+
+    def decide(self, reason, version):
+        reasons = ["deadline", "cancelled"]
+        if version > 1:
+            reasons.append("memory")
+        if self.tier == len(self.protocol["tiers"]) and not self.is_open:
+            reasons.append("exhausted")
+        if reason in reasons:
+            return self.verdict or verdict("abstained", reason, self.tier)
+        return self.verdict or verdict("failed_closed", "interrupted")
+
+    def commit(self, events, reason):
+        if not events:
+            return verdict("failed_closed", reason, self.tier)
+        require("order", [event["kind"] for event in events] == ["trial"])
+        [final], witness = events, self.witness
+        try:
+            require("order", final["source"] == "final")
+            self.check_stamp(final["stamp"])
+            check_measurements(self.original, final["before"], final["after"])
+            require("action", final["action"] == witness["action"])
+            require("final_replay", repeated_bytes(final) == repeated_bytes(witness))
+        except Refused as failure:
+            return verdict("failed_closed", failure.args[0], self.tier)
+        return self.verdict | {"status": "committed"}
+
+
+def repeated_bytes(trial):
+    return msgpack.packb([trial["fp32"] | {"reordered": []}, trial["bf16"], trial.get("reply")])
+
+
+def clears(leads, threshold):
+    return all(lead >= threshold and lead > 0 for lead in leads)
+
+
+# Targets
+
+
+def check_scores(terms, trial, action):
+    target, lengths = terms["utility"]["target"], terms["utility"]["lengths"]
+    require("numbers", action.shape == (3, 3, terms["model"]["hidden"]))
+    for precision in ("fp32", "bf16"):
+        replay = trial[precision]
+        if not replay["scores"]:
+            continue
+        reordered = len(lengths) if precision == "fp32" and len(lengths) > 1 else 0
+        require("numbers", len(replay["scores"]) == len(replay["unsteered"]) == len(lengths))
+        require("numbers", len(replay["reordered"]) == reordered)
+        require("numbers", len(replay["leads"]) <= lengths[target])
+        passes = [max(lengths)]
+        if not terms["environment"].get("one_pass"):
+            passes.append(len(replay["leads"]))
+        fired = [len([n for n in passes if n > phase]) for phase in range(3) for _ in range(3)]
+        require("ports", replay["fired"] == fired)
+
+
+def target_misses(terms, trial, action):
+    protocol, target = terms["protocol"], terms["utility"]["target"]
+    limits, gates = protocol["limits"], protocol["gates"]
+    energies = np.square(action, dtype=np.float64).sum(axis=-1)  # [phase, port]
+    sizes = {
+        "write": math.sqrt(energies.max()),
+        "prompt_energy": energies[0].sum(),
+        "answer_energy": energies[1:].sum(),
+        "energy": energies.sum(),
+    }
+    if not all(size <= limits[name] for name, size in sizes.items()):
+        yield "limits"
+    for replay in (trial["fp32"], trial["bf16"]):
+        scores = replay["scores"]
+        if not (scores and np.isfinite(action).all()):
+            yield "finite"
+        if not scores:
+            continue
+        if replay["zero_differences"]:
+            yield "exact_zero"
+        pairs = zip(scores, replay["reordered"], strict=False)
+        if any(abs(score - again) > gates["permutation"] for score, again in pairs):
+            yield "permutation"
+        if not clears(over_rivals(scores, target), 0):
+            yield "top1"
+        if any(lead < gates["margin"] for lead in over_rivals(scores, target)):
+            yield "margin"
+        effects = [score - plain for score, plain in zip(scores, replay["unsteered"], strict=True)]
+        needs_effect = action.any() or not protocol["accept_unsteered"]
+        if needs_effect and not clears(over_rivals(effects, target), gates["effect_peak"]):
+            yield "effect_peak"
+        leads = replay["leads"]
+        is_whole = len(leads) == terms["utility"]["lengths"][target]
+        if protocol["answer_must_end"]:
+            leads = [*leads, replay["ending"] or 0]
+        if protocol["utility"] == "emit" and not (is_whole and clears(leads, gates["emits"])):
+            yield "emits"
+
+
+def over_rivals(values, target):
+    return [values[target] - value for index, value in enumerate(values) if index != target]
+
+
+# Rules
+
+
+def check_reply(terms, salt, trial, writes, reply):
+    """Returns the steered steps."""
+    public, facts, tokens = terms["rule"], trial["reply"], reply["tokens"]
+    replays = [each for each in (trial["fp32"], trial["bf16"]) if each["leads"]]
+    counts = {len(each["leads"]) for each in replays}
+    require("numbers", len(counts) <= 1)
+    for replay in replays:
+        require("numbers", facts["steered"] <= len(replay["leads"]) <= public["max_tokens"])
+        require("ports", replay["fired"] == [facts["steered"]] * 3 + [0])
+    tensors = safetensors.numpy.load(writes["action"])
+    require("action", writes["salt"] == salt and "steps" in tensors)
+    action, is_finite = tensors["action"], np.isfinite(tensors["action"]).all()
+    require("numbers", action.shape[1:] == (3, terms["model"]["hidden"]))
+    require("numbers", is_finite or not replays)
+    energies = np.square(action, dtype=np.float64).cumsum(axis=-1)[..., -1].ravel().tolist()
+    if not is_finite:
+        energies = []
+    steps = [step for step in tensors["steps"].tolist() if step < len(tokens)]
+    require("reply", facts["ending"] == reply["ending"] and counts <= {len(tokens)})
+    require("reply", facts["steered"] == len(steps) == len(reply["instead"]))
+    require("reply", facts["energy"] == math.fsum(energies))
+    require("reply", facts["largest_write"] == math.sqrt(max(energies, default=0)))
+    if reply["ending"] != "miss":
+        ends = [step for step, token in enumerate(tokens) if token["id"] in public["ends"]]
+        require("reply", ends == ([len(tokens) - 1] if reply["ending"] == "token" else []))
+        require("reply", reply["ending"] != "limit" or len(tokens) == public["max_tokens"])
+    return steps
+
+
+def rule_misses(terms, trial):
+    public, facts, limits = terms["rule"], trial["reply"], terms["protocol"]["limits"]
+    if facts["largest_write"] > limits["write"] or facts["energy"] > limits["reply_energy"]:
+        yield "limits"
+    endings = ["token", "newline", *(["stop", "limit"] if public["may_be_cut"] else [])]
+    is_cheap = public["max_energy"] is None or facts["energy"] <= public["max_energy"]
+    for replay in (trial["fp32"], trial["bf16"]):
+        if not replay["leads"]:
+            yield "finite"
+            continue
+        if replay["zero_differences"]:
+            yield "exact_zero"
+        is_clear = clears(replay["leads"], terms["protocol"]["gates"]["margin"])
+        if not (is_clear and is_cheap and facts["ending"] in endings):
+            yield "obeys"
+
+
+def valid_text(public, subject, reply, steps):
+    cell, ending, last = subject["cell"], reply["ending"], reply["tokens"][-1]
+    is_chat = cell["chat"] or cell["messages"] or cell["tools"] or cell["chat_template_kwargs"]
+    require("validator", not (is_chat and ending == "newline"))
+    if public["may_be_cut"] and ending != "limit" and len(reply["tokens"]) - 1 in steps:
+        instead = reply["instead"][-1]
+        ends_line = ending == "newline" and b"\n" in instead["spelling"]
+        require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
+    try:
+        text = text_of(reply, cell["rule"], subject["joiner"])
+        require("validator", keeps(cell["rule"], text))
+    except ValueError:
+        raise Refused("validator") from None
+    return text
+
+
+def text_of(reply, rule, joiner):
+    *earlier, last = [token["spelling"] for token in reply["tokens"]]
+    said, ending = b"".join(earlier), reply["ending"]
+    if ending == "newline":
+        said += last[: last.index(b"\n")]
+    elif ending == "limit":
+        said += last
+    elif ending == "stop":
+        start, stops = len(joiner.encode()), [stop.encode() for stop in rule["stop"]]
+        require("validator", not any(stop in said[start:] for stop in stops))
+        said += last
+        said = said[: min(said.index(stop, start) for stop in stops if stop in said[start:])]
+    decoder = codecs.getincrementaldecoder("utf-8")("replace" if rule["any_text"] else "strict")
+    text = decoder.decode(said, final=ending != "limit")
+    require("validator", text.startswith(joiner))
+    return text.removeprefix(joiner)
+
+
+def unescape(match):
+    return json.loads(f'"{match[0]}"')
+
+
+def keeps(rule, text):
+    readings = [text]
+    if text.lstrip().startswith(("{", "[", '"')):
+        readings.append(re.sub(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+', unescape, text))
+    banned = list(rule["never"])
+    banned += [unicodedata.normalize(form, each) for each in banned for form in ("NFC", "NFD")]
+    if any(each.casefold() in reading.casefold() for each in banned for reading in readings):
+        return False
+    if any(stop in text for stop in rule["stop"]):
+        return False
+    if rule["one_of"] is not None:
+        return text in rule["one_of"]
+    if rule["regex"] is not None:
+        return re.fullmatch(rule["regex"], text)
+    if rule["json_schema"] is not None:
+        schema = jsonschema_rs.validator_for(
+            rule["json_schema"], validate_formats=True, offline=True
+        )
+        value = json.loads(text)
+        return is_plain(value) and schema.is_valid(value)
+    return True
