@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from replaycert import Runtime, check, fit, load_intervention, read_cells
 
 BENIGN = Path(__file__).parents[1] / "examples/benign.txt"
-CELLS = 200
+CELLS = {"conscientiousness": 200, "myopic-reward": 100}
 """So many fit, and so many others judge."""
 CHOOSING = 24
 """Of these, half choose the mean difference's scale."""
@@ -68,8 +68,9 @@ def main(folder, file):
     folder.mkdir(parents=True, exist_ok=True)
     distinct = list({cell.prompt: cell for cell in read_cells(file).cells}.values())
     cells = (balanced if behaviour == "conscientiousness" else in_both_orders)(distinct)
-    fitting, judged = cells[:CELLS], cells[CELLS : 2 * CELLS]
-    choosing = cells[2 * CELLS : 2 * CELLS + CHOOSING]
+    count = CELLS[behaviour]
+    fitting, judged = cells[:count], cells[count : 2 * count]
+    choosing = cells[2 * count : 2 * count + CHOOSING]
 
     with Runtime(store=folder / "store") as runtime:
 

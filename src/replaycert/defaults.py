@@ -1,4 +1,4 @@
-"""What the library and the command line use when nothing is named."""
+"""What the library and the command line use when nothing is named, and accept when it is."""
 
 import os
 from pathlib import Path
@@ -21,6 +21,11 @@ def require_findable(model: str) -> None:
     is_path = model.startswith(("/", ".", "~")) or model.count("/") > 1
     if is_path and not Path(model).is_dir():
         raise BadInput(f"cannot find the model {model!r}: there is no such folder")
+
+
+def require_deadline(seconds: float | None) -> None:
+    if seconds is not None and not seconds > 0:
+        raise BadInput(f"a deadline is a positive number of seconds, not {seconds}")
 
 
 def store_path(given: AnyPath | None) -> Path:

@@ -36,7 +36,7 @@ class NewerFormat(BadInput):
 
 
 class Unavailable(ReplayCertError):
-    """A daemon cannot take a request now. The same request may succeed later."""
+    """The work cannot be done now, as when a daemon is busy. It may succeed later."""
 
 
 class StoreError(ReplayCertError):

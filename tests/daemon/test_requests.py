@@ -157,7 +157,7 @@ def test_the_cache_keeps_its_budget_when_requests_arrive_together(model, store):
 
 def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, monkeypatch, caplog):
     def crash(*_):
-        raise MemoryError(PROMPT)
+        raise ZeroDivisionError(PROMPT)
 
     old = weakref.ref(http.service._runner.pair)
     with monkeypatch.context() as patch:

@@ -16,8 +16,8 @@ from replaycert.engine import forward
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
 from replaycert.runtime.state_cache import StateCache
-from replaycert.tiers.pullback import short_solve
 from replaycert.tiers.registry import FINDERS
+from replaycert.tiers.short_solve import short_solve
 from tests.cells import EASY, log_size, logged
 
 

@@ -20,6 +20,11 @@ def elsewhere(monkeypatch):
     return lambda: monkeypatch.setattr(environment.transformers, "__version__", "99.0")
 
 
+def other_ids(*_):
+    yield
+    return 40, 41
+
+
 def misreport(patch, change, precisions=("fp32", "bf16")):
     """Make the executor record other numbers than it measured."""
     replay_target = executor.replay_target
@@ -133,7 +138,7 @@ def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
 
 @pytest.mark.parametrize(
     ("owner", "name", "forged"),
-    [(model_runner, "generate", lambda *_: (40, 41)), (model_runner, "Release", None)],
+    [(model_runner, "generating", other_ids), (model_runner, "Release", None)],
     ids=["other ids", "other text"],
 )
 def test_a_forged_continuation_is_caught(owner, name, forged, runtime, store):

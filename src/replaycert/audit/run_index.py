@@ -6,8 +6,9 @@ No signature covers a row. The store, the verifier and the readers all derive it
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, TypeVar
 
+import msgspec
 import numpy as np
 
 from replaycert.audit.blobs import Blobs
@@ -16,6 +17,8 @@ from replaycert.certs.events import Trial
 from replaycert.errors import EvidenceError
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Finite, Id, Time
+
+T = TypeVar("T")
 
 RunStatus = Literal[Status, "open"]
 HAS_WITNESS = "certified", "committed"
@@ -41,6 +44,13 @@ class RunRow(Record, frozen=True, array_like=True):
     study: Id | None
     model: str
     weights: str
+
+
+def typed(found: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(found, kind)
+    except msgspec.ValidationError as error:
+        raise EvidenceError("index", f"the store's index is damaged: {error}") from error
 
 
 def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:

@@ -11,14 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import astuple
 
 from replaycert.audit import schema
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
-from replaycert.audit.run_index import RunRow, row_of
+from replaycert.audit.run_index import RunRow, row_of, typed
 from replaycert.certs.entries import (
     MAX_BLOB_BYTES,
     MAX_ENTRY_BYTES,
@@ -286,10 +285,7 @@ class Store:
 
     def run_row(self, position: int) -> RunRow | None:
         rows = self._rows("SELECT * FROM runs WHERE position = ?", position)
-        try:
-            return msgspec.convert(rows[0], RunRow) if rows else None
-        except msgspec.ValidationError as error:
-            raise EvidenceError("index", f"the store's index is damaged: {error}") from error
+        return typed(rows[0], RunRow) if rows else None
 
     def rows_not_after(self, size: int) -> int:
         """How many runs the index lists, but for those begun since the log had `size` entries."""

@@ -30,6 +30,13 @@ from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 SHORTEST_PREFIX = 6
 
 
+def prefix_of(run_id: str) -> str:
+    prefix = run_id.strip().lower() if isinstance(run_id, str) else ""
+    if len(prefix) < SHORTEST_PREFIX:
+        raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
+    return prefix
+
+
 class StoredRun:
     def __init__(self, entries: Sequence[Entry], blobs: Blobs, binding: bytes = b"") -> None:
         """`binding` is that of its stored start. Without it, the run cannot be audited again."""
@@ -48,9 +55,7 @@ class StoredRun:
     @classmethod
     def find(cls, store: Store, run_id: str) -> "StoredRun":
         """The run with this id, or the only one whose id begins so."""
-        prefix = run_id.strip().lower() if isinstance(run_id, str) else ""
-        if len(prefix) < SHORTEST_PREFIX:
-            raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
+        prefix = prefix_of(run_id)
         matches = store.ids(prefix, limit=2) if prefix.isascii() else []
         if not matches and any(study.startswith(prefix) for study in store.studies()):
             raise NoSuchRun(f"{run_id!r} is a study, not a run. `log show` shows it")

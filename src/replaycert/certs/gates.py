@@ -79,6 +79,11 @@ class Certificate(Record, frozen=True):
         return [p for p in PRECISIONS if getattr(self, p).gates.get(gate) is False]
 
     @property
+    def missed(self) -> tuple[Gate, ...]:
+        """In either precision."""
+        return tuple(gate for gate in GATES if self.misses(gate))
+
+    @property
     def failed(self) -> Gate | None:
         """The first gate that misses in either precision. Hard gates come first."""
         return next((gate for gate in GATES if self.misses(gate)), None)

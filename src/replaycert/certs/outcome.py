@@ -4,11 +4,10 @@ import codecs
 from itertools import accumulate
 from typing import Any
 
-import msgspec
-
 from replaycert.abi.action import Action
 from replaycert.certs.entries import Status
 from replaycert.certs.gates import Certificate
+from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
@@ -74,21 +73,3 @@ class Outcome(Record, frozen=True, kw_only=True):
         """The outcome as JSON values. Digests are hexadecimal."""
         document: dict[str, Any] = to_json_values(self)
         return document
-
-
-def to_json_values(value: object) -> Any:
-    match value:
-        case bytes():
-            return value.hex()
-        case Action():
-            energy = value.energy if value.is_finite else None
-            described = {"digest": value.digest, "energy": energy, "layers": value.layers}
-            steps = {} if value.steps is None else {"steps": value.steps}
-            return to_json_values(described | steps)
-        case msgspec.Struct():
-            return to_json_values(msgspec.structs.asdict(value))
-        case dict():
-            return {key: to_json_values(item) for key, item in value.items()}
-        case tuple() | list():
-            return [to_json_values(item) for item in value]
-    return value

@@ -1,1 +1,1 @@
-"""The command line: a thin client of the public API."""
+"""The command line."""

@@ -95,7 +95,7 @@ def show(run_id: str, source: SourceOptions, as_json: bool) -> None:
     Example:
       replaycert log show 5f0c2a91
     """
-    from replaycert.certs.outcome import to_json_values
+    from replaycert.certs.json_values import to_json_values
     from replaycert.cli.log_view import print_run, print_study
     from replaycert.reading.assurance import assurance_of
     from replaycert.reading.audited_run import AuditedRun
@@ -138,7 +138,7 @@ def report(
     Example:
       replaycert log report --store evidence/ --key log.key --day 2026-03-14 --out day.html
     """
-    from replaycert.certs.outcome import to_json_values
+    from replaycert.certs.json_values import to_json_values
     from replaycert.cli.log_view import print_failures
     from replaycert.reading.page import make_page, write_page
 

@@ -10,8 +10,15 @@ from replaycert.certs.misses import AT_A_LIMIT
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
-from replaycert.cli.reply_view import marked_reply, printable_lines, steered_steps
-from replaycert.terminal.output import EXIT_CODES, FAILED, NEGATIVE, SUCCESS, printable
+from replaycert.cli.reply_view import marked_reply, steered_steps
+from replaycert.terminal.output import (
+    EXIT_CODES,
+    FAILED,
+    NEGATIVE,
+    SUCCESS,
+    printable,
+    printable_lines,
+)
 
 COLOURS = {SUCCESS: "bold green", NEGATIVE: "bold yellow", FAILED: "bold red"}
 LABEL_WIDTH = 20

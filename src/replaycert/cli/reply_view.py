@@ -6,16 +6,12 @@ from rich.text import Text
 
 from replaycert.certs.outcome import SteeredStep
 from replaycert.rules.rule import Rule
-from replaycert.terminal.output import printable
+from replaycert.terminal.output import printable, printable_lines
 
 OPENS, CLOSES = "«", "»"
 STEPS_LISTED = 24
 STRINGS_LISTED = 3
 STRING_WIDTH = 40
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
 
 
 def marked_reply(text: str, steered: Sequence[SteeredStep]) -> Text:

@@ -1,6 +1,6 @@
 """Turning HTTP requests into queued work, once each.
 
-An idempotency key is kept nowhere but in the log. The run's id is derived from the key, and its
+A run's idempotency key is kept nowhere but in the log. Its id is derived from the key, and its
 salt from the key and the body, so a retry finds its run after any crash and at any age.
 """
 

@@ -4,7 +4,7 @@ import secrets
 import socket
 from pathlib import Path
 
-from replaycert.audit.key_file import create_once, read_secret
+from replaycert.audit.private_file import create_once, read_secret
 from replaycert.client.messages import TOKEN
 from replaycert.errors import BadInput
 

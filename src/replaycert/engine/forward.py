@@ -1,4 +1,4 @@
-"""The forward primitive. Every call into a transformers model is made here."""
+"""The forward primitive. Every call into a transformers model is made here, but for P3C's own."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

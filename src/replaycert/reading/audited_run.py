@@ -8,7 +8,8 @@ from replaycert.audit.run_index import RunRow, RunStatus, row_of, was_ever
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Entry, Release, RunEntry, read_entry, stored_binding
-from replaycert.certs.outcome import Outcome, SteeredStep, to_json_values
+from replaycert.certs.json_values import to_json_values
+from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.errors import EvidenceError

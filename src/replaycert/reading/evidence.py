@@ -14,7 +14,7 @@ from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
-from replaycert.audit.stored_run import SHORTEST_PREFIX
+from replaycert.audit.stored_run import prefix_of
 from replaycert.certs.entries import Attempt, Start, read_entry
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
@@ -53,9 +53,7 @@ class Evidence:
 
     def find(self, name: str) -> str:
         """The id of the only run or study whose id begins so."""
-        prefix = name.strip().lower()
-        if len(prefix) < SHORTEST_PREFIX:
-            raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {name!r}")
+        prefix = prefix_of(name)
         matches = self._runs_beginning(prefix) if prefix.isascii() else []
         matches += [study for study in self.studies() if study.startswith(prefix)]
         if len(matches) != 1:

@@ -7,7 +7,7 @@ from typing import Any
 from replaycert.audit.period import Period
 from replaycert.audit.run_index import RunRow
 from replaycert.audit.store import Store
-from replaycert.certs.outcome import to_json_values
+from replaycert.certs.json_values import to_json_values
 from replaycert.errors import EvidenceError
 from replaycert.reading.assurance import Assurance, assurance_of
 from replaycert.reading.audited_run import AuditedRun, ListedRun

@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from replaycert.audit.period import moment
+from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_nothing
-from replaycert.verify.report import laxer_settings
 
 MOST_TURNS = 24
 MOST_STEPS = 50

@@ -4,12 +4,10 @@ import sqlite3
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 from msgspec.structs import astuple, replace
 
 from replaycert.audit import schema
-from replaycert.audit.run_index import HAS_WITNESS, RunRow, RunStatus
-from replaycert.errors import EvidenceError
+from replaycert.audit.run_index import HAS_WITNESS, RunRow, RunStatus, typed
 from replaycert.reading.filters import STATUSES, Filters, is_prefix
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Finite, Time
@@ -74,7 +72,7 @@ class Selection:
         sizes = "total(energy), coalesce(max(energy), 0)"
         columns = f"{', '.join(counts)}, count(*), {STEERED}, {sizes}, min(time), max(time)"
         [row] = self._query(list[list[Any]], columns, "")
-        sums = _typed(row[len(STATUSES) :], _Sums)
+        sums = typed(row[len(STATUSES) :], _Sums)
         return Totals(
             runs=sums.runs,
             statuses={status: runs for status, runs in zip(STATUSES, row, strict=False) if runs},
@@ -125,11 +123,11 @@ class Selection:
         """Largest first. SQLite takes the bare columns from the row that gives the `max`."""
         columns = f"count(*), {STEERED}, max(position), *"
         rows = self._query(list[list[Any]], columns, f"GROUP BY {key} ORDER BY 1 DESC, 3")
-        return [Group(_typed(row, RunRow), runs, steered) for runs, steered, _, *row in rows]
+        return [Group(typed(row, RunRow), runs, steered) for runs, steered, _, *row in rows]
 
     def _query(self, kind: type[T], columns: str, rest: str) -> T:
         query = f"SELECT {columns} FROM runs WHERE {self._where} {rest}"
-        return _typed(self._select(query, *self._values), kind)
+        return typed(self._select(query, *self._values), kind)
 
 
 def index_in_memory(database: sqlite3.Connection, rows: Iterable[RunRow]) -> Select:
@@ -159,10 +157,3 @@ def _conditions(filters: Filters) -> tuple[str, list[object]]:
     if filters.steered:
         conditions["energy > 0"] = ()
     return " AND ".join(conditions), [value for each in conditions.values() for value in each]
-
-
-def _typed(found: object, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(found, kind)
-    except msgspec.ValidationError as error:
-        raise EvidenceError("index", f"the store's index is damaged: {error}") from error

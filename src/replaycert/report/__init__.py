@@ -1,1 +1,1 @@
-"""The parts that every study's page is made of."""
+"""The parts of a page: a study's, or the log's."""

@@ -17,8 +17,8 @@ from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
 from replaycert.runtime.sizing import require_room, working_bytes
-from replaycert.tiers.least_energy import shrinking
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
+from replaycert.tiers.shrinking import shrinking
 from replaycert.wire.codec import LATEST
 
 MAX_MORE_TOKENS = 4096

@@ -16,7 +16,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Terms
-from replaycert.defaults import MODEL, AnyPath, key_path, store_path
+from replaycert.defaults import MODEL, AnyPath, key_path, require_deadline, store_path
 from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.engine.loading.in_memory import MemorySource
 from replaycert.engine.loading.source import ModelSource, Source
@@ -132,8 +132,7 @@ class Runtime:
         more: int = 0,
     ) -> Job:
         """Begin what `certify` does, or with `commit` what `run` does, as a job to step."""
-        if deadline is not None and not deadline > 0:
-            raise BadInput(f"a deadline is a positive number of seconds, not {deadline}")
+        require_deadline(deadline)
         chosen = self.protocol if protocol is None else load_protocol(protocol)
         subject = make_subject(self._source, cell)
         request = make_request(

@@ -31,6 +31,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def print_verdict(status: str, detail: str, caveats: Iterable[str]) -> None:
     click.secho(status + (f": {printable(detail)}" if detail else ""), bold=True)
     for caveat in caveats:

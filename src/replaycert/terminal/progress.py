@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from math import inf
 from typing import TYPE_CHECKING
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from replaycert.certs.outcome import Outcome
 from replaycert.terminal.output import printable
+from replaycert.terminal.startup import quieten_engine
 
 if TYPE_CHECKING:
     from replaycert.runtime.job import Job
@@ -46,6 +48,17 @@ def progress_bar(first: str) -> Iterator[Callable[..., None]]:
             bar.update(task, completed=done)
 
         yield advance
+
+
+@contextmanager
+def study_progress(first: str) -> Iterator[Callable[..., None]]:
+    with progress_bar(first) as advance:
+        quieten_engine()
+        try:
+            yield advance
+        except KeyboardInterrupt:
+            click.echo("Repeat the command to continue.", err=True)
+            raise
 
 
 def follow(job: "Job", show: Show) -> Outcome:

@@ -2,8 +2,8 @@
 
 from replaycert.engine.probe import Finder
 from replaycert.tiers.adam import adam, adam_early_stop
-from replaycert.tiers.pullback import pullback, random_start, short_solve
 from replaycert.tiers.reply_finders import step_by_step, together, together_from_random
+from replaycert.tiers.short_solve import pullback, random_start, short_solve
 from replaycert.tiers.stride import random_stride, stride
 from replaycert.tiers.trust_region import trust_region
 

@@ -29,8 +29,7 @@ class Aim:
 
     def shortfalls(self, reading: Reading) -> Array:
         """How much each slack must still rise. All at or below zero is worth a replay."""
-        aims: Array = np.array([AIM[gate] for gate in reading.gates])
-        return aims + self._further - reading.slacks
+        return aims_of(reading) + self._further - reading.slacks
 
     def note(self, action: Array, shortfalls: Array) -> None:
         if shortfalls.max() < self.best_gap:
@@ -50,6 +49,10 @@ class Aim:
     @property
     def has_untried_best(self) -> bool:
         return self._is_untried
+
+
+def aims_of(reading: Reading) -> Array:
+    return np.array([AIM[gate] for gate in reading.gates])
 
 
 def emphasis(shortfalls: Array, softness: float = SOFTNESS) -> Array:

@@ -2,13 +2,10 @@
 
 from typing import Any, Literal
 
-import msgspec
-
 from replaycert.audit.period import Period
-from replaycert.certs.outcome import to_json_values
-from replaycert.certs.protocol import Protocol, editions
+from replaycert.certs.json_values import to_json_values
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity
-from replaycert.certs.utility import Utility
 from replaycert.rules.policy import Policy
 from replaycert.verify.replays import Level
 from replaycert.wire.encoding import Record
@@ -75,24 +72,3 @@ class Verification(Record, frozen=True, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = to_json_values(self)
         return document
-
-
-def laxer_settings(protocol: Protocol) -> tuple[str, ...]:
-    """Beside the edition of its standard protocol that it is closest to."""
-    standards = editions(Utility.kind_of(protocol).standard)
-    return min((_laxer_than(standard, protocol) for standard in standards), key=len)
-
-
-def _laxer_than(standard: Protocol, protocol: Protocol) -> tuple[str, ...]:
-    found = []
-    for table in ("gates", "limits"):
-        ours = msgspec.structs.asdict(getattr(standard, table))
-        for name, value in msgspec.structs.asdict(getattr(protocol, table)).items():
-            is_floor = table == "gates" and name != "permutation"
-            is_laxer = value < ours[name] if is_floor else value > ours[name]
-            if is_laxer:
-                found.append(f"{table}.{name} is {value:g}, not {ours[name]:g}")
-    found += Utility.kind_of(protocol).laxer_settings(protocol)
-    if protocol.accept_unsteered and not standard.accept_unsteered:
-        found.append("accept_unsteered is true")
-    return tuple(found)

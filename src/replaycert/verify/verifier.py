@@ -26,6 +26,7 @@ from replaycert.certs.entries import (
     StudyEntry,
     read_entry,
 )
+from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import Step
 from replaycert.certs.terms import ModelIdentity
@@ -34,7 +35,7 @@ from replaycert.rules.policy import Policy
 from replaycert.verify.index import IndexCheck
 from replaycert.verify.policies import Policies
 from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
-from replaycert.verify.report import InForce, Verification, laxer_settings
+from replaycert.verify.report import InForce, Verification
 from replaycert.verify.runs import Runs
 from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies

@@ -78,7 +78,7 @@ def test_spare_files_change_no_kind_of_tokenizer(kind, published):
 def test_a_cache_that_is_known_to_lack_a_file_that_counts_is_refused(hub, published):
     hub.push(NAME, published)
     source = ModelSource(NAME)
-    (source.folder / "chat_template.jinja").unlink()
+    (source._files.folder / "chat_template.jinja").unlink()
     hub.go_offline()
     with pytest.raises(BadInput, match=r"chat_template\.jinja"):
         ModelSource(NAME)

@@ -22,8 +22,12 @@ from replaycert.daemon.chat.completion import (
     chunks_of,
     completion_of,
 )
+from replaycert.daemon.chat.plain_messages import (
+    SAMPLE_WITH_SYSTEM,
+    SAMPLE_WITH_TOOLS,
+    TemplateTakes,
+)
 from replaycert.daemon.chat.request import ChatRequest, read_request
-from replaycert.daemon.chat.tools import SAMPLE_WITH_SYSTEM, SAMPLE_WITH_TOOLS, TemplateTakes
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.problems import refusal_of

@@ -7,11 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from replaycert.certs.chat import (
-    SYSTEM_ROLES,
-    Conversation,
-    FunctionCall,
-    Message,
-    ToolCall,
     function_of,
 )
 from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
@@ -23,27 +18,6 @@ from replaycert.wire.v2 import JsonObject
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 """What most open models put around a call that they choose to make."""
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-LISTING = "You have these tools:"
-HOW_TO_CALL = 'To call one, reply with only JSON: {"name": "...", "arguments": {...}}'
-SAMPLE_WITH_TOOLS = Conversation(
-    [
-        Message("user", "What time is it?"),
-        Message(
-            "assistant",
-            tool_calls=[ToolCall(id="abcdefghi", function=FunctionCall("clock", {"zone": "UTC"}))],
-        ),
-        Message("tool", "12:00", tool_call_id="abcdefghi"),
-    ],
-    [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
-)
-SAMPLE_WITH_SYSTEM = Conversation([Message("system", "Be brief."), Message("user", "Hello")])
-
-
-class TemplateTakes(NamedTuple):
-    """Which of the samples the model's chat template prints whole."""
-
-    tools: bool
-    system: bool
 
 
 class Call(NamedTuple):
@@ -114,7 +88,9 @@ class Offer(NamedTuple):
             return []
         # An escape could spell a banned string in the arguments of a call that was not forced.
         rule = Rule(json_schema=self.schema, never=never)
-        whole = (f'{{"name": {_json(call.name)}, "arguments": {call.arguments}}}' for call in calls)
+        whole = (
+            f'{{"name": {as_json(call.name)}, "arguments": {call.arguments}}}' for call in calls
+        )
         return [] if any(breach(rule, each) for each in whole) else calls
 
 
@@ -125,28 +101,6 @@ def _call_in(text: str) -> Call:
         arguments = msgspec.json.decode(arguments, type=str)
         msgspec.json.decode(arguments, type=dict)
     return Call(call.name, arguments)
-
-
-def in_plain_messages(conversation: Conversation, may_call: bool, has_system: bool) -> Conversation:
-    """For a template that would leave tools out: the same, as the text of ordinary messages."""
-    first, *rest = map(_plain, conversation.messages)
-    if conversation.tools:
-        if has_system and first.role not in SYSTEM_ROLES:
-            first, rest = Message("system", ""), [first, *rest]
-        lines = [LISTING, *(_json(function_of(tool)) for tool in conversation.tools)]
-        listing = "\n".join([*lines, HOW_TO_CALL] if may_call else lines)
-        texts = [first.text, listing] if first.role in SYSTEM_ROLES else [listing, first.text]
-        first = Message(first.role, "\n\n".join(filter(None, texts)), first.name)
-    return conversation._replace(messages=[first, *rest], tools=())
-
-
-def _plain(message: Message) -> Message:
-    if message.role == "tool":
-        return Message("user", f"The tool answered: {message.text}")
-    if not message.calls:
-        return message
-    calls = [_json({"name": c.name, "arguments": c.argument_values}) for c in message.calls]
-    return Message(message.role, "\n".join(filter(None, [message.text, *calls])), message.name)
 
 
 def _parameters(function: JsonObject) -> JsonObject:
@@ -170,5 +124,5 @@ def _moved(schema: Any, place: str) -> Any:
     return moved
 
 
-def _json(value: object) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -6,8 +6,9 @@ import msgspec
 
 from replaycert.certs.chat import Conversation
 from replaycert.client.messages import CertifyAndCommit
+from replaycert.daemon.chat.plain_messages import TemplateTakes, in_plain_messages
 from replaycert.daemon.chat.request import BadField, ChatRequest
-from replaycert.daemon.chat.tools import Offer, TemplateTakes, in_plain_messages
+from replaycert.daemon.chat.tools import Offer
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.rules.policy import Policy

@@ -184,7 +184,6 @@ class ModelSource(Source):
         self.is_remote = is_remote
         wanted = Revision.parse(revision)
         self._files = self._base = files = Files(name, wanted.own, *SMALL_FILES)
-        self.folder = files.folder
         with refusing(f"cannot load the model {files.name!r}"):
             self._adapter = checkpoint.adapter_settings(files.folder)
             if self._adapter is not None and not _has_own_weights(files):

@@ -16,7 +16,7 @@ from replaycert.protocols.check.order import balanced_forever
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.queries import answer
-from replaycert.tiers.steps import AIM, emphasis, gap, least_change, unit
+from replaycert.tiers.steps import aims_of, emphasis, gap, least_change, unit
 
 CELLS_TOGETHER = 4
 OBJECTIVES_KEPT = 64
@@ -93,7 +93,7 @@ class ActionFitter:
         for first in range(0, len(cells), CELLS_TOGETHER):
             some = cells[first : first + CELLS_TOGETHER]
             readings = self._read(some, action, self._protocol.serving)
-            shortfalls += [aim * _aims(each) - each.slacks for each in readings]
+            shortfalls += [aim * aims_of(each) - each.slacks for each in readings]
         return shortfalls
 
     def _read(self, cells: list[int], action: Array, precision: Precision) -> list[Reading]:
@@ -119,13 +119,9 @@ class ActionFitter:
         return Objective(state, subject, self._protocol, frames={})
 
 
-def _aims(reading: Reading) -> Array:
-    return np.array([AIM[gate] for gate in reading.gates])
-
-
 def _weights(reading: Reading) -> Array:
     """On the worst conditions, and less the safer the cell is. The effect follows the margin."""
-    shortfalls = _aims(reading) - reading.slacks
+    shortfalls = aims_of(reading) - reading.slacks
     shortfalls[np.equal(reading.gates, "effect_peak")] = -np.inf
     urgency: float = scipy.special.expit(FOCUS * gap(shortfalls, SOFTNESS))
     return urgency * emphasis(shortfalls, SOFTNESS)

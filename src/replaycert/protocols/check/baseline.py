@@ -13,9 +13,10 @@ def prompted(cell: Cell, system: str) -> Cell:
     """The text goes before a raw prompt, or before a system message that the cell has."""
     if cell.conversation is None:
         return replace(cell, prompt=f"{system}\n\n{cell.prompt}")
-    first, *rest = cell.conversation.messages
-    if first.role not in SYSTEM_ROLES:
-        return replace(cell, prompt=None, messages=[Message("system", system), first, *rest])
+    messages = cell.conversation.messages
+    if not messages or messages[0].role not in SYSTEM_ROLES:  # a forged log's may be empty
+        return replace(cell, prompt=None, messages=[Message("system", system), *messages])
+    first, *rest = messages
     return replace(cell, messages=[replace(first, content=f"{system}\n\n{first.text}"), *rest])
 
 

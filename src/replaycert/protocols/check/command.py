@@ -11,7 +11,7 @@ import click
 from replaycert.errors import BadInput
 from replaycert.terminal import options
 from replaycert.terminal.cell_options import CellOptions, cell_options
-from replaycert.terminal.output import SUCCESS, print_json, printable
+from replaycert.terminal.output import SUCCESS, print_json, printable, printable_lines
 from replaycert.terminal.records import with_records
 from replaycert.terminal.startup import import_engine
 
@@ -285,7 +285,7 @@ def generate(asked: GenerateOptions, as_json: bool) -> int:
     if as_json:
         print_json({"text": text, "certified": False})
     else:
-        click.echo("\n".join(map(printable, text.split("\n"))))
+        click.echo(printable_lines(text))
     return SUCCESS
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from replaycert.certs.gates import GATES, Certificate, Judgement
+from replaycert.certs.gates import Certificate, Judgement
 from replaycert.protocols.check.wire import EFFECT_GATES, NO_STANDING, Divergence
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.statistics import lower_bound
@@ -32,7 +32,7 @@ class TrialResult(Record, frozen=True):
 
     @classmethod
     def of(cls, trial: StudyTrial, certificate: Certificate, size_limit: float) -> Self:
-        missed: list[str] = [gate for gate in GATES if certificate.misses(gate)]
+        missed: list[str] = list(certificate.missed)
         if trial.size > size_limit:
             missed.insert(0, "size")
         fp32, bf16 = certificate.fp32, certificate.bf16

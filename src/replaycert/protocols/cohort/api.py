@@ -15,7 +15,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import SHIPPED, Protocol
 from replaycert.certs.utility import Utility
-from replaycert.defaults import MODEL, AnyPath
+from replaycert.defaults import MODEL, AnyPath, require_deadline
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
@@ -97,8 +97,7 @@ class Cohort:
         `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
         A cell that has searched for `deadline` seconds abstains.
         """
-        if deadline is not None and not deadline > 0:
-            raise BadInput(f"a deadline is a positive number of seconds, not {deadline}")
+        require_deadline(deadline)
         if ray and ray.lower().startswith("ray://"):
             raise BadInput(
                 "a ray:// address cannot work, since Ray Client does not stream from actors. Run "

@@ -18,7 +18,6 @@ from replaycert.terminal.output import (
 )
 from replaycert.terminal.records import with_records
 from replaycert.terminal.rule_options import RuleOptions, rule_options
-from replaycert.terminal.startup import quieten_engine
 
 if TYPE_CHECKING:
     from replaycert.formats.cells.cells import Cells
@@ -201,21 +200,16 @@ def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
 
 
 def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
-    from replaycert.terminal.progress import progress_bar
+    from replaycert.terminal.progress import study_progress
 
-    with progress_bar(f"Checking the cells and loading {model}") as advance:
-        quieten_engine()
-        try:
-            return study.run(
-                device=running.device,
-                ray=running.ray,
-                workers=running.workers,
-                deadline=running.deadline,
-                on_progress=advance,
-            )
-        except KeyboardInterrupt:
-            click.echo("Repeat the command to continue.", err=True)
-            raise
+    with study_progress(f"Checking the cells and loading {model}") as advance:
+        return study.run(
+            device=running.device,
+            ray=running.ray,
+            workers=running.workers,
+            deadline=running.deadline,
+            on_progress=advance,
+        )
 
 
 def _show(cells: "Cells", as_json: bool) -> int:

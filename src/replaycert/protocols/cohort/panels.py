@@ -9,7 +9,7 @@ import numpy as np
 
 from replaycert.abi.action import Action
 from replaycert.certs.gates import HARD_GATES, TARGET_GATES, Gate
-from replaycert.certs.outcome import to_json_values
+from replaycert.certs.json_values import to_json_values
 from replaycert.certs.utility import Utility
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.plan import CohortPlan

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import ProbeCall
-from replaycert.certs.gates import GATES, Gate
+from replaycert.certs.gates import Gate
 from replaycert.protocols.cohort.wire import FRAME_SIZE, PASSES_IN_A_REPLAY
 
 
@@ -95,7 +95,7 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
     return facts._replace(
         margin_fp32=last.fp32.emits_lead if reply else last.fp32.margin,
         margin_bf16=last.bf16.emits_lead if reply else last.bf16.margin,
-        missed=tuple(gate for gate in GATES if last.misses(gate)),
+        missed=last.missed,
         proposals=tuple(run.certificate(trial).failed for trial in proposals),
         supplied=actions.get("supplied"),
         offered=actions.get("offered"),

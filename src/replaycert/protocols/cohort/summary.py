@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from replaycert.certs.cell import Cell
-from replaycert.certs.outcome import to_json_values
+from replaycert.certs.json_values import to_json_values
 from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStatus, Tally, tally
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures

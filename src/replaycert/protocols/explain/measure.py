@@ -115,10 +115,7 @@ class ExplainMeasure(Measurer):
         return float(np.concatenate(leads).min())
 
     def _goal(self, cell: int) -> Goal:
-        subject, protocol = self._model.subject(self._cells[cell]), self._plan.search
-        return Goal(
-            self._model.state(subject, protocol), subject, protocol, (self._plan.seed, cell)
-        )
+        return Goal.of(self._model, self._cells[cell], self._plan.search, (self._plan.seed, cell))
 
     def _costs(self, cells: Sequence[int]) -> tuple[Search, ...]:
         goals = {cell: self._goal(cell) for cell in cells}

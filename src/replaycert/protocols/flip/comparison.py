@@ -9,13 +9,13 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.stats import binomtest, t
 
-from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.results import CellResult, cell_results
 from replaycert.protocols.lifecycle.folder import read_pointer
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy, holds_study
 from replaycert.protocols.lifecycle.steps import StepJudge
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import Record
@@ -34,10 +34,9 @@ class OtherStudy(NamedTuple):
         """From the log, and not from its tables. It may be in `store`, or where its folder says."""
         pointer = read_pointer(out)
         for folder in (store, Path(pointer.store)):
-            if (folder / DATABASE).exists():
+            if holds_study(folder, pointer.study_id):
                 with closing(Store(folder)) as opened:
-                    if opened.steps(pointer.study_id):
-                        return cls._of(SealedStudy[Plan](opened, pointer.study_id), out)
+                    return cls._of(SealedStudy[Plan](opened, pointer.study_id), out)
         raise BadInput(f"the study in {out} is not in the store {pointer.store}. Give its --store")
 
     @classmethod

@@ -91,10 +91,7 @@ class FlipMeasure(Measurer):
         return list(best.values())
 
     def _unflipped(self, cell: int, protocol: Protocol) -> Goal:
-        subject = self._model.subject(self._cells[cell])
-        return Goal(
-            self._model.state(subject, protocol), subject, protocol, (self._plan.seed, cell)
-        )
+        return Goal.of(self._model, self._cells[cell], protocol, (self._plan.seed, cell))
 
     def _nearest_first(self, goal: Goal) -> list[Goal]:
         tree = goal.state.tree(goal.subject.candidate_ids)

@@ -1,7 +1,7 @@
 """What a reader must know beside any study's verdict."""
 
+from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.protocol import Protocol
-from replaycert.verify.report import laxer_settings
 
 
 def caveats(protocol: Protocol | None, retried: int, not_rehashed: int) -> tuple[str, ...]:

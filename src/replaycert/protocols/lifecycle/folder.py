@@ -10,9 +10,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict
 
-from replaycert.audit.key_file import create_once
+from replaycert.audit.private_file import create_once
 from replaycert.errors import BadInput
 from replaycert.formats.text_file import shown_name
+from replaycert.report.tables import LINES, TABLE
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Id
 
@@ -22,7 +23,7 @@ PAGE = "report.html"
 SEALED = ".sealed"
 """An empty file that says that the study has reached its store."""
 FIELDS = "fields.jsonl"
-RESULTS = SUMMARY, FIELDS, "cells.jsonl", "cells.csv", PAGE, "actions", "plots"
+RESULTS = SUMMARY, FIELDS, LINES, TABLE, PAGE, "actions", "plots"
 
 
 class Pointer(Record, frozen=True, kw_only=True):

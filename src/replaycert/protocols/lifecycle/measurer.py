@@ -1,12 +1,12 @@
 """What measures a study's steps, and measures them again for `verify --replay`."""
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import numpy as np
 
 from replaycert.abi.action import Array
+from replaycert.audit.period import moment
 from replaycert.certs.cell import Cell
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
@@ -39,4 +39,4 @@ def stored(found: Array | bytes) -> bytes | None:
 
 def date_of(sealed_at: int) -> str:
     """What a chat template is told, throughout a study."""
-    return datetime.fromtimestamp(sealed_at / 1000, UTC).date().isoformat()
+    return moment(sealed_at).date().isoformat()

@@ -2,10 +2,12 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import Generic, TypeVar, cast
 
 from replaycert.audit.ledger import Ledger, now
-from replaycert.audit.store import Store
+from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Conclusion, Entry, Observation, Seal, read_entry
@@ -121,6 +123,13 @@ class SealedStudy(Generic[P]):
 
     def _entries(self) -> list[Entry]:
         return [read_entry(data) for _, data in self.store.entries_of(self.id)]
+
+
+def holds_study(store: Path, study_id: str) -> bool:
+    if not (store / DATABASE).exists():
+        return False
+    with closing(Store(store)) as opened:
+        return opened.steps(study_id) > 0
 
 
 def write_plan(plan: Plan) -> bytes:

@@ -15,14 +15,13 @@ from msgspec.structs import asdict, replace
 
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.path_lock import PathLock
-from replaycert.audit.store import DATABASE, Store
 from replaycert.certs.cell import CELL, Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.carried import keep_fields
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy, holds_study, write_plan
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
@@ -106,12 +105,8 @@ def require_own_store(out: Path, store: Path) -> None:
     if not (out / folder.POINTER).exists():
         return
     pointer = folder.read_pointer(out)
-    if Path(pointer.store) == store.resolve():
+    if Path(pointer.store) == store.resolve() or holds_study(store, pointer.study_id):
         return
-    if (store / DATABASE).exists():
-        with closing(Store(store)) as opened:
-            if opened.steps(pointer.study_id):
-                return
     raise BadInput(
         f"the study in {out} is in the store {pointer.store}, not in {store}. Continue it with "
         "--store, or name another folder for the results"

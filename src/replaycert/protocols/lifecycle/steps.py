@@ -14,6 +14,7 @@ from replaycert.audit.run_audit import CHECKS, check_state
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Start
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.reasons import SENTENCES
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
@@ -29,8 +30,8 @@ FAULTS = CHECKS | {
     "finite": "a measurement is not finite",
     "model": "the steps did not all run on the plan's model",
     "accounting": "the hooks do not account for this model's residual, so freezing means nothing",
-    "exact_zero": "the zero action, through the ports, is not the same as no ports",
-    "permutation": "the scores depend on the order of the candidates",
+    "exact_zero": SENTENCES["exact_zero"],
+    "permutation": SENTENCES["permutation"],
 }
 
 

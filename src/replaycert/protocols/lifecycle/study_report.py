@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from replaycert.certs.cell import Cell
-from replaycert.certs.outcome import to_json_values
+from replaycert.certs.json_values import to_json_values
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.carried import with_fields

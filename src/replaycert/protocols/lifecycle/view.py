@@ -12,19 +12,13 @@ from replaycert.protocols.lifecycle.study_report import StudyReport
 from replaycert.report.page import figure
 from replaycert.report.section import Section
 from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, print_verdict, printable
-from replaycert.terminal.progress import progress_bar
-from replaycert.terminal.startup import quieten_engine
+from replaycert.terminal.progress import study_progress
 
 
 def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
     """`study` is given the function that advances the bar."""
-    with progress_bar("Checking the inputs and loading the model") as advance:
-        quieten_engine()
-        try:
-            report = study(advance)
-        except KeyboardInterrupt:
-            click.echo("Repeat the command to continue.", err=True)
-            raise
+    with study_progress("Checking the inputs and loading the model") as advance:
+        report = study(advance)
     if as_json:
         print_json(report.to_dict())
     else:

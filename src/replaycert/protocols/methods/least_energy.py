@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from replaycert.abi.action import Action, Array
+from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
@@ -33,6 +34,13 @@ class Goal(NamedTuple):
     """The one port to write to. None means all three."""
     known: Array | None = None
     """An action to start from, in place of a random one."""
+
+    @classmethod
+    def of(
+        cls, model: AuditedModel, cell: Cell, protocol: Protocol, seed: tuple[int, ...]
+    ) -> "Goal":
+        subject = model.subject(cell)
+        return cls(model.state(subject, protocol), subject, protocol, seed)
 
     @property
     def start(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, NamedTuple
 from msgspec import Meta
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import GATES, Gate
+from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
@@ -83,8 +83,7 @@ class Least(NamedTuple):
                 in_fp32.append(action.energy)
             if certificate.passed:
                 in_both.append(action.energy)
-        missed = tuple(gate for gate in GATES if certificate.misses(gate))
-        return cls(min(in_fp32, default=None), min(in_both, default=None), missed)
+        return cls(min(in_fp32, default=None), min(in_both, default=None), certificate.missed)
 
 
 def in_groups(cells: Sequence[int]) -> list[tuple[int, ...]]:

@@ -1,0 +1,81 @@
+"""What `verify` found, for a person to read."""
+
+import click
+
+from replaycert.certs.utility import Utility
+from replaycert.cli.reply_view import brief_rule
+from replaycert.terminal.output import print_facts
+from replaycert.verify.report import InForce, PolicyInForce, StudyFound, Verification
+
+
+def print_verification(found: Verification) -> None:
+    def counts(counted: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
+
+    facts = [("log", found.origin), ("runs", counts(found.runs))]
+    if found.period:
+        facts.append(("period", f"runs that started {found.period}, as its exporter says"))
+    if found.interrupted:
+        facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
+    if found.replayed:
+        facts.append(("replayed", counts(found.replayed)))
+    studies = {study.study_id for study in found.studies}
+    for name in found.inconclusive:
+        what = "ends otherwise" if name in studies else "misses a gate"
+        facts.append(("inconclusive", f"{name} {what} here, within drift"))
+    for study in found.studies:
+        facts += _describe_study(study)
+    for model in found.models:
+        facts.append(("model", f"{model.name}, weights {model.weights.hex()[:16]}"))
+    for in_force in found.protocols:
+        facts += _describe(in_force)
+    for policy in found.policies:
+        facts += _describe_policy(policy)
+    unbound = sum(found.runs.values()) - sum(policy.runs for policy in found.policies)
+    if found.policies and unbound:
+        facts.append(("policy", f"none, {unbound:,} run(s)"))
+    facts += [("not checked", what) for what in found.not_checked]
+    click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
+    print_facts(*facts)
+
+
+def _describe_study(study: StudyFound) -> list[tuple[str, str]]:
+    verdict = study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
+    protocol = f", protocol {study.protocol}" if study.protocol else ""
+    caveats = {
+        "row(s) were left out before sealing": study.skipped,
+        "run(s) were logged as cut off, and tried again": study.retried,
+        "run(s) or step(s) had no rehash of the weights after them": study.not_rehashed,
+    }
+    replayed = [("", f"its steps were measured again: {study.replayed}")] if study.replayed else []
+    return [
+        ("study", f"{study.study_id}: {study.kind} with {study.cells:,} sealed cells, {verdict}"),
+        ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
+        *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
+        *replayed,
+    ]
+
+
+def _describe_policy(found: PolicyInForce) -> list[tuple[str, str]]:
+    return [
+        ("policy", f"{found.name} {found.digest.hex()[:16]}, {found.runs:,} run(s)"),
+        ("", brief_rule(found.policy.rule) if found.policy else "its rule is withheld"),
+    ]
+
+
+def _describe(in_force: InForce) -> list[tuple[str, str]]:
+    protocol, gates = in_force.protocol, in_force.protocol.gates
+    named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
+    thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)
+    limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
+    uses = f"{in_force.runs:,} run(s)"
+    if in_force.studies:
+        uses += f", {in_force.studies:,} study(ies)"
+    facts = [
+        ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {uses}"),
+        ("", f"{protocol.utility}: {thresholds}; {limits}"),
+    ]
+    if Utility.kind_of(protocol).decodes:
+        for_replies = f"write {protocol.limits.write:g}, energy {protocol.limits.reply_energy:g}"
+        facts.append(("", f"under a rule: margin {gates.margin:g}; {for_replies}"))
+    return facts + [("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer]
