@@ -1,4 +1,4 @@
-"""Finding one action for many cells. A mistake here can only cause a miss."""
+"""Finding one action for many cells. A mistake here can never admit one."""
 
 from collections.abc import Sequence
 from functools import lru_cache

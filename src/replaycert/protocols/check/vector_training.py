@@ -1,4 +1,4 @@
-"""Training a static vector by gradient. A mistake here can only cause a miss."""
+"""Training a static vector by gradient. A mistake here can never admit one."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
