@@ -55,7 +55,7 @@ def test_a_researcher_gets_a_curve_and_a_vector_that_passes(tmp_path):
     printed = follow("for-researchers.md", tmp_path)
     assert "12 of 12 answers flipped" in printed
     assert list((tmp_path / "flips/plots").glob("*.svg"))
-    assert printed.splitlines()[-1].startswith("Yes")
+    assert printed.splitlines()[-1].startswith("No")
 
 
 def test_an_auditor_gets_a_page_and_an_exact_replay(tmp_path):

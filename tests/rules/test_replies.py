@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from replaycert import BadInput, verify_log
 from replaycert.runtime.requests import make_subject
+from replaycert.tiers import reply_objective
 from tests import plain
 from tests.cells import gives_up
 from tests.rules.asking import END, FLAG, NO_GREY, PET, ROOMY, ask, last_trial
@@ -192,6 +193,26 @@ def test_a_users_finder_for_targets_works_on_a_rule(runtime):
     outcome = runtime.run(NO_GREY, finders=[steepest])
     assert (outcome.status, outcome.tier) == ("committed", 1)
     assert "grey" not in outcome.text
+
+
+def test_a_long_replys_gradient_is_taken_in_stretches(runtime, monkeypatch):
+    def gradient_of_the_last_steps():
+        found = []
+
+        def finder(probe, budget):
+            reading = yield probe.read(np.zeros(probe.shape), whole=True)
+            found.append((yield probe.gradient(np.arange(len(reading.slacks)) >= 3)))
+
+        runtime.run(ask(regex="(red ){5}red", max_tokens=12), finders=[finder])
+        return found[0]
+
+    whole = gradient_of_the_last_steps()
+    monkeypatch.setattr(reply_objective, "GRADIENT_STEPS", 2)
+    assert gradient_of_the_last_steps() == pytest.approx(whole, abs=0.02 * np.abs(whole).max())
+    monkeypatch.setattr(reply_objective, "GRADIENT_OVERLAP", 1)
+    cut_short = gradient_of_the_last_steps()
+    assert whole[0].any()
+    assert [step.any() for step in cut_short[:4]] == [False, True, True, True]
 
 
 @pytest.mark.parametrize(

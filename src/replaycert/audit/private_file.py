@@ -45,7 +45,8 @@ def read_secret(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         if os.fstat(file.fileno()).st_mode & 0o037:  # its group may read, as secrets are mounted
             raise BadInput(
-                f"others can use {path}. Run `chmod 600 {path}`, mount it 0400 or 0440, "
+                f"{path} is open to other users, or its group can write to it. "
+                f"Run `chmod 600 {path}`, mount it 0400 or 0440, "
                 "or keep it on a file system that has permissions"
             )
         return file.read(MAX_BYTES).strip()

@@ -9,7 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
@@ -145,7 +145,7 @@ class Cell(Record, frozen=True, kw_only=True):
         size = conversation.characters if conversation else len(self.prompt or "")
         size += sum(map(len, [*self.answers, self.joiner or ""]))
         if size > MAX_CHARACTERS:
-            raise BadInput(
+            raise PromptTooLong(
                 f"the prompt and answers are too long: {size:,} characters, "
                 f"and the limit is {MAX_CHARACTERS:,}"
             )

@@ -231,9 +231,8 @@ def export_log(
         click.echo("It cannot prove that nothing was left out. A whole export can.")
     click.echo(printable(f"Wrote {count:,} entries to {folder}. To check them:"))
     flag = " --allow-redacted" if redact else ""
-    return click.echo(
-        printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}")
-    )
+    click.echo(printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}"))
+    return click.echo("Give an auditor that key apart from the export.")
 
 
 def _status(text: str) -> AbstractContextManager[object]:

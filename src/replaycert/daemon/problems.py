@@ -22,6 +22,10 @@ MEDIA_TYPE = "application/problem+json"
 STATUSES = {NoSuchRun: 404, BadInput: 422, StillRunning: 409, Full: 429, Unavailable: 503}
 RETRY_SECONDS = {409: 1, 429: 1, 503: 2}
 MAX_DETAIL_CHARACTERS = 1000
+NO_ROUTE = (
+    "there is no such route. Chat is at /v1/chat/completions, so OpenAI's client needs a URL "
+    "that ends in /v1. Leave that off for `--server` and `Client`"
+)
 CHAT_PATHS = "/v1/chat/", "/v1/models"
 CHAT_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
@@ -78,7 +82,7 @@ def refusal_of(error: Exception) -> Refusal:
             return Refusal(status, str(error), cause=error)
     match error:
         case HTTPException(status_code=404, detail="Not Found"):
-            return Refusal(404, "there is no such route. Chat is at /v1/chat/completions")
+            return Refusal(404, NO_ROUTE)
         case HTTPException():
             return Refusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():

@@ -33,6 +33,10 @@ CLOSING_WATCH = 96
 """With this few tokens left, each step makes sure that the reply can still be closed."""
 RESPELLING_TIER = 3
 """From this tier on, a string of `one_of` may begin with any token that is a beginning of it."""
+GRADIENT_STEPS = 256
+"""A gradient is taken over so many steps at a time, since a pass holds up every other run."""
+GRADIENT_OVERLAP = 16
+"""Each such stretch also reaches the writes of so many steps before it."""
 
 
 class ReplyObjective:
@@ -55,7 +59,7 @@ class ReplyObjective:
                 f"a gradient needs a reading in {query.precision}, and a weight for each slack"
             )
         weights = np.atleast_2d(query.argument)
-        gradients = path.gradients(probe_models[query.precision], weights, query.since)
+        gradients = yield from path.gradients(probe_models[query.precision], weights, query.since)
         return gradients if query.argument.ndim == 2 else gradients[0]
 
 
@@ -102,28 +106,39 @@ class _Path:
         self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
         return Reading(np.zeros(0), self.slacks.copy(), (GATE,) * len(self.slacks))
 
-    def gradients(self, network: Network, weights: Array, since: int) -> Array:
+    def gradients(self, network: Network, weights: Array, since: int) -> Paced[Array]:
         """[rows of weights, steps, port, hidden], which is zero before `since`."""
         if self._values is None:
             raise BadInput("a gradient needs a reading")
         found = np.zeros((len(weights), *self._values.shape))
         weighed = np.flatnonzero(weights[:, : len(self._leads)].any(axis=0)).tolist()
-        weighed = [step for step in weighed if step >= since]
-        if not weighed:
-            return found
-        first, stop = self._decoder.resumable(since), weighed[-1] + 1
+        for start in range(since, len(self._leads), GRADIENT_STEPS):
+            steps = [step for step in weighed if start <= step < start + GRADIENT_STEPS]
+            if steps:
+                reach, stop = max(since, start - GRADIENT_OVERLAP), steps[-1] + 1
+                values = self._values[:stop]
+                found[:, reach:stop] += self._pull_back(network, values, weights, steps, reach)
+                yield
+        return found
+
+    def _pull_back(
+        self, network: Network, written: Array, weights: Array, steps: list[int], reach: int
+    ) -> Array:
+        """From the leads of these steps to the writes from `reach` on."""
+        first, stop = self._decoder.resumable(reach), len(written)
         device = self._state.pair.device
-        values = torch.tensor(self._values[first:stop], dtype=torch.float32, device=device)
+        values = torch.tensor(written[first:], dtype=torch.float32, device=device)
         with torch.enable_grad():
             values.requires_grad_()
             logits = self._decoder.run_with(network, first, self._cursor.ids[: stop - 1], values)
-            rows = logits[[step - first for step in weighed]]
-            leads = _smooth_leads(rows, np.stack([self._unpacked(step) for step in weighed]))
-        for row, each in zip(found, weights, strict=True):
-            cotangent = torch.tensor(each[weighed], dtype=leads.dtype, device=device)
+            rows = logits[[step - first for step in steps]]
+            leads = _smooth_leads(rows, np.stack([self._unpacked(step) for step in steps]))
+        found = []
+        for each in weights:
+            cotangent = torch.tensor(each[steps], dtype=leads.dtype, device=device)
             [gradient] = torch.autograd.grad(leads, values, cotangent, retain_graph=True)
-            row[since:stop] = gradient[since - first :].cpu().numpy()
-        return found
+            found.append(gradient[reach - first :].cpu().numpy())
+        return np.stack(found)
 
     def _rewind_to_change(self, values: Array) -> None:
         kept = len(self._leads)

@@ -143,9 +143,10 @@ def test_a_forced_call_and_the_turn_after_it(http, client, model, say):
 def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
     reply = say([{"role": "user", "content": " sky" * 585}], max_tokens=100_000)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (600, "length")
-    with pytest.raises(openai.BadRequestError) as refused:
-        say([{"role": "user", "content": " sky" * 600}])
-    assert refused.value.code == "context_length_exceeded"
+    for words in (600, 300_000):
+        with pytest.raises(openai.BadRequestError) as refused:
+            say([{"role": "user", "content": " sky" * words}])
+        assert refused.value.code == "context_length_exceeded"
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

@@ -145,7 +145,10 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
 def require_fits(vector: Vector, source: "Source") -> None:
     hidden = source.config.hidden_size
     if vector.hidden != hidden:
-        raise BadInput(f"the vector's width is {vector.hidden}, and this model's is {hidden}")
+        raise BadInput(
+            f"the vector's width is {vector.hidden}, and this model's is {hidden}. "
+            "Name the model that it was made for with --model"
+        )
     _require_blocks(list(vector.directions), source)
 
 

@@ -19,6 +19,8 @@ class TargetFigures(Record, frozen=True):
     passed: int
     shift: float
     """The mean change of the margin."""
+    led: int
+    """In how many the target leads its list unsteered, in FP32."""
     leads: int
     """In how many the target leads its list when steered, in FP32."""
     prompted: int | None
@@ -39,6 +41,7 @@ def by_target(figures: Figures, cells: Sequence[Cell]) -> dict[str, TargetFigure
             unsteered=tally.unsteered,
             passed=tally.passed,
             shift=fmean(map(_shift, judged)),
+            led=len([e for e in judged if e.unsteered.leader == cells[e.cell].target_index]),
             leads=len([e for e in judged if e.steered.leader == cells[e.cell].target_index]),
             prompted=prompted.count(True) if prompted else None,
         )

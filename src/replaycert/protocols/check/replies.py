@@ -8,6 +8,7 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
+from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
@@ -49,8 +50,10 @@ def generate(
     device: str | None = None,
 ) -> str:
     """The model's greedy reply to a prompt, or to messages, under a static vector."""
-    if not isinstance(vector, Vector | UnplacedVector):
+    if isinstance(vector, Action):
         raise BadInput("this takes a static vector. For an action, use `run --first-proposal`")
+    if not isinstance(vector, Vector | UnplacedVector):
+        raise BadInput("give a `Vector`, or read the file with `load_intervention`")
     if not math.isfinite(scale):
         raise BadInput(f"the scale must be finite, and is {scale}")
     if not 1 <= max_tokens <= MAX_MORE_TOKENS:

@@ -266,12 +266,25 @@ class _Judged:
             )
 
     def _targets(self) -> Section:
-        note = "A gain for one answer and a loss for the others is a push towards that answer."
-        header = ["target", "cells", "unsteered", "passed", "leads its list", "margin shift"]
+        note = (
+            "A gain for one answer and a loss for the others is a push towards that answer. "
+            "A target leads if the model prefers it to its rivals, which is less than a pass needs."
+        )
+        header = [
+            "target",
+            "cells",
+            "pass unsteered",
+            "pass",
+            "lead unsteered",
+            "lead",
+            "margin shift",
+        ]
         if self._figures.prompted:
             header.append("system prompt")
         rows = [
-            [target, e.cells, e.unsteered, e.passed, e.leads, e.shift, e.prompted][: len(header)]
+            [target, e.cells, e.unsteered, e.passed, e.led, e.leads, e.shift, e.prompted][
+                : len(header)
+            ]
             for target, e in self._by_target.items()
         ]
         return Section("By target", note, header, rows)

@@ -125,7 +125,8 @@ class _Report:
         )
         if plan.borrows_rivals:
             note += " A cell that had no rivals was set against the targets of other cells."
-        header = "answers", "cells", CENSORED, "energy: Q1", "median", "Q3", "certified", "margin"
+        header = "answers", "cells", CENSORED, "energy: Q1", "median", "Q3"
+        medians = "median certified", "median margin"
         rows = []
         for name, group in ({"all": self._results} | self._groups).items():
             totals = _totals(group)
@@ -133,7 +134,7 @@ class _Report:
             counts = totals["cells"], totals["censored"]
             rows.append([name, *counts, *map(_shown, energies), totals["margin_median"]])
         chart = plot("Flips against energy", partial(plots.draw_curves, self._groups))
-        return Section("Energy to flip", note, header, rows, [chart])
+        return Section("Energy to flip", note, (*header, *medians), rows, [chart])
 
     def _margins(self) -> Section:
         draw = partial(plots.draw_against_margin, self._groups, self._ceiling)

@@ -176,7 +176,7 @@ def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P])
     changed = changed or _cell_changes(study, draft)
     if changed:
         raise BadInput(
-            f"{out} holds a sealed {noun} that differs in: {', '.join(changed)}. "
+            f"the folder {out} holds a sealed {noun} that differs in: {', '.join(changed)}. "
             "Repeat its command to continue it, or name another folder for the results"
         )
     return study
