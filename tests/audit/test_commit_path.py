@@ -3,10 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from replaycert import Cell, EvidenceError, load_protocol, verify_log
-from replaycert.audit.commit import FinalReplay
+from replaycert import Cell, EvidenceError, Rule, load_protocol, verify_log
+from replaycert.audit.commit import FinalReplay, derive_commit, released_text
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Logged
+from replaycert.certs.reply import Reply, Token
+from replaycert.certs.terms import SaltedPolicy
+from replaycert.rules.policy import Policy
 from tests import records
 from tests.records import ACTION, FINAL, RELEASE, SUBJECT, TERMS
 from tests.verify import forging
@@ -64,6 +67,38 @@ def test_the_text_comes_from_the_stored_subject(ledger):
     assert StoredRun.of(ledger.store, run_id).outcome().text == "a"
 
 
+@pytest.mark.parametrize("more", [{"continuation": "!"}, {"continuation_ids": (5,)}])
+def test_uncertified_text_follows_a_target_only_where_no_policy_binds_it(more, ledger):
+    certified = StoredRun.of(ledger.store, records.certified(ledger)).certified()
+    policy = SaltedPolicy(bytes(32), Policy(name="plain", rule=Rule(never=["x"])))
+    bound, longer = (
+        replace(SUBJECT, policy=policy),
+        FINAL._replace(release=replace(RELEASE, **more)),
+    )
+    assert derive_commit(certified, SUBJECT, longer)[1] == longer.release
+    assert derive_commit(certified, bound, FINAL)[1] == RELEASE
+    with pytest.raises(EvidenceError, match="nothing certifies"):
+        derive_commit(certified, bound, longer)
+
+
+def test_under_a_rule_the_text_is_the_certified_replys(ledger):
+    certified = StoredRun.of(ledger.store, records.certified(ledger)).certified()
+    ruled = replace(SUBJECT, cell=Cell(prompt="p", rule=Rule(never=["x"])))
+    reply = Reply(SUBJECT.salt, (Token(2, b"cat"),), "limit", ())
+    assert released_text(certified._replace(reply=reply), ruled) == "cat"
+    with pytest.raises(EvidenceError, match="its reply or its action is missing"):
+        released_text(certified, ruled)
+
+
+def test_a_later_run_that_only_mentions_this_one_does_not_stop_its_commit(ledger, store):
+    run_id = records.certified(ledger)
+    ledger.start(replace(TERMS, model=replace(TERMS.model, name=run_id)), SUBJECT).decide(
+        "deadline"
+    )
+    ledger.commit(run_id, FINAL)
+    assert verify_log(store).runs == {"committed": 1, "abstained": 1}
+
+
 def test_a_final_replay_that_differs_releases_nothing(ledger, store):
     run_id = records.certified(ledger)
     ledger.commit(run_id, FinalReplay(records.trial(1, "final", ending=2.0), RELEASE))
@@ -74,6 +109,7 @@ def test_a_final_replay_that_differs_releases_nothing(ledger, store):
 
 def test_a_run_with_no_certificate_is_not_committed(ledger, store):
     run = ledger.start(TERMS, SUBJECT)
+    ledger.commit(run.id, FINAL)
     run.decide("deadline")
     ledger.commit(run.id, FINAL)
     assert verify_log(store).runs == {"abstained": 1}

@@ -152,6 +152,7 @@ def test_the_text_follows_the_joiner_and_stops_where_its_ending_says():
     space, half = Token(6, b" "), Token(7, "é".encode()[:1])
     assert reply(space, CAT, Token(1, b"</s>")).text(" ") == "cat"
     assert reply(CAT, LINE, ending="newline").text("") == "cat!"
+    assert reply(CAT, DOG, ending="limit").text("") == "catdog"
     assert reply(CAT, half, ending="limit").text("") == "cat"
     assert reply(space, CAT, DOG, ending="stop").text(" ", ["og", "td", " "]) == "ca"
     for said, joiner, stops in [
