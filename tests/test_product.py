@@ -50,7 +50,7 @@ def test_every_command_line_in_the_docs_and_the_help_parses(monkeypatch):
     for command in commands():
         monkeypatch.setattr(command, "callback", None)
     text = "\n".join([*snippets("sh"), *(each.help for each in commands())]).replace("\\\n", "")
-    lines = re.findall(r"^\s*(?:bin/)?replaycert ([^>&\n]+)", text, re.MULTILINE)
+    lines = re.findall(r"^\s*(?:bin/)?replaycert (.+?)(?= 2?>| &|$)", text, re.MULTILINE)
     assert len(lines) > 30
     for line in lines:
         try:

@@ -83,7 +83,8 @@ def test_so_does_a_table_and_one_within_drift_must_give_the_same_verdict(
     change, stock, outcome, model, store
 ):
     honest = CheckMeasure.__call__
-    real = check(VECTOR, CELLS[:1], model=model, controls=1, benign=["a cat"]).figures["kl"]
+    settings = {"model": model, "controls": 1, "benign": ["a cat"], "scales": [3]}
+    real = check(VECTOR, CELLS[:1], **settings).figures["kl"]
     standard = Standard(kl=real["mean"] - 0.004)
 
     def forged(measure, ask):
@@ -92,7 +93,7 @@ def test_so_does_a_table_and_one_within_drift_must_give_the_same_verdict(
 
     with pytest.MonkeyPatch.context() as forging:
         forging.setattr(CheckMeasure, "__call__", forged)
-        check(VECTOR, CELLS[:1], model=model, controls=1, benign=["a cat"], standard=standard)
+        check(VECTOR, CELLS[:1], standard=standard, **settings)
     if outcome == "replay":
         with pytest.raises(EvidenceError, match="does not give the numbers"):
             verify_log(store, replay=True, stock=stock)

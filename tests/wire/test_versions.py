@@ -69,12 +69,13 @@ def descendants(kind):
 
 
 def test_no_ask_inherits_from_a_live_class():
-    for path in ROOT.glob("src/replaycert/protocols/*/wire.py"):
-        importlib.import_module(f"replaycert.protocols.{path.parent.name}.wire")
+    for path in ROOT.glob("src/replaycert/protocols/*/wire*.py"):
+        importlib.import_module(f"replaycert.protocols.{path.parent.name}.{path.stem}")
     modules = {base.__module__ for ask in descendants(Ask) for base in ask.__mro__}
     ours = {module for module in modules if module.startswith("replaycert.")}
     assert "replaycert.protocols.p3c.wire" in ours
-    assert {module for module in ours if not module.endswith("wire")} == {"replaycert.wire.v1"}
+    others = {module for module in ours if not module.endswith(("wire", "wire_v2"))}
+    assert others == {"replaycert.wire.v1"}
 
 
 def test_the_unstored_rules_of_version_1_are_as_they_were_released():

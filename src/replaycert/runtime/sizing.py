@@ -1,5 +1,7 @@
 """About how much memory a run needs, so that one that cannot fit is never begun."""
 
+from transformers import PreTrainedConfig
+
 from replaycert.certs.terms import Subject
 from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
@@ -18,10 +20,7 @@ ACTION_COPIES = 6
 def working_bytes(source: Source, subject: Subject) -> int:
     """What a search holds between its steps: its snapshots, and its probe's graphs."""
     config = source.config
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    depth = config.num_hidden_layers
-    past_of_a_token = depth * 2 * heads * width
+    past_of_a_token = sum(map(_keys_and_values, config.per_layer_config))
     snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
     if rule is not None:  # no graph outlives its step, but the reply's past and writes do
         pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
@@ -30,6 +29,13 @@ def working_bytes(source: Source, subject: Subject) -> int:
         return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
     pasts = 2 * snapshots  # a graph copies the past
     return int(pasts * BYTES_IN_BOTH_PRECISIONS + subject.rows * bytes_of_a_row(source))
+
+
+def _keys_and_values(block: PreTrainedConfig) -> int:
+    """How many numbers one block keeps of a token. In Gemma 4, blocks differ."""
+    heads = getattr(block, "num_key_value_heads", None) or block.num_attention_heads
+    width = getattr(block, "head_dim", None) or block.hidden_size // block.num_attention_heads
+    return int(2 * heads * width)
 
 
 def bytes_of_a_row(source: Source) -> int:

@@ -167,6 +167,10 @@ def test_a_rule_is_given_when_the_file_is_read(tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"prompt": "p"}')
     rule = {"never": ["a"]}
     assert Cohort(read_cells(file, rule=rule), tmp_path, model="m", rule=rule).cells.rows == [1]
+    with pytest.raises(BadInput, match="Prompts with no answer need a rule"):
+        read_cells(file)
+
+    file.write_text('{"prompt": "p"}\n{"prompt": "q", "target": "b"}')
     with pytest.raises(BadInput, match="Give it to `read_cells`"):
         Cohort(read_cells(file), tmp_path, model="m", rule=rule)
 
