@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from contextlib import closing
@@ -20,6 +21,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("real_model"):
             item.add_marker("slow")
+    # Files with long tests go first, so that no process is left to finish one alone.
+    long = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in long)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks torch and transformers again
 
 
 @pytest.fixture(autouse=True)
