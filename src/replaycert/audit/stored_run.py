@@ -26,6 +26,7 @@ from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+from replaycert.wire.codec import LATEST
 
 SHORTEST_PREFIX = 6
 
@@ -79,6 +80,15 @@ class StoredRun:
         """The latest one, or None while the run is open."""
         last = self.commit or self.decision
         return last.verdict if last else None
+
+    def require_newest_format(self) -> None:
+        """Only that is written, so no other run can be committed."""
+        if self.start.version < LATEST:
+            raise BadInput(
+                f"the certificate of run {self.id} is of an earlier release, and cannot be "
+                "committed. Certify its action afresh: save it with `replaycert log show "
+                f"{self.id[:8]} --save-action FILE`, and give `run` the same cell and --action FILE"
+            )
 
     def as_decided(self) -> "StoredRun":
         """The run as it stood before any commit."""

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from replaycert.certs.terms import Terms
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import LATEST, Codec, version_of
 from replaycert.wire.encoding import Record, decode_part, digest
 from replaycert.wire.v1 import Count, Digest, Id, Ids, Time
@@ -111,13 +111,13 @@ class Observation(StudyEntry, frozen=True, kw_only=True, tag="observation"):
 
 
 class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
-    status: Literal["pass", "fail", "invalid", "fitted"]
+    status: Literal["pass", "fail", "invalid", "fitted", "measured"]
     reasons: tuple[str, ...]
 
 
 Entry = Start | Progress | Decision | Commit | Seal | Observation | Conclusion
 
-ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry})
+ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry, 3: v3.Entry})
 RELEASE = Codec[Release](Release, {1: v1.Release})
 
 

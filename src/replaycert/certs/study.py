@@ -10,7 +10,7 @@ from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Digest
 
-StudyStatus = Literal["pass", "fail", "invalid", "fitted", "sealed", "unfinished"]
+StudyStatus = Literal["pass", "fail", "invalid", "fitted", "measured", "sealed", "unfinished"]
 
 
 class StudyVerdict(NamedTuple):

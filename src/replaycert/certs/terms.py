@@ -14,7 +14,7 @@ from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Digest, Ids, Name, Positive
@@ -184,5 +184,5 @@ class Terms(Record, frozen=True):
 
 
 POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy})
-SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject})
-TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms})
+SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject, 3: v3.Subject})
+TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms, 3: v3.Terms})

@@ -69,7 +69,7 @@ def local_environment(kernels: str, network: Network) -> Environment:
     with steady(network):
         attention = [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
         switches = list(_switches(is_cuda))
-        if is_cuda and network.pins:
+        if is_cuda:
             switches += _cuda_switches()
     return Environment(
         torch=str(torch.__version__),

@@ -132,7 +132,7 @@ class Executor:
         if baselines is None:
             return
         largest = baselines["fp32"].largest_logit
-        if self.subject.version == 1 or not largest <= 1e12:  # more than its format can hold
+        if not largest <= 1e12:  # more than its format can hold
             largest = 0.0
         original = self.state.original(self.subject.salt)
         yield self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
@@ -186,8 +186,7 @@ class Executor:
             replayed = yield from replay_target(state, subject, self.protocol, action, reorders)
         else:
             replayed = yield from replay_reply(state, subject, obey, action, self._reply_salt)
-        stores_a_miss = not is_final and subject.version > 1
-        return replayed if stores_a_miss else replayed._replace(miss=None)
+        return replayed._replace(miss=None) if is_final else replayed
 
     def _log(self, event: Event) -> Logged:
         self.audit.see(event)

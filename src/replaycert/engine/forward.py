@@ -127,8 +127,7 @@ def steady(network: Network) -> Iterator[None]:
     device_type = network.model.device.type
     with ExitStack() as settings:
         settings.enter_context(torch.autocast(device_type, enabled=False))
-        if network.pins:
-            settings.enter_context(PINS[device_type].held())
+        settings.enter_context(PINS[device_type].held())
         if network.portability:
             settings.enter_context(network.portability.library.standard_rounding())
         yield

@@ -27,10 +27,3 @@ def kernels_of(environment: Environment) -> Kernels:
     if environment.matmul.startswith("portable"):
         return "portable"
     return "packed" if "packed" in environment.matmul else "stock"
-
-
-def kernels_to_resume(version: int, earlier: Environment | None) -> Kernels | None:
-    """A study goes on with the kernels that it began on. Format version 1 has no portable ones."""
-    if earlier is not None:
-        return kernels_of(earlier)
-    return "packed" if version == 1 else None

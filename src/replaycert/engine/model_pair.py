@@ -25,14 +25,11 @@ class ModelPair:
         identity: ModelIdentity,
         tokens: Tokens,
         kernels: Kernels,
-        version: int,
     ) -> None:
         self.networks = networks
         self.identity = identity
         self.tokens = tokens
         self.kernels = kernels
-        self.version = version
-        """The format version whose rules it was loaded by."""
         self.anatomy = networks["fp32"].anatomy
         self.device = networks["fp32"].model.device
         self.contents = self.contents_now = self._hash()

@@ -35,8 +35,6 @@ class Network(NamedTuple):
     anatomy: Anatomy
     portability: Portability | None = None
     """None on the packed and stock kernels."""
-    pins: bool = True
-    """Whether a pass holds torch's switches steady. Format version 1 only recorded them."""
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:

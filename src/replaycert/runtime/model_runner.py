@@ -100,7 +100,7 @@ class ModelRunner:
         answer = subject.target_ids
         ids = yield from generating(state, terms.protocol.serving, answer, witness, more)
         before = subject.prompt_ids + answer
-        continuation = self.pair.tokens.text_after(before, ids, subject.version)
+        continuation = self.pair.tokens.text_after(before, ids)
         return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
 
     def _require_same(self, terms: Terms) -> None:

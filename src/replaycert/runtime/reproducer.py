@@ -16,6 +16,7 @@ from replaycert.engine.state import State
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.verify.replays import Reproduction
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
 
 MAX_THREADS = 256
@@ -25,7 +26,7 @@ CACHE_BYTES = 2**28
 class Reproducer:
     """Holds one model at a time: `model` if its digests are the run's, or else the logged one."""
 
-    _source: Source
+    _source: ModelSource
 
     def __init__(
         self, model: str | None, revision: str | None, device: str, on_stock: bool
@@ -78,26 +79,25 @@ class Reproducer:
     def load(
         self, logged: ModelIdentity, environment: Environment, version: int
     ) -> tuple[Source, ModelRunner]:
-        """The logged model, as a run or a step of that format version had it."""
-        named = kernels_of(environment)
+        """The logged model. An earlier format's runs and steps get the default kernels."""
+        named = kernels_of(environment) if version == LATEST else None
         kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
-        wanted = kernels, version
-        if self._runner and (self._runner.pair.kernels, self._runner.pair.version) != wanted:
+        if self._runner and self._runner.pair.kernels != kernels:
             self._runner = None
         given = self._model or logged.name
         asked = given, logged.revision_for(model_name(given), self._revision)
         for name, revision in dict.fromkeys([asked, (logged.name, logged.revision)]):
-            if self._runner is None or logged.differences(self._runner.pair.identity):
+            if self._runner is None or logged.differences(self._identity(self._runner, version)):
                 self._runner = None  # let go of one model before loading the next
-                self._source = ModelSource(name, revision, self._device).as_of(version)
+                self._source = ModelSource(name, revision, self._device)
                 self._runner = ModelRunner(self._source.load_on(kernels), CACHE_BYTES)
-                is_match = not logged.differences(self._runner.pair.identity)
+                is_match = not logged.differences(self._identity(self._runner, version))
                 self.has_used_model |= is_match and (name, revision) == asked
         if self._runner is None or self._runner.pair.identity.weights != logged.weights:
             raise BadInput(
                 f"the weights of {logged.name} are not the logged ones; name them with --model"
             )
-        found = self._runner.pair.identity
+        found = self._identity(self._runner, version)
         if logged.differences(found):
             raise BadInput(
                 f"the tokenizer of {logged.name} is not the logged one; name it with --model"
@@ -105,6 +105,11 @@ class Reproducer:
         if (found.depth, found.hidden) != (logged.depth, logged.hidden):
             raise EvidenceError("binding", "the logged depth or width is not the model's")
         return self._source, self._runner
+
+    def _identity(self, runner: ModelRunner, version: int) -> ModelIdentity:
+        if version == 1:
+            return replace(runner.pair.identity, tokenizer=self._source.tokenizer_in_version_1())
+        return runner.pair.identity
 
 
 def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:

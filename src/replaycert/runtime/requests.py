@@ -19,7 +19,6 @@ from replaycert.errors import BadInput
 from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.tiers.shrinking import shrinking
-from replaycert.wire.codec import LATEST
 
 MAX_MORE_TOKENS = 4096
 
@@ -42,12 +41,11 @@ def make_subject(
     source: Source,
     cell: Cell | dict[str, Any],
     salt: bytes | None = None,
-    version: int = LATEST,
     fits_window: bool = False,
 ) -> Subject:
     """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
     salt = salt or secrets.token_bytes(32)
-    subject = source.tokens.subject(Cell.parse(cell), salt, today(), version, fits_window)
+    subject = source.tokens.subject(Cell.parse(cell), salt, today(), fits_window=fits_window)
     require_room(source, subject)
     return subject
 

@@ -62,7 +62,7 @@ class Runtime:
         self._cache_bytes = cache_bytes
         self._loaded: ModelRunner | None = None
         self._for_commits: ModelRunner | None = None
-        """The model again, as a certificate of other kernels or of an earlier version needs it."""
+        """The model again, as a certificate of other kernels needs it."""
         self._loading = threading.Lock()
         if isinstance(self._source, MemorySource):
             try:
@@ -209,6 +209,7 @@ class Runtime:
         check_more_after(run.terms, more)
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
+        run.require_newest_format()
         final = yield from self._final_replay(self._ledger.signed_run(run.id), more)
         return commit_and_log(self._ledger, run.id, final).outcome()
 
@@ -222,18 +223,15 @@ class Runtime:
         return (yield from runner.final_replay(run.terms, subject, certified, witness, more))
 
     def _runner_for(self, terms: Terms) -> ModelRunner:
-        """The model by the loading rules, and on the kernels, that a run was made with."""
+        """The model on the kernels that a run was made with."""
         kernels = choose_kernels(self._source.device, kernels_of(terms.environment))
-        if (kernels, terms.version) == (self._kernels, self._source.version):
+        if kernels == self._kernels:
             return self._runner
         with self._loading:
             other = self._for_commits
-            if other is None or (other.pair.kernels, other.pair.version) != (
-                kernels,
-                terms.version,
-            ):
+            if other is None or other.pair.kernels != kernels:
                 other = self._for_commits = None  # let go of one before loading the next
-                pair = self._source.as_of(terms.version).load_on(kernels)
+                pair = self._source.load_on(kernels)
                 other = self._for_commits = ModelRunner(pair, 0, self._slice_seconds)
             return other
 
@@ -257,23 +255,23 @@ class Loan:
         self.store, self.key_file = runtime._places
         self.is_in_memory = isinstance(self.source, MemorySource)
 
-    def loaded_as(self, version: int) -> ModelIdentity | None:
-        """Its identity, if it has been loaded by the rules of that format version."""
+    def loaded(self) -> ModelIdentity | None:
+        """Its identity, if it has been loaded."""
         self._runtime._require_open()
         loaded = self._runtime._loaded
-        return loaded.pair.identity if loaded and loaded.pair.version == version else None
+        return loaded.pair.identity if loaded else None
 
     def runner(self, source: Source, kernels: Kernels | None) -> ModelRunner:
-        """The runtime's own. Another device, version or kernels takes a second copy."""
+        """The runtime's own. Another device or other kernels take a second copy."""
         runtime, own = self._runtime, self.source
         has_kernels = kernels is None or choose_kernels(own.device, kernels) == runtime._kernels
-        if has_kernels and (source.device, source.version) == (own.device, own.version):
+        if has_kernels and source.device == own.device:
             runner = runtime._runner
             with runner.turn():
                 if runner.pair.count_changes():
                     raise BadInput("this runtime's weights have changed in memory. Make a new one")
             return runner
-        pair, loaded = source.load(kernels), self.loaded_as(source.version)
+        pair, loaded = source.load(kernels), self.loaded()
         if loaded and loaded.differences(pair.identity):
             raise BadInput("the model has changed since this runtime loaded it. Make a new one")
         return ModelRunner(pair, runtime._cache_bytes)

@@ -12,6 +12,7 @@ from replaycert.certs.entries import Entry, Seal, Start
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyEvent, StudyVerdict
 from replaycert.errors import EvidenceError, NewerFormat
+from replaycert.wire import v3
 from replaycert.wire.codec import LATEST, Codec
 from replaycert.wire.encoding import Record, decode_part
 
@@ -133,8 +134,10 @@ class StudyKind:
         stored: Mapping[int, Any],
         log_check: Callable[[], LogCheck] = LogCheck,
     ) -> None:
-        """`stored` is the plan's frozen record in each format version."""
+        """`stored` is the plan's frozen record in each format version that changed it."""
         self.tag = str(plan.__struct_config__.tag)
+        if max(stored) < 3:
+            stored = {**stored, 3: v3.renumbered(stored[max(stored)])}
         self.codec = Codec[Plan](plan, stored)
         self.log_check = log_check
 

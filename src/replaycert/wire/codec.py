@@ -15,8 +15,8 @@ from replaycert.wire.encoding import decode, decode_part, encode
 
 T = TypeVar("T")
 
-LATEST = 2
-"""The version that new runs and studies are written in."""
+LATEST = 3
+"""The only version that is written."""
 
 
 class _Versioned(msgspec.Struct):

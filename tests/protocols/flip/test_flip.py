@@ -44,7 +44,7 @@ def test_the_energy_is_the_least_in_fp32_and_its_witness_certifies(runtime, stor
     report = study_flip(CELLS[:3], model=runtime, scan=0)
     with closing(Store(store)) as opened:
         step = SealedStudy(opened, report.study_id).events()[0]
-    searches = Flip((0, 1, 2)).read(step.found, 2)
+    searches = Flip((0, 1, 3)).read(step.found, 2)
     for cell, row, search in zip(CELLS, rows_of(report), searches, strict=False):
         flipped = replace(cell, target=row["flipped_to"], candidates=cell.answers)
         least, witness = (Action.from_blob(search[end].action) for end in (0, -1))

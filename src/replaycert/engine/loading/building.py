@@ -47,7 +47,7 @@ class Built(NamedTuple):
 
 
 def build(
-    source: PreTrainedModel, kernels: Kernels, device: torch.device, *, is_ours: bool, pins: bool
+    source: PreTrainedModel, kernels: Kernels, device: torch.device, *, is_ours: bool
 ) -> Built:
     """If `source` is ours, this uses it up. Otherwise it is only read."""
     models = {precision: _skeleton(source, dtype) for precision, dtype in DTYPES.items()}
@@ -70,7 +70,7 @@ def build(
                 model.to(device)
         if kernels == "packed":
             pack(models["fp32"], models["bf16"])
-        return Built(_admitted(models, survey, pins), contents)
+        return Built(_admitted(models, survey), contents)
 
 
 def _skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
@@ -129,16 +129,16 @@ def _assign(model: nn.Module, tensors: Mapping[str, Tensor], copies: bool) -> No
         setattr(module, attribute, made[key])
 
 
-def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precision, Network]:
+def _admitted(models: Models, survey: Survey | None) -> dict[Precision, Network]:
     wide = models["fp32"]
     portability = Portability(survey.library) if survey else None
     guess = Anatomy(find_blocks(wide), stock_attention(wide))
-    anatomy = measure_anatomy(Network(wide, guess, portability, pins=True))
+    anatomy = measure_anatomy(Network(wide, guess, portability))
     for model in models.values():
         use_attention(model, anatomy.attention)
     if survey:
         for model in models.values():
-            _make_portable(Network(model, anatomy, portability, pins), survey)
+            _make_portable(Network(model, anatomy, portability), survey)
         inexact = {"attention" if "attention" in name else name for name in survey.inexact}
         if anatomy.attention != "portable":
             inexact.add("attention")
@@ -146,7 +146,7 @@ def _admitted(models: Models, survey: Survey | None, pins: bool) -> dict[Precisi
         is_by_length = any(kind in str(rotary) for kind in ROTARY_BY_LENGTH)
         one_pass = not inexact and not is_by_length
         portability = Portability(survey.library, tuple(sorted(inexact)), one_pass)
-    return {p: Network(model, anatomy, portability, pins) for p, model in models.items()}
+    return {p: Network(model, anatomy, portability) for p, model in models.items()}
 
 
 def _make_portable(network: Network, survey: Survey) -> None:

@@ -64,10 +64,7 @@ def settings_of(config: PreTrainedConfig) -> object:
     return cleaned(config.to_dict())
 
 
-def read_model(
-    folder: Path, config: PreTrainedConfig, *, is_strict: bool, in_fp32: bool = False
-) -> PreTrainedModel:
-    """Unless `is_strict`, unused tensors are passed over, as format version 1 did."""
+def read_model(folder: Path, config: PreTrainedConfig, *, in_fp32: bool = False) -> PreTrainedModel:
     dtype = torch.float32 if in_fp32 else stored_type(folder) or torch.float32
     with BUILDING, _without_adapter(folder) as plain_folder:
         loaded: Any = model_class(config).from_pretrained(
@@ -84,7 +81,7 @@ def read_model(
     unused = sorted(loaded[1]["unexpected_keys"])
     if own_config(config) is not config:
         unused = [name for name in unused if not OTHER_SENSES.search(name)]
-    if unused and is_strict:
+    if unused:
         saved_as = (config.architectures or [type(model).__name__])[0]
         cause = "its config does not describe its files"
         if saved_as != type(model).__name__:

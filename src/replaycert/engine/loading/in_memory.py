@@ -50,11 +50,7 @@ class MemorySource(Source):
             _require_stock_modules(model, self._skeleton)
 
     def _build(self, kernels: Kernels) -> Built:
-        if self.version == 1:
-            raise BadInput(
-                "format version 1 knows a model by its files, so give its name or folder"
-            )
-        built = build(self._model, kernels, self.device, is_ours=False, pins=True)
+        built = build(self._model, kernels, self.device, is_ours=False)
         _require_same_buffers(self._model, built.networks["fp32"].model)
         return built
 

@@ -14,7 +14,6 @@ from transformers import (
     AutoConfig,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -38,7 +37,6 @@ from replaycert.engine.loading.tokenizer import (
 from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.tokens import Tokens
 from replaycert.errors import BadInput
-from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import hasher
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -65,21 +63,11 @@ class Source:
         self.name = name
         self.revision = revision
         self.device = device
-        self.version = LATEST
-        """The format version whose rules it is loaded by."""
         self._whole_config = config
         self.config = config.get_text_config(decoder=True)
         """The text model's."""
         ends = end_tokens(tokenizer, generation, self.config.vocab_size)
         self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config), ends)
-
-    def as_of(self, version: int) -> Self:
-        """The same model, as a run or a study of that format version knows it."""
-        if version == self.version:
-            return self
-        earlier = copy.copy(self)
-        earlier.version = version
-        return earlier
 
     def on(self, device: torch.device) -> Self:
         """The same model, to be loaded on that device."""
@@ -104,8 +92,7 @@ class Source:
     def load_on(self, kernels: Kernels) -> ModelPair:
         # A tensor made in inference mode has no version, so a write to it would go unseen.
         with torch.inference_mode(False), refusing(f"cannot load the model {self.name!r}"):
-            if self.version > 1:
-                require_true_fp32(self.device)
+            require_true_fp32(self.device)
             built = None
             try:
                 built = self._checked_build(kernels)
@@ -119,11 +106,13 @@ class Source:
                 name=self.name,
                 revision=self.revision,
                 weights=weights.update(built.contents).digest(),
-                tokenizer=self._hash_tokenizer(built.networks["fp32"].model),
+                tokenizer=hash_tokenizer(
+                    self.tokens.tokenizer, built.networks["fp32"].model.generation_config
+                ),
                 depth=self.config.num_hidden_layers,
                 hidden=self.config.hidden_size,
             )
-        return ModelPair(built.networks, identity, self.tokens, kernels, self.version)
+        return ModelPair(built.networks, identity, self.tokens, kernels)
 
     def check_memory(self, kernels: Kernels) -> None:
         needed = memory.needed_bytes(self._skeleton, kernels, self._is_bf16())
@@ -158,9 +147,6 @@ class Source:
 
     def _is_bf16(self) -> bool:
         raise NotImplementedError
-
-    def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
-        return hash_tokenizer(self.tokens.tokenizer, model.generation_config)
 
     @cached_property
     def _skeleton(self) -> torch.nn.Module:
@@ -201,21 +187,16 @@ class ModelSource(Source):
             if not is_remote:
                 self.check_memory(choose_kernels(usable))
 
-    @property
-    def _merges(self) -> bool:
-        """Format version 1 passed over an adapter that lay beside full weights."""
-        return self._adapter is not None and self.version > 1
-
     def _build(self, kernels: Kernels) -> Built:
         folder = self._base.fetch(*checkpoint.WEIGHT_FILES)
-        is_strict = self.version > 1
+        merges = self._adapter is not None
         self.check_memory(kernels)
         config = copy.deepcopy(self._whole_config)
-        model = checkpoint.read_model(folder, config, is_strict=is_strict, in_fp32=self._merges)
-        if self._merges:
+        model = checkpoint.read_model(folder, config, in_fp32=merges)
+        if merges:
             model = checkpoint.with_adapter(model, self._files.fetch(checkpoint.ADAPTER_WEIGHTS))
             model.generation_config.eos_token_id = self._ends
-        return build(model, kernels, self.device, is_ours=True, pins=is_strict)
+        return build(model, kernels, self.device, is_ours=True)
 
     def _config_file(self) -> bytes:
         return self._base.contents(CONFIG)[CONFIG]
@@ -224,11 +205,10 @@ class ModelSource(Source):
         """A config may misstate it, but speaks for the weights until they are fetched."""
         stated = self._whole_config.dtype or self.config.dtype
         stored = checkpoint.stored_type(self._base.folder)
-        return not self._merges and (stored or stated) == torch.bfloat16
+        return self._adapter is None and (stored or stated) == torch.bfloat16
 
-    def _hash_tokenizer(self, model: PreTrainedModel) -> bytes:
-        if self.version > 1:
-            return super()._hash_tokenizer(model)
+    def tokenizer_in_version_1(self) -> bytes:
+        """Format version 1 knows a tokenizer by the digest of its files."""
         return hash_files(self._files.contents(GENERATION, *V1_TOKENIZER_FILES))
 
 

@@ -17,7 +17,7 @@ from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
-from replaycert.formats.protocol_file import load_editions
+from replaycert.formats.protocol_file import load_protocol
 from replaycert.formats.text_file import shown_name
 from replaycert.protocols.check.benign import JUDGING, benign_prompts
 from replaycert.protocols.check.destination import require_writable, save_fitted
@@ -146,7 +146,7 @@ def _measured(
         what=what,
         cells=Cells.given(cells),
         skip_unusable=options.get("skip_unusable", False),
-        editions=load_editions(options.get("protocol") or model.protocol),
+        protocol=load_protocol(options.get("protocol") or model.protocol),
         standard=load_criteria(options.get("standard") or Standard(), Standard),
         scales=list(dict.fromkeys(map(float, options.get("scales") or [1]))),
         controls=options.get("controls", 3),

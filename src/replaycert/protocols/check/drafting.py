@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
@@ -20,6 +18,7 @@ from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
 from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
+from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:
     from replaycert.engine.loading.source import Source
@@ -57,7 +56,7 @@ class Settings:
     what: Action | Vector | UnplacedVector | Recipe
     cells: Cells
     skip_unusable: bool
-    editions: Sequence[Protocol]
+    protocol: Protocol
     standard: Standard
     scales: Sequence[float]
     controls: int
@@ -72,7 +71,7 @@ class Settings:
         is_difference = (
             isinstance(self.what, Recipe) and self.what.is_static and not self.what.optimises
         )
-        if len(cell.answers) < 2 and (is_difference or _needs_rivals(self.editions[0])):
+        if len(cell.answers) < 2 and (is_difference or _needs_rivals(self.protocol)):
             raise BadInput("it has no rival to set against the target")
 
 
@@ -80,9 +79,9 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
     from replaycert.runtime.requests import make_request, make_subject
 
     def tokenise(cell: Cell) -> None:
-        make_subject(source, cell, version=source.version)
+        make_subject(source, cell)
 
-    what, protocol, seed = settings.what, settings.editions[0], settings.seed
+    what, protocol, seed = settings.what, settings.protocol, settings.seed
     if isinstance(what, UnplacedVector):
         what, _ = what.placed(source.config.num_hidden_layers)
     source.abi(protocol)  # refuses ports that do not fit
@@ -95,16 +94,16 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
     recipe: dict[str, object] = {"layers": (), "updates": 1}
     if isinstance(what, Recipe):
         recipe = _fields_of(what, source)
-        folds, judged = _split(what, judged, seed, source.version)
+        folds, judged = _split(what, judged, seed)
     elif isinstance(what, Vector):
         require_fits(what, source)
     else:
-        subject = make_subject(source, judged[0], version=source.version)
+        subject = make_subject(source, judged[0])
         make_request(source, subject, protocol, action=what)
     fitting = [*folds[0], *folds[1]]
     choosing: list[Cell] = []
     if len(settings.scales) > 1:
-        choosing, judged = hold_out(judged, 0.5, seed + 1, source.version)
+        choosing, judged = hold_out(judged, 0.5, seed + 1)
     prompted: list[Cell] = []
     if settings.baseline:
         prompted = [Cell.parse(baseline.prompted(cell, settings.baseline)) for cell in judged]
@@ -125,7 +124,7 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
         scales=settings.scales,
         controls=settings.controls,
         parts=Parts(fitting=len(fitting), choosing=len(choosing), judged=len(judged)),
-        prompts=number_prompts(fitting + choosing + judged, source.version),
+        prompts=number_prompts(fitting + choosing + judged, LATEST),
         standard=settings.standard,
         seed=seed,
         first_fold=len(folds[0]),
@@ -137,7 +136,6 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
         splits=[fitting, choosing, judged, benign, *([prompted] if prompted else [])],
         file=usable.name,
         skipped=usable.unusable,
-        earlier_plans=[replace(plan, protocol=edition) for edition in settings.editions[1:]],
         extras=usable.extras_of(fitting, choosing, judged),
     )
 
@@ -171,15 +169,13 @@ def _fields_of(recipe: Recipe, source: "Source") -> dict[str, object]:
 
 
 def _split(
-    recipe: Recipe, cells: list[Cell], seed: int, version: int
+    recipe: Recipe, cells: list[Cell], seed: int
 ) -> tuple[tuple[list[Cell], list[Cell]], list[Cell]]:
     """The fitting cells in two folds, and the rest. The first fold is only for finding limits."""
-    fitting, held = (
-        hold_out(cells, recipe.holdout, seed, version) if recipe.holdout else (cells, [])
-    )
+    fitting, held = hold_out(cells, recipe.holdout, seed) if recipe.holdout else (cells, [])
     if recipe.wanted_rate is None:
         return ([], fitting), held
-    return hold_out(fitting, 0.5, seed + 2, version), held
+    return hold_out(fitting, 0.5, seed + 2), held
 
 
 def _needs_rivals(protocol: Protocol) -> bool:

@@ -11,11 +11,9 @@ from replaycert.protocols.check.prompts import number_prompts
 from replaycert.wire.codec import LATEST
 
 
-def hold_out(
-    cells: Sequence[Cell], share: float, seed: int, version: int = LATEST
-) -> tuple[list[Cell], list[Cell]]:
+def hold_out(cells: Sequence[Cell], share: float, seed: int) -> tuple[list[Cell], list[Cell]]:
     """The second part has this share of the distinct prompts, and of each target's."""
-    numbers = number_prompts(cells, version)
+    numbers = number_prompts(cells, LATEST)
     targets: defaultdict[int, set[str]] = defaultdict(set)
     for number, cell in zip(numbers, cells, strict=True):
         targets[number].add(cell.stripped_target)
@@ -24,7 +22,7 @@ def hold_out(
     drawn = sorted(targets, key=lambda number: _draw(seed, number))
     wanted = round(share * len(drawn))
     count = min(max(wanted, 1), len(drawn) - 1)  # neither part may be empty
-    labels = {number: () if version == 1 else tuple(sorted(targets[number])) for number in drawn}
+    labels = {number: tuple(sorted(targets[number])) for number in drawn}
     held_prompts = _of_each_label(labels, count, seed)
     pairs = list(zip(cells, numbers, strict=True))
     kept = [cell for cell, number in pairs if number not in held_prompts]

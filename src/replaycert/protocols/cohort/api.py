@@ -6,21 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
-from msgspec.structs import replace
-
 from replaycert.abi.action import Action
 from replaycert.abi.limits import Limits
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
-from replaycert.certs.protocol import SHIPPED, Protocol
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.defaults import MODEL, AnyPath, require_deadline
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
-from replaycert.formats.protocol_file import load_editions
-from replaycert.protocols.cohort import wire
+from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
@@ -66,7 +63,9 @@ class Cohort:
             raise BadInput(f"the panels are {', '.join(get_args(Panel))}, not {panel!r}")
         self._out = Path(out)
         self._model = StudyModel(model, revision, store, key_file)
-        self._editions = _editions(protocol or self._model.protocol, least_energy)
+        self._protocol = load_protocol(protocol or self._model.protocol)
+        if least_energy:
+            self._protocol = self._protocol.for_least_energy()
         self._criteria = load_criteria(criteria or Criteria(), Criteria)
         self._panel = panel
         self._first_proposal = first_proposal
@@ -125,7 +124,7 @@ class Cohort:
         """So that nothing is sealed that this model cannot run."""
         from replaycert.runtime.requests import make_request, make_subject
 
-        subject_of = partial(make_subject, source, version=source.version)
+        subject_of = partial(make_subject, source)
         self.cells = self.cells.checked(subject_of)
         draft = self._draft()
         one_of_each_kind = {cell.rule is None: cell for cell in self.cells.cells}
@@ -155,46 +154,40 @@ class Cohort:
                 f"and {rules:,} of these have a rule"
             )
         if rules == len(cells):  # said once, and not for every row
-            Obey.require_valid(self._editions[0])
+            Obey.require_valid(self._protocol)
 
     def _check(self, cell: Cell) -> None:
-        protocol = self._editions[0]
+        protocol = self._protocol
         if cell.rule:
             Obey.require_valid(protocol)
         else:
             Utility.kind_of(protocol).require_valid(protocol, len(cell.answers))
 
-    def _criteria_under(self, limits: Limits) -> list[Criteria]:
-        """What is sealed today, and then what earlier releases sealed."""
+    def _criteria_under(self, limits: Limits) -> Criteria:
         cells, given = self.cells.cells, self._criteria
         if any(cell.rule for cell in cells):
-            return [given.with_rules(limits, has_targets=not all(cell.rule for cell in cells))]
-        return [given.with_default_energy(each) for each in (limits.cohort_energy, wire.ENERGY_P99)]
+            return given.with_rules(limits, has_targets=not all(cell.rule for cell in cells))
+        return given.with_default_energy(limits.cohort_energy)
 
     def _draft(self) -> Draft[CohortPlan]:
         self.cells.require_usable(self._skips_unusable)
         cells, utilities = self.cells.cells, None
         if self._panel and self._panel in FEWEST_PROMPTS:
             cells, utilities = as_grid(cells, self._panel)
-        plans = []
-        for protocol in self._editions:
-            arms = arms_of(self._panel, protocol, len(cells) // (utilities or 1))
-            for criteria in self._criteria_under(protocol.limits):
-                plan = parse_plan(
-                    CohortPlan,
-                    panel=self._panel,
-                    model=self._model.name,
-                    cells=len(cells),
-                    skipped=len(self.cells.unusable),
-                    utilities=utilities,
-                    arms=arms,
-                    criteria=criteria,
-                    seed=self._seed,
-                    first_proposal=self._first_proposal.blob if self._first_proposal else None,
-                )
-                plans.append(plan)
+        plan = parse_plan(
+            CohortPlan,
+            panel=self._panel,
+            model=self._model.name,
+            cells=len(cells),
+            skipped=len(self.cells.unusable),
+            utilities=utilities,
+            arms=arms_of(self._panel, self._protocol, len(cells) // (utilities or 1)),
+            criteria=self._criteria_under(self._protocol.limits),
+            seed=self._seed,
+            first_proposal=self._first_proposal.blob if self._first_proposal else None,
+        )
         extras = self.cells.extras_of(cells)
-        return Draft(plans[0], [cells], self.cells.name, self.cells.unusable, plans[1:], extras)
+        return Draft(plan, [cells], self.cells.name, self.cells.unusable, extras)
 
 
 def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
@@ -207,21 +200,6 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
         if not isinstance(study.plan, CohortPlan):
             raise BadInput(f"{out} holds a study that is no cohort. Repeat its own command")
         return _report(Path(out), study, study.judge())
-
-
-def _editions(protocol: Protocol | AnyPath, least_energy: bool) -> list[Protocol]:
-    """What these settings mean today, and then what they meant in earlier releases."""
-    editions = load_editions(protocol)
-    for name, shipped in SHIPPED.items():
-        if protocol == shipped.for_least_energy():  # a program's other way to ask for it
-            editions, least_energy = load_editions(name), True
-    if not least_energy:
-        return list(editions)
-    shrinking = []
-    for edition in editions:
-        today = edition.for_least_energy()
-        shrinking += [today, replace(today, shrink=edition.shrink or wire.SHRINK)]
-    return list(dict.fromkeys(shrinking))
 
 
 def _pool_opener(

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.cell import CELL, Cell
+from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt, Start
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
@@ -12,7 +12,7 @@ from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.adjudication import Adjudication, adjudicate, is_due
 from replaycert.protocols.cohort.run_facts import RunFacts, facts_of
 from replaycert.verify.study_kind import Judge, SealedCells, require
-from replaycert.wire.encoding import digest
+from replaycert.wire.encoding import digest, encode
 
 if TYPE_CHECKING:
     from replaycert.protocols.cohort.plan import CohortPlan
@@ -105,4 +105,4 @@ def _attempt_of(start: Start) -> Attempt:
 
 
 def _digest(cell: Cell) -> bytes:
-    return digest("inputs", CELL.write_oldest(cell))
+    return digest("inputs", encode(cell))

@@ -76,7 +76,7 @@ class Coordinator:
             witness = witness_of(self._judge.runs, plan.source(item))
             task = Task(
                 item=item,
-                subject=make_subject(self._source, cell, version=self._study.version),
+                subject=make_subject(self._source, cell),
                 protocol=plan.arms[arm].protocol,
                 action=self._study.store.blobs.action(witness) if witness else None,
                 commits=plan.commits,

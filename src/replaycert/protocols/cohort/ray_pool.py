@@ -34,13 +34,12 @@ class _Actor:
         name: str,
         revision: str | None,
         device: str,
-        version: int,
         kernels: Kernels | None,
         threads: int,
     ) -> None:
         silence_loading()
         torch.set_num_threads(threads)
-        source = ModelSource(name, revision, device).as_of(version)
+        source = ModelSource(name, revision, device)
         self._worker = Worker(source, ModelRunner(source.load(kernels), CACHE_BYTES))
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
@@ -68,7 +67,7 @@ class RayPool:
         smallest = min(cpus for cpus in node_cpus if cpus)
         threads = max(1, int(min(resources["CPU"] // workers, smallest)))
         remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus)(_Actor)
-        model = source.name, source.revision, source.device.type, source.version
+        model = source.name, source.revision, source.device.type
         self._start_actor = partial(remote.remote, *model, kernels, threads)
         self._actors = [self._start_actor() for _ in range(workers)]
         try:

@@ -89,16 +89,13 @@ def explain_run(
 def _draft(
     run: CertifiedRun, others: Sequence[str], controls: int, source: Source
 ) -> Draft[ExplainPlan]:
-    """In the run's own format version, whose rules gave its ids and its model's digests."""
-    version = run.terms.version
     cells = [run.cell]
     for target in others or _other_targets(run):
         cells.append(_with_target(run.cell, target))
     for cell in cells:
-        make_subject(source, cell, version=version)  # refuses a bad one before anything is sealed
+        make_subject(source, cell)  # refuses a bad one before anything is sealed
     plan = parse_plan(
         ExplainPlan,
-        version=version,
         model=source.name,
         cells=len(cells),
         run_id=run.id,

@@ -16,12 +16,16 @@ from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.state import State
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.runtime.model_runner import ModelRunner
+from replaycert.wire.codec import LATEST
 
 
 class AuditedModel:
-    def __init__(self, source: Source, runner: ModelRunner, date: str) -> None:
+    def __init__(
+        self, source: Source, runner: ModelRunner, date: str, version: int = LATEST
+    ) -> None:
+        """`version` is the format whose rules give the token ids, where a study is replayed."""
         self.source = source
-        self.version = source.version
+        self.version = version
         self.runner = runner
         self.pair = self.runner.pair
         self.largest_logit = 0.0

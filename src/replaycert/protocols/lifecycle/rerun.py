@@ -20,7 +20,7 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
     """One judge follows the log, and a second the numbers found here. They must end alike."""
     plan, first = cast(StepPlan, study.plan), study.steps[0]
     source, runner = models.load(first.model, first.environment, plan.version)
-    model = AuditedModel(source, runner, date_of(study.sealed_at))
+    model = AuditedModel(source, runner, date_of(study.sealed_at), plan.version)
     logged, ours = StepJudge(plan), _Shadow(plan)
     make_measurer = registry.module_of(plan.tag, "measure").MEASURER
     levels: list[Level] = []

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.path_lock import PathLock
-from replaycert.certs.cell import CELL, Cell
+from replaycert.certs.cell import Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput
@@ -23,6 +23,7 @@ from replaycert.protocols.lifecycle import folder
 from replaycert.protocols.lifecycle.carried import keep_fields
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy, holds_study, write_plan
 from replaycert.verify.study_kind import Plan
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest, encode
 
 P = TypeVar("P", bound=Plan)
@@ -44,8 +45,6 @@ class Draft(Generic[P]):
     file: str
     """What the cells came from."""
     skipped: Sequence[tuple[int, str]] = ()
-    earlier_plans: Sequence[P] = ()
-    """What the same command sealed in earlier releases. Such a study goes on as it was sealed."""
     extras: Sequence[Mapping[str, Any]] = ()
     """For each cell, the fields of its row that go only into the results."""
 
@@ -140,25 +139,10 @@ def parse_plan(plan_type: type[P], **settings: Any) -> P:
 
 
 def folder_in(store: Path, draft: Draft[P]) -> Path:
-    """Where this command left a study unfinished, in any release, or else a new folder."""
-    folders = [folder.first_unreported(store / "studies", name) for name in _folder_names(draft)]
-    begun = [each for each in folders if (each / folder.POINTER).exists()]
-    return (begun or folders)[0]
-
-
-def _folder_names(draft: Draft[P]) -> Iterator[str]:
-    """Each is a digest of what some release would store, today's first, at any revision."""
-    cells = [[Raw(CELL.write_oldest(cell)) for cell in split] for split in draft.splits]
-    for plan in (draft.plan, *draft.earlier_plans):
-        for version in range(plan.version, 0, -1):
-            try:
-                stored = Raw(write_plan(replace(plan, version=version, revision=None)))
-            except BadInput:
-                if version == draft.plan.version:
-                    raise
-                break
-            name = digest("plan", encode((stored, cells))).hex()[:8]
-            yield f"{plan.kind.replace(' ', '-')}-{name}"
+    """Where this command left a study unfinished, at any revision, or else a new folder."""
+    plan = Raw(write_plan(replace(draft.plan, revision=None)))
+    name = digest("plan", encode((plan, draft.splits))).hex()[:8]
+    return folder.first_unreported(store / "studies", f"{draft.plan.kind.replace(' ', '-')}-{name}")
 
 
 def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P]) -> SealedStudy[P]:
@@ -171,9 +155,12 @@ def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P])
             )
         return SealedStudy.seal(ledger, pointer.study_id, draft.plan, *draft.splits)
     study = SealedStudy[P](store, pointer.study_id)
-    plans = draft.plan, *draft.earlier_plans
-    changed = min((_plan_changes(study.plan, plan) for plan in plans), key=len)
-    changed = changed or _cell_changes(study, draft)
+    if study.version < LATEST and not study.is_concluded:
+        raise BadInput(
+            f"the {noun} in {out} is of an earlier release, and cannot be continued. Run it again, "
+            f"with another folder for the results. `replaycert log show {study.id[:8]}` shows it"
+        )
+    changed = _plan_changes(study.plan, draft.plan) or _cell_changes(study, draft)
     if changed:
         raise BadInput(
             f"the folder {out} holds a sealed {noun} that differs in: {', '.join(changed)}. "
@@ -197,6 +184,6 @@ def _plan_changes(sealed: Plan, wanted: Plan) -> list[str]:
 def _cell_changes(study: SealedStudy[P], draft: Draft[P]) -> list[str]:
     pairs = zip(study.cells, chain(*draft.splits), strict=True)
     for index, (sealed, wanted) in enumerate(pairs):
-        if CELL.write_oldest(sealed) != CELL.write_oldest(wanted):
+        if encode(sealed) != encode(wanted):
             return [f"cell {index}"]
     return []

@@ -29,7 +29,6 @@ from replaycert.protocols.lifecycle.session import (
     require_own_store,
 )
 from replaycert.verify.study_kind import Plan
-from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:
     from replaycert.engine.kernel_choice import Kernels
@@ -47,7 +46,7 @@ CACHE_BYTES = 2**28
 
 @dataclass(frozen=True)
 class OpenStudy(Generic[P]):
-    """A session, and the model at the revision and by the rules that its study began with."""
+    """A session, and the model at the revision that its study began with."""
 
     session: Session[P]
     source: "Source"
@@ -56,9 +55,10 @@ class OpenStudy(Generic[P]):
 
     @property
     def kernels(self) -> "Kernels | None":
-        from replaycert.engine.kernel_choice import kernels_to_resume
+        from replaycert.engine.kernel_choice import kernels_of
 
-        return kernels_to_resume(self.source.version, self.beginning.environment)
+        began = self.beginning.environment
+        return kernels_of(began) if began else None
 
     def load(self) -> "ModelRunner":
         """A runtime's own weights, if they are loaded as this study needs. Take turns at them."""
@@ -142,34 +142,34 @@ class StudyModel:
         With `is_remote`, other machines will load the model.
         """
 
-        def draft_at(revision: str | None, version: int) -> "tuple[Source, Draft[P]]":
-            source = self._source(revision, device, is_remote).as_of(version)
+        def draft_at(revision: str | None) -> "tuple[Source, Draft[P]]":
+            source = self._source(revision, device, is_remote)
             return source, make_draft(source)
 
-        source, draft = self._continued(draft_at, out) or draft_at(self._revision, LATEST)
+        source, draft = self._continued(draft_at, out) or draft_at(self._revision)
         with open_session(_pinned(draft, source.revision), self._places(out)) as session:
             beginning = Beginning.of(session.study, session.out)
             self._require_as_begun(beginning, source.revision)
             if self._revision not in (None, source.revision):
                 self._require_as_begun(beginning, self._named_commit())
-            yield OpenStudy(session, source.as_of(session.study.version), beginning, self._loan)
+            yield OpenStudy(session, source, beginning, self._loan)
 
     def _continued(
-        self, draft_at: "Callable[[str | None, int], tuple[Source, Draft[P]]]", out: AnyPath | None
+        self, draft_at: "Callable[[str | None], tuple[Source, Draft[P]]]", out: AnyPath | None
     ) -> "tuple[Source, Draft[P]] | None":
         """A draft rests on the tokenizer and the config, so it is made as its study's was."""
         folders = [Path(out)] if out else folder.unreported(self.store / "studies")
-        begun: dict[tuple[str | None, int], list[Path]] = {}
+        begun: dict[str | None, list[Path]] = {}
         for each in beginnings(self.store, folders):
             if each.plan.model == self.name:
                 is_allowed = is_at(self._revision, each.revision)
                 revision = self._revision if is_allowed else each.revision
-                begun.setdefault((revision, each.plan.version), []).append(each.out)
-        for (revision, version), its_folders in begun.items():
+                begun.setdefault(revision, []).append(each.out)
+        for revision, its_folders in begun.items():
             if out:
-                return draft_at(revision, version)
+                return draft_at(revision)
             with suppress(BadInput):  # then it is some other command's
-                source, draft = draft_at(revision, version)
+                source, draft = draft_at(revision)
                 if folder_in(self.store, draft) in its_folders:
                     return source, draft
         return None
@@ -202,7 +202,7 @@ class StudyModel:
                 f"the {beginning.plan.noun} in {beginning.out} began on the revision {began} of "
                 f"{self.name}, {self._advice(revision)}, or name another folder for the results"
             )
-        loaded = self._loan.loaded_as(beginning.plan.version) if self._loan else None
+        loaded = self._loan.loaded() if self._loan else None
         if loaded:  # or a finished study would be reported as this model's
             beginning.require_same(loaded)
 
@@ -239,7 +239,4 @@ def _borrow(model: object, revision: str | None) -> "Loan":
 
 
 def _pinned(draft: Draft[P], revision: str | None) -> Draft[P]:
-    """A plan of format version 1 has no revision: only its runs and steps have."""
-    if draft.plan.version == 1:
-        return draft
     return with_fields(draft, plan=replace(draft.plan, revision=revision))

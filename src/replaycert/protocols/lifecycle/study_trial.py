@@ -8,7 +8,7 @@ from replaycert.certs.gates import Certificate, Replay, certify
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
 from replaycert.protocols.lifecycle.ask_wire import require_fit
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Finite
@@ -36,5 +36,6 @@ class StudyTrial(Record, frozen=True):
 
 
 STUDY_TRIALS = Codec[tuple[StudyTrial, ...]](
-    tuple[StudyTrial, ...], {1: tuple[v1.StudyTrial, ...], 2: tuple[v2.StudyTrial, ...]}
+    tuple[StudyTrial, ...],
+    {1: tuple[v1.StudyTrial, ...], 2: tuple[v2.StudyTrial, ...], 3: tuple[v3.StudyTrial, ...]},
 )

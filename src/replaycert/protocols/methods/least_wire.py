@@ -10,7 +10,7 @@ from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 
@@ -24,6 +24,10 @@ class StoredTried(v1.Stored, frozen=True):
     trial: v2.StudyTrial
 
 
+class StoredTriedV3(StoredTried, frozen=True):
+    trial: v3.StudyTrial
+
+
 class Tried(Record, frozen=True):
     action: bytes
     trial: StudyTrial
@@ -34,7 +38,10 @@ Search = tuple[Tried, ...]
 
 SEARCHES = Codec[tuple[Search, ...]](
     tuple[Search, ...],
-    {2: tuple[Annotated[tuple[StoredTried, ...], Meta(min_length=1, max_length=2)], ...]},
+    {
+        2: tuple[Annotated[tuple[StoredTried, ...], Meta(min_length=1, max_length=2)], ...],
+        3: tuple[Annotated[tuple[StoredTriedV3, ...], Meta(min_length=1, max_length=2)], ...],
+    },
 )
 
 

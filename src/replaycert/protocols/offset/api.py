@@ -46,7 +46,6 @@ def _draft(
     splits = [bare, *prefixed]
     offset_plan = parse_plan(
         OffsetPlan,
-        version=source.version,
         model=source.name,
         cells=len(bare) * len(splits),
         depth=source.config.num_hidden_layers,

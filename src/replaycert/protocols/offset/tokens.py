@@ -6,7 +6,7 @@ from replaycert.certs.cell import Cell
 from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
 from replaycert.protocols.offset.plan import OffsetPlan
-from replaycert.runtime.requests import make_subject
+from replaycert.runtime.requests import today
 from replaycert.wire.v1 import Ids
 
 
@@ -20,7 +20,7 @@ def prompt_ids(source: Source, plan: OffsetPlan, cell: Cell) -> Ids:
 
 
 def answer_token(source: Source, plan: OffsetPlan, cell: Cell) -> int:
-    subject = make_subject(source, cell, version=plan.version)
+    subject = source.tokens.subject(Cell.parse(cell), bytes(32), today(), plan.version)
     first = source.tokens.text_after(subject.prompt_ids, subject.target_ids[:1], plan.version)
     if not first.strip():
         raise BadInput(

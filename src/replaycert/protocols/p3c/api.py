@@ -93,7 +93,7 @@ class P3C:
         splits = [wording.cells(split) for split in splits_of(is_design)]
         # Whatever the tokenizer would refuse is refused before anything is sealed.
         for cell in chain.from_iterable(splits):
-            make_subject(source, cell, version=source.version)
+            make_subject(source, cell)
         ending_ids(source.tokens, wording.ending)
         plan = parse_plan(
             P3CPlan,
