@@ -21,12 +21,15 @@ from replaycert.certs.reply import MISS, REPLY, WRITES, Miss, Reply
 from replaycert.certs.study import INPUTS, STUDY_EVENT, StudyEvent
 from replaycert.certs.terms import SUBJECT, Subject
 from replaycert.errors import EvidenceError
-from replaycert.wire.encoding import Domain, digest
+from replaycert.wire.encoding import Domain, digest, is_private
+from replaycert.wire.v3 import SALT_BYTES
 
 
 class Blobs:
-    def __init__(self, fetch: Callable[[bytes], bytes | None]) -> None:
+    def __init__(self, fetch: Callable[[bytes], bytes | None], is_redacted: bool = False) -> None:
         self.fetch = fetch
+        self.is_redacted = is_redacted
+        """Whether every private blob is withheld. If not, a missing one is damage."""
 
     def read(self, domain: Domain, name: bytes) -> bytes:
         data = self.fetch(name)
@@ -37,13 +40,20 @@ class Blobs:
             raise EvidenceError(check, f"the {domain} {name.hex()} is not what was logged")
         return data
 
-    def action(self, name: bytes) -> Action:
-        return Action.from_blob(self.read("action", name))
+    def record(self, domain: Domain, name: bytes, version: int) -> bytes:
+        """A trajectory, a plan or an observation, without the salt before it."""
+        data = self.read(domain, name)
+        return data[SALT_BYTES:] if version >= 3 else data
 
-    def action_of(self, trial: Trial, layers: Layers | None = None) -> Action:
-        if trial.reply is None:
-            return Action.from_blob(self.read("action", trial.action), layers)
-        return Action.from_blob(WRITES.read(self.read("writes", trial.action), 2).action, layers)
+    def action(
+        self, name: bytes, version: int, has_rule: bool = False, layers: Layers | None = None
+    ) -> Action:
+        if _domain_of_action(version, has_rule) == "action":
+            return Action.from_blob(self.read("action", name), layers)
+        return Action.from_blob(WRITES.read(self.read("writes", name), 2).action, layers)
+
+    def action_of(self, trial: Trial, version: int, layers: Layers | None = None) -> Action:
+        return self.action(trial.action, version, trial.reply is not None, layers)
 
     def reply(self, trial: Trial) -> Reply | None:
         return REPLY.read(self.read("reply", trial.reply.digest), 2) if trial.reply else None
@@ -55,7 +65,10 @@ class Blobs:
         return SUBJECT.read(self.read("subject", name), version)
 
     def events(self, entry: Progress | Decision | Commit) -> tuple[Event, ...]:
-        return TRAJECTORY.read(self.read("trajectory", entry.trajectory), entry.version)
+        if entry.trajectory is None:
+            return ()
+        data = self.record("trajectory", entry.trajectory, entry.version)
+        return TRAJECTORY.read(data, entry.version)
 
     def release(self, commit: Commit) -> Release | None:
         if commit.release is None:
@@ -68,18 +81,20 @@ class Blobs:
             yield INPUTS.read(self.read("inputs", name), seal.version).cells
 
     def study_event(self, entry: Observation) -> StudyEvent:
-        return STUDY_EVENT.read(self.read("observation", entry.record), entry.version)
+        return STUDY_EVENT.read(
+            self.record("observation", entry.record, entry.version), entry.version
+        )
 
     def references(self, entry: Entry) -> Iterator[tuple[Domain, bytes]]:
-        """Every blob that an entry needs."""
+        """Every blob that an entry needs. One that names others comes before them."""
         match entry:
             case Start():
                 yield "subject", entry.terms.subject
-            case Progress() | Decision() | Commit():
+            case Progress() | Decision() | Commit() if entry.trajectory:
                 yield "trajectory", entry.trajectory
-                for event in self.events(entry):
-                    if isinstance(event, Trial):
-                        yield from _named_by(event)
+                if not (self.is_redacted and is_private("trajectory", entry.version)):
+                    for event in self.events(entry):
+                        yield from _named_by(event, entry.version)
             case Seal():
                 yield "plan", entry.plan
                 for name in entry.inputs:
@@ -90,8 +105,14 @@ class Blobs:
             yield "release", entry.release
 
 
-def _named_by(trial: Trial) -> Iterator[tuple[Domain, bytes]]:
-    yield "writes" if trial.reply else "action", trial.action
+def _domain_of_action(version: int, has_rule: bool) -> Domain:
+    return "writes" if has_rule or version >= 3 else "action"
+
+
+def _named_by(trial: Event, version: int) -> Iterator[tuple[Domain, bytes]]:
+    if not isinstance(trial, Trial):
+        return
+    yield _domain_of_action(version, trial.reply is not None), trial.action
     if trial.reply:
         yield "reply", trial.reply.digest
     if trial.miss:

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
-from replaycert.certs.entries import read_entry
+from replaycert.certs.entries import Seal, Start, read_entry
 from replaycert.errors import BadInput
-from replaycert.wire.encoding import PRIVATE
+from replaycert.wire.encoding import is_private
 
 PROOFS = "proofs"
 PERIOD = "period"
@@ -22,12 +24,18 @@ ENTRIES_PER_PART = 240
 """So many of the largest entries, with the longest proofs, fit in a reader's 16 MiB."""
 
 
+class Exported(NamedTuple):
+    entries: int
+    exposed: list[str]
+    """If it is redacted, its runs and studies of formats 1 and 2, whose numbers are public."""
+
+
 def part_path(number: int) -> str:
     return f"parts/{number}"
 
 
-def export(store: Store, target: Path, run_id: str | None = None, redact: bool = False) -> int:
-    """Write the whole log, or one run. Returns how many entries the folder holds."""
+def export(store: Store, target: Path, run_id: str | None = None, redact: bool = False) -> Exported:
+    """Write the whole log, or one run."""
     entries: Iterable[bytes]
     with _whole_or_not_at_all(target) as folder:
         if run_id is None:
@@ -40,14 +48,14 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
             write_file(folder, PROOFS, RUN_PROOFS.write(proofs, proofs.version))
             entries, count = (included.entry for included in proofs.entries), len(proofs.entries)
         write_file(folder, "checkpoint", note)
-        _write_blobs(store, folder, entries, redact)
-    return count
+        exposed = _write_blobs(store, folder, entries, redact)
+    return Exported(count, exposed)
 
 
 def export_period(
     store: Store, target: Path, period: Period, run_ids: Iterable[str], redact: bool = False
-) -> int:
-    """Write these runs, which started in the period. Returns how many entries they have."""
+) -> Exported:
+    """Write these runs, which started in the period."""
     positions = sorted(at for run_id in run_ids for at, _ in store.entries_of(run_id))
     if not positions:
         raise BadInput(f"no run started {period}, so there is nothing to export")
@@ -55,6 +63,7 @@ def export_period(
     size = store.verifier().open(note).size
     node = lru_cache(maxsize=1024)(store.node)
     firsts = range(0, len(positions), ENTRIES_PER_PART)
+    exposed = []
     with _whole_or_not_at_all(target) as folder:
         for number, first in enumerate(firsts):
             included = tuple(
@@ -63,11 +72,11 @@ def export_period(
             )
             proofs = RunProofs(entries=included)
             write_file(folder, part_path(number), RUN_PROOFS.write(proofs, proofs.version))
-            _write_blobs(store, folder, (each.entry for each in included), redact)
+            exposed += _write_blobs(store, folder, (each.entry for each in included), redact)
         stated = PeriodExport(period=period, parts=len(firsts))
         write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
         write_file(folder, "checkpoint", note)
-    return len(positions)
+    return Exported(len(positions), exposed)
 
 
 @contextmanager
@@ -85,9 +94,14 @@ def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
         raise BadInput(f"cannot write {target}: {error.strerror}") from error
 
 
-def _write_blobs(store: Store, folder: Path, entries: Iterable[bytes], redact: bool) -> None:
-    blobs = store.blobs
-    for data in entries:
-        for domain, name in blobs.references(read_entry(data)):
-            if not (redact and domain in PRIVATE) and not (folder / blob_path(name)).exists():
+def _write_blobs(store: Store, folder: Path, entries: Iterable[bytes], redact: bool) -> list[str]:
+    """Returns the runs and studies that redacting leaves exposed."""
+    blobs, exposed = Blobs(store.blob, is_redacted=redact), []
+    for entry in map(read_entry, entries):
+        if redact and isinstance(entry, Start | Seal) and entry.version < 3:
+            exposed.append(entry.id)
+        for domain, name in blobs.references(entry):
+            is_withheld = redact and is_private(domain, entry.version)
+            if not is_withheld and not (folder / blob_path(name)).exists():
                 write_file(folder, blob_path(name), blobs.read(domain, name))
+    return exposed

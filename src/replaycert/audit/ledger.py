@@ -15,6 +15,7 @@ from replaycert.audit.key_file import load_signer, make_signer
 from replaycert.audit.merkle import check_consistency, prove_consistency
 from replaycert.audit.owners import Owner
 from replaycert.audit.path_lock import require_platform
+from replaycert.audit.private_file import private_folder
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.start import check_start
@@ -33,11 +34,14 @@ from replaycert.certs.entries import (
     Start,
     Verdict,
 )
-from replaycert.certs.events import TRAJECTORY, Logged, Trial
+from replaycert.certs.events import TRAJECTORY, Event, Logged, Trial
 from replaycert.certs.reply import Writes
+from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, RolledBack, StoreError
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import Domain, digest
+from replaycert.wire.v3 import SALT_BYTES
 
 KEY_FILE = "signing.key"
 EVENTS_PER_ENTRY = 1000
@@ -55,18 +59,28 @@ class Batch:
         self.blobs[name] = data
         return name
 
-    def keep_events(self, events: Sequence[Logged], version: int, salt: bytes) -> bytes:
-        """`salt` is the subject's."""
-        for _, action, reply, miss in events:
-            if action and reply:
-                self.keep("writes", Writes.blob_of(action, salt))
+    def keep_salted(self, domain: Domain, record: bytes) -> bytes:
+        """For a record with no salt of its own."""
+        return self.keep(domain, secrets.token_bytes(SALT_BYTES) + record)
+
+    def keep_trajectory(self, events: Sequence[Event]) -> bytes:
+        return self.keep_salted("trajectory", TRAJECTORY.write(tuple(events), LATEST))
+
+    def keep_trials(
+        self, events: Sequence[Logged], terms: Terms, subject: Subject
+    ) -> tuple[TrialSummary, ...]:
+        """Keep what the trials among these name. Returns what is public of them."""
+        summaries = []
+        for event, action, reply, miss in events:
+            if action:
+                self.keep("writes", Writes.blob_of(action, subject.salt))
+            if reply:
                 self.keep("reply", reply.blob)
-            elif action:
-                self.keep("action", action.blob)
             if miss:
                 self.keep("miss", miss.blob)
-        trajectory = tuple(logged.event for logged in events)
-        return self.keep("trajectory", TRAJECTORY.write(trajectory, version))
+            if isinstance(event, Trial):
+                summaries.append(summarise(terms, event, action))
+        return tuple(summaries)
 
 
 class Ledger:
@@ -75,7 +89,7 @@ class Ledger:
         self.is_closed = False
         is_new = not (folder / DATABASE).exists()
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(folder)
             self.store = Store(folder, may_create=True)
             self._signer = self._unlock(key_file or folder / KEY_FILE)
             self._opened = lru_cache(maxsize=2)(self._signer.verifier.open)
@@ -114,9 +128,10 @@ class Ledger:
         attempt: Attempt | None = None,
         run_id: str | None = None,
     ) -> "OpenRun":
+        if terms.version != LATEST:
+            raise EvidenceError("binding", f"only format version {LATEST} is written")
         check_start(terms, subject)
         start = Start(
-            version=terms.version,
             run_id=run_id or secrets.token_hex(16),
             step=0,
             time=now(),
@@ -202,6 +217,7 @@ class Ledger:
         run = self.signed_run(run_id)
         if run.verdict is None or run.verdict.status != "certified":
             return
+        run.require_newest_format()
         self._require_no_hidden_entry(run_id)
         release: Release | None = None
         trials: list[Trial] = []
@@ -214,39 +230,29 @@ class Ledger:
                 raise EvidenceError("final_replay", "a commit needs a final replay, and has none")
             verdict, release = derive_commit(certified, subject, final)
             trials = [final.trial]
-        batch, version = Batch(), run.start.version
+        batch = Batch()
         entry = Commit(
-            version=version,
             run_id=run.id,
             step=len(run.entries),
             time=now(),
-            trajectory=batch.keep("trajectory", TRAJECTORY.write(tuple(trials), version)),
+            trajectory=batch.keep_trajectory(trials),
             verdict=verdict,
-            release=batch.keep("release", RELEASE.write(release, version)) if release else None,
+            release=batch.keep("release", RELEASE.write(release, LATEST)) if release else None,
         )
         batch.entries.append(entry)
         self._append(batch)
 
-    def _decide(
-        self,
-        start: Start,
-        step: int,
-        verdict: Verdict,
-        events: Sequence[Logged] = (),
-        salt: bytes = b"",
-    ) -> None:
-        batch = Batch()
-        entry = Decision(
-            version=start.version,
-            run_id=start.id,
-            step=step,
-            time=now(),
-            trajectory=batch.keep_events(events, start.version, salt),
-            verdict=verdict,
-        )
-        batch.entries.append(entry)
+    def _decide(self, decision: Decision, batch: Batch) -> None:
+        batch.entries.append(decision)
         self._append(batch)
-        self.store.set_owner(start.id, None)
+        self.store.set_owner(decision.id, None)
+
+    def _interrupt(self, run_id: str, step: int) -> None:
+        """This also closes a run that an earlier release left open."""
+        decision = Decision(
+            run_id=run_id, step=step, time=now(), trajectory=None, verdict=INTERRUPTED
+        )
+        self._decide(decision, Batch())
 
     def _append(self, batch: Batch) -> None:
         if batch.entries:
@@ -261,7 +267,7 @@ class Ledger:
                 if self.store.is_open(run_id):
                     run = StoredRun.of(self.store, run_id)
                     self._require_no_hidden_entry(run_id)
-                    self._decide(run.start, len(run.entries), INTERRUPTED)
+                    self._interrupt(run.id, len(run.entries))
                 else:  # the entries say so, and they are what is signed
                     self.store.set_owner(run_id, None)
         for owner in ended:
@@ -314,15 +320,16 @@ class OpenRun:
         unwritten = self._events[self._first_event[max(self._first_event)] :]
         if len(unwritten) < EVENTS_PER_ENTRY and not any(each.action for each in unwritten):
             return
-        version = self._start.version
         with self._ledger._writing() as batch:
             step, unwritten = self._next_step()
-            trajectory = batch.keep_events(unwritten, version, self._subject.salt)
-            batch.entries.append(
-                Progress(
-                    version=version, run_id=self.id, step=step, time=now(), trajectory=trajectory
-                )
+            progress = Progress(
+                run_id=self.id,
+                step=step,
+                time=now(),
+                trajectory=batch.keep_trajectory([logged.event for logged in unwritten]),
+                trials=batch.keep_trials(unwritten, self._start.terms, self._subject),
             )
+            batch.entries.append(progress)
 
     def decide(self, reason: str) -> None:
         """Audit what was recorded and log its verdict. `reason` counts only if that gives none."""
@@ -340,7 +347,7 @@ class OpenRun:
         with self._ledger._transaction():
             if self._is_open():
                 step, _ = self._next_step()
-                self._ledger._decide(self._start, step, INTERRUPTED)
+                self._ledger._interrupt(self.id, step)
 
     def _decide(self, reason: str) -> None:
         if not self._is_open():
@@ -350,9 +357,16 @@ class OpenRun:
             _require_whole(logged)
             audit.see(logged.event, logged.action, logged.reply)
         step, unwritten = self._next_step()
-        self._ledger._decide(
-            self._start, step, audit.conclude(reason), unwritten, self._subject.salt
+        batch = Batch()
+        decision = Decision(
+            run_id=self.id,
+            step=step,
+            time=now(),
+            trajectory=batch.keep_trajectory([logged.event for logged in unwritten]),
+            verdict=audit.conclude(reason),
+            trials=batch.keep_trials(unwritten, self._start.terms, self._subject),
         )
+        self._ledger._decide(decision, batch)
 
     def _is_open(self) -> bool:
         return self._ledger.store.is_open(self.id)

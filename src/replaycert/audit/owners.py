@@ -17,7 +17,7 @@ class Owner:
     def __init__(self, store: Path) -> None:
         self.name = secrets.token_hex(16)
         self._folder = store / "owners"
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
         self._lock = self._lock_of(self.name)
         self._lock.acquire()
         self._among_writers = PathLock(store)

@@ -1,9 +1,10 @@
-"""A small file that is made once, whole or not at all, and kept from other users."""
+"""Files and folders that are kept from other users. A file is written whole or not at all."""
 
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaycert.errors import BadInput
@@ -11,13 +12,25 @@ from replaycert.errors import BadInput
 MAX_BYTES = 4096
 
 
+def private_folder(path: Path) -> None:
+    """Make it, unless it exists. A folder that is the user's own keeps its permissions."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace a file. A pipe or a device, such as /dev/stdout, is only written to."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+        return
+    path = path.resolve()  # a link stays a link
+    with _drafted(path, data) as draft:
+        draft.replace(path)
+
+
 def create_once(path: Path, text: str) -> None:
     """Write a private file durably, unless it exists. Of two racing processes, the first wins."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        draft = Path(scratch, "draft")
-        draft.touch(mode=0o600)
-        draft.write_text(text + "\n", "utf-8")
+    private_folder(path.parent)
+    with _drafted(path, f"{text}\n".encode()) as draft:
         _sync(draft)
         try:
             os.link(draft, path)
@@ -26,6 +39,17 @@ def create_once(path: Path, text: str) -> None:
                 path.touch(mode=0o600, exist_ok=False)
                 draft.replace(path)
     _sync(path.parent)
+
+
+@contextmanager
+def _drafted(path: Path, data: bytes) -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:40]}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

@@ -75,7 +75,7 @@ class RunAudit:
     def __init__(self, terms: Terms, binding: bytes, subject: Subject | None = None) -> None:
         """`binding` is the digest of the terms as they are, or will be, stored.
 
-        Under a rule it also needs the subject, unless that is withheld.
+        Only a run of format version 1 or 2 can be audited without its subject.
         """
         self.is_blind = False
         """Whether a rule's last trial was judged without all of its private evidence."""
@@ -175,7 +175,11 @@ class RunAudit:
 
     def _check_for_target(self, trial: Trial, action: Action | None) -> bool:
         """Returns whether the action is zero."""
-        if action is None or action.digest != trial.action or action.steps is not None:
+        if action is None or action.steps is not None:
+            raise _failed("action")
+        if self.terms.version < 3:
+            _require("action", trial.action == action.digest)
+        elif self._subject is None or trial.action != self._subject.name_of(action):
             raise _failed("action")
         self._check_turn(trial, action.is_zero)
         check_state(self._original, trial.before, trial.after)

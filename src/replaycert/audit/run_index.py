@@ -3,17 +3,16 @@
 No signature covers a row. The store, the verifier and the readers all derive it here.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
 import msgspec
-import numpy as np
 
 from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Commit, Decision, Entry, Progress, Start, Status
 from replaycert.certs.events import Trial
+from replaycert.certs.summary import summed_energy
 from replaycert.errors import EvidenceError
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Finite, Id, Time
@@ -62,10 +61,12 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
     energy = steps = cell = None
     if verdicts and verdicts[-1].status in HAS_WITNESS:
         with suppress(EvidenceError):
-            if start.terms.rule:
+            if blobs.is_redacted and start.version >= 3:
+                energy, steps = _stated_size(entries)
+            elif start.terms.rule:
                 energy, steps = _size_of_last_reply(entries, blobs)
             elif verdicts[-1].action:
-                energy = _energy_of(verdicts[-1].action, blobs)
+                energy = summed_energy(blobs.action(verdicts[-1].action, start.version))
     with suppress(EvidenceError):
         cell = blobs.subject(start.terms.subject, start.version).cell.id
     policy, model = start.terms.policy, start.terms.model
@@ -103,7 +104,6 @@ def _size_of_last_reply(entries: Sequence[Entry], blobs: Blobs) -> tuple[float |
     return None, None
 
 
-def _energy_of(action: bytes, blobs: Blobs) -> float | None:
-    # A running sum has one order, so every machine gets the same bits.
-    sums = np.square(blobs.action(action).values, dtype=np.float64).cumsum()
-    return float(sums[-1]) if sums.size and math.isfinite(sums[-1]) else None
+def _stated_size(entries: Sequence[Entry]) -> tuple[float | None, int | None]:
+    stated = [trial for each in entries if isinstance(each, Decision) for trial in each.trials]
+    return (stated[-1].energy, stated[-1].steered) if stated else (None, None)

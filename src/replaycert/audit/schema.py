@@ -31,12 +31,14 @@ RUNS = (
     " policy_digest TEXT, study TEXT, model TEXT NOT NULL, weights TEXT NOT NULL) STRICT"
 )
 PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-FIRST_WITH_RUNS = 3
+INDEXED = "CREATE TABLE indexed (entries INTEGER NOT NULL) STRICT"
+"""How many entries `runs` covers. A process of an earlier release may append without indexing."""
+FIRST_INDEXED = 4
 
 VERSIONS = {
     1: StoreVersion(_FIRST, frozenset(_FIRST)),
     # The same tables. The number keeps the first release from writing beside entries of version 2.
     2: StoreVersion((), frozenset(_FIRST)),
-    # The store fills the new table from the entries that it already has.
     3: StoreVersion((RUNS,), frozenset((*_FIRST, RUNS))),
+    4: StoreVersion((INDEXED,), frozenset((*_FIRST, RUNS, INDEXED))),
 }

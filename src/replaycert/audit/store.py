@@ -63,7 +63,10 @@ class Store:
                 " An export can be verified without it"
             )
         self._path = path.resolve()
-        self._connect("rwc" if may_create else "rw")
+        if may_create:  # SQLite would let others read it. Its journal takes this file's permissions
+            with suppress(FileExistsError):
+                self._path.touch(mode=0o600, exist_ok=False)
+        self._connect()
         if not (may_create and self.is_new):
             self._check_format()
 
@@ -115,6 +118,7 @@ class Store:
         self._migrate()
         note = signer.sign(Checkpoint(origin, 0, EMPTY_ROOT))
         self._db.execute("INSERT INTO head VALUES (?, ?)", (str(signer.verifier), note))
+        self._db.execute("INSERT INTO indexed VALUES (0)")
 
     def append(
         self, signer: Signer, entries: Sequence[Entry], blobs: Mapping[bytes, bytes]
@@ -125,6 +129,8 @@ class Store:
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
         if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+        if not self.has_run_index:
+            self._index_runs()
         for entry in entries:
             data = write_entry(entry)
             if len(data) > MAX_ENTRY_BYTES:
@@ -132,20 +138,24 @@ class Store:
             row = tree.size, entry.id, entry.step, data
             self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
             self._db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", tree.append(data))
-            if isinstance(entry, Seal):
-                self._db.execute("INSERT INTO studies VALUES (?)", (entry.id,))
-            elif isinstance(entry, Start) and entry.attempt:
-                self._db.execute(
-                    "INSERT INTO attempts VALUES (?, ?, ?, ?)", (*astuple(entry.attempt), entry.id)
-                )
+            self._index_study(entry)
         self._db.executemany(
             "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
         )
-        if self.has_run_index:
-            for run_id in {e.id for e in entries if isinstance(e, Start | Decision | Commit)}:
-                self._index_run(run_id)
+        for run_id in {e.id for e in entries if isinstance(e, Start | Decision | Commit)}:
+            self._index_run(run_id)
+        self._db.execute("UPDATE indexed SET entries = ?", (tree.size,))
         note = signer.sign(Checkpoint(origin, tree.size, tree.root))
         self._db.execute("UPDATE head SET checkpoint = ?", (note,))
+
+    def reindex(self) -> None:
+        """Build the indexes of runs and studies again. No signed byte is touched."""
+        self._migrate()
+        self._db.execute("DELETE FROM studies")
+        self._db.execute("DELETE FROM attempts")
+        for data in self.entries(self.verifier().open(self.checkpoint()).size):
+            self._index_study(read_entry(data))
+        self._index_runs()
 
     def set_owner(self, run_id: str, owner: str | None) -> None:
         """Note which process a run is open in, or that it is open no longer."""
@@ -270,7 +280,9 @@ class Store:
             "SELECT id FROM runs WHERE study = ?1 EXCEPT SELECT id FROM attempts WHERE study = ?1"
         )
         if self.has_run_index and self._rows(query, study):
-            raise EvidenceError("index", "the store's index lacks a run of the study; run `verify`")
+            raise EvidenceError(
+                "index", "the store's index lacks a run of the study; run `log reindex`"
+            )
 
     def attempts_not_after(self, size: int) -> int:
         """How many the index lists, but for those begun since the log had `size` entries."""
@@ -280,8 +292,11 @@ class Store:
 
     @property
     def has_run_index(self) -> bool:
-        """An older store gains one when it is next written to."""
-        return self._version() >= schema.FIRST_WITH_RUNS
+        """Whether it covers every entry. If not, the next write builds it again."""
+        if self._version() < schema.FIRST_INDEXED:
+            return False
+        query = "SELECT entries = (SELECT coalesce(max(position) + 1, 0) FROM entries) FROM indexed"
+        return self._rows(query) == [(1,)]
 
     def run_row(self, position: int) -> RunRow | None:
         rows = self._rows("SELECT * FROM runs WHERE position = ?", position)
@@ -310,10 +325,10 @@ class Store:
     def open_runs(self) -> dict[str, str]:
         return dict(self._rows("SELECT id, owner FROM open_runs"))
 
-    def _connect(self, mode: str) -> None:
+    def _connect(self) -> None:
         with self._guarded():
             self._db = sqlite3.connect(
-                f"{self._path.as_uri()}?mode={mode}",
+                f"{self._path.as_uri()}?mode=rw",
                 uri=True,
                 timeout=LOCK_WAIT_SECONDS,
                 isolation_level=None,
@@ -331,7 +346,7 @@ class Store:
             return
         replaced = self._db, self._file
         try:
-            self._connect("rw")
+            self._connect()
             self._check_format()
         except ReplayCertError as error:
             self._db, self._file = replaced
@@ -360,12 +375,29 @@ class Store:
     def _migrate(self) -> None:
         """Bring the tables up to date, within the transaction of a write. Reading never does."""
         for version in range(self._version() + 1, max(schema.VERSIONS) + 1):
+            self._keep_from_others()
             for statement in schema.VERSIONS[version].migration:
                 self._db.execute(statement)
-            if version == schema.FIRST_WITH_RUNS:
-                for run_id in self.ids():
-                    self._index_run(run_id)
             self._db.execute(f"PRAGMA user_version = {version}")
+
+    def _keep_from_others(self) -> None:
+        """An earlier release left the file open to all. A group's rights may be meant, and stay."""
+        with suppress(OSError):  # it is another user's
+            self._path.chmod(self._path.stat().st_mode & 0o770)
+
+    def _index_study(self, entry: Entry) -> None:
+        if isinstance(entry, Seal):
+            self._db.execute("INSERT INTO studies VALUES (?)", (entry.id,))
+        elif isinstance(entry, Start) and entry.attempt:
+            row = *astuple(entry.attempt), entry.id
+            self._db.execute("INSERT INTO attempts VALUES (?, ?, ?, ?)", row)
+
+    def _index_runs(self) -> None:
+        self._db.execute("DELETE FROM runs")
+        for run_id in self.ids():
+            self._index_run(run_id)
+        self._db.execute("DELETE FROM indexed")
+        self._db.execute("INSERT INTO indexed SELECT coalesce(max(position) + 1, 0) FROM entries")
 
     def _index_run(self, run_id: str) -> None:
         stored = self.entries_of(run_id)

@@ -24,6 +24,7 @@ from replaycert.certs.gates import Certificate
 from replaycert.certs.misses import closeness, why_missed
 from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reasons import coarseness, describe
+from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.wire.codec import LATEST
@@ -114,7 +115,7 @@ class StoredRun:
         return [event for event in self.events() if isinstance(event, Trial)]
 
     def action(self, trial: Trial) -> Action:
-        return self.blobs.action_of(trial, self.terms.abi.layers)
+        return self.blobs.action_of(trial, self.start.version, self.terms.abi.layers)
 
     @property
     def last_action(self) -> Action:
@@ -124,16 +125,16 @@ class StoredRun:
     def certificate(self, trial: Trial) -> Certificate:
         return certify_trial(self.terms, trial, None if trial.reply else self.action(trial))
 
-    def proposals(self) -> list[tuple[Trial, str | None]]:
-        """Each action that was replayed, with the first gate or check that it failed."""
-        verdict = self.decision and self.decision.verdict
-        judged: list[tuple[Trial, str | None]] = []
-        for trial in self.trials:
-            try:
-                judged.append((trial, self.certificate(trial).failed))
-            except (ValueError, IndexError):  # its numbers do not fit the Utility
-                judged.append((trial, verdict.reason if verdict else "numbers"))
-        return judged
+    @cached_property
+    def summaries(self) -> list[TrialSummary]:
+        """What is public of each action that was replayed."""
+        if self.start.version < 3:
+            return [
+                summarise(self.terms, trial, None if trial.reply else self.action(trial))
+                for trial in self.trials
+            ]
+        stretches = [entry for entry in self.entries if isinstance(entry, Progress | Decision)]
+        return [summary for entry in stretches for summary in entry.trials]
 
     def certified(self) -> Certified:
         """Audit the stored evidence again, since it has been out of our hands."""

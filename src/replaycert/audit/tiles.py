@@ -35,9 +35,11 @@ def blob_path(digest: bytes) -> str:
 
 
 def write_file(folder: Path, name: str, data: bytes) -> None:
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
+    """Into a folder that is still a draft. Each part stays private if it is copied out of it."""
+    for parent in reversed(Path(name).parents):
+        (folder / parent).mkdir(mode=0o700, exist_ok=True)
+    (folder / name).touch(mode=0o600)
+    (folder / name).write_bytes(data)
 
 
 def write_tiles(folder: Path, entries: Iterable[bytes]) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from replaycert.certs.summary import TrialSummary
 from replaycert.certs.terms import Terms
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import LATEST, Codec, version_of
@@ -62,11 +63,15 @@ class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):
     """The next stretch of the trajectory, so that a crash loses no proposal that missed."""
 
     trajectory: Digest
+    trials: tuple[TrialSummary, ...] = ()
+    """What is public of the trials in it, from format version 3."""
 
 
 class Decision(RunEntry, frozen=True, kw_only=True, tag="decision"):
-    trajectory: Digest
+    trajectory: Digest | None
+    """None if nothing happened after the last entry."""
     verdict: Verdict
+    trials: tuple[TrialSummary, ...] = ()
 
 
 class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
@@ -98,12 +103,22 @@ class StudyEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
         return self.study_id
 
 
+class Heading(Record, frozen=True):
+    """What is public of a study's plan."""
+
+    kind: str
+    model: str
+    cells: Count
+
+
 class Seal(StudyEntry, frozen=True, kw_only=True, tag="seal"):
     """Fixes what a study will do and how it will be judged, before any of it runs."""
 
     plan: Digest
     inputs: tuple[Digest, ...]
     """The study's text, in private blobs."""
+    heading: Heading | None = None
+    """From format version 3. Before it, the plan itself was public."""
 
 
 class Observation(StudyEntry, frozen=True, kw_only=True, tag="observation"):

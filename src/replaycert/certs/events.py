@@ -8,7 +8,7 @@ from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Terms
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Digest
@@ -47,6 +47,8 @@ class Restored(Record, frozen=True, tag="restored", tag_field="kind"):
     after: Measurement
     largest_logit: Amount = 0.0
     """Unsteered, in FP32. It shows how coarse BF16 is here, and no verdict rests on it."""
+    software: str = ""
+    """The versions of what computed the run. Portable bits owe them nothing, but for a fault."""
 
 
 class TierOpened(Record, frozen=True, tag="opened", tag_field="kind"):
@@ -74,7 +76,7 @@ class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
     fp32: Replay
     bf16: Replay
     reply: ReplyFacts | None = None
-    """Under a rule. `action` then names a private blob of the domain `writes`."""
+    """Under a rule."""
     miss: Digest | None = None
 
 
@@ -106,4 +108,6 @@ class Logged(NamedTuple):
     miss: Miss | None = None
 
 
-TRAJECTORY = Codec[tuple[Event, ...]](tuple[Event, ...], {1: v1.Trajectory, 2: v2.Trajectory})
+TRAJECTORY = Codec[tuple[Event, ...]](
+    tuple[Event, ...], {1: v1.Trajectory, 2: v2.Trajectory, 3: v3.Trajectory}
+)

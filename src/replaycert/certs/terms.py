@@ -4,12 +4,14 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from replaycert.abi.abi import Abi
+from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey, RuleTerms
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.reply import Reply
+from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
@@ -47,7 +49,7 @@ class Environment(Record, frozen=True):
     device: str
     cpu: str
     threads: Annotated[int, Meta(ge=0, le=4096)]
-    """A portable run names neither: its `cpu` is empty, and its `threads` is 0."""
+    """A portable run names no machine and no library: this is 0, and those fields are empty."""
     attention: str
     matmul: str
     one_pass: bool = False
@@ -60,6 +62,11 @@ class Environment(Record, frozen=True):
     @property
     def is_portable(self) -> bool:
         return self.threads == 0
+
+    @property
+    def arithmetic(self) -> "Environment":
+        """All that its bits rest on. A portable run of format version 2 also names libraries."""
+        return replace(self, torch="", transformers="") if self.is_portable else self
 
     def differences(self, other: "Environment") -> list[str]:
         ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
@@ -140,6 +147,10 @@ class Subject(Record, frozen=True):
 
     def utility(self, protocol: Protocol) -> Utility:
         return Utility.of(protocol, self.shape)
+
+    def name_of(self, action: Action) -> bytes:
+        """What a trial calls it. Unsalted, it could confirm a guess at the prompt."""
+        return Writes.name_of(action, self.salt)
 
     def text_of(self, reply: Reply) -> str:
         """Where any text will do, bytes that are not UTF-8 become U+FFFD."""

@@ -18,6 +18,7 @@ from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
     from replaycert.audit.store import Store
+    from replaycert.reading.audited_run import AuditedRun
 
 FILTERED_RUNS = 50
 RUNS_ON_A_PAGE = 200
@@ -85,10 +86,11 @@ def list_runs(
 
 @log.command()
 @click.argument("run_id")
+@click.option("--save-action", type=options.FILE, help="Write the run's certified action here.")
 @log_options.source
 @options.output
 @with_records
-def show(run_id: str, source: SourceOptions, as_json: bool) -> None:
+def show(run_id: str, save_action: Path | None, source: SourceOptions, as_json: bool) -> None:
     """Audit and show one run: its conversation, outcome and proposals. Or one study, by its id.
 
     \b
@@ -104,12 +106,18 @@ def show(run_id: str, source: SourceOptions, as_json: bool) -> None:
     with source.open() as evidence:
         name = evidence.find(run_id)
         if name in evidence.studies():
+            if save_action:
+                raise BadInput(f"{run_id!r} is a study, and --save-action takes a run")
             study = whole_study(evidence, name, registry.kinds())
-            verified = assurance_of(evidence, studies=1, recomputed=1, is_withheld=study.withheld)
+            verified = assurance_of(
+                evidence, studies=1, recomputed=int(study.recomputed), is_withheld=study.withheld
+            )
             if as_json:
                 return print_json(to_json_values(study) | {"verified": to_json_values(verified)})
             return print_study(study, verified)
         run = AuditedRun(evidence, name)
+        if save_action:
+            _save_witness(run, save_action)
         verified = assurance_of(evidence, runs=1, is_withheld=run.is_withheld)
         if as_json:
             return print_json(run.to_dict() | {"verified": to_json_values(verified)})
@@ -188,11 +196,27 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
     return print_json({"checkpoint": note.decode()}) if as_json else click.echo(note, nl=False)
 
 
+@log.command()
+@options.store
+@options.output
+def reindex(store: Path | None, as_json: bool) -> None:
+    """Build the store's unsigned indexes again from its signed entries, if `verify` faults them.
+
+    \b
+    Example:
+      replaycert log reindex
+    """
+    with _open(store) as opened, opened.transaction():
+        opened.reindex()
+        runs = len(opened.ids())
+    return print_json({"runs": runs}) if as_json else click.echo(f"Indexed {runs:,} run(s).")
+
+
 @log.command("export")
 @click.argument("folder", metavar="DIR", type=options.FOLDER)
 @click.option("--run", "run_id", metavar="RUN_ID", help="Only this run, with inclusion proofs.")
 @log_options.period
-@click.option("--redact", is_flag=True, help="Withhold prompts, answers, rules and replies.")
+@click.option("--redact", is_flag=True, help="Withhold all text, actions and numbers.")
 @options.store
 @options.output
 @with_records
@@ -219,20 +243,35 @@ def export_log(
     with _open(store) as opened:
         public = str(opened.verifier())
         if period.is_bounded:
-            count = export_period(opened, folder, period, runs_started_in(opened, period), redact)
+            found = export_period(opened, folder, period, runs_started_in(opened, period), redact)
         else:
-            count = export(opened, folder, run_id, redact)
+            found = export(opened, folder, run_id, redact)
     if as_json:
-        return print_json(
-            {"folder": str(folder), "entries": count, "redacted": redact, "key": public}
+        facts = {"folder": str(folder), "entries": found.entries, "redacted": redact}
+        return print_json(facts | {"exposed": found.exposed, "key": public})
+    if found.exposed:
+        click.echo(
+            "An earlier release logged these with public numbers, from which anyone who has the "
+            "model can confirm a guessed prompt. Redacting cannot hide them:"
         )
+        click.echo("\n".join(f"  {name}" for name in found.exposed))
     if period.is_bounded:
         click.echo(f"This holds the runs that started {period}, and no studies.")
         click.echo("It cannot prove that nothing was left out. A whole export can.")
-    click.echo(printable(f"Wrote {count:,} entries to {folder}. To check them:"))
+    click.echo(printable(f"Wrote {found.entries:,} entries to {folder}. To check them:"))
     flag = " --allow-redacted" if redact else ""
     click.echo(printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}"))
     return click.echo("Give an auditor that key apart from the export.")
+
+
+def _save_witness(run: "AuditedRun", path: Path) -> None:
+    from replaycert.formats.action_file import check_destination, save_action
+
+    if run.is_withheld or run.row.status not in ("certified", "committed"):
+        state = "withheld" if run.is_withheld else run.row.status
+        raise BadInput(f"the run is {state}, so there is no certified action to save")
+    check_destination(path)
+    save_action(path, run.run.last_action, run.terms.model)
 
 
 def _status(text: str) -> AbstractContextManager[object]:

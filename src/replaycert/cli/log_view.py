@@ -57,9 +57,9 @@ def print_run(audited: AuditedRun, assurance: Assurance) -> None:
     if run.study:
         facts.append(("study", run.study))
     facts.append(("entries", ", ".join(map(str, audited.positions))))
-    for trial, gate in audited.run.proposals():
-        result = f"missed {gate}" if gate else "passed"
-        facts.append((f"tier {trial.stamp.tier}", f"{trial.source}: {result}"))
+    for trial in audited.run.summaries:
+        result = f"missed {trial.failed}" if trial.failed else "passed"
+        facts.append((f"tier {trial.tier}", f"{trial.source}: {result}"))
     print_facts(*facts, *_assurance(assurance))
     click.echo()
     if outcome:
@@ -75,8 +75,8 @@ def print_study(study: ListedStudy, assurance: Assurance) -> None:
         ("study", f"{study.study_id}: {study.kind}"),
         ("sealed", f"{study.time}, with {study.cells:,} cells"),
         ("model", study.model),
-        ("pass needs", study.needs or ""),
-        ("verdict", f"{_verdict(study)}, recomputed"),
+        ("pass needs", study.needs or "(withheld)"),
+        ("verdict", f"{_verdict(study)}, {'recomputed' if study.recomputed else 'as signed'}"),
     ]
     if study.runs:
         facts.append(

@@ -42,6 +42,7 @@ def print_verification(found: Verification) -> None:
 def _describe_study(study: StudyFound) -> list[tuple[str, str]]:
     verdict = study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
     protocol = f", protocol {study.protocol}" if study.protocol else ""
+    needs = f"Pass needs {study.needs}" if study.needs else "as signed, since its plan is withheld"
     caveats = {
         "row(s) were left out before sealing": study.skipped,
         "run(s) were logged as cut off, and tried again": study.retried,
@@ -50,7 +51,7 @@ def _describe_study(study: StudyFound) -> list[tuple[str, str]]:
     replayed = [("", f"its steps were measured again: {study.replayed}")] if study.replayed else []
     return [
         ("study", f"{study.study_id}: {study.kind} with {study.cells:,} sealed cells, {verdict}"),
-        ("", f"{study.model}{protocol}; Pass needs {study.needs}"),
+        ("", f"{study.model}{protocol}; {needs}"),
         *(("", f"{count:,} {what}") for what, count in caveats.items() if count),
         *replayed,
     ]

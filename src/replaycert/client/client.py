@@ -152,7 +152,7 @@ class Client:
         checkpoint = self._verifier().open(proof.checkpoint.encode())
         blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
         stored = [data for _, data in RunProofs(entries=proof.entries).checked(checkpoint)]
-        runs = Runs(blobs, allow_redacted=False, lacks_replies=True)
+        runs = Runs(blobs, lacks_replies=True)
         for data in stored:
             entry = read_entry(data)
             if not isinstance(entry, RunEntry) or entry.id != run_id:

@@ -14,6 +14,8 @@ from replaycert.engine.passes import Network, Portability
 from replaycert.errors import BadInput
 from replaycert.kernels.known_answers import VERSION
 
+SOFTWARE = f"torch {torch.__version__}, transformers {transformers.__version__}"
+
 # These change the instructions that torch's libraries use, without showing in its CPU capability.
 INSTRUCTION_CAPS = (
     "ONEDNN_MAX_CPU_ISA",
@@ -50,8 +52,8 @@ def name_kernels(networks: Mapping[Precision, Network]) -> str:
 
 def portable_environment(kernels: str, portability: Portability) -> Environment:
     return Environment(
-        torch=str(torch.__version__).partition("+")[0],  # its builds agree on what is exact
-        transformers=transformers.__version__,
+        torch="",
+        transformers="",
         device="cpu",
         cpu="",
         threads=0,

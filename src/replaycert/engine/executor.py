@@ -28,8 +28,8 @@ from replaycert.certs.events import (
 )
 from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.reply import Writes
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
+from replaycert.engine.environment import SOFTWARE
 from replaycert.engine.pacing import Paced, unless
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import Replayed, first_row, replay_target, replayed_tree
@@ -135,7 +135,8 @@ class Executor:
         if not largest <= 1e12:  # more than its format can hold
             largest = 0.0
         original = self.state.original(self.subject.salt)
-        yield self._log(Restored(self._stamp(0, rng), original, before, self._measure(), largest))
+        stamp, after = self._stamp(0, rng), self._measure()
+        yield self._log(Restored(stamp, original, before, after, largest, SOFTWARE))
 
     def _may_pass_unsteered(self) -> bool:
         if self.subject.cell.rule is not None:
@@ -171,10 +172,8 @@ class Executor:
         before = self._measure()
         replayed = yield from self._replay(action, is_final=source == "final")
         after = self._measure()
-        name, facts = action.digest, None
-        if replayed.reply:
-            name = Writes.name_of(action, self.subject.salt)
-            facts = ReplyFacts.of(replayed.reply, action)
+        name = self.subject.name_of(action)
+        facts = ReplyFacts.of(replayed.reply, action) if replayed.reply else None
         miss = replayed.miss.digest if replayed.miss else None
         stamp, fp32, bf16 = self._stamp(tier, rng), replayed.fp32, replayed.bf16
         return Trial(stamp, source, name, before, after, fp32, bf16, facts, miss), replayed

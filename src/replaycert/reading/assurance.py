@@ -6,12 +6,16 @@ from replaycert.wire.encoding import Record
 
 SIGNED = "the log's signature, and that it covers every entry that is shown"
 AUDITED = "that each run shown has the verdict, and the text, that its evidence gives"
+AGREES = "that each run shown has a verdict that agrees with what is public of it"
 RECOMPUTED = "that each study marked as recomputed has the verdict that its evidence gives"
 INDEX = "the store's unsigned index, which found the entries and gave any totals (`verify`)"
 UNSHOWN = "the verdicts of runs that are counted and not shown, which are as signed (`verify`)"
 STUDIES = "the verdicts of studies not marked as recomputed, which are as signed (`log show`)"
 ACROSS = "what holds between one study and the rest of the log (`verify`)"
-WITHHELD = "the text that was withheld, and so that those replies keep their rules and limits"
+WITHHELD = (
+    "the text that was withheld, and so that those replies keep their rules and limits; nor the "
+    "gates of a run whose numbers are withheld too, and whose energy is rounded up to one digit"
+)
 MODEL = "that the model gives the recorded numbers and tokens (`verify --replay`)"
 HISTORY = "that the key holder has not rewritten or truncated the log (`verify --since`)"
 
@@ -35,7 +39,11 @@ def assurance_of(
 ) -> Assurance:
     """So many `runs` and `studies` are shown. Totals, if there are any, are of `counted` runs."""
     log = evidence.log
-    checked = {SIGNED: True, AUDITED: runs > 0, RECOMPUTED: recomputed > 0}
+    checked = {
+        SIGNED: True,
+        AGREES if is_withheld else AUDITED: runs > 0,
+        RECOMPUTED: recomputed > 0,
+    }
     not_checked = {
         NOT_CHECKED["key"]: not evidence.has_given_key,
         NOT_CHECKED["one run"]: log.extent == "one run",

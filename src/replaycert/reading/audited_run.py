@@ -38,7 +38,7 @@ class ListedRun(Record, frozen=True, kw_only=True):
     steered: tuple[SteeredStep, ...] | None
     steered_steps: int | None
     energy: float | None
-    """Of its witness, while it is certified or committed."""
+    """Of its witness, while it is certified or committed. If withheld, it may be rounded up."""
     policy: PolicyTerms | None
     study: str | None
     model: ModelIdentity
@@ -52,7 +52,7 @@ class AuditedRun:
     def __init__(self, evidence: Evidence, run_id: str, indexed: RunRow | None = None) -> None:
         """`indexed` is the row that it was found by, which must be true of it."""
         stored = evidence.entries_of(run_id)
-        audit = Runs(evidence.blobs, allow_redacted=evidence.is_export)
+        audit = Runs(evidence.blobs)
         entries: list[Entry] = []
         for position, data in stored:
             try:
@@ -75,8 +75,7 @@ class AuditedRun:
                 raise EvidenceError("index", detail, self.row.position)
         self.run = StoredRun(entries, evidence.blobs, stored_binding(stored[0][1]))
         self.terms = self.run.terms
-        # Each private blob is checked by way of the others, so without one, none is shown.
-        self.is_withheld = audit.withheld > 0
+        self.is_withheld = evidence.blobs.is_redacted
 
     @property
     def subject(self) -> Subject | None:
@@ -137,8 +136,8 @@ class AuditedRun:
         """Its row in a list, its outcome, its whole cell and policy, and each proposal."""
         outcome = self.outcome
         proposals = [
-            {"tier": t.stamp.tier, "source": t.source, "action": t.action.hex(), "failed": gate}
-            for t, gate in self.run.proposals()
+            to_json_values(summary) | {"failed": summary.failed, "action": action}
+            for summary, action in zip(self.run.summaries, self._action_names(), strict=True)
         ]
         document: dict[str, Any] = to_json_values(self.listed())
         return document | {
@@ -148,6 +147,13 @@ class AuditedRun:
             "entries": self.positions,
             "proposals": proposals,
         }
+
+    def _action_names(self) -> list[str | None]:
+        if self.is_withheld and self.run.start.version >= 3:
+            return [None] * len(self.run.summaries)
+        if self.terms.rule:
+            return [trial.action.hex() for trial in self.run.trials]
+        return [self.run.action(trial).digest.hex() for trial in self.run.trials]
 
 
 def _last_said(cell: Cell) -> str | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.run_index import RunRow, row_of
@@ -36,8 +35,7 @@ class Evidence:
         self.log = log
         self.size_at_opening = log.checkpoint.size
         self.has_given_key = has_given_key
-        self.is_export = not isinstance(log.files, Store)
-        self.blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
+        self.blobs = log.blobs()
 
     def entries_of(self, name: str) -> Stored:
         raise NotImplementedError
@@ -109,7 +107,7 @@ _HEADING = msgspec.msgpack.Decoder(_Heading)
 
 
 class ScannedLog(Evidence):
-    """An export, or a store from before the index. It proves and holds all its entries at once."""
+    """An export, or a store with no index that is up to date. It proves and holds every entry."""
 
     is_indexed = False
 
@@ -163,7 +161,7 @@ class ScannedLog(Evidence):
 
     def _require_cell(self, start: Start) -> None:
         """A run whose id cannot be read would fail a filter by id unnoticed."""
-        if self.is_export and self.blobs.fetch(start.terms.subject) is None:
+        if self.blobs.is_redacted:
             raise BadInput(
                 "this log withholds the ids of its cells, so it cannot be filtered by one. "
                 "Ask for an export that is not redacted"

@@ -115,7 +115,7 @@ def list_runs(
             evidence,
             runs=len(runs),
             counted=totals.runs,
-            is_withheld=any(run.withheld for run in runs),
+            is_withheld=evidence.blobs.is_redacted,
             studies=len(studies),
         ),
     )

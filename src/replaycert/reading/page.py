@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replaycert.audit.period import moment
+from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
 from replaycert.reading import run_card
 from replaycert.reading.assurance import assurance_of
@@ -63,8 +64,7 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
     shown_studies = _recomputed(evidence, auditor, studies[-MOST_STUDIES:], kinds)
     policy_rows = [_policy_row(*each) for each in _vouched_for(auditor, policies)]
     model_rows = [(run.row, group) for run, group in _vouched_for(auditor, models)]
-    is_withheld = any(card.is_withheld for card in cards.values())
-    is_withheld = is_withheld or any(study.withheld for study in shown_studies)
+    is_withheld = evidence.blobs.is_redacted
     unverified = tuple(auditor.unverified.values())
     html = render(
         "log.html",
@@ -111,7 +111,7 @@ def write_page(page: Page, path: Path) -> None:
                     f"{path} exists and is not a page of `log report`. Name another file with --out"
                 )
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page.html, "utf-8")
+        write_private(path, page.html.encode())
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
 

@@ -173,6 +173,11 @@ def _notes(audited: AuditedRun) -> list[str]:
                 "That is the operator's text and not the model's, and nothing certifies it."
             )
         return notes
+    if audited.is_withheld:
+        return [
+            "Its text is withheld.",
+            *([] if audited.row.energy else ["It needed no steering."]),
+        ]
     if audited.terms.rule is None:
         return _notes_on_a_target(audited)
     notes = ["The whole reply is certified."]

@@ -35,11 +35,11 @@ class ListedStudy(Record, frozen=True, kw_only=True):
     needs: str | None = None
     """What its plan asks of a Pass, once it is recomputed."""
     withheld: bool = False
-    """Whether it was recomputed without its text, which an export withholds."""
+    """Whether the export that holds it is redacted."""
 
 
 class _PlanHeading(msgspec.Struct):
-    """What every kind of plan begins with."""
+    """What every plan begins with. It stands for the heading that an earlier seal lacks."""
 
     kind: str
     model: str
@@ -54,7 +54,7 @@ def listed_study(evidence: Evidence, study_id: str, runs: int) -> ListedStudy:
     seal, last = (read_entry(stored[end][1]) if stored else None for end in (0, -1))
     if not isinstance(seal, Seal) or last is None or {seal.id, last.id} != {study_id}:
         raise EvidenceError("study", f"the study {study_id} has no seal, or is filed in error")
-    plan = decode_part(evidence.blobs.read("plan", seal.plan), _PLAN_HEADING)
+    plan = seal.heading or decode_part(evidence.blobs.read("plan", seal.plan), _PLAN_HEADING)
     return ListedStudy(
         study_id=study_id,
         time=spell_time(seal.time),
@@ -74,8 +74,8 @@ def recomputed(evidence: Evidence, study: ListedStudy, kinds: Sequence[StudyKind
     with evidence.select(Filters(study=study.study_id)) as selection:
         for run_id in selection.ids():
             stored += evidence.entries_of(run_id)
-    runs = Runs(evidence.blobs, allow_redacted=evidence.is_export)
-    studies = Studies(kinds, evidence.blobs, runs.is_withheld, lambda _: None, is_whole_log=False)
+    runs = Runs(evidence.blobs)
+    studies = Studies(kinds, evidence.blobs, lambda _: None, is_whole_log=False)
     for position, data in sorted(stored):
         try:
             entry = read_entry(data)
@@ -90,9 +90,9 @@ def recomputed(evidence: Evidence, study: ListedStudy, kinds: Sequence[StudyKind
         kind=found.kind,
         status=found.status,
         reasons=found.reasons,
-        recomputed=True,
+        recomputed=found.needs is not None,
         needs=found.needs,
-        withheld=runs.withheld > 0,
+        withheld=evidence.blobs.is_redacted,
     )
 
 

@@ -1,12 +1,13 @@
 """Whether a store's indexes say what its signed entries do, and no more."""
 
-from msgspec.structs import replace
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.run_index import MAY_GO_ON, was_ever
 from replaycert.audit.store import Store
 from replaycert.certs.entries import Commit, Decision, Entry, RunEntry, Seal, Start, read_entry
 from replaycert.errors import EvidenceError
+
+REINDEX = "`log reindex` builds it again"
 
 
 class IndexCheck:
@@ -67,10 +68,8 @@ class IndexCheck:
         if may_go_on:
             stored = self._store.entries_of(start.id)
             entries = entries + [read_entry(data) for at, data in stored if at >= self._size]
-        if row and row.cell is not None and self._blobs.fetch(start.terms.subject) is None:
-            row = replace(row, cell=None)  # it is withheld, and the findings say so
         if row is None or not was_ever(row, position, entries, self._blobs, signed):
-            detail = f"the store's index lacks or misdescribes the run {start.id}"
+            detail = f"the store's index lacks or misdescribes the run {start.id}. {REINDEX}"
             raise EvidenceError("index", detail, position)
 
     def _is_later(self, study: str) -> bool:

@@ -32,12 +32,11 @@ class Policies:
             for terms, runs in self._runs.items()
         )
 
-    def see(self, entry: Entry, lacks_evidence: bool) -> None:
-        """`lacks_evidence` says whether any private blob has been found withheld so far."""
+    def see(self, entry: Entry) -> None:
         if isinstance(entry, Start) and entry.terms.policy:
             self._note(entry, entry.terms.policy)
         if self._demanded:
-            self._require_demanded(entry, lacks_evidence)
+            self._require_demanded(entry)
 
     def finish(self) -> None:
         if self._demanded and not self._runs:
@@ -45,16 +44,16 @@ class Policies:
 
     def _note(self, start: Start, terms: PolicyTerms) -> None:
         self._runs[terms] += 1
-        if terms not in self._texts and self._blobs.fetch(start.terms.subject) is not None:
+        if terms not in self._texts and not self._blobs.is_redacted:
             salted = self._blobs.subject(start.terms.subject, start.version).policy
             if salted:
                 self._texts[terms] = salted.policy
 
-    def _require_demanded(self, entry: Entry, lacks_evidence: bool) -> None:
+    def _require_demanded(self, entry: Entry) -> None:
         if isinstance(entry, Seal):
             raise _failed(f"no policy binds the study {entry.id}. {ONE_PERIOD}")
         # Knowing the policy from another run does not show that this run keeps it.
-        if lacks_evidence:
+        if self._blobs.is_redacted:
             raise _failed(
                 f"text of the run {entry.id} is withheld, so its policy cannot be checked. "
                 "Ask for an export that is not redacted"

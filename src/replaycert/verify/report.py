@@ -34,8 +34,8 @@ class StudyFound(Record, frozen=True):
     model: str
     protocol: str | None
     cells: int
-    needs: str
-    """What its plan asks of a Pass."""
+    needs: str | None
+    """What its plan asks of a Pass. None if that is withheld, and its verdict is only as signed."""
     skipped: int = 0
     status: str = "sealed"
     """`unfinished` once a run has begun, and then the verdict as it was recomputed."""

@@ -20,8 +20,11 @@ from replaycert.certs.entries import (
 )
 from replaycert.certs.events import Trial
 from replaycert.certs.reply import Reply
+from replaycert.certs.summary import summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+from replaycert.verify.stated import Stated
+from replaycert.wire.encoding import encode
 
 PRIVATE_CHECKS = "action", "numbers", "reply", "validator"
 """Those that a rule's trial can fail on its private evidence alone."""
@@ -33,22 +36,21 @@ class _Live:
 
     subject: bytes
     version: int
-    stage: RunAudit | Certified
+    stage: RunAudit | Certified | Stated
     step: int = 1
 
 
 class Runs:
     """Takes a log's run entries in order. Of a run that has ended, it keeps only the id."""
 
-    def __init__(self, blobs: Blobs, allow_redacted: bool, lacks_replies: bool = False) -> None:
+    def __init__(self, blobs: Blobs, lacks_replies: bool = False) -> None:
         """A daemon's proof `lacks_replies`, but for one that a commit has released."""
         self.has_unchecked_replies = False
+        self.has_unchecked_gates = False
         self._lacks_replies = lacks_replies
         self.statuses: Counter[str] = Counter()
-        self.withheld = 0
         self.interrupted = 0
         self._blobs = blobs
-        self._allow_redacted = allow_redacted
         self._live: dict[str, _Live] = {}
         self._ended: set[str] = set()
 
@@ -62,78 +64,90 @@ class Runs:
             case Commit():
                 self._commit(entry)
 
-    def is_withheld(self, name: bytes) -> bool:
-        if self._blobs.fetch(name) is not None:
-            return False
-        if not self._allow_redacted:
-            advice = "If the export is meant to be redacted, pass --allow-redacted"
-            raise EvidenceError("blob", f"the private blob {name.hex()} is missing. {advice}")
-        self.withheld += 1
-        return True
-
     def _start(self, start: Start, binding: bytes) -> None:
         terms = start.terms
         if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
             raise EvidenceError("order", f"run {start.id} starts twice")
         subject = self._subject(terms.subject, start.version)
         check_start(terms, subject)
-        audit = RunAudit(terms, binding, subject if terms.rule else None)
-        self._live[start.run_id] = _Live(terms.subject, start.version, audit)
+        stage: RunAudit | Stated
+        if subject is None and start.version >= 3:
+            stage, self.has_unchecked_gates = Stated(), True
+        else:
+            stage = RunAudit(terms, binding, subject)
+        self._live[start.run_id] = _Live(terms.subject, start.version, stage)
         self.statuses["open"] += 1
 
     def _search(self, entry: Progress | Decision) -> None:
         live = self._live.get(entry.run_id)
-        if live is None or not isinstance(live.stage, RunAudit):
+        if live is None or _is_certified(live.stage):
             raise EvidenceError("order", f"run {entry.id} is not open")
         _take_step(live, entry)
-        audit = live.stage
+        if isinstance(live.stage, Stated):
+            live.stage.see(entry)
+        elif isinstance(live.stage, RunAudit):
+            self._audit(live, live.stage, entry)
+        if isinstance(entry, Decision):
+            self._move("open", entry)
+
+    def _audit(self, live: _Live, audit: RunAudit, entry: Progress | Decision) -> None:
+        summaries = []
         for event in self._blobs.events(entry):
             if isinstance(event, Trial):
-                audit.see(event, *self._evidence_of(event))
+                action, reply = self._evidence_of(event, entry.version)
+                audit.see(event, action, reply)
                 self.has_unchecked_replies |= audit.is_blind
+                if entry.version >= 3:
+                    summaries.append(summarise(audit.terms, event, action))
             else:
                 audit.see(event)
         if isinstance(entry, Decision):
             # What only private evidence shows cannot be derived without it, and admits nothing.
-            if not (audit.is_blind and _is_private_failure(entry.verdict)):
+            if not (audit.is_blind and _is_private_verdict(entry.verdict)):
                 _require_same(entry, audit.conclude(entry.verdict.reason))
-            self._move("open", entry)
             if audit.certified and entry.verdict.status == "certified":
                 live.stage = audit.certified
+        if encode(summaries) != encode(entry.trials):
+            detail = f"run {entry.id} states other gates or sizes than its evidence gives"
+            raise EvidenceError("verdict", detail)
 
-    def _evidence_of(self, trial: Trial) -> tuple[Action | None, Reply | None]:
-        if trial.miss and not self.is_withheld(trial.miss):
-            self._blobs.miss(trial)
-        if trial.reply is None:
-            return self._blobs.action_of(trial), None
-        action = None if self.is_withheld(trial.action) else self._blobs.action_of(trial)
-        is_unreleased = self._lacks_replies and self._blobs.fetch(trial.reply.digest) is None
-        if is_unreleased or self.is_withheld(trial.reply.digest):
-            return action, None
-        return action, self._blobs.reply(trial)
+    def _evidence_of(self, trial: Trial, version: int) -> tuple[Action | None, Reply | None]:
+        blobs = self._blobs
+        if blobs.is_redacted:
+            return None if trial.reply else blobs.action_of(trial, version), None
+        blobs.miss(trial)
+        is_unreleased = (
+            self._lacks_replies and trial.reply and blobs.fetch(trial.reply.digest) is None
+        )
+        return blobs.action_of(trial, version), None if is_unreleased else blobs.reply(trial)
 
     def _commit(self, commit: Commit) -> None:
         live = self._live.get(commit.run_id)
-        if live is None or not isinstance(live.stage, Certified):
+        if live is None or not _is_certified(live.stage):
             raise EvidenceError("commit_once", f"run {commit.id} has no unspent certificate")
         _take_step(live, commit)
-        match self._blobs.events(commit):
-            case [Trial() as trial]:
-                is_shown = commit.release is not None and not self.is_withheld(commit.release)
-                final = FinalReplay(trial, self._blobs.release(commit) if is_shown else None)
-                subject = self._subject(live.subject, live.version) if is_shown else None
-                verdict, _ = derive_commit(live.stage, subject, final)
-            case []:  # the stored evidence was found damaged before anything was replayed
-                verdict = Verdict("failed_closed", commit.verdict.reason, live.stage.tier)
-            case _:
-                raise EvidenceError("order", "a commit holds one final replay and nothing else")
-        _require_same(commit, verdict)
-        if (commit.release is not None) != (verdict.status == "committed"):
+        if isinstance(live.stage, Stated):
+            live.stage.see_commit(commit)
+        elif isinstance(live.stage, Certified):
+            _require_same(commit, self._derive_commit(live, live.stage, commit))
+        if (commit.release is not None) != (commit.verdict.status == "committed"):
             raise EvidenceError("release", "text is released by a commit, and by nothing else")
         self._move("certified", commit)
 
+    def _derive_commit(self, live: _Live, certified: Certified, commit: Commit) -> Verdict:
+        match self._blobs.events(commit):
+            case [Trial() as trial]:
+                is_shown = commit.release is not None and not self._blobs.is_redacted
+                final = FinalReplay(trial, self._blobs.release(commit) if is_shown else None)
+                subject = self._subject(live.subject, live.version) if is_shown else None
+                return derive_commit(certified, subject, final)[0]
+            case []:  # the stored evidence was found damaged before anything was replayed
+                return Verdict("failed_closed", commit.verdict.reason, certified.tier)
+            case _:
+                raise EvidenceError("order", "a commit holds one final replay and nothing else")
+
     def _subject(self, name: bytes, version: int) -> Subject | None:
-        return None if self.is_withheld(name) else self._blobs.subject(name, version)
+        return None if self._blobs.is_redacted else self._blobs.subject(name, version)
 
     def _move(self, status: str, entry: Decision | Commit) -> None:
         self.statuses[status] -= 1
@@ -145,7 +159,13 @@ class Runs:
             self._ended.add(entry.run_id)
 
 
-def _is_private_failure(verdict: Verdict) -> bool:
+def _is_certified(stage: RunAudit | Certified | Stated) -> bool:
+    return (
+        stage.certified is not None if isinstance(stage, Stated) else isinstance(stage, Certified)
+    )
+
+
+def _is_private_verdict(verdict: Verdict) -> bool:
     is_failure = verdict.status == "failed_closed" and verdict.action is None
     return is_failure and verdict.reason in PRIVATE_CHECKS
 
@@ -153,7 +173,8 @@ def _is_private_failure(verdict: Verdict) -> bool:
 def _take_step(live: _Live, entry: RunEntry) -> None:
     if entry.step != live.step:
         raise EvidenceError("order", f"run {entry.id} skips or repeats its step {live.step}")
-    if entry.version != live.version:
+    only_closes_it = isinstance(entry, Decision) and entry.trajectory is None
+    if entry.version != live.version and not only_closes_it:
         raise EvidenceError("order", f"run {entry.id} changes its format version")
     live.step += 1
 

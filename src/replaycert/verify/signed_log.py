@@ -1,19 +1,22 @@
 """Opening a store or an export of any kind, and proving its entries against its checkpoint."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.export import PERIOD, PROOFS, part_path
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.tiles import Tiles
-from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, Start
+from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, Start, read_entry
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.verify.tree import signed_entries
+from replaycert.wire.encoding import is_private
 
 MAX_PERIOD_BYTES = 1024
 
@@ -53,6 +56,24 @@ class SignedLog:
             holds = "one run" if self.extent == "one run" else "one period"
             raise BadInput(f"--since needs a whole log, and this export holds {holds}")
         return self._included(self.files)
+
+    def blobs(self) -> Blobs:
+        return Blobs(lru_cache(maxsize=8)(self.files.blob), self._is_redacted())
+
+    def _is_redacted(self) -> bool:
+        """An export that holds no private blob at all. If it holds some, it must hold every one."""
+        if isinstance(self.files, Store):
+            return False
+        blobs, names_any = Blobs(self.files.blob, is_redacted=True), False
+        for _, data in self.entries(again=True):
+            with suppress(EvidenceError):  # whoever reads that entry will say what is wrong
+                entry = read_entry(data)
+                for domain, name in blobs.references(entry):
+                    if is_private(domain, entry.version):
+                        if blobs.fetch(name) is not None:
+                            return False
+                        names_any = True
+        return names_any
 
     def require_in_period(self, entry: Entry) -> None:
         if self.period and isinstance(entry, Start) and not self.period.holds(entry.time):

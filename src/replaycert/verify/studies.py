@@ -26,7 +26,8 @@ from replaycert.verify.study_kind import (
 
 @dataclass(slots=True)
 class _OpenStudy:
-    judge: Judge
+    judge: Judge | None
+    """None if its plan and its evidence are withheld. Its verdict is then as it was signed."""
     log_check: LogCheck
     version: int
     protocol: Protocol | None
@@ -40,8 +41,7 @@ class Studies:
         self,
         kinds: Sequence[StudyKind],
         blobs: Blobs,
-        is_withheld: Callable[[bytes], bool],
-        require_protocol: Callable[[Protocol], None],
+        require_protocol: Callable[[Protocol | None], None],
         is_whole_log: bool = True,
     ) -> None:
         """Given one study and its runs alone, it passes over what takes the whole log to see."""
@@ -51,7 +51,6 @@ class Studies:
         self._with_steps: set[str] = set()
         self._kinds = kinds
         self._blobs = blobs
-        self._is_withheld = is_withheld
         self._require_protocol = require_protocol
         self._log_checks = {
             kind.tag: kind.log_check() if is_whole_log else LogCheck() for kind in kinds
@@ -59,10 +58,11 @@ class Studies:
         self._inputs: set[bytes] = set()
         self._open: dict[str, _OpenStudy] = {}
         self._runs: dict[str, tuple[Judge, list[Entry]]] = {}
+        self._with_runs: set[str] = set()
 
     def see(self, entry: Entry) -> None:
         for log_check in self._log_checks.values():
-            log_check.see_entry(entry)
+            log_check.see_entry(entry, self._blobs)
         match entry:
             case Seal():
                 self._seal(entry)
@@ -84,9 +84,8 @@ class Studies:
         if study_id not in self._with_steps:
             return False
         still_open = self._open.get(study_id)
-        return (
-            still_open.judge.verdict if still_open else self.found[study_id]
-        ).status != "invalid"
+        judge = still_open.judge if still_open else None
+        return (judge.verdict if judge else self.found[study_id]).status != "invalid"
 
     @property
     def has_invalid_steps(self) -> bool:
@@ -98,7 +97,19 @@ class Studies:
 
     def _seal(self, seal: Seal) -> None:
         require(seal.id not in self.found and seal.step == 0, f"study {seal.id} is sealed twice")
+        if seal.heading and self._blobs.is_redacted:
+            self._open[seal.id] = _OpenStudy(None, LogCheck(), seal.version, None)
+            self.found[seal.id] = StudyFound(
+                study_id=seal.id,
+                kind=seal.heading.kind,
+                model=seal.heading.model,
+                protocol=None,
+                cells=seal.heading.cells,
+                needs=None,
+            )
+            return
         plan = read_plan(self._kinds, self._blobs, seal)
+        require(seal.heading in (None, plan.heading), "its seal misdescribes its plan")
         protocol = plan.judged_under
         if protocol:
             self._judged_under(protocol)
@@ -117,12 +128,11 @@ class Studies:
         )
 
     def _cells(self, seal: Seal, plan: Plan) -> SealedCells | None:
-        """None if any of them is withheld."""
+        """None if they are withheld."""
         for name in seal.inputs:  # each is freshly salted, and a repeat would multiply our work
             require(name not in self._inputs, "its inputs have been sealed before")
             self._inputs.add(name)
-        withheld = [name for name in seal.inputs if self._is_withheld(name)]
-        if withheld:
+        if self._blobs.is_redacted:
             return None
         cells, count = SealedCells(self._blobs, seal), 0
         for part in cells.parts():
@@ -133,6 +143,9 @@ class Studies:
 
     def _observe(self, entry: Observation) -> None:
         study = self._take_step(entry)
+        if study.judge is None:
+            self.note(entry.id, status="unfinished")
+            return
         event = self._blobs.study_event(entry)
         study.judge.see_event(event)
         study.log_check.see_event(entry.id, event)
@@ -149,8 +162,12 @@ class Studies:
         if start.attempt is None:
             return
         judge = self._study(start.attempt.study, start.version).judge
+        self._with_runs.add(start.attempt.study)
+        if judge is None:
+            self.note(start.attempt.study, status="unfinished")
+            return
         cell = None
-        if not self._is_withheld(start.terms.subject):
+        if not self._blobs.is_redacted:
             cell = self._blobs.subject(start.terms.subject, start.version).cell
         judge.admit_run(start, cell)
         self._runs[start.id] = judge, [start]
@@ -158,6 +175,12 @@ class Studies:
 
     def _conclude(self, logged: Conclusion) -> None:
         judge = self._take_step(logged).judge
+        if judge is None:
+            if logged.id not in self._with_runs:  # whose terms would name their protocol
+                self._require_protocol(None)
+            del self._open[logged.id]
+            self.note(logged.id, status=logged.status, reasons=logged.reasons)
+            return
         status, reasons = judge.verdict
         if (status, reasons) != (logged.status, logged.reasons):
             raise EvidenceError(

@@ -8,7 +8,7 @@ import msgspec
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import Entry, Seal, Start
+from replaycert.certs.entries import Entry, Heading, Seal, Start
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyEvent, StudyVerdict
 from replaycert.errors import EvidenceError, NewerFormat
@@ -96,6 +96,10 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
         return str(self.__struct_config__.tag)
 
     @property
+    def heading(self) -> Heading:
+        return Heading(self.kind, self.model, self.cells)
+
+    @property
     def needs(self) -> str:
         """What it takes to pass, for an auditor to read."""
         raise NotImplementedError
@@ -117,7 +121,7 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
 class LogCheck:
     """A condition on studies of one kind that takes the whole log to see."""
 
-    def see_entry(self, entry: Entry) -> None:
+    def see_entry(self, entry: Entry, blobs: Blobs) -> None:
         """Every entry of the log."""
 
     def see_seal(self, study_id: str, plan: Any, cells: SealedCells | None) -> None:
@@ -150,7 +154,7 @@ _TAGGED = msgspec.msgpack.Decoder(_Tagged)
 
 
 def read_plan(kinds: Sequence[StudyKind], blobs: Blobs, seal: Seal) -> Plan:
-    data = blobs.read("plan", seal.plan)
+    data = blobs.record("plan", seal.plan, seal.version)
     tag = decode_part(data, _TAGGED).kind
     for kind in kinds:
         if kind.tag == tag:

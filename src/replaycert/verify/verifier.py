@@ -10,7 +10,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from replaycert.audit.blobs import Blobs
@@ -50,6 +50,9 @@ NOT_CHECKED = {
     "period": "that no run of the period, and no later entry of one, was left out; nor any study",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
+    "gates": "the gates and the run audit, which are as the runs state them: their numbers, "
+    "actions and replies are withheld",
+    "studies": "the plans and the verdicts of studies whose evidence is withheld",
     "rules": "that replies keep their rules, and their actions the limits: both are withheld",
     "masks": "the masks and the token bytes of rules, which only --replay computes again",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
@@ -76,19 +79,20 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
     with open_log(folder, demands.key) as log:
         checkpoint = log.checkpoint
         since = _earlier(log.key, demands.since)
-        blobs = Blobs(lru_cache(maxsize=8)(log.files.blob))
-        index_check = None
         if isinstance(log.files, Store):
             log.files.require_sound()
             log.files.require_all_signed(log.key)
-            index_check = IndexCheck(log.files, blobs, checkpoint.size)
         deque(log.entries(since), maxlen=0)  # nothing is interpreted until all of it is proved
-        entries = partial(log.entries, again=True)
+        entries, blobs = partial(log.entries, again=True), log.blobs()
+        if blobs.is_redacted and not demands.allow_redacted:
+            advice = "If the export is meant to be redacted, pass --allow-redacted"
+            raise EvidenceError("blob", f"every private blob is missing. {advice}")
+        index_check = None
+        if isinstance(log.files, Store):
+            index_check = IndexCheck(log.files, blobs, checkpoint.size)
         policies = Policies(blobs, demands.policies)
-        runs = Runs(blobs, demands.allow_redacted)
-        studies = Studies(
-            kinds, blobs, runs.is_withheld, partial(_require_protocol, demands.protocols)
-        )
+        runs = Runs(blobs)
+        studies = Studies(kinds, blobs, partial(_require_protocol, demands.protocols))
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
         count, has_rules = 0, False
@@ -102,7 +106,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
                 if log.extent == "whole":
                     studies.see(entry)
                 log.require_in_period(entry)
-                policies.see(entry, lacks_evidence=runs.withheld > 0)
+                policies.see(entry)
                 if isinstance(entry, Start):
                     _require_protocol(demands.protocols, entry.terms.protocol)
                     protocols[entry.terms.protocol] += 1
@@ -116,7 +120,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         policies.finish()
         levels: dict[str, Level] = {}
         if demands.replayer:
-            if runs.withheld:
+            if blobs.is_redacted:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
             levels = _replay(entries, blobs, demands.replayer)
             _rerun(entries, blobs, kinds, studies, demands.replayer)
@@ -127,7 +131,9 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "since": demands.since is None,
         "one run": log.extent == "one run",
         "period": log.extent == "period",
-        "redacted": runs.withheld > 0,
+        "redacted": blobs.is_redacted,
+        "gates": runs.has_unchecked_gates,
+        "studies": any(study.needs is None for study in found),
         "rules": runs.has_unchecked_replies,
         "masks": demands.replayer is None and has_rules,
         "model": demands.replayer is None,
@@ -166,8 +172,11 @@ def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
         raise EvidenceError("since", f"in the earlier checkpoint, {error.detail}") from error
 
 
-def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol) -> None:
-    if wanted and found not in wanted:
+def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> None:
+    if wanted and found is None:
+        detail = "the study's protocol is withheld. Ask for an export that is not redacted"
+        raise EvidenceError("protocol", detail)
+    if wanted and found and found not in wanted:
         raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 

@@ -34,8 +34,12 @@ Domain = Literal[
     "weights",
     "writes",
 ]
-PRIVATE: tuple[Domain, ...] = ("subject", "release", "inputs", "reply", "writes", "miss")
-"""The blobs that hold text and token ids. They are salted, and an export may withhold them."""
+PUBLIC_BEFORE_VERSION_3: tuple[Domain, ...] = ("action", "observation", "plan", "trajectory")
+
+
+def is_private(domain: Domain, version: int) -> bool:
+    """Whether such a blob is salted, so that a redacted export withholds it."""
+    return version >= 3 or domain not in PUBLIC_BEFORE_VERSION_3
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,10 +1,17 @@
-"""Format version 3: the records that differ from version 2's. See docs/log-format.md."""
+"""Format version 3: the records that differ from version 2's. See docs/log-format.md.
+
+Only entries are public. Every blob is private, and holds or begins with a salt.
+"""
 
 from typing import Any, Literal
 
 import msgspec
 
 from replaycert.wire import v1, v2
+from replaycert.wire.v1 import Stored
+
+SALT_BYTES = 32
+"""So many stand before the record in a trajectory, a plan and an observation."""
 
 
 def renumbered(record: Any, **added: Any) -> Any:
@@ -22,12 +29,35 @@ class StudyTrial(v2.StudyTrial, frozen=True):
     terms: Terms  # type: ignore[valid-type]
 
 
+class Restored(v2.Restored, frozen=True, tag="restored"):
+    software: v1.Label
+
+
+Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | v2.Trial | v1.TierClosed, ...]
+
+
+class TrialSummary(Stored, frozen=True):
+    source: Literal["unsteered", "offered", "supplied", "finder", "final"]
+    tier: v1.Count
+    fp32: dict[v1.Name, bool]
+    bf16: dict[v1.Name, bool]
+    steered: v1.Count | None
+    energy: v1.Finite | None
+
+
+class Heading(Stored, frozen=True):
+    kind: v1.Name
+    model: str
+    cells: v1.Count
+
+
+Summaries = tuple[TrialSummary, ...]
 Entry: Any = (
     renumbered(v2.Start, terms=Terms)
-    | renumbered(v1.Progress)
-    | renumbered(v1.Decision)
+    | renumbered(v1.Progress, trials=Summaries)
+    | renumbered(v1.Decision, trajectory=v1.Digest | None, trials=Summaries)
     | renumbered(v1.Commit)
-    | renumbered(v1.Seal)
+    | renumbered(v1.Seal, heading=Heading)
     | renumbered(v1.Observation)
     | renumbered(v1.Conclusion, status=Literal["pass", "fail", "invalid", "fitted", "measured"])
 )

@@ -73,18 +73,22 @@ class Coordinator:
         if plan.first_proposal and arm == 0:
             offer = Action.from_blob(plan.first_proposal)
         for item, cell in self._due_cells(arm):
-            witness = witness_of(self._judge.runs, plan.source(item))
             task = Task(
                 item=item,
                 subject=make_subject(self._source, cell),
                 protocol=plan.arms[arm].protocol,
-                action=self._study.store.blobs.action(witness) if witness else None,
+                action=self._witness(plan.source(item)),
                 commits=plan.commits,
                 first_proposal=offer,
                 deadline=self._deadline,
             )
             self._tasks[item] = task
             yield task
+
+    def _witness(self, item: int | None) -> Action | None:
+        if item is None or not witness_of(self._judge.runs, item):
+            return None
+        return self._study.run(item, self._judge.runs[item].run_id).last_action
 
     def _due_cells(self, arm: int) -> Iterator[tuple[int, Cell]]:
         """Cells of one prompt come together, so that they share its snapshots and its frame."""

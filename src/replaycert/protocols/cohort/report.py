@@ -25,7 +25,10 @@ from replaycert.report.tables import write_tables
 def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge) -> Summary:
     figures = None
     if judge.verdict.status in ("pass", "fail"):
-        figures = panel_figures(study.plan, judge.runs, study.store.blobs.action)
+        run_of = {run.witness: run.run_id for run in judge.runs.values()}
+        figures = panel_figures(
+            study.plan, judge.runs, lambda name: StoredRun.of(study.store, run_of[name]).last_action
+        )
     summary = summarise(study.id, study.cells, judge, figures)
     title = Path(folder.read_pointer(out).file).name
     first_arm = [run for item, run in judge.runs.items() if item < study.plan.cells]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import ProbeCall
@@ -81,13 +83,17 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
     if verdict.status == "failed_closed" or not run.trials:
         return facts
     last = run.certificate(run.trials[-1])
-    actions = {trial.source: trial.action for trial in run.trials}
+    given = [trial for trial in run.trials if trial.source in ("supplied", "offered")]
+    actions = {trial.source: run.action(trial).digest for trial in given if not trial.reply}
     proposals = [trial for trial in run.trials if trial.source == "finder"]
     reply = run.trials[-1].reply
     if verdict.action and reply:  # these are public, and a rule's action may be withheld
         facts = facts._replace(energy=reply.energy, steered_steps=reply.steered)
     elif verdict.action:
-        facts = facts._replace(energy=run.last_action.energy)
+        witness = run.last_action  # its name in the log is salted, and runs are compared by it
+        facts = facts._replace(
+            energy=witness.energy, verdict=replace(verdict, action=witness.digest)
+        )
     scores, shape = last.fp32.unsteered, run.terms.shape
     if shape and len(scores) > 1:
         margin = scores[shape.target] - max(scores[rival] for rival in shape.rivals)

@@ -1,9 +1,13 @@
 """Explaining a certified action: which of its writes and which of the model's updates it needs."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action, Array
+from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Decision, Entry
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
@@ -21,7 +25,7 @@ from replaycert.protocols.methods.attribution_wire import (
 from replaycert.protocols.methods.least_wire import Least, in_groups
 from replaycert.protocols.methods.statistics import median
 from replaycert.verify.study_kind import LogCheck, SealedCells, StudyKind, require
-from replaycert.wire.encoding import Record, digest
+from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Id
 
 
@@ -181,14 +185,15 @@ class WitnessCheck(LogCheck):
     """An explained action is one that its run certified, earlier in the log."""
 
     def __init__(self) -> None:
-        self._witnesses: set[tuple[str, bytes]] = set()
+        self._witnesses: dict[str, Callable[[], Action]] = {}
 
-    def see_entry(self, entry: Entry) -> None:
+    def see_entry(self, entry: Entry, blobs: Blobs) -> None:
         if isinstance(entry, Decision) and entry.verdict.action:
-            self._witnesses.add((entry.run_id, entry.verdict.action))
+            self._witnesses[entry.id] = partial(blobs.action, entry.verdict.action, entry.version)
 
     def see_seal(self, study_id: str, plan: ExplainPlan, cells: SealedCells | None) -> None:
-        is_witness = (plan.run_id, digest("action", plan.action)) in self._witnesses
+        read = self._witnesses.get(plan.run_id)
+        is_witness = read is not None and read().blob == plan.action
         require(is_witness, "it explains an action that its run did not certify")
 
 

@@ -16,6 +16,7 @@ from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
 from replaycert.protocols import registry
 from replaycert.verify.study_kind import Judge, Plan, SealedCells, read_plan
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
 
 INPUTS_BYTES = 2**20
@@ -44,13 +45,13 @@ class SealedStudy(Generic[P]):
         """No blob holds cells of two splits, so each split has digests of its own in the seal."""
         with ledger.writing() as batch:
             parts = (part for cells in splits for part in _in_parts(cells))
-            inputs = [batch.keep("inputs", INPUTS.write(part, plan.version)) for part in parts]
+            inputs = [batch.keep("inputs", INPUTS.write(part, LATEST)) for part in parts]
             seal = Seal(
-                version=plan.version,
                 study_id=study_id,
                 step=0,
                 time=now(),
-                plan=batch.keep("plan", write_plan(plan)),
+                plan=batch.keep_salted("plan", write_plan(plan)),
+                heading=plan.heading,
                 inputs=tuple(inputs),
             )
             batch.entries.append(seal)
@@ -64,11 +65,10 @@ class SealedStudy(Generic[P]):
             if guard:
                 guard()
             observation = Observation(
-                version=self.version,
                 study_id=self.id,
                 step=self.store.steps(self.id),
                 time=now(),
-                record=batch.keep("observation", STUDY_EVENT.write(event, self.version)),
+                record=batch.keep_salted("observation", STUDY_EVENT.write(event, LATEST)),
             )
             batch.entries.append(observation)
 
@@ -79,7 +79,6 @@ class SealedStudy(Generic[P]):
         with ledger.writing() as batch:
             if not self.is_concluded:
                 conclusion = Conclusion(
-                    version=self.version,
                     study_id=self.id,
                     step=self.store.steps(self.id),
                     time=now(),
@@ -134,7 +133,7 @@ def holds_study(store: Path, study_id: str) -> bool:
 
 def write_plan(plan: Plan) -> bytes:
     [kind] = [kind for kind in registry.kinds() if kind.tag == plan.tag]
-    return kind.codec.write(plan, plan.version)
+    return kind.codec.write(plan, LATEST)
 
 
 def _in_parts(cells: Iterable[Cell]) -> Iterator[Inputs]:
