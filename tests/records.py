@@ -18,22 +18,23 @@ from replaycert.certs.events import (
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.terms import Environment, ModelIdentity, Subject, Terms
+from replaycert.wire.codec import LATEST
 
-SUBJECT = Subject(
-    b"s" * 32, Cell(prompt="p", target="a", candidates=["b"]), "2026-01-01", (1,), ((2,), (3,))
-)
+CELL = Cell(prompt="p", target="a", candidates=["b"])
+SUBJECT = Subject(b"s" * 32, CELL, "2026-01-01", (1,), ((2,), (3,)), LATEST)
 TERMS = Terms(
     ModelIdentity("model", None, b"w" * 32, b"t" * 32, depth=4, hidden=4),
     Environment("2", "5", "cpu", "some", 1, "sdpa", "stock"),
     DEFAULT,
     SUBJECT.digest,
     SUBJECT.shape,
+    LATEST,
 )
 ACTION = Action(np.full((3, 3, 4), 0.01))
 CLEAN = Measurement(b"o" * 32, hooks=0, weights=0)
 BF16 = Replay((-1.0, -2.0), (-2.0, -1.0), (), 0, (1.0,), 1.0, (2, 2, 2, 0, 0, 0, 0, 0, 0))
 FP32 = replace(BF16, reordered=BF16.scores)
-CERTIFIED = Verdict("certified", None, 1, ACTION.digest)
+CERTIFIED = Verdict("certified", None, 1, SUBJECT.name_of(ACTION))
 COMMITTED = replace(CERTIFIED, status="committed")
 RELEASE = Release(SUBJECT.salt, "a", "", ())
 
@@ -56,7 +57,13 @@ def closed(tier=1, terms=TERMS):
 
 def trial(tier=1, source="finder", action=ACTION, terms=TERMS, fp32=FP32, **bf16):
     return Trial(
-        stamp(tier, terms), source, action.digest, CLEAN, CLEAN, fp32, replace(BF16, **bf16)
+        stamp(tier, terms),
+        source,
+        SUBJECT.name_of(action),
+        CLEAN,
+        CLEAN,
+        fp32,
+        replace(BF16, **bf16),
     )
 
 

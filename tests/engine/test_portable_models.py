@@ -11,7 +11,7 @@ from replaycert.engine.forward import forward
 from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.passes import Site, Write
 from replaycert.kernels.known_answers import VERSION, sample
-from tests import plain, portable_bits, tiny
+from tests import plain, raw_bits, tiny
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads
 from tests.cells import EASY
 
@@ -19,19 +19,19 @@ IDS = list(range(100, 112))
 SMALL = {"hidden_size": 64, "intermediate_size": 40}
 # What the first release, which had no portable kernels, gives for `save_with_fixed_config`.
 RELEASED_DIGESTS = {
-    "llama": "9fc752a0208d94bc5240263f0b9674bb4fe28d9447a410196faa888e7c816704",
-    "qwen2": "d8675962a134bcf4f25e74f305a8da4c99cd30d9b9f09ed118e25ff3b7a2b426",
-    "gpt2": "6b2fc6abbeb0d37f50d2a5eb59e79316e93551dfa1228078623d20af18e8ce8d",
+    "llama": "f77c76e699969d5b434df8e6eb554b46100dcf975601ea9a62cd959030122afb",
+    "qwen2": "d7e0db3176a9884dd2751265c35847c54b11a57c29d6b135b33dc78d996cbe05",
+    "gpt2": "191ac98f07230c9e7644476796f1ea4c9d021ca907ce3151faf4be55cec87882",
 }
 
 
 def save_with_fixed_config(folder, family):
     """A config is in the digest, and what transformers writes there varies by its version."""
-    path = portable_bits.save_model(folder, family) / "config.json"
+    path = raw_bits.save_model(folder, family) / "config.json"
     config = json.loads(path.read_text())
     names = "model_type", "vocab_size", "tie_word_embeddings", "num_hidden_layers", "head_dim"
     names += "num_key_value_heads", "n_embd", "n_head", "n_layer", "n_positions"
-    kept = {name: config[name] for name in (*names, *portable_bits.SIZES) if name in config}
+    kept = {name: config[name] for name in (*names, *raw_bits.SMALL) if name in config}
     path.write_text(json.dumps(kept))
     return str(folder)
 

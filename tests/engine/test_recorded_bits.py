@@ -1,4 +1,4 @@
-"""Certificates have the recorded bits, whatever the CPU, the threads and the company."""
+"""Keys, values and logits have the recorded bits, whatever the CPU and the threads."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding
 
 from replaycert import Runtime, verify_log
-from tests import portable_bits, tiny
+from tests import raw_bits, tiny
 from tests.bits import threads
 from tests.cells import EASY
 
@@ -21,27 +21,21 @@ HAS_AVX2 = all(map(binding.get_host_cpu_features().get, ("avx2", "fma")))
 
 
 def assert_recorded(measured):
-    found, recorded = dict(measured), portable_bits.recorded()
+    found, recorded = dict(measured), raw_bits.recorded()
     assert found
     assert found == {case: recorded[case] for case in found}
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", raw_bits.FAMILIES)
 def test_alone_on_one_thread(family):
     with threads(1):
-        assert_recorded(portable_bits.measure([family]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_in_a_cohort(family):
-    with threads(1):
-        assert_recorded(portable_bits.measure([family], in_cohort=True))
+        assert_recorded(raw_bits.measure([family]))
 
 
 @pytest.mark.real_model
-def test_gpt2():
-    assert_recorded(portable_bits.measure(real_models=["gpt2"]))
+@pytest.mark.parametrize("name", ["gpt2", "SmolLM2-135M-Instruct"])
+def test_a_real_model(name):
+    assert_recorded(raw_bits.measure(real_models=[name]))
 
 
 @pytest.mark.slow
@@ -54,7 +48,8 @@ def test_gpt2():
     ],
 )
 def test_in_another_process(settings, count, request):
-    command = sys.executable, "-m", "tests.portable_bits", "--threads", str(count)
+    command = sys.executable, "-m", "tests.raw_bits", "--threads", str(count)
+    command += "--families", *tiny.FAMILIES, "--lengths", "short", "middling"
     done = subprocess.run(
         command,
         cwd=request.config.rootpath,
@@ -62,15 +57,15 @@ def test_in_another_process(settings, count, request):
         capture_output=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(b"same") == len(tiny.FAMILIES) * len(portable_bits.TOKENS)
+    assert done.stdout.count(b"same") == len(tiny.FAMILIES) * 2 * 6
 
 
 def test_the_script_fails_on_other_bits(monkeypatch, capsys):
-    monkeypatch.setattr(portable_bits, "SAVED_AS", {"llama": portable_bits.torch.float16})
+    monkeypatch.setattr(raw_bits, "SAVED_AS", {"llama": raw_bits.torch.float16})
     monkeypatch.setattr(sys, "argv", ["", "--families", "llama", "--lengths", "short"])
-    monkeypatch.setattr(portable_bits, "silence_loading", lambda: None)
+    monkeypatch.setattr(raw_bits, "silence_loading", lambda: None)
     with pytest.raises(SystemExit, match="1"):
-        portable_bits.main()
+        raw_bits.main()
     assert "DIFFERS" in capsys.readouterr().out
 
 

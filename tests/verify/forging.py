@@ -6,19 +6,21 @@ from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
 from replaycert.certs.entries import RELEASE as RELEASES
 from replaycert.certs.entries import Commit, Decision, Start, write_entry
-from replaycert.certs.events import TRAJECTORY
+from replaycert.certs.events import Trial
+from replaycert.certs.reply import Writes
+from replaycert.certs.summary import summarise
 from tests import records
 from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
 
 SIGNER = Signer("forger", bytes(32))
-RUN = {"version": 1, "run_id": "a" * 32, "time": 0}
+RUN = {"run_id": "a" * 32, "time": 0}
 
 
 def forge(folder, *makers, actions=(records.ACTION,)):
     """Write an export, and return the key that it verifies under."""
     batch, tree = Batch(), Frontier()
     for action in actions:
-        batch.keep("action", action.blob)
+        batch.keep("writes", Writes.blob_of(action, SUBJECT.salt))
     made = [make(batch) for make in makers]
     entries = [each if isinstance(each, bytes) else write_entry(each) for each in made]
     for entry in entries:
@@ -38,13 +40,15 @@ def start(terms=TERMS, subject=SUBJECT, step=0):
     return make
 
 
-def decision(*events, verdict=CERTIFIED, step=1):
+def decision(*events, verdict=CERTIFIED, step=1, trials=None, terms=TERMS, action=records.ACTION):
     events = events or (records.restored(), records.opened(), records.trial())
+    summaries = tuple(summarise(terms, e, action) for e in events if isinstance(e, Trial))
     return lambda batch: Decision(
         **RUN,
         step=step,
-        trajectory=batch.keep("trajectory", TRAJECTORY.write(events, 1)),
+        trajectory=batch.keep_trajectory(events),
         verdict=verdict,
+        trials=summaries if trials is None else trials,
     )
 
 
@@ -53,7 +57,7 @@ def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
     return lambda batch: Commit(
         **RUN,
         step=step,
-        trajectory=batch.keep("trajectory", TRAJECTORY.write(events, 1)),
+        trajectory=batch.keep_trajectory(events),
         verdict=verdict,
         release=release and batch.keep("release", RELEASES.write(release, 1)),
     )

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
 from replaycert.engine import environment, executor
+from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.tokens import Tokens
 from replaycert.kernels import matrix
 from replaycert.runtime import model_runner, reproducer
@@ -17,7 +18,9 @@ from tests.cells import EASY, GIVEN, gives_up
 @pytest.fixture
 def elsewhere(monkeypatch):
     """From here on, the environment is no longer the recorded one, though the bits stay."""
-    return lambda: monkeypatch.setattr(environment.transformers, "__version__", "99.0")
+    own = ModelPair.environment
+    other = lambda pair: replace(own(pair), attention="other")  # noqa: E731
+    return lambda: monkeypatch.setattr(ModelPair, "environment", other)
 
 
 def other_ids(*_):
@@ -77,6 +80,18 @@ def test_the_same_bits_are_exact_in_any_environment(
     assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
+def test_a_portable_run_is_bound_to_no_version_of_a_library(runtime, store, monkeypatch):
+    run_id = runtime.certify(EASY).run_id
+    with pytest.MonkeyPatch.context() as patch:
+        inflate(patch, 1e-9, ["bf16"])
+        runtime.certify(EASY)
+    monkeypatch.setattr(environment.transformers, "__version__", "99.0")
+    monkeypatch.setattr(reproducer, "SOFTWARE", "transformers 99.0")
+    assert runtime.commit(run_id).status == "committed"
+    with pytest.raises(EvidenceError, match=r"made with torch .* and this is transformers 99"):
+        verify_log(store, replay=True)
+
+
 def test_stock_kernels_check_ours_within_the_drift_bounds(runtime, store, cli):
     runtime.run(EASY, more=2)
     assert cli("verify", store, "--replay", "--json").json["replayed"] == {"exact": 1}
@@ -125,8 +140,8 @@ def test_a_gate_that_misses_within_drift_is_inconclusive(runtime, store, cli, el
 def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
     subject = Tokens.subject
 
-    def relabelled(*arguments):
-        return replace(subject(*arguments), cell=replace(EASY, prompt="the sea is"))
+    def relabelled(*arguments, **keywords):
+        return replace(subject(*arguments, **keywords), cell=replace(EASY, prompt="the sea is"))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tokens, "subject", relabelled)

@@ -7,7 +7,7 @@ from replaycert.certs.events import TRAJECTORY
 from replaycert.wire.encoding import digest, encode
 from tests.records import ACTION, TERMS, trial
 
-START = Start(version=1, run_id="0" * 32, step=0, time=1, terms=TERMS, attempt=None)
+START = Start(run_id="0" * 32, step=0, time=1, terms=TERMS, attempt=None)
 BYTES = write_entry(START)
 FIELDS = msgpack.unpackb(BYTES)
 

@@ -74,7 +74,7 @@ def test_no_ask_inherits_from_a_live_class():
     modules = {base.__module__ for ask in descendants(Ask) for base in ask.__mro__}
     ours = {module for module in modules if module.startswith("replaycert.")}
     assert "replaycert.protocols.p3c.wire" in ours
-    others = {module for module in ours if not module.endswith(("wire", "wire_v2"))}
+    others = {module for module in ours if not module.endswith(("wire", "wire_v2", "wire_v3"))}
     assert others == {"replaycert.wire.v1"}
 
 

@@ -2,15 +2,21 @@
 
 from msgspec.structs import replace
 
+from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
+from replaycert.certs.events import Trial
 from replaycert.certs.obey import Obey
+from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Environment, ModelIdentity
 from replaycert.defaults import model_name
+from replaycert.engine.environment import SOFTWARE
 from replaycert.engine.kernel_choice import choose_kernels, kernels_of
 from replaycert.engine.loading.source import ModelSource, Source, usable_device
+from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.pacing import finish
 from replaycert.engine.replay import first_row, generate, replay, replayed_tree
+from replaycert.engine.reply.decoder import Decoder
 from replaycert.engine.reply.replay import replay_reply
 from replaycert.engine.state import State
 from replaycert.errors import BadInput, EvidenceError
@@ -68,12 +74,13 @@ class Reproducer:
             more = generate(state, serving, answer, actions[-1], len(released)) if released else ()
             return Reproduction(
                 subject,
-                terms.environment == runner.pair.environment(),
+                is_same_environment(terms.environment, terms.version, runner.pair),
                 state.original(subject.salt),
                 replays,
                 state.baseline("fp32", replayed_tree(state, subject, terms.utility)).largest_logit,
                 more,
                 tokens.text_after(subject.prompt_ids + answer, released, subject.version),
+                software=SOFTWARE,
             )
 
     def load(
@@ -112,22 +119,54 @@ class Reproducer:
         return runner.pair.identity
 
 
+def is_same_environment(logged: Environment, version: int, pair: ModelPair) -> bool:
+    """Whether the bits must be the same. Of an earlier format, only portable bits are promised."""
+    is_promised = version == LATEST or logged.is_portable
+    return is_promised and logged.arithmetic == pair.environment()
+
+
 def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:
-    subject, replayed = run.subject, []
-    own = state.pair.tokens.grammars.terms(subject.rule)
-    if own.ends != obey.rule.ends:
+    subject, terms, tokens = run.subject, run.terms, state.pair.tokens
+    own = tokens.grammars.terms(subject.rule)
+    if own.ends != obey.rule.ends and terms.version == LATEST:
         raise EvidenceError("tokens", f"the end tokens of run {run.id} are not the model's")
-    for trial in run.trials:
-        logged = run.blobs.reply(trial)
-        if logged is None:
-            raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
-        state.draft = tuple(token for token in logged.ids if token < state.pair.tokens.vocabulary)
-        replayed.append(finish(replay_reply(state, subject, obey, run.action(trial), logged.salt)))
-    return Reproduction(
+    found = Reproduction(
         subject,
-        run.terms.environment == state.pair.environment() and own.masks == obey.rule.masks,
+        is_same_environment(terms.environment, terms.version, state.pair),
         state.original(subject.salt),
-        [(each.fp32, each.bf16) for each in replayed],
-        state.baseline("fp32", first_row(state)).largest_logit,
+        largest_logit=state.baseline("fp32", first_row(state)).largest_logit,
+        software=SOFTWARE,
+    )
+    logged = [(run.action(trial), _reply_of(run, trial, state)) for trial in run.trials]
+    if terms.version < LATEST and own != obey.rule:
+        return found._replace(shortfalls=[_shortfall(state, obey, *each) for each in logged])
+    replayed = []
+    for action, reply in logged:
+        state.draft = reply.ids
+        replayed.append(finish(replay_reply(state, subject, obey, action, reply.salt)))
+    return found._replace(
+        is_same_environment=found.is_same_environment and own.masks == obey.rule.masks,
+        replays=[(each.fp32, each.bf16) for each in replayed],
         replies=[each.reply for each in replayed if each.reply],
     )
+
+
+def _reply_of(run: StoredRun, trial: Trial, state: State) -> Reply:
+    reply = run.blobs.reply(trial)
+    if reply is None:
+        raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
+    spellings = state.pair.tokens.grammars.spellings
+    if max(reply.ids) >= spellings.size or reply.tokens != tuple(map(spellings.token, reply.ids)):
+        raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
+    return reply
+
+
+def _shortfall(state: State, obey: Obey, action: Action, reply: Reply) -> float:
+    read: list[int] = []
+    decoder = Decoder(state, obey.protocol.serving, state.pair.one_pass)
+    steps = decoder.follow(read, action, lambda most: reply.ids[len(read) : -1][:most])
+    most = 0.0
+    for token, step in zip(reply.ids, steps, strict=False):
+        most = max(most, float(step.logits.max() - step.logits[token]))
+        read.append(token)
+    return most

@@ -1,6 +1,5 @@
 """Whether a store's indexes say what its signed entries do, and no more."""
 
-
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.run_index import MAY_GO_ON, was_ever
 from replaycert.audit.store import Store

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.events import Trial, certify_trial
+from replaycert.certs.events import Restored, Trial, certify_trial
 from replaycert.certs.gates import Certificate, Judgement, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Reply
@@ -44,6 +44,11 @@ class Reproduction(NamedTuple):
     """The text of the ids that were released."""
     replies: Sequence[Reply] = ()
     """Under a rule, what each action gave."""
+    software: str = ""
+    shortfalls: Sequence[float] | None = None
+    """Only where the run's masks are gone, so that no lead can be computed: for each action, the
+    most by which a logged token fell short of the model's own choice.
+    """
 
 
 class LoggedStudy(NamedTuple):
@@ -64,6 +69,8 @@ class Replayer(NamedTuple):
 def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
+    if here.shortfalls is not None:
+        return _tokens_hold_here(run, here, max(here.shortfalls, default=0.0))
     pairs = list(zip(run.trials, here.replays, strict=True))
     has_same_numbers = all(
         (trial.before.snapshot, (trial.fp32, trial.bf16)) == (here.snapshot, replays)
@@ -80,7 +87,7 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if has_same_numbers and has_same_ids:
         return "exact"
     if here.is_same_environment:
-        raise EvidenceError("replay", f"the model does not give the numbers of run {run.id}")
+        raise EvidenceError("replay", _mismatch(run, here))
     if run.terms.rule:
         holds = [
             _reply_holds_here(run, trial, replays, reply, here.largest_logit)
@@ -103,6 +110,24 @@ def drifts(recorded: Certificate, here: Certificate) -> Iterator[tuple[Precision
                     yield precision, name.replace("ending", "emits"), abs(now - before)
 
 
+def _mismatch(run: StoredRun, here: Reproduction) -> str:
+    sentence = f"the model does not give the numbers of run {run.id}"
+    first = next(iter(run.events()), None)
+    if isinstance(first, Restored) and first.software not in ("", here.software):
+        sentence += f". It was made with {first.software}, and this is {here.software}"
+    return sentence
+
+
+def _tokens_hold_here(run: StoredRun, here: Reproduction, shortfall: float) -> Level:
+    if shortfall == 0 and all(trial.before.snapshot == here.snapshot for trial in run.trials):
+        return "exact"
+    if here.is_same_environment:
+        raise EvidenceError("replay", f"the model does not give the tokens of run {run.id}")
+    serving = run.terms.protocol.serving
+    require_near(f"run {run.id}", serving, "lead", shortfall, here.largest_logit)
+    return "inconclusive" if run.verdict and run.verdict.action and shortfall else "tolerant"
+
+
 def _holds_here(
     run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], largest: float
 ) -> bool:
@@ -122,8 +147,6 @@ def _reply_holds_here(
     if logged is None:
         raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
     pairs = list(zip(logged.tokens, reply.tokens, strict=False))
-    if any(old.id == new.id and old.spelling != new.spelling for old, new in pairs):
-        raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
     shared = next((n + 1 for n, (old, new) in enumerate(pairs) if old.id != new.id), len(pairs))
     for precision, before, now in zip(PRECISIONS, (trial.fp32, trial.bf16), replays, strict=True):
         if now.zero_differences:

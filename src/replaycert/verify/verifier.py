@@ -55,6 +55,7 @@ NOT_CHECKED = {
     "studies": "the plans and the verdicts of studies whose evidence is withheld",
     "rules": "that replies keep their rules, and their actions the limits: both are withheld",
     "masks": "the masks and the token bytes of rules, which only --replay computes again",
+    "leads": "the leads of replies under masks that are gone. Their tokens were replayed",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
     "failed": "the numbers of runs that failed closed or are open",
     "invalid": "the numbers in the steps of studies that are Invalid",
@@ -119,10 +120,11 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             index_check.finish()
         policies.finish()
         levels: dict[str, Level] = {}
+        lacks_masks = False
         if demands.replayer:
             if blobs.is_redacted:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
-            levels = _replay(entries, blobs, demands.replayer)
+            levels, lacks_masks = _replay(entries, blobs, demands.replayer)
             _rerun(entries, blobs, kinds, studies, demands.replayer)
     found = tuple(studies.found.values())
     every_level = levels | {each.study_id: each.replayed for each in found if each.replayed}
@@ -137,6 +139,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "rules": runs.has_unchecked_replies,
         "masks": demands.replayer is None and has_rules,
         "model": demands.replayer is None,
+        "leads": lacks_masks,
         "tolerant": any(level != "exact" for level in every_level.values()),
         "failed": demands.replayer is not None and len(levels) < runs.statuses.total(),
         "invalid": demands.replayer is not None and studies.has_invalid_steps,
@@ -180,21 +183,24 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> N
         raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 
-def _replay(entries: Entries, blobs: Blobs, replayer: Replayer) -> dict[str, Level]:
+def _replay(entries: Entries, blobs: Blobs, replayer: Replayer) -> tuple[dict[str, Level], bool]:
+    """Each run's level, and whether any run's masks are gone."""
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
         entry = read_entry(data)
         if isinstance(entry, RunEntry):
             by_run[entry.id][index] = entry
-    levels = {}
+    levels, lacks_masks = {}, False
     for indexed in by_run.values():
         run = StoredRun(list(indexed.values()), blobs)
         if run.decision and run.decision.verdict.status != "failed_closed":
             try:
-                levels[run.id] = check_reproduction(run, replayer.reproduce(run))
+                here = replayer.reproduce(run)
+                levels[run.id] = check_reproduction(run, here)
+                lacks_masks = lacks_masks or here.shortfalls is not None
             except EvidenceError as error:
                 raise error.at(max(indexed)) from error
-    return levels
+    return levels, lacks_masks
 
 
 def _rerun(

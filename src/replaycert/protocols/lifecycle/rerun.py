@@ -10,7 +10,7 @@ from replaycert.protocols.lifecycle.agreement import Rerun, agreement, worst
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import date_of, stored
 from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
-from replaycert.runtime.reproducer import MAX_THREADS, Reproducer
+from replaycert.runtime.reproducer import MAX_THREADS, Reproducer, is_same_environment
 from replaycert.verify.replays import Level, LoggedStudy
 
 T = TypeVar("T")
@@ -31,9 +31,9 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
         if ask and ask.measures:
             with runner.turn(min(step.environment.threads, MAX_THREADS)):
                 again = stored(_refusing(measurer.again, ask, ask.read(found, plan.version)))
-                is_same_environment = step.environment == runner.pair.environment()
+                is_same = is_same_environment(step.environment, plan.version, runner.pair)
             model.take_passes()
-            rerun = Rerun(again, is_same_environment, model.largest_logit)
+            rerun = Rerun(again, is_same, model.largest_logit)
             levels.append(agreement(plan, ask, found, rerun, f"step {number} of study {study.id}"))
             found = again or b""
         logged.see_event(step)

@@ -1,0 +1,123 @@
+"""Stores that 0.1 and 0.2 made on a tiny model: they replay, take new runs, and commit nothing.
+
+Each ends with a run that its process left open. Like every released fixture, they never change.
+"""
+
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from replaycert import Cell, EvidenceError, Runtime, verify_log
+from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.stored_run import StoredRun
+from replaycert.engine.reply import decoder
+
+ARCHIVE = Path(__file__).parent / "fixtures/replayed/stores.tar.xz"
+NEW = Cell(prompt="the sky is", target="two")
+LAX = """
+[gates]
+margin = 0.02
+emits = 0.02
+[limits]
+write = 2.0
+prompt_energy = 12
+answer_energy = 24
+energy = 36
+cohort_energy = 36
+"""
+
+
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+def runs_in(store):
+    with closing(Store(store)) as opened:
+        return [StoredRun.of(opened, run_id) for run_id in reversed(opened.ids())]
+
+
+def test_format_1_replays_within_the_drift_bounds(released):
+    found = verify_log(released / "v1-store", replay=True, model=str(released / "model"))
+    assert (found.status, found.replayed) == ("verified", {"tolerant": 3})
+
+
+def test_format_2_replays_to_the_bit_but_for_leads_under_masks_that_are_gone(released):
+    found = verify_log(released / "v2-store", replay=True, model=str(released / "model"))
+    assert (found.status, found.replayed) == ("verified", {"exact": 7})
+    assert any("masks" in what and "leads" in what for what in found.not_checked)
+
+
+def test_a_reply_under_masks_that_are_gone_must_still_be_the_models(released, monkeypatch):
+    run = decoder.Decoder._run
+
+    def otherwise(self, first, ids, action):
+        steps = run(self, first, ids, action)
+        is_schema = self._state.pair.tokens.grammars.of is not None and len(ids) < 3
+        return [each._replace(logits=-each.logits) if is_schema else each for each in steps]
+
+    monkeypatch.setattr(decoder.Decoder, "_run", otherwise)
+    with pytest.raises(EvidenceError, match="replay"):
+        verify_log(released / "v2-store", replay=True, model=str(released / "model"))
+
+
+@pytest.mark.parametrize("name", ["v1-store", "v2-store"])
+def test_it_takes_new_runs_and_its_open_run_is_closed(name, released, cli):
+    store, model = released / name, str(released / "model")
+    before = verify_log(store).runs
+    with Runtime(model, store=store) as runtime:
+        assert runtime.run(NEW).status == "committed"
+    found = verify_log(store, replay=True, model=model)
+    assert found.runs["committed"] == before["committed"] + 1
+    assert (before["open"], found.interrupted, "open" in found.runs) == (1, 1, False)
+    listed = cli("log", "list", "--store", store, "--json").json
+    assert (len(listed["runs"]), listed["unverified"]) == (sum(found.runs.values()), [])
+    [closed] = [run for run in runs_in(store) if run.verdict.reason == "interrupted"]
+    assert closed.decision.version == 3
+
+
+@pytest.mark.parametrize("name", ["v1-store", "v2-store"])
+def test_its_certificate_is_refused_and_its_action_certifies_afresh(name, released, cli, tmp_path):
+    store, model = ("--store", released / name), ("--model", released / "model")
+    [run] = [r for r in runs_in(released / name) if r.verdict and r.verdict.status == "certified"]
+    refused = cli("commit", run.id, *store, *model)
+    assert refused.code == 2
+    assert "--save-action" in refused.err
+    action, protocol = tmp_path / "action.safetensors", tmp_path / "lax.toml"
+    protocol.write_text(LAX)
+    assert cli("log", "show", run.id, *store, "--save-action", action).code == 0
+    cell = "--prompt", "the sea is", "--target", "blue", "--protocol", protocol
+    again = cli("run", *cell, "--action", action, *store, *model, "--json").json
+    assert (again["status"], again["text"]) == ("committed", "blue")
+
+
+def test_a_redacted_export_names_the_runs_that_it_cannot_hide(released, cli, tmp_path):
+    store = released / "v2-store"
+    earlier = [run.id for run in runs_in(store)]
+    with Runtime(released / "model", store=store) as runtime:
+        new = runtime.run(NEW).run_id
+    done = cli("log", "export", tmp_path / "out", "--redact", "--store", store)
+    assert all(run_id in done.out for run_id in earlier)
+    assert new not in done.out
+    key = cli("log", "key", "--store", store).out
+    assert verify_log(tmp_path / "out", key=key, allow_redacted=True).status == "verified"
+
+
+def test_an_index_that_an_earlier_writer_left_stale_is_built_again(released, cli):
+    store = released / "v2-store"
+    whole = len(runs_in(store))
+    with closing(sqlite3.connect(store / DATABASE)) as database, database:
+        database.execute("DELETE FROM runs WHERE position > 0")
+    assert cli("log", "list", "--store", store, "--json").json["totals"]["runs"] == whole
+    assert cli("verify", store).code == 0
+    with Runtime(released / "model", store=store) as runtime:
+        runtime.run(NEW)
+    with closing(Store(store)) as opened:
+        assert opened.has_run_index
+    assert cli("log", "list", "--store", store, "--json").json["totals"]["runs"] == whole + 1
+    assert cli("verify", store).code == 0
