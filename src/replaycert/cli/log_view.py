@@ -11,7 +11,7 @@ from replaycert.reading.filters import Filters
 from replaycert.reading.listing import RunList, Unverified
 from replaycert.reading.selection import Totals
 from replaycert.reading.studies import ListedStudy
-from replaycert.reading.wording import demands_of, turns_of
+from replaycert.reading.wording import demands_of, standard_of, turns_of
 from replaycert.terminal.output import print_facts, printable
 
 PROMPT_WIDTH = 48
@@ -75,7 +75,7 @@ def print_study(study: ListedStudy, assurance: Assurance) -> None:
         ("study", f"{study.study_id}: {study.kind}"),
         ("sealed", f"{study.time}, with {study.cells:,} cells"),
         ("model", study.model),
-        ("pass needs", study.needs or "(withheld)"),
+        ("test", "(withheld)" if study.needs is None else standard_of(study.status, study.needs)),
         ("verdict", f"{_verdict(study)}, {'recomputed' if study.recomputed else 'as signed'}"),
     ]
     if study.runs:

@@ -4,6 +4,7 @@ import click
 
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
+from replaycert.reading.wording import standard_of
 from replaycert.terminal.output import print_facts
 from replaycert.verify.report import InForce, PolicyInForce, StudyFound, Verification
 
@@ -42,7 +43,9 @@ def print_verification(found: Verification) -> None:
 def _describe_study(study: StudyFound) -> list[tuple[str, str]]:
     verdict = study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
     protocol = f", protocol {study.protocol}" if study.protocol else ""
-    needs = f"Pass needs {study.needs}" if study.needs else "as signed, since its plan is withheld"
+    needs = "as signed, since its plan is withheld"
+    if study.needs is not None:
+        needs = standard_of(study.status, study.needs)
     caveats = {
         "row(s) were left out before sealing": study.skipped,
         "run(s) were logged as cut off, and tried again": study.retried,

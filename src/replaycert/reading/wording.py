@@ -77,6 +77,13 @@ def why_nothing(verdict: Verdict | None) -> str:
     return f"{said}: {REASONS.get(verdict.reason, verdict.reason)}."
 
 
+def standard_of(status: str, needs: str) -> str:
+    """What a study is held to. The plan of one that tests nothing has no `needs`."""
+    if status == "measured" or not needs:
+        return "It measures, and tests nothing"
+    return f"Pass needs {needs}"
+
+
 def _speaker(message: Message) -> str:
     names = [name for name in (message.name, message.tool_call_id) if name]
     return f"{message.role} ({', '.join(names)})" if names else message.role

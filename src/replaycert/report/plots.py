@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from replaycert.audit.private_file import private_folder, write_private
+
 BLUE, PALE, AMBER, RED, GREY = "#1f6fb2", "#9cc3e4", "#e09f1f", "#c0392b", "#8a8f98"
 FOLDER = "plots"
 
@@ -37,8 +39,8 @@ def save_plots(out: Path, plots: Iterable[Plot]) -> None:
     """Each is named for its place on the page and its title."""
     for number, each in enumerate(plots, start=1):
         name = "-".join(re.findall(r"[a-z0-9]+", each.title.lower()))
-        (out / FOLDER).mkdir(exist_ok=True)
-        (out / FOLDER / f"{number}-{name}.svg").write_bytes(each.svg)
+        private_folder(out / FOLDER)
+        write_private(out / FOLDER / f"{number}-{name}.svg", each.svg)
 
 
 def bars(axes: Axes, counts: Mapping[str, float], colours: list[str], unit: str = "cells") -> None:

@@ -1,10 +1,13 @@
 """A study's rows, in JSON Lines for programs and CSV for spreadsheets."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+
+from replaycert.audit.private_file import write_private
 
 LINES, TABLE = "cells.jsonl", "cells.csv"
 FORMULA = re.compile(r"^(?= *[=+\-@\t\r\n])|(?<=[;\t])(?=[ \"]*[=+\-@])")
@@ -15,19 +18,16 @@ LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 
 def write_tables(out: Path, rows: Iterable[Mapping[str, object]]) -> None:
     """Every row has the same columns."""
-    with (
-        (out / LINES).open("w", encoding="utf-8", errors="backslashreplace") as lines,
-        # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-        (out / TABLE).open(
-            "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
-        ) as table,
-    ):
-        writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
-        for number, row in enumerate(rows):
-            lines.write(as_json(row) + "\n")
-            if number == 0:
-                writer.writerow(map(_inert, row))
-            writer.writerow(map(_inert, row.values()))
+    lines, table = io.StringIO(), io.StringIO(newline="")
+    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
+    for number, row in enumerate(rows):
+        lines.write(as_json(row) + "\n")
+        if number == 0:
+            writer.writerow(map(_inert, row))
+        writer.writerow(map(_inert, row.values()))
+    write_private(out / LINES, lines.getvalue().encode(errors="backslashreplace"))
+    # Without the byte-order mark, Excel takes UTF-8 for the local code page.
+    write_private(out / TABLE, table.getvalue().encode("utf-8-sig", errors="backslashreplace"))
 
 
 def as_json(value: object) -> str:

@@ -15,6 +15,7 @@ EXIT_CODES = {
     "failed_closed": FAILED,
     "pass": SUCCESS,
     "fitted": SUCCESS,
+    "measured": SUCCESS,
     "sealed": SUCCESS,
     "unfinished": SUCCESS,
     "fail": NEGATIVE,

@@ -1,11 +1,11 @@
 """Writing a cohort's results. All of them are made from the log, so they can be made again."""
 
-import json
 from pathlib import Path
 
+from replaycert.audit.private_file import private_folder, write_private
 from replaycert.audit.stored_run import StoredRun
 from replaycert.errors import BadInput
-from replaycert.formats.action_file import save_action
+from replaycert.formats.action_file import encode_action
 from replaycert.protocols.cohort.adjudication import REASONS
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.page_rows import page_rows, shared_rule
@@ -34,23 +34,28 @@ def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge)
     first_arm = [run for item, run in judge.runs.items() if item < study.plan.cells]
     drawn = list(plots(summary, figures, study.plan.judged_under, first_arm)) if first_arm else []
     try:
-        (out / folder.SUMMARY).write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
         rows = (with_outcome(row, study.store) for row in table_rows(study.cells, judge))
         columns = (columns_of(row, summary.replies is not None) for row in rows)
         write_tables(out, with_fields(out, columns))
-        (out / folder.PAGE).write_text(_page(title, study, judge, summary, drawn), encoding="utf-8")
+        page = _page(title, study, judge, summary, drawn)
+        write_private(out / folder.PAGE, page.encode(errors="replace"))
         save_plots(out, drawn)
-        (out / "actions").mkdir(exist_ok=True)
+        _write_actions(out, study, judge)
+        folder.write_summary(out, summary.to_dict())
     except OSError as error:
         raise BadInput(
-            f"cannot write {error.filename or out}: {error.strerror}. The log holds every "
-            "result, and `cohort report` writes them again"
+            f"cannot write {error.filename2 or error.filename or out}: {error.strerror}. "
+            "The log holds every result, and `cohort report` writes them again"
         ) from error
+    return summary
+
+
+def _write_actions(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge) -> None:
+    private_folder(out / "actions")
     for item, facts in judge.runs.items():
         if facts.witness:
             run = StoredRun.of(study.store, facts.run_id)
-            save_action(out / action_path(item), run.last_action, run.terms.model)
-    return summary
+            write_private(out / action_path(item), encode_action(run.last_action, run.terms.model))
 
 
 def _page(

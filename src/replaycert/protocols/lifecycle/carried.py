@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
 from replaycert.protocols.lifecycle.folder import FIELDS
 
@@ -17,9 +18,9 @@ MAX_COLUMNS = 256
 def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
     if not extras:
         return
+    lines = (json.dumps(each, default=str, skipkeys=True) + "\n" for each in extras)
     try:
-        with (out / FIELDS).open("w") as file:
-            file.writelines(json.dumps(each, default=str, skipkeys=True) + "\n" for each in extras)
+        write_private(out / FIELDS, "".join(lines).encode())
     except OSError as error:
         raise BadInput(f"cannot write to {out}: {error.strerror}") from error
 

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict
 
-from replaycert.audit.private_file import create_once
+from replaycert.audit.private_file import create_once, private_folder, write_private
 from replaycert.errors import BadInput
 from replaycert.formats.text_file import shown_name
 from replaycert.report.tables import LINES, TABLE
@@ -70,11 +70,16 @@ def claim(out: Path, store: Path, file: str, skipped: Sequence[tuple[int, str]])
         skipped=list(skipped),
     )
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        private_folder(out)
         create_once(out / POINTER, json.dumps(asdict(pointer), indent=2))
     except OSError as error:
         raise BadInput(f"cannot write to {out}: {error.strerror}") from error
     return read_pointer(out)
+
+
+def write_summary(out: Path, summary: object) -> None:
+    """Write it last, since it marks the folder as reported."""
+    write_private(out / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
 
 
 def first_unreported(parent: Path, name: str) -> Path:

@@ -1,11 +1,11 @@
 """The report of a study of steps: sections that both the terminal and the page can show."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+from replaycert.audit.private_file import write_private
 from replaycert.certs.cell import Cell
 from replaycert.certs.json_values import to_json_values
 from replaycert.errors import BadInput
@@ -42,7 +42,10 @@ Present = Callable[[P, Any, Sequence[Cell]], Presentation]
 
 @dataclass(frozen=True)
 class StudyReport:
-    """`status` is `pass`, `fail`, `invalid`, `unfinished`, or `fitted` where nothing was judged."""
+    """`status` is `pass`, `fail`, `invalid` or `unfinished`.
+
+    Where nothing is tested it is `measured`, or for a fit `fitted`.
+    """
 
     status: str
     reasons: tuple[str, ...]
@@ -112,11 +115,11 @@ def conclude_and_report(session: Session[P], present: Present[P]) -> StudyReport
 
 def _write(out: Path, report: StudyReport, rows: Sequence[Mapping[str, Any]]) -> None:
     try:
-        report.page.write_text(report.to_html(), "utf-8", errors="replace")
+        write_private(report.page, report.to_html().encode(errors="replace"))
         save_plots(out, (plot for section in report.sections for plot in section.plots))
         if rows:
             write_tables(out, with_fields(out, rows))
-        (out / folder.SUMMARY).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        folder.write_summary(out, report.to_dict())
     except OSError as error:
         message = f"cannot write to {out}: {error.strerror}. The log holds the study"
         raise BadInput(message) from error
