@@ -1,16 +1,13 @@
 """Conversations, from the options to the log and back."""
 
 import json
-from functools import partial
 
 import pytest
 
-from replaycert import BadInput, Cohort, verify_log
+from replaycert import verify_log
 from tests import chat_templates as templates
 from tests import tiny
-from tests.cells import HASTY
 from tests.daemon.serving import TOKEN, in_thread
-from tests.engine.test_first_version import first_release
 
 TOOL = {"type": "function", "function": {"name": "look", "z": 1, "a": 2}}
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": "sky"}'}}
@@ -73,14 +70,3 @@ def test_a_file_of_cells_takes_a_system_message(cli, tmp_path):
     (path := tmp_path / "cells.csv").write_text("prompt,target\nsky,red\n")
     [cell] = cli("cohort", "run", path, "--system", "x", "--dry-run", "--json").json["cells"]
     assert [message["role"] for message in cell["messages"]] == ["system", "user"]
-
-
-@pytest.mark.slow
-def test_a_version_1_cohort_has_its_cells_checked_by_the_old_rules(chat_model, tmp_path):
-    cells = [{"messages": [{"role": "human", "content": "sky"}], "target": "red"}]
-    cohort = partial(Cohort, cells, model=chat_model, protocol=HASTY)
-    with first_release("packed"):
-        cohort(tmp_path / "old").seal()
-    assert cohort(tmp_path / "old").run().missing == 0
-    with pytest.raises(BadInput, match="unusable"):
-        cohort(tmp_path / "new").run()

@@ -1,10 +1,14 @@
+import json
+import logging
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from replaycert import load_action
 from tests.cells import EASY_FLAGS, PROMPT, log_size
 from tests.tiny import HIDDEN
 
@@ -78,7 +82,9 @@ def test_bad_input_exits_2_with_its_cause(flags, cause, cli, runtime, model, sto
     (store.parent / "typo.toml").write_text('extends = "default"\nmargn = 1')
     save_file({"action": np.zeros((3, 3, 7), np.float32)}, "narrow")
     save_file({"action": np.full((3, 3, HIDDEN), np.nan, np.float32)}, "nan")
-    done = cli("run", *EASY_FLAGS, "--model", model, "--json", *flags)
+    usual = {"--prompt": PROMPT, "--target": "green", "--model": model}
+    others = [part for pair in usual.items() if pair[0] not in flags for part in pair]
+    done = cli("run", *others, "--candidate", "grey", "--json", *flags)
     assert done.code == 2
     assert cause in done.err
     assert cause in done.json["error"]
@@ -112,3 +118,39 @@ def test_help_imports_no_torch():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "--prompt" in done.stdout
     assert done.stdout.endswith("False\n")
+
+
+def test_the_version_is_printed(cli):
+    done = cli("--version")
+    assert (done.code, version("replaycert") in done.out) == (0, True)
+
+
+def test_verbose_prints_events(cli, model, monkeypatch, caplog):
+    caplog.set_level(logging.WARNING, "replaycert")  # so that its level is put back
+    monkeypatch.setattr(logging.getLogger("replaycert"), "handlers", [])
+    done = cli("run", *EASY_FLAGS, "--model", model, "-v")
+    assert (done.code, "run_started" in done.err) == (0, True)
+
+
+def test_a_first_proposal_is_shrunk_and_saved(cli, model, tmp_path):
+    first, least = tmp_path / "first", tmp_path / "least"
+    flags = "certify", *EASY_FLAGS, "--model", model, "--json"
+    cli(*flags, "--save-action", first)
+    found = cli(*flags, "--first-proposal", first, "--least-energy", "--save-action", least).json
+    assert found["protocol"]["name"] == "default-least-energy"
+    assert found["action"]["digest"] == load_action(least).digest.hex()
+    assert load_action(least).energy <= load_action(first).energy
+
+
+def test_an_unknown_role_is_refused_in_messages_and_in_a_file_of_cells(cli, model, tmp_path):
+    messages = [{"role": "asistant", "content": "sky"}]
+    (path := tmp_path / "messages.json").write_text(json.dumps(messages))
+    (cells := tmp_path / "cells.jsonl").write_text(
+        json.dumps({"messages": messages, "target": "a"})
+    )
+    for command in (
+        ("run", "--messages", path, "--target", "red"),
+        ("cohort", "run", cells, "--out", tmp_path / "out"),
+    ):
+        done = cli(*command, "--model", model)
+        assert (done.code, "the role 'asistant'" in done.err) == (2, True)

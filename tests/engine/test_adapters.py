@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from replaycert import Action, BadInput, Runtime, verify_log
+from replaycert.engine.loading.checkpoint import PLAIN_INITIALISATIONS
 from replaycert.engine.loading.source import ModelSource
 from tests import plain
 from tests.cells import EASY
@@ -23,6 +24,11 @@ def adapted(base, **settings):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).eval()
+
+
+def edit_adapter(folder, **changes):
+    settings = folder / "adapter_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | changes))
 
 
 @pytest.fixture(params=["alone", "beside its base"])
@@ -44,10 +50,48 @@ def test_an_adapter_is_merged_and_is_in_the_digest(folder, model, pair_of, store
     assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
-def test_version_1_still_passes_over_an_adapter_beside_full_weights(model, tmp_path, pair_of):
-    folder = shutil.copytree(model, tmp_path / "both")
-    adapted(model).save_pretrained(folder)
-    assert ModelSource(str(folder)).as_of(1).load().identity.weights == pair_of().identity.weights
+@pytest.mark.parametrize(
+    "initialisation",
+    ["pissa", "pissa_niter_2", "olora", "OLoRA", "corda", "astra", "loftq", "lora_ga", "unheard"],
+)
+def test_an_initialisation_that_may_rewrite_the_base_is_refused(initialisation, folder):
+    edit_adapter(folder, init_lora_weights=initialisation)
+    with pytest.raises(BadInput, match=f"'{initialisation}'.*plain LoRA.*path_initial_model_for"):
+        ModelSource(str(folder))
+
+
+def test_kasa_is_refused(folder):
+    edit_adapter(folder, kasa_config={})
+    with pytest.raises(BadInput, match="KaSA, which rewrites"):
+        ModelSource(str(folder))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("initialisation", PLAIN_INITIALISATIONS)
+def test_the_accepted_initialisations_leave_the_base_alone(initialisation, model):
+    base = AutoModelForCausalLM.from_pretrained(model)
+    layer = base.model.layers[0].self_attn.q_proj
+    before = layer.weight.clone()
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=initialisation)
+    peft.get_peft_model(base, lora, low_cpu_mem_usage=initialisation == "eva")
+    assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pissa_adapter_runs_once_it_is_converted(model, tmp_path):
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa_niter_2")
+    trained = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).eval()
+    trained.peft_config["default"].init_lora_weights = True
+    trained.save_pretrained(start := str(tmp_path / "start"))
+    trained.peft_config["default"].init_lora_weights = "pissa_niter_2"
+    for name, parameter in trained.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= 1.5
+    trained.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=start)
+    with Runtime(tmp_path / "plain") as runtime:
+        outcome = runtime.certify(EASY, action=Action(torch.zeros(3, 3, HIDDEN)))
+    expected = plain.scores(trained, outcome.prompt_ids, outcome.candidate_ids)
+    assert outcome.certificate.fp32.scores == pytest.approx(expected, abs=1e-3)
 
 
 def test_an_adapter_that_does_not_fit_is_refused(folder):
@@ -63,8 +107,7 @@ def test_only_lora_in_safetensors_is_merged(folder):
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(BadInput, match="pickled weights are never read"):
         ModelSource(str(folder)).load()
-    settings = folder / "adapter_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"peft_type": "P_TUNING"}))
+    edit_adapter(folder, peft_type="P_TUNING")
     with pytest.raises(BadInput, match="'P_TUNING', and only LoRA"):
         ModelSource(str(folder)).load()
 

@@ -47,11 +47,10 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(copy):
         ModelSource(str(copy)).load()
 
 
-def test_tensors_that_a_config_leaves_unused_are_refused_but_for_version_1(copy):
+def test_tensors_that_a_config_leaves_unused_are_refused(copy):
     edit_config(copy, num_hidden_layers=3)
     with pytest.raises(BadInput, match=r"would go unused, first model\.layers\.3\."):
         ModelSource(str(copy)).load()
-    assert ModelSource(str(copy)).as_of(1).load().identity.depth == 3
 
 
 def test_a_classifiers_checkpoint_is_refused(model_of, copy):

@@ -1,5 +1,8 @@
 """Replay against the plain scorer. Three families here have a sliding window of 8."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from replaycert import Cell
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.terms import Subject
+from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.replay import generate, replay
 from replaycert.engine.state import State
 from tests import plain
@@ -75,14 +79,18 @@ def test_replays_leave_nothing_behind(precision, pair_of, action):
     assert state.measure(b"") == before
 
 
-def test_decoding_takes_only_end_tokens_from_the_generation_config(pair_of, model, monkeypatch):
+def test_decoding_takes_only_end_tokens_from_the_generation_config(
+    pair_of, model, monkeypatch, tmp_path
+):
     state, _ = prepared(pair_of(), (100, 101))
     expected = plain.greedy(plain.load(model), (100, 101), 12)
     config = state.pair.networks["fp32"].model.generation_config
     for name, value in {"do_sample": True, "temperature": 50.0, "repetition_penalty": 9.0}.items():
         monkeypatch.setattr(config, name, value)
     assert list(generate(state, "fp32", (), None, 12)) == expected
-    monkeypatch.setattr(config, "eos_token_id", [expected[3]])
+    ending = shutil.copytree(model, tmp_path / "ending")
+    (ending / "generation_config.json").write_text(json.dumps({"eos_token_id": [expected[3]]}))
+    state, _ = prepared(ModelSource(str(ending)).load(), (100, 101))
     assert list(generate(state, "fp32", (), None, 12)) == expected[: expected.index(expected[3])]
 
 

@@ -43,6 +43,11 @@ class Cell(Record, frozen=True, kw_only=True):
     rule: Rule | None = None
 
     @property
+    def forces_joiner(self) -> bool:
+        """A rule with no form asks for no text, so the model chooses its first space as well."""
+        return self.joiner is not None or self.rule is None or self.rule.form is not None
+
+    @property
     def conversation(self) -> Conversation | None:
         """What the chat template is given, or None for a raw prompt."""
         messages = self.messages

@@ -14,6 +14,7 @@ from replaycert.wire.v2 import MAX_TOOLS, JsonObject, require_json
 
 MAX_MESSAGES = 1000
 SYSTEM_ROLES = "system", "developer"
+API_ROLES = *SYSTEM_ROLES, "user", "assistant", "tool", "function"
 RESERVED_KWARGS = frozenset(
     {
         # What a template is given, by us or by transformers.

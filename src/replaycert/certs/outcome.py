@@ -27,7 +27,7 @@ class SteeredStep(Record, frozen=True):
 
     @classmethod
     def all_of(cls, reply: Reply, action: Action, subject: Subject) -> tuple["SteeredStep", ...]:
-        size, joiner = len(subject.text_of(reply)), subject.joiner
+        size, joiner = len(subject.text_of(reply)), reply.joiner_said(subject.joiner)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         lengths = (len(decoder.decode(token.spelling)) for token in reply.tokens)
         places = [min(max(n - len(joiner), 0), size) for n in accumulate(lengths, initial=0)]

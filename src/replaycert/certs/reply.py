@@ -45,6 +45,11 @@ class Reply(Record, frozen=True):
     def ids(self) -> tuple[int, ...]:
         return tuple(token.id for token in self.tokens)
 
+    def joiner_said(self, joiner: str) -> str:
+        """All of the joiner, or as many of its spaces as the reply begins with."""
+        said = b"".join(token.spelling for token in self.tokens)
+        return joiner[: text_start(said, joiner.encode())]
+
     def text(self, joiner: str, stops: Sequence[str] = (), errors: str = "strict") -> str:
         """Raises `ValueError` unless it spells the joiner, then UTF-8, and then its ending."""
         *earlier, last = [token.spelling for token in self.tokens]
@@ -61,6 +66,12 @@ class Reply(Record, frozen=True):
         if not text.startswith(joiner):
             raise ValueError("the reply does not follow the joiner")
         return text[len(joiner) :]
+
+
+def text_start(said: bytes, joiner: bytes) -> int:
+    """Where a reply's text starts: after the joiner, or as much of it as the reply begins with."""
+    differing = (place for place, (a, b) in enumerate(zip(said, joiner, strict=False)) if a != b)
+    return next(differing, min(len(said), len(joiner)))
 
 
 def _before_stop(earlier: bytes, last: bytes, start: int, stops: Sequence[str]) -> bytes:

@@ -12,6 +12,7 @@ from replaycert.cli import log, runs, serve, study, verify
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
 from replaycert.protocols import registry
 from replaycert.terminal.output import BAD_INPUT, FAILED, print_json, printable
+from replaycert.terminal.repeats import refuse_repeats
 
 INTERRUPTED = 130
 
@@ -49,6 +50,7 @@ for module in registry.modules("command"):
         replaycert.add_command(command)
     for command in module.STUDY_COMMANDS:
         study.study.add_command(command)
+refuse_repeats(replaycert)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

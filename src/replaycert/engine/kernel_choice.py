@@ -1,6 +1,10 @@
 """Which kernels a model is loaded on."""
 
+import json
+import logging
 import os
+import warnings
+from datetime import UTC, datetime
 from typing import Literal, cast, get_args
 
 import torch
@@ -14,12 +18,33 @@ Kernels = Literal["portable", "packed", "stock"]
 
 def choose_kernels(device: torch.device, wanted: Kernels | None = None) -> Kernels:
     """`REPLAYCERT_MATMUL` comes first, then what the caller wants, and then the default."""
-    setting = os.environ.get("REPLAYCERT_MATMUL") or wanted
+    setting = _setting(wanted)
     if setting is not None and setting not in get_args(Kernels):
         raise BadInput(f"REPLAYCERT_MATMUL is `portable`, `packed` or `stock`, not {setting!r}")
     if device.type != "cpu":
         return "stock"
     return cast(Kernels, setting or ("portable" if is_supported() else "packed"))
+
+
+def is_portable_demanded(wanted: Kernels | None = None) -> bool:
+    """As against portable kernels that are only the default."""
+    return _setting(wanted) == "portable"
+
+
+def _setting(wanted: Kernels | None) -> str | None:
+    return os.environ.get("REPLAYCERT_MATMUL") or wanted
+
+
+def warn_of_stock(model: str, tried: Kernels) -> None:
+    """As a warning for a person, and as an event for a daemon's log, which drops warnings' text."""
+    why = (
+        f"the model {model!r} gives NaN or infinity on the {tried} kernels, so it runs on stock "
+        "ones, and its runs replay exactly only on this machine"
+    )
+    warnings.warn(why, RuntimeWarning, stacklevel=2)
+    now = datetime.now(UTC).isoformat()
+    event = {"event": "stock_kernels", "why": why, "level": "warning", "timestamp": now}
+    logging.getLogger("replaycert").warning(json.dumps(event))
 
 
 def kernels_of(environment: Environment) -> Kernels:

@@ -18,6 +18,7 @@ from replaycert.engine.pacing import Paced, finish
 from replaycert.engine.passes import Pass
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree, port_writes
+from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
 
 
@@ -119,19 +120,27 @@ def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:
 
 
 def generate(
-    state: State, precision: Precision, answer: Ids, action: Action | None, limit: int
+    state: State,
+    precision: Precision,
+    answer: Ids,
+    action: Action | None,
+    limit: int,
+    version: int = LATEST,
 ) -> Ids:
-    return finish(generating(state, precision, answer, action, limit))
+    return finish(generating(state, precision, answer, action, limit, version))
 
 
 def generating(
-    state: State, precision: Precision, answer: Ids, action: Action | None, limit: int
+    state: State,
+    precision: Precision,
+    answer: Ids,
+    action: Action | None,
+    limit: int,
+    version: int = LATEST,
 ) -> Paced[Ids]:
-    """Up to `limit` greedy tokens after an answer. Only end tokens come from the model's config."""
+    """Up to `limit` greedy tokens after an answer. It stops at that format's end tokens."""
     values = None if action is None else torch.tensor(action.values, device=state.pair.device)
-    configured = state.pair.networks[precision].model.generation_config.eos_token_id
-    ends = set(configured) if isinstance(configured, list) else {configured}
-    ends.add(state.pair.tokens.tokenizer.eos_token_id)
+    ends = state.pair.tokens.ends(version)
     room = min(limit, state.pair.tokens.window - len(state.prompt_ids) - len(answer))
     if room <= 0:
         return ()

@@ -17,6 +17,7 @@ from replaycert.engine.text.answers import check_distinct, check_spelling, ids_o
 from replaycert.engine.text.chat import chat_prompt
 from replaycert.engine.text.endings import Endings
 from replaycert.engine.text.prompt import Prompt, raw_prompt
+from replaycert.engine.text.turn_ends import turn_ends
 from replaycert.engine.text.vocabulary import Vocabulary
 from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
@@ -30,12 +31,19 @@ class Tokens:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int, ends: Ids = ()
     ) -> None:
-        self.grammars = Grammars(tokenizer, vocabulary, ends)
+        """`ends` are the end tokens that the model's config and tokenizer state."""
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.window = window
         self._vocabulary = Vocabulary(tokenizer, vocabulary)
         self._endings = Endings(self._vocabulary)
+        self._stated_ends = ends
+        self._ends = tuple(dict.fromkeys((*ends, *turn_ends(self._vocabulary))))
+        self.grammars = Grammars(tokenizer, vocabulary, self._ends)
+
+    def ends(self, version: int = LATEST) -> Ids:
+        """The tokens that end a reply. Before format version 3, the template had no say."""
+        return self._ends if version >= 3 else self._stated_ends
 
     def prompt(self, given: str | Conversation, date: str, joiner: str | None = None) -> Prompt:
         """A raw prompt or a checked conversation, with room for at least one token after it."""
@@ -101,8 +109,7 @@ class Tokens:
                 f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
                 f"exceed the model's {self.window:,} positions. Lower `max_tokens`"
             )
-        # A lone `never` asks for no text, so the model chooses its first space as well.
-        joiner = "" if rule.form is None and cell.joiner is None else prompt.joiner
+        joiner = prompt.joiner if cell.forces_joiner else ""
         subject = Subject(salt, cell, date, prompt.ids, (), version, joiner)
         self.grammars.of(subject)
         return subject

@@ -15,6 +15,7 @@ from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
 from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
+from replaycert.engine.text.roles import require_known_roles
 from replaycert.errors import BadInput
 from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
@@ -45,7 +46,10 @@ def make_subject(
 ) -> Subject:
     """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
     salt = salt or secrets.token_bytes(32)
-    subject = source.tokens.subject(Cell.parse(cell), salt, today(), fits_window=fits_window)
+    cell = Cell.parse(cell)
+    if cell.conversation:  # not in `Tokens.subject`, which also replays runs that had such a role
+        require_known_roles(source.tokens.tokenizer, cell.conversation)
+    subject = source.tokens.subject(cell, salt, today(), fits_window=fits_window)
     require_room(source, subject)
     return subject
 

@@ -20,6 +20,8 @@ from replaycert.kernels.operators import PortableMatmul
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
+"""Those of peft's `init_lora_weights` that leave the base's weights as they are."""
 SET_BY_LOADING = (
     "_name_or_path",
     "dtype",
@@ -101,6 +103,20 @@ def stored_type(folder: Path) -> torch.dtype | None:
 def adapter_settings(folder: Path) -> dict[str, Any] | None:
     path = folder / ADAPTER_CONFIG
     return dict(json.loads(path.read_bytes())) if path.exists() else None
+
+
+def require_unchanged_base(adapter: dict[str, Any]) -> None:
+    """peft would rewrite the base again as it loads, and not always as it did for training."""
+    initialisation = adapter.get("init_lora_weights", True)
+    merge = "merge it where it was trained, with `merge_and_unload()`"
+    if adapter.get("kasa_config") is not None:
+        raise BadInput(f"its adapter is KaSA, which rewrites the base's weights, so {merge}")
+    if initialisation not in PLAIN_INITIALISATIONS:
+        raise BadInput(
+            f"its adapter's `init_lora_weights` is {initialisation!r}, which may rewrite the "
+            "base's weights as it loads. Convert it to plain LoRA, with peft's "
+            f"`save_pretrained(..., path_initial_model_for_weight_conversion=...)`, or {merge}"
+        )
 
 
 def with_adapter(base: PreTrainedModel, folder: Path) -> PreTrainedModel:

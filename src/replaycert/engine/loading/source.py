@@ -22,7 +22,12 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import Revision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.engine.environment import require_true_fp32
-from replaycert.engine.kernel_choice import Kernels, choose_kernels
+from replaycert.engine.kernel_choice import (
+    Kernels,
+    choose_kernels,
+    is_portable_demanded,
+    warn_of_stock,
+)
 from replaycert.engine.loading import checkpoint, memory
 from replaycert.engine.loading.admission import NotFinite
 from replaycert.engine.loading.building import BUILDING, Built, build
@@ -87,20 +92,29 @@ class Source:
 
     def load(self, kernels: Kernels | None = None) -> ModelPair:
         """On these kernels, or else on the default ones, unless `REPLAYCERT_MATMUL` is set."""
-        return self.load_on(choose_kernels(self.device, kernels))
+        return self.load_on(choose_kernels(self.device, kernels), is_portable_demanded(kernels))
 
-    def load_on(self, kernels: Kernels) -> ModelPair:
+    def load_on(self, kernels: Kernels, must_be_portable: bool = False) -> ModelPair:
+        """If admission finds NaN or infinity on them, it tries stock kernels, and says so."""
+        must_be_portable = must_be_portable or is_portable_demanded()
         # A tensor made in inference mode has no version, so a write to it would go unseen.
         with torch.inference_mode(False), refusing(f"cannot load the model {self.name!r}"):
             require_true_fp32(self.device)
             built = None
             try:
                 built = self._checked_build(kernels)
-            except NotFinite:
+            except NotFinite as error:
                 if kernels == "stock":
                     raise
+                if must_be_portable:
+                    raise BadInput(
+                        f"portable kernels were asked for, and on them {error}. "
+                        "REPLAYCERT_MATMUL=stock may run it, but not portably"
+                    ) from error
             if built is None:  # its code reads the matrices that other kernels take away
-                kernels, built = "stock", self._checked_build("stock")
+                built = self._checked_build("stock")
+                warn_of_stock(self.name, kernels)
+                kernels = "stock"
             weights = hasher("weights").update(hash_files({CONFIG: self._config_file()}))
             identity = ModelIdentity(
                 name=self.name,
@@ -172,6 +186,7 @@ class ModelSource(Source):
         self._files = self._base = files = Files(name, wanted.own, *SMALL_FILES)
         with refusing(f"cannot load the model {files.name!r}"):
             self._adapter = checkpoint.adapter_settings(files.folder)
+            checkpoint.require_unchanged_base(self._adapter or {})
             if self._adapter is not None and not _has_own_weights(files):
                 self._base = _base_of(self._adapter, wanted.base)
                 _require_only_an_adapter(files, self._base)

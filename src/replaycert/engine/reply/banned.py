@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from replaycert.certs.reply import text_start
 from replaycert.engine.reply.spellings import Mask, Spellings, whole_characters
 from replaycert.rules.rule import Rule
 
@@ -28,20 +29,21 @@ class Banned:
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
         """Forbid the tokens that may not follow what has been said, which starts at the joiner."""
-        if len(said) < len(self._joiner):  # it is no part of the text, so nothing in it is banned
+        start = text_start(said, self._joiner)
+        if start == len(said) < len(self._joiner):  # it is no part of the text, so bans skip it
             for token in np.flatnonzero(allowed & self._always).tolist():
                 spelt = said + self._spellings.of[token]
-                allowed[token] = not self._is_in("", spelt[len(self._joiner) :])
+                allowed[token] = not self._is_in("", spelt[text_start(spelt, self._joiner) :])
             return
-        text, unfinished = whole_characters(said[len(self._joiner) :])
+        text, unfinished = whole_characters(said[start:])
         tail = text[-self._longest :].casefold()
         if unfinished:  # few tokens can follow part of a character, so each is tried
             for token in np.flatnonzero(allowed).tolist():
                 allowed[token] = not self._is_in(tail, unfinished + self._spellings.of[token])
             return
         allowed &= ~self._always
-        for start in range(len(tail)):
-            for rest in self._rests.get(tail[start:], ()):
+        for cut in range(len(tail)):
+            for rest in self._rests.get(tail[cut:], ()):
                 allowed[self._spellings.starting_with(rest)] = False
 
     def _is_in(self, folded: str, more: bytes) -> bool:

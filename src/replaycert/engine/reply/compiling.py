@@ -33,11 +33,12 @@ class Grammars:
 
     def of(self, subject: Subject) -> Grammar:
         rule, is_raw = subject.rule, subject.cell.conversation is None
-        key = encode((rule, subject.joiner, is_raw))
+        forces_joiner = subject.cell.forces_joiner
+        key = encode((rule, subject.joiner, is_raw, forces_joiner))
         with self._lock:
             grammar, spellings = self._kept.pop(key, None), self.spellings
         if grammar is None:
-            grammar = Grammar(spellings, rule, subject.joiner, is_raw)
+            grammar = Grammar(spellings, rule, subject.joiner, is_raw, forces_joiner)
             _require_room(grammar)
         with self._lock:
             self._kept[key] = grammar

@@ -25,19 +25,27 @@ DEAD_END = "NoExtension"
 
 
 class Grammar:
-    def __init__(self, spellings: Spellings, rule: Rule, joiner: str, is_raw: bool) -> None:
+    def __init__(
+        self,
+        spellings: Spellings,
+        rule: Rule,
+        joiner: str,
+        is_raw: bool,
+        forces_joiner: bool = True,
+    ) -> None:
         self.spellings = spellings
         self.rule = rule
         self.joiner = joiner.encode()
+        forced = joiner if forces_joiner else ""
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
-        self.is_free = rule.any_text and not joiner
+        self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
         self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
-            spellings.tokenizer, _lark(rule, joiner), log_level=0, limits=limits
+            spellings.tokenizer, _lark(rule, forced), log_level=0, limits=limits
         )
         first = self.matcher()
         first.compute_bitmask()

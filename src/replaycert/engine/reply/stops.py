@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from replaycert.certs.reply import text_start
 from replaycert.engine.reply.spellings import Mask, Spellings
 
 
@@ -16,8 +17,8 @@ class Stops:
 
     def finishers(self, said: bytes) -> Mask:
         """After what has been said, which starts at the joiner and holds no stop string."""
-        spellings, start = self._spellings, len(self._joiner)
-        if len(said) < start:  # the joiner is no part of the text
+        spellings, start = self._spellings, text_start(said, self._joiner)
+        if start == len(said) < len(self._joiner):  # the joiner is no part of the text
             holders = [token for token in self._holders if self.is_said(said + spellings.of[token])]
             return spellings.mask_of(holders)
         tokens = list(self._holders)
@@ -28,7 +29,7 @@ class Stops:
         return spellings.mask_of(tokens)
 
     def is_said(self, said: bytes) -> bool:
-        return self._is_in(said[len(self._joiner) :])
+        return self._is_in(said[text_start(said, self._joiner) :])
 
     def _is_in(self, text: bytes) -> bool:
         return any(stop in text for stop in self._stops)

@@ -44,7 +44,7 @@ def chat_prompt(
         text = whole.rstrip(" ")
         usual = whole[len(text) :]
     if joiner is None:
-        return templated_prompt(vocabulary, text, usual)
+        return templated_prompt(vocabulary, text, usual)._replace(gap=whole[len(text) :])
     return templated_prompt(vocabulary, whole if begun else text, joiner)
 
 

@@ -13,6 +13,8 @@ class Prompt(NamedTuple):
     """Those of the text alone."""
     ids: Ids
     """What the model is given."""
+    gap: str = ""
+    """The spaces that were taken off the end of a conversation, for the model to say."""
 
 
 def raw_prompt(vocabulary: Vocabulary, text: str, joiner: str | None) -> Prompt:

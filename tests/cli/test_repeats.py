@@ -1,0 +1,40 @@
+import click
+import pytest
+
+from replaycert.cli.main import replaycert
+
+
+def single_options(command=replaycert, path=()):
+    for option in command.params:
+        is_option = isinstance(option, click.Option)
+        if is_option and not (option.multiple or option.count or option.is_flag):
+            yield path, max(option.opts, key=len)
+    for name, below in getattr(command, "commands", {}).items():
+        yield from single_options(below, (*path, name))
+
+
+def test_no_command_takes_a_single_option_twice(cli):
+    options = list(single_options())
+    assert {(("serve",), "--policy"), (("run",), "--token-file")} <= set(options)
+    assert (("study", "p3c", "run"), "--model") in options
+    for path, name in options:
+        done = cli(*path, name, "a", f"{name}=b", "--help")
+        assert done.code == 2, (path, name)
+        assert f"{name} takes one value, and is given 2 times" in done.err
+
+
+def test_the_refusal_is_a_document_too(cli):
+    done = cli("study", "p3c", "plan.toml", "--out", "a", "--out", "a", "--json")
+    assert (done.code, done.json["error"]) == (2, "--out takes one value, and is given 2 times")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ("--never", "a", "--never", "b"),
+        ("--chat", "--chat", "-v", "-v"),
+        ("--prompt", "--prompt"),  # the second is the first's value
+    ],
+)
+def test_lists_flags_and_values_may_repeat(cli, given):
+    assert cli("run", *given, "--help").code == 0
