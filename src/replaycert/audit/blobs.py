@@ -1,6 +1,7 @@
 """What entries refer to, checked against its digest and read in the version of its entry."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
@@ -85,11 +86,23 @@ class Blobs:
             self.record("observation", entry.record, entry.version), entry.version
         )
 
+    def held(self, entry: Entry) -> Iterator[tuple[Domain, bytes, bytes]]:
+        """The domain, name and bytes of each blob of an entry, but for those that are withheld."""
+        for domain, name in self.references(entry):
+            if not (self.is_redacted and is_private(domain, entry.version)):
+                yield domain, name, self.read(domain, name)
+
+    def require_whole(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            deque(self.held(entry), maxlen=0)
+
     def references(self, entry: Entry) -> Iterator[tuple[Domain, bytes]]:
         """Every blob that an entry needs. One that names others comes before them."""
         match entry:
             case Start():
                 yield "subject", entry.terms.subject
+            case Commit(release=None):  # a final replay that differed keeps no blob of its own
+                yield "trajectory", entry.trajectory
             case Progress() | Decision() | Commit() if entry.trajectory:
                 yield "trajectory", entry.trajectory
                 if not (self.is_redacted and is_private("trajectory", entry.version)):

@@ -7,7 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
@@ -95,13 +94,16 @@ def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
 
 
 def _write_blobs(store: Store, folder: Path, entries: Iterable[bytes], redact: bool) -> list[str]:
-    """Returns the runs and studies that redacting leaves exposed."""
-    blobs, exposed = Blobs(store.blob, is_redacted=redact), []
+    """Returns the runs and studies that redacting leaves exposed.
+
+    A withheld blob is read too, so that redacting never hides damage.
+    """
+    exposed = []
     for entry in map(read_entry, entries):
         if redact and isinstance(entry, Start | Seal) and entry.version < 3:
             exposed.append(entry.id)
-        for domain, name in blobs.references(entry):
+        for domain, name, data in store.blobs.held(entry):
             is_withheld = redact and is_private(domain, entry.version)
             if not is_withheld and not (folder / blob_path(name)).exists():
-                write_file(folder, blob_path(name), blobs.read(domain, name))
+                write_file(folder, blob_path(name), data)
     return exposed

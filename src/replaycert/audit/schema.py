@@ -33,6 +33,7 @@ RUNS = (
 PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 INDEXED = "CREATE TABLE indexed (entries INTEGER NOT NULL) STRICT"
 """How many entries `runs` covers. A process of an earlier release may append without indexing."""
+MARK_STALE = "CREATE TRIGGER stale AFTER DELETE ON runs BEGIN DELETE FROM indexed; END"
 FIRST_INDEXED = 4
 
 VERSIONS = {
@@ -40,5 +41,5 @@ VERSIONS = {
     # The same tables. The number keeps the first release from writing beside entries of version 2.
     2: StoreVersion((), frozenset(_FIRST)),
     3: StoreVersion((RUNS,), frozenset((*_FIRST, RUNS))),
-    4: StoreVersion((INDEXED,), frozenset((*_FIRST, RUNS, INDEXED))),
+    4: StoreVersion((INDEXED, MARK_STALE), frozenset((*_FIRST, RUNS, INDEXED, MARK_STALE))),
 }

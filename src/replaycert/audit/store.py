@@ -46,6 +46,8 @@ OLDEST_SQLITE = 3, 37
 """The first with STRICT tables."""
 CHECKED_WHOLE_BYTES = 2**30
 TRIAL_BYTES = 2**20
+UNKNOWN_OWNER = "0" * 32
+"""It has no lock file, so its runs are closed once no other writer is alive."""
 
 
 class Store:
@@ -149,13 +151,16 @@ class Store:
         self._db.execute("UPDATE head SET checkpoint = ?", (note,))
 
     def reindex(self) -> None:
-        """Build the indexes of runs and studies again. No signed byte is touched."""
+        """Build the indexes again. No signed byte is touched."""
         self._migrate()
         self._db.execute("DELETE FROM studies")
         self._db.execute("DELETE FROM attempts")
         for data in self.entries(self.verifier().open(self.checkpoint()).size):
             self._index_study(read_entry(data))
         self._index_runs()
+        listed, still_open = set(self.open_runs()), set(filter(self.is_open, self.ids()))
+        for run_id in listed ^ still_open:
+            self.set_owner(run_id, UNKNOWN_OWNER if run_id in still_open else None)
 
     def set_owner(self, run_id: str, owner: str | None) -> None:
         """Note which process a run is open in, or that it is open no longer."""

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
+from replaycert.audit.private_file import write_private
 from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
@@ -25,7 +26,7 @@ class _Header(msgspec.Struct):
 
 def save_action(path: AnyPath, action: Action, model: ModelIdentity) -> None:
     try:
-        Path(path).write_bytes(encode_action(action, model))
+        write_private(Path(path), encode_action(action, model))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
 

@@ -71,7 +71,7 @@ class AuditedRun:
             # The run may have gone on since its row was read, but no row predates the opening.
             earlier = [at for at in self.positions if at < evidence.size_at_opening]
             if not was_ever(indexed, self.row.position, entries, evidence.blobs, len(earlier) or 1):
-                detail = f"the store's index misdescribes the run {run_id}"
+                detail = f"the store's index misdescribes the run {run_id}; run `log reindex`"
                 raise EvidenceError("index", detail, self.row.position)
         self.run = StoredRun(entries, evidence.blobs, stored_binding(stored[0][1]))
         self.terms = self.run.terms

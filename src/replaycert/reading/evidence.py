@@ -36,6 +36,8 @@ class Evidence:
         self.size_at_opening = log.checkpoint.size
         self.has_given_key = has_given_key
         self.blobs = log.blobs()
+        self.damaged: dict[str, EvidenceError] = {}
+        """The runs that a selection has found to lack a blob, whether or not it shows them."""
 
     def entries_of(self, name: str) -> Stored:
         raise NotImplementedError
@@ -157,6 +159,10 @@ class ScannedLog(Evidence):
             self.log.require_in_period(start)
             if filters.cell_id is not None and isinstance(start, Start):
                 self._require_cell(start)
+            try:
+                self.blobs.require_whole(entries)
+            except EvidenceError as damage:
+                self.damaged[run_id] = damage
             yield row_of(stored[0][0], entries, self.blobs)
 
     def _require_cell(self, start: Start) -> None:

@@ -53,8 +53,10 @@ class Auditor:
             with self.noting(row.id):
                 yield AuditedRun(self._evidence, row.id, row)
 
-    def note_unmeasured(self, selection: Selection) -> None:
-        """A lost or damaged blob must not pass a steered run off as one that needed nothing."""
+    def note_damage(self, selection: Selection) -> None:
+        """A lost or damaged blob is named, though its run is counted and not shown."""
+        for run_id, damage in self._evidence.damaged.items():
+            self.unverified[run_id] = Unverified(run_id, damage.check, str(damage))
         for row in selection.unmeasured():
             with self.noting(row.id):
                 AuditedRun(self._evidence, row.id, row)
@@ -102,7 +104,7 @@ def list_runs(
         if rows and not hardest and selection.newest(1, rows[-1].position):
             following = rows[-1].position
         totals = selection.totals()
-        auditor.note_unmeasured(selection)
+        auditor.note_damage(selection)
         studies = auditor.studies(filters, selection) if before is None else []
     runs = tuple(run.listed() for run in auditor.runs(rows))
     return RunList(

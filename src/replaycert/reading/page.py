@@ -54,7 +54,7 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
     auditor = Auditor(evidence)
     with evidence.select(filters) as selection:
         totals = selection.totals()
-        auditor.note_unmeasured(selection)
+        auditor.note_damage(selection)
         timeline = timeline_of(selection, totals)
         hardest, newest = selection.hardest(HARDEST), selection.newest(limit)
         policies, models = selection.by_policy(), selection.by_model()

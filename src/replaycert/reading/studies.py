@@ -54,6 +54,7 @@ def listed_study(evidence: Evidence, study_id: str, runs: int) -> ListedStudy:
     seal, last = (read_entry(stored[end][1]) if stored else None for end in (0, -1))
     if not isinstance(seal, Seal) or last is None or {seal.id, last.id} != {study_id}:
         raise EvidenceError("study", f"the study {study_id} has no seal, or is filed in error")
+    evidence.blobs.require_whole(read_entry(data) for _, data in stored)
     plan = seal.heading or decode_part(evidence.blobs.read("plan", seal.plan), _PLAN_HEADING)
     return ListedStudy(
         study_id=study_id,

@@ -6,8 +6,6 @@ from replaycert.audit.store import Store
 from replaycert.certs.entries import Commit, Decision, Entry, RunEntry, Seal, Start, read_entry
 from replaycert.errors import EvidenceError
 
-REINDEX = "`log reindex` builds it again"
-
 
 class IndexCheck:
     """Takes a store's first `size` entries in order, each run entry after `Runs` has accepted it.
@@ -47,18 +45,16 @@ class IndexCheck:
         for position, start, entries in self._live.values():
             self._require_row(position, start, entries, may_go_on=True)
         if self._has_rows and self._store.rows_not_after(self._size) != self._runs:
-            raise EvidenceError("index", "the store's index lists a run that the log lacks")
+            raise _misindexed("lists a run that the log lacks")
         listed = {study for study in self._store.studies() if not self._is_later(study)}
         if listed != self._studies:
-            raise EvidenceError("index", "the store's index of studies is not that of the log")
+            raise _misindexed("of studies is not that of the log")
         if self._store.attempts_not_after(self._size) != self._attempts:
-            raise EvidenceError("index", "the store's index lists an attempt that the log lacks")
+            raise _misindexed("lists an attempt that the log lacks")
         with self._store.held_still():
             listed = set(self._store.open_runs())
             if listed != set(filter(self._store.is_open, listed | self._open)):
-                raise EvidenceError(
-                    "index", "the store's index of open runs is not that of the log"
-                )
+                raise _misindexed("of open runs is not that of the log")
 
     def _require_row(
         self, position: int, start: Start, entries: list[Entry], may_go_on: bool
@@ -68,11 +64,14 @@ class IndexCheck:
             stored = self._store.entries_of(start.id)
             entries = entries + [read_entry(data) for at, data in stored if at >= self._size]
         if row is None or not was_ever(row, position, entries, self._blobs, signed):
-            detail = f"the store's index lacks or misdescribes the run {start.id}. {REINDEX}"
-            raise EvidenceError("index", detail, position)
+            raise _misindexed(f"lacks or misdescribes the run {start.id}").at(position)
 
     def _is_later(self, study: str) -> bool:
         if study in self._studies:
             return False
         stored = self._store.entries_of(study)
         return bool(stored) and stored[0][0] >= self._size
+
+
+def _misindexed(fault: str) -> EvidenceError:
+    return EvidenceError("index", f"the store's index {fault}. `log reindex` builds it again")

@@ -72,7 +72,7 @@ class Runs:
         check_start(terms, subject)
         stage: RunAudit | Stated
         if subject is None and start.version >= 3:
-            stage, self.has_unchecked_gates = Stated(), True
+            stage, self.has_unchecked_gates = Stated(terms), True
         else:
             stage = RunAudit(terms, binding, subject)
         self._live[start.run_id] = _Live(terms.subject, start.version, stage)

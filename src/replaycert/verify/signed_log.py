@@ -14,7 +14,7 @@ from replaycert.audit.proofs import RUN_PROOFS
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, Start, read_entry
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.errors import BadInput, EvidenceError, NewerFormat
 from replaycert.verify.tree import signed_entries
 from replaycert.wire.encoding import is_private
 
@@ -66,7 +66,7 @@ class SignedLog:
             return False
         blobs, names_any = Blobs(self.files.blob, is_redacted=True), False
         for _, data in self.entries(again=True):
-            with suppress(EvidenceError):  # whoever reads that entry will say what is wrong
+            with suppress(EvidenceError, NewerFormat):  # whoever reads it will say what is wrong
                 entry = read_entry(data)
                 for domain, name in blobs.references(entry):
                     if is_private(domain, entry.version):

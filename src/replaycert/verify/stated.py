@@ -3,26 +3,33 @@
 from msgspec.structs import replace
 
 from replaycert.certs.entries import Commit, Decision, Progress, RunEntry, Verdict
+from replaycert.certs.gates import Gate
 from replaycert.certs.summary import TrialSummary
+from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
 
 
 class Stated:
-    def __init__(self) -> None:
+    def __init__(self, terms: Terms) -> None:
+        self._needed = _needed_gates(terms)
         self.certified: Verdict | None = None
         self._last: TrialSummary | None = None
 
     def see(self, entry: Progress | Decision) -> None:
+        _require(entry, entry.trajectory is not None or not entry.trials)
         self._last = entry.trials[-1] if entry.trials else self._last
         if not isinstance(entry, Decision):
             return
         verdict, last = entry.verdict, self._last
         if verdict.status == "certified":
-            has_passed = last is not None and last.failed is None and last.tier == verdict.tier
-            _require(entry, has_passed and verdict.action is not None)
+            _require(entry, last is not None and self._certifies(last, verdict))
             self.certified = verdict
-        else:
-            _require(entry, verdict.status != "committed" and verdict.action is None)
+            return
+        _require(entry, verdict.status != "committed" and verdict.action is None)
+        if verdict.status == "rejected":
+            was_supplied = last is not None and last.source == "supplied"
+            missed = last.failed if last else None
+            _require(entry, was_supplied and missed is not None and missed == verdict.reason)
 
     def see_commit(self, commit: Commit) -> None:
         verdict = commit.verdict
@@ -30,6 +37,25 @@ class Stated:
             _require(commit, replace(verdict, status="certified") == self.certified)
         else:
             _require(commit, verdict.status == "failed_closed" and verdict.action is None)
+
+    def _certifies(self, trial: TrialSummary, verdict: Verdict) -> bool:
+        is_whole = self._needed <= trial.fp32.keys() & trial.bf16.keys()
+        if not is_whole or trial.failed or trial.energy is None or trial.energy < 0:
+            return False
+        reason = "unsteered" if trial.energy == 0 else None
+        return verdict.action is not None and (verdict.reason, verdict.tier) == (reason, trial.tier)
+
+
+def _needed_gates(terms: Terms) -> set[Gate]:
+    """Those that a witness states in both precisions, so that none passes by its absence."""
+    gates: set[Gate] = {"finite", "limits", "exact_zero"}
+    if terms.rule:
+        gates.add("obeys")
+    elif terms.protocol.utility == "emit":
+        gates.add("emits")
+    if terms.shape and len(terms.shape.lengths) > 1:
+        gates |= {"top1", "margin"}
+    return gates
 
 
 def _require(entry: RunEntry, holds: bool) -> None:
