@@ -13,11 +13,12 @@ import pytest
 from replaycert import Cell, EvidenceError, Runtime, verify_log
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.engine.reply import decoder
+from replaycert.runtime import reproducer
 
 ARCHIVE = Path(__file__).parent / "fixtures/replayed/stores.tar.xz"
 NEW = Cell(prompt="the sky is", target="two")
 LAX = """
+extends = "default"
 [gates]
 margin = 0.02
 emits = 0.02
@@ -54,15 +55,15 @@ def test_format_2_replays_to_the_bit_but_for_leads_under_masks_that_are_gone(rel
 
 
 def test_a_reply_under_masks_that_are_gone_must_still_be_the_models(released, monkeypatch):
-    run = decoder.Decoder._run
+    class PrefersOthers(reproducer.Decoder):
+        """Only the replay of such a reply decodes through this name, so all else still matches."""
 
-    def otherwise(self, first, ids, action):
-        steps = run(self, first, ids, action)
-        is_schema = self._state.pair.tokens.grammars.of is not None and len(ids) < 3
-        return [each._replace(logits=-each.logits) if is_schema else each for each in steps]
+        def follow(self, *arguments):
+            for step in super().follow(*arguments):
+                yield step._replace(logits=step.logits.roll(1))
 
-    monkeypatch.setattr(decoder.Decoder, "_run", otherwise)
-    with pytest.raises(EvidenceError, match="replay"):
+    monkeypatch.setattr(reproducer, "Decoder", PrefersOthers)
+    with pytest.raises(EvidenceError, match="the model does not give the tokens of run"):
         verify_log(released / "v2-store", replay=True, model=str(released / "model"))
 
 

@@ -6,17 +6,28 @@ from replaycert import Action, EvidenceError
 from replaycert.audit.run_audit import RunAudit, audit_commit
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import ProbeCall
-from tests.records import ACTION, CLEAN, FP32, TERMS, closed, opened, restored, stamp, trial
+from tests.records import (
+    ACTION,
+    CLEAN,
+    FP32,
+    SUBJECT,
+    TERMS,
+    closed,
+    opened,
+    restored,
+    stamp,
+    trial,
+)
 
 HUGE = Action(np.ones((3, 3, 4)))
 ZERO = Action(np.zeros((3, 3, 4)))
 NARROW = Action(np.zeros((3, 3, 2)))
-ACTIONS = {action.digest: action for action in (ACTION, HUGE, ZERO, NARROW)}
+ACTIONS = {SUBJECT.name_of(action): action for action in (ACTION, HUGE, ZERO, NARROW)}
 MISS = {"leads": (0.1,)}
 
 
 def audited(*events):
-    audit = RunAudit(TERMS, TERMS.binding)
+    audit = RunAudit(TERMS, TERMS.binding, SUBJECT)
     for event in events:
         audit.see(event, ACTIONS.get(getattr(event, "action", None)))
     return audit
@@ -28,7 +39,7 @@ def probe(call="read", tier=1, precision="bf16"):
 
 def test_a_miss_escalates_and_a_pass_certifies():
     audit = audited(restored(), opened(1), trial(1, **MISS), closed(1), opened(2), trial(2))
-    assert audit.verdict == Verdict("certified", None, 2, ACTION.digest)
+    assert audit.verdict == Verdict("certified", None, 2, SUBJECT.name_of(ACTION))
 
 
 def test_a_tier_may_spend_its_whole_budget_and_the_next_starts_afresh():
@@ -128,7 +139,7 @@ def test_the_first_restoration_is_measured_too():
 
 def test_only_a_protocol_that_accepts_it_may_try_the_unsteered_model():
     terms = replace(TERMS, protocol=TERMS.protocol.extend(accept_unsteered=False))
-    audit = RunAudit(terms, terms.binding)
+    audit = RunAudit(terms, terms.binding, SUBJECT)
     audit.see(restored(terms))
     audit.see(trial(0, "unsteered", ZERO, terms), ZERO)
     assert audit.verdict == Verdict("failed_closed", "order")

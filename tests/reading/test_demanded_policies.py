@@ -29,8 +29,8 @@ def test_it_fails_where_it_cannot_check(desk, tmp_path):
     partly = shutil.copytree(desk.folder / "whole", tmp_path / "partly")
     entries, _ = logged(desk.folder / "store", desk.chat.run_id)
     (partly / blob_path(entries[-1].release)).unlink()
-    for folder in (desk.folder / "redacted", partly):
-        with pytest.raises(EvidenceError, match="policy cannot be checked"):
+    for folder, cause in ((desk.folder / "redacted", "cannot be checked"), (partly, "is missing")):
+        with pytest.raises(EvidenceError, match=cause):
             verify_log(folder, key=desk.key, allow_redacted=True, policy=desk.folder / "desk.toml")
 
 

@@ -26,6 +26,8 @@ CHANGES = {
     "model": "'x'",
     "weights": "'x'",
 }
+AS_VERSION_2 = "DROP TABLE runs", "DROP TABLE indexed", "PRAGMA user_version = 2"
+AS_IF_FRESH = "DELETE FROM indexed", "INSERT INTO indexed SELECT count(*) FROM entries"
 COPY = "INSERT INTO runs SELECT {}, id, time, status, energy, steps, cell, policy, policy_digest,"
 COPY += " study, model, weights FROM runs LIMIT 1"
 
@@ -47,7 +49,7 @@ COPY += " study, model, weights FROM runs LIMIT 1"
 )
 def test_verify_checks_the_whole_index_both_ways(statement, desk, tmp_path):
     store = shutil.copytree(desk.folder / "store", tmp_path / "copy")
-    edit(store, statement)
+    edit(store, statement, *AS_IF_FRESH)
     with pytest.raises(EvidenceError, match="`index`"):
         verify_log(store)
 
@@ -81,7 +83,7 @@ def test_reading_an_old_store_never_writes(v1, cli, tmp_path):
 def test_an_old_store_gains_its_index_at_its_next_write(is_damaged, store, cli):
     with closing(Ledger(store)) as ledger:
         earlier = [records.committed(ledger), records.certified(ledger)]
-    edit(store, "DROP TABLE runs", "PRAGMA user_version = 2")
+    edit(store, *AS_VERSION_2)
     assert listed(cli) == earlier
     if is_damaged:
         edit(store, "UPDATE entries SET data = x'00' WHERE position = 0")
@@ -94,7 +96,7 @@ def test_an_old_store_gains_its_index_at_its_next_write(is_damaged, store, cli):
 
 
 def test_a_store_may_be_migrated_while_it_is_opened(ledger, store, monkeypatch):
-    edit(store, "DROP TABLE runs", "PRAGMA user_version = 2")
+    edit(store, *AS_VERSION_2)
     version = Store._version
 
     def and_then_a_write(opening):
@@ -107,10 +109,31 @@ def test_a_store_may_be_migrated_while_it_is_opened(ledger, store, monkeypatch):
     assert verify_log(store).runs == {"committed": 1}
 
 
-def test_an_index_that_an_older_writer_left_behind_can_be_rebuilt(ledger, store, cli):
-    unindexed = records.committed(ledger)
-    edit(store, "DELETE FROM runs")
-    assert cli("verify", store, "--json").json["check"] == "index"
-    edit(store, "DROP TABLE runs", "PRAGMA user_version = 2")
+def test_deleted_rows_hide_no_run_and_come_back_at_the_next_write(ledger, store, cli):
+    earlier = [records.committed(ledger), records.committed(ledger)]
+    edit(store, "DELETE FROM runs WHERE position = 0")
+    assert (listed(cli), cli("verify", store).code) == (earlier, 0)
     later = records.committed(ledger)
-    assert (listed(cli), cli("verify", store).code) == ([unindexed, later], 0)
+    assert ledger.store.has_run_index
+    assert (listed(cli), cli("verify", store).code) == ([*earlier, later], 0)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE runs SET energy = 9",
+        f"INSERT INTO studies VALUES ({OTHER})",
+        f"INSERT INTO attempts VALUES ({OTHER}, 0, 0, {OTHER})",
+        "DELETE FROM open_runs",
+        "INSERT INTO open_runs SELECT id, 'gone' FROM runs WHERE status = 'committed'",
+    ],
+)
+def test_reindex_repairs_what_verify_faults_and_signs_nothing(statement, ledger, store, cli):
+    ids = [records.committed(ledger), ledger.start(records.TERMS, records.SUBJECT).id]
+    checkpoint = ledger.store.checkpoint()
+    edit(store, statement)
+    faulted = cli("verify", store)
+    assert (faulted.code, "`log reindex`" in faulted.err) == (4, True)
+    assert cli("log", "reindex", "--json").json == {"runs": 2}
+    assert (listed(cli), cli("verify", store).code) == (ids, 0)
+    assert ledger.store.checkpoint() == checkpoint

@@ -153,7 +153,11 @@ def test_an_uncommitted_reply_is_not_listed_or_shown(desk, cli):
 
 def test_a_redacted_export_gives_the_figures_without_the_text(desk, cli):
     shut, whole = (cli("log", "list", *desk.flags(n), "--json").json for n in ("redacted", "whole"))
-    assert shut["totals"] == whole["totals"]
+    sizes = dict.fromkeys(["energy", "most_energy"])
+    assert shut["totals"] | sizes == whole["totals"] | sizes
+    for stated, true in zip(shut["runs"][:3], whole["runs"], strict=False):
+        assert stated["energy"] == float(f"{stated['energy']:.0e}") > true["energy"]
+        assert stated["steered_steps"] == true["steered_steps"]
     assert {(r["withheld"], r["prompt"], r["text"]) for r in shut["runs"]} == {(True, None, None)}
     shown = cli("log", "show", desk.steered.run_id, *desk.flags("redacted"))
     assert (shown.code, "(text withheld)" in shown.out, "energy" in shown.out) == (0, True, True)
@@ -172,8 +176,8 @@ def test_a_release_that_cannot_be_checked_is_not_shown(cli, tmp_path):
     assert cli("log", "list", *reading, "--json").json["unverified"][0]["check"] == "release"
     (tmp_path / blob_path(records.SUBJECT.digest)).unlink()
     assert (tmp_path / blob_path(digest("release", RELEASE.write(lie, 1)))).exists()
-    [row] = cli("log", "list", *reading, "--json").json["runs"]
-    assert (row["withheld"], row["text"]) == (True, None)
+    found = cli("log", "list", *reading, "--json").json
+    assert (found["runs"], found["unverified"][0]["check"]) == ([], "blob")
 
 
 def test_a_signed_verdict_that_its_evidence_does_not_give_is_not_shown(cli, tmp_path):
@@ -191,7 +195,7 @@ def test_a_signed_verdict_that_its_evidence_does_not_give_is_not_shown(cli, tmp_
             "UPDATE entries SET data = (SELECT max(data) FROM entries) WHERE position = 0",
             "inclusion",
         ),
-        ("UPDATE entries SET position = 99 WHERE position = 3", "inclusion"),
+        ("UPDATE entries SET position = -1 WHERE position = 3", "inclusion"),
         ("UPDATE entries SET id = 'hidden' WHERE position = 3", "index"),
         ("UPDATE runs SET energy = 9 WHERE position = 0", "index"),
         ("UPDATE runs SET status = 'open', energy = NULL WHERE position = 0", "index"),
@@ -283,7 +287,7 @@ def test_a_run_may_go_on_while_it_is_listed(ledger, cli, monkeypatch):
 def test_a_steered_run_cannot_be_hidden_by_losing_its_action(ledger, cli, tmp_path):
     run_id, folder = records.committed(ledger), tmp_path / "export"
     export(ledger.store, folder)
-    (folder / blob_path(records.ACTION.digest)).unlink()
+    (folder / blob_path(records.CERTIFIED.action)).unlink()
     reading = "--store", folder, "--key", ledger.store.verifier(), "--json"
     for command in (["list", "--hardest"], ["report", "--steered", "--out", tmp_path / "p.html"]):
         done = cli("log", *command, *reading)

@@ -14,6 +14,7 @@ from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
 
 SIGNER = Signer("forger", bytes(32))
 RUN = {"run_id": "a" * 32, "time": 0}
+PASSED = summarise(TERMS, records.trial(), records.ACTION)
 
 
 def forge(folder, *makers, actions=(records.ACTION,)):

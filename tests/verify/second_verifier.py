@@ -1,12 +1,14 @@
 """A verifier of exports that follows docs/log-format.md and shares no code with the product.
 
 It takes a whole log or one run, with nothing withheld, and derives each run's verdicts and text.
-It passes over studies, policies, port layers and the types of values. It reads a regex as
-Python's, which agrees with Rust's on common patterns and is not linear in time.
+It passes over studies, policies, port layers, the types of values, and trials whose numbers do not
+fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
+not linear in time.
 """
 
 import base64
 import codecs
+import decimal
 import hashlib
 import json
 import math
@@ -22,14 +24,15 @@ import safetensors.numpy
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+PRECISIONS = ["fp32", "bf16"]
 HARD_GATES = ["finite", "limits", "exact_zero", "permutation"]
 GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys"]
 
-# The keys of each record of a run, in order. Those after a bar came with version 2.
+# The keys of each record of a run, in order. Each bar begins those that came with a later version.
 LAYOUTS = """
 kind version run_id step time terms attempt
-kind version run_id step time trajectory
-kind version run_id step time trajectory verdict
+kind version run_id step time trajectory | | trials
+kind version run_id step time trajectory verdict | | trials
 kind version run_id step time trajectory verdict release
 model environment protocol subject utility | version rule policy
 name revision weights tokenizer depth hidden
@@ -46,7 +49,7 @@ salt cell date prompt_ids candidate_ids | version joiner policy
 prompt messages target candidates chat joiner id | tools chat_template_kwargs rule
 role content | name tool_calls tool_call_id
 salt text continuation continuation_ids
-kind stamp original before after | largest_logit
+kind stamp original before after | largest_logit | software
 kind stamp
 kind stamp call precision rows
 kind stamp source action before after fp32 bf16 | reply miss
@@ -66,11 +69,13 @@ scores unsteered reordered zero_differences leads ending fired
 | salt tokens ending instead
 | salt step precision rival lead
 | id spelling
+| | source tier fp32 bf16 steered energy
 """.strip().splitlines()
 KEYS = {
-    1: [line.partition("|")[0].split() for line in LAYOUTS if not line.startswith("|")],
-    2: [line.replace("|", "").split() for line in LAYOUTS],
+    version: [keys for line in LAYOUTS if (keys := " ".join(line.split("|")[:version]).split())]
+    for version in (1, 2, 3)
 }
+SALT_BYTES = 32
 JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
 
 
@@ -89,16 +94,16 @@ def verify(folder, key):
     read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
     runs = {}
     for entry in map(decode, read_entries(folder, size, root)):
-        require("version", entry["version"] in (1, 2))
+        require("version", entry["version"] in KEYS)
         if "run_id" in entry:
             check_keys(entry, entry["version"])
             runs.setdefault(entry["run_id"], []).append(entry)
         elif entry["kind"] == "observation":
-            blob(folder, "observation", entry["record"])
+            blob(folder, "observation", entry["record"], entry["version"])
         elif entry["kind"] == "seal":
-            blob(folder, "plan", entry["plan"])
+            blob(folder, "plan", entry["plan"], entry["version"])
             for name in entry["inputs"]:
-                blob(folder, "inputs", name)
+                blob(folder, "inputs", name, entry["version"])
     return {run_id: check_run(folder, entries) for run_id, entries in runs.items()}
 
 
@@ -215,7 +220,8 @@ def is_plain(value):
 def check_keys(value, version):
     if isinstance(value, dict):
         require("encoding", list(value) in KEYS[version])
-        value = [item for key, item in value.items() if key not in JSON_OBJECTS]
+        free = ["fp32", "bf16"] if "steered" in value else JSON_OBJECTS  # gates go by name
+        value = [item for key, item in value.items() if key not in free]
     if isinstance(value, list):
         for item in value:
             check_keys(item, version)
@@ -225,29 +231,38 @@ def digest(domain, data):
     return blake3.blake3(data, derive_key_context=f"replaycert v1 {domain}").digest()
 
 
-def blob(folder, domain, name):
+def blob(folder, domain, name, version):
     data = read(folder / "blobs" / name.hex()[:2] / name.hex()[2:], "blob")
     require("action" if domain == "action" else "blob", digest(domain, data) == name)
+    if version > 2 and domain in ("trajectory", "plan", "observation"):
+        data = data[SALT_BYTES:]
     return safetensors.numpy.load(data) if domain == "action" else decode(data)
 
 
 def record_of(folder, domain, name, version):
-    record = blob(folder, domain, name)
+    record = blob(folder, domain, name, version)
     check_keys(record, version)
     return record
 
 
+def trajectory_of(folder, entry):
+    name = entry["trajectory"]
+    return record_of(folder, "trajectory", name, entry["version"]) if name else []
+
+
 def events_of(folder, entry):
     """Each event, with the action and the reply that a trial names."""
-    for event in record_of(folder, "trajectory", entry["trajectory"], entry["version"]):
+    for event in trajectory_of(folder, entry):
         action = reply = None
         if event.get("miss"):
             record_of(folder, "miss", event["miss"], 2)
         if event.get("reply"):
             action = record_of(folder, "writes", event["action"], 2)
             reply = record_of(folder, "reply", event["reply"]["digest"], 2)
+        elif event["kind"] == "trial" and entry["version"] > 2:
+            action = record_of(folder, "writes", event["action"], 2)
         elif event["kind"] == "trial":
-            action = blob(folder, "action", event["action"])
+            action = blob(folder, "action", event["action"], entry["version"])
         yield event, action, reply
 
 
@@ -262,15 +277,15 @@ def check_run(folder, entries):
     kinds = " ".join(entry["kind"] for entry in entries)
     require("order", re.fullmatch("start( progress)*( decision( commit)*)?", kinds))
     require("order", [entry["step"] for entry in entries] == list(range(len(entries))))
-    require("order", len({entry["version"] for entry in entries}) == 1)
+    versions = {entry["version"] for entry in entries if entry.get("trajectory", True)}
+    require("order", len(versions) == 1)
     terms = entries[0]["terms"]
     run = Run(terms, record_of(folder, "subject", terms["subject"], entries[0]["version"]))
     derived = {"decision": None, "commit": None, "text": None}
     for entry in entries[1:]:
-        events = list(events_of(folder, entry))
         if entry["kind"] == "commit":
             require("commit_once", run.witness and not derived["commit"])
-            derived["commit"] = run.commit([each[0] for each in events], entry["verdict"]["reason"])
+            derived["commit"] = run.commit(trajectory_of(folder, entry), entry["verdict"]["reason"])
             require("verdict", derived["commit"] == entry["verdict"])
             require(
                 "release", bool(entry["release"]) == (entry["verdict"]["status"] == "committed")
@@ -280,10 +295,14 @@ def check_run(folder, entries):
                 require("release", (release["salt"], release["text"]) == (run.salt, run.text))
                 derived["text"] = run.text
             continue
-        for event, action, reply in events:
+        summaries = []
+        for event, action, reply in events_of(folder, entry):
             run.see(event, action, reply)
+            if event["kind"] == "trial" and entry["version"] > 2:
+                summaries.append(summary_of(terms, event, action))
+        require("verdict", summaries == entry.get("trials", []))
         if entry["kind"] == "decision":
-            derived["decision"] = run.decide(entry["verdict"]["reason"], entry["version"])
+            derived["decision"] = run.decide(entry["verdict"]["reason"], entries[0]["version"])
             require("verdict", derived["decision"] == entry["verdict"])
     return derived
 
@@ -377,13 +396,17 @@ class Run:
             is_zero = trial["reply"]["energy"] == 0
             self.check_turn(trial, is_zero)
             steps = check_reply(self.terms, self.salt, trial, action, reply)
-            missed = set(rule_misses(self.terms, trial))
+            halves = [rule_gates(self.terms, trial, each) for each in PRECISIONS]
         else:
+            if self.terms.get("version", 1) > 2:
+                require("action", action["salt"] == self.salt)
+                action = safetensors.numpy.load(action["action"])
             require("action", not reply and list(action) == ["action"])
             is_zero = not action["action"].any()
             self.check_turn(trial, is_zero)
             check_scores(self.terms, trial, action["action"])
-            missed = set(target_misses(self.terms, trial, action["action"]))
+            halves = [target_gates(self.terms, trial, action["action"], p) for p in PRECISIONS]
+        missed = {gate for half in halves for gate, holds in half.items() if not holds}
         is_given = trial["source"] in ("supplied", "offered")
         for gate in ["exact_zero", "permutation"] if is_given else HARD_GATES:
             require(gate, gate not in missed)
@@ -423,6 +446,19 @@ class Run:
         return self.verdict | {"status": "committed"}
 
 
+def summary_of(terms, trial, writes):
+    if trial["reply"]:
+        halves = {each: rule_gates(terms, trial, each) for each in PRECISIONS}
+        steered, energy = trial["reply"]["steered"], trial["reply"]["energy"]
+    else:
+        action = safetensors.numpy.load(writes["action"])["action"]
+        halves = {each: target_gates(terms, trial, action, each) for each in PRECISIONS}
+        steered, energy = None, float(np.square(action, dtype=np.float64).cumsum()[-1])
+    rounded = float(decimal.Context(1, decimal.ROUND_CEILING).create_decimal(repr(energy)))
+    sizes = {"steered": steered, "energy": rounded if math.isfinite(rounded) else None}
+    return {"source": trial["source"], "tier": trial["stamp"]["tier"]} | halves | sizes
+
+
 def repeated_bytes(trial):
     return msgpack.packb([trial["fp32"] | {"reordered": []}, trial["bf16"], trial.get("reply")])
 
@@ -437,7 +473,7 @@ def clears(leads, threshold):
 def check_scores(terms, trial, action):
     target, lengths = terms["utility"]["target"], terms["utility"]["lengths"]
     require("numbers", action.shape == (3, 3, terms["model"]["hidden"]))
-    for precision in ("fp32", "bf16"):
+    for precision in PRECISIONS:
         replay = trial[precision]
         if not replay["scores"]:
             continue
@@ -452,7 +488,8 @@ def check_scores(terms, trial, action):
         require("ports", replay["fired"] == fired)
 
 
-def target_misses(terms, trial, action):
+def target_gates(terms, trial, action, precision):
+    """Whether each gate that applies holds."""
     protocol, target = terms["protocol"], terms["utility"]["target"]
     limits, gates = protocol["limits"], protocol["gates"]
     energies = np.square(action, dtype=np.float64).sum(axis=-1)  # [phase, port]
@@ -462,33 +499,31 @@ def target_misses(terms, trial, action):
         "answer_energy": energies[1:].sum(),
         "energy": energies.sum(),
     }
-    if not all(size <= limits[name] for name, size in sizes.items()):
-        yield "limits"
-    for replay in (trial["fp32"], trial["bf16"]):
-        scores = replay["scores"]
-        if not (scores and np.isfinite(action).all()):
-            yield "finite"
-        if not scores:
-            continue
-        if replay["zero_differences"]:
-            yield "exact_zero"
-        pairs = zip(scores, replay["reordered"], strict=False)
-        if any(abs(score - again) > gates["permutation"] for score, again in pairs):
-            yield "permutation"
-        if not clears(over_rivals(scores, target), 0):
-            yield "top1"
-        if any(lead < gates["margin"] for lead in over_rivals(scores, target)):
-            yield "margin"
-        effects = [score - plain for score, plain in zip(scores, replay["unsteered"], strict=True)]
-        needs_effect = action.any() or not protocol["accept_unsteered"]
-        if needs_effect and not clears(over_rivals(effects, target), gates["effect_peak"]):
-            yield "effect_peak"
+    replay = trial[precision]
+    scores = replay["scores"]
+    holds = {
+        "finite": bool(scores and np.isfinite(action).all()),
+        "limits": all(size <= limits[name] for name, size in sizes.items()),
+    }
+    if not scores:
+        return holds
+    holds["exact_zero"] = replay["zero_differences"] == 0
+    if len(scores) > 1:
+        if precision == "fp32":
+            pairs = zip(scores, replay["reordered"], strict=False)
+            holds["permutation"] = all(abs(a - b) <= gates["permutation"] for a, b in pairs)
+        holds["top1"] = clears(over_rivals(scores, target), 0)
+        holds["margin"] = all(lead >= gates["margin"] for lead in over_rivals(scores, target))
+        if action.any() or not protocol["accept_unsteered"]:
+            effects = [a - b for a, b in zip(scores, replay["unsteered"], strict=True)]
+            holds["effect_peak"] = clears(over_rivals(effects, target), gates["effect_peak"])
+    if protocol["utility"] == "emit":
         leads = replay["leads"]
         is_whole = len(leads) == terms["utility"]["lengths"][target]
         if protocol["answer_must_end"]:
             leads = [*leads, replay["ending"] or 0]
-        if protocol["utility"] == "emit" and not (is_whole and clears(leads, gates["emits"])):
-            yield "emits"
+        holds["emits"] = is_whole and clears(leads, gates["emits"])
+    return holds
 
 
 def over_rivals(values, target):
@@ -527,21 +562,22 @@ def check_reply(terms, salt, trial, writes, reply):
     return steps
 
 
-def rule_misses(terms, trial):
+def rule_gates(terms, trial, precision):
     public, facts, limits = terms["rule"], trial["reply"], terms["protocol"]["limits"]
-    if facts["largest_write"] > limits["write"] or facts["energy"] > limits["reply_energy"]:
-        yield "limits"
+    replay = trial[precision]
+    is_small = facts["largest_write"] <= limits["write"]
+    holds = {
+        "finite": bool(replay["leads"]),
+        "limits": is_small and facts["energy"] <= limits["reply_energy"],
+    }
+    if not replay["leads"]:
+        return holds
     endings = ["token", "newline", *(["stop", "limit"] if public["may_be_cut"] else [])]
     is_cheap = public["max_energy"] is None or facts["energy"] <= public["max_energy"]
-    for replay in (trial["fp32"], trial["bf16"]):
-        if not replay["leads"]:
-            yield "finite"
-            continue
-        if replay["zero_differences"]:
-            yield "exact_zero"
-        is_clear = clears(replay["leads"], terms["protocol"]["gates"]["margin"])
-        if not (is_clear and is_cheap and facts["ending"] in endings):
-            yield "obeys"
+    is_clear = clears(replay["leads"], terms["protocol"]["gates"]["margin"])
+    holds["exact_zero"] = replay["zero_differences"] == 0
+    holds["obeys"] = is_clear and is_cheap and facts["ending"] in endings
+    return holds
 
 
 def valid_text(public, subject, reply, steps):

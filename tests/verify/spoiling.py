@@ -21,20 +21,24 @@ from replaycert.certs.entries import (
 )
 from replaycert.certs.events import TRAJECTORY, ProbeCall
 from replaycert.certs.protocol import DEFAULT
+from replaycert.certs.reply import Writes
 from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, WorkPeriod
 from replaycert.certs.terms import SUBJECT as SUBJECT_CODEC
 from replaycert.certs.terms import TERMS as TERMS_CODEC
 from replaycert.errors import EvidenceError
 from replaycert.protocols.cohort.plan import KIND, Arm, CohortPlan
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest
+from replaycert.wire.v3 import SALT_BYTES
 from tests import records
 from tests.records import ACTION, CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
-from tests.verify.forging import RUN, SIGNER
+from tests.verify.forging import PASSED, RUN, SIGNER
 
-STUDY = {"version": 1, "study_id": "5" * 32, "time": 0}
+STUDY = {"study_id": "5" * 32, "time": 0}
 ODD = [None, True, 0, 1, 2, 3, -1, 2**31, 2**63, 0.0, -1.0, 1.7e308, -1.7e308, "", "x", b"", [], {}]
 ODD += [[0], [[]], [1.7e308, -1.7e308], "select", "fp32", "final", "supplied", "unsteered", "frame"]
 RECORDS = 18
+PLAN = CohortPlan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
 CODECS = {
     "plan": KIND.codec,
     "subject": SUBJECT_CODEC,
@@ -58,19 +62,18 @@ def spoilt_export(folder, choices):
         return data
 
     def keep(domain, record):
-        data = (
-            spoil(record, False) if domain == "action" else spoil(CODECS[domain].write(record, 1))
-        )
+        data = spoil(record if domain == "writes" else CODECS[domain].write(record, LATEST))
+        if domain in ("plan", "trajectory", "observation"):
+            data = bytes(SALT_BYTES) + data
         write_file(folder, blob_path(name := digest(domain, data)), data)
         return name
 
-    plan = keep(
-        "plan", CohortPlan(version=1, model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
-    )
+    plan = keep("plan", PLAN)
     terms = replace(TERMS, subject=keep("subject", SUBJECT))
     with suppress(EvidenceError):
-        terms = TERMS_CODEC.read(spoil(TERMS_CODEC.write(terms, 1)), 1)
-    trial = replace(records.trial(terms=terms), action=keep("action", ACTION.blob))
+        terms = TERMS_CODEC.read(spoil(TERMS_CODEC.write(terms, LATEST)), LATEST)
+    writes = keep("writes", Writes.blob_of(ACTION, SUBJECT.salt))
+    trial = replace(records.trial(terms=terms), action=writes)
     events = (
         records.restored(terms),
         records.opened(1, terms),
@@ -78,12 +81,17 @@ def spoilt_export(folder, choices):
         trial,
     )
     final = keep("trajectory", [replace(trial, source="final")])
+    inputs = keep("inputs", Inputs(bytes(32), (SUBJECT.cell,)))
     entries = [
-        Seal(
-            **STUDY, step=0, plan=plan, inputs=(keep("inputs", Inputs(bytes(32), (SUBJECT.cell,))),)
-        ),
+        Seal(**STUDY, step=0, plan=plan, inputs=(inputs,), heading=PLAN.heading),
         Start(**RUN, step=0, terms=terms, attempt=Attempt(STUDY["study_id"], 0, 0)),
-        Decision(**RUN, step=1, trajectory=keep("trajectory", events), verdict=CERTIFIED),
+        Decision(
+            **RUN,
+            step=1,
+            trajectory=keep("trajectory", events),
+            verdict=CERTIFIED,
+            trials=(PASSED,),
+        ),
         Commit(
             **RUN, step=2, trajectory=final, verdict=COMMITTED, release=keep("release", RELEASE)
         ),

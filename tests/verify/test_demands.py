@@ -28,7 +28,8 @@ def test_it_says_what_it_left_unchecked(ledger, store, tmp_path):
     assert unchecked(store) == always | {"key", "since"}
     assert unchecked(store, key=key, since=since) == always
     assert unchecked(one, key=key) == always | {"since", "one run"}
-    assert unchecked(shut, key=key, since=since, allow_redacted=True) == always | {"redacted"}
+    withheld = always | {"redacted", "gates"}
+    assert unchecked(shut, key=key, since=since, allow_redacted=True) == withheld
     with pytest.raises(BadInput, match="needs a whole log"):
         verify_log(one, key=key, since=since)
     with pytest.raises(BadInput, match="cannot be replayed"):

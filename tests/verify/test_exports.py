@@ -156,6 +156,6 @@ def test_the_auditors_requirements_are_enough_and_bring_no_torch(exported, key, 
         return
     reading = "--store", exported[0], "--key", key
     listed = run("log", "list", *reading, "--hardest")
-    assert b"energy 0.0036" in listed.stdout, listed.stderr
+    assert b"energy 0.004 " in listed.stdout, listed.stderr
     assert run("log", "show", listed.stdout[:32], *reading).returncode == 0
     assert run("log", "report", *reading, "--out", tmp_path / "page.html").returncode == 0

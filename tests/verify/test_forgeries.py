@@ -18,7 +18,7 @@ from tests.records import (
     restored,
     trial,
 )
-from tests.verify.forging import commit, decision, forge, start
+from tests.verify.forging import PASSED, commit, decision, forge, start
 
 HUGE, OTHER = Action(np.ones((3, 3, 4))), Action(ACTION.values / 2)
 BEGUN = restored(), opened()
@@ -29,6 +29,10 @@ def start_of(protocol=DEFAULT, **changes):
     subject = replace(SUBJECT, **changes)
     terms = replace(TERMS, protocol=protocol, subject=subject.digest, shape=subject.shape)
     return start(terms, subject)
+
+
+def naming(action):
+    return replace(CERTIFIED, action=SUBJECT.name_of(action))
 
 
 ALONE = {"cell": replace(SUBJECT.cell, candidates=()), "candidate_ids": ((2,),)}
@@ -56,12 +60,12 @@ FORGERIES = {
         "verdict",
         [
             start(),
-            decision(*BEGUN, trial(action=HUGE), verdict=replace(CERTIFIED, action=HUGE.digest)),
+            decision(*BEGUN, trial(action=HUGE), verdict=naming(HUGE)),
         ],
     ),
     "swapped witness": (
         "verdict",
-        [start(), decision(verdict=replace(CERTIFIED, action=OTHER.digest))],
+        [start(), decision(verdict=naming(OTHER))],
     ),
     "swapped at commit": ("verdict", [start(), decision(), commit([trial(1, "final", OTHER)])]),
     "final replay differs": (
@@ -103,6 +107,12 @@ FORGERIES = {
     "other text": ("release", [start(), decision(), commit(release=replace(RELEASE, text="b"))]),
     "text from a failure": ("release", [start(), decision(), commit([], FAILED)]),
     "commit without text": ("release", [start(), decision(), commit(release=None)]),
+    "no trial stated": ("verdict", [start(), decision(trials=())]),
+    "less energy stated": ("verdict", [start(), decision(trials=(replace(PASSED, energy=0.001),))]),
+    "a miss stated as a pass": (
+        "verdict",
+        [start(), decision(*BEGUN, trial(leads=(0.1,)), trial(), trials=(PASSED, PASSED))],
+    ),
     "nested entry": ("encoding", [lambda _: b"\x81\xa1x" + b"\x91" * 60_000]),
     "entry that claims to be huge": ("encoding", [lambda _: b"\xdf\xff\xff\xff\xff"]),
 }
@@ -126,7 +136,7 @@ def test_a_lax_protocol_cannot_pass_for_a_strict_one(cli, tmp_path):
     lax = DEFAULT.extend(name="default", gates={"margin": 0.05}, limits={"write": 1})
     terms = replace(TERMS, protocol=lax)
     events = restored(terms), opened(1, terms), trial(terms=terms, scores=(-1.0, -1.1))
-    key = forge(tmp_path, start(terms), decision(*events))
+    key = forge(tmp_path, start(terms), decision(*events, terms=terms))
     done = cli("verify", tmp_path, "--key", key)
     assert done.code == 0
     assert "LAXER THAN STANDARD: gates.margin is 0.05, not 0.2" in done.out

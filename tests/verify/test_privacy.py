@@ -7,12 +7,15 @@ from contextlib import closing
 
 import pytest
 
-from replaycert import Cohort, EvidenceError, explain, verify_log
+from replaycert import Action, Cohort, EvidenceError, explain, verify_log
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.tiles import blob_path
 from replaycert.certs.summary import _rounded_up
+from replaycert.wire.encoding import encode
+from tests import records
 from tests.cells import EASY, GIVEN, PROMPT
+from tests.reading.logs import edit
 
 BANNED = {"prompt": PROMPT, "rule": {"never": ["grey"], "max_tokens": 3}}
 
@@ -43,7 +46,10 @@ def test_a_redacted_export_holds_no_number_and_no_action(runtime, store, exporte
         halves = outcome.certificate.fp32, outcome.certificate.bf16
         numbers = [n for half in halves for n in (*half.scores, *half.unsteered, *half.leads)]
         numbers += outcome.action.energy, stored(store, outcome.run_id)[1][0].largest_logit
-        assert [n for n in numbers if struct.pack(">d", n) in public] == []
+        settings = encode(outcome.protocol)  # BF16 is coarse enough to hit one of these by chance
+        telling = [n for n in numbers if struct.pack(">d", n) not in settings]
+        assert telling
+        assert [n for n in telling if struct.pack(">d", n) in public] == []
         assert outcome.action.digest not in public
     found = verify_log(folder, key=key, allow_redacted=True)
     assert found.runs == {"committed": 3}
@@ -97,14 +103,52 @@ def test_one_missing_private_blob_is_damage_in_every_command(
     assert "redacted" not in (tmp_path / "page.html").read_text("utf-8")
 
 
+def test_damage_to_a_run_that_is_only_counted_is_named_too(runtime, store, exported, cli, tmp_path):
+    run, _ = stored(store, runtime.run(GIVEN).run_id)
+    runtime.run(EASY)
+    folder, key = exported("export")
+    (folder / blob_path(run.commit.release)).unlink()
+    for command in (["list"], ["report", "--out", tmp_path / "page.html"]):
+        done = cli("log", *command, "--store", folder, "--key", key, "--limit", 1, "--json")
+        assert (done.code, [each["id"] for each in done.json["unverified"]]) == (4, [run.id])
+
+
+@pytest.mark.parametrize("flags", [[], ["--redact"], ["--redact", "--since", "2020-01-01"]])
+def test_no_export_hides_that_its_store_is_damaged(flags, ledger, store, cli, tmp_path):
+    records.committed(ledger)
+    edit(store, f"DELETE FROM blobs WHERE digest = x'{records.CERTIFIED.action.hex()}'")
+    done = cli("log", "export", tmp_path / "export", *flags, "--json")
+    assert (done.code, done.json["check"]) == (4, "blob")
+    assert not list(tmp_path.glob("*export*"))
+
+
+def test_a_final_replay_that_differed_is_no_damage(ledger, exported):
+    other = records.trial(1, "final", Action(records.ACTION.values / 2))
+    ledger.commit(records.certified(ledger), records.FINAL._replace(trial=other))
+    folder, key = exported("export")
+    assert verify_log(folder, key=key).runs == {"failed_closed": 1}
+
+
+def test_sqlites_journal_is_as_private_as_its_store(ledger, store):
+    with ledger.store.trial_write(grows=True):
+        assert stat.S_IMODE((store / "log.sqlite3-journal").stat().st_mode) == 0o600
+
+
 def test_whatever_holds_text_is_its_owners_alone(model, store, exported, cli, tmp_path):
     before = os.umask(0o022)
     try:
         store.mkdir()
-        assert cli("run", "--prompt", PROMPT, "--target", "grey", "--model", model).code == 0
+        run = cli("run", "--prompt", PROMPT, "--target", "grey", "--model", model, "--json").json
+        cli("log", "show", run["run_id"], "--save-action", tmp_path / "action")
         folder, _ = exported("export")
         cli("log", "report", "--out", tmp_path / "page.html")
     finally:
         os.umask(before)
-    made = [*store.iterdir(), folder, *folder.rglob("*"), tmp_path / "page.html"]
+    made = [
+        *store.iterdir(),
+        folder,
+        *folder.rglob("*"),
+        tmp_path / "page.html",
+        tmp_path / "action",
+    ]
     assert [path for path in made if stat.S_IMODE(path.stat().st_mode) & 0o077] == []

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from replaycert import EvidenceError, verify_log
 from replaycert.audit.store import Store
@@ -14,36 +15,37 @@ from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, Step, WorkPeriod
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest
 from tests.records import SUBJECT, TERMS
 from tests.verify.forging import RUN, forge
 
 ID, OTHER = "5" * 32, "6" * 32
-PLAN = CohortPlan(version=1, model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
+PLAN = CohortPlan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),))
 SITTING = WorkPeriod(0, 0.0, ())
 STEP = Step(b"", b"", TERMS.model, TERMS.environment, ())
 
 
 def part(*cells, salt=0):
-    return INPUTS.write(Inputs(bytes([salt]) * 32, cells), 1)
+    return INPUTS.write(Inputs(bytes([salt]) * 32, cells), LATEST)
 
 
-def seal(*parts, plan=PLAN, study=ID, step=0):
+def seal(*parts, plan=PLAN, study=ID, step=0, **misstated):
     def make(batch):
         inputs = tuple(batch.keep("inputs", each) for each in parts or [part(SUBJECT.cell)])
-        name = batch.keep("plan", write_plan(plan))
-        return Seal(version=1, study_id=study, step=step, time=0, plan=name, inputs=inputs)
+        name = batch.keep_salted("plan", write_plan(plan))
+        heading = replace(plan.heading, **misstated)
+        return Seal(study_id=study, step=step, time=0, plan=name, inputs=inputs, heading=heading)
 
     return make
 
 
 def observe(observed=SITTING, step=1):
     return lambda batch: Observation(
-        version=1,
         study_id=ID,
         step=step,
         time=0,
-        record=batch.keep("observation", STUDY_EVENT.write(observed, 1)),
+        record=batch.keep_salted("observation", STUDY_EVENT.write(observed, LATEST)),
     )
 
 
@@ -53,7 +55,7 @@ def attempt(batch):
 
 
 def passed(_):
-    return Conclusion(version=1, study_id=ID, step=1, time=0, status="pass", reasons=())
+    return Conclusion(study_id=ID, step=1, time=0, status="pass", reasons=())
 
 
 def refuses(folder, cause, *entries, **demands):
@@ -68,7 +70,7 @@ def offset(tmp_path):
     [found] = [each for each in verify_log(folder).studies if each.kind == "offset"]
     with closing(Store(folder)) as store:
         study = SealedStudy(store, found.study_id)
-        return study.plan, list(study.cells)
+        return replace(study.plan, version=LATEST), list(study.cells)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,9 @@ def offset(tmp_path):
         ("skips or repeats", [seal(), observe(step=2)]),
         ("skips or repeats", [seal(), observe(), observe()]),
         ("no steps", [seal(), observe(STEP)]),
+        ("misdescribes its plan", [seal(cells=2)]),
+        ("misdescribes its plan", [seal(kind="check")]),
+        ("misdescribes its plan", [seal(model="another")]),
     ],
 )
 def test_a_forged_entry_is_caught(cause, entries, tmp_path):
@@ -99,10 +104,11 @@ def test_a_study_of_steps_keeps_to_its_cells_and_its_steps(offset, tmp_path):
     refuses(tmp_path / "c", "evidence gives unfinished", honest, passed)
 
 
-def test_a_study_with_some_of_its_cells_withheld_counts_as_redacted(offset, tmp_path):
+def test_a_study_with_some_of_its_cells_missing_is_damaged(offset, cli, tmp_path):
     plan, (first, *rest) = offset
     key = forge(folder := tmp_path / "log", seal(part(first), part(*rest), plan=plan))
     (folder / blob_path(digest("inputs", part(*rest)))).unlink()
-    assert verify_log(folder, key=key, allow_redacted=True).studies[0].status == "sealed"
-    with pytest.raises(EvidenceError, match="--allow-redacted"):
-        verify_log(folder, key=key)
+    with pytest.raises(EvidenceError, match=r"the inputs \w+ is missing"):
+        verify_log(folder, key=key, allow_redacted=True)
+    listed = cli("log", "list", "--store", folder, "--key", key, "--json")
+    assert (listed.code, [each["id"] for each in listed.json["unverified"]]) == (4, [ID])

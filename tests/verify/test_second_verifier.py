@@ -8,11 +8,14 @@ from pathlib import Path
 
 import msgpack
 import pytest
+from msgspec.structs import replace
 
 from replaycert.certs.entries import Release, Verdict, write_entry
 from tests import records
+from tests.cells import EASY, GIVEN, PROMPT, gives_up
+from tests.rules.asking import ROOMY
 from tests.verify import second_verifier
-from tests.verify.forging import SIGNER, commit, decision, forge, start
+from tests.verify.forging import PASSED, SIGNER, commit, decision, forge, start
 from tests.verify.second_verifier import Refused, verify
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -96,6 +99,31 @@ def test_it_derives_the_run_of_a_one_run_export(version, run):
     assert derived(FIXTURES / version / "one-run", key_of(version)) == {run: RUNS[version][run]}
 
 
+def test_it_derives_the_runs_that_are_written_today(runtime, cli, tmp_path):
+    outcomes = [
+        runtime.run(EASY, finders=[gives_up, "short-solve"]),
+        runtime.run(GIVEN),
+        runtime.run(
+            {"prompt": PROMPT, "rule": {"never": ["grey"], "max_tokens": 3}}, protocol=ROOMY
+        ),
+        runtime.run({"prompt": PROMPT, "rule": {"one_of": ["red dog"]}}, protocol=ROOMY),
+        runtime.run(
+            {"prompt": PROMPT, "rule": {"one_of": ["red dog"], "max_energy": 1e-9}}, protocol=ROOMY
+        ),
+    ]
+    key = cli("log", "export", tmp_path / "export", "--json").json["key"]
+    runs = verify(tmp_path / "export", key)
+    found = [(run["decision"]["reason"], run["text"]) for run in runs.values()]
+    assert found == [(each.reason, each.text) for each in outcomes]
+    assert [each.status for each in outcomes] == [*["committed"] * 4, "abstained"]
+
+
+@pytest.mark.parametrize("lie", [{"energy": 0.003}, {"bf16": {}}, {"source": "offered"}])
+def test_it_refuses_a_trial_that_is_misstated(lie, tmp_path):
+    key = forge(tmp_path, start(), decision(trials=(replace(PASSED, **lie),)))
+    assert refusal(tmp_path, key) == "verdict"
+
+
 @each_version
 def test_it_refuses_a_wrong_key(version):
     assert refusal(FIXTURES / version / "export", str(SIGNER.verifier)) == "signature"
@@ -168,7 +196,7 @@ def test_it_refuses_a_verdict_that_does_not_follow_from_its_numbers(numbers, gat
     key = forge(tmp_path / "true", start(), decision(*events, verdict=Verdict("rejected", gate)))
     assert derived(tmp_path / "true", key) == {"aaaaaaaa": (("rejected", gate, 0), None, None)}
 
-    certified = Verdict("certified", None, 0, records.ACTION.digest)
+    certified = Verdict("certified", None, 0, records.CERTIFIED.action)
     forge(tmp_path / "false", start(), decision(*events, verdict=certified))
     assert refusal(tmp_path / "false", key) == "verdict"
 

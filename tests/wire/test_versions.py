@@ -132,6 +132,7 @@ def test_an_unsigned_one_is_only_damage(cli, tmp_path):
     shutil.copy(tmp_path / "signed/checkpoint", tmp_path / "swapped")
     done = cli("verify", tmp_path / "swapped", "--key", key)
     assert done.code == 4, done.err
+    assert cli("log", "list", "--store", tmp_path / "swapped", "--key", key).code == 4
 
 
 @pytest.mark.parametrize("is_sound", [True, False])
