@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from replaycert import Action, EvidenceError, verify_log
 from replaycert.certs.entries import write_entry
-from replaycert.certs.events import TierOpened
+from replaycert.certs.events import TierOpened, Trial
 from replaycert.engine import forward
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
@@ -148,15 +148,16 @@ def test_a_scorer_that_depends_on_order(runtime, fails_closed, monkeypatch):
     fails_closed(runtime.run(EASY), "permutation")
 
 
-@pytest.mark.parametrize(("what", "reason"), [("action", "action"), ("subject", "blob")])
-def test_evidence_swapped_after_certification(what, reason, runtime, store, fails_closed):
+@pytest.mark.parametrize("what", ["action", "subject"])
+def test_evidence_swapped_after_certification(what, runtime, store, fails_closed):
     outcome = runtime.certify(EASY)
-    [start, *_], _ = logged(store, outcome.run_id)
-    name = outcome.action.digest if what == "action" else start.terms.subject
+    [start, *_], events = logged(store, outcome.run_id)
+    *_, witness = (event for event in events if isinstance(event, Trial))
+    name = witness.action if what == "action" else start.terms.subject
     with closing(sqlite3.connect(store / "log.sqlite3")) as db, db:
         other = Action(outcome.action.values * 1.001).blob
         db.execute("UPDATE blobs SET data = ? WHERE digest = ?", (other, name))
-    fails_closed(runtime.commit(outcome.run_id), reason)
+    fails_closed(runtime.commit(outcome.run_id), "blob")
 
 
 def test_a_final_replay_that_differs(runtime, fails_closed):
