@@ -62,11 +62,11 @@ def endless_file(store):
 
 
 @contextmanager
-def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, **settings):
+def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, key_file=None, **settings):
     """`first` is the protocol for requests that name none."""
     protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
     protocols = [*filter(None, [first]), *protocols, BRIEF]
-    with Service(model, store=store, cache_bytes=cache_bytes) as service:
+    with Service(model, store=store, cache_bytes=cache_bytes, key_file=key_file) as service:
         daemon = Daemon(
             service,
             listen("127.0.0.1", 0),

@@ -13,7 +13,7 @@ from tests.rules.asking import ROOMY
 
 HELLO = [{"role": "user", "content": "the sky is"}]
 NO_GREY = Policy(name="no grey", fallback="Ask a person.", rule=Rule(never=["grey"], max_tokens=4))
-LATE = {"deadline": 1e-9}
+HOPELESS = {"structured_outputs": {"choice": ["~"]}, "max_energy": 1e-9}
 
 
 @pytest.fixture(scope="module")
@@ -82,15 +82,22 @@ def test_a_run_from_before_it_is_neither_committed_nor_repeated(http):
 
 
 def test_an_abstention_gives_the_fallback_and_says_whose_it_is(http):
-    reply = say(http, extra_body=LATE)
+    reply = say(http, extra_body=HOPELESS)
     [choice] = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("Ask a person.", "content_filter")
     assert (reply.replaycert["status"], reply.replaycert["source"]) == ("abstained", "fallback")
     assert reply.usage.completion_tokens == 0
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_missed_deadline_is_an_error_and_no_fallback(http, stream):
+    with pytest.raises(openai.InternalServerError, match="deadline") as refused:
+        say(http, stream=stream, extra_body={"deadline": 1e-9})
+    assert (refused.value.status_code, refused.value.response.headers["Retry-After"]) == (503, "2")
+
+
 def test_a_fallback_that_the_request_bans_becomes_a_refusal(http):
-    reply = say(http, extra_body=LATE | {"bad_words": ["person"]})
+    reply = say(http, extra_body=HOPELESS | {"bad_words": ["person"]})
     message = reply.choices[0].message
     assert (message.content, reply.replaycert["source"]) == (None, "refusal")
     with chat_client(http) as client:
@@ -114,6 +121,10 @@ def test_a_policy_with_a_form_refuses_a_requests_own(model, store):
         with pytest.raises(openai.BadRequestError) as refused:
             say(http, response_format={"type": "json_object"})
         assert refused.value.param == "response_format"
+        tools = [{"type": "function", "function": {"name": "on"}}]
+        with pytest.raises(openai.BadRequestError, match="`tools` is refused"):
+            say(http, tools=tools)
+        assert say(http, tools=tools, tool_choice="none").choices[0].finish_reason == "stop"
         for body in ({"rule": {"regex": "yes"}}, {"target": "red"}):
             assert http.post("/v1/run", json={"prompt": PROMPT} | body).status_code == 422
 

@@ -92,12 +92,11 @@ def test_an_idempotency_key(http, store):
     assert problem(post("/v1/certify", GIVEN.to_dict(), "a")) == 422
     assert problem(post("/v1/run", CELL, "a")) == 422
     running = post("/v1/run", HOPELESS, "b", **LATER).json()
-    assert [problem(post("/v1/run", body, "b")) for body in (HOPELESS, CELL)] == [409, 422]
+    assert problem(post("/v1/run", CELL, "b")) == 422
     assert problem(post("/v1/commit", {"run_id": running["run_id"]}, "c")) == 422
     with ThreadPoolExecutor(8) as pool:
         raced = list(pool.map(lambda _: post("/v1/run", CELL, "d"), range(8)))
-    assert {reply.status_code for reply in raced} <= {200, 409}
-    assert len({reply.text for reply in raced if reply.status_code == 200}) == 1
+    assert {(reply.status_code, reply.text) for reply in raced} == {(200, raced[0].text)}
 
 
 def test_a_full_queue_answers_429_and_logs_nothing(model, store):

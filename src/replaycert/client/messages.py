@@ -4,12 +4,12 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from replaycert.audit.proofs import Included
 from replaycert.certs.cell import Cell
-from replaycert.wire import v1, v2
-from replaycert.wire.codec import Codec
-from replaycert.wire.encoding import Record
+from replaycert.wire import v2
+from replaycert.wire.encoding import Record, encode
 
 TOKEN = re.compile(r"[!-~]{8,}")
 MAX_MORE = 256
@@ -39,23 +39,14 @@ class Certify(Cell, frozen=True, kw_only=True):
         return Cell(**{name: getattr(self, name) for name in Cell.__struct_fields__})
 
     def stored(self) -> bytes:
-        """The bytes that a retry is known by, in this release and in every later one."""
-        return _CERTIFY.write_oldest(self)
+        """The bytes that a retry is known by. It may allow more time than the first try did."""
+        return encode((isinstance(self, CertifyAndCommit), replace(self, deadline=None)))
 
 
 class CertifyAndCommit(Certify, frozen=True, kw_only=True):
     """A cell, and how to go about it."""
 
     more: More = 0
-
-    def stored(self) -> bytes:
-        return _CERTIFY_AND_COMMIT.write_oldest(self)
-
-
-_CERTIFY = Codec[Certify](Certify, {1: v1.Certify, 2: v2.Certify})
-_CERTIFY_AND_COMMIT = Codec[CertifyAndCommit](
-    CertifyAndCommit, {1: v1.CertifyAndCommit, 2: v2.CertifyAndCommit}
-)
 
 
 class Commit(Record, frozen=True):

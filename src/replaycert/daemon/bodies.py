@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 from fastapi import Header, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -52,9 +53,15 @@ async def read_body(request: Request, kind: type[T]) -> T:
                     data += chunk
                     if len(data) > MAX_BODY_BYTES:
                         raise too_large
-        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
+            return await run_in_threadpool(_parse, data, kind)
     except (TimeoutError, ClientDisconnect) as error:
         raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
+
+
+def _parse(data: bytearray, kind: type[T]) -> T:
+    """It runs the records' own checks, which may be slow."""
+    try:
+        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
         raise BadInput(str(error)) from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import INTERRUPTED
+from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
@@ -28,6 +29,7 @@ from replaycert.formats.action_file import decode_action
 from replaycert.rules.policy import Policy
 from replaycert.runtime.requests import check_more_after
 from replaycert.runtime.service import Service
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
 
 COMMIT_KEYS_KEPT = 4096
@@ -36,6 +38,24 @@ KEY_REUSED = "this Idempotency-Key was used with a different request"
 
 class StillRunning(Unavailable):
     """The run has no outcome yet."""
+
+
+class OpenElsewhere(NamedTuple):
+    """The run of a repeated key, which is open in the log and not in this daemon's queue."""
+
+    run_id: str
+    more: int | None
+    expires: float
+
+
+Work = QueuedRequest | OpenElsewhere | Outcome
+
+
+def may_be_tried_again(verdict: Verdict | Outcome) -> bool:
+    """Whether it ended for a cause that is not in the request. Such a run released nothing."""
+    if verdict.status == "failed_closed":
+        return verdict.reason != "validator"
+    return verdict.status == "abstained" and verdict.reason in ("cancelled", "deadline", "memory")
 
 
 class Intake:
@@ -63,19 +83,19 @@ class Intake:
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
     def certify(
-        self, asked: Certify, key: str | None, is_chat: bool = False
-    ) -> QueuedRequest | Outcome:
+        self, asked: Certify, key: str | None, arrived: float, is_chat: bool = False
+    ) -> Work:
         """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
-        expires = time.monotonic() + self._deadline(asked.deadline)
+        expires = arrived + self.deadline(asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None
         if key is not None:
             if self._derive("commit", key) in self._commit_keys:
                 raise BadInput(KEY_REUSED)
             salt = self._derive("chat salt" if is_chat else "salt", key, Raw(asked.stored()))
-        earlier = self._earlier(key, salt)
-        if isinstance(earlier, StoredRun):
-            return self._again(earlier, more)
+        earlier = self._earlier(key, salt, more)
+        if not isinstance(earlier, str):
+            return self._repeat(earlier, more, expires)
         with self._scheduler.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
@@ -89,11 +109,18 @@ class Intake:
                 "a rule's `one_of`"
             )
         with self._lock:  # its twin may have arrived while it was being tokenised
-            earlier = self._earlier(key, salt)
-            if isinstance(earlier, StoredRun):
-                return self._again(earlier, more)
+            earlier = self._earlier(key, salt, more)
+            if not isinstance(earlier, str):
+                return self._repeat(earlier, more, expires)
             queued = QueuedRequest(run_id=earlier, request=request, expires=expires)
             return self._scheduler.submit(queued)
+
+    def follow(self, work: OpenElsewhere) -> Work | None:
+        """How it stands now. None if its daemon died, so that the request must begin again."""
+        run = self._stored(work.run_id)
+        if run.verdict is None and time.monotonic() > work.expires:
+            raise Unavailable(f"the deadline passed while another daemon had the run {run.id}")
+        return None if run.verdict == INTERRUPTED else self._repeat(run, work.more, work.expires)
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
@@ -116,20 +143,39 @@ class Intake:
         except BadInput as error:
             raise NoSuchRun("the id is not that of one run in the log") from error
 
-    def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
+    def deadline(self, asked: float | None) -> float:
+        if asked is not None and asked > self._settings.max_deadline:
+            raise BadInput(f"a deadline here is {self._settings.max_deadline:g} seconds at most")
+        return asked or min(self._settings.deadline, self._settings.max_deadline)
+
+    def _repeat(self, first: QueuedRequest | StoredRun, more: int | None, expires: float) -> Work:
+        if isinstance(first, QueuedRequest):
+            return first
+        if first.verdict is None:
+            self._require_bound(first)
+            return OpenElsewhere(first.id, more, expires)
+        return self._again(first, more)
+
+    def _require_bound(self, run: StoredRun) -> None:
         if self._salted_policy and run.terms.policy != self._salted_policy.terms:
             raise BadInput(
                 f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
             )
+
+    def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
+        self._require_bound(run)
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         if more is None or run.verdict.status != "certified":
             return (run.as_decided() if more is None else run).outcome()
+        run.require_newest_format()
         expires = time.monotonic() + self._settings.deadline
         return self._scheduler.submit(QueuedRequest(run_id=run.id, more=more, expires=expires))
 
-    def _earlier(self, key: str | None, salt: bytes | None) -> StoredRun | str:
-        """The run that this key made, or else the id for a new one."""
+    def _earlier(
+        self, key: str | None, salt: bytes | None, more: int | None
+    ) -> QueuedRequest | StoredRun | str:
+        """The run that answers for this key, or else the id for a new one."""
         if key is None:
             return secrets.token_hex(16)
         attempt = 0
@@ -138,16 +184,30 @@ class Intake:
             # The queue is read first, since a run leaves it only when the log has it.
             queued = self._scheduler.find(run_id)
             request = queued.request if queued else None
-            if request:
+            if queued and request:
                 _require_same(request.subject.salt, salt)
-                raise StillRunning(f"the run {run_id} has not ended")
-            if not self.store.entries_of(run_id):
+                return queued
+            if not self.store.steps(run_id):
                 return run_id
-            run = StoredRun.of(self.store, run_id)
-            _require_same(run.subject.salt, salt)
-            if run.verdict != INTERRUPTED:
+            run = self._stored(run_id)
+            verdict = (run.as_decided() if more is None else run).verdict
+            is_answer = verdict is None or not may_be_tried_again(verdict)
+            if run.start.version == LATEST:
+                _require_same(run.subject.salt, salt)
+            elif is_answer:  # its salt cannot show whether the request is the same
+                raise BadInput(
+                    f"this Idempotency-Key was used under an earlier release, for the run {run_id}."
+                    f" GET /v1/runs/{run_id} gives its outcome. To ask afresh, use a new key"
+                )
+            if is_answer:
                 return run
             attempt += 1
+
+    def _stored(self, run_id: str) -> StoredRun:
+        """It is not left open if its daemon has died."""
+        if self.store.is_open(run_id):
+            self._service.ledger.recover()
+        return StoredRun.of(self.store, run_id)
 
     def _under_policy(self, cell: Cell) -> Cell:
         """A bare prompt takes the policy's rule. A target is held to it when its run is made."""
@@ -168,11 +228,6 @@ class Intake:
         if protocol is None:
             raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
         return protocol.for_least_energy() if asked.least_energy else protocol
-
-    def _deadline(self, asked: float | None) -> float:
-        if asked is not None and asked > self._settings.max_deadline:
-            raise BadInput(f"a deadline here is {self._settings.max_deadline:g} seconds at most")
-        return asked or min(self._settings.deadline, self._settings.max_deadline)
 
 
 def _action(asked: Certify, field: str) -> Action | None:

@@ -31,7 +31,7 @@ class QueuedRequest:
 
     def __post_init__(self) -> None:
         for future in (self.started, self.result):
-            future.set_running_or_notify_cancel()  # a client that hangs up cancels nothing
+            future.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
 
     @property
     def working_bytes(self) -> int:
@@ -45,6 +45,13 @@ class QueuedRequest:
     def is_committing(self) -> bool:
         """Whether only its final replay is left, which no deadline or cancel stops."""
         return self.committing is not None or (self.job is not None and self.job.awaits_commit)
+
+    def abandon(self) -> None:
+        """Nobody can get its answer, so stop it at any stage. Any thread may call this."""
+        self.is_cancelled = True  # first, for a job that is only now being made
+        job = self.job
+        if job:
+            job.abandon()
 
     def settle(self, result: Outcome | Exception) -> None:
         self.job = self.request = self.committing = None

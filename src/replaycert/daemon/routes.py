@@ -1,6 +1,9 @@
-"""The routes. Whatever reads the store or tokenises runs in a thread, so the loop stays free."""
+"""The routes. Whatever parses, compiles or reads the store runs in a thread, off the loop."""
 
 import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -10,6 +13,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_consistency
@@ -31,13 +35,13 @@ from replaycert.client.messages import (
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body
 from replaycert.daemon.chat.routes import chat_router
-from replaycert.daemon.intake import Intake, StillRunning
+from replaycert.daemon.intake import Intake, StillRunning, Work
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
-from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.schema import fails, gives, takes
+from replaycert.daemon.waiting import PendingOutcome, while_connected
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
 from replaycert.formats.action_file import encode_action
 from replaycert.runtime.service import Service
@@ -46,7 +50,9 @@ Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and
 Size = Annotated[int, Query(ge=1)]
 
 BINARY = "application/octet-stream"
-POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 409, 413, 422, 429, 503)
+HUNG_UP = 499
+"""As in nginx. Only the log and the metrics see it."""
+POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 422, 429, 503)
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
@@ -67,6 +73,7 @@ def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Me
     app.include_router(_health(scheduler, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
+    app.add_exception_handler(ClientDisconnect, _as_hung_up)
     app.openapi().update(components=schema.components(), security=[{"token": []}])
     return app
 
@@ -74,23 +81,32 @@ def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Me
 def _work(intake: Intake) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
+    async def answer(request: Request, submit: Callable[[], Work], prefer: str = "") -> Response:
+        pending = await run_in_threadpool(PendingOutcome, intake, submit)
+        waiting = pending.started() if "respond-async" in prefer.lower() else pending.outcome()
+        found = await while_connected(request, waiting)
+        if isinstance(found, Outcome):
+            return await run_in_threadpool(as_json, found)
+        headers = {"Location": f"/v1/runs/{found}", "Preference-Applied": "respond-async"}
+        return as_json(Running(run_id=found), 202, headers)
+
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
     async def certify(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Search for an action, or check one. No text is released."""
         asked = await read_body(request, Certify)
-        return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
+        return await answer(request, partial(intake.certify, asked, key, time.monotonic()), prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
     async def run(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
         """Certify, and commit if that gives a certificate."""
         asked = await read_body(request, CertifyAndCommit)
-        return await _answer(await run_in_threadpool(intake.certify, asked, key), prefer)
+        return await answer(request, partial(intake.certify, asked, key, time.monotonic()), prefer)
 
-    @router.post("/commit", responses=POSTED | fails(404), openapi_extra=takes(Commit))
+    @router.post("/commit", responses=POSTED | fails(404, 409), openapi_extra=takes(Commit))
     async def commit(request: Request, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
         asked = await read_body(request, Commit)
-        return await _answer(await run_in_threadpool(intake.commit, asked, key))
+        return await answer(request, partial(intake.commit, asked, key))
 
     return router
 
@@ -124,7 +140,7 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
         queued = scheduler.find(run.id)
         if queued:
             queued.is_cancelled = True
-            return await _answer(queued)
+            return as_json(await asyncio.wrap_future(queued.result))
         return as_json(await run_in_threadpool(lambda: ended(run_id).outcome()))
 
     @router.get(
@@ -199,15 +215,8 @@ async def _as_problem(request: Request, error: Exception) -> Response:
     return refusal_of(error).response(request.scope["path"])
 
 
-async def _answer(work: QueuedRequest | Outcome, prefer: str = "") -> Response:
-    if isinstance(work, Outcome):
-        return as_json(work)
-    if "respond-async" in prefer.lower():
-        await asyncio.wrap_future(work.started)
-        if not work.result.done():
-            headers = {"Location": f"/v1/runs/{work.run_id}", "Preference-Applied": "respond-async"}
-            return as_json(Running(run_id=work.run_id), 202, headers)
-    return as_json(await asyncio.wrap_future(work.result))
+async def _as_hung_up(request: Request, error: Exception) -> Response:
+    return Response(status_code=HUNG_UP)
 
 
 def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:

@@ -173,7 +173,11 @@ class Scheduler:
         job.step()
         if was_searching and job.awaits_commit:
             self._count(self._service.outcome(job.run_id))
-        return self._count(job.result()) if job.done else None
+        if not job.done:
+            return None
+        outcome = job.result()
+        is_counted = not was_searching and outcome.status == "certified"  # it was abandoned
+        return outcome if is_counted else self._count(outcome)
 
     def _waits_for_memory(self, queued: QueuedRequest) -> bool:
         if queued.request is None:  # commits of earlier runs have no size, so one goes at a time

@@ -28,6 +28,7 @@ class Job:
         self._ledger = ledger
         self._open = ledger.start(self._run.terms, request.subject, run_id=run_id)
         self._unlogged_reason: str | None = None
+        self._is_abandoned = False
         self.run_id = self._open.id
         self._run.log = log.bind(run_id=self.run_id)
         self._run.log.info("run_started", protocol=request.protocol.name)
@@ -55,6 +56,8 @@ class Job:
 
     def step(self) -> bool:
         """Do one replay or answer one probe query. Returns whether there is more to do."""
+        if self._is_abandoned:
+            self._run.forgo_commit()
         if self._unlogged_reason is not None:
             self._decide()
         elif not self.done:
@@ -66,6 +69,11 @@ class Job:
 
     def cancel(self) -> None:
         """Abstain at the next step. Any thread may call this."""
+        self._run.cancel()
+
+    def abandon(self) -> None:
+        """Cancel, and release nothing even if it has been certified. Any thread may call this."""
+        self._is_abandoned = True
         self._run.cancel()
 
     def forgo_commit(self) -> None:
@@ -88,7 +96,9 @@ class Job:
     def _log(self, update: Update) -> None:
         self._open.record(update.events)
         if update.final:
-            commit_and_log(self._ledger, self.run_id, update.final)
+            has_failed = update.final.release is None  # which is evidence, wanted or not
+            if has_failed or not self._is_abandoned:
+                commit_and_log(self._ledger, self.run_id, update.final)
         elif update.stop_reason:
             self._unlogged_reason = update.stop_reason
             self._decide()

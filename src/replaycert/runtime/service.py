@@ -12,7 +12,7 @@ from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
 from replaycert.engine.pacing import InHand
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject, today
@@ -21,6 +21,10 @@ from replaycert.runtime.sizing import bytes_of_a_row
 from replaycert.wire.encoding import encode
 
 SLICE_SECONDS = 0.05
+
+
+class RunIdTaken(Unavailable):
+    """Another process on the store began a run of this id first."""
 
 
 class Service(Runtime):
@@ -95,7 +99,12 @@ class Service(Runtime):
         return InHand(self._committing(run_id, more))
 
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
-        return Job(self._runner, request, self._ledger, deadline, run_id)
+        try:
+            return Job(self._runner, request, self._ledger, deadline, run_id)
+        except StoreError as error:
+            if self._ledger.store.steps(run_id):
+                raise RunIdTaken(f"another daemon has begun the run {run_id}") from error
+            raise
 
     def reload(self) -> None:
         """Load the weights afresh. They must be the ones that were loaded first."""

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from replaycert.daemon.chat.tools import Call, Offer
+from replaycert.rules.rule import Rule
+from replaycert.rules.validator import breach
 
 NESTED = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -45,3 +47,37 @@ def test_arguments_may_be_given_as_a_string():
 )
 def test_any_other_is_plain_text(text):
     assert OFFER.calls_in(text, never=["Paris"]) == []
+
+
+TREE = {
+    "$id": "https://example.com/tree",
+    "type": "object",
+    "properties": {
+        "const": {"$ref": "#/$defs/place"},
+        "link": {"const": {"$ref": "#"}},
+        "next": {"$ref": "#"},
+    },
+    "additionalProperties": False,
+    "$defs": {"place": {"type": "integer"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_valid"),
+    [
+        (GO, True),
+        (GO.replace('"Rome"', "7"), False),
+        ('{"const": 7, "link": {"$ref": "#"}, "next": {"const": 8}}', True),
+        ('{"const": "Rome"}', False),
+        (f'{{"next": {GO}}}', False),
+    ],
+)
+def test_an_answers_schema_and_a_tools_keep_their_own_pointers(text, is_valid):
+    rule = Rule(json_schema=OFFER._replace(answer=TREE).reply_schema)
+    assert (breach(rule, text) is None) == is_valid
+
+
+def test_beside_any_object_only_a_valid_call_is_one():
+    offer = OFFER._replace(answer={"type": "object"})
+    assert offer.calls_in(GO.replace("Rome", "</tool_call>"), never=[])
+    assert not offer.calls_in('{"name": "Ann", "arguments": {}}', never=[])

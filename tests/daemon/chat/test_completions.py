@@ -140,6 +140,28 @@ def test_a_forced_call_and_the_turn_after_it(http, client, model, say):
     assert after.choices[0].message.tool_calls is None
 
 
+@pytest.mark.parametrize(
+    ("choice", "banned", "finish_reason"),
+    [("auto", "ye", "tool_calls"), ("auto", "name", "stop"), ("required", "ye", "tool_calls")],
+)
+def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
+    say, choice, banned, finish_reason
+):
+    schema = {"$ref": "#/$defs/a", "$defs": {"a": {"const": {"ye": 1}}}}
+    [said] = say(
+        tools=[{"type": "function", "function": {"name": "off"}}],
+        tool_choice=choice,
+        response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
+        extra_body={"bad_words": [banned]},
+        max_tokens=48,
+    ).choices
+    assert said.finish_reason == finish_reason
+    if finish_reason == "stop":
+        assert json.loads(said.message.content) == {"ye": 1}
+    else:
+        assert said.message.tool_calls[0].function.name == "off"
+
+
 def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
     reply = say([{"role": "user", "content": " sky" * 585}], max_tokens=100_000)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (600, "length")
@@ -151,6 +173,7 @@ def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 JSON = {"type": "json_object"}
+LETTER = {"structured_outputs": {"regex": "[ab]"}}
 
 
 @pytest.mark.parametrize(
@@ -167,7 +190,8 @@ JSON = {"type": "json_object"}
         ({"extra_body": {"structured_outputs": {"grammar": "x"}}}, "`grammar`"),
         ({"extra_body": {"structured_outputs": {"json": "{"}}}, "`structured_outputs.json`"),
         ({"response_format": {"type": "json_schema"}}, "`response_format`"),
-        ({"response_format": JSON, "tools": [SWITCH], "tool_choice": "required"}, "one form"),
+        ({"response_format": JSON, "extra_body": LETTER}, "one form"),
+        ({"tools": [SWITCH], "extra_body": LETTER}, "no room for a call"),
         ({"tool_choice": "required"}, "`tool_choice`"),
         ({"tools": [{"type": "custom", "name": "x"}]}, "only be functions"),
         ({"tools": [{"name": "x", "parameters": {"nullable": True}}]}, "`tools` cannot be used"),

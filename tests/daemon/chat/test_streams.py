@@ -54,6 +54,14 @@ def test_a_commit_that_cannot_be_written_is_an_error_and_no_text(http, monkeypat
         next(client.chat.completions.create(**SHORT))
 
 
+def test_a_deadline_that_passes_after_the_status_was_sent_is_an_error_event(http, monkeypatch):
+    monkeypatch.setattr(routes, "SHORT_DEADLINE_SECONDS", 0)
+    with chat_client(http) as client:
+        stream = client.chat.completions.create(**SHORT, extra_body={"deadline": 1e-9})
+        with pytest.raises(openai.APIError, match="deadline"):
+            next(stream)
+
+
 def test_a_client_that_hangs_up_stops_its_run(http):
     store, endless = http.service.ledger.store, ASK | {"structured_outputs": {"regex": "~{200}"}}
     with http.stream("POST", "/v1/chat/completions", json=endless):

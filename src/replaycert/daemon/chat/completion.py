@@ -9,6 +9,7 @@ from msgspec import Struct
 from replaycert.certs.entries import Status
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.chat.tools import Offer
+from replaycert.daemon.intake import may_be_tried_again
 from replaycert.errors import Unavailable
 from replaycert.rules.policy import Policy
 
@@ -57,8 +58,8 @@ class Receipt(Struct, kw_only=True):
     run_id: str
     status: Status
     reason: str | None
-    source: Source
-    """Whose text the message is. Only the model's is certified."""
+    source: Source | None
+    """Whose text the message is, if it has any. Only the model's is certified."""
     energy: float | None
     steered_steps: list[int]
     policy: str | None
@@ -98,13 +99,16 @@ class Exchange(NamedTuple):
 
 def completion_of(outcome: Outcome, created: int, exchange: Exchange) -> Completion:
     """Raises `Unavailable` if the fault was the daemon's, and another try could succeed."""
-    is_declined = outcome.reason in ("exhausted", "deadline", "validator")
-    if outcome.status != "committed" and not is_declined:
+    if outcome.status == "certified" or may_be_tried_again(outcome):
         raise Unavailable(
             f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "
             "and nothing was released"
         )
-    if outcome.text is None:
+    source: Source | None
+    if outcome.text is None and outcome.reason == "length":
+        empty = ReplyMessage("assistant", None, None)
+        choice, source = Choice(message=empty, finish_reason="length"), None
+    elif outcome.text is None:
         choice, source = _declined(outcome, exchange.policy)
     else:
         choice, source = _said(outcome, outcome.text, exchange.offer), "model"

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
-from replaycert.certs.outcome import Outcome
 from replaycert.daemon.bodies import Key, as_json, read_body
 from replaycert.daemon.chat.completion import (
     Completion,
@@ -31,16 +31,29 @@ from replaycert.daemon.chat.request import ChatRequest, read_request
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.problems import refusal_of
-from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.schema import fails_in_chat, gives, takes
+from replaycert.daemon.waiting import PendingOutcome, while_connected
 from replaycert.runtime.service import Service
 from replaycert.wire.v2 import JsonObject
 
 KEEP_ALIVE_SECONDS = 3
+SHORT_DEADLINE_SECONDS = 10
+"""A stream with no longer than this needs no keep-alive, so its status waits for its outcome."""
 EVENTS = "text/event-stream"
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-Work = QueuedRequest | Outcome
+
+class EventStream(StreamingResponse):
+    def __init__(self, events: AsyncIterator[bytes], on_end: Callable[[], None]) -> None:
+        """`on_end` is called however it ends. `events` may never begin, if the client is gone."""
+        super().__init__(events, media_type=EVENTS, headers=UNBUFFERED)
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._on_end()
 
 
 def chat_router(intake: Intake, service: Service) -> APIRouter:
@@ -53,36 +66,47 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
     answers = gives(Completion)
     answers[200]["content"][EVENTS] = {}
 
-    def begin(body: JsonObject, key: str | None) -> tuple[ChatRequest, Exchange, Work]:
+    def begin(body: JsonObject, key: str | None) -> tuple[ChatRequest, Exchange, PendingOutcome]:
+        arrived = time.monotonic()
         request, ignored = read_request(body)
         if request.model not in (None, served.id):
             ignored.append("model")
         asked, offer = translate(request, intake.policy, template_takes)
         exchange = Exchange(offer, ignored, intake.policy)
-        return request, exchange, intake.certify(asked, key, is_chat=True)
+        submit = partial(intake.certify, asked, key, arrived, is_chat=True)
+        return request, exchange, PendingOutcome(intake, submit)
 
-    async def completed(work: Work, exchange: Exchange) -> Completion:
+    async def completed(pending: PendingOutcome, exchange: Exchange) -> Completion:
         """An outcome is read back from the store, so its commit is durable."""
-        outcome = work if isinstance(work, Outcome) else await asyncio.wrap_future(work.result)
+        outcome = await pending.outcome()
         run = await run_in_threadpool(intake.find, outcome.run_id)
         return await run_in_threadpool(completion_of, outcome, run.start.time // 1000, exchange)
 
     @router.post(
         "/chat/completions",
-        responses=answers | fails_in_chat(400, 408, 409, 413, 429, 503),
+        responses=answers | fails_in_chat(400, 408, 413, 429, 503),
         openapi_extra=takes(ChatRequest),
     )
     async def chat(http: Request, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as the OpenAI API would."""
         body = await read_body(http, dict[str, Any])
-        request, exchange, work = await run_in_threadpool(begin, body, key)
-        if not request.stream:
-            return as_json(await completed(work, exchange))
+        request, exchange, pending = await run_in_threadpool(begin, body, key)
+        completing = asyncio.ensure_future(completed(pending, exchange))
+
+        def stop_waiting() -> None:
+            completing.cancel()
+            if key is None:  # with a key, a retry can still get the answer
+                pending.abandon()
+
+        if not request.stream or intake.deadline(request.deadline) <= SHORT_DEADLINE_SECONDS:
+            try:
+                completion = await while_connected(http, completing)
+            finally:
+                stop_waiting()
+            if not request.stream:
+                return as_json(completion)
         usage_apart = bool(request.stream_options.include_usage)
-        events = _events(
-            work, partial(completed, work, exchange), usage_apart, may_be_retried=key is not None
-        )
-        return StreamingResponse(events, media_type=EVENTS, headers=UNBUFFERED)
+        return EventStream(_events(completing, usage_apart), on_end=stop_waiting)
 
     @router.get("/models", responses=gives(ServedModels))
     async def models() -> Response:
@@ -98,20 +122,11 @@ def chat_router(intake: Intake, service: Service) -> APIRouter:
 
 
 async def _events(
-    work: Work,
-    completed: Callable[[], Awaitable[Completion]],
-    usage_apart: bool,
-    may_be_retried: bool,
+    completing: asyncio.Future[Completion], usage_apart: bool
 ) -> AsyncIterator[bytes]:
-    completing = asyncio.ensure_future(completed())
-    try:
-        while not completing.done():
-            yield b": certifying\n\n"
-            await asyncio.wait([completing], timeout=KEEP_ALIVE_SECONDS)
-    finally:
-        has_hung_up = completing.cancel()
-        if has_hung_up and isinstance(work, QueuedRequest) and not may_be_retried:
-            work.is_cancelled = True
+    while not completing.done():
+        yield b": certifying\n\n"
+        await asyncio.wait([completing], timeout=KEEP_ALIVE_SECONDS)
     try:
         documents: list[Any] = chunks_of(completing.result(), usage_apart)
     except Exception as error:  # the status has been sent, so the stream must carry it

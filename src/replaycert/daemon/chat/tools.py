@@ -12,12 +12,15 @@ from replaycert.certs.chat import (
 from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
 from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
+from replaycert.rules.schema import BY_NAME
 from replaycert.rules.validator import breach
 from replaycert.wire.v2 import JsonObject
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 """What most open models put around a call that they choose to make."""
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+ONLY_AT_THE_TOP = "$schema", "$id", "id"
+HOLD_DATA = "const", "enum", "default", "examples"
 
 
 class Call(NamedTuple):
@@ -36,6 +39,8 @@ class Offer(NamedTuple):
 
     functions: Sequence[JsonObject]
     is_forced: bool
+    answer: JsonObject | None = None
+    """The schema of a reply that is no call, if it has one."""
 
     @classmethod
     def of(cls, request: ChatRequest) -> "Offer":
@@ -76,11 +81,21 @@ class Offer(NamedTuple):
             )
         return ({"anyOf": calls} if calls[1:] else calls[0]) | {"$defs": definitions}
 
+    @property
+    def reply_schema(self) -> JsonObject:
+        """Of a call, or else of an answer."""
+        if self.answer is None:
+            return self.schema
+        calls, place = self.schema, "#/$defs/answer"
+        definitions = calls.pop("$defs") | {"answer": _moved(_embeddable(self.answer), place)}
+        return {"anyOf": [*calls.get("anyOf", [calls]), {"$ref": place}], "$defs": definitions}
+
     def calls_in(self, text: str, never: Sequence[str]) -> list[Call]:
         """The calls, if the reply is nothing but valid ones. Otherwise it is plain text."""
         if not self.functions:
             return []
-        parts = [text] if self.is_forced else text.strip().removesuffix(CLOSING).split(CLOSING)
+        is_one_value = self.is_forced or self.answer is not None
+        parts = [text] if is_one_value else text.strip().removesuffix(CLOSING).split(CLOSING)
         parts = [part.strip().removeprefix(OPENING) for part in parts]
         try:
             calls = list(map(_call_in, parts))
@@ -107,8 +122,11 @@ def _parameters(function: JsonObject) -> JsonObject:
     given = function.get("parameters") or NO_ARGUMENTS
     if not isinstance(given, dict):
         raise BadInput(f"the `parameters` of {function['name'][:100]!r} are not a schema")
-    kept = {key: value for key, value in given.items() if key not in ("$schema", "$id")}
-    return {"type": "object"} | kept
+    return {"type": "object"} | _embeddable(given)
+
+
+def _embeddable(schema: JsonObject) -> JsonObject:
+    return {key: value for key, value in schema.items() if key not in ONLY_AT_THE_TOP}
 
 
 def _moved(schema: Any, place: str) -> Any:
@@ -117,7 +135,12 @@ def _moved(schema: Any, place: str) -> Any:
         return [_moved(each, place) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, place) for key, value in schema.items()}
+    moved = dict(schema)
+    for key, value in schema.items():
+        if key in BY_NAME and isinstance(value, dict):
+            moved[key] = {name: _moved(each, place) for name, each in value.items()}
+        elif key not in HOLD_DATA:
+            moved[key] = _moved(value, place)
     reference = schema.get("$ref")
     if isinstance(reference, str) and reference.startswith("#"):
         moved["$ref"] = place + reference[1:]

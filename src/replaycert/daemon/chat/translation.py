@@ -12,8 +12,10 @@ from replaycert.daemon.chat.tools import Offer
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.rules.policy import Policy
-from replaycert.rules.rule import USUAL_MAX_TOKENS
+from replaycert.rules.rule import USUAL_MAX_TOKENS, Rule
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, JsonObject
+
+WITHOUT_CALLS = "To show the model tools that it may not call, set `tool_choice` to `none`"
 
 Form = tuple[str, dict[str, Any]]
 """The field of the request that asks for it, and the keys of the rule."""
@@ -25,11 +27,8 @@ def translate(
     """Its rule is the request's alone. The intake joins any policy's to it."""
     conversation = Conversation(request.messages, request.tools, request.chat_template_kwargs)
     conversation.check()
-    offer = Offer.of(request)
-    rule = _rule(request, offer, policy)
-    is_text = not offer.is_forced and (_forms(request, offer) or (policy and policy.rule.form))
-    if is_text:  # a reply in another form is never taken for a call
-        offer = Offer([], is_forced=False)
+    form, offer = _form(request, Offer.of(request), policy)
+    rule = _rule(request, form, policy)
     if not template_takes.tools:
         conversation = in_plain_messages(conversation, bool(offer.functions), template_takes.system)
     fields = {
@@ -46,12 +45,33 @@ def translate(
         raise BadInput(str(error)) from error
 
 
-def _rule(request: ChatRequest, offer: Offer, policy: Policy | None) -> dict[str, Any]:
-    forms = _forms(request, offer)
+def _form(
+    request: ChatRequest, offer: Offer, policy: Policy | None
+) -> tuple[dict[str, Any], Offer]:
+    """The rule's keys for the one form of the reply, which leaves room for any call."""
+    forms = _forms(request)
     if len(forms) > 1:
         raise BadField(forms[1][0], f"cannot go with `{forms[0][0]}`: a reply has one form")
-    if forms and policy and policy.rule.form:
-        raise BadField(forms[0][0], f"is refused: the policy {policy.name!r} sets the reply's form")
+    if policy and policy.rule.form and (forms or offer.functions):
+        field = forms[0][0] if forms else "tools"
+        advice = "" if forms else f". {WITHOUT_CALLS}"
+        why = f"is refused: the policy {policy.name!r} sets the reply's form{advice}"
+        raise BadField(field, why)
+    if offer.is_forced:  # a form is that of the content, and a call has none
+        return {"json_schema": offer.schema}, offer
+    if not forms:
+        return {}, offer
+    [(field, form)] = forms
+    if not offer.functions:
+        return form, offer
+    if "json_schema" not in form:
+        raise BadField(field, f"leaves no room for a call to `tools`. {WITHOUT_CALLS}")
+    Rule(json_schema=form["json_schema"]).check()  # alone, so that an error names its own places
+    offer = offer._replace(answer=form["json_schema"])
+    return {"json_schema": offer.reply_schema}, offer
+
+
+def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> dict[str, Any]:
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     usual = policy.rule.max_tokens if policy else USUAL_MAX_TOKENS
     most = request.max_completion_tokens or request.max_tokens or usual
@@ -60,12 +80,12 @@ def _rule(request: ChatRequest, offer: Offer, policy: Policy | None) -> dict[str
         "max_energy": request.max_energy,
         "never": request.bad_words,
         "stop": [each for each in stops if each],
-        "any_text": not (forms or request.bad_words),
+        "any_text": not (form or request.bad_words),
     }
-    return rule | forms[0][1] if forms else rule
+    return rule | form
 
 
-def _forms(request: ChatRequest, offer: Offer) -> list[Form]:
+def _forms(request: ChatRequest) -> list[Form]:
     forms: list[Form] = []
     wanted, outputs = request.response_format, request.structured_outputs
     if wanted and wanted.type == "json_object":
@@ -80,8 +100,6 @@ def _forms(request: ChatRequest, offer: Offer) -> list[Form]:
         forms.append(("structured_outputs.regex", {"regex": outputs.regex}))
     if outputs and outputs.json is not None:
         forms.append(("structured_outputs.json", {"json_schema": _schema(outputs.json)}))
-    if offer.is_forced:
-        forms.append(("tool_choice", {"json_schema": offer.schema}))
     return forms
 
 

@@ -1,0 +1,74 @@
+"""Waiting for a request's outcome, whichever daemon runs it, for as long as its client does."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from replaycert.certs.outcome import Outcome
+from replaycert.daemon.intake import Intake, OpenElsewhere, Work
+from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.runtime.service import RunIdTaken
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.2
+
+
+class PendingOutcome:
+    def __init__(self, intake: Intake, submit: Callable[[], Work]) -> None:
+        """Submits the request, so make it in a thread.
+
+        It is submitted again if another daemon logs its key first, or dies while running it.
+        """
+        self._intake, self._submit = intake, submit
+        self._work = submit()
+
+    async def outcome(self) -> Outcome:
+        while not isinstance(self._work, Outcome):
+            self._work = await self._after(self._work)
+        return self._work
+
+    async def started(self) -> str | Outcome:
+        """The run's id once the log has its start, or its outcome if it has ended."""
+        while isinstance(self._work, QueuedRequest):
+            await asyncio.wrap_future(self._work.started)
+            if not self._work.result.done():
+                return self._work.run_id
+            self._work = await self._after(self._work)
+        return self._work if isinstance(self._work, Outcome) else self._work.run_id
+
+    def abandon(self) -> None:
+        if isinstance(self._work, QueuedRequest):
+            self._work.abandon()
+
+    async def _after(self, work: QueuedRequest | OpenElsewhere) -> Work:
+        if isinstance(work, OpenElsewhere):
+            await asyncio.sleep(POLL_SECONDS)
+            found = await run_in_threadpool(self._intake.follow, work)
+            return found or await run_in_threadpool(self._submit)
+        try:
+            return await asyncio.wrap_future(work.result)
+        except RunIdTaken:
+            return await run_in_threadpool(self._submit)
+
+
+async def while_connected(request: Request, awaited: Awaitable[T]) -> T:
+    """Raises `ClientDisconnect` if the client hangs up first. The body must have been read."""
+    waiting, listening = asyncio.ensure_future(awaited), asyncio.ensure_future(_hung_up(request))
+    try:
+        await asyncio.wait([waiting, listening], return_when=asyncio.FIRST_COMPLETED)
+        if not waiting.done():
+            raise ClientDisconnect
+        return waiting.result()
+    finally:
+        waiting.cancel()
+        listening.cancel()
+
+
+async def _hung_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
