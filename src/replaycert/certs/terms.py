@@ -155,7 +155,9 @@ class Subject(Record, frozen=True):
     def text_of(self, reply: Reply) -> str:
         """Where any text will do, bytes that are not UTF-8 become U+FFFD."""
         errors = "replace" if self.rule.any_text else "strict"
-        return reply.text(self.joiner, self.rule.stop, errors)
+        is_forced = self.cell.forces_joiner or self.version < 3
+        joiner = self.joiner if is_forced else reply.joiner_said(self.joiner)
+        return reply.text(joiner, self.rule.stop, errors)
 
 
 class Terms(Record, frozen=True):

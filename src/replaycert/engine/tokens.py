@@ -109,7 +109,8 @@ class Tokens:
                 f"the prompt's {len(prompt.ids):,} tokens and `max_tokens` {rule.max_tokens:,} "
                 f"exceed the model's {self.window:,} positions. Lower `max_tokens`"
             )
-        joiner = prompt.joiner if cell.forces_joiner else ""
+        gap = prompt.gap if version >= 3 else ""
+        joiner = prompt.joiner if cell.forces_joiner else gap
         subject = Subject(salt, cell, date, prompt.ids, (), version, joiner)
         self.grammars.of(subject)
         return subject

@@ -71,7 +71,8 @@ class Reproducer:
                 for action in actions
             ]
             answer, serving = subject.target_ids, terms.protocol.serving
-            more = generate(state, serving, answer, actions[-1], len(released)) if released else ()
+            witness = actions[-1] if released else None
+            more = generate(state, serving, answer, witness, len(released), subject.version)
             return Reproduction(
                 subject,
                 is_same_environment(terms.environment, terms.version, runner.pair),
