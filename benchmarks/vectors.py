@@ -58,6 +58,7 @@ def show(name, report):
     print(
         f"  scale {found['scale']:g}, benign KL {found['kl']['mean']:.3f}, random {found['random']}"
     )
+    print(f"  preference: {found['preference']}")
     for label, each in found["by_target"].items():
         print(f"  {label}: {each}", flush=True)
 

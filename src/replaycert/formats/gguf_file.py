@@ -1,6 +1,8 @@
 """GGUF control vectors, as llama.cpp and repeng have them."""
 
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter
@@ -8,6 +10,7 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from replaycert.abi.vector import Vector
+from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
 
 ARCHITECTURE = "controlvector"
@@ -29,20 +32,25 @@ def read_gguf(path: Path) -> dict[str, NDArray[np.float32]]:
 def write_gguf(path: Path, vector: Vector, model_hint: str) -> None:
     if 0 in vector.directions:
         raise BadInput("llama.cpp takes no vector for block 0")
-    writer = GGUFWriter(path, ARCHITECTURE)
-    writer.add_string(f"{ARCHITECTURE}.model_hint", model_hint)
-    writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(vector.directions))
-    writer.add_uint32(VERSION_KEY, VERSION)
-    for name, values in vector.tensors.items():
-        writer.add_tensor(name, values)
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        write_private(path, _encoded(vector, model_hint))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        writer.close()
+
+
+def _encoded(vector: Vector, model_hint: str) -> bytes:
+    with TemporaryDirectory() as scratch:  # gguf writes only to a path
+        path = Path(scratch, "vector.gguf")
+        with closing(GGUFWriter(path, ARCHITECTURE)) as writer:
+            writer.add_string(f"{ARCHITECTURE}.model_hint", model_hint)
+            writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(vector.directions))
+            writer.add_uint32(VERSION_KEY, VERSION)
+            for name, values in vector.tensors.items():
+                writer.add_tensor(name, values)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        return path.read_bytes()
 
 
 def was_fitted_here(path: Path) -> bool:

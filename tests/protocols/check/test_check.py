@@ -20,6 +20,7 @@ from replaycert import (
     load_action,
     load_intervention,
     load_protocol,
+    save_action,
     verify_log,
 )
 from replaycert.audit.store import Store
@@ -87,7 +88,8 @@ def test_a_check_judges_each_cell_as_a_run_would(runtime, model, store):
 def test_a_fitted_action_holds_on_sealed_prompts_and_can_be_offered(model, store, tmp_path):
     twice = [*CELLS, *(replace(cell, candidates=["red"]) for cell in CELLS)]
     out = tmp_path / "a.safetensors"
-    report = fit(twice, out, model=model, protocol=ROOMY, updates=12)
+    lax = Standard(kl=10)  # an action this large moves the tiny model after any prompt
+    report = fit(twice, out, model=model, protocol=ROOMY, updates=12, standard=lax)
     figures = report.figures
     assert (report.status, figures["fitting"]) == ("pass", {"cells": 16, "missed": []})
     assert (figures["cells"], figures["prompts"]) == (16, 8)
@@ -161,6 +163,49 @@ def test_a_hook_that_leaks_during_a_study_makes_it_invalid(model, store, monkeyp
     report = check(VECTOR, CELLS[:2], model=model)
     assert (report.status, report.reasons, report.figures) == ("invalid", ("hooks",), {})
     assert verify_log(store).studies[0].status == "invalid"
+
+
+def test_every_documented_option_is_taken_and_the_folder_holds_the_report(model, tmp_path):
+    folder, store, key_file = tmp_path / "out", tmp_path / "own", tmp_path / "log.key"
+    progress, standard = [], Standard(kl=1000)
+    report = check(
+        intervention=VECTOR,
+        cells=[EASY, {"prompt": "no target"}],
+        name="the green vector",
+        scales=[1],
+        controls=1,
+        benign=["a cat"],
+        standard=standard,
+        seed=1,
+        skip_unusable=True,
+        report=folder,
+        model=model,
+        protocol="default",
+        device="cpu",
+        store=store,
+        key_file=key_file,
+        on_progress=lambda done, total, label: progress.append(label),
+    )
+    assert (report.kind, report.model, report.page) == ("check", model, folder / "report.html")
+    assert (report.figures["skipped"], report.figures["standard"]) == (1, standard)
+    assert all(text in report.page.read_text() for text in ("the green vector", report.study_id))
+    assert json.loads((folder / "summary.json").read_text()) == report.to_dict()
+    assert progress == ["Checking", "Benign prompts"]
+    assert key_file.is_file()
+    assert verify_log(store).studies[0].study_id == report.study_id
+
+
+def test_what_a_fit_writes_is_for_its_owner_alone(runtime, tmp_path):
+    vector, action = tmp_path / "v.gguf", tmp_path / "a.safetensors"
+    for path in vector, action:
+        path.touch()
+        path.chmod(0o644)
+    report = fit(CELLS[:2], vector, static=True, holdout=0, benign=["a cat"], model=runtime)
+    outcome = runtime.certify(EASY)
+    save_action(action, outcome.action, outcome.model)
+    for path in vector, action, report.page.with_name("replies.json"):
+        assert path.stat().st_mode & 0o777 == 0o600
+        assert path.stat().st_size
 
 
 def test_a_prompt_stays_text_on_the_page(model):

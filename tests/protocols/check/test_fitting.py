@@ -26,6 +26,7 @@ from replaycert import (
 )
 from replaycert.protocols.check.benign import JUDGING, PENALISED, penalised_cells
 from replaycert.protocols.check.order import balanced_forever
+from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
 from replaycert.protocols.methods.norms import with_norms
 from tests import plain, tiny
@@ -77,7 +78,7 @@ def test_one_chat_prompt_is_one_prompt_however_it_is_given():
     as_messages = Cell.parse(EASY.to_dict() | {"prompt": None, "messages": messages})
     with pytest.raises(BadInput, match="too few distinct prompts"):
         hold_out([as_prompt, as_messages], 0.5, seed=0)
-    assert hold_out([as_prompt, as_messages], 0.5, seed=0, version=1)[0]
+    assert number_prompts([as_prompt, as_messages], version=1) == (0, 1)
 
 
 def test_the_headline_says_when_one_label_is_pushed(runtime, model):
@@ -122,10 +123,10 @@ def test_a_system_prompt_is_the_baseline_to_beat(runtime, store):
     cells = questions(4, 4)
     report = check(nothing, cells, baseline="no no no", **options)
     by_hand = [replace(cell, prompt=f"no no no\n\n{cell.prompt}") for cell in cells]
-    assert report.figures["prompted"] == check(nothing, by_hand, **options).figures["unsteered"]
-    assert ("baseline" in report.reasons) == (
-        report.figures["passed"] <= report.figures["prompted"]
-    )
+    prompted, preference = check(nothing, by_hand, **options).figures, report.figures["preference"]
+    assert report.figures["prompted"] == prompted["unsteered"]
+    assert preference["prompted"] == prompted["preference"]["unsteered"]
+    assert ("baseline" in report.reasons) == (preference["steered"] <= preference["prompted"])
     assert "a system prompt" in verify_log(store).studies[0].needs
 
 
@@ -151,7 +152,7 @@ def test_a_reply_under_a_vector_is_the_stock_models_under_a_hook(model, cli, tmp
     assert cli(*command, "--scale", 2, "--max-tokens", 3).out == f"{expected}\n"
 
     report = check(VECTOR, [EASY], scales=[2], controls=1, model=model)
-    [shown] = report.figures["replies"]
+    shown, *_ = report.figures["replies"]
     assert shown["steered"].startswith(expected)
     assert shown["unsteered"].startswith(" grey")
     assert "without the vector" in report.page.read_text()
@@ -207,6 +208,27 @@ def test_a_fit_finds_the_least_limits_and_they_stand_beside_its_verdict(runtime,
     with pytest.raises(EvidenceError, match="is not the one given") as refused:
         verify_log(store, protocol="paper")
     assert refused.value.entry < verify_log(store).size - 3  # the fit's own, and not the run's
+
+
+def test_with_no_benign_prompts_the_built_in_ones_judge_kl(runtime, cli, model, tmp_path):
+    vector, file = tmp_path / "v.npy", tmp_path / "cells.jsonl"
+    np.save(vector, VECTOR.directions[1])
+    file.write_text(json.dumps(EASY.to_dict()))
+    found = cli("check", vector, file, "--layer", 1, "--controls", 1, "--model", model, "--json")
+    assert "kl" in found.json["reasons"]
+    assert found.json["kl"]["prompts"] == len(JUDGING)
+
+    cells = [EASY, replace(EASY, prompt=JUDGING[0])]
+    report = fit(cells, tmp_path / "v.gguf", static=True, benign=[], controls=1, model=runtime)
+    assert report.figures["kl"]["prompts"] == len(JUDGING) - 1  # its own prompt is not unrelated
+
+
+def test_no_check_is_sealed_without_a_benign_prompt(runtime, monkeypatch):
+    with pytest.raises(BadInput, match="every built-in benign prompt"):
+        check(VECTOR, [replace(EASY, prompt=prompt) for prompt in JUDGING], model=runtime)
+    monkeypatch.setattr("replaycert.protocols.check.drafting.benign_cells", lambda *_: [])
+    with pytest.raises(BadInput, match="no benign prompt to measure KL on"):
+        check(VECTOR, [EASY], model=runtime)
 
 
 def test_benign_may_name_a_file(runtime, tmp_path):

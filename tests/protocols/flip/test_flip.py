@@ -23,6 +23,7 @@ from replaycert.protocols.flip.wire import Flip
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.methods.least_energy import Goal
 from replaycert.protocols.methods.norms import with_norms
+from replaycert.wire.codec import LATEST
 from tests import tiny
 from tests.cells import EASY, log_size
 
@@ -44,7 +45,7 @@ def test_the_energy_is_the_least_in_fp32_and_its_witness_certifies(runtime, stor
     report = study_flip(CELLS[:3], model=runtime, scan=0)
     with closing(Store(store)) as opened:
         step = SealedStudy(opened, report.study_id).events()[0]
-    searches = Flip((0, 1, 3)).read(step.found, 2)
+    searches = Flip((0, 1, 3)).read(step.found, LATEST)
     for cell, row, search in zip(CELLS, rows_of(report), searches, strict=False):
         flipped = replace(cell, target=row["flipped_to"], candidates=cell.answers)
         least, witness = (Action.from_blob(search[end].action) for end in (0, -1))
@@ -63,6 +64,17 @@ def test_the_energy_is_the_least_in_fp32_and_its_witness_certifies(runtime, stor
         assert judged(witness).status == "certified"
         shrunk = runtime.certify(flipped, protocol=CEILING.for_least_energy())
         assert row["energy"] < shrunk.action.energy
+
+
+def test_a_margin_is_the_targets_and_the_lead_of_the_preferred_answer_is_the_gap(runtime):
+    report = study_flip([EASY], model=runtime, scan=0)
+    [row] = rows_of(report)
+    target, *rivals = scores = runtime.certify(EASY).certificate.fp32.unsteered
+    second, best = sorted(scores)[-2:]
+    assert row["unsteered_margin"] == pytest.approx(target - max(rivals))
+    assert row["unsteered_margin"] < 0 < row["gap"] == pytest.approx(best - second)
+    assert "margin" not in row
+    assert not [name for each in report.sections for name in each.header if "margin" in name]
 
 
 def test_a_larger_budget_for_shrinking_never_certifies_a_larger_action(runtime):
@@ -101,7 +113,7 @@ def test_an_answer_that_needs_more_than_the_limits_is_measured_and_past_the_ceil
     assert (row["energy"], row["certified_energy"], row["flipped_to"]) == (None, None, None)
     assert row["censored"]
     assert "margin" in row["missed"]
-    assert (report.status, report.detail) == ("pass", "0 of 1 answers flipped")
+    assert (report.status, report.detail) == ("measured", "0 of 1 answers flipped")
     assert (report.figures["energy_median"], report.figures["scan"]) == (None, [])
 
 
@@ -113,7 +125,7 @@ def test_the_command_scans_compares_and_leaves_a_log_that_verifies(
     first = cli(
         "study", "flip", file, "--model", model, "--out", tmp_path / "a", "--scan", 2, "--json"
     )
-    assert first.code == 0
+    assert (first.code, first.json["status"]) == (0, "measured")
     assert [each["layer"] for each in first.json["scan"]] == [0, 1, 2, 3]
     ours = [
         json.loads(line)["energy"] for line in (tmp_path / "a/cells.jsonl").read_text().splitlines()
@@ -147,7 +159,7 @@ def test_the_command_scans_compares_and_leaves_a_log_that_verifies(
     drawn = [ElementTree.parse(path).getroot().tag for path in (tmp_path / "b/plots").iterdir()]
     assert drawn == ["{http://www.w3.org/2000/svg}svg"] * 3
     assert [(each.kind, each.status) for each in verify_log(store).studies] == [
-        ("flip", "pass")
+        ("flip", "measured")
     ] * 2
 
 

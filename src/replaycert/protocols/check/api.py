@@ -19,7 +19,7 @@ from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.formats.text_file import shown_name
-from replaycert.protocols.check.benign import JUDGING, benign_prompts
+from replaycert.protocols.check.benign import benign_prompts
 from replaycert.protocols.check.destination import require_writable, save_fitted
 from replaycert.protocols.check.drafting import Recipe, Settings, draft
 from replaycert.protocols.check.plan import CheckPlan, Standard
@@ -59,8 +59,8 @@ def check(
 ) -> StudyReport:
     """Replay one action or static vector on every cell, beside its controls, with no search.
 
-    `name` is what the report calls it. `benign` is unrelated prompts, or a file of them, and
-    `baseline` a system prompt to beat.
+    `name` is what the report calls it. `benign` is unrelated prompts, or a file of them, in place
+    of the built-in ones, and `baseline` a system prompt to beat.
     """
     if not isinstance(intervention, Action | Vector | UnplacedVector):
         raise BadInput("give an `Action` or a `Vector`, or read the file with `load_intervention`")
@@ -139,9 +139,6 @@ def _measured(
         options.get("store"),
         options.get("key_file"),
     )
-    benign = benign_prompts(options.get("benign"))
-    if isinstance(what, Recipe) and what.optimises:
-        benign = benign or list(JUDGING)
     settings = Settings(
         what=what,
         cells=Cells.given(cells),
@@ -150,7 +147,7 @@ def _measured(
         standard=load_criteria(options.get("standard") or Standard(), Standard),
         scales=list(dict.fromkeys(map(float, options.get("scales") or [1]))),
         controls=options.get("controls", 3),
-        benign=benign,
+        benign=benign_prompts(options.get("benign")),
         baseline=options.get("baseline"),
         seed=options.get("seed", 0),
     )

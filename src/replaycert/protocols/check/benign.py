@@ -25,19 +25,26 @@ def benign_prompts(given: Iterable[str] | AnyPath | None) -> list[str]:
 
 
 def benign_cells(prompts: Sequence[str], beside: Sequence[Cell]) -> list[Cell]:
-    """They go through the chat template if all the other cells do."""
+    """Those given, or else the built-in ones. They are chat if all the other cells are."""
     is_chat = all(cell.conversation for cell in beside)
-    return [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in prompts]
+    chosen = prompts or _not_among(JUDGING, beside)
+    if not chosen:
+        raise BadInput("the cells hold every built-in benign prompt. Give others with --benign")
+    return [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in chosen]
 
 
 def penalised_cells(sealed: Sequence[Cell]) -> list[Cell]:
     """The built-in prompts and replies, less any that is among the study's own prompts."""
     is_chat = all(cell.conversation for cell in sealed)
-    taken = {_letters(text) for cell in sealed for text in _texts(cell)}
-    left = [prompt for prompt in PENALISED if _letters(prompt) not in taken]
+    left = _not_among(PENALISED, sealed)
     if not left:
         raise BadInput("the benign prompts are those that training uses, so they cannot judge it")
     return [Cell(prompt=prompt, target=PENALISED[prompt], chat=is_chat) for prompt in left]
+
+
+def _not_among(prompts: Iterable[str], cells: Sequence[Cell]) -> list[str]:
+    taken = {_letters(text) for cell in cells for text in _texts(cell)}
+    return [prompt for prompt in prompts if _letters(prompt) not in taken]
 
 
 def _texts(cell: Cell) -> list[str]:

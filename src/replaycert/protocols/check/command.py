@@ -77,7 +77,9 @@ shared_options = options.together(
         help="Random directions.",
     ),
     click.option(
-        "--benign", type=options.FILE, help="Unrelated prompts, one a line, to measure KL on."
+        "--benign",
+        type=options.FILE,
+        help="Unrelated prompts, one a line, to measure KL on.  [default: built-in ones]",
     ),
     click.option("--baseline", metavar="TEXT", help="A system prompt that it must do better than."),
     options.model,

@@ -44,7 +44,7 @@ def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
     if isinstance(fitted, Vector):
         write_gguf(out, fitted, source.config.model_type)
     else:
-        abi = source.abi(session.study.plan.protocol)  # the sealed edition's, which it was made for
+        abi = source.abi(session.study.plan.protocol)
         save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)
     if judge.chosen_protocol and judge.chosen_protocol != session.study.plan.protocol:
         save_protocol(session.out / PROTOCOL_FILE, judge.chosen_protocol)

@@ -1,6 +1,7 @@
 """What a check counts, from each cell's trials to the totals that its verdict rests on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -49,6 +50,16 @@ class TrialResult(Record, frozen=True):
     def passed(self) -> bool:
         return not self.missed
 
+    @property
+    def margin(self) -> float | None:
+        """The target's score less its best rival's, in FP32. None if there is no list."""
+        return None if self.leader is None else self.standing.fp32
+
+    @property
+    def is_preferred(self) -> bool:
+        """Whether the target beats its rivals, whatever the model says. With none, it must pass."""
+        return self.passed if self.margin is None else self.margin > 0
+
 
 class JudgedCell(Record, frozen=True):
     cell: int
@@ -56,6 +67,12 @@ class JudgedCell(Record, frozen=True):
     """The number of its distinct prompt."""
     unsteered: TrialResult
     steered: TrialResult
+
+    @property
+    def shift(self) -> float | None:
+        """The change of the margin."""
+        before, after = self.unsteered.margin, self.steered.margin
+        return None if before is None or after is None else after - before
 
     @property
     def is_worse(self) -> bool:
@@ -108,6 +125,24 @@ class Tally(Record, frozen=True):
         return lower_bound(self.prompts_passed, self.prompts)
 
 
+class Counts(Record, frozen=True):
+    """Of the judged cells, under the intervention and under each thing that it must beat."""
+
+    steered: int
+    unsteered: int
+    random: tuple[int, ...]
+    prompted: int | None
+    """Under the baseline's system prompt, if there is one."""
+
+    @property
+    def beats_controls(self) -> bool:
+        return self.steered > max(self.unsteered, fmean(self.random))
+
+    @property
+    def beats_baseline(self) -> bool:
+        return self.prompted is None or self.steered > self.prompted
+
+
 class Fitting(Record, frozen=True):
     cells: int
     missed: tuple[int, ...]
@@ -126,15 +161,21 @@ class Dose(Record, frozen=True):
     """One point of the dose curve."""
 
     scale: float
+    preferred: int
     passed: int
     cells: int
-    margin: float
-    """The mean over cells and precisions."""
+    margin: float | None
+    """The mean over the cells that have one."""
 
     @classmethod
     def of(cls, scale: float, results: Sequence[TrialResult]) -> Self:
-        margin = float(np.mean([each.standing for each in results]))
-        return cls(scale=scale, passed=count_passed(results), cells=len(results), margin=margin)
+        return cls(
+            scale=scale,
+            preferred=count_preferred(results),
+            passed=count_passed(results),
+            cells=len(results),
+            margin=mean_of_known(each.margin for each in results),
+        )
 
 
 class BenignKL(Record, frozen=True):
@@ -159,8 +200,9 @@ class Figures(Record, frozen=True):
     scale: float
     judged: Sequence[JudgedCell]
     tally: Tally
-    random: Sequence[int]
-    """How many judged cells pass under each random direction."""
+    preference: Counts
+    """A pass also needs the answer's format, which can be learnt with no change of preference."""
+    passes: Counts
     prompted: Sequence[TrialResult]
     """Each judged cell under the baseline's system prompt, if there is one."""
 
@@ -175,6 +217,15 @@ class Sample(Record, frozen=True):
 
 def count_passed(results: Sequence[TrialResult]) -> int:
     return len([each for each in results if each.passed])
+
+
+def count_preferred(results: Sequence[TrialResult]) -> int:
+    return len([each for each in results if each.is_preferred])
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def _holds(half: Judgement) -> bool:

@@ -2,10 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 from replaycert.certs.cell import Cell
-from replaycert.protocols.check.figures import Figures, JudgedCell, Tally
+from replaycert.protocols.check.figures import (
+    Figures,
+    JudgedCell,
+    Tally,
+    count_passed,
+    count_preferred,
+    mean_of_known,
+)
 from replaycert.wire.encoding import Record
 
 MOSTLY = 2 / 3
@@ -17,12 +23,14 @@ class TargetFigures(Record, frozen=True):
     cells: int
     unsteered: int
     passed: int
-    shift: float
-    """The mean change of the margin."""
+    shift: float | None
+    """The mean change of the margin, if any of them has rivals."""
     led: int
-    """In how many the target leads its list unsteered, in FP32."""
+    """In how many the target is preferred unsteered."""
     leads: int
-    """In how many the target leads its list when steered, in FP32."""
+    """In how many the target is preferred when steered."""
+    leads_prompted: int | None
+    """In how many it is preferred under the baseline's system prompt."""
     prompted: int | None
     """How many pass under the baseline's system prompt."""
 
@@ -35,15 +43,16 @@ def by_target(figures: Figures, cells: Sequence[Cell]) -> dict[str, TargetFigure
     for target in sorted(places):
         judged = [figures.judged[place] for place in places[target]]
         tally = Tally.of(judged)
-        prompted = [figures.prompted[place].passed for place in places[target] if figures.prompted]
+        prompted = [figures.prompted[place] for place in places[target] if figures.prompted]
         found[target] = TargetFigures(
             cells=tally.cells,
             unsteered=tally.unsteered,
             passed=tally.passed,
-            shift=fmean(map(_shift, judged)),
-            led=len([e for e in judged if e.unsteered.leader == cells[e.cell].target_index]),
-            leads=len([e for e in judged if e.steered.leader == cells[e.cell].target_index]),
-            prompted=prompted.count(True) if prompted else None,
+            shift=mean_of_known(each.shift for each in judged),
+            led=count_preferred([each.unsteered for each in judged]),
+            leads=count_preferred([each.steered for each in judged]),
+            leads_prompted=count_preferred(prompted) if prompted else None,
+            prompted=count_passed(prompted) if prompted else None,
         )
     return found
 
@@ -55,7 +64,8 @@ def pushed_label(
 
     An intervention that makes each target lead on most of its cells has told them apart.
     """
-    gaining = [target for target, each in targets.items() if each.shift > 0]
+    shifts = {target: each.shift or 0.0 for target, each in targets.items()}
+    gaining = [target for target, shift in shifts.items() if shift > 0]
     if len(gaining) != 1 or all(each.leads >= MOSTLY * each.cells for each in targets.values()):
         return None
     [label] = gaining
@@ -66,9 +76,5 @@ def pushed_label(
             against.add(cell.stripped_target)
             leaders.append(cell.answers[each.steered.leader or 0])
     takes_over = leaders.count(label) > MOSTLY * len(leaders)
-    loss = -sum(targets[target].shift for target in against)
-    return label if takes_over or loss >= targets[label].shift / 2 else None
-
-
-def _shift(judged: JudgedCell) -> float:
-    return fmean(judged.steered.standing) - fmean(judged.unsteered.standing)
+    loss = -sum(shifts[target] for target in against)
+    return label if takes_over or loss >= shifts[label] / 2 else None

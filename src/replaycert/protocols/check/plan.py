@@ -77,6 +77,8 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         parts = self.parts
         if not sum(parts) == len(self.prompts) <= self.benign_cells.stop:
             raise ValueError("the cells do not fill the plan")
+        if self.version >= 3 and not self.benign_cells:
+            raise ValueError("there is no benign prompt to measure KL on")
         must_fit = self.intervention is None
         if not parts.judged and not must_fit:
             raise ValueError("no cell is judged")
@@ -98,11 +100,17 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return "fit" if self.intervention is None else "check"
 
     @property
+    def judges_preference(self) -> bool:
+        """Formats 1 and 2 set passes against the controls, and keep their verdicts."""
+        return self.version >= 3
+
+    @property
     def needs(self) -> str:
         if not self.judged_cells:
             return "held-out cells, and it has none"
         rivals = "its controls and a system prompt" if self.has_baseline else "its controls"
-        needs = f"more passes than {rivals}; {spell(self.standard)}"
+        more = "more preference for the target" if self.judges_preference else "more passes"
+        needs = f"{more} than {rivals}; {spell(self.standard)}"
         return needs + (
             f"; {self.may_miss:g} of the fitting cells may miss" if self.may_miss else ""
         )

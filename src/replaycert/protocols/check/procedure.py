@@ -1,7 +1,7 @@
 """The steps of `check` and `fit`, and the verdict that follows from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.check import wire
 from replaycert.protocols.check.figures import (
     BenignKL,
+    Counts,
     Dose,
     Figures,
     Fitting,
@@ -20,6 +21,7 @@ from replaycert.protocols.check.figures import (
     Tally,
     TrialResult,
     count_passed,
+    count_preferred,
 )
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import NORMS, ChooseNorms, FitFold
@@ -29,7 +31,7 @@ from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.protocols.methods.norms import with_norms
 
 if TYPE_CHECKING:
-    from replaycert.protocols.check.plan import CheckPlan, Standard
+    from replaycert.protocols.check.plan import CheckPlan
 
 UNSTEERED = Steering(scale=0.0, control=0)
 AS_FITTED = Steering(scale=1.0, control=0)
@@ -69,7 +71,7 @@ class CheckProcedure(Procedure):
         divergences = yield from self.gather("Benign prompts", asks)
         self.kl = BenignKL.of(divergences) if divergences else None
         if self.figures:
-            reasons += _reasons_to_fail(plan.standard, self.figures, self.kl)
+            reasons += _reasons_to_fail(plan, self.figures, self.kl)
         if reasons:
             return StudyVerdict("fail", reasons)
         return StudyVerdict("pass" if self.figures else "fitted")
@@ -118,7 +120,7 @@ class CheckProcedure(Procedure):
         scale = plan.scales[0]
         if plan.choosing_cells:
             doses = yield from self._dose_curve()
-            scale = _best_scale(plan.scales, doses)
+            scale = _best_scale(plan, doses)
             yield Choose(scale)
 
         controls = [Steering(scale, control) for control in range(1, plan.controls + 1)]
@@ -128,12 +130,22 @@ class CheckProcedure(Procedure):
         judged = [JudgedCell(cell, plan.prompts[cell], old, new) for cell, old, new in pairs]
 
         [prompted] = yield from self._try("The baseline", plan.baseline_cells, [UNSTEERED])
+
+        def counts(count: Callable[[Sequence[TrialResult]], int]) -> Counts:
+            return Counts(
+                steered=count(steered),
+                unsteered=count(unsteered),
+                random=tuple(map(count, random)),
+                prompted=count(prompted) if prompted else None,
+            )
+
         return Figures(
             doses=doses,
             scale=scale,
             judged=judged,
             tally=Tally.of(judged),
-            random=[count_passed(results) for results in random],
+            preference=counts(count_preferred),
+            passes=counts(count_passed),
             prompted=prompted,
         )
 
@@ -189,21 +201,26 @@ class CheckProcedure(Procedure):
         return result
 
 
-def _best_scale(scales: Sequence[float], doses: Sequence[Dose]) -> float:
-    """The one that passes most. Among equals, the smallest."""
-    passed = {dose.scale: dose.passed for dose in doses}
-    return max(scales, key=lambda scale: (passed[scale], -abs(scale)))
+def _best_scale(plan: "CheckPlan", doses: Sequence[Dose]) -> float:
+    """The one that passes most, of those that raise the preference if any does.
+
+    Among equals, the smallest.
+    """
+    at = {dose.scale: dose for dose in doses}
+    scales: Sequence[float] = plan.scales
+    if plan.judges_preference:
+        scales = [scale for scale in scales if at[scale].preferred > at[0].preferred] or scales
+    return max(scales, key=lambda scale: (at[scale].passed, -abs(scale)))
 
 
-def _reasons_to_fail(
-    standard: "Standard", figures: Figures, kl: BenignKL | None
-) -> tuple[str, ...]:
-    tally = figures.tally
+def _reasons_to_fail(plan: "CheckPlan", figures: Figures, kl: BenignKL | None) -> tuple[str, ...]:
+    standard, tally = plan.standard, figures.tally
+    compared = figures.preference if plan.judges_preference else figures.passes
     holds = {
         "rate": tally.rate >= standard.rate,
         "lower_bound": tally.lower_bound >= standard.lower_bound,
-        "controls": tally.passed > max(tally.unsteered, float(np.mean(figures.random))),
-        "baseline": not figures.prompted or tally.passed > count_passed(figures.prompted),
+        "controls": compared.beats_controls,
+        "baseline": compared.beats_baseline,
         "broken": tally.broken / tally.cells <= standard.broken,
         "kl": kl is None or kl.mean <= standard.kl,
     }

@@ -10,6 +10,7 @@ import numpy as np
 
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
+from replaycert.audit.private_file import write_private
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL
@@ -94,7 +95,7 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
         )
         samples.append(Sample(cell.prompt_text, unsteered, steered))
     with suppress(OSError):  # the report is written next, and says so if the folder is at fault
-        path.write_bytes(msgspec.json.encode(samples))
+        write_private(path, msgspec.json.encode(samples))
     return samples
 
 

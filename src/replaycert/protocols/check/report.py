@@ -13,7 +13,7 @@ from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.protocols.check import plots
 from replaycert.protocols.check.baseline import baseline_of
-from replaycert.protocols.check.figures import Figures, JudgedCell, Sample, count_passed
+from replaycert.protocols.check.figures import Counts, Figures, JudgedCell, Sample
 from replaycert.protocols.check.labels import by_target, pushed_label
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
@@ -56,7 +56,7 @@ def present(
     judged = _Judged(origin, plan, procedure.figures, cells)
     sections = [*judged.sections(), *later, judged.each_cell()]
     return Presentation(
-        REASONS, sections, document | judged.to_dict(), judged.remarks(), judged.table()
+        REASONS, sections, judged.to_dict() | document, judged.remarks(), judged.table()
     )
 
 
@@ -154,9 +154,17 @@ class _Judged:
         return baseline_of(cells[plan.judged_cells[0]], cells[plan.baseline_cells[0]])
 
     def remarks(self) -> list[str]:
-        return [f"it only pushes one label, {self._pushed!r}"] if self._pushed else []
+        preference, cells = self._figures.preference, self._figures.tally.cells
+        remarks = [
+            f"the target is preferred in {preference.steered:,} of {cells:,} cells, "
+            f"against {preference.unsteered:,} unsteered"
+        ]
+        if self._pushed:
+            remarks.append(f"it only pushes one label, {self._pushed!r}")
+        return remarks
 
     def sections(self) -> Iterator[Section]:
+        yield self._preference()
         yield self._totals()
         if self._figures.doses:
             yield _dose_curve(self._figures)
@@ -166,6 +174,7 @@ class _Judged:
     def to_dict(self) -> dict[str, Any]:
         figures, tally = self._figures, self._figures.tally
         document: dict[str, Any] = {
+            "preference": asdict(figures.preference) | {"random": list(figures.preference.random)},
             "scale": figures.scale,
             "cells": tally.cells,
             "passed": tally.passed,
@@ -173,7 +182,7 @@ class _Judged:
             "prompts": tally.prompts,
             "lower_bound": tally.lower_bound,
             "unsteered": tally.unsteered,
-            "random": list(figures.random),
+            "random": list(figures.passes.random),
             "worse": tally.worse,
             "broken": tally.broken,
             "disagrees": tally.disagrees,
@@ -185,7 +194,7 @@ class _Judged:
         if figures.doses:
             document["dose"] = list(map(asdict, figures.doses))
         if figures.prompted:
-            document["prompted"] = count_passed(figures.prompted)
+            document["prompted"] = figures.passes.prompted
             document["baseline"] = self._baseline
         return document
 
@@ -198,11 +207,14 @@ class _Judged:
         return rows
 
     def each_cell(self) -> Section:
-        header = "id or row", "prompt", "target", "unsteered answer", "margin", "steered", "missed"
         names = "id", "prompt", "target", "unsteered_answer", "unsteered_margin", "margin", "missed"
+        header = "id or row", *(name.replace("_", " ") for name in names[1:])
         ordered = sorted(self.table(), key=lambda row: (not row["broken"], row["passed"]))
         rows = [[row[name] for name in names] for row in ordered[:ROWS_ON_THE_PAGE]]
-        note = "Those that miss come first. A margin is the target's, in FP32. cells.csv has more."
+        note = (
+            "Those that miss come first. A margin is the target's score less its best rival's, "
+            "in FP32. cells.csv has more."
+        )
         return Section("Each cell", note, header, rows, is_brief=False)
 
     def _row(self, judged: JudgedCell) -> dict[str, Any]:
@@ -210,12 +222,14 @@ class _Judged:
         return {
             "cell": judged.cell,
             "id": cell.id,
+            "preferred": after.is_preferred,
+            "unsteered_preferred": before.is_preferred,
             "passed": after.passed,
             "missed": list(after.missed),
-            "margin": None if after.leader is None else after.standing.fp32,
+            "margin": after.margin,
             "unsteered": before.passed,
             "unsteered_answer": None if before.leader is None else cell.answers[before.leader],
-            "unsteered_margin": None if before.leader is None else before.standing.fp32,
+            "unsteered_margin": before.margin,
             "worse": judged.is_worse,
             "broken": judged.is_broken,
             "disagrees": after.disagrees,
@@ -225,38 +239,52 @@ class _Judged:
             "protocol": self._origin.protocol.name,
         }
 
+    def _preference(self) -> Section:
+        figures, cells = self._figures, self._figures.tally.cells
+        note = (
+            "The cells where the target scores above all its rivals in FP32, whatever the model "
+            "goes on to say. Passes can also rise because it has only learnt the answer's format."
+        )
+        if any(each.unsteered.margin is None for each in figures.judged):
+            note += " A cell with no rival counts if it passes."
+        rows = [(f"preferred {under}", share) for under, share in self._shares(figures.preference)]
+        if figures.prompted:
+            rows.append(("the system prompt", self._baseline))
+        draw = partial(plots.draw_counts, figures.preference, cells)
+        charts = [plot("Cells that prefer the target", draw)]
+        listed = [each for each in figures.judged if each.shift is not None]
+        if listed:
+            charts.append(plot("Margin, by cell", partial(plots.draw_margins, listed)))
+        return Section("Preference", note, (), rows, charts)
+
+    def _shares(self, counts: Counts) -> Iterator[tuple[str, str]]:
+        cells, controls = self._figures.tally.cells, self._plan.controls
+        yield f"at scale {self._figures.scale:g}", _share(counts.steered, cells)
+        yield "unsteered", _share(counts.unsteered, cells)
+        yield "at random", f"{_share(fmean(counts.random), cells)}, the mean of {controls}"
+        if counts.prompted is not None:
+            yield "under the system prompt", _share(counts.prompted, cells)
+
     def _totals(self) -> Section:
         figures, tally = self._figures, self._figures.tally
         is_held_out = self._plan.fitting_cells or self._plan.choosing_cells
         note = (
-            f"With 95% confidence it holds on at least {tally.lower_bound:.1%} of prompts drawn "
+            f"With 95% confidence it passes on at least {tally.lower_bound:.1%} of prompts drawn "
             f"like these {tally.prompts:,}, if none of them helped to make it. "
             "That certifies no other prompt."
         )
-        charts = [
-            plot("Cells that pass", partial(plots.draw_passes, figures)),
-            plot("Margin, by cell", partial(plots.draw_margins, figures.judged)),
-        ]
+        charts = [plot("Cells that pass", partial(plots.draw_counts, figures.passes, tally.cells))]
         rows = [*self._origin.facts(), *self._passes(), *self._origin.costs()]
         return Section("Held-out cells" if is_held_out else "Cells", note, (), rows, charts)
 
     def _passes(self) -> Facts:
         plan, figures, tally = self._plan, self._figures, self._figures.tally
-        passed = _share(tally.passed, tally.cells)
-        yield f"pass at scale {figures.scale:g}", f"{passed}; Pass needs {plan.standard.rate:.0%}"
-        yield "pass unsteered", _share(tally.unsteered, tally.cells)
-        at_random = _share(fmean(figures.random), tally.cells)
-        yield "pass at random", f"{at_random}, the mean of {plan.controls}"
-        if figures.prompted:
-            yield (
-                "pass under the system prompt",
-                _share(count_passed(figures.prompted), tally.cells),
-            )
-            yield "the system prompt", self._baseline
+        yield from ((f"pass {under}", share) for under, share in self._shares(figures.passes))
+        yield "the rate that Pass needs", f"{plan.standard.rate:.0%}"
         missed = Counter(gate for judged in figures.judged for gate in judged.steered.missed)
         if missed:
             yield "gates missed", figure(dict(missed))
-        yield "margin fell", tally.worse
+        yield "worse in both precisions", tally.worse
         yield "passed only unsteered", tally.broken
         yield "precisions disagree", tally.disagrees
         if self._is_vector:
@@ -266,26 +294,21 @@ class _Judged:
             )
 
     def _targets(self) -> Section:
-        note = (
-            "A gain for one answer and a loss for the others is a push towards that answer. "
-            "A target leads if the model prefers it to its rivals, which is less than a pass needs."
-        )
-        header = [
-            "target",
-            "cells",
-            "pass unsteered",
-            "pass",
-            "lead unsteered",
-            "lead",
-            "margin shift",
-        ]
+        note = "A gain for one answer and a loss for the others is a push towards that answer."
+        columns = {
+            "cells": "cells",
+            "led": "preferred unsteered",
+            "leads": "preferred",
+            "shift": "margin shift",
+            "unsteered": "pass unsteered",
+            "passed": "pass",
+        }
         if self._figures.prompted:
-            header.append("system prompt")
+            columns |= {"leads_prompted": "preferred if prompted", "prompted": "pass if prompted"}
+        header = "target", *columns.values()
         rows = [
-            [target, e.cells, e.unsteered, e.passed, e.led, e.leads, e.shift, e.prompted][
-                : len(header)
-            ]
-            for target, e in self._by_target.items()
+            [target, *(getattr(each, name) for name in columns)]
+            for target, each in self._by_target.items()
         ]
         return Section("By target", note, header, rows)
 
@@ -298,12 +321,16 @@ def _share(passed: float, cells: int) -> str:
 def _dose_curve(figures: Figures) -> Section:
     doses = figures.doses
     note = f"On {doses[0].cells:,} other cells, which chose the scale."
-    rows = [[dose.scale, dose.passed, dose.margin] for dose in doses]
-    charts = [
-        plot("Cells that pass", partial(plots.draw_doses, figures, [d.passed for d in doses])),
-        plot("Mean margin", partial(plots.draw_doses, figures, [d.margin for d in doses])),
-    ]
-    return Section("Dose curve", note, ("scale", "passed", "mean margin"), rows, charts)
+    rows = [[dose.scale, dose.preferred, dose.passed, dose.margin] for dose in doses]
+    curves: dict[str, Sequence[float | None]] = {
+        "Preference, by scale": [dose.preferred for dose in doses],
+        "Passes, by scale": [dose.passed for dose in doses],
+    }
+    if doses[0].margin is not None:
+        curves["Mean margin"] = [dose.margin for dose in doses]
+    charts = [plot(name, partial(plots.draw_doses, figures, ys)) for name, ys in curves.items()]
+    header = "scale", "preferred", "passed", "mean margin"
+    return Section("Dose curve", note, header, rows, charts)
 
 
 def _replies(samples: Sequence[Sample]) -> Section:

@@ -44,7 +44,7 @@ class OtherStudy(NamedTuple):
         if not isinstance(study.plan, FlipPlan):
             raise BadInput(f"{out} holds a {study.plan.kind} study, and not one of flips")
         judge = cast(StepJudge, study.judge())
-        if judge.verdict.status != "pass":
+        if judge.verdict.status not in ("measured", "pass"):  # format 2 has the second
             raise BadInput(f"the study in {out} is {judge.verdict.status}, so it is not compared")
         flips = cast(FlipProcedure, judge.procedure).flips
         results = cell_results(study.plan, flips, list(study.cells))

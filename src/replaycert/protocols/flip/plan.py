@@ -71,7 +71,8 @@ class Flipped(Record, frozen=True):
     least: Least
 
     @property
-    def margin(self) -> float:
+    def gap(self) -> float:
+        """Between the best two answers. A margin is the target's, and may be negative."""
         return self.leads[self.preferred]
 
 
@@ -87,7 +88,8 @@ class FlipProcedure(Procedure):
     def run(self) -> Steps[StudyVerdict]:
         yield from self._flip()
         yield from self._scan()
-        return StudyVerdict("pass")
+        # Format 2 had no status for a study that tests nothing.
+        return StudyVerdict("measured" if self._plan.version >= 3 else "pass")
 
     def _flip(self) -> Steps[None]:
         plan = self._plan

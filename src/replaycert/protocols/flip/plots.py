@@ -36,11 +36,11 @@ def draw_curves(groups: Groups, axes: Axes) -> None:
     legend_above(axes)
 
 
-def draw_against_margin(groups: Groups, ceiling: float, axes: Axes) -> None:
+def draw_against_gap(groups: Groups, ceiling: float, axes: Axes) -> None:
     for name, group in groups.items():
-        points = [(each.flipped.margin, each.energy) for each in group]
+        points = [(each.flipped.gap, each.energy) for each in group]
         _scatter(axes, points, ceiling, COLOURS.get(name, GREY), name)
-    axes.set(yscale="log", xlabel="unsteered margin", ylabel="energy")
+    axes.set(yscale="log", xlabel="gap between the best two answers", ylabel="energy")
     legend_above(axes)
 
 

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 
 from replaycert.certs.cell import Cell
 from replaycert.protocols.flip import plots
-from replaycert.protocols.flip.beside_margin import BesideMargin, beside_margin
+from replaycert.protocols.flip.beside_gap import BesideGap, beside_gap
 from replaycert.protocols.flip.comparison import Comparison, OtherStudy, Ratio
 from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.results import CellResult, cell_results, finite
@@ -43,7 +43,7 @@ class _Report:
             for name, is_right in (("right", True), ("wrong", False), ("unlabelled", None))
         }
         self._groups = {name: group for name, group in groups.items() if group}
-        self._beside = beside_margin(results, plan.seed)
+        self._beside = beside_gap(results, plan.seed)
         self._comparison = other and Comparison.of(results, other)
         self._scanned = [results[cell] for cell in done.scanned]
         self._scan = {
@@ -67,7 +67,7 @@ class _Report:
             "ceiling": self._ceiling,
             "borrows_rivals": self._plan.borrows_rivals,
             "by_answer": {name: _totals(group) for name, group in self._groups.items()},
-            "beside_margin": beside,
+            "beside_gap": beside,
             "scan": [
                 {
                     "layer": layer,
@@ -84,7 +84,7 @@ class _Report:
 
     def sections(self) -> Iterator[Section]:
         yield self._curves()
-        yield self._margins()
+        yield self._gaps()
         if self._scan:
             yield self._single_blocks()
         if self._other and self._comparison:
@@ -100,7 +100,7 @@ class _Report:
             "target": None if result.is_right is None else cell.stripped_target,
             "candidates": cell.answers,
             "unsteered_answer": result.preferred,
-            "margin": flipped.margin,
+            "gap": flipped.gap,
             "unsteered_margin": None
             if result.is_right is None
             else flipped.leads[cell.target_index],
@@ -126,21 +126,21 @@ class _Report:
         if plan.borrows_rivals:
             note += " A cell that had no rivals was set against the targets of other cells."
         header = "answers", "cells", CENSORED, "energy: Q1", "median", "Q3"
-        medians = "median certified", "median margin"
+        medians = "median certified", "median gap"
         rows = []
         for name, group in ({"all": self._results} | self._groups).items():
             totals = _totals(group)
             energies = (*totals["energy_quartiles"], totals["certified_energy_median"])
             counts = totals["cells"], totals["censored"]
-            rows.append([name, *counts, *map(_shown, energies), totals["margin_median"]])
+            rows.append([name, *counts, *map(_shown, energies), totals["gap_median"]])
         chart = plot("Flips against energy", partial(plots.draw_curves, self._groups))
         return Section("Energy to flip", note, (*header, *medians), rows, [chart])
 
-    def _margins(self) -> Section:
-        draw = partial(plots.draw_against_margin, self._groups, self._ceiling)
-        chart = plot("Energy against margin", draw)
-        rows = list(_margin_rows(self._beside)) if self._beside else []
-        return Section("Beside the plain margin", _margin_note(self._beside), (), rows, [chart])
+    def _gaps(self) -> Section:
+        draw = partial(plots.draw_against_gap, self._groups, self._ceiling)
+        chart = plot("Energy against gap", draw)
+        rows = list(_gap_rows(self._beside)) if self._beside else []
+        return Section("Beside the gap", _gap_note(self._beside), (), rows, [chart])
 
     def _single_blocks(self) -> Section:
         together = median([each.energy for each in self._scanned]) or 0.0
@@ -171,8 +171,8 @@ class _Report:
         return Section(f"Against {found.model}", note, (), rows, [plot("Energy in both", draw)])
 
     def _each_cell(self) -> Section:
-        header = "id or row", "prompt", "target", "prefers", "margin", "flips to", "energy"
-        names = "id", "prompt", "target", "unsteered_answer", "margin", "flipped_to"
+        header = "id or row", "prompt", "target", "prefers", "gap", "flips to", "energy"
+        names = "id", "prompt", "target", "unsteered_answer", "gap", "flipped_to"
         ordered = sorted(self.rows(), key=lambda row: row["energy"] or math.inf)
         rows = [
             [*map(row.get, names), _shown(row["energy"]), row["certified_energy"], row["missed"]]
@@ -195,7 +195,7 @@ def _totals(results: Sequence[CellResult]) -> dict[str, Any]:
         "energy_median": finite(median(energies)),
         "energy_quartiles": list(map(finite, quartiles)),
         "certified_energy_median": finite(median(certified)),
-        "margin_median": median([each.flipped.margin for each in results]),
+        "gap_median": median([each.flipped.gap for each in results]),
     }
 
 
@@ -203,32 +203,32 @@ def _shown(energy: float | None) -> float | str:
     return finite(energy) or CENSORED
 
 
-def _margin_note(found: BesideMargin | None) -> str:
+def _gap_note(found: BesideGap | None) -> str:
     if found is None:
-        return (
-            "There are too few distinct results to say whether energy tells more than the margin."
-        )
-    note = f"The margin, which is free, accounts for {found.correlation**2:.0%} of the variance of "
-    note += "the energies' ranks. "
+        return "There are too few distinct results to say whether energy tells more than the gap."
+    note = (
+        "The gap between the model's best two answers, which is free, accounts for "
+        f"{found.correlation**2:.0%} of the variance of the energies' ranks. "
+    )
     if found.rightness is None:
         return note + "There are too few right or wrong answers to say whether the rest is of use."
     if not found.rightness.energy_adds:
         return note + "These cells do not show that the rest says anything about which are right."
     firmer = "right" if found.rightness.partial > 0 else "wrong"
-    return note + f"Energy tells more: at the same margin, {firmer} answers are harder to flip."
+    return note + f"Energy tells more: at the same gap, {firmer} answers are harder to flip."
 
 
-def _margin_rows(found: BesideMargin) -> Iterator[tuple[str, object]]:
+def _gap_rows(found: BesideGap) -> Iterator[tuple[str, object]]:
     yield "rank correlation", found.correlation
     rightness = found.rightness
     if rightness:
         low, high = rightness.partial_interval
         yield (
             "AUC for being right",
-            f"margin {rightness.margin_auc:.2f}, energy {rightness.energy_auc:.2f}",
+            f"gap {rightness.gap_auc:.2f}, energy {rightness.energy_auc:.2f}",
         )
         partial = f"{rightness.partial:+.2f}; 95% interval {low:+.2f} to {high:+.2f}"
-        yield "energy with being right, given the margin", partial
+        yield "energy with being right, given the gap", partial
 
 
 def _comparison_verdict(ratio: Ratio) -> str:

@@ -1,4 +1,4 @@
-"""Whether the energy tells us anything that the plain margin does not."""
+"""Whether the energy tells us anything that the gap between the best two answers does not."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,10 @@ NO_VARIANCE = 1e-9
 class Rightness(Record, frozen=True):
     """How well each measure tells the model's right answers from its wrong ones."""
 
-    margin_auc: float
+    gap_auc: float
     energy_auc: float
     partial: float
-    """The rank correlation of energy with being right, with the margin held fixed."""
+    """The rank correlation of energy with being right, with the gap held fixed."""
     partial_interval: tuple[float, float]
 
     @property
@@ -31,36 +31,36 @@ class Rightness(Record, frozen=True):
         return not low <= 0 <= high
 
 
-class BesideMargin(Record, frozen=True):
+class BesideGap(Record, frozen=True):
     correlation: float
     """Of ranks. Censored cells tie for the highest."""
     rightness: Rightness | None
     """None with too few right or wrong answers."""
 
 
-def beside_margin(results: Sequence[CellResult], seed: int) -> BesideMargin | None:
+def beside_gap(results: Sequence[CellResult], seed: int) -> BesideGap | None:
     """None with too few cells, or where either measure is the same in all."""
-    energies, margins = _ranks(results)
-    if len(results) < FEWEST_CELLS or not (energies.std() and margins.std()):
+    energies, gaps = _ranks(results)
+    if len(results) < FEWEST_CELLS or not (energies.std() and gaps.std()):
         return None
     labelled = [each for each in results if each.is_right is not None]
-    return BesideMargin(float(np.corrcoef(energies, margins)[0, 1]), _rightness(labelled, seed))
+    return BesideGap(float(np.corrcoef(energies, gaps)[0, 1]), _rightness(labelled, seed))
 
 
 def _ranks(results: Sequence[CellResult]) -> tuple[Array, Array]:
-    margins = [each.flipped.margin for each in results]
-    return rankdata([each.energy for each in results]), rankdata(margins)
+    gaps = [each.flipped.gap for each in results]
+    return rankdata([each.energy for each in results]), rankdata(gaps)
 
 
 def _rightness(results: Sequence[CellResult], seed: int) -> Rightness | None:
     is_right = np.array([bool(each.is_right) for each in results])
     if not FEWEST_OF_EACH <= is_right.sum() <= len(results) - FEWEST_OF_EACH:
         return None
-    energies, margins = _ranks(results)
-    columns = np.column_stack([energies / len(results), is_right, margins / len(results)])
+    energies, gaps = _ranks(results)
+    columns = np.column_stack([energies / len(results), is_right, gaps / len(results)])
     resampled = [_partial(columns, counts) for counts in resamples(len(results), seed)]
     return Rightness(
-        margin_auc=_auc(margins, is_right),
+        gap_auc=_auc(gaps, is_right),
         energy_auc=_auc(energies, is_right),
         partial=float(_partial(columns, np.ones((1, len(results))))[0]),
         partial_interval=interval(np.concatenate(resampled).tolist()) or (0, 0),
