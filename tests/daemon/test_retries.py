@@ -3,16 +3,21 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.chat import Conversation
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.engine.executor import Executor
 from replaycert.runtime.service import Service
+from replaycert.wire.encoding import encode
 from tests.cells import GIVEN, UNREACHABLE
 from tests.daemon.serving import TOKEN, in_thread, until
 from tests.daemon.test_hard_use import connection
@@ -170,6 +175,32 @@ def test_a_key_whose_run_missed_its_deadline_begins_a_new_run_once(http):
     first, again = (http.post(CHAT, json=ASK, headers=KEY).json() for _ in "ab")
     assert first == again
     assert [verdict.reason for verdict in verdicts(http)] == ["deadline", "unsteered"]
+
+
+def copy_from_format_2(ledger, prefix, key):
+    """Logs a stored run again, under the id that its release gave to the first run of a key."""
+    run_id = ledger.derive(encode(("run", key, 0)))[:16].hex()
+    with closing(Store(Path(__file__).parents[1] / "fixtures/v2/store")) as old:
+        entries = [replace(each, run_id=run_id) for each in StoredRun.find(old, prefix).entries]
+        blobs = dict(old.select("SELECT digest, data FROM blobs"))
+    with ledger.store.transaction():
+        ledger.store.append(ledger._signer, entries, blobs)
+    return run_id
+
+
+def test_a_key_from_an_earlier_release_names_its_run_and_begins_no_other(http):
+    run_id = copy_from_format_2(http.service.ledger, "acf83836", "k")
+    for route, body, status in (("/v1/run", CELL, 422), (CHAT, ASK, 400)):
+        refused = http.post(route, json=body, headers=KEY)
+        assert (refused.status_code, f"GET /v1/runs/{run_id}" in refused.text) == (status, True)
+    assert http.get(f"/v1/runs/{run_id}").json()["text"] == "green"
+    assert len(verdicts(http)) == 1
+
+
+def test_a_certificate_from_an_earlier_release_is_refused_with_the_way_on(http):
+    run_id = copy_from_format_2(http.service.ledger, "c36e885a", "k")
+    refused = http.post("/v1/commit", json={"run_id": run_id})
+    assert (refused.status_code, "Certify its action afresh" in refused.text) == (422, True)
 
 
 @pytest.mark.parametrize("route", ["/v1/run", "/v1/certify"])

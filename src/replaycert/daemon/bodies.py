@@ -53,9 +53,9 @@ async def read_body(request: Request, kind: type[T]) -> T:
                     data += chunk
                     if len(data) > MAX_BODY_BYTES:
                         raise too_large
-            return await run_in_threadpool(_parse, data, kind)
     except (TimeoutError, ClientDisconnect) as error:
         raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
+    return await run_in_threadpool(_parse, data, kind)
 
 
 def _parse(data: bytearray, kind: type[T]) -> T:

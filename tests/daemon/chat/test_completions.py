@@ -145,16 +145,18 @@ def test_a_forced_call_and_the_turn_after_it(http, client, model, say):
     [("auto", "ye", "tool_calls"), ("auto", "name", "stop"), ("required", "ye", "tool_calls")],
 )
 def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
-    say, choice, banned, finish_reason
+    http, say, choice, banned, finish_reason
 ):
     schema = {"$ref": "#/$defs/a", "$defs": {"a": {"const": {"ye": 1}}}}
-    [said] = say(
+    reply = say(
         tools=[{"type": "function", "function": {"name": "off"}}],
         tool_choice=choice,
         response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
         extra_body={"bad_words": [banned]},
         max_tokens=48,
-    ).choices
+    )
+    [said], given = reply.choices, logged(http, reply).subject.cell.prompt_text
+    assert (json.dumps(schema) in given) == (choice == "auto")
     assert said.finish_reason == finish_reason
     if finish_reason == "stop":
         assert json.loads(said.message.content) == {"ye": 1}
@@ -172,6 +174,7 @@ def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+MISSPELT = [{"role": "asistant", "content": "hello"}, *HELLO]
 JSON = {"type": "json_object"}
 LETTER = {"structured_outputs": {"regex": "[ab]"}}
 
@@ -184,6 +187,8 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
         ({"logit_bias": {"5": -100}}, "`logit_bias`"),
         ({"messages": IMAGE}, "image_url"),
         ({"messages": []}, "messages"),
+        ({"messages": MISSPELT}, "asistant"),
+        ({"messages": MISSPELT, "tools": [SWITCH], "response_format": JSON}, "asistant"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"extra_body": {"guided_json": {}}}, "`guided_json`"),
         ({"extra_body": {"k" * 100_000: 1}}, "is not a field"),

@@ -6,7 +6,11 @@ import msgspec
 
 from replaycert.certs.chat import Conversation
 from replaycert.client.messages import CertifyAndCommit
-from replaycert.daemon.chat.plain_messages import TemplateTakes, in_plain_messages
+from replaycert.daemon.chat.plain_messages import (
+    TemplateTakes,
+    in_plain_messages,
+    with_answer_schema,
+)
 from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.tools import Offer
 from replaycert.errors import BadInput
@@ -29,6 +33,8 @@ def translate(
     conversation.check()
     form, offer = _form(request, Offer.of(request), policy)
     rule = _rule(request, form, policy)
+    if offer.answer is not None:
+        conversation = with_answer_schema(conversation, offer.answer, template_takes.system)
     if not template_takes.tools:
         conversation = in_plain_messages(conversation, bool(offer.functions), template_takes.system)
     fields = {
