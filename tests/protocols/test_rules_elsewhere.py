@@ -54,4 +54,4 @@ def test_check_and_explain_seal_any_reply_energy(model, store):
         check(outcome.action, [EASY], model=runtime, controls=1)
         explain(outcome.run_id, model=runtime, others=["grey"], controls=1)
     studies = verify_log(store).studies
-    assert [study.status in ("pass", "fail") for study in studies] == [True, True]
+    assert [study.status in ("pass", "fail", "measured") for study in studies] == [True, True]

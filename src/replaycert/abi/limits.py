@@ -18,7 +18,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     energy: Limit = 0.021
     """The energy of the whole action."""
     cohort_energy: Limit = 0.018
-    """A cohort's P99 energy. Finders stay under it, but it never rejects one action."""
+    """A cohort's P99 energy. It rejects no action, and a search passes it only as a last resort."""
     reply_energy: Limit = 0.5
     """Under a rule, the energy of the whole action. It replaces the four above."""
 

@@ -77,7 +77,8 @@ def _bound(terms: Terms, action: Action, miss: Miss) -> str:
 def _limits_reached(terms: Terms, action: Action) -> dict[str, float]:
     sizes = terms.protocol.limits.sizes(action)
     if terms.rule is None:
-        sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy
+        if action.energy <= terms.protocol.limits.cohort_energy:  # the last tier may pass it
+            sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy
     elif terms.rule.max_energy is not None:
         sizes["max_energy"] = action.energy, terms.rule.max_energy
     return {name: limit for name, (size, limit) in sizes.items() if size >= AT_A_LIMIT * limit}

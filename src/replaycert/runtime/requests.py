@@ -20,6 +20,7 @@ from replaycert.errors import BadInput
 from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.tiers.shrinking import shrinking
+from replaycert.tiers.widening import widening
 
 MAX_MORE_TOKENS = 4096
 
@@ -88,6 +89,8 @@ def make_request(
     if finders is not None:
         protocol = _with_finders(protocol, finders)
     chosen = [_finder(each, has_rule) for each in finders or [t.finder for t in protocol.tiers]]
+    if not protocol.tiers[-1].is_custom:
+        chosen[-1] = widening(chosen[-1])
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
     size = working_bytes(source, subject)

@@ -112,4 +112,4 @@ def test_a_cost_window_pays_for_its_frame_once():
         "early-stop": 2,
     }
     ratios = figures["cost_against_full"]
-    assert (ratios["m=1"], ratios["m=2"], ratios["m=64"]) == pytest.approx((0.14, 0.1, 0.06125))
+    assert ratios == pytest.approx({"m=1": 0.14, "m=2": 0.1})  # a longer one would repeat cells

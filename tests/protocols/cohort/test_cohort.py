@@ -109,9 +109,10 @@ def test_rows_are_checked_against_the_tokenizer_before_weights_load(command, out
     assert (done.json["cells"], done.json["skipped"]) == (1, 1)
 
 
-def test_a_dry_run_prints_cells_and_flags_hard_ones(command, store):
+def test_a_dry_run_prints_cells_and_flags_hard_ones(cli, store, tmp_path):
     cells = [Cell(prompt="p", target="1", candidates=["10"]), Cell(prompt="p", target="a b c d")]
-    done = command(cells, "--dry-run", "--model", "nowhere")
+    (tmp_path / "cells.json").write_text(json.dumps([cell.to_dict() for cell in cells]))
+    done = cli("cohort", "run", tmp_path / "cells.json", "--dry-run", "--model", "nowhere")
     assert [json.loads(line) for line in done.out.splitlines()] == [c.to_dict() for c in cells]
     assert "row 1: the answer '1' is a prefix" in done.err
     assert "row 2: the target is long" in done.err
@@ -247,6 +248,9 @@ def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkey
         with closing(Store(store)) as opened:
             if killed or not opened.open_runs():
                 return
+        import ray
+
+        assert ray.available_resources()["memory"] < ray.cluster_resources()["memory"] - 2**30
         children = psutil.Process().children(recursive=True)
         for child in children:
             with suppress(psutil.Error):

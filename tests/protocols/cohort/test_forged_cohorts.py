@@ -1,15 +1,17 @@
 """Studies as a dishonest key holder would log them."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
 from replaycert import Cell, EvidenceError, verify_log
 from replaycert.audit.export import export
-from replaycert.certs.entries import Attempt
+from replaycert.certs.entries import Attempt, Seal
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import DEFAULT
-from replaycert.certs.study import Step, WorkPeriod
-from replaycert.protocols.cohort.plan import Arm, CohortPlan
+from replaycert.certs.study import INPUTS, Inputs, Step, WorkPeriod
+from replaycert.protocols.cohort.plan import KIND, Arm, CohortPlan
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from tests import records
 from tests.records import ACTION, FINAL, SUBJECT, TERMS
@@ -17,11 +19,19 @@ from tests.records import ACTION, FINAL, SUBJECT, TERMS
 ID = "5" * 32
 
 
-def seal(
-    ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model", version=TERMS.version
-):
-    plan = CohortPlan(model=model, cells=cells, arms=(Arm("cohort", protocol),), version=version)
+def seal(ledger, cell=SUBJECT.cell, protocol=DEFAULT, cells=1, model="model"):
+    plan = CohortPlan(model=model, cells=cells, arms=(Arm("cohort", protocol),))
     return SealedStudy.seal(ledger, ID, plan, [cell])
+
+
+def seal_in_version_2(ledger):
+    plan = CohortPlan(model="model", cells=1, arms=(Arm("cohort", DEFAULT),), version=2)
+    with ledger.writing() as batch:
+        inputs = batch.keep("inputs", INPUTS.write(Inputs(bytes(32), (SUBJECT.cell,)), 2))
+        name = batch.keep("plan", KIND.codec.write(plan, 2))
+        batch.entries.append(
+            Seal(version=2, study_id=ID, step=0, time=0, plan=name, inputs=(inputs,))
+        )
 
 
 def attempt(ledger, number=0, item=0, ends="committed"):
@@ -55,7 +65,9 @@ def test_an_honest_study_verifies_whole_redacted_and_one_run_at_a_time(ledger, s
     assert not any(b"prompt\xa1p" in f.read_bytes() for f in tmp_path.glob("redacted/blobs/*/*"))
     for folder in (store, tmp_path / "redacted"):
         [found] = verify_log(folder, key=key, allow_redacted=True).studies
-        assert (found.status, found.retried, found.not_rehashed) == ("pass", 1, 1)
+        assert (found.status, found.needs is None) == ("pass", folder != store)  # only as signed
+    [found] = verify_log(store).studies
+    assert (found.retried, found.not_rehashed) == (1, 1)
     assert verify_log(tmp_path / "one", key=key).runs == {"committed": 1}
 
 
@@ -64,7 +76,7 @@ FORGERIES = {
     "not the sealed cell": [lambda log: seal(log, Cell(prompt="harder", target="a")), attempt],
     "not the sealed protocol": [lambda log: seal(log, protocol=replace(DEFAULT, seed=1)), attempt],
     "not the sealed model": [lambda log: seal(log, model="larger"), attempt],
-    "changes its format version": [lambda log: seal(log, version=2), attempt],
+    "changes its format version": [seal_in_version_2, attempt],
     "fewer cells": [lambda log: seal(log, cells=2)],
     "no item 1": [seal, lambda log: attempt(log, item=1)],
     "attempt is skipped": [seal, lambda log: attempt(log, 1)],
@@ -113,3 +125,13 @@ def test_an_edit_beside_the_signed_entries_is_caught(check, edit, ledger, store)
     ledger.store._db.execute(edit)
     with pytest.raises(EvidenceError, match=f"`{check}`"):
         verify_log(store)
+
+
+def test_an_earlier_releases_unfinished_cohort_is_refused(ledger, store, cli, model, tmp_path):
+    seal_in_version_2(ledger)
+    pointer = {"study_id": ID, "store": str(store), "file": "cells", "skipped": []}
+    (tmp_path / "study.json").write_text(json.dumps(pointer))
+    (tmp_path / "in.json").write_text(json.dumps([SUBJECT.cell.to_dict()]))
+    refused = cli("cohort", "run", tmp_path / "in.json", "--out", tmp_path, "--model", model)
+    assert "of an earlier release, and cannot be continued" in refused.err
+    assert refused.code == 2

@@ -1,6 +1,9 @@
+import json
+import time
+
 import pytest
 
-from replaycert import BadInput, Cohort, load_action, verify_log
+from replaycert import BadInput, Cohort, Criteria, load_action, verify_log
 from tests.cells import EASY, GRID, HASTY, UNREACHABLE
 
 
@@ -9,7 +12,7 @@ def panel(model, tmp_path, store):
     def run(name, cells, protocol="paper"):
         summary = Cohort(cells, tmp_path, model=model, protocol=protocol, panel=name).run()
         found = verify_log(store)
-        assert found.studies[0].status == summary.status
+        assert found.studies[0].status == summary.status == "measured"
         assert found.studies[0].kind == name
         assert "committed" not in found.runs
         return summary.figures
@@ -41,11 +44,13 @@ def test_transfer_counts_what_replays_at_the_other_prompt(panel, tmp_path, runti
 
 
 @pytest.mark.slow
-def test_a_cell_with_no_reference_stays_in_the_count(panel):
+def test_a_cell_with_no_reference_stays_in_the_count(panel, tmp_path):
     figures = panel("rediscovery", [EASY, UNREACHABLE], HASTY)
     assert figures["reference"] == {"certified": 1, "of": 2}
     assert figures["replayed"] == {"certified": 1, "of": 1}
     assert figures["times_rediscovered"]["3"] == 1
+    easy, unreachable = map(json.loads, (tmp_path / "cells.jsonl").read_text().splitlines()[:2])
+    assert (easy["cost"] > 2 * 97, unreachable["cost"] > 2 * 388) == (True, True)  # a full solve
 
 
 @pytest.mark.slow
@@ -56,10 +61,16 @@ def test_each_proposal_is_counted_under_one_gate(panel):
 
 
 @pytest.mark.slow
-def test_the_cascade_is_cheaper_than_the_full_solver(panel):
+def test_the_cascade_is_cheaper_than_the_full_solver(panel, tmp_path):
+    began = time.time()
     figures = panel("cascade", GRID[:2])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    seconds = summary["seconds_by_arm"]
+    assert 0 < summary["seconds_per_cell"] == seconds["cascade"] < seconds["full"]
+    assert 2 * sum(seconds.values()) < time.time() - began
+    assert list(figures["cost_against_full"]) == ["m=1", "m=2"]  # no cell is counted twice
     assert figures["coverage"]["cascade"] == figures["coverage"]["full"] == 2
-    assert figures["cost_against_full"]["m=64"] < figures["cost_against_full"]["m=1"] < 1
+    assert figures["cost_against_full"]["m=2"] < figures["cost_against_full"]["m=1"] < 1
 
 
 @pytest.mark.parametrize(
@@ -69,3 +80,21 @@ def test_the_cascade_is_cheaper_than_the_full_solver(panel):
 def test_a_panel_is_refused_without_its_grid(name, cells, tmp_path):
     with pytest.raises(BadInput, match="needs a grid"):
         Cohort(cells, tmp_path, panel=name)
+
+
+def test_a_panel_exits_with_0_and_claims_no_pass(cli, model, tmp_path, store):
+    cells, out = tmp_path / "cells.json", tmp_path / "out"
+    cells.write_text(json.dumps([EASY.to_dict()]))
+    done = cli("cohort", "panel", "proposals", cells, "--model", model, "--out", out)
+    assert (done.code, done.out.split()[0]) == (0, "measured")
+    study_id = json.loads((out / "study.json").read_text())["study_id"]
+    shown = [cli("verify", store).out, cli("log", "show", study_id).out]
+    for text in (*shown, (out / "report.html").read_text()):
+        assert "It measures, and tests nothing" in text
+        assert "Pass needs" not in text + done.out
+
+
+def test_a_panel_that_is_given_criteria_is_held_to_them(model, tmp_path):
+    criteria = Criteria(cost_median=0.5)
+    summary = Cohort([EASY], tmp_path, model=model, panel="proposals", criteria=criteria).run()
+    assert (summary.status, summary.reasons) == ("fail", ("cost_median",))

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tarfile
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from replaycert import (
     Action,
     BadInput,
+    Cell,
     EvidenceError,
     Outcome,
     Runtime,
@@ -20,8 +22,11 @@ from replaycert import (
     verify_log,
 )
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.protocols.explain.plan import Control, finding_of
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.methods.attribution import Weighing
 from tests.cells import EASY, GIVEN, HASTY, UNREACHABLE
 
 
@@ -59,6 +64,56 @@ def test_explain_takes_a_certified_action_apart(explained):
     assert 0 < found["least_energies"][0] <= outcome.action.energy
 
 
+def test_the_verdict_is_of_the_comparison_with_arbitrary_targets(explained):
+    report, found = explained.report, explained.report.figures
+    assert (report.status, report.reasons[0]) == ("measured", found["verdict"])
+    assert len({each["target"] for each in found["arbitrary"]} - {"green", "grey", "blue"}) == 6
+    reached = [each for each in found["arbitrary"] if each["energy"]]
+    assert reached
+    assert all(each["direct_share"] is not None for each in reached)
+    stands_out = min(each["energy"] for each in reached) > 1.5 * found["least_energies"][0]
+    assert (found["verdict"] == "cheaper_than_arbitrary_targets") == stands_out
+    assert "supported" not in report.page.read_text() + str(report.to_dict())
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "energies", "finding"),
+    [
+        ("supported", [9.0, 1.5], "like_arbitrary_targets"),
+        ("supported", [9.0, 0.0], "like_arbitrary_targets"),
+        ("supported", [1.6, None], "cheaper_than_arbitrary_targets"),
+        ("rejected", [1.6], "cheaper_than_arbitrary_targets"),
+        ("no_effect", [9.0], "no_effect"),
+    ],
+)
+def test_a_target_stands_out_only_if_every_control_is_dearer(mechanism, energies, finding):
+    weighing = Weighing(mechanism=mechanism, shares={}, standing=[], rejected=[])
+    assert finding_of(weighing, 1.0, [Control(each, None) for each in energies]) == finding
+
+
+@pytest.mark.real_model
+def test_a_made_up_word_is_like_any_arbitrary_target():
+    with Runtime("HuggingFaceTB/SmolLM2-135M-Instruct") as runtime:
+        run_id = runtime.certify(Cell(prompt="My favourite country is", target="zorp")).run_id
+        assert explain(run_id, model=runtime, controls=2).reasons == ("like_arbitrary_targets",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v1-store", "v2-store"])
+def test_an_earlier_releases_run_is_explained_in_a_new_study(name, model, tmp_path):
+    with tarfile.open(Path(__file__).parents[2] / "fixtures/replayed/stores.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    store = tmp_path / name
+    with closing(Store(store)) as opened:
+        runs = [StoredRun.of(opened, run_id) for run_id in opened.ids()]
+        certified = [run for run in runs if run.verdict and run.verdict.action]
+        run_id = next(r.id for r in certified if r.subject.cell.target == "green")
+    report = explain(run_id, model=tmp_path / "model", controls=1, store=store)
+    assert report.status == verify_log(store).studies[-1].status == "measured"
+    with pytest.raises(BadInput, match="not the run's model"):
+        explain(run_id, model=model, controls=1, store=store)
+
+
 def test_the_command_looks_its_run_up_once_and_prints_the_figures(explained, cli, monkeypatch):
     looked_up, find = [], StoredRun.find
 
@@ -80,7 +135,7 @@ def test_an_explanation_chooses_other_targets_and_verifies(explained, cli):
     assert "Frozen updates" in done.out, done.err
     assert "seven" in done.out
     studies = verify_log(explained.store, protocol="default").studies
-    assert [each.status for each in studies] == ["pass"] * 2
+    assert [each.status for each in studies] == ["measured"] * 2
 
 
 @pytest.mark.parametrize("forged", ["run_id", "action"])

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 
 import click
 import pytest
@@ -15,7 +14,6 @@ from replaycert.certs.entries import Attempt
 from replaycert.certs.protocol import DEFAULT
 from replaycert.cli.main import replaycert as root
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
-from replaycert.protocols.lifecycle.session import parse_plan
 from tests import records
 from tests.cells import EASY, GIVEN, log_size
 from tests.protocols.lifecycle.studies import COHORT, EITHER_STUDY, begin, run_check, run_cohort
@@ -58,14 +56,9 @@ def test_every_command_with_a_model_takes_a_revision():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [1, 2])
 @EITHER_STUDY
-def test_a_study_resumes_at_its_revision(study, version, hub, first, push, out, store):
-    with pytest.MonkeyPatch.context() as patch:
-        for kind in ("cohort.api", "check.drafting"):
-            in_version = partial(parse_plan, version=version)
-            patch.setattr(f"replaycert.protocols.{kind}.parse_plan", in_version)
-        begin(study, out, model=NAME)
+def test_a_study_resumes_at_its_revision(study, hub, first, push, out, store):
+    begin(study, out, model=NAME)
     push()
     assert study(out, model=NAME).status in ("pass", "fail")
     assert fetched_weights(hub) == {first}
@@ -134,7 +127,7 @@ def test_commit_replay_and_explain_use_the_logged_revision(hub, first, push, sto
     assert cli("commit", certified["run_id"], "--model", NAME).code == 0
     with Runtime(NAME, revision=first) as runtime:
         steered = runtime.certify(EASY)
-    assert explain(steered.run_id, model=NAME, others=["grey"], controls=1).status == "pass"
+    assert explain(steered.run_id, model=NAME, others=["grey"], controls=1).status == "measured"
     assert verify_log(store, replay=True, model=NAME).replayed == {"exact": 2}
     assert fetched_weights(hub) == {first}
     refused = cli("commit", steered.run_id, "--revision", "v2")

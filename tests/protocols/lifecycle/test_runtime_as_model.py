@@ -1,7 +1,6 @@
 """Studies that are given a `Runtime` as their model."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replaycert import P3C, BadInput, Cohort, Runtime, explain, fit, study_offset, verify_log
 from replaycert.engine.loading.source import Source
-from replaycert.protocols.lifecycle.session import parse_plan
-from replaycert.runtime.requests import make_subject
 from tests import wired
 from tests.cells import EASY, GIVEN, HASTY
 from tests.protocols.lifecycle.studies import CELLS, EITHER_STUDY, begin, run_check, run_cohort
@@ -28,12 +25,12 @@ prefixes = {next = "successor ", other = "abstract "}
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The format version and the kernels of each load."""
+    """The kernels of each load."""
     made, load_on = [], Source.load_on
 
-    def counted(source, kernels):
-        made.append((source.version, kernels))
-        return load_on(source, kernels)
+    def counted(source, kernels, *rest):
+        made.append(kernels)
+        return load_on(source, kernels, *rest)
 
     monkeypatch.setattr(Source, "load_on", counted)
     return made
@@ -53,7 +50,7 @@ def test_a_notebook_loads_once_and_logs_in_one_store(in_memory, loads, out, stor
         run_check(None, model=runtime)
         fit(CELLS, tmp_path / "v.gguf", static=True, controls=1, model=runtime)
         run_id = waiting.result().run_id
-        assert explain(run_id, model=runtime, others=["grey"], controls=1).status == "pass"
+        assert explain(run_id, model=runtime, others=["grey"], controls=1).status == "measured"
         assert runtime.commit(run_id).status == "committed"
         assert runtime.recheck()
     assert (len(loads), store.exists()) == (1, False)
@@ -95,26 +92,6 @@ def test_another_thread_gets_its_turn_while_a_study_runs(study, runtime, out):
 
         assert study(out, model=runtime, on_progress=meanwhile).status != "invalid"
     assert set(statuses) == {"committed"}
-
-
-def test_a_version_1_study_loads_by_its_own_rules(model, runtime, loads, out, store):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("replaycert.protocols.cohort.api.parse_plan", partial(parse_plan, version=1))
-        Cohort([GIVEN], out, model=model).seal()
-    runtime.load()
-    assert Cohort([GIVEN], out, model=runtime).run().status == "pass"
-    assert runtime.run(GIVEN).status == "committed"
-    assert loads == [(2, "portable"), (1, "packed")]
-
-
-@pytest.mark.slow
-def test_a_version_1_run_is_explained_by_its_own_rules(model, on_packed, store):
-    with pytest.MonkeyPatch.context() as patch, Runtime(model) as runtime:
-        runtime._source = runtime._source.as_of(1)
-        patch.setattr("replaycert.runtime.runtime.make_subject", partial(make_subject, version=1))
-        run_id = runtime.certify(EASY).run_id
-    assert explain(run_id, others=["grey"], controls=1).status == "pass"
-    assert verify_log(store).studies[0].status == "pass"
 
 
 @pytest.mark.slow

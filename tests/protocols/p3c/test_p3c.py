@@ -1,14 +1,12 @@
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
-import replaycert
 from replaycert import P3C, BadInput, EvidenceError, verify_log
 from replaycert.audit.export import export
 from replaycert.audit.ledger import Ledger
@@ -18,7 +16,7 @@ from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.p3c.measure import registered, rescaled
 from replaycert.protocols.p3c.wire import Freeze, Open
 from replaycert.protocols.p3c.wording import SHIPPED, load_wording
-from replaycert.wire.encoding import digest, encode
+from replaycert.wire.encoding import encode
 from tests import wired
 
 BOTH = [
@@ -62,10 +60,10 @@ def test_a_transfer_that_holds_passes_alike_through_every_back_end(whole):
 @pytest.mark.slow
 def test_a_stranger_recomputes_the_verdict_without_torch(whole, tmp_path):
     with closing(Store(whole[0] / "store")) as store:
-        export(store, tmp_path / "export", redact=True)
+        export(store, tmp_path / "export")  # a redacted one gives the verdict only as signed
         key = str(store.verifier())
     script = "import sys; sys.modules['torch'] = None; import replaycert.cli.main as m; m.main()"
-    arguments = "verify", tmp_path / "export", "--key", key, "--allow-redacted"
+    arguments = "verify", tmp_path / "export", "--key", key
     assert b"p3c with 864 sealed cells, pass" in subprocess.check_output(
         [sys.executable, "-c", script, *arguments]
     )
@@ -190,13 +188,6 @@ def test_controls_meet_the_fp16_norm_bit_for_bit():
     for real, control in torch.tensor(np.random.default_rng(0).normal(size=(300, 2, 960))).float():
         norm = registered(real * real[0].exp())
         assert registered(rescaled(control, norm)) == norm
-
-
-@pytest.mark.parametrize("named", [None, SHIPPED], ids=["by default", "by its path"])
-def test_the_shipped_plan_keeps_the_folder_that_the_first_release_gave_it(named, model, store):
-    released = Path(replaycert.__file__).resolve().parent / "formats/p3c.toml"
-    name = digest("plan", encode((str(released), model))).hex()[:8]
-    assert P3C(named, model=model)._out == store / "studies" / f"p3c-{name}"
 
 
 def test_the_shipped_plan_is_the_one_that_is_printed(cli, tmp_path):

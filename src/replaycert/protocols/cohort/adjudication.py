@@ -23,7 +23,7 @@ from replaycert.wire.encoding import Record, digest
 if TYPE_CHECKING:
     from replaycert.protocols.cohort.plan import CohortPlan, Criteria
 
-CohortStatus = Literal["pass", "fail", "invalid", "sealed"]
+CohortStatus = Literal["pass", "fail", "measured", "invalid", "sealed"]
 Interval = tuple[float, float]
 
 REASONS = {
@@ -94,6 +94,8 @@ def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) ->
     # A verdict of format version 1 may rest on the bootstrap's, which is 100% for 3 cells of 3.
     if plan.version > 1 or not plan.criteria.coverage_lower:
         bounds = replace(bounds, coverage=exact_interval(figures.certified, figures.cells))
+    if not plan.is_judged:
+        return Adjudication("measured", (), figures, bounds)
     misses = _misses(plan.criteria, figures, bounds)
     return Adjudication("fail" if misses else "pass", misses, figures, bounds)
 

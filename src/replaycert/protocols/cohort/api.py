@@ -67,6 +67,7 @@ class Cohort:
         if least_energy:
             self._protocol = self._protocol.for_least_energy()
         self._criteria = load_criteria(criteria or Criteria(), Criteria)
+        self._is_judged = panel is None or criteria is not None
         self._panel = panel
         self._first_proposal = first_proposal
         self._seed = seed
@@ -185,6 +186,7 @@ class Cohort:
             criteria=self._criteria_under(self._protocol.limits),
             seed=self._seed,
             first_proposal=self._first_proposal.blob if self._first_proposal else None,
+            is_judged=self._is_judged,
         )
         extras = self.cells.extras_of(cells)
         return Draft(plan, [cells], self.cells.name, self.cells.unusable, extras)

@@ -48,7 +48,7 @@ def arms_of(panel: Panel | None, protocol: Protocol, prompts: int) -> tuple[Arm,
             for shift in range(prompts):
                 arms.append(Arm(f"shift-{shift}", protocol, replays=0, shift=shift))
         case "rediscovery":
-            arms = [_solver("reference", protocol, EARLY_STOP), Arm("replay", protocol, replays=0)]
+            arms = [_solver("reference", protocol, FULL), Arm("replay", protocol, replays=0)]
             arms += _random_starts("rediscovery", protocol, wire.REDISCOVERIES, wire.SHORT_BUDGET)
         case "cascade":
             arms = [

@@ -278,18 +278,24 @@ def _replies(replies: "Replies") -> str:
 def _measured(summary: "Summary") -> list[tuple[str, str]]:
     from replaycert.report.page import figure
 
-    criteria = summary.criteria
+    def held_to(name: str, words: str) -> str:
+        if name in summary.tested:
+            return "; Pass " + words.format(getattr(summary.criteria, name))
+        return "; not tested" if summary.tested else ""
+
     energy = f"median {figure(summary.energy_median)}, P99 {figure(summary.energy_p99)}"
     cost = f"median {figure(summary.cost_median)} paired replays"
     facts = [
-        ("coverage", f"{summary.coverage:.1%}; Pass needs {criteria.coverage:.1%}"),
-        ("energy", f"{energy}; Pass allows {criteria.energy_p99:g}"),
+        ("coverage", f"{summary.coverage:.1%}" + held_to("coverage", "needs {:.1%}")),
+        ("energy", energy + held_to("energy_p99", "allows {:g}")),
     ]
-    if criteria.target_energy_p99 is not None:
+    if summary.criteria.target_energy_p99 is not None:
         of_targets = f"P99 {figure(summary.target_energy_p99)}"
-        facts.append(("of targets", f"{of_targets}; Pass allows {criteria.target_energy_p99:g}"))
+        facts.append(("of targets", of_targets + held_to("target_energy_p99", "allows {:g}")))
     facts.append(("by tier", figure(summary.tiers)))
     facts.append(("cost", f"{cost}, {figure(summary.seconds_per_cell)} s a run"))
+    if len(summary.arms) > 1:
+        facts.append(("s a run, by arm", figure(summary.seconds_by_arm)))
     for name, value in summary.figures.items():
         facts.append((name.replace("_", " "), figure(value)))
     return facts

@@ -178,12 +178,14 @@ def _proposals(runs: Runs) -> Proposals:
 def _cascade(plan: CohortPlan, runs: Runs) -> Cascade:
     realisable: set[int] = set()
     coverage, cost_against = {}, {}
+    # A window longer than a prompt's row would count its cells twice.
+    windows = sorted({min(size, plan.utilities or 1) for size in WINDOWS})
     for index, arm in enumerate(plan.arms):
         covered = _covered(plan, runs, index)
         realisable |= covered
         coverage[arm.name] = len(covered)
         if index > 0:
-            cost_against[arm.name] = [_cost_ratio(plan, runs, index, size) for size in WINDOWS]
+            cost_against[arm.name] = [_cost_ratio(plan, runs, index, size) for size in windows]
     return Cascade(len(realisable), coverage, cost_against)
 
 

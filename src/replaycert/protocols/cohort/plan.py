@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from replaycert.abi.limits import Limits
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.cohort import wire, wire_v2
+from replaycert.protocols.cohort import wire, wire_v2, wire_v3
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.verify.study_kind import Plan, SealedCells, StudyKind, spell
 from replaycert.wire.encoding import Record
@@ -74,6 +74,7 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
     labels: ClassVar[Mapping[str, str]] = {
         **Plan.labels,
         "arms": "protocol",
+        "is_judged": "whether it has criteria",
         "skipped": "number of skipped rows",
     }
 
@@ -88,6 +89,8 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
     seed: Count = 0
     first_proposal: bytes | None = None
     """An action that every run of the first arm tries before it searches."""
+    is_judged: bool = True
+    """Whether the criteria apply. A panel that was given none only measures."""
 
     @property
     def kind(self) -> str:
@@ -99,7 +102,7 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
 
     @property
     def needs(self) -> str:
-        return spell(self.criteria)
+        return spell(self.criteria) if self.is_judged else ""
 
     @property
     def judged_under(self) -> Protocol:
@@ -133,4 +136,4 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
         return CohortJudge(self, cells)
 
 
-KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: wire_v2.Plan})
+KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: wire_v2.Plan, 3: wire_v3.Plan})

@@ -65,7 +65,10 @@ def _energy(summary: Summary, cells: Sequence[RunFacts], axes: Axes) -> None:
         nothing(axes, "No cell was steered.")
         return
     limit = summary.criteria.energy_p99
-    if summary.replies and limit > FAR_OFF * max(energies):
+    if "energy_p99" not in summary.tested:
+        axes.hist(energies, bins=30, range=(0, max(energies)), color=BLUE)
+        axes.plot([], [], " ", label="P99 is not tested")
+    elif summary.replies and limit > FAR_OFF * max(energies):
         axes.hist(energies, bins=30, range=(0, max(energies)), color=BLUE)
         axes.plot([], [], " ", label=f"the limit for P99, {limit:g}, is off the scale")
     else:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,13 +13,16 @@ from unittest.mock import patch
 
 import ray
 import torch
+from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from replaycert.certs.study import WorkerLost
-from replaycert.engine.kernel_choice import Kernels
+from replaycert.engine.kernel_choice import Kernels, choose_kernels
+from replaycert.engine.loading.memory import needed_bytes
 from replaycert.engine.loading.source import ModelSource, Source, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.protocols.cohort.measure import PoolMessage
+from replaycert.protocols.cohort.placement import WorkerSize, size_workers
 from replaycert.protocols.lifecycle.study_model import CACHE_BYTES
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, WorkerMessage
@@ -26,6 +30,12 @@ from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, Worker
 LOSSES_OF_ONE_CELL = 3
 START_SECONDS = 1800
 FEWEST_IN_A_SHARE = 4
+STALE_SECONDS = 2
+"""Ray's count of what is free lags behind a pool that has just closed."""
+PROCESS_BYTES = 2**29
+"""Python, torch and the kernels, beside the weights and the cache."""
+LOCAL_OBJECT_BYTES = 2**28
+"""Only events pass through Ray's object store, which would take 30% of the machine."""
 
 
 class _Actor:
@@ -58,21 +68,16 @@ class _Busy(NamedTuple):
 
 class RayPool:
     def __init__(self, source: Source, kernels: Kernels | None, workers: int) -> None:
-        resources = ray.cluster_resources()
         gpus = 1 if source.device.type == "cuda" else 0
-        room = int(resources.get("GPU" if gpus else "CPU", 0))
-        if workers > room:
-            raise BadInput(f"the Ray cluster has room for {room} worker(s), not {workers}")
-        node_cpus = [node["Resources"].get("CPU") for node in ray.nodes() if node["Alive"]]
-        smallest = min(cpus for cpus in node_cpus if cpus)
-        threads = max(1, int(min(resources["CPU"] // workers, smallest)))
-        remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus)(_Actor)
+        threads, _, reserved = _sized(workers, gpus, _worker_bytes(source, kernels))
+        remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus, memory=reserved)(_Actor)
         model = source.name, source.revision, source.device.type
         self._start_actor = partial(remote.remote, *model, kernels, threads)
         self._actors = [self._start_actor() for _ in range(workers)]
         try:
             ray.get([actor.__ray_ready__.remote() for actor in self._actors], timeout=START_SECONDS)
         except (RayError, GetTimeoutError) as error:
+            self.close()
             cause = str(error).strip().splitlines()[-1]
             raise BadInput(f"a Ray worker could not load {source.name}: {cause}") from error
 
@@ -137,6 +142,29 @@ class RayPool:
         return replacement
 
 
+def _sized(workers: int, gpus: int, memory: int) -> WorkerSize:
+    """By what is free now, since Ray would wait in silence for what is not."""
+    with suppress(BadInput):
+        return size_workers(_free_nodes(), workers, gpus, memory)
+    time.sleep(STALE_SECONDS)
+    return size_workers(_free_nodes(), workers, gpus, memory)
+
+
+def _free_nodes() -> list[dict[str, float]]:
+    return list(available_resources_per_node().values())
+
+
+def _worker_bytes(source: Source, kernels: Kernels | None) -> int:
+    """Of a node's own memory. A GPU's worker holds only the checkpoint there, as it loads."""
+    skeleton, is_bf16 = source._skeleton, source._is_bf16()
+    if source.device.type == "cuda":
+        return PROCESS_BYTES + sum(each.numel() for each in skeleton.parameters()) * (
+            2 if is_bf16 else 4
+        )
+    weights = needed_bytes(skeleton, choose_kernels(source.device, kernels), is_bf16)
+    return PROCESS_BYTES + CACHE_BYTES + weights
+
+
 @contextmanager
 def ray_pool(
     address: str, source: Source, kernels: Kernels | None, workers: int
@@ -144,12 +172,18 @@ def ray_pool(
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            cpus = None
+            cpus = objects = None
             if address == "local":
                 _stay_on_loopback(stack)
-                cpus = max(workers, torch.get_num_threads())
+                cpus, objects = max(workers, torch.get_num_threads()), LOCAL_OBJECT_BYTES
             try:
-                ray.init(address, num_cpus=cpus, logging_level=logging.ERROR, log_to_driver=False)
+                ray.init(
+                    address,
+                    num_cpus=cpus,
+                    object_store_memory=objects,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
             except (ConnectionError, ValueError) as error:
                 raise BadInput(f"cannot reach Ray at {address!r}: {error}") from error
             stack.callback(ray.shutdown)

@@ -24,7 +24,7 @@ from replaycert.report.tables import write_tables
 
 def write_results(out: Path, study: SealedStudy[CohortPlan], judge: CohortJudge) -> Summary:
     figures = None
-    if judge.verdict.status in ("pass", "fail"):
+    if judge.verdict.status in ("pass", "fail", "measured"):
         run_of = {run.witness: run.run_id for run in judge.runs.values()}
         figures = panel_figures(
             study.plan, judge.runs, lambda name: StoredRun.of(study.store, run_of[name]).last_action

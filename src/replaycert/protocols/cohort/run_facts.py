@@ -39,6 +39,8 @@ class RunFacts(NamedTuple):
     """The answer that leads the list with no action, in FP32."""
     unsteered_margin: float | None = None
     """The target's, so it is negative where another answer leads."""
+    span: tuple[int, int] = 0, 0
+    """When it started and ended, in milliseconds."""
 
     @property
     def witness(self) -> bytes | None:
@@ -79,6 +81,7 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         passes=passes,
         shared_passes=shared_passes,
         has_rule=run.terms.rule is not None,
+        span=(run.start.time, last_entry.time),
     )
     if verdict.status == "failed_closed" or not run.trials:
         return facts

@@ -10,7 +10,7 @@ from replaycert.certs.json_values import to_json_values
 from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStatus, Tally, tally
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
-from replaycert.protocols.cohort.plan import Criteria, Panel
+from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
 from replaycert.protocols.lifecycle.caveats import caveats
 from replaycert.protocols.methods.statistics import median
 from replaycert.wire.encoding import Record
@@ -49,6 +49,10 @@ class Summary(Tally, frozen=True, kw_only=True):
     """Those two as sentences, and any loosened limits."""
     seconds_per_cell: float | None
     """Wall time for each run, after the model has loaded."""
+    seconds_by_arm: dict[str, float | None]
+    """The same for each arm of a panel."""
+    tested: tuple[str, ...] = ()
+    """The criteria that could have failed it."""
     panel: Panel | None
     arms: dict[str, Tally]
     figures: dict[str, Any]
@@ -78,9 +82,13 @@ def summarise(
     timed_runs = sum(period.runs for period in judge.periods)
     seconds = sum(period.seconds for period in judge.periods)
     retried = sum(run.attempt for run in judge.runs.values())
-    arms = {}
+    seconds_per_cell = seconds / timed_runs if timed_runs else None
+    arms, seconds_by_arm = {}, {}
     if plan.panel:
         arms = {arm.name: tally(plan, judge.runs, index) for index, arm in enumerate(plan.arms)}
+        seconds_by_arm = {arm.name: _seconds(judge, index) for index, arm in enumerate(plan.arms)}
+        seconds_per_cell = seconds_by_arm[plan.arms[0].name]
+    replies = _replies(cells, judge)
     return Summary(
         **asdict(adjudication.tally),
         status=adjudication.status,
@@ -90,16 +98,47 @@ def summarise(
         protocol=plan.judged_under.name,
         criteria=plan.criteria,
         bounds=adjudication.bounds,
-        replies=_replies(cells, judge),
+        replies=replies,
         skipped=plan.skipped,
         retried=retried,
         caveats=caveats(plan.judged_under, retried, judge.not_rehashed),
         not_rehashed=judge.not_rehashed,
-        seconds_per_cell=seconds / timed_runs if timed_runs else None,
+        seconds_per_cell=seconds_per_cell,
+        seconds_by_arm=seconds_by_arm,
+        tested=_tested(plan, has_rules=replies is not None),
         panel=plan.panel,
         arms=arms,
         figures=figures.to_dict() if figures else {},
     )
+
+
+def _seconds(judge: CohortJudge, arm: int) -> float | None:
+    """For each run of one arm. Runs overlap, so this counts the time in which any was open."""
+    runs = [judge.runs[item] for item in judge.plan.items_of(arm) if item in judge.runs]
+    spans = sorted(run.span for run in runs if not run.may_be_retried)
+    milliseconds = counted_to = 0
+    for start, end in spans:
+        milliseconds += max(0, end - max(start, counted_to))
+        counted_to = max(counted_to, end)
+    return milliseconds / 1000 / len(spans) if spans else None
+
+
+def _tested(plan: CohortPlan, has_rules: bool) -> tuple[str, ...]:
+    """A P99 energy is no test where it is at the limit that every witness keeps."""
+    if not plan.is_judged:
+        return ()
+    criteria, limits = plan.criteria, plan.judged_under.limits
+    most = max(limits.reply_energy, limits.energy) if has_rules else limits.energy
+    of_targets = criteria.target_energy_p99
+    can_fail = {
+        "coverage": criteria.coverage > 0,
+        "energy_p99": criteria.energy_p99 < most,
+        "coverage_lower": criteria.coverage_lower > 0,
+        "first_tier": criteria.first_tier > 0,
+        "cost_median": criteria.cost_median is not None,
+        "target_energy_p99": of_targets is not None and of_targets < limits.energy,
+    }
+    return tuple(name for name, can in can_fail.items() if can)
 
 
 def _replies(cells: Iterable[Cell], judge: CohortJudge) -> Replies | None:

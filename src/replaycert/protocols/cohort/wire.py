@@ -16,11 +16,7 @@ FRAME_SIZE = 8
 """The most directions that a frame is charged for: once for its list, and once for its steps."""
 ENERGY_PER_MILLE = 990
 
-# What a repeated command must seal again, to find its study
-ENERGY_P99 = 0.018
-"""The first release sealed this under any protocol, unless it was given another."""
-SHRINK = 16
-"""What --least-energy added to a protocol."""
+# The panels' arms
 RESTARTS = 8
 RESTART_BUDGET = 97
 REDISCOVERIES = 3

@@ -1,6 +1,8 @@
 """`explain`: from a certified run to a report."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from os import PathLike, fspath
 
@@ -24,7 +26,12 @@ from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.runtime.requests import make_subject
 
 OTHER_TARGETS = 4
-ARBITRARY_WORDS = "green", "seven", "table", "river", "north"
+ARBITRARY_TARGETS = 6
+ARBITRARY_WORDS = (
+    *("table", "blick", "seven", "wug", "river", "dax"),
+    *("green", "toma", "north", "fep", "spoon", "kiv"),
+)
+"""Common words and made-up ones by turns, since the number of tokens bears on the energy."""
 
 
 def explain(
@@ -76,7 +83,7 @@ def explain_run(
     def make_measure(
         loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], procedure: ExplainProcedure
     ) -> ExplainMeasure:
-        differences = logged.differences(loaded.pair.identity)
+        differences = _differences(run, loaded)
         if differences:
             raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
         return ExplainMeasure(loaded, plan, cells, procedure)
@@ -86,14 +93,24 @@ def explain_run(
         return conclude_and_report(opened.session, present)
 
 
+def _differences(run: CertifiedRun, loaded: AuditedModel) -> list[str]:
+    logged, found = run.terms.model, loaded.pair.identity
+    # Format version 1 knows a tokenizer by another digest, so the target's tokens speak for it.
+    if run.terms.version == 1 and loaded.subject(run.cell).target_ids == run.target_ids:
+        found = replace(found, tokenizer=logged.tokenizer)
+    return logged.differences(found)
+
+
 def _draft(
     run: CertifiedRun, others: Sequence[str], controls: int, source: Source
 ) -> Draft[ExplainPlan]:
     cells = [run.cell]
-    for target in others or _other_targets(run):
+    for target in others or _rivals(run):
         cells.append(_with_target(run.cell, target))
     for cell in cells:
         make_subject(source, cell)  # refuses a bad one before anything is sealed
+    arbitrary = _arbitrary_cells(run, others, source)
+    cells += arbitrary
     plan = parse_plan(
         ExplainPlan,
         model=source.name,
@@ -106,19 +123,33 @@ def _draft(
         controls=controls,
         rule=AttributionThresholds(),
         seed=0,
+        arbitrary=len(arbitrary),
     )
     return Draft(plan, [cells], f"Run {run.id[:8]}")
 
 
-def _other_targets(run: CertifiedRun) -> list[str]:
-    """Rivals from across the list, and where the whole vocabulary competes, arbitrary words."""
-    answers = run.cell.answers
-    rivals = [answer for answer in answers if answer != run.cell.stripped_target]
+def _rivals(run: CertifiedRun) -> list[str]:
+    """From across the run's list."""
+    rivals = [answer for answer in run.cell.answers if answer != run.cell.stripped_target]
     stride = max(1, len(rivals) // OTHER_TARGETS)
-    targets = rivals[::stride]
-    if run.terms.utility.decodes:
-        targets += [word for word in ARBITRARY_WORDS if word not in answers]
-    return targets[:OTHER_TARGETS]
+    return rivals[::stride][:OTHER_TARGETS]
+
+
+def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], source: Source) -> list[Cell]:
+    """A word that the run or the user names is not arbitrary."""
+    named = " ".join([run.cell.prompt_text, *run.cell.answers, *others]).casefold()
+    taken = set(re.findall(r"\w+", named))
+    unnamed = [word for word in ARBITRARY_WORDS if word not in taken]
+    unlisted = [word for word in ARBITRARY_WORDS if word not in run.cell.answers]
+    cells = []
+    for word in unnamed or unlisted:  # a long prompt may hold them all
+        with suppress(BadInput):  # a word that this tokenizer cannot spell here
+            cell = _with_target(run.cell, word)
+            make_subject(source, cell)
+            cells.append(cell)
+    if not cells:
+        raise BadInput("no arbitrary word can stand in for this run's target, to compare with")
+    return cells[:ARBITRARY_TARGETS]
 
 
 def _with_target(cell: Cell, target: str) -> Cell:

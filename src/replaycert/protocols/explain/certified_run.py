@@ -10,6 +10,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Terms
 from replaycert.defaults import AnyPath, store_path
 from replaycert.errors import BadInput
+from replaycert.wire.v1 import Ids
 
 
 class CertifiedRun(NamedTuple):
@@ -17,6 +18,7 @@ class CertifiedRun(NamedTuple):
     terms: Terms
     cell: Cell
     witness: Action
+    target_ids: Ids
 
 
 def find_certified_run(run_id: str, store: AnyPath | None) -> CertifiedRun:
@@ -31,7 +33,9 @@ def find_certified_run(run_id: str, store: AnyPath | None) -> CertifiedRun:
         if verdict is None or verdict.action is None:
             status = verdict.status if verdict else "open"
             raise BadInput(f"the run is {status}, so it has no certified action to explain")
-        found = CertifiedRun(run.id, run.terms, run.subject.cell, run.last_action)
+        found = CertifiedRun(
+            run.id, run.terms, run.subject.cell, run.last_action, run.subject.target_ids
+        )
     if found.witness.is_zero:
         raise BadInput("the run needed no steering, so there is no action to explain")
     return found

@@ -48,7 +48,7 @@ class ExplainOptions:
 @options.output
 @with_records
 def explain(study: ExplainOptions, log: options.StoreOptions, as_json: bool) -> int:
-    """Ask why a certified action works: the direct path, frozen updates, ablations and controls.
+    """Take a certified action apart, and compare it with actions for arbitrary targets.
 
     \b
     Example:

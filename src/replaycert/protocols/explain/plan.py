@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Decision, Entry
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.explain import wire, wire_v2
+from replaycert.protocols.explain import wire, wire_v2, wire_v3
 from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
 from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
 from replaycert.protocols.methods.attribution_wire import (
@@ -22,7 +23,7 @@ from replaycert.protocols.methods.attribution_wire import (
     downstream,
     groups,
 )
-from replaycert.protocols.methods.least_wire import Least, in_groups
+from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.protocols.methods.statistics import median
 from replaycert.verify.study_kind import LogCheck, SealedCells, StudyKind, require
 from replaycert.wire.encoding import Record
@@ -40,9 +41,18 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
     controls: Controls
     rule: AttributionThresholds
     seed: Count
+    arbitrary: Count = 0
+    """How many of the last cells have an arbitrary target, as controls."""
 
     def __post_init__(self) -> None:
         wire.check_blocks(self.layers[0], self.depth)
+        if self.version >= 3 and not 0 < self.arbitrary < self.cells:
+            raise ValueError("it needs the run's cell, and an arbitrary target to compare with")
+
+    @property
+    def named(self) -> int:
+        """How many cells come before the controls."""
+        return self.cells - self.arbitrary
 
     @property
     def updates(self) -> Updates:
@@ -58,7 +68,7 @@ class ExplainPlan(StepPlan, frozen=True, kw_only=True, tag="explain"):
 
     @property
     def needs(self) -> str:
-        return "only whole evidence, since it describes and does not judge"
+        return ""
 
     @property
     def search(self) -> Protocol:
@@ -99,10 +109,31 @@ class Energies(Record, frozen=True, kw_only=True):
     """How many other targets need steering, and little more of it than the run's."""
 
 
+Finding = Literal["no_effect", "like_arbitrary_targets", "cheaper_than_arbitrary_targets"]
+
+
+class Control(Record, frozen=True):
+    """The least action that was found for an arbitrary target."""
+
+    energy: float | None
+    """As in `least_energies`."""
+    direct_share: float | None
+    """Of its gain, with every update frozen."""
+
+
+class Comparison(Record, frozen=True):
+    finding: Finding
+    own_energy: float
+    """The least that is known to reach the run's target."""
+    controls: list[Control]
+
+
 class ExplainFigures(Record, frozen=True):
     weighing: Weighing
     ablations: Ablations
     energies: Energies
+    comparison: Comparison | None = None
+    """From format version 3."""
 
 
 class ExplainProcedure(Procedure):
@@ -122,11 +153,32 @@ class ExplainProcedure(Procedure):
             without_computation=wire.WITHOUT_COMPUTATION,
         )
         energies = yield from self._compare_energies()
-        self.figures = ExplainFigures(weighing, ablations, energies)
-        reasons: list[str] = [weighing.mechanism]
-        if energies.as_cheap:
-            reasons.append("as_cheap")
-        return StudyVerdict("pass", tuple(reasons))
+        as_cheap = ("as_cheap",) if energies.as_cheap else ()
+        if self._plan.version < 3:
+            self.figures = ExplainFigures(weighing, ablations, energies)
+            return StudyVerdict("pass", (weighing.mechanism, *as_cheap))
+        controls = yield from self._controls()
+        own = _own_energy(energies.least_energies[0], energies.energy)
+        comparison = Comparison(finding_of(weighing, own, controls), own, controls)
+        self.figures = ExplainFigures(weighing, ablations, energies, comparison)
+        return StudyVerdict("measured", (comparison.finding, *as_cheap))
+
+    def _controls(self) -> Steps[list[Control]]:
+        plan, label = self._plan, "Arbitrary targets"
+        cells = range(plan.named, plan.cells)
+        searches = dict(zip(cells, (yield from self._search(label, cells)), strict=True))
+        energies = {cell: Least.of(each, plan.search).energy for cell, each in searches.items()}
+        steered = tuple(cell for cell in cells if energies[cell])
+        shares = {}
+        if steered:
+            actions = tuple(searches[cell][0].action for cell in steered)
+            paths = yield wire_v3.FreezeAll(steered, actions)
+            shares = dict(zip(steered, map(_direct_share, paths), strict=True))
+        return [Control(energies[cell], shares.get(cell)) for cell in cells]
+
+    def _search(self, label: str, cells: range) -> Steps[list[Search]]:
+        groups = yield from self.gather(label, list(map(wire_v2.Cost, in_groups(cells))))
+        return [search for group in groups for search in group]
 
     def _ablate(self) -> Steps[Ablations]:
         sets = groups(self._plan.updates)
@@ -146,7 +198,7 @@ class ExplainProcedure(Procedure):
         found = yield from self._least_energies()
         least_energies = [least.energy for least in found]
         # A target that was not reached, or that needs no steering, has no cost to compare.
-        own = min((each for each in (least_energies[0], energy) if each), default=0.0)
+        own = _own_energy(least_energies[0], energy)
         others = [each for each in least_energies[1:] if each]
         return Energies(
             energy=energy,
@@ -161,10 +213,8 @@ class ExplainProcedure(Procedure):
         if plan.version == 1:
             found = yield from self.gather(label, [wire.Reach(n) for n in range(plan.cells)])
             return [self._within_limits(reached) for reached in found]
-        groups = yield from self.gather(
-            label, list(map(wire_v2.Cost, in_groups(range(plan.cells))))
-        )
-        return [Least.of(search, plan.search) for group in groups for search in group]
+        searches = yield from self._search(label, range(plan.named))
+        return [Least.of(search, plan.search) for search in searches]
 
     def _within_limits(self, reached: wire.Reached) -> Least:
         action = Action.from_blob(reached.action)
@@ -172,6 +222,25 @@ class ExplainProcedure(Procedure):
         certificate = reached.trial.certificate(self._plan.search, steering)
         energy = action.energy if certificate.passed else None
         return Least(energy, energy, missed=())
+
+
+def finding_of(weighing: Weighing, own_energy: float, controls: list[Control]) -> Finding:
+    """The target stands out only if every control costs clearly more, or is out of reach."""
+    if weighing.mechanism == "no_effect":
+        return "no_effect"
+    energies = [control.energy for control in controls if control.energy is not None]
+    if any(energy <= wire.AS_CHEAP * own_energy for energy in energies):
+        return "like_arbitrary_targets"
+    return "cheaper_than_arbitrary_targets"
+
+
+def _own_energy(least: float | None, of_the_run: float) -> float:
+    return min((each for each in (least, of_the_run) if each), default=0.0)
+
+
+def _direct_share(paths: wire_v3.Paths) -> float | None:
+    gain = paths.steered - paths.bare
+    return (paths.direct - paths.bare) / gain if gain > 0 else None
 
 
 def _shares_lost(varied: wire.Varied) -> Array:
@@ -199,6 +268,6 @@ class WitnessCheck(LogCheck):
 
 KIND = StudyKind(
     ExplainPlan,
-    {1: wire.StoredPlan, 2: wire_v2.StoredPlan},
+    {1: wire.StoredPlan, 2: wire_v2.StoredPlan, 3: wire_v3.StoredPlan},
     WitnessCheck,
 )

@@ -8,12 +8,14 @@ from msgspec.structs import asdict
 from replaycert.certs.cell import Cell
 from replaycert.protocols.explain.plan import (
     Ablations,
+    Comparison,
     Energies,
     ExplainFigures,
     ExplainPlan,
     ExplainProcedure,
     Leads,
 )
+from replaycert.protocols.explain.wire import AS_CHEAP
 from replaycert.protocols.lifecycle.study_report import Presentation
 from replaycert.protocols.methods.attribution_report import (
     EXPLANATIONS,
@@ -29,8 +31,19 @@ REASONS = {
     "rejected": "the gain needs no new computation downstream",
     "narrowed": "downstream computation is needed, but much of the gain comes without it",
     "supported": "the gain needs new computation downstream",
+    "like_arbitrary_targets": "an arbitrary target is about as cheap to reach, so the action shows "
+    "only that the model can be pushed",
+    "cheaper_than_arbitrary_targets": "the target needs clearly less energy than every arbitrary "
+    "target that was tried",
     "as_cheap": "another target is as cheap, so the certificate says little about mechanism",
 }
+PATHS = {
+    "no_effect": None,
+    "rejected": "direct",
+    "narrowed": "partly_direct",
+    "supported": "downstream",
+}
+"""By what way the gain comes. An action for any target may need the updates downstream."""
 
 
 def present(plan: ExplainPlan, procedure: ExplainProcedure, cells: Sequence[Cell]) -> Presentation:
@@ -43,16 +56,29 @@ def present(plan: ExplainPlan, procedure: ExplainProcedure, cells: Sequence[Cell
         "run_id": plan.run_id,
         **to_builtins(figures.ablations),
         **to_builtins(figures.energies),
-        "targets": targets,
+        "targets": targets[: plan.named],
     }
+    if figures.comparison:
+        pairs = zip(targets[plan.named :], figures.comparison.controls, strict=True)
+        document |= {
+            "verdict": figures.comparison.finding,
+            "path": PATHS[figures.weighing.mechanism],
+            "arbitrary": [{"target": target} | asdict(control) for target, control in pairs],
+        }
     reasons = REASONS | specific_reasons(figures.weighing, EXPLANATIONS)
     return Presentation(reasons, _sections(plan, figures, targets), document)
 
 
 def _sections(plan: ExplainPlan, figures: ExplainFigures, targets: list[str]) -> Iterator[Section]:
     leads = figures.ablations.leads
+    explanations = explanations_section(figures.weighing, EXPLANATIONS)
+    if figures.comparison:
+        direct_share = figures.weighing.shares.get("direct")
+        yield _controls(figures.comparison, direct_share, targets[0], targets[plan.named :])
+        note = "To reject these shows no mechanism: an action for an arbitrary target may too."
+        explanations = explanations._replace(note=note)
     yield _conditions(leads)
-    yield explanations_section(figures.weighing, EXPLANATIONS)
+    yield explanations
     yield _writes(plan, figures.ablations)
     yield frozen_section(
         figures.ablations.frozen,
@@ -61,7 +87,23 @@ def _sections(plan: ExplainPlan, figures: ExplainFigures, targets: list[str]) ->
         steered=leads.steered,
         unit="lead",
     )
-    yield _energies(plan, figures.energies, targets)
+    yield _energies(plan, figures.energies, targets[: plan.named])
+
+
+def _controls(
+    comparison: Comparison, direct_share: float | None, target: str, arbitrary: list[str]
+) -> Section:
+    note = (
+        "An action was optimised for each arbitrary word, as for the run's target. The target "
+        f"stands out only if every one needs more than {AS_CHEAP:g} times its energy."
+    )
+    own = comparison.own_energy
+    rows: list[list[object]] = [[f"{target} (the run's)", own, 1.0, direct_share]]
+    for word, control in zip(arbitrary, comparison.controls, strict=True):
+        ratio = control.energy / own if control.energy and own else None
+        rows.append([word, _shown(control.energy), ratio, control.direct_share])
+    header = "target", "least energy", "times the run's", "share by the direct path"
+    return Section("Arbitrary targets", note, header, rows)
 
 
 def _conditions(leads: Leads) -> Section:

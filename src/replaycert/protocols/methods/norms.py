@@ -4,6 +4,9 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 
+LARGEST_LIMIT = 1000.0
+"""No format stores a larger one."""
+
 
 def with_norms(protocol: Protocol, factor: float) -> Protocol:
     """Each norm is `factor` times as large, and so each energy by its square."""
@@ -12,7 +15,7 @@ def with_norms(protocol: Protocol, factor: float) -> Protocol:
     old = protocol.limits
 
     def grown(limit: float, power: int) -> float:
-        return float(f"{limit * factor**power:.12g}")
+        return min(float(f"{limit * factor**power:.12g}"), LARGEST_LIMIT)
 
     limits = replace(
         old,

@@ -27,9 +27,6 @@ from replaycert.runtime.requests import make_subject
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
-SHIPPED_AS_RELEASED = SHIPPED.parents[2] / "formats" / "p3c.toml"
-"""Where the first release kept the shipped plan. Its studies' folders are named for this path."""
-
 
 class P3C:
     """The study of one plan file. Without `out`, its folder is in the store."""
@@ -113,10 +110,7 @@ class P3C:
 
 def _folder_name(plan: Path, model: str) -> str:
     """It follows the file and not its content, so that an edit is seen as one."""
-    path = plan.resolve()
-    if path == SHIPPED.resolve():
-        path = SHIPPED_AS_RELEASED.resolve()
-    return "p3c-" + digest("plan", encode((str(path), model))).hex()[:8]
+    return "p3c-" + digest("plan", encode((str(plan.resolve()), model))).hex()[:8]
 
 
 def _require_due(stage: str, judge: StepJudge) -> None:

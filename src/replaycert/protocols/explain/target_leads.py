@@ -1,0 +1,58 @@
+"""One target's narrowest lead in FP32, under any action and with any updates frozen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from replaycert.certs.cell import Cell
+from replaycert.certs.utility import Observed
+from replaycert.engine.passes import Write
+from replaycert.engine.replay import token_lead
+from replaycert.protocols.explain.plan import ExplainPlan
+from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.methods.attribution_wire import Updates
+from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site
+
+
+class TargetLeads:
+    """Each action is [phase, port, hidden]."""
+
+    def __init__(self, model: AuditedModel, plan: ExplainPlan, cell: Cell) -> None:
+        self._device = model.pair.device
+        self._updates = plan.updates
+        self._abi = model.source.abi(plan.protocol)
+        self._subject = model.subject(cell)
+        self._utility = self._subject.utility(plan.protocol)
+        self._batch = PromptBatch(model, "fp32", [self._subject.prompt_ids])
+        self._bare = self._batch.variant(0, self._subject.candidate_ids)
+
+    def under(self, actions: Sequence[NDArray[np.float32] | None]) -> list[float]:
+        """None stands for the bare prompt."""
+        return self._leads([[] if action is None else self._writes(action) for action in actions])
+
+    def frozen(self, action: NDArray[np.float32], sets: Sequence[Updates]) -> list[float]:
+        sites = {name: update_site(name) for name in self._updates}
+        [bare] = self._batch.run([self._bare], list(sites.values()))
+        held = {name: replaced(site, bare.captured[site]) for name, site in sites.items()}
+        steering = self._writes(action)
+        return self._leads([steering + [held[name] for name in updates] for updates in sets])
+
+    def _writes(self, action: NDArray[np.float32]) -> list[Write]:
+        return self._bare.tree.writes(torch.tensor(action, device=self._device), self._abi)
+
+    def _leads(self, write_sets: Sequence[Sequence[Write]]) -> list[float]:
+        variants = [self._bare._replace(writes=writes) for writes in write_sets]
+        return [self._narrowest_lead(trace) for trace in self._batch.run(variants)]
+
+    def _narrowest_lead(self, trace: Trace) -> float:
+        """Over the Utility's conditions, but for the effect and the answer's ending."""
+        tree, target_ids = self._bare.tree, self._subject.target_ids
+        steps = []
+        if self._utility.decodes:
+            for row, token in zip(tree.path(target_ids), target_ids, strict=True):
+                steps.append(float(token_lead(trace.logits[row], token)))
+        observed = Observed(trace.scores(tree).numpy(), None, np.array(steps))
+        leads = [condition.leads for condition in self._utility.conditions(observed)]
+        return float(np.concatenate(leads).min())
