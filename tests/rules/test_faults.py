@@ -48,10 +48,11 @@ def open_the_masks(patch):
     patch.setattr(Cursor, "_compute_mask", lambda cursor: np.ones(cursor._spellings.size, bool))
 
 
-def test_a_mask_that_lets_everything_through(runtime, fails_closed):
+def test_a_mask_that_lets_everything_through(runtime):
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        fails_closed(runtime.run(NO_GREY), "validator")
+        outcome = runtime.run(NO_GREY)
+    assert (outcome.status, outcome.reason, outcome.text) == ("abstained", "validator", None)
     assert runtime.run(NO_GREY).status == "committed"  # the model is not to blame
 
 
@@ -71,14 +72,14 @@ def broken_release(runtime):
     """A run by a writer that has switched off both judges."""
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        patch.setattr(reply_check, "breach", lambda rule, text: None)
+        patch.setattr(reply_check, "refusal_of", lambda rule, text: None)
         outcome = runtime.run(NO_GREY)
     assert outcome.text.startswith(" grey")
     return outcome
 
 
 def test_released_text_that_breaks_the_rule(broken_release, store):
-    with pytest.raises(EvidenceError, match=r"evidence gives failed_closed \(validator"):
+    with pytest.raises(EvidenceError, match=r"evidence gives abstained \(validator"):
         verify_log(store)
 
 
@@ -167,9 +168,9 @@ def test_the_ledger_takes_no_trial_without_its_reply(runtime, monkeypatch):
         ("reply", lambda reply: replace(reply, tokens=(Token(1, b" a"), *reply.tokens[1:]))),
         ("reply", lambda reply: replace(reply, tokens=reply.tokens[:-1])),
         ("reply", lambda reply: replace(reply, instead=reply.tokens[:1])),
-        ("validator", lambda reply: replace(reply, ending="newline")),
-        ("validator", lambda reply: replace(reply, tokens=(Token(5, b" \xff"), *reply.tokens[1:]))),
-        ("validator", lambda reply: replace(reply, tokens=(Token(5, b"a"), *reply.tokens[1:]))),
+        ("reply", lambda reply: replace(reply, ending="newline")),
+        ("reply", lambda reply: replace(reply, tokens=(Token(5, b" \xff"), *reply.tokens[1:]))),
+        ("reply", lambda reply: replace(reply, tokens=(Token(5, b"a"), *reply.tokens[1:]))),
     ],
     ids=["no end", "early end", "short", "not steered", "no newline", "not UTF-8", "no joiner"],
 )
@@ -288,10 +289,10 @@ def test_a_rule_swapped_in_the_middle_of_a_run(plant, runtime, fails_closed):
     fails_closed(job.result(), "binding")
 
 
-def test_masks_of_another_rule(runtime, fails_closed, monkeypatch):
+def test_masks_of_another_rule(runtime, monkeypatch):
     job, of = runtime.start(ask(json_schema=FLAG), commit=True), Grammars.of
     monkeypatch.setattr(Grammars, "of", lambda kept, subject: of(kept, replace(subject, cell=PET)))
-    fails_closed(job.result(), "validator")
+    assert (job.result().status, job.result().reason) == ("abstained", "validator")
 
 
 def test_a_caller_cannot_edit_a_rule_once_its_run_has_started(runtime):
@@ -306,7 +307,7 @@ def test_a_silenced_reply_that_replay_lets_by(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Obey, "is_silenced", lambda *_: False)
         assert runtime.run(ask(never=["one"]), action=silences).text == " grey"
-    with pytest.raises(EvidenceError, match=r"evidence gives failed_closed \(validator"):
+    with pytest.raises(EvidenceError, match=r"evidence gives failed_closed \(reply"):
         verify_log(store)
 
 
@@ -314,7 +315,7 @@ def test_a_redacted_log_is_still_held_to_its_leads(runtime, store, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Obey, "is_clear", lambda *_: True)
         patch.setattr(Obey, "has_ended", lambda *_: True)
-        patch.setattr(run_audit, "keeps_the_rule", lambda *_: True)
+        patch.setattr(run_audit, "why_refused", lambda *_: None)
         assert runtime.run(NO_GREY).text == " grey"
     key = exported(store, folder := tmp_path / "redacted", redact=True)
     with pytest.raises(EvidenceError, match="is logged as certified"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -13,7 +14,9 @@ from replaycert import BadInput, Rule
 from replaycert.certs.reply import Reply
 from replaycert.engine.reply.cursor import MOST_BLANKS, Cursor
 from replaycert.engine.reply.grammar import Grammar
+from replaycert.engine.reply.loose_schema import LEFT_TO_THE_VALIDATOR
 from replaycert.engine.reply.spellings import Spellings
+from replaycert.rules.schema import without
 from replaycert.rules.validator import breach
 from tests.rules.asking import END, FLAG
 
@@ -67,6 +70,13 @@ def say(cursor, text):
     return ending_of(cursor, [singles[bytes([byte])] for byte in text.encode()])
 
 
+def closer(cursor):
+    singles, allowed = cursor.grammar.spellings.single_bytes, cursor.allowed()
+    usual = END, *(singles[bytes([byte])] for byte in b'"}],:')
+    others = np.flatnonzero(allowed & ~cursor.grammar.spellings.blanks).tolist()
+    return next(each for each in (*usual, *others, int(allowed.argmax())) if allowed[each])
+
+
 @st.composite
 def parts(draw):
     word = draw(st.sampled_from([f" {each} " for each in SPELT]))
@@ -83,7 +93,7 @@ leaves = st.sampled_from(
         {"type": "string", "pattern": r"^\w\D\S$"},
         {"type": "string", "format": "uuid"},
         {"type": "integer", "minimum": -3, "maximum": 40},
-        {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+        {"enum": [2**53 + 1, -(2**63), 7]},
         {"enum": [*WORDS, None, 1.5]},
     ]
 )
@@ -197,14 +207,19 @@ def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, 
         grammar = cursor_of(spellings, rule, joiner, is_raw).grammar
     except BadInput:
         assume(False)
+    unbounded = rule
+    if rule.json_schema is not None:
+        unbounded = replace(rule, json_schema=without(rule.json_schema, LEFT_TO_THE_VALIDATOR))
     random = np.random.default_rng(seed)
     for steps in (2, 8, 24):
         cursor = Cursor(grammar)
         while cursor.ending is None and len(cursor.ids) < steps and cursor.allowed().any():
             cursor.take(int(random.choice(np.flatnonzero(cursor.allowed()))))
-        if ending_of(cursor, cursor.closing() or ()) in ("token", "newline"):
+        while cursor.ending is None and cursor.allowed().any():
+            cursor.take(closer(cursor))
+        if cursor.ending in ("token", "newline"):
             reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), cursor.ending, ())
-            assert breach(rule, reply.text(joiner)) is None, reply.text(joiner)
+            assert breach(unbounded, reply.text(joiner)) is None, reply.text(joiner)
 
 
 @pytest.mark.parametrize(
@@ -277,9 +292,48 @@ def test_looking_ahead_and_going_back_leave_no_trace(spellings):
     used, fresh = cursor_of(spellings, rule), cursor_of(spellings, rule)
     assert say(used, '{"a":true}x') == "miss"
     used.rewind(2)
-    assert used.closing()
     assert used.forced(8)
     for cursor, text in ((used, 'a":'), (fresh, '{"a":')):
         say(cursor, text)
     assert used.ids == fresh.ids
     assert (used.allowed() == fresh.allowed()).all()
+
+
+BIG = 1234567890123456789
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, "12345678901234567890"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "9007199254740993"),
+        ({"type": "integer", "minimum": 0, "maximum": 99, "multipleOf": 2}, "-125"),
+        ({"type": "number", "exclusiveMinimum": 1}, "0.5"),
+        ({"type": "string", "maxLength": 2}, '"four"'),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "maxItems": 1}}}, "[1,2]"),
+        ({"type": "object", "maxProperties": 1}, '{"a":1,"b":2}'),
+        ({"properties": {"maximum": {"const": {"maxItems": 1}}}}, '{"maximum":{"maxItems":1}}'),
+        ({"anyOf": [{"const": BIG}, {"type": "integer"}]}, "5"),
+    ],
+)
+def test_no_bound_stops_the_model_in_a_value(schema, text, spellings):
+    cursor = cursor_of(spellings, Rule(json_schema=schema))
+    assert (say(cursor, text), ending_of(cursor, [END])) == (None, "token")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"const": BIG}, "N"),
+        ({"type": "integer", "enum": [BIG, 7]}, "N"),
+        ({"properties": {"a": {"items": {"enum": [BIG, "b"]}}}}, '{"a": ["b", N]}'),
+        ({"const": {"a": [1, BIG]}}, '{"a":[1,N]}'),
+    ],
+)
+def test_a_listed_number_is_exact(schema, text, spellings):
+    def ending(number):
+        cursor = cursor_of(spellings, Rule(json_schema=schema))
+        return say(cursor, text.replace("N", str(number))) or ending_of(cursor, [END])
+
+    assert ending(BIG) == "token"
+    assert {ending(each) for each in (int(float(BIG)), BIG // 10, BIG * 10, -BIG)} == {"miss"}

@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from replaycert import BadInput, verify_log
+from replaycert.engine.reply import replay as reply_replay
+from replaycert.errors import PromptTooLong
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers import reply_objective
 from tests import plain
-from tests.cells import gives_up
 from tests.rules.asking import END, FLAG, NO_GREY, PET, ROOMY, ask, last_trial
 from tests.tiny import HIDDEN, WORDS, make_tokenizer
 
@@ -99,26 +100,68 @@ def test_one_of_may_spell_out_a_special_token(runtime):
 
 
 @pytest.mark.parametrize(
-    ("rule", "begins"),
+    "rule",
     [
-        ({"regex": "[a-z ]+", "max_tokens": 4}, "grey one small"),
-        ({"regex": r"[a-z ]+\.", "max_tokens": 4}, "grey one."),
-        ({"regex": "(blue|red) (cat|dog)", "max_tokens": 3}, "red dog"),
-        ({"json_schema": {"type": "array", "items": {"type": "string"}}, "max_tokens": 7}, "["),
+        {"regex": "[a-z ]+", "max_tokens": 4},
+        {"regex": r"[a-z ]+\.", "max_tokens": 4},
+        {"regex": "[a-z ]{40}", "max_tokens": 3},
+        {"json_schema": {"type": "string"}, "max_tokens": 5},
+        {"json_schema": {"type": "string", "maxLength": 3}, "max_tokens": 5},
     ],
 )
-def test_a_reply_is_the_models_own_until_it_must_end(rule, begins, runtime):
+def test_a_form_that_does_not_fit_abstains_without_trying_other_tiers(rule, runtime, store):
     outcome = runtime.run(ask(**rule))
-    assert outcome.text.startswith(begins)
-    assert TOKENIZER.decode(outcome.reply_ids[-1]) in ("</s>", "\n")
-    assert len(outcome.reply_ids) <= rule["max_tokens"]
+    assert (outcome.status, outcome.reason, outcome.text) == ("abstained", "length", None)
+    assert outcome.detail.endswith(f"had not ended within `max_tokens` {rule['max_tokens']}")
+    assert outcome.tier <= 1
+    assert verify_log(store, replay=True).runs == {"abstained": 1}
 
 
-def test_a_form_is_never_released_cut_off(runtime):
-    outcome = runtime.run(ask(regex="[a-z ]+", max_tokens=3), finders=[gives_up])
-    assert (outcome.status, outcome.text) == ("abstained", None)
-    assert outcome.detail.endswith("the reply had not ended within `max_tokens` 3")
-    assert runtime.run(ask(regex="[a-z ]{40}", max_tokens=3)).status == "abstained"
+def test_an_action_that_closes_a_string_is_not_admitted_whoever_proposes_it(runtime, store):
+    closes = runtime.certify(ask(one_of=['"grey"'])).action
+    cell = ask(json_schema={"type": "string"})
+
+    def finder(probe, budget):
+        values = np.zeros(probe.shape)
+        values[list(closes.steps)] = closes.values
+        yield probe.propose(values)
+
+    for outcome in (runtime.run(cell, action=closes), runtime.run(cell, finders=[finder])):
+        assert (outcome.status, outcome.reason, outcome.text) == ("abstained", "length", None)
+        assert outcome.detail.endswith("closed while the model is still writing it")
+    assert verify_log(store).runs["abstained"] == 2
+
+
+def test_the_validators_refusal_is_an_abstention_that_keeps_the_reply_back(runtime, store):
+    says_it = runtime.certify(ask(one_of=['"2023-02-29"'], max_tokens=16)).action
+    cell = ask(json_schema={"type": "string", "format": "date"}, max_tokens=16)
+    outcome = runtime.run(cell, action=says_it)
+    assert (outcome.status, outcome.reason, outcome.text) == ("abstained", "validator", None)
+    assert outcome.detail.endswith("it breaks `format` at `#` of the schema")
+    assert "2023" not in outcome.detail
+    assert verify_log(store).runs["abstained"] == 1
+
+
+def test_a_large_listed_number_comes_out_exact(runtime):
+    outcome = runtime.run(ask(json_schema={"enum": [2**53 + 1]}, max_tokens=20))
+    assert outcome.text == "9007199254740993"
+
+
+def test_the_model_is_heard_out_on_a_number_that_may_go_on(runtime, store, monkeypatch):
+    monkeypatch.setattr(reply_replay, "leaves_a_number_open", lambda _, own: own.count(b" ") < 3)
+    outcome = runtime.run(ask(regex="grey"))
+    assert last_trial(store, outcome.run_id)[1].instead[-1].spelling == b" one small red"
+
+
+def test_a_form_with_no_room_in_the_window_is_too_long_a_prompt(runtime):
+    def subject(most):
+        cell = ask(regex="x{2000}", max_tokens=most)
+        return make_subject(runtime._source, cell, fits_window=True)
+
+    with pytest.raises(PromptTooLong, match="600 positions, and the rule's `regex` needs more"):
+        subject(2048)
+    with pytest.raises(BadInput, match="Raise `max_tokens`"):
+        subject(5)
 
 
 def test_a_cut_inside_a_character_leaves_the_character_out(runtime):

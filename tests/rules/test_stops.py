@@ -37,12 +37,12 @@ def test_a_lone_never_is_not_met_by_steering_to_a_stop_string(runtime):
     assert runtime.run(cell).text.strip()
 
 
-def test_masks_that_miss_a_stop_string_fail_closed_or_fail_verification(runtime, store):
+def test_masks_that_miss_a_stop_string_abstain_or_fail_verification(runtime, store):
     cell = ask(any_text=True, stop=["one"], max_tokens=4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stops, "finishers", lambda stops, _: stops._spellings.mask_of([]))
         assert runtime.run(cell).reason == "validator"
-        patch.setattr(reply_check, "breach", lambda rule, text: None)
+        patch.setattr(reply_check, "refusal_of", lambda rule, text: None)
         assert "one" in runtime.run(cell).text
     with pytest.raises(EvidenceError, match="validator"):
         verify_log(store)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from replaycert import Rule
-from replaycert.rules.validator import MAX_REPLY_CHARACTERS, breach
+from replaycert.rules.validator import MAX_REPLY_CHARACTERS, breach, refusal_of
 
 ANY_JSON = Rule(json_schema={})
 
@@ -49,6 +49,8 @@ ANY_JSON = Rule(json_schema={})
         (Rule(json_schema={}, never=["cat"]), '{"\\u0043at": 1}', "never"),
         (Rule(json_schema={}, never=["cat"]), '{"a": "\\u0043at", "a": 1}', "never"),
         (Rule(json_schema={}, never=["cat"]), '["c", "at"]', None),
+        (Rule(regex="(?i)" + r"\p{Any}" * 1400), "a", "rule"),
+        (Rule(regex="(?i)" + "[a-z0-9._-]" * 500), "a" * 500, None),
         (Rule(), "anything", "rule"),
         (Rule(regex="(a{1000}){1000}"), "a", "rule"),
         (Rule(json_schema={"$ref": "#"}), "1", "rule"),
@@ -57,6 +59,54 @@ ANY_JSON = Rule(json_schema={})
 )
 def test_it_names_the_key_that_a_text_breaks(rule, text, broken):
     assert breach(rule, text) == broken
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"maximum": 2**64 - 1}, "18446744073709551615", "18446744073709551616"),
+        ({"minimum": -(2**63)}, "-9223372036854775808", "-9223372036854775808.5"),
+        ({"exclusiveMinimum": 1}, "1.00000000000000000001", "1.00"),
+        ({"exclusiveMaximum": 0.1}, "0.09999999999999999999", "0.1"),
+        ({"maximum": 0.1}, "0.10", "0.10000000000000000001"),
+        ({"exclusiveMinimum": 0}, "1e-400", "0e9"),
+        ({"minimum": 0}, "1e300", "-1e-400"),
+        ({"type": "number"}, "1e308", "1e400"),
+        ({"type": "number"}, "1e-4300", "1e-999999999"),
+        ({"type": "integer"}, "3.0", "3.00000000000000000001"),
+        ({"multipleOf": 2}, "4.0", "4.00000000000000000001"),
+        ({"multipleOf": 0.01}, "19.99", "19.990000000000000001"),
+        ({"enum": [2**53 + 1]}, "9007199254740993.0", "9007199254740992.0"),
+    ],
+)
+def test_numbers_are_judged_exactly(schema, valid, invalid):
+    rule = Rule(json_schema=schema)
+    assert (refusal_of(rule, valid), refusal_of(rule, invalid).reason) == (None, "validator")
+
+
+def test_format_2_keeps_its_rounding():
+    rule = Rule(json_schema={"maximum": 0.1})
+    assert breach(rule, "0.10000000000000000001", is_exact=False) is None
+
+
+SHORT = {"anyOf": [{"type": "null"}, {"additionalProperties": {"maxLength": 2, "minimum": 0}}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "reason", "where"),
+    [
+        (SHORT, '{"secret": "abc"}', "length", "`maxLength` at `#/anyOf/1/additionalProperties`"),
+        (SHORT, '{"secret": -1, "b": "abc"}', "validator", "`minimum` at `#/anyOf/1/"),
+        ({"maxItems": 1}, "[1, 2]", "length", "`maxItems` at `#`"),
+        ({"maxProperties": 0}, '{"secret": 1}', "length", "`maxProperties` at `#`"),
+        ({"additionalProperties": False}, '{"secret": 1}', "validator", "`additionalProperties`"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_nothing_of_the_reply(schema, text, reason, where):
+    refusal = refusal_of(Rule(json_schema=schema), text)
+    assert refusal.reason == reason
+    assert where in refusal.cause
+    assert "secret" not in refusal.cause
 
 
 def test_it_needs_neither_the_masks_nor_torch():

@@ -1,11 +1,15 @@
 """A rule's trial against its private evidence, and the validator of its text."""
 
+from itertools import accumulate
+
 from replaycert.abi.action import Action
 from replaycert.certs.events import Trial
 from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.terms import Subject
-from replaycert.rules.validator import breach
+from replaycert.rules.cuts import Cuts, Fork, can_cut
+from replaycert.rules.refusal import Refusal
+from replaycert.rules.validator import breach, refusal_of
 
 
 def is_the_action(trial: Trial, subject: Subject, action: Action) -> bool:
@@ -28,12 +32,49 @@ def is_the_reply(trial: Trial, obey: Obey, action: Action, reply: Reply) -> bool
 
 
 def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
-    rule = subject.cell.rule
-    if rule is None or (reply.ending == "newline" and subject.cell.conversation is not None):
+    """As format version 2 judged it."""
+    if not is_well_formed(subject, obey, action, reply):
         return False
-    if obey.is_silenced(reply, action):
+    return breach(subject.rule, subject.text_of(reply), is_exact=False) is None
+
+
+def is_well_formed(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
+    """Whether it is text, and ends as any reply must that an honest replay lets by."""
+    is_chat = subject.cell.conversation is not None
+    if subject.cell.rule is None or (reply.ending == "newline" and is_chat):
         return False
     try:
-        return breach(rule, subject.text_of(reply)) is None
+        subject.text_of(reply)
     except ValueError:
         return False
+    return not obey.is_silenced(reply, action)
+
+
+def does_not_fit(subject: Subject, reply: Reply) -> bool:
+    """Whether the reply kept its form at every step, and `max_tokens` came before its end."""
+    return reply.ending == "limit" and can_cut(subject.rule)
+
+
+def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
+    """Why a well-formed reply may not be released, though the masks allowed all of it."""
+    if does_not_fit(subject, reply):
+        cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
+        return Refusal("length", cause)
+    return refusal_of(subject.rule, subject.text_of(reply)) or _cut(subject, obey, action, reply)
+
+
+def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
+    if not can_cut(subject.rule):
+        return None
+    joiner = subject.joiner.encode()
+    said = joiner + subject.text_of(reply).encode()
+    starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
+    forks = []
+    for step, unwritten in zip(action.steps or (), reply.instead, strict=False):
+        before, rest = said[: starts[step]], said[starts[step] :]
+        if unwritten.id in obey.rule.ends:
+            forks.append(Fork.of(before, b"", rest, joiner))
+        elif not rest.startswith(unwritten.spelling):
+            forks.append(Fork.of(before, unwritten.spelling, rest, joiner))
+    forks.sort(key=lambda fork: len(fork.before))
+    return next(filter(None, map(Cuts(subject.rule).at, forks)), None)

@@ -10,7 +10,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.reply_check import is_the_action, is_the_reply, keeps_the_rule
+from replaycert.audit.reply_check import (
+    does_not_fit,
+    is_the_action,
+    is_the_reply,
+    is_well_formed,
+    keeps_the_rule,
+    why_refused,
+)
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import (
     Event,
@@ -153,9 +160,12 @@ class RunAudit:
         certificate = certify_trial(self.terms, trial, action)
         failed = certificate.failed
         fatal = [gate for gate in _fatal_gates(trial) if certificate.misses(gate)]
-        if failed is None:
-            if obey and self._subject and action and reply:
-                _require("validator", keeps_the_rule(self._subject, obey, action, reply))
+        abstains = None
+        if obey and action and reply and not fatal:
+            abstains = self._judge_reply(trial, obey, action, reply, has_passed=failed is None)
+        if abstains:
+            self.verdict = Verdict("abstained", abstains, self._tier)
+        elif failed is None:
             reason = "unsteered" if is_zero else None
             self.certified = Certified(
                 binding=trial.stamp.binding,
@@ -172,6 +182,24 @@ class RunAudit:
             self.verdict = Verdict("failed_closed", fatal[0], self._tier)
         elif trial.source == "supplied":
             self.verdict = Verdict("rejected", failed)
+
+    def _judge_reply(
+        self, trial: Trial, obey: Obey, action: Action, reply: Reply, has_passed: bool
+    ) -> str | None:
+        """Returns the reason to abstain at once, if there is one."""
+        subject = self._subject
+        if subject is None:
+            return None
+        if self.terms.version < 3:
+            _require("validator", not has_passed or keeps_the_rule(subject, obey, action, reply))
+            return None
+        if has_passed:
+            _require("reply", is_well_formed(subject, obey, action, reply))
+            refusal = why_refused(subject, obey, action, reply)
+            return refusal.reason if refusal else None
+        # No other tier could make it fit without cutting it.
+        is_searched = trial.source in ("unsteered", "finder")
+        return "length" if is_searched and does_not_fit(subject, reply) else None
 
     def _check_for_target(self, trial: Trial, action: Action | None) -> bool:
         """Returns whether the action is zero."""

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
+from replaycert.audit.reply_check import why_refused
 from replaycert.audit.run_audit import CHECKS, Certified, RunAudit
 from replaycert.audit.store import Store
 from replaycert.certs.entries import (
@@ -27,6 +28,7 @@ from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+from replaycert.rules.refusal import REASONS
 from replaycert.wire.codec import LATEST
 
 SHORTEST_PREFIX = 6
@@ -151,6 +153,8 @@ class StoredRun:
     def _detail(
         self, verdict: Verdict, action: Action | None, certificate: Certificate | None
     ) -> str | None:
+        if verdict.status == "abstained" and verdict.reason in REASONS:
+            return self._why_refused(verdict)
         sentence = CHECKS.get(verdict.reason or "")
         sentence = sentence or describe(verdict, self.terms, action, certificate)
         if verdict.status not in ("abstained", "rejected"):
@@ -164,6 +168,12 @@ class StoredRun:
         if verdict.status == "abstained" and isinstance(first, Restored):
             sentences.append(coarseness(first.largest_logit, self.terms.protocol))
         return ". ".join(filter(None, sentences))
+
+    def _why_refused(self, verdict: Verdict) -> str:
+        sentence = describe(verdict, self.terms, None, None)
+        obey, reply = self.terms.obey, self.trials and self.blobs.reply(self.trials[-1])
+        refusal = obey and reply and why_refused(self.subject, obey, self.last_action, reply)
+        return f"{sentence}: {refusal.cause}" if refusal else str(sentence)
 
     def outcome(self) -> Outcome:
         verdict = self.verdict

@@ -12,6 +12,8 @@ COARSE_STEP = 1.0
 SENTENCES = {
     "unsteered": "no steering was needed: the model already gives the target",
     "exhausted": "no tier found an action that passes, which does not show that none exists",
+    "length": "the model's reply does not fit, and is never cut short",
+    "validator": "the validator refuses the reply",
     "deadline": "the deadline passed before an action was certified",
     "cancelled": "the run was cancelled before an action was certified",
     "memory": "there was not enough memory for it. A shorter prompt or answer needs less",

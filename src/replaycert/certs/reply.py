@@ -31,7 +31,11 @@ class Reply(Record, frozen=True):
     tokens: tuple[Token, ...]
     ending: Ending
     instead: tuple[Token, ...]
-    """At each steered step that it reached, what the model would have said with no write there."""
+    """At each steered step that it reached, what the model would have said with no write there.
+
+    From format version 3, where that token leaves open whether a number goes on, its spelling
+    runs on with the model's next tokens.
+    """
 
     @property
     def blob(self) -> bytes:

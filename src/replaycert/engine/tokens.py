@@ -11,7 +11,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
 from replaycert.certs.reply import Token
 from replaycert.certs.terms import Subject
-from replaycert.engine.reply.compiling import Grammars
+from replaycert.engine.reply.compiling import Grammars, TooFewTokens
 from replaycert.engine.text import first_version
 from replaycert.engine.text.answers import check_distinct, check_spelling, ids_of_answers
 from replaycert.engine.text.chat import chat_prompt
@@ -112,7 +112,15 @@ class Tokens:
         gap = prompt.gap if version >= 3 else ""
         joiner = prompt.joiner if cell.forces_joiner else gap
         subject = Subject(salt, cell, date, prompt.ids, (), version, joiner)
-        self.grammars.of(subject)
+        try:
+            self.grammars.of(subject)
+        except TooFewTokens as error:
+            if rule.max_tokens < room:
+                raise
+            raise PromptTooLong(
+                f"the prompt is too long: its {len(prompt.ids):,} tokens leave {room:,} of the "
+                f"model's {self.window:,} positions, and the rule's `{rule.form}` needs more"
+            ) from error
         return subject
 
     def spell(self, token: int) -> Token:

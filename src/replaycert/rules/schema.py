@@ -1,18 +1,22 @@
 """A JSON Schema: refusing one that could stall a validator, and compiling the rest."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 import jsonschema_rs
 
 from replaycert.errors import BadInput
+from replaycert.rules.exact_numbers import MultipleOf
+from replaycert.rules.pattern import check_work
 from replaycert.wire.v2 import JsonObject, require_json
 
 MAX_CHARACTERS = 100_000
 MAX_SUBSCHEMAS = 2000
 MAX_PATTERNS = 32
+MAX_PATTERN_TEXT = 20_000
 MAX_REPLY_DEPTH = 64
 MAX_VISITS = 10_000
 """How many subschemas one value of a reply may be held against."""
@@ -37,12 +41,22 @@ REFUSED = (
     "unevaluatedProperties",
 )
 """The first would change the masks. The rest hide work that `_Cost` does not count."""
+NUMBER_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+LENGTH_BOUNDS = "maxLength", "maxItems", "maxProperties"
 ON_THE_VALUE = (
-    *("type", "enum", "const", "format", "pattern", "minLength", "maxLength", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-    *("minProperties", "maxProperties", "required", "dependentRequired"),
+    *NUMBER_BOUNDS,
+    *LENGTH_BOUNDS,
+    *("type", "enum", "const", "format", "pattern", "minLength"),
+    *("minItems", "uniqueItems", "minContains", "maxContains"),
+    *("minProperties", "required", "dependentRequired"),
 )
+RANGES = {
+    "integer": ("minimum", "maximum"),
+    "number": ("minimum", "maximum"),
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+}
 NOTES = (
     *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default"),
     *("examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator"),
@@ -60,7 +74,7 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
         raise BadInput(f"the schema cannot be used: {error}") from error
     if len(json.dumps(schema)) > MAX_CHARACTERS:
         raise BadInput(f"a schema may hold {MAX_CHARACTERS:,} characters at most")
-    parts = list(_subschemas(schema))
+    parts = list(subschemas(schema))
     _check_size(parts)
     for part in parts:
         _check_keywords(part)
@@ -81,30 +95,48 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
     compile_schema(schema)
 
 
-def compile_schema(schema: JsonObject) -> Callable[[Any], bool]:
+def compile_schema(schema: JsonObject, is_exact: bool = True) -> jsonschema_rs.Validator:
+    """Format version 2 was not exact about `multipleOf`."""
+    return _compile(json.dumps(schema), is_exact)
+
+
+def without(schema: JsonObject, keywords: Sequence[str]) -> JsonObject:
+    """A copy in which no subschema has these keywords."""
+    copy: JsonObject = json.loads(json.dumps(schema))
+    for part in subschemas(copy):
+        for keyword in keywords:
+            part.pop(keyword, None)
+    return copy
+
+
+@lru_cache(maxsize=8)
+def _compile(schema: str, is_exact: bool) -> jsonschema_rs.Validator:
     try:
-        validator = jsonschema_rs.validator_for(
-            schema,
+        return jsonschema_rs.validator_for(
+            json.loads(schema),
             validate_formats=True,
             pattern_options=jsonschema_rs.RegexOptions(),
+            keywords={"multipleOf": MultipleOf} if is_exact else None,
             offline=True,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         path = "/".join(map(str, getattr(error, "instance_path", ())))
         place, cause = f" at `{path[:100]}`" if path else "", str(error).splitlines()[0][:300]
         raise BadInput(f"the schema is not valid{place}: {cause}") from error
-    return validator.is_valid
 
 
 def _check_size(parts: list[JsonObject]) -> None:
     if len(parts) > MAX_SUBSCHEMAS:
         raise BadInput(f"a schema may hold {MAX_SUBSCHEMAS:,} subschemas at most")
-    patterns = {str(part["pattern"]) for part in parts if "pattern" in part}
+    patterns = [str(part["pattern"]) for part in parts if "pattern" in part]
     for part in parts:
         if isinstance(part.get("patternProperties"), dict):
-            patterns.update(part["patternProperties"])
-    if len(patterns) > MAX_PATTERNS:
+            patterns += part["patternProperties"]
+    if len(set(patterns)) > MAX_PATTERNS:
         raise BadInput(f"a schema may hold {MAX_PATTERNS} different patterns at most")
+    if sum(map(len, set(patterns))) > MAX_PATTERN_TEXT:
+        raise BadInput(f"a schema's patterns may hold {MAX_PATTERN_TEXT:,} characters in all")
+    check_work(patterns, "the schema's patterns")
 
 
 def _check_keywords(part: JsonObject) -> None:
@@ -153,7 +185,7 @@ def _resolve(reference: object, root: JsonObject) -> object:
     return found
 
 
-def _under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
+def under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
     for keyword in keywords:
         held = part.get(keyword)
         if keyword in BY_NAME and isinstance(held, dict):
@@ -163,7 +195,7 @@ def _under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
                 yield each
 
 
-def _subschemas(root: JsonObject) -> Iterator[JsonObject]:
+def subschemas(root: JsonObject) -> Iterator[JsonObject]:
     """Each once. A pointer may lead to one that stands under no keyword."""
     waiting, seen = [root], set()
     while waiting:
@@ -171,11 +203,11 @@ def _subschemas(root: JsonObject) -> Iterator[JsonObject]:
         if id(part) not in seen:
             seen.add(id(part))
             yield part
-            waiting += _under(part, *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME)
-            waiting += _referred(part, root)
+            waiting += under(part, *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME)
+            waiting += referred(part, root)
 
 
-def _referred(part: JsonObject, root: JsonObject) -> list[JsonObject]:
+def referred(part: JsonObject, root: JsonObject) -> list[JsonObject]:
     target = _resolve(part["$ref"], root) if "$ref" in part else None
     return [target] if isinstance(target, dict) else []
 
@@ -199,11 +231,11 @@ class _Cost:
         return known
 
     def _count(self, part: JsonObject, depth: int) -> int:
-        same = *_under(part, *ON_THE_SAME_VALUE, "dependentSchemas"), *_referred(part, self._root)
+        same = *under(part, *ON_THE_SAME_VALUE, "dependentSchemas"), *referred(part, self._root)
         total = 1 + sum(self.visits(each, depth) for each in same)
         if depth:
-            named = [self.visits(each, depth - 1) for each in _under(part, "properties")]
-            others = _under(part, *ON_A_PART, "patternProperties")
+            named = [self.visits(each, depth - 1) for each in under(part, "properties")]
+            others = under(part, *ON_A_PART, "patternProperties")
             total += max(named, default=0) + sum(self.visits(each, depth - 1) for each in others)
         return total
 
@@ -222,7 +254,11 @@ def _why_impossible(
         banned = [banned_in(json.dumps(value, ensure_ascii=False)) for value in values]
         if all(banned):
             return f"`never` bans {banned[0]!r}, which the schema requires"
-    needed = [*_under(part, "allOf"), *_referred(part, root)]
+    low, high = RANGES.get(str(part.get("type")), ("", ""))
+    least, most = part.get(low), part.get(high)
+    if isinstance(least, int | float) and isinstance(most, int | float) and least > most:
+        return f"the schema is unsatisfiable, since a `{low}` is above its `{high}`"
+    needed = [*under(part, "allOf"), *referred(part, root)]
     required, properties = part.get("required"), part.get("properties")
     if part.get("type") == "object" and isinstance(required, list | tuple):
         for name in map(str, required):

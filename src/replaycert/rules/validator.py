@@ -3,11 +3,16 @@
 import json
 import math
 from collections.abc import Iterator
+from typing import Any
+
+from jsonschema_rs import ValidationError
 
 from replaycert.errors import BadInput
+from replaycert.rules.exact_numbers import exact_number
 from replaycert.rules.pattern import compile_pattern
+from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
-from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema
+from replaycert.rules.schema import LENGTH_BOUNDS, MAX_REPLY_DEPTH, compile_schema, without
 from replaycert.wire.v2 import JsonObject
 
 MAX_REPLY_CHARACTERS = 2**17
@@ -16,8 +21,8 @@ BETWEEN_STRINGS = "\ud800"
 """No banned string holds it, since it is not valid text."""
 
 
-def breach(rule: Rule, text: str) -> str | None:
-    """The key of the rule that a text breaks, if any."""
+def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
+    """The key of the rule that a text breaks, if any. Format version 2 rounded its numbers."""
     try:
         rule.check()  # a forged log could hold one that would stall what follows
     except BadInput:
@@ -33,16 +38,55 @@ def breach(rule: Rule, text: str) -> str | None:
     if rule.regex is not None and not compile_pattern(rule.regex)(text):
         return "regex"
     if rule.json_schema is not None:
-        return _breach_in_json(rule, rule.json_schema, text)
+        return _breach_in_json(rule, rule.json_schema, text, is_exact)
     return None
 
 
-def _breach_in_json(rule: Rule, schema: JsonObject, text: str) -> str | None:
+def refusal_of(rule: Rule, text: str) -> Refusal | None:
+    """A breach with its cause. It is one of `length` if the text is valid but for that."""
+    key = breach(rule, text)
+    if key is None:
+        return None
+    if key == "max_tokens":
+        return Refusal("length", f"it has more than {MAX_REPLY_CHARACTERS:,} characters")
+    if key != "json_schema" or rule.json_schema is None:
+        return Refusal("validator", f"it breaks the rule's `{key}`")
+    try:
+        value = _value_of(text, is_exact=True)
+    except (ValueError, RecursionError):
+        return Refusal("validator", "it is not JSON of finite numbers and bounded depth")
+    unbounded = without(rule.json_schema, LENGTH_BOUNDS)
+    for error in compile_schema(unbounded).iter_errors(value):
+        return Refusal("validator", _cause(error))
+    for error in compile_schema(rule.json_schema).iter_errors(value):
+        return Refusal("length", _cause(error))
+    return Refusal("validator", "it is nested too deeply")
+
+
+def _cause(error: ValidationError) -> str:
+    """The place is given in the schema, since the reply's own keys are not released."""
+    alternatives = [errors for errors in getattr(error.kind, "context", ()) if errors]
+    if alternatives:
+        return _cause(min(alternatives, key=_unlikeness)[0])
+    *place, keyword = map(str, error.schema_path or ["false"])
+    return f"it breaks `{keyword[:100]}` at `{'/'.join(['#', *place])[:300]}` of the schema"
+
+
+def _unlikeness(errors: list[ValidationError]) -> tuple[int, int]:
+    """Least for the alternative that the reply was meant to be, such as the tool it names."""
+    return sum(error.kind.name in ("type", "const", "required") for error in errors), len(errors)
+
+
+def _value_of(text: str, is_exact: bool) -> Any:
+    number = exact_number if is_exact else _finite_number
+    return json.loads(text, parse_constant=_finite_number, parse_float=number)
+
+
+def _breach_in_json(rule: Rule, schema: JsonObject, text: str, is_exact: bool) -> str | None:
     try:
         # As pairs, so that a key which is given twice hides neither of its values.
         strings = list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
-        value = json.loads(text, parse_constant=_finite_number, parse_float=_finite_number)
-        is_valid = compile_schema(schema)(value)
+        is_valid = compile_schema(schema, is_exact).is_valid(_value_of(text, is_exact))
     except (ValueError, RecursionError):
         return "json_schema"
     if not is_valid:

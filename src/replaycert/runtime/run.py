@@ -224,7 +224,7 @@ class Run:
         self._objective = self._reply_objective = self._query = self._answer = None
         self._update.stop_reason = reason
         verdict = self._executor.audit.conclude(reason)
-        if verdict.status == "failed_closed" and verdict.reason != "validator":
+        if verdict.status == "failed_closed":
             self._runner.states.clear()
         is_to_commit = verdict.status == "certified" and self._commits
         self.stage = Stage.AWAITING_COMMIT if is_to_commit else Stage.ENDED

@@ -1,7 +1,6 @@
 """What the probe measures under a rule: the reply that a mask would give, and each step's slack."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +22,15 @@ from replaycert.engine.reply.replay import guess_after
 from replaycert.engine.reply.spellings import Mask
 from replaycert.engine.state import State
 from replaycert.errors import BadInput
+from replaycert.rules.cuts import Cuts, Fork, can_cut
 from replaycert.tiers.likeliest_choice import likeliest_choice, respellings
 from replaycert.tiers.objective import TEMPERATURE
 from replaycert.tiers.probe_models import ProbeModels
 from replaycert.wire.v1 import Ids
 
 GATE: Gate = "obeys"
-CLOSING_WATCH = 96
-"""With this few tokens left, each step makes sure that the reply can still be closed."""
+UNCUT_TRIES = 32
+"""Among so many of the best allowed tokens, one is sought that cuts nothing."""
 RESPELLING_TIER = 3
 """From this tier on, a string of `one_of` may begin with any token that is a beginning of it."""
 GRADIENT_STEPS = 256
@@ -63,13 +63,6 @@ class ReplyObjective:
         return gradients if query.argument.ndim == 2 else gradients[0]
 
 
-class _Plan(NamedTuple):
-    """Tokens that are aimed at from some step on: a string of `one_of`, or a way to close."""
-
-    first: int
-    ids: Ids
-
-
 class _Path:
     """The reply in one precision. A reading runs again only from the first write that changed."""
 
@@ -82,7 +75,10 @@ class _Path:
         """For each step, the packed mask of the tokens that are to lead."""
         self._leads: list[float] = []
         self.slacks = np.zeros(0)
-        self._plan: _Plan | None = None
+        self._plan: Ids = ()
+        """The string of any `one_of` that is aimed at, with its end token."""
+        self._own: dict[Ids, int] = {}
+        """After each beginning of a reply, the model's best token when that step had no write."""
         self._has_choice = subject.rule.one_of is not None
         self._by_first_token: dict[int, Ids] = {}
 
@@ -90,7 +86,7 @@ class _Path:
         """The string of any `one_of` to aim at."""
         if self._has_choice:
             choice = yield from likeliest_choice(self._state, self._cursor.grammar, precision)
-            self._plan = _Plan(0, choice)
+            self._plan = choice
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(self._cursor.grammar, choice)
 
@@ -99,7 +95,7 @@ class _Path:
         self._rewind_to_change(values)
         action = Action.of_steps(values)
         is_stuck = not (yield from self._go_on(action, whole))
-        if cursor.ending == "limit" and not self._obey.rule.may_be_cut:
+        if cursor.ending == "limit" and self._has_choice:
             is_stuck = True
         self._state.draft = tuple(cursor.ids)
         slacks = [lead - self._obey.margin for lead in self._leads]
@@ -150,8 +146,6 @@ class _Path:
         self._state.draft = tuple(self._cursor.ids) or self._state.draft
         self._cursor.rewind(kept)
         del self._leads[kept:], self._wanted[kept:]
-        if self._plan and not self._has_choice and self._plan.first > kept:
-            self._plan = None
 
     def _go_on(self, action: Action, whole: bool) -> Paced[bool]:
         """To the end, or unless `whole`, past a miss only as far as the text is settled."""
@@ -175,13 +169,10 @@ class _Path:
     def _tokens_to_lead(self, logits: Tensor, is_written: bool) -> Mask:
         if self._by_first_token and not self._cursor.ids:
             wanted = self._cursor.grammar.spellings.mask_of(list(self._by_first_token))
-            self._plan = _Plan(0, self._by_first_token[lead_of(logits, wanted).allowed])
+            self._plan = self._by_first_token[lead_of(logits, wanted).allowed]
             return wanted
-        if self._plan is None:
-            wanted = self._free_choice(logits, is_written)
-            self._plan = self._closing_instead_of(lead_of(logits, wanted).allowed)
-            if self._plan is None:
-                return wanted
+        if not self._plan:
+            return self._free_choice(logits, is_written)
         grammar, [token] = self._cursor.grammar, self._planned(1)
         if token in self._obey.rule.ends:
             return self._cursor.allowed() & grammar.spellings.mask_of(grammar.bare_enders)
@@ -192,26 +183,35 @@ class _Path:
         allowed, best, forced = cursor.allowed(), best_token(logits), cursor.forced_token()
         if forced is not None and (is_written or not allowed[best]):
             return grammar.spellings.mask_of([forced])  # and not its text letter by letter
-        if not self._obey.rule.may_be_cut:
-            return allowed
+        if can_cut(grammar.rule):
+            if not is_written:
+                self._own[tuple(cursor.ids)] = best
+            return self._without_cuts(logits, allowed)
         enders = cursor.enders()
         ends_by_itself = not is_written and allowed[best] and enders[best]
         return allowed if ends_by_itself else allowed & ~enders  # silence would keep any `never`
 
-    def _closing_instead_of(self, token: int) -> _Plan | None:
-        """The way to the end, if there is room for it now and would be none after this token."""
-        cursor, rule = self._cursor, self._obey.rule
-        if rule.may_be_cut or rule.max_tokens - len(cursor.ids) > CLOSING_WATCH:
-            return None
-        if cursor.closing(first=token) is not None:
-            return None
-        closing = cursor.closing()
-        return None if closing is None else _Plan(len(cursor.ids), closing)
+    def _without_cuts(self, logits: Tensor, allowed: Mask) -> Mask:
+        """Less the best tokens that would cut or change a value, unless no other is near."""
+        own = self._own.get(tuple(self._cursor.ids))
+        wanted = allowed.copy()
+        for _ in range(min(UNCUT_TRIES, int(allowed.sum()))):
+            token = lead_of(logits, wanted).allowed
+            if own is None or token == own or not self._cuts(token, own):
+                return wanted
+            wanted[token] = False
+        return allowed
+
+    def _cuts(self, token: int, own: int) -> bool:
+        grammar, ends = self._cursor.grammar, self._obey.rule.ends
+        ours, its = (b"" if each in ends else grammar.spellings.of[each] for each in (token, own))
+        if ours and its and (ours.startswith(its) or its.startswith(ours)):
+            return False
+        fork = Fork.of(self._cursor.said(), its, ours, grammar.joiner)
+        return Cuts(grammar.rule).at(fork) is not None
 
     def _planned(self, most: int) -> Ids:
-        if self._plan is None:
-            return ()
-        return self._plan.ids[len(self._cursor.ids) - self._plan.first :][:most]
+        return self._plan[len(self._cursor.ids) :][:most]
 
     def _guess(self, most: int) -> Ids:
         if self._plan:

@@ -19,6 +19,10 @@ from replaycert.wire.v1 import Ids
 GRAMMARS_KEPT = 32
 
 
+class TooFewTokens(BadInput):
+    """The text that a form forces is longer than `max_tokens`."""
+
+
 class Grammars:
     """Any thread may use this."""
 
@@ -70,7 +74,7 @@ def _require_room(grammar: Grammar) -> None:
         if cursor.ending is None and not cursor.allowed().any():
             raise BadInput("no reply can keep this rule: it forces a text that cannot go on")
     if is_too_long:
-        raise BadInput(
+        raise TooFewTokens(
             f"no reply can keep this rule: it needs more than {rule.max_tokens} tokens, "
             "with its end token. Raise `max_tokens`"
         )

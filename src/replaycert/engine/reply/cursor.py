@@ -14,7 +14,6 @@ from replaycert.wire.v1 import Ids
 MOST_BLANKS = 4
 """After so many tokens of white space in a row, another is forbidden unless nothing else fits."""
 FEW_TOKENS = 64
-CLOSERS = b'"', b"}", b"]", b".", b",", b":", b"0"
 
 
 class Cursor:
@@ -39,7 +38,7 @@ class Cursor:
     def enders(self, step: int | None = None) -> Mask:
         """The tokens that may end the reply at the next step, or at an earlier one."""
         always, stops = self.grammar.enders, self.grammar.stops
-        return always | stops.finishers(self._said(step)) if stops else always
+        return always | stops.finishers(self.said(step)) if stops else always
 
     def take(self, token: int) -> None:
         if not self.allowed()[token]:
@@ -48,7 +47,7 @@ class Cursor:
             self.ending = "token"
         elif self._ends_at_newline(token):
             self.ending = "newline"
-        elif self.grammar.stops and self.grammar.stops.finishers(self._said())[token]:
+        elif self.grammar.stops and self.grammar.stops.finishers(self.said())[token]:
             self.ending = "stop"
         else:
             is_matched = not (self.grammar.is_free or token in self._spellings.tags)
@@ -95,18 +94,6 @@ class Cursor:
                 self.take(token)
             return tuple(self.ids[start:])
 
-    def closing(self, first: int | None = None) -> Ids | None:
-        """A short way to the end, if trying the usual closers finds one. It begins with `first`."""
-        with self._looking_ahead() as start:
-            if first is not None:
-                self.take(first)
-            while self.ending is None:
-                token = self._closer()
-                if token is None:
-                    return None
-                self.take(token)
-            return None if self.ending == "limit" else tuple(self.ids[start:])
-
     @contextmanager
     def _looking_ahead(self) -> Iterator[int]:
         start = len(self.ids)
@@ -114,17 +101,6 @@ class Cursor:
             yield start
         finally:
             self.rewind(start)
-
-    def _closer(self) -> int | None:
-        allowed, singles = self.allowed(), self._spellings.single_bytes
-        usual = *self._spellings.ends, self.forced_token(), *map(singles.get, CLOSERS)
-        for token in usual:
-            if token is not None and allowed[token]:
-                return token
-        others = np.flatnonzero(allowed & ~self._spellings.blanks)
-        if not len(others):
-            others = np.flatnonzero(allowed)
-        return int(others[0]) if len(others) else None
 
     def _compute_mask(self) -> Mask:
         grammar, spellings = self.grammar, self._spellings
@@ -136,13 +112,15 @@ class Cursor:
         if grammar.rule.form is None and self._matcher.is_accepting():
             allowed[list(spellings.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
-            allowed &= ~grammar.stops.finishers(self._said()) | spellings.mask_of(spellings.ends)
+            allowed &= ~grammar.stops.finishers(self.said()) | spellings.mask_of(spellings.ends)
         if grammar.is_raw:
             for head, tokens in spellings.newlines.items():
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
         if grammar.banned:
-            grammar.banned.take_from(allowed, self._said())
+            grammar.banned.take_from(allowed, self.said())
+        if grammar.listed_numbers:
+            grammar.listed_numbers.take_from(allowed, self.said())
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
@@ -155,13 +133,13 @@ class Cursor:
 
     def _may_end_line_after(self, head: bytes) -> bool:
         stops = self.grammar.stops
-        return self._accepts(head) and not (stops and stops.is_said(self._said() + head))
+        return self._accepts(head) and not (stops and stops.is_said(self.said() + head))
 
     def _accepts(self, more: bytes) -> bool:
         """Whether the reply with a few more bytes would be whole, and would have said something."""
         joiner = len(self.grammar.joiner)
         # Each token has a byte at least, so a longer reply need not be spelt out.
-        if len(self.ids) <= joiner and len(self._said() + more) <= joiner:
+        if len(self.ids) <= joiner and len(self.said() + more) <= joiner:
             return False
         if not more:  # a matcher with nothing left to match validates no token
             return self._matcher.is_accepting()
@@ -172,5 +150,5 @@ class Cursor:
             return False
         return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
 
-    def _said(self, steps: int | None = None) -> bytes:
+    def said(self, steps: int | None = None) -> bytes:
         return b"".join(self._spellings.of[token] for token in self.ids[:steps])

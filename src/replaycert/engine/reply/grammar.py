@@ -9,6 +9,8 @@ from itertools import chain
 from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.engine.reply.banned import Banned
+from replaycert.engine.reply.listed_numbers import ListedNumbers
+from replaycert.engine.reply.loose_schema import lists_large_numbers, loosened
 from replaycert.engine.reply.spellings import Mask, Spellings
 from replaycert.engine.reply.stops import Stops
 from replaycert.errors import BadInput
@@ -43,6 +45,9 @@ class Grammar:
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
         self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
+        self.listed_numbers: ListedNumbers | None = None
+        if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
+            self.listed_numbers = ListedNumbers(spellings, rule.json_schema, self.joiner)
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
             spellings.tokenizer, _lark(rule, forced), log_level=0, limits=limits
@@ -79,7 +84,7 @@ def _lark(rule: Rule, joiner: str) -> str:
     lines = ['%llguidance {"no_forcing": true}']
     before = _literal(joiner) + " " if joiner else ""
     if rule.json_schema is not None:
-        schema = json.dumps({**rule.json_schema, "x-guidance": JSON_STYLE})
+        schema = json.dumps({**loosened(rule.json_schema), "x-guidance": JSON_STYLE})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
     if rule.one_of is not None:
         body = " | ".join(map(_literal, rule.choices))

@@ -8,15 +8,19 @@ from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS, Precision
-from replaycert.certs.reply import Miss, Reply
+from replaycert.certs.reply import Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.pacing import Paced
-from replaycert.engine.replay import Replayed, first_row
+from replaycert.engine.replay import Replayed, best_token, first_row
 from replaycert.engine.reply.cursor import Cursor
 from replaycert.engine.reply.decoder import Decoder, Step
 from replaycert.engine.reply.leads import Lead, lead_of
 from replaycert.engine.state import State
+from replaycert.rules.cuts import can_cut, leaves_a_number_open
 from replaycert.wire.v1 import Ids
+
+NUMBER_LOOKAHEAD = 12
+"""For so many tokens at most, the model is heard out on a number that it was steered away from."""
 
 
 class _Measured:
@@ -40,6 +44,8 @@ def replay_reply(
     cursor = Cursor(state.pair.tokens.grammars.of(subject))
     measured = {precision: _Measured(state.abi.ports) for precision in PRECISIONS}
     reply = yield from _decode(state, obey, action, cursor, measured[serving], salt)
+    if subject.version >= 3 and can_cut(subject.rule) and obey.has_ended(reply.ending):
+        reply = yield from _with_numbers_heard_out(state, obey, action, cursor, reply)
     for precision in PRECISIONS:
         if precision != serving:
             yield from _read_along(state, precision, action, cursor, measured[precision])
@@ -86,6 +92,41 @@ def _decode(
     if obey.is_silenced(reply, action):  # so its end counts as forbidden there
         measured.leads[-1] = lead_of(step.logits, cursor.allowed(last) & ~cursor.enders(last))
     return reply if obey.is_clear(measured.leads[-1].size) else replace(reply, ending="miss")
+
+
+def _with_numbers_heard_out(
+    state: State, obey: Obey, action: Action, cursor: Cursor, reply: Reply
+) -> Paced[Reply]:
+    """Lets the run audit tell a number that was cut from one that had ended."""
+    instead = list(reply.instead)
+    for index, (step, own) in enumerate(zip(action.steps or (), reply.instead, strict=False)):
+        if own != reply.tokens[step] and leaves_a_number_open(cursor.said(step), own.spelling):
+            instead[index] = yield from _heard_out(state, obey, action, cursor, step, own)
+    return replace(reply, instead=tuple(instead))
+
+
+def _heard_out(
+    state: State, obey: Obey, action: Action, cursor: Cursor, step: int, own: Token
+) -> Paced[Token]:
+    """With no write from this step on."""
+    earlier = [each for each in action.steps or () if each < step]
+    unwritten = Action(action.values[: len(earlier)], action.layers, steps=earlier)
+    known, before, spelling = (*cursor.ids[:step], own.id), cursor.said(step), own.spelling
+    last = min(step + NUMBER_LOOKAHEAD, state.pair.tokens.window - len(state.prompt_ids))
+    read: list[int] = []
+    decoder = Decoder(state, obey.protocol.serving, state.pair.one_pass)
+    for each in decoder.follow(read, unwritten, lambda most: known[len(read) :][:most]):
+        yield
+        if len(read) < len(known):
+            read.append(known[len(read)])
+            continue
+        read.append(best_token(each.logits))
+        if read[-1] in obey.rule.ends:
+            break
+        spelling += cursor.grammar.spellings.of[read[-1]]
+        if len(read) >= last or not leaves_a_number_open(before, spelling):
+            break
+    return Token(own.id, spelling)
 
 
 def _read_along(

@@ -1,0 +1,177 @@
+"""Whether steering under a form cut short, dropped or changed what the model was giving.
+
+It is judged from text alone: at a steered step, what the model would have said, and what was said.
+"""
+
+import re
+from decimal import Decimal
+from itertools import takewhile
+from typing import NamedTuple
+
+from replaycert.rules.json_place import LEXEME, JsonReader, Place, unquoted
+from replaycert.rules.refusal import Refusal
+from replaycert.rules.rule import Rule
+from replaycert.rules.schema_places import listed_in, listed_numbers, parts_at
+from replaycert.wire.v2 import JsonObject
+
+CUT_STRING = Refusal("length", "a string would be closed while the model is still writing it")
+CUT_WORD = Refusal("length", "a pattern would end inside a word that the model is writing")
+CUT_NUMBER = Refusal("length", "a number would be ended while the model is still writing it")
+CUT_LIST = Refusal("length", "a list would be closed while the model has more to give")
+CUT_OBJECT = Refusal("length", "an object would be closed while the model has more to give")
+CHANGED_NUMBER = Refusal("validator", "a number that the model has begun would be changed")
+
+FRACTION = r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,9})?"
+NUMBER = re.compile(rf"-?[0-9]+{FRACTION}")
+GROUPED_NUMBER = re.compile(rf"-?[0-9]+(?:[,_][0-9]{{3}})*{FRACTION}")
+"""As a model may write one outside a list, such as 125,000."""
+MORE_OF_A_NUMBER = re.compile(r"\d+|\.0*[1-9]\d*|[,_]\d{3}")
+BEGINS_A_VALUE = re.compile(r'["{\[0-9-]|(?:true|false|null)\b')
+
+
+class Fork(NamedTuple):
+    """Where a reply parts from what the model would have said with no write."""
+
+    before: str
+    own: str
+    """Empty if the model would have ended its reply."""
+    said: str
+
+    @classmethod
+    def of(cls, before: bytes, own: bytes, said: bytes, joiner: bytes) -> "Fork":
+        """From a step's bytes. What `own` and `said` begin alike with is not in dispute."""
+        alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, said, strict=False))))
+        while alike and own[alike : alike + 1] and own[alike] & 0xC0 == 0x80:
+            alike -= 1  # back to the start of a character
+        shared = (before + own[:alike])[len(joiner) :].decode(errors="ignore")
+        return cls(shared, *(each[alike:].decode(errors="replace") for each in (own, said)))
+
+
+def can_cut(rule: Rule) -> bool:
+    """A string of `one_of` is the user's own choice."""
+    return rule.form in ("regex", "json_schema")
+
+
+def leaves_a_number_open(before: bytes, own: bytes) -> bool:
+    """Whether only the model's next token can tell 3.5 from a sentence that ends in 3."""
+    if re.search(rb"[0-9][.,]?\Z", before):
+        return re.fullmatch(rb"[0-9.,_]+|[eE][+-]?| ", own) is not None
+    return own.strip(b" ") == b"-"
+
+
+class Cuts:
+    """Judges the forks of one reply, in the order of their places."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._schema = rule.json_schema
+        self._reader = JsonReader()
+        self._steered: set[int] = set()
+        """The places of characters that were not the model's choice."""
+
+    def at(self, fork: Fork) -> Refusal | None:
+        if fork.own.lstrip()[:1] != fork.said.lstrip()[:1]:
+            self._steered.add(len(fork.before) + len(fork.said) - len(fork.said.lstrip()))
+        if self._schema is None:
+            return self._in_pattern(fork)
+        place = self._reader.place(fork.before)
+        if place.at == "key":
+            return None
+        if place.at == "string":
+            return self._in_string(self._schema, place, fork)
+        return self._in_number(self._schema, place, fork) or _at_close(self._schema, place, fork)
+
+    def _in_pattern(self, fork: Fork) -> Refusal | None:
+        before, own, said = fork
+        if before[-1:].isalpha():
+            is_at_the_end = not any(map(str.isalnum, said))
+            return CUT_WORD if own[:1].isalpha() and is_at_the_end else None
+        if not before[-1:].isdigit():
+            return CHANGED_NUMBER if _drops_a_sign(fork) else None
+        more = MORE_OF_A_NUMBER.match(own)
+        if more and _only_regroups(more[0], said):
+            return None
+        if more and not said[:1].isdigit():
+            return CUT_NUMBER
+        is_its_own = len(before.rstrip("0123456789")) not in self._steered
+        return CHANGED_NUMBER if is_its_own and (more or _pads(fork)) else None
+
+    def _in_string(self, schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+        string = LEXEME.match(place.begun + fork.said)
+        whole = string[0] if string else ""
+        parts = parts_at(schema, place.path)
+        if any(unquoted(whole) in listed_in(part) for part in parts):
+            return None
+        if any("pattern" in part or "format" in part for part in parts):
+            return self._in_pattern(fork._replace(said=whole[len(place.begun) :]))
+        is_closed_here = string and string["closed"] and whole == place.begun + '"'
+        return CUT_STRING if is_closed_here and fork.own else None
+
+    def _in_number(self, schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+        is_in_list = bool(place.path) and place.keys is None
+        if place.at == "number":
+            own = _value(place.begun + fork.own, NUMBER if is_in_list else GROUPED_NUMBER)
+            said = _value(place.begun + fork.said, NUMBER)
+            if own is None or own == said:
+                return None
+            refusal = CUT_NUMBER if said == _value(place.begun, NUMBER) else CHANGED_NUMBER
+        elif place.at == "value":
+            if not _drops_a_sign(fork):
+                return None
+            refusal = CHANGED_NUMBER
+        else:
+            is_grouped = re.search(r"[0-9],\Z", fork.before) and re.match("[0-9]{3}", fork.own)
+            return CUT_NUMBER if is_grouped else None
+        listed = listed_numbers(schema, place.path)
+        # Where the model had no choice, or began none of those listed, the number is the user's.
+        was_steered = bool(place.begun) and len(fork.before) - len(place.begun) in self._steered
+        return None if listed and (len(listed) == 1 or was_steered) else refusal
+
+
+def _at_close(schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+    own, closer = fork.own.lstrip(), fork.said.lstrip()[:1]
+    if closer not in ("]", "}") or not place.path:
+        return None
+    is_empty = fork.before.rstrip().endswith(("[", "{"))
+    if not (BEGINS_A_VALUE.match(own) if is_empty else own.startswith(",")):
+        return None
+    parts = parts_at(schema, place.path[:-1])
+    if any(isinstance(each, dict | list | tuple) for part in parts for each in listed_in(part)):
+        return None
+    if place.keys is None:
+        return CUT_LIST
+    return None if any(_is_full(part, place.keys) for part in parts) else CUT_OBJECT
+
+
+def _is_full(part: JsonObject, keys: tuple[str, ...]) -> bool:
+    """Whether no key may follow. To leave out one that was not asked for cuts nothing."""
+    names = list(part.get("properties", ()))
+    is_past_the_last = set(names) <= set(keys) or names[-1] in keys
+    return part.get("additionalProperties") is False and is_past_the_last
+
+
+def _value(text: str, spelling: re.Pattern[str]) -> Decimal | None:
+    number = spelling.match(text)
+    return Decimal(number[0].replace(",", "")) if number else None
+
+
+def _drops_a_sign(fork: Fork) -> bool:
+    return bool(re.match(r"\s*-\d", fork.own) and re.match(r"\s*\d", fork.said))
+
+
+def _pads(fork: Fork) -> bool:
+    """Whether digits that count are added to a number that the model had finished."""
+    more = MORE_OF_A_NUMBER.match(fork.said)
+    if more is None or re.match(r"[\w/:-]| \d", fork.own):
+        return False
+    is_in_fraction = fork.before.rstrip("0123456789").endswith(".")
+    return not (is_in_fraction and set(more[0]) == {"0"})
+
+
+def _only_regroups(more: str, said: str) -> bool:
+    """As 555-0100 does to 5550100, and 125000 to 125,000."""
+    if more.startswith("."):
+        return said.startswith(f",{more[1:]}")
+    if more[0].isdigit() and re.match(r"[^\w\s.,]\w", said):
+        return True
+    groups = re.match(r"(?:[ ,_]?\d){1,64}", said)
+    return groups is not None and re.sub(r"\D", "", groups[0]).startswith(more.lstrip(",_"))
