@@ -83,20 +83,19 @@ def test_a_redacted_export_holds_no_rule_reply_or_action(mixed_log, runtime, sto
         verify_log(folder, key=key)
     found = verify_log(folder, key=key, allow_redacted=True)
     assert found.runs == mixed_log | {"certified": 2}
-    assert NOT_CHECKED["rules"] in found.not_checked
+    assert NOT_CHECKED["gates"] in found.not_checked
 
 
 @pytest.mark.parametrize("withheld", ["subject", "action", "reply"])
-def test_a_reply_is_not_checked_unless_all_its_evidence_is_there(
-    withheld, runtime, store, tmp_path
-):
+def test_a_missing_part_of_a_replys_evidence_is_damage(withheld, runtime, store, tmp_path):
     run_id = runtime.certify(NO_GREY, first_proposal=runtime.certify(NO_GREY).action).run_id
     [start, *_], _ = logged(store, run_id)
     trial, reply = last_trial(store, run_id)
     names = {"subject": start.terms.subject, "action": trial.action, "reply": reply.digest}
     key = exported(store, folder := tmp_path / "export")
     (folder / blob_path(names[withheld])).unlink()
-    assert NOT_CHECKED["rules"] in verify_log(folder, key=key, allow_redacted=True).not_checked
+    with pytest.raises(EvidenceError, match="is missing"):
+        verify_log(folder, key=key, allow_redacted=True)
 
 
 def test_the_same_run_twice_shares_no_private_digest(runtime, store):

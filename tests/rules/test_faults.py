@@ -90,7 +90,7 @@ def test_withholding_part_of_the_evidence_does_not_hide_it(
     key = exported(store, folder := tmp_path / "export")
     trial, reply = last_trial(store, broken_release.run_id)
     (folder / blob_path(trial.action if withheld == "action" else reply.digest)).unlink()
-    with pytest.raises(EvidenceError, match="its reply or its action is missing"):
+    with pytest.raises(EvidenceError, match=r"fails `blob`: .* is missing"):
         verify_log(folder, key=key, allow_redacted=True)
 
 
@@ -183,7 +183,7 @@ def test_tokens_that_are_misspelt_throughout_show_in_a_replay(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Spellings, "token", lambda _, token: Token(token, b" dog"))
         assert runtime.run(NO_CAT).text == " dog dog dog dog"
-    with pytest.raises(EvidenceError, match="fails `replay`"):
+    with pytest.raises(EvidenceError, match="not spelt as it was logged"):
         verify_log(store, replay=True)
     with pytest.raises(EvidenceError, match="not spelt as it was logged"):
         verify_log(store, replay=True, stock=True)
@@ -199,7 +199,8 @@ def test_an_allowed_token_that_the_model_did_not_choose_is_never_verified(
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)
     monkeypatch.setattr(environment.transformers, "__version__", "99.0")
-    assert verify_log(store, replay=True).status == "inconclusive"
+    with pytest.raises(EvidenceError, match="fails `replay`"):  # portable bits hold under any
+        verify_log(store, replay=True)
 
 
 def write_in_secret(patch, site):
@@ -311,12 +312,12 @@ def test_a_silenced_reply_that_replay_lets_by(runtime, store):
         verify_log(store)
 
 
-def test_a_redacted_log_is_still_held_to_its_leads(runtime, store, tmp_path):
+def test_leads_that_miss_fail_verification_whatever_the_writer_made_of_them(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Obey, "is_clear", lambda *_: True)
         patch.setattr(Obey, "has_ended", lambda *_: True)
+        patch.setattr(run_audit, "is_well_formed", lambda *_: True)
         patch.setattr(run_audit, "why_refused", lambda *_: None)
         assert runtime.run(NO_GREY).text == " grey"
-    key = exported(store, folder := tmp_path / "redacted", redact=True)
-    with pytest.raises(EvidenceError, match="is logged as certified"):
-        verify_log(folder, key=key, allow_redacted=True)
+    with pytest.raises(EvidenceError, match="fails `verdict`"):
+        verify_log(store)

@@ -309,9 +309,6 @@ BIG = 1234567890123456789
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "9007199254740993"),
         ({"type": "integer", "minimum": 0, "maximum": 99, "multipleOf": 2}, "-125"),
         ({"type": "number", "exclusiveMinimum": 1}, "0.5"),
-        ({"type": "string", "maxLength": 2}, '"four"'),
-        ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "maxItems": 1}}}, "[1,2]"),
-        ({"type": "object", "maxProperties": 1}, '{"a":1,"b":2}'),
         ({"properties": {"maximum": {"const": {"maxItems": 1}}}}, '{"maximum":{"maxItems":1}}'),
         ({"anyOf": [{"const": BIG}, {"type": "integer"}]}, "5"),
     ],
@@ -337,3 +334,17 @@ def test_a_listed_number_is_exact(schema, text, spellings):
 
     assert ending(BIG) == "token"
     assert {ending(each) for each in (int(float(BIG)), BIG // 10, BIG * 10, -BIG)} == {"miss"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "more"),
+    [
+        ({"type": "string", "maxLength": 2}, '"猫\\n', "u"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "maxItems": 1}}}, "[1", ","),
+        ({"type": "object", "maxProperties": 1}, '{"a":1,"b', '"'),
+        ({"anyOf": [{"type": "null"}, {"maxLength": 1}, {"maxLength": 3}]}, '"abc', "d"),
+    ],
+)
+def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, spellings):
+    cursor = cursor_of(spellings, Rule(json_schema=schema))
+    assert (say(cursor, fits), say(cursor, more)) == (None, "limit")

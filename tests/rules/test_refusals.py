@@ -84,6 +84,7 @@ SCHEMAS = {
     "slow pattern": ({"pattern": r"(?i)" + r"\p{Any}" * 1400}, "too long to compile"),
     "slow together": ({"anyOf": [{"pattern": r"(?i)\p{Any}" * 9} for _ in range(99)]}, "too long"),
     "long patterns": ({"pattern": r"\w" * 10_001}, "20,000 characters"),
+    "slow to translate": ({"pattern": r"\w" * 10_000}, "too long to compile"),
     "no step": ({"multipleOf": 0}, "not valid"),
     "guidance": ({"x-guidance": {"lenient": True}}, "x-guidance"),
     "inner guidance": (holding({"x-guidance": {}}), "x-guidance"),

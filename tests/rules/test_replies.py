@@ -106,7 +106,6 @@ def test_one_of_may_spell_out_a_special_token(runtime):
         {"regex": r"[a-z ]+\.", "max_tokens": 4},
         {"regex": "[a-z ]{40}", "max_tokens": 3},
         {"json_schema": {"type": "string"}, "max_tokens": 5},
-        {"json_schema": {"type": "string", "maxLength": 3}, "max_tokens": 5},
     ],
 )
 def test_a_form_that_does_not_fit_abstains_without_trying_other_tiers(rule, runtime, store):
@@ -115,6 +114,14 @@ def test_a_form_that_does_not_fit_abstains_without_trying_other_tiers(rule, runt
     assert outcome.detail.endswith(f"had not ended within `max_tokens` {rule['max_tokens']}")
     assert outcome.tier <= 1
     assert verify_log(store, replay=True).runs == {"abstained": 1}
+
+
+def test_a_string_over_its_bound_abstains_at_once(runtime, store):
+    outcome = runtime.run(ask(json_schema={"type": "string", "maxLength": 3}, max_tokens=200))
+    assert (outcome.status, outcome.reason, outcome.tier) == ("abstained", "length", 1)
+    assert outcome.detail.endswith("it breaks `maxLength` 3 at `/`")
+    assert len(last_trial(store, outcome.run_id)[1].tokens) < 8
+    assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
 def test_an_action_that_closes_a_string_is_not_admitted_whoever_proposes_it(runtime, store):

@@ -7,7 +7,9 @@ from replaycert.certs.events import Trial
 from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.terms import Subject
+from replaycert.errors import BadInput
 from replaycert.rules.cuts import Cuts, Fork, can_cut
+from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.validator import breach, refusal_of
 
@@ -16,7 +18,9 @@ def is_the_action(trial: Trial, subject: Subject, action: Action) -> bool:
     return action.steps is not None and Writes.name_of(action, subject.salt) == trial.action
 
 
-def is_the_reply(trial: Trial, obey: Obey, action: Action, reply: Reply) -> bool:
+def is_the_reply(
+    trial: Trial, obey: Obey, action: Action, reply: Reply, subject: Subject | None = None
+) -> bool:
     """Whether the public facts are those of these bytes, and the reply ends as it says."""
     facts, size = trial.reply, len(reply.tokens)
     if facts != ReplyFacts.of(reply, action) or len(reply.instead) != facts.steered:
@@ -28,7 +32,21 @@ def is_the_reply(trial: Trial, obey: Obey, action: Action, reply: Reply) -> bool
     at_ends = [step for step, token in enumerate(reply.ids) if token in obey.rule.ends]
     if at_ends != ([size - 1] if reply.ending == "token" else []):
         return False
-    return reply.ending != "limit" or size == obey.rule.max_tokens
+    if reply.ending != "limit" or size == obey.rule.max_tokens:
+        return True
+    return subject is not None and _overrun(subject, reply) is not None
+
+
+def _overrun(subject: Subject, reply: Reply) -> Refusal | None:
+    rule = subject.cell.rule
+    if subject.version < 3 or rule is None or rule.json_schema is None:
+        return None
+    try:
+        rule.check()  # a forged log could hold one that would stall what follows
+        text = subject.text_of(reply)
+    except (BadInput, ValueError):
+        return None
+    return overrun(rule.json_schema, text)
 
 
 def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
@@ -51,7 +69,7 @@ def is_well_formed(subject: Subject, obey: Obey, action: Action, reply: Reply) -
 
 
 def does_not_fit(subject: Subject, reply: Reply) -> bool:
-    """Whether the reply kept its form at every step, and `max_tokens` came before its end."""
+    """Whether the reply kept its form at every step, and a limit came before its end."""
     return reply.ending == "limit" and can_cut(subject.rule)
 
 
@@ -59,7 +77,7 @@ def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> R
     """Why a well-formed reply may not be released, though the masks allowed all of it."""
     if does_not_fit(subject, reply):
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
-        return Refusal("length", cause)
+        return _overrun(subject, reply) or Refusal("length", cause)
     return refusal_of(subject.rule, subject.text_of(reply)) or _cut(subject, obey, action, reply)
 
 

@@ -233,7 +233,8 @@ class RunAudit:
             _require("action", is_the_action(trial, self._subject, action))
             _require("numbers", action.hidden == self.terms.model.hidden)
             _require("numbers", action.is_finite or not halves)
-            _require("reply", reply is None or is_the_reply(trial, obey, action, reply))
+            if reply is not None:
+                _require("reply", is_the_reply(trial, obey, action, reply, self._subject))
         self.is_blind = reply is None
         return facts.energy == 0
 

@@ -43,6 +43,8 @@ def _cause_without_a_step(terms: Terms, trial: Trial, action: Action) -> str | N
     rule, facts = terms.rule, trial.reply
     if rule and facts:
         if facts.ending == "limit" and not rule.may_be_cut:
+            if len(trial.bf16.leads) < rule.max_tokens:
+                return "the reply outgrew a bound of the schema on its length"
             return f"the reply had not ended within `max_tokens` {rule.max_tokens}"
         if rule.max_energy is not None and facts.energy > rule.max_energy:
             return f"it took the energy {facts.energy:.3g}, over `max_energy` {rule.max_energy:g}"

@@ -11,7 +11,10 @@ from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Digest, Finite
 
 Ending = Literal["token", "newline", "stop", "limit", "miss"]
-"""At an end token, a newline after a raw prompt, a stop string, `max_tokens`, or a missed step."""
+"""At an end token, a newline after a raw prompt, a stop string, a limit, or a missed step.
+
+The limit is `max_tokens`, or from format version 3, a schema's bound on a length.
+"""
 
 
 class Token(Record, frozen=True):

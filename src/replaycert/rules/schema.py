@@ -1,6 +1,7 @@
 """A JSON Schema: refusing one that could stall a validator, and compiling the rest."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,9 @@ MAX_CHARACTERS = 100_000
 MAX_SUBSCHEMAS = 2000
 MAX_PATTERNS = 32
 MAX_PATTERN_TEXT = 20_000
+MAX_SHORTHANDS = 512
+SHORTHAND = re.compile(r"\\[cdDsSwW]")
+"""jsonschema-rs parses a pattern afresh for each of these."""
 MAX_REPLY_DEPTH = 64
 MAX_VISITS = 10_000
 """How many subschemas one value of a reply may be held against."""
@@ -136,6 +140,11 @@ def _check_size(parts: list[JsonObject]) -> None:
         raise BadInput(f"a schema may hold {MAX_PATTERNS} different patterns at most")
     if sum(map(len, set(patterns))) > MAX_PATTERN_TEXT:
         raise BadInput(f"a schema's patterns may hold {MAX_PATTERN_TEXT:,} characters in all")
+    if sum(len(SHORTHAND.findall(each)) for each in set(patterns)) > MAX_SHORTHANDS:
+        raise BadInput(
+            f"the schema's patterns would take too long to compile: the limit is {MAX_SHORTHANDS} "
+            r"classes such as `\d`. Repeat one with a count, as in `\d{9}`"
+        )
     check_work(patterns, "the schema's patterns")
 
 

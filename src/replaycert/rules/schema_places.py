@@ -1,15 +1,17 @@
 """What a schema says of the value at one place in a reply."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from replaycert.rules.json_place import Path
 from replaycert.rules.schema import referred, under
 from replaycert.wire.v2 import JsonObject
 
 ALTERNATIVES = "anyOf", "oneOf"
+BOUNDED_TYPES = {"maxLength": "string", "maxItems": "array", "maxProperties": "object"}
 Numbers = frozenset[Decimal]
+Limit = TypeVar("Limit")
 
 
 def listed_in(part: JsonObject) -> list[Any]:
@@ -30,36 +32,68 @@ def parts_at(schema: JsonObject, path: Path) -> list[JsonObject]:
 def listed_numbers(schema: JsonObject, path: Path) -> Numbers | None:
     """The only numbers that may stand there. None unless `const` or `enum` settles that."""
 
-    def of(part: Any, path: Path) -> Numbers | None:
-        if not isinstance(part, dict):
-            return None if part else frozenset()
-        limits = [of(each, path) for each in (*under(part, "allOf"), *referred(part, schema))]
-        for keyword in ALTERNATIVES:
-            if keyword in part:
-                limits.append(_union([of(each, path) for each in part[keyword]]))
-        if path:
-            limits.append(_union([of(each, path[1:]) for each in _inside(part, path[0])]))
-        if not _has_type_for(part, path):
-            limits.append(frozenset())
-        if "const" in part or "enum" in part:
-            limits.append(_numbers_in(part, path))
+    def of(part: JsonObject, path: Path) -> Numbers | None:
+        if not _has_type_for(part, path, "number", "integer"):
+            return frozenset()
+        return _numbers_in(part, path) if "const" in part or "enum" in part else None
+
+    return _limit(schema, path, of, lambda all_: frozenset.intersection(*all_), _union)
+
+
+def longest_at(schema: JsonObject, path: Path, keyword: str) -> int | None:
+    """The loosest that this bound on length is there. Negative if no such value may stand."""
+
+    def of(part: JsonObject, path: Path) -> int | None:
+        if not _has_type_for(part, path, BOUNDED_TYPES[keyword]):
+            return -1
+        return int(part[keyword]) if keyword in part and not path else None
+
+    return _limit(schema, path, of, min, _loosest)
+
+
+def _limit(
+    schema: JsonObject,
+    path: Path,
+    own: Callable[[JsonObject, Path], Limit | None],
+    under_all: Callable[[list[Limit]], Limit],
+    under_any: Callable[[list[Limit]], Limit],
+) -> Limit | None:
+    """Joins what each subschema on the way says. None is no limit."""
+
+    def of_any(parts: list[Any], path: Path) -> Limit | None:
+        limits = [of(each, path) for each in parts]
         known = [each for each in limits if each is not None]
-        return frozenset.intersection(*known) if known else None
+        return under_any(known) if len(known) == len(limits) else None
+
+    def of(part: Any, path: Path) -> Limit | None:
+        if not isinstance(part, dict):
+            return None if part else under_any([])
+        limits = [own(part, path)]
+        limits += [of(each, path) for each in (*under(part, "allOf"), *referred(part, schema))]
+        limits += [of_any(part[keyword], path) for keyword in ALTERNATIVES if keyword in part]
+        if path:
+            limits.append(of_any(_inside(part, path[0]), path[1:]))
+        known = [each for each in limits if each is not None]
+        return under_all(known) if known else None
 
     return of(schema, path)
 
 
-def _union(alternatives: list[Numbers | None]) -> Numbers | None:
-    known = [each for each in alternatives if each is not None]
-    return frozenset().union(*known) if len(known) == len(alternatives) else None
+def _loosest(alternatives: list[int]) -> int:
+    return max(alternatives, default=-1)
 
 
-def _has_type_for(part: JsonObject, path: Path) -> bool:
+def _union(alternatives: list[Numbers]) -> Numbers:
+    return frozenset().union(*alternatives)
+
+
+def _has_type_for(part: JsonObject, path: Path, *kinds: str) -> bool:
+    """Whether it admits one of these kinds at the end of the path, as far as its `type` says."""
     if "type" not in part:
         return True
     types = [part["type"]] if isinstance(part["type"], str) else part["type"]
     if not path:
-        return "number" in types or "integer" in types
+        return any(kind in types for kind in kinds)
     return ("array" if isinstance(path[0], int) else "object") in types
 
 

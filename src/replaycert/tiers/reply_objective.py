@@ -186,10 +186,19 @@ class _Path:
         if can_cut(grammar.rule):
             if not is_written:
                 self._own[tuple(cursor.ids)] = best
-            return self._without_cuts(logits, allowed)
+            return self._without_cuts(logits, self._without_padding(allowed))
         enders = cursor.enders()
         ends_by_itself = not is_written and allowed[best] and enders[best]
         return allowed if ends_by_itself else allowed & ~enders  # silence would keep any `never`
+
+    def _without_padding(self, allowed: Mask) -> Mask:
+        """JSON is not steered from white space to more of it, which would only use up its room."""
+        cursor, blanks = self._cursor, self._cursor.grammar.spellings.blanks
+        own = self._own.get(tuple(cursor.ids))
+        if cursor.grammar.rule.json_schema is None or own is None or allowed[own] or blanks[own]:
+            return allowed
+        others = allowed & ~blanks
+        return others if cursor.ids and blanks[cursor.ids[-1]] and others.any() else allowed
 
     def _without_cuts(self, logits: Tensor, allowed: Mask) -> Mask:
         """Less the best tokens that would cut or change a value, unless no other is near."""

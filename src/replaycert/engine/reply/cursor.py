@@ -54,7 +54,7 @@ class Cursor:
             if is_matched:
                 self._matcher.consume_token(token)
             self._is_matched.append(is_matched)
-            if len(self._is_matched) == self.grammar.rule.max_tokens:
+            if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
                 self.ending = "limit"
         self.ids.append(token)
 
@@ -126,6 +126,11 @@ class Cursor:
             others = allowed & ~spellings.blanks
             return others if others.any() else allowed
         return allowed
+
+    def _overruns(self, token: int) -> bool:
+        grammar = self.grammar
+        spelling = self._spellings.of[token]
+        return grammar.bounds_lengths and grammar.is_overrun_by(self.said() + spelling)
 
     def _ends_at_newline(self, token: int) -> bool:
         head, newline, _ = self._spellings.of[token].partition(b"\n")

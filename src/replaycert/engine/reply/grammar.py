@@ -10,11 +10,13 @@ from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.engine.reply.banned import Banned
 from replaycert.engine.reply.listed_numbers import ListedNumbers
-from replaycert.engine.reply.loose_schema import lists_large_numbers, loosened
+from replaycert.engine.reply.loose_schema import has_any, lists_large_numbers, loosened
 from replaycert.engine.reply.spellings import Mask, Spellings
 from replaycert.engine.reply.stops import Stops
 from replaycert.errors import BadInput
+from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
+from replaycert.rules.schema import LENGTH_BOUNDS
 
 MASKS = f"llguidance {version('llguidance')}"
 JSON_STYLE = {
@@ -48,6 +50,7 @@ class Grammar:
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
             self.listed_numbers = ListedNumbers(spellings, rule.json_schema, self.joiner)
+        self.bounds_lengths = has_any(rule.json_schema or {}, LENGTH_BOUNDS)
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
             spellings.tokenizer, _lark(rule, forced), log_level=0, limits=limits
@@ -65,6 +68,10 @@ class Grammar:
 
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
+
+    def is_overrun_by(self, said: bytes) -> bool:
+        text = said[len(self.joiner) :].decode(errors="ignore")
+        return overrun(self.rule.json_schema or {}, text) is not None
 
     @cached_property
     def enders(self) -> Mask:

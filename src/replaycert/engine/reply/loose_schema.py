@@ -1,5 +1,6 @@
 """A schema as the masks hold it: without what could make them cut or change a value."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from replaycert.rules.schema import LENGTH_BOUNDS, NUMBER_BOUNDS, subschemas, without
@@ -25,9 +26,11 @@ def loosened(schema: JsonObject) -> JsonObject:
 
 
 def is_loosened(schema: JsonObject) -> bool:
-    parts = subschemas(schema)
-    has_bounds = any(keyword in part for part in parts for keyword in LEFT_TO_THE_VALIDATOR)
-    return has_bounds or lists_large_numbers(schema)
+    return has_any(schema, LEFT_TO_THE_VALIDATOR) or lists_large_numbers(schema)
+
+
+def has_any(schema: JsonObject, keywords: Sequence[str]) -> bool:
+    return any(keyword in part for part in subschemas(schema) for keyword in keywords)
 
 
 def lists_large_numbers(schema: JsonObject) -> bool:
