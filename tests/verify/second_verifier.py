@@ -3,7 +3,8 @@
 It takes a whole log or one run, with nothing withheld, and derives each run's verdicts and text.
 It passes over studies, policies, port layers, the types of values, and trials whose numbers do not
 fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
-not linear in time.
+not linear in time. It reads a reply's numbers as floats, and cannot tell whether steering cut a
+value short, so it takes an abstention for that as it is logged.
 """
 
 import base64
@@ -76,6 +77,7 @@ KEYS = {
     for version in (1, 2, 3)
 }
 SALT_BYTES = 32
+LENGTH_BOUNDS = ["maxLength", "maxItems", "maxProperties"]
 JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
 
 
@@ -280,7 +282,9 @@ def check_run(folder, entries):
     versions = {entry["version"] for entry in entries if entry.get("trajectory", True)}
     require("order", len(versions) == 1)
     terms = entries[0]["terms"]
-    run = Run(terms, record_of(folder, "subject", terms["subject"], entries[0]["version"]))
+    subject = record_of(folder, "subject", terms["subject"], entries[0]["version"])
+    logged = next((each["verdict"] for each in entries if each["kind"] == "decision"), None)
+    run = Run(terms, subject, logged and logged["reason"])
     derived = {"decision": None, "commit": None, "text": None}
     for entry in entries[1:]:
         if entry["kind"] == "commit":
@@ -302,7 +306,7 @@ def check_run(folder, entries):
                 summaries.append(summary_of(terms, event, action))
         require("verdict", summaries == entry.get("trials", []))
         if entry["kind"] == "decision":
-            derived["decision"] = run.decide(entry["verdict"]["reason"], entries[0]["version"])
+            derived["decision"] = run.decide(entry["verdict"]["reason"])
             require("verdict", derived["decision"] == entry["verdict"])
     return derived
 
@@ -331,9 +335,10 @@ def check_measurements(original, *measurements):
 
 
 class Run:
-    def __init__(self, terms, subject):
+    def __init__(self, terms, subject, logged_reason):
         check_binding(terms, subject)
         self.terms, self.protocol = terms, terms["protocol"]
+        self.version, self.logged_reason = terms.get("version", 1), logged_reason
         self.subject, self.salt = subject, subject["salt"]
         self.binding = digest("binding", msgpack.packb(terms))
         self.tier, self.is_open, self.spent = 0, False, Counter()
@@ -398,7 +403,7 @@ class Run:
             steps = check_reply(self.terms, self.salt, trial, action, reply)
             halves = [rule_gates(self.terms, trial, each) for each in PRECISIONS]
         else:
-            if self.terms.get("version", 1) > 2:
+            if self.version > 2:
                 require("action", action["salt"] == self.salt)
                 action = safetensors.numpy.load(action["action"])
             require("action", not reply and list(action) == ["action"])
@@ -410,19 +415,40 @@ class Run:
         is_given = trial["source"] in ("supplied", "offered")
         for gate in ["exact_zero", "permutation"] if is_given else HARD_GATES:
             require(gate, gate not in missed)
-        if not missed:
-            self.text = self.subject["cell"]["target"].strip()
-            if reply:
-                self.text = valid_text(self.terms["rule"], self.subject, reply, steps)
+        self.text, refusal = self.subject["cell"]["target"].strip(), None
+        if reply and not missed:
+            refusal = self.validate(reply, steps)
+        elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder"):
+            is_too_long = reply["ending"] == "limit" and can_cut(self.subject["cell"]["rule"])
+            refusal = "length" if is_too_long else None
+        if refusal:
+            self.verdict = verdict("abstained", refusal, self.tier)
+        elif not missed:
             reason = "unsteered" if is_zero else None
             self.witness = trial
             self.verdict = verdict("certified", reason, self.tier, trial["action"])
         elif trial["source"] == "supplied":
             self.verdict = verdict("rejected", min(missed, key=GATES.index))
 
-    def decide(self, reason, version):
+    def validate(self, reply, steps):
+        """Keeps the reply's text. Returns the reason to abstain, if there is one."""
+        rule = self.subject["cell"]["rule"]
+        try:
+            self.text = well_formed_text(self.terms["rule"], self.subject, reply, steps)
+        except (Refused, ValueError):
+            raise Refused("reply" if self.version > 2 else "validator") from None
+        if not keeps(rule, self.text):
+            require("validator", self.version > 2)
+            unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
+            return "length" if keeps(unbounded, self.text) else "validator"
+        may_have_cut = self.version > 2 and steps and can_cut(rule)
+        if may_have_cut and self.logged_reason in ("length", "validator"):
+            return self.logged_reason
+        return None
+
+    def decide(self, reason):
         reasons = ["deadline", "cancelled"]
-        if version > 1:
+        if self.version > 1:
             reasons.append("memory")
         if self.tier == len(self.protocol["tiers"]) and not self.is_open:
             reasons.append("exhausted")
@@ -580,7 +606,23 @@ def rule_gates(terms, trial, precision):
     return holds
 
 
-def valid_text(public, subject, reply, steps):
+def can_cut(rule):
+    return rule["regex"] is not None or rule["json_schema"] is not None
+
+
+def without_length_bounds(schema):
+    if isinstance(schema, list):
+        return list(map(without_length_bounds, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: without_length_bounds(value)
+        for key, value in schema.items()
+        if not (key in LENGTH_BOUNDS and isinstance(value, int))
+    }
+
+
+def well_formed_text(public, subject, reply, steps):
     cell, ending, last = subject["cell"], reply["ending"], reply["tokens"][-1]
     is_chat = cell["chat"] or cell["messages"] or cell["tools"] or cell["chat_template_kwargs"]
     require("validator", not (is_chat and ending == "newline"))
@@ -588,12 +630,12 @@ def valid_text(public, subject, reply, steps):
         instead = reply["instead"][-1]
         ends_line = ending == "newline" and b"\n" in instead["spelling"]
         require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
-    try:
-        text = text_of(reply, cell["rule"], subject["joiner"])
-        require("validator", keeps(cell["rule"], text))
-    except ValueError:
-        raise Refused("validator") from None
-    return text
+    joiner = subject["joiner"]
+    if subject["version"] > 2 and public["may_be_cut"] and cell["joiner"] is None:
+        said = b"".join(token["spelling"] for token in reply["tokens"])
+        while not said.startswith(joiner.encode()):
+            joiner = joiner[:-1]
+    return text_of(reply, cell["rule"], joiner)
 
 
 def text_of(reply, rule, joiner):
@@ -636,6 +678,9 @@ def keeps(rule, text):
         schema = jsonschema_rs.validator_for(
             rule["json_schema"], validate_formats=True, offline=True
         )
-        value = json.loads(text)
+        try:
+            value = json.loads(text)
+        except ValueError:
+            return False
         return is_plain(value) and schema.is_valid(value)
     return True

@@ -118,6 +118,21 @@ def test_it_derives_the_runs_that_are_written_today(runtime, cli, tmp_path):
     assert [each.status for each in outcomes] == [*["committed"] * 4, "abstained"]
 
 
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [
+        ({"regex": "(red ){1,40}dog( red){9}", "max_tokens": 4}, "length"),
+        ({"json_schema": {"type": "integer", "minimum": 10**12}, "max_tokens": 12}, None),
+    ],
+)
+def test_it_derives_an_abstention_under_a_form(rule, reason, runtime, cli, tmp_path):
+    outcome = runtime.run({"prompt": PROMPT, "rule": rule}, protocol=ROOMY)
+    key = cli("log", "export", tmp_path / "export", "--json").json["key"]
+    [run] = verify(tmp_path / "export", key).values()
+    assert (run["decision"]["status"], run["decision"]["reason"]) == ("abstained", reason)
+    assert outcome.reason == reason
+
+
 @pytest.mark.parametrize("lie", [{"energy": 0.003}, {"bf16": {}}, {"source": "offered"}])
 def test_it_refuses_a_trial_that_is_misstated(lie, tmp_path):
     key = forge(tmp_path, start(), decision(trials=(replace(PASSED, **lie),)))
