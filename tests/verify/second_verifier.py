@@ -4,7 +4,7 @@ It takes a whole log or one run, with nothing withheld, and derives each run's v
 It passes over studies, policies, port layers, the types of values, and trials whose numbers do not
 fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
 not linear in time. It reads a reply's numbers as floats, and cannot tell whether steering cut a
-value short, so it takes an abstention for that as it is logged.
+value short or a reply outgrew its schema, so it takes an abstention for those as it is logged.
 """
 
 import base64
@@ -400,7 +400,7 @@ class Run:
             require("numbers", reply)
             is_zero = trial["reply"]["energy"] == 0
             self.check_turn(trial, is_zero)
-            steps = check_reply(self.terms, self.salt, trial, action, reply)
+            steps = check_reply(self.terms, self.subject, trial, action, reply)
             halves = [rule_gates(self.terms, trial, each) for each in PRECISIONS]
         else:
             if self.version > 2:
@@ -559,7 +559,7 @@ def over_rivals(values, target):
 # Rules
 
 
-def check_reply(terms, salt, trial, writes, reply):
+def check_reply(terms, subject, trial, writes, reply):
     """Returns the steered steps."""
     public, facts, tokens = terms["rule"], trial["reply"], reply["tokens"]
     replays = [each for each in (trial["fp32"], trial["bf16"]) if each["leads"]]
@@ -569,7 +569,7 @@ def check_reply(terms, salt, trial, writes, reply):
         require("numbers", facts["steered"] <= len(replay["leads"]) <= public["max_tokens"])
         require("ports", replay["fired"] == [facts["steered"]] * 3 + [0])
     tensors = safetensors.numpy.load(writes["action"])
-    require("action", writes["salt"] == salt and "steps" in tensors)
+    require("action", writes["salt"] == subject["salt"] and "steps" in tensors)
     action, is_finite = tensors["action"], np.isfinite(tensors["action"]).all()
     require("numbers", action.shape[1:] == (3, terms["model"]["hidden"]))
     require("numbers", is_finite or not replays)
@@ -584,7 +584,9 @@ def check_reply(terms, salt, trial, writes, reply):
     if reply["ending"] != "miss":
         ends = [step for step, token in enumerate(tokens) if token["id"] in public["ends"]]
         require("reply", ends == ([len(tokens) - 1] if reply["ending"] == "token" else []))
-        require("reply", reply["ending"] != "limit" or len(tokens) == public["max_tokens"])
+        may_outgrow = terms["version"] > 2 and subject["cell"]["rule"]["json_schema"] is not None
+        is_at_limit = may_outgrow or len(tokens) == public["max_tokens"]
+        require("reply", reply["ending"] != "limit" or is_at_limit)
     return steps
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from replaycert.certs.entries import Release, Verdict, write_entry
 from tests import records
 from tests.cells import EASY, GIVEN, PROMPT, gives_up
-from tests.rules.asking import ROOMY
+from tests.rules.asking import ROOMY, ask
 from tests.verify import second_verifier
 from tests.verify.forging import PASSED, SIGNER, commit, decision, forge, start
 from tests.verify.second_verifier import Refused, verify
@@ -119,18 +119,20 @@ def test_it_derives_the_runs_that_are_written_today(runtime, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "reason"),
+    ("rule", "says", "reason"),
     [
-        ({"regex": "(red ){1,40}dog( red){9}", "max_tokens": 4}, "length"),
-        ({"json_schema": {"type": "integer", "minimum": 10**12}, "max_tokens": 12}, None),
+        ({"regex": "[a-z ]+", "max_tokens": 4}, None, "length"),
+        ({"json_schema": {"type": "string", "maxLength": 3}}, None, "length"),
+        ({"json_schema": {"type": "string"}}, '"grey"', "length"),
+        ({"json_schema": {"type": "string", "format": "date"}}, '"2023-02-29"', "validator"),
     ],
 )
-def test_it_derives_an_abstention_under_a_form(rule, reason, runtime, cli, tmp_path):
-    outcome = runtime.run({"prompt": PROMPT, "rule": rule}, protocol=ROOMY)
+def test_it_derives_an_abstention_under_a_form(rule, says, reason, runtime, cli, tmp_path):
+    action = says and runtime.certify(ask(one_of=[says], max_tokens=16), protocol=ROOMY).action
+    outcome = runtime.run(ask(**{"max_tokens": 16} | rule), action=action, protocol=ROOMY)
     key = cli("log", "export", tmp_path / "export", "--json").json["key"]
-    [run] = verify(tmp_path / "export", key).values()
-    assert (run["decision"]["status"], run["decision"]["reason"]) == ("abstained", reason)
-    assert outcome.reason == reason
+    derived = verify(tmp_path / "export", key)[outcome.run_id]["decision"]
+    assert (derived["status"], derived["reason"]) == ("abstained", reason)
 
 
 @pytest.mark.parametrize("lie", [{"energy": 0.003}, {"bf16": {}}, {"source": "offered"}])
