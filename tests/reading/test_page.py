@@ -126,7 +126,8 @@ def test_a_run_that_fails_is_named_and_no_name_rests_on_the_index(ledger, store,
 def test_studies_are_recomputed_unless_they_are_large(v1, page, monkeypatch):
     monkeypatch.setattr("replaycert.reading.page.MOST_CELLS_RECOMPUTED", 3)
     text = page("--store", v1 / "export", "--key", v1 / "log.key").text
-    assert (text.count("Recomputed. A pass needs"), text.count("As signed, and not")) == (3, 2)
+    notes = "Recomputed. A pass needs", "Recomputed. It measures", "As signed, and not"
+    assert [text.count(note) for note in notes] == [2, 1, 2]
 
 
 def test_it_overwrites_only_its_own_page(ledger, store, cli, tmp_path):
