@@ -13,6 +13,7 @@ from tests.rules.asking import ROOMY
 
 HELLO = [{"role": "user", "content": "the sky is"}]
 NO_GREY = Policy(name="no grey", fallback="Ask a person.", rule=Rule(never=["grey"], max_tokens=4))
+STRING = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "string"}}}
 HOPELESS = {"structured_outputs": {"choice": ["~"]}, "max_energy": 1e-9}
 
 
@@ -31,6 +32,12 @@ def http(model, tmp_path_factory):
 def say(http, **fields):
     with chat_client(http) as client:
         return client.chat.completions.create(model="any", messages=HELLO, **fields)
+
+
+def say_in_chunks(http, **fields):
+    with chat_client(http) as client:
+        chunks = client.chat.completions.create(model="any", messages=HELLO, stream=True, **fields)
+        return [chunk.choices[0] for chunk in chunks]
 
 
 def test_a_bare_prompt_takes_the_policys_rule_and_the_log_has_it_whole(http):
@@ -94,6 +101,19 @@ def test_a_missed_deadline_is_an_error_and_no_fallback(http, stream):
     with pytest.raises(openai.InternalServerError, match="deadline") as refused:
         say(http, stream=stream, extra_body={"deadline": 1e-9})
     assert (refused.value.status_code, refused.value.response.headers["Retry-After"]) == (503, "2")
+
+
+def test_a_form_that_does_not_end_gives_length_and_no_content_or_fallback(http):
+    reply, chunks = say(http, response_format=STRING), say_in_chunks(http, response_format=STRING)
+    [choice] = reply.choices
+    assert choice.message.to_dict() == {"role": "assistant", "content": None, "refusal": None}
+    assert (choice.finish_reason, reply.replaycert["source"]) == ("length", None)
+    assert [(each.delta.to_dict(), each.finish_reason) for each in chunks] == [
+        ({"role": "assistant"}, None),
+        ({}, "length"),
+    ]
+    with chat_client(http) as client, pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(model="any", messages=HELLO, response_format=STRING)
 
 
 def test_a_fallback_that_the_request_bans_becomes_a_refusal(http):

@@ -173,6 +173,16 @@ def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
         assert refused.value.code == "context_length_exceeded"
 
 
+def test_a_form_with_no_room_in_the_window_is_named_so_too(say):
+    with pytest.raises(openai.BadRequestError) as refused:
+        say(
+            [{"role": "user", "content": " sky" * 585}],
+            max_tokens=100,
+            extra_body={"structured_outputs": {"choice": ["~|^" * 20]}},
+        )
+    assert refused.value.code == "context_length_exceeded"
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 MISSPELT = [{"role": "asistant", "content": "hello"}, *HELLO]
 JSON = {"type": "json_object"}
