@@ -6,6 +6,7 @@ from replaycert import BadInput, Client, Rule, Runtime, verify_log
 from replaycert.audit import reply_check
 from replaycert.audit.stored_run import StoredRun
 from replaycert.rules.policy import Policy
+from replaycert.rules.refusal import Refusal
 from replaycert.wire.encoding import encode
 from tests.cells import EASY, PROMPT
 from tests.daemon.serving import TOKEN, chat_client, in_thread
@@ -129,9 +130,9 @@ def test_a_fallback_that_the_request_bans_becomes_a_refusal(http):
 
 
 def test_a_reply_that_the_validator_refuses_is_not_given(http, monkeypatch):
-    monkeypatch.setattr(reply_check, "breach", lambda rule, text: "never")
+    monkeypatch.setattr(reply_check, "refusal_of", lambda *_: Refusal("validator", "it is wrong"))
     reply = say(http)
-    assert (reply.replaycert["status"], reply.replaycert["source"]) == ("failed_closed", "fallback")
+    assert (reply.replaycert["status"], reply.replaycert["source"]) == ("abstained", "fallback")
 
 
 def test_a_policy_with_a_form_refuses_a_requests_own(model, store):

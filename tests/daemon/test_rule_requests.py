@@ -9,6 +9,7 @@ from replaycert import Action, BadInput, Cell, Client, load_action, load_protoco
 from replaycert.audit import reply_check
 from replaycert.audit.stored_run import StoredRun
 from replaycert.formats.action_file import decode_action
+from replaycert.rules.refusal import Refusal
 from replaycert.runtime.job import Job
 from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 from tests.cells import EASY, PROMPT, UNREACHABLE
@@ -75,9 +76,9 @@ def test_an_abstention_and_a_rejection_are_proved_without_their_replies(http, cl
 
 def test_the_validators_refusal_reloads_nothing(http, client, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(reply_check, "breach", lambda rule, text: "never")
+        patched.setattr(reply_check, "refusal_of", lambda *_: Refusal("validator", "it is wrong"))
         refused = client.run(KEPT)
-    assert (refused.status, refused.reason, refused.text) == ("failed_closed", "validator", None)
+    assert (refused.status, refused.reason, refused.text) == ("abstained", "validator", None)
     assert http.post("/v1/run", json=KEPT).json()["status"] == "committed"
     assert "replaycert_reloads_total 0" in http.get("/metrics").text
 
@@ -133,3 +134,8 @@ def test_the_commands_take_a_rule_to_a_server(cli, http, tmp_path, monkeypatch):
     assert "fox" not in cli("certify", *flags, "--save-action", saved).out
     assert load_action(saved).steps == (0, 1)
     assert "« red dog» fox" in cli("run", *flags, "--action", saved).out
+
+
+def test_the_client_believes_a_form_that_did_not_fit_without_seeing_its_reply(client):
+    outcome = client.run({"prompt": PROMPT, "rule": {"regex": "[a-z ]+", "max_tokens": 4}})
+    assert (outcome.status, outcome.reason, outcome.text) == ("abstained", "length", None)

@@ -197,8 +197,7 @@ class Scheduler:
 
     def _count(self, outcome: Outcome) -> Outcome:
         self._metrics.outcomes.labels(outcome.status, outcome.reason or "", outcome.tier).inc()
-        # The validator's refusal is about one rule, and is no reason to distrust the model.
-        if outcome.status == "failed_closed" and outcome.reason != "validator":
+        if outcome.status == "failed_closed":
             self._distrust(str(outcome.reason))
         return outcome
 
