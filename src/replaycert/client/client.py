@@ -18,8 +18,10 @@ from replaycert.audit.proofs import RunProofs
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import RunEntry, read_entry
+from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.reply import Reply
 from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
 from replaycert.formats.action_file import encode_action
@@ -36,6 +38,13 @@ TRY_AGAIN = 409, 429, 502, 503, 504
 class _Reply(msgspec.Struct):
     run_id: str
     status: str
+
+
+class _WithoutReplies(Blobs):
+    """Of a run that released nothing, whose replies a proof withholds."""
+
+    def reply(self, trial: Trial) -> Reply | None:
+        return None
 
 
 class Client:
@@ -160,7 +169,8 @@ class Client:
             runs.see(entry, data)
         if not stored or not run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
-        return StoredRun.read(stored, blobs)
+        run = StoredRun.read(stored, blobs)
+        return run if run.release else StoredRun.read(stored, _WithoutReplies(blobs.fetch))
 
     def _proved(self, reply: _Reply, asked: str) -> StoredRun:
         run = self._logged(reply.run_id, asked)
