@@ -72,7 +72,7 @@ def broken_release(runtime):
     """A run by a writer that has switched off both judges."""
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        patch.setattr(reply_check, "refusal_of", lambda rule, text: None)
+        patch.setattr(reply_check, "breach", lambda rule, text: None)
         outcome = runtime.run(NO_GREY)
     assert outcome.text.startswith(" grey")
     return outcome

@@ -348,3 +348,10 @@ def test_a_listed_number_is_exact(schema, text, spellings):
 def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, spellings):
     cursor = cursor_of(spellings, Rule(json_schema=schema))
     assert (say(cursor, fits), say(cursor, more)) == (None, "limit")
+
+
+def test_a_token_whose_forced_sequel_is_banned_is_a_dead_end(spellings):
+    cursor = cursor_of(spellings, Rule(json_schema={"enum": ["xyz", "no"]}, never=["yz"]))
+    say(cursor, '"')
+    ends = [cursor.leads_to_a_dead_end(spellings.single_bytes[each]) for each in (b"x", b"n")]
+    assert (ends, cursor.said()) == ([True, False], b'"')

@@ -81,7 +81,8 @@ def test_it_names_the_key_that_a_text_breaks(rule, text, broken):
 )
 def test_numbers_are_judged_exactly(schema, valid, invalid):
     rule = Rule(json_schema=schema)
-    assert (refusal_of(rule, valid), refusal_of(rule, invalid).reason) == (None, "validator")
+    assert (breach(rule, valid), breach(rule, invalid)) == (None, "json_schema")
+    assert refusal_of(rule, invalid, "json_schema").reason == "validator"
 
 
 def test_format_2_keeps_its_rounding():
@@ -103,7 +104,8 @@ SHORT = {"anyOf": [{"type": "null"}, {"additionalProperties": {"maxLength": 2, "
     ],
 )
 def test_a_refusal_names_its_cause_and_nothing_of_the_reply(schema, text, reason, where):
-    refusal = refusal_of(Rule(json_schema=schema), text)
+    rule = Rule(json_schema=schema)
+    refusal = refusal_of(rule, text, breach(rule, text))
     assert refusal.reason == reason
     assert where in refusal.cause
     assert "secret" not in refusal.cause

@@ -78,7 +78,9 @@ def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> R
     if does_not_fit(subject, reply):
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
         return _overrun(subject, reply) or Refusal("length", cause)
-    return refusal_of(subject.rule, subject.text_of(reply)) or _cut(subject, obey, action, reply)
+    text = subject.text_of(reply)
+    key = breach(subject.rule, text)
+    return refusal_of(subject.rule, text, key) if key else _cut(subject, obey, action, reply)
 
 
 def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:

@@ -48,7 +48,7 @@ def longest_at(schema: JsonObject, path: Path, keyword: str) -> int | None:
             return -1
         return int(part[keyword]) if keyword in part and not path else None
 
-    return _limit(schema, path, of, min, _loosest)
+    return _limit(schema, path, of, _tightest, _loosest)
 
 
 def _limit(
@@ -77,6 +77,10 @@ def _limit(
         return under_all(known) if known else None
 
     return of(schema, path)
+
+
+def _tightest(limits: list[int]) -> int:
+    return min(limits)
 
 
 def _loosest(alternatives: list[int]) -> int:

@@ -42,11 +42,8 @@ def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
     return None
 
 
-def refusal_of(rule: Rule, text: str) -> Refusal | None:
-    """A breach with its cause. It is one of `length` if the text is valid but for that."""
-    key = breach(rule, text)
-    if key is None:
-        return None
+def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
+    """The breach of this key, with its cause. It is one of `length` if that is its only fault."""
     if key == "max_tokens":
         return Refusal("length", f"it has more than {MAX_REPLY_CHARACTERS:,} characters")
     if key != "json_schema" or rule.json_schema is None:

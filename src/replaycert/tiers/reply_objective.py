@@ -201,12 +201,13 @@ class _Path:
         return others if cursor.ids and blanks[cursor.ids[-1]] and others.any() else allowed
 
     def _without_cuts(self, logits: Tensor, allowed: Mask) -> Mask:
-        """Less the best tokens that would cut or change a value, unless no other is near."""
+        """Less the best tokens that would cut a value or reach a dead end, if another is near."""
         own = self._own.get(tuple(self._cursor.ids))
         wanted = allowed.copy()
         for _ in range(min(UNCUT_TRIES, int(allowed.sum()))):
             token = lead_of(logits, wanted).allowed
-            if own is None or token == own or not self._cuts(token, own):
+            cuts = own is not None and self._cuts(token, own)
+            if not (cuts or self._cursor.leads_to_a_dead_end(token)):
                 return wanted
             wanted[token] = False
         return allowed
@@ -214,7 +215,8 @@ class _Path:
     def _cuts(self, token: int, own: int) -> bool:
         grammar, ends = self._cursor.grammar, self._obey.rule.ends
         ours, its = (b"" if each in ends else grammar.spellings.of[each] for each in (token, own))
-        if ours and its and (ours.startswith(its) or its.startswith(ours)):
+        go_alike = ours and its and (ours.startswith(its) or its.startswith(ours))
+        if token == own or go_alike:
             return False
         fork = Fork.of(self._cursor.said(), its, ours, grammar.joiner)
         return Cuts(grammar.rule).at(fork) is not None

@@ -94,6 +94,19 @@ class Cursor:
                 self.take(token)
             return tuple(self.ids[start:])
 
+    def leads_to_a_dead_end(self, token: int) -> bool:
+        """Whether the text that the form forces after this token runs into a ban."""
+        if self.grammar.banned is None:
+            return False
+        with self._looking_ahead():
+            following: int | None = token
+            while following is not None:
+                self.take(following)
+                if self.ending is not None:
+                    return False
+                following = self.forced_token()
+            return not self.allowed().any()
+
     @contextmanager
     def _looking_ahead(self) -> Iterator[int]:
         start = len(self.ids)
