@@ -117,3 +117,12 @@ def test_public_terms_must_be_those_of_the_rule(runtime):
     for each in forged:
         with pytest.raises(EvidenceError, match="`binding`"):
             check_start(each, subject)
+
+
+def test_masks_that_leave_bounds_to_the_validator_say_so(runtime, store):
+    def masks(schema):
+        outcome = runtime.run(ask(json_schema=schema))
+        assert outcome.text == "7"
+        return logged(store, outcome.run_id)[0][0].terms.rule.masks
+
+    assert masks({"const": 7, "maximum": 9}) == masks({"const": 7}) + ", without bounds"

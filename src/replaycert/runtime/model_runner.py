@@ -18,7 +18,7 @@ from replaycert.engine.loading.memory import is_out_of_memory
 from replaycert.engine.model_pair import ModelPair
 from replaycert.engine.pacing import InHand, Paced, in_slices
 from replaycert.engine.replay import generating
-from replaycert.engine.reply.grammar import MASKS
+from replaycert.engine.reply.grammar import LOOSE_MASKS, MASKS
 from replaycert.errors import BadInput, OutOfMemory
 from replaycert.runtime.state_cache import CachedState, StateCache
 from replaycert.tiers.probe_models import make_probe_models
@@ -106,7 +106,7 @@ class ModelRunner:
     def _require_same(self, terms: Terms) -> None:
         differences = terms.model.differences(self.pair.identity)
         differences += terms.environment.differences(self.pair.environment())
-        if terms.rule and terms.rule.masks != MASKS:
+        if terms.rule and terms.rule.masks not in (MASKS, LOOSE_MASKS):
             differences.append(f"masks were from {terms.rule.masks} and are from {MASKS}")
         if differences:
             raise BadInput(

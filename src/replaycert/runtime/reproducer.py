@@ -139,8 +139,7 @@ def _under_rule(run: StoredRun, obey: Obey, state: State) -> Reproduction:
         software=SOFTWARE,
     )
     logged = [(run.action(trial), _reply_of(run, trial, state)) for trial in run.trials]
-    # Before format 3, a schema's bounds were part of its masks.
-    if terms.version < LATEST and (own != obey.rule or subject.rule.json_schema is not None):
+    if terms.version < LATEST and own != obey.rule:
         return found._replace(shortfalls=[_shortfall(state, obey, *each) for each in logged])
     replayed = []
     for action, reply in logged:

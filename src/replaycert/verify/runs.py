@@ -23,6 +23,7 @@ from replaycert.certs.reply import Reply
 from replaycert.certs.summary import summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+from replaycert.rules.refusal import REASONS
 from replaycert.verify.stated import Stated
 from replaycert.wire.encoding import encode
 
@@ -166,6 +167,8 @@ def _is_certified(stage: RunAudit | Certified | Stated) -> bool:
 
 
 def _is_private_verdict(verdict: Verdict) -> bool:
+    if verdict.status == "abstained" and verdict.action is None:
+        return verdict.reason in REASONS
     is_failure = verdict.status == "failed_closed" and verdict.action is None
     return is_failure and verdict.reason in PRIVATE_CHECKS
 

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from replaycert.certs.obey import RuleTerms
 from replaycert.certs.terms import Subject
 from replaycert.engine.reply.cursor import Cursor
-from replaycert.engine.reply.grammar import MASKS, Grammar
+from replaycert.engine.reply.grammar import LOOSE_MASKS, MASKS, Grammar
+from replaycert.engine.reply.loose_schema import is_loosened
 from replaycert.engine.reply.spellings import Spellings
 from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
@@ -52,7 +53,8 @@ class Grammars:
 
     def terms(self, rule: Rule) -> RuleTerms:
         ends = self._model[2]
-        return RuleTerms(MASKS, ends, rule.max_tokens, rule.max_energy, rule.form is None)
+        masks = LOOSE_MASKS if is_loosened(rule.json_schema or {}) else MASKS
+        return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, rule.form is None)
 
 
 def spell_choices(grammar: Grammar) -> list[Ids]:

@@ -19,6 +19,8 @@ from replaycert.rules.rule import Rule
 from replaycert.rules.schema import LENGTH_BOUNDS
 
 MASKS = f"llguidance {version('llguidance')}"
+LOOSE_MASKS = f"{MASKS}, without bounds"
+"""Those of a schema that leaves anything to the validator."""
 JSON_STYLE = {
     # White space between two parts is bounded, so no reply can loop on it.
     "whitespace_pattern": r"[ ]{1,2}|\n{1,2}[ \t]{0,20}",

@@ -121,7 +121,7 @@ class CheckMeasure(Measurer):
         plain = model.state(subject, self._plan.protocol)
         state, action = self._steered(plain, Steering(scale, control=0))
         with model.isolated(plain):
-            said = generate(plain, serving, (), None, CONTINUATION - 1)
+            said = generate(plain, serving, (), None, CONTINUATION - 1, model.version)
             continuation = (*said, 0)  # a tree has no row for an answer's last token
             tree = plain.tree((continuation,))
             before = plain.score(serving, tree, None)

@@ -23,8 +23,11 @@ class RunFacts(NamedTuple):
     energy: float | None = None
     """Of the witness."""
     margin_fp32: float | None = None
-    """Of the last action replayed. Under a rule, the narrowest lead of any step."""
+    """Of the last action replayed."""
     margin_bf16: float | None = None
+    lead_fp32: float | None = None
+    """Its narrowest lead at any step of decoding."""
+    lead_bf16: float | None = None
     missed: tuple[Gate, ...] = ()
     """Every gate that the last action missed."""
     proposals: tuple[str | None, ...] = ()
@@ -102,8 +105,10 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         margin = scores[shape.target] - max(scores[rival] for rival in shape.rivals)
         facts = facts._replace(unsteered_leader=scores.index(max(scores)), unsteered_margin=margin)
     return facts._replace(
-        margin_fp32=last.fp32.emits_lead if reply else last.fp32.margin,
-        margin_bf16=last.bf16.emits_lead if reply else last.bf16.margin,
+        margin_fp32=last.fp32.margin,
+        margin_bf16=last.bf16.margin,
+        lead_fp32=last.fp32.emits_lead,
+        lead_bf16=last.bf16.emits_lead,
         missed=last.missed,
         proposals=tuple(run.certificate(trial).failed for trial in proposals),
         supplied=actions.get("supplied"),

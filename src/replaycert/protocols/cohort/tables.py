@@ -16,7 +16,7 @@ from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.verify.study_kind import SealedCells
 from replaycert.wire.encoding import Record
 
-OF_RULES = "rule", "text", "steered_steps", "steered"
+OF_RULES = "lead_fp32", "lead_bf16", "rule", "text", "steered_steps", "steered"
 """Only a cohort that has a rule has these columns."""
 
 
@@ -36,6 +36,8 @@ class TableRow(Record, frozen=True, kw_only=True):
     energy: float | None = None
     margin_fp32: float | None = None
     margin_bf16: float | None = None
+    lead_fp32: float | None = None
+    lead_bf16: float | None = None
     cost: float | None = None
     run_id: str | None = None
     action: str | None = None
@@ -111,6 +113,8 @@ def _with_run(row: TableRow, item: int, cell: Cell, run: RunFacts) -> TableRow:
         energy=run.energy,
         margin_fp32=run.margin_fp32,
         margin_bf16=run.margin_bf16,
+        lead_fp32=run.lead_fp32,
+        lead_bf16=run.lead_bf16,
         cost=run.cost,
         unsteered_answer=None if leader is None else cell.answers[leader],
         unsteered_margin=run.unsteered_margin,
