@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import BadInput, Client, Rule, Runtime, verify_log
-from replaycert.audit import reply_check
+from replaycert.audit import run_audit
 from replaycert.audit.stored_run import StoredRun
 from replaycert.rules.policy import Policy
 from replaycert.rules.refusal import Refusal
@@ -130,7 +130,7 @@ def test_a_fallback_that_the_request_bans_becomes_a_refusal(http):
 
 
 def test_a_reply_that_the_validator_refuses_is_not_given(http, monkeypatch):
-    monkeypatch.setattr(reply_check, "refusal_of", lambda *_: Refusal("validator", "it is wrong"))
+    monkeypatch.setattr(run_audit, "why_refused", lambda *_: Refusal("validator", "it is wrong"))
     reply = say(http)
     assert (reply.replaycert["status"], reply.replaycert["source"]) == ("abstained", "fallback")
 

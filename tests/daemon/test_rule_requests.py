@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replaycert import Action, BadInput, Cell, Client, load_action, load_protocol
-from replaycert.audit import reply_check
+from replaycert.audit import run_audit
 from replaycert.audit.stored_run import StoredRun
 from replaycert.formats.action_file import decode_action
 from replaycert.rules.refusal import Refusal
@@ -76,7 +76,7 @@ def test_an_abstention_and_a_rejection_are_proved_without_their_replies(http, cl
 
 def test_the_validators_refusal_reloads_nothing(http, client, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(reply_check, "refusal_of", lambda *_: Refusal("validator", "it is wrong"))
+        patched.setattr(run_audit, "why_refused", lambda *_: Refusal("validator", "it is wrong"))
         refused = client.run(KEPT)
     assert (refused.status, refused.reason, refused.text) == ("abstained", "validator", None)
     assert http.post("/v1/run", json=KEPT).json()["status"] == "committed"

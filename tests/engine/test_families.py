@@ -138,7 +138,7 @@ def test_the_window_is_as_it_was_after_the_measurement(model_of):
 def test_a_study_takes_a_hybrids_updates_apart(tmp_path):
     with Runtime(families.save(tmp_path / "model", "qwen3.5"), protocol=ROOMY) as runtime:
         run_id = runtime.certify(CELL).run_id
-    assert explain(run_id, controls=1).status in ("pass", "fail")
+    assert explain(run_id, controls=1).status == "measured"
 
 
 @pytest.mark.slow

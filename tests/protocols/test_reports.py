@@ -58,7 +58,7 @@ def test_so_do_weights_that_were_not_rehashed(runtime, monkeypatch):
     )
     report = check(VECTOR, [EASY], model=runtime, controls=1)
     assert report.to_dict()["caveats"] == [
-        "The weights were not rehashed after 1 run(s) or step(s)"
+        "The weights were not rehashed after 9 run(s) or step(s)"
     ]
     assert "not rehashed" in report.page.read_text()
 
