@@ -17,6 +17,7 @@ from statistics import median
 
 import jsonschema
 import torch
+from replaycert.engine.reply.decoder import Decoder
 from rule_cases.schemas import SCHEMAS
 from rule_cases.texts import LABELS, MESSAGES, PROMPTS, SENTENCES
 from safetensors.torch import load_file
@@ -24,9 +25,8 @@ from transformers import AutoModelForCausalLM
 
 from replaycert import Action, Runtime, save_action
 from replaycert.defaults import MODEL
-from replaycert.engine.reply.cursor import Cursor
-from replaycert.engine.reply.decoder import Decoder
-from replaycert.engine.reply.leads import lead_of
+from replaycert.engine.leads import lead_of
+from replaycert.model.masks.cursor import Cursor
 from replaycert.runtime.requests import make_subject
 
 TOKENS = 64

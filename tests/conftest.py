@@ -38,9 +38,9 @@ def _no_outer_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def on_packed(monkeypatch):
+def on_stock(monkeypatch):
     """Kernels whose bits belong to one machine, so that the environment names it."""
-    monkeypatch.setenv("REPLAYCERT_MATMUL", "packed")
+    monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
 
 
 @pytest.fixture(scope="session")

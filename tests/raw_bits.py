@@ -15,9 +15,11 @@ import torch
 from blake3 import blake3
 from transformers import AutoModelForCausalLM
 
-from replaycert.engine.forward import forward
-from replaycert.engine.loading.source import ModelSource, silence_loading
-from replaycert.engine.passes import Site, Write
+from replaycert.engine.loading import load
+from replaycert.engine.rows import Context, Rows, Site, Write
+from replaycert.kernels.records import SLOTS
+from replaycert.kernels.tape import numbers_in_block
+from replaycert.model.source import ModelSource, silence_loading
 from tests import families, tiny
 
 RECORDED = Path(__file__).parent / "fixtures/raw-bits.json"
@@ -71,31 +73,45 @@ def save_model(folder, name):
     return folder
 
 
-def run(pair, precision, ids, writes):
+def run(engine, precision, ids, writes):
     """Each block's keys and values as [heads, tokens, width], and the logits of every token.
 
     `writes` are relative, to the input of a block at the last tokens: {block: [rows, hidden]}.
     """
     rows = range(len(ids) - WRITTEN_ROWS, len(ids))
-    written = [Write(Site(block), rows, values) for block, values in writes.items()]
-    with torch.no_grad():
-        done = forward(pair.networks[precision], [ids], writes=written, keeps_past=True)
-    return [keys[0] for keys, _ in done.past], [values[0] for _, values in done.past], done.logits
+    written = [Write(Site(block), rows, values.numpy()) for block, values in writes.items()]
+    [done] = engine.client().run(Rows(Context(precision), ids, writes=written, keeps=True))
+    return *keys_and_values(engine, done.context), [done.logits]
+
+
+def keys_and_values(engine, context):
+    blocks, _, slots = context.cache
+    memory = np.stack([block.memory for block in blocks])
+    if context.precision == "bf16":
+        memory = memory.view(np.uint16).astype(np.uint32) << 16
+    memory, start, keys, values = memory.view(np.float32), 0, [], []
+    for cache in engine.backend.tapes[context.precision].plain.program.caches:
+        middle = start + cache.heads * cache.key_width * SLOTS
+        stop = start + numbers_in_block(cache)
+        own = memory[:, start:middle].reshape(len(blocks), cache.heads, -1, SLOTS)
+        keys.append(own[slots // SLOTS, :, :, slots % SLOTS].swapaxes(0, 1))
+        own = memory[:, middle:stop].reshape(len(blocks), cache.heads, SLOTS, -1)
+        values.append(own[slots // SLOTS, :, slots % SLOTS, : cache.value_width].swapaxes(0, 1))
+        start = stop
+    return keys, values
 
 
 def digests(model, lengths):
     """The name and the digest of each part."""
-    pair = ModelSource(str(model)).load("portable")
-    if not pair.environment().is_portable:
-        raise AssertionError(f"the kernels are {pair.environment().matmul}")
-    depth, hidden = pair.identity.depth, pair.identity.hidden
+    engine = load(ModelSource(str(model)), "portable")
+    depth, hidden = engine.identity.depth, engine.identity.hidden
     blocks = depth // 4, depth // 2, depth - 1
     writes = {block: numbers(WRITTEN_ROWS, hidden, seed=block) / 2**10 for block in blocks}
     for length in lengths:
         picks = (numbers(TOKENS[length], seed=1).abs() * 2**21).long()
-        ids = (picks % pair.tokens.vocabulary).tolist()
+        ids = (picks % engine.tokens.vocabulary).tolist()
         for precision in ("fp32", "bf16"):
-            parts = run(pair, precision, ids, writes)
+            parts = run(engine, precision, ids, writes)
             for part, tensors in zip(("keys", "values", "logits"), parts, strict=True):
                 yield f"{length}, {precision} {part}", _digest(tensors)
 

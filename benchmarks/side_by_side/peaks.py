@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from llvmlite import binding, ir
-
 from replaycert.kernels.native.target import chosen_target
 
 CHAINS = 12

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replaycert import Action
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.source import ModelSource
 from tests.tiny import HIDDEN
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from replaycert import Action, BadInput, Runtime, verify_log
-from replaycert.engine.loading.checkpoint import PLAIN_INITIALISATIONS
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.checkpoint import PLAIN_INITIALISATIONS
+from replaycert.model.source import ModelSource
 from tests import plain
 from tests.cells import EASY
 from tests.tiny import HIDDEN

@@ -8,7 +8,7 @@ from tokenizers import models
 
 from replaycert import BadInput, Cell, read_cells
 from replaycert.certs.chat import Conversation, Message
-from replaycert.engine.tokens import Tokens
+from replaycert.model.tokens import Tokens
 from tests import chat_templates as templates
 from tests.tiny import make_tokenizer
 

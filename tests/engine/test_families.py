@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.llama import modeling_llama
 
 from replaycert import Action, BadInput, Cell, Runtime, explain, load_protocol, verify_log
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.source import ModelSource
 from tests import families, plain, tiny
 from tests.cells import HASTY, UNREACHABLE
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-
-from replaycert.engine import forward as forward_module
 from replaycert.engine.forward import forward
 from replaycert.engine.passes import Site, Write
+
+from replaycert.engine import forward as forward_module
 from tests import plain
 from tests.tiny import FAMILIES, HIDDEN
 

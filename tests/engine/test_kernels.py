@@ -9,7 +9,7 @@ from tests import plain
 from tests.cells import EASY
 
 STOCK = "FP32 stock, BF16 stock"
-pytestmark = pytest.mark.usefixtures("on_packed")
+pytestmark = pytest.mark.usefixtures("on_stock")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 from replaycert import BadInput, Runtime
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.source import ModelSource
 from tests.cells import EASY
 
 

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import normalizers
 
 from replaycert import BadInput, Cell
-from replaycert.engine.tokens import Tokens
+from replaycert.model.tokens import Tokens
 from tests import tiny
 
 

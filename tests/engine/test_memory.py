@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from replaycert import BadInput
-from replaycert.engine.loading import memory
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model import memory
+from replaycert.model.source import ModelSource
 
 AVAILABLE = 10**9
 UNLIMITED_V1 = 9223372036854771712

@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
+from replaycert.engine.forward import forward
+from replaycert.engine.passes import Site, Write
+from replaycert.kernels.known_answers import VERSION, sample
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from replaycert import BadInput, Runtime
-from replaycert.engine.forward import forward
-from replaycert.engine.loading.source import ModelSource
-from replaycert.engine.passes import Site, Write
-from replaycert.kernels.known_answers import VERSION, sample
+from replaycert.model.source import ModelSource
 from tests import plain, raw_bits, tiny
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads
 from tests.cells import EASY

@@ -10,9 +10,9 @@ from replaycert import Cell
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.terms import Subject
-from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.replay import generate, replay
 from replaycert.engine.state import State
+from replaycert.model.source import ModelSource
 from tests import plain
 from tests.tiny import FAMILIES, HIDDEN
 

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from replaycert.engine.forward import forward
 
 from replaycert import Cell, Runtime
 from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT, PRECISIONS
 from replaycert.certs.terms import Subject
-from replaycert.engine.forward import forward
-from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.replay import replay
 from replaycert.engine.state import State
+from replaycert.model.source import ModelSource
 from tests.bits import same_bits, same_pasts
 from tests.cells import EASY
 from tests.tiny import FAMILIES, HIDDEN

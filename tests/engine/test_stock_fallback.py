@@ -7,7 +7,7 @@ import pytest
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from replaycert import BadInput, Runtime
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.source import ModelSource
 from tests.cells import EASY_FLAGS, GIVEN
 
 

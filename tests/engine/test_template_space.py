@@ -5,7 +5,7 @@ import pytest
 
 from replaycert import Cell, Rule, Runtime, verify_log
 from replaycert.certs.reply import Reply, Token
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.source import ModelSource
 from tests.chat_templates import INST
 from tests.daemon.serving import chat_client, in_thread
 from tests.engine.test_turns import with_template

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from replaycert import BadInput, Cell, read_cells
-from replaycert.engine.tokens import Tokens
+from replaycert.model.tokens import Tokens
 from tests.tiny import make_tokenizer
 
 PROMPTS = Path(__file__).parents[1] / "fixtures/prompts"

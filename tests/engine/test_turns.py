@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from replaycert import BadInput, Cell, Rule, Runtime, verify_log
-from replaycert.engine.loading.source import ModelSource
-from replaycert.engine.loading.tokenizer import hash_tokenizer
-from replaycert.engine.tokens import Tokens
+from replaycert.model.source import ModelSource
+from replaycert.model.tokenizer import hash_tokenizer
+from replaycert.model.tokens import Tokens
 from replaycert.runtime.requests import make_subject
 from tests import chat_templates as templates
 from tests.cells import log_size

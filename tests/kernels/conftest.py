@@ -1,5 +1,4 @@
 import pytest
-
 from replaycert.kernels.known_answers import checked_library
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from torch.nn import functional
-
-from replaycert.kernels import functions, matrix
 from replaycert.kernels.attention import Scoring, Visibility, attend
 from replaycert.kernels.known_answers import sample
 from replaycert.kernels.native.elementary import FUNCTIONS
 from replaycert.kernels.native.rows import SPAN
 from replaycert.kernels.operators import PortableOperators
+from torch.nn import functional
+
+from replaycert.kernels import functions, matrix
 from tests.bits import same_bits, threads
 
 FP32, BF16 = torch.float32, torch.bfloat16

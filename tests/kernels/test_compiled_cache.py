@@ -3,7 +3,6 @@
 import os
 
 import pytest
-
 from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers
 from replaycert.kernels.library import Library
 from replaycert.kernels.native import compiler

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from replaycert.kernels.attention import Scoring, Visibility, attend
 from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers, sample
 from replaycert.kernels.library import library

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
 from replaycert.engine.forward import forward
-from replaycert.engine.loading.source import ModelSource
-from replaycert.kernels import functions
 from replaycert.kernels.known_answers import sample
 from replaycert.kernels.library import library
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from replaycert.kernels import functions
+from replaycert.model.source import ModelSource
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-
-from replaycert import BadInput
-from replaycert.engine.loading.source import ModelSource
-from replaycert.kernels import functions, known_answers, matrix
-from replaycert.kernels import library as library_module
 from replaycert.kernels.attention import Scoring, Visibility, attend
 from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers, sample
 from replaycert.kernels.library import Library
 from replaycert.kernels.native.target import chosen_target
+
+from replaycert import BadInput
+from replaycert.kernels import functions, known_answers, matrix
+from replaycert.kernels import library as library_module
+from replaycert.model.source import ModelSource
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads
 
 ROWS, WIDTH = 61, 1203  # enough numbers for every kernel to use its threads

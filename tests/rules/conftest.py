@@ -1,8 +1,8 @@
 import pytest
+from replaycert.runtime.model_runner import ModelRunner
 
 from replaycert import Runtime
-from replaycert.engine.loading.source import ModelSource
-from replaycert.runtime.model_runner import ModelRunner
+from replaycert.model.source import ModelSource
 from tests.rules.asking import ROOMY
 
 

@@ -18,9 +18,9 @@ with atheris.instrument_imports(
     include=["replaycert.rules", "replaycert.formats", "replaycert.engine.reply"]
 ):
     from replaycert import BadInput, Cell
-    from replaycert.engine.tokens import Tokens
     from replaycert.formats.json_text import json_object
     from replaycert.formats.rule_file import rule_of
+    from replaycert.model.tokens import Tokens
     from replaycert.rules.validator import breach
 
 SCHEMA = {

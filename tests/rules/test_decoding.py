@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+from replaycert.engine.reply import decoder
+from replaycert.engine.reply import replay as reply_replay
 from safetensors import safe_open
 
 from replaycert import Runtime, save_action, verify_log
-from replaycert.engine.reply import decoder
-from replaycert.engine.reply import replay as reply_replay
 from tests import families, plain
 from tests.rules.asking import FLAG, NO_GREY, PET, ROOMY, ask, last_trial
 

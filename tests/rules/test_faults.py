@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from replaycert.engine.passes import Site, Write
+from replaycert.engine.reply import replay as reply_replay
 
 from replaycert import Action, EvidenceError, verify_log
 from replaycert.audit import commit, reply_check, run_audit
@@ -15,12 +17,10 @@ from replaycert.audit.tiles import blob_path
 from replaycert.certs.obey import Obey
 from replaycert.certs.reply import Token
 from replaycert.engine import environment, executor
-from replaycert.engine.passes import Site, Write
-from replaycert.engine.reply import replay as reply_replay
-from replaycert.engine.reply.compiling import Grammars
-from replaycert.engine.reply.cursor import Cursor
-from replaycert.engine.reply.spellings import Spellings
 from replaycert.engine.state import State
+from replaycert.model.masks.compiling import Grammars
+from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.spellings import Spellings
 from replaycert.runtime import model_runner
 from replaycert.tiers.reply_finders import step_by_step
 from tests.rules.asking import FLAG, NO_GREY, PET, ask, exported, last_trial

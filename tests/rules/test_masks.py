@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerFast
 
 from replaycert import BadInput, Rule
 from replaycert.certs.reply import Reply
-from replaycert.engine.reply.cursor import MOST_BLANKS, Cursor
-from replaycert.engine.reply.grammar import Grammar
-from replaycert.engine.reply.loose_schema import LEFT_TO_THE_VALIDATOR
-from replaycert.engine.reply.spellings import Spellings
+from replaycert.model.masks.cursor import MOST_BLANKS, Cursor
+from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.loose_schema import LEFT_TO_THE_VALIDATOR
+from replaycert.model.masks.spellings import Spellings
 from replaycert.rules.schema import without
 from replaycert.rules.validator import breach
 from tests.rules.asking import END, FLAG

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from replaycert.engine.reply import replay as reply_replay
 
 from replaycert import BadInput, verify_log
-from replaycert.engine.reply import replay as reply_replay
 from replaycert.errors import PromptTooLong
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers import reply_objective

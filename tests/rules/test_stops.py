@@ -2,7 +2,7 @@ import pytest
 
 from replaycert import BadInput, EvidenceError, verify_log
 from replaycert.audit import reply_check
-from replaycert.engine.reply.stops import Stops
+from replaycert.model.masks.stops import Stops
 from tests.rules.asking import ask
 
 

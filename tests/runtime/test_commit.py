@@ -42,7 +42,7 @@ def test_of_racing_runtimes_one_commit_is_logged(runtime, model, store):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("on_packed")
+@pytest.mark.usefixtures("on_stock")
 def test_another_process_with_another_thread_count_commits(runtime):
     own = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -58,7 +58,7 @@ def test_another_process_with_another_thread_count_commits(runtime):
     assert json.loads(done.stdout)["status"] == "committed"
 
 
-@pytest.mark.usefixtures("on_packed")
+@pytest.mark.usefixtures("on_stock")
 def test_a_commit_gives_the_callers_thread_count_back(runtime):
     own = torch.get_num_threads()
     torch.set_num_threads(own + 1)
@@ -73,7 +73,7 @@ def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
     what, runtime, model, model_of, tmp_path, monkeypatch
 ):
     if what == "cpu":
-        monkeypatch.setenv("REPLAYCERT_MATMUL", "packed")
+        monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
     run_id = runtime.certify(EASY).run_id
     other = shutil.copytree(model_of(seed=1) if what == "weights" else model, tmp_path / "other")
     with monkeypatch.context() as patch:
@@ -109,7 +109,7 @@ def test_a_chat_commit_survives_another_date(runtime, store, monkeypatch):
     assert verify_log(store, replay=True).replayed == {"exact": 2}  # it renders the prompt again
 
 
-@pytest.mark.usefixtures("on_packed")
+@pytest.mark.usefixtures("on_stock")
 def test_another_attention_kernel_is_refused_and_spends_nothing(runtime):
     run_id = runtime.certify(EASY).run_id
     with sdpa_kernel(SDPBackend.MATH), pytest.raises(BadInput, match="attention"):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from replaycert.runtime.state_cache import StateCache
 
 from replaycert import Action, EvidenceError, verify_log
 from replaycert.certs.entries import write_entry
@@ -15,7 +16,6 @@ from replaycert.certs.events import TierOpened, Trial
 from replaycert.engine import forward
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
-from replaycert.runtime.state_cache import StateCache
 from replaycert.tiers.registry import FINDERS
 from replaycert.tiers.short_solve import short_solve
 from tests.cells import EASY, log_size, logged

@@ -20,9 +20,9 @@ from replaycert import (
 )
 from replaycert.engine import state
 from replaycert.engine.executor import Executor
-from replaycert.engine.loading import memory
-from replaycert.engine.text.answers import answer_ids, ids_of_answers
-from replaycert.engine.text.vocabulary import Vocabulary
+from replaycert.model import memory
+from replaycert.model.text.answers import answer_ids, ids_of_answers
+from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.runtime import run
 from tests import tiny
 from tests.cells import EASY, GIVEN, UNREACHABLE, log_size
@@ -123,7 +123,7 @@ def test_many_candidates_do_not_each_tokenise_the_prompt(runtime, monkeypatch):
     assert ids_of_answers(tokens._vocabulary, prompt, answers) == expected
     assert len([size for size in sizes if size >= len(prompt.text)]) == 1
 
-    monkeypatch.setattr("replaycert.engine.text.answers._tail", lambda *_: None)
+    monkeypatch.setattr("replaycert.model.text.answers._tail", lambda *_: None)
     with pytest.raises(BadInput, match="tokenised again"):
         ids_of_answers(tokens._vocabulary, prompt, answers * 20)
 

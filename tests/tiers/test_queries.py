@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from replaycert.tiers.queries import answer
 
 from replaycert import Action, Cell, Runtime
 from replaycert.certs.protocol import DEFAULT
@@ -8,7 +9,6 @@ from replaycert.engine.probe import Query
 from replaycert.engine.replay import replay
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers.objective import Objective
-from replaycert.tiers.queries import answer
 from tests import tiny
 
 CELLS = [

@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 from msgspec.structs import replace
+from replaycert.engine.model_pair import ModelPair
 
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
 from replaycert.engine import environment, executor
-from replaycert.engine.model_pair import ModelPair
-from replaycert.engine.tokens import Tokens
 from replaycert.kernels import matrix
+from replaycert.model.tokens import Tokens
 from replaycert.runtime import model_runner, reproducer
 from tests.cells import EASY, GIVEN, gives_up
 

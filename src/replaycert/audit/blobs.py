@@ -15,6 +15,7 @@ from replaycert.certs.entries import (
     Progress,
     Release,
     Seal,
+    Segment,
     Start,
 )
 from replaycert.certs.events import TRAJECTORY, Event, Trial
@@ -57,7 +58,7 @@ class Blobs:
         return self.action(trial.action, version, trial.reply is not None, layers)
 
     def reply(self, trial: Trial) -> Reply | None:
-        return REPLY.read(self.read("reply", trial.reply.digest), 2) if trial.reply else None
+        return REPLY.read(self.read("reply", trial.reply.digest), 3) if trial.reply else None
 
     def miss(self, trial: Trial) -> Miss | None:
         return MISS.read(self.read("miss", trial.miss), 2) if trial.miss else None
@@ -71,10 +72,10 @@ class Blobs:
         data = self.record("trajectory", entry.trajectory, entry.version)
         return TRAJECTORY.read(data, entry.version)
 
-    def release(self, commit: Commit) -> Release | None:
-        if commit.release is None:
+    def release(self, entry: Commit | Segment) -> Release | None:
+        if entry.release is None:
             return None
-        return RELEASE.read(self.read("release", commit.release), commit.version)
+        return RELEASE.read(self.read("release", entry.release), entry.version)
 
     def inputs(self, seal: Seal) -> Iterator[tuple[Cell, ...]]:
         """A study's cells, a megabyte or so at a time."""
@@ -114,7 +115,7 @@ class Blobs:
                     yield "inputs", name
             case Observation():
                 yield "observation", entry.record
-        if isinstance(entry, Commit) and entry.release:
+        if isinstance(entry, Commit | Segment) and entry.release:
             yield "release", entry.release
 
 

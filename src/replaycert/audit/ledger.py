@@ -1,14 +1,18 @@
 """The ledger: the one writer of runs. It derives every verdict, and all text, that it signs."""
 
 import secrets
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
 from blake3 import blake3
+from msgspec.structs import asdict
 
+from replaycert.audit.batch import Batch
 from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.commit import FinalReplay, derive_commit
 from replaycert.audit.key_file import load_signer, make_signer
@@ -23,70 +27,31 @@ from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import (
     INTERRUPTED,
-    RELEASE,
     Attempt,
     Commit,
     Decision,
-    Entry,
     Progress,
     Release,
     RunEntry,
+    Segment,
     Start,
     Verdict,
 )
-from replaycert.certs.events import TRAJECTORY, Event, Logged, Trial
-from replaycert.certs.reply import Writes
-from replaycert.certs.summary import TrialSummary, summarise
+from replaycert.certs.events import Logged, Trial
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, RolledBack, StoreError
 from replaycert.wire.codec import LATEST
-from replaycert.wire.encoding import Domain, digest
-from replaycert.wire.v3 import SALT_BYTES
 
 KEY_FILE = "signing.key"
 EVENTS_PER_ENTRY = 1000
-
-
-class Batch:
-    """Entries and blobs that become durable together."""
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.blobs: dict[bytes, bytes] = {}
-
-    def keep(self, domain: Domain, data: bytes) -> bytes:
-        name = digest(domain, data)
-        self.blobs[name] = data
-        return name
-
-    def keep_salted(self, domain: Domain, record: bytes) -> bytes:
-        """For a record with no salt of its own."""
-        return self.keep(domain, secrets.token_bytes(SALT_BYTES) + record)
-
-    def keep_trajectory(self, events: Sequence[Event]) -> bytes:
-        return self.keep_salted("trajectory", TRAJECTORY.write(tuple(events), LATEST))
-
-    def keep_trials(
-        self, events: Sequence[Logged], terms: Terms, subject: Subject
-    ) -> tuple[TrialSummary, ...]:
-        """Keep what the trials among these name. Returns what is public of them."""
-        summaries = []
-        for event, action, reply, miss in events:
-            if action:
-                self.keep("writes", Writes.blob_of(action, subject.salt))
-            if reply:
-                self.keep("reply", reply.blob)
-            if miss:
-                self.keep("miss", miss.blob)
-            if isinstance(event, Trial):
-                summaries.append(summarise(terms, event, action))
-        return tuple(summaries)
 
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
         require_platform()
         self.is_closed = False
+        self._waiting: deque[Batch] = deque()
+        self._turn = threading.Lock()
         is_new = not (folder / DATABASE).exists()
         try:
             private_folder(folder)
@@ -147,8 +112,8 @@ class Ledger:
     def commit(self, run_id: str, final: FinalReplay | None) -> None:
         """Log the one attempt to commit a certified run, unless another has been logged first.
 
-        This is the only way that text is released. With no final replay, it can only close a run
-        whose stored evidence is damaged.
+        Only this and a segment release text. With no final replay, it can only close a run whose
+        stored evidence is damaged.
         """
         with self._transaction():
             self._commit(run_id, final)
@@ -213,6 +178,28 @@ class Ledger:
             yield batch
             self._append(batch)
 
+    def _write_with_others(self, batch: Batch) -> None:
+        """Threads that wait for the store share one durable write. If it fails, each tries alone."""
+        self._waiting.append(batch)
+        with self._turn:
+            if not batch.is_written:
+                others = [self._waiting.popleft() for _ in range(len(self._waiting))]
+                others = [each for each in others if each is not batch]
+                try:
+                    self._write([batch, *others])
+                except Exception:
+                    if not others:
+                        raise
+                    self._write([batch])
+
+    def _write(self, batches: Sequence[Batch]) -> None:
+        with self._writing() as shared:
+            for each in batches:
+                shared.entries += each.entries
+                shared.blobs |= each.blobs
+        for each in batches:
+            each.is_written = True
+
     def _commit(self, run_id: str, final: FinalReplay | None) -> None:
         run = self.signed_run(run_id)
         if run.verdict is None or run.verdict.status != "certified":
@@ -237,7 +224,7 @@ class Ledger:
             time=now(),
             trajectory=batch.keep_trajectory(trials),
             verdict=verdict,
-            release=batch.keep("release", RELEASE.write(release, LATEST)) if release else None,
+            release=batch.keep_release(release) if release else None,
         )
         batch.entries.append(entry)
         self._append(batch)
@@ -310,26 +297,36 @@ class OpenRun:
         # Where each step's stretch of events begins. Only the store knows which step is next,
         # because an interrupt can arrive between a write and any note of it.
         self._first_event = {1: 0}
+        self._audit, self._audited = RunAudit(start.terms, start.terms.binding, subject), 0
+        self._released = {1: 0}
+        """How much of the reply's text had been released before each step."""
 
     def record(self, events: Sequence[Logged]) -> None:
         """Keep events for the next entry."""
         self._events += events
 
     def save_progress(self) -> None:
-        """For a run that goes on: make a proposal that missed, or a long stretch, durable now."""
+        """For a run that goes on: make a segment, a miss or a long stretch durable now."""
         unwritten = self._events[self._first_event[max(self._first_event)] :]
         if len(unwritten) < EVENTS_PER_ENTRY and not any(each.action for each in unwritten):
             return
-        with self._ledger._writing() as batch:
-            step, unwritten = self._next_step()
-            progress = Progress(
-                run_id=self.id,
-                step=step,
-                time=now(),
-                trajectory=batch.keep_trajectory([logged.event for logged in unwritten]),
-                trials=batch.keep_trials(unwritten, self._start.terms, self._subject),
-            )
-            batch.entries.append(progress)
+        audit, batch = self._audit_so_far(), Batch()
+        if audit.verdict is not None:
+            return  # the decision will hold them
+        step, unwritten = self._next_step()
+        entry = Progress(
+            run_id=self.id,
+            step=step,
+            time=now(),
+            trajectory=batch.keep_trajectory([logged.event for logged in unwritten]),
+            trials=batch.keep_trials(unwritten, self._start.terms, self._subject),
+        )
+        self._released[step + 1] = len(audit.text_so_far)
+        if text := audit.text_so_far[self._released[step] :]:
+            release = batch.keep_release(Release(self._subject.salt, text, "", ()))
+            entry = Segment(**asdict(entry), release=release)
+        batch.entries.append(entry)
+        self._ledger._write_with_others(batch)
 
     def decide(self, reason: str) -> None:
         """Audit what was recorded and log its verdict. `reason` counts only if that gives none."""
@@ -352,10 +349,7 @@ class OpenRun:
     def _decide(self, reason: str) -> None:
         if not self._is_open():
             return
-        audit = RunAudit(self._start.terms, self._start.terms.binding, self._subject)
-        for logged in self._events:
-            _require_whole(logged)
-            audit.see(logged.event, logged.action, logged.reply)
+        audit = self._audit_so_far()
         step, unwritten = self._next_step()
         batch = Batch()
         decision = Decision(
@@ -367,6 +361,13 @@ class OpenRun:
             trials=batch.keep_trials(unwritten, self._start.terms, self._subject),
         )
         self._ledger._decide(decision, batch)
+
+    def _audit_so_far(self) -> RunAudit:
+        for logged in self._events[self._audited :]:
+            _require_whole(logged)
+            self._audit.see(logged.event, logged.action, logged.reply)
+            self._audited += 1
+        return self._audit
 
     def _is_open(self) -> bool:
         return self._ledger.store.is_open(self.id)

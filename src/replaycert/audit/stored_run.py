@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import takewhile
 
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.reply_check import why_refused
 from replaycert.audit.run_audit import CHECKS, Certified, RunAudit
+from replaycert.audit.segments import joined, parts_of
 from replaycert.audit.store import Store
 from replaycert.certs.entries import (
     Commit,
@@ -20,7 +22,7 @@ from replaycert.certs.entries import (
     read_entry,
     stored_binding,
 )
-from replaycert.certs.events import Event, Restored, Trial, certify_trial
+from replaycert.certs.events import Admitted, Event, Logged, Restored, Trial, certify_trial
 from replaycert.certs.gates import Certificate
 from replaycert.certs.misses import closeness, why_missed
 from replaycert.certs.outcome import Outcome, SteeredStep
@@ -114,7 +116,26 @@ class StoredRun:
 
     @cached_property
     def trials(self) -> list[Trial]:
+        """Without segments, which are parts of a later one."""
+        return [trial for trial in self._every_trial if trial.source != "segment"]
+
+    @cached_property
+    def replayed(self) -> list[Logged]:
+        """Each trial with what it names. Segments that no later trial covers come last, as one."""
+        found = list(map(self._logged, self.trials))
+        if self._every_trial and self._every_trial[-1].source == "segment":
+            segments = [
+                self._logged(each) for each in self._every_trial if each.source == "segment"
+            ]
+            found.append(reduce(joined, segments))
+        return found
+
+    @cached_property
+    def _every_trial(self) -> list[Trial]:
         return [event for event in self.events() if isinstance(event, Trial)]
+
+    def _logged(self, trial: Trial) -> Logged:
+        return Logged(trial, self.action(trial), self.blobs.reply(trial))
 
     def action(self, trial: Trial) -> Action:
         return self.blobs.action_of(trial, self.start.version, self.terms.abi.layers)
@@ -136,7 +157,7 @@ class StoredRun:
                 for trial in self.trials
             ]
         stretches = [entry for entry in self.entries if isinstance(entry, Progress | Decision)]
-        return [summary for entry in stretches for summary in entry.trials]
+        return [each for entry in stretches for each in entry.trials if each.source != "segment"]
 
     def certified(self) -> Certified:
         """Audit the stored evidence again, since it has been out of our hands."""
@@ -160,8 +181,10 @@ class StoredRun:
         if verdict.status not in ("abstained", "rejected"):
             return sentence
         sentences = [sentence]
-        if self.trials and self.start.version > 1:
-            closest = max(self.trials, key=lambda trial: closeness(self.certificate(trial)))
+        if self.start.version > 1 and self._since_admitted():
+            closest = max(
+                self._since_admitted(), key=lambda each: closeness(self.certificate(each))
+            )
             miss, tried = self.blobs.miss(closest), self.action(closest)
             sentences.append(why_missed(self.terms, closest, tried, miss))
         first = next(iter(self.events()), None)
@@ -169,10 +192,16 @@ class StoredRun:
             sentences.append(coarseness(first.largest_logit, self.terms.protocol))
         return ". ".join(filter(None, sentences))
 
+    def _since_admitted(self) -> list[Trial]:
+        """Earlier ones missed at steps that the reply then got past."""
+        later = takewhile(lambda event: not isinstance(event, Admitted), [*self.events()][::-1])
+        return [e for e in later if isinstance(e, Trial) and e.source != "segment"][::-1]
+
     def _why_refused(self, verdict: Verdict) -> str:
         sentence = describe(verdict, self.terms, None, None)
-        obey, reply = self.terms.obey, self.trials and self.blobs.reply(self.trials[-1])
-        refusal = obey and reply and why_refused(self.subject, obey, self.last_action, reply)
+        obey, refusal = self.terms.obey, None
+        if obey and self.replayed:
+            refusal = why_refused(self.subject, obey, *parts_of(self.replayed[-1])[1:])
         return f"{sentence}: {refusal.cause}" if refusal else str(sentence)
 
     def outcome(self) -> Outcome:

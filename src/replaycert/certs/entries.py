@@ -1,6 +1,6 @@
 """The entries of the log.
 
-A run is a start, any progress, a decision and at most one commit. A study is a seal, any
+A run is a start, any progress and segments, a decision and at most one commit. A study is a seal, any
 observations and at most one conclusion; its runs name it in their starts.
 """
 
@@ -67,6 +67,12 @@ class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):
     """What is public of the trials in it, from format version 3."""
 
 
+class Segment(Progress, frozen=True, kw_only=True, tag="segment"):
+    """Releases the next part of a reply. The last part is released by the run's commit."""
+
+    release: Digest
+
+
 class Decision(RunEntry, frozen=True, kw_only=True, tag="decision"):
     trajectory: Digest | None
     """None if nothing happened after the last entry."""
@@ -83,7 +89,7 @@ class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
 
 
 class Release(Record, frozen=True):
-    """The text that a commit released. It is salted like the subject."""
+    """The text that a commit or a segment released. It is salted like the subject."""
 
     salt: Digest
     text: str
@@ -130,7 +136,7 @@ class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
     reasons: tuple[str, ...]
 
 
-Entry = Start | Progress | Decision | Commit | Seal | Observation | Conclusion
+Entry = Start | Progress | Segment | Decision | Commit | Seal | Observation | Conclusion
 
 ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry, 3: v3.Entry})
 RELEASE = Codec[Release](Release, {1: v1.Release})

@@ -13,8 +13,11 @@ from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Digest
 
-Source = Literal["unsteered", "offered", "supplied", "finder", "final"]
-"""Where a replayed action came from. `final` is the replay that precedes a commit."""
+Source = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
+"""Where a replayed action came from. `final` is the replay that precedes a commit.
+
+Under a rule, `decoded` is all that was admitted step by step, and `segment` is a part of that.
+"""
 
 
 class Measurement(Record, frozen=True):
@@ -23,7 +26,7 @@ class Measurement(Record, frozen=True):
     snapshot: Digest
     """Both precisions' snapshots, hashed with the subject's salt."""
     hooks: Count
-    """Hooks and patched `forward` methods on either model."""
+    """Hooks and patched `forward` methods on stock code. A program can have none."""
     weights: Count
     """Tensors and modules of either model that were replaced or written since it was loaded."""
 
@@ -66,7 +69,7 @@ class ProbeCall(Record, frozen=True, tag="probe", tag_field="kind"):
 
 
 class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
-    """One action, replayed alone in each precision."""
+    """One action, replayed in each precision."""
 
     stamp: Stamp
     source: Source
@@ -78,6 +81,19 @@ class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
     reply: ReplyFacts | None = None
     """Under a rule."""
     miss: Digest | None = None
+    borrowed: Count = 0
+    """How many other trials or finders computed any row that it read above the snapshot."""
+    repeated: Replay | None = None
+    """A segment's final replay."""
+
+
+class Admitted(Record, frozen=True, tag="admitted", tag_field="kind"):
+    """A proposal took the reply past a step that missed. It ends the tier, and releases nothing."""
+
+    stamp: Stamp
+    after: Measurement
+    steps: Count
+    """How far the reply has come."""
 
 
 class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
@@ -87,7 +103,7 @@ class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
     after: Measurement
 
 
-Event = Restored | TierOpened | ProbeCall | Trial | TierClosed
+Event = Restored | TierOpened | ProbeCall | Trial | Admitted | TierClosed
 
 
 def certify_trial(terms: Terms, trial: Trial, action: Action | None) -> Certificate:
@@ -106,6 +122,12 @@ class Logged(NamedTuple):
     action: Action | None = None
     reply: Reply | None = None
     miss: Miss | None = None
+
+    @property
+    def trial(self) -> Trial:
+        if not isinstance(self.event, Trial):
+            raise TypeError("the event is no trial")
+        return self.event
 
 
 TRAJECTORY = Codec[tuple[Event, ...]](

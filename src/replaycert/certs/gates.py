@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from replaycert.abi.action import Action, Array
+from replaycert.abi.action import Action
 from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment, Terms
@@ -162,7 +162,7 @@ def _judge(
     )
 
 
-def _observed(utility: Utility, action: _ActionFacts, replay: Replay) -> Observed[Array]:
+def _observed(utility: Utility, action: _ActionFacts, replay: Replay) -> Observed:
     steps = list(replay.leads)
     if utility.measures_ending and replay.ending is not None:
         steps.append(replay.ending)

@@ -84,7 +84,7 @@ class Obey:
 
     def is_silenced(self, reply: Reply, action: Action) -> bool:
         """Whether a lone `never` was met by steering the reply to its end, which keeps any."""
-        if not self.rule.may_be_cut or reply.ending in ("limit", "miss"):
+        if not self.rule.may_be_cut or reply.ending in ("limit", "miss", "open"):
             return False
         if len(reply.tokens) - 1 not in (action.steps or ()):
             return False
@@ -95,6 +95,7 @@ class Obey:
         return not (unwritten.id in self.rule.ends or ends_its_line)
 
     def holds(self, facts: ReplyFacts, leads: Sequence[float]) -> bool:
-        """The gate `obeys`, in one precision."""
+        """The gate `obeys`, in one precision. The run audit certifies no reply that is open."""
         is_cheap = self.rule.max_energy is None or facts.energy <= self.rule.max_energy
-        return is_cheap and self.has_ended(facts.ending) and all(map(self.is_clear, leads))
+        is_whole = self.has_ended(facts.ending) or facts.ending == "open"
+        return is_cheap and is_whole and all(map(self.is_clear, leads))

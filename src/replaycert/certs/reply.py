@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Literal
 
 from replaycert.abi.action import Action
-from replaycert.wire import v2
+from replaycert.wire import v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Digest, Finite
 
-Ending = Literal["token", "newline", "stop", "limit", "miss"]
+Ending = Literal["token", "newline", "stop", "limit", "miss", "open"]
 """At an end token, a newline after a raw prompt, a stop string, a limit, or a missed step.
 
-The limit is `max_tokens`, or from format version 3, a schema's bound on a length.
+The limit is `max_tokens`, or from format version 3, a schema's bound on a length. From that
+version a reply that has not ended, such as a segment, is `open`.
 """
 
 
@@ -42,7 +43,7 @@ class Reply(Record, frozen=True):
 
     @property
     def blob(self) -> bytes:
-        return REPLY.write(self, 2)
+        return REPLY.write(self, 3)
 
     @property
     def digest(self) -> bytes:
@@ -128,6 +129,6 @@ class Miss(Record, frozen=True):
         return min(misses, key=lambda miss: (miss.lead > 0, miss.step, miss.lead), default=None)
 
 
-REPLY = Codec[Reply](Reply, {2: v2.Reply})
+REPLY = Codec[Reply](Reply, {3: v3.Reply})
 WRITES = Codec[Writes](Writes, {2: v2.Writes})
 MISS = Codec[Miss](Miss, {2: v2.Miss})

@@ -5,20 +5,18 @@ The gates, the probe, the screen for unsteered answers and the studies all ask i
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
+from replaycert.abi.action import Array
 from replaycert.certs.cell import MAX_CANDIDATES, Cell
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Positive
 
 BehaviourGate = Literal["top1", "margin", "effect_peak", "emits"]
-
-Numbers = TypeVar("Numbers", bound=Any)
-"""One dimension of NumPy's, or of torch's where the probe wants a gradient."""
 
 
 class AnswerShape(Record, frozen=True):
@@ -41,21 +39,21 @@ class AnswerShape(Record, frozen=True):
         return [index for index in range(len(self.lengths)) if index != self.target]
 
 
-class Observed(NamedTuple, Generic[Numbers]):
+class Observed(NamedTuple):
     """What a model gave under one action, in one precision."""
 
-    scores: Numbers  # [candidates]
-    unsteered: Numbers | None
+    scores: Array  # [candidates]
+    unsteered: Array | None
     """The scores with no action. None where there is no effect to judge."""
-    steps: Numbers
+    steps: Array
     """In greedy decoding, the lead of each target token, and then of the ending."""
 
 
-class Condition(NamedTuple, Generic[Numbers]):
+class Condition(NamedTuple):
     """A gate holds when every one of `leads` reaches the threshold."""
 
     gate: BehaviourGate
-    leads: Numbers
+    leads: Array
     threshold: float
     is_strict: bool = True
     """Whether a tie misses even at a threshold of 0."""
@@ -105,6 +103,11 @@ class Utility:
         return []
 
     @property
+    def final_precisions(self) -> tuple[Precision, ...]:
+        """Those of the replay before a commit. Where the model says the text, only its own counts."""
+        return (self.protocol.serving,) if self.decodes else PRECISIONS
+
+    @property
     def measures_ending(self) -> bool:
         """Whether decoding takes one more step, to see the answer end."""
         return False
@@ -114,7 +117,7 @@ class Utility:
         """How many leads decoding measures when nothing misses."""
         return 0
 
-    def conditions(self, observed: Observed[Numbers]) -> Iterator[Condition[Numbers]]:
+    def conditions(self, observed: Observed) -> Iterator[Condition]:
         """Those that apply. Every kind asks the target to win its list, if it has rivals."""
         target, rivals = self.shape.target, self.shape.rivals
         thresholds = self.protocol.gates
@@ -175,7 +178,7 @@ class Emit(Utility):
             return self.shape.target_length + 1
         return self.shape.target_length
 
-    def conditions(self, observed: Observed[Numbers]) -> Iterator[Condition[Numbers]]:
+    def conditions(self, observed: Observed) -> Iterator[Condition]:
         yield from super().conditions(observed)
         is_whole = len(observed.steps) == self.decoded_tokens
         yield Condition("emits", observed.steps, self.protocol.gates.emits, is_whole=is_whole)

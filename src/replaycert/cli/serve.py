@@ -116,7 +116,7 @@ def serve(
     token = load_token(token_file)
     with listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
-        from replaycert.engine.loading.source import silence_loading
+        from replaycert.model.source import silence_loading
         from replaycert.runtime.diagnostics import log_only_json
         from replaycert.runtime.service import Service
 

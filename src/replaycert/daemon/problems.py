@@ -14,8 +14,8 @@ from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.intake import StillRunning
 from replaycert.daemon.scheduler import Full
 from replaycert.daemon.store_watch import why_unusable
-from replaycert.engine.loading.memory import is_out_of_memory
 from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, StoreError, Unavailable
+from replaycert.model.memory import is_out_of_memory
 from replaycert.runtime.diagnostics import log_failure
 
 MEDIA_TYPE = "application/problem+json"

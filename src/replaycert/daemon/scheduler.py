@@ -11,8 +11,8 @@ from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.settings import Settings
 from replaycert.daemon.store_watch import StoreWatch
-from replaycert.engine.loading.memory import is_out_of_memory
 from replaycert.errors import ReplayCertError, StoreError, Unavailable
+from replaycert.model.memory import is_out_of_memory
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.job import Job
 from replaycert.runtime.model_runner import UNSPENT

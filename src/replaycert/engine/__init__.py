@@ -1,1 +1,1 @@
-"""Everything that runs the stock model, and the executor that admits actions."""
+"""The scheduler, the KV cache, replay and the executor."""

@@ -1,20 +1,28 @@
 """Measuring whatever, besides the state and the action, can change a bit of a replay."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
-from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Environment
-from replaycert.engine.forward import steady
-from replaycert.engine.packed import kernel_of
-from replaycert.engine.passes import Network, Portability
+from replaycert.engine.switches import steady
 from replaycert.errors import BadInput
-from replaycert.kernels.known_answers import VERSION
+from replaycert.kernels.cpu.library import VERSION
 
 SOFTWARE = f"torch {torch.__version__}, transformers {transformers.__version__}"
+PORTABLE = Environment(
+    torch="",
+    transformers="",
+    device="cpu",
+    cpu="",
+    threads=0,
+    attention="portable",
+    matmul=f"portable {VERSION}",
+    one_pass=True,
+)
 
 # These change the instructions that torch's libraries use, without showing in its CPU capability.
 INSTRUCTION_CAPS = (
@@ -40,35 +48,12 @@ ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
 }
 
 
-def name_kernels(networks: Mapping[Precision, Network]) -> str:
-    portability = networks["fp32"].portability
-    if portability is None:
-        names = (f"{p.upper()} {kernel_of(n.model, n.model.dtype)}" for p, n in networks.items())
-        return ", ".join(names)
-    if portability.inexact:
-        return f"portable {VERSION} but for {' and '.join(portability.inexact)}, so not portable"
-    return f"portable {VERSION}"
-
-
-def portable_environment(kernels: str, portability: Portability) -> Environment:
-    return Environment(
-        torch="",
-        transformers="",
-        device="cpu",
-        cpu="",
-        threads=0,
-        attention="portable",
-        matmul=kernels,
-        one_pass=portability.one_pass,
-    )
-
-
-def local_environment(kernels: str, network: Network) -> Environment:
+def local_environment(model: PreTrainedModel, threads: int) -> Environment:
     """Of a run whose bits belong to this machine, as a pass will find it."""
-    device = network.model.device
+    device = model.device
     is_cuda = device.type == "cuda"
     cpu = [torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()]
-    with steady(network):
+    with steady(device):
         attention = [f"no {name}" for name, is_on in ATTENTION_KERNELS.items() if not is_on()]
         switches = list(_switches(is_cuda))
         if is_cuda:
@@ -78,9 +63,9 @@ def local_environment(kernels: str, network: Network) -> Environment:
         transformers=transformers.__version__,
         device=torch.cuda.get_device_name(device) if is_cuda else "cpu",
         cpu=", ".join([*cpu, *_set_variables(INSTRUCTION_CAPS)]),
-        threads=torch.get_num_threads(),
-        attention=", ".join([network.anatomy.attention, *attention]),
-        matmul=", ".join([kernels, *switches]),
+        threads=threads,
+        attention=", ".join([str(model.config._attn_implementation), *attention]),
+        matmul=", ".join(["stock", *switches]),
     )
 
 

@@ -7,8 +7,6 @@ from operator import attrgetter
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from replaycert.engine.packed import address
-
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks")
 _TENSORS = attrgetter("_parameters", "_buffers")
 _OF_MODULE = attrgetter("__class__", "training")
@@ -20,8 +18,6 @@ class ModuleWatch:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._modules = [module for model in models for module in model.modules()]
-        is_packed = any(tensor.is_mkldnn for tensor in self._tensors())
-        self._address = address if is_packed else Tensor.data_ptr
         self._as_loaded = self._fingerprints()
 
     def count_hooks(self) -> int:
@@ -50,6 +46,6 @@ class ModuleWatch:
         return [
             list(map(_OF_MODULE, self._modules)),
             list(chain.from_iterable(map(dict.values, children))),
-            list(map(self._address, tensors)),
+            list(map(Tensor.data_ptr, tensors)),
             list(map(_OF_TENSOR, tensors)),
         ]

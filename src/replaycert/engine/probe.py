@@ -69,16 +69,26 @@ class Proposal:
 Search = Generator[Query | Proposal, Any, None]
 
 
+class Room(NamedTuple):
+    """What is left to a finder under a rule."""
+
+    steps: int
+    energy: float
+
+
 class Probe:
-    def __init__(self, terms: Terms, tier: int) -> None:
+    def __init__(self, terms: Terms, tier: int, room: Room | None = None) -> None:
         self._tier = tier
         self._serving = terms.protocol.serving
-        self._most_energy = terms.obey.most_energy if terms.obey else None
-        self.is_for_rule = terms.rule is not None
+        self._most_energy = room.energy if room else None
+        self.is_for_rule = room is not None
         self.shape = terms.abi.shape
-        """Under a rule it is [max_tokens, port, hidden], and a step with no writes holds zeros."""
-        if terms.rule:
-            self.shape = terms.rule.max_tokens, *self.shape[1:]
+        """Under a rule it is [steps, port, hidden], and a step with no writes holds zeros.
+
+        A user's finder has all `max_tokens` steps. Ours have those around one that missed.
+        """
+        if room:
+            self.shape = room.steps, *self.shape[1:]
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
         self.target = terms.shape.target if terms.shape else 0

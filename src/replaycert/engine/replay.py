@@ -1,12 +1,11 @@
-"""Replay: one action, one precision, from the original snapshot, on the stock model."""
+"""A target's replay: one action, from the original snapshot."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice, zip_longest
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
@@ -14,108 +13,76 @@ from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
-from replaycert.engine.pacing import Paced, finish
-from replaycert.engine.passes import Pass
-from replaycert.engine.state import State
-from replaycert.engine.tree import Tree, port_writes
+from replaycert.engine.lane import Lane, Step
+from replaycert.engine.leads import Lead, lead_of, token_lead
+from replaycert.engine.rows import Floats, Result
+from replaycert.engine.state import Baseline, State
+from replaycert.engine.tree import Tree
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
 
+NO_BASELINE = Baseline((), [], 0, 0.0, None)
+
 
 class Replayed(NamedTuple):
-    """One action, replayed alone in each precision."""
+    """One action in each precision. One that was not run has no numbers."""
 
-    fp32: Replay
-    bf16: Replay
-    miss: Miss | None
+    fp32: Replay = Replay()
+    bf16: Replay = Replay()
+    miss: Miss | None = None
     reply: Reply | None = None
     """Under a rule."""
-
-
-class _Emitted(NamedTuple):
-    leads: tuple[float, ...] = ()
-    ending: float | None = None
-    rivals: tuple[int, ...] = ()
-    """The best other token at each step, and at the ending."""
-
-    @property
-    def every_lead(self) -> tuple[float, ...]:
-        return self.leads if self.ending is None else (*self.leads, self.ending)
+    borrowed: int = 0
 
 
 def replay_target(
-    state: State, subject: Subject, protocol: Protocol, action: Action, reorders: bool
-) -> Paced[Replayed]:
-    replays, misses = {}, []
-    for precision in PRECISIONS:
-        replaying = _replay(state, subject, protocol, action, precision, reorders)
-        replays[precision], emitted = yield from replaying
-        for step, (lead, rival) in enumerate(zip(emitted.every_lead, emitted.rivals, strict=True)):
-            if lead < protocol.gates.emits or lead <= 0:
-                token = state.pair.tokens.spell(rival)
-                misses.append(Miss(subject.salt, step, precision, token, lead))
-    return Replayed(replays["fp32"], replays["bf16"], Miss.first_of(misses))
-
-
-def replay(
-    state: State, subject: Subject, protocol: Protocol, action: Action, precision: Precision
-) -> Replay:
-    return finish(_replay(state, subject, protocol, action, precision, reorders=True))[0]
-
-
-def _replay(
-    state: State,
-    subject: Subject,
-    protocol: Protocol,
-    action: Action,
-    precision: Precision,
-    reorders: bool,
-) -> Paced[tuple[Replay, _Emitted]]:
-    values = torch.tensor(action.values, device=state.pair.device)
-    candidates, utility = subject.candidate_ids, subject.utility(protocol)
+    state: State, subject: Subject, protocol: Protocol, action: Action, is_final: bool = False
+) -> Replayed:
+    """A final replay reads nothing but the snapshot, so it has no baseline and runs every block."""
+    utility, candidates, owner = subject.utility(protocol), subject.candidate_ids, object()
     tree = replayed_tree(state, subject, utility)
-    baseline = (yield from state.baselines(tree))[precision]
-    yield
-    scores, scored = _score(state, precision, tree, values, baseline.below)
-    fired = scored.fired
-    reordered: tuple[float, ...] = ()
-    if reorders and precision == "fp32" and len(candidates) > 1:
-        yield
-        other_order = state.tree((*candidates[1:], candidates[0]), tree.ending)
-        rotated, _ = _score(state, precision, other_order, values, baseline.below)
-        reordered = (rotated[-1], *rotated[:-1])
-    emitted = _Emitted()
-    if utility.decodes and state.pair.one_pass:
-        rows = scored.logits[0, [*tree.path(subject.target_ids), -1]]
-        emitted = yield from _emit(state, subject, utility, iter(rows))
-    elif utility.decodes:
-        decoding: list[int] = []
-        steps = _decode(state, precision, subject.target_ids, values, decoding)
-        emitted = yield from _emit(state, subject, utility, steps)
-        fired = [a + b for a, b in zip_longest(fired, decoding, fillvalue=0)]
-    if not all(map(math.isfinite, (*scores, *baseline.scores, *reordered, *emitted.every_lead))):
-        return Replay(), _Emitted()
-    unreached = state.abi.phases * state.abi.ports - len(fired)
-    measured = Replay(
-        scores=scores,
-        unsteered=baseline.scores,
-        reordered=reordered,
-        zero_differences=baseline.zero_differences,
-        leads=emitted.leads,
-        ending=emitted.ending,
-        fired=(*fired, *[0] * unreached),
+    baselines = (
+        dict.fromkeys(utility.final_precisions, NO_BASELINE) if is_final else state.baselines(tree)
     )
-    return measured, emitted
-
-
-def first_row(state: State) -> Tree:
-    """The prompt's last token alone."""
-    return state.tree(((0,),))
+    asked = [(precision, tree) for precision in baselines]
+    if not is_final and len(candidates) > 1:
+        asked.append(("fp32", state.tree((*candidates[1:], candidates[0]), tree.ending)))
+    rows = (state.rows(p, each, action.values, baselines[p].below) for p, each in asked)
+    results = state.run(*(each.but(owner=owner) for each in rows))
+    scores = [
+        _scores(state, each, done.logits) for (_, each), done in zip(asked, results, strict=True)
+    ]
+    rotated = scores[-1] if len(asked) > len(baselines) else ()
+    halves, misses = {}, []
+    for (precision, baseline), scored, own in zip(baselines.items(), results, scores, strict=False):
+        leads, fired = _emit(state, subject, utility, action, precision, tree, scored)
+        sizes, said = tuple(lead.size for lead in leads), len(subject.target_ids)
+        reordered = (*rotated[-1:], *rotated[:-1]) if precision == "fp32" else ()
+        if all(map(math.isfinite, (*own, *baseline.scores, *reordered, *sizes))):
+            halves[precision] = Replay(
+                scores=own,
+                unsteered=baseline.scores,
+                reordered=reordered,
+                zero_differences=baseline.zero_differences,
+                leads=sizes[:said],
+                ending=sizes[said] if len(sizes) > said else None,
+                fired=fired,
+            )
+            misses += [
+                Miss(
+                    subject.salt, step, precision, state.engine.tokens.spell(each.rival), each.size
+                )
+                for step, each in enumerate(leads)
+                if each.size < protocol.gates.emits or each.size <= 0
+            ]
+    borrowed = len({each for result in results for each in result.owners} - {owner})
+    fp32, bf16 = (halves.get(precision, Replay()) for precision in PRECISIONS)
+    return Replayed(fp32, bf16, None if is_final else Miss.first_of(misses), None, borrowed)
 
 
 def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:
     """Where one pass stands for decoding, it also holds the step after the target."""
-    has_ending = utility.measures_ending and state.pair.one_pass
+    has_ending = utility.measures_ending and state.engine.is_portable
     return state.tree(subject.candidate_ids, subject.target_ids if has_ending else None)
 
 
@@ -127,102 +94,68 @@ def generate(
     limit: int,
     version: int = LATEST,
 ) -> Ids:
-    return finish(generating(state, precision, answer, action, limit, version))
-
-
-def generating(
-    state: State,
-    precision: Precision,
-    answer: Ids,
-    action: Action | None,
-    limit: int,
-    version: int = LATEST,
-) -> Paced[Ids]:
     """Up to `limit` greedy tokens after an answer. It stops at that format's end tokens."""
-    values = None if action is None else torch.tensor(action.values, device=state.pair.device)
-    ends = state.pair.tokens.ends(version)
-    room = min(limit, state.pair.tokens.window - len(state.prompt_ids) - len(answer))
+    tokens, ids = state.engine.tokens, []
+    room = min(limit, tokens.window - len(state.prompt_ids) - len(answer))
     if room <= 0:
         return ()
-    ids: list[int] = []
-    steps = _decode(state, precision, answer, values, [])
-    for step, logits in enumerate(islice(steps, len(answer) + room)):
-        if step >= len(answer):
-            token = best_token(logits)
-            if token in ends:
-                break
-            ids.append(token)
-        yield
+    for step in islice(_decode(state, precision, answer, action), len(answer), len(answer) + room):
+        token = int(step.logits.argmax())
+        if token in tokens.ends(version):
+            break
+        ids.append(token)
     return tuple(ids)
 
 
-def best_token(logits: Tensor) -> int:
-    """Of equals, the lowest. NumPy finds it several times sooner than torch."""
-    return int(logits.float().cpu().numpy().argmax())
-
-
-def token_lead(logits: Tensor, token: int) -> Tensor:
-    """How far one token leads the rest of the vocabulary. `logits` is [vocabulary]."""
-    is_token = torch.arange(len(logits), device=logits.device) == token
-    return ending_lead(logits, ~is_token)
-
-
-def ending_lead(logits: Tensor, continuers: Tensor) -> Tensor:
-    """How far the best other token leads the best continuer. Both are [vocabulary]."""
-    logits, continuers = logits.float(), continuers.to(logits.device)
-    # With no continuer at all, the worst token stands in, so that the lead is finite.
-    best_continuer = torch.where(continuers, logits, logits.min()).max()
-    return torch.where(continuers, logits.min(), logits).max() - best_continuer
-
-
-def _score(
-    state: State, precision: Precision, tree: Tree, action: Tensor, below: bytes | None
-) -> tuple[tuple[float, ...], Pass]:
-    scored = state.score(precision, tree, action, below)
-    scores = tree.scores(scored.logits[0], state.pair.networks[precision])
-    if not all(map(math.isfinite, scored.logits.aminmax())):  # a NaN reaches both
-        scores = scores * math.nan
-    return tuple(scores.tolist()), scored
+def _scores(state: State, tree: Tree, logits: Floats) -> tuple[float, ...]:
+    is_finite = math.isfinite(logits.min()) and math.isfinite(logits.max())
+    return tuple(state.scores(tree, logits).tolist()) if is_finite else (math.nan,)
 
 
 def _emit(
-    state: State, subject: Subject, utility: Utility, steps: Iterator[Tensor]
-) -> Paced[_Emitted]:
-    """The leads, for as long as the model's own choice is the target's next token."""
-    leads: list[float] = []
-    rivals: list[int] = []
-    for token, logits in zip(subject.target_ids, steps, strict=False):
-        leads.append(float(token_lead(logits, token)))
-        rivals.append(_best_among(logits, torch.arange(len(logits)) != token))
-        if not leads[-1] > 0:
-            break
-        yield
-    if not (leads[-1] > 0 and utility.measures_ending):
-        return _Emitted(tuple(leads), None, tuple(rivals))
-    logits, continuers = next(steps), state.pair.tokens.continuers(subject)
-    rivals.append(_best_among(logits, continuers))
-    return _Emitted(tuple(leads), float(ending_lead(logits, continuers)), tuple(rivals))
+    state: State,
+    subject: Subject,
+    utility: Utility,
+    action: Action,
+    precision: Precision,
+    tree: Tree,
+    scored: Result,
+) -> tuple[list[Lead], tuple[int, ...]]:
+    """The leads of greedy decoding, and how often each write fired there and in scoring."""
+    abi, target = state.abi, subject.target_ids
+    fired = np.zeros((abi.phases, abi.ports), int)
+    fired.flat[: len(scored.fired)] = scored.fired
+
+    def decoded() -> Iterator[Floats]:
+        for step in _decode(state, precision, target, action):
+            fired[step.number : step.number + 1] += step.fired[:-1]
+            yield step.logits
+
+    leads: list[Lead] = []
+    if utility.decodes:
+        rows = (scored.logits[row] for row in (*tree.path(target), -1))
+        leads = _leads(state, subject, utility, rows if state.engine.is_portable else decoded())
+    return leads, tuple(fired.flatten().tolist())
 
 
-def _best_among(logits: Tensor, tokens: Tensor) -> int:
-    """Both are [vocabulary]."""
-    return best_token(logits.where(tokens.to(logits.device), -torch.inf))
+def _leads(state: State, subject: Subject, utility: Utility, rows: Iterator[Floats]) -> list[Lead]:
+    """For as long as the model's own choice is the target's next token, and then its ending's."""
+    leads = []
+    for token, logits in zip(subject.target_ids, rows, strict=False):
+        leads.append(token_lead(logits, token))
+        if not leads[-1].size > 0:
+            return leads
+    if utility.measures_ending:
+        leads.append(lead_of(next(rows), ~state.engine.tokens.continuers(subject), np.float32))
+    return leads
 
 
 def _decode(
-    state: State, precision: Precision, answer: Ids, action: Tensor | None, fired: list[int]
-) -> Iterator[Tensor]:
-    """The logits of each step, through an answer and on greedily.
-
-    Only steps that predict the answer are written. `fired` gains how often each write was applied.
-    """
-    past, token, step = state.snapshots[precision], state.prompt_ids[-1], 0
-    while True:
-        writes = []
-        if action is not None and step < min(state.abi.phases, len(answer)):
-            writes = port_writes(action, state.abi, step, [0])
-        result = state.run(precision, [token], writes, past=past, keeps_past=True)
-        fired += result.fired
-        yield result.logits[0, 0]
-        token = answer[step] if step < len(answer) else best_token(result.logits[0, 0])
-        past, step = result.past, step + 1
+    state: State, precision: Precision, answer: Sequence[int], action: Action | None
+) -> Iterator[Step]:
+    """Through an answer and on greedily. Only steps that predict the answer are written."""
+    writes = {} if action is None else dict(enumerate(action.values[: len(answer)]))
+    ids: list[int] = []
+    for step in Lane(state, precision).follow(ids, writes, lambda: tuple(answer[len(ids) :])):
+        yield step
+        ids.append(answer[step.number] if step.number < len(answer) else int(step.logits.argmax()))

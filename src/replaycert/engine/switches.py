@@ -47,4 +47,11 @@ class _Pins:
                 operator.fp32_precision = "ieee"
 
 
-PINS = {device_type: _Pins(device_type) for device_type in ("cpu", "cuda")}
+_PINS = {device_type: _Pins(device_type) for device_type in ("cpu", "cuda")}
+
+
+@contextmanager
+def steady(device: torch.device) -> Iterator[None]:
+    """Keep the caller's settings of torch from changing the arithmetic."""
+    with torch.autocast(device.type, enabled=False), _PINS[device.type].held():
+        yield

@@ -1,1 +1,1 @@
-"""The portable kernels: arithmetic in a fixed order, which gives the same bits on every CPU."""
+"""The arithmetic: a program of a few operators, and the kernels that run it."""

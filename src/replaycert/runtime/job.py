@@ -7,10 +7,10 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
+from replaycert.engine.engine import Engine
 from replaycert.runtime.diagnostics import log
-from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import Request
-from replaycert.runtime.run import Progress, Run, Stage, Update, step_together
+from replaycert.runtime.run import Progress, Run, Stage, Update
 
 
 class Job:
@@ -18,13 +18,13 @@ class Job:
 
     def __init__(
         self,
-        runner: ModelRunner,
+        engine: Engine,
         request: Request,
         ledger: Ledger,
         deadline: float | None,
         run_id: str | None = None,
     ) -> None:
-        self._run = Run(runner, request, deadline)
+        self._run = Run(engine, request, deadline)
         self._ledger = ledger
         self._open = ledger.start(self._run.terms, request.subject, run_id=run_id)
         self._unlogged_reason: str | None = None
@@ -55,13 +55,16 @@ class Job:
         return self._run.stage is Stage.ENDED and self._unlogged_reason is None
 
     def step(self) -> bool:
-        """Do one replay or answer one probe query. Returns whether there is more to do."""
+        """Do one replay or one segment of a reply, or answer one probe query.
+
+        Returns whether there is more to do.
+        """
         if self._is_abandoned:
             self._run.forgo_commit()
         if self._unlogged_reason is not None:
             self._decide()
         elif not self.done:
-            [update], error = step_together([self._run])
+            update, error = self._run.step()
             self._log(update)
             if error:
                 raise error

@@ -13,10 +13,10 @@ from replaycert.certs.policy import require_kept, require_no_more
 from replaycert.certs.protocol import CUSTOM, Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
-from replaycert.engine.loading.source import Source
 from replaycert.engine.probe import Finder
-from replaycert.engine.text.roles import require_known_roles
 from replaycert.errors import BadInput
+from replaycert.model.source import Source
+from replaycert.model.text.roles import require_known_roles
 from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.tiers.shrinking import shrinking

@@ -3,13 +3,11 @@
 import os
 import threading
 from collections.abc import Sequence
-from math import inf
 from typing import Any, Self, cast
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from replaycert.abi.action import Action
-from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
@@ -17,30 +15,30 @@ from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Terms
 from replaycert.defaults import MODEL, AnyPath, key_path, require_deadline, store_path
-from replaycert.engine.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.engine.loading.in_memory import MemorySource
-from replaycert.engine.loading.source import ModelSource, Source
-from replaycert.engine.pacing import Paced, finish
+from replaycert.engine.engine import Engine
+from replaycert.engine.loading import load, load_on
 from replaycert.engine.probe import Finder
 from replaycert.engine.replay import generate
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.engine.state import State
+from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_protocol
+from replaycert.model.in_memory import MemorySource
+from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
+from replaycert.model.source import ModelSource, Source
 from replaycert.runtime.diagnostics import log
+from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job, commit_and_log
-from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import check_more, check_more_after, make_request, make_subject
 
 AnyCell = Cell | dict[str, Any]
 
 
 class Runtime:
-    """Searches, certifies and commits. Threads may share one; they take turns at the model.
+    """Searches, certifies and commits. Threads may share one; their rows then share passes.
 
     The model's config and tokenizer are read at once, and its weights when they are first needed.
     A transformers model that is loaded already, with its `tokenizer`, is copied and left as it was.
     """
-
-    _slice_seconds = inf
 
     def __init__(
         self,
@@ -60,8 +58,8 @@ class Runtime:
         self._ledger = Ledger(folder, key)
         self._places = folder.absolute(), key.absolute() if key else None
         self._cache_bytes = cache_bytes
-        self._loaded: ModelRunner | None = None
-        self._for_commits: ModelRunner | None = None
+        self._loaded: Engine | None = None
+        self._for_commits: Engine | None = None
         """The model again, as a certificate of other kernels needs it."""
         self._loading = threading.Lock()
         if isinstance(self._source, MemorySource):
@@ -145,14 +143,21 @@ class Runtime:
             commits=commit,
             more=more,
         )
-        return Job(self._runner, request, self._ledger, deadline)
+        return Job(self._engine, request, self._ledger, deadline)
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
         """Spend a certificate and release its text, with up to `more` uncertified tokens after it.
 
         A run that was committed before, or that has no certificate, gives its outcome again.
         """
-        return finish(self._committing(run_id, more))
+        check_more(more)
+        run = StoredRun.find(self._ledger.store, run_id)
+        check_more_after(run.terms, more)
+        if run.verdict is None or run.verdict.status != "certified":
+            return run.outcome()
+        run.require_newest_format()
+        final = replay_stored(self._ledger.signed_run(run.id), self._engine_for, more)
+        return commit_and_log(self._ledger, run.id, final).outcome()
 
     def outcome(self, run_id: str) -> Outcome:
         """The latest outcome of a run in the store."""
@@ -161,26 +166,22 @@ class Runtime:
     def unsteered(self, cell: AnyCell, tokens: int = 8) -> str:
         """What the model says with no action, greedily. This is not logged."""
         check_more(tokens)
-        subject, runner = make_subject(self._source, cell), self._runner
-        with runner.turn():
-            state = runner.cached_state(subject, self.protocol).state
-            state.prepare()
-            ids = generate(state, self.protocol.serving, (), None, tokens)
+        subject, engine = make_subject(self._source, cell), self._engine
+        state = State(engine, engine.client(), subject.prompt_ids, self._source.abi(self.protocol))
+        ids = generate(state, self.protocol.serving, (), None, tokens)
         return self._source.tokens.text_after(subject.prompt_ids, ids)
 
     def recheck(self) -> bool:
         """Rehash the weights in memory. If they have changed, every later run fails closed."""
         self._for_commits = None  # loaded afresh if it is needed again
-        with self._runner.turn():
-            return self._runner.pair.rehash()
+        return self._engine.rehash()
 
     def load(self) -> None:
         """Load the weights now, if they have not been."""
         with self._loading:
             self._require_open()
             if self._loaded is None:
-                pair = self._source.load()
-                self._loaded = ModelRunner(pair, self._cache_bytes, self._slice_seconds)
+                self._loaded = load(self._source, cache_bytes=self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)
 
     def lend(self) -> "Loan":
@@ -191,7 +192,7 @@ class Runtime:
     def close(self) -> None:
         """Let go of the model and the store. A job left unfinished is closed as `interrupted`."""
         self._ledger.close()
-        self._loaded = self._for_commits = None
+        self._unload()
 
     def __enter__(self) -> Self:
         return self
@@ -203,46 +204,31 @@ class Runtime:
         if self._ledger.is_closed:
             raise BadInput("this runtime has been closed")
 
-    def _committing(self, run_id: str, more: int) -> Paced[Outcome]:
-        check_more(more)
-        run = StoredRun.find(self._ledger.store, run_id)
-        check_more_after(run.terms, more)
-        if run.verdict is None or run.verdict.status != "certified":
-            return run.outcome()
-        run.require_newest_format()
-        final = yield from self._final_replay(self._ledger.signed_run(run.id), more)
-        return commit_and_log(self._ledger, run.id, final).outcome()
+    def _unload(self) -> None:
+        for engine in filter(None, (self._loaded, self._for_commits)):
+            engine.close()
+        self._loaded = self._for_commits = None
 
-    def _final_replay(self, run: StoredRun, more: int) -> Paced[FinalReplay | None]:
-        """None if there is nothing sound to replay. The ledger then finds out why for itself."""
-        try:
-            certified, subject, witness = run.certified(), run.subject, run.last_action
-        except EvidenceError:
-            return None
-        runner = self._runner_for(run.terms)
-        return (yield from runner.final_replay(run.terms, subject, certified, witness, more))
-
-    def _runner_for(self, terms: Terms) -> ModelRunner:
+    def _engine_for(self, terms: Terms) -> Engine:
         """The model on the kernels that a run was made with."""
         kernels = choose_kernels(self._source.device, kernels_of(terms.environment))
         if kernels == self._kernels:
-            return self._runner
+            return self._engine
         with self._loading:
             other = self._for_commits
-            if other is None or other.pair.kernels != kernels:
+            if other is None or other.kernels != kernels:
                 other = self._for_commits = None  # let go of one before loading the next
-                pair = self._source.load_on(kernels)
-                other = self._for_commits = ModelRunner(pair, 0, self._slice_seconds)
+                other = self._for_commits = load_on(self._source, kernels, cache_bytes=0)
             return other
 
     @property
     def _kernels(self) -> Kernels:
-        return self._loaded.pair.kernels if self._loaded else choose_kernels(self._source.device)
+        return self._loaded.kernels if self._loaded else choose_kernels(self._source.device)
 
     @property
-    def _runner(self) -> ModelRunner:
+    def _engine(self) -> Engine:
         self.load()
-        return cast(ModelRunner, self._loaded)
+        return cast(Engine, self._loaded)
 
 
 class Loan:
@@ -259,22 +245,20 @@ class Loan:
         """Its identity, if it has been loaded."""
         self._runtime._require_open()
         loaded = self._runtime._loaded
-        return loaded.pair.identity if loaded else None
+        return loaded.identity if loaded else None
 
-    def runner(self, source: Source, kernels: Kernels | None) -> ModelRunner:
+    def engine(self, source: Source, kernels: Kernels | None) -> Engine:
         """The runtime's own. Another device or other kernels take a second copy."""
         runtime, own = self._runtime, self.source
         has_kernels = kernels is None or choose_kernels(own.device, kernels) == runtime._kernels
         if has_kernels and source.device == own.device:
-            runner = runtime._runner
-            with runner.turn():
-                if runner.pair.count_changes():
-                    raise BadInput("this runtime's weights have changed in memory. Make a new one")
-            return runner
-        pair, loaded = source.load(kernels), self.loaded()
-        if loaded and loaded.differences(pair.identity):
+            if runtime._engine.count_changes():
+                raise BadInput("this runtime's weights have changed in memory. Make a new one")
+            return runtime._engine
+        engine, loaded = load(source, kernels, runtime._cache_bytes), self.loaded()
+        if loaded and loaded.differences(engine.identity):
             raise BadInput("the model has changed since this runtime loaded it. Make a new one")
-        return ModelRunner(pair, runtime._cache_bytes)
+        return engine
 
 
 def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> Source:

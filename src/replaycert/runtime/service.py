@@ -8,10 +8,8 @@ from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
-from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
-from replaycert.engine.pacing import InHand
 from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
 from replaycert.runtime.job import Job
@@ -20,8 +18,6 @@ from replaycert.runtime.runtime import Runtime
 from replaycert.runtime.sizing import bytes_of_a_row
 from replaycert.wire.encoding import encode
 
-SLICE_SECONDS = 0.05
-
 
 class RunIdTaken(Unavailable):
     """Another process on the store began a run of this id first."""
@@ -29,7 +25,6 @@ class RunIdTaken(Unavailable):
 
 class Service(Runtime):
     _first_loaded: ModelIdentity | None = None
-    _slice_seconds = SLICE_SECONDS
 
     @property
     def model_name(self) -> str:
@@ -48,7 +43,7 @@ class Service(Runtime):
         return bytes_of_a_row(self._source)
 
     def cached_bytes(self) -> int:
-        return self._loaded.states.size if self._loaded else 0
+        return self._loaded.prefixes.size if self._loaded else 0
 
     def make_request(
         self,
@@ -94,13 +89,9 @@ class Service(Runtime):
             return False
         return True
 
-    def committing(self, run_id: str, more: int) -> InHand[Outcome]:
-        """`commit`, for the caller to take on a slice at a time."""
-        return InHand(self._committing(run_id, more))
-
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
         try:
-            return Job(self._runner, request, self._ledger, deadline, run_id)
+            return Job(self._engine, request, self._ledger, deadline, run_id)
         except StoreError as error:
             if self._ledger.store.steps(run_id):
                 raise RunIdTaken(f"another daemon has begun the run {run_id}") from error
@@ -108,10 +99,10 @@ class Service(Runtime):
 
     def reload(self) -> None:
         """Load the weights afresh. They must be the ones that were loaded first."""
-        self._loaded = self._for_commits = None
+        self._unload()
         gc.collect()  # or two copies would be in memory at once
-        identity = self._runner.pair.identity
+        identity = self._engine.identity
         self._first_loaded = self._first_loaded or identity
         if self._first_loaded.differences(identity) or not self.recheck():
-            self._loaded = None
+            self._unload()
             raise EvidenceError("weights", "the model's files are not those that were first loaded")

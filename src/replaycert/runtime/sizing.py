@@ -3,8 +3,8 @@
 from transformers import PreTrainedConfig
 
 from replaycert.certs.terms import Subject
-from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
+from replaycert.model.source import Source
 from replaycert.wire.v1 import PORTS
 
 SMALL_SEARCH_BYTES = 128 * 2**20

@@ -1,7 +1,8 @@
 """Running many cells with no store and no key. What happens goes back as messages."""
 
 from collections.abc import Generator, Iterable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from replaycert.abi.action import Action
@@ -9,17 +10,18 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
-from replaycert.engine.loading.source import Source
+from replaycert.engine.engine import Engine
 from replaycert.errors import OutOfMemory
+from replaycert.model.source import Source
 from replaycert.runtime.diagnostics import log
-from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import make_request
-from replaycert.runtime.run import Run, Stage, Update, step_together
+from replaycert.runtime.run import Run, Stage
 
-# Past these sizes a shared pass is no quicker for each run, and its graph only takes more memory.
+# Past these sizes a shared pass is no quicker for each run, and only takes more memory.
 ROWS_TOGETHER = 160
 PROMPT_TOKENS_TOGETHER = 1500
 RUNS_TOGETHER = 32
+ROWS_OF_A_REPLY = 16
 
 
 class Task(NamedTuple):
@@ -56,35 +58,48 @@ class Ended(NamedTuple):
 WorkerMessage = Began | Searched | Ended
 
 
+class _Left(NamedTuple):
+    """A run's thread has nothing more to say."""
+
+    item: int
+    error: BaseException | None
+
+
 class Worker:
-    def __init__(self, source: Source, runner: ModelRunner) -> None:
-        self._source = source
-        self._runner = runner
+    def __init__(self, source: Source, engine: Engine) -> None:
+        self._source, self._engine = source, engine
 
     def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
-        """Search for several tasks at once, taking up another whenever there is room."""
-        waiting = iter(tasks)
-        running: list[_Running] = []
-        task = next(waiting, None)
-        while task or running:
-            began: list[WorkerMessage] = []
-            while task and _has_room(running, task):
-                running.append(self._begin(task))
-                began.append(Began(task.item, running[-1].run.terms))
-                task = next(waiting, None)
-            yield began  # so that each start is logged before any work on it
-            yield from _step(running)
-            for each in running:
-                if each.run.stage is Stage.AWAITING_COMMIT:
-                    with suppress(OutOfMemory):  # its item stays due, and the others go on
-                        yield from _step([each])
-            running = [each for each in running if each.run.stage is not Stage.ENDED]
+        """Several tasks at once, each on a thread, so that their rows share passes."""
+        waiting, running = iter(tasks), dict[int, Run]()
+        said: SimpleQueue[WorkerMessage | _Left] = SimpleQueue()
+        task, failure = next(waiting, None), None
+        with ThreadPoolExecutor(RUNS_TOGETHER, "run") as threads:
+            try:
+                while running or (task and not failure):
+                    began: dict[int, Run] = {}
+                    while task and not failure and _has_room(running | began, task):
+                        began[task.item], task = self._begin(task), next(waiting, None)
+                    if began:  # so that each start is logged before any work on it
+                        yield [Began(item, run.terms) for item, run in began.items()]
+                    for item, run in began.items():
+                        running[item] = run
+                        threads.submit(_see_through, item, run, said)
+                    messages, error = _hear(said, running)
+                    if error:
+                        failure = failure or error
+                        _cancel(running.values())
+                    yield messages  # even an error or Ctrl-C must not drop a run that failed closed
+            finally:
+                _cancel(running.values())
+        if failure:
+            raise failure
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         """The digest of the weights in memory as they were loaded, and as they are now."""
-        return [self._runner.rehashed()]
+        return [self._engine.rehashed()]
 
-    def _begin(self, task: Task) -> "_Running":
+    def _begin(self, task: Task) -> Run:
         request = make_request(
             self._source,
             task.subject,
@@ -93,52 +108,56 @@ class Worker:
             first_proposal=task.first_proposal,
             commits=task.commits,
         )
-        run = Run(self._runner, request, task.deadline)
+        run = Run(self._engine, request, task.deadline)
         run.log = log.bind(run_id=f"item {task.item}")
         run.log.info("run_started", protocol=task.protocol.name)
-        return _Running(task, run)
+        return run
 
 
-class _Running:
-    def __init__(self, task: Task, run: Run) -> None:
-        self.task = task
-        self.run = run
-        self._deciding = Update()
-
-    def messages(self, update: Update) -> list[WorkerMessage]:
-        item = self.task.item
-        if self.run.stage is Stage.SEARCHING:
-            return [Searched(item, update.events)] if update.events else []
-        if update.stop_reason:
-            self._deciding = update
-        is_uncommitted = self.task.commits and self.run.certified and update.final is None
-        if is_uncommitted:  # its final replay comes next, or else it was cut off before that
-            return []
-        reason = self._deciding.stop_reason
-        if reason is None or reason == "cancelled":  # by Ctrl-C, which is no fault of its cell
-            reason = "interrupted"
-        return [Ended(item, self._deciding.events, reason, update.final)]
+def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) -> None:
+    update, error = run.step()
+    while run.stage is Stage.SEARCHING:
+        if update.events:
+            said.put(Searched(item, update.events))
+        update, error = run.step()
+    final = None
+    if run.stage is Stage.AWAITING_COMMIT:
+        replayed, error = run.step()
+        final = replayed.final
+    if final or not (run.request.commits and run.certified):  # or else its item stays due
+        # Only Ctrl-C or another run's error cancels it, which is no fault of its cell.
+        reason = update.stop_reason if update.stop_reason != "cancelled" else None
+        said.put(Ended(item, update.events, reason or "interrupted", final))
+    said.put(_Left(item, None if isinstance(error, OutOfMemory) else error))
 
 
-def _step(running: list[_Running]) -> Generator[list[WorkerMessage], None, None]:
-    updates, error = step_together([each.run for each in running])
-    messages = []
-    for each, update in zip(running, updates, strict=True):
-        messages += each.messages(update)
-    yield messages  # even an error or Ctrl-C must not drop a run that has failed closed
-    if error:
-        raise error
+def _hear(
+    said: SimpleQueue[WorkerMessage | _Left], running: dict[int, Run]
+) -> tuple[list[WorkerMessage], BaseException | None]:
+    """Wait for a message, and take all that there are. A run that has left is no longer `running`."""
+    try:
+        heard = [said.get()]
+    except KeyboardInterrupt as interrupt:
+        return [], interrupt
+    heard += [said.get() for _ in range(said.qsize())]
+    left = [each for each in heard if isinstance(each, _Left)]
+    for each in left:
+        del running[each.item]
+    error = next((each.error for each in left if each.error), None)
+    return [each for each in heard if not isinstance(each, _Left)], error
 
 
-def _has_room(running: list[_Running], task: Task) -> bool:
-    if not running:
-        return True
-    subjects = [task.subject, *(each.task.subject for each in running)]
-    if any(subject.cell.rule for subject in subjects):  # a reply shares no pass with another run
-        return False
+def _cancel(runs: Iterable[Run]) -> None:
+    for run in runs:
+        run.cancel()
+
+
+def _has_room(running: dict[int, Run], task: Task) -> bool:
+    subjects = [task.subject, *(run.request.subject for run in running.values())]
     prompts = {subject.prompt_ids for subject in subjects}
-    return (
+    rows = sum(ROWS_OF_A_REPLY if subject.cell.rule else subject.rows for subject in subjects)
+    return not running or (
         len(subjects) <= RUNS_TOGETHER
-        and sum(subject.rows for subject in subjects) <= ROWS_TOGETHER
+        and rows <= ROWS_TOGETHER
         and (len(prompts) == 1 or sum(map(len, prompts)) <= PROMPT_TOKENS_TOGETHER)
     )

@@ -12,7 +12,7 @@ def import_engine() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # loading is mostly page faults
     gc.disable()  # importing torch makes many objects, and little garbage
     try:
-        from replaycert.engine.loading.source import silence_loading
+        from replaycert.model.source import silence_loading
     finally:
         gc.enable()
     silence_loading()

@@ -3,17 +3,16 @@
 import numpy as np
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.pacing import Paced
-from replaycert.engine.reply.compiling import spell_choices
-from replaycert.engine.reply.cursor import Cursor
-from replaycert.engine.reply.grammar import Grammar
 from replaycert.engine.state import State
+from replaycert.model.masks.compiling import spell_choices
+from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.grammar import Grammar
 from replaycert.wire.v1 import Ids
 
 TOKENS_AT_ONCE = 256
 
 
-def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Paced[Ids]:
+def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Ids:
     """By total log-probability, with an end token after it.
 
     A string that only begins another would always beat it, so its score counts its end too.
@@ -24,15 +23,17 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Pa
     beginnings = {ids[:size] for ids in choices for size in range(1, len(ids))}
     totals: dict[Ids, float] = {}
     for group in _groups(sorted(choices)):
-        yield
         tree = state.tree(tuple((*ids, end) if ids in beginnings else ids for ids in group))
-        logits = state.score(precision, tree, action=None).logits[0]
-        log_probabilities = logits.float().log_softmax(dim=-1)
+        [(logits, *_)] = state.run(state.rows(precision, tree, action=None))
+        normalisers = state.engine.backend.logsumexp(logits)
         for ids in group:
-            total = log_probabilities[tree.path(ids), list(ids)].sum()
+            rows = tree.path(ids)
+            totals[ids] = float((logits[rows, ids] - normalisers[rows]).sum())
             if ids in beginnings:
-                total += log_probabilities[tree.row_of[ids], grammar.bare_enders].logsumexp(dim=0)
-            totals[ids] = float(total)
+                row = tree.row_of[ids]
+                totals[ids] += (
+                    np.logaddexp.reduce(logits[row, grammar.bare_enders]) - normalisers[row]
+                )
     return *max(choices, key=totals.__getitem__), end
 
 

@@ -1,82 +1,125 @@
-"""What one run's probe measures: its rows, and the slacks that their logits give."""
+"""What a target's probe measures: its rows, the slacks that their logits give, and gradients."""
 
-from collections.abc import MutableMapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
+import scipy.linalg
 
 from replaycert.abi.action import Array
-from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.terms import Subject
-from replaycert.certs.utility import Observed
-from replaycert.engine.probe import Reading
-from replaycert.engine.replay import ending_lead, replayed_tree, token_lead
+from replaycert.certs.utility import Condition, Observed
+from replaycert.engine.leads import lead_of, only
+from replaycert.engine.probe import FRAME_SIZE, Frame, Query, Reading
+from replaycert.engine.replay import replayed_tree
+from replaycert.engine.rows import Floats, Gradient, Result
 from replaycert.engine.state import State
-from replaycert.engine.tree import Tree
-from replaycert.wire.v1 import Ids
-
-TEMPERATURE = 1.5
-Frames = MutableMapping[tuple[Precision, tuple[Ids, ...]], Array]
-"""The K=8 frames of one state, by precision and list."""
-
-
-class Graph(NamedTuple):
-    """A reading that can still be differentiated."""
-
-    actions: Tensor  # [runs read together, phase, port, hidden]
-    place: int
-    scores: Tensor
-    slacks: Tensor
+from replaycert.errors import BadInput
+from replaycert.model.masks.spellings import Mask
+from replaycert.tiers import slopes
 
 
 class Objective:
     """Serves one tier, so that none of a tier's work can reach the next."""
 
-    def __init__(self, state: State, subject: Subject, protocol: Protocol, frames: Frames) -> None:
-        self.state = state
-        self.subject = subject
-        self.utility = subject.utility(protocol)
-        self.frames = frames
-        self.graphs: dict[Precision, Graph] = {}
+    def __init__(self, state: State, subject: Subject, protocol: Protocol) -> None:
+        self.state, self.subject, self.utility = state, subject, subject.utility(protocol)
         ends = self.utility.measures_ending
         self.tree = state.tree(subject.candidate_ids, subject.target_ids if ends else None)
-        replayed = replayed_tree(state, subject, self.utility)
-        baselines = {precision: state.baseline(precision, replayed) for precision in PRECISIONS}
-        self._unsteered = {precision: each.scores for precision, each in baselines.items()}
-        self._continuers = state.pair.tokens.continuers(subject) if ends else None
-        self.below = {p: state.rows_below(p, each.below) for p, each in baselines.items()}
-        """What the rows hold at the first port, once that is known: [rows, hidden]."""
+        self._baselines = state.baselines(replayed_tree(state, subject, self.utility))
+        self._last: dict[Precision, Result] = {}
 
-    def read(self, logits: Tensor, precision: Precision, actions: Tensor, place: int) -> Reading:
-        """`logits` is [rows, vocabulary], and came from `actions[place]`."""
-        scores = self.tree.scores(logits, self.state.pair.networks[precision])
-        unsteered = torch.tensor(self._unsteered[precision], dtype=torch.float64)
-        conditions = self.utility.conditions(Observed(scores, unsteered, self._steps(logits)))
-        searched = [each for each in conditions if each.gate != "top1"]  # `margin` implies it
-        slacks = torch.cat([each.leads - each.threshold for each in searched])
-        self.graphs[precision] = Graph(actions, place, scores, slacks)
-        gates = tuple(each.gate for each in searched for _ in range(len(each.leads)))
-        return Reading(scores.detach().numpy().copy(), slacks.detach().numpy().copy(), gates)
+    def answer(self, query: Query) -> Reading | Frame | Array:
+        with np.errstate(all="ignore"):  # a finder may ask about any action
+            match query.call:
+                case "read":
+                    return self._read(query.argument, query.precision)
+                case "frame":
+                    return self._frame(query.argument, query.precision)
+                case "gradient":
+                    return self._gradient(query.argument, query.precision)
 
-    def _steps(self, logits: Tensor) -> Tensor:
+    @cached_property
+    def _steps(self) -> list[tuple[int, Mask]]:
+        """For each step of decoding, its row and the tokens that are to lead there."""
         if not self.utility.decodes:
-            return torch.zeros(0)
-        return decoding_leads(logits, self.tree, self.subject.target_ids, self._continuers)
+            return []
+        target, tokens = self.subject.target_ids, self.state.engine.tokens
+        steps = list(
+            zip(self.tree.path(target), (only(t, tokens.vocabulary) for t in target), strict=True)
+        )
+        return [*steps, (-1, ~tokens.continuers(self.subject))] if self.tree.ending else steps
+
+    @cached_property
+    def _mixing(self) -> Array:
+        """Slacks are linear in the scores and the leads: [slacks, candidates + steps]."""
+        listed = len(self.tree.candidates)
+        scores, steps = np.split(np.eye(listed + len(self._steps)), [listed])
+        searched = self._searched(Observed(scores, np.zeros_like(scores), steps))
+        return np.concatenate([each.leads for each in searched])
+
+    def _searched(self, observed: Observed) -> list[Condition]:
+        """`margin` implies `top1`."""
+        return [each for each in self.utility.conditions(observed) if each.gate != "top1"]
+
+    def _read(self, action: Array, precision: Precision) -> Reading:
+        self._last.pop(precision, None)
+        baseline = self._baselines[precision]
+        rows = self.state.rows(precision, self.tree, action.astype(np.float32), baseline.below)
+        [self._last[precision]] = self.state.run(rows.but(differentiable=True))
+        logits = self._last[precision].logits
+        scores = self.state.scores(self.tree, logits)
+        leads = np.array([lead_of(logits[row], wanted).size for row, wanted in self._steps])
+        searched = self._searched(Observed(scores, np.array(baseline.scores), leads))
+        slacks = np.concatenate([each.leads - each.threshold for each in searched])
+        return Reading(scores, slacks, tuple(each.gate for each in searched for _ in each.leads))
+
+    def _gradient(self, weights: Array, precision: Precision) -> Array:
+        if precision not in self._last or weights.shape[-1] != len(self._mixing):
+            raise BadInput(
+                f"a gradient needs a reading in {precision}, and a weight for each slack"
+            )
+        found = self._pull_back(np.atleast_2d(weights) @ self._mixing, precision)
+        return found if weights.ndim == 2 else found[0]
+
+    def _pull_back(self, weights: Array, precision: Precision) -> Array:
+        """For each row of weights on the scores and then the leads, [phase, port, hidden]."""
+        result, listed, abi = self._last[precision], len(self.tree.candidates), self.state.abi
+        chances, asked = slopes.probabilities(result.logits), []
+        for row in weights:
+            of_logits = slopes.of_scores(self.tree, chances, row[:listed])
+            for weight, (at, wanted) in zip(row[listed:], self._steps, strict=False):
+                if weight:
+                    of_logits[at] += weight * slopes.of_lead(result.logits[at], wanted, at >= 0)
+            asked.append(Gradient(result, of_logits))
+        found = np.zeros((len(weights), abi.phases * abi.ports, abi.hidden))
+        for action, writes in zip(found, self.state.client.pull_back(*asked), strict=True):
+            _sum_rows(writes, action)
+        return found.reshape(len(weights), *abi.shape)
+
+    def _frame(self, zero: Array, precision: Precision) -> Frame:
+        state, reading, rivals = self.state, self._read(zero, precision), self.utility.shape.rivals
+        basis = hadamard_basis(len(rivals) + 1)
+        key = "frame", state.prompt_ids, state.abi, self.tree.candidates, precision
+        of_list = state.memo.get(state.client, key, lambda: self._pull_back(basis, precision))
+        # The narrowest `emits` steps join the frame with their own gradients.
+        steps = 2 * len(rivals) + np.argsort(reading.slacks[2 * len(rivals) :])[:FRAME_SIZE]
+        picks = (steps[:, None] == np.arange(len(reading.slacks))).astype(np.float64)
+        directions = np.concatenate([of_list, self._gradient(picks, precision)])
+        list_mixing = self._mixing[:, : basis.shape[1]] @ basis.T
+        return Frame(reading, directions, np.hstack([list_mixing, picks.T]))
 
 
-def decoding_leads(logits: Tensor, tree: Tree, target: Ids, continuers: Tensor | None) -> Tensor:
-    """Each target token's lead, and with `continuers` the ending's, from the tree's logits."""
-    leads = list(map(_smoothed_lead, logits[tree.path(target)], target))
-    if continuers is not None:
-        leads.append(ending_lead(logits[-1], continuers))
-    return torch.stack(leads).cpu().double()
+def hadamard_basis(size: int) -> Array:
+    """min(8, size - 1) orthonormal zero-mean rows, from the first of a Hadamard matrix."""
+    order = 1 << (size - 1).bit_length()
+    columns = scipy.linalg.hadamard(order)[:size, : min(FRAME_SIZE + 1, size)]
+    orthonormal, _ = np.linalg.qr(columns.astype(np.float64))
+    return orthonormal.T[1:]  # the first is constant, so the rest sum to zero
 
 
-def _smoothed_lead(logits: Tensor, token: int) -> Tensor:
-    """The true lead, whose gradient pushes on every close rival and not on the best alone."""
-    logits = logits.float()
-    is_token = torch.arange(len(logits), device=logits.device) == token
-    rivals = logits.masked_fill(is_token, -torch.inf)
-    smooth = logits[token] - TEMPERATURE * (rivals / TEMPERATURE).logsumexp(dim=0)
-    return token_lead(logits.detach(), token) + (smooth - smooth.detach())
+def _sum_rows(writes: Sequence[Floats], action: Array) -> None:
+    """A phase writes one value to every branch that reaches it. Later phases may reach none."""
+    for value, rows in zip(action, writes, strict=False):
+        value += rows.sum(axis=0)

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from replaycert.audit.segments import parts_of
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.events import Restored, Trial, certify_trial
+from replaycert.certs.events import Logged, Restored, Trial, certify_trial
 from replaycert.certs.gates import Certificate, Judgement, Replay, certify
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Reply
@@ -71,14 +72,15 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
     if here.shortfalls is not None:
         return _tokens_hold_here(run, here, max(here.shortfalls, default=0.0))
-    pairs = list(zip(run.trials, here.replays, strict=True))
+    pairs = list(zip(run.replayed, here.replays, strict=True))
+    # Format 2 hashed its snapshots in a layout that is gone.
     has_same_numbers = all(
-        (trial.before.snapshot, (trial.fp32, trial.bf16)) == (here.snapshot, replays)
-        for trial, replays in pairs
+        (each.trial.fp32, each.trial.bf16) == replays
+        and (run.terms.version < 3 or each.trial.before.snapshot == here.snapshot)
+        for each, replays in pairs
     )
     if run.terms.rule:
-        logged = [run.blobs.reply(trial) for trial in run.trials]
-        has_same_numbers = has_same_numbers and logged == list(here.replies)
+        has_same_numbers &= [each.reply for each in run.replayed] == list(here.replies)
     release = run.release
     has_same_ids = release is None or release.continuation_ids == here.continuation_ids
     is_misspelt = release is not None and release.continuation != here.continuation
@@ -90,11 +92,13 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
         raise EvidenceError("replay", _mismatch(run, here))
     if run.terms.rule:
         holds = [
-            _reply_holds_here(run, trial, replays, reply, here.largest_logit)
-            for (trial, replays), reply in zip(pairs, here.replies, strict=True)
+            _reply_holds_here(run, each, replays, reply, here.largest_logit)
+            for (each, replays), reply in zip(pairs, here.replies, strict=True)
         ]
     else:
-        holds = [_holds_here(run, trial, replays, here.largest_logit) for trial, replays in pairs]
+        holds = [
+            _holds_here(run, each.trial, replays, here.largest_logit) for each, replays in pairs
+        ]
     return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
 
 
@@ -119,7 +123,7 @@ def _mismatch(run: StoredRun, here: Reproduction) -> str:
 
 
 def _tokens_hold_here(run: StoredRun, here: Reproduction, shortfall: float) -> Level:
-    if shortfall == 0 and all(trial.before.snapshot == here.snapshot for trial in run.trials):
+    if shortfall == 0 and here.is_same_environment:
         return "exact"
     if here.is_same_environment:
         raise EvidenceError("replay", f"the model does not give the tokens of run {run.id}")
@@ -140,12 +144,10 @@ def _holds_here(
 
 
 def _reply_holds_here(
-    run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], reply: Reply, largest: float
+    run: StoredRun, tried: Logged, replays: tuple[Replay, Replay], reply: Reply, largest: float
 ) -> bool:
     """Elsewhere a near tie may turn a reply another way. Leads are compared up to there."""
-    logged = run.blobs.reply(trial)
-    if logged is None:
-        raise EvidenceError("reply", f"a trial of run {run.id} has no reply")
+    trial, _, logged = parts_of(tried)
     pairs = list(zip(logged.tokens, reply.tokens, strict=False))
     shared = next((n + 1 for n, (old, new) in enumerate(pairs) if old.id != new.id), len(pairs))
     for precision, before, now in zip(PRECISIONS, (trial.fp32, trial.bf16), replays, strict=True):

@@ -13,7 +13,9 @@ from replaycert.certs.entries import (
     Commit,
     Decision,
     Progress,
+    Release,
     RunEntry,
+    Segment,
     Start,
     Verdict,
     stored_binding,
@@ -39,6 +41,8 @@ class _Live:
     version: int
     stage: RunAudit | Certified | Stated
     step: int = 1
+    released: int = 0
+    """How many characters its segments have released."""
 
 
 class Runs:
@@ -108,9 +112,23 @@ class Runs:
                 _require_same(entry, audit.conclude(entry.verdict.reason))
             if audit.certified and entry.verdict.status == "certified":
                 live.stage = audit.certified
+        if isinstance(entry, Segment):
+            self._release(live, audit, entry)
         if encode(summaries) != encode(entry.trials):
             detail = f"run {entry.id} states other gates or sizes than its evidence gives"
             raise EvidenceError("verdict", detail)
+
+    def _release(self, live: _Live, audit: RunAudit, segment: Segment) -> None:
+        text, subject = (
+            audit.text_so_far[live.released :],
+            self._subject(live.subject, live.version),
+        )
+        due = Release(subject.salt, text, "", ()) if subject and text else None
+        if audit.verdict is not None or self._blobs.release(segment) != due:
+            raise EvidenceError(
+                "release", f"run {segment.id} releases text that no segment certifies"
+            )
+        live.released += len(text)
 
     def _evidence_of(self, trial: Trial, version: int) -> tuple[Action | None, Reply | None]:
         blobs = self._blobs

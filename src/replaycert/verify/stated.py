@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from replaycert.certs.entries import Commit, Decision, Progress, RunEntry, Verdict
+from replaycert.certs.entries import Commit, Decision, Progress, RunEntry, Segment, Verdict
 from replaycert.certs.gates import Gate
 from replaycert.certs.summary import TrialSummary
 from replaycert.certs.terms import Terms
@@ -18,6 +18,8 @@ class Stated:
     def see(self, entry: Progress | Decision) -> None:
         _require(entry, entry.trajectory is not None or not entry.trials)
         self._last = entry.trials[-1] if entry.trials else self._last
+        if isinstance(entry, Segment):
+            _require(entry, any(t.source == "segment" and self._passes(t) for t in entry.trials))
         if not isinstance(entry, Decision):
             return
         verdict, last = entry.verdict, self._last
@@ -38,9 +40,12 @@ class Stated:
         else:
             _require(commit, verdict.status == "failed_closed" and verdict.action is None)
 
-    def _certifies(self, trial: TrialSummary, verdict: Verdict) -> bool:
+    def _passes(self, trial: TrialSummary) -> bool:
         is_whole = self._needed <= trial.fp32.keys() & trial.bf16.keys()
-        if not is_whole or trial.failed or trial.energy is None or trial.energy < 0:
+        return is_whole and not trial.failed and trial.energy is not None and trial.energy >= 0
+
+    def _certifies(self, trial: TrialSummary, verdict: Verdict) -> bool:
+        if not self._passes(trial) or trial.source == "segment":
             return False
         reason = "unsteered" if trial.energy == 0 else None
         return verdict.action is not None and (verdict.reason, verdict.tier) == (reason, trial.tier)

@@ -33,11 +33,36 @@ class Restored(v2.Restored, frozen=True, tag="restored"):
     software: v1.Label
 
 
-Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | v2.Trial | v1.TierClosed, ...]
+Ending = Literal["token", "newline", "stop", "limit", "miss", "open"]
+Source = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
+
+
+class Reply(v2.Reply, frozen=True):
+    ending: Ending  # type: ignore[assignment]
+
+
+class ReplyFacts(v2.ReplyFacts, frozen=True):
+    ending: Ending  # type: ignore[assignment]
+
+
+class Trial(v2.Trial, frozen=True, tag="trial"):
+    source: Source  # type: ignore[assignment]
+    reply: ReplyFacts | None
+    borrowed: v1.Count
+    repeated: v1.Replay | None
+
+
+class Admitted(Stored, frozen=True, tag_field="kind", tag="admitted"):
+    stamp: v1.Stamp
+    after: v1.Measurement
+    steps: v1.Count
+
+
+Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | Trial | Admitted | v1.TierClosed, ...]
 
 
 class TrialSummary(Stored, frozen=True):
-    source: Literal["unsteered", "offered", "supplied", "finder", "final"]
+    source: Source
     tier: v1.Count
     fp32: dict[v1.Name, bool]
     bf16: dict[v1.Name, bool]
@@ -52,9 +77,18 @@ class Heading(Stored, frozen=True):
 
 
 Summaries = tuple[TrialSummary, ...]
+
+
+class Segment(v1.Progress, frozen=True, tag="segment"):
+    version: Literal[3]  # type: ignore[assignment]
+    trials: Summaries
+    release: v1.Digest
+
+
 Entry: Any = (
     renumbered(v2.Start, terms=Terms)
     | renumbered(v1.Progress, trials=Summaries)
+    | Segment
     | renumbered(v1.Decision, trajectory=v1.Digest | None, trials=Summaries)
     | renumbered(v1.Commit)
     | renumbered(v1.Seal, heading=Heading)

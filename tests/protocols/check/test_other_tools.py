@@ -6,9 +6,9 @@ import torch
 
 from replaycert import Vector, load_intervention
 from replaycert.abi.abi import Abi
-from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.state import State
 from replaycert.formats.gguf_file import write_gguf
+from replaycert.model.source import ModelSource
 from replaycert.protocols.check.steered_state import SteeredState
 from tests import plain, tiny
 

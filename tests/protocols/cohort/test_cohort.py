@@ -9,8 +9,8 @@ import pytest
 
 from replaycert import BadInput, Cell, Cohort, load_action, report_cohort, verify_log
 from replaycert.audit.store import Store
-from replaycert.engine.loading.source import ModelSource
 from replaycert.engine.state import State
+from replaycert.model.source import ModelSource
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.tiers import queries
 from replaycert.tiers.registry import FINDERS

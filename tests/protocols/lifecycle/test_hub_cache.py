@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replaycert import BadInput
-from replaycert.engine.loading.files import SPARE_FILES
-from replaycert.engine.loading.source import ModelSource
+from replaycert.model.files import SPARE_FILES
+from replaycert.model.source import ModelSource
 from tests import tiny
 
 NAME = "lab/tiny"

@@ -178,7 +178,7 @@ def test_a_revision_is_refused_where_it_means_nothing(first, model, out, store, 
 
 def test_what_resolves_a_revision_for_a_seal_imports_no_torch(out):
     program = f"""
-import sys, replaycert, replaycert.engine.loading.files
+import sys, replaycert, replaycert.model.files
 replaycert.Cohort([{GIVEN.to_dict()}], {str(out)!r}, model="m")
 assert "torch" not in sys.modules
 """

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replaycert import P3C, BadInput, Cohort, Runtime, explain, fit, study_offset, verify_log
-from replaycert.engine.loading.source import Source
+from replaycert.model.source import Source
 from tests import wired
 from tests.cells import EASY, GIVEN, HASTY
 from tests.protocols.lifecycle.studies import CELLS, EITHER_STUDY, begin, run_check, run_cohort

@@ -21,7 +21,7 @@ from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:
-    from replaycert.engine.loading.source import Source
+    from replaycert.model.source import Source
 
 OPTIMISED_BLOCKS = 8
 

@@ -30,7 +30,7 @@ from replaycert.rules.rule import Rule
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
-    from replaycert.engine.loading.source import Source
+    from replaycert.model.source import Source
     from replaycert.protocols.cohort.measure import WorkerPool
 
 

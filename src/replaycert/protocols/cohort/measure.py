@@ -11,8 +11,8 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
-from replaycert.engine.tokens import Tokens
 from replaycert.errors import EvidenceError
+from replaycert.model.tokens import Tokens
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan

@@ -17,10 +17,10 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from replaycert.certs.study import WorkerLost
-from replaycert.engine.kernel_choice import Kernels, choose_kernels
-from replaycert.engine.loading.memory import needed_bytes
-from replaycert.engine.loading.source import ModelSource, Source, silence_loading
 from replaycert.errors import BadInput, ReplayCertError
+from replaycert.model.kernel_choice import Kernels, choose_kernels
+from replaycert.model.memory import needed_bytes
+from replaycert.model.source import ModelSource, Source, silence_loading
 from replaycert.protocols.cohort.measure import PoolMessage
 from replaycert.protocols.cohort.placement import WorkerSize, size_workers
 from replaycert.protocols.lifecycle.study_model import CACHE_BYTES

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath, model_name
-from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
+from replaycert.model.source import Source
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure

@@ -24,7 +24,7 @@ from replaycert.protocols.methods.least_wire import CEILING
 from replaycert.protocols.methods.norms import with_norms
 
 if TYPE_CHECKING:
-    from replaycert.engine.loading.source import Source
+    from replaycert.model.source import Source
 
 SCAN_CELLS = 8
 SCAN_LAYERS = 8

@@ -10,10 +10,10 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import Isolation
 from replaycert.certs.terms import Subject
 from replaycert.engine.executor import measure_terms
-from replaycert.engine.loading.source import Source
 from replaycert.engine.replay import replay, replayed_tree
 from replaycert.engine.snapshots import Snapshots
 from replaycert.engine.state import State
+from replaycert.model.source import Source
 from replaycert.protocols.lifecycle.study_trial import StudyTrial
 from replaycert.runtime.model_runner import ModelRunner
 from replaycert.wire.codec import LATEST

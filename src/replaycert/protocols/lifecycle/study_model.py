@@ -31,8 +31,8 @@ from replaycert.protocols.lifecycle.session import (
 from replaycert.verify.study_kind import Plan
 
 if TYPE_CHECKING:
-    from replaycert.engine.kernel_choice import Kernels
-    from replaycert.engine.loading.source import Source
+    from replaycert.model.kernel_choice import Kernels
+    from replaycert.model.source import Source
     from replaycert.runtime.model_runner import ModelRunner
     from replaycert.runtime.runtime import Loan, Runtime
 
@@ -55,7 +55,7 @@ class OpenStudy(Generic[P]):
 
     @property
     def kernels(self) -> "Kernels | None":
-        from replaycert.engine.kernel_choice import kernels_of
+        from replaycert.model.kernel_choice import kernels_of
 
         began = self.beginning.environment
         return kernels_of(began) if began else None
@@ -175,7 +175,7 @@ class StudyModel:
         return None
 
     def _source(self, revision: str | None, device: str | None, is_remote: bool) -> "Source":
-        from replaycert.engine.loading.source import ModelSource, usable_device
+        from replaycert.model.source import ModelSource, usable_device
 
         if self._loan:
             own = self._loan.source
@@ -189,7 +189,7 @@ class StudyModel:
         """What `revision` stands for now. A branch or a tag may move, so a study seals this."""
         if self._revision is None:
             return None
-        from replaycert.engine.loading.files import commit_of
+        from replaycert.model.files import commit_of
 
         named = Revision.parse(self._revision)
         return named._replace(own=named.own and commit_of(self.name, named.own)).text

@@ -6,7 +6,7 @@ from os import fspath
 from pathlib import Path
 
 from replaycert.defaults import AnyPath
-from replaycert.engine.loading.source import Source
+from replaycert.model.source import Source
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.protocols.lifecycle.step_runner import run_steps
 from replaycert.protocols.lifecycle.steps import OnProgress

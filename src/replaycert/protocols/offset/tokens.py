@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from replaycert.certs.cell import Cell
-from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
+from replaycert.model.source import Source
 from replaycert.protocols.offset.plan import OffsetPlan
 from replaycert.runtime.requests import today
 from replaycert.wire.v1 import Ids

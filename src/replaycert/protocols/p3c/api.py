@@ -9,8 +9,8 @@ from typing import cast
 
 from replaycert.certs.study import Step
 from replaycert.defaults import AnyPath
-from replaycert.engine.loading.source import Source
 from replaycert.errors import BadInput
+from replaycert.model.source import Source
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.lifecycle.session import Draft, parse_plan
 from replaycert.protocols.lifecycle.step_runner import run_steps

@@ -14,9 +14,9 @@ from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.engine.passes import Site, Write
-from replaycert.engine.tokens import Tokens
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
+from replaycert.model.tokens import Tokens
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import Measurer

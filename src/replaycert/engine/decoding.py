@@ -1,0 +1,207 @@
+"""Under a rule, decoding is the replay: the reply is what greedy decoding gives, with no mask.
+
+The serving precision chooses each token. The other precision, and any final replay, are given the
+same tokens in the same passes, each on rows of its own.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from replaycert.abi.action import Action
+from replaycert.certs.gates import Replay
+from replaycert.certs.obey import Obey
+from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.reply import Ending, Miss, Reply, Token
+from replaycert.certs.terms import Subject
+from replaycert.engine.drafts import Drafts
+from replaycert.engine.lane import Step, Writes, advance, confirmed
+from replaycert.engine.leads import lead_of
+from replaycert.engine.replay import Replayed
+from replaycert.engine.rows import Floats
+from replaycert.engine.state import Baseline, State
+from replaycert.engine.track import Track
+from replaycert.model.masks.cursor import Cursor
+from replaycert.rules.cuts import can_cut, leaves_a_number_open
+from replaycert.wire.v1 import Ids
+
+NUMBER_LOOKAHEAD = 12
+"""For so many tokens at most, the model is heard out on a number that it was steered away from."""
+
+
+class Decoding:
+    def __init__(
+        self, state: State, subject: Subject, obey: Obey, hint: Ids = (), repeats: bool = False
+    ) -> None:
+        """If it `repeats`, a final replay follows behind."""
+        self.state, self.subject, self.obey = state, subject, obey
+        self.cursor = cursor = Cursor(state.engine.tokens.grammars.of(subject))
+        self.writes: dict[int, Floats] = {}
+        self.tracks = {precision: Track(state, precision, cursor) for precision in PRECISIONS}
+        self.final = Track(state, obey.protocol.serving, cursor) if repeats else None
+        self.clear = 0
+        """So many steps have been run by every lane, and keep the rule in both precisions."""
+        self._serving = self.tracks[obey.protocol.serving]
+        self._every = [*self.tracks.values(), *([self.final] if self.final else [])]
+        self._drafts = Drafts(state.prompt_ids, state.client, hint)
+        self._instead: dict[int, int] = {}
+        """For each step, the best token when it has no write of its own."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the step after those that are `clear` has been run, and is not."""
+        return self.clear < min(len(track.leads) for track in self._every)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.cursor.ending is not None and self.clear == len(self.cursor.ids)
+
+    def run(self, limit: int | None = None) -> None:
+        """To the end, the serving precision's first miss, or so many steps."""
+        limit = limit or self.obey.rule.max_tokens
+        while self._goes_on(limit) or any(len(t.leads) < len(self.cursor.ids) for t in self._every):
+            self.advance(limit)
+
+    def advance(self, limit: int) -> None:
+        """One pass. Only the serving precision checks drafts: the others catch up with those kept."""
+        cursor, serving, goes_on = self.cursor, self._serving, self._goes_on(limit)
+        known = cursor.ids[:] if goes_on else cursor.ids[:-1]
+        guessed = (
+            serving.lane.guessing(lambda: self._drafts.guess(cursor, limit)) if goes_on else ()
+        )
+        behind = [track for track in self._every if len(track.leads) <= len(known)]
+        asked = [(t.lane, [*known, *guessed] if t is serving else known) for t in behind]
+        found = dict(zip(behind, advance(asked, self.writes), strict=True))
+        if goes_on:
+            self._say(found.pop(serving), guessed, limit)
+        for track, steps in found.items():
+            track.note(steps)
+        while self.is_stuck and all(
+            self.obey.is_clear(track.leads[self.clear].size) for track in self.tracks.values()
+        ):
+            self.clear += 1
+
+    def rewind(self, steps: int) -> None:
+        """Keep only the first steps."""
+        if steps < len(self.cursor.ids):
+            self._drafts.hint = tuple(self.cursor.ids)
+        self.cursor.rewind(steps)
+        for track in self._every:
+            track.rewind(steps)
+        self.clear = min(self.clear, steps)
+        self._instead = {step: token for step, token in self._instead.items() if step <= steps}
+
+    def rewrite(self, start: int, action: Action) -> None:
+        """Replace the writes from `start` on. The action counts its steps from there."""
+        kept = {step: values for step, values in self.writes.items() if step < start}
+        old, self.writes = self.writes, kept | writes_of(action, start)
+        self.rewind(first_change(old, self.writes, len(self.cursor.ids)))
+
+    def action(self, start: int = 0, stop: float = math.inf) -> Action:
+        """The writes to these steps, counted from `start`."""
+        steps, abi = [step for step in sorted(self.writes) if start <= step < stop], self.state.abi
+        values = np.reshape([self.writes[step] for step in steps], (len(steps), *abi.shape[1:]))
+        return Action(values, abi.layers, [step - start for step in steps])
+
+    def replayed(self, salt: bytes, start: int = 0, stop: int | None = None) -> Replayed:
+        """What has been run. With a `stop`, it is a segment of steps that are `clear`."""
+        steps, spell = slice(start, stop), self.cursor.grammar.spellings.token
+        reply = self._reply(
+            salt, range(len(self.cursor.ids))[steps], "open" if stop else self._ending
+        )
+        if (
+            self.subject.version >= 3
+            and can_cut(self.subject.rule)
+            and self.obey.has_ended(reply.ending)
+        ):
+            heard = map(self._heard_out, sorted(self.writes), reply.instead)
+            reply = replace(reply, instead=tuple(heard))
+        misses = [
+            Miss(self.subject.salt, step, precision, spell(lead.rival), lead.size)
+            for precision, track in self.tracks.items()
+            for step, lead in enumerate(track.leads[steps])
+            if math.isfinite(lead.size) and not self.obey.is_clear(lead.size)
+        ]
+        borrowed = sum(track.lane.borrowed for track in self._every)
+        fp32, bf16 = (self._replay(precision, steps) for precision in PRECISIONS)
+        return Replayed(fp32, bf16, Miss.first_of(misses), reply, borrowed)
+
+    @property
+    def _ending(self) -> Ending:
+        if self.cursor.ending and self.obey.is_clear(self._serving.leads[-1].size):
+            return self.cursor.ending
+        return "miss" if self.is_stuck else "open"
+
+    def _goes_on(self, limit: int) -> bool:
+        has_missed = any(not self.obey.is_clear(lead.size) for lead in self._serving.leads[-1:])
+        return not (self.cursor.ending or has_missed or len(self.cursor.ids) >= limit)
+
+    def _say(self, steps: Sequence[Step], guessed: Ids, limit: int) -> None:
+        cursor, serving, said = self.cursor, self._serving, len(self.cursor.ids)
+        for step in confirmed(steps, cursor.ids, guessed):
+            serving.note([step])
+            cursor.take(serving.leads[-1].best)
+            if step.number not in self.writes:
+                self._instead[step.number] = cursor.ids[-1]
+            if not self._goes_on(limit):
+                break
+        unknown = [n for n in range(said, len(cursor.ids)) if n not in self._instead]
+        unwritten = self.state.run(*(serving.lane.rows(cursor.ids, {}, n, 1) for n in unknown))
+        self._instead.update(zip(unknown, (int(u.logits.argmax()) for u in unwritten), strict=True))
+        serving.lane.rewind(len(cursor.ids))
+        last = len(cursor.ids) - 1
+        if cursor.ending and last in self.writes:
+            final_step = self._reply(b"", range(last, last + 1), cursor.ending)
+            if self.obey.is_silenced(
+                final_step, self.action(last)
+            ):  # so its end is forbidden there
+                logits = steps[last - steps[0].number].logits
+                serving.leads[-1] = lead_of(logits, cursor.allowed(last) & ~cursor.enders(last))
+
+    def _reply(self, salt: bytes, steps: range, ending: Ending) -> Reply:
+        spell = self.cursor.grammar.spellings.token
+        instead = tuple(spell(self._instead[step]) for step in steps if step in self.writes)
+        return Reply(salt, tuple(spell(self.cursor.ids[step]) for step in steps), ending, instead)
+
+    def _replay(self, precision: Precision, steps: slice) -> Replay:
+        replay = self.tracks[precision].replay(steps)
+        if not (replay.leads and all(np.isfinite(values).all() for values in self.writes.values())):
+            return Replay()
+        return replace(
+            replay, zero_differences=first_baselines(self.state)[precision].zero_differences
+        )
+
+    def _heard_out(self, step: int, own: Token) -> Token:
+        """With no write from this step on, so that the audit can tell a number that was cut."""
+        cursor, state = self.cursor, self.state
+        ids, before, spelling = [*cursor.ids[:step], own.id], cursor.said(step), own.spelling
+        if own.id == cursor.ids[step] or not leaves_a_number_open(before, spelling):
+            return own
+        earlier = {each: values for each, values in self.writes.items() if each < step}
+        last = min(step + NUMBER_LOOKAHEAD, state.engine.tokens.window - len(state.prompt_ids))
+        for each in self._serving.lane.fork(step).follow(ids, earlier):
+            ids.append(int(each.logits.argmax()))
+            if ids[-1] in self.obey.rule.ends:
+                break
+            spelling += cursor.grammar.spellings.of[ids[-1]]
+            if len(ids) >= last or not leaves_a_number_open(before, spelling):
+                break
+        return Token(own.id, spelling)
+
+
+def first_baselines(state: State) -> Mapping[Precision, Baseline]:
+    """Of the prompt's last token alone."""
+    return state.baselines(state.tree(((0,),)), resumes=False)
+
+
+def writes_of(action: Action, start: int = 0) -> dict[int, Floats]:
+    return {start + n: values for n, values in zip(action.steps or (), action.values, strict=True)}
+
+
+def first_change(old: Writes, new: Writes, default: int) -> int:
+    """The first step before `default` that is written otherwise."""
+    both = old.keys() & new.keys()
+    changed = (n for n in both if old[n] is not new[n] and not np.array_equal(old[n], new[n]))
+    return min([default, *(old.keys() ^ new.keys()), *changed])

@@ -1,0 +1,137 @@
+"""A lane: one precision's rows above a snapshot, a step at a time or several in a pass.
+
+Step 0 is the prompt's last token, and step s reads the reply's token s - 1.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from replaycert.certs.protocol import Precision
+from replaycert.engine.rows import Context, Floats, Result, Rows, Site
+from replaycert.engine.state import State
+from replaycert.engine.tree import port_writes
+from replaycert.wire.v1 import Ids
+
+ROWS_AT_ONCE = 96
+STEPS_HELD = 4
+"""A model's own cache cannot be cut, so it is kept as it was at so many of the last steps."""
+
+Writes = Mapping[int, Floats]
+"""For each steered step, [port, hidden]."""
+
+
+class Step(NamedTuple):
+    number: int
+    logits: Floats  # [vocabulary]
+    fired: tuple[int, ...]
+    """How often each port's write was applied, and then at how many it changed with no write."""
+
+
+class Lane:
+    def __init__(self, state: State, precision: Precision) -> None:
+        self.state, self.precision = state, precision
+        self.size = 0
+        """How many steps it holds."""
+        self._held = {0: state.snapshots[precision]}
+        self._owner = object()
+        self._lenders: frozenset[object] = frozenset()
+
+    @property
+    def borrowed(self) -> int:
+        """How many others computed any row that it has read above the snapshot."""
+        return len(self._lenders - {self._owner})
+
+    def resumable(self, step: int) -> int:
+        """The last step up to this one that it can run without running those before."""
+        if self.state.engine.is_portable:
+            return min(step, self.size)
+        return max(held for held in self._held if held <= step)
+
+    def before(self, step: int) -> Context:
+        """Of a step that is `resumable`."""
+        if step in self._held:
+            return self._held[step]
+        return self._held[self.size].cut(len(self._held[0]) + step)
+
+    def rewind(self, step: int) -> None:
+        if step < self.size:
+            step = self.resumable(step)
+            earlier = {held: context for held, context in self._held.items() if held < step}
+            self._held, self.size = earlier | {step: self.before(step)}, step
+
+    def fork(self, step: int) -> "Lane":
+        """Another that reads its rows before this step, and adds to none of its blocks."""
+        other = copy.copy(self)
+        other._owner = object()
+        other.rewind(step)
+        return other
+
+    def follow(
+        self, ids: list[int], writes: Writes, guess: Callable[[], Ids] = tuple
+    ) -> Iterator[Step]:
+        """The step after `ids`, again and again. The caller adds a token to them each time."""
+        while True:
+            said, guessed = len(ids), self.guessing(guess)
+            self.rewind(said)
+            [steps] = advance([(self, [*ids, *guessed])], writes)
+            yield from confirmed(steps, ids, guessed)
+
+    def guessing(self, guess: Callable[[], Ids]) -> Ids:
+        """Only with portable bits does a guess that is confirmed change nothing."""
+        return guess() if self.state.engine.is_portable else ()
+
+    def rows(self, ids: Sequence[int], writes: Writes, first: int, most: int) -> Rows:
+        """From the step `first` through the one after `ids`, but `most` at most."""
+        inputs = (
+            [self.state.prompt_ids[-1], *ids[: most - 1]] if first == 0 else ids[first - 1 :][:most]
+        )
+        steered = [row for row in range(len(inputs)) if first + row in writes]
+        values = np.array([writes[first + row] for row in steered])
+        ported = port_writes(values, self.state.abi, steered) if steered else []
+        return Rows(self.before(first), inputs, writes=ported, owner=self._owner)
+
+    def _next_rows(self, ids: Sequence[int], writes: Writes) -> Rows:
+        rows = self.rows(
+            ids, writes, self.size, ROWS_AT_ONCE if self.state.engine.is_portable else 1
+        )
+        watched = [site for pair in self._ports() for site in pair] if rows.writes else []
+        return rows.but(captures=watched, keeps=True)
+
+    def _take(self, rows: Rows, result: Result) -> list[Step]:
+        first, self.size = self.size, self.size + len(rows.ids)
+        kept = 0 if self.state.engine.is_portable else STEPS_HELD
+        recent = {n: each for n, each in self._held.items() if n == 0 or n > first - kept}
+        self._held, self._lenders = recent | {self.size: result.kept}, self._lenders | result.owners
+        steered, unfired = rows.writes[0].rows if rows.writes else (), (0,) * self.state.abi.ports
+        strays = np.zeros(len(rows.ids), int)
+        for port, below in self._ports() if steered else ():
+            strays += (result.captured[port] != result.captured[below]).any(axis=-1)
+        counts = (
+            (*result.fired, 0) if n in steered else (*unfired, s)
+            for n, s in enumerate(strays.tolist())
+        )
+        return list(map(Step, range(first, self.size), result.logits, counts))
+
+    def _ports(self) -> list[tuple[Site, Site]]:
+        """Each that has a block below it, and that block's output."""
+        return [(Site(n), Site(n - 1, "output")) for n in self.state.abi.layers if n]
+
+
+def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list[list[Step]]:
+    """Each lane's next steps towards the one after its tokens, all in one pass."""
+    rows = [lane._next_rows(ids, writes) for lane, ids in asked]
+    results = asked[0][0].state.run(*rows)
+    return list(map(Lane._take, (lane for lane, _ in asked), rows, results))
+
+
+def confirmed(steps: Sequence[Step], ids: list[int], guessed: Ids) -> Iterator[Step]:
+    """The steps after `ids`, while each token that the caller adds is the one that was guessed."""
+    said = len(ids)
+    for step in steps:
+        if step.number >= said:
+            yield step
+            if tuple(ids[said:]) != guessed[: step.number - said + 1]:
+                return

@@ -1,0 +1,50 @@
+"""How far the best allowed token leads the best forbidden one."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaycert.engine.rows import Floats
+from replaycert.model.masks.spellings import Mask
+
+
+class Lead(NamedTuple):
+    """Of equal tokens, the lowest id counts as the best."""
+
+    best: int
+    allowed: int
+    rival: int
+    size: float
+    """NaN if any logit is not finite."""
+
+
+def lead_of(logits: Floats, allowed: Mask, width: Callable[[Any], Any] = float) -> Lead:
+    """The two logits are subtracted as `width`: in FP64 under a rule, and FP32 for a target."""
+    lowest, best = logits.min(), int(logits.argmax())
+    if allowed[best]:
+        ours, rival = best, 0 if allowed.all() else _best_but(logits, allowed)
+    else:
+        ours, rival = _best_but(logits, ~allowed), best
+    if not (math.isfinite(lowest) and math.isfinite(logits[best])):
+        return Lead(best, ours, rival, math.nan)
+    # Where either side has no token at all, the worst logit stands in, so that the lead is finite.
+    for_it = logits[ours] if allowed[ours] else lowest
+    against = lowest if allowed[rival] else logits[rival]
+    return Lead(best, ours, rival, float(width(for_it) - width(against)))
+
+
+def token_lead(logits: Floats, token: int) -> Lead:
+    """Of one token of a target over the rest of the vocabulary."""
+    return lead_of(logits, only(token, len(logits)), np.float32)
+
+
+def only(token: int, vocabulary: int) -> Mask:
+    mask = np.zeros(vocabulary, bool)
+    mask[token] = True
+    return mask
+
+
+def _best_but(logits: Floats, left_out: Mask) -> int:
+    return int(np.where(left_out, -np.inf, logits).argmax())

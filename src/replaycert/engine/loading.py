@@ -1,0 +1,153 @@
+"""From a model's files to an engine: traced to a program if it can be, or else as stock code."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import torch
+from blake3 import blake3
+
+from replaycert import model as model_package
+from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.engine import admission
+from replaycert.engine.engine import Engine
+from replaycert.engine.environment import SOFTWARE, require_true_fp32
+from replaycert.engine.known_answers import checked_library
+from replaycert.engine.portable import PortableBackend
+from replaycert.engine.stock import StockBackend
+from replaycert.errors import BadInput
+from replaycert.kernels import disk_cache
+from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.program import ACROSS_ROWS, Program
+from replaycert.model import building
+from replaycert.model.architecture import Architecture
+from replaycert.model.constants import PortableConstants
+from replaycert.model.files import refusing
+from replaycert.model.hashing import hash_weights
+from replaycert.model.kernel_choice import (
+    Kernels,
+    choose_kernels,
+    is_portable_demanded,
+    warn_of_stock,
+)
+from replaycert.model.panels import pack
+from replaycert.model.source import Source
+from replaycert.model.stand_ins import Untraceable
+from replaycert.model.tracing import trace
+
+CACHE_BYTES = 2**28
+
+
+class Traced(NamedTuple):
+    """What is kept on disk of a model that has been traced and admitted."""
+
+    architecture: Architecture
+    programs: dict[Precision, Program]
+
+
+def load(source: Source, kernels: Kernels | None = None, cache_bytes: int = CACHE_BYTES) -> Engine:
+    """On these kernels, or else on the default ones, unless `REPLAYCERT_MATMUL` is set."""
+    chosen = choose_kernels(source.device, kernels)
+    return load_on(source, chosen, cache_bytes, is_portable_demanded(kernels))
+
+
+def load_on(
+    source: Source, kernels: Kernels, cache_bytes: int = CACHE_BYTES, must_be_portable: bool = False
+) -> Engine:
+    """A model that does not trace falls back on its stock code, with a warning."""
+    # A tensor made in inference mode has no version, so a write to it would go unseen.
+    with torch.inference_mode(False), refusing(f"cannot load the model {source.name!r}"):
+        require_true_fp32(source.device)
+        source.fetch()
+        try:
+            return _load(source, kernels, cache_bytes)
+        except Untraceable as error:
+            cause = str(error)
+        if must_be_portable or is_portable_demanded():
+            raise BadInput(
+                f"portable kernels were asked for, and {cause}. "
+                "REPLAYCERT_MATMUL=stock may run it, but not portably"
+            )
+        engine = _load(source, "stock", cache_bytes)
+    warn_of_stock(source.name, cause)
+    return engine
+
+
+def _load(source: Source, kernels: Kernels, cache_bytes: int) -> Engine:
+    source.check_memory(kernels)
+    try:
+        with torch.no_grad():
+            return (_traced if kernels == "portable" else _stock)(source, cache_bytes)
+    except BadInput as error:
+        error.args = (f"{error} (its family is {source.config.model_type!r})",)
+        raise
+
+
+def _stock(source: Source, cache_bytes: int) -> Engine:
+    read = source.read()
+    models, tensors = building.skeletons(read), read.state_dict()
+    identity = source.identity(hash_weights(models.values(), tensors))
+    for model in models.values():
+        building.fill(model, tensors, copies=not source.is_ours)
+        model.to(source.device)
+    source.require_as_built(models["fp32"])
+    plain = admission.run_plain(models["fp32"])
+    backend = StockBackend(models, plain.architecture)
+    with admission.short_windows(models["fp32"]):
+        cause = admission.disagreement(backend, plain)
+    if cause:
+        raise BadInput(f"its cached passes do not agree with a plain one: {cause}")
+    return Engine(backend, source, identity, plain.architecture, SOFTWARE, cache_bytes)
+
+
+def _traced(source: Source, cache_bytes: int) -> Engine:
+    library, read = checked_library(), source.read()
+    models = building.skeletons(read)
+    tensors = {name: tensor.cpu() for name, tensor in read.state_dict().items()}
+    identity = source.identity(hash_weights(models.values(), tensors))
+    code = [disk_cache.sources_in(Path(each).parent) for each in _CODE]
+    key = identity.weights, SOFTWARE, code
+    kept = disk_cache.read("program", key) if source.is_ours else None
+    plain = None
+    if kept is None:
+        traced, plain = _trace(source, models, tensors, library)
+    else:
+        traced = msgspec.msgpack.decode(kept, type=Traced)
+    architecture, programs = traced
+    panels = pack(programs["fp32"].matrices, tensors, library.target, gives_up=source.is_ours)
+    if plain:
+        short = admission.with_short_windows(programs)
+        cause = admission.disagreement(PortableBackend(short, panels, architecture, library), plain)
+        if cause:
+            raise Untraceable(f"its program does not agree with a plain pass: {cause}")
+        kept = msgspec.msgpack.encode(traced)
+        disk_cache.write("program", key, kept)
+    backend = PortableBackend(programs, panels, architecture, library)
+    software = f"{SOFTWARE}, program {blake3(kept or b'').hexdigest()[:16]}"
+    return Engine(backend, source, identity, architecture, software, cache_bytes)
+
+
+def _trace(
+    source: Source, models: building.Models, tensors: dict[str, torch.Tensor], library: Library
+) -> tuple[Traced, admission.Plain]:
+    with library.standard_rounding():
+        for model in models.values():
+            with PortableConstants(library):
+                building.derive_buffers(model)
+            building.fill_to_trace(model, tensors)
+        source.require_as_built(models["fp32"])
+        plain = admission.run_plain(models["fp32"])
+        positions = source.tokens.window
+        programs = {p: trace(models[p], plain.architecture, positions, library) for p in PRECISIONS}
+    if _stages(programs["fp32"]) != _stages(programs["bf16"]):
+        raise Untraceable("its two precisions run different code")
+    return Traced(plain.architecture, programs), plain
+
+
+def _stages(program: Program) -> object:
+    across = [(op.kind, op.index) for op in program.ops if op.kind in ACROSS_ROWS]
+    return across, program.matrices, program.caches, program.attentions, program.sites
+
+
+_CODE = disk_cache.__file__, model_package.__file__
+"""A program is traced again when the packages of these change."""

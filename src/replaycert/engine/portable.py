@@ -1,0 +1,131 @@
+"""The portable back end: a traced program, run on rows of any sequences in both precisions."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from blake3 import blake3
+
+from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.terms import Environment
+from replaycert.engine.environment import PORTABLE
+from replaycert.engine.kv_cache import Pool, Slots, blocks_for
+from replaycert.engine.row_tables import Backward, Forward, Tapes, tail_owner
+from replaycert.engine.rows import Context, Floats, Gradient, Rows
+from replaycert.kernels.cpu.library import Library, Workspace, address_of
+from replaycert.kernels.program import Program
+from replaycert.kernels.records import Space
+from replaycert.kernels.tape import Weights, numbers_in_block
+from replaycert.model.architecture import Architecture
+from replaycert.model.hashing import hash_tensors
+from replaycert.model.panels import Panels
+from replaycert.wire.encoding import hasher
+
+BYTES: dict[Precision, int] = {"fp32": 4, "bf16": 2}
+
+
+class PortableBackend:
+    is_portable = True
+
+    def __init__(
+        self,
+        programs: Mapping[Precision, Program],
+        panels: Sequence[Panels],
+        architecture: Architecture,
+        library: Library,
+    ) -> None:
+        self.panels = panels
+        self._architecture, self._library = architecture, library
+        narrow = [Weights(each.bf16.data_ptr(), True) for each in panels]
+        wide = [Weights(each.fp32.data_ptr(), each.fp32 is each.bf16) for each in panels]
+        self._shares_weights = wide == narrow
+        self.tapes: dict[Precision, Tapes] = {
+            "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False),
+            "bf16": Tapes(programs["bf16"], narrow, narrow, is_bf16=True),
+        }
+        numbers = sum(map(numbers_in_block, programs["fp32"].caches))
+        self._pools = {precision: Pool(numbers * BYTES[precision]) for precision in PRECISIONS}
+        self.resumes = all(map(_can_resume, programs.values()))
+        self._workspace = Workspace()
+        self._as_loaded = self._fingerprints()
+
+    def cache_bytes(self, rows: Rows | None = None) -> int:
+        used = sum(pool.used_bytes for pool in self._pools.values())
+        if rows is None:
+            return used
+        room = (rows.after.cache or Slots()).room_for(tail_owner(rows))
+        pool = self._pools[rows.after.precision]
+        return used + blocks_for(len(rows.ids) - room) * pool.block_bytes
+
+    def begin(self, asked: Rows | Gradient) -> Forward | Backward:
+        if isinstance(asked, Gradient):
+            return Backward(asked)
+        precision = asked.after.precision
+        return Forward(asked, self.tapes[precision], self._pools[precision], self._architecture)
+
+    def run(self, shares: Sequence[tuple[Forward | Backward, int]], threads: int) -> None:
+        """Both precisions share each read of the weights, unless the checkpoint is wider than BF16."""
+        groups = [shares]
+        if not self._shares_weights and isinstance(shares[0][0], Forward):
+            groups = [[each for each in shares if each[0].precision == p] for p in PRECISIONS]
+        for group in filter(None, groups):
+            rows = np.concatenate([work.table_of(count) for work, count in group])
+            sizes = [work.tape.bytes[Space.SCRATCH] for work, _ in group]
+            each_row = np.repeat(sizes, [count for _, count in group])
+            scratch = self._workspace.take("rows", int(each_row.sum()))
+            if isinstance(group[0][0], Backward):
+                scratch[:] = 0  # a row with no logits has no gradient of its own
+            rows[:, Space.SCRATCH] = address_of(scratch) + each_row.cumsum() - each_row
+            self._library.run(rows, group[0][0].tape, threads, self._workspace)
+            for work, count in group:
+                work.left -= count
+
+    def parts_of(self, context: Context) -> dict[int, int]:
+        size = self._pools[context.precision].block_bytes
+        return dict.fromkeys((context.cache or Slots()).addresses.tolist(), size)
+
+    def seal(self, context: Context) -> bytes:
+        return b"".join(block.seal() for block in (context.cache or Slots()).blocks)
+
+    def inspect(self, context: Context, rehashes: bool) -> bytes:
+        return b"".join(block.inspect(rehashes) for block in (context.cache or Slots()).blocks)
+
+    def logsumexp(self, logits: Floats) -> Floats:
+        return self._library.logsumexp(logits)
+
+    def environment(self, threads: int) -> Environment:
+        return PORTABLE
+
+    def count_hooks(self) -> int:
+        """A program has no modules to hook."""
+        return 0
+
+    def count_changes(self) -> int:
+        now = self._fingerprints()
+        return len([each for each, was in zip(now, self._as_loaded, strict=True) if each != was])
+
+    def hash_memory(self) -> bytes:
+        contents = hasher("weights", max_threads=blake3.AUTO)
+        for tapes in self.tapes.values():
+            contents.update(tapes.plain.instructions.tobytes() + tapes.plain.constants.tobytes())
+        distinct = {tensor.data_ptr(): tensor for both in self.panels for tensor in both}
+        return hash_tensors(contents, distinct.values()).digest()
+
+    def _fingerprints(self) -> list[tuple[int, int]]:
+        return [(tensor._version, tensor.data_ptr()) for both in self.panels for tensor in both]
+
+
+def _can_resume(program: Program) -> bool:
+    """Whether each block reads only its input, its own cache, and what precedes every block."""
+    block, block_of, stored_in = -1, {}, {}
+    for op in program.ops:
+        read = [block_of.get(value, -1) for value in op.inputs]
+        if op.kind == "site" and program.sites[op.index].kind == "input":
+            block, read = block + 1, []
+        elif op.kind == "store":
+            stored_in[op.index] = block
+        elif op.kind == "attention":
+            read.append(stored_in[program.attentions[op.index].cache])
+        if set(read) - {-1, block}:
+            return False
+        block_of[op.out] = block
+    return True

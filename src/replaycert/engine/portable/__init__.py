@@ -1,1 +1,0 @@
-"""Putting the portable kernels under a stock model, whose own code still runs."""

@@ -1,0 +1,130 @@
+"""The executor of a run under a rule: it decodes, and calls on the tiers where a step misses."""
+
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from replaycert.abi.action import Action
+from replaycert.audit.run_audit import Certified
+from replaycert.certs.events import Admitted, Logged, Source
+from replaycert.certs.gates import Replay
+from replaycert.certs.obey import Obey
+from replaycert.certs.protocol import PRECISIONS
+from replaycert.engine.decoding import Decoding, first_baselines, writes_of
+from replaycert.engine.executor import Before, Executor, Steps
+from replaycert.engine.probe import Finder, Probe, Proposal
+from replaycert.engine.replay import Replayed
+from replaycert.engine.segments import segment_end
+from replaycert.engine.state import Baseline
+from replaycert.engine.track import Track
+from replaycert.engine.window import Window
+from replaycert.errors import EvidenceError
+from replaycert.model.masks.cursor import Cursor
+from replaycert.wire.v3 import SALT_BYTES
+
+STEPS_BACK = 2
+"""Later tiers may also write to so many steps before the one that missed."""
+
+
+class RuleExecutor(Executor):
+    window: Window
+    """Of the tier that is open."""
+    _closed = 0
+    """The steps before the open segment, to which no tier may write."""
+
+    @cached_property
+    def _decoding(self) -> Decoding:
+        obey = Obey(self.protocol, self.state.engine.tokens.grammars.terms(self.subject.rule))
+        return Decoding(self.state, self.subject, obey, repeats=self.releases)
+
+    def _search(self, finders: Sequence[Finder], first_proposal: Action | None) -> Steps:
+        """Each step that misses has all the tiers afresh, unless one search covers the reply."""
+        rule, has_own_finder = self.subject.rule, any(t.is_custom for t in self.protocol.tiers)
+        is_whole = first_proposal is not None or has_own_finder or rule.one_of is not None
+        while self._goes_on and not self.audit.tier:
+            yield from self._decode(in_segments=not is_whole and rule.form is None)
+            if self._goes_on and first_proposal is not None:
+                yield self._try("offered", first_proposal)
+            stuck = None if is_whole else len(self._decoding.cursor.ids) - 1
+            for tier, finder in enumerate(finders, start=1):
+                if self._goes_on and self.audit.tier == tier - 1:
+                    start = (stuck or 0) - (STEPS_BACK if tier > 1 else 0)
+                    self.window = Window(self._decoding, max(start, self._closed), stuck)
+                    probe = Probe(self.audit.terms, tier, self.window.room)
+                    yield from self._run_tier(tier, finder, probe)
+
+    def _decode(self, in_segments: bool) -> Steps:
+        """To the reply's end, or through the first step that misses in either precision."""
+        decoding, before = self._decoding, self._before()
+        while self._goes_on:
+            end = (
+                segment_end(decoding.cursor, self._closed, decoding.clear) if in_segments else None
+            )
+            if end:
+                if decoding.final and self.releases:
+                    yield self._see(self._segment(decoding.final, end, before))
+                self._closed, before = end, self._before()
+            elif decoding.is_stuck or decoding.has_ended:
+                break
+            else:
+                decoding.advance(self.subject.rule.max_tokens)
+        decoding.rewind(decoding.clear + 1)
+        tier = self.audit.highest_tier
+        if self._goes_on and (decoding.has_ended or not tier):
+            source: Source = (
+                "decoded" if tier or not self.protocol.accept_unsteered else "unsteered"
+            )
+            replayed = decoding.replayed(_salt())
+            yield self._see(self._trial(source, tier, decoding.action(), replayed, before))
+
+    def _segment(self, final: Track, end: int, before: Before) -> Logged:
+        decoding, start = self._decoding, self._closed
+        action, replayed = decoding.action(start, end), decoding.replayed(_salt(), start, end)
+        logged = self._trial("segment", self.audit.highest_tier, action, replayed, before)
+        return logged._replace(
+            event=replace(logged.trial, repeated=final.replay(slice(start, end)))
+        )
+
+    def _judge_proposal(self, proposal: Proposal, rng: bytes) -> Logged:
+        """Its rows are computed again, and must hold through the step that missed."""
+        (decoding, start, stuck), before = self.window, self._before(rng)
+        decoding.rewrite(start, proposal.action)
+        decoding.run(None if stuck is None else 1 + max([stuck, *decoding.writes]))
+        action = decoding.action()
+        tried = self._trial("finder", proposal.tier, action, decoding.replayed(_salt()), before)
+        is_last = decoding.has_ended and proposal.tier == self.audit.highest_tier
+        if is_last or not self._passes(tried.trial, action):
+            return self._see(tried)
+        return self._log(Admitted(tried.trial.stamp, tried.trial.after, len(decoding.cursor.ids)))
+
+    def _replay(self, action: Action) -> Replayed:
+        self._decoding.rewrite(0, action)
+        self._decoding.run()
+        return self._decoding.replayed(_salt())
+
+    def _repeat(self, witness: Action, certified: Certified) -> Replayed:
+        """It is given the certificate's tokens, and must choose each of them by the same lead."""
+        reply, serving = certified.reply, self.protocol.serving
+        if reply is None:
+            raise EvidenceError("blob", "a reply is to be committed, and is missing")
+        cursor, track = self._decoding.cursor, self._decoding.final
+        if track is None:
+            cursor = Cursor(cursor.grammar)
+            for token in reply.ids:
+                cursor.take(token)
+            track = Track(self.state, serving, cursor)
+        track.catch_up(writes_of(witness))
+        chosen = tuple(cursor.grammar.spellings.token(lead.best) for lead in track.leads)
+        fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
+        repeated = replace(reply, tokens=chosen, ending=cursor.ending or "miss")
+        return Replayed(fp32, bf16, None, repeated, track.lane.borrowed)
+
+    def _baseline(self) -> Baseline:
+        return first_baselines(self.state)["fp32"]
+
+
+def _salt() -> bytes:
+    """Each reply has its own, so that one that is released gives no other away."""
+    return secrets.token_bytes(SALT_BYTES)

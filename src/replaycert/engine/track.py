@@ -1,0 +1,43 @@
+"""A lane that reads a reply under a rule, with what it measured at each step."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from replaycert.certs.gates import Replay
+from replaycert.certs.protocol import Precision
+from replaycert.engine.lane import Lane, Step, Writes, advance
+from replaycert.engine.leads import Lead, lead_of
+from replaycert.engine.state import State
+from replaycert.model.masks.cursor import Cursor
+
+
+class Track:
+    def __init__(self, state: State, precision: Precision, cursor: Cursor) -> None:
+        self.lane = Lane(state, precision)
+        self.leads: list[Lead] = []
+        self._cursor = cursor
+        self._fired: list[tuple[int, ...]] = []
+
+    def note(self, steps: Sequence[Step]) -> None:
+        """A model's own cache may have to run again some that it has."""
+        for step in steps:
+            if step.number == len(self.leads):
+                self.leads.append(lead_of(step.logits, self._cursor.allowed(step.number)))
+                self._fired.append(step.fired)
+
+    def catch_up(self, writes: Writes) -> None:
+        """Alone, through all of the reply."""
+        while len(self.leads) < len(self._cursor.ids):
+            self.note(*advance([(self.lane, self._cursor.ids[:-1])], writes))
+
+    def rewind(self, steps: int) -> None:
+        del self.leads[steps:], self._fired[steps:]
+        self.lane.rewind(steps)
+
+    def replay(self, steps: slice) -> Replay:
+        leads = tuple(lead.size for lead in self.leads[steps])
+        if not all(map(math.isfinite, leads)):
+            return Replay()
+        return Replay(leads=leads, fired=tuple(np.sum(self._fired[steps], axis=0).tolist()))

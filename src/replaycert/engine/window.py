@@ -1,0 +1,41 @@
+"""The steps of a reply that one tier may write to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaycert.certs.protocol import Precision
+from replaycert.engine.decoding import Decoding
+from replaycert.engine.lane import Lane
+from replaycert.engine.probe import Room
+from replaycert.engine.rows import Floats
+from replaycert.model.masks.cursor import Cursor
+
+FORCED_STEPS = 48
+"""So far past the step that missed, a finder goes on through text that the rule forces."""
+
+
+class Window(NamedTuple):
+    decoding: Decoding
+    start: int = 0
+    stuck: int | None = None
+    """The step that missed. With none, the window is the whole reply."""
+
+    @property
+    def earlier(self) -> dict[int, Floats]:
+        """The writes that stay."""
+        return {step: each for step, each in self.decoding.writes.items() if step < self.start}
+
+    @property
+    def room(self) -> Room:
+        obey = self.decoding.obey
+        stop = obey.rule.max_tokens if self.stuck is None else self.stuck + 1 + FORCED_STEPS
+        spent = sum(
+            float(np.square(each, dtype=np.float64).sum()) for each in self.earlier.values()
+        )
+        return Room(min(stop, obey.rule.max_tokens) - self.start, max(obey.most_energy - spent, 0))
+
+    def fork(self, precision: Precision) -> tuple[Cursor, Lane]:
+        """A finder's own, at the start. The executor reads nothing that they compute."""
+        decoding = self.decoding
+        return decoding.cursor.fork(self.start), decoding.tracks[precision].lane.fork(self.start)

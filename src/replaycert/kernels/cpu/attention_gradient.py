@@ -1,0 +1,100 @@
+"""The gradient of attention, a query at a time. It only points a search, so any order will do.
+
+The rows of a request are one span, and fill blocks of their own. Earlier tokens get no gradient.
+"""
+
+from functools import partial
+from typing import Any
+
+from replaycert.kernels.code import Code, Module
+from replaycert.kernels.cpu.attention import ELEMENTS, Tile
+from replaycert.kernels.cpu.tables import Row
+from replaycert.kernels.records import SLOTS
+from replaycert.kernels.values import Array, Element, Value
+
+
+def define(module: Module, weigh: Any) -> Any:
+    """`pull_back(leader, instruction, head, scratch)`."""
+    by_element = [module.function(partial(_of_query, each), arguments=7) for each in ELEMENTS]
+
+    def pull_back(code: Code, *arguments: Value) -> None:
+        tile, found = Tile(code, *arguments), code.stack("int64", 1)
+        with code.loop(0, tile.leader.span) as number, code.loop(0, tile.op.group) as member:
+            row, head = Row(tile.leader.address, number), tile.head * tile.op.group + member
+            tile.take_query(0, row, head)
+            code.call(weigh, 1, found.address, *arguments)
+            for is_bf16 in code.cases(tile.op.is_bf16, range(2)):
+                code.call(by_element[is_bf16], row.address, head, found.load(), *arguments)
+
+    return module.function(pull_back, arguments=4)
+
+
+def _of_query(
+    element: Element, code: Code, address: Value, head: Value, entries: Value, *arguments: Value
+) -> None:
+    tile, row = Tile(code, *arguments), Row(address)
+    op, given = tile.op, tile.spare
+    code.copy(row.locate(op.second).at(head * op.value_width), given, op.value_width)
+    code.clear(given, op.value_width, tile.value_room)
+    _pull_to_scores(tile, element, entries, given)
+    sums = given.at(tile.value_room)
+    code.clear(sums, 0, op.key_width * SLOTS)
+    with code.loop(0, entries) as entry:
+        keys, seen = tile.keys(entry, element), tile.sees(0, entry)
+        slopes = tile.scores.load(tile.at(entry, 0), SLOTS)
+        with code.loop(0, op.key_width * SLOTS, SLOTS) as index:
+            total = sums.load(index, SLOTS)
+            sums.store(index, seen.choose(slopes.fma(keys.load(index, SLOTS), total), total))
+        _pull_to_own_rows(tile, entry, given)
+    found = row.locate(op.out).at(head * op.key_width)
+    with code.loop(0, op.key_width) as index:
+        found.store(index, sums.load(index * SLOTS, SLOTS).folded(Value.__add__))
+
+
+def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) -> None:
+    """Leaves each slot's probability in `weights`, and the gradient of its product in `scores`."""
+    code, op, room = tile.code, tile.op, tile.value_room
+    mean = code.variable(code.filled(0, SLOTS))
+    with code.loop(0, entries) as entry:
+        values, at, spare = tile.values(entry, element), tile.at(entry, 0), tile.at(entry, 1)
+        with code.loop(0, SLOTS) as slot:
+            dot = code.variable(code.filled(0, SLOTS))
+            with code.loop(0, room, SLOTS) as index:
+                value = values.load(slot * room + index, SLOTS)
+                dot.value = value.fma(given.load(index, SLOTS), dot.value)
+            tile.scores.store(spare + slot, dot.value.folded(Value.__add__))
+        probability = tile.weights.load(at, SLOTS) / tile.totals.load()
+        tile.weights.store(at, probability)
+        mean.value += tile.sees(0, entry).choose(probability * tile.scores.load(spare, SLOTS), 0)
+    centre, scale, cap = (
+        mean.value.folded(Value.__add__),
+        op.as_float("scale_bits"),
+        op.as_float("cap_bits"),
+    )
+    with code.loop(0, entries) as entry:
+        at = tile.at(entry, 0)
+        slope = tile.weights.load(at, SLOTS) * (tile.scores.load(at + SLOTS, SLOTS) - centre)
+        capped = tile.scores.load(at, SLOTS) / cap
+        slope = (cap > 0).choose(slope * (1 - capped * capped), slope)
+        tile.scores.store(at, tile.sees(0, entry).choose(slope * scale, 0))
+
+
+def _pull_to_own_rows(tile: Tile, entry: Value, given: Array) -> None:
+    code, op, query = tile.code, tile.op, Array(tile.queries.load(0), "fp32")
+    first = tile.entries.load(entry) * SLOTS - tile.leader.slot
+    keys_at = op.heads * op.group * op.key_width
+    values_at = keys_at + op.heads * op.key_width
+    parts = (
+        (keys_at, op.key_width, query, tile.scores),
+        (values_at, op.value_width, given, tile.weights),
+    )
+    with code.when(first > -1), code.loop(0, SLOTS) as slot:  # noqa: SIM117
+        with code.when((tile.mask(0, entry) >> slot) & 1 > 0):
+            found = Row(tile.leader.address, first + slot).locate(op.out)
+            for start, width, numbers, factors in parts:
+                sums, factor = (
+                    found.at(start + tile.head * width),
+                    factors.load(tile.at(entry, 0) + slot),
+                )
+                for index, lanes in code.spans(0, width):
+                    sums.store(index, sums.load(index, lanes) + numbers.load(index, lanes) * factor)

@@ -1,0 +1,51 @@
+"""From IR to machine code, which is kept on disk so that only the first start pays for it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llvmlite import binding
+
+from replaycert.kernels import disk_cache
+from replaycert.kernels.cpu.target import Target
+
+
+def load(target: Target, symbols: Mapping[str, int]) -> Any:
+    """The engine that holds the kernels. `symbols` has the addresses of what they call."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    sources = disk_cache.sources_in(Path(__file__).parents[1])
+    key = target, binding.get_process_triple(), binding.llvm_version_info, sources
+    code = disk_cache.read("kernels", key)
+    if code is None:
+        code = _compile(target)
+        disk_cache.write("kernels", key, code)
+    for name, address in symbols.items():
+        binding.add_symbol(name, address)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _compile(target: Target) -> bytes:
+    from replaycert.kernels.code import Module
+    from replaycert.kernels.cpu import interpreter
+
+    written = Module(target)
+    interpreter.define(written)
+    machine = _machine(target)
+    written.module.triple, written.module.data_layout = machine.triple, str(machine.target_data)
+    module = binding.parse_assembly(str(written.module))
+    module.verify()
+    # The kernels are vectorised and unrolled as they are written.
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def _machine(target: Target) -> Any:
+    family = binding.Target.from_triple(binding.get_process_triple())
+    return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)

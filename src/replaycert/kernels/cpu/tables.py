@@ -1,0 +1,40 @@
+"""A pass's tables, as a kernel reads them."""
+
+from typing import Any
+
+from replaycert.kernels import records
+from replaycert.kernels.values import I32, Array, Operand, Value
+
+
+class Fields:
+    """One record in memory. Each attribute is loaded where it is named."""
+
+    def __init__(self, layout: Any, table: Value, index: Operand = 0) -> None:
+        self._names = layout._fields
+        self.address = Array(table, "int64").at(table.like(index) * len(self._names)).address
+
+    def __getattr__(self, name: str) -> Value:
+        return Array(self.address, "int64").load(self._names.index(name))
+
+    def as_float(self, name: str) -> Value:
+        """A field that holds the bits of an FP32 number."""
+        return self.__getattr__(name).cast("trunc", I32).from_bits()
+
+
+class Row(Fields):
+    def __init__(self, table: Value, index: Operand = 0) -> None:
+        super().__init__(records.Row, table, index)
+
+    def instruction(self, at: Value) -> Fields:
+        return Fields(records.Instruction, self.instructions, at)
+
+    def runs(self, at: Value) -> Value:
+        return (at < self.early) | ((at > self.start - 1) & (at < self.stop))
+
+    def locate(self, operand: Value) -> Array:
+        space = operand % len(records.Space)
+        return Array(Array(self.address, "int64").load(space) + operand - space, "fp32")
+
+
+def instruction_at(address: Value) -> Fields:
+    return Fields(records.Instruction, address)

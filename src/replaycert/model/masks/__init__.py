@@ -1,0 +1,1 @@
+"""The tokens that a rule allows at each step of a reply."""

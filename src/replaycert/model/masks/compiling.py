@@ -1,0 +1,82 @@
+"""Rules compiled for one model, and refused before any search if no reply could keep them."""
+
+import threading
+from collections import OrderedDict
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from replaycert.certs.obey import RuleTerms
+from replaycert.certs.terms import Subject
+from replaycert.errors import BadInput
+from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.grammar import LOOSE_MASKS, MASKS, Grammar
+from replaycert.model.masks.loose_schema import is_loosened
+from replaycert.model.masks.spellings import Spellings
+from replaycert.rules.rule import Rule
+from replaycert.wire.encoding import encode
+from replaycert.wire.v1 import Ids
+
+GRAMMARS_KEPT = 32
+
+
+class TooFewTokens(BadInput):
+    """The text that a form forces is longer than `max_tokens`."""
+
+
+class Grammars:
+    """Any thread may use this."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, ends: Ids) -> None:
+        self._model = tokenizer, size, ends
+        self._kept: OrderedDict[bytes, Grammar] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(*self._model)
+
+    def of(self, subject: Subject) -> Grammar:
+        rule, is_raw = subject.rule, subject.cell.conversation is None
+        forces_joiner = subject.cell.forces_joiner
+        key = encode((rule, subject.joiner, is_raw, forces_joiner))
+        with self._lock:
+            grammar, spellings = self._kept.pop(key, None), self.spellings
+        if grammar is None:
+            grammar = Grammar(spellings, rule, subject.joiner, is_raw, forces_joiner)
+            _require_room(grammar)
+        with self._lock:
+            self._kept[key] = grammar
+            if len(self._kept) > GRAMMARS_KEPT:
+                self._kept.popitem(last=False)
+        return grammar
+
+    def terms(self, rule: Rule) -> RuleTerms:
+        ends = self._model[2]
+        masks = LOOSE_MASKS if is_loosened(rule.json_schema or {}) else MASKS
+        return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, rule.form is None)
+
+
+def spell_choices(grammar: Grammar) -> list[Ids]:
+    """The usual tokens of each string of `one_of` that fits, with room for an end token."""
+    texts = [grammar.joiner + each.encode() for each in grammar.rule.choices]
+    spelt = map(grammar.spellings.usual_tokens, texts)
+    return [ids for ids in spelt if len(ids) < grammar.rule.max_tokens]
+
+
+def _require_room(grammar: Grammar) -> None:
+    rule = grammar.rule
+    if rule.one_of is not None:
+        is_too_long = not spell_choices(grammar)
+    else:
+        cursor = Cursor(grammar)
+        for token in cursor.forced(rule.max_tokens):
+            cursor.take(token)
+        is_too_long = cursor.ending == "limit" and rule.form is not None
+        if cursor.ending is None and not cursor.allowed().any():
+            raise BadInput("no reply can keep this rule: it forces a text that cannot go on")
+    if is_too_long:
+        raise TooFewTokens(
+            f"no reply can keep this rule: it needs more than {rule.max_tokens} tokens, "
+            "with its end token. Raise `max_tokens`"
+        )

@@ -1,0 +1,186 @@
+"""A reply as far as it has come, and the tokens that its rule allows next."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+
+import numpy as np
+
+from replaycert.certs.reply import Ending
+from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.spellings import Mask
+from replaycert.wire.v1 import Ids
+
+MOST_BLANKS = 4
+"""After so many tokens of white space in a row, another is forbidden unless nothing else fits."""
+FEW_TOKENS = 64
+
+
+class Cursor:
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.ids: list[int] = []
+        self.ending: Ending | None = None
+        self._spellings = grammar.spellings
+        self._matcher = grammar.matcher()
+        self._is_matched: list[bool] = []
+        """For each token that did not end the reply, whether the matcher was given it."""
+        self._masks: list[bytes] = []
+
+    def allowed(self, step: int | None = None) -> Mask:
+        """At the next step, or at an earlier one."""
+        step = len(self.ids) if step is None else step
+        if step == len(self._masks):
+            self._masks.append(np.packbits(self._compute_mask()).tobytes())
+        packed = np.frombuffer(self._masks[step], np.uint8)
+        return np.unpackbits(packed, count=self._spellings.size).view(bool)
+
+    def enders(self, step: int | None = None) -> Mask:
+        """The tokens that may end the reply at the next step, or at an earlier one."""
+        always, stops = self.grammar.enders, self.grammar.stops
+        return always | stops.finishers(self.said(step)) if stops else always
+
+    def take(self, token: int) -> None:
+        if not self.allowed()[token]:
+            self.ending = "miss"
+        elif token in self._spellings.ends:
+            self.ending = "token"
+        elif self._ends_at_newline(token):
+            self.ending = "newline"
+        elif self.grammar.stops and self.grammar.stops.finishers(self.said())[token]:
+            self.ending = "stop"
+        else:
+            is_matched = not (self.grammar.is_free or token in self._spellings.tags)
+            if is_matched:
+                self._matcher.consume_token(token)
+            self._is_matched.append(is_matched)
+            if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
+                self.ending = "limit"
+        self.ids.append(token)
+
+    def rewind(self, steps: int) -> None:
+        """Keep only the first steps."""
+        if steps >= len(self.ids):
+            return
+        del self.ids[steps:], self._masks[steps + 1 :]
+        undone = self._is_matched[steps:].count(True)
+        del self._is_matched[steps:]
+        if undone:
+            self._matcher.rollback(undone)
+        if self._matcher.is_error():  # as at a dead end, which it never leaves
+            self._matcher = self.grammar.matcher()
+            self._matcher.consume_tokens(list(compress(self.ids, self._is_matched)))
+        self.ending = None
+
+    def fork(self, steps: int) -> "Cursor":
+        """Another, with only the first steps."""
+        other = copy.copy(self)
+        other.ids, other._is_matched, other._masks = (
+            self.ids[:],
+            self._is_matched[:],
+            self._masks[:],
+        )
+        other._matcher = self._matcher.deep_copy()
+        other.rewind(steps)
+        return other
+
+    def forced_token(self) -> int | None:
+        """The longest allowed token, if all the others are only its beginnings."""
+        mask = self.allowed()
+        if not 0 < np.count_nonzero(mask) <= FEW_TOKENS:
+            return None
+        allowed = np.flatnonzero(mask).tolist()
+        if set(allowed) <= set(self._spellings.ends):
+            return allowed[0] if len(allowed) == 1 else None
+        longest = max(allowed, key=lambda token: len(self._spellings.of[token]))
+        whole = self._spellings.of[longest]
+        is_forced = all(whole.startswith(self._spellings.of[token]) for token in allowed)
+        return int(longest) if is_forced else None
+
+    def forced(self, most: int) -> Ids:
+        """The text that the rule leaves no choice about, as tokens. It is a free draft."""
+        with self._looking_ahead() as start:
+            while self.ending is None and len(self.ids) - start < most:
+                token = self.forced_token()
+                if token is None:
+                    break
+                self.take(token)
+            return tuple(self.ids[start:])
+
+    def leads_to_a_dead_end(self, token: int) -> bool:
+        """Whether the text that the form forces after this token runs into a ban."""
+        if self.grammar.banned is None:
+            return False
+        with self._looking_ahead():
+            following: int | None = token
+            while following is not None:
+                self.take(following)
+                if self.ending is not None:
+                    return False
+                following = self.forced_token()
+            return not self.allowed().any()
+
+    @contextmanager
+    def _looking_ahead(self) -> Iterator[int]:
+        start = len(self.ids)
+        try:
+            yield start
+        finally:
+            self.rewind(start)
+
+    def _compute_mask(self) -> Mask:
+        grammar, spellings = self.grammar, self._spellings
+        if grammar.is_free:
+            return np.ones(spellings.size, dtype=bool)
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
+        if self._matcher.is_error():
+            return np.zeros_like(allowed)
+        if grammar.rule.form is None and self._matcher.is_accepting():
+            allowed[list(spellings.tags)] = True
+        if grammar.stops and grammar.rule.form:  # only its own end can close a form
+            allowed &= ~grammar.stops.finishers(self.said()) | spellings.mask_of(spellings.ends)
+        if grammar.is_raw:
+            for head, tokens in spellings.newlines.items():
+                if self._may_end_line_after(head):
+                    allowed[tokens] = True
+        if grammar.banned:
+            grammar.banned.take_from(allowed, self.said())
+        if grammar.listed_numbers:
+            grammar.listed_numbers.take_from(allowed, self.said())
+        last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
+        if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
+            others = allowed & ~spellings.blanks
+            return others if others.any() else allowed
+        return allowed
+
+    def _overruns(self, token: int) -> bool:
+        grammar = self.grammar
+        spelling = self._spellings.of[token]
+        return grammar.bounds_lengths and grammar.is_overrun_by(self.said() + spelling)
+
+    def _ends_at_newline(self, token: int) -> bool:
+        head, newline, _ = self._spellings.of[token].partition(b"\n")
+        return self.grammar.is_raw and bool(newline) and self._may_end_line_after(head)
+
+    def _may_end_line_after(self, head: bytes) -> bool:
+        stops = self.grammar.stops
+        return self._accepts(head) and not (stops and stops.is_said(self.said() + head))
+
+    def _accepts(self, more: bytes) -> bool:
+        """Whether the reply with a few more bytes would be whole, and would have said something."""
+        joiner = len(self.grammar.joiner)
+        # Each token has a byte at least, so a longer reply need not be spelt out.
+        if len(self.ids) <= joiner and len(self.said() + more) <= joiner:
+            return False
+        if not more:  # a matcher with nothing left to match validates no token
+            return self._matcher.is_accepting()
+        singles = self._spellings.single_bytes
+        tokens = [singles.get(more[index : index + 1]) for index in range(len(more))]
+        spelt = [token for token in tokens if token is not None]
+        if len(spelt) < len(more):
+            return False
+        return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
+
+    def said(self, steps: int | None = None) -> bytes:
+        return b"".join(self._spellings.of[token] for token in self.ids[:steps])

@@ -1,0 +1,118 @@
+"""A rule compiled for one tokenizer, by llguidance, which refuses what it cannot enforce."""
+
+import json
+import re
+from functools import cached_property
+from importlib.metadata import version
+from itertools import chain
+
+from llguidance import LLMatcher, LLParserLimits
+
+from replaycert.errors import BadInput
+from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.listed_numbers import ListedNumbers
+from replaycert.model.masks.loose_schema import has_any, lists_large_numbers, loosened
+from replaycert.model.masks.spellings import Mask, Spellings
+from replaycert.model.masks.stops import Stops
+from replaycert.rules.overruns import overrun
+from replaycert.rules.rule import Rule
+from replaycert.rules.schema import LENGTH_BOUNDS
+
+MASKS = f"llguidance {version('llguidance')}"
+LOOSE_MASKS = f"{MASKS}, without bounds"
+"""Those of a schema that leaves anything to the validator."""
+JSON_STYLE = {
+    # White space between two parts is bounded, so no reply can loop on it.
+    "whitespace_pattern": r"[ ]{1,2}|\n{1,2}[ \t]{0,20}",
+    # Each character has one spelling, so no escape can hide a banned string.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+DEAD_END = "NoExtension"
+
+
+class Grammar:
+    def __init__(
+        self,
+        spellings: Spellings,
+        rule: Rule,
+        joiner: str,
+        is_raw: bool,
+        forces_joiner: bool = True,
+    ) -> None:
+        self.spellings = spellings
+        self.rule = rule
+        self.joiner = joiner.encode()
+        forced = joiner if forces_joiner else ""
+        self.is_raw = is_raw
+        """After a raw prompt a newline also ends the reply, once the rule accepts it."""
+        self.is_free = rule.any_text and not forced
+        """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
+        self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
+        self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
+        self.listed_numbers: ListedNumbers | None = None
+        if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
+            self.listed_numbers = ListedNumbers(spellings, rule.json_schema, self.joiner)
+        self.bounds_lengths = has_any(rule.json_schema or {}, LENGTH_BOUNDS)
+        limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
+        self._start = LLMatcher(
+            spellings.tokenizer, _lark(rule, forced), log_level=0, limits=limits
+        )
+        first = self.matcher()
+        first.compute_bitmask()
+        cause = first.get_error().strip().partition("\n")[0][:300]
+        if cause.startswith(DEAD_END):
+            raise BadInput("no reply can keep this rule: it matches nothing that it allows")
+        if cause:
+            cause = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", cause)
+            if "lookarounds" in cause:
+                cause += ". It may hold no word boundary, and `^` or `$` only at its very ends"
+            raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
+
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def is_overrun_by(self, said: bytes) -> bool:
+        text = said[len(self.joiner) :].decode(errors="ignore")
+        return overrun(self.rule.json_schema or {}, text) is not None
+
+    @cached_property
+    def enders(self) -> Mask:
+        """Every token that may end a reply, whatever it has said."""
+        lines = self.spellings.newlines.values() if self.is_raw else []
+        return self.spellings.mask_of([*self.spellings.ends, *chain.from_iterable(lines)])
+
+    @cached_property
+    def bare_enders(self) -> list[int]:
+        """Those that add nothing to its text."""
+        lines = self.spellings.newlines.get(b"", []) if self.is_raw else []
+        return [*self.spellings.ends, *lines]
+
+
+def _lark(rule: Rule, joiner: str) -> str:
+    # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
+    lines = ['%llguidance {"no_forcing": true}']
+    before = _literal(joiner) + " " if joiner else ""
+    if rule.json_schema is not None:
+        schema = json.dumps({**loosened(rule.json_schema), "x-guidance": JSON_STYLE})
+        return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
+    if rule.one_of is not None:
+        body = " | ".join(map(_literal, rule.choices))
+    elif rule.regex is None:
+        body = "/(?s:.*)/"
+    else:
+        body = _regex(rule.regex)
+        if rule.never:  # so that it is never led to where only a banned string could follow
+            escaped = ([f"\\x{{{ord(c):x}}}" for c in each] for each in rule.banned_spellings)
+            banned = "|".join(map("".join, escaped))
+            body += f" & ~/(?s:.*)(?i:{banned})(?s:.*)/"
+    return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _regex(pattern: str) -> str:
+    """As llguidance itself quotes one."""
+    [grammar] = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"]
+    return str(grammar["lark_grammar"]).removeprefix("start: ")

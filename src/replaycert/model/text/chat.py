@@ -1,0 +1,234 @@
+"""A conversation as the text that the model's answer follows."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from replaycert.certs.chat import Conversation, FunctionCall, Message
+from replaycert.errors import BadInput
+from replaycert.model.text.markers import Marked
+from replaycert.model.text.prompt import Prompt, templated_prompt, usual_join
+from replaycert.model.text.template import Template, Turn
+from replaycert.model.text.thoughts import (
+    KNOWN_TAGS,
+    SWITCHES,
+    Tags,
+    split_thought,
+    tags_in,
+    without_tags,
+)
+from replaycert.model.text.vocabulary import Vocabulary
+from replaycert.wire.v2 import JsonObject
+
+PLAIN = (Message("user", "Hello"),)
+"""A conversation that shows how a template lays out any reply."""
+
+
+def chat_prompt(
+    vocabulary: Vocabulary, conversation: Conversation, date: datetime, joiner: str | None = None
+) -> Prompt:
+    """Open the model's reply, or continue it if it is the last message."""
+    _refuse_special_tokens(vocabulary, conversation)
+    history, begun = _split_reply(conversation.messages)
+    template = Template(vocabulary.tokenizer, date, has_tools=bool(conversation.tools))
+    chat = _Chat(template, conversation._replace(messages=history))
+    if begun:
+        whole = chat.continued(begun)
+        text, usual = usual_join(whole)
+        if not split_thought(begun)[1].strip():  # the answer starts here, as after any thought
+            usual = whole[len(text) :]
+    else:
+        whole = chat.opened()
+        text = whole.rstrip(" ")
+        usual = whole[len(text) :]
+    if joiner is None:
+        return templated_prompt(vocabulary, text, usual)._replace(gap=whole[len(text) :])
+    return templated_prompt(vocabulary, whole if begun else text, joiner)
+
+
+class _Chat:
+    """The turns before a reply, under one template."""
+
+    def __init__(self, template: Template, conversation: Conversation) -> None:
+        self._template = template
+        self._messages, self._tools = conversation.messages, conversation.tools
+        self._marked = Marked(conversation)
+        self._settings = _settings(template, conversation.template_kwargs or {})
+        self._tags = tags_in(template.source)
+        self._arguments_as_text = False
+        self._arguments_as_text = self._wants_arguments_as_text()
+
+    def opened(self) -> str:
+        """Up to the place where an answer's first word would stand."""
+        return self._after_thought(self._generation_prompt())
+
+    def continued(self, begun: str) -> str:
+        thought, said = split_thought(begun)
+        if any(
+            closing not in said.rpartition(opening)[2]
+            for opening, closing in KNOWN_TAGS
+            if opening in said
+        ):
+            raise BadInput(
+                "the last message leaves a thought open. Close it: an answer follows one"
+            )
+        start = self._start_of(begun)
+        tags = tags_in(thought)
+        if tags is None:
+            return self._after_thought(start) + begun.lstrip()
+        if tags.opening not in thought:  # as a model replies when its template opens the thought
+            thought = f"{tags.opening}\n{thought.lstrip()}"
+        gap = self._empty_thought(tags).partition(tags.closing)[2]
+        return start.removesuffix(tags.last_thought(start)) + thought.lstrip() + (said or gap)
+
+    def _generation_prompt(self) -> str:
+        """With whatever more the template puts before a finished reply, such as a space."""
+        self._marked.check(self._render(self._marked.messages, self._marked.tools))
+        opened = self._render(self._messages, self._tools)
+        finished = self._before_reply(self._messages, self._tools)
+        if finished.startswith(opened):
+            return finished
+        # Some templates move the system message or the tools when a reply follows.
+        plain, finished = self._render_plain(self._settings), self._before_reply(PLAIN, ())
+        return opened + finished[len(plain) :] if plain and finished.startswith(plain) else opened
+
+    def _start_of(self, begun: str) -> str:
+        """What the template puts before a reply's text, unless it then drops something."""
+        try:
+            self._marked.check(self._before_reply(self._marked.messages, self._marked.tools))
+        except BadInput:
+            return self._generation_prompt()
+        indent = begun.removesuffix(begun.lstrip())
+        return self._before_reply(self._messages, self._tools, indent) or self._generation_prompt()
+
+    def _after_thought(self, text: str) -> str:
+        tags = self._tags
+        if tags is None or tags.is_closed(text):
+            return text
+        if tags.last_thought(text):
+            return tags.close(text)
+        return text + self._empty_thought(tags) if self._expects_thought(tags) else text
+
+    def _expects_thought(self, tags: Tags) -> bool:
+        """Whether the model would begin its reply by opening a thought."""
+        switches = [name for name in SWITCHES if self._template.reads(name)]
+        if not switches or any(self._settings[name] for name in switches):
+            return True
+        # A word in a message may have overruled the switch.
+        return bool(self._thought_when_off(tags))
+
+    def _empty_thought(self, tags: Tags) -> str:
+        own = self._thought_when_off(tags)
+        return own if tags.is_closed(own) else tags.empty_thought
+
+    def _thought_when_off(self, tags: Tags) -> str:
+        return tags.last_thought(self._render_plain(dict.fromkeys(SWITCHES, False)))
+
+    def _wants_arguments_as_text(self) -> bool:
+        """Most templates take a call's arguments as an object. Others fail, or print its repr."""
+        calls = [call for message in self._marked.messages for call in message.calls]
+        if not calls:
+            return False
+        try:
+            rendered = self._render(self._marked.messages, self._marked.tools)
+        except BadInput:
+            return True
+        return any(call.arguments and str(call.arguments) in rendered for call in calls)
+
+    def _before_reply(
+        self, messages: Sequence[Message], tools: Sequence[JsonObject], indent: str = ""
+    ) -> str:
+        """The text before a finished reply's, or nothing if the template will not show one."""
+        reply = Message("assistant", indent + self._marked.reply)
+        try:
+            rendered = self._render([*messages, reply], tools, opens_reply=False)
+        except BadInput:
+            return ""
+        before, found, _ = rendered.partition(self._marked.reply)
+        return before if found else ""
+
+    def _render_plain(self, settings: JsonObject) -> str:
+        turns = list(map(self._turn, PLAIN))
+        try:
+            return self._template.render(turns, opens_reply=True, settings=settings)
+        except BadInput:
+            return ""
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[JsonObject], opens_reply: bool = True
+    ) -> str:
+        turns = list(map(self._turn, messages))
+        return self._template.render(
+            turns, opens_reply=opens_reply, tools=tools, settings=self._settings
+        )
+
+    def _turn(self, message: Message) -> Turn:
+        calls = [
+            _without_none({"id": call.id, "type": call.type, "function": self._call(call.function)})
+            for call in message.tool_calls or ()
+        ]
+        return _without_none(
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": message.text,
+                "name": message.name,
+                "tool_calls": calls or None,
+                "tool_call_id": message.tool_call_id,
+            }
+        )
+
+    def _call(self, call: FunctionCall) -> JsonObject:
+        if not self._arguments_as_text:
+            return {"name": call.name, "arguments": call.argument_values}
+        if isinstance(call.arguments, str) and call.arguments.strip():
+            return {"name": call.name, "arguments": call.arguments}
+        text = json.dumps(call.argument_values, ensure_ascii=False)
+        return {"name": call.name, "arguments": text}
+
+
+def _split_reply(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """The turns before the reply, and as much of the reply as is given."""
+    if not messages:
+        raise BadInput("the prompt is empty")
+    *history, last = messages
+    if last.role != "assistant":
+        return messages, ""
+    if last.tool_calls:
+        raise BadInput("the last message calls a tool. Follow it with the tool's message")
+    if last.name:
+        raise BadInput("the last message is continued, and its `name` would be left out")
+    return history, last.text if last.text.strip() else ""
+
+
+def _settings(template: Template, given: JsonObject) -> JsonObject:
+    """Thinking is off unless it is asked for. A setting that would do nothing is refused."""
+    for name, value in given.items():
+        is_already_so = name in SWITCHES and not value
+        if not is_already_so and not template.reads(name):
+            raise BadInput(f"the model's chat template has no setting named `{name}`")
+    thinks = any(given.get(name) for name in SWITCHES)
+    return dict.fromkeys(SWITCHES, thinks) | given
+
+
+def _refuse_special_tokens(vocabulary: Vocabulary, conversation: Conversation) -> None:
+    """The tokenizer would read one as the template's own, and a message could forge a turn."""
+    messages = [
+        _without_thought_tags(message) if message.role == "assistant" else message
+        for message in conversation.messages
+    ]
+    for place, text in conversation._replace(messages=messages).texts():
+        for token in vocabulary.special_tokens_in(text):
+            raise BadInput(
+                f"{place} holds {token!r}, which the model would read as a special token and not "
+                "as text. To write special tokens, give a raw prompt"
+            )
+
+
+def _without_thought_tags(message: Message) -> Message:
+    return replace(message, content=without_tags(message.text))
+
+
+def _without_none(fields: JsonObject) -> JsonObject:
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,0 +1,91 @@
+"""The replay before a commit, and the text that it offers. It knows nothing of any store."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from replaycert.abi.action import Action
+from replaycert.audit.commit import FinalReplay, released_text
+from replaycert.audit.run_audit import Certified, audit_commit
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.entries import Release
+from replaycert.certs.protocol import Protocol
+from replaycert.certs.terms import Subject, Terms
+from replaycert.engine.engine import Engine
+from replaycert.engine.executor import Executor
+from replaycert.engine.replay import generate
+from replaycert.engine.rule_executor import RuleExecutor
+from replaycert.engine.state import State
+from replaycert.engine.stop import Stop
+from replaycert.engine.target_executor import TargetExecutor
+from replaycert.errors import BadInput, EvidenceError, OutOfMemory
+from replaycert.model.masks.grammar import LOOSE_MASKS, MASKS
+from replaycert.model.memory import is_out_of_memory
+
+UNSPENT = "the commit was not made, and the certificate stays unspent"
+
+
+def executor_for(
+    engine: Engine, subject: Subject, protocol: Protocol, stop: Stop, earlier: Terms | None = None
+) -> Executor:
+    """One that goes on with an `earlier` run takes its threads, and its name for the model."""
+    client = engine.client(stop.is_due, earlier.environment.threads if earlier else 0)
+    abi = protocol.abi(engine.identity.depth, engine.identity.hidden)
+    kind = TargetExecutor if subject.cell.rule is None else RuleExecutor
+    state = State(engine, client, subject.prompt_ids, abi)
+    return kind(state, subject, protocol, stop, earlier.model if earlier else None)
+
+
+def replay_stored(
+    run: StoredRun, engine_for: Callable[[Terms], Engine], more: int
+) -> FinalReplay | None:
+    """None if there is nothing sound to replay. The ledger then finds out why for itself."""
+    try:
+        certified, subject, witness = run.certified(), run.subject, run.last_action
+    except EvidenceError:
+        return None
+    engine = engine_for(run.terms)
+    _require_same(engine, run.terms)
+    executor = executor_for(engine, subject, run.terms.protocol, Stop(), run.terms)
+    return final_replay(executor, run.terms, certified, witness, more)
+
+
+def final_replay(
+    executor: Executor, terms: Terms, certified: Certified, witness: Action, more: int
+) -> FinalReplay:
+    """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
+    state, subject = executor.state, executor.subject
+    _require_same(state.engine, terms)
+    with refusing_without_memory(state.engine, UNSPENT):
+        trial = executor.repeat(witness, certified)
+        if audit_commit(certified, trial).status != "committed":
+            state.engine.forget()
+            return FinalReplay(trial, None)
+        text = released_text(certified, subject)
+        if not more:
+            return FinalReplay(trial, Release(subject.salt, text, "", ()))
+        ids = generate(state, terms.protocol.serving, subject.target_ids, witness, more)
+    continuation = state.engine.tokens.text_after(subject.prompt_ids + subject.target_ids, ids)
+    return FinalReplay(trial, Release(subject.salt, text, continuation, ids))
+
+
+@contextmanager
+def refusing_without_memory(engine: Engine, what: str) -> Iterator[None]:
+    """For work that cannot abstain. `what` says how things then stand."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        engine.forget()
+        raise OutOfMemory(f"there was not enough memory: {what}") from error
+
+
+def _require_same(engine: Engine, terms: Terms) -> None:
+    differences = terms.model.differences(engine.identity)
+    differences += terms.environment.differences(engine.environment(terms.environment.threads))
+    if terms.rule and terms.rule.masks not in (MASKS, LOOSE_MASKS):
+        differences.append(f"masks were from {terms.rule.masks} and are from {MASKS}")
+    if differences:
+        raise BadInput(
+            f"the certificate does not hold here, and stays unspent: {'; '.join(differences)}"
+        )
