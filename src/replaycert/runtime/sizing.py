@@ -1,11 +1,16 @@
-"""About how much memory a run needs, so that one that cannot fit is never begun."""
+"""About how much memory a run needs, and how much work is begun at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from transformers import PreTrainedConfig
 
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
 from replaycert.model.source import Source
-from replaycert.wire.v1 import PORTS
+from replaycert.wire.v1 import PORTS, Ids
+
+T = TypeVar("T")
 
 SMALL_SEARCH_BYTES = 128 * 2**20
 """Nothing is asked of a search that needs less."""
@@ -15,6 +20,45 @@ ACTIVATIONS = 12
 """Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
 ACTION_COPIES = 6
 """Roughly how many float64 actions of a whole reply a finder and its probe keep."""
+
+# Past these sizes a shared pass is no quicker for each run, and only takes more memory.
+ROWS_TOGETHER = 160
+PROMPT_TOKENS_TOGETHER = 1500
+RUNS_TOGETHER = 32
+ROWS_OF_A_REPLY = 16
+
+
+class Size(NamedTuple):
+    """Of a run, or of a part of a study's step."""
+
+    rows: int
+    prompt: Ids = ()
+    """One that is to be read for it."""
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Size":
+        return cls(ROWS_OF_A_REPLY if subject.cell.rule else subject.rows, subject.prompt_ids)
+
+
+def fit_together(sizes: Sequence[Size]) -> bool:
+    prompts = {size.prompt for size in sizes}
+    return len(sizes) == 1 or (
+        len(sizes) <= RUNS_TOGETHER
+        and sum(size.rows for size in sizes) <= ROWS_TOGETHER
+        and (len(prompts) == 1 or sum(map(len, prompts)) <= PROMPT_TOKENS_TOGETHER)
+    )
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[list[T]]:
+    """In order, as many at a time as fit together."""
+    group: list[T] = []
+    for item in items:
+        if not fit_together([*map(size_of, group), size_of(item)]):
+            yield group
+            group = []
+        group.append(item)
+    if group:
+        yield group
 
 
 def working_bytes(source: Source, subject: Subject) -> int:

@@ -16,12 +16,7 @@ from replaycert.model.source import Source
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_request
 from replaycert.runtime.run import Run, Stage
-
-# Past these sizes a shared pass is no quicker for each run, and only takes more memory.
-ROWS_TOGETHER = 160
-PROMPT_TOKENS_TOGETHER = 1500
-RUNS_TOGETHER = 32
-ROWS_OF_A_REPLY = 16
+from replaycert.runtime.sizing import RUNS_TOGETHER, Size, fit_together
 
 
 class Task(NamedTuple):
@@ -134,7 +129,7 @@ def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) 
 def _hear(
     said: SimpleQueue[WorkerMessage | _Left], running: dict[int, Run]
 ) -> tuple[list[WorkerMessage], BaseException | None]:
-    """Wait for a message, and take all that there are. A run that has left is no longer `running`."""
+    """Wait for a message, and take all that there are. A run that leaves is no longer `running`."""
     try:
         heard = [said.get()]
     except KeyboardInterrupt as interrupt:
@@ -154,10 +149,4 @@ def _cancel(runs: Iterable[Run]) -> None:
 
 def _has_room(running: dict[int, Run], task: Task) -> bool:
     subjects = [task.subject, *(run.request.subject for run in running.values())]
-    prompts = {subject.prompt_ids for subject in subjects}
-    rows = sum(ROWS_OF_A_REPLY if subject.cell.rule else subject.rows for subject in subjects)
-    return not running or (
-        len(subjects) <= RUNS_TOGETHER
-        and rows <= ROWS_TOGETHER
-        and (len(prompts) == 1 or sum(map(len, prompts)) <= PROMPT_TOKENS_TOGETHER)
-    )
+    return fit_together([Size.of(subject) for subject in subjects])

@@ -12,7 +12,7 @@ class SurpriseMeasure(Measurer):
         subject = self._model.subject(self._cell)
         state = self._model.state(subject, DEFAULT)
         with self._model.isolated(state):
-            return np.array([state.baseline("fp32", state.tree(subject.candidate_ids)).scores])
+            return np.array([state.baselines(state.tree(subject.candidate_ids))["fp32"].scores])
 
 
 MEASURER = SurpriseMeasure

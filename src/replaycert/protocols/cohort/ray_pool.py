@@ -17,15 +17,14 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from replaycert.certs.study import WorkerLost
+from replaycert.engine.loading import CACHE_BYTES, load
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.model.kernel_choice import Kernels, choose_kernels
-from replaycert.model.memory import needed_bytes
 from replaycert.model.source import ModelSource, Source, silence_loading
 from replaycert.protocols.cohort.measure import PoolMessage
 from replaycert.protocols.cohort.placement import WorkerSize, size_workers
-from replaycert.protocols.lifecycle.study_model import CACHE_BYTES
-from replaycert.runtime.model_runner import ModelRunner
-from replaycert.runtime.worker import RUNS_TOGETHER, Ended, Task, Worker, WorkerMessage
+from replaycert.runtime.sizing import RUNS_TOGETHER
+from replaycert.runtime.worker import Ended, Task, Worker, WorkerMessage
 
 LOSSES_OF_ONE_CELL = 3
 START_SECONDS = 1800
@@ -50,7 +49,7 @@ class _Actor:
         silence_loading()
         torch.set_num_threads(threads)
         source = ModelSource(name, revision, device)
-        self._worker = Worker(source, ModelRunner(source.load(kernels), CACHE_BYTES))
+        self._worker = Worker(source, load(source, kernels))
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
         for messages in self._worker.work(tasks):
@@ -155,14 +154,8 @@ def _free_nodes() -> list[dict[str, float]]:
 
 
 def _worker_bytes(source: Source, kernels: Kernels | None) -> int:
-    """Of a node's own memory. A GPU's worker holds only the checkpoint there, as it loads."""
-    skeleton, is_bf16 = source._skeleton, source._is_bf16()
-    if source.device.type == "cuda":
-        return PROCESS_BYTES + sum(each.numel() for each in skeleton.parameters()) * (
-            2 if is_bf16 else 4
-        )
-    weights = needed_bytes(skeleton, choose_kernels(source.device, kernels), is_bf16)
-    return PROCESS_BYTES + CACHE_BYTES + weights
+    """Of a node's own memory. A GPU's worker holds the weights there as it loads."""
+    return PROCESS_BYTES + CACHE_BYTES + source.weight_bytes(choose_kernels(source.device, kernels))
 
 
 @contextmanager

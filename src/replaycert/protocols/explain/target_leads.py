@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.utility import Observed
-from replaycert.engine.passes import Write
-from replaycert.engine.replay import token_lead
+from replaycert.engine.leads import token_lead
+from replaycert.engine.rows import Floats, Write
 from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.methods.attribution_wire import Updates
@@ -20,7 +18,6 @@ class TargetLeads:
     """Each action is [phase, port, hidden]."""
 
     def __init__(self, model: AuditedModel, plan: ExplainPlan, cell: Cell) -> None:
-        self._device = model.pair.device
         self._updates = plan.updates
         self._abi = model.source.abi(plan.protocol)
         self._subject = model.subject(cell)
@@ -28,19 +25,19 @@ class TargetLeads:
         self._batch = PromptBatch(model, "fp32", [self._subject.prompt_ids])
         self._bare = self._batch.variant(0, self._subject.candidate_ids)
 
-    def under(self, actions: Sequence[NDArray[np.float32] | None]) -> list[float]:
+    def under(self, actions: Sequence[Floats | None]) -> list[float]:
         """None stands for the bare prompt."""
         return self._leads([[] if action is None else self._writes(action) for action in actions])
 
-    def frozen(self, action: NDArray[np.float32], sets: Sequence[Updates]) -> list[float]:
+    def frozen(self, action: Floats, sets: Sequence[Updates]) -> list[float]:
         sites = {name: update_site(name) for name in self._updates}
         [bare] = self._batch.run([self._bare], list(sites.values()))
         held = {name: replaced(site, bare.captured[site]) for name, site in sites.items()}
         steering = self._writes(action)
         return self._leads([steering + [held[name] for name in updates] for updates in sets])
 
-    def _writes(self, action: NDArray[np.float32]) -> list[Write]:
-        return self._bare.tree.writes(torch.tensor(action, device=self._device), self._abi)
+    def _writes(self, action: Floats) -> list[Write]:
+        return self._bare.tree.writes(action, self._abi)
 
     def _leads(self, write_sets: Sequence[Sequence[Write]]) -> list[float]:
         variants = [self._bare._replace(writes=writes) for writes in write_sets]
@@ -52,7 +49,7 @@ class TargetLeads:
         steps = []
         if self._utility.decodes:
             for row, token in zip(tree.path(target_ids), target_ids, strict=True):
-                steps.append(float(token_lead(trace.logits[row], token)))
-        observed = Observed(trace.scores(tree).numpy(), None, np.array(steps))
+                steps.append(token_lead(trace.logits[row], token).size)
+        observed = Observed(trace.scores(tree), None, np.array(steps))
         leads = [condition.leads for condition in self._utility.conditions(observed)]
         return float(np.concatenate(leads).min())

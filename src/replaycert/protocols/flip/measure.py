@@ -95,7 +95,7 @@ class FlipMeasure(Measurer):
 
     def _nearest_first(self, goal: Goal) -> list[Goal]:
         tree = goal.state.tree(goal.subject.candidate_ids)
-        scores = np.array(goal.state.baseline("fp32", tree).scores)
+        scores = np.array(goal.state.baselines(tree)["fp32"].scores)
         _, *rivals = np.argsort(-scores, kind="stable").tolist()
         return [_towards(goal, rival) for rival in rivals[: NEAREST_RIVALS + self._plan.starts]]
 

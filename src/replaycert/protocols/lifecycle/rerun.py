@@ -1,6 +1,7 @@
 """Measuring a logged study's steps again, for the verifier."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar, cast
 
 from replaycert.certs.study import Step
@@ -8,7 +9,7 @@ from replaycert.errors import BadInput, EvidenceError
 from replaycert.protocols import registry
 from replaycert.protocols.lifecycle.agreement import Rerun, agreement, worst
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import date_of, stored
+from replaycert.protocols.lifecycle.measurer import Measurer, date_of, stored
 from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
 from replaycert.runtime.reproducer import MAX_THREADS, Reproducer, is_same_environment
 from replaycert.verify.replays import Level, LoggedStudy
@@ -19,20 +20,24 @@ T = TypeVar("T")
 def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
     """One judge follows the log, and a second the numbers found here. They must end alike."""
     plan, first = cast(StepPlan, study.plan), study.steps[0]
-    source, runner = models.load(first.model, first.environment, plan.version)
-    model = AuditedModel(source, runner, date_of(study.sealed_at), plan.version)
+    source, engine = models.load(first.model, first.environment, plan.version)
     logged, ours = StepJudge(plan), _Shadow(plan)
     make_measurer = registry.module_of(plan.tag, "measure").MEASURER
+
+    @lru_cache(1)
+    def on_threads(threads: int) -> tuple[AuditedModel, Measurer]:
+        """Stock kernels' bits depend on the count, and a study may be continued with another."""
+        model = AuditedModel(source, engine, date_of(study.sealed_at), plan.version, threads)
+        return model, _refusing(make_measurer, model, plan, study.cells, logged.procedure)
+
     levels: list[Level] = []
-    with runner.turn():
-        measurer = _refusing(make_measurer, model, plan, study.cells, logged.procedure)
     for number, step in enumerate(study.steps, start=1):
         ask, found = logged.due, step.found or b""
         if ask and ask.measures:
-            with runner.turn(min(step.environment.threads, MAX_THREADS)):
-                again = stored(_refusing(measurer.again, ask, ask.read(found, plan.version)))
-                is_same = is_same_environment(step.environment, plan.version, runner.pair)
+            model, measurer = on_threads(min(step.environment.threads, MAX_THREADS))
+            again = stored(_refusing(measurer.again, ask, ask.read(found, plan.version)))
             model.take_passes()
+            is_same = is_same_environment(step.environment, plan.version, engine)
             rerun = Rerun(again, is_same, model.largest_logit)
             levels.append(agreement(plan, ask, found, rerun, f"step {number} of study {study.id}"))
             found = again or b""

@@ -10,9 +10,12 @@ from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import MakeMeasurer, date_of, stored
 from replaycert.protocols.lifecycle.steps import OnProgress, StepJudge, StepPlan
 from replaycert.protocols.lifecycle.study_model import OpenStudy
+from replaycert.runtime.final_replay import refusing_without_memory
 from replaycert.wire.encoding import encode
 
 P = TypeVar("P", bound=StepPlan)
+
+ADVICE = "repeat the command to continue"
 
 
 def run_steps(
@@ -32,19 +35,20 @@ def run_steps(
 
     if due() is None:
         return
-    runner = opened.load()
-    model, pair = AuditedModel(opened.source, runner, date_of(study.sealed_at)), runner.pair
+    engine = opened.load()
+    model = AuditedModel(opened.source, engine, date_of(study.sealed_at))
     # The digests are the same, but a model that came from memory had no revision.
-    identity = opened.beginning.model or pair.identity
-    with session.work_period(lambda: [runner.rehashed()]) as finished:
-        with runner.turn():
+    identity = opened.beginning.model or engine.identity
+    with session.work_period(lambda: [engine.rehashed()]) as finished:
+        with refusing_without_memory(engine, ADVICE):
             measure = make_measurer(model, study.plan, list(study.cells), judge.procedure)
         for ask in iter(due, None):
             if on_progress:
                 on_progress(*judge.procedure.progress)
-            # A step at a time, since a runtime's other threads may be waiting.
-            with runner.turn(), runner.refusing_without_memory("repeat the command to continue"):
+            with refusing_without_memory(engine, ADVICE):
                 found = stored(measure(ask)) if ask.measures else b""
-                step = Step(encode(ask), found, identity, pair.environment(), model.take_passes())
+            step = Step(encode(ask), found, identity, model.environment, model.take_passes())
             session.log(step, partial(guard, step) if guard else None)
             finished.count += 1
+    if judge.verdict.status == "invalid":  # so that a runtime keeps nothing that was spoilt
+        engine.forget()

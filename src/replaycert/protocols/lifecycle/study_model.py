@@ -31,17 +31,15 @@ from replaycert.protocols.lifecycle.session import (
 from replaycert.verify.study_kind import Plan
 
 if TYPE_CHECKING:
+    from replaycert.engine.engine import Engine
     from replaycert.model.kernel_choice import Kernels
     from replaycert.model.source import Source
-    from replaycert.runtime.model_runner import ModelRunner
     from replaycert.runtime.runtime import Loan, Runtime
 
 P = TypeVar("P", bound=Plan)
 AnyModel: TypeAlias = "AnyPath | Runtime"
 MakeDraft: TypeAlias = "Callable[[Source], Draft[P]]"
 """Checks a study's inputs against the model's config and tokenizer, and says what to seal."""
-
-CACHE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -60,15 +58,15 @@ class OpenStudy(Generic[P]):
         began = self.beginning.environment
         return kernels_of(began) if began else None
 
-    def load(self) -> "ModelRunner":
-        """A runtime's own weights, if they are loaded as this study needs. Take turns at them."""
+    def load(self) -> "Engine":
+        """A runtime's own weights, if they are loaded as this study needs."""
         return self._loaded
 
     @cached_property
-    def _loaded(self) -> "ModelRunner":
-        runner = _runner(self.source, self.loan, self.kernels)
-        self.beginning.require_same(runner.pair.identity)
-        return runner
+    def _loaded(self) -> "Engine":
+        engine = _engine(self.source, self.loan, self.kernels)
+        self.beginning.require_same(engine.identity)
+        return engine
 
 
 class StudyModel:
@@ -112,8 +110,8 @@ class StudyModel:
         """For work that no study records."""
         return self._source(self._revision, device, is_remote=False)
 
-    def load(self, source: "Source") -> "ModelRunner":
-        return _runner(source, self._loan, None)
+    def load(self, source: "Source") -> "Engine":
+        return _engine(source, self._loan, None)
 
     @contextmanager
     def seal(self, draft: Draft[P], out: AnyPath) -> Iterator[Session[P]]:
@@ -217,12 +215,12 @@ class StudyModel:
         return Places(out, self.store, self._key_file)
 
 
-def _runner(source: "Source", loan: "Loan | None", kernels: "Kernels | None") -> "ModelRunner":
-    from replaycert.runtime.model_runner import ModelRunner
+def _engine(source: "Source", loan: "Loan | None", kernels: "Kernels | None") -> "Engine":
+    from replaycert.engine.loading import load
 
     if loan:
-        return loan.runner(source, kernels)
-    return ModelRunner(source.load(kernels), CACHE_BYTES)
+        return loan.engine(source, kernels)
+    return load(source, kernels)
 
 
 def _borrow(model: object, revision: str | None) -> "Loan":

@@ -1,8 +1,8 @@
 """Searching for many least energies side by side, and replaying what is found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,14 +13,11 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.methods.least_wire import Search, Tried
+from replaycert.runtime.sizing import Size
 from replaycert.tiers.descent import Found, Queries, descend, find_witness, random_start
 from replaycert.tiers.objective import Objective
-from replaycert.tiers.queries import answer
 
 T = TypeVar("T")
-
-ROWS_TOGETHER = 256
-TOKENS_TOGETHER = 4096
 
 
 class Goal(NamedTuple):
@@ -97,32 +94,15 @@ def actions_of(search: Search) -> list[Action]:
 def _side_by_side(
     model: AuditedModel, goals: Sequence[Goal], searches: Sequence[Queries[T]]
 ) -> list[T]:
-    results: dict[int, T] = {}
-    for group in _groups(goals):
-        objectives = {n: Objective(*goals[n][:3], frames={}) for n in group}
-        queries = {n: next(searches[n]) for n in group}
-        while queries:
-            asked = [(objectives[n], query) for n, query in queries.items()]
-            answers = answer(model.runner.probe_models, asked)
-            for n, given in zip(list(queries), answers, strict=True):
-                try:
-                    queries[n] = searches[n].send(given)
-                except StopIteration as ended:
-                    results[n] = ended.value
-                    del queries[n], objectives[n]
-    return [results[n] for n in range(len(goals))]
+    def follow(number: int) -> T:
+        goal, search = goals[number], searches[number]
+        state = model.state(goal.subject, goal.protocol)  # goals of one cell share `goal.state`
+        objective, answer = Objective(state, goal.subject, goal.protocol), None
+        while True:
+            try:
+                query = search.send(answer)
+            except StopIteration as ended:
+                return cast(T, ended.value)
+            answer = objective.answer(query)
 
-
-def _groups(goals: Sequence[Goal]) -> Iterator[list[int]]:
-    """As many as one pass should hold."""
-    group: list[int] = []
-    for number, goal in enumerate(goals):
-        together = [goal, *(goals[n] for n in group)]
-        rows = sum(each.subject.rows for each in together)
-        tokens = sum(map(len, {each.subject.prompt_ids for each in together}))
-        if group and (rows > ROWS_TOGETHER or tokens > TOKENS_TOGETHER):
-            yield group
-            group = []
-        group.append(number)
-    if group:
-        yield group
+    return model.side_by_side(follow, range(len(goals)), lambda n: Size.of(goals[n].subject))

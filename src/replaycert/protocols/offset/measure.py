@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from msgspec.structs import astuple
-from torch import Tensor
 
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
-from replaycert.engine.passes import Site, Write
-from replaycert.engine.replay import token_lead
+from replaycert.engine.leads import token_lead
+from replaycert.engine.rows import Floats, Site, Write
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import Measurer
@@ -43,15 +42,15 @@ class _Unsteered(NamedTuple):
 class _Mean(NamedTuple):
     """Over the fitting inputs, at the last token."""
 
-    residual: Tensor  # [hidden]
-    logits: Tensor  # [vocabulary]
+    residual: Floats  # [hidden]
+    logits: Floats  # [vocabulary]
 
 
 class _Fit(NamedTuple):
     """Each other form's mean difference from the bare one. The first is being tested."""
 
-    offsets: Tensor  # [forms, hidden]
-    biases: Tensor  # [forms, vocabulary]
+    offsets: Floats  # [forms, hidden]
+    biases: Floats  # [forms, vocabulary]
 
 
 class OffsetMeasure(Measurer):
@@ -73,7 +72,7 @@ class OffsetMeasure(Measurer):
         fit = self._fit
         match ask:
             case wire.Offsets():
-                return np.array([fit.offsets.norm(dim=-1).tolist()])
+                return np.array([torch.from_numpy(fit.offsets).norm(dim=-1).tolist()])
             case wire.Compare():
                 return np.array([astuple(row) for row in self._compare(ask.case, fit)])
             case wire.Scatter():
@@ -101,16 +100,15 @@ class OffsetMeasure(Measurer):
             for row, bias in enumerate(fit.biases)
         ]
 
-    def _scatter(self, case: int, offset: Tensor, controls: int) -> list[float]:
-        like = offset.cpu().numpy()
-        randoms = [random_like(like, self._plan.seed, number) for number in range(controls)]
-        return self._leads(case, [[added(self._site, offset.new_tensor(r))] for r in randoms])
+    def _scatter(self, case: int, offset: Floats, controls: int) -> list[float]:
+        randoms = [random_like(offset, self._plan.seed, number) for number in range(controls)]
+        return self._leads(case, [[added(self._site, each)] for each in randoms])
 
-    def _hold(self, case: int, offset: Tensor, sets: Sequence[Updates]) -> list[float]:
+    def _hold(self, case: int, offset: Floats, sets: Sequence[Updates]) -> list[float]:
         bare = self._bare(case).trace
         return self._leads(case, [self._frozen(bare, offset, updates) for updates in sets])
 
-    def _account(self, case: int, offset: Tensor) -> wire.AccountingErrors:
+    def _account(self, case: int, offset: Floats) -> wire.AccountingErrors:
         batch, bare = self._bare(case)
         frozen, direct = self._logits(
             case, [self._frozen(bare, offset, self._plan.updates), self._direct(bare, offset)]
@@ -118,20 +116,20 @@ class OffsetMeasure(Measurer):
         steered = batch.variant(0)._replace(writes=[added(self._site, offset)])
         [trace] = batch.run([steered], self._captures)
         parts = [trace.captured[site] for site in (self._site, *self._update_sites)]
-        final = trace.captured[self._final]
-        gap = torch.stack(parts).sum(dim=0) - final
+        final = torch.from_numpy(trace.captured[self._final])
+        gap = _stacked(parts).sum(dim=0) - final
         return wire.AccountingErrors(
-            direct_path=float((frozen - direct).abs().max()),
+            direct_path=float(np.abs(frozen - direct).max()),
             residual=float(gap.norm() / final.norm()),
         )
 
-    def _frozen(self, bare: Trace, offset: Tensor, updates: Updates) -> list[Write]:
+    def _frozen(self, bare: Trace, offset: Floats, updates: Updates) -> list[Write]:
         """Add the offset, and hold the updates at their bare values."""
         sites = [update_site(name) for name in updates]
         held = [replaced(site, bare.captured[site]) for site in sites]
         return [added(self._site, offset), *held]
 
-    def _direct(self, bare: Trace, offset: Tensor) -> list[Write]:
+    def _direct(self, bare: Trace, offset: Floats) -> list[Write]:
         """The model's own final norm and head, on the bare final residual plus the offset."""
         return [replaced(self._final, bare.captured[self._final] + offset)]
 
@@ -139,7 +137,7 @@ class OffsetMeasure(Measurer):
         token = self._answer_token(case)
         return [_lead(logits, token) for logits in self._logits(case, write_sets)]
 
-    def _logits(self, case: int, write_sets: Sequence[Sequence[Write]]) -> list[Tensor]:
+    def _logits(self, case: int, write_sets: Sequence[Sequence[Write]]) -> list[Floats]:
         """At the bare prompt's last token, under each set of writes."""
         batch = self._bare(case).batch
         variants = [batch.variant(0)._replace(writes=writes) for writes in write_sets]
@@ -153,8 +151,8 @@ class OffsetMeasure(Measurer):
         bare = self._mean(BARE)
         others = [self._mean(form) for form in self._other_forms]
         return _Fit(
-            offsets=torch.stack([mean.residual - bare.residual for mean in others]),
-            biases=torch.stack([mean.logits - bare.logits for mean in others]),
+            offsets=np.stack([mean.residual - bare.residual for mean in others]),
+            biases=np.stack([mean.logits - bare.logits for mean in others]),
         )
 
     def _mean(self, form: int) -> _Mean:
@@ -162,8 +160,8 @@ class OffsetMeasure(Measurer):
         for number in range(self._plan.fit):
             trace = self._unsteered(form, number).trace
             residuals.append(trace.captured[self._site][0])
-            logits.append(trace.logits[0].float())
-        return _Mean(torch.stack(residuals).mean(dim=0), torch.stack(logits).mean(dim=0))
+            logits.append(trace.logits[0])
+        return _Mean(_stacked(residuals).mean(dim=0).numpy(), _stacked(logits).mean(dim=0).numpy())
 
     def _run_bare(self, case: int) -> _Unsteered:
         return self._unsteered(BARE, self._plan.fit + case)
@@ -186,9 +184,14 @@ class OffsetMeasure(Measurer):
         return prompt_ids(self._model.source, self._plan, cell)
 
 
-def _lead(logits: Tensor, token: int) -> float:
+def _stacked(rows: Sequence[Floats]) -> torch.Tensor:
+    """Stored tables hold sums in torch's order, and are to replay to the bit."""
+    return torch.from_numpy(np.stack(rows))
+
+
+def _lead(logits: Floats, token: int) -> float:
     """`logits` is [vocabulary]."""
-    return float(token_lead(logits, token))
+    return token_lead(logits, token).size
 
 
 MEASURER = OffsetMeasure
