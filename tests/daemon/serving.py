@@ -78,11 +78,11 @@ def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, key_file
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
-            http.service, http.scheduler = service, daemon.scheduler
+            http.service, http.dispatcher = service, daemon.dispatcher
             yield http
             http.close()
         finally:
-            daemon.scheduler.drain()
+            daemon.dispatcher.drain()
             thread.join()
 
 

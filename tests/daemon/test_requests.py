@@ -116,7 +116,7 @@ def test_only_a_large_search_waits_for_memory(model, store, monkeypatch):
     with in_thread(model, store, cache_bytes=1) as http:
         where = http.post("/v1/run", json=HOPELESS, headers=LATER).headers["Location"]
         assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
-        monkeypatch.setattr("replaycert.daemon.scheduler.SMALL_SEARCH_BYTES", 0)
+        monkeypatch.setattr("replaycert.daemon.dispatcher.SMALL_SEARCH_BYTES", 0)
         waited = http.post("/v1/run", json=CELL | {"deadline": 0.5}).json()
         assert (waited["reason"], waited["tier"]) == ("deadline", 0)
         http.post(f"{where}/cancel")
@@ -161,7 +161,7 @@ def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, mo
     old = weakref.ref(http.service._runner.pair)
     with monkeypatch.context() as patch:
         patch.setattr("replaycert.runtime.run.answer", crash)
-        patch.setattr("replaycert.daemon.scheduler.UPKEEP_PAUSE_SECONDS", 0.05)
+        patch.setattr("replaycert.daemon.dispatcher.UPKEEP_PAUSE_SECONDS", 0.05)
         patch.setattr(http.service._source, "load", crash)
         assert problem(http.post("/v1/run", json=CELL)) == 500
         until(lambda: "upkeep_failed" in caplog.text)

@@ -130,7 +130,7 @@ def test_two_daemons_that_take_one_key_at_once_make_one_run(http, second, hold):
         gate.set()
         assert both[0].result().json() == both[1].result().json()
     assert [verdict.status for verdict in verdicts(http)] == ["committed"]
-    assert [each.scheduler.why_not_ready for each in (http, second)] == [None, None]
+    assert [each.dispatcher.why_not_ready for each in (http, second)] == [None, None]
 
 
 def test_a_repeat_shares_the_first_runs_cancel_and_a_later_one_begins_anew(http, second, hold):

@@ -89,7 +89,7 @@ def test_a_search_that_is_cancelled_is_an_error_and_no_refusal(http, passes):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(chat, http, " cat" * 100)
         [run_id] = until(http.service.ledger.store.open_runs)
-        http.scheduler.find(run_id).is_cancelled = True
+        http.dispatcher.find(run_id).is_cancelled = True
         passes.may_go.set()
         assert answer.result()["error"]["type"] == "server_error"
 
@@ -111,7 +111,7 @@ def test_doubt_of_the_model_during_a_final_replay_leaves_the_certificate(http, m
     repeat = Executor.repeat
 
     def doubted(*arguments):
-        http.scheduler._distrust("weights")
+        http.dispatcher._distrust("weights")
         return repeat(*arguments)
 
     with monkeypatch.context() as patch:
@@ -127,7 +127,7 @@ def test_a_cancel_stops_a_long_prompt_halfway(http, passes):
     with Client(http.url, TOKEN) as client, ThreadPoolExecutor(1) as pool:
         run_id = client.submit({"prompt": " dog" * 500, "target": "cat"})
         cancelled = pool.submit(client.cancel, run_id)
-        until(lambda: http.scheduler.find(run_id).is_cancelled)
+        until(lambda: http.dispatcher.find(run_id).is_cancelled)
         passes.may_go.set()
         assert cancelled.result().reason == "cancelled"
     assert len(passes) <= 2

@@ -53,7 +53,8 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
 @click.option(
     "--max-rows",
     type=click.IntRange(1),
-    help="Tokens that a target and its candidates may take.  [default: 512, or what 1 GiB holds]",
+    default=Settings.max_rows,
+    help="Tokens that a target and its candidates may take.",
 )
 @click.option(
     "--deadline",

@@ -21,9 +21,9 @@ from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
+from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import QueuedRequest
-from replaycert.daemon.scheduler import Scheduler
-from replaycert.daemon.settings import USUAL_ROWS, USUAL_ROWS_BYTES, Settings
+from replaycert.daemon.settings import Settings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
 from replaycert.rules.policy import Policy
@@ -62,21 +62,19 @@ class Intake:
     def __init__(
         self,
         service: Service,
-        scheduler: Scheduler,
+        dispatcher: Dispatcher,
         settings: Settings,
         protocols: Sequence[Protocol],
         policy: Policy | None,
     ) -> None:
         """The first protocol is for requests that name none."""
         self.store = service.ledger.store
-        self._service, self._scheduler, self._settings = service, scheduler, settings
+        self._service, self._dispatcher, self._settings = service, dispatcher, settings
         self._protocols = {protocol.name: protocol for protocol in protocols}
         if len(self._protocols) < len(set(protocols)):
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
             service.make_request(Cell(prompt="a", target="a", candidates=["b"]), protocol)
-        usual_rows = max(USUAL_ROWS, USUAL_ROWS_BYTES // service.bytes_of_a_row)
-        self._max_rows = settings.max_rows or usual_rows
         self.policy = policy
         self._salted_policy = service.salted(policy, protocols[0]) if policy else None
         self._lock = threading.Lock()
@@ -96,24 +94,24 @@ class Intake:
         earlier = self._earlier(key, salt, more)
         if not isinstance(earlier, str):
             return self._repeat(earlier, more, expires)
-        with self._scheduler.place_held():  # or tokenising could pile up outside the queue
+        with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
             request = self._service.make_request(
                 cell, protocol, action, first, salt, more, self._salted_policy, is_chat
             )
-        if request.subject.rows > self._max_rows:
+        if request.subject.rows > self._settings.max_rows:
             raise BadInput(
                 f"the target and candidates take {request.subject.rows:,} tokens between them, and "
-                f"this daemon's --max-rows is {self._max_rows:,}. For a long answer, give "
-                "a rule's `one_of`"
+                f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, "
+                "give a rule's `one_of`"
             )
         with self._lock:  # its twin may have arrived while it was being tokenised
             earlier = self._earlier(key, salt, more)
             if not isinstance(earlier, str):
                 return self._repeat(earlier, more, expires)
             queued = QueuedRequest(run_id=earlier, request=request, expires=expires)
-            return self._scheduler.submit(queued)
+            return self._dispatcher.submit(queued)
 
     def follow(self, work: OpenElsewhere) -> Work | None:
         """How it stands now. None if its daemon died, so that the request must begin again."""
@@ -130,7 +128,7 @@ class Intake:
             name, body = self._derive("commit", key), encode((run.id, asked.more))
             first = self._run_id(key, attempt=0)
             with self._lock:
-                has_searched = self._scheduler.find(first) or self.store.steps(first)
+                has_searched = self._dispatcher.find(first) or self.store.steps(first)
                 if has_searched or self._commit_keys.setdefault(name, body) != body:
                     raise BadInput(KEY_REUSED)
                 if len(self._commit_keys) > COMMIT_KEYS_KEPT:
@@ -170,7 +168,7 @@ class Intake:
             return (run.as_decided() if more is None else run).outcome()
         run.require_newest_format()
         expires = time.monotonic() + self._settings.deadline
-        return self._scheduler.submit(QueuedRequest(run_id=run.id, more=more, expires=expires))
+        return self._dispatcher.submit(QueuedRequest(run_id=run.id, more=more, expires=expires))
 
     def _earlier(
         self, key: str | None, salt: bytes | None, more: int | None
@@ -182,7 +180,7 @@ class Intake:
         while True:
             run_id = self._run_id(key, attempt)
             # The queue is read first, since a run leaves it only when the log has it.
-            queued = self._scheduler.find(run_id)
+            queued = self._dispatcher.find(run_id)
             request = queued.request if queued else None
             if queued and request:
                 _require_same(request.subject.salt, salt)

@@ -1,11 +1,11 @@
-"""A request's work, as the scheduler holds it."""
+"""A request's work, between the thread that does it and those that wait for it."""
 
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from replaycert.certs.outcome import Outcome
-from replaycert.engine.pacing import InHand
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request
 
@@ -18,13 +18,11 @@ class QueuedRequest:
     request: Request | None = None
     more: int = 0
     expires: float
-    served: float = 0
-    """Seconds of the model that it has had."""
-    due: float = 0
-    """When its next step has its turn, by the scheduler's own clock."""
     job: Job | None = None
-    committing: InHand[Outcome] | None = None
     is_cancelled: bool = False
+    is_abandoned: bool = False
+    may_go: threading.Event = field(default_factory=threading.Event)
+    """Set once it has room, or is to stop and so needs none."""
     started: Future[None] = field(default_factory=Future)
     """Done once the run's start is in the log."""
     result: Future[Outcome] = field(default_factory=Future)
@@ -41,23 +39,35 @@ class QueuedRequest:
     def seconds_left(self) -> float:
         return self.expires - time.monotonic()
 
-    @property
-    def is_committing(self) -> bool:
-        """Whether only its final replay is left, which no deadline or cancel stops."""
-        return self.committing is not None or (self.job is not None and self.job.awaits_commit)
+    def start(self, job: Job) -> None:
+        self.job = job
+        self._tell_job()
+        self.started.set_result(None)
+
+    def cancel(self) -> None:
+        """Stop its search, but no final replay. Any thread may call this."""
+        self.is_cancelled = True
+        self._tell_job()
+        self.may_go.set()
 
     def abandon(self) -> None:
-        """Nobody can get its answer, so stop it at any stage. Any thread may call this."""
-        self.is_cancelled = True  # first, for a job that is only now being made
-        job = self.job
-        if job:
-            job.abandon()
+        """Cancel it, and release nothing more at any stage. Any thread may call this."""
+        self.is_abandoned = True
+        self.cancel()
 
     def settle(self, result: Outcome | Exception) -> None:
-        self.job = self.request = self.committing = None
+        self.request = None
         if isinstance(result, Exception):
             self.result.set_exception(result)
         else:
             self.result.set_result(result)
         if not self.started.done():
             self.started.set_result(None)
+
+    def _tell_job(self) -> None:
+        """Each side writes before it reads, so a job that is only now being made is told too."""
+        job = self.job
+        if job and self.is_abandoned:
+            job.abandon()
+        elif job and self.is_cancelled:
+            job.cancel()

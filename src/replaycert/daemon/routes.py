@@ -20,7 +20,7 @@ from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Commit as CommitEntry
-from replaycert.certs.entries import Entry, read_entry
+from replaycert.certs.entries import Entry, Segment, read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.client.messages import (
     Certify,
@@ -35,11 +35,11 @@ from replaycert.client.messages import (
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body
 from replaycert.daemon.chat.routes import chat_router
+from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.intake import Intake, StillRunning, Work
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
 from replaycert.daemon.run_list import run_list
-from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.schema import fails, gives, takes
 from replaycert.daemon.waiting import PendingOutcome, while_connected
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
@@ -56,7 +56,7 @@ POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 422, 429, 
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
-def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Metrics) -> FastAPI:
+def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: Metrics) -> FastAPI:
     app = FastAPI(
         title="ReplayCert",
         version=version("replaycert"),
@@ -66,11 +66,11 @@ def make_app(service: Service, intake: Intake, scheduler: Scheduler, metrics: Me
         responses=fails(403),
         generate_unique_id_function=lambda route: route.name,
     )
-    for router in (_work(intake), _runs(intake, scheduler), _log(intake)):
+    for router in (_work(intake), _runs(intake, dispatcher), _log(intake)):
         app.include_router(router, responses=fails(401))
     app.include_router(chat_router(intake, service))
     app.include_router(run_list(intake.store), responses=fails(401))
-    app.include_router(_health(scheduler, metrics))
+    app.include_router(_health(dispatcher, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
     app.add_exception_handler(ClientDisconnect, _as_hung_up)
@@ -111,7 +111,7 @@ def _work(intake: Intake) -> APIRouter:
     return router
 
 
-def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
+def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
 
     def ended(run_id: str) -> StoredRun:
@@ -124,7 +124,7 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
     def outcome(run_id: str) -> Response:
         """The latest outcome, or how far the search has come."""
         run_id = intake.find(run_id).id
-        queued = scheduler.find(run_id)
+        queued = dispatcher.find(run_id)
         job = queued.job if queued else None
         if job:
             return as_json(
@@ -137,9 +137,9 @@ def _runs(intake: Intake, scheduler: Scheduler) -> APIRouter:
     async def cancel(run_id: str) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
         run = await run_in_threadpool(intake.find, run_id)
-        queued = scheduler.find(run.id)
+        queued = dispatcher.find(run.id)
         if queued:
-            queued.is_cancelled = True
+            queued.cancel()
             return as_json(await asyncio.wrap_future(queued.result))
         return as_json(await run_in_threadpool(lambda: ended(run_id).outcome()))
 
@@ -189,7 +189,7 @@ def _log(intake: Intake) -> APIRouter:
     return router
 
 
-def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
+def _health(dispatcher: Dispatcher, metrics: Metrics) -> APIRouter:
     router = APIRouter()
     no_token: dict[str, Any] = {"security": []}
 
@@ -199,7 +199,7 @@ def _health(scheduler: Scheduler, metrics: Metrics) -> APIRouter:
 
     @router.get("/readyz", responses=gives(Health) | fails(503), openapi_extra=no_token)
     async def ready() -> Response:
-        why = scheduler.why_not_ready
+        why = dispatcher.why_not_ready
         if why:
             raise Unavailable(why)
         return as_json(Health("ready"))
@@ -223,6 +223,6 @@ def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:
     """Every blob that these entries name, but for the replies that none of them released."""
     names = set()
     for entry in entries:
-        releases = isinstance(entry, CommitEntry) and entry.release is not None
+        releases = isinstance(entry, CommitEntry | Segment) and entry.release is not None
         names |= {name for kind, name in blobs.references(entry) if releases or kind != "reply"}
     return names

@@ -11,11 +11,11 @@ import uvicorn
 from replaycert.certs.protocol import Protocol
 from replaycert.daemon.bodies import BodyBudget
 from replaycert.daemon.connections import ACCEPTED_AT_ONCE, connection_type
+from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.guard import Guard
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
-from replaycert.daemon.scheduler import Scheduler
 from replaycert.daemon.settings import Settings
 from replaycert.rules.policy import Policy
 from replaycert.runtime.diagnostics import log
@@ -38,9 +38,9 @@ class Daemon(uvicorn.Server):
         policy: Policy | None = None,
     ) -> None:
         metrics = Metrics()
-        self.scheduler = Scheduler(service, settings, metrics)
-        intake = Intake(service, self.scheduler, settings, protocols, policy)
-        app = make_app(service, intake, self.scheduler, metrics)
+        self.dispatcher = Dispatcher(service, settings, metrics)
+        intake = Intake(service, self.dispatcher, settings, protocols, policy)
+        app = make_app(service, intake, self.dispatcher, metrics)
         app.state.bodies = BodyBudget(settings.queue)
         app.add_middleware(Guard, token, settings, metrics)
         super().__init__(
@@ -65,12 +65,12 @@ class Daemon(uvicorn.Server):
 
     def serve_until_drained(self) -> None:
         log.info("listening", url=self.url)
-        with ThreadPoolExecutor(1, "model") as thread:
+        with ThreadPoolExecutor(1, "upkeep") as thread:
             working = thread.submit(self._work)
             try:
                 self.run([self._socket])
             finally:
-                self.scheduler.drain()
+                self.dispatcher.drain()
         working.result()
         log.info("stopped")
 
@@ -80,12 +80,12 @@ class Daemon(uvicorn.Server):
 
     def _work(self) -> None:
         try:
-            self.scheduler.run()
+            self.dispatcher.run()
             if self.server_state.connections:  # a client that has its outcome now wants the proof
                 time.sleep(LINGER_SECONDS)
         finally:
             self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Go on answering polls and health checks until the scheduler has drained."""
-        self.scheduler.drain()
+        """Go on answering polls and health checks until the dispatcher has drained."""
+        self.dispatcher.drain()

@@ -7,7 +7,6 @@ BODY_SECONDS = 30
 SMALL_BODY_BYTES = 2**16
 SILENT_SECONDS = 10
 UNREAD_SECONDS = 120
-USUAL_ROWS, USUAL_ROWS_BYTES = 512, 2**30
 MAX_CONNECTIONS = 1000
 LOOPBACK_NAMES = "localhost", "127.0.0.1", "::1"
 
@@ -19,8 +18,8 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     queue: int = 32
     """Requests that may be running or waiting at once."""
-    max_rows: int | None = None
-    """Tokens of a target and its candidates, which are scored in passes that hold up everyone."""
+    max_rows: int = 512
+    """Tokens of a target and its candidates, whose gradient is one pass that holds up everyone."""
     deadline: float = 120
     """For a request that names none."""
     max_deadline: float = 3600

@@ -75,7 +75,7 @@ class Job:
         self._run.cancel()
 
     def abandon(self) -> None:
-        """Cancel, and release nothing even if it has been certified. Any thread may call this."""
+        """Cancel, and release nothing more, even if it has been certified. From any thread."""
         self._is_abandoned = True
         self._run.cancel()
 
@@ -105,7 +105,7 @@ class Job:
         elif update.stop_reason:
             self._unlogged_reason = update.stop_reason
             self._decide()
-        elif self._run.stage is Stage.SEARCHING:
+        elif self._run.stage is Stage.SEARCHING and not self._is_abandoned:
             self._save_progress()
 
     def _save_progress(self) -> None:

@@ -5,6 +5,7 @@ import gc
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
+from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
@@ -12,10 +13,10 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
 from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
+from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
-from replaycert.runtime.sizing import bytes_of_a_row
 from replaycert.wire.encoding import encode
 
 
@@ -35,15 +36,13 @@ class Service(Runtime):
         return self._ledger
 
     @property
-    def cache_bytes(self) -> int:
-        return self._cache_bytes
-
-    @property
-    def bytes_of_a_row(self) -> int:
-        return bytes_of_a_row(self._source)
+    def shared_bytes(self) -> int:
+        """What the `working_bytes` of runs may come to: as much as the KV cache may hold."""
+        return self._loaded.scheduler.capacity if self._loaded else 0
 
     def cached_bytes(self) -> int:
-        return self._loaded.prefixes.size if self._loaded else 0
+        engine = self._loaded
+        return engine.prefixes.size if engine else 0
 
     def make_request(
         self,
@@ -96,6 +95,10 @@ class Service(Runtime):
             if self._ledger.store.steps(run_id):
                 raise RunIdTaken(f"another daemon has begun the run {run_id}") from error
             raise
+
+    def replay(self, run_id: str, more: int) -> FinalReplay | None:
+        """The first half of `commit`. Its caller may still leave the certificate unspent."""
+        return replay_stored(self._ledger.signed_run(run_id), self._engine_for, more)
 
     def reload(self) -> None:
         """Load the weights afresh. They must be the ones that were loaded first."""
