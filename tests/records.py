@@ -67,7 +67,12 @@ def trial(tier=1, source="finder", action=ACTION, terms=TERMS, fp32=FP32, **bf16
     )
 
 
-FINAL = FinalReplay(trial(1, "final"), RELEASE)
+def final(action=ACTION, terms=TERMS, **changes):
+    """It runs the serving precision alone, and reads no baseline."""
+    return trial(1, "final", action, terms, Replay(), **{"unsteered": ()} | changes)
+
+
+FINAL = FinalReplay(final(), RELEASE)
 
 
 def certified(ledger, terms=TERMS, subject=SUBJECT, action=ACTION):

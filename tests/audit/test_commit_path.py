@@ -101,7 +101,7 @@ def test_a_later_run_that_only_mentions_this_one_does_not_stop_its_commit(ledger
 
 def test_a_final_replay_that_differs_releases_nothing(ledger, store):
     run_id = records.certified(ledger)
-    ledger.commit(run_id, FinalReplay(records.trial(1, "final", ending=2.0), RELEASE))
+    ledger.commit(run_id, FinalReplay(records.final(ending=2.0), RELEASE))
     outcome = StoredRun.of(ledger.store, run_id).outcome()
     assert (outcome.status, outcome.reason, outcome.text) == ("failed_closed", "final_replay", None)
     assert verify_log(store).runs == {"failed_closed": 1}

@@ -3,9 +3,11 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import Action, EvidenceError
-from replaycert.audit.run_audit import RunAudit, audit_commit
+from replaycert.audit.commit import audit_commit
+from replaycert.audit.run_audit import RunAudit
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import ProbeCall
+from replaycert.certs.gates import Replay
 from tests.records import (
     ACTION,
     CLEAN,
@@ -13,6 +15,7 @@ from tests.records import (
     SUBJECT,
     TERMS,
     closed,
+    final,
     opened,
     restored,
     stamp,
@@ -110,20 +113,22 @@ def test_a_run_is_exhausted_only_once_its_last_tier_has_closed():
 
 
 @pytest.mark.parametrize(
-    ("check", "final"),
+    ("check", "repeated"),
     [
-        (None, trial(1, "final")),
+        (None, final()),
         ("order", trial(1, "finder")),
-        ("action", trial(1, "final", ZERO)),
-        ("final_replay", trial(1, "final", ending=1.0000001)),
-        ("final_replay", trial(1, "final", fp32=replace(FP32, ending=2.0))),
-        ("binding", trial(1, "final", terms=replace(TERMS, subject=b"x" * 32))),
-        ("snapshot", replace(trial(1, "final"), after=replace(CLEAN, snapshot=b"x" * 32))),
-        ("hooks", replace(trial(1, "final"), before=replace(CLEAN, hooks=1))),
+        ("action", final(ZERO)),
+        ("final_replay", final(ending=1.0000001)),
+        ("final_replay", replace(final(), fp32=FP32)),
+        ("final_replay", replace(final(), bf16=Replay())),
+        ("rows", replace(final(), borrowed=1)),
+        ("binding", final(terms=replace(TERMS, subject=b"x" * 32))),
+        ("snapshot", replace(final(), after=replace(CLEAN, snapshot=b"x" * 32))),
+        ("hooks", replace(final(), before=replace(CLEAN, hooks=1))),
     ],
 )
-def test_a_commit_must_repeat_the_certified_replay(check, final):
-    verdict = audit_commit(audited(restored(), opened(), trial()).certified, final)
+def test_a_commit_must_repeat_the_certified_replay(check, repeated):
+    verdict = audit_commit(audited(restored(), opened(), trial()).certified, repeated)
     assert (verdict.status, verdict.reason) == ("failed_closed" if check else "committed", check)
 
 

@@ -184,7 +184,7 @@ def test_a_run_whose_end_the_store_refused_is_closed_later(http, store, monkeypa
         raise StoreError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr("replaycert.audit.ledger.Ledger._decide", refuse)
+        patch.setattr("replaycert.audit.open_run._close", refuse)
         assert problem(http.post("/v1/certify", json=CELL)) == 503
     until(lambda: verify_log(store).runs == {"certified": 1})
 
@@ -195,7 +195,7 @@ def test_a_run_whose_client_was_told_of_an_error_is_not_committed_later(model, s
 
     with in_thread(model, store) as http:
         with monkeypatch.context() as patch:
-            patch.setattr("replaycert.audit.ledger.Ledger._decide", refuse)
+            patch.setattr("replaycert.audit.open_run._close", refuse)
             assert problem(http.post("/v1/run", json=CELL)) == 503
         until(lambda: not http.service.ledger.store.open_runs())
         # Upkeep follows every turn, so it has had its chance by the end of another search.

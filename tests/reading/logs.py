@@ -27,7 +27,7 @@ max_tokens = 4
 def at(time):
     """The ledger's clock stands at this time in UTC."""
     stamp = round(1000 * datetime.fromisoformat(f"{time}Z").timestamp())
-    with patch("replaycert.audit.ledger.now", return_value=stamp):
+    with patch("replaycert.audit.period.time_ns", return_value=stamp * 1_000_000):
         yield
 
 

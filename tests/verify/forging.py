@@ -1,7 +1,7 @@
 """Logs as a dishonest key holder would write them: any entries, correctly signed."""
 
+from replaycert.audit.batch import Batch
 from replaycert.audit.checkpoint import Checkpoint, Signer
-from replaycert.audit.ledger import Batch
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
 from replaycert.certs.entries import RELEASE as RELEASES
@@ -54,7 +54,7 @@ def decision(*events, verdict=CERTIFIED, step=1, trials=None, terms=TERMS, actio
 
 
 def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
-    events = [records.trial(1, "final")] if events is None else events
+    events = [records.final()] if events is None else events
     return lambda batch: Commit(
         **RUN,
         step=step,

@@ -80,7 +80,7 @@ def spoilt_export(folder, choices):
         ProbeCall(trial.stamp, "frame", "bf16"),
         trial,
     )
-    final = keep("trajectory", [replace(trial, source="final")])
+    final = keep("trajectory", [replace(records.final(terms=terms), action=writes)])
     inputs = keep("inputs", Inputs(bytes(32), (SUBJECT.cell,)))
     entries = [
         Seal(**STUDY, step=0, plan=plan, inputs=(inputs,), heading=PLAN.heading),

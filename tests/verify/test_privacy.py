@@ -123,7 +123,7 @@ def test_no_export_hides_that_its_store_is_damaged(flags, ledger, store, cli, tm
 
 
 def test_a_final_replay_that_differed_is_no_damage(ledger, exported):
-    other = records.trial(1, "final", Action(records.ACTION.values / 2))
+    other = records.final(Action(records.ACTION.values / 2))
     ledger.commit(records.certified(ledger), records.FINAL._replace(trial=other))
     folder, key = exported("export")
     assert verify_log(folder, key=key).runs == {"failed_closed": 1}

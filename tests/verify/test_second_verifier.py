@@ -221,7 +221,7 @@ def test_it_refuses_a_verdict_that_does_not_follow_from_its_numbers(numbers, gat
 @pytest.mark.parametrize(
     ("commits", "check"),
     [
-        ([commit([records.trial(1, "final", leads=(1.5,))])], "verdict"),
+        ([commit([records.final(leads=(1.5,))])], "verdict"),
         ([commit(release=Release(records.SUBJECT.salt, "b", "", ()))], "release"),
         ([commit(), commit(step=3)], "commit_once"),
     ],

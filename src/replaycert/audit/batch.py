@@ -17,7 +17,6 @@ class Batch:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.blobs: dict[bytes, bytes] = {}
-        self.is_written = False
 
     def keep(self, domain: Domain, data: bytes) -> bytes:
         name = digest(domain, data)

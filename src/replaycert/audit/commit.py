@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from replaycert.audit.run_audit import CHECKS, Certified, audit_commit
+from replaycert.audit.checks import CHECKS, check_stamp, check_state, digest_replays, require
+from replaycert.audit.run_audit import Certified
 from replaycert.certs.entries import Release, Verdict
 from replaycert.certs.events import Trial
 from replaycert.certs.terms import Subject
@@ -15,6 +16,20 @@ class FinalReplay(NamedTuple):
     trial: Trial
     release: Release | None
     """What that side would release. Only its uncertified continuation is taken on trust."""
+
+
+def audit_commit(certified: Certified, final: Trial) -> Verdict:
+    """Judge the replay that precedes a commit: it must repeat the certified one bit for bit."""
+    try:
+        require("order", final.source == "final")
+        check_stamp(final.stamp, certified.binding)
+        check_state(certified.snapshot, final.before, final.after)
+        require("rows", final.borrowed == 0)
+        require("action", final.action == certified.action)
+        require("final_replay", digest_replays(final) == certified.replays)
+    except EvidenceError as error:
+        return Verdict("failed_closed", error.check, certified.tier)
+    return Verdict("committed", certified.reason, certified.tier, certified.action)
 
 
 def derive_commit(

@@ -1,6 +1,7 @@
 """A stretch of time, and the record that marks an export as that of one."""
 
 from datetime import UTC, datetime
+from time import time_ns
 from typing import Literal
 
 from replaycert.wire import v2
@@ -38,6 +39,10 @@ class PeriodExport(Record, frozen=True, kw_only=True):
 
 
 PERIOD_EXPORT = Codec[PeriodExport](PeriodExport, {2: v2.PeriodExport})
+
+
+def now() -> int:
+    return time_ns() // 1_000_000
 
 
 def moment(time: int) -> datetime:

@@ -7,8 +7,9 @@ from itertools import takewhile
 
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
+from replaycert.audit.checks import CHECKS
 from replaycert.audit.reply_check import why_refused
-from replaycert.audit.run_audit import CHECKS, Certified, RunAudit
+from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.audit.segments import joined, parts_of
 from replaycert.audit.store import Store
 from replaycert.certs.entries import (

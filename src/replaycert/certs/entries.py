@@ -1,7 +1,7 @@
 """The entries of the log.
 
-A run is a start, any progress and segments, a decision and at most one commit. A study is a seal, any
-observations and at most one conclusion; its runs name it in their starts.
+A run is a start, any progress and segments, a decision and at most one commit. A study is a seal,
+any observations and at most one conclusion; its runs name it in their starts.
 """
 
 from typing import Annotated, Literal
@@ -68,7 +68,7 @@ class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):
 
 
 class Segment(Progress, frozen=True, kw_only=True, tag="segment"):
-    """Releases the next part of a reply. The last part is released by the run's commit."""
+    """Releases the next part of a reply. The run's commit releases the whole of it."""
 
     release: Digest
 

@@ -85,6 +85,8 @@ class Trial(Record, frozen=True, tag="trial", tag_field="kind"):
     """How many other trials or finders computed any row that it read above the snapshot."""
     repeated: Replay | None = None
     """A segment's final replay."""
+    repeated_reply: Digest | None = None
+    """The digest of a segment's reply, with the tokens that its final replay would choose."""
 
 
 class Admitted(Record, frozen=True, tag="admitted", tag_field="kind"):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.run_audit import Certified
+from replaycert.audit.segments import parts_of
 from replaycert.certs.events import Admitted, Logged, Source
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
@@ -83,9 +84,14 @@ class RuleExecutor(Executor):
         decoding, start = self._decoding, self._closed
         action, replayed = decoding.action(start, end), decoding.replayed(_salt(), start, end)
         logged = self._trial("segment", self.audit.highest_tier, action, replayed, before)
-        return logged._replace(
-            event=replace(logged.trial, repeated=final.replay(slice(start, end)))
+        spell = decoding.cursor.grammar.spellings.token
+        chosen = tuple(spell(lead.best) for lead in final.leads[start:end])
+        trial = replace(
+            logged.trial,
+            repeated=final.replay(slice(start, end)),
+            repeated_reply=replace(parts_of(logged)[2], tokens=chosen).digest,
         )
+        return logged._replace(event=trial)
 
     def _judge_proposal(self, proposal: Proposal, rng: bytes) -> Logged:
         """Its rows are computed again, and must hold through the step that missed."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaycert.audit.run_audit import CHECKS
+from replaycert.audit.checks import CHECKS
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Message
 from replaycert.certs.entries import Verdict

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from replaycert.abi.action import Action
-from replaycert.audit.commit import FinalReplay, released_text
-from replaycert.audit.run_audit import Certified, audit_commit
+from replaycert.audit.commit import FinalReplay, audit_commit, released_text
+from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Release
 from replaycert.certs.protocol import Protocol

@@ -29,7 +29,7 @@ from replaycert.rules.refusal import REASONS
 from replaycert.verify.stated import Stated
 from replaycert.wire.encoding import encode
 
-PRIVATE_CHECKS = "action", "numbers", "reply", "validator"
+PRIVATE_CHECKS = "action", "numbers", "reply", "segment", "validator"
 """Those that a rule's trial can fail on its private evidence alone."""
 
 
@@ -119,15 +119,11 @@ class Runs:
             raise EvidenceError("verdict", detail)
 
     def _release(self, live: _Live, audit: RunAudit, segment: Segment) -> None:
-        text, subject = (
-            audit.text_so_far[live.released :],
-            self._subject(live.subject, live.version),
-        )
+        text, subject = audit.text_so_far[live.released :], audit.subject
         due = Release(subject.salt, text, "", ()) if subject and text else None
         if audit.verdict is not None or self._blobs.release(segment) != due:
-            raise EvidenceError(
-                "release", f"run {segment.id} releases text that no segment certifies"
-            )
+            detail = f"run {segment.id} releases text that no segment certifies"
+            raise EvidenceError("release", detail)
         live.released += len(text)
 
     def _evidence_of(self, trial: Trial, version: int) -> tuple[Action | None, Reply | None]:

@@ -12,6 +12,7 @@ from replaycert.errors import EvidenceError
 class Stated:
     def __init__(self, terms: Terms) -> None:
         self._needed = _needed_gates(terms)
+        self._has_segments = terms.rule is not None and terms.rule.may_be_cut
         self.certified: Verdict | None = None
         self._last: TrialSummary | None = None
 
@@ -19,7 +20,8 @@ class Stated:
         _require(entry, entry.trajectory is not None or not entry.trials)
         self._last = entry.trials[-1] if entry.trials else self._last
         if isinstance(entry, Segment):
-            _require(entry, any(t.source == "segment" and self._passes(t) for t in entry.trials))
+            passed = [self._passes(each) for each in entry.trials if each.source == "segment"]
+            _require(entry, self._has_segments and bool(passed) and all(passed))
         if not isinstance(entry, Decision):
             return
         verdict, last = entry.verdict, self._last

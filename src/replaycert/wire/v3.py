@@ -50,6 +50,7 @@ class Trial(v2.Trial, frozen=True, tag="trial"):
     reply: ReplyFacts | None
     borrowed: v1.Count
     repeated: v1.Replay | None
+    repeated_reply: v1.Digest | None
 
 
 class Admitted(Stored, frozen=True, tag_field="kind", tag="admitted"):

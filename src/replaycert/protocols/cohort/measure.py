@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
 from replaycert.abi.action import Action
-from replaycert.audit.ledger import OpenRun
+from replaycert.audit.open_run import OpenRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost

@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from replaycert.audit.ledger import Ledger, now
+from replaycert.audit.ledger import Ledger
+from replaycert.audit.period import now
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell

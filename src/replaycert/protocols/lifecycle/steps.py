@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Meta
 
-from replaycert.audit.run_audit import CHECKS, check_state
+from replaycert.audit.checks import CHECKS, check_state
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Start
 from replaycert.certs.protocol import Protocol

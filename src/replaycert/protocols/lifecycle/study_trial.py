@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.run_audit import check_replays
+from replaycert.audit.checks import check_replays
 from replaycert.certs.gates import Certificate, Replay, certify
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
