@@ -80,11 +80,12 @@ class Worker:
                     for item, run in began.items():
                         running[item] = run
                         threads.submit(_see_through, item, run, said)
-                    messages, error = _hear(said, running)
-                    if error:
-                        failure = failure or error
+                    heard = _hear(said, running)
+                    if isinstance(heard, BaseException):
+                        failure = failure or heard
                         _cancel(running.values())
-                    yield messages  # even an error or Ctrl-C must not drop a run that failed closed
+                    elif heard:  # even an error or Ctrl-C must not drop a run that failed closed
+                        yield [heard]
             finally:
                 _cancel(running.values())
         if failure:
@@ -128,18 +129,16 @@ def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) 
 
 def _hear(
     said: SimpleQueue[WorkerMessage | _Left], running: dict[int, Run]
-) -> tuple[list[WorkerMessage], BaseException | None]:
-    """Wait for a message, and take all that there are. A run that leaves is no longer `running`."""
+) -> WorkerMessage | BaseException | None:
+    """Wait for a message or an error. A run that leaves is no longer `running`."""
     try:
-        heard = [said.get()]
+        heard = said.get()
     except KeyboardInterrupt as interrupt:
-        return [], interrupt
-    heard += [said.get() for _ in range(said.qsize())]
-    left = [each for each in heard if isinstance(each, _Left)]
-    for each in left:
-        del running[each.item]
-    error = next((each.error for each in left if each.error), None)
-    return [each for each in heard if not isinstance(each, _Left)], error
+        return interrupt
+    if isinstance(heard, _Left):
+        del running[heard.item]
+        return heard.error
+    return heard
 
 
 def _cancel(runs: Iterable[Run]) -> None:

@@ -2,17 +2,19 @@ import csv
 import json
 import subprocess
 import sys
+import threading
 from contextlib import closing, suppress
 
+import numpy as np
 import psutil
 import pytest
 
 from replaycert import BadInput, Cell, Cohort, load_action, report_cohort, verify_log
 from replaycert.audit.store import Store
-from replaycert.engine.state import State
-from replaycert.model.source import ModelSource
+from replaycert.engine import loading
+from replaycert.engine.prefix_cache import PrefixCache
 from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.tiers import queries
+from replaycert.tiers.objective import Objective, hadamard_basis
 from replaycert.tiers.registry import FINDERS
 from tests.cells import EASY, GIVEN, GRID, HASTY, UNREACHABLE, log_size
 
@@ -99,7 +101,7 @@ def test_a_sealed_cohort_cannot_be_changed(command, tmp_path):
 def test_rows_are_checked_against_the_tokenizer_before_weights_load(command, out, monkeypatch):
     spans = Cell(prompt="Ans", target="wer", joiner="")
     with monkeypatch.context() as patch:
-        patch.setattr(ModelSource, "load_on", None)
+        patch.setattr(loading, "load_on", None)
         refused = command([GIVEN, spans])
     assert "row 2: a token spans" in refused.err
     assert refused.code == 2
@@ -177,14 +179,25 @@ def test_text_stays_text(model, out):
 
 def test_cells_of_one_prompt_share_its_snapshots_and_frame(model, out, monkeypatch):
     prefills, pulled = [], []
-    prefill, pull_back = State._prefill, queries._pull_back
-    monkeypatch.setattr(State, "_prefill", lambda *a: prefills.append(1) or prefill(*a))
-    monkeypatch.setattr(
-        queries, "_pull_back", lambda o, *a: pulled.append(len(o[0])) or pull_back(o, *a)
-    )
+    prefill, pull_back = PrefixCache._rest, Objective._pull_back
+
+    def counted(objective, weights, precision):
+        pulled.append(np.array_equal(weights, hadamard_basis(3)))
+        return pull_back(objective, weights, precision)
+
+    monkeypatch.setattr(PrefixCache, "_rest", lambda *a: prefills.append(1) or prefill(*a))
+    monkeypatch.setattr(Objective, "_pull_back", counted)
     assert Cohort(GRID[::2] + GRID[1::2], out, model=model, protocol="paper").run().committed
     assert len(prefills) == 2 * 2  # prompts by precisions
-    assert pulled.count(3) == 2 * 2  # prompts by directions; only the frame pulls back 3 scores
+    assert pulled.count(True) == 2  # a frame for each prompt
+
+
+def test_a_cell_finds_the_action_that_it_would_find_alone(runtime, out):
+    Cohort(GRID, out, model=runtime).run()
+    steered = [(cell, row) for cell, row in zip(GRID, rows(out), strict=True) if row["energy"]]
+    assert len(steered) > 1
+    for cell, row in steered:
+        assert runtime.certify(cell).action.digest == load_action(out / row["action"]).digest
 
 
 KILLED = """
@@ -276,10 +289,16 @@ def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkey
 
 
 def test_ctrl_c_does_not_hide_a_neighbour_that_failed_closed(model, out, monkeypatch):
+    has_failed = threading.Event()
+
     def finder(probe, budget):
         if probe.target:
+            assert has_failed.wait(60)
             raise KeyboardInterrupt
-        yield probe.propose(probe.rng.standard_normal(probe.shape))
+        try:
+            yield probe.propose(probe.rng.standard_normal(probe.shape))
+        finally:
+            has_failed.set()
 
     with monkeypatch.context() as patch:
         for name in FINDERS:

@@ -12,8 +12,8 @@ from tests.cells import EASY
 class DishonestPool(Worker):
     """It does the work, and then passes each message of one kind through `lie`."""
 
-    def __init__(self, source, runner, kind, lie):
-        super().__init__(source, runner)
+    def __init__(self, source, engine, kind, lie):
+        super().__init__(source, engine)
         self._kind = kind
         self._lie = lie
 

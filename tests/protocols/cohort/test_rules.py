@@ -183,7 +183,7 @@ def test_a_finder_that_takes_no_rule_is_refused_before_the_seal(model, tmp_path)
 
 
 @pytest.mark.slow
-def test_rules_run_one_at_a_time_and_their_messages_survive_pickling(model, tmp_path, monkeypatch):
+def test_rules_run_together_and_their_messages_survive_pickling(model, tmp_path, monkeypatch):
     heard = []
 
     class Remote(Worker):
@@ -194,7 +194,7 @@ def test_rules_run_one_at_a_time_and_their_messages_survive_pickling(model, tmp_
 
     monkeypatch.setattr("replaycert.runtime.worker.Worker", Remote)
     summary = Cohort([STEERED, EASY, KEPT], tmp_path / "out", model=model, protocol=BRIEF).run()
-    assert (summary.committed, heard) == (3, [Began, Ended] * 3)
+    assert (summary.committed, heard) == (3, [Began] * 3 + [Ended] * 3)
 
 
 def test_a_worker_cannot_choose_the_end_tokens(model, tmp_path, monkeypatch):

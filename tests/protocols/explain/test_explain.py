@@ -153,7 +153,7 @@ def test_a_search_that_breaks_is_not_taken_for_a_miss(explained, monkeypatch):
     def broken(*_):
         raise MemoryError
 
-    monkeypatch.setattr("replaycert.protocols.methods.least_energy.answer", broken)
+    monkeypatch.setattr("replaycert.tiers.objective.Objective.answer", broken)
     with pytest.raises(Unavailable, match="not enough memory"):
         explain(explained.outcome.run_id, others=["blue"])
     assert verify_log(explained.store).studies[-1].status == "unfinished"

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replaycert import P3C, BadInput, Cohort, Runtime, explain, fit, study_offset, verify_log
-from replaycert.model.source import Source
+from replaycert.engine import loading
 from tests import wired
 from tests.cells import EASY, GIVEN, HASTY
 from tests.protocols.lifecycle.studies import CELLS, EITHER_STUDY, begin, run_check, run_cohort
@@ -26,13 +26,13 @@ prefixes = {next = "successor ", other = "abstract "}
 @pytest.fixture
 def loads(monkeypatch):
     """The kernels of each load."""
-    made, load_on = [], Source.load_on
+    made, load_on = [], loading.load_on
 
     def counted(source, kernels, *rest):
         made.append(kernels)
         return load_on(source, kernels, *rest)
 
-    monkeypatch.setattr(Source, "load_on", counted)
+    monkeypatch.setattr(loading, "load_on", counted)
     return made
 
 
@@ -114,8 +114,7 @@ def test_a_finished_study_is_not_reported_as_a_retrained_models(in_memory, out):
 
 def test_weights_that_changed_in_memory_spoil_no_study(runtime, model, out):
     runtime.load()
-    with torch.no_grad():
-        runtime._runner.pair.networks["fp32"].model.model.norm.weight.add_(1)
+    runtime._engine.backend.panels[0].fp32.add_(1)
     with pytest.raises(BadInput, match="weights have changed in memory"):
         Cohort([GIVEN], out, model=runtime).run()
     assert Cohort([GIVEN], out, model=model).run().status == "pass"

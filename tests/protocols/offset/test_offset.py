@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from replaycert.engine.anatomy import Updates
 from transformers import AutoTokenizer
 
 from replaycert import BadInput, study_offset, verify_log
+from replaycert.model.architecture import Updates
 from tests import plain, tiny
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -53,9 +53,9 @@ def test_a_prefix_with_no_effect_has_nothing_explained_or_predicted(plan):
     assert not report.figures.keys() & {"explained_by", "prediction"}
 
 
-def test_hooks_that_miss_an_update_make_the_study_invalid(plan, model_of, monkeypatch):
+def test_hooks_that_miss_an_update_make_the_study_invalid(plan, model_of, on_stock, monkeypatch):
     unscaled = Updates("self_attn", "mlp", 1.0)
-    monkeypatch.setattr("replaycert.model.admission._Block.updates", lambda *_: unscaled)
+    monkeypatch.setattr("replaycert.model.architecture._Block.updates", lambda *_: unscaled)
     words = {"prefixes": {"a": "a cat "}, "cases": {"sky": "blue"}}
     report = study_offset(plan(model=model_of("granite"), **words))
     assert (report.status, report.reasons) == ("invalid", ("accounting",))

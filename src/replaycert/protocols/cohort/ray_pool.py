@@ -52,9 +52,7 @@ class _Actor:
         self._worker = Worker(source, load(source, kernels))
 
     def work(self, tasks: list[Task]) -> Iterator[list[WorkerMessage]]:
-        for messages in self._worker.work(tasks):
-            if messages:
-                yield messages
+        yield from self._worker.work(tasks)
 
     def weights(self) -> list[tuple[bytes, bytes]]:
         return self._worker.weights()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
-from replaycert.certs.events import ProbeCall
+from replaycert.certs.events import Admitted, ProbeCall
 from replaycert.certs.gates import Gate
 from replaycert.protocols.cohort.wire import FRAME_SIZE, PASSES_IN_A_REPLAY
 
@@ -118,9 +118,10 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
 
 def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:
     """Those that are the run's own, and those that the cells of its prompt can share."""
-    calls = [event for event in run.events() if isinstance(event, ProbeCall)]
+    events = list(run.events())
+    calls = [event for event in events if isinstance(event, ProbeCall)]
     frames = len([call for call in calls if call.call == "frame"])
-    replays = len(run.trials)
+    replays = len(run.trials) + len([event for event in events if isinstance(event, Admitted)])
     if commits and run.commit:
         replays += 1
     own = PASSES_IN_A_REPLAY * replays + sum(call.rows for call in calls)

@@ -94,7 +94,7 @@ def explain_run(
 
 
 def _differences(run: CertifiedRun, loaded: AuditedModel) -> list[str]:
-    logged, found = run.terms.model, loaded.pair.identity
+    logged, found = run.terms.model, loaded.engine.identity
     # Format version 1 knows a tokenizer by another digest, so the target's tokens speak for it.
     if run.terms.version == 1 and loaded.subject(run.cell).target_ids == run.target_ids:
         found = replace(found, tokenizer=logged.tokenizer)
