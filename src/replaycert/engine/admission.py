@@ -1,13 +1,14 @@
 """Admitting a model by measurement: our way to run it must give what a plain uncached pass does."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
-from transformers import PreTrainedModel
 
 from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
@@ -17,6 +18,9 @@ from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.kernels.program import Program
 from replaycert.model.architecture import Architecture, measure_architecture, plain_logits
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 PROMPT = (11, 7, 23, 19, 5, 21, 13)
 BRANCHES = ((17, 3, 0), (9, 0))

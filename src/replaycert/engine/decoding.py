@@ -65,7 +65,7 @@ class Decoding:
             self.advance(limit)
 
     def advance(self, limit: int) -> None:
-        """One pass. Only the serving precision checks drafts: the others catch up with those kept."""
+        """One pass. The serving precision checks drafts, and the others catch up later."""
         cursor, serving, goes_on = self.cursor, self._serving, self._goes_on(limit)
         known = cursor.ids[:] if goes_on else cursor.ids[:-1]
         guessed = (

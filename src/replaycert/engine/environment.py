@@ -1,16 +1,21 @@
 """Measuring whatever, besides the state and the action, can change a bit of a replay."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
-from transformers import PreTrainedModel
 
 from replaycert.certs.terms import Environment
 from replaycert.engine.switches import steady
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.library import VERSION
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 SOFTWARE = f"torch {torch.__version__}, transformers {transformers.__version__}"
 PORTABLE = Environment(

@@ -84,7 +84,7 @@ def _passes(kernels: Library) -> list[Floats]:
             "embedding": torch.from_numpy(sample(TOKENS, WIDTH)).to(dtype),
             "mixing": torch.from_numpy(sample(WIDTH + 56, WIDTH, seed=1) / 16).to(dtype),
         }
-        panels = pack(programs["fp32"].matrices, tensors, kernels.target, gives_up=False)
+        panels = pack(programs["fp32"].matrices, tensors, kernels, gives_up=False)
         backend = PortableBackend(programs, panels, Architecture("", "", (None,)), kernels)
         for precision in PRECISIONS:
             context, write = Context(precision), Write(Site(0), [0], sample(WIDTH, seed=2) / 256)

@@ -9,6 +9,7 @@ from blake3 import blake3
 
 from replaycert import model as model_package
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.terms import ModelIdentity
 from replaycert.engine import admission
 from replaycert.engine.engine import Engine
 from replaycert.engine.environment import SOFTWARE, require_true_fp32
@@ -33,6 +34,7 @@ from replaycert.model.kernel_choice import (
 from replaycert.model.panels import pack
 from replaycert.model.source import Source
 from replaycert.model.stand_ins import Untraceable
+from replaycert.model.stored import StoredWeights
 from replaycert.model.tracing import trace
 
 CACHE_BYTES = 2**28
@@ -101,29 +103,55 @@ def _stock(source: Source, cache_bytes: int) -> Engine:
 
 
 def _traced(source: Source, cache_bytes: int) -> Engine:
-    library, read = checked_library(), source.read()
+    library, tensors = checked_library(), source.stored_tensors()
+    stored = StoredWeights(tensors, _key(source.settings()))
+    loaded = stored.recall()
+    identity = loaded and source.identity(loaded.contents)
+    kept = identity and disk_cache.read("program", _key(identity.weights))
+    if loaded and identity and kept:
+        tensors = {name: tensors[own] for name, own in loaded.stored_as.items()}
+        return _engine(source, identity, kept, tensors, library, cache_bytes)
+    tensors.clear()  # or the files would be mapped twice
+    return _read_and_traced(source, stored, library, cache_bytes)
+
+
+def _read_and_traced(
+    source: Source, stored: StoredWeights, library: Library, cache_bytes: int
+) -> Engine:
+    read = source.read()
     models = building.skeletons(read)
     tensors = {name: tensor.cpu() for name, tensor in read.state_dict().items()}
-    identity = source.identity(hash_weights(models.values(), tensors))
-    code = [disk_cache.sources_in(Path(each).parent) for each in _CODE]
-    key = identity.weights, SOFTWARE, code
-    kept = disk_cache.read("program", key) if source.is_ours else None
-    plain = None
-    if kept is None:
-        traced, plain = _trace(source, models, tensors, library)
-    else:
-        traced = msgspec.msgpack.decode(kept, type=Traced)
-    architecture, programs = traced
-    panels = pack(programs["fp32"].matrices, tensors, library.target, gives_up=source.is_ours)
+    contents = hash_weights(models.values(), tensors)
+    stored.remember(contents, tensors, building.matrices_of(models["fp32"]))
+    identity = source.identity(contents)
+    if source.is_ours and (kept := disk_cache.read("program", _key(identity.weights))):
+        return _engine(source, identity, kept, tensors, library, cache_bytes)
+    traced, plain = _trace(source, models, tensors, library)
+    kept = msgspec.msgpack.encode(traced)
+    engine = _engine(source, identity, kept, tensors, library, cache_bytes, plain)
+    disk_cache.write("program", _key(identity.weights), kept)
+    return engine
+
+
+def _engine(
+    source: Source,
+    identity: ModelIdentity,
+    traced: bytes,
+    tensors: dict[str, torch.Tensor],
+    library: Library,
+    cache_bytes: int,
+    plain: admission.Plain | None = None,
+) -> Engine:
+    """A program that has just been traced must agree with its `plain` pass."""
+    architecture, programs = msgspec.msgpack.decode(traced, type=Traced)
+    panels = pack(programs["fp32"].matrices, tensors, library, gives_up=source.is_ours)
     if plain:
         short = admission.with_short_windows(programs)
         cause = admission.disagreement(PortableBackend(short, panels, architecture, library), plain)
         if cause:
             raise Untraceable(f"its program does not agree with a plain pass: {cause}")
-        kept = msgspec.msgpack.encode(traced)
-        disk_cache.write("program", key, kept)
     backend = PortableBackend(programs, panels, architecture, library)
-    software = f"{SOFTWARE}, program {blake3(kept or b'').hexdigest()[:16]}"
+    software = f"{SOFTWARE}, program {blake3(traced).hexdigest()[:16]}"
     return Engine(backend, source, identity, architecture, software, cache_bytes)
 
 
@@ -149,5 +177,7 @@ def _stages(program: Program) -> object:
     return across, program.matrices, program.caches, program.attentions, program.sites
 
 
-_CODE = disk_cache.__file__, model_package.__file__
-"""A program is traced again when the packages of these change."""
+def _key(what: object) -> object:
+    """A model is read and traced again when any of the code for that changes."""
+    packages = (Path(each).parent for each in (disk_cache.__file__, model_package.__file__))
+    return what, SOFTWARE, [*map(disk_cache.sources_in, packages)]

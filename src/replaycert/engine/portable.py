@@ -63,7 +63,7 @@ class PortableBackend:
         return Forward(asked, self.tapes[precision], self._pools[precision], self._architecture)
 
     def run(self, shares: Sequence[tuple[Forward | Backward, int]], threads: int) -> None:
-        """Both precisions share each read of the weights, unless the checkpoint is wider than BF16."""
+        """Both precisions share each read of the weights, unless those are wider than BF16."""
         groups = [shares]
         if not self._shares_weights and isinstance(shares[0][0], Forward):
             groups = [[each for each in shares if each[0].precision == p] for p in PRECISIONS]
@@ -116,7 +116,7 @@ class PortableBackend:
 
 def _can_resume(program: Program) -> bool:
     """Whether each block reads only its input, its own cache, and what precedes every block."""
-    block, block_of, stored_in = -1, {}, {}
+    block, block_of, stored_in = -1, dict[int, int](), dict[int, int]()
     for op in program.ops:
         read = [block_of.get(value, -1) for value in op.inputs]
         if op.kind == "site" and program.sites[op.index].kind == "input":

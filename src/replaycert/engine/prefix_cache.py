@@ -1,4 +1,4 @@
-"""The prefix cache: snapshots of recent prompts, whose blocks a later prompt shares by reference."""
+"""The prefix cache: snapshots of recent prompts, whose blocks later prompts share."""
 
 import threading
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ MOST_TOKENS = 32
 
 
 def segment_end(cursor: Cursor, start: int, clear: int) -> int | None:
-    """The first word is one, and later ones end before a word. Only `clear` tokens are looked at."""
+    """The first word is one, and later ones end before a word. It reads only `clear` tokens."""
     grammar = cursor.grammar
     stops = [stop.encode() for stop in grammar.rule.stop]
     for end in range(start + TOKENS if start else 1, clear):

@@ -1,19 +1,21 @@
 """The fallback: a model's stock code, one sequence at a time, on the model's own cache."""
 
+from __future__ import annotations
+
 import copy
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 import torch
 from blake3 import blake3
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 
 from replaycert.certs.protocol import Precision
 from replaycert.certs.terms import Environment
@@ -24,6 +26,9 @@ from replaycert.engine.switches import steady
 from replaycert.model.architecture import Architecture, attach
 from replaycert.model.hashing import hash_tensors
 from replaycert.wire.encoding import hasher
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 
 class _Cache(DynamicCache):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,13 @@ def sources_in(package: Path) -> str:
     for source in sorted(package.rglob("*.py")):
         contents.update(source.read_bytes())
     return contents.hexdigest()
+
+
+def made(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+    data = read(kind, key)
+    if data is None:
+        write(kind, key, data := make())
+    return data
 
 
 def read(kind: str, key: object) -> bytes | None:

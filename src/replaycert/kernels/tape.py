@@ -32,7 +32,7 @@ class Tape:
         saves: frozenset[int] = frozenset(),
         saved: Mapping[int, int] | None = None,
     ) -> None:
-        """It `saves` some values for a backward pass, whose tape is given where they are `saved`."""
+        """It `saves` some values for a backward pass, whose tape knows where they are `saved`."""
         self.program = program
         self.windows = sorted({attention.window for attention in program.attentions})
         self.places = dict(saved or {})
@@ -91,7 +91,7 @@ class Tape:
                     free.setdefault(self._room(each), []).append(self.places[each])
 
     def _owners(self, last_use: Mapping[int, int], saves: frozenset[int]) -> dict[int, int]:
-        """For each value that overwrites one of its inputs, the first value to have had its room."""
+        """For each value that overwrites an input, the first value to have had its room."""
         owners: dict[int, int] = {}
         sizes = self.program.sizes
         for at, op in enumerate(self.program.ops):

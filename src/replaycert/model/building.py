@@ -1,18 +1,23 @@
 """A model's own code in each precision, around one loaded copy of its weights."""
 
+from __future__ import annotations
+
 import copy
 import re
 import threading
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
 from replaycert.model.stand_ins import Weight
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 ROTARY_BY_LENGTH = "dynamic", "longrope"
@@ -26,7 +31,7 @@ PLAIN_OUTPUTS = {
 BUILDING = threading.RLock()
 """While it builds a model, transformers changes torch's default dtype for the whole process."""
 
-Models = Mapping[Precision, PreTrainedModel]
+Models = Mapping[Precision, "PreTrainedModel"]
 
 
 def skeletons(source: PreTrainedModel) -> Models:
@@ -43,7 +48,7 @@ def fill(model: PreTrainedModel, tensors: Mapping[str, Tensor], copies: bool) ->
 
 
 def fill_to_trace(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
-    """Once its buffers are derived. Its matrices are only stood in for, and a tied one takes its first name."""
+    """Its buffers are derived. Its matrices get stand-ins, and a tied one has its first name."""
     matrices = matrices_of(model)
     _assign(model, {name: each for name, each in tensors.items() if name not in matrices}, False)
     names: dict[tuple[int, torch.Size], str] = {}

@@ -1,22 +1,28 @@
 """Reading a folder's weights into one stock model, and refusing any that are not as meant."""
 
+from __future__ import annotations
+
 import json
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from transformers import PreTrainedConfig, PreTrainedModel
+from safetensors.torch import load_file
+from transformers import PreTrainedConfig
 
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.library import library
 from replaycert.model.building import BUILDING
 from replaycert.model.constants import PortableConstants
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -36,14 +42,19 @@ OTHER_SENSES = re.compile(r"vision|visual|audio|projector")
 
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class that predicts the next token, which for a multimodal model may wrap the text's."""
+    found: type[PreTrainedModel] = classes_of(config)[type(config)]
+    return found
+
+
+def classes_of(config: PreTrainedConfig) -> Any:
+    """The lazy mapping of transformers that has its family. Nothing is imported yet."""
     if not config.is_encoder_decoder:
         for classes in (
             transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
             transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         ):
             if type(config) in classes:
-                found: Any = classes[type(config)]
-                return found  # type: ignore[no-any-return]
+                return classes
     raise BadInput(
         f"the family {config.model_type!r} is unsupported: it is no causal language model"
     )
@@ -90,6 +101,12 @@ def read_model(folder: Path, config: PreTrainedConfig, *, in_fp32: bool = False)
             cause = f"it was saved as {saved_as}, and we run {type(model).__name__}"
         raise BadInput(f"{len(unused)} tensor(s) would go unused, first {unused[0]}: {cause}")
     return model
+
+
+def stored_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """By file and name, mapped and not yet read."""
+    files = {path.name: load_file(path) for path in folder.glob(WEIGHT_FILES[0])}
+    return {f"{file}/{name}": each for file, own in files.items() for name, each in own.items()}
 
 
 def stored_type(folder: Path) -> torch.dtype | None:

@@ -57,7 +57,7 @@ class PortableConstants(TorchDispatchMode):
         return numbers.reshape(traced.shape).to(traced.dtype)
 
     def _product(self, rows: Tensor, other: Tensor) -> Tensor:
-        panels = to_panels(self.library.target, [other.T], torch.float32, Arena())
+        panels = to_panels(self.library, [other.T], torch.float32, Arena())
         builder, (inputs, outputs) = Builder(), other.shape
         given = builder.value(inputs)
         builder.program.matrices.append(Matrix((), inputs, outputs))

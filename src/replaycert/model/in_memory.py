@@ -1,12 +1,16 @@
 """A model that the caller has loaded. We copy its config and its tensors, and change nothing."""
 
+from __future__ import annotations
+
 import copy
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from replaycert.defaults import model_name
 from replaycert.errors import BadInput
@@ -14,6 +18,9 @@ from replaycert.model import checkpoint
 from replaycert.model.files import refusing
 from replaycert.model.source import CONFIG, Source, require_runnable, usable_device
 from replaycert.model.tokenizer import require_fast
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 UNNAMED = "a model in memory"
 
@@ -26,7 +33,7 @@ class MemorySource(Source):
         model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper adds nothing
         if hasattr(model, "peft_config") and hasattr(model, "merge_and_unload"):
             raise BadInput("merge the adapter first, with `merge_and_unload()`, or name its folder")
-        if not isinstance(model, PreTrainedModel):
+        if not isinstance(model, transformers.PreTrainedModel):
             raise BadInput(
                 f"a model is a name, a folder or a transformers model, not a {type(model).__name__}"
             )

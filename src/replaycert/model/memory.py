@@ -37,14 +37,24 @@ V1 = _Accounting(
 V2 = _Accounting("", "memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
-def needed_bytes(skeleton: nn.Module, kernels: Kernels, is_bf16: bool) -> int:
+class Sizes(NamedTuple):
+    """How many numbers a model has."""
+
+    in_matrices: int
+    in_all: int
+
+
+def sizes_of(skeleton: nn.Module) -> Sizes:
+    matrices = {skeleton.get_parameter(name) for name in matrices_of(skeleton)}
+    return Sizes(
+        *(sum(each.numel() for each in part) for part in (matrices, skeleton.parameters()))
+    )
+
+
+def needed_bytes(sizes: Sizes, kernels: Kernels, is_bf16: bool) -> int:
     """For the weights in both precisions. `is_bf16` is of the checkpoint."""
-    sizes = [parameter.numel() for parameter in skeleton.parameters()]
-    if kernels == "portable" and is_bf16:
-        matrices = {skeleton.get_parameter(name) for name in matrices_of(skeleton)}
-        in_panels = sum(matrix.numel() for matrix in matrices)
-        return 2 * in_panels + 6 * (sum(sizes) - in_panels)
-    return 6 * sum(sizes)
+    shared = sizes.in_matrices if kernels == "portable" and is_bf16 else 0
+    return 2 * shared + 6 * (sizes.in_all - shared)
 
 
 def free_bytes(device: torch.device) -> int:

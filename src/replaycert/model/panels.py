@@ -4,13 +4,14 @@ import ctypes
 import mmap
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.cpu.panels import Arena, to_panels
-from replaycert.kernels.cpu.target import Target
 from replaycert.kernels.program import Matrix
 
 
@@ -21,22 +22,28 @@ class Panels(NamedTuple):
 
 
 def pack(
-    matrices: Sequence[Matrix], tensors: Mapping[str, Tensor], target: Target, gives_up: bool
+    matrices: Sequence[Matrix], tensors: Mapping[str, Tensor], library: Library, gives_up: bool
 ) -> list[Panels]:
     """With `gives_up`, each of `tensors` is spoilt as soon as it has been packed."""
     arena, packed = Arena(), {}
     distinct = dict.fromkeys(matrices)  # a tied head is the embedding's very matrix
-    uses = Counter(name for matrix in distinct for name, _ in matrix.weights)
-    for matrix in distinct:
+    uses = Counter(tensors[name].data_ptr() for matrix in distinct for name, _ in matrix.weights)
+
+    def panels_of(matrix: Matrix) -> Panels:
         weights = [tensors[n].T if is_turned else tensors[n] for n, is_turned in matrix.weights]
-        narrow = wide = to_panels(target, weights, torch.bfloat16, arena)
-        if not all(map(_is_bf16, weights)):
-            wide = to_panels(target, weights, torch.float32, arena)
-        packed[matrix] = Panels(wide, narrow)
-        for name, _ in matrix.weights:
-            uses[name] -= 1
-            if gives_up and not uses[name]:
-                _give_up(tensors[name])
+        narrow = to_panels(library, weights, torch.bfloat16, arena)
+        is_whole = all(map(_is_bf16, weights))
+        return Panels(
+            narrow if is_whole else to_panels(library, weights, torch.float32, arena), narrow
+        )
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # it is mostly page faults
+        for matrix, panels in zip(distinct, threads.map(panels_of, distinct), strict=True):
+            packed[matrix] = panels
+            for name, _ in matrix.weights:
+                uses[tensors[name].data_ptr()] -= 1
+                if gives_up and not uses[tensors[name].data_ptr()]:
+                    _give_up(tensors[name])
     return [packed[matrix] for matrix in matrices]
 
 

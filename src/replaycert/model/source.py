@@ -1,20 +1,22 @@
 """A model that has been found. Requests are checked against its config and tokenizer."""
 
+from __future__ import annotations
+
 import copy
 import json
 import math
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
 import torch
 import transformers
 from transformers import (
     AutoConfig,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -23,6 +25,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import Revision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput
+from replaycert.kernels import disk_cache
 from replaycert.model import checkpoint, memory
 from replaycert.model.building import BUILDING
 from replaycert.model.files import Files, hash_files, refusing
@@ -36,6 +39,9 @@ from replaycert.model.tokenizer import (
 )
 from replaycert.model.tokens import Tokens
 from replaycert.wire.encoding import hasher
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 SMALL_FILES = (CONFIG, GENERATION, checkpoint.ADAPTER_CONFIG, *TOKENIZER_FILES)
@@ -91,6 +97,14 @@ class Source:
         """Its weights as transformers holds them. If `is_ours`, the caller may use them up."""
         raise NotImplementedError
 
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        """Those of its files, if they alone are its weights."""
+        return {}
+
+    def settings(self) -> object:
+        """All that decides what its stored tensors are loaded as."""
+        return self._config_file()
+
     def identity(self, contents: bytes) -> ModelIdentity:
         """`contents` is the digest of its weights."""
         weights = hasher("weights").update(hash_files({CONFIG: self._config_file()}))
@@ -108,7 +122,7 @@ class Source:
 
     def weight_bytes(self, kernels: Kernels) -> int:
         """In memory, for both precisions."""
-        return memory.needed_bytes(self._skeleton, kernels, self._is_bf16())
+        return memory.needed_bytes(self._sizes, kernels, self._is_bf16())
 
     def check_memory(self, kernels: Kernels) -> None:
         needed = self.weight_bytes(kernels)
@@ -134,14 +148,18 @@ class Source:
         raise NotImplementedError
 
     @cached_property
-    def _skeleton(self) -> torch.nn.Module:
+    def _sizes(self) -> memory.Sizes:
+        """They are kept on disk, since counting them needs the model's code."""
+        key = self._config_file(), transformers.__version__
+        kept = disk_cache.made("sizes", key, lambda: msgspec.msgpack.encode(self._count()))
+        return msgspec.msgpack.decode(kept, type=memory.Sizes)
+
+    def _count(self) -> memory.Sizes:
         config = self._whole_config
         with BUILDING, torch.device("meta"):
             own = copy.deepcopy(checkpoint.own_config(config))
-            skeleton: torch.nn.Module = checkpoint.model_class(config)._from_config(
-                own, attn_implementation="eager"
-            )
-        return skeleton
+            kind = checkpoint.model_class(config)
+            return memory.sizes_of(kind._from_config(own, attn_implementation="eager"))
 
 
 class ModelSource(Source):
@@ -181,6 +199,12 @@ class ModelSource(Source):
         if merges:
             model = checkpoint.with_adapter(model, self._files.fetch(checkpoint.ADAPTER_WEIGHTS))
         return model
+
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        return checkpoint.stored_tensors(self._base.folder) if self._adapter is None else {}
+
+    def settings(self) -> object:
+        return self._base.contents(CONFIG, checkpoint.WEIGHT_FILES[1])
 
     def _config_file(self) -> bytes:
         return self._base.contents(CONFIG)[CONFIG]
@@ -259,7 +283,7 @@ def require_runnable(config: PreTrainedConfig) -> None:
         if quantisation:
             method = dict(quantisation).get("quant_method", "unnamed")
             raise BadInput(f"it is quantised ({method}), and replay needs FP32 and BF16")
-    checkpoint.model_class(config)
+    checkpoint.classes_of(config)
 
 
 def _window(config: PreTrainedConfig) -> int:

@@ -1,14 +1,16 @@
 """Tracing a model's own code for one row, with its attention left opaque."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.program import Attention, Program, Site
@@ -16,6 +18,9 @@ from replaycert.model.architecture import Architecture, attach
 from replaycert.model.constants import PortableConstants
 from replaycert.model.lowering import Lowering
 from replaycert.model.stand_ins import Traced, Untraceable, Weight
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 NAME = "replaycert_traced"
 
@@ -26,8 +31,10 @@ def trace(
     """Its matrices are `Weight`s. It will be run at so many `positions`."""
     if not model._can_set_attn_implementation():
         raise Untraceable("its attention is its own")
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, lambda mask_function, **_: _Mask(mask_function))
+    transformers.AttentionInterface.register(NAME, _attention)
+    transformers.AttentionMaskInterface.register(
+        NAME, lambda mask_function, **_: _Mask(mask_function)
+    )
     window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
     tracer = _Tracer(library, model.dtype, max(positions, window + 1))
     lowering, stock = tracer.lowering, model.config._attn_implementation
@@ -90,7 +97,7 @@ class _Mask:
         self._rule = rule
         self._windows: dict[int, int] = {}
 
-    def __getitem__(self, _: object) -> "_Mask":
+    def __getitem__(self, _: object) -> _Mask:
         """Later blocks may keep only a pass's last rows."""
         return self
 

@@ -59,7 +59,7 @@ class Stepped(NamedTuple):
 
 
 class Run:
-    """Its steps run on its caller's thread. The rows of runs on other threads share their passes."""
+    """Its steps run on its caller's thread, and share passes with runs on other threads."""
 
     def __init__(self, engine: Engine, request: Request, deadline: float | None = None) -> None:
         self.request = request

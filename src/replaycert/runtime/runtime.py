@@ -1,11 +1,13 @@
 """The runtime: one model and one store, joined."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from replaycert.abi.action import Action
 from replaycert.audit.ledger import Ledger
@@ -29,6 +31,9 @@ from replaycert.runtime.diagnostics import log
 from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.requests import check_more, check_more_after, make_request, make_subject
+
+if TYPE_CHECKING:  # importing it takes a second
+    from transformers import PreTrainedModel
 
 AnyCell = Cell | dict[str, Any]
 
@@ -184,7 +189,7 @@ class Runtime:
                 self._loaded = load(self._source, cache_bytes=self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)
 
-    def lend(self) -> "Loan":
+    def lend(self) -> Loan:
         """What a study takes from a runtime that it is given as its `model`."""
         self._require_open()
         return Loan(self)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Precision, Protocol

@@ -1,8 +1,7 @@
 """The arithmetic that the finders share: how far to aim, and how to step within the limits."""
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+import scipy
 
 from replaycert.abi import projection
 from replaycert.abi.action import Array

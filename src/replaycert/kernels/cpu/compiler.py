@@ -16,10 +16,7 @@ def load(target: Target, symbols: Mapping[str, int]) -> Any:
     binding.initialize_native_asmprinter()
     sources = disk_cache.sources_in(Path(__file__).parents[1])
     key = target, binding.get_process_triple(), binding.llvm_version_info, sources
-    code = disk_cache.read("kernels", key)
-    if code is None:
-        code = _compile(target)
-        disk_cache.write("kernels", key, code)
+    code = disk_cache.made("kernels", key, lambda: _compile(target))
     for name, address in symbols.items():
         binding.add_symbol(name, address)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))

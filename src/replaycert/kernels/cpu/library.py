@@ -66,6 +66,7 @@ class Library:
         os.register_at_fork(after_in_child=self._lose_threads)
         self._run_pass, self._logsumexp = self._bind("run_pass", 1), self._bind("logsumexp", 5)
         self._swap_flags = self._bind("swap_flags", 1)
+        self.fill_panels = self._bind("fill_panels", 4)
 
     def run(self, rows: NDArray[np.int64], tape: Tape, threads: int, workspace: Workspace) -> None:
         """One pass over a table of `records.Row`, whose tapes all have this one's stages."""

@@ -8,7 +8,7 @@ and j + lanes share one 32-bit word, so that a shift and a mask widen them. Rows
 tiles, [input // CHUNK][row][CHUNK], so that the inner loop reads them at fixed offsets.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,7 +53,9 @@ class Product(NamedTuple):
 
 
 def define(module: Module) -> dict[Kind, Product]:
+    """It also exports `fill_panels`."""
     narrow, wide = _define_tiles(module, "bf16"), _define_tiles(module, "fp32")
+    module.function(_fill_panels, "fill_panels")
     forward = module.function(partial(_linear, narrow, wide))
     return {
         "linear": Product(lambda *given: Value.__mul__(*_blocks_and_groups(*given)), forward),
@@ -220,18 +222,31 @@ def _pull_back(
         _hand_back(code, shared, sums_of(strip), code.integer(0), rows, column)
 
 
+def _fill_panels(code: Code, weights: Value, count: Value, inputs: Value, panels: Value) -> None:
+    """So many BF16 panels, from as many rows of BF16 weights as fill them, each padded."""
+    lanes, words = code.target.lanes, inputs // 2
+    with code.loop(0, count) as panel, code.loop(0, words, lanes) as first:
+        source = Array(weights, "int32").at(panel * words * (2 * lanes) + first)
+        result = Array(panels, "int32").at((panel * inputs + first * 2) * lanes)
+        for half, index, vector in _transposed(source, words, lanes):
+            result.store((2 * index + half) * lanes, vector)
+
+
 def _transpose(code: Code, source: Array, result: Array, prefetch: Callable[[int], None]) -> None:
     """A square of a BF16 panel, [input][output pairs] -> [output][input pairs]."""
     lanes = code.target.lanes
     for word in range(0, 2 * lanes * lanes, 16):
         prefetch(word)
+    for half, index, vector in _transposed(source, code.integer(lanes), lanes):
+        result.store((half * lanes + index) * lanes, vector)
+
+
+def _transposed(source: Array, stride: Value, lanes: int) -> Iterator[tuple[int, int, Value]]:
+    """Each half of each word of `2 * lanes` rows, as a column whose rows j and j + lanes pair."""
     for half in range(2):
         vectors = []
         for index in range(lanes):
-            low, high = (
-                source.load(index * lanes, lanes),
-                source.load((index + lanes) * lanes, lanes),
-            )
+            low, high = (source.load(stride * row, lanes) for row in (index, index + lanes))
             vectors.append(
                 (low >> 16) | (high & -0x10000) if half else (low & 0xFFFF) | (high << 16)
             )
@@ -244,8 +259,7 @@ def _transpose(code: Code, source: Array, result: Array, prefetch: Callable[[int
                 vectors[index] = first.shuffle(upper, second)
                 vectors[index + distance] = first.shuffle(lower, second)
             distance //= 2
-        for index, vector in enumerate(vectors):
-            result.store((half * lanes + index) * lanes, vector)
+        yield from ((half, index, vector) for index, vector in enumerate(vectors))
 
 
 def _lines_begun(first_word: int, words: int) -> int:

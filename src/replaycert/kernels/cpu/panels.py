@@ -1,13 +1,14 @@
 """Weights in the kernels' own layout. One copy serves both precisions and the gradient."""
 
 import mmap
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from replaycert.kernels.cpu.target import Target
+from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.program import padded
 
 ARENA_BYTES = 2**28
@@ -19,38 +20,39 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._taking = threading.Lock()
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
-        if size > len(self._free):
-            memory = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # not every system has them
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size:]
+        with self._taking:
+            if size > len(self._free):
+                memory = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE)
+                with suppress(AttributeError, OSError):  # not every system has them
+                    memory.madvise(mmap.MADV_HUGEPAGE)
+                self._free = torch.frombuffer(memory, dtype=torch.uint8)
+            taken, self._free = self._free[:size], self._free[size:]
         return taken.view(dtype).view(shape).data  # with a count of writes of its own
 
 
 def to_panels(
-    target: Target, weights: Sequence[Tensor], dtype: torch.dtype, arena: Arena
+    library: Library, weights: Sequence[Tensor], dtype: torch.dtype, arena: Arena
 ) -> Tensor:
-    """Each is [outputs, inputs], and is padded: -> [panels, padded inputs, a panel's outputs]."""
-    counts = [padded(len(weight)) // target.panel for weight in weights]
-    panels = arena.take((sum(counts), padded(weights[0].shape[1]), target.panel), dtype)
+    """Each [outputs, inputs] is padded: -> [panels, padded inputs, a panel's outputs]."""
+    width, inputs = library.target.panel, padded(weights[0].shape[1])
+    counts = [padded(len(weight)) // width for weight in weights]
+    panels = arena.take((sum(counts), inputs, width), dtype)
     for weight, own in zip(weights, panels.split(counts), strict=True):
-        _fill(own, weight, target.lanes)  # they are zeros at first
+        parts = weight.split(PANELS_AT_ONCE * width)
+        for part, filled in zip(parts, own.split(PANELS_AT_ONCE), strict=False):
+            _fill(library, filled, part.to(dtype))
     return panels
 
 
-def _fill(panels: Tensor, weight: Tensor, lanes: int) -> None:
-    (outputs, inputs), width = weight.shape, 2 * lanes
-    for first in range(0, outputs, PANELS_AT_ONCE * width):
-        part = weight[first : first + PANELS_AT_ONCE * width].to(panels.dtype)
-        if len(part) % width:
-            part = torch.nn.functional.pad(part, (0, 0, 0, -len(part) % width))
-        halves = part.unflatten(0, (-1, 2, lanes))  # [panels, half, lane, input]
-        filled = panels[first // width :][: len(halves), :inputs]
-        if panels.dtype == torch.bfloat16:
-            filled.unflatten(2, (lanes, 2)).copy_(halves.permute(0, 3, 2, 1))
-        else:
-            filled.unflatten(2, (2, lanes)).copy_(halves.permute(0, 3, 1, 2))
+def _fill(library: Library, panels: Tensor, weights: Tensor) -> None:
+    count, inputs, width = panels.shape
+    padding = 0, inputs - weights.shape[1], 0, count * width - len(weights)
+    rows = (torch.nn.functional.pad(weights, padding) if any(padding) else weights).contiguous()
+    if panels.dtype == torch.bfloat16:
+        library.fill_panels(rows.data_ptr(), count, inputs, panels.data_ptr())
+    else:
+        panels.copy_(rows.view(count, width, inputs).transpose(1, 2))
