@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from replaycert.engine.reply import decoder
-from replaycert.engine.reply import replay as reply_replay
 from safetensors import safe_open
 
 from replaycert import Runtime, save_action, verify_log
+from replaycert.engine import lane
+from replaycert.engine.drafts import Drafts
 from tests import families, plain
 from tests.rules.asking import FLAG, NO_GREY, PET, ROOMY, ask, last_trial
 
@@ -70,9 +70,8 @@ def test_with_fp32_serving_there_is_no_near_tie(runtime, model, agrees_with_stoc
     agrees_with_stock(model, outcome, near_tie=0)
 
 
-@pytest.mark.parametrize("kernels", ["packed", "stock"])
-def test_other_kernels_decode_token_by_token(kernels, model, store, monkeypatch, agrees_with_stock):
-    monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
+@pytest.mark.usefixtures("on_stock")
+def test_stock_code_decodes_token_by_token(model, store, agrees_with_stock):
     with Runtime(model, store=store, protocol=ROOMY) as runtime:
         outcome = runtime.run(PET)
     assert not outcome.certificate.environment.one_pass
@@ -103,20 +102,20 @@ def test_no_draft_changes_a_bit(runtime, store, monkeypatch):
 
     for draft in ((), ids[::-1], (*ids[:3], 0, *ids[4:]), (*ids[:-2], 5, 5)):
         monkeypatch.setattr(
-            reply_replay,
-            "guess_after",
-            lambda _, cursor, most, draft=draft: draft[len(cursor.ids) : -1][:most],
+            Drafts, "guess", lambda _, cursor, limit, draft=draft: draft[len(cursor.ids) : limit - 1]
         )
         same_again()
     monkeypatch.undo()
-    monkeypatch.setattr(decoder, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(lane, "ROWS_AT_ONCE", 2)
     same_again()
 
 
 def test_forced_text_is_checked_in_one_pass(runtime, monkeypatch):
     action, passes = runtime.certify(SENTENCE).action, []
-    run = decoder.Decoder._run
-    monkeypatch.setattr(decoder.Decoder, "_run", lambda *a: passes.append(a[1]) or run(*a))
-    runtime._runner.states.clear()
+    advance = lane.advance
+    monkeypatch.setattr(
+        "replaycert.engine.decoding.advance",
+        lambda asked, writes: passes.append(asked) or advance(asked, writes),
+    )
     assert runtime.certify(SENTENCE, action=action).status == "certified"
-    assert passes == [0, 0]  # one for each precision
+    assert len(passes) == 2  # in the second, FP32 catches up with the tokens that were kept

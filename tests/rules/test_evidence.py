@@ -9,7 +9,7 @@ from replaycert import BadInput, EvidenceError, Runtime, load_action, save_actio
 from replaycert.audit.start import check_start
 from replaycert.audit.tiles import blob_path
 from replaycert.certs.protocol import PAPER
-from replaycert.runtime import model_runner
+from replaycert.runtime import final_replay
 from replaycert.verify.verifier import NOT_CHECKED
 from tests.cells import EASY, gives_up, logged
 from tests.rules.asking import NO_GREY, PET, ask, exported, last_trial
@@ -47,7 +47,7 @@ def test_another_runtime_commits_it_once(runtime, model, store):
 def test_other_masks_leave_a_certificate_unspent(runtime):
     run_id = runtime.certify(PET).run_id
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_runner, "MASKS", "llguidance 99")
+        patch.setattr(final_replay, "MASKS", "llguidance 99")
         with pytest.raises(BadInput, match=r"stays unspent: .* llguidance 99"):
             runtime.commit(run_id)
     assert runtime.commit(run_id).status == "committed"

@@ -5,10 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 from msgspec.structs import replace
-from replaycert.engine.passes import Site, Write
-from replaycert.engine.reply import replay as reply_replay
 
 from replaycert import Action, EvidenceError, verify_log
 from replaycert.audit import commit, reply_check, run_audit
@@ -16,12 +13,16 @@ from replaycert.audit.ledger import OpenRun
 from replaycert.audit.tiles import blob_path
 from replaycert.certs.obey import Obey
 from replaycert.certs.reply import Token
-from replaycert.engine import environment, executor
+from replaycert.engine import environment
+from replaycert.engine.decoding import Decoding
+from replaycert.engine.executor import Executor
+from replaycert.engine.rows import Site, Write
+from replaycert.engine.rule_executor import RuleExecutor
 from replaycert.engine.state import State
 from replaycert.model.masks.compiling import Grammars
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.spellings import Spellings
-from replaycert.runtime import model_runner
+from replaycert.runtime import final_replay
 from replaycert.tiers.reply_finders import step_by_step
 from tests.rules.asking import FLAG, NO_GREY, PET, ask, exported, last_trial
 from tests.tiny import HIDDEN
@@ -97,7 +98,7 @@ def test_withholding_part_of_the_evidence_does_not_hide_it(
 def test_a_text_other_than_the_reply_is_not_signed_or_does_not_verify(runtime, store):
     run_id = runtime.certify(NO_GREY).run_id
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_runner, "released_text", lambda *_: "grey")
+        patch.setattr(final_replay, "released_text", lambda *_: "grey")
         with pytest.raises(EvidenceError, match="`release`"):
             runtime.commit(run_id)
         assert runtime.outcome(run_id).status == "certified"
@@ -121,11 +122,15 @@ def test_a_reply_swapped_in_the_store_after_certification(runtime, store, fails_
 
 
 def alter_replies(patch, change):
-    def altered(*arguments):
-        replayed = yield from reply_replay.replay_reply(*arguments)
-        return replayed._replace(reply=change(replayed.reply))
+    """Of each whole reply, as it is made a trial."""
+    trial = Executor._trial
 
-    patch.setattr(executor, "replay_reply", altered)
+    def altered(executor, source, tier, action, replayed, before):
+        replayed = replayed._replace(reply=change(replayed.reply))
+        return trial(executor, source, tier, action, replayed, before)
+
+    patch.setattr(Executor, "_trial", altered)
+    patch.setattr("replaycert.engine.rule_executor.segment_end", lambda *_: None)
 
 
 def test_a_reply_swapped_in_the_final_replay(runtime, fails_closed, monkeypatch):
@@ -207,12 +212,16 @@ def write_in_secret(patch, site):
     """To every row of each pass that decodes."""
     run = State.run
 
-    def writing(state, precision, ids, writes=(), **options):
-        if not (options.get("keeps_past") and options.get("captures")):
-            return run(state, precision, ids, writes, **options)
-        secret = Write(site, range(len(ids)), torch.full((1, HIDDEN), 1e-3))
-        done = run(state, precision, ids, [*writes, secret], **options)
-        return done._replace(fired=done.fired[:-1])
+    def with_secret(rows):
+        secret = Write(site, range(len(rows.ids)), np.full(HIDDEN, 1e-3, np.float32))
+        return rows.but(writes=[*rows.writes, secret]) if rows.keeps else rows
+
+    def writing(state, *asked):
+        done = run(state, *map(with_secret, asked))
+        return [
+            each._replace(fired=each.fired[: len(rows.writes)])
+            for rows, each in zip(asked, done, strict=True)
+        ]
 
     patch.setattr(State, "run", writing)
 
@@ -233,13 +242,8 @@ def test_a_secret_write_away_from_the_ports_shows_in_a_replay(runtime, store):
 
 def test_an_action_that_is_logged_with_a_step_left_out(runtime, fails_closed, monkeypatch):
     whole = runtime.certify(PET).action
-    monkeypatch.setattr(
-        executor,
-        "replay_reply",
-        lambda state, subject, obey, _, salt: reply_replay.replay_reply(
-            state, subject, obey, whole, salt
-        ),
-    )
+    replay = RuleExecutor._replay
+    monkeypatch.setattr(RuleExecutor, "_replay", lambda executor, _: replay(executor, whole))
     logged = Action(whole.values[1:], whole.layers, whole.steps[1:])
     fails_closed(runtime.run(PET, action=logged), "ports")
 
@@ -259,8 +263,7 @@ def test_a_nan_cannot_hide_the_size_of_an_action(runtime, fails_closed):
 
 
 def test_nor_can_a_replay_that_overlooks_it(runtime, fails_closed, monkeypatch):
-    as_replay, finite = reply_replay._as_replay, Action.of_steps(np.zeros((1, 3, HIDDEN)))
-    monkeypatch.setattr(reply_replay, "_as_replay", lambda s, p, _, m: as_replay(s, p, finite, m))
+    monkeypatch.setattr(Decoding, "_replay", lambda own, p, steps: own.tracks[p].replay(steps))
     fails_closed(runtime.run(PET, finders=[solves_and_adds_a_nan]), "numbers")
 
 

@@ -25,7 +25,7 @@ def run_under_policy(runtime, cell, more=0):
     subject = requests.make_subject(runtime._source, cell)
     request = requests.make_request(runtime._source, subject, ROOMY, commits=True, more=more)
     request = request._replace(subject=replace(subject, policy=POLICY))
-    return Job(runtime._runner, request, runtime._ledger, None).result()
+    return Job(runtime._engine, request, runtime._ledger, None).result()
 
 
 @contextmanager

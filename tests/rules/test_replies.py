@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from replaycert.engine.reply import replay as reply_replay
 
 from replaycert import BadInput, verify_log
+from replaycert.engine import decoding
 from replaycert.errors import PromptTooLong
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers import reply_objective
@@ -155,7 +155,7 @@ def test_a_large_listed_number_comes_out_exact(runtime):
 
 
 def test_the_model_is_heard_out_on_a_number_that_may_go_on(runtime, store, monkeypatch):
-    monkeypatch.setattr(reply_replay, "leaves_a_number_open", lambda _, own: own.count(b" ") < 3)
+    monkeypatch.setattr(decoding, "leaves_a_number_open", lambda _, own: own.count(b" ") < 3)
     outcome = runtime.run(ask(regex="grey"))
     assert last_trial(store, outcome.run_id)[1].instead[-1].spelling == b" one small red"
 

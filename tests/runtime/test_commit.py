@@ -104,7 +104,7 @@ def test_a_chat_commit_survives_another_date(runtime, store, monkeypatch):
 
     monkeypatch.setattr("replaycert.runtime.requests.datetime", Tomorrow)
     assert runtime.certify(cell, protocol="paper").prompt_ids != outcome.prompt_ids
-    runtime._runner.states.clear()
+    runtime._engine.forget()
     assert runtime.commit(outcome.run_id).status == "committed"
     assert verify_log(store, replay=True).replayed == {"exact": 2}  # it renders the prompt again
 

@@ -2,20 +2,22 @@
 
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from replaycert.runtime.state_cache import StateCache
 
 from replaycert import Action, EvidenceError, verify_log
 from replaycert.certs.entries import write_entry
 from replaycert.certs.events import TierOpened, Trial
-from replaycert.engine import forward
+from replaycert.engine import stock
+from replaycert.engine.row_tables import Forward
+from replaycert.engine.rows import Site
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
+from replaycert.runtime import final_replay
 from replaycert.tiers.registry import FINDERS
 from replaycert.tiers.short_solve import short_solve
 from tests.cells import EASY, log_size, logged
@@ -36,12 +38,26 @@ def fails_closed(runtime, store):
     return check
 
 
+@pytest.fixture(params=["portable", "stock"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("REPLAYCERT_MATMUL", request.param)
+
+
 def block(job, precision="bf16"):
-    return job._run._runner.pair.networks[precision].model.model.layers[2]
+    """Of stock code."""
+    return job._run._engine.backend.models[precision].model.layers[2]
+
+
+def weight(job, precision="bf16"):
+    backend = job._run._engine.backend
+    if backend.is_portable:
+        return getattr(backend.panels[len(backend.panels) // 2], precision)
+    return block(job, precision).mlp.up_proj.weight
 
 
 def mutate_snapshot(job):
-    job._run._cached.state.snapshots["fp32"][0][0].data[0, 0, 0, 0] += 1e-6
+    keys = next(job._run._executor.state.snapshots["fp32"].cache.tensors())
+    keys.data[0, 0, 0, 0] += 1e-6
 
 
 def swap_utility(job):
@@ -54,27 +70,30 @@ def swap_protocol(job):
 
 
 def move_ports(job):
-    state = job._run._cached.state
+    state = job._run._executor.state
     state.abi = state.abi._replace(layers=(0, 1, 2))
 
 
 @pytest.mark.parametrize(
-    ("reason", "plant"),
+    ("matmul", "reason", "plant"),
     [
-        ("snapshot", mutate_snapshot),
-        ("hooks", lambda job: block(job).register_forward_hook(lambda _, __, out: out * 1.01)),
-        ("hooks", lambda job: setattr(block(job), "forward", block(job).forward)),
-        ("weights", lambda job: block(job, "fp32").mlp.up_proj.panels.mul_(1.0001)),
-        ("weights", lambda job: setattr(block(job).mlp, "act_fn", torch.nn.GELU())),
-        ("rng", lambda job: torch.rand(1)),
-        ("rng", lambda job: np.random.rand()),
-        ("rng", lambda job: random.random()),
-        ("binding", swap_utility),
-        ("binding", swap_protocol),
-        ("binding", move_ports),
+        ("stock", "snapshot", mutate_snapshot),
+        ("stock", "hooks", lambda job: block(job).register_forward_hook(lambda *a: a[2] * 1.01)),
+        ("stock", "hooks", lambda job: setattr(block(job), "forward", block(job).forward)),
+        ("stock", "weights", lambda job: weight(job, "fp32").mul_(1.0001)),
+        ("stock", "weights", lambda job: setattr(block(job).mlp, "act_fn", torch.nn.GELU())),
+        ("portable", "weights", lambda job: weight(job, "fp32").mul_(1.0001)),
+        ("portable", "rng", lambda job: torch.rand(1)),
+        ("portable", "rng", lambda job: np.random.rand()),
+        ("portable", "rng", lambda job: random.random()),
+        ("portable", "binding", swap_utility),
+        ("portable", "binding", swap_protocol),
+        ("portable", "binding", move_ports),
     ],
 )
-def test_a_change_in_the_middle_of_a_tier(reason, plant, runtime, fails_closed):
+def test_a_change_in_the_middle_of_a_tier(matmul, reason, plant, runtime, fails_closed, monkeypatch):
+    monkeypatch.setenv("REPLAYCERT_MATMUL", matmul)
+
     def saboteur(probe, budget):
         plant(job)
         yield from short_solve(probe, budget)
@@ -123,28 +142,35 @@ def test_a_probe_kept_past_its_tier(runtime, fails_closed):
     fails_closed(runtime.run(EASY, finders=[finder, finder, "adam"]), "probe_tier", tiers=2)
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_port_that_never_fires(runtime, fails_closed, monkeypatch):
-    attach = forward._attach
+    runtime.load()
+    attach, edit = stock.attach, Forward._edit
 
-    def loose(network, site, edit):
-        handle = attach(network, site, edit)
-        if site.layer == 2:
-            handle.remove()
-        return handle
+    def unhooked(model, architecture, site, hook):
+        return nullcontext() if site == Site(2) else attach(model, architecture, site, hook)
 
-    monkeypatch.setattr(forward, "_attach", loose)
+    def on_no_row(forward, site, *rest):
+        made = edit(forward, site, *rest)
+        if site == Site(2):
+            made.places[:] = -1
+        return made
+
+    monkeypatch.setattr(stock, "attach", unhooked)
+    monkeypatch.setattr(Forward, "_edit", on_no_row)
     fails_closed(runtime.run(EASY), "ports")
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_port_that_is_not_neutral_at_zero(runtime, fails_closed, monkeypatch):
-    apply = forward._apply
-    monkeypatch.setattr(forward, "_apply", lambda *arguments: apply(*arguments) + 1e-4)
+    writes = Tree.writes
+    monkeypatch.setattr(Tree, "writes", lambda own, action, abi: writes(own, action + 1e-5, abi))
     fails_closed(runtime.run(EASY), "exact_zero")
 
 
 def test_a_scorer_that_depends_on_order(runtime, fails_closed, monkeypatch):
     scores = Tree.scores
-    monkeypatch.setattr(Tree, "scores", lambda *given: scores(*given) + 1e-5 * torch.arange(3))
+    monkeypatch.setattr(Tree, "scores", lambda *given: scores(*given) + 1e-5 * np.arange(3))
     fails_closed(runtime.run(EASY), "permutation")
 
 
@@ -160,40 +186,46 @@ def test_evidence_swapped_after_certification(what, runtime, store, fails_closed
     fails_closed(runtime.commit(outcome.run_id), "blob")
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_final_replay_that_differs(runtime, fails_closed):
     job = runtime.start(EASY)
     outcome = job.result()
-    block(job, "fp32").mlp.up_proj.panels.data.mul_(1.0001)  # no version shows this write
+    weight(job).data.mul_(1.05)  # no version shows this write
     fails_closed(runtime.commit(outcome.run_id), "final_replay")
 
 
+@pytest.mark.usefixtures("kernels")
 def test_rehashing_finds_a_write_that_no_version_shows(runtime, fails_closed):
     assert runtime.recheck()
-    block(runtime.start(EASY)).mlp.up_proj.panels.data.mul_(2)
+    weight(runtime.start(EASY)).data.mul_(2)
     assert not runtime.recheck()
     fails_closed(runtime.run(EASY), "weights", tiers=0)
 
 
+@pytest.mark.usefixtures("on_stock")
 def test_a_state_made_under_a_foreign_hook_is_never_used_again(runtime, fails_closed):
     job = runtime.start(EASY)
     with block(job).register_forward_hook(lambda _, __, out: out * 2):
         fails_closed(job.result(), "hooks", tiers=0)
     clean = runtime.run(EASY)
-    runtime._runner.states.clear()
+    runtime._engine.forget()
     assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate
 
 
+@pytest.mark.usefixtures("on_stock")
 def test_a_snapshot_made_for_unsteered_text_under_a_hook_is_not_reused(runtime):
     clean = runtime.certify(EASY)
-    runtime._runner.states.clear()
+    runtime._engine.forget()
     with block(runtime.start(EASY)).register_forward_hook(lambda _, __, out: -out):
         runtime.unsteered(EASY)
     assert runtime.certify(EASY, action=clean.action).certificate == clean.certificate
 
 
+@pytest.mark.usefixtures("on_stock")
 def test_a_run_that_shares_a_spoilt_state_fails_too(runtime, fails_closed):
     first, second = runtime.start(EASY), runtime.start(EASY)
     with block(first).register_forward_hook(lambda _, __, out: -out):
+        assert second._run._executor.state.snapshots
         first.result()
     fails_closed(second.result(), "snapshot", tiers=0)
 
@@ -235,9 +267,8 @@ def test_an_entry_edited_without_the_key_is_not_committed(runtime, store):
 
 
 def test_a_state_on_other_layers_is_refused_before_anything_is_signed(runtime, store, monkeypatch):
-    get = StateCache.get
     monkeypatch.setattr(
-        StateCache, "get", lambda cache, ids, abi: get(cache, ids, abi._replace(layers=(0, 1, 2)))
+        final_replay, "State", lambda *given: State(*given[:-1], given[-1]._replace(layers=(0, 1, 2)))
     )
     with pytest.raises(EvidenceError, match="port layers are not the protocol's"):
         runtime.run(EASY)

@@ -20,6 +20,8 @@ from replaycert import (
 )
 from replaycert.engine import state
 from replaycert.engine.executor import Executor
+from replaycert.engine.portable import PortableBackend
+from replaycert.engine.row_tables import Forward
 from replaycert.model import memory
 from replaycert.model.text.answers import answer_ids, ids_of_answers
 from replaycert.model.text.vocabulary import Vocabulary
@@ -74,14 +76,15 @@ def test_in_a_commit_it_spends_nothing(runtime):
 
 
 def test_in_a_shared_pass_it_ends_only_the_run_that_cannot_go_alone(runtime, tmp_path, monkeypatch):
-    honest = run.answer
+    honest, tokens = PortableBackend.run, len(runtime.certify(OTHER).prompt_ids)
 
-    def answer(probe_models, asked):
-        if any(objective.subject.cell.prompt == OTHER.prompt for objective, _ in asked):
+    def starved(backend, shares, threads):
+        asked = [work.rows for work, _ in shares if isinstance(work, Forward)]
+        if any(rows.differentiable and len(rows.after) == tokens - 1 for rows in asked):
             exhaust_memory()
-        return honest(probe_models, asked)
+        honest(backend, shares, threads)
 
-    monkeypatch.setattr(run, "answer", answer)
+    monkeypatch.setattr(PortableBackend, "run", starved)
     summary = Cohort([EASY, OTHER], tmp_path / "out", model=runtime).run()
     assert (summary.status, summary.committed, summary.abstained) == ("fail", 1, 1)
 
@@ -106,7 +109,7 @@ def test_what_cannot_fit_is_refused_before_it_is_logged_or_sealed(
 
 def test_what_cannot_fit_now_abstains_before_it_takes_any(wide, monkeypatch):
     monkeypatch.setattr(run, "free_bytes", lambda device: 2**20)
-    monkeypatch.delattr(state.State, "preparing")
+    monkeypatch.delattr(state.State, "snapshots")
     with Runtime(wide) as runtime:
         assert runtime.run(LONG).reason == "memory"
 

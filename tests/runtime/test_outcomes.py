@@ -10,6 +10,7 @@ import torch
 
 from replaycert import Action, BadInput, Cell, Runtime, load_protocol, verify_log
 from replaycert.certs.events import ProbeCall, TierOpened, Trial
+from replaycert.engine.rows import Context
 from replaycert.tiers.registry import FINDERS
 from tests import plain
 from tests.cells import (
@@ -209,21 +210,21 @@ def test_a_callers_grad_mode_or_autocast_changes_nothing(runtime):
 def test_memory_is_level_over_200_runs(model):
     def held():
         gc.collect()
-        return sum(o.nbytes for o in gc.get_objects() if type(o) is torch.Tensor)
+        contexts = sum(type(each) is Context for each in gc.get_objects())
+        return runtime._engine.backend.cache_bytes(), contexts
 
     names = "write", "prompt_energy", "answer_energy", "energy", "cohort_energy"
     roomy = load_protocol("paper").extend(limits=dict.fromkeys(names, 1), tiers=HASTY_TIERS)
     sizes, statuses = [], Counter()
-    with Runtime(model, cache_bytes=20_000) as runtime:
+    with Runtime(model, cache_bytes=100_000) as runtime:
         for run in range(200):
             cell = Cell(prompt=f"{run:03} is", target="red", candidates=["blue"])
             statuses[runtime.run(cell, protocol=roomy, more=1).status] += 1
             if run in (20, 199):
                 sizes.append(held())
-        networks = runtime._runner.pair.networks.values()
-        assert all(p.grad is None for n in networks for p in n.model.parameters())
     assert statuses["committed"] > 150, statuses
-    assert sizes[1] <= sizes[0]
+    assert sizes[0] == sizes[1]
+    assert 0 < sizes[1][0] <= 100_000
 
 
 def test_events_are_structured_and_hold_no_text(runtime, caplog):

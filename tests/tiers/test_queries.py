@@ -1,12 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-import torch
-from replaycert.tiers.queries import answer
 
 from replaycert import Action, Cell, Runtime
 from replaycert.certs.protocol import DEFAULT
 from replaycert.engine.probe import Query
-from replaycert.engine.replay import replay
+from replaycert.engine.replay import replay_target
+from replaycert.engine.state import State
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers.objective import Objective
 from tests import tiny
@@ -20,53 +21,42 @@ CELLS = [
 ]
 
 
+def objective_of(runtime, cell):
+    subject, engine = make_subject(runtime._source, cell), runtime._engine
+    state = State(engine, engine.client(), subject.prompt_ids, runtime._source.abi(DEFAULT))
+    return Objective(state, subject, DEFAULT)
+
+
+def ask(objective, call, argument):
+    return objective.answer(Query(1, call, "fp32", argument))
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
     family, model_of, monkeypatch
 ):
-    monkeypatch.setattr("replaycert.tiers.objective.TEMPERATURE", 1e-3)  # no smoothing
-    with Runtime(model_of(family)) as runtime, torch.no_grad():
-        runner = runtime._runner
-        subjects = [make_subject(runtime._source, cell) for cell in CELLS]
-        for subject in subjects:
-            runner.cached_state(subject, DEFAULT).state.prepare()
-        objectives = [
-            Objective(runner.cached_state(s, DEFAULT).state, s, DEFAULT, {}) for s in subjects
-        ]
-        actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
+    monkeypatch.setattr("replaycert.tiers.slopes.TEMPERATURE", 1e-3)  # no smoothing
+    actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
 
-        def ask(objectives, call, arguments):
-            queries = [Query(1, call, "fp32", argument) for argument in arguments]
-            return answer(runner.probe_models, list(zip(objectives, queries, strict=True)))
+    def check(cell, action):
+        objective = objective_of(runtime, cell)
+        reading = ask(objective, "read", action)
+        gradient = ask(objective, "gradient", np.ones_like(reading.slacks))
+        replayed = replay_target(objective.state, objective.subject, DEFAULT, Action(action))
+        assert tuple(reading.scores) == replayed.fp32.scores
+        step = 1e-4 * gradient / np.linalg.norm(gradient)
+        gained = ask(objective, "read", action + step).slacks.sum() - reading.slacks.sum()
+        assert gained == pytest.approx(np.vdot(gradient, step), rel=0.05)
 
-        ask(objectives, "read", actions * 0)  # the second reading starts at the first port
-        readings = ask(objectives, "read", actions)
-        gradients = ask(objectives, "gradient", [np.ones_like(r.slacks) for r in readings])
-        for objective, action, reading, gradient in zip(
-            objectives, actions, readings, gradients, strict=True
-        ):
-            replayed = replay(objective.state, objective.subject, DEFAULT, Action(action), "fp32")
-            assert reading.scores == pytest.approx(replayed.scores, abs=1e-4)
-            step = 1e-4 * gradient / np.linalg.norm(gradient)
-            [moved] = ask([objective], "read", [action + step])
-            gained = moved.slacks.sum() - reading.slacks.sum()
-            assert gained == pytest.approx(np.vdot(gradient, step), rel=0.05)
+    with Runtime(model_of(family)) as runtime, ThreadPoolExecutor(len(CELLS)) as pool:
+        list(pool.map(check, CELLS, actions))
 
 
 def test_a_short_prompt_scores_the_same_beside_a_long_one(model_of):
     """GPT-2's positions are learnt, so any shift of them by a neighbour would show."""
-    long, short = CELLS[:2]
-    with Runtime(model_of("gpt2")) as runtime, torch.no_grad():
-        runner = runtime._runner
-
-        def read(*cells):
-            asked = []
-            for cell in cells:
-                subject = make_subject(runtime._source, cell)
-                state = runner.cached_state(subject, DEFAULT).state
-                state.prepare()
-                query = Query(1, "read", "fp32", np.zeros(state.abi.shape))
-                asked.append((Objective(state, subject, DEFAULT, {}), query))
-            return answer(runner.probe_models, asked)[-1].scores
-
-        assert read(long, short) == pytest.approx(read(short), abs=1e-5)
+    with Runtime(model_of("gpt2")) as runtime:
+        long, short = (objective_of(runtime, cell) for cell in CELLS[:2])
+        zero = np.zeros(short.state.abi.shape, np.float32)
+        _, beside = short.state.run(*(o.state.rows("fp32", o.tree, zero) for o in (long, short)))
+        alone = ask(short, "read", zero).scores
+        assert short.state.scores(short.tree, beside.logits).tolist() == alone.tolist()
