@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import takewhile
 
 from replaycert.abi.action import Action
@@ -31,6 +31,7 @@ from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+from replaycert.lazy import cached_property
 from replaycert.rules.refusal import REASONS
 from replaycert.wire.codec import LATEST
 

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -22,6 +21,7 @@ from replaycert.engine.state import Baseline
 from replaycert.engine.track import Track
 from replaycert.engine.window import Window
 from replaycert.errors import EvidenceError
+from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
 from replaycert.wire.v3 import SALT_BYTES
 

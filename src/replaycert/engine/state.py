@@ -1,7 +1,7 @@
 """A paired state: the prompt's snapshot in each precision, and what follows from it alone."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from replaycert.engine.memo import Memo
 from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
 from replaycert.engine.scheduler import Client
 from replaycert.engine.tree import Tree
+from replaycert.lazy import cached_property
 from replaycert.wire.encoding import hasher
 from replaycert.wire.v1 import Ids
 

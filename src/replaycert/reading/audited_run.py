@@ -1,6 +1,5 @@
 """One run, audited as `verify` audits it, and then as much of it as may be shown."""
 
-from functools import cached_property
 from typing import Any
 
 from replaycert.audit.period import spell_time
@@ -13,6 +12,7 @@ from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.errors import EvidenceError
+from replaycert.lazy import cached_property
 from replaycert.reading.evidence import Evidence
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule

@@ -1,7 +1,6 @@
 """What a target's probe measures: its rows, the slacks that their logits give, and gradients."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import scipy
@@ -16,6 +15,7 @@ from replaycert.engine.replay import replayed_tree
 from replaycert.engine.rows import Floats, Gradient, Result
 from replaycert.engine.state import State
 from replaycert.errors import BadInput
+from replaycert.lazy import cached_property
 from replaycert.model.masks.spellings import Mask
 from replaycert.tiers import slopes
 
