@@ -36,7 +36,7 @@ def sample(*shape: int, seed: int = 0) -> Floats:
     """From -4 to 4. They look random, and are the same on every machine."""
     counter = np.arange(np.prod(shape), dtype=np.int64) + 7919 * seed
     mixed = (counter * 48271 + 12345) % 2147483647
-    return (mixed * mixed % 16777213 - 2**23).astype(np.float32).reshape(shape) / 2**21
+    return ((mixed * mixed % 16777213 - 2**23) / 2**21).astype(np.float32).reshape(shape)
 
 
 def answers(kernels: Library) -> dict[str, str]:
@@ -87,7 +87,10 @@ def _passes(kernels: Library) -> list[Floats]:
         panels = pack(programs["fp32"].matrices, tensors, kernels, gives_up=False)
         backend = PortableBackend(programs, panels, Architecture("", "", (None,)), kernels)
         for precision in PRECISIONS:
-            context, write = Context(precision), Write(Site(0), [0], sample(WIDTH, seed=2) / 256)
+            context, write = (
+                Context(precision),
+                Write(Site(0), [0], sample(WIDTH, seed=2) / np.float32(256)),
+            )
             for count in range(1, 15):
                 rows = Rows(context, range(count, 2 * count), writes=[write], keeps=True)
                 result = run_alone(backend, rows)

@@ -151,15 +151,19 @@ class Source:
     def _sizes(self) -> memory.Sizes:
         """They are kept on disk, since counting them needs the model's code."""
         key = self._config_file(), transformers.__version__
-        kept = disk_cache.made("sizes", key, lambda: msgspec.msgpack.encode(self._count()))
+        kept = disk_cache.made(
+            "sizes", key, lambda: msgspec.msgpack.encode(memory.sizes_of(self._skeleton))
+        )
         return msgspec.msgpack.decode(kept, type=memory.Sizes)
 
-    def _count(self) -> memory.Sizes:
+    @cached_property
+    def _skeleton(self) -> torch.nn.Module:
         config = self._whole_config
         with BUILDING, torch.device("meta"):
             own = copy.deepcopy(checkpoint.own_config(config))
             kind = checkpoint.model_class(config)
-            return memory.sizes_of(kind._from_config(own, attn_implementation="eager"))
+            skeleton: torch.nn.Module = kind._from_config(own, attn_implementation="eager")
+        return skeleton
 
 
 class ModelSource(Source):
