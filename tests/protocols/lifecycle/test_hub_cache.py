@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replaycert import BadInput
+from replaycert.engine.loading import load
 from replaycert.model.files import SPARE_FILES
 from replaycert.model.source import ModelSource
 from tests import tiny
@@ -27,7 +28,7 @@ def published(model, tmp_path):
 
 
 def digests(name, revision=None):
-    identity = ModelSource(str(name), revision).load().identity
+    identity = load(ModelSource(str(name), revision)).identity
     return identity.weights, identity.tokenizer
 
 

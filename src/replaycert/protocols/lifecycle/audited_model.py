@@ -4,7 +4,7 @@ import secrets
 import threading
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -68,13 +68,16 @@ class AuditedModel:
     ) -> list[R]:
         """Each on a thread, so that their rows share passes. An error or Ctrl-C stops them all."""
         found: list[R] = []
-        for group in in_batches(items, size_of):
-            with ThreadPoolExecutor(len(group), "study") as threads:
+        for batch in in_batches(items, size_of):
+            with ThreadPoolExecutor(len(batch), "study") as threads:
                 try:
-                    found += threads.map(work, group)
+                    begun = [threads.submit(work, item) for item in batch]
+                    for ended in as_completed(begun):
+                        ended.result()
                 except BaseException:
                     self._stopping.set()
                     raise
+            found += [each.result() for each in begun]
         return found
 
     @contextmanager
