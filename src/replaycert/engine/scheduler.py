@@ -103,6 +103,8 @@ class Client:
             )
             with suppress(_Preempted):
                 found = self._scheduler.wait_for(self, [rows])[0].context if rows.ids else base
+                if context.is_snapshot:  # or later rows could go on in its last block
+                    self._scheduler.backend.seal(found)
                 context.cache = whole.cache = found.cache
         return whole
 
@@ -122,7 +124,7 @@ class Scheduler:
         self.capacity = capacity
         self.runs_in_a_pass = 0
         self.preemptions = 0
-        self._backend, self._free_spare = backend, free_spare
+        self.backend, self._free_spare = backend, free_spare
         self._changed = threading.Condition()
         self._requests: list[_Request] = []
         self._clients: WeakSet[Client] = WeakSet()
@@ -191,9 +193,9 @@ class Scheduler:
         chosen = [request for request in begun if request.is_backward == self._was_backward]
         self.runs_in_a_pass = len(begun)
         try:
-            self._run(chosen if self._backend.is_portable else chosen[:1])
+            self._run(chosen if self.backend.is_portable else chosen[:1])
         except Exception as error:
-            if len(chosen) == 1 or not self._backend.is_portable:
+            if len(chosen) == 1 or not self.backend.is_portable:
                 self._answer(chosen[0], error)
             else:  # one request's failure is no other's
                 for request in chosen:
@@ -216,14 +218,14 @@ class Scheduler:
         if any(each.after.ids and each.after.cache is None for each in rows):
             raise _Preempted
         if self._make_room(request.client, rows):
-            request.works = [self._backend.begin(each) for each in request.asked]
+            request.works = [self.backend.begin(each) for each in request.asked]
 
     def _make_room(self, client: Client, rows: Sequence[Rows]) -> bool:
         """Newer runs give way, newest first. The oldest at work may go past the capacity."""
 
         def fits() -> bool:
-            used = self._backend.cache_bytes()
-            needed = sum(self._backend.cache_bytes(each) - used for each in rows)
+            used = self.backend.cache_bytes()
+            needed = sum(self.backend.cache_bytes(each) - used for each in rows)
             return not needed or used + needed <= self.capacity
 
         while not fits() and self._free_spare():
@@ -253,7 +255,7 @@ class Scheduler:
                 break
             shares.append((work, rows))
             taken += rows
-        self._backend.run(shares, requests[0].client.threads)
+        self.backend.run(shares, requests[0].client.threads)
         for request in requests:
             if not any(work.left for work in request.works):
                 self._answer(request, [work.result() for work in request.works])
