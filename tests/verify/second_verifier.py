@@ -33,6 +33,7 @@ GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys"]
 LAYOUTS = """
 kind version run_id step time terms attempt
 kind version run_id step time trajectory | | trials
+| | kind version run_id step time trajectory trials release
 kind version run_id step time trajectory verdict | | trials
 kind version run_id step time trajectory verdict release
 model environment protocol subject utility | version rule policy
@@ -53,7 +54,8 @@ salt text continuation continuation_ids
 kind stamp original before after | largest_logit | software
 kind stamp
 kind stamp call precision rows
-kind stamp source action before after fp32 bf16 | reply miss
+kind stamp source action before after fp32 bf16 | reply miss | borrowed repeated repeated_reply
+| | kind stamp after steps
 kind stamp after
 binding tier rng_before rng_after
 snapshot hooks weights
@@ -91,7 +93,7 @@ def require(check, holds):
 
 
 def verify(folder, key):
-    """By run id, in the log's order: its `decision`, its `commit` and its `text`, or None."""
+    """By run id, in the log's order: its `decision`, `commit`, `text` and `segments`."""
     size, root = open_checkpoint(read(folder / "checkpoint", "checkpoint"), key)
     read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
     runs = {}
@@ -277,7 +279,7 @@ def verdict(status, reason=None, tier=0, action=None):
 
 def check_run(folder, entries):
     kinds = " ".join(entry["kind"] for entry in entries)
-    require("order", re.fullmatch("start( progress)*( decision( commit)*)?", kinds))
+    require("order", re.fullmatch("start( progress| segment)*( decision( commit)*)?", kinds))
     require("order", [entry["step"] for entry in entries] == list(range(len(entries))))
     versions = {entry["version"] for entry in entries if entry.get("trajectory", True)}
     require("order", len(versions) == 1)
@@ -285,7 +287,7 @@ def check_run(folder, entries):
     subject = record_of(folder, "subject", terms["subject"], entries[0]["version"])
     logged = next((each["verdict"] for each in entries if each["kind"] == "decision"), None)
     run = Run(terms, subject, logged and logged["reason"])
-    derived = {"decision": None, "commit": None, "text": None}
+    derived = {"decision": None, "commit": None, "text": None, "segments": []}
     for entry in entries[1:]:
         if entry["kind"] == "commit":
             require("commit_once", run.witness and not derived["commit"])
@@ -308,6 +310,14 @@ def check_run(folder, entries):
         if entry["kind"] == "decision":
             derived["decision"] = run.decide(entry["verdict"]["reason"])
             require("verdict", derived["decision"] == entry["verdict"])
+        elif entry["kind"] == "segment":
+            text = run.text_so_far.removeprefix("".join(derived["segments"]))
+            due = {"salt": run.salt, "text": text, "continuation": "", "continuation_ids": []}
+            release = record_of(folder, "release", entry["release"], entry["version"])
+            require("release", run.verdict is None and text and release == due)
+            derived["segments"].append(text)
+        else:
+            require("order", entry["version"] < 3 or run.verdict is None)
     return derived
 
 
@@ -342,6 +352,15 @@ class Run:
         self.subject, self.salt = subject, subject["salt"]
         self.binding = digest("binding", msgpack.packb(terms))
         self.tier, self.is_open, self.spent = 0, False, Counter()
+        self.highest, self.admissions, self.text_so_far = 0, 0, ""
+        self.so_far = {
+            "tokens": [],
+            "instead": [],
+            "steps": [],
+            "writes": [],
+            "fp32": [],
+            "bf16": [],
+        }
         self.original = self.verdict = self.witness = self.text = None
 
     def see(self, event, action, reply):
@@ -350,7 +369,7 @@ class Run:
             self.check_stamp(event["stamp"])
             self.take(event, action, reply)
         except Refused as failure:
-            self.verdict = verdict("failed_closed", failure.args[0], self.tier)
+            self.verdict = verdict("failed_closed", failure.args[0], self.highest)
 
     def check_stamp(self, stamp):
         require("binding", stamp["binding"] == self.binding)
@@ -366,15 +385,27 @@ class Run:
             require("order", not self.is_open and self.tier + 1 == tier)
             require("order", tier <= len(self.protocol["tiers"]))
             self.tier, self.is_open, self.spent = tier, True, Counter()
+            self.highest = max(self.highest, tier)
         elif kind == "closed":
-            require("order", self.is_open and tier == self.tier)
-            check_measurements(self.original, event["after"])
-            self.is_open = False
+            self.close(event)
+        elif kind == "admitted":
+            most = self.terms["rule"]["max_tokens"] if self.terms["rule"] else 0
+            self.admissions += 1
+            require("order", self.admissions <= most)
+            require("order", len(self.so_far["tokens"]) < event["steps"] <= most)
+            require("order", self.spent["finder"] < self.protocol["proposals"])
+            self.close(event)
+            self.tier, self.spent = 0, Counter()
         elif kind == "probe":
             require("probe_tier", self.is_open and tier == self.tier)
             self.probe(event["call"], event["precision"])
         else:
             self.trial(event, action, reply)
+
+    def close(self, event):
+        require("order", self.is_open and event["stamp"]["tier"] == self.tier)
+        check_measurements(self.original, event["after"])
+        self.is_open = False
 
     def probe(self, call, precision):
         tier = self.protocol["tiers"][self.tier - 1]
@@ -386,16 +417,23 @@ class Run:
 
     def check_turn(self, trial, is_zero):
         source = trial["source"]
-        require("probe_tier", trial["stamp"]["tier"] == self.tier)
+        is_decoded = source in ("decoded", "segment")
+        require("probe_tier", trial["stamp"]["tier"] == (self.highest if is_decoded else self.tier))
         self.spent[source] += 1
         if source == "finder":
             require("order", self.is_open and self.spent[source] <= self.protocol["proposals"])
+        elif is_decoded:
+            require("order", self.terms["rule"] and self.tier == 0 and (is_zero or self.highest))
+            require("order", source == "segment" or self.spent[source] == 1)
         else:
-            require("order", self.tier == 0 and source != "final" and self.spent[source] == 1)
+            require("order", self.highest == 0 and source != "final" and self.spent[source] == 1)
         require("order", source != "unsteered" or (is_zero and self.protocol["accept_unsteered"]))
         check_measurements(self.original, trial["before"], trial["after"])
 
     def trial(self, trial, action, reply):
+        require("rows", not trial.get("borrowed"))
+        repeats = trial.get("repeated") or trial.get("repeated_reply")
+        require("numbers", trial["source"] == "segment" or not repeats)
         if self.terms.get("rule"):
             require("numbers", reply)
             is_zero = trial["reply"]["energy"] == 0
@@ -415,20 +453,55 @@ class Run:
         is_given = trial["source"] in ("supplied", "offered")
         for gate in ["exact_zero", "permutation"] if is_given else HARD_GATES:
             require(gate, gate not in missed)
+        if trial["source"] == "segment":
+            require("segment", not missed)
+            self.segment(trial, parts_of(trial, action, reply), reply)
+            return
+        if self.so_far["tokens"]:
+            self.check_goes_on(parts_of(trial, action, reply))
+        if not missed:
+            require("order", trial["stamp"]["tier"] == self.highest)
+            require("reply", not reply or reply["ending"] != "open")
         self.text, refusal = self.subject["cell"]["target"].strip(), None
         if reply and not missed:
             refusal = self.validate(reply, steps)
-        elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder"):
+        elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder", "decoded"):
             is_too_long = reply["ending"] == "limit" and can_cut(self.subject["cell"]["rule"])
             refusal = "length" if is_too_long else None
         if refusal:
-            self.verdict = verdict("abstained", refusal, self.tier)
+            self.verdict = verdict("abstained", refusal, self.highest)
         elif not missed:
             reason = "unsteered" if is_zero else None
             self.witness = trial
-            self.verdict = verdict("certified", reason, self.tier, trial["action"])
+            self.verdict = verdict("certified", reason, self.highest, trial["action"])
         elif trial["source"] == "supplied":
             self.verdict = verdict("rejected", min(missed, key=GATES.index))
+
+    def segment(self, trial, parts, reply):
+        public, serving = self.terms["rule"], self.protocol["serving"]
+        require("segment", public["may_be_cut"] and reply["ending"] == "open")
+        require("final_replay", trial["repeated"] == as_final(self.terms, trial)[serving])
+        require("final_replay", trial["repeated_reply"] == trial["reply"]["digest"])
+        before = len(self.so_far["tokens"])
+        require("segment", before + len(parts["tokens"]) < public["max_tokens"])
+        require("segment", len(parts["steps"]) == trial["reply"]["steered"])
+        parts["steps"] = [before + step for step in parts["steps"]]
+        whole = self.so_far = {key: self.so_far[key] + parts[key] for key in parts}
+        writes = [np.frombuffer(each, np.float32).reshape(3, -1) for each in whole["writes"]]
+        energy = math.fsum(energy for each in writes for energy in energies_of(each))
+        require("segment", energy <= self.protocol["limits"]["reply_energy"])
+        require("segment", public["max_energy"] is None or energy <= public["max_energy"])
+        joined = {"tokens": whole["tokens"], "ending": "open", "instead": whole["instead"]}
+        if refusal := self.validate(joined, whole["steps"]):
+            self.verdict = verdict("abstained", refusal, self.highest)
+        else:
+            self.text_so_far = self.text
+
+    def check_goes_on(self, parts):
+        size, steps = len(self.so_far["tokens"]), self.so_far["steps"]
+        require("segment", len(parts["tokens"]) > size)
+        require("segment", [step for step in parts["steps"] if step < size] == steps)
+        require("segment", all(parts[key][: len(was)] == was for key, was in self.so_far.items()))
 
     def validate(self, reply, steps):
         """Keeps the reply's text. Returns the reason to abstain, if there is one."""
@@ -437,6 +510,7 @@ class Run:
             self.text = well_formed_text(self.terms["rule"], self.subject, reply, steps)
         except (Refused, ValueError):
             raise Refused("reply" if self.version > 2 else "validator") from None
+        require("segment", self.text.startswith(self.text_so_far))
         if not keeps(rule, self.text):
             require("validator", self.version > 2)
             unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
@@ -453,22 +527,23 @@ class Run:
         if self.tier == len(self.protocol["tiers"]) and not self.is_open:
             reasons.append("exhausted")
         if reason in reasons:
-            return self.verdict or verdict("abstained", reason, self.tier)
+            return self.verdict or verdict("abstained", reason, self.highest)
         return self.verdict or verdict("failed_closed", "interrupted")
 
     def commit(self, events, reason):
         if not events:
-            return verdict("failed_closed", reason, self.tier)
+            return verdict("failed_closed", reason, self.highest)
         require("order", [event["kind"] for event in events] == ["trial"])
-        [final], witness = events, self.witness
+        [final], witness = events, as_final(self.terms, self.witness)
         try:
             require("order", final["source"] == "final")
             self.check_stamp(final["stamp"])
             check_measurements(self.original, final["before"], final["after"])
+            require("rows", not final.get("borrowed"))
             require("action", final["action"] == witness["action"])
             require("final_replay", repeated_bytes(final) == repeated_bytes(witness))
         except Refused as failure:
-            return verdict("failed_closed", failure.args[0], self.tier)
+            return verdict("failed_closed", failure.args[0], self.highest)
         return self.verdict | {"status": "committed"}
 
 
@@ -483,6 +558,18 @@ def summary_of(terms, trial, writes):
     rounded = float(decimal.Context(1, decimal.ROUND_CEILING).create_decimal(repr(energy)))
     sizes = {"steered": steered, "energy": rounded if math.isfinite(rounded) else None}
     return {"source": trial["source"], "tier": trial["stamp"]["tier"]} | halves | sizes
+
+
+def as_final(terms, trial):
+    if terms.get("version", 1) < 3:
+        return trial
+    protocol, lists = terms["protocol"], {"scores": [], "unsteered": [], "reordered": []}
+    empty = lists | {"zero_differences": 0, "leads": [], "ending": None, "fired": []}
+    run = [protocol["serving"]] if protocol["utility"] == "emit" else PRECISIONS
+    no_baseline = {"unsteered": [], "zero_differences": 0}
+    return trial | {
+        each: trial[each] | no_baseline if each in run else empty for each in PRECISIONS
+    }
 
 
 def repeated_bytes(trial):
@@ -559,6 +646,21 @@ def over_rivals(values, target):
 # Rules
 
 
+def energies_of(writes):
+    return np.square(writes, dtype=np.float64).cumsum(axis=-1)[..., -1].ravel().tolist()
+
+
+def parts_of(trial, writes, reply):
+    """All of a trial that a later one must begin with, if it is a segment."""
+    tensors = safetensors.numpy.load(writes["action"])
+    return {
+        "tokens": reply["tokens"],
+        "instead": reply["instead"],
+        "steps": tensors["steps"].tolist(),
+        "writes": [each.tobytes() for each in tensors["action"]],
+    } | {each: trial[each]["leads"] for each in PRECISIONS}
+
+
 def check_reply(terms, subject, trial, writes, reply):
     """Returns the steered steps."""
     public, facts, tokens = terms["rule"], trial["reply"], reply["tokens"]
@@ -573,7 +675,7 @@ def check_reply(terms, subject, trial, writes, reply):
     action, is_finite = tensors["action"], np.isfinite(tensors["action"]).all()
     require("numbers", action.shape[1:] == (3, terms["model"]["hidden"]))
     require("numbers", is_finite or not replays)
-    energies = np.square(action, dtype=np.float64).cumsum(axis=-1)[..., -1].ravel().tolist()
+    energies = energies_of(action)
     if not is_finite:
         energies = []
     steps = [step for step in tensors["steps"].tolist() if step < len(tokens)]
@@ -600,7 +702,7 @@ def rule_gates(terms, trial, precision):
     }
     if not replay["leads"]:
         return holds
-    endings = ["token", "newline", *(["stop", "limit"] if public["may_be_cut"] else [])]
+    endings = ["token", "newline", "open", *(["stop", "limit"] if public["may_be_cut"] else [])]
     is_cheap = public["max_energy"] is None or facts["energy"] <= public["max_energy"]
     is_clear = clears(replay["leads"], terms["protocol"]["gates"]["margin"])
     holds["exact_zero"] = replay["zero_differences"] == 0
@@ -628,7 +730,11 @@ def well_formed_text(public, subject, reply, steps):
     cell, ending, last = subject["cell"], reply["ending"], reply["tokens"][-1]
     is_chat = cell["chat"] or cell["messages"] or cell["tools"] or cell["chat_template_kwargs"]
     require("validator", not (is_chat and ending == "newline"))
-    if public["may_be_cut"] and ending != "limit" and len(reply["tokens"]) - 1 in steps:
+    if (
+        public["may_be_cut"]
+        and ending not in ("limit", "open")
+        and len(reply["tokens"]) - 1 in steps
+    ):
         instead = reply["instead"][-1]
         ends_line = ending == "newline" and b"\n" in instead["spelling"]
         require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
@@ -645,7 +751,7 @@ def text_of(reply, rule, joiner):
     said, ending = b"".join(earlier), reply["ending"]
     if ending == "newline":
         said += last[: last.index(b"\n")]
-    elif ending == "limit":
+    elif ending in ("limit", "open"):
         said += last
     elif ending == "stop":
         start, stops = len(joiner.encode()), [stop.encode() for stop in rule["stop"]]

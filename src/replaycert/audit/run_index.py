@@ -3,6 +3,7 @@
 No signature covers a row. The store, the verifier and the readers all derive it here.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
@@ -10,7 +11,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from replaycert.audit.blobs import Blobs
-from replaycert.certs.entries import Commit, Decision, Entry, Progress, Start, Status
+from replaycert.certs.entries import Commit, Decision, Entry, Progress, Segment, Start, Status
 from replaycert.certs.events import Trial
 from replaycert.certs.summary import summed_energy
 from replaycert.errors import EvidenceError
@@ -33,9 +34,9 @@ class RunRow(Record, frozen=True, array_like=True):
     time: Time
     status: RunStatus
     energy: Finite | None
-    """Of its witness, while it is certified or committed."""
+    """Of its witness while it is certified or committed, or else once it ends, of its segments."""
     steps: Count | None
-    """How many steps of a rule's reply that witness writes to."""
+    """How many steps of a rule's reply were written to, of the same."""
     cell: str | None
     """The cell's `id`, as text."""
     policy: str | None
@@ -67,6 +68,9 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
                 energy, steps = _size_of_last_reply(entries, blobs)
             elif verdicts[-1].action:
                 energy = summed_energy(blobs.action(verdicts[-1].action, start.version))
+    elif verdicts:
+        with suppress(EvidenceError):
+            energy, steps = _size_of_segments(entries, blobs)
     with suppress(EvidenceError):
         cell = blobs.subject(start.terms.subject, start.version).cell.id
     policy, model = start.terms.policy, start.terms.model
@@ -101,6 +105,24 @@ def _size_of_last_reply(entries: Sequence[Entry], blobs: Blobs) -> tuple[float |
             for event in reversed(blobs.events(entry)):
                 if isinstance(event, Trial) and event.reply:
                     return event.reply.energy, event.reply.steered
+    return None, None
+
+
+def _size_of_segments(entries: Sequence[Entry], blobs: Blobs) -> tuple[float | None, int | None]:
+    """Their text was released, so its steering counts."""
+    sizes: list[tuple[float, int]] = []
+    for entry in (each for each in entries if isinstance(each, Segment)):
+        if blobs.is_redacted:
+            stated = [each for each in entry.trials if each.source == "segment"]
+            sizes += [(each.energy or 0.0, each.steered or 0) for each in stated]
+        else:
+            trials = [each for each in blobs.events(entry) if isinstance(each, Trial)]
+            facts = [each.reply for each in trials if each.source == "segment" and each.reply]
+            sizes += [(each.energy, each.steered) for each in facts]
+    if not sizes:
+        return None, None
+    with suppress(OverflowError):  # only a forged log's can
+        return math.fsum(energy for energy, _ in sizes), sum(steps for _, steps in sizes)
     return None, None
 
 

@@ -1,6 +1,6 @@
 """One run as the log holds it, with its blobs checked against their digests as they are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import takewhile
@@ -18,6 +18,7 @@ from replaycert.certs.entries import (
     Entry,
     Progress,
     Release,
+    Segment,
     Start,
     Verdict,
     read_entry,
@@ -57,6 +58,7 @@ class StoredRun:
         self.start = start
         self.id = start.run_id
         self.terms = start.terms
+        self.segments = [entry for entry in entries if isinstance(entry, Segment)]
         self.decision = next((e for e in entries if isinstance(e, Decision)), None)
         self.commit = next((e for e in entries if isinstance(e, Commit)), None)
 
@@ -110,31 +112,46 @@ class StoredRun:
     def release(self) -> Release | None:
         return self.blobs.release(self.commit) if self.commit else None
 
+    @cached_property
+    def partial_text(self) -> str | None:
+        """What its segments released, unless a commit has released the whole reply."""
+        if not self.segments or (self.commit and self.commit.release):
+            return None
+        return "".join(each.text for each in map(self.blobs.release, self.segments) if each)
+
     def events(self) -> Iterator[Event]:
         """The trajectory up to the decision."""
-        for entry in self.entries:
-            if isinstance(entry, Progress | Decision):
-                yield from self.blobs.events(entry)
+        return self._events_in(self.entries)
 
     @cached_property
     def trials(self) -> list[Trial]:
         """Without segments, which are parts of a later one."""
-        return [trial for trial in self._every_trial if trial.source != "segment"]
+        return _without_segments(self.events())
 
     @cached_property
     def replayed(self) -> list[Logged]:
-        """Each trial with what it names. Segments that no later trial covers come last, as one."""
-        found = list(map(self._logged, self.trials))
-        if self._every_trial and self._every_trial[-1].source == "segment":
-            segments = [
-                self._logged(each) for each in self._every_trial if each.source == "segment"
-            ]
-            found.append(reduce(joined, segments))
-        return found
+        """Each trial with what it names. Segments that no witness covers come last, as one."""
+        has_witness = self.decision is not None and self.decision.verdict.action is not None
+        segments = None if has_witness else self._segments_in(self.entries)
+        return [*map(self._logged, self.trials), *([segments] if segments else [])]
 
     @cached_property
-    def _every_trial(self) -> list[Trial]:
-        return [event for event in self.events() if isinstance(event, Trial)]
+    def released(self) -> Logged | None:
+        """The trial whose text was released: the witness, or else its segments as one."""
+        if self.commit and self.commit.release:
+            return self._logged(self.trials[-1])
+        last = self.segments[-1].step if self.segments else 0
+        return self._segments_in(self.entries[: last + 1])
+
+    def _events_in(self, entries: Sequence[Entry]) -> Iterator[Event]:
+        for entry in entries:
+            if isinstance(entry, Progress | Decision):
+                yield from self.blobs.events(entry)
+
+    def _segments_in(self, entries: Sequence[Entry]) -> Logged | None:
+        trials = (event for event in self._events_in(entries) if isinstance(event, Trial))
+        found = [self._logged(trial) for trial in trials if trial.source == "segment"]
+        return reduce(joined, found) if found else None
 
     def _logged(self, trial: Trial) -> Logged:
         return Logged(trial, self.action(trial), self.blobs.reply(trial))
@@ -183,10 +200,8 @@ class StoredRun:
         if verdict.status not in ("abstained", "rejected"):
             return sentence
         sentences = [sentence]
-        if self.start.version > 1 and self._since_admitted():
-            closest = max(
-                self._since_admitted(), key=lambda each: closeness(self.certificate(each))
-            )
+        if self.start.version > 1 and self._latest_trials:
+            closest = max(self._latest_trials, key=lambda each: closeness(self.certificate(each)))
             miss, tried = self.blobs.miss(closest), self.action(closest)
             sentences.append(why_missed(self.terms, closest, tried, miss))
         first = next(iter(self.events()), None)
@@ -194,16 +209,19 @@ class StoredRun:
             sentences.append(coarseness(first.largest_logit, self.terms.protocol))
         return ". ".join(filter(None, sentences))
 
-    def _since_admitted(self) -> list[Trial]:
-        """Earlier ones missed at steps that the reply then got past."""
+    @cached_property
+    def _latest_trials(self) -> list[Trial]:
+        """Since the last admission. Earlier ones missed at steps that the reply then got past."""
         later = takewhile(lambda event: not isinstance(event, Admitted), [*self.events()][::-1])
-        return [e for e in later if isinstance(e, Trial) and e.source != "segment"][::-1]
+        return _without_segments(later)[::-1]
 
     def _why_refused(self, verdict: Verdict) -> str:
         sentence = describe(verdict, self.terms, None, None)
-        obey, refusal = self.terms.obey, None
-        if obey and self.replayed:
-            refusal = why_refused(self.subject, obey, *parts_of(self.replayed[-1])[1:])
+        obey, last, refusal = self.terms.obey, [*self.events()][-1], None
+        if obey and isinstance(last, Trial):
+            refused = self.replayed[-1] if last.source == "segment" else self._logged(last)
+            _, action, reply = parts_of(refused)
+            refusal = why_refused(self.subject, obey, action, reply)
         return f"{sentence}: {refusal.cause}" if refusal else str(sentence)
 
     def outcome(self) -> Outcome:
@@ -216,8 +234,8 @@ class StoredRun:
                 subject = self.subject
         else:
             subject = self.subject
-            if self.trials:
-                certificate = self.certificate(self.trials[-1])
+            if self._latest_trials:
+                certificate = self.certificate(self._latest_trials[-1])
                 action = None if verdict.status == "abstained" else self.last_action
         release = self.release
         reply = self.blobs.reply(self.trials[-1]) if release else None
@@ -243,3 +261,7 @@ class StoredRun:
             ending=reply.ending if reply else None,
             policy=self.terms.policy,
         )
+
+
+def _without_segments(events: Iterable[Event]) -> list[Trial]:
+    return [each for each in events if isinstance(each, Trial) and each.source != "segment"]

@@ -1,5 +1,6 @@
 """A list of runs, one run and one study, for a person to read."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import click
@@ -28,8 +29,9 @@ def print_list(found: RunList, filters: Filters) -> None:
         click.echo(printable(f"{line}, {_verdict(study)}"))
     for run in found.runs:
         click.echo(printable(_line(run)))
-        if filters.steered and run.text is not None:
-            reply = marked_reply(run.text, run.steered or ()).plain
+        text = run.partial_text if run.text is None else run.text
+        if filters.steered and text is not None:
+            reply = marked_reply(text, run.steered or ()).plain
             cut = reply if len(reply) <= REPLY_WIDTH else f"{reply[: REPLY_WIDTH - 3]}..."
             click.echo(printable(f"    {cut}"))
     facts = [("runs that", ", and ".join(filters.in_words()))] if filters.in_words() else []
@@ -60,7 +62,7 @@ def print_run(audited: AuditedRun, assurance: Assurance) -> None:
     for trial in audited.run.summaries:
         result = f"missed {trial.failed}" if trial.failed else "passed"
         facts.append((f"tier {trial.tier}", f"{trial.source}: {result}"))
-    print_facts(*facts, *_assurance(assurance))
+    print_facts(*facts, *_as_it_went(audited), *_assurance(assurance))
     click.echo()
     if outcome:
         print_outcome(outcome)
@@ -95,7 +97,28 @@ def _line(run: ListedRun) -> str:
 
 
 def _status(run: ListedRun) -> str:
-    return run.status + (f" ({run.reason})" if run.reason else "")
+    status = run.status + (f" ({run.reason})" if run.reason else "")
+    return f"{status}, partly released" if _is_partial(run) else status
+
+
+def _is_partial(run: ListedRun) -> bool:
+    return run.segments > 0 and run.status != "committed"
+
+
+def _as_it_went(audited: AuditedRun) -> Facts:
+    """What a rule's reply was admitted and released in."""
+    run, facts = audited.listed(), []
+    tiers = Counter(admission.tier for admission in audited.admissions or ())
+    if tiers:
+        counts = ", ".join(f"{count:,} at tier {tier}" for tier, count in sorted(tiers.items()))
+        facts.append(("admitted", f"proposals that took the reply past a miss: {counts}"))
+    if run.segments:
+        rest = "the rest was not" if _is_partial(run) else "its commit released the whole"
+        facts.append(("segments", f"{run.segments:,} certified and released, and {rest}"))
+    if run.partial_text is not None:
+        lines = marked_reply(run.partial_text, run.steered or ()).plain.split("\n")
+        facts += [("" if number else "released", line) for number, line in enumerate(lines)]
+    return facts
 
 
 def _push(run: ListedRun) -> str:

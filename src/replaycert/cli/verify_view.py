@@ -18,6 +18,8 @@ def print_verification(found: Verification) -> None:
         facts.append(("period", f"runs that started {found.period}, as its exporter says"))
     if found.interrupted:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
+    if found.partial:
+        facts.append(("", f"{found.partial:,} released only the beginning of a reply"))
     if found.replayed:
         facts.append(("replayed", counts(found.replayed)))
     studies = {study.study_id for study in found.studies}

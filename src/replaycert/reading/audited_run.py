@@ -4,9 +4,11 @@ from typing import Any
 
 from replaycert.audit.period import spell_time
 from replaycert.audit.run_index import RunRow, RunStatus, row_of, was_ever
+from replaycert.audit.segments import parts_of
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Entry, Release, RunEntry, read_entry, stored_binding
+from replaycert.certs.events import Admitted
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reply import Reply
@@ -35,15 +37,25 @@ class ListedRun(Record, frozen=True, kw_only=True):
     rule: Rule | None
     text: str | None
     """Only a commit releases it."""
+    partial_text: str | None
+    """The certified beginning that its segments released, if no commit released the whole."""
+    segments: int
     steered: tuple[SteeredStep, ...] | None
     steered_steps: int | None
     energy: float | None
-    """Of its witness, while it is certified or committed. If withheld, it may be rounded up."""
+    """Of its witness, or else of the segments of a run that has ended. If withheld, rounded up."""
     policy: PolicyTerms | None
     study: str | None
     model: ModelIdentity
     withheld: bool
     """Whether an export withholds its text, which is then null here, and was not checked."""
+
+
+class Admission(Record, frozen=True):
+    """A proposal that took a rule's reply past a step that missed, and so far."""
+
+    tier: int
+    steps: int
 
 
 class AuditedRun:
@@ -98,17 +110,31 @@ class AuditedRun:
         """None while the run is open, or if its text is withheld."""
         return None if self.is_withheld or self.run.verdict is None else self.run.outcome()
 
+    @property
+    def partial_text(self) -> str | None:
+        return None if self.is_withheld else self.run.partial_text
+
     @cached_property
     def reply(self) -> Reply | None:
-        """Under a rule, once it is committed."""
-        return self.run.blobs.reply(self.run.trials[-1]) if self.release else None
+        """Under a rule, as much as has been released."""
+        released = None if self.is_withheld else self.run.released
+        return released.reply if released else None
 
     @cached_property
     def steered(self) -> tuple[SteeredStep, ...] | None:
-        """Of a rule's reply, once it is committed."""
-        if self.reply is None:
+        """Of that reply."""
+        if self.reply is None or self.run.released is None:
             return None
-        return SteeredStep.all_of(self.reply, self.run.last_action, self.run.subject)
+        _, action, reply = parts_of(self.run.released)
+        return SteeredStep.all_of(reply, action, self.run.subject)
+
+    @cached_property
+    def admissions(self) -> list[Admission] | None:
+        """None if they are withheld."""
+        if self.is_withheld and self.run.start.version >= 3:
+            return None
+        events = (event for event in self.run.events() if isinstance(event, Admitted))
+        return [Admission(event.stamp.tier, event.steps) for event in events]
 
     def listed(self) -> ListedRun:
         cell, verdict, row = self.cell, self.run.verdict, self.row
@@ -123,6 +149,8 @@ class AuditedRun:
             target=cell.stripped_target if cell else None,
             rule=cell.rule if cell else None,
             text=self.release.text if self.release else None,
+            partial_text=self.partial_text,
+            segments=len(self.run.segments),
             steered=self.steered,
             steered_steps=row.steps,
             energy=row.energy,
@@ -146,6 +174,8 @@ class AuditedRun:
             "whole_policy": to_json_values(self.policy),
             "entries": self.positions,
             "proposals": proposals,
+            "admissions": to_json_values(self.admissions),
+            "steered": document["steered"],  # an outcome has none for a partial reply
         }
 
     def _action_names(self) -> list[str | None]:

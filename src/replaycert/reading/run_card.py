@@ -8,7 +8,7 @@ from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
-from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_nothing
+from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_not_committed
 
 MOST_TURNS = 24
 MOST_STEPS = 50
@@ -68,7 +68,7 @@ def card_of(audited: AuditedRun) -> Card:
         run_id=row.id,
         time=f"{moment(row.time):%Y-%m-%d %H:%M:%S}",
         status=row.status,
-        status_words=STATUSES[row.status],
+        status_words=_status_words(audited),
         energy=row.energy,
         share_of_limit=(row.energy or 0) / _energy_limit(audited),
         steps=row.steps,
@@ -94,6 +94,13 @@ def clipped(text: str, most: int) -> str:
         return visible(text)
     gap = f" [… {len(text) - most:,} characters left out of this page …] "
     return visible(text[: most // 2] + gap + text[-(most // 2) :])
+
+
+def _status_words(audited: AuditedRun) -> str:
+    status = audited.row.status
+    if status == "committed" or not audited.run.segments:
+        return STATUSES[status]
+    return f"{'certified' if status == 'certified' else STATUSES[status]}, partly released"
 
 
 def _energy_limit(audited: AuditedRun) -> float:
@@ -134,9 +141,9 @@ def _demands(audited: AuditedRun) -> list[str]:
 
 
 def _pieces(audited: AuditedRun) -> list[Piece]:
-    if audited.release is None:
+    text = audited.release.text if audited.release else audited.partial_text
+    if text is None:
         return []
-    text = audited.release.text
     if audited.steered is None:
         return [Piece(clipped(text, REPLY_CHARACTERS), is_steered=bool(audited.row.energy))]
     pieces, place = [], 0
@@ -165,7 +172,9 @@ def _swaps(audited: AuditedRun) -> list[Swap]:
 
 def _notes(audited: AuditedRun) -> list[str]:
     if audited.row.status != "committed":
-        notes = [why_nothing(audited.run.verdict)]
+        notes = [why_not_committed(audited.run.verdict, bool(audited.run.segments))]
+        if audited.run.segments:
+            notes.insert(0, "Only the beginning of the reply was released. That much is certified.")
         policy = audited.policy
         if audited.row.status == "abstained" and policy and policy.fallback:
             notes.append(

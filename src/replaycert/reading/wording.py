@@ -19,11 +19,17 @@ STATUSES = {
     "failed_closed": "failed closed",
     "open": "still open",
 }
-NOTHING_RELEASED = {
+NOT_COMMITTED = {
     "certified": "A reply was certified and has not been committed, so it is not shown",
     "abstained": "The run abstained, and released nothing",
     "rejected": "The action that the caller supplied was rejected, and nothing was released",
     "failed_closed": "The run failed closed, and released nothing",
+}
+AFTER_SEGMENTS = {
+    "certified": "The rest was certified and has not been committed, so it is not shown",
+    "abstained": "The run then abstained",
+    "rejected": "The action that the caller supplied was then rejected",
+    "failed_closed": "The run then failed closed",
 }
 REASONS = {
     **SENTENCES,
@@ -67,11 +73,11 @@ def demands_of(rule: Rule) -> list[str]:
     return demands
 
 
-def why_nothing(verdict: Verdict | None) -> str:
+def why_not_committed(verdict: Verdict | None, has_segments: bool) -> str:
     """It gives the reason alone: a run's fuller account quotes text that was never released."""
     if verdict is None:
         return "The run has not ended."
-    said = NOTHING_RELEASED[verdict.status]
+    said = (AFTER_SEGMENTS if has_segments else NOT_COMMITTED)[verdict.status]
     if verdict.status == "certified" or verdict.reason is None:
         return f"{said}."
     return f"{said}: {REASONS.get(verdict.reason, verdict.reason)}."

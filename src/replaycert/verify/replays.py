@@ -73,7 +73,7 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.shortfalls is not None:
         return _tokens_hold_here(run, here, max(here.shortfalls, default=0.0))
     pairs = list(zip(run.replayed, here.replays, strict=True))
-    # Format 2 hashed its snapshots in a layout that is gone.
+    # Earlier formats hashed their snapshots in a layout that is gone.
     has_same_numbers = all(
         (each.trial.fp32, each.trial.bf16) == replays
         and (run.terms.version < 3 or each.trial.before.snapshot == here.snapshot)
@@ -99,7 +99,8 @@ def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
         holds = [
             _holds_here(run, each.trial, replays, here.largest_logit) for each, replays in pairs
         ]
-    return "inconclusive" if run.verdict and run.verdict.action and not holds[-1] else "tolerant"
+    has_admitted = bool(run.segments or (run.verdict and run.verdict.action))
+    return "inconclusive" if has_admitted and not holds[-1] else "tolerant"
 
 
 def drifts(recorded: Certificate, here: Certificate) -> Iterator[tuple[Precision, str, float]]:

@@ -57,6 +57,8 @@ class Verification(Record, frozen=True, kw_only=True):
     """By status. `open` counts runs with no verdict yet."""
     interrupted: int
     """How many of those that failed closed were only cut off."""
+    partial: int
+    """How many released part of a reply in segments, and have not committed the whole."""
     studies: tuple[StudyFound, ...]
     protocols: tuple[InForce, ...]
     policies: tuple[PolicyInForce, ...] = ()

@@ -58,6 +58,12 @@ class Runs:
         self._blobs = blobs
         self._live: dict[str, _Live] = {}
         self._ended: set[str] = set()
+        self._partial: set[str] = set()
+
+    @property
+    def partial(self) -> int:
+        """How many have released segments, and not the whole reply."""
+        return len(self._partial)
 
     def see(self, entry: RunEntry, data: bytes) -> None:
         """`data` is the entry as it is stored."""
@@ -92,6 +98,8 @@ class Runs:
             live.stage.see(entry)
         elif isinstance(live.stage, RunAudit):
             self._audit(live, live.stage, entry)
+        if isinstance(entry, Segment):
+            self._partial.add(entry.run_id)
         if isinstance(entry, Decision):
             self._move("open", entry)
 
@@ -112,8 +120,10 @@ class Runs:
                 _require_same(entry, audit.conclude(entry.verdict.reason))
             if audit.certified and entry.verdict.status == "certified":
                 live.stage = audit.certified
-        if isinstance(entry, Segment):
+        elif isinstance(entry, Segment):
             self._release(live, audit, entry)
+        elif entry.version >= 3 and audit.verdict is not None:
+            raise EvidenceError("order", f"run {entry.id} has a verdict, and is logged as going on")
         if encode(summaries) != encode(entry.trials):
             detail = f"run {entry.id} states other gates or sizes than its evidence gives"
             raise EvidenceError("verdict", detail)
@@ -146,7 +156,9 @@ class Runs:
         elif isinstance(live.stage, Certified):
             _require_same(commit, self._derive_commit(live, live.stage, commit))
         if (commit.release is not None) != (commit.verdict.status == "committed"):
-            raise EvidenceError("release", "text is released by a commit, and by nothing else")
+            raise EvidenceError("release", "a release goes with `committed`, and nothing else")
+        if commit.release:
+            self._partial.discard(commit.run_id)
         self._move("certified", commit)
 
     def _derive_commit(self, live: _Live, certified: Certified, commit: Commit) -> Verdict:

@@ -18,6 +18,7 @@ from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import (
+    INTERRUPTED,
     Entry,
     Observation,
     RunEntry,
@@ -56,8 +57,10 @@ NOT_CHECKED = {
     "rules": "that replies keep their rules, and their actions the limits: both are withheld",
     "masks": "the masks and the token bytes of rules, which only --replay computes again",
     "leads": "the leads of replies under masks that are gone. Their tokens were replayed",
+    "snapshots": "the digests of snapshots in formats 1 and 2, which are of a layout that is gone",
     "tolerant": "the last bits of numbers, and uncertified text, from other environments",
-    "failed": "the numbers of runs that failed closed or are open",
+    "failed": "the numbers of runs that failed closed or are open, unless they were only cut off "
+    "after releasing a segment",
     "invalid": "the numbers in the steps of studies that are Invalid",
     "search": "the probe calls, measurements and times, which are the writer's own record",
 }
@@ -120,11 +123,11 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             index_check.finish()
         policies.finish()
         levels: dict[str, Level] = {}
-        lacks_masks = False
+        gone: set[str] = set()
         if demands.replayer:
             if blobs.is_redacted:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
-            levels, lacks_masks = _replay(entries, blobs, demands.replayer)
+            levels, gone = _replay(entries, blobs, demands.replayer)
             _rerun(entries, blobs, kinds, studies, demands.replayer)
     found = tuple(studies.found.values())
     every_level = levels | {each.study_id: each.replayed for each in found if each.replayed}
@@ -139,7 +142,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "rules": runs.has_unchecked_replies,
         "masks": demands.replayer is None and has_rules,
         "model": demands.replayer is None,
-        "leads": lacks_masks,
+        "leads": "leads" in gone,
+        "snapshots": "snapshots" in gone,
         "tolerant": any(level != "exact" for level in every_level.values()),
         "failed": demands.replayer is not None and len(levels) < runs.statuses.total(),
         "invalid": demands.replayer is not None and studies.has_invalid_steps,
@@ -153,6 +157,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         entries=count,
         runs=dict(+runs.statuses),
         interrupted=runs.interrupted,
+        partial=runs.partial,
         studies=found,
         protocols=_in_force(protocols, studies.protocols),
         policies=policies.in_force,
@@ -183,24 +188,36 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> N
         raise EvidenceError("protocol", f"its protocol, {found.name!r}, is not the one given")
 
 
-def _replay(entries: Entries, blobs: Blobs, replayer: Replayer) -> tuple[dict[str, Level], bool]:
-    """Each run's level, and whether any run's masks are gone."""
+def _replay(
+    entries: Entries, blobs: Blobs, replayer: Replayer
+) -> tuple[dict[str, Level], set[str]]:
+    """Each run's level, and the keys in `NOT_CHECKED` of what could not be computed again."""
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
         entry = read_entry(data)
         if isinstance(entry, RunEntry):
             by_run[entry.id][index] = entry
-    levels, lacks_masks = {}, False
+    levels, gone = {}, set()
     for indexed in by_run.values():
         run = StoredRun(list(indexed.values()), blobs)
-        if run.decision and run.decision.verdict.status != "failed_closed":
+        if _has_sound_numbers(run):
             try:
                 here = replayer.reproduce(run)
                 levels[run.id] = check_reproduction(run, here)
-                lacks_masks = lacks_masks or here.shortfalls is not None
             except EvidenceError as error:
                 raise error.at(max(indexed)) from error
-    return levels, lacks_masks
+            if here.shortfalls is not None:
+                gone.add("leads")
+            if run.terms.version < 3:
+                gone.add("snapshots")
+    return levels, gone
+
+
+def _has_sound_numbers(run: StoredRun) -> bool:
+    """Text that was released is not spared a replay because its run was then cut off."""
+    if run.decision is None or run.decision.verdict == INTERRUPTED:
+        return bool(run.segments)
+    return run.decision.verdict.status != "failed_closed"
 
 
 def _rerun(
