@@ -102,7 +102,9 @@ def test_no_draft_changes_a_bit(runtime, store, monkeypatch):
 
     for draft in ((), ids[::-1], (*ids[:3], 0, *ids[4:]), (*ids[:-2], 5, 5)):
         monkeypatch.setattr(
-            Drafts, "guess", lambda _, cursor, limit, draft=draft: draft[len(cursor.ids) : limit - 1]
+            Drafts,
+            "guess",
+            lambda _, cursor, limit, draft=draft: draft[len(cursor.ids) : limit - 1],
         )
         same_again()
     monkeypatch.undo()

@@ -180,7 +180,9 @@ def test_no_tier_writes_before_the_open_segment(tokens, first_written, runtime, 
 
 @pytest.mark.usefixtures("later_tier", "every_word")
 def test_one_that_did_would_be_caught(runtime, released, monkeypatch):
-    monkeypatch.setattr(rule_executor, "Window", lambda d, start, stuck: Window(d, start - 1, stuck))
+    monkeypatch.setattr(
+        rule_executor, "Window", lambda d, start, stuck: Window(d, start - 1, stuck)
+    )
     outcome = runtime.run(NO_OWL)
     assert (outcome.status, outcome.reason) == ("failed_closed", "segment")
     assert released(outcome.run_id).texts == [" grey", " one", " small"]

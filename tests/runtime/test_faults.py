@@ -91,7 +91,9 @@ def move_ports(job):
         ("portable", "binding", move_ports),
     ],
 )
-def test_a_change_in_the_middle_of_a_tier(matmul, reason, plant, runtime, fails_closed, monkeypatch):
+def test_a_change_in_the_middle_of_a_tier(
+    matmul, reason, plant, runtime, fails_closed, monkeypatch
+):
     monkeypatch.setenv("REPLAYCERT_MATMUL", matmul)
 
     def saboteur(probe, budget):
@@ -268,7 +270,9 @@ def test_an_entry_edited_without_the_key_is_not_committed(runtime, store):
 
 def test_a_state_on_other_layers_is_refused_before_anything_is_signed(runtime, store, monkeypatch):
     monkeypatch.setattr(
-        final_replay, "State", lambda *given: State(*given[:-1], given[-1]._replace(layers=(0, 1, 2)))
+        final_replay,
+        "State",
+        lambda *given: State(*given[:-1], given[-1]._replace(layers=(0, 1, 2))),
     )
     with pytest.raises(EvidenceError, match="port layers are not the protocol's"):
         runtime.run(EASY)
