@@ -74,13 +74,22 @@ def broken_release(runtime):
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
         patch.setattr(reply_check, "breach", lambda rule, text: None)
-        outcome = runtime.run(NO_GREY)
+        outcome = runtime.commit(runtime.certify(NO_GREY).run_id)
     assert outcome.text.startswith(" grey")
     return outcome
 
 
 def test_released_text_that_breaks_the_rule(broken_release, store):
     with pytest.raises(EvidenceError, match=r"evidence gives abstained \(validator"):
+        verify_log(store)
+
+
+def test_a_released_segment_that_breaks_the_rule(runtime, store):
+    with pytest.MonkeyPatch.context() as patch:
+        open_the_masks(patch)
+        patch.setattr(reply_check, "breach", lambda rule, text: None)
+        assert runtime.run(NO_GREY).text.startswith(" grey")
+    with pytest.raises(EvidenceError, match="releases text that no segment certifies"):
         verify_log(store)
 
 

@@ -25,8 +25,8 @@ from tests.tiny import make_tokenizer
 TOKENIZER = make_tokenizer()
 FREE = ask(any_text=True, max_tokens=40)
 STEERED = ask(never=["grey", "red", "owl"], max_tokens=20)
-NO_OWL = ask(never=["owl"], max_tokens=8)
-"""Step 4 is the first to miss."""
+NO_RED = ask(never=["red"], max_tokens=4)
+"""Only step 3 misses."""
 
 
 class Released(NamedTuple):
@@ -121,7 +121,7 @@ def test_what_is_one_segment(runtime, released):
         runtime.run(ask(one_of=["grey one small"])),
         runtime.run(NO_GREY, action=action),
         runtime.run(NO_GREY, first_proposal=action),
-        runtime.run(NO_OWL, finders=[lambda *given: RULE_FINDERS["short-solve"](*given)]),
+        runtime.run(NO_RED, finders=[lambda *given: RULE_FINDERS["short-solve"](*given)]),
     ]
     for outcome in outcomes:
         assert (outcome.status, released(outcome.run_id)) == ("committed", ([], []))
@@ -170,10 +170,10 @@ def later_tier(monkeypatch):
 
 
 @pytest.mark.usefixtures("later_tier")
-@pytest.mark.parametrize(("tokens", "first_written"), [(16, 2), (1, 3)])
+@pytest.mark.parametrize(("tokens", "first_written"), [(16, 1), (1, 2)])
 def test_no_tier_writes_before_the_open_segment(tokens, first_written, runtime, monkeypatch):
     monkeypatch.setattr(segments, "TOKENS", tokens)
-    outcome = runtime.run(NO_OWL)
+    outcome = runtime.run(NO_RED)
     assert (outcome.status, outcome.tier) == ("committed", 2)
     assert outcome.action.steps[0] == first_written
 
@@ -183,9 +183,9 @@ def test_one_that_did_would_be_caught(runtime, released, monkeypatch):
     monkeypatch.setattr(
         rule_executor, "Window", lambda d, start, stuck: Window(d, start - 1, stuck)
     )
-    outcome = runtime.run(NO_OWL)
+    outcome = runtime.run(NO_RED)
     assert (outcome.status, outcome.reason) == ("failed_closed", "segment")
-    assert released(outcome.run_id).texts == [" grey", " one", " small"]
+    assert released(outcome.run_id).texts == [" grey", " one"]
 
 
 def test_a_segment_whose_final_replay_differs_is_not_released(runtime, released, monkeypatch):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from replaycert import Cell, Runtime
 from replaycert.audit.stored_run import StoredRun
@@ -41,12 +41,12 @@ class Evidence(NamedTuple):
     events: list
     """With their leads, and the digests of their snapshots, actions and replies."""
     entries: list
-    """With each segment's text and the final replay, by their digests."""
+    """With the verdicts, and the digest of each text that is released."""
 
 
 @pytest.fixture(scope="module")
 def runtime(model, tmp_path_factory):
-    """A reply's salt is the one thing in a run that is drawn afresh."""
+    """Each reply would have a fresh salt, and so a digest of its own."""
     with (
         Runtime(model, store=tmp_path_factory.mktemp("store")) as opened,
         pytest.MonkeyPatch.context() as patch,
@@ -74,7 +74,8 @@ def same(runtime, alone):
         with ThreadPoolExecutor(threads) as pool:
             found = list(pool.map(lambda job: finish(runtime, job), jobs))
         for name, evidence in zip(names, found, strict=True):
-            assert evidence.events == alone[name].events, name
+            for event, expected in zip(evidence.events, alone[name].events, strict=True):
+                assert asdict(event) == asdict(expected), name
             assert evidence.entries == alone[name].entries, name
 
     return check
@@ -89,7 +90,9 @@ def start(runtime, name):
 def finish(runtime, job):
     run = StoredRun.of(runtime._ledger.store, job.result().run_id)
     entries = [replace(entry, run_id="", time=0) for entry in run.entries]
-    return Evidence(list(run.events()), entries)
+    entries[1:] = [replace(entry, trajectory=None) for entry in entries[1:]]  # which is salted
+    final = run.blobs.events(run.commit) if run.commit else ()
+    return Evidence([*run.events(), *final], entries)
 
 
 def cut_chunks(patch, rng):
@@ -101,7 +104,7 @@ def cut_chunks(patch, rng):
 def test_the_cells_reach_what_the_others_are_to_compare(alone):
     verdicts = {name: each.entries[-1].verdict for name, each in alone.items()}
     assert verdicts.pop("too long a form").reason == "length"
-    assert {verdict.status for verdict in verdicts.values()} == {"committed"}
+    assert {name: each for name, each in verdicts.items() if each.status != "committed"} == {}
     unsteered = [name for name, verdict in verdicts.items() if verdict.reason == "unsteered"]
     assert unsteered == ["unsteered target", "free text", "stopped text"]
     events, entries = alone["steered text"]

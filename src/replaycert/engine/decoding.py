@@ -39,7 +39,7 @@ class Decoding:
         self.state, self.subject, self.obey = state, subject, obey
         self.cursor = cursor = Cursor(state.engine.tokens.grammars.of(subject))
         self.writes: dict[int, Floats] = {}
-        self.tracks = {precision: Track(state, precision, cursor) for precision in PRECISIONS}
+        self.tracks = {p: Track(state, p, cursor, watches=True) for p in PRECISIONS}
         self.final = Track(state, obey.protocol.serving, cursor) if repeats else None
         self.clear = 0
         """So many steps have been run by every lane, and keep the rule in both precisions."""
@@ -93,6 +93,24 @@ class Decoding:
         self.clear = min(self.clear, steps)
         self._instead = {step: token for step, token in self._instead.items() if step <= steps}
 
+    def restart_checks(self) -> None:
+        """Every lane but the serving one starts again from the snapshot.
+
+        So no older row has a part in the other precision's leads, or in the final replay's.
+        """
+        for track in self._every:
+            if track is not self._serving:
+                track.rewind(0)
+        self.clear = 0
+
+    def borrowed(self, final: Track | None) -> int:
+        """How many others' rows its lanes have read. A final replay may share none with them."""
+        lanes = [track.lane for track in self.tracks.values()]
+        count = sum(lane.borrowed for lane in lanes)
+        if final:
+            count += final.lane.borrowed + len(final.lane.owners & self._serving.lane.owners)
+        return count
+
     def rewrite(self, start: int, action: Action) -> None:
         """Replace the writes from `start` on. The action counts its steps from there."""
         kept = {step: values for step, values in self.writes.items() if step < start}
@@ -124,9 +142,8 @@ class Decoding:
             for step, lead in enumerate(track.leads[steps])
             if math.isfinite(lead.size) and not self.obey.is_clear(lead.size)
         ]
-        borrowed = sum(track.lane.borrowed for track in self._every)
         fp32, bf16 = (self._replay(precision, steps) for precision in PRECISIONS)
-        return Replayed(fp32, bf16, Miss.first_of(misses), reply, borrowed)
+        return Replayed(fp32, bf16, Miss.first_of(misses), reply, self.borrowed(self.final))
 
     @property
     def _ending(self) -> Ending:

@@ -133,7 +133,7 @@ class Executor:
                     answer, proposals = None, proposals + 1
                 rng = self._rng()
         if self.audit.verdict is None and self.audit.is_in_a_tier:
-            is_last = tier == len(self.protocol.tiers) or not self._goes_on
+            is_last = tier == len(self.protocol.tiers) or not self._goes_on or failure is not None
             after = self.state.measure(self.subject.salt, rehashes=is_last)
             yield self._log(TierClosed(self._stamp(tier, rng), after))
         if failure:
@@ -171,8 +171,9 @@ class Executor:
             miss=miss.digest if miss else None,
             borrowed=borrowed,
         )
-        is_open = reply is not None and reply.ending == "open"
-        if source in ("final", "supplied") or (not is_open and self._passes(trial, action)):
+        ending = reply.ending if reply else None
+        may_be_last = source in ("final", "supplied") or ending == "limit"
+        if may_be_last or (ending != "open" and self._passes(trial, action)):
             trial = replace(trial, after=self.state.measure(self.subject.salt, rehashes=True))
         return Logged(trial, action, reply, miss)
 

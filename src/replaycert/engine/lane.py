@@ -31,18 +31,24 @@ class Step(NamedTuple):
 
 
 class Lane:
-    def __init__(self, state: State, precision: Precision) -> None:
+    def __init__(self, state: State, precision: Precision, watches: bool = False) -> None:
+        """If it `watches`, it looks at every step's ports for writes that it did not ask for."""
         self.state, self.precision = state, precision
+        self._watched = [
+            (Site(n), Site(n - 1, "output")) for n in state.abi.layers if n and watches
+        ]
+        """Each port that has a block below it, and that block's output."""
         self.size = 0
         """How many steps it holds."""
         self._held = {0: state.snapshots[precision]}
         self._owner = object()
-        self._lenders: frozenset[object] = frozenset()
+        self.owners: frozenset[object] = frozenset()
+        """Of all the rows that it has read above the snapshot."""
 
     @property
     def borrowed(self) -> int:
         """How many others computed any row that it has read above the snapshot."""
-        return len(self._lenders - {self._owner})
+        return len(self.owners - {self._owner})
 
     def resumable(self, step: int) -> int:
         """The last step up to this one that it can run without running those before."""
@@ -65,7 +71,7 @@ class Lane:
     def fork(self, step: int) -> "Lane":
         """Another that reads its rows before this step, and adds to none of its blocks."""
         other = copy.copy(self)
-        other._owner = object()
+        other._owner, other._watched = object(), []
         other.rewind(step)
         return other
 
@@ -97,27 +103,22 @@ class Lane:
         rows = self.rows(
             ids, writes, self.size, ROWS_AT_ONCE if self.state.engine.is_portable else 1
         )
-        watched = [site for pair in self._ports() for site in pair] if rows.writes else []
-        return rows.but(captures=watched, keeps=True)
+        return rows.but(captures=[site for pair in self._watched for site in pair], keeps=True)
 
     def _take(self, rows: Rows, result: Result) -> list[Step]:
         first, self.size = self.size, self.size + len(rows.ids)
         kept = 0 if self.state.engine.is_portable else STEPS_HELD
         recent = {n: each for n, each in self._held.items() if n == 0 or n > first - kept}
-        self._held, self._lenders = recent | {self.size: result.kept}, self._lenders | result.owners
+        self._held, self.owners = recent | {self.size: result.kept}, self.owners | result.owners
         steered, unfired = rows.writes[0].rows if rows.writes else (), (0,) * self.state.abi.ports
         strays = np.zeros(len(rows.ids), int)
-        for port, below in self._ports() if steered else ():
+        for port, below in self._watched:
             strays += (result.captured[port] != result.captured[below]).any(axis=-1)
         counts = (
             (*result.fired, 0) if n in steered else (*unfired, s)
             for n, s in enumerate(strays.tolist())
         )
         return list(map(Step, range(first, self.size), result.logits, counts))
-
-    def _ports(self) -> list[tuple[Site, Site]]:
-        """Each that has a block below it, and that block's output."""
-        return [(Site(n), Site(n - 1, "output")) for n in self.state.abi.layers if n]
 
 
 def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list[list[Step]]:

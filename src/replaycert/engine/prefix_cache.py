@@ -62,8 +62,8 @@ class PrefixCache:
             for precision, context in found.items():
                 whole = client.restore(context)
                 snapshot = replace(whole, base=None, owners=frozenset(), is_snapshot=True)
-                self._backend.seal(snapshot)
-                self._keep(self._key(precision, client.threads, ids), _Entry(tokens, snapshot))
+                if self._backend.seal(snapshot) == self._backend.inspect(snapshot, rehashes=False):
+                    self._keep(self._key(precision, client.threads, ids), _Entry(tokens, snapshot))
                 found[precision] = replace(snapshot)
         client.hold(*found.values())
         return found

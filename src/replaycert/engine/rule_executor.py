@@ -97,6 +97,8 @@ class RuleExecutor(Executor):
         """Its rows are computed again, and must hold through the step that missed."""
         (decoding, start, stuck), before = self.window, self._before(rng)
         decoding.rewrite(start, proposal.action)
+        if self._own_finder_has_run:  # it could have written to any lane's blocks
+            decoding.restart_checks()
         decoding.run(None if stuck is None else 1 + max([stuck, *decoding.writes]))
         action = decoding.action()
         tried = self._trial("finder", proposal.tier, action, decoding.replayed(_salt()), before)
@@ -125,7 +127,7 @@ class RuleExecutor(Executor):
         chosen = tuple(cursor.grammar.spellings.token(lead.best) for lead in track.leads)
         fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
         repeated = replace(reply, tokens=chosen, ending=cursor.ending or "miss")
-        return Replayed(fp32, bf16, None, repeated, track.lane.borrowed)
+        return Replayed(fp32, bf16, None, repeated, self._decoding.borrowed(track))
 
     def _baseline(self) -> Baseline:
         return first_baselines(self.state)["fp32"]

@@ -14,8 +14,10 @@ from replaycert.model.masks.cursor import Cursor
 
 
 class Track:
-    def __init__(self, state: State, precision: Precision, cursor: Cursor) -> None:
-        self.lane = Lane(state, precision)
+    def __init__(
+        self, state: State, precision: Precision, cursor: Cursor, watches: bool = False
+    ) -> None:
+        self.lane = Lane(state, precision, watches)
         self.leads: list[Lead] = []
         self._cursor = cursor
         self._fired: list[tuple[int, ...]] = []
