@@ -17,15 +17,16 @@ from statistics import median
 
 import jsonschema
 import torch
-from replaycert.engine.reply.decoder import Decoder
 from rule_cases.schemas import SCHEMAS
 from rule_cases.texts import LABELS, MESSAGES, PROMPTS, SENTENCES
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from replaycert import Action, Runtime, save_action
+from replaycert import Runtime, save_action
 from replaycert.defaults import MODEL
+from replaycert.engine.lane import Lane
 from replaycert.engine.leads import lead_of
+from replaycert.engine.state import State
 from replaycert.model.masks.cursor import Cursor
 from replaycert.runtime.requests import make_subject
 
@@ -71,7 +72,7 @@ class Benchmark:
 
     def timed(self, call, *arguments, **keywords):
         """From a prompt that has not been read."""
-        self.runtime._runner.states.clear()
+        self.runtime._engine.forget()
         began = time.perf_counter()
         return call(*arguments, **keywords), time.perf_counter() - began
 
@@ -190,16 +191,15 @@ def stock(benchmark):
 
 def masked_greedy(runtime, cell):
     """What constrained decoding says: the best allowed token at each step, with no write."""
-    runner, subject = runtime._runner, make_subject(runtime._source, cell)
-    with runner.turn():
-        state = runner.cached_state(subject, runtime.protocol).state
-        state.prepare()
-        cursor = Cursor(state.pair.tokens.grammars.of(subject))
-        nothing = Action.of_steps(torch.zeros(state.abi.shape))
-        for step in Decoder(state, "bf16", at_once=False).follow(cursor.ids, nothing, tuple):
-            cursor.take(lead_of(step.logits, cursor.allowed()).allowed)
-            if cursor.ending:
-                return state.pair.tokens.text_after((), cursor.ids[:-1])
+    engine, subject = runtime._engine, make_subject(runtime._source, cell)
+    state = State(
+        engine, engine.client(), subject.prompt_ids, runtime._source.abi(runtime.protocol)
+    )
+    cursor = Cursor(engine.tokens.grammars.of(subject))
+    for step in Lane(state, "bf16").follow(cursor.ids, {}):
+        cursor.take(lead_of(step.logits, cursor.allowed()).allowed)
+        if cursor.ending:
+            return engine.tokens.text_after((), cursor.ids[:-1])
     return None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from side_by_side.worker import Worker
 
-RELEASE = "0bc29c9"
+RELEASE = "f13465c"
 ROOT = Path(__file__).parents[2]
 SIDES = "release", "ours"
 
@@ -22,7 +22,7 @@ class Bench(ExitStack):
 
     def environment(self, side):
         """For a process that imports this side's `replaycert`."""
-        paths = [self._sources[side], ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
+        paths = [self._sources[side], ROOT / "benchmarks", ROOT, os.environ.get("PYTHONPATH")]
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "OMP_NUM_THREADS": str(self.threads),

@@ -1,30 +1,46 @@
 """Our side's arm, which also counts its matmuls. The floor is computed from those.
 
-Only this reaches past the public API. It adds about a microsecond to each matmul that is timed.
+It only notes each pass, and counts afterwards.
 """
 
+import ctypes
 from collections import Counter
 
-from replaycert.kernels import matrix
+import numpy as np
+
+from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.records import Row
 from side_by_side.product import Product
 
 
 class CountedProduct(Product):
     def __init__(self, source, model, folder):
         super().__init__(source, model, folder)
-        self._matmuls = Counter()
-        matrix.linear = self._counting(matrix.linear)
-        matrix.pull_back = self._counting(matrix.pull_back)
+        self._passes, run = [], Library.run
 
-    def take_matmuls(self):
+        def noted(library, rows, tape, *rest):
+            self._passes.append((Row(*rows.T.copy()), tape))
+            run(library, rows, tape, *rest)
+
+        Library.run = noted
+
+    def take_matmuls(self, counts=True):
         """The operations, the bytes of weights and the count of each kind, since last asked."""
-        taken = [(2 * adds, size, count) for (adds, size), count in self._matmuls.items()]
-        self._matmuls.clear()
-        return taken
+        matmuls = Counter()
+        for rows, tape in self._passes if counts else ():
+            ends = np.array(
+                [read_table(address, len(tape.stage_ends)) for address in rows.stage_ends]
+            ).T
+            runs = (ends < rows.early) | ((rows.start <= ends) & (ends < rows.stop))
+            for at, count in zip(tape.stage_ends[:-1], runs.sum(axis=1).tolist(), strict=False):
+                op = tape.program.ops[at]
+                if count and op.kind.startswith("linear"):
+                    matrix = tape.program.matrices[op.index]
+                    matmuls[count, matrix.inputs * matrix.outputs] += 1
+        self._passes.clear()
+        return [(2 * rows * size, 2 * size, count) for (rows, size), count in matmuls.items()]
 
-    def _counting(self, multiply):
-        def counted(library, rows, panels, result_width, *rest):
-            self._matmuls[rows.numel() * result_width, panels.nbytes] += 1
-            return multiply(library, rows, panels, result_width, *rest)
 
-        return counted
+def read_table(address, size):
+    """Each precision has its own, which lives as long as the model."""
+    return np.ctypeslib.as_array((ctypes.c_int64 * size).from_address(int(address)))

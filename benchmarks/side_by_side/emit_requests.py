@@ -25,7 +25,7 @@ def measure(bench, pairs_file, count):
     cells = capital_cells(json.loads(pairs_file.read_text()))[:count]
     for side in SIDES:
         bench.product(side).call("request", WARM_UP, "emit")
-    bench.product("ours").call("take_matmuls")  # those of warming up
+    bench.product("ours").call("take_matmuls", False)  # those of warming up
     requests = {side: [] for side in SIDES}
     for number, cell in enumerate(cells):
         for side in in_turn(SIDES, number):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from replaycert.kernels.native.target import chosen_target
+
+from replaycert.kernels.cpu.target import chosen_target
 
 CHAINS = 12
 """Independent sums: enough to hide the latency of a multiply-add, and few enough for registers."""

@@ -32,19 +32,12 @@ class Product:
         outcome = runtime.run(cell, protocol=PROTOCOLS[utility])
         return time.perf_counter() - began, outcome.status == "committed"
 
-    def greedy(self, prompt, tokens):
-        """Seconds and text. A prompt is read only the first time."""
-        runtime = self._runtime
-        began = time.perf_counter()
-        text = runtime.unsteered({"prompt": prompt, "target": "a"}, tokens)
-        return time.perf_counter() - began, text
-
     def run_cohort(self, pause, cells):
         """Run `select` cells in turns, and return how many were committed.
 
         It pauses once the model has loaded. Resumed with a number, it works until so many cells in
-        all are done, and pauses with the seconds that took. A cohort for each turn would prepare
-        the weights each time, which costs the release more than it costs us.
+        all are done, and pauses with the seconds that took. A cohort for each turn would load the
+        weights each time.
         """
         goal, began = 0, time.perf_counter()
 

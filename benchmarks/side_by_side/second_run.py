@@ -1,15 +1,18 @@
-"""`start`: seconds to the end of a `replaycert run` that is not the first, and its peak memory."""
+"""`start`: the seconds and the peak memory of the README's first command, the second time."""
 
 import os
+import re
+import shlex
 import subprocess
 import sys
 import time
 from statistics import median
 
-from side_by_side.bench import SIDES, in_turn
+from side_by_side.bench import ROOT, SIDES, in_turn
 
 REPLAYCERT = sys.executable, "-c", "from replaycert.cli.main import main; main()"
-RUN = "run", "--prompt", "2 + 2 =", "--target", "5"
+README = (ROOT / "README.md").read_text("utf-8")
+RUN = shlex.split(re.search(r"^bin/replaycert (.*)", README, re.MULTILINE)[1])
 
 
 def measure(bench, rounds):
@@ -27,6 +30,7 @@ def measure(bench, rounds):
             f"{side}: ends after {median(seconds[side]):.1f} s (the median of {each}), "
             f"and peaks at {max(peaks[side]) / 1e9:.2f} GB"
         )
+    print(f"ours takes {median(seconds['ours']) / median(seconds['release']):.2f} of the time")
 
 
 def run_once(bench, side):

@@ -19,7 +19,7 @@ def measure(bench, count):
     cells = two_digit_cells(count)
     for side in SIDES:
         bench.product(side).begin("run_cohort", cells)
-    bench.product("ours").call("take_matmuls")  # those of loading
+    bench.product("ours").call("take_matmuls", False)  # those of loading
     seconds = dict.fromkeys(SIDES, 0.0)
     for number, first in enumerate(range(0, len(cells), CELLS_A_TURN)):
         done = min(first + CELLS_A_TURN, len(cells))
@@ -30,5 +30,5 @@ def measure(bench, count):
         committed = bench.product(side).resume(math.inf)
         each = seconds[side] / len(cells)
         print(f"{side}: {each:.3f} s a cell, {committed} of {len(cells)} committed")
-    print(f"ours is {seconds['release'] / seconds['ours']:.2f} times as fast")
+    print(f"ours takes {seconds['ours'] / seconds['release']:.2f} of the release's time")
     print_floor(bench, len(cells), seconds["ours"])
