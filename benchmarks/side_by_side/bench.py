@@ -58,3 +58,9 @@ def unpack_release(folder):
 def in_turn(arms, round_number):
     """Every other round goes backwards, so that no arm always follows the same one."""
     return list(reversed(arms)) if round_number % 2 else list(arms)
+
+
+def tokens_alike(first, second):
+    """How many they begin with."""
+    pairs = list(zip(first, second, strict=False))
+    return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))

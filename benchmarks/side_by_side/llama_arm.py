@@ -6,6 +6,7 @@ import time
 import llama_cpp as api
 import numpy as np
 
+from side_by_side.bench import tokens_alike
 from side_by_side.gguf_weights import write_gguf
 
 QUIET = api.llama_log_callback(lambda *_: None)
@@ -43,7 +44,7 @@ class LlamaArm:
         began, said = time.perf_counter(), [[] for _ in prompts]
         pending = []
         for slot, prompt in enumerate(prompts):
-            shared = len(os.path.commonprefix([self._held[slot], prompt[:-1]]))
+            shared = tokens_alike(self._held[slot], prompt[:-1])
             api.llama_memory_seq_rm(api.llama_get_memory(self._context), slot, shared, -1)
             self._held[slot] = prompt
             last = len(prompt) - 1

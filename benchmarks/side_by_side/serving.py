@@ -11,6 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from side_by_side.bench import tokens_alike
 from side_by_side.serving_texts import MISSPELT, SUBJECTS
 from tests.daemon.serving import chat_client, in_process
 
@@ -55,8 +56,8 @@ def measure(bench, names, rounds):
             ours, theirs, asked, said, alike = map(median, zip(*found, strict=True))
             ratios = sorted(each[0] / each[1] for each in found)
             print(
-                f"{name}: {work.clients} x ({asked:.0f} + {said:.0f} tokens) take {ours:.2f} s here "
-                f"and {theirs:.2f} s in llama.cpp. The ratio is {median(ratios):.2f} "
+                f"{name}: {work.clients} x ({asked:.0f} + {said:.0f} tokens) take {ours:.2f} s "
+                f"here and {theirs:.2f} s in llama.cpp. The ratio is {median(ratios):.2f} "
                 f"({ratios[0]:.2f} to {ratios[-1]:.2f}), the first {alike:.0f} tokens are alike, "
                 f"and the daemon has peaked at {peak_bytes(http.process.pid) / 1e9:.2f} GB",
                 flush=True,
@@ -88,7 +89,7 @@ def one_round(client, llama, tokenizer, model, work, numbers):
     theirs, said = llama.call("greedy", prompts, lengths)
     texts = (reply.choices[0].message.content for reply in replies)
     own = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    alike = (len(os.path.commonprefix(list(pair))) for pair in zip(own, said, strict=True))
+    alike = map(tokens_alike, own, said)
     return ours, theirs, median(map(len, prompts)), median(lengths), median(alike)
 
 

@@ -212,7 +212,8 @@ class Backward:
         self._found = [np.zeros_like(edit.numbers) for edit in forward.write_edits]
         self._edit_table = edit_table(forward.write_edits, tapes, self._found)
         lowest = [tape.at_site.get(edit.site, -1) for edit in forward.write_edits]
-        self._table = table = forward.table.copy()
+        table = forward.table.copy()
+        self._table: Integers = table
         table[:, COLUMN.constants] = address_of(tape.constants)
         table[:, COLUMN.result] = address_of(self._given) + (np.arange(self.left) - first) * size
         table[:, COLUMN.instructions] = address_of(tape.instructions)

@@ -46,7 +46,8 @@ class Tile:
         self.masks.store(place, Array(row.masks, "int16").at(op.window * row.block_count).address)
 
     def mask(self, place: Value | int, entry: Value) -> Value:
-        return Array(self.masks.load(place), "int16").whole(self.entries.load(entry)) & EVERY_SLOT
+        bits: Value = Array(self.masks.load(place), "int16").whole(self.entries.load(entry))
+        return bits & EVERY_SLOT
 
     def sees(self, place: Value | int, entry: Value) -> Value:
         bits = self.mask(place, entry).cast("trunc", I32)
@@ -81,8 +82,8 @@ def define_weights(module: Module) -> Any:
         entries = _list_entries(tile, count)
         for case in code.cases(count * 2 + tile.op.is_bf16, scorers):
             code.call(scorers[case], entries, *arguments)
-        with code.loop(0, count) as place:
-            _exponentiate(tile, place, entries)
+        with code.loop(0, count) as query:
+            _exponentiate(tile, query, entries)
         totals = [code.variable(code.filled(0, None)) for _ in range(most)]
         with code.loop(0, entries) as entry, code.loop(0, SLOTS) as slot:
             for place, total in enumerate(totals):
