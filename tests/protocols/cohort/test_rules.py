@@ -23,6 +23,8 @@ from replaycert import (
     report_cohort,
     verify_log,
 )
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.events import Admitted, ProbeCall, Trial
 from replaycert.runtime.worker import Began, Ended, Worker
 from tests.cells import EASY, HASTY_TIERS, PROMPT, log_size
 
@@ -207,3 +209,18 @@ def test_a_worker_cannot_choose_the_end_tokens(model, tmp_path, monkeypatch):
     monkeypatch.setattr("replaycert.runtime.worker.Worker", Dishonest)
     with pytest.raises(EvidenceError, match="not given"):
         Cohort([KEPT], tmp_path / "out", model=model).run()
+
+
+def test_a_reply_in_segments_is_the_one_that_runs_alone_and_costs_its_proposals(runtime, tmp_path):
+    cell = Cell(prompt=PROMPT, rule=Rule(never=["grey"], max_tokens=40))
+    Cohort([cell, EASY], tmp_path / "out", model=runtime, protocol=BRIEF).run()
+    row, alone = rows(tmp_path / "out")[0], runtime.run(cell, protocol=BRIEF)
+    assert (row["status"], row["text"]) == ("committed", alone.text)
+    events = list(StoredRun.find(runtime._ledger.store, row["run_id"]).events())
+    sources = [event.source for event in events if isinstance(event, Trial)]
+    admitted = len([event for event in events if isinstance(event, Admitted)])
+    assert admitted > 0
+    assert "segment" in sources
+    probed = sum(event.rows for event in events if isinstance(event, ProbeCall))
+    assert row["cost"] == len(sources) - sources.count("segment") + admitted + probed / 2 + 1
+    assert verify_log(runtime._ledger.store.folder, replay=True).studies[0].status == "pass"
