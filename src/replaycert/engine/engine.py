@@ -68,8 +68,9 @@ class Engine:
 
     def rehash(self) -> bool:
         """Look for writes that a tensor's version misses. Once one is found, every run fails."""
-        if self.contents_now == self.contents:
-            self.contents_now = self.backend.hash_memory()
+        with self.scheduler.between_passes:
+            if self.contents_now == self.contents:
+                self.contents_now = self.backend.hash_memory()
         return self.contents_now == self.contents
 
     def rehashed(self) -> tuple[bytes, bytes]:

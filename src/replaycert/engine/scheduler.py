@@ -125,6 +125,8 @@ class Scheduler:
         self.runs_in_a_pass = 0
         self.preemptions = 0
         self.backend, self._free_spare = backend, free_spare
+        self.between_passes = threading.RLock()
+        """No pass runs while another thread holds this."""
         self._changed = threading.Condition()
         self._requests: list[_Request] = []
         self._clients: WeakSet[Client] = WeakSet()
@@ -176,8 +178,9 @@ class Scheduler:
                 if not self._requests:
                     self._thread = None
                     return
-            began = time.monotonic()
-            self._step()
+            with self.between_passes:
+                began = time.monotonic()
+                self._step()
             patience = PATIENCE * (time.monotonic() - began)
 
     def _step(self) -> None:
