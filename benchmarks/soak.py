@@ -24,7 +24,7 @@ from replaycert.audit.stored_run import StoredRun
 from tests import tiny
 from tests.daemon.serving import in_process, until
 
-CLIENTS = 4
+CLIENTS = 8
 BRIEF = """
 extends = "default"
 [limits]
@@ -51,7 +51,7 @@ class Soak:
         key = f"request-{number}"
         if number % 2:
             message = {"role": "user", "content": prompt}
-            body = {"messages": [message], "max_tokens": 3, "bad_words": [word]}
+            body = {"messages": [message], "max_tokens": rng.choice([3, 24]), "bad_words": [word]}
             body["metadata"] = {"id": key}
             said = self.post("chat/completions", body, key)
             self.answers[key] = said["id"], said["choices"][0]["message"]["content"]
@@ -115,7 +115,10 @@ def check(folder, soak):
     found = verify_log(folder)
     print(f"HTTP {dict(soak.statuses)}; {found.status}: {found.runs}, {found.interrupted} cut off")
     print(f"{len(lost)} of {len(soak.answers):,} answers differ from the log")
-    print(f"{len([key for key, times in commits.items() if times > 1])} keys committed twice")
+    twice = [key for key, times in commits.items() if times > 1]
+    print(f"{len(twice)} keys committed twice")
+    if lost or twice or found.status != "verified":
+        sys.exit(1)
 
 
 if __name__ == "__main__":

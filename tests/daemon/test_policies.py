@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import BadInput, Client, Rule, Runtime, verify_log
-from replaycert.audit import run_audit
+from replaycert.audit import reply_check, run_audit
 from replaycert.audit.stored_run import StoredRun
 from replaycert.rules.policy import Policy
 from replaycert.rules.refusal import Refusal
@@ -121,6 +121,7 @@ def test_a_fallback_that_the_request_bans_becomes_a_refusal(http):
     reply = say(http, extra_body=HOPELESS | {"bad_words": ["person"]})
     message = reply.choices[0].message
     assert (message.content, reply.replaycert["source"]) == (None, "refusal")
+    assert message.refusal == "No reply could be certified."
     with chat_client(http) as client:
         after = client.chat.completions.create(model="any", messages=[*HELLO, message, *HELLO])
     assert (
@@ -133,6 +134,17 @@ def test_a_reply_that_the_validator_refuses_is_not_given(http, monkeypatch):
     monkeypatch.setattr(run_audit, "why_refused", lambda *_: Refusal("validator", "it is wrong"))
     reply = say(http)
     assert (reply.replaycert["status"], reply.replaycert["source"]) == ("abstained", "fallback")
+
+
+def test_the_validators_refusal_gives_its_cause_unless_that_is_banned(http, monkeypatch):
+    def refusal(*banned):
+        return say(http, extra_body={"bad_words": ["person", *banned]}).choices[0].message.refusal
+
+    monkeypatch.setattr(reply_check, "breach", lambda *_: "stop")
+    assert refusal() == (
+        "No reply could be certified: the validator refuses the reply: it breaks the rule's `stop`."
+    )
+    assert refusal("stop") == "No reply could be certified."
 
 
 def test_a_policy_with_a_form_refuses_a_requests_own(model, store):

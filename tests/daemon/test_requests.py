@@ -9,6 +9,7 @@ import pytest
 from replaycert import EvidenceError, verify_log
 from replaycert.errors import StoreError
 from replaycert.runtime.service import Service
+from replaycert.tiers.objective import Objective
 from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE, log_size
 from tests.daemon.serving import BRIEF, in_thread, until
 from tests.tiny import WORDS
@@ -112,18 +113,6 @@ def test_a_full_queue_answers_429_and_logs_nothing(model, store):
 
 
 @pytest.mark.slow
-def test_only_a_large_search_waits_for_memory(model, store, monkeypatch):
-    with in_thread(model, store, cache_bytes=1) as http:
-        where = http.post("/v1/run", json=HOPELESS, headers=LATER).headers["Location"]
-        assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
-        monkeypatch.setattr("replaycert.daemon.dispatcher.SMALL_SEARCH_BYTES", 0)
-        waited = http.post("/v1/run", json=CELL | {"deadline": 0.5}).json()
-        assert (waited["reason"], waited["tier"]) == ("deadline", 0)
-        http.post(f"{where}/cancel")
-        assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("seen_by", ["a run", "the periodic rehash"])
 def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
     seen_by, model, store, monkeypatch
@@ -132,7 +121,7 @@ def test_after_an_integrity_failure_it_is_not_ready_until_it_has_reloaded(
         pending = http.post("/v1/certify", json=CELL).json()["run_id"]
         reload, may_reload = http.service.reload, threading.Event()
         monkeypatch.setattr(http.service, "reload", lambda: may_reload.wait(60) and reload())
-        weight = http.service._runner.pair.networks["fp32"].model.model.norm.weight
+        weight = http.service._engine.backend.panels[0].bf16
         if seen_by == "a run":
             weight.mul_(2)
             assert http.post("/v1/run", json=CELL).json()["status"] == "failed_closed"
@@ -154,16 +143,20 @@ def test_the_cache_keeps_its_budget_when_requests_arrive_together(model, store):
         assert 0 < http.service.cached_bytes() <= 20_000
 
 
-def test_an_unforeseen_error_frees_the_model_and_stops_nothing_for_good(http, monkeypatch, caplog):
+def test_a_reload_frees_the_model_first_and_one_that_fails_is_tried_again(
+    http, monkeypatch, caplog
+):
     def crash(*_):
         raise ZeroDivisionError(PROMPT)
 
-    old = weakref.ref(http.service._runner.pair)
+    old = weakref.ref(http.service._engine.backend)
     with monkeypatch.context() as patch:
-        patch.setattr("replaycert.runtime.run.answer", crash)
+        patch.setattr(Objective, "answer", crash)
         patch.setattr("replaycert.daemon.dispatcher.UPKEEP_PAUSE_SECONDS", 0.05)
-        patch.setattr(http.service._source, "load", crash)
+        patch.setattr("replaycert.runtime.runtime.load", lambda *_, **__: crash())
         assert problem(http.post("/v1/run", json=CELL)) == 500
+        old().panels[0].bf16.mul_(2)
+        assert http.post("/v1/run", json=CELL).json()["status"] == "failed_closed"
         until(lambda: "upkeep_failed" in caplog.text)
         assert (old(), PROMPT in caplog.text) == (None, False)
     until(lambda: http.get("/readyz").status_code == 200)
@@ -198,9 +191,8 @@ def test_a_run_whose_client_was_told_of_an_error_is_not_committed_later(model, s
             patch.setattr("replaycert.audit.open_run._close", refuse)
             assert problem(http.post("/v1/run", json=CELL)) == 503
         until(lambda: not http.service.ledger.store.open_runs())
-        # Upkeep follows every turn, so it has had its chance by the end of another search.
-        http.post("/v1/certify", json=CELL)
-    assert verify_log(store).runs == {"certified": 2}
+        until(lambda: not http.dispatcher._unclosed)
+    assert verify_log(store).runs == {"certified": 1}
 
 
 @pytest.mark.parametrize(

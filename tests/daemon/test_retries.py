@@ -15,6 +15,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.chat import Conversation
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.engine.decoding import Decoding
 from replaycert.engine.executor import Executor
 from replaycert.runtime.service import Service
 from replaycert.wire.encoding import encode
@@ -30,7 +31,7 @@ KEY = {"Idempotency-Key": "k"}
 LATER = {"Prefer": "respond-async"}
 STAGES = {
     "queued": (Service, "begin"),
-    "searching": (Executor, "_replay"),
+    "searching": (Decoding, "advance"),
     "committing": (Executor, "repeat"),
 }
 
@@ -97,7 +98,7 @@ def test_nothing_is_committed_for_a_client_that_has_hung_up(http, hold, stage, s
 
 
 def test_a_retry_waits_for_the_run_of_a_client_that_hung_up_with_a_key(http, hold):
-    gate, repeats = hold(Executor, "_replay"), hold(Intake, "_repeat", may_go=True)
+    gate, repeats = hold(Executor, "_restore"), hold(Intake, "_repeat", may_go=True)
     with sent(http, ASK, "Idempotency-Key: k"):
         until(lambda: gate.calls)
     until(lambda: 'code="499"' in http.get("/metrics").text)
@@ -111,7 +112,7 @@ def test_a_retry_waits_for_the_run_of_a_client_that_hung_up_with_a_key(http, hol
 
 @pytest.mark.parametrize(("route", "body"), [(CHAT, ASK), ("/v1/run", CELL)])
 def test_a_second_daemon_waits_for_the_first(http, second, hold, route, body):
-    gate, polls = hold(Executor, "_replay"), hold(Intake, "follow", may_go=True)
+    gate, polls = hold(Executor, "_restore"), hold(Intake, "follow", may_go=True)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(http.post, route, json=body, headers=KEY)
         until(lambda: gate.calls)

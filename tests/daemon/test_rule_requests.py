@@ -1,5 +1,5 @@
 import base64
-import time
+import threading
 
 import jsonschema_rs
 import numpy as np
@@ -8,16 +8,18 @@ import pytest
 from replaycert import Action, BadInput, Cell, Client, load_action, load_protocol
 from replaycert.audit import run_audit
 from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.entries import Decision, Progress, Segment
+from replaycert.certs.events import Trial
 from replaycert.formats.action_file import decode_action
 from replaycert.rules.refusal import Refusal
 from replaycert.runtime.job import Job
-from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 from tests.cells import EASY, PROMPT, UNREACHABLE
 from tests.daemon.serving import TOKEN, in_thread
 from tests.tiny import HIDDEN
 
 STEERED = {"prompt": PROMPT, "rule": {"never": ["grey"], "max_tokens": 3}}
 KEPT = {"prompt": PROMPT, "rule": {"never": ["zzz"], "max_tokens": 3}}
+LONG = {"prompt": PROMPT, "chat": True, "rule": {"never": ["grey"], "max_tokens": 60}}
 
 
 @pytest.fixture(scope="module")
@@ -101,30 +103,80 @@ def test_a_rule_that_cannot_be_run_is_a_422(http):
     assert http.service.ledger.store.ids() == before
 
 
-def test_a_longer_reply_counts_as_more_memory(http):
-    def working_bytes(tokens):
-        cell = Cell.parse({"prompt": PROMPT, "rule": {"never": ["a"], "max_tokens": tokens}})
+def test_a_longer_reply_counts_as_more_memory_only_if_it_may_be_steered(http):
+    def working_bytes(**rule):
+        cell = Cell.parse({"prompt": PROMPT, "rule": rule})
         return http.service.make_request(cell, load_protocol("default")).working_bytes
 
-    assert 50 * working_bytes(5) < working_bytes(500) < SMALL_SEARCH_BYTES
+    short, long = (working_bytes(never=["a"], max_tokens=tokens) for tokens in (5, 500))
+    assert 50 * short < long
+    assert working_bytes(any_text=True, max_tokens=5) == working_bytes(
+        any_text=True, max_tokens=500
+    )
 
 
-@pytest.mark.slow
-def test_a_request_of_long_steps_does_not_take_every_other_turn(client, monkeypatch):
-    slow_steps, step = [], Job.step
+def test_a_request_that_is_stuck_in_a_step_holds_nobody_up(client, monkeypatch):
+    is_stuck, may_go, step = threading.Event(), threading.Event(), Job.step
 
-    def slowly(job):
+    def stuck(job):
         if job.progress.budget > 1000:
-            slow_steps.append(job.run_id)
-            time.sleep(0.4)
+            is_stuck.set()
+            assert may_go.wait(60)
         return step(job)
 
-    client.certify(EASY)
-    monkeypatch.setattr(Job, "step", slowly)
+    monkeypatch.setattr(Job, "step", stuck)
     run_id = client.submit(UNREACHABLE, protocol="endless")
+    assert is_stuck.wait(60)
     assert client.run(EASY).status == "committed"
-    assert len(slow_steps) <= 3
+    may_go.set()
     assert client.cancel(run_id).reason == "cancelled"
+
+
+def replies_in_proof(http, run_id):
+    """For each trial, in order: its entry's kind, its source, and whether its reply is given."""
+    run = StoredRun.of(http.service.ledger.store, run_id)
+    blobs = http.get(f"/v1/runs/{run_id}/proof").json()["blobs"]
+    assert all(each.release.hex() in blobs for each in run.entries if isinstance(each, Segment))
+    return [
+        (type(entry), event.source, event.reply.digest.hex() in blobs)
+        for entry in run.entries[1:]
+        for event in run.blobs.events(entry)
+        if isinstance(event, Trial)
+    ]
+
+
+def test_a_proof_gives_the_replies_of_segments_and_of_no_miss(http, client):
+    outcome = client.run(LONG)
+    assert (outcome.status, outcome) == ("committed", http.service.outcome(outcome.run_id))
+    replies = replies_in_proof(http, outcome.run_id)
+    assert replies.count((Segment, "segment", True)) >= 2
+    assert {given for kind, _, given in replies if kind is Segment} == {True}
+    assert {given for kind, _, given in replies if kind is Progress} == {False}
+    certified = client.certify(LONG)
+    assert {given for *_, given in replies_in_proof(http, certified.run_id)} == {False}
+
+
+@pytest.mark.parametrize("reason", ["validator", "cancelled"])
+def test_a_proof_withholds_a_segment_that_was_never_released(reason, http, client, monkeypatch):
+    judge, segments = run_audit.RunAudit._judge_segment, set()
+
+    def end_at_the_second(audit, segment, obey):
+        segments.add(segment.trial.reply.digest)
+        if len(segments) == 2 and reason == "cancelled":
+            for run_id in http.service.ledger.store.open_runs():
+                http.dispatcher.find(run_id).abandon()
+        judge(audit, segment, obey)
+
+    def refuse_the_second(subject, obey, action, reply):
+        return Refusal("validator", "it is wrong") if len(reply.tokens) > 16 else None
+
+    monkeypatch.setattr(run_audit.RunAudit, "_judge_segment", end_at_the_second)
+    if reason == "validator":
+        monkeypatch.setattr(run_audit, "why_refused", refuse_the_second)
+    outcome = client.run(LONG)
+    assert (outcome.status, outcome.reason, outcome.text) == ("abstained", reason, None)
+    found = [each for each in replies_in_proof(http, outcome.run_id) if each[1] == "segment"]
+    assert found == [(Segment, "segment", True), (Decision, "segment", False)]
 
 
 def test_the_commands_take_a_rule_to_a_server(cli, http, tmp_path, monkeypatch):

@@ -218,7 +218,7 @@ class StoredRun:
     def _why_refused(self, verdict: Verdict) -> str:
         sentence = describe(verdict, self.terms, None, None)
         obey, last, refusal = self.terms.obey, [*self.events()][-1], None
-        if obey and isinstance(last, Trial):
+        if obey and isinstance(last, Trial) and self.blobs.reply(last):  # a proof withholds it
             refused = self.replayed[-1] if last.source == "segment" else self._logged(last)
             _, action, reply = parts_of(refused)
             refusal = why_refused(self.subject, obey, action, reply)

@@ -41,10 +41,10 @@ class _Reply(msgspec.Struct):
 
 
 class _WithoutReplies(Blobs):
-    """Of a run that released nothing, whose replies a proof withholds."""
+    """A proof's, which has only the replies that were released."""
 
     def reply(self, trial: Trial) -> Reply | None:
-        return None
+        return super().reply(trial) if trial.reply and self.fetch(trial.reply.digest) else None
 
 
 class Client:

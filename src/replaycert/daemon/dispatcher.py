@@ -187,9 +187,7 @@ class Dispatcher:
 
     def _look_after(self) -> None:
         self._store.look()
-        with suppress(
-            ReplayCertError
-        ):  # the store refused their ends, and may do so again
+        with suppress(ReplayCertError):  # the store refused their ends, and may do so again
             for job in self._unclosed[:]:
                 if not job.step():
                     self._unclosed.remove(job)

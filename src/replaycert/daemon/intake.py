@@ -52,7 +52,7 @@ Work = QueuedRequest | OpenElsewhere | Outcome
 
 
 def may_be_tried_again(verdict: Verdict | Outcome) -> bool:
-    """Whether it ended for a cause that is not in the request. Such a run released nothing."""
+    """Whether it ended for a cause that is not in the request. Such a run committed nothing."""
     if verdict.status == "failed_closed":
         return True
     return verdict.status == "abstained" and verdict.reason in ("cancelled", "deadline", "memory")

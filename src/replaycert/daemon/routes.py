@@ -21,6 +21,7 @@ from replaycert.audit.proofs import prove_run
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Commit as CommitEntry
 from replaycert.certs.entries import Entry, Segment, read_entry
+from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Outcome
 from replaycert.client.messages import (
     Certify,
@@ -50,6 +51,8 @@ Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and
 Size = Annotated[int, Query(ge=1)]
 
 BINARY = "application/octet-stream"
+RELEASED = "segment", "final"
+"""The trials whose reply an entry releases. It may also hold misses."""
 HUNG_UP = 499
 """As in nginx. Only the log and the metrics see it."""
 POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 422, 429, 503)
@@ -157,7 +160,7 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     def proof(run_id: str) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them.
 
-        A rule's reply is withheld unless a commit has released it.
+        A rule's reply is withheld but for what a segment or a commit has released.
         """
         run = intake.find(run_id)
         note, proofs = prove_run(intake.store, run.id)
@@ -221,8 +224,10 @@ async def _as_hung_up(request: Request, error: Exception) -> Response:
 
 def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:
     """Every blob that these entries name, but for the replies that none of them released."""
-    names = set()
+    names = {name for each in entries for kind, name in blobs.references(each) if kind != "reply"}
     for entry in entries:
-        releases = isinstance(entry, CommitEntry | Segment) and entry.release is not None
-        names |= {name for kind, name in blobs.references(entry) if releases or kind != "reply"}
+        if isinstance(entry, CommitEntry | Segment) and entry.release:
+            for event in blobs.events(entry):
+                if isinstance(event, Trial) and event.reply and event.source in RELEASED:
+                    names.add(event.reply.digest)
     return names

@@ -76,8 +76,8 @@ class Job:
 
     def abandon(self) -> None:
         """Cancel, and release nothing more, even if it has been certified. From any thread."""
-        self._is_abandoned = True
         self._run.cancel()
+        self._is_abandoned = True
 
     def forgo_commit(self) -> None:
         """Let later steps log the decision and no commit, so that a certificate stays unspent."""

@@ -62,17 +62,22 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[lis
 
 
 def working_bytes(source: Source, subject: Subject) -> int:
-    """What a search holds between its steps: its snapshots, and its probe's graphs."""
-    config = source.config
-    past_of_a_token = sum(map(_keys_and_values, config.per_layer_config))
-    snapshots, rule = len(subject.prompt_ids) * past_of_a_token, subject.cell.rule
-    if rule is not None:  # no graph outlives its step, but the reply's past and writes do
-        pasts = 2 * snapshots + rule.max_tokens * past_of_a_token
-        steered = 0 if rule.any_text else rule.max_tokens
-        actions = ACTION_COPIES * steered * PORTS * config.hidden_size
-        return int(pasts * BYTES_IN_BOTH_PRECISIONS + actions * BYTES_IN_FLOAT64)
-    pasts = 2 * snapshots  # a graph copies the past
-    return int(pasts * BYTES_IN_BOTH_PRECISIONS + subject.rows * bytes_of_a_row(source))
+    """What a run is counted for: its snapshots, and what its finders hold.
+
+    A reply's keys and values are left out. They are taken as its tokens come, and the KV cache
+    preempts when it is full.
+    """
+    config, rule = source.config, subject.cell.rule
+    snapshots = len(subject.prompt_ids) * _bytes_of_a_token(config)
+    if rule is None:
+        kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
+        return int(snapshots + subject.rows * kept * BYTES_IN_BOTH_PRECISIONS)
+    steered = 0 if rule.any_text else rule.max_tokens
+    return int(snapshots + ACTION_COPIES * steered * PORTS * config.hidden_size * BYTES_IN_FLOAT64)
+
+
+def _bytes_of_a_token(config: PreTrainedConfig) -> int:
+    return sum(map(_keys_and_values, config.per_layer_config)) * BYTES_IN_BOTH_PRECISIONS
 
 
 def _keys_and_values(block: PreTrainedConfig) -> int:
@@ -82,22 +87,15 @@ def _keys_and_values(block: PreTrainedConfig) -> int:
     return int(2 * heads * width)
 
 
-def bytes_of_a_row(source: Source) -> int:
-    """What the probe's graphs keep for one token of the answers."""
-    config = source.config
-    kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
-    return int(kept * BYTES_IN_BOTH_PRECISIONS)
-
-
 def require_room(source: Source, subject: Subject) -> None:
     """By the machine's size and not its load, so that a repeated cohort has the same cells."""
-    needed = working_bytes(source, subject)
+    reply = subject.cell.rule.max_tokens if subject.cell.rule else 0
+    needed = working_bytes(source, subject) + reply * _bytes_of_a_token(source.config)
     if needed > SMALL_SEARCH_BYTES and needed > source.most_spare_bytes:
         sizes = f"a prompt of {len(subject.prompt_ids):,} tokens"
-        if subject.cell.rule:
-            sizes += f" and a reply of up to {subject.cell.rule.max_tokens:,}"
-        else:
-            sizes += f" and answers of {subject.rows:,}"
+        sizes += (
+            f" and a reply of up to {reply:,}" if reply else f" and answers of {subject.rows:,}"
+        )
         raise BadInput(
             f"it cannot fit in memory: {sizes} need about {needed / 1e9:.1f} GB, and "
             f"{source.device} has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model"

@@ -13,7 +13,7 @@ from replaycert.daemon.intake import may_be_tried_again
 from replaycert.errors import Unavailable
 from replaycert.rules.policy import Policy
 
-REFUSAL = "No reply could be certified."
+REFUSAL = "No reply could be certified"
 CALL_ID_LENGTH = 9
 """Mistral's templates take no other."""
 
@@ -102,7 +102,7 @@ def completion_of(outcome: Outcome, created: int, exchange: Exchange) -> Complet
     if outcome.status == "certified" or may_be_tried_again(outcome):
         raise Unavailable(
             f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "
-            "and nothing was released"
+            "and nothing was committed"
         )
     source: Source | None
     if outcome.text is None and outcome.reason == "length":
@@ -169,8 +169,16 @@ def _declined(outcome: Outcome, policy: Policy | None) -> tuple[Choice, Source]:
     if fallback and outcome.rule and not outcome.rule.banned_in(fallback):
         message = ReplyMessage("assistant", fallback, None)
         return Choice(message=message, finish_reason="content_filter"), "fallback"
-    message = ReplyMessage("assistant", None, REFUSAL)
+    message = ReplyMessage("assistant", None, _refusal(outcome))
     return Choice(message=message, finish_reason="content_filter"), "refusal"
+
+
+def _refusal(outcome: Outcome) -> str:
+    """The validator's cause holds nothing of the reply. A miss's names a token, so is not given."""
+    explained = f"{REFUSAL}: {outcome.detail}."
+    if outcome.reason == "validator" and outcome.rule and not outcome.rule.banned_in(explained):
+        return explained
+    return f"{REFUSAL}."
 
 
 def _banned(outcome: Outcome) -> Sequence[str]:
