@@ -1,9 +1,11 @@
-"""The gradient of attention, a query at a time. It only points a search, so any order will do.
+"""The gradient of attention, a query at a time.
 
+Its sums run over the slots that it sees, in order. Drafts and preemption move tokens to other
+slots, and a search must find the same action wherever they lie.
 The rows of a request are one span, and fill blocks of their own. Earlier tokens get no gradient.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from replaycert.kernels.code import Code, Module
@@ -38,23 +40,39 @@ def _of_query(
     code.clear(given, op.value_width, tile.value_room)
     _pull_to_scores(tile, element, entries, given)
     sums = given.at(tile.value_room)
-    code.clear(sums, 0, op.key_width * SLOTS)
+    code.clear(sums, 0, op.key_width.parts(SLOTS) * SLOTS)
     with code.loop(0, entries) as entry:
-        keys, seen = tile.keys(entry, element), tile.sees(0, entry)
-        slopes = tile.scores.load(tile.at(entry, 0), SLOTS)
-        with code.loop(0, op.key_width * SLOTS, SLOTS) as index:
-            total = sums.load(index, SLOTS)
-            sums.store(index, seen.choose(slopes.fma(keys.load(index, SLOTS), total), total))
+        _pull_to_query(tile, element, entry, sums)
         _pull_to_own_rows(tile, entry, given)
-    found = row.locate(op.out).at(head * op.key_width)
-    with code.loop(0, op.key_width) as index:
-        found.store(index, sums.load(index * SLOTS, SLOTS).folded(Value.__add__))
+    code.copy(sums, row.locate(op.out).at(head * op.key_width), op.key_width)
+
+
+def _pull_to_query(tile: Tile, element: Element, entry: Value, sums: Array) -> None:
+    keys, seen, last = tile.keys(entry, element), tile.sees(0, entry), tile.op.key_width - 1
+    with tile.code.loop(0, tile.op.key_width, SLOTS) as start:
+        indices = [start + offset for offset in range(SLOTS)]
+        parts = [keys.load((at > last).choose(last, at) * SLOTS, SLOTS) for at in indices]
+        total = sums.load(start, SLOTS)
+        for slot, key in enumerate(_transposed([seen.choose(part, 0) for part in parts])):
+            total = tile.scores.load(tile.at(entry, 0) + slot).broadcast(SLOTS).fma(key, total)
+        sums.store(start, total)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Each round interleaves the first half of the vectors with the second."""
+    half = SLOTS // 2
+    low = [lane + side for lane in range(half) for side in (0, SLOTS)]
+    high = [lane + half for lane in low]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [first.shuffle(picks, second) for first, second in pairs for picks in (low, high)]
+    return vectors
 
 
 def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) -> None:
     """Leaves each slot's probability in `weights`, and the gradient of its product in `scores`."""
     code, op, room = tile.code, tile.op, tile.value_room
-    mean = code.variable(code.filled(0, SLOTS))
+    mean = code.variable(code.filled(0, None))
     with code.loop(0, entries) as entry:
         values, at, spare = tile.values(entry, element), tile.at(entry, 0), tile.at(entry, 1)
         with code.loop(0, SLOTS) as slot:
@@ -65,12 +83,9 @@ def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) 
             tile.scores.store(spare + slot, dot.value.folded(Value.__add__))
         probability = tile.weights.load(at, SLOTS) / tile.totals.load()
         tile.weights.store(at, probability)
-        mean.value += tile.sees(0, entry).choose(probability * tile.scores.load(spare, SLOTS), 0)
-    centre, scale, cap = (
-        mean.value.folded(Value.__add__),
-        op.as_float("scale_bits"),
-        op.as_float("cap_bits"),
-    )
+        terms = tile.sees(0, entry).choose(probability * tile.scores.load(spare, SLOTS), 0)
+        mean.value = reduce(Value.__add__, (terms[lane] for lane in range(SLOTS)), mean.value)
+    centre, scale, cap = mean.value, op.as_float("scale_bits"), op.as_float("cap_bits")
     with code.loop(0, entries) as entry:
         at = tile.at(entry, 0)
         slope = tile.weights.load(at, SLOTS) * (tile.scores.load(at + SLOTS, SLOTS) - centre)
