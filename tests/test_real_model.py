@@ -1,8 +1,11 @@
 """End to end on SmolLM2-135M-Instruct."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from replaycert import Cell, Runtime
+from replaycert.engine.lane import Lane
 from tests import plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,3 +50,22 @@ def test_the_papers_64_candidates(runtime):
     outcome = runtime.run(cell, protocol="paper")
     assert (outcome.status, outcome.text) == ("committed", "37")
     assert outcome.certificate.bf16.margin >= 0.2
+
+
+def test_steered_replies_are_the_same_together_with_drafts_as_alone_without(runtime, monkeypatch):
+    text = "The café in Paris opens at nine 🙂, and the café in Rome opens at ten."
+    rules = [{"never": ["Rome", "nine"]}, {"any_text": True, "stop": ["in Rome"]}]
+    cells = [
+        {"prompt": f"Repeat exactly: {text}", "chat": True, "rule": rule | {"max_tokens": 28}}
+        for rule in rules
+    ]
+    with ThreadPoolExecutor() as pool:
+        together = list(pool.map(runtime.run, cells))
+    assert [(o.status, bool(o.steered)) for o in together] == [
+        ("committed", True),
+        ("committed", False),
+    ]
+    monkeypatch.setattr(Lane, "guessing", lambda *_: ())
+    for outcome, alone in zip(together, map(runtime.run, cells), strict=True):
+        assert (outcome.text, outcome.action) == (alone.text, alone.action)
+        assert outcome.certificate == alone.certificate

@@ -25,9 +25,9 @@ LONG = " ".join(random.Random(0).choices(WORDS, k=70))
 CELLS = {
     "steered target": EASY,
     "unsteered target": GIVEN,
-    "target after a long prompt": Cell(prompt=LONG, target="red fox", candidates=["red", "owl"]),
+    "unreached target": Cell(prompt=LONG, target="red fox", candidates=["red", "owl"]),
     "free text": ask(prompt=f"{LONG} {PROMPT}", any_text=True, max_tokens=36),
-    "steered text": ask(prompt=LONG, never=["grey", "red", "cat", "one"], max_tokens=22),
+    "steered text": ask(prompt=LONG, never=["r", "ca"], max_tokens=22),
     "stopped text": ask(any_text=True, stop=["red owl"]),
     "regex": PET,
     "one of": ask(one_of=["no", "old cat"]),
@@ -104,6 +104,7 @@ def cut_chunks(patch, rng):
 def test_the_cells_reach_what_the_others_are_to_compare(alone):
     verdicts = {name: each.entries[-1].verdict for name, each in alone.items()}
     assert verdicts.pop("too long a form").reason == "length"
+    assert verdicts.pop("unreached target").reason == "exhausted"
     assert {name: each for name, each in verdicts.items() if each.status != "committed"} == {}
     unsteered = [name for name, verdict in verdicts.items() if verdict.reason == "unsteered"]
     assert unsteered == ["unsteered target", "free text", "stopped text"]
