@@ -8,12 +8,14 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from replaycert import Cell, EvidenceError, Runtime, verify_log
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.runtime import reproducer
+from replaycert.verify.verifier import NOT_CHECKED
 
 ARCHIVE = Path(__file__).parent / "fixtures/replayed/stores.tar.xz"
 NEW = Cell(prompt="the sky is", target="two")
@@ -51,18 +53,18 @@ def test_format_1_replays_within_the_drift_bounds(released):
 def test_format_2_replays_to_the_bit_but_for_leads_under_masks_that_are_gone(released):
     found = verify_log(released / "v2-store", replay=True, model=str(released / "model"))
     assert (found.status, found.replayed) == ("verified", {"exact": 7})
-    assert any("masks" in what and "leads" in what for what in found.not_checked)
+    assert {NOT_CHECKED["leads"], NOT_CHECKED["snapshots"]} <= set(found.not_checked)
 
 
 def test_a_reply_under_masks_that_are_gone_must_still_be_the_models(released, monkeypatch):
-    class PrefersOthers(reproducer.Decoder):
+    class PrefersOthers(reproducer.Lane):
         """Only the replay of such a reply decodes through this name, so all else still matches."""
 
         def follow(self, *arguments):
             for step in super().follow(*arguments):
-                yield step._replace(logits=step.logits.roll(1))
+                yield step._replace(logits=np.roll(step.logits, 1))
 
-    monkeypatch.setattr(reproducer, "Decoder", PrefersOthers)
+    monkeypatch.setattr(reproducer, "Lane", PrefersOthers)
     with pytest.raises(EvidenceError, match="the model does not give the tokens of run"):
         verify_log(released / "v2-store", replay=True, model=str(released / "model"))
 

@@ -5,38 +5,38 @@ import shutil
 import pytest
 import torch
 from msgspec.structs import replace
-from replaycert.engine.model_pair import ModelPair
 
 from replaycert import BadInput, EvidenceError, Runtime, load_protocol, verify_log
-from replaycert.engine import environment, executor
-from replaycert.kernels import matrix
+from replaycert.engine import environment, loading, target_executor
+from replaycert.engine.engine import Engine
+from replaycert.engine.portable import PortableBackend
 from replaycert.model.tokens import Tokens
-from replaycert.runtime import model_runner, reproducer
+from replaycert.runtime import final_replay, reproducer
 from tests.cells import EASY, GIVEN, gives_up
 
 
 @pytest.fixture
 def elsewhere(monkeypatch):
     """From here on, the environment is no longer the recorded one, though the bits stay."""
-    own = ModelPair.environment
-    other = lambda pair: replace(own(pair), attention="other")  # noqa: E731
-    return lambda: monkeypatch.setattr(ModelPair, "environment", other)
+    own = Engine.environment
+    other = lambda *given: replace(own(*given), attention="other")  # noqa: E731
+    return lambda: monkeypatch.setattr(Engine, "environment", other)
 
 
 def other_ids(*_):
-    yield
     return 40, 41
 
 
-def misreport(patch, change, precisions=("fp32", "bf16")):
+def misreport(patch, change, precisions=("fp32", "bf16"), within=target_executor):
     """Make the executor record other numbers than it measured."""
-    replay_target = executor.replay_target
+    replay_target = target_executor.replay_target
 
     def invented(*arguments, **keywords):
-        real = yield from replay_target(*arguments, **keywords)
-        return real._replace(**{each: change(getattr(real, each)) for each in precisions})
+        real = replay_target(*arguments, **keywords)
+        run = [each for each in precisions if getattr(real, each).scores]
+        return real._replace(**{each: change(getattr(real, each)) for each in run})
 
-    patch.setattr(executor, "replay_target", invented)
+    patch.setattr(within, "replay_target", invented)
 
 
 def inflate(patch, by, precisions=("fp32", "bf16")):
@@ -50,7 +50,7 @@ def inflate(patch, by, precisions=("fp32", "bf16")):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernels", "other"), [("portable", "packed"), ("packed", "portable")])
+@pytest.mark.parametrize(("kernels", "other"), [("portable", "stock"), ("stock", "portable")])
 def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(
     kernels, other, runtime, store, monkeypatch
 ):
@@ -69,14 +69,14 @@ def test_an_honest_log_replays_exactly_here_and_tolerantly_elsewhere(
     assert (found.status, found.replayed) == ("verified", {"tolerant": 3, "exact": 1})
 
 
-@pytest.mark.parametrize("kernels", ["portable", "packed"])
+@pytest.mark.parametrize("kernels", ["portable", "stock"])
 def test_the_same_bits_are_exact_in_any_environment(
     kernels, runtime, store, monkeypatch, elsewhere
 ):
     monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
     recorded = runtime.run(EASY, more=2).certificate.environment
     elsewhere()
-    assert recorded != runtime._runner.pair.environment()
+    assert recorded != runtime._engine.environment()
     assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
@@ -86,7 +86,7 @@ def test_a_portable_run_is_bound_to_no_version_of_a_library(runtime, store, monk
         inflate(patch, 1e-9, ["bf16"])
         runtime.certify(EASY)
     monkeypatch.setattr(environment.transformers, "__version__", "99.0")
-    monkeypatch.setattr(reproducer, "SOFTWARE", "transformers 99.0")
+    monkeypatch.setattr(loading, "SOFTWARE", "transformers 99.0")
     assert runtime.commit(run_id).status == "committed"
     with pytest.raises(EvidenceError, match=r"made with torch .* and this is transformers 99"):
         verify_log(store, replay=True)
@@ -101,10 +101,10 @@ def test_stock_kernels_check_ours_within_the_drift_bounds(runtime, store, cli):
 
 
 def test_stock_kernels_catch_a_fault_that_ours_would_repeat(runtime, store, monkeypatch):
-    linear = matrix.linear
-    runtime.load()
-    monkeypatch.setattr(matrix, "linear", lambda *arguments: linear(*arguments) * 1.01)
+    logsumexp = PortableBackend.logsumexp
+    monkeypatch.setattr(PortableBackend, "logsumexp", lambda *given: logsumexp(*given) * 1.01)
     runtime.certify(EASY)
+    assert verify_log(store, replay=True).replayed == {"exact": 1}
     with pytest.raises(EvidenceError, match="FP32 scores moved"):
         verify_log(store, replay=True, stock=True)
 
@@ -153,7 +153,7 @@ def test_text_that_does_not_match_its_ids_is_caught(runtime, store):
 
 @pytest.mark.parametrize(
     ("owner", "name", "forged"),
-    [(model_runner, "generating", other_ids), (model_runner, "Release", None)],
+    [(final_replay, "generate", other_ids), (final_replay, "Release", None)],
     ids=["other ids", "other text"],
 )
 def test_a_forged_continuation_is_caught(owner, name, forged, runtime, store):
@@ -210,7 +210,6 @@ def test_a_hard_gate_that_misses_here_is_no_drift(
 ):
     runtime.certify(EASY)
     elsewhere()
-    replay = reproducer.replay
-    monkeypatch.setattr(reproducer, "replay", lambda *a, **k: replace(replay(*a, **k), **changes))
+    misreport(monkeypatch, lambda real: replace(real, **changes), within=reproducer)
     with pytest.raises(EvidenceError, match=cause):
         verify_log(store, replay=True)

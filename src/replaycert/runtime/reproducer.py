@@ -17,7 +17,7 @@ from replaycert.engine.loading import load_on
 from replaycert.engine.replay import Replayed, generate, replay_target, replayed_tree
 from replaycert.engine.state import State
 from replaycert.errors import BadInput, EvidenceError
-from replaycert.model.kernel_choice import choose_kernels, kernels_of
+from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.model.source import ModelSource, Source, usable_device
 from replaycert.verify.replays import Reproduction
 from replaycert.wire.codec import LATEST
@@ -38,6 +38,8 @@ class Reproducer:
         self._model, self._device, self._on_stock = model, device, on_stock
         self._revision = revision
         self._engine: Engine | None = None
+        self._kernels: Kernels | None = None
+        """Those that were asked for. A model that does not trace runs on others."""
         self.has_used_model = False
 
     def __call__(self, run: StoredRun) -> Reproduction:
@@ -72,8 +74,9 @@ class Reproducer:
         """The logged model. An earlier format's runs and steps get the default kernels."""
         named = kernels_of(environment) if version == LATEST else None
         kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
-        if self._engine and self._engine.kernels != kernels:
+        if kernels != self._kernels:
             self._let_go()
+            self._kernels = kernels
         given = self._model or logged.name
         asked = given, logged.revision_for(model_name(given), self._revision)
         for name, revision in dict.fromkeys([asked, (logged.name, logged.revision)]):
