@@ -18,6 +18,7 @@ from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.kernels.program import Program
 from replaycert.model.architecture import Architecture, measure_architecture, plain_logits
+from replaycert.model.stand_ins import Untraceable
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
@@ -47,6 +48,15 @@ def run_plain(model: PreTrainedModel) -> Plain:
     if not all(each.isfinite().all() for each in found):
         raise BadInput("a plain pass gives NaN or infinity")
     return Plain(architecture, [each[len(PROMPT) - 1 :].float().cpu().numpy() for each in found])
+
+
+def require_positions(model: PreTrainedModel, window: int) -> None:
+    """Past the end of a table of positions, stock code fails and a program would not."""
+    first, last = torch.tensor([PROMPT[:1]]), torch.tensor([[window - 1]])
+    try:
+        model(input_ids=first, position_ids=last, use_cache=False)
+    except (IndexError, RuntimeError, TypeError) as error:
+        raise Untraceable(f"it cannot be given the last of its {window:,} positions") from error
 
 
 @contextmanager

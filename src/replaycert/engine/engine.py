@@ -43,7 +43,7 @@ class Engine:
         self.derived = Memo()
         """What follows from a prompt alone, such as its unsteered scores."""
         capacity = max(cache_bytes, int(SHARE_OF_FREE_MEMORY * free_bytes(source.device)))
-        self.scheduler = Scheduler(backend, capacity, self.prefixes.drop_oldest)
+        self.scheduler = Scheduler(backend, self.tokens, capacity, self.prefixes.drop_oldest)
         self.contents = self.contents_now = backend.hash_memory()
         """The digest of the weights in memory when they were loaded, and when last rehashed."""
 

@@ -60,7 +60,8 @@ class PortableBackend:
         if isinstance(asked, Gradient):
             return Backward(asked)
         precision = asked.after.precision
-        return Forward(asked, self.tapes[precision], self._pools[precision], self._architecture)
+        with self._library.standard_rounding():  # NumPy scales the writes
+            return Forward(asked, self.tapes[precision], self._pools[precision], self._architecture)
 
     def run(self, shares: Sequence[tuple[Forward | Backward, int]], threads: int) -> None:
         """Both precisions share each read of the weights, unless those are wider than BF16."""

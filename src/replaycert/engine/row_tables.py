@@ -69,8 +69,6 @@ class Forward:
         self.tape = tape = tapes.with_gradient[0] if rows.differentiable else tapes.plain
         self.left = count = len(rows.ids)
         self._slots = (rows.after.cache or Slots()).extended(count, tail_owner(rows), pool)
-        if not 0 <= min(rows.ids) <= max(rows.ids) < tapes.vocabulary:
-            raise ValueError("a token is outside the vocabulary")
         self._positions = rows.placed()
         self._masks: list[NDArray[np.uint16]] = []
         self.edits = self._list_edits()

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaycert.certs.protocol import Precision
+from replaycert.errors import BadInput
 from replaycert.kernels.program import Site as Site
 from replaycert.wire.v1 import Ids
 
@@ -70,7 +71,8 @@ class Context:
         """Its first tokens. Only a portable engine's can be cut, and not into its snapshot."""
         if size == len(self):
             return self
-        parts = (each if max(each.rows) < size else each.within(0, size) for each in self.writes)
+        written = (each for each in self.writes if each.rows)
+        parts = (each if max(each.rows) < size else each.within(0, size) for each in written)
         cache = self.cache
         return replace(
             self,
@@ -121,6 +123,14 @@ class Rows:
         for row, parent in enumerate(self.parents or ()):
             depths[row] = 0 if parent < 0 else depths[parent] + 1
         return depths + (int(self.after.positions[-1]) + 1 if self.after.ids else 0)
+
+    def require_within(self, vocabulary: int, window: int) -> None:
+        """The kernels would take the nearest row of a table, and give another token's numbers."""
+        if not 0 <= min(self.ids) <= max(self.ids) < vocabulary:
+            raise BadInput(f"a token is outside the model's vocabulary of {vocabulary:,}")
+        positions = self.placed()
+        if not 0 <= positions.min() <= positions.max() < window:
+            raise BadInput(f"a token is outside the model's {window:,} positions")
 
 
 class Result(NamedTuple):

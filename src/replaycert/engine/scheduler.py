@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from replaycert.engine.backend import Backend, Work
 from replaycert.engine.rows import Context, Floats, Gradient, Result, Rows
+from replaycert.model.tokens import Tokens
 
 ROWS_ALONE = 128
 ROWS_BESIDE_OTHERS = 64
@@ -119,9 +120,11 @@ class _Request:
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, capacity: int, free_spare: Callable[[], bool]) -> None:
+    def __init__(
+        self, backend: Backend, tokens: Tokens, capacity: int, free_spare: Callable[[], bool]
+    ) -> None:
         """`capacity` is the KV cache's, in bytes. `free_spare` gives up some that no run needs."""
-        self.capacity = capacity
+        self.capacity, self._tokens = capacity, tokens
         self.runs_in_a_pass = 0
         self.preemptions = 0
         self.backend, self._free_spare = backend, free_spare
@@ -145,6 +148,8 @@ class Scheduler:
     def wait_for(self, client: Client, asked: Sequence[Rows | Gradient]) -> list[Any]:
         if not asked:
             return []
+        for rows in (each for each in asked if isinstance(each, Rows)):
+            rows.require_within(self._tokens.vocabulary, self._tokens.window)
         request = _Request(client, asked)
         with self._changed:
             self._requests.append(request)
@@ -197,7 +202,7 @@ class Scheduler:
         self.runs_in_a_pass = len(begun)
         try:
             self._run(chosen if self.backend.is_portable else chosen[:1])
-        except Exception as error:
+        except BaseException as error:  # if this thread ended, its callers would wait for ever
             if len(chosen) == 1 or not self.backend.is_portable:
                 self._answer(chosen[0], error)
             else:  # one request's failure is no other's
@@ -208,7 +213,7 @@ class Scheduler:
         try:
             if not request.answer.done():
                 action(request)
-        except Exception as error:
+        except BaseException as error:
             self._answer(request, error)
 
     def _admit(self, request: _Request) -> None:
@@ -258,17 +263,18 @@ class Scheduler:
                 break
             shares.append((work, rows))
             taken += rows
-        self.backend.run(shares, requests[0].client.threads)
+        if shares:  # a request's rows may all have been run in a pass that then failed
+            self.backend.run(shares, requests[0].client.threads)
         for request in requests:
             if not any(work.left for work in request.works):
                 self._answer(request, [work.result() for work in request.works])
 
-    def _answer(self, request: _Request, answer: list[Any] | Exception) -> None:
+    def _answer(self, request: _Request, answer: list[Any] | BaseException) -> None:
         request.works, request.client.last_answered = [], time.monotonic()
         with self._changed:
             self._requests.remove(request)
             self._expected.add(request.client.age)
-        if isinstance(answer, Exception):
+        if isinstance(answer, BaseException):
             request.answer.set_exception(answer)
         else:
             request.answer.set_result(answer)
