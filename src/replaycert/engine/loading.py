@@ -103,7 +103,8 @@ def _stock(source: Source, cache_bytes: int) -> Engine:
 
 
 def _traced(source: Source, cache_bytes: int) -> Engine:
-    library, tensors = checked_library(), source.stored_tensors()
+    library = checked_library()
+    tensors = source.stored_tensors() if source.is_as_stored else {}
     stored = StoredWeights(tensors, _key(source.settings()))
     loaded = stored.recall()
     identity = loaded and source.identity(loaded.contents)
@@ -124,12 +125,13 @@ def _read_and_traced(
     contents = hash_weights(models.values(), tensors)
     stored.remember(contents, tensors, building.matrices_of(models["fp32"]))
     identity = source.identity(contents)
-    if source.is_ours and (kept := disk_cache.read("program", _key(identity.weights))):
+    if source.is_as_stored and (kept := disk_cache.read("program", _key(identity.weights))):
         return _engine(source, identity, kept, tensors, library, cache_bytes)
     traced, plain = _trace(source, models, tensors, library)
     kept = msgspec.msgpack.encode(traced)
     engine = _engine(source, identity, kept, tensors, library, cache_bytes, plain)
-    disk_cache.write("program", _key(identity.weights), kept)
+    if source.is_as_stored:
+        disk_cache.write("program", _key(identity.weights), kept)
     return engine
 
 
@@ -166,6 +168,7 @@ def _trace(
         source.require_as_built(models["fp32"])
         plain = admission.run_plain(models["fp32"])
         positions = source.tokens.window
+        admission.require_positions(models["fp32"], positions)
         programs = {p: trace(models[p], plain.architecture, positions, library) for p in PRECISIONS}
     if _stages(programs["fp32"]) != _stages(programs["bf16"]):
         raise Untraceable("its two precisions run different code")
@@ -179,5 +182,5 @@ def _stages(program: Program) -> object:
 
 def _key(what: object) -> object:
     """A model is read and traced again when any of the code for that changes."""
-    packages = (Path(each).parent for each in (disk_cache.__file__, model_package.__file__))
-    return what, SOFTWARE, [*map(disk_cache.sources_in, packages)]
+    files = disk_cache.__file__, model_package.__file__, __file__
+    return what, SOFTWARE, [disk_cache.sources_in(Path(each).parent) for each in files]

@@ -30,6 +30,7 @@ from replaycert.model import checkpoint, memory
 from replaycert.model.building import BUILDING
 from replaycert.model.files import Files, hash_files, refusing
 from replaycert.model.kernel_choice import Kernels, choose_kernels
+from replaycert.model.patches import is_patched
 from replaycert.model.tokenizer import (
     TOKENIZER_FILES,
     V1_TOKENIZER_FILES,
@@ -96,6 +97,11 @@ class Source:
     def read(self) -> PreTrainedModel:
         """Its weights as transformers holds them. If `is_ours`, the caller may use them up."""
         raise NotImplementedError
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether its digest says all that it computes, so that its program can be kept on disk."""
+        return self.is_ours and not is_patched(self._whole_config)
 
     def stored_tensors(self) -> dict[str, torch.Tensor]:
         """Those of its files, if they alone are its weights."""
@@ -186,6 +192,7 @@ class ModelSource(Source):
             found = Revision(files.revision, None if self._base is files else self._base.revision)
             if wanted.base and not found.base:
                 raise BadInput(f"the revision {revision} names a base, and it has none on the hub")
+            self._config_bytes = (self._base.folder / CONFIG).read_bytes()
             config = _read_config(self._base.folder)
             self._tokenizer_files = files if files.has(*TOKENIZER_FILES) else self._base
             tokenizer = read_tokenizer(self._tokenizer_files.folder, config)
@@ -208,10 +215,11 @@ class ModelSource(Source):
         return checkpoint.stored_tensors(self._base.folder) if self._adapter is None else {}
 
     def settings(self) -> object:
-        return self._base.contents(CONFIG, checkpoint.WEIGHT_FILES[1])
+        return self._config_bytes, self._base.contents(checkpoint.WEIGHT_FILES[1])
 
     def _config_file(self) -> bytes:
-        return self._base.contents(CONFIG)[CONFIG]
+        """As it was when the model was found, since that is the config that runs."""
+        return self._config_bytes
 
     def _is_bf16(self) -> bool:
         """A config may misstate it, but speaks for the weights until they are fetched."""
