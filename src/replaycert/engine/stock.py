@@ -206,7 +206,10 @@ class _Branch:
                 scaled = partial(edit, architecture.scale_at(site))
                 hooks.enter_context(attach(model, architecture, site, scaled))
             self.fired = {n: 0 for n, write in enumerate(rows.writes) if {*write.rows} & {*path}}
-            logits = model(**call, logits_to_keep=wanted * repeats).logits[0]
+            # Given only a count, a model may drop the other rows before a block that is edited.
+            count = wanted * repeats
+            kept = torch.arange(ids.shape[1], device=model.device)[-count:] if edits else count
+            logits = model(**call, logits_to_keep=kept).logits[0]
         self.logits = logits[: len(logits) // repeats]
 
     def _write(self, number: int, scale: float, hidden: Tensor) -> Tensor:

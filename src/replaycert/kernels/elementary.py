@@ -121,7 +121,11 @@ def _slope_of_silu(x: Value) -> Value:
 
 
 def _slope_of_gelu(x: Value) -> Value:
-    """Of the form with `tanh`, which is near enough to the other."""
+    below = (in_fp64(erf)(x * math.sqrt(0.5)) + 1) * 0.5
+    return below + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def _slope_of_gelu_tanh(x: Value) -> Value:
     factor = 2 * math.sqrt(2 / math.pi)
     gate = _sigmoid((x + x * x * x * 0.044715) * factor)
     return gate + x * gate * (1 - gate) * (x * x * (3 * 0.044715) + 1) * factor
@@ -159,7 +163,7 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "slope of exp": exp,
     "slope of floor": lambda x: x.like(0),
     "slope of gelu": _slope_of_gelu,
-    "slope of gelu_tanh": _slope_of_gelu,
+    "slope of gelu_tanh": _slope_of_gelu_tanh,
     "slope of log": lambda x: 1 / x,
     "slope of negative": lambda x: x.like(-1),
     "slope of relu": lambda x: (x > 0).choose(x.like(1), 0),

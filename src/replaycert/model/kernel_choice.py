@@ -19,6 +19,11 @@ Kernels = Literal["portable", "stock"]
 def choose_kernels(device: torch.device, wanted: Kernels | None = None) -> Kernels:
     """`REPLAYCERT_MATMUL` comes first, then what the caller wants, and then the default."""
     setting = _setting(wanted)
+    if setting == "packed":
+        raise BadInput(
+            "the `packed` kernels are gone. Unset REPLAYCERT_MATMUL, or set it to `stock`. "
+            "Runs that were logged on them still replay, within the drift bounds"
+        )
     if setting is not None and setting not in get_args(Kernels):
         raise BadInput(f"REPLAYCERT_MATMUL is `portable` or `stock`, not {setting!r}")
     if device.type != "cpu":

@@ -39,13 +39,16 @@ class Lowering:
             "_to_copy": self._convert,
             "add": partial(self._sum_of_two, "add"),
             "addmm": lambda bias, x, weight: self._linear(x, weight, bias),
+            "bitwise_or": self._either,
             "clamp": self._clamp,
             "clamp_max": lambda x, most: self._clamp(x, None, most),
             "clamp_min": self._clamp,
             "copy": lambda target, x, *_: self._convert(x, target.dtype),
             "div": partial(self._binary, "div"),
             "embedding": self._embed,
+            "eq": self._equal,
             "gelu": self._gelu,
+            "index_put": self._put,
             "linalg_vector_norm": self._norm,
             "maximum": partial(self._binary, "max"),
             "mean": self._mean,
@@ -59,6 +62,7 @@ class Lowering:
             "rsub": lambda x, other, alpha=1: self._sum_of_two("sub", other, x, alpha),
             "sub": partial(self._sum_of_two, "sub"),
             "sum": self._sum,
+            "where": self._where,
         }
 
     def lower(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -196,6 +200,37 @@ class Lowering:
         x = x if min is None else self._binary("max", x, min)
         return x if max is None else self._binary("min", x, max)
 
+    def _equal(self, x: Tensor, other: Operand) -> Traced:
+        """A truth is 1 or 0. Multimodal wrappers look for their placeholder tokens so."""
+        difference = self._binary("sub", x, other)
+        if difference.is_floating_point():
+            raise Untraceable("it compares numbers that are not whole")
+        truth = self._function("relu", self._binary("sub", 1, self._function("abs", difference)))
+        return Traced(truth.places, torch.bool)
+
+    def _either(self, first: Tensor, second: Tensor) -> Traced:
+        if {first.dtype, second.dtype} != {torch.bool}:
+            raise Untraceable("it calls bitwise_or")
+        return self._binary("max", first, second)
+
+    def _put(self, x: Tensor, indices: Sequence[Tensor], values: Tensor) -> Traced:
+        [mask] = indices
+        if mask.dtype != torch.bool or mask.shape != x.shape[: mask.dim()]:
+            raise Untraceable("it calls index_put")
+        return self._where(mask, self._as(values, x.dtype), x, x.shape)
+
+    def _where(
+        self, truth: Tensor, chosen: Tensor, other: Tensor, shape: Sequence[int] | None = None
+    ) -> Traced:
+        """It picks one row of a table of the two."""
+        if self.program.sites or self._places(truth).unique().numel() != 1:
+            raise Untraceable("it chooses between numbers by more than the row's token")
+        shape = shape or np.broadcast_shapes(truth.shape, chosen.shape, other.shape)
+        dtype = torch.result_type(_blank(chosen), _blank(other))
+        rows = [self._places(self._as(each, dtype)).expand(shape) for each in (other, chosen)]
+        operands = self.value_of(truth), self.value_of(Traced(torch.stack(rows), dtype))
+        return self._traced(self.builder.add("row_of", rows[0].numel(), *operands), shape, dtype)
+
     def _pow(self, base: Operand, exponent: Operand) -> Traced:
         if isinstance(exponent, Tensor):
             bases = base if isinstance(base, Tensor) else torch.tensor(base, dtype=torch.float32)
@@ -313,7 +348,7 @@ class Lowering:
 
 def _is_bf16(dtype: torch.dtype) -> bool:
     """It refuses any type that FP32 does not stand for."""
-    if dtype not in (torch.float32, torch.bfloat16, torch.int64, torch.int32):
+    if dtype not in (torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool):
         raise Untraceable(f"it computes in {dtype}")
     return dtype == torch.bfloat16
 
