@@ -1,20 +1,15 @@
-"""Comparing tensors bit for bit, under the settings that must not change one."""
+"""Comparing FP32 arrays bit for bit, under the settings that must not change one."""
 
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
 def same_bits(first, second):
-    """Unlike `torch.equal`, this tells the two zeros apart."""
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    return torch.equal(first.float().view(torch.int32), second.float().view(torch.int32))
-
-
-def same_pasts(first, second):
-    layers = zip(first, second, strict=True)
-    return all(all(map(same_bits, ours, theirs)) for ours, theirs in layers)
+    """Unlike `np.array_equal`, this tells the two zeros apart."""
+    assert first.dtype == second.dtype == np.float32
+    return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
 @contextmanager

@@ -22,8 +22,8 @@ LONGROPE = {
     "original_max_position_embeddings": 64,
 }
 
-# By name: the model type, its settings, and how it must turn out to be run.
-PORTABLE, TREES, BRANCHES = "portable", "trees", "branches"
+# By name: the model type, its settings, and the kernels that it must turn out to run on.
+PORTABLE, STOCK = "portable", "stock"
 OTHERS = {
     "gemma3": ("gemma3_text", ATTENTION | HALF_SLIDING, PORTABLE),
     "gemma4": (
@@ -66,9 +66,9 @@ OTHERS = {
     "qwen3 moe": (
         "qwen3_moe",
         ATTENTION | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-        TREES,
+        STOCK,
     ),
-    "qwen3.5": ("qwen3_5_text", QWEN_3_5, BRANCHES),
+    "qwen3.5": ("qwen3_5_text", QWEN_3_5, STOCK),
     "granite4 hybrid": (
         "granitemoehybrid",
         GRANITE_4
@@ -77,9 +77,9 @@ OTHERS = {
             "num_local_experts": 4,
             "mamba_chunk_size": 8,
         },
-        BRANCHES,
+        STOCK,
     ),
-    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"] * 2}, BRANCHES),
+    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"] * 2}, STOCK),
 }
 DENSE = {
     "cohere2": ("cohere2", {"sliding_window": 8}, PORTABLE),
@@ -88,13 +88,13 @@ DENSE = {
     "gptj": ("gptj", {"rotary_dim": 16}, PORTABLE),
     "opt": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": tiny.HIDDEN}, PORTABLE),
     "starcoder2": ("starcoder2", WIDE_HEADS | {"sliding_window": 8}, PORTABLE),
-    "falcon": ("falcon", {}, TREES),
-    "stablelm": ("stablelm", WIDE_HEADS, TREES),
-    "bloom": ("bloom", {}, BRANCHES),
+    "falcon": ("falcon", {}, STOCK),
+    "stablelm": ("stablelm", WIDE_HEADS, STOCK),
+    "bloom": ("bloom", {}, STOCK),
     "gpt_neo": (
         "gpt_neo",
         {"attention_types": [[["global", "local"], 2]], "window_size": 8},
-        BRANCHES,
+        STOCK,
     ),
 }
 ALL = OTHERS | DENSE

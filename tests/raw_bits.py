@@ -6,9 +6,11 @@ recorded by release 0.2, holds nothing of any record's layout, and never changes
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from replaycert.engine.loading import load
 from replaycert.engine.rows import Context, Rows, Site, Write
+from replaycert.kernels.cpu.library import library
 from replaycert.kernels.records import SLOTS
 from replaycert.kernels.tape import numbers_in_block
 from replaycert.model.source import ModelSource, silence_loading
@@ -101,9 +104,16 @@ def keys_and_values(engine, context):
     return keys, values
 
 
+def load_afresh(model):
+    """A program from the disk cache would hold constants that another CPU computed."""
+    library()  # the compiled kernels may come from there
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
+        return load(ModelSource(str(model)), "portable")
+
+
 def digests(model, lengths):
     """The name and the digest of each part."""
-    engine = load(ModelSource(str(model)), "portable")
+    engine = load_afresh(model)
     depth, hidden = engine.identity.depth, engine.identity.hidden
     blocks = depth // 4, depth // 2, depth - 1
     writes = {block: numbers(WRITTEN_ROWS, hidden, seed=block) / 2**10 for block in blocks}
@@ -114,6 +124,7 @@ def digests(model, lengths):
             parts = run(engine, precision, ids, writes)
             for part, tensors in zip(("keys", "values", "logits"), parts, strict=True):
                 yield f"{length}, {precision} {part}", _digest(tensors)
+    engine.close()
 
 
 def measure(names=(), real_models=(), lengths=tuple(TOKENS)):

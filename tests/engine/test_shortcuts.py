@@ -2,84 +2,57 @@
 
 import numpy as np
 import pytest
-import torch
-from replaycert.engine.forward import forward
 
 from replaycert import Cell, Runtime
-from replaycert.abi.abi import Abi
 from replaycert.certs.protocol import DEFAULT, PRECISIONS
 from replaycert.certs.terms import Subject
-from replaycert.engine.replay import replay
-from replaycert.engine.state import State
+from replaycert.engine.loading import load
+from replaycert.engine.replay import replay_target
+from replaycert.engine.rows import Context, Midway, Rows
 from replaycert.model.source import ModelSource
-from tests.bits import same_bits, same_pasts
+from tests import families
+from tests.bits import same_bits
 from tests.cells import EASY
-from tests.tiny import FAMILIES, HIDDEN
+from tests.engine.asking import run, same_caches, state_of, watch_passes
+from tests.tiny import FAMILIES
 
-ABI = Abi((1, 2, 3), HIDDEN)
-PROMPT = tuple(range(100, 119))  # longer than the sliding windows
+PROMPT = tuple(range(100, 140))  # longer than the sliding windows, and than two blocks
 CANDIDATES = ((40, 41, 42, 43), (40, 50), (61,))
 
 
-def prepared(pair, prompt_ids=PROMPT, lender=None):
-    state = State(pair, prompt_ids, ABI, lender)
-    state.prepare()
-    return state
-
-
 def is_as_if_fresh(state):
-    def whole(precision):
-        network = state.pair.networks[precision]
-        return forward(network, [state.prompt_ids[:-1]], keeps_past=True).past
-
-    return all(same_pasts(state.snapshots[p], whole(p)) for p in PRECISIONS)
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The number of rows in each pass of a state."""
-    rows, run = [], State.run
-
-    def counted(state, precision, ids, *arguments, **keywords):
-        rows.append(len(ids))
-        return run(state, precision, ids, *arguments, **keywords)
-
-    monkeypatch.setattr(State, "run", counted)
-    return rows
+    engine = state.engine
+    return all(
+        same_caches(engine, snapshot, run(engine, state.prompt_ids[:-1], p, keeps=True).kept)
+        for p, snapshot in state.snapshots.items()
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_one_pass_gives_the_logits_of_decoding(family, precision, pair_of):
-    network, past = pair_of(family).networks[precision], ()
-    for token, expected in zip(PROMPT, forward(network, [PROMPT]).logits[0], strict=True):
-        step = forward(network, [[token]], past=past, keeps_past=True)
-        assert same_bits(step.logits[0, 0], expected)
-        past = step.past
+def test_one_pass_gives_the_logits_of_decoding(family, precision, engine_of):
+    engine, context = engine_of(family), Context(precision)
+    for token, expected in zip(PROMPT, run(engine, PROMPT, precision).logits, strict=True):
+        [step] = engine.client().run(Rows(context, [token], keeps=True))
+        assert same_bits(step.logits[0], expected)
+        context = step.kept
 
 
 @pytest.mark.parametrize("length", [1, 2, 5])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_replay_in_one_pass_gives_the_numbers_of_decoding(
-    family, precision, length, pair_of, action, monkeypatch
+    family, precision, length, engine_of, action, monkeypatch
 ):
-    pair, said = pair_of(family), ()
-    state = prepared(pair)
+    state, said = state_of(engine_of(family), PROMPT), ()
     for _ in range(length):  # only steps that predict an answer are written
-        tree = state.tree(((*said, 0),))
-        said += (
-            int(
-                state.score(precision, tree, torch.tensor(action.values), None)
-                .logits[0, -1]
-                .argmax()
-            ),
-        )
+        [scored] = state.run(state.rows(precision, state.tree(((*said, 0),)), action.values))
+        said += (int(scored.logits[-1].argmax()),)
     cell = Cell(prompt="p", target="a", candidates=["b", "c", "d"])
     subject = Subject(bytes(32), cell, "2026-01-01", PROMPT, (said, *CANDIDATES))
-    at_once = replay(state, subject, DEFAULT, action, precision)
-    monkeypatch.setattr(pair, "one_pass", False)
-    stepwise = replay(prepared(pair), subject, DEFAULT, action, precision)
+    at_once = getattr(replay_target(state, subject, DEFAULT, action), precision)
+    monkeypatch.setattr(state.engine, "is_portable", False)
+    stepwise = getattr(replay_target(state, subject, DEFAULT, action), precision)
     assert (at_once.fired[0], stepwise.fired[0]) == (1, 2)
     assert (at_once.leads, at_once.ending) == (stepwise.leads, stepwise.ending)
     assert (at_once.scores, at_once.unsteered) == (stepwise.scores, stepwise.unsteered)
@@ -88,74 +61,79 @@ def test_a_replay_in_one_pass_gives_the_numbers_of_decoding(
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_taking_up_at_the_first_port(family, precision, pair_of, action):
-    pair, values = pair_of(family), torch.tensor(action.values)
-    network, state = pair.networks[precision], prepared(pair)
-    tree, calls = state.tree(CANDIDATES), []
-    whole = prepared(pair).score(precision, tree, values, None).logits
-    below = state.baseline(precision, tree).below
-    first_block = network.model.get_submodule(f"{network.anatomy.blocks}.0")
-    with first_block.register_forward_pre_hook(lambda *_: calls.append(1)):
-        taken_up = state.score(precision, tree, values, below).logits
-    assert not calls
-    assert same_bits(taken_up, whole)
-    assert pair.count_changes() == 0
+def test_taking_up_at_the_first_port(family, precision, engine_of, action):
+    state = state_of(engine_of(family), PROMPT)
+    tree = state.tree(CANDIDATES)
+    below = state.baselines(tree)[precision].below
+    whole, taken_up = (state.rows(precision, tree, action.values, each) for each in (None, below))
+    of_other_tokens = taken_up.but(ids=[7] * len(tree.ids))  # which no block above reads
+    expected, *found = state.run(whole, taken_up, of_other_tokens)
+    assert all(same_bits(each.logits, expected.logits) for each in found)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_reading_a_prompt_in_chunks(family, pair_of, passes, monkeypatch):
-    monkeypatch.setattr("replaycert.engine.state.PREFILL_ROWS", 7)
-    assert is_as_if_fresh(prepared(pair_of(family)))
-    assert passes == [7, 7, 4] * 2
+def test_blocks_that_share_keys_are_never_taken_up_midway(tmp_path):
+    state = state_of(load(ModelSource(families.save(tmp_path, "gemma4"))), PROMPT)
+    baseline = state.baselines(state.tree(CANDIDATES))["fp32"]
+    assert (baseline.below, baseline.zero_differences) == (None, 0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("prompt", "read"),
-    [((*PROMPT[:11], 7, 8, 9), [2, 2]), ((*PROMPT, 7, 8), [2, 2]), (PROMPT[:12], [])],
-    ids=["branching", "longer", "shorter"],
+    [
+        (PROMPT, []),
+        ((*PROMPT[:19], 7, 8, 9), [[5, 5]]),
+        ((*PROMPT, 7, 8), [[9, 9]]),
+        (PROMPT[:33], []),
+    ],
+    ids=["equal", "branching", "longer", "shorter"],
 )
-def test_borrowing_a_prefix(prompt, read, family, pair_of, passes):
-    lender = prepared(pair_of(family))
-    passes.clear()
-    state = prepared(lender.pair, prompt, lender)
+def test_sharing_a_prefixs_whole_blocks(prompt, read, family, engine_of, monkeypatch):
+    engine = engine_of(family)
+    engine.forget()
+    first, passes = state_of(engine, PROMPT).snapshots, watch_passes(engine, monkeypatch)
+    state = state_of(engine, prompt)
+    digest = state.original(b"")
     assert passes == read
-    lender.snapshots["fp32"][0][0].data.zero_()  # nothing is still shared
+    assert all(state.snapshots[p].cache.blocks[0] is first[p].cache.blocks[0] for p in PRECISIONS)
     assert is_as_if_fresh(state)
+    engine.forget()
+    assert state_of(engine, prompt).original(b"") == digest
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_lender_that_was_written_to_lends_nothing(precision, pair_of, passes):
-    lender = prepared(pair_of())
-    lender.snapshots[precision][3][1].data[0, 0, 0, 0] += 1
-    assert is_as_if_fresh(prepared(lender.pair, (*PROMPT, 7), lender))
-    assert passes[2:] == [len(PROMPT)] * 2
+def test_a_shared_block_that_was_written_to_shows_in_a_later_prompts_audit(precision, engine):
+    state_of(engine, PROMPT).snapshots[precision].cache.blocks[0]._memory[0] ^= 1
+    later = state_of(engine, (*PROMPT, 7))
+    assert later.measure(b"", rehashes=True).snapshot != later.original(b"")
 
 
-def test_a_lender_made_under_a_foreign_hook_lends_nothing(pair_of):
-    pair = pair_of()
-    with pair.networks["bf16"].model.model.layers[0].register_forward_hook(lambda *a: -a[-1]):
-        lender = prepared(pair)
-    assert is_as_if_fresh(prepared(pair, (*PROMPT, 7), lender))
+def test_a_snapshot_made_under_a_foreign_hook_shows_in_a_later_runs_audit(model):
+    engine = load(ModelSource(model), "stock")
+    with engine.backend.models["bf16"].model.layers[0].register_forward_hook(lambda *a: -a[-1]):
+        state_of(engine, PROMPT).original(b"")
+    later = state_of(engine, PROMPT)
+    assert later.measure(b"").snapshot != later.original(b"")
 
 
-def test_other_kernels_take_no_shortcut(model, passes, monkeypatch):
-    monkeypatch.setattr("replaycert.engine.state.PREFILL_ROWS", 7)
-    lender = prepared(ModelSource(model).load("packed"))
-    state = prepared(lender.pair, (*PROMPT, 7), lender)
-    assert passes[2:] == [len(PROMPT)] * 2
-    state.baseline("fp32", state.tree(CANDIDATES))
-    assert state.baseline("fp32", state.tree(CANDIDATES)).below is None
+def test_stock_kernels_take_no_shortcut(model):
+    engine, read = load(ModelSource(model), "stock"), []
+    state = state_of(engine, PROMPT)
+    assert state.baselines(state.tree(CANDIDATES))["fp32"].below is None
+    embedding = engine.backend.models["fp32"].get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, given: read.append(given[0].numel())):
+        state_of(engine, (*PROMPT, 7)).original(b"")
+    assert read == [len(PROMPT)]
 
 
-def test_a_runtime_lends_between_prompts_and_certifies_the_same(runtime, action, passes):
-    first, second = (Cell(prompt=f"the old red sky is {w} a", target="sea") for w in ("no", "yes"))
+def test_a_runtime_shares_between_prompts_and_certifies_the_same(runtime, action, monkeypatch):
+    first, second = (Cell(prompt=f"the{' old' * 15} {w} a", target="sea") for w in ("no", "yes"))
     runtime.certify(first, action=action)
-    passes.clear()
-    borrowing = runtime.certify(second, action=action)
-    assert passes[:2] == [1, 1]
-    runtime._runner.states.clear()
-    assert runtime.certify(second, action=action).certificate == borrowing.certificate
+    passes = watch_passes(runtime._engine, monkeypatch)
+    sharing = runtime.certify(second, action=action)
+    assert passes[0] == [len(sharing.prompt_ids) - 1 - 16] * 2
+    runtime._engine.forget()
+    assert runtime.certify(second, action=action).certificate == sharing.certificate
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -175,10 +153,9 @@ def test_the_probe_reads_replays_own_scores(family, precision, model_of, action)
     assert tuple(readings[0].scores) == getattr(certificate, precision).scores
 
 
-def test_every_list_has_a_whole_pass_for_exact_zero_to_compare(pair_of, monkeypatch):
-    state = prepared(pair_of())
-    state.baseline("fp32", state.tree(CANDIDATES))
-    rows_below = state.rows_below
-    monkeypatch.setattr(state, "rows_below", lambda *known: rows_below(*known) * 1.5)
+def test_every_list_has_a_whole_pass_for_exact_zero_to_compare(engine, monkeypatch):
+    state = state_of(engine, PROMPT)
+    assert state.baselines(state.tree(CANDIDATES))["fp32"].zero_differences == 0
+    monkeypatch.setattr("replaycert.engine.state.Midway", lambda n, rows: Midway(n, rows * 1.5))
     for tree in (state.tree(CANDIDATES[::-1]), state.tree(CANDIDATES, CANDIDATES[0])):
-        assert state.baseline("fp32", tree).zero_differences > 0
+        assert state.baselines(tree)["fp32"].zero_differences > 0

@@ -5,7 +5,7 @@ import torch
 
 from replaycert import BadInput, Runtime
 from replaycert.engine.environment import require_true_fp32
-from replaycert.engine.switches import PINS
+from replaycert.engine.switches import _PINS
 from tests.cells import EASY
 
 
@@ -33,8 +33,8 @@ def test_on_a_gpu_a_pass_has_true_fp32_and_one_attention_kernel(lower):
         )
         return cuda.matmul.fp32_precision, any(others)
 
-    with PINS["cuda"].held():
-        with PINS["cuda"].held():
+    with _PINS["cuda"].held():
+        with _PINS["cuda"].held():
             assert switches() == ("ieee", False)
         assert switches() == ("ieee", False)
     assert switches() == ("tf32", True)

@@ -1,5 +1,6 @@
 import pytest
-from replaycert.kernels.known_answers import checked_library
+
+from replaycert.engine.known_answers import checked_library
 
 
 @pytest.fixture(scope="session")

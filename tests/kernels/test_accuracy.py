@@ -1,27 +1,34 @@
 """Each kernel against float64, at sizes that fill no vector, tile or panel."""
 
+import numpy as np
 import pytest
 import torch
-from replaycert.kernels.attention import Scoring, Visibility, attend
-from replaycert.kernels.known_answers import sample
-from replaycert.kernels.native.elementary import FUNCTIONS
-from replaycert.kernels.native.rows import SPAN
-from replaycert.kernels.operators import PortableOperators
 from torch.nn import functional
 
-from replaycert.kernels import functions, matrix
-from tests.bits import same_bits, threads
+from replaycert.engine.known_answers import sample
+from replaycert.engine.rows import to_bf16
+from replaycert.kernels.cpu.panels import Arena, to_panels
+from replaycert.kernels.elementary import FUNCTIONS
+from replaycert.kernels.program import Builder, Cache, Matrix
+from replaycert.kernels.tape import Weights
+from tests.bits import same_bits
+from tests.kernels import bench
 
 FP32, BF16 = torch.float32, torch.bfloat16
-ROUNDING = {FP32: 2**-22, BF16: 2**-8}
+ROUNDING = {"fp32": 2**-22, "bf16": 2**-8}
 MATRICES = [(1, 1), (3, 7), (33, 31), (70, 129), (257, 65), (2100, 5), (5, 2100)]
 REFERENCES = {
+    "abs": torch.abs,
     "cos": torch.cos,
     "erf": torch.erf,
     "exp": torch.exp,
+    "floor": torch.floor,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "identity": torch.clone,
     "log": torch.log,
+    "negative": torch.neg,
+    "relu": torch.relu,
     "rsqrt": torch.rsqrt,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
@@ -29,172 +36,152 @@ REFERENCES = {
     "sqrt": torch.sqrt,
     "tanh": torch.tanh,
 }
-ATTENTIONS = [  # batch, heads, key heads, rows, columns, key width, value width
-    (1, 1, 1, 1, 1, 1, 1),
-    (1, 6, 2, 1, 37, 20, 20),
-    (2, 3, 3, 7, 19, 5, 9),
-    (1, 5, 1, 35, 301, 65, 33),
+NAMES = [name for name in FUNCTIONS if not name.startswith("slope")]
+OF_POSITIVES = "log", "rsqrt", "sqrt"
+ATTENTIONS = [  # rows, query heads for each of the cache's, the cache, the window
+    (1, 1, Cache(1, 1, 1), 0),
+    (37, 3, Cache(2, 20, 20), 0),
+    (19, 1, Cache(3, 5, 9), 3),
+    (301, 5, Cache(1, 65, 33), 0),
+    (70, 7, Cache(2, 16, 48), 21),
 ]
 
 
-def assert_near(ours, exact, slack):
+def wide(numbers):
+    return torch.from_numpy(numbers).double()
+
+
+def held_in(precision, numbers):
+    return to_bf16(numbers) if precision == "bf16" else numbers
+
+
+def assert_near(ours, exact, slack, precision="fp32"):
     """Within the result's own rounding, and `slack` for what came before it."""
-    torch.testing.assert_close(ours.double(), exact, rtol=ROUNDING[ours.dtype], atol=slack)
+    assert same_bits(ours, held_in(precision, ours.copy()))
+    torch.testing.assert_close(wide(ours), exact, rtol=ROUNDING[precision], atol=slack)
 
 
-def plain_attention(queries, keys, values, scoring):
-    group = queries.shape[1] // keys.shape[1]
-    scores = queries @ keys.repeat_interleave(group, 1).mT * scoring.scale
-    if scoring.soft_cap:
-        scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
-    weights = scores.masked_fill(~scoring.visibility.mask, -torch.inf).softmax(-1)
-    return (weights @ values.repeat_interleave(group, 1)).transpose(1, 2)
+def function(library, name, numbers, precision="fp32"):
+    return bench.operator(library, "function", numbers.shape[1], name=name)(numbers, precision)
 
 
-def attention_inputs(sizes, soft_cap, dtype=FP32):
-    batch, heads, key_heads, rows, columns, key_width, value_width = sizes
-    queries = sample(batch, rows, heads, key_width).to(dtype).transpose(1, 2)
-    keys = sample(batch, key_heads, columns, key_width, seed=1).to(dtype)
-    values = sample(batch, key_heads, columns, value_width, seed=2).to(dtype)
-    mask = (sample(rows, columns, seed=3) > 0) | torch.eye(rows, columns, dtype=torch.bool)
-    return [queries, keys, values], Scoring(Visibility(mask), 0.5 / key_width**0.5, soft_cap)
-
-
-@pytest.mark.parametrize(("dtype", "stored"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)])
+@pytest.mark.parametrize(("precision", "stored"), [("fp32", FP32), ("fp32", BF16), ("bf16", BF16)])
 @pytest.mark.parametrize(("outputs", "inputs"), MATRICES)
-def test_matmul(outputs, inputs, dtype, stored, library):
-    weight, bias = sample(outputs, inputs, seed=1).to(stored), sample(outputs, seed=2).to(dtype)
-    panels = matrix.to_panels(library, weight, stored, matrix.Arena())
-    for count in (0, 1, 2, 5, 7, 13, 14, 27, 131):
-        rows = sample(count, inputs).to(dtype)
-        exact, slack = rows.double() @ weight.double().T, inputs * 2e-6
-        assert_near(matrix.linear(library, rows, panels, outputs, None), exact, slack)
-        assert_near(matrix.linear(library, rows, panels, outputs, bias), exact + bias, slack)
+def test_matmul(outputs, inputs, precision, stored, library):
+    weight = torch.from_numpy(sample(outputs, inputs, seed=1)).to(stored)
+    linear = bench.operator(library, "linear", inputs, outputs, weight)
+    for count in (1, 2, 5, 7, 13, 14, 27, 131):
+        rows = held_in(precision, sample(count, inputs))
+        exact = wide(rows) @ weight.double().T
+        assert_near(linear(rows, precision), exact, inputs * 2e-6, precision)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("precision", ROUNDING)
 @pytest.mark.parametrize(("outputs", "inputs"), MATRICES)
-def test_a_matmuls_gradient(outputs, inputs, dtype, count, library):
-    weight = sample(outputs, inputs, seed=1).bfloat16()
-    panels = matrix.to_panels(library, weight, BF16, matrix.Arena())
-    for size in (1, 5, 14, 27):
-        rows = torch.zeros(size, inputs, dtype=torch.float64, requires_grad=True)
-        gradient = sample(size, outputs).to(dtype)
-        functional.linear(rows, weight.double()).backward(gradient.double())
-        with threads(count):
-            ours = matrix.pull_back(library, gradient, panels, inputs)
-        assert_near(ours, rows.grad, outputs * 2e-6)
+def test_a_matmuls_gradient(outputs, inputs, precision, threads, library):
+    weight = torch.from_numpy(sample(outputs, inputs, seed=1)).bfloat16()
+    linear = bench.operator(library, "linear", inputs, outputs, weight)
+    for count in (1, 5, 14, 27):
+        given = sample(count, outputs)
+        ours = linear.gradient(sample(count, inputs), given, precision, threads)
+        assert_near(ours, wide(given) @ weight.double(), outputs * 2e-6)
 
 
 @pytest.mark.parametrize("stored", [FP32, BF16])
-def test_panels_give_each_row_of_the_matrix_back(stored, library):
-    weight = sample(2100, 5).to(stored)
-    panels = matrix.to_panels(library, weight, stored, matrix.Arena())
-    assert same_bits(matrix.gather(panels, torch.arange(2100), 5), weight)
+def test_an_embedding_gives_each_row_of_the_matrix_back(stored, library):
+    weight, builder = torch.from_numpy(sample(2100, 5)).to(stored), Builder()
+    panels, index = to_panels(library, [weight], stored, Arena()), builder.value(1)
+    builder.program.matrices.append(Matrix((), 5, 2100))
+    builder.program.result = builder.add("embed", 5, index)
+    every = np.arange(2100, dtype=np.float32)[:, None]
+    ours = library.apply(
+        builder.program, [Weights(panels.data_ptr(), stored == BF16)], (index, every)
+    )
+    assert same_bits(ours, weight.float().numpy())
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16])
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_an_elementwise_function(name, dtype, library):
+@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("name", NAMES)
+def test_an_elementwise_function(name, precision, library):
     sizes = [1e-6, 0.01, 1, 5, 20, *([3e4] if name in ("cos", "sin", "log") else [])]
-    numbers = (sample(len(sizes), SPAN // 2 + 3) * torch.tensor(sizes)[:, None]).to(dtype)
-    if name in ("log", "rsqrt", "sqrt"):
-        numbers = numbers.abs()
+    numbers = held_in(precision, sample(len(sizes), 2051) * np.float32(sizes)[:, None])
+    numbers = abs(numbers) if name in OF_POSITIVES else numbers
     slack = 1e-6 if name.startswith("gelu") else 1e-12  # `1 + erf(x)` cancels
-    ours = functions.elementwise(library, name, numbers)
-    assert_near(ours, REFERENCES[name](numbers.double()), slack)
+    ours = function(library, name, numbers, precision)
+    assert_near(ours, REFERENCES[name](wide(numbers)), slack, precision)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_no_function_hides_a_nan(name, library):
-    assert functions.elementwise(library, name, torch.tensor([torch.nan])).isnan()
+@pytest.mark.parametrize("name", NAMES)
+def test_a_functions_gradient(name, library):
+    numbers, given = sample(3, 37) * np.float32([[0.1], [1], [20]]), sample(3, 37, seed=1)
+    numbers = abs(numbers) if name in OF_POSITIVES else numbers
+    exact = wide(numbers).requires_grad_()
+    REFERENCES[name](exact).backward(wide(given))
+    ours = bench.operator(library, "function", 37, name=name).gradient(numbers, given)
+    torch.testing.assert_close(wide(ours), exact.grad, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("name", NAMES)
+def test_no_function_hides_a_nan(name, precision, library):
+    assert np.isnan(function(library, name, np.float32([[np.nan]]), precision)).all()
 
 
 @pytest.mark.parametrize("name", ["exp", "tanh", "erf", "sigmoid", "log", "sqrt", "rsqrt"])
 def test_a_function_at_the_ends_of_its_range(name, library):
-    numbers = torch.tensor([0, 1e-42, 200, 3e38, torch.inf])
-    numbers = torch.cat([numbers, -numbers])
-    exact = REFERENCES[name](numbers.double()).float()
-    ours = functions.elementwise(library, name, numbers)
+    numbers = np.float32([0, 1e-42, 200, 3e38, np.inf]) * np.float32([[1], [-1]])
+    exact = REFERENCES[name](wide(numbers)).float()
+    ours = torch.from_numpy(function(library, name, numbers))
     torch.testing.assert_close(ours, exact, rtol=1e-6, atol=1e-40, equal_nan=True)
 
 
-def test_power(library):
-    bases, exponents = torch.tensor([[0.3], [1], [1e4], [1e6]]), sample(37) / 4
-    assert_near(functions.power(library, bases, exponents), bases.double() ** exponents, 0)
+@pytest.mark.parametrize("base", [0.3, 1, 1e4, 1e6])
+def test_power(base, library):
+    bases, exponents, builder = np.full(37, base, np.float32), sample(37) / 4, Builder()
+    builder.program.result = builder.add("pow", 37, *map(builder.constant, (bases, exponents)))
+    assert_near(library.apply(builder.program)[0], wide(bases) ** wide(exponents), 0)
 
 
 @pytest.mark.parametrize("width", [1, 3, 17, 63, 65, 1001, 50257])
-def test_row_kernels(width, library):
-    rows, weight = sample(3, width) * 30, sample(width, seed=1)
-    exact = rows.double()
-    assert_near(functions.reduce(library, "sum", rows), exact.sum(-1, True), width * 1e-5)
-    assert_near(functions.reduce(library, "logsumexp", rows), exact.logsumexp(-1, True), 1e-5)
-    for offset in (0.0, 1.0):
-        ours = functions.rms_norm(library, rows, weight, functions.NormForm(0.5, offset, False))
-        assert_near(ours, functional.rms_norm(exact, [width], weight.double() + offset, 0.5), 1e-5)
+def test_sums_of_a_row(width, library):
+    rows = sample(3, width) * 30
+    sums = bench.operator(library, "sum", width, 1, index=width)(rows)
+    assert_near(sums, wide(rows).sum(-1, True), width * 1e-5)
+    assert_near(library.logsumexp(rows), wide(rows).logsumexp(-1), 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16])
-@pytest.mark.parametrize("soft_cap", [None, 2.0])
-@pytest.mark.parametrize("sizes", ATTENTIONS)
-def test_attention(sizes, soft_cap, dtype, library):
-    tensors, scoring = attention_inputs(sizes, soft_cap, dtype)
-    exact = plain_attention(*(each.double() for each in tensors), scoring)
-    assert_near(attend(library, *tensors, scoring), exact, 2e-5)
+def plain_attention(rows, parents, group, cache, scale, soft_cap, window):
+    parts = rows.split(bench.parts_of_a_row(group, cache), dim=1)
+    widths = cache.key_width, cache.key_width, cache.value_width
+    queries, keys, values = (
+        part.view(len(rows), -1, width).transpose(0, 1)
+        for part, width in zip(parts, widths, strict=True)
+    )
+    scores = queries @ keys.repeat_interleave(group, 0).mT * scale
+    if soft_cap:
+        scores = (scores / soft_cap).tanh() * soft_cap
+    paths, sees = {-1: []}, torch.zeros(len(rows), len(rows), dtype=torch.bool)
+    for row, parent in enumerate(parents or range(-1, len(rows) - 1)):
+        paths[row] = [*paths[parent], row]
+        sees[row, paths[row][-window:]] = True
+    weights = scores.masked_fill(~sees, -torch.inf).softmax(-1)
+    return (weights @ values.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
 
 
-@pytest.mark.parametrize("soft_cap", [None, 2.0])
-@pytest.mark.parametrize("sizes", ATTENTIONS)
-def test_attentions_gradients(sizes, soft_cap, library):
-    tensors, scoring = attention_inputs(sizes, soft_cap)
-    wide = [each.double().requires_grad_() for each in tensors]
-    result = attend(library, *(each.requires_grad_() for each in tensors), scoring)
-    gradient = sample(*result.shape, seed=4)
-    result.backward(gradient)
-    plain_attention(*wide, scoring).backward(gradient.double())
-    for ours, exact in zip(tensors, wide, strict=True):
-        assert_near(ours.grad, exact.grad, 1e-3)
-
-
-OPERATORS = {
-    "softmax": lambda x: x.softmax(1),
-    "mean": lambda x: x.mean(0),
-    "sum": lambda x: x.sum(-1, keepdim=True),
-    "logsumexp": lambda x: x.logsumexp(1),
-    "norm": lambda x: x.norm(dim=-1),
-    "cube": lambda x: x**3,
-    "root": lambda x: x.abs() ** -0.5,
-    "power": lambda x: 3.0**x,
-    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
-    "layer norm": lambda x: functional.layer_norm(x, [37], x[0, 0], x[0, 1], 0.1),
-}
-
-
-@pytest.mark.parametrize("name", OPERATORS)
-def test_a_replaced_operator_and_its_gradient(name, library):
-    replaced = []
-    mode = PortableOperators(library)
-    mode.note_replaced = replaced.append
-    numbers, wide = sample(3, 5, 37).requires_grad_(), sample(3, 5, 37).double().requires_grad_()
-    with mode:
-        ours = OPERATORS[name](numbers)
-    exact = OPERATORS[name](wide)
-    gradient = sample(*ours.shape, seed=1)
-    ours.backward(gradient)
-    exact.backward(gradient.double())
-    assert replaced
-    torch.testing.assert_close(ours, exact.float())
-    torch.testing.assert_close(numbers.grad, wide.grad.float(), rtol=1e-5, atol=1e-5)
-
-
-def test_tensors_that_do_not_fit_reach_no_kernel(library):
-    panels = matrix.to_panels(library, sample(3, 7), BF16, matrix.Arena())
-    with pytest.raises(ValueError, match="do not fit"):
-        matrix.linear(library, sample(1, 500), panels, 3, None)
-    with pytest.raises(ValueError, match="does not fit"):
-        functions.rms_norm(library, sample(1, 7), sample(6), functions.NormForm(1e-5, 0.0, True))
-    (queries, keys, values), scoring = attention_inputs(ATTENTIONS[1], None)
-    with pytest.raises(ValueError, match="do not fit"):
-        attend(library, queries, keys[:, :, 1:], values[:, :, 1:], scoring)
+@pytest.mark.parametrize("is_tree", [False, True], ids=["sequence", "tree"])
+@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("soft_cap", [0.0, 2.0])
+@pytest.mark.parametrize(("count", "group", "cache", "window"), ATTENTIONS)
+def test_attention_and_its_gradient(
+    count, group, cache, window, soft_cap, precision, is_tree, library
+):
+    rows = held_in(precision, sample(count, sum(bench.parts_of_a_row(group, cache))))
+    parents = [max(row - 1 - row * row % 4, -1) for row in range(count)] if is_tree else None
+    settings = group, cache, 0.5 / cache.key_width**0.5, soft_cap, window
+    attend, given = bench.attention(library, *settings), wide(rows).requires_grad_()
+    exact = plain_attention(given, parents, *settings)
+    assert_near(attend(rows, precision, parents=parents), exact.detach(), 2e-5, precision)
+    of_result = sample(*exact.shape, seed=4)
+    exact.backward(wide(of_result))
+    assert_near(attend.gradient(rows, of_result, precision, parents=parents), given.grad, 1e-3)

@@ -3,16 +3,21 @@
 import os
 
 import pytest
-from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers
-from replaycert.kernels.library import Library
-from replaycert.kernels.native import compiler
+
+from replaycert.engine.known_answers import KNOWN_ANSWERS, answers
+from replaycert.kernels import disk_cache
+from replaycert.kernels.cpu import compiler
+from replaycert.kernels.cpu.library import Library
 
 
 @pytest.fixture(scope="module")
 def code(library):
     """Compiling takes seconds, so this process's code stands in for it."""
-    name = f"kernels-{compiler._cache_key(library.target)}.o"
-    return compiler._read(compiler.cache_folder() / name) or compiler._compile(library.target)
+    read, found = disk_cache.read, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_cache, "read", lambda *key: found.append(read(*key)) or found[-1])
+        Library(library.target)
+    return found[0] or compiler._compile(library.target)
 
 
 @pytest.fixture
@@ -25,10 +30,10 @@ def folder(code, tmp_path, monkeypatch):
 def compiles(library, code, folder, monkeypatch):
     """Start, check the kernels, and say whether that compiled them."""
 
-    def start():
+    def start(target=library.target):
         compiled = []
         monkeypatch.setattr(compiler, "_compile", lambda target: compiled.append(target) or code)
-        assert answers(Library(library.target)) == KNOWN_ANSWERS
+        assert answers(Library(target)) == KNOWN_ANSWERS
         return bool(compiled)
 
     return start
@@ -80,6 +85,6 @@ def test_a_file_that_cannot_be_replaced_is_survived(compiles, folder):
     assert compiles()
 
 
-def test_code_for_one_cpu_is_not_taken_for_anothers(library):
+def test_code_for_one_cpu_is_not_taken_for_anothers(compiles, library):
     other = library.target._replace(features="-fma")
-    assert compiler._cache_key(other) != compiler._cache_key(library.target)
+    assert [compiles(), compiles(other), compiles()] == [True, True, False]

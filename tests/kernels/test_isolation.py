@@ -1,21 +1,25 @@
 """What the kernels must leave alone."""
 
+import numpy as np
 import pytest
 import torch
-from replaycert.kernels.attention import Scoring, Visibility, attend
-from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers, sample
-from replaycert.kernels.library import library
-from replaycert.kernels.operators import is_exact
+
+from replaycert.certs.protocol import PRECISIONS
+from replaycert.engine.known_answers import KNOWN_ANSWERS, answers, sample
+from replaycert.kernels.cpu.library import library
+from replaycert.kernels.program import Cache
+from tests.bits import same_bits
+from tests.kernels import bench
 
 
-def test_an_infinite_value_reaches_only_the_rows_that_see_it():
-    queries, keys, values = sample(3, 1, 1, 24, 16)
-    scoring = Scoring(Visibility(torch.ones(24, 24, dtype=torch.bool).tril()), 0.25, None)
-    clean = attend(library(), queries, keys, values, scoring)
-    values[0, 0, 19] = torch.inf
-    spoilt = attend(library(), queries, keys, values, scoring)
-    assert torch.equal(spoilt[0, :19], clean[0, :19])
-    assert not spoilt[0, 19:].isfinite().any()
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_an_infinite_value_reaches_only_the_rows_that_see_it(precision):
+    attend, rows = bench.attention(library(), 1, Cache(1, 16, 16), 0.25), sample(24, 48)
+    clean = attend(rows, precision)
+    rows[19, 32:] = np.inf
+    spoilt = attend(rows, precision)
+    assert same_bits(spoilt[:19], clean[:19])
+    assert not np.isfinite(spoilt[19:]).any()
 
 
 @pytest.mark.slow
@@ -43,11 +47,3 @@ def test_the_known_answers_hold_under_another_default_type():
         assert answers(library()) == KNOWN_ANSWERS
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def test_a_scaled_or_accumulating_operator_is_not_exact():
-    x = torch.ones(2)
-    assert is_exact("rsub", (x, 1.0), {}, x)
-    assert not is_exact("rsub", (x, 1.0, 0.3), {}, x)
-    assert not is_exact("add", (x, x), {"alpha": 0.3}, x)
-    assert not is_exact("index_put_", (x, [x.long()], x, True), {}, x)

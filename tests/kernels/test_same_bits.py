@@ -1,115 +1,132 @@
-"""A row's bits depend on that row alone."""
+"""A row's bits depend on that row, and on the rows that it sees."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from replaycert.kernels.attention import Scoring, Visibility, attend
-from replaycert.kernels.known_answers import KNOWN_ANSWERS, answers, sample
-from replaycert.kernels.library import Library
-from replaycert.kernels.native.target import chosen_target
 
 from replaycert import BadInput
-from replaycert.kernels import functions, known_answers, matrix
-from replaycert.kernels import library as library_module
+from replaycert.certs.protocol import PRECISIONS
+from replaycert.engine import known_answers
+from replaycert.engine.known_answers import KNOWN_ANSWERS, answers, sample
+from replaycert.engine.loading import load
+from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.target import chosen_target
+from replaycert.kernels.program import Cache
 from replaycert.model.source import ModelSource
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads
+from tests.kernels import bench
 
-ROWS, WIDTH = 61, 1203  # enough numbers for every kernel to use its threads
+ROWS, WIDTH = 61, 1203
+KERNELS = {
+    "matmul": lambda library: bench.operator(
+        library, "linear", WIDTH, 131, torch.from_numpy(sample(131, WIDTH, seed=1)).bfloat16()
+    ),
+    "silu": lambda library: bench.operator(library, "function", WIDTH, name="silu"),
+    "sum": lambda library: bench.operator(library, "sum", WIDTH, 1, index=WIDTH),
+    "attention": lambda library: bench.attention(library, 3, Cache(3, 90, 41), 0.01, 5.0),
+}
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
-def dtype(request):
+@pytest.fixture(params=PRECISIONS)
+def precision(request):
     return request.param
 
 
-@pytest.fixture(params=["matmul", "attention", "silu", "logsumexp", "sum", "rms_norm"])
-def kernel(request, dtype, library):
-    """A function of [rows, WIDTH], with a result for each row."""
-    panels = matrix.to_panels(library, sample(131, WIDTH, seed=1), torch.bfloat16, matrix.Arena())
-    keys, values = (sample(2, 1, 1, 23, WIDTH // 3, seed=2) / 8).to(dtype)
-    weight, form = sample(WIDTH, seed=3).to(dtype), functions.NormForm(1e-5, 0.0, True)
-
-    def attention(rows):
-        queries = rows.view(1, len(rows), 3, -1).transpose(1, 2)
-        return attend(library, queries, keys, values, Scoring(Visibility(rows[:, :23] > 0), 0.1, 5))
-
-    return {
-        "matmul": lambda rows: matrix.linear(library, rows, panels, 131, None),
-        "attention": lambda rows: attention(rows)[0],
-        "silu": lambda rows: functions.elementwise(library, "silu", rows),
-        "logsumexp": lambda rows: functions.reduce(library, "logsumexp", rows),
-        "sum": lambda rows: functions.reduce(library, "sum", rows),
-        "rms_norm": lambda rows: functions.rms_norm(library, rows, weight, form),
-    }[request.param]
-
-
 @pytest.fixture
-def rows(dtype):
-    return sample(ROWS, WIDTH).to(dtype)
+def rows():
+    return sample(ROWS, WIDTH)
 
 
-def test_alone_and_beside_other_rows(kernel, rows):
-    together = kernel(rows)
+@pytest.mark.parametrize("name", ["matmul", "silu", "sum"])
+def test_alone_and_beside_other_rows(name, rows, precision, library):
+    kernel = KERNELS[name](library)
+    together = kernel(rows, precision)
     for size in (1, 2, 5, 14, 33):
-        assert same_bits(torch.cat([kernel(part) for part in rows.split(size)]), together)
+        parts = [kernel(rows[start : start + size], precision) for start in range(0, ROWS, size)]
+        assert same_bits(np.concatenate(parts), together)
 
 
-def test_on_one_thread_and_on_two(kernel, rows, library):
-    with threads(1):
-        alone = kernel(rows)
-    with threads(2):
-        assert library.threads() == 2
-        assert same_bits(kernel(rows), alone)
-        assert same_bits(kernel(rows[:1]), alone[:1])
+def test_a_logsumexp_alone_and_beside_other_rows(rows, library):
+    alone = [library.logsumexp(row[None]) for row in rows]
+    assert same_bits(np.concatenate(alone), library.logsumexp(rows))
 
 
-def test_from_python_threads_at_once(kernel, rows):
-    expected, starts = kernel(rows), range(0, ROWS, 2)
+@pytest.mark.parametrize("name", KERNELS)
+def test_beside_other_sequences_in_both_precisions(name, rows, library):
+    kernel = KERNELS[name](library)
+    asked = [kernel.rows(rows[start:], p) for start in (0, 30, 60) for p in PRECISIONS]
+    for each, together in zip(asked, kernel.run(*asked), strict=True):
+        assert same_bits(together.logits, kernel.run(each)[0].logits)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_on_any_number_of_threads(name, rows, precision, library):
+    kernel = KERNELS[name](library)
+    alone = kernel(rows, precision)
+    for count in (2, 3):
+        assert same_bits(kernel(rows, precision, count), alone)
+        assert same_bits(kernel(rows[:1], precision, count), alone[:1])
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_from_python_threads_at_once(name, rows, precision, library):
+    def first(count):
+        return KERNELS[name](library)(rows[:count], precision)
+
+    expected, counts = first(ROWS), range(1, ROWS, 6)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda start: kernel(rows[start:]), starts))
-    assert all(map(same_bits, results, (expected[start:] for start in starts)))
+        results = list(pool.map(first, counts))
+    assert all(map(same_bits, results, (expected[:count] for count in counts)))
 
 
-def test_columns_that_a_row_does_not_see_change_nothing(dtype, library):
-    queries, (keys, values) = sample(1, 2, 1, 20).to(dtype), sample(2, 1, 1, 77, 20).to(dtype)
-    seen = sample(77, seed=1) > 0
-    among = attend(library, queries, keys, values, Scoring(Visibility(seen[None]), 0.1, None))
-    only = Scoring(Visibility(seen[None, seen]), 0.1, None)
-    assert same_bits(attend(library, queries, keys[:, :, seen], values[:, :, seen], only), among)
+def test_rows_that_a_row_does_not_see_change_nothing(rows, precision, library):
+    attend, seen = KERNELS["attention"](library), np.flatnonzero(sample(ROWS, seed=1) > 0)
+    parents = [int(max(seen[seen < row], default=-1)) for row in range(ROWS)]
+    assert same_bits(attend(rows, precision, parents=parents)[seen], attend(rows[seen], precision))
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_flushing_denormals_changes_no_bit_and_is_restored(count, library):
+    faint, halve = sample(ROWS, 5) * np.float32(2.0**-130), torch.eye(5) / 2
+    linear = bench.operator(library, "linear", 5, 5, halve)
     with threads(count), flushing_denormals():
         assert flushes_denormals()
         assert answers(library) == KNOWN_ANSWERS
+        halved = linear(faint, threads=count)
         assert flushes_denormals()
     assert not flushes_denormals()
+    assert same_bits(halved, faint / 2)
 
 
 def test_the_known_answers_show_flushed_denormals(library, monkeypatch):
-    monkeypatch.setattr(library, "standard_rounding", flushing_denormals)
-    assert answers(library)["matmul"] != KNOWN_ANSWERS["matmul"]
+    monkeypatch.setattr(library, "standard_rounding", nullcontext)
+    with flushing_denormals():
+        assert answers(library)["torch"] != KNOWN_ANSWERS["torch"]
 
 
-def test_a_machine_that_fails_the_known_answers_is_refused(model, monkeypatch):
-    faulty, reduce = Library(chosen_target()), functions.reduce
+def test_a_machine_that_fails_the_known_answers_is_refused(model, library, monkeypatch):
+    faulty = Library(chosen_target())
+    faulty.logsumexp = lambda rows: np.nextafter(library.logsumexp(rows), np.float32(1e9))
     monkeypatch.setattr(known_answers, "library", lambda: faulty)
-    monkeypatch.setattr(functions, "reduce", lambda *a: reduce(*a).nextafter(torch.tensor(1e9)))
     for _ in range(2):  # a refusal is not remembered as a check that was made
-        with pytest.raises(BadInput, match=r"known answers \(rows\)"):
-            ModelSource(model).load()
+        with pytest.raises(BadInput, match=r"known answers \(elementwise\)"):
+            load(ModelSource(model))
     monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
-    assert ModelSource(model).load().kernels == "stock"
+    assert load(ModelSource(model)).kernels == "stock"
 
 
 def test_without_torchs_thread_pool_one_thread_gives_the_answers(monkeypatch):
-    monkeypatch.setattr(
-        library_module, "_openmp", lambda: dict.fromkeys(("GOMP_parallel", "omp_get_thread_num"))
-    )
+    own = ctypes.CDLL
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace() if path else own(path))
+        library = Library(chosen_target())
     with threads(2):
-        assert answers(Library(chosen_target())) == KNOWN_ANSWERS
+        assert answers(library) == KNOWN_ANSWERS
 
 
 def test_an_unknown_cpu_setting_is_refused(monkeypatch):

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 from replaycert import BadInput, Runtime
+from replaycert.engine.loading import load
 from replaycert.model.source import ModelSource
 from tests.cells import EASY
 
@@ -44,13 +45,13 @@ def edit_tensors(folder, edit):
 def test_a_checkpoint_that_lacks_a_tensor_is_refused(copy):
     edit_tensors(copy, lambda tensors: {n: t for n, t in tensors.items() if n != "lm_head.weight"})
     with pytest.raises(BadInput, match=r"lm_head\.weight"):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 def test_tensors_that_a_config_leaves_unused_are_refused(copy):
     edit_config(copy, num_hidden_layers=3)
     with pytest.raises(BadInput, match=r"would go unused, first model\.layers\.3\."):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 def test_a_classifiers_checkpoint_is_refused(model_of, copy):
@@ -58,19 +59,19 @@ def test_a_classifiers_checkpoint_is_refused(model_of, copy):
         model_of(tie_word_embeddings=True)
     ).save_pretrained(copy)
     with pytest.raises(BadInput, match=r"score\.weight: it was saved as LlamaForSequenceClass"):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 def test_a_stale_config_is_named_as_the_cause(copy):
     edit_config(copy, intermediate_size=64)
     with pytest.raises(BadInput, match=r"\[256, 96\] in its files.*says \[256, 64\]\. Use the"):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 def test_a_compiled_models_names_are_named_as_the_cause(copy):
     edit_tensors(copy, lambda tensors: {f"_orig_mod.{n}": t for n, t in tensors.items()})
     with pytest.raises(BadInput, match=r"'_orig_mod\.', since it was saved inside torch\.compile"):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_configs_choice_of_outputs_is_overridden(setting, copy):
 def test_pickled_weights_are_never_read(copy):
     (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
     with pytest.raises(BadInput, match="safetensors"):
-        ModelSource(str(copy)).load()
+        load(ModelSource(str(copy)))
 
 
 @pytest.mark.parametrize("device", ["tpu", "cuda:99", "meta"])
@@ -94,8 +95,8 @@ def test_an_unusable_device_is_refused(device, model):
         ModelSource(model, device=device)
 
 
-def test_identity_follows_contents_and_not_the_folder(copy, pair_of, model_of):
-    ours = pair_of().identity
-    assert not ours.differences(ModelSource(str(copy)).load().identity)
-    [difference] = ours.differences(ModelSource(model_of(seed=1)).load().identity)
+def test_identity_follows_contents_and_not_the_folder(copy, model, model_of):
+    ours = load(ModelSource(model)).identity
+    assert not ours.differences(load(ModelSource(str(copy))).identity)
+    [difference] = ours.differences(load(ModelSource(model_of(seed=1))).identity)
     assert "weights" in difference

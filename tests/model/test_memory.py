@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from replaycert import BadInput
+from replaycert.engine.loading import load
 from replaycert.model import memory
 from replaycert.model.source import ModelSource
+from tests import plain
 
 AVAILABLE = 10**9
 UNLIMITED_V1 = 9223372036854771712
@@ -88,12 +90,12 @@ def test_with_no_cgroups_the_machines_memory_counts(root):
 
 def test_a_bf16_checkpoint_fits_where_two_copies_would_not(root, model_of, monkeypatch):
     narrow, wide = model_of(saved_as=torch.bfloat16), model_of()
-    parameters = ModelSource(narrow)._skeleton.num_parameters()
+    parameters = plain.load(narrow).num_parameters()
     v2(root, "", 3 * parameters, used=0)
     free("0::/\n")
-    assert ModelSource(narrow).load().kernels == "portable"
+    assert load(ModelSource(narrow)).kernels == "portable"
     with pytest.raises(BadInput, match="too large"):
-        ModelSource(narrow).load("stock")
+        load(ModelSource(narrow), "stock")
     with pytest.raises(BadInput, match="too large"):
         ModelSource(wide)
     v2(root, "", 3 * parameters, used=2 * parameters)

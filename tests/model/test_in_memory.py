@@ -21,7 +21,7 @@ def described(model):
     return modules, tensors, model.config.to_dict(), model.config._attn_implementation
 
 
-@pytest.mark.parametrize("kernels", ["portable", "packed", "stock"])
+@pytest.mark.parametrize("kernels", ["portable", "stock"])
 def test_a_loaded_model_is_left_as_it_was(kernels, loaded, monkeypatch):
     monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
     model, tokenizer = loaded

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from replaycert import Action, BadInput, Runtime, verify_log
+from replaycert.engine.loading import load
 from replaycert.model.checkpoint import PLAIN_INITIALISATIONS
 from replaycert.model.source import ModelSource
 from tests import plain
@@ -39,14 +40,14 @@ def folder(request, model, tmp_path):
     return tmp_path / "adapter"
 
 
-def test_an_adapter_is_merged_and_is_in_the_digest(folder, model, pair_of, store):
+def test_an_adapter_is_merged_and_is_in_the_digest(folder, model, store):
     with Runtime(folder) as runtime:
         outcome = runtime.certify(EASY, protocol="paper")
     asked = outcome.prompt_ids, outcome.candidate_ids
     unsteered = outcome.certificate.fp32.unsteered
     assert unsteered == pytest.approx(plain.scores(adapted(model), *asked), abs=1e-4)
     assert unsteered != pytest.approx(plain.scores(plain.load(model), *asked), abs=0.01)
-    assert outcome.model.weights != pair_of().identity.weights
+    assert outcome.model.weights != load(ModelSource(model)).identity.weights
     assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
@@ -100,22 +101,22 @@ def test_an_adapter_that_does_not_fit_is_refused(folder):
     save_file(tensors, folder / "other")
     (folder / "other").replace(folder / "adapter_model.safetensors")
     with pytest.raises(BadInput, match="does not fit the base"):
-        ModelSource(str(folder)).load()
+        load(ModelSource(str(folder)))
 
 
 def test_only_lora_in_safetensors_is_merged(folder):
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(BadInput, match="pickled weights are never read"):
-        ModelSource(str(folder)).load()
+        load(ModelSource(str(folder)))
     edit_adapter(folder, peft_type="P_TUNING")
     with pytest.raises(BadInput, match="'P_TUNING', and only LoRA"):
-        ModelSource(str(folder)).load()
+        load(ModelSource(str(folder)))
 
 
 def test_without_peft_an_adapter_is_refused_and_not_ignored(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(BadInput, match=r"replaycert\[lora\]"):
-        ModelSource(str(folder)).load()
+        load(ModelSource(str(folder)))
 
 
 @pytest.mark.filterwarnings("ignore")

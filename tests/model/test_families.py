@@ -10,9 +10,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.llama import modeling_llama
 
 from replaycert import Action, BadInput, Cell, Runtime, explain, load_protocol, verify_log
+from replaycert.engine.loading import load
+from replaycert.model.kernel_choice import kernels_of
 from replaycert.model.source import ModelSource
 from tests import families, plain, tiny
 from tests.cells import HASTY, UNREACHABLE
+from tests.raw_bits import load_afresh
 
 CELL = Cell(
     prompt="the old sky is a big red sea of the new moon is",
@@ -26,6 +29,9 @@ ROOMY = load_protocol("default").extend(
     accept_unsteered=False,
     tiers=[{"finder": "short-solve", "budget": 24}],
 )
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot run on the portable kernels")
 
 
 def assert_agrees(runtime, stock):
@@ -42,16 +48,14 @@ def test_a_family_runs_and_agrees_with_the_plain_scorer(name, tmp_path):
     folder = families.save(tmp_path / "model", name)
     with Runtime(folder) as runtime:
         outcome = assert_agrees(runtime, plain.load(folder))
-        scoring = runtime._runner.pair.anatomy.scoring
-    way = families.PORTABLE if outcome.certificate.environment.is_portable else scoring
-    assert way == families.ALL[name][2]
+    assert ModelSource(folder).is_as_stored
+    assert kernels_of(outcome.certificate.environment) == families.ALL[name][2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["packed", "stock"])
+@pytest.mark.usefixtures("on_stock")
 @pytest.mark.parametrize("name", ["mistral with layer types", "gemma4", "phi3", "qwen3.5"])
-def test_other_kernels_agree_too(name, kernels, tmp_path, monkeypatch):
-    monkeypatch.setenv("REPLAYCERT_MATMUL", kernels)
+def test_stock_kernels_agree_too(name, tmp_path):
     folder = families.save(tmp_path / "model", name)
     with Runtime(folder) as runtime:
         assert_agrees(runtime, plain.load(folder))
@@ -69,10 +73,19 @@ def test_a_search_commits_what_the_stock_model_says(name, tmp_path, store):
     assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
-@pytest.mark.parametrize("wrapper", ["gemma3", "mistral3"])
-def test_the_text_model_of_a_multimodal_wrapper_runs(wrapper, tmp_path):
-    kind = "gemma3_text" if wrapper == "gemma3" else "mistral"
-    folder = tiny.save_model(tmp_path / "model", kind, **tiny.ATTENTION, sliding_window=8)
+WRAPPED = {
+    "gemma3": ("gemma3_text", tiny.ATTENTION | {"sliding_window": 8}),
+    "gemma4": families.ALL["gemma4"][:2],
+    "mistral3": ("mistral", {}),
+}
+
+
+@pytest.mark.filterwarnings("error:.*cannot run on the portable kernels")
+@pytest.mark.parametrize("is_said", [False, True], ids=["no image token", "an image token"])
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_the_text_model_of_a_multimodal_wrapper_runs(wrapper, is_said, tmp_path):
+    kind, settings = WRAPPED[wrapper]
+    folder = tiny.save_model(tmp_path / "model", kind, **settings | {"pad_token_id": 2})
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "head_dim": 8}
     config = AutoConfig.for_model(
         wrapper,
@@ -81,6 +94,8 @@ def test_the_text_model_of_a_multimodal_wrapper_runs(wrapper, tmp_path):
         mm_tokens_per_image=4,
         tie_word_embeddings=False,
     )
+    if is_said:
+        config.image_token_id = tiny.make_tokenizer().convert_tokens_to_ids("Ġmoon")
     with torch.random.fork_rng():
         torch.manual_seed(0)
         AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
@@ -92,12 +107,12 @@ def test_the_text_model_of_a_multimodal_wrapper_runs(wrapper, tmp_path):
 
 def test_longrope_runs_only_as_far_as_it_stays_the_same_model(tmp_path):
     with Runtime(families.save(tmp_path / "model", "phi3 with longrope")) as runtime:
-        assert not runtime.certify(CELL, action=ACTION).certificate.environment.one_pass
+        assert runtime.certify(CELL, action=ACTION).certificate.environment.is_portable
         with pytest.raises(BadInput, match="64 positions"):
             runtime.certify(Cell(prompt="the" + " sky" * 70, target="red"))
 
 
-def test_a_model_that_ignores_a_trees_positions_is_run_by_branches(model, monkeypatch):
+def test_a_model_that_ignores_given_positions_runs_on_stock(model, monkeypatch):
     rotary = modeling_llama.LlamaModel.forward
     monkeypatch.setattr(
         modeling_llama.LlamaModel,
@@ -105,10 +120,10 @@ def test_a_model_that_ignores_a_trees_positions_is_run_by_branches(model, monkey
         lambda self, position_ids=None, **rest: rotary(self, **rest),
     )
     with Runtime(model) as runtime:
-        assert_agrees(runtime, plain.load(model))
-        assert runtime._runner.pair.anatomy.scoring == "branches"
+        assert not assert_agrees(runtime, plain.load(model)).certificate.environment.is_portable
 
 
+@pytest.mark.usefixtures("on_stock")
 def test_a_model_whose_cache_is_wrong_is_refused_by_name(model, monkeypatch):
     attend = modeling_llama.LlamaAttention.forward
     monkeypatch.setattr(
@@ -119,19 +134,28 @@ def test_a_model_whose_cache_is_wrong_is_refused_by_name(model, monkeypatch):
         ),
     )
     with pytest.raises(BadInput, match=r"do not agree with a plain one.*'llama'"):
-        ModelSource(model).load()
+        load(ModelSource(model))
 
 
 def test_a_model_that_sees_ahead_is_refused(model_of):
     with pytest.raises(BadInput, match="do not agree with a plain one"):
-        ModelSource(model_of(is_causal=False)).load()
+        load(ModelSource(model_of(is_causal=False)))
 
 
 def test_the_window_is_as_it_was_after_the_measurement(model_of):
     folder = model_of("mistral")
     stated = json.loads(Path(folder, "config.json").read_text())["sliding_window"]
-    for network in ModelSource(folder).load().networks.values():
-        assert network.model.config.sliding_window == stated
+    for model in load(ModelSource(folder), "stock").backend.models.values():
+        assert model.config.sliding_window == stated
+    for tapes in load_afresh(folder).backend.tapes.values():
+        assert tapes.plain.windows == [stated]
+
+
+def test_a_table_of_positions_that_ends_inside_the_window_is_not_traced(model_of):
+    source = ModelSource(model_of("gpt2", max_position_embeddings=41))
+    source.tokens.window = 42  # as for a family whose config states it under another name
+    with pytest.raises(BadInput, match="cannot be given the last of its 42 positions"):
+        load(source, "portable")
 
 
 @pytest.mark.slow

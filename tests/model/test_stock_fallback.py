@@ -1,4 +1,4 @@
-"""A model whose own code reads its matrices gives NaN on kernels that take them away."""
+"""A model whose own code reads its matrices cannot be traced."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import pytest
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from replaycert import BadInput, Runtime
+from replaycert.engine.loading import load
 from replaycert.model.source import ModelSource
 from tests.cells import EASY_FLAGS, GIVEN
 
@@ -20,7 +21,7 @@ def _reads_a_matrix(monkeypatch):
 
 
 def test_the_move_to_stock_kernels_is_a_warning_and_an_event(model, caplog):
-    said = "NaN or infinity on the portable kernels, so it runs on stock"
+    said = "its code reads the numbers of model.layers.0.mlp.up_proj.weight. It runs on stock"
     with Runtime(model) as runtime, pytest.warns(RuntimeWarning, match=said):
         outcome = runtime.run(GIVEN)
     assert (outcome.status, outcome.certificate.environment.is_portable) == ("committed", False)
@@ -31,8 +32,8 @@ def test_the_move_to_stock_kernels_is_a_warning_and_an_event(model, caplog):
 
 def test_it_is_refused_where_portable_kernels_were_asked_for(model, cli, monkeypatch):
     with pytest.raises(BadInput, match="portable kernels were asked for"):
-        ModelSource(model).load("portable")
+        load(ModelSource(model), "portable")
     monkeypatch.setenv("REPLAYCERT_MATMUL", "portable")
     done = cli("run", *EASY_FLAGS, "--model", model)
     assert done.code == 2
-    assert "portable kernels were asked for, and on them a plain pass gives NaN" in done.err
+    assert "portable kernels were asked for, and its code reads the numbers of" in done.err
