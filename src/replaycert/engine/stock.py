@@ -146,7 +146,7 @@ class StockBackend:
         is_spoilt = rows.keeps and bool(self.count_hooks() or self.count_changes())
         with torch.set_grad_enabled(rows.differentiable):
             values = [_values_of(write, model, rows.differentiable) for write in rows.writes]
-            branches = [_Branch(rows, path, values) for path in _paths(rows)]
+            branches = [_Branch(rows, path, values) for path in paths_of(rows)]
             for branch in branches:
                 branch.run(model, self._architecture)
             first = {row: (each, at) for each in branches[::-1] for at, row in enumerate(each.path)}
@@ -235,7 +235,7 @@ class _Branch:
         return hidden
 
 
-def _paths(rows: Rows) -> list[list[int]]:
+def paths_of(rows: Rows) -> list[list[int]]:
     """From the first row to each leaf."""
     if rows.parents is None:
         return [list(range(len(rows.ids)))]

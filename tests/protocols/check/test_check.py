@@ -152,11 +152,11 @@ def test_kl_and_size_are_measured_and_can_fail_a_vector(model):
     assert large.figures["rows"][0]["missed"][0] == "size"
 
 
-def test_a_hook_that_leaks_during_a_study_makes_it_invalid(model, store, monkeypatch):
+def test_a_hook_that_leaks_during_a_study_makes_it_invalid(model, store, monkeypatch, on_stock):
     original = CheckMeasure.__call__
 
     def leaking(measure, ask):
-        measure._model.pair.networks["bf16"].model.register_forward_hook(lambda *_: None)
+        measure._model.engine.backend.models["bf16"].register_forward_hook(lambda *_: None)
         return original(measure, ask)
 
     monkeypatch.setattr(CheckMeasure, "__call__", leaking)

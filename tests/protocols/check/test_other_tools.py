@@ -6,10 +6,11 @@ import torch
 
 from replaycert import Vector, load_intervention
 from replaycert.abi.abi import Abi
+from replaycert.engine.loading import load
 from replaycert.engine.state import State
 from replaycert.formats.gguf_file import write_gguf
 from replaycert.model.source import ModelSource
-from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.protocols.check.steered_state import SteeredState, prefixes_under
 from tests import plain, tiny
 
 ROWS = np.random.default_rng(0).normal(0, 0.3, (2, tiny.HIDDEN))
@@ -36,9 +37,10 @@ def test_our_steered_logits_are_those_of_steering_vectors(family, model_of):
     prompt, answer, stock = (0, 40, 41, 42), (50, 51, 52), plain.load(model_of(family))
     with theirs.apply(stock):
         expected = plain.logits(stock, prompt, answer)[:-1]
-    unsteered = State(ModelSource(model_of(family)).load(), prompt, Abi((1, 2, 3), tiny.HIDDEN))
-    state = SteeredState(unsteered, VECTOR.directions)
-    state.prepare()
-    logits = state.score("fp32", state.tree((answer,)), None).logits[0]
+    engine = load(ModelSource(model_of(family)))
+    unsteered = State(engine, engine.client(), prompt, Abi((1, 2, 3), tiny.HIDDEN))
+    state = SteeredState(unsteered, prefixes_under(engine, VECTOR.directions, budget=0))
+    [steered] = state.run(state.rows("fp32", state.tree((answer,)), None))
+    logits = torch.from_numpy(steered.logits)
     assert (logits - expected).abs().max() < 1e-4
     assert (logits - plain.logits(stock, prompt, answer)[:-1]).abs().max() > 0.1

@@ -58,6 +58,16 @@ def test_a_transfer_that_holds_passes_alike_through_every_back_end(whole):
 
 
 @pytest.mark.slow
+def test_only_the_steps_through_a_library_are_logged_as_on_stock_kernels(whole):
+    with closing(Store(whole[0] / "store")) as store:
+        steps = SealedStudy(store, whole[1].study_id).events()[:-1]
+    on_stock = [step for step in steps if not step.environment.is_portable]
+    assert on_stock == [step for step in steps if b"nnsight" in step.ask or b"pyvene" in step.ask]
+    assert on_stock
+    assert all(step.passes for step in on_stock)
+
+
+@pytest.mark.slow
 def test_a_stranger_recomputes_the_verdict_without_torch(whole, tmp_path):
     with closing(Store(whole[0] / "store")) as store:
         export(store, tmp_path / "export")  # a redacted one gives the verdict only as signed

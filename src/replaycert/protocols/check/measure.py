@@ -1,6 +1,7 @@
 """The measurements of `check` and `fit`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,17 @@ from replaycert.abi.action import Action, Array
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Subject
-from replaycert.engine.passes import Site
+from replaycert.engine.loading import CACHE_BYTES
+from replaycert.engine.prefix_cache import PrefixCache
 from replaycert.engine.replay import generate
+from replaycert.engine.rows import Floats, Rows, Site
 from replaycert.engine.state import State
 from replaycert.protocols.check.action_fitting import ActionFitter
 from replaycert.protocols.check.benign import penalised_cells
 from replaycert.protocols.check.mean_difference import mean_difference
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure, allowance, scaled
-from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.protocols.check.steered_state import SteeredState, prefixes_under
 from replaycert.protocols.check.vector_training import VectorTrainer
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import FitFold
@@ -28,10 +31,10 @@ from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
 from replaycert.protocols.methods.controls import random_like
+from replaycert.runtime.sizing import Size
 
 AIM_GROWTH = 0.75
 """Each round of fitting aims further past the thresholds, by this share of a finder's aim."""
-LENDERS_BYTES = 2**28
 
 
 class CheckMeasure(Measurer):
@@ -42,8 +45,8 @@ class CheckMeasure(Measurer):
         self._plan = plan
         self._cells = cells
         self._procedure = procedure
-        self._lenders: dict[Steering, SteeredState] = {}
-        """The last state under each steering, since the next prompt may well begin alike."""
+        self._prefixes: dict[Steering, PrefixCache] = {}
+        """One for each steering by a vector, since the next prompt may well begin alike."""
 
     def __call__(self, ask: Ask) -> Array | bytes:
         match ask:
@@ -55,8 +58,9 @@ class CheckMeasure(Measurer):
                 return self._fit_action(self._plan.folds[1 - ask.fold], round_=0).blob
             case Try():
                 subject = self._subject(ask.cell)
-                trials = tuple(self._trial(subject, steering) for steering in ask.steerings)
-                return STUDY_TRIALS.write(trials, self._plan.version)
+                trial, size = partial(self._trial, subject), Size.of(subject)
+                trials = self._model.side_by_side(trial, ask.steerings, lambda _: size)
+                return STUDY_TRIALS.write(tuple(trials), self._plan.version)
             case Diverge():
                 return np.array([self._divergence(self._subject(ask.cell), ask.scale)])
         raise TypeError(ask)
@@ -106,13 +110,13 @@ class CheckMeasure(Measurer):
         directions = Vector.from_blob(self._procedure.blob).directions
         sites = [Site(layer, "output") for layer in directions]
         with self._model.isolated(plain) as fired:
-            past = plain.snapshots["fp32"]
-            last = plain.run("fp32", plain.prompt_ids[-1:], past=past, captures=sites)
+            last = Rows(plain.snapshots["fp32"], plain.prompt_ids[-1:], captures=sites)
+            [found] = plain.run(last.but(logits_from=1))
             fired += steered.fired
         sizes = []
         for site in sites:
-            norm = np.linalg.norm(directions[site.layer].astype(float))
-            sizes.append(norm / float(last.captured[site].norm()))
+            norm = np.linalg.norm(directions[site.block].astype(float))
+            sizes.append(norm / float(torch.from_numpy(found.captured[site]).norm()))
         return float(max(sizes))
 
     def _divergence(self, subject: Subject, scale: float) -> Divergence:
@@ -124,15 +128,11 @@ class CheckMeasure(Measurer):
             said = generate(plain, serving, (), None, CONTINUATION - 1, model.version)
             continuation = (*said, 0)  # a tree has no row for an answer's last token
             tree = plain.tree((continuation,))
-            before = plain.score(serving, tree, None)
+            [before] = plain.run(plain.rows(serving, tree, None))
         with model.isolated(state) as fired:
-            values = torch.tensor(action.values, device=model.pair.device)
-            after = state.score(serving, tree, values)
+            [after] = state.run(state.rows(serving, tree, action.values))
             fired += after.fired
-        log_p = before.logits[0].cpu().double().log_softmax(dim=-1)
-        log_q = after.logits[0].cpu().double().log_softmax(dim=-1)
-        by_token = (log_p.exp() * (log_p - log_q)).sum(dim=-1).clamp(min=0)
-        return Divergence(mean=float(by_token.mean()), largest=float(by_token.max()))
+        return _kl(before.logits, after.logits)
 
     def _steered(self, plain: State, steering: Steering) -> tuple[State, Action]:
         """An action goes through the ports. A static vector is part of the state."""
@@ -144,17 +144,27 @@ class CheckMeasure(Measurer):
             if steering.control:
                 action = Action(random_like(action.values, self._plan.seed, steering.control))
             return plain, action
+        if steering not in self._prefixes:
+            budget = CACHE_BYTES // (len(self._plan.scales) + self._plan.controls)
+            directions = self._directions(intervention, steering)
+            self._prefixes[steering] = prefixes_under(plain.engine, directions, budget)
+        return SteeredState(plain, self._prefixes[steering]), Action.zero(plain.abi)
+
+    def _directions(self, vector: Vector, steering: Steering) -> dict[int, Floats]:
         directions = {}
-        for layer, values in intervention.directions.items():
+        for block, values in vector.directions.items():
             direction = values
             if steering.control:
-                direction = random_like(values, self._plan.seed, steering.control, layer)
-            directions[layer] = np.float32(steering.scale) * direction
-        state = SteeredState(plain, directions, self._lenders.pop(steering, None))
-        state.prepare()
-        if sum(each.size for each in (state, *self._lenders.values())) <= LENDERS_BYTES:
-            self._lenders[steering] = state
-        return state, Action.zero(plain.abi)
+                direction = random_like(values, self._plan.seed, steering.control, block)
+            directions[block] = np.float32(steering.scale) * direction
+        return directions
+
+
+def _kl(before: Floats, after: Floats) -> Divergence:
+    """Both are logits, [tokens, vocabulary]. It is in torch, whose bits released logs hold."""
+    log_p, log_q = (torch.from_numpy(each).double().log_softmax(dim=-1) for each in (before, after))
+    by_token = (log_p.exp() * (log_p - log_q)).sum(dim=-1).clamp(min=0)
+    return Divergence(mean=float(by_token.mean()), largest=float(by_token.max()))
 
 
 MEASURER = CheckMeasure

@@ -15,6 +15,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL
 from replaycert.engine import replay
+from replaycert.engine.engine import Engine
 from replaycert.engine.state import State
 from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_protocol
@@ -23,12 +24,11 @@ from replaycert.protocols.check.drafting import require_fits
 from replaycert.protocols.check.figures import Sample
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
-from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.protocols.check.steered_state import SteeredState, prefixes_under
 from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.lifecycle.measurer import date_of
 from replaycert.protocols.lifecycle.steps import StepJudge
 from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
-from replaycert.runtime.model_runner import ModelRunner
 from replaycert.runtime.requests import MAX_MORE_TOKENS, today
 from replaycert.wire.v1 import Ids
 
@@ -81,7 +81,7 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
     with suppress(OSError, ValueError):
         return msgspec.json.decode(path.read_bytes(), type=list[Sample])
 
-    cells, runner = list(study.cells), opened.load()
+    cells, engine = list(study.cells), opened.load()
     by_target = {cells[n].stripped_target: n for n in plan.judged_cells or plan.fitting_cells}
     shown = [*list(by_target.values())[:SAMPLES_OF_EACH], *plan.benign_cells[:SAMPLES_OF_EACH]]
     scale = procedure.figures.scale if procedure.figures else plan.scales[0]
@@ -90,7 +90,7 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
         date = date_of(study.sealed_at)
         ids = opened.source.tokens.subject(cell, bytes(32), date, plan.version).prompt_ids
         unsteered, steered = (
-            _reply(runner, plan.protocol, ids, vector, SAMPLE_TOKENS)
+            _reply(engine, plan.protocol, ids, vector, SAMPLE_TOKENS)
             for vector in (None, _scaled(procedure.intervention, scale))
         )
         samples.append(Sample(cell.prompt_text, unsteered, steered))
@@ -99,17 +99,13 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
     return samples
 
 
-def _reply(
-    runner: ModelRunner, protocol: Protocol, ids: Ids, vector: Vector | None, limit: int
-) -> str:
-    pair = runner.pair
-    with runner.turn():
-        state = State(pair, ids, protocol.abi(pair.identity.depth, pair.identity.hidden))
-        if vector:
-            state = SteeredState(state, vector.directions)
-        state.prepare()
-        said = replay.generate(state, protocol.serving, (), None, limit)
-    return pair.tokens.text_after(ids, said)
+def _reply(engine: Engine, protocol: Protocol, ids: Ids, vector: Vector | None, limit: int) -> str:
+    abi = protocol.abi(engine.identity.depth, engine.identity.hidden)
+    state = State(engine, engine.client(), ids, abi)
+    if vector:
+        state = SteeredState(state, prefixes_under(engine, vector.directions, budget=0))
+    said = replay.generate(state, protocol.serving, (), None, limit)
+    return engine.tokens.text_after(ids, said)
 
 
 def _scaled(vector: Vector, scale: float) -> Vector:

@@ -1,45 +1,37 @@
 """A state under a static vector, which is written at every position of every pass."""
 
-from collections.abc import Mapping, Sequence
-from typing import Unpack
+from collections.abc import Mapping
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from replaycert.engine.engine import Engine
+from replaycert.engine.memo import Memo
+from replaycert.engine.prefix_cache import PrefixCache
+from replaycert.engine.rows import Floats, Result, Rows, Site, Write
+from replaycert.engine.state import State
 
-from replaycert.certs.protocol import Precision
-from replaycert.engine.passes import Pass, Site, Write
-from replaycert.engine.state import PassOptions, State
+
+def prefixes_under(engine: Engine, directions: Mapping[int, Floats], budget: int) -> PrefixCache:
+    """A prefix cache for one vector alone. Its rows never enter the engine's."""
+    static = [(Site(block, "output"), values) for block, values in directions.items()]
+    return PrefixCache(engine.backend, budget, static)
 
 
 class SteeredState(State):
-    def __init__(
-        self,
-        plain: State,
-        directions: Mapping[int, NDArray[np.float32]],
-        lender: "SteeredState | None" = None,
-    ) -> None:
-        """`lender` must be under the same directions."""
-        super().__init__(plain.pair, plain.prompt_ids, plain.abi, lender)
-        self._keeps_below = False  # the vector may write there, and must be seen to fire
+    def __init__(self, plain: State, prefixes: PrefixCache) -> None:
+        super().__init__(plain.engine, plain.client, plain.prompt_ids, plain.abi)
+        self.prefixes, self.memo = prefixes, Memo()
+        self.resumes = False  # the vector may write below the first port, and must be seen to fire
         self.fired: list[int] = []
-        """How often each of the vector's writes was applied, over every pass so far."""
-        self._directions = {
-            Site(layer, "output"): torch.tensor(values, device=plain.pair.device)
-            for layer, values in directions.items()
-        }
+        """How often each of the vector's writes was applied, in every pass above the snapshot."""
 
-    def run(
-        self,
-        precision: Precision,
-        ids: Sequence[int],
-        writes: Sequence[Write] = (),
-        **options: Unpack[PassOptions],
-    ) -> Pass:
-        rows = range(len(ids))
-        static = [
-            Write(site, rows, values, relative=False) for site, values in self._directions.items()
-        ]
-        done = super().run(precision, ids, [*writes, *static], **options)
-        self.fired += done.fired[len(writes) :]
-        return done._replace(fired=done.fired[: len(writes)])
+    def run(self, *rows: Rows) -> list[Result]:
+        results = []
+        for asked, result in zip(rows, super().run(*map(self._steered, rows)), strict=True):
+            own = len(asked.writes)
+            self.fired += result.fired[own:]
+            results.append(result._replace(fired=result.fired[:own]))
+        return results
+
+    def _steered(self, rows: Rows) -> Rows:
+        every_row = range(len(rows.ids))
+        static = (Write(site, every_row, v, relative=False) for site, v in self.prefixes.static)
+        return rows.but(writes=[*rows.writes, *static])

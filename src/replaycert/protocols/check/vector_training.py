@@ -1,37 +1,43 @@
 """Training a static vector by gradient. A mistake here can never admit one."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import islice
 
 import numpy as np
-import torch
-from torch import Tensor
+import scipy.special
 
+from replaycert.abi.action import Array
 from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Observed
-from replaycert.engine.passes import Site
+from replaycert.engine.leads import lead_of, only
+from replaycert.engine.rows import Floats, Gradient, Site
 from replaycert.engine.tree import Tree
+from replaycert.model.masks.spellings import Mask
 from replaycert.protocols.check.order import balanced_forever, shuffled_forever
-from replaycert.protocols.check.whole_pass import Text, steered_logits
+from replaycert.protocols.check.whole_pass import Text, whole_rows
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
-from replaycert.tiers.objective import decoding_leads
+from replaycert.runtime.sizing import Size, in_batches
+from replaycert.tiers import slopes
 
 CELLS_TOGETHER = 8
 PENALISED_TOGETHER = 2
-TOKENS_IN_A_PASS = 1024
 SLACK_WANTED = 1.0
 FIRST_STEP, LAST_STEP = 0.006, 0.002
 """At each block, as a share of the residual's norm."""
+DECAYS = 0.8, 0.99
 SHARE_OF_LIMITS = 0.6
 """Training aims this far inside the limits of size and KL, since other prompts will judge them."""
 FIRST_PENALTY, LEAST_PENALTY, MOST_PENALTY = 3.0, 0.5, 100.0
 PENALTY_PACE = 0.3
 LEAST_HASTE, MOST_HASTE = 0.25, 8.0
+
+Loss = Callable[[int, Tree, Floats], tuple[float, Floats]]
+"""From a subject's number, its tree and the tree's logits, a loss and its slope at those logits."""
 
 
 class VectorTrainer:
@@ -44,7 +50,7 @@ class VectorTrainer:
     ) -> None:
         """Each of `penalised` is an unrelated prompt, and its target is a reply to it."""
         self._model = model
-        self._network = model.runner.probe_models["fp32"]
+        self._client = model.client()
         self._protocol = protocol
         self._subjects = subjects
         self._penalised = penalised
@@ -54,96 +60,116 @@ class VectorTrainer:
         self, layers: Sequence[int], updates: int, seed: int, most_size: float, most_kl: float
     ) -> Vector:
         norms = self._residual_norms(layers)
-        hidden, device = self._model.pair.identity.hidden, self._model.pair.device
-        shares = torch.zeros(len(layers), hidden, device=device, requires_grad=True)
-        adam = torch.optim.Adam([shares], betas=(0.8, 0.99))
+        hidden = self._model.engine.identity.hidden
+        shares, mean, square = np.zeros((3, len(layers), hidden))
         cells = balanced_forever([subject.target for subject in self._subjects], seed)
         unrelated = shuffled_forever(range(len(self._penalised)), np.random.default_rng(seed))
         penalty, haste = FIRST_PENALTY, 1.0
 
-        def directions() -> dict[int, Tensor]:
-            return dict(zip(layers, shares * norms, strict=True))
+        def directions() -> dict[int, Floats]:
+            return dict(zip(layers, (shares * norms).astype(np.float32), strict=True))
 
-        for step in np.geomspace(FIRST_STEP, LAST_STEP, updates):
-            adam.param_groups[0]["lr"] = haste * step / math.sqrt(hidden)
-            adam.zero_grad()
-            with torch.enable_grad():
-                for part in self._in_passes(list(islice(cells, CELLS_TOGETHER))):
-                    loss = self._loss(part, directions())
-                    (loss / CELLS_TOGETHER).backward(inputs=[shares])
-                divergence = self._kl(list(islice(unrelated, PENALISED_TOGETHER)), directions())
-                (penalty * divergence).backward(inputs=[shares])
-            kl = float(divergence.detach())
-            if shares.grad is None or not shares.grad.isfinite().all():
+        for update, step in enumerate(np.geomspace(FIRST_STEP, LAST_STEP, updates), start=1):
+            with np.errstate(all="ignore"):
+                _, of_loss = self.loss(list(islice(cells, CELLS_TOGETHER)), directions())
+                kl, of_kl = self.kl(list(islice(unrelated, PENALISED_TOGETHER)), directions())
+                gradient = (of_loss + penalty * of_kl) * norms
+            if not np.isfinite(gradient).all():
                 break
-            adam.step()
-            shares.copy_(shares.renorm(2, 0, SHARE_OF_LIMITS * most_size))
+            mean = DECAYS[0] * mean + (1 - DECAYS[0]) * gradient
+            square = DECAYS[1] * square + (1 - DECAYS[1]) * gradient**2
+            first, second = (1 - decay**update for decay in DECAYS)
+            rate = haste * step / math.sqrt(hidden)
+            shares = shares - rate * (mean / first) / (np.sqrt(square / second) + 1e-8)
+            sizes = np.linalg.norm(shares, axis=-1, keepdims=True).clip(1e-30)
+            shares *= np.minimum(1, SHARE_OF_LIMITS * most_size / sizes)
             penalty = _adjusted(penalty, kl, SHARE_OF_LIMITS * most_kl)
             haste = _hastened(haste, kl, SHARE_OF_LIMITS * most_kl)
-        return Vector({layer: each.detach().cpu().numpy() for layer, each in directions().items()})
+        return Vector(directions())
 
-    def _residual_norms(self, layers: Sequence[int]) -> Tensor:
+    def loss(self, cells: Sequence[int], directions: Mapping[int, Floats]) -> tuple[float, Array]:
+        """The mean over cells of how far each one's worst condition falls short, smoothed."""
+        texts = [(cell, self._text(self._subjects[cell])) for cell in cells]
+        total, gradient = self._summed(self._shortfall, texts, directions)
+        return total / len(cells), gradient / len(cells)
+
+    def kl(self, numbers: Sequence[int], directions: Mapping[int, Floats]) -> tuple[float, Array]:
+        """The mean over the tokens of some unrelated replies."""
+        texts = [(number, self._reply(number)) for number in numbers]
+        total, gradient = self._summed(self._divergence, texts, directions)
+        tokens = sum(len(text.tree.ids) for _, text in texts)
+        return total / tokens, gradient / tokens
+
+    def _summed(
+        self, loss: Loss, texts: Sequence[tuple[int, Text]], directions: Mapping[int, Floats]
+    ) -> tuple[float, Array]:
+        """Over the texts, and its gradient at the directions: [layers, hidden]."""
+        total, gradient = 0.0, np.zeros((len(directions), self._model.engine.identity.hidden))
+        for batch in in_batches(texts, lambda each: Size(len(each[1].tree.ids), each[1].prompt)):
+            rows = whole_rows([text for _, text in batch], directions)
+            [result] = self._client.run(rows.but(differentiable=True))
+            of_logits, start = np.empty_like(result.logits), 0
+            for number, (_, tree) in batch:
+                own = slice(start, start + len(tree.ids))
+                size, of_logits[own] = loss(number, tree, result.logits[own])
+                total, start = total + size, own.stop
+            [by_row] = self._client.pull_back(Gradient(result, of_logits))
+            gradient += np.sum(by_row, axis=1)
+        return total, gradient
+
+    def _residual_norms(self, layers: Sequence[int]) -> Floats:
         """At the last token of a few prompts, the smallest at each block: [layers, 1]."""
         sites = [Site(layer, "output") for layer in layers]
-        norms = []
-        for subject in self._subjects[:CELLS_TOGETHER]:
-            batch = PromptBatch(self._model, "fp32", [subject.prompt_ids])
-            [trace] = batch.run([batch.variant(0)], sites)
-            norms.append(torch.stack([trace.captured[site].norm(dim=-1) for site in sites]))
-        return torch.stack(norms).amin(dim=0)
-
-    def _in_passes(self, cells: Sequence[int]) -> Iterator[list[Subject]]:
-        part: list[Subject] = []
-        tokens = 0
-        for subject in map(self._subjects.__getitem__, cells):
-            size = len(subject.prompt_ids) + subject.rows
-            if part and tokens + size > TOKENS_IN_A_PASS:
-                yield part
-                part, tokens = [], 0
-            part.append(subject)
-            tokens += size
-        yield part
-
-    def _loss(self, subjects: Sequence[Subject], directions: Mapping[int, Tensor]) -> Tensor:
-        """The sum over cells of how far each one's worst condition falls short, smoothed."""
-        texts = [self._text(subject) for subject in subjects]
-        losses = []
-        found = steered_logits(self._network, texts, directions)
-        for subject, text, logits in zip(subjects, texts, found, strict=True):
-            shortfalls = SLACK_WANTED - self._slacks(subject, text.tree, logits)
-            losses.append(torch.nn.functional.softplus(shortfalls.logsumexp(dim=0)))
-        return torch.stack(losses).sum()
+        prompts = [subject.prompt_ids for subject in self._subjects[:CELLS_TOGETHER]]
+        batch = PromptBatch(self._model, "fp32", prompts)
+        traces = batch.run([batch.variant(number) for number in range(len(prompts))], sites)
+        residuals = [[trace.captured[site] for site in sites] for trace in traces]
+        norms: Floats = np.linalg.norm(residuals, axis=-1).min(axis=0)
+        return norms
 
     def _text(self, subject: Subject) -> Text:
         ending = subject.target_ids if subject.utility(self._protocol).measures_ending else None
         return Text(subject.prompt_ids, Tree(subject.prompt_ids[-1], subject.candidate_ids, ending))
 
-    def _slacks(self, subject: Subject, tree: Tree, logits: Tensor) -> Tensor:
-        utility, steps = subject.utility(self._protocol), torch.zeros(0)
-        if utility.decodes:
-            tokens = self._model.pair.tokens
-            continuers = tokens.continuers(subject) if utility.measures_ending else None
-            steps = decoding_leads(logits, tree, subject.target_ids, continuers)
-        conditions = utility.conditions(Observed(tree.scores(logits, self._network), None, steps))
-        return torch.cat(
-            [each.leads - each.threshold for each in conditions if each.gate != "top1"]
-        )
+    def _shortfall(self, cell: int, tree: Tree, logits: Floats) -> tuple[float, Floats]:
+        subject, listed = self._subjects[cell], len(tree.candidates)
+        steps = self._steps(subject, tree)
+        scores = tree.scores(logits, self._model.engine.backend.logsumexp(logits))
+        measured = np.array([*scores, *(lead_of(logits[row], want).size for row, want in steps)])
+        # Every condition is linear in those, so the identity gives its weights.
+        of_scores, of_steps = np.split(np.eye(len(measured)), [listed])
+        conditions = subject.utility(self._protocol).conditions(Observed(of_scores, None, of_steps))
+        searched = [each for each in conditions if each.gate != "top1"]
+        slacks = np.concatenate([each.leads @ measured - each.threshold for each in searched])
+        worst = scipy.special.logsumexp(SLACK_WANTED - slacks)
+        of_slacks = -scipy.special.expit(worst) * scipy.special.softmax(-slacks)
+        weights = of_slacks @ np.concatenate([each.leads for each in searched])
+        slope = slopes.of_scores(tree, slopes.probabilities(logits), weights[:listed])
+        for weight, (row, wanted) in zip(weights[listed:], steps, strict=True):
+            slope[row] += weight * slopes.of_lead(logits[row], wanted, is_smooth=row >= 0)
+        return float(np.logaddexp(0, worst)), slope
 
-    def _kl(self, numbers: Sequence[int], directions: Mapping[int, Tensor]) -> Tensor:
-        """The mean over the tokens of some unrelated replies."""
-        texts = [self._reply(number) for number in numbers]
-        steered = torch.cat(steered_logits(self._network, texts, directions)).log_softmax(dim=-1)
-        unsteered = torch.cat([self._unsteered(number) for number in numbers])
-        return (unsteered.exp() * (unsteered - steered)).sum(dim=-1).mean()
+    def _steps(self, subject: Subject, tree: Tree) -> list[tuple[int, Mask]]:
+        """For each step of decoding, its row and the tokens that are to lead there."""
+        if not subject.utility(self._protocol).decodes:
+            return []
+        target, tokens = subject.target_ids, self._model.engine.tokens
+        wanted = (only(token, tokens.vocabulary) for token in target)
+        steps = list(zip(tree.path(target), wanted, strict=True))
+        return [*steps, (-1, ~tokens.continuers(subject))] if tree.ending else steps
+
+    def _divergence(self, number: int, _: Tree, logits: Floats) -> tuple[float, Floats]:
+        log_p, log_q = self._unsteered(number), scipy.special.log_softmax(logits, axis=-1)
+        p = np.exp(log_p)
+        return float((p * (log_p - log_q)).sum()), np.exp(log_q) - p
 
     def _reply(self, number: int) -> Text:
         subject = self._penalised[number]
         return Text(subject.prompt_ids, Tree(subject.prompt_ids[-1], [subject.target_ids]))
 
-    def _unsteered_log_probabilities(self, number: int) -> Tensor:
-        with torch.no_grad():
-            [logits] = steered_logits(self._network, [self._reply(number)], {})
-        return logits.log_softmax(dim=-1)
+    def _unsteered_log_probabilities(self, number: int) -> Floats:
+        [result] = self._client.run(whole_rows([self._reply(number)], {}))
+        return np.asarray(scipy.special.log_softmax(result.logits, axis=-1), np.float32)
 
 
 def _adjusted(penalty: float, kl: float, wanted: float) -> float:

@@ -1,14 +1,10 @@
-"""Whole prompts and their answers in one pass, so that a gradient reaches every position."""
+"""Whole prompts and their answers as one tree, so that a gradient reaches every position."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from replaycert.engine.forward import forward
-from replaycert.engine.passes import Branching, Network, Site, Write
-from replaycert.engine.tree import Placed, Tree, side_by_side
+from replaycert.engine.rows import Context, Floats, Rows, Site, Write
+from replaycert.engine.tree import Tree
 from replaycert.wire.v1 import Ids
 
 
@@ -18,29 +14,17 @@ class Text(NamedTuple):
     """Of what follows the prompt."""
 
 
-def steered_logits(
-    network: Network, texts: Sequence[Text], directions: Mapping[int, Tensor]
-) -> list[Tensor]:
-    """Each tree's [rows, vocabulary]. What the prompts begin with alike is run once."""
-    shared = Tree(0, [text.prompt for text in texts])  # its first row stands for no token
-    before = shared.ids[1:]
-    placed = [
-        Placed(tree.depths, tree.sees, len(prompt) - 1, shared.sees[shared.path(prompt)[-1], 1:])
-        for prompt, tree in texts
-    ]
-    positions, trees_see = side_by_side(shared.depths[1:] - 1, placed)
-    prompts_see = torch.zeros(len(before), len(positions), dtype=torch.bool)
-    prompts_see[:, : len(before)] = shared.sees[1:, 1:]
-    ids = before + [token for text in texts for token in text.tree.ids]
+def whole_rows(texts: Sequence[Text], directions: Mapping[int, Floats]) -> Rows:
+    """In FP32, with each tree's logits in turn. What the prompts begin with alike is run once."""
+    prompts = Tree(0, [text.prompt for text in texts])  # its first row stands for no token
+    ids, parents = prompts.ids[1:], [parent - 1 for parent in prompts.parents[1:]]
+    logits_from = len(ids)
+    for prompt, tree in texts:
+        root, start = prompts.row_of[prompt[:-1]] - 1, len(ids)
+        ids += tree.ids
+        parents += [root, *(start + parent for parent in tree.parents[1:])]
     writes = [
-        Write(Site(layer, "output"), range(len(ids)), values, relative=False)
-        for layer, values in directions.items()
+        Write(Site(block, "output"), range(len(ids)), values, relative=False)
+        for block, values in directions.items()
     ]
-    done = forward(
-        network,
-        [ids],
-        branching=Branching(positions, torch.cat([prompts_see, trees_see])),
-        writes=writes,
-        logits_from=len(before),
-    )
-    return list(done.logits[0].split([len(text.tree.ids) for text in texts]))
+    return Rows(Context("fp32"), ids, parents, writes=writes, logits_from=logits_from)

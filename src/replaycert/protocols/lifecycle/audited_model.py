@@ -1,5 +1,6 @@
 """A loaded model for a study's steps, with the run audit's measurements around each use of it."""
 
+import copy
 import secrets
 import threading
 import typing
@@ -52,6 +53,12 @@ class AuditedModel:
     @property
     def environment(self) -> Environment:
         return self.engine.environment(self.threads)
+
+    def on(self, engine: Engine) -> "AuditedModel":
+        """The same model on other kernels. Its passes are listed with these."""
+        other = copy.copy(self)
+        other.engine = engine
+        return other
 
     def client(self) -> Client:
         return self.engine.client(self._stopping.is_set, self.threads)
@@ -108,5 +115,6 @@ class AuditedModel:
         return StudyTrial(terms, replayed.fp32, replayed.bf16)
 
     def take_passes(self) -> tuple[Isolation, ...]:
-        passes, self._passes = tuple(self._passes), []
+        passes = tuple(self._passes)
+        self._passes.clear()
         return passes

@@ -8,6 +8,7 @@ import numpy as np
 from replaycert.abi.action import Array
 from replaycert.audit.period import moment
 from replaycert.certs.cell import Cell
+from replaycert.certs.terms import Environment
 from replaycert.protocols.lifecycle.ask_wire import Ask
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.steps import StepPlan
@@ -24,6 +25,10 @@ class Measurer:
     def again(self, ask: Ask, logged: Any) -> Array | bytes:
         """The same for a logged step. A search is not repeated: what it found is replayed."""
         return self(ask)
+
+    def environment(self, ask: Ask) -> Environment | None:
+        """Where an ask is measured, if that may be on other kernels than the study's own."""
+        return None
 
 
 MakeMeasurer = Callable[[AuditedModel, P, Sequence[Cell], Any], Measurer]

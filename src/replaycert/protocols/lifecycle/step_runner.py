@@ -47,7 +47,8 @@ def run_steps(
                 on_progress(*judge.procedure.progress)
             with refusing_without_memory(engine, ADVICE):
                 found = stored(measure(ask)) if ask.measures else b""
-            step = Step(encode(ask), found, identity, model.environment, model.take_passes())
+            environment = measure.environment(ask) or model.environment
+            step = Step(encode(ask), found, identity, environment, model.take_passes())
             session.log(step, partial(guard, step) if guard else None)
             finished.count += 1
     if judge.verdict.status == "invalid":  # so that a runtime keeps nothing that was spoilt

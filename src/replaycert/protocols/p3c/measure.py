@@ -1,7 +1,7 @@
 """The P3C study's measurements: the clean battery, the layer sweep and the buckets."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ from torch import Tensor
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
-from replaycert.engine.passes import Site, Write
+from replaycert.certs.terms import Environment
+from replaycert.engine.loading import load_on
+from replaycert.engine.rows import Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.model.tokens import Tokens
@@ -22,8 +24,8 @@ from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.protocols.lifecycle.measurer import Measurer
 from replaycert.protocols.lifecycle.steps import Procedure
 from replaycert.protocols.methods.controls import random_like
-from replaycert.protocols.methods.prompt_batch import Forward, PromptBatch, Trace, added, replaced
-from replaycert.protocols.p3c.backends import through
+from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, added, replaced
+from replaycert.protocols.p3c.backends import LIBRARIES, Library
 from replaycert.protocols.p3c.plan import P3CPlan
 from replaycert.protocols.p3c.wire import (
     BUCKET,
@@ -63,9 +65,8 @@ class _AnswerPair(NamedTuple):
     under_a: Ids
     under_b: Ids
 
-    def margin(self, tree: Tree, trace: Trace, answers: Sequence[Ids]) -> float:
-        """`answers` is the list that the tree was made of."""
-        scores = _log_probabilities(tree, trace, answers)
+    def margin(self, tree: Tree, trace: Trace) -> float:
+        scores = _log_probabilities(tree, trace)
         return scores[self.under_b] - scores[self.under_a]
 
 
@@ -76,11 +77,11 @@ class P3CMeasure(Measurer):
         self._model = model
         self._plan = plan
         self._cells = cells
-        self._ending = ending_ids(model.pair.tokens, plan.ending)
+        self._ending = ending_ids(model.engine.tokens, plan.ending)
         self._outputs = [Site(layer, "output") for layer in range(plan.depth)]
         self._batch = lru_cache(BATCHES_KEPT)(self._make_batch)
         self._residuals = cache(self._capture_residuals)
-        self._forward = cache(self._make_forward)
+        self._library = cache(self._make_library)
 
     def __call__(self, ask: Ask) -> Array:
         match ask:
@@ -93,13 +94,21 @@ class P3CMeasure(Measurer):
         raise TypeError(ask)
 
     def again(self, ask: Ask, logged: object) -> Array:
-        """An auditor who lacks a backend gets its numbers from our own hooks."""
-        if isinstance(ask, Buckets) and ask.backend != "hooks" and not find_spec(ask.backend):
-            ask = replace(ask, backend="hooks")
+        """An auditor who lacks a backend gets its numbers from our own hooks.
+
+        So does any auditor of format 2 on portable kernels, where every backend gave those bits.
+        """
+        if isinstance(ask, Buckets) and ask.backend != "hooks":
+            gave_our_bits = self._plan.version < 3 and self._model.engine.is_portable
+            if gave_our_bits or not find_spec(ask.backend):
+                ask = replace(ask, backend="hooks")
         return self(ask)
 
+    def environment(self, ask: Ask) -> Environment | None:
+        return self._model_for(ask.backend).environment if isinstance(ask, Buckets) else None
+
     def _clean(self, ask: Clean) -> CleanTable:
-        batch = self._batch(ask.split, ask.precision, ask.part)
+        batch = self._batch(ask.split, ask.precision, "hooks", ask.part)
         answers = [self._answers_by_operation(ask, index) for index in SYMBOL_INDICES]
         listed = [[own[operation] for operation in OPERATIONS] for own in answers]
         variants = [batch.variant(index, listed[index]) for index in SYMBOL_INDICES]
@@ -108,7 +117,7 @@ class P3CMeasure(Measurer):
         for index, trace in enumerate(batch.run(variants)):
             tree = variants[index].tree
             exact[index] = self._says(tree, trace, answers[index][ask.part.operation])
-            found = _log_probabilities(tree, trace, listed[index])
+            found = _log_probabilities(tree, trace)
             for operation, answer in answers[index].items():
                 scores[operation][index] = found[answer]
         return CleanTable(exact, scores)
@@ -135,17 +144,17 @@ class P3CMeasure(Measurer):
 
         under_a = self._residuals(split, serving, "hooks", slices.source_a, 0)[ask.state]
         under_b = self._residuals(split, serving, "hooks", slices.source_b, 0)[ask.state]
-        contrast = (under_b - under_a).half().float()
-        batch = self._batch(split, serving, slices.recipient_a)
+        contrast = (under_b - under_a).half().float().numpy()
+        batch = self._batch(split, serving, "hooks", slices.recipient_a)
         clean = batch.variant(there, answers)
         patched = [
-            clean._replace(writes=[added(site, contrast[site.layer])]) for site in self._outputs
+            clean._replace(writes=[added(site, contrast[site.block])]) for site in self._outputs
         ]
         own_margins = []
         carried_margins = []
         for trace in batch.run([clean, *patched]):
-            own_margins.append(own.margin(clean.tree, trace, answers))
-            carried_margins.append(carried.margin(clean.tree, trace, answers))
+            own_margins.append(own.margin(clean.tree, trace))
+            carried_margins.append(carried.margin(clean.tree, trace))
         return SweepTable(
             margin_shift=np.array(own_margins[1:]) - own_margins[0],
             answer_transfer=np.array(carried_margins[1:]) - carried_margins[0],
@@ -157,31 +166,36 @@ class P3CMeasure(Measurer):
         cell = self._cell(ask.split, slices.recipient_a, there)
         answers = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
         contrasts = self._contrasts(ask)
-        batch = self._batch(ask.split, ask.precision, slices.recipient_a)
-        forward = self._forward(ask.backend, ask.precision)
-        variant = batch.variant(there, answers)
+        batch = self._batch(ask.split, ask.precision, ask.backend, slices.recipient_a)
+        library = self._library(ask.backend, ask.precision)
+        # Stock code runs a branch at a time, and rounds their first row alike at one length only.
+        longest = max(map(len, answers))
+        padded = [answer + (0,) * (longest - len(answer)) for answer in answers]
+        variant = batch.variant(there, [*answers, *padded])
         sites = [self._outputs[layer] for layer in ask.layers]
 
-        # Each record is compared with the same row of a clean pass of the same shape.
-        clean = list(batch.run([variant] * len(BUCKET), sites, forward))
-        clean_margins = [answers.margin(variant.tree, trace, answers) for trace in clean]
+        # A library runs the records as a batch, so each needs the same row of a clean one.
+        clean = list(batch.run([variant] * (len(BUCKET) if library else 1), sites, library))
+        clean_margins = [answers.margin(variant.tree, trace) for trace in clean]
         margins = []
         says_b = []
         norms = []
         for site in sites:
             payloads = _payloads(ask, site, contrasts)
-            writes = {record: added(site, each.float()) for record, each in payloads.items()}
+            writes = {
+                record: added(site, each.float().numpy()) for record, each in payloads.items()
+            }
             writes[BucketRecord("inline_self_replacement")] = Write(site, [0], None)
             cached = clean[-1].captured[site][:1]
             writes[BucketRecord("cached_self_replacement")] = replaced(site, cached)
             variants = [variant._replace(writes=[writes[record]]) for record in BUCKET]
-            for record, trace in zip(BUCKET, batch.run(variants, (), forward), strict=True):
-                margins.append(answers.margin(variant.tree, trace, answers))
+            for record, trace in zip(BUCKET, batch.run(variants, (), library), strict=True):
+                margins.append(answers.margin(variant.tree, trace))
                 says_b.append(self._says(variant.tree, trace, answers.under_b))
                 norms.append(registered(payloads[record]) if record in payloads else 0.0)
         return BucketsTable(
             patched=np.array(margins),
-            clean=np.tile(clean_margins, len(sites)),
+            clean=np.resize(clean_margins, len(margins)),
             top1=np.array(says_b, dtype=np.float64),
             norm=np.nan_to_num(np.array(norms), posinf=0),  # an overflow drops only its symbol
         )
@@ -208,19 +222,36 @@ class P3CMeasure(Measurer):
 
         `take` tells captures apart in the cache, so that the identity patch compares two passes.
         """
-        batch = self._batch(split, precision, part)
+        batch = self._batch(split, precision, backend, part)
         variants = [batch.variant(index) for index in SYMBOL_INDICES]
-        traces = batch.run(variants, self._outputs, self._forward(backend, precision))
-        by_symbol = [torch.cat([each.captured[site] for site in self._outputs]) for each in traces]
-        return torch.stack(by_symbol)
+        traces = batch.run(variants, self._outputs, self._library(backend, precision))
+        by_symbol = [[each.captured[site][0] for site in self._outputs] for each in traces]
+        return torch.from_numpy(np.array(by_symbol))
 
-    def _make_batch(self, split: Split, precision: Precision, part: Slice) -> PromptBatch:
+    def _make_batch(
+        self, split: Split, precision: Precision, backend: Backend, part: Slice
+    ) -> PromptBatch:
         cells = [self._cell(split, part, index) for index in SYMBOL_INDICES]
         prompts = [self._model.subject(cell).prompt_ids for cell in cells]
-        return PromptBatch(self._model, precision, prompts)
+        return PromptBatch(self._model_for(backend), precision, prompts)
 
-    def _make_forward(self, backend: Backend, precision: Precision) -> Forward:
-        return through(backend, self._model.pair.networks[precision])
+    def _make_library(self, backend: Backend, precision: Precision) -> Library | None:
+        return None if backend == "hooks" else LIBRARIES[backend](self._stock.engine, precision)
+
+    def _model_for(self, backend: Backend) -> AuditedModel:
+        return self._model if backend == "hooks" else self._stock
+
+    @cached_property
+    def _stock(self) -> AuditedModel:
+        """nnsight and pyvene need modules, and a program has none."""
+        model = self._model
+        if not model.engine.is_portable:
+            return model
+        engine = load_on(model.source, "stock")
+        differences = model.engine.identity.differences(engine.identity)
+        if differences:
+            raise BadInput(f"the model has changed since it was loaded: {'; '.join(differences)}")
+        return model.on(engine)
 
     def _cell(self, split: Split, part: Slice, index: int) -> Cell:
         return self._cells[self._plan.cell_number(split, part, index)]
@@ -236,13 +267,13 @@ class P3CMeasure(Measurer):
 
     def _says(self, tree: Tree, trace: Trace, answer: Ids) -> bool:
         """Whether greedy decoding gives the answer's tokens, and then its ending or a newline."""
-        greedy = tuple(trace.logits[tree.path(answer)].argmax(dim=-1).tolist())
+        greedy = tuple(trace.logits[tree.path(answer)].argmax(axis=-1).tolist())
         if greedy == answer:
             return True
         size = len(answer) - len(self._ending)
         if greedy[:size] != answer[:size]:
             return False
-        tokens, version = self._model.pair.tokens, self._model.version
+        tokens, version = self._model.engine.tokens, self._model.version
         after = tokens.text_after(answer[:size], greedy[size : size + 1], version)
         return after.startswith("\n")
 
@@ -277,25 +308,25 @@ def rescaled(direction: Tensor, norm: float) -> Tensor:
 
 def _payloads(ask: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRecord, Tensor]:
     """What is added in each of a bucket's records but the two that replace: [hidden]."""
-    real = contrasts.real[site.layer]
+    real = contrasts.real[site.block]
     norm = registered(real)
     payloads = {
         BucketRecord("real"): real.half(),
-        BucketRecord("shuffled_operation"): rescaled(contrasts.shuffled[site.layer], norm),
+        BucketRecord("shuffled_operation"): rescaled(contrasts.shuffled[site.block], norm),
         BucketRecord("zero_delta"): torch.zeros_like(real),
-        BucketRecord("identity_patch"): contrasts.identity[site.layer].half(),
+        BucketRecord("identity_patch"): contrasts.identity[site.block].half(),
     }
-    preimage = SEED, ask.split, ask.candidate, ask.direction, ask.state, site.layer, "output"
+    preimage = SEED, ask.split, ask.candidate, ask.direction, ask.state, site.block, "output"
     for replicate in range(RANDOMS):
         direction = real.new_tensor(random_like(np.ones(len(real)), *preimage, replicate))
         payloads[BucketRecord("matched_random", replicate)] = rescaled(direction, norm)
     return payloads
 
 
-def _log_probabilities(tree: Tree, trace: Trace, answers: Sequence[Ids]) -> dict[Ids, float]:
+def _log_probabilities(tree: Tree, trace: Trace) -> dict[Ids, float]:
     """Of each whole answer. A tree scores by the mean over tokens, and the paper by the sum."""
     means = trace.scores(tree).tolist()
-    return {answer: mean * len(answer) for answer, mean in zip(answers, means, strict=True)}
+    return {answer: mean * len(answer) for answer, mean in zip(tree.candidates, means, strict=True)}
 
 
 MEASURER = P3CMeasure
