@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from replaycert import verify_log
+from replaycert import Runtime, verify_log
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Segment
 from replaycert.certs.events import Admitted, Trial
@@ -19,7 +19,7 @@ from replaycert.model.masks.cursor import Cursor
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers.registry import RULE_FINDERS
 from tests.cells import gives_up
-from tests.rules.asking import END, NO_GREY, ask
+from tests.rules.asking import END, NO_GREY, ROOMY, ask
 from tests.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -186,6 +186,18 @@ def test_one_that_did_would_be_caught(runtime, released, monkeypatch):
     outcome = runtime.run(NO_RED)
     assert (outcome.status, outcome.reason) == ("failed_closed", "segment")
     assert released(outcome.run_id).texts == [" grey", " one"]
+
+
+@pytest.mark.usefixtures("on_stock", "later_tier")
+def test_stock_code_goes_back_and_releases_segments_too(model, store, released):
+    def own(probe, budget):
+        return RULE_FINDERS["random-stride"](probe, budget)
+
+    with Runtime(model, store=store, protocol=ROOMY) as runtime:
+        in_parts, whole = runtime.run(NO_RED), runtime.run(NO_RED, finders=[own])
+    assert (in_parts.action.steps[0], released(in_parts.run_id).texts) == (1, [" grey"])
+    assert (whole.action.steps, released(whole.run_id).texts) == ((3,), [])
+    assert verify_log(store, replay=True).replayed == {"exact": 2}
 
 
 def test_a_segment_whose_final_replay_differs_is_not_released(runtime, released, monkeypatch):

@@ -1,9 +1,11 @@
 """A run's evidence owes nothing to how its rows were scheduled, nor to any other run's."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from msgspec.structs import asdict, replace
 
@@ -13,10 +15,11 @@ from replaycert.certs.entries import Segment
 from replaycert.certs.events import Admitted
 from replaycert.engine import lane, rule_executor, scheduler
 from replaycert.engine.drafts import Drafts
+from replaycert.engine.prefix_cache import PrefixCache
 from replaycert.engine.scheduler import Client
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import make_request, make_subject
-from tests.cells import EASY, GIVEN, PROMPT
+from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE
 from tests.rules.asking import FLAG, PET, ROOMY, ask
 from tests.tiny import WORDS
 
@@ -119,6 +122,42 @@ def test_among_other_runs(seed, same):
     names = [*CELLS, *rng.sample(list(CELLS), 3)]
     rng.shuffle(names)
     same(names, threads=(2, 5, len(names))[seed])
+
+
+def test_beside_runs_that_are_cancelled_or_fail(runtime, same):
+    is_done = threading.Event()
+
+    def broken(probe, budget):
+        yield probe.propose(np.full(probe.shape, np.nan))
+
+    def disturb():
+        while True:
+            job = runtime.start(UNREACHABLE)
+            job.step()
+            job.cancel()
+            assert job.result().reason == "cancelled"
+            assert runtime.run(EASY, finders=[broken]).status == "failed_closed"
+            if is_done.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        disturbing = pool.submit(disturb)
+        try:
+            same(list(CELLS), threads=4)
+        finally:
+            is_done.set()
+        disturbing.result()
+
+
+def test_two_prompts_are_read_at_once(same, monkeypatch):
+    both, snapshots = threading.Barrier(2, timeout=60), PrefixCache.snapshots
+
+    def together(*given):
+        both.wait()
+        return snapshots(*given)
+
+    monkeypatch.setattr(PrefixCache, "snapshots", together)
+    same(["steered target", "free text"], threads=2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -31,9 +31,12 @@ def ask(objective, call, argument):
     return objective.answer(Query(1, call, "fp32", argument))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in tiny.FAMILIES), ("llama", {"head_dim": 24})],
+)
 def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
-    family, model_of, monkeypatch
+    family, changes, model_of, monkeypatch
 ):
     monkeypatch.setattr("replaycert.tiers.slopes.TEMPERATURE", 1e-3)  # no smoothing
     actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
@@ -48,7 +51,7 @@ def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
         gained = ask(objective, "read", action + step).slacks.sum() - reading.slacks.sum()
         assert gained == pytest.approx(np.vdot(gradient, step), rel=0.05)
 
-    with Runtime(model_of(family)) as runtime, ThreadPoolExecutor(len(CELLS)) as pool:
+    with Runtime(model_of(family, **changes)) as runtime, ThreadPoolExecutor(len(CELLS)) as pool:
         list(pool.map(check, CELLS, actions))
 
 
