@@ -1,8 +1,13 @@
 """Logs of replies in segments, honest and forged, before both verifiers."""
 
 import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import asdict, replace
 
 from replaycert import EvidenceError, verify_log
@@ -20,11 +25,16 @@ from replaycert.certs.entries import (
     write_entry,
 )
 from replaycert.certs.gates import Replay
+from replaycert.errors import NewerFormat
+from replaycert.reading.audited_run import AuditedRun
+from replaycert.reading.evidence import open_evidence
+from replaycert.reading.run_card import card_of, visible
 from replaycert.verify.runs import Runs
 from tests import records
 from tests.replies import MAX_TOKENS, Script, changed
 from tests.verify import second_verifier
 from tests.verify.forging import RUN, decision, forge, start
+from tests.verify.respoiling import respoilt_export
 
 RUN_ID = RUN["run_id"]
 BAN, FORM = Script(), Script(regex="[a-z ]+")
@@ -291,3 +301,26 @@ def test_no_text_is_believed_after_a_segment_that_a_proof_withholds():
         proved(NEXT, *BEGUN, stretch(2, NEXT, text=" cat"))
     with pytest.raises(EvidenceError, match="no segment certifies"):
         proved(NEXT, *BEGUN, stretch(2, NEXT), stretch(3, BAN.segment("is"), text=" is"))
+
+
+@pytest.fixture(scope="module")
+def fixtures(tmp_path_factory):
+    """A run that was committed, and one that was cancelled."""
+    cancelled = *HONEST[:3], stretch(3, verdict=Verdict("abstained", "cancelled", 1))
+    folders = [tmp_path_factory.mktemp("segments") for _ in range(2)]
+    for folder, entries in zip(folders, (HONEST, cancelled), strict=True):
+        (folder / "log.key").write_text(forge(folder / "export", *entries))
+    return folders
+
+
+@given(choices=st.binary(min_size=5, max_size=5))
+def test_a_spoilt_log_is_refused_by_name_or_shows_only_text_that_keeps_the_rule(fixtures, choices):
+    with tempfile.TemporaryDirectory() as name, suppress(EvidenceError, NewerFormat):
+        key = respoilt_export(fixtures[choices[0] % 2], Path(name), choices)
+        verify_log(name, key=key)
+        with open_evidence(Path(name), key) as evidence:
+            run = AuditedRun(evidence, RUN_ID)
+            shown, pieces = run.to_dict(), card_of(run).reply
+        text = shown["text"] or shown["partial_text"]
+        assert "".join(piece.text for piece in pieces) == visible(text)
+        assert "red dog" not in text

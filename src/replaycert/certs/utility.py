@@ -104,7 +104,7 @@ class Utility:
 
     @property
     def final_precisions(self) -> tuple[Precision, ...]:
-        """Those of the replay before a commit. Where the model says the text, only its own counts."""
+        """Those of the replay before a commit. Where the model says the text, only its own."""
         return (self.protocol.serving,) if self.decodes else PRECISIONS
 
     @property
