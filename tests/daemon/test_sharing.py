@@ -22,7 +22,7 @@ LARGE = {"prompt": " dog" * 500, "target": "cat"}
 LATER = {"Prefer": "respond-async"}
 NEIGHBOURS = [
     EASY.to_dict(),
-    {"prompt": "the sky is", "chat": True, "rule": {"never": ["grey"], "max_tokens": 14}},
+    {"prompt": "the sky is", "chat": True, "rule": {"never": ["grey"], "max_tokens": 40}},
     {"prompt": "an owl", "chat": True, "rule": {"any_text": True, "max_tokens": 40}},
 ]
 
