@@ -1,15 +1,22 @@
 """nnsight and pyvene against the engine, on a model with random weights."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
+from replaycert import P3C
+from replaycert.audit.store import Store
 from replaycert.engine.loading import load_on
 from replaycert.engine.rows import Site, Write
 from replaycert.model.source import ModelSource
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.lifecycle.sealed_study import SealedStudy
 from replaycert.protocols.methods.prompt_batch import PromptBatch, added, replaced
 from replaycert.protocols.p3c.backends import LIBRARIES
-from tests import tiny
+from replaycert.protocols.p3c.measure import P3CMeasure
+from replaycert.protocols.p3c.wire import NO_OPS, REAL, Buckets, recipient_index
+from tests import tiny, wired
 
 PROMPTS = [(0, *range(40, 52), last) for last in (60, 61)]
 ANSWERS = (70, 71, 1), (72, 1)
@@ -39,3 +46,24 @@ def test_a_library_reads_and_writes_each_row_as_the_engine_does(name, family, mo
                 assert found.captured[site] == pytest.approx(expected.captured[site], abs=1e-3)
     assert len({trace.logits.tobytes() for trace in theirs}) == len(writes)
     assert {(each.misfired, each.after.hooks) for each in model.take_passes()} == {(0, 0)}
+
+
+@pytest.mark.slow
+def test_on_stock_kernels_no_ops_are_exact_though_the_answers_differ_in_length(
+    model, store, tmp_path
+):
+    (tmp_path / "plan.toml").write_text(wired.p3c_plan(model))
+    study_id = P3C(tmp_path / "plan.toml").seal().study_id
+    with closing(Store(store)) as opened:
+        study = SealedStudy(opened, study_id)
+        plan, cells = study.plan, list(study.cells)
+    source = ModelSource(model)
+    audited = AuditedModel(source, load_on(source, "stock"), "2030-01-01")
+    measure = P3CMeasure(audited, plan, cells, plan.procedure())
+    hypothesis = "transparent|integer_mod16--letters16|successor->predecessor"
+    state = next(each for each in range(16) if recipient_index(each) == 9)  # "10" against "8"
+    for backend in "hooks", *LIBRARIES:
+        ask = Buckets("construction", "fp32", backend, hypothesis, 1, state, (1,))
+        patched, clean, *_ = measure(ask).T
+        assert patched[NO_OPS].tolist() == clean[NO_OPS].tolist()
+        assert patched[REAL] != clean[REAL]

@@ -166,7 +166,7 @@ class Pyvene(Library):
         done = wrapped(
             call,
             unit_locations={"sources->base": (None, locations)},
-            source_representations=sources,
+            source_representations=sources or None,
             return_dict=True,
         )
         fired = [applied.count(each) for each in wrapped.interventions.values()][: len(patches)]
