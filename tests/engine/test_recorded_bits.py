@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding
 
 from replaycert import Runtime, verify_log
-from tests import raw_bits, tiny
+from tests import raw_bits
 from tests.bits import threads
 from tests.cells import EASY
 
@@ -49,7 +49,7 @@ def test_a_real_model(name):
 )
 def test_in_another_process(settings, count, request):
     command = sys.executable, "-m", "tests.raw_bits", "--threads", str(count)
-    command += "--families", *tiny.FAMILIES, "--lengths", "short", "middling"
+    command += "--lengths", "short", "middling"
     done = subprocess.run(
         command,
         cwd=request.config.rootpath,
@@ -57,7 +57,7 @@ def test_in_another_process(settings, count, request):
         capture_output=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(b"same") == len(tiny.FAMILIES) * 2 * 6
+    assert done.stdout.count(b"same") == len(raw_bits.FAMILIES) * 2 * 6
 
 
 def test_the_script_fails_on_other_bits(monkeypatch, capsys):

@@ -105,6 +105,15 @@ def test_the_text_model_of_a_multimodal_wrapper_runs(wrapper, is_said, tmp_path)
         assert assert_agrees(runtime, stock).certificate.environment.is_portable
 
 
+def test_latent_attention_whose_keys_are_filled_in_parts_is_portable(model_of):
+    widths = {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
+    ranks = {"kv_lora_rank": 16, "q_lora_rank": 16}
+    dense = {"first_k_dense_replace": 4, "num_key_value_heads": 4}
+    folder = model_of("deepseek_v3", **widths, **ranks, **dense)
+    with Runtime(folder) as runtime:
+        assert assert_agrees(runtime, plain.load(folder)).certificate.environment.is_portable
+
+
 def test_longrope_runs_only_as_far_as_it_stays_the_same_model(tmp_path):
     with Runtime(families.save(tmp_path / "model", "phi3 with longrope")) as runtime:
         assert runtime.certify(CELL, action=ACTION).certificate.environment.is_portable
@@ -140,6 +149,11 @@ def test_a_model_whose_cache_is_wrong_is_refused_by_name(model, monkeypatch):
 def test_a_model_that_sees_ahead_is_refused(model_of):
     with pytest.raises(BadInput, match="do not agree with a plain one"):
         load(ModelSource(model_of(is_causal=False)))
+
+
+def test_pure_mamba_is_refused_by_name(model_of):
+    with pytest.raises(BadInput, match="its family is 'mamba'"):
+        load(ModelSource(model_of("mamba", intermediate_size=2 * tiny.HIDDEN)))
 
 
 def test_the_window_is_as_it_was_after_the_measurement(model_of):

@@ -57,6 +57,8 @@ class Lowering:
             "mul": partial(self._binary, "mul"),
             "native_layer_norm": self._layer_norm,
             "neg": partial(self._function, "negative"),
+            "new_empty": self._new,
+            "new_zeros": self._new,
             "pow": self._pow,
             "reciprocal": lambda x: self._binary("div", 1.0, x),
             "rsub": lambda x, other, alpha=1: self._sum_of_two("sub", other, x, alpha),
@@ -168,6 +170,12 @@ class Lowering:
         if _is_bf16(dtype) and x.dtype != dtype:
             return self._add("function", x.shape, dtype, x, name="identity")
         return Traced(self._places(x).clone(), dtype)
+
+    def _new(
+        self, x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, **_: object
+    ) -> Traced:
+        """Zeros, which the model's code may go on to fill."""
+        return self._convert(torch.zeros(tuple(shape), dtype=dtype or x.dtype))
 
     def _function(self, name: str, x: Tensor) -> Traced:
         dtype = x.dtype if x.is_floating_point() else torch.float32
