@@ -108,12 +108,15 @@ def test_a_shared_block_that_was_written_to_shows_in_a_later_prompts_audit(preci
     assert later.measure(b"", rehashes=True).snapshot != later.original(b"")
 
 
-def test_a_snapshot_made_under_a_foreign_hook_shows_in_a_later_runs_audit(model):
+def test_a_snapshot_made_under_a_foreign_hook_fails_its_audit_and_is_not_shared(model):
     engine = load(ModelSource(model), "stock")
+    clean, hooked = state_of(engine, PROMPT).original(b""), state_of(engine, PROMPT)
+    engine.forget()
     with engine.backend.models["bf16"].model.layers[0].register_forward_hook(lambda *a: -a[-1]):
-        state_of(engine, PROMPT).original(b"")
+        assert hooked.original(b"") != clean
+    assert hooked.measure(b"").snapshot != hooked.original(b"")
     later = state_of(engine, PROMPT)
-    assert later.measure(b"").snapshot != later.original(b"")
+    assert later.measure(b"").snapshot == later.original(b"") == clean
 
 
 def test_stock_kernels_take_no_shortcut(model):
