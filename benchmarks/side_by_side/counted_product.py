@@ -4,6 +4,7 @@ It only notes each pass, and counts afterwards.
 """
 
 import ctypes
+import threading
 from collections import Counter
 
 import numpy as np
@@ -19,7 +20,11 @@ class CountedProduct(Product):
         self._passes, run = [], Library.run
 
         def noted(library, rows, tape, *rest):
-            self._passes.append((Row(*rows.T.copy()), tape))
+            if threading.current_thread().name == "scheduler":
+                tables = {
+                    address: read_table(address, tape) for address in {*Row(*rows.T).stage_ends}
+                }
+                self._passes.append((Row(*rows.T.copy()), tape, tables))
             run(library, rows, tape, *rest)
 
         Library.run = noted
@@ -27,10 +32,8 @@ class CountedProduct(Product):
     def take_matmuls(self, counts=True):
         """The operations, the bytes of weights and the count of each kind, since last asked."""
         matmuls = Counter()
-        for rows, tape in self._passes if counts else ():
-            ends = np.array(
-                [read_table(address, len(tape.stage_ends)) for address in rows.stage_ends]
-            ).T
+        for rows, tape, tables in self._passes if counts else ():
+            ends = np.array([tables[address] for address in rows.stage_ends]).T
             runs = (ends < rows.early) | ((rows.start <= ends) & (ends < rows.stop))
             for at, count in zip(tape.stage_ends[:-1], runs.sum(axis=1).tolist(), strict=False):
                 op = tape.program.ops[at]
@@ -41,6 +44,6 @@ class CountedProduct(Product):
         return [(2 * rows * size, 2 * size, count) for (rows, size), count in matmuls.items()]
 
 
-def read_table(address, size):
-    """Each precision has its own, which lives as long as the model."""
-    return np.ctypeslib.as_array((ctypes.c_int64 * size).from_address(int(address)))
+def read_table(address, tape):
+    """Each precision has its own."""
+    return np.array((ctypes.c_int64 * len(tape.stage_ends)).from_address(int(address)))

@@ -1,6 +1,5 @@
 """`plain`: our cohort of two-digit cells, beside the plain search on a sample of them."""
 
-import math
 from collections import Counter
 from contextlib import ExitStack
 from statistics import mean
@@ -43,23 +42,22 @@ def measure(bench, cohort_size, sample_size):
     if not has_bf16:
         print("This CPU has no BF16 instructions, so the slow arms run both precisions in FP32.")
     warm_up = cells[0] | {"prompt": "A number:"}
-    ours, slow, sample, our_seconds = bench.product("ours"), {}, [], 0.0
+    ours, slow, sample = bench.product("ours"), {}, []
     with ExitStack() as workers:
         for name in BACKENDS:
             started = bench.start("side_by_side.plain_arm:PlainArm", name, bench.model, has_bf16)
             worker = workers.enter_context(started)
             worker.call("set_up", warm_up)
             slow[name] = SlowArm(name, worker)
-        ours.begin("run_cohort", cells)
         for number in range(sample_size):
             first = len(cells) * number // sample_size
             done = len(cells) * (number + 1) // sample_size
             sample.append(cells[(first + done) // 2])
-            earlier, later = in_turn(BACKENDS, number)
-            slow[earlier].run(sample[-1])
-            our_seconds += ours.resume(done)
-            slow[later].run(sample[-1])
-    print(f"ours: {ours.resume(math.inf)} of {len(cells)} committed")
+            for name in in_turn(BACKENDS, number):
+                slow[name].run(sample[-1])
+            if number == sample_size // 2:
+                our_seconds, committed = ours.call("run_cohort", cells)
+    print(f"ours: {committed} of {len(cells)} committed")
     sharing = Counter(cell["prompt"] for cell in cells)
     print_ratio("a cell in a cohort", slow, sharing, our_seconds / len(cells))
 

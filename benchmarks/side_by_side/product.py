@@ -32,22 +32,9 @@ class Product:
         outcome = runtime.run(cell, protocol=PROTOCOLS[utility])
         return time.perf_counter() - began, outcome.status == "committed"
 
-    def run_cohort(self, pause, cells):
-        """Run `select` cells in turns, and return how many were committed.
-
-        It pauses once the model has loaded. Resumed with a number, it works until so many cells in
-        all are done, and pauses with the seconds that took. A cohort for each turn would load the
-        weights each time.
-        """
-        goal, began = 0, time.perf_counter()
-
-        def on_progress(done, _total):
-            nonlocal goal, began
-            while done >= goal:
-                goal = pause(time.perf_counter() - began)
-                began = time.perf_counter()
-
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
+    def run_cohort(self, cells):
+        """Seconds for `select` cells once the model has loaded, and how many were committed."""
+        times, folder = [], Path(tempfile.mkdtemp(dir=self._folder))
         cohort = Cohort(
             cells,
             folder / "out",
@@ -55,4 +42,5 @@ class Product:
             protocol=PROTOCOLS["select"],
             store=folder / "store",
         )
-        return cohort.run(on_progress=on_progress).committed
+        summary = cohort.run(on_progress=lambda *_: times.append(time.perf_counter()))
+        return times[-1] - times[0], summary.committed

@@ -22,26 +22,18 @@ class Worker:
                 env=environment,
                 pass_fds=[theirs.fileno()],
             )
-        self._ask("create", class_name, arguments)
+        self._ask(class_name, arguments)
 
     def call(self, method, *arguments):
-        return self._ask("call", method, arguments)
-
-    def begin(self, method, *arguments):
-        """Call a method whose first argument is `pause`. Returns what it first gives to that."""
-        return self._ask("begin", method, arguments)
-
-    def resume(self, value):
-        """Make `pause` return `value`. Returns what it is given next, or the method's result."""
-        return self._ask("resume", "a paused method", value)
+        return self._ask(method, arguments)
 
     def close(self):
         self._process.kill()
         self._process.wait()
         self._connection.close()
 
-    def _ask(self, kind, name, arguments):
-        self._connection.send((kind, name, arguments))
+    def _ask(self, name, arguments):
+        self._connection.send((name, arguments))
         try:
             reply = self._connection.recv()
         except EOFError:
@@ -51,21 +43,12 @@ class Worker:
 
 
 def serve(connection):
-    _, class_name, arguments = connection.recv()
-    served = pkgutil.resolve_name(class_name)(*arguments)
-
-    def pause(reply):
-        """Reply, and answer calls until resumed."""
-        while True:
-            connection.send(reply)
-            kind, method, arguments = connection.recv()
-            if kind == "resume":
-                return arguments
-            if kind == "begin":
-                arguments = pause, *arguments
-            reply = getattr(served, method)(*arguments)
-
-    pause(None)
+    class_name, arguments = connection.recv()
+    served, reply = pkgutil.resolve_name(class_name)(*arguments), None
+    while True:
+        connection.send(reply)
+        method, arguments = connection.recv()
+        reply = getattr(served, method)(*arguments)
 
 
 if __name__ == "__main__":

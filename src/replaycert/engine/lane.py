@@ -113,7 +113,8 @@ class Lane:
         steered, unfired = rows.writes[0].rows if rows.writes else (), (0,) * self.state.abi.ports
         strays = np.zeros(len(rows.ids), int)
         for port, below in self._watched:
-            strays += (result.captured[port] != result.captured[below]).any(axis=-1)
+            if result.captured[port].tobytes() != result.captured[below].tobytes():  # seldom
+                strays += (result.captured[port] != result.captured[below]).any(axis=-1)
         counts = (
             (*result.fired, 0) if n in steered else (*unfired, s)
             for n, s in enumerate(strays.tolist())

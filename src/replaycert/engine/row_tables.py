@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +72,8 @@ class Forward:
         self._positions = rows.placed()
         self._masks: list[NDArray[np.uint16]] = []
         self.edits = self._list_edits()
-        self._edit_table = edit_table(self.edits, tapes, [None] * len(self.edits))
+        self._captured = np.empty((len(rows.captures), count, tapes.hidden), np.float32)
+        self._edit_table = np.array([*located(self.edits, tapes), *self._captures()], np.int64)
         self._logits = aligned((count - rows.logits_from) * tape.bytes[Space.RESULT])
         self._saved = aligned(count * tape.bytes[Space.SAVED])
         self.table = self._make_table()
@@ -95,11 +96,12 @@ class Forward:
     def result(self) -> Result:
         rows, size = self.rows, self.tape.bytes[Space.RESULT] // 4
         logits = self._logits.view(np.float32).reshape(-1, size)[:, : self.tapes.vocabulary]
-        captures = [edit for edit in self.edits if edit.action == Action.CAPTURE]
         counts = (edit.fired.tolist() for edit in self.write_edits)
         return Result(
             logits=logits,
-            captured={edit.site: self._in_the_residual(edit) for edit in captures},
+            captured=dict(
+                zip(rows.captures, map(self._scaled, rows.captures, self._captured), strict=True)
+            ),
             fired=[next((count for count in each if count != 1), 1) for each in counts],
             owners=rows.after.owners | {rows.owner},
             context=rows.after.then(rows, self._slots) if rows.keeps else None,
@@ -108,7 +110,7 @@ class Forward:
 
     @property
     def write_edits(self) -> list[_Edit]:
-        return self.edits[1 if self.rows.midway else 0 :][: len(self.rows.writes)]
+        return self.edits[1 if self.rows.midway else 0 :]
 
     def _make_table(self) -> Integers:
         rows, tape, numbers = self.rows, self.tape, np.arange(self.left)
@@ -126,7 +128,7 @@ class Forward:
             start=start,
             stop=len(tape.program.ops),
             edits=address_of(self._edit_table),
-            edit_count=len(self.edits),
+            edit_count=len(self._edit_table),
             blocks=address_of(self._slots.addresses),
             block_count=len(self._slots.blocks),
         )
@@ -144,7 +146,8 @@ class Forward:
         """Later rows need only a row's keys and values."""
         if self.rows.differentiable:
             return self.tapes.head
-        return 1 + max([self.tapes.last_store, *(self.tape.at_site[e.site] for e in self.edits)])
+        sites = *(edit.site for edit in self.edits), *self.rows.captures
+        return 1 + max([self.tapes.last_store, *map(self.tape.at_site.__getitem__, sites)])
 
     def _masks_of(self, first: int, stop: int) -> NDArray[np.uint16]:
         """[rows, windows, blocks]"""
@@ -171,27 +174,38 @@ class Forward:
         if rows.midway:
             block, hidden = rows.midway
             writes.insert(0, Write(Site(block), every_row, hidden, relative=False, replaces=True))
-        edits = [self._edit(each.site, _action_of(each), each.rows, each.values) for each in writes]
-        return edits + [self._edit(s, Action.CAPTURE, every_row, None) for s in rows.captures]
+        return list(map(self._edit, writes))
 
-    def _edit(
-        self, site: Site, action: Action, rows: Sequence[int], values: Floats | None
-    ) -> _Edit:
-        scale = self.architecture.scale_at(site)
+    def _edit(self, write: Write) -> _Edit:
+        action, count, values = _action_of(write), len(write.rows), write.values
+        scale = np.float32(self.architecture.scale_at(write.site))
         places = np.full(self.left, -1, np.int32)
-        places[list(rows)] = np.arange(len(rows))
-        numbers = np.empty((len(rows), self.tapes.hidden), np.float32)
+        places[list(write.rows)] = np.arange(count)
+        numbers = np.empty((count, self.tapes.hidden), np.float32)
         if values is not None:
-            numbers[:] = values if action == Action.ADD_RELATIVE else values / np.float32(scale)
+            numbers[:] = values if action == Action.ADD_RELATIVE else values / scale
         keeps_before = action == Action.ADD_RELATIVE and self.rows.differentiable
         before = np.empty_like(numbers) if keeps_before else None
-        return _Edit(site, action, places, numbers, np.zeros(len(rows), np.int32), before)
+        return _Edit(write.site, action, places, numbers, np.zeros(count, np.int32), before)
 
-    def _in_the_residual(self, capture: _Edit) -> Floats:
-        scale = self.architecture.scale_at(capture.site)
+    def _captures(self) -> list[Edit]:
+        """They take every row, and share a count that nobody reads."""
+        for site in self.rows.captures:
+            self.architecture.scale_at(site)  # which refuses one that the model lacks
+        self._every_row = np.arange(2 * self.left, dtype=np.int32)
+        places, first = address_of(self._every_row), address_of(self._captured)
+        size, fired = self._captured.strides[0], places + 4 * self.left
+        return [
+            Edit(self.tapes.site_numbers[site], Action.CAPTURE, places, first + n * size, fired)
+            for n, site in enumerate(self.rows.captures)
+        ]
+
+    def _scaled(self, site: Site, captured: Floats) -> Floats:
+        """As it stands in the residual."""
+        scale = self.architecture.scale_at(site)
         if scale == 1:
-            return capture.numbers
-        scaled = capture.numbers * np.float32(scale)
+            return captured
+        scaled = captured * np.float32(scale)
         return to_bf16(scaled) if self.precision == "bf16" else scaled
 
 
@@ -208,7 +222,7 @@ class Backward:
         self._given = aligned((self.left - first) * size).view(np.float32).reshape(-1, size // 4)
         self._given[:, : tapes.vocabulary] = asked.of_logits
         self._found = [np.zeros_like(edit.numbers) for edit in forward.write_edits]
-        self._edit_table = edit_table(forward.write_edits, tapes, self._found)
+        self._edit_table = np.array(located(forward.write_edits, tapes, self._found), np.int64)
         lowest = [tape.at_site.get(edit.site, -1) for edit in forward.write_edits]
         table = forward.table.copy()
         self._table: Integers = table
@@ -236,15 +250,13 @@ class Backward:
         ]
 
 
-def edit_table(
-    edits: Sequence[_Edit], tapes: Tapes, gradients: Sequence[Floats | None]
-) -> Integers:
-    def located(edit: _Edit, gradient: Floats | None) -> Edit:
+def located(edits: Sequence[_Edit], tapes: Tapes, gradients: Sequence[Floats] = ()) -> list[Edit]:
+    def record(edit: _Edit, gradient: Floats | None = None) -> Edit:
         arrays = edit.places, edit.numbers, edit.fired, edit.before, gradient
         addresses = (0 if each is None else address_of(each) for each in arrays)
         return Edit(tapes.site_numbers[edit.site], edit.action, *addresses)
 
-    return np.array(list(map(located, edits, gradients)), np.int64)
+    return list(starmap(record, zip_longest(edits, gradients)))
 
 
 def _action_of(write: Write) -> Action:

@@ -100,6 +100,8 @@ class Cursor:
 
     def forced(self, most: int) -> Ids:
         """The text that the rule leaves no choice about, as tokens. It is a free draft."""
+        if self.grammar.rule.form is None and self.ids:
+            return ()
         with self._looking_ahead() as start:
             while self.ending is None and len(self.ids) - start < most:
                 token = self.forced_token()
