@@ -3,10 +3,12 @@
 That spares a later start the import of the model's code, and hashing the weights in FP32.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
+import torch
 from blake3 import blake3
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class Loaded(NamedTuple):
 class StoredWeights:
     def __init__(self, tensors: Mapping[str, Tensor], loaded_by: object) -> None:
         """`loaded_by` is all else that decides what they load as."""
-        digests = {name: _digest(tensor) for name, tensor in sorted(tensors.items())}
+        digests = _digests(tensors, sorted(tensors))
         self._names = {digest: name for name, digest in digests.items()}
         self._key = digests, loaded_by
 
@@ -38,10 +40,13 @@ class StoredWeights:
         self, contents: bytes, tensors: Mapping[str, Tensor], names: Iterable[str]
     ) -> None:
         """Unless loading changed any of the tensors with these names."""
-        found = {name: self._names.get(_digest(tensors[name])) for name in names if self._names}
+        digests = _digests(tensors, list(names) if self._names else [])
+        found = {name: self._names.get(each) for name, each in digests.items()}
         if found and None not in found.values():
             disk_cache.write("weights", self._key, msgspec.msgpack.encode((contents, found)))
 
 
-def _digest(tensor: Tensor) -> bytes:
-    return hash_tensors(blake3(max_threads=blake3.AUTO), [tensor]).digest()
+def _digests(tensors: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, bytes]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        found = threads.map(lambda name: hash_tensors(blake3(), [tensors[name]]).digest(), names)
+        return dict(zip(names, found, strict=True))
