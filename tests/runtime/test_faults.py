@@ -152,9 +152,9 @@ def test_a_port_that_never_fires(runtime, fails_closed, monkeypatch):
     def unhooked(model, architecture, site, hook):
         return nullcontext() if site == Site(2) else attach(model, architecture, site, hook)
 
-    def on_no_row(forward, site, *rest):
-        made = edit(forward, site, *rest)
-        if site == Site(2):
+    def on_no_row(forward, write):
+        made = edit(forward, write)
+        if write.site == Site(2):
             made.places[:] = -1
         return made
 

@@ -36,7 +36,7 @@ def sample(*shape: int, seed: int = 0) -> Floats:
     """From -4 to 4. They look random, and are the same on every machine."""
     counter = np.arange(np.prod(shape), dtype=np.int64) + 7919 * seed
     mixed = (counter * 48271 + 12345) % 2147483647
-    return ((mixed * mixed % 16777213 - 2**23) / 2**21).astype(np.float32).reshape(shape)
+    return np.asarray((mixed * mixed % 16777213 - 2**23) / 2**21, np.float32).reshape(shape)
 
 
 def answers(kernels: Library) -> dict[str, str]:

@@ -17,7 +17,7 @@ from replaycert.kernels.records import MOST_QUERIES, SLOTS
 from replaycert.kernels.values import I32, I64, Array, Element, Value, round_to_bf16
 
 ELEMENTS: tuple[Element, Element] = "fp32", "bf16"
-EVERY_SLOT = 2**SLOTS - 1
+EVERY_SLOT = (1 << SLOTS) - 1
 
 
 class Tile:
