@@ -81,7 +81,10 @@ def one_round(client, llama, tokenizer, model, work, numbers):
         ours = time.perf_counter() - began
     time.sleep(0.1)  # until our threads have stopped spinning
     prompts = [
-        tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in chats
+        tokenizer.apply_chat_template(c, add_generation_prompt=True, enable_thinking=False)[
+            "input_ids"
+        ]
+        for c in chats
     ]
     if [len(each) for each in prompts] != [each.usage.prompt_tokens for each in replies]:
         raise SystemExit("the two arms were not given the same prompts")
