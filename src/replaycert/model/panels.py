@@ -24,26 +24,24 @@ class Panels(NamedTuple):
 def pack(
     matrices: Sequence[Matrix], tensors: Mapping[str, Tensor], library: Library, gives_up: bool
 ) -> list[Panels]:
-    """With `gives_up`, each of `tensors` is spoilt as soon as it has been packed."""
-    arena, packed = Arena(), {}
+    """With `gives_up`, each tensor that one matrix alone uses is spoilt as it is packed."""
+    arena = Arena()
     distinct = dict.fromkeys(matrices)  # a tied head is the embedding's very matrix
     uses = Counter(tensors[name].data_ptr() for matrix in distinct for name, _ in matrix.weights)
 
     def panels_of(matrix: Matrix) -> Panels:
         weights = [tensors[n].T if is_turned else tensors[n] for n, is_turned in matrix.weights]
-        narrow = to_panels(library, weights, torch.bfloat16, arena)
-        is_whole = all(map(_is_bf16, weights))
-        return Panels(
-            narrow if is_whole else to_panels(library, weights, torch.float32, arena), narrow
-        )
+        is_spent = gives_up and all(uses[each.data_ptr()] == 1 for each in weights)
+        wide = None
+        if not all(map(_is_bf16, weights)):
+            wide = to_panels(library, weights, torch.float32, arena)
+        narrow = to_panels(library, weights, torch.bfloat16, arena, _give_up if is_spent else None)
+        for name, _ in matrix.weights if is_spent else ():
+            _give_up(tensors[name])  # a turned one has no parts that lie together
+        return Panels(narrow if wide is None else wide, narrow)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # it is mostly page faults
-        for matrix, panels in zip(distinct, threads.map(panels_of, distinct), strict=True):
-            packed[matrix] = panels
-            for name, _ in matrix.weights:
-                uses[tensors[name].data_ptr()] -= 1
-                if gives_up and not uses[tensors[name].data_ptr()]:
-                    _give_up(tensors[name])
+        packed = dict(zip(distinct, threads.map(panels_of, distinct), strict=True))
     return [packed[matrix] for matrix in matrices]
 
 

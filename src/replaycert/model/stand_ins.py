@@ -62,11 +62,16 @@ class Weight(Tensor):
         if operator is aten.embedding.default and not first.is_transposed:
             return first.stored[arguments[1]].to(first.dtype)
         if operator in (aten.mm.default, aten.addmm.default) and isinstance(last, Weight):
-            parts = last.numbers.split(OUTPUTS_AT_ONCE, dim=1)
-            product = torch.cat([arguments[-2] @ part.to(last.dtype) for part in parts], dim=1)
+            product = last._multiply(arguments[-2])
             return product if operator is aten.mm.default else product + first
         whole = tree_map_only(Weight, lambda each: each.numbers.to(each.dtype), arguments)
         return operator(*whole, **(keywords or {}))
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        """One buffer takes each part in turn, since the allocator would keep hold of many."""
+        parts = self.numbers.T.split(OUTPUTS_AT_ONCE)
+        wide = torch.empty(parts[0].shape, dtype=self.dtype)
+        return torch.cat([rows @ wide[: len(part)].copy_(part).T for part in parts], dim=1)
 
     @property
     def numbers(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
@@ -35,7 +35,11 @@ class Arena:
 
 
 def to_panels(
-    library: Library, weights: Sequence[Tensor], dtype: torch.dtype, arena: Arena
+    library: Library,
+    weights: Sequence[Tensor],
+    dtype: torch.dtype,
+    arena: Arena,
+    when_read: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
     """Each [outputs, inputs] is padded: -> [panels, padded inputs, a panel's outputs]."""
     width, inputs = library.target.panel, padded(weights[0].shape[1])
@@ -45,6 +49,8 @@ def to_panels(
         parts = weight.split(PANELS_AT_ONCE * width)
         for part, filled in zip(parts, own.split(PANELS_AT_ONCE), strict=False):
             _fill(library, filled, part.to(dtype))
+            if when_read:
+                when_read(part)
     return panels
 
 
