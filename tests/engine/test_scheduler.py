@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -181,6 +181,14 @@ def test_the_newest_run_gives_way_and_is_computed_again(engine):
     assert engine.backend.seal(snapshots[1]) == digest
 
 
+def test_a_newer_run_does_not_lose_a_context_that_the_older_is_using(engine):
+    older, newer = engine.client(), engine.client()
+    shared = newer.run(Rows(Context("fp32"), IDS[:3], keeps=True))[0].kept
+    expected = run(engine, IDS).logits[3:]
+    engine.scheduler.capacity = 0
+    assert same_bits(older.run(Rows(shared, IDS[3:]))[0].logits, expected)
+
+
 def test_prompts_that_no_run_needs_go_before_any_run_is_preempted(engine):
     older, newer = engine.client(), engine.client()
     engine.prefixes.snapshots(older, tuple(IDS))
@@ -220,6 +228,17 @@ def test_a_run_that_is_stopped_gives_up_between_chunks(engine, monkeypatch):
     assert isinstance(first.exception(), Stopped)
     assert list(map(len, passes[:3])) == [2, 2, 1]
     assert same_bits(other.result(), expected)
+
+
+def test_its_blocks_go_back_without_the_garbage_collector(engine):
+    gc.disable()
+    try:
+        with suppress(Stopped):
+            engine.client(lambda: True).run(Rows(run(engine, IDS, keeps=True).kept, [7]))
+        engine.close()
+        assert engine.backend.cache_bytes() == 0
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kernels", ["portable", "stock"])

@@ -22,8 +22,11 @@ class Backend(Protocol):
     resumes: bool
     """Whether rows may take up midway."""
 
-    def cache_bytes(self, rows: Rows | None = None) -> int:
-        """What the KV cache holds now, or would with these rows too."""
+    def cache_bytes(self) -> int:
+        """What the KV cache holds now."""
+
+    def bytes_for(self, rows: Rows) -> int:
+        """What these rows would add to it."""
 
     def begin(self, asked: Rows | Gradient) -> Work: ...
 

@@ -48,13 +48,12 @@ class PortableBackend:
         self._workspace = Workspace()
         self._as_loaded = self._fingerprints()
 
-    def cache_bytes(self, rows: Rows | None = None) -> int:
-        used = sum(pool.used_bytes for pool in self._pools.values())
-        if rows is None:
-            return used
+    def cache_bytes(self) -> int:
+        return sum(pool.used_bytes for pool in self._pools.values())
+
+    def bytes_for(self, rows: Rows) -> int:
         room = (rows.after.cache or Slots()).room_for(tail_owner(rows))
-        pool = self._pools[rows.after.precision]
-        return used + blocks_for(len(rows.ids) - room) * pool.block_bytes
+        return blocks_for(len(rows.ids) - room) * self._pools[rows.after.precision].block_bytes
 
     def begin(self, asked: Rows | Gradient) -> Forward | Backward:
         if isinstance(asked, Gradient):

@@ -6,11 +6,11 @@ thread of its own, which asks for rows through its `Client` and waits.
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
@@ -74,10 +74,13 @@ class Client:
         with self._holding:
             self._contexts.update(contexts)
 
-    def preempt(self) -> bool:
-        """Returns whether it had anything to lose."""
+    def held(self) -> set[Context]:
         with self._holding:
-            held = [context for context in self._contexts if context.cache is not None]
+            return set(self._contexts)
+
+    def preempt(self, spared: Set[Context] = frozenset()) -> bool:
+        """Returns whether it had anything to lose."""
+        held = [context for context in self.held() - spared if context.cache is not None]
         for context in held:
             context.cache = None
         return bool(held)
@@ -116,7 +119,8 @@ class _Request:
         self.is_backward = isinstance(asked[0], Gradient)
         self.works: list[Work] = []
         self.is_abandoned = False
-        self.answer: Future[list[Any]] = Future()
+        self.answer: SimpleQueue[list[Any] | BaseException] = SimpleQueue()
+        """A future would keep its error, and that cycle a stopped run's blocks."""
 
 
 class Scheduler:
@@ -161,9 +165,13 @@ class Scheduler:
             if not self._expected:
                 self._changed.notify()
         try:
-            return request.answer.result()
+            answer = request.answer.get()
+            if isinstance(answer, BaseException):
+                raise answer
+            return answer
         finally:
             request.is_abandoned = True  # which matters only after an interrupt
+            answer = []  # an error's traceback holds this frame
 
     def close(self) -> None:
         """Let its thread end once nothing is waiting, so that the model can be freed."""
@@ -211,7 +219,7 @@ class Scheduler:
 
     def _guarded(self, action: Callable[[_Request], None], request: _Request) -> None:
         try:
-            if not request.answer.done():
+            if request in self._requests:
                 action(request)
         except BaseException as error:
             self._answer(request, error)
@@ -230,11 +238,10 @@ class Scheduler:
 
     def _make_room(self, client: Client, rows: Sequence[Rows]) -> bool:
         """Newer runs give way, newest first. The oldest at work may go past the capacity."""
+        needed = sum(map(self.backend.bytes_for, rows))
 
         def fits() -> bool:
-            used = self.backend.cache_bytes()
-            needed = sum(self.backend.cache_bytes(each) - used for each in rows)
-            return not needed or used + needed <= self.capacity
+            return not needed or self.backend.cache_bytes() + needed <= self.capacity
 
         while not fits() and self._free_spare():
             pass
@@ -244,7 +251,7 @@ class Scheduler:
             others = sorted(self._clients, key=lambda each: -each.age)
             waiting = {request.client for request in self._requests}
         for newer in (other for other in others if other.age > client.age):
-            self.preemptions += 1 if newer.preempt() else 0
+            self.preemptions += 1 if newer.preempt(spared=client.held()) else 0
             if fits():
                 return True
         lately = time.monotonic() - ACTIVE_SECONDS
@@ -274,7 +281,4 @@ class Scheduler:
         with self._changed:
             self._requests.remove(request)
             self._expected.add(request.client.age)
-        if isinstance(answer, BaseException):
-            request.answer.set_exception(answer)
-        else:
-            request.answer.set_result(answer)
+        request.answer.put(answer)

@@ -90,8 +90,11 @@ class StockBackend:
         self._in_use = threading.RLock()
         """Our own hooks are on the model while a pass holds this."""
 
-    def cache_bytes(self, rows: Rows | None = None) -> int:
+    def cache_bytes(self) -> int:
         """A model's own cache is not the scheduler's to share out."""
+        return 0
+
+    def bytes_for(self, rows: Rows) -> int:
         return 0
 
     def begin(self, asked: Rows | Gradient) -> _Work:
