@@ -52,7 +52,10 @@ class PrefixCache:
         tokens = np.array(ids, np.int64)
 
         def would_repeat(other: Ids) -> bool:
-            return 2 * self._shared(tokens, np.array(other, np.int64)) >= len(ids) > 0
+            """Half of this prompt or more, and not only what is cached already."""
+            shared = self._shared(tokens, np.array(other, np.int64))
+            cached = (len(self._longest(each, client.threads, tokens)) for each in precisions)
+            return 2 * shared >= len(ids) and shared > min(cached)
 
         with self._claims.claim(client, ids, would_repeat):
             found = {p: self._longest(p, client.threads, tokens) for p in precisions}
@@ -107,6 +110,8 @@ class PrefixCache:
         return precision, 0 if self._backend.is_portable else threads, ids
 
     def _keep(self, key: tuple[Precision, int, Ids], entry: _Entry) -> None:
+        if sum(self._backend.parts_of(entry.snapshot).values()) > self._budget:
+            return  # it would drive out all the others, and then itself
         with self._lock:
             self._entries.pop(key, None)
             self._entries[key] = entry
