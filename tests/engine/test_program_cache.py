@@ -3,11 +3,14 @@
 import shutil
 
 import pytest
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama
 
 from replaycert.engine import loading
 from replaycert.engine.known_answers import checked_library
+from replaycert.kernels import disk_cache
 from replaycert.model.in_memory import MemorySource
 from replaycert.model.lowering import Lowering
 from replaycert.model.source import ModelSource
@@ -106,26 +109,43 @@ def test_a_config_that_changes_before_the_weights_are_read_gets_no_stale_program
     assert new[2] != old[2]
 
 
+def doubled(module, _, output):
+    return 2 * output if isinstance(module, nn.Embedding) else None
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "patched"),
     [
         (modeling_llama.LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(mlp.up_proj(x))),
         (modeling_llama, "rotate_half", lambda x: x.flip(-1)),
+        (SiLUActivation, "forward", lambda _, x: x.relu()),
+        (nn.Linear, "forward", lambda linear, x: 2 * nn.functional.linear(x, linear.weight)),
+        (nn.modules.module, "_global_forward_hooks", {0: doubled}),
     ],
-    ids=["a method", "a function"],
+    ids=["a method", "a function", "an activation", "torch's module", "a hook on every module"],
 )
 def test_patched_code_neither_takes_nor_leaves_the_stock_program(owner, name, patched, start):
-    first = start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, patched)
-        assert start()[2] != first[2]
-    assert start() == (False, *first[1:])
+    def start_patched():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, patched)
+            return start()
+
+    before, stock, after = start_patched(), start(), start_patched()
+    assert before[2] == after[2] != stock[2]
+    assert start() == (False, *stock[1:])
 
 
 def test_another_version_of_a_library_traces_again(start, monkeypatch):
     start()
     monkeypatch.setattr(loading, "SOFTWARE", "transformers 99.0")
     assert start()[0]
+
+
+def test_another_release_reads_none_of_its_files(start, cache, monkeypatch):
+    start()
+    monkeypatch.setattr(disk_cache, "sources_in", lambda _: "other code")
+    start()
+    assert [len([*cache.glob(f"{kind}-*")]) for kind in ("program", "weights", "sizes")] == [2] * 3
 
 
 def test_a_model_in_memory_has_no_part_in_it(start, model, cache):

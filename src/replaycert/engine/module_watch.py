@@ -5,7 +5,8 @@ from itertools import chain
 from operator import attrgetter
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+
+from replaycert.model.patches import count_global_hooks
 
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks")
 _TENSORS = attrgetter("_parameters", "_buffers")
@@ -22,10 +23,9 @@ class ModuleWatch:
 
     def count_hooks(self) -> int:
         """Ours never outlive a pass, so any hook that is here is foreign."""
-        everywhere = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
-        hooks = chain(everywhere, chain.from_iterable(map(_HOOKS, self._modules)))
+        hooks = chain.from_iterable(map(_HOOKS, self._modules))
         patched = [module for module in self._modules if "forward" in module.__dict__]
-        return sum(map(len, hooks)) + len(patched)
+        return count_global_hooks() + sum(map(len, hooks)) + len(patched)
 
     def count_changes(self) -> int:
         """Tensors and modules that were replaced or written since the model was loaded."""

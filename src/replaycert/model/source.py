@@ -156,7 +156,8 @@ class Source:
     @cached_property
     def _sizes(self) -> memory.Sizes:
         """They are kept on disk, since counting them needs the model's code."""
-        key = self._config_file(), transformers.__version__
+        sources = disk_cache.sources_in(Path(__file__).parent)
+        key = self._config_file(), transformers.__version__, sources
         kept = disk_cache.made(
             "sizes", key, lambda: msgspec.msgpack.encode(memory.sizes_of(self._skeleton))
         )
