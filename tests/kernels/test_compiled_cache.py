@@ -85,6 +85,19 @@ def test_a_file_that_cannot_be_replaced_is_survived(compiles, folder):
     assert compiles()
 
 
+def test_a_full_folder_loses_what_has_gone_unused_longest(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 3500)
+    for key in range(3):
+        disk_cache.write("program", key, bytes(1000))
+        os.utime(disk_cache._path("program", key), (key, key))
+    foreign = folder / "notes"
+    foreign.write_bytes(bytes(5000))
+    disk_cache.read("program", 0)
+    disk_cache.write("program", 3, bytes(1000))
+    assert [key for key in range(4) if disk_cache.read("program", key)] == [0, 2, 3]
+    assert foreign.exists()
+
+
 def test_code_for_one_cpu_is_not_taken_for_anothers(compiles, library):
     other = library.target._replace(features="-fma")
     assert [compiles(), compiles(other), compiles()] == [True, True, False]

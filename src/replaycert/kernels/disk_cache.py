@@ -10,6 +10,7 @@ from pathlib import Path
 from blake3 import blake3
 
 DIGEST_BYTES = 32
+MOST_BYTES = 2**28
 
 
 def folder() -> Path:
@@ -41,6 +42,8 @@ def read(kind: str, key: object) -> bytes | None:
         return None
     if status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022:
         return None
+    with suppress(OSError):
+        os.utime(_path(kind, key))  # so that it is the last to be pruned
     digest, data = kept[:DIGEST_BYTES], kept[DIGEST_BYTES:]
     return data if blake3(data).digest() == digest else None
 
@@ -55,6 +58,17 @@ def write(kind: str, key: object, data: bytes) -> None:
             draft.touch(mode=0o600)
             draft.write_bytes(blake3(data).digest() + data)
             draft.replace(path)
+        _prune()
+
+
+def _prune() -> None:
+    """Each checkpoint and each release adds files, so those unused for longest give way."""
+    files = {path: path.stat() for path in folder().glob("*-" + "[0-9a-f]" * 32)}
+    total = 0
+    for path in sorted(files, key=lambda each: -files[each].st_mtime):
+        total += files[path].st_size
+        if total > MOST_BYTES:
+            path.unlink(missing_ok=True)
 
 
 def _path(kind: str, key: object) -> Path:
