@@ -19,10 +19,9 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from side_by_side.gguf_weights import write_gguf
 
-from replaycert import load_intervention, load_protocol
+from replaycert import load_intervention
 from replaycert.defaults import MODEL
-from replaycert.engine.state import State
-from replaycert.protocols.check.steered_state import SteeredState
+from replaycert.engine.rows import Context, Rows, Site, Write
 from replaycert.protocols.lifecycle.study_model import StudyModel
 
 PROMPTS = (Path(__file__).parents[1] / "examples/benign.txt").read_text().splitlines()
@@ -56,12 +55,14 @@ def theirs(client, ids):
     return {each["id"]: each["logprob"] for each in step["top_logprobs"]}
 
 
-def ours(runner, ids, directions):
-    identity = runner.pair.identity
-    abi = load_protocol("default").abi(identity.depth, identity.hidden)
-    with runner.turn():
-        state = SteeredState(State(runner.pair, ids, abi), directions)
-        return state.run("fp32", ids).logits[0, -1].log_softmax(dim=-1).numpy()
+def ours(engine, ids, directions):
+    every_row = range(len(ids))
+    writes = [
+        Write(Site(block, "output"), every_row, np.asarray(values), relative=False)
+        for block, values in directions.items()
+    ]
+    [result] = engine.client().run(Rows(Context("fp32"), ids, writes=writes))
+    return result.logits[-1] - engine.backend.logsumexp(result.logits)[-1]
 
 
 def main(vector, program):
@@ -75,14 +76,14 @@ def main(vector, program):
         with llama_server(program, weights, vector) as client:
             found = [theirs(client, ids) for ids in prompts]
 
-    runner, directions = chosen.load(source), load_intervention(vector).directions
+    engine, directions = chosen.load(source), load_intervention(vector).directions
     placements = {
         name: {block + shift: values for block, values in directions.items()}
         for name, shift in (("the same blocks", 0), ("one earlier", -1), ("one later", 1))
     }
     for name, placed in (placements | {"no vector": {}}).items():
         gaps = [
-            ours(runner, ids, placed)[list(likeliest)] - list(likeliest.values())
+            ours(engine, ids, placed)[list(likeliest)] - list(likeliest.values())
             for ids, likeliest in zip(prompts, found, strict=True)
         ]
         print(f"{name}: log-probabilities differ by {np.abs(gaps).mean():.4f} on average")

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from replaycert import Cell, verify_log
+from replaycert import Action, Cell, verify_log
 from replaycert.certs.protocol import PRECISIONS
+from replaycert.engine.decoding import Decoding
 from replaycert.engine.prefix_cache import _Entry
 from replaycert.engine.state import State
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
@@ -165,6 +166,19 @@ def test_a_rules_final_replay_that_does(reuse, runtime, fails_closed):
         assert job.step()
     reuse(job._run._executor._decoding)
     fails_closed(job.result(), "rows")
+
+
+def test_a_rules_final_replay_is_of_the_stored_action(runtime, fails_closed):
+    action = Decoding.action
+
+    def halved(decoding, *steps):
+        whole = action(decoding, *steps)
+        return Action(whole.values / 2, whole.layers, whole.steps)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoding, "action", halved)
+        outcome = runtime.run(ask(regex="(red|blue) (cat|dog)"), protocol=ROOMY)
+    fails_closed(outcome, "final_replay")
 
 
 def test_an_executor_that_reads_a_finders_rows(runtime, fails_closed):

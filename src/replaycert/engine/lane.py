@@ -50,6 +50,15 @@ class Lane:
         """How many others computed any row that it has read above the snapshot."""
         return len(self.owners - {self._owner})
 
+    @property
+    def writes(self) -> Writes:
+        """What its rows were given, as their context has it."""
+        found: dict[int, list[Floats]] = {}
+        for write in self._held[self.size].writes:
+            for row, values in zip(write.rows, np.asarray(write.values), strict=True):
+                found.setdefault(row - len(self._held[0]), []).append(values)
+        return {step: np.array(ports) for step, ports in found.items()}
+
     def resumable(self, step: int) -> int:
         """The last step up to this one that it can run without running those before."""
         if self.state.engine.is_portable:

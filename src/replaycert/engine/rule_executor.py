@@ -12,7 +12,7 @@ from replaycert.certs.events import Admitted, Logged, Source
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS
-from replaycert.engine.decoding import Decoding, first_baselines, writes_of
+from replaycert.engine.decoding import Decoding, first_baselines, first_change, writes_of
 from replaycert.engine.executor import Before, Executor, Steps
 from replaycert.engine.probe import Finder, Probe, Proposal
 from replaycert.engine.replay import Replayed
@@ -113,7 +113,10 @@ class RuleExecutor(Executor):
         return self._decoding.replayed(_salt())
 
     def _repeat(self, witness: Action, certified: Certified) -> Replayed:
-        """It is given the certificate's tokens, and must choose each of them by the same lead."""
+        """It is given the certificate's tokens, and must choose each of them by the same lead.
+
+        If it followed behind, it keeps its rows only as far as they had the witness's very writes.
+        """
         reply, serving = certified.reply, self.protocol.serving
         if reply is None:
             raise EvidenceError("blob", "a reply is to be committed, and is missing")
@@ -123,7 +126,9 @@ class RuleExecutor(Executor):
             for token in reply.ids:
                 cursor.take(token)
             track = Track(self.state, serving, cursor)
-        track.catch_up(writes_of(witness))
+        stored = writes_of(Action.from_blob(witness.blob))
+        track.rewind(first_change(track.lane.writes, stored, len(track.leads)))
+        track.catch_up(stored)
         chosen = tuple(cursor.grammar.spellings.token(lead.best) for lead in track.leads)
         fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
         repeated = replace(reply, tokens=chosen, ending=cursor.ending or "miss")

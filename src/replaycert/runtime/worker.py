@@ -73,8 +73,13 @@ class Worker:
             try:
                 while running or (task and not failure):
                     began: dict[int, Run] = {}
-                    while task and not failure and _has_room(running | began, task):
-                        began[task.item], task = self._begin(task), next(waiting, None)
+                    try:
+                        while task and not failure and _has_room(running | began, task):
+                            began[task.item], task = self._begin(task), next(waiting, None)
+                    except BaseException as error:  # those that are running must still be heard
+                        failure = error
+                        _cancel(running.values())
+                        continue
                     if began:  # so that each start is logged before any work on it
                         yield [Began(item, run.terms) for item, run in began.items()]
                     for item, run in began.items():

@@ -3,9 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from replaycert import Cohort, EvidenceError, report_cohort, verify_log
+from replaycert import Cohort, EvidenceError, load_protocol, report_cohort, verify_log
 from replaycert.certs.utility import AnswerShape
-from replaycert.runtime.worker import Began, Ended, Worker
+from replaycert.engine.loading import load
+from replaycert.model.source import ModelSource
+from replaycert.runtime.requests import make_subject
+from replaycert.runtime.sizing import RUNS_TOGETHER
+from replaycert.runtime.worker import Began, Ended, Task, Worker
 from tests.cells import EASY
 
 
@@ -72,3 +76,19 @@ def test_a_lie_is_refused_and_nothing_is_committed(name, model, tmp_path, store,
     assert verify_log(store).runs == ({} if kind is Began else {"failed_closed": 1})
     summary = report_cohort(tmp_path / "out")
     assert (summary.committed, summary.missing) == (0, 1)
+
+
+def test_a_task_that_cannot_begin_loses_no_word_of_those_that_have(model):
+    source, protocol = ModelSource(model), load_protocol("default")
+    subject = make_subject(source, EASY)
+
+    def tasks():
+        yield from (Task(item, subject, protocol, None, True) for item in range(RUNS_TOGETHER + 1))
+        raise OSError("the cells are gone")
+
+    heard = []
+    with pytest.raises(OSError, match="are gone"):  # noqa: PT012
+        for messages in Worker(source, load(source)).work(tasks()):
+            heard += messages
+    began, ended = ({m.item for m in heard if isinstance(m, kind)} for kind in (Began, Ended))
+    assert began == ended != set()
