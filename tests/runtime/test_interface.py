@@ -1,6 +1,7 @@
 """What docs/usage.md promises a program, beyond the outcomes of its runs."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from replaycert import (
     Unavailable,
     verify_log,
 )
+from replaycert.certs.reply import Token
 from tests.cells import EASY, GIVEN, UNREACHABLE
+from tests.rules.asking import NO_GREY, ROOMY
 
 
 def test_a_runtime_heeds_its_settings_until_it_is_closed(model, tmp_path):
@@ -95,3 +98,21 @@ def test_every_error_has_one_base():
     for kind in (BadInput, EvidenceError, StoreError, Unavailable):
         assert issubclass(kind, ReplayCertError)
     assert issubclass(BadInput, ValueError)
+
+
+def test_threads_may_share_a_job(runtime):
+    job = runtime.start(NO_GREY, protocol=ROOMY, commit=True)
+    with ThreadPoolExecutor(4) as threads:
+        outcomes = list(threads.map(lambda _: job.result(), range(4)))
+    assert {(each.status, each.run_id) for each in outcomes} == {("committed", job.run_id)}
+
+
+def test_a_job_says_that_its_runtime_was_closed(runtime):
+    job = runtime.start(NO_GREY, protocol=ROOMY, commit=True)
+    runtime.close()
+    with pytest.raises(BadInput, match="runtime was closed"):
+        job.result()
+
+
+def test_parts_of_two_characters_do_not_look_alike():
+    assert Token(1, "京".encode()[2:]).text != Token(2, "争".encode()[2:]).text

@@ -24,8 +24,8 @@ class Token(Record, frozen=True):
 
     @property
     def text(self) -> str:
-        """For a person to read. Part of a character shows as U+FFFD."""
-        return self.spelling.decode(errors="replace")
+        """For a person to read. Part of a character shows as its bytes, so that no two look alike."""
+        return self.spelling.decode(errors="backslashreplace")
 
 
 class Reply(Record, frozen=True):

@@ -1,6 +1,8 @@
 """A job: a run that is logged as its caller steps it."""
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
@@ -8,6 +10,7 @@ from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
 from replaycert.engine.engine import Engine
+from replaycert.errors import BadInput, StoreError
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import Request
 from replaycert.runtime.run import Progress, Run, Stage, Update
@@ -29,6 +32,7 @@ class Job:
         self._open = ledger.start(self._run.terms, request.subject, run_id=run_id)
         self._unlogged_reason: str | None = None
         self._is_abandoned = False
+        self._stepping = threading.RLock()
         self.run_id = self._open.id
         self._run.log = log.bind(run_id=self.run_id)
         self._run.log.info("run_started", protocol=request.protocol.name)
@@ -57,18 +61,19 @@ class Job:
     def step(self) -> bool:
         """Do one replay or one segment of a reply, or answer one probe query.
 
-        Returns whether there is more to do.
+        Returns whether there is more to do. Threads that share the job take turns.
         """
-        if self._is_abandoned:
-            self._run.forgo_commit()
-        if self._unlogged_reason is not None:
-            self._decide()
-        elif not self.done:
-            update, error = self._run.step()
-            self._log(update)
-            if error:
-                raise error
-        return not self.done
+        with self._turn():
+            if self._is_abandoned:
+                self._run.forgo_commit()
+            if self._unlogged_reason is not None:
+                self._decide()
+            elif not self.done:
+                update, error = self._run.step()
+                self._log(update)
+                if error:
+                    raise error
+            return not self.done
 
     def cancel(self) -> None:
         """Abstain at the next step. Any thread may call this."""
@@ -90,11 +95,24 @@ class Job:
     def result(self) -> Outcome:
         while self.step():
             pass
-        return StoredRun.of(self._ledger.store, self.run_id).outcome()
+        with self._turn():
+            return StoredRun.of(self._ledger.store, self.run_id).outcome()
 
     def __iter__(self) -> Iterator[Progress]:
         while self.step():
             yield self.progress
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._stepping:
+            try:
+                yield
+            except StoreError as error:
+                if self._ledger.is_closed:
+                    raise BadInput(
+                        f"the runtime was closed during the run {self.run_id}"
+                    ) from error
+                raise
 
     def _log(self, update: Update) -> None:
         self._open.record(update.events)
