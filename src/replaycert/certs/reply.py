@@ -24,7 +24,7 @@ class Token(Record, frozen=True):
 
     @property
     def text(self) -> str:
-        """For a person to read. Part of a character shows as its bytes, so that no two look alike."""
+        """For a person to read. Part of a character shows as its bytes, so no two look alike."""
         return self.spelling.decode(errors="backslashreplace")
 
 

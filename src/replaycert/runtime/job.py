@@ -109,9 +109,7 @@ class Job:
                 yield
             except StoreError as error:
                 if self._ledger.is_closed:
-                    raise BadInput(
-                        f"the runtime was closed during the run {self.run_id}"
-                    ) from error
+                    raise BadInput(f"the runtime was closed during run {self.run_id}") from error
                 raise
 
     def _log(self, update: Update) -> None:
