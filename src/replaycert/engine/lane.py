@@ -41,6 +41,8 @@ class Lane:
         self.size = 0
         """How many steps it holds."""
         self._held = {0: state.snapshots[precision]}
+        self.writes: Writes = {}
+        """What the steps that it holds were run with."""
         self._owner = object()
         self.owners: frozenset[object] = frozenset()
         """Of all the rows that it has read above the snapshot."""
@@ -49,15 +51,6 @@ class Lane:
     def borrowed(self) -> int:
         """How many others computed any row that it has read above the snapshot."""
         return len(self.owners - {self._owner})
-
-    @property
-    def writes(self) -> Writes:
-        """What its rows were given, as their context has it."""
-        found: dict[int, list[Floats]] = {}
-        for write in self._held[self.size].writes:
-            for row, values in zip(write.rows, np.asarray(write.values), strict=True):
-                found.setdefault(row - len(self._held[0]), []).append(values)
-        return {step: np.array(ports) for step, ports in found.items()}
 
     def resumable(self, step: int) -> int:
         """The last step up to this one that it can run without running those before."""
@@ -76,6 +69,7 @@ class Lane:
             step = self.resumable(step)
             earlier = {held: context for held, context in self._held.items() if held < step}
             self._held, self.size = earlier | {step: self.before(step)}, step
+            self.writes = {each: values for each, values in self.writes.items() if each < step}
 
     def fork(self, step: int) -> "Lane":
         """Another that reads its rows before this step, and adds to none of its blocks."""
@@ -114,8 +108,12 @@ class Lane:
         )
         return rows.but(captures=[site for pair in self._watched for site in pair], keeps=True)
 
-    def _take(self, rows: Rows, result: Result) -> list[Step]:
+    def _take(self, rows: Rows, result: Result, writes: Writes) -> list[Step]:
         first, self.size = self.size, self.size + len(rows.ids)
+        self.writes = {
+            **self.writes,
+            **{n: writes[n] for n in range(first, self.size) if n in writes},
+        }
         kept = 0 if self.state.engine.is_portable else STEPS_HELD
         recent = {n: each for n, each in self._held.items() if n == 0 or n > first - kept}
         self._held, self.owners = recent | {self.size: result.kept}, self.owners | result.owners
@@ -135,7 +133,10 @@ def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list
     """Each lane's next steps towards the one after its tokens, all in one pass."""
     rows = [lane._next_rows(ids, writes) for lane, ids in asked]
     results = asked[0][0].state.run(*rows)
-    return list(map(Lane._take, (lane for lane, _ in asked), rows, results))
+    return [
+        lane._take(own, result, writes)
+        for (lane, _), own, result in zip(asked, rows, results, strict=True)
+    ]
 
 
 def confirmed(steps: Sequence[Step], ids: list[int], guessed: Ids) -> Iterator[Step]:
