@@ -84,12 +84,11 @@ class RuleExecutor(Executor):
         decoding, start = self._decoding, self._closed
         action, replayed = decoding.action(start, end), decoding.replayed(_salt(), start, end)
         logged = self._trial("segment", self.audit.highest_tier, action, replayed, before)
-        spell = decoding.cursor.grammar.spellings.token
-        chosen = tuple(spell(lead.best) for lead in final.leads[start:end])
+        steps = slice(start, end)
         trial = replace(
             logged.trial,
-            repeated=final.replay(slice(start, end)),
-            repeated_reply=replace(parts_of(logged)[2], tokens=chosen).digest,
+            repeated=final.replay(steps),
+            repeated_reply=replace(parts_of(logged)[2], tokens=final.chosen(steps)).digest,
         )
         return logged._replace(event=trial)
 
@@ -126,12 +125,11 @@ class RuleExecutor(Executor):
             for token in reply.ids:
                 cursor.take(token)
             track = Track(self.state, serving, cursor)
-        stored = writes_of(Action.from_blob(witness.blob))
+        stored = writes_of(witness)  # an action's values are read from its stored bytes
         track.rewind(first_change(track.lane.writes, stored, len(track.leads)))
         track.catch_up(stored)
-        chosen = tuple(cursor.grammar.spellings.token(lead.best) for lead in track.leads)
         fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
-        repeated = replace(reply, tokens=chosen, ending=cursor.ending or "miss")
+        repeated = replace(reply, tokens=track.chosen(slice(None)), ending=cursor.ending or "miss")
         return Replayed(fp32, bf16, None, repeated, self._decoding.borrowed(track))
 
     def _baseline(self) -> Baseline:

@@ -80,7 +80,7 @@ class State:
         return self.client.run(*rows)
 
     def scores(self, tree: Tree, logits: Floats) -> Array:
-        return tree.scores(logits, self.engine.backend.logsumexp(logits))
+        return tree.scores(logits, self.engine.backend)
 
     def baselines(self, tree: Tree, resumes: bool = True) -> Mapping[Precision, Baseline]:
         """If trials are to take up midway, so does the zero action, and `exact_zero` tests that."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
+from replaycert.certs.reply import Token
 from replaycert.engine.lane import Lane, Step, Writes, advance
 from replaycert.engine.leads import Lead, lead_of
 from replaycert.engine.state import State
@@ -37,6 +38,10 @@ class Track:
     def rewind(self, steps: int) -> None:
         del self.leads[steps:], self._fired[steps:]
         self.lane.rewind(steps)
+
+    def chosen(self, steps: slice) -> tuple[Token, ...]:
+        """Its own best token at each, whichever it was given."""
+        return tuple(self._cursor.grammar.spellings.token(lead.best) for lead in self.leads[steps])
 
     def replay(self, steps: slice) -> Replay:
         leads = tuple(lead.size for lead in self.leads[steps])

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Array
+from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Floats, Site, Write
 from replaycert.wire.v1 import Ids
 
@@ -41,8 +42,9 @@ class Tree:
         reached = enumerate(filter(None, map(self.rows_at, range(abi.phases))))
         return [write for phase, rows in reached for write in port_writes(action[phase], abi, rows)]
 
-    def scores(self, logits: Floats, normalisers: Floats) -> Array:
-        """Mean log-probabilities: [rows, vocabulary] and each row's `logsumexp` -> [candidates]."""
+    def scores(self, logits: Floats, backend: Backend) -> Array:
+        """Mean log-probabilities: [rows, vocabulary] -> [candidates]."""
+        normalisers = backend.logsumexp(logits)
         with np.errstate(invalid="ignore"):
             picked = logits[self.picks].astype(np.float64) - normalisers[self.picks[0]]
             padded = np.zeros((len(self.lengths), self.lengths.max()))

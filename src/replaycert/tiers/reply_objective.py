@@ -15,7 +15,6 @@ from replaycert.engine.probe import Query, Reading
 from replaycert.engine.rows import Floats, Gradient
 from replaycert.engine.window import Window
 from replaycert.errors import BadInput
-from replaycert.model.masks.spellings import Mask
 from replaycert.tiers import slopes
 from replaycert.tiers.token_choice import TokenChoice
 
@@ -106,7 +105,8 @@ class _Path:
         of_logits = np.zeros((len(weights), *result.logits.shape), np.float32)
         with np.errstate(all="ignore"):  # a finder may ask about any action
             for step in steps:
-                slope = slopes.of_lead(result.logits[step - steps[0]], self._unpacked(step))
+                wanted = self._cursor.grammar.spellings.unpacked(self._wanted[step])
+                slope = slopes.of_lead(result.logits[step - steps[0]], wanted)
                 of_logits[:, step - steps[0]] = weights[:, step, None] * slope
         pulled = state.client.pull_back(*(Gradient(result, each) for each in of_logits))
         return np.array(pulled).swapaxes(1, 2)[:, start + reach - first :]
@@ -126,7 +126,7 @@ class _Path:
             wanted = self._choice.tokens_to_lead(logits, len(cursor.ids) in self._writes)
             lead = lead_of(logits, wanted)
             self._leads.append(lead.size)
-            self._wanted.append(np.packbits(wanted).tobytes())
+            self._wanted.append(cursor.grammar.spellings.packed(wanted))
             cursor.take(lead.allowed)
         return cursor.ending != "miss"
 
@@ -134,7 +134,3 @@ class _Path:
         if self._choice.plan:
             return self._choice.plan[len(self._cursor.ids) : -1]
         return self._drafts.guess(self._cursor, self._start + self._steps)
-
-    def _unpacked(self, step: int) -> Mask:
-        packed = np.frombuffer(self._wanted[step], np.uint8)
-        return np.unpackbits(packed, count=self._cursor.grammar.spellings.size).view(bool)

@@ -32,9 +32,8 @@ class Cursor:
         """At the next step, or at an earlier one."""
         step = len(self.ids) if step is None else step
         if step == len(self._masks):
-            self._masks.append(np.packbits(self._compute_mask()).tobytes())
-        packed = np.frombuffer(self._masks[step], np.uint8)
-        return np.unpackbits(packed, count=self._spellings.size).view(bool)
+            self._masks.append(self._spellings.packed(self._compute_mask()))
+        return self._spellings.unpacked(self._masks[step])
 
     def enders(self, step: int | None = None) -> Mask:
         """The tokens that may end the reply at the next step, or at an earlier one."""

@@ -66,6 +66,13 @@ class Spellings:
         mask[list(tokens)] = True
         return mask
 
+    def packed(self, mask: Mask) -> bytes:
+        """A bit for each token, for a mask that is kept for every step of a reply."""
+        return np.packbits(mask).tobytes()
+
+    def unpacked(self, packed: bytes) -> Mask:
+        return np.unpackbits(np.frombuffer(packed, np.uint8), count=self.size).view(bool)
+
     @cached_property
     def single_bytes(self) -> dict[bytes, int]:
         return {spelling: token for token, spelling in self._plain if len(spelling) == 1}

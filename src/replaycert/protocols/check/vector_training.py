@@ -134,7 +134,7 @@ class VectorTrainer:
     def _shortfall(self, cell: int, tree: Tree, logits: Floats) -> tuple[float, Floats]:
         subject, listed = self._subjects[cell], len(tree.candidates)
         steps = self._steps(subject, tree)
-        scores = tree.scores(logits, self._model.engine.backend.logsumexp(logits))
+        scores = tree.scores(logits, self._model.engine.backend)
         measured = np.array([*scores, *(lead_of(logits[row], want).size for row, want in steps)])
         # Every condition is linear in those, so the identity gives its weights.
         of_scores, of_steps = np.split(np.eye(len(measured)), [listed])

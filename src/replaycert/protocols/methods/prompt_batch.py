@@ -33,7 +33,7 @@ class Trace(NamedTuple):
     backend: Backend
 
     def scores(self, tree: Tree) -> Array:
-        return tree.scores(self.logits, self.backend.logsumexp(self.logits))
+        return tree.scores(self.logits, self.backend)
 
 
 class PromptBatch:
