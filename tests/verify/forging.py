@@ -1,5 +1,8 @@
 """Logs as a dishonest key holder would write them: any entries, correctly signed."""
 
+import pytest
+
+from replaycert import EvidenceError, verify_log
 from replaycert.audit.batch import Batch
 from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.merkle import Frontier
@@ -11,6 +14,7 @@ from replaycert.certs.reply import Writes
 from replaycert.certs.summary import summarise
 from tests import records
 from tests.records import CERTIFIED, COMMITTED, RELEASE, SUBJECT, TERMS
+from tests.verify import second_verifier
 
 SIGNER = Signer("forger", bytes(32))
 RUN = {"run_id": "a" * 32, "time": 0}
@@ -62,3 +66,13 @@ def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
         verdict=verdict,
         release=release and batch.keep("release", RELEASES.write(release, 1)),
     )
+
+
+def refusals(folder, *makers):
+    """The check that each verifier names."""
+    key = forge(folder, *makers)
+    with pytest.raises(EvidenceError) as ours:
+        verify_log(folder, key=key)
+    with pytest.raises(second_verifier.Refused) as second:
+        second_verifier.verify(folder, key)
+    return {ours.value.check, second.value.args[0]}

@@ -10,7 +10,7 @@ from replaycert.certs.events import TRAJECTORY
 from tests import records
 from tests.records import ACTION
 from tests.verify import second_verifier
-from tests.verify.forging import PASSED, RUN, decision, forge
+from tests.verify.forging import PASSED, RUN, decision, forge, refusals
 
 CERTIFIED = replace(records.CERTIFIED, action=ACTION.digest)
 
@@ -44,16 +44,6 @@ def run(request):
 
 def closing(verdict=INTERRUPTED, trials=()):
     return lambda _: Decision(**RUN, step=1, trajectory=None, verdict=verdict, trials=trials)
-
-
-def refusals(folder, *entries):
-    """The check that each of the two verifiers names."""
-    key = forge(folder, *entries)
-    with pytest.raises(EvidenceError) as ours:
-        verify_log(folder, key=key)
-    with pytest.raises(second_verifier.Refused) as theirs:
-        second_verifier.verify(folder, key)
-    return {ours.value.check, theirs.value.args[0]}
 
 
 def test_its_gates_are_checked_even_when_it_is_redacted(run, tmp_path):

@@ -33,7 +33,7 @@ from replaycert.verify.runs import Runs
 from tests import records
 from tests.replies import MAX_TOKENS, Script, changed
 from tests.verify import second_verifier
-from tests.verify.forging import RUN, decision, forge, start
+from tests.verify.forging import RUN, decision, forge, refusals, start
 from tests.verify.respoiling import respoilt_export
 
 RUN_ID = RUN["run_id"]
@@ -80,16 +80,6 @@ HONEST = (
     stretch(3, WHOLE, verdict=CERTIFIED),
     commit(4),
 )
-
-
-def refusals(folder, *makers):
-    """The check that each verifier names."""
-    key = forge(folder, *makers)
-    with pytest.raises(EvidenceError) as ours:
-        verify_log(folder, key=key)
-    with pytest.raises(second_verifier.Refused) as second:
-        second_verifier.verify(folder, key)
-    return {ours.value.check, second.value.args[0]}
 
 
 def verify_redacted(folder, *makers):
