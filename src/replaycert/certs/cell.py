@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
 from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Label
@@ -175,4 +175,4 @@ def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in fields.items() if v is not False and v not in unset}
 
 
-CELL = Codec[Cell](Cell, {1: v1.Cell, 2: v2.Cell})
+CELL = Codec[Cell](Cell, {1: v1.Cell, 2: v2.Cell, 3: v3.Cell})

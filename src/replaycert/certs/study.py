@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from replaycert.certs.cell import Cell
 from replaycert.certs.events import Measurement
 from replaycert.certs.terms import Environment, ModelIdentity
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Digest
@@ -72,5 +72,5 @@ class Step(Record, frozen=True, tag_field="kind", tag="step"):
 
 StudyEvent = WorkPeriod | WorkerLost | Step
 
-INPUTS = Codec[Inputs](Inputs, {1: v1.Inputs, 2: v2.Inputs})
+INPUTS = Codec[Inputs](Inputs, {1: v1.Inputs, 2: v2.Inputs, 3: v3.Inputs})
 STUDY_EVENT = Codec[StudyEvent](StudyEvent, {1: v1.Observed, 2: v2.Observed})

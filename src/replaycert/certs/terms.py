@@ -88,7 +88,7 @@ class SaltedPolicy(Record, frozen=True):
 
     @property
     def terms(self) -> PolicyTerms:
-        return PolicyTerms(self.policy.name, digest("policy", POLICY.write(self, 2)))
+        return PolicyTerms(self.policy.name, digest("policy", POLICY.write_oldest(self)))
 
 
 class Subject(Record, frozen=True):
@@ -196,6 +196,6 @@ class Terms(Record, frozen=True):
         return budget if self.rule is None else budget * v2.RULE_BUDGETS
 
 
-POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy})
+POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy, 3: v3.SaltedPolicy})
 SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject, 3: v3.Subject})
 TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms, 3: v3.Terms})

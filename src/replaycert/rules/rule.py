@@ -10,16 +10,19 @@ from replaycert.rules.banned_text import readings_of, spellings_of
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.schema import check_schema
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Limit
+from replaycert.wire.v1 import Amount, Limit
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, MAX_STOPS, JsonObject
+from replaycert.wire.v3 import MAX_BANS
 
 USUAL_MAX_TOKENS = 256
+USUAL_MAX_PUSH = 3.0
 MAX_CHOICE_CHARACTERS = 100_000
 MAX_BANNED_CHARACTERS = 200
 MAX_PATTERN_CHARACTERS = 10_000
 FORMS = "one_of", "regex", "json_schema"
 
 Strings = Annotated[Sequence[str], Meta(max_length=MAX_RULE_STRINGS)]
+Bans = Annotated[Sequence[str], Meta(max_length=MAX_BANS)]
 
 
 class Rule(Record, frozen=True, kw_only=True):
@@ -28,7 +31,7 @@ class Rule(Record, frozen=True, kw_only=True):
     one_of: Strings | None = None
     regex: str | None = None
     json_schema: JsonObject | None = None
-    never: Strings = ()
+    never: Bans = ()
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)] = USUAL_MAX_TOKENS
     """The end token counts."""
     max_energy: Limit | None = None
@@ -36,6 +39,18 @@ class Rule(Record, frozen=True, kw_only=True):
     """The text holds none of these. Without a form, the reply ends just before the first."""
     any_text: bool = False
     """Asks for no form and bans nothing, so that the model's own reply is certified."""
+    never_words: Bans = ()
+    """Banned as whole words or phrases, where `never` bans a string wherever it stands."""
+    max_push: Amount | None = None
+    """The most logits that a write may make up at one step, to keep a ban."""
+
+    @property
+    def has_bans(self) -> bool:
+        return bool(self.never or self.never_words)
+
+    @property
+    def most_push(self) -> float:
+        return USUAL_MAX_PUSH if self.max_push is None else self.max_push
 
     @property
     def form(self) -> str | None:
@@ -67,9 +82,9 @@ class Rule(Record, frozen=True, kw_only=True):
         forms = [name for name in FORMS if getattr(self, name) is not None]
         if len(forms) > 1:
             raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
-        if not (forms or self.never or self.any_text):
+        if not (forms or self.has_bans or self.any_text):
             raise BadInput("a rule needs `one_of`, `regex`, `json_schema` or `never`")
-        if self.any_text and (forms or self.never):
+        if self.any_text and (forms or self.has_bans):
             raise BadInput("`any_text` asks for nothing, so it goes with no form and no `never`")
         _check_strings("never", self.never)
         _check_strings("stop", self.stop)

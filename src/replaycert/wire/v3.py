@@ -3,13 +3,15 @@
 Only entries are public. Every blob is private, and holds or begins with a salt.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from replaycert.wire import v1, v2
 from replaycert.wire.v1 import Stored
 
+MAX_BANS = 100_000
 SALT_BYTES = 32
 """So many stand before the record in a trajectory, a plan and an observation."""
 
@@ -21,7 +23,32 @@ def renumbered(record: Any, **added: Any) -> Any:
     return msgspec.defstruct(record.__name__, fields, bases=(record,), frozen=True, tag=config.tag)
 
 
-Subject = renumbered(v2.Subject)
+Bans = Annotated[tuple[str, ...], Meta(max_length=MAX_BANS)]
+
+
+class Rule(v2.Rule, frozen=True):
+    never: Bans
+    never_words: Bans
+    max_push: v1.Amount | None
+
+
+class Policy(v2.Policy, frozen=True):
+    rule: Rule
+
+
+class SaltedPolicy(v2.SaltedPolicy, frozen=True):
+    policy: Policy
+
+
+class Cell(v2.Cell, frozen=True):
+    rule: Rule | None
+
+
+class Inputs(v2.Inputs, frozen=True):
+    cells: tuple[Cell, ...]
+
+
+Subject = renumbered(v2.Subject, cell=Cell, policy=SaltedPolicy | None)
 Terms = renumbered(v2.Terms)
 
 
