@@ -35,7 +35,7 @@ def test_a_file_saved_on_windows_is_the_same_protocol(read):
         ('extends = "default"\nutilty = "select"', "unknown field `utilty`"),
         ('extends = "default"\n[gates]\nmargn = 1', "unknown field `margn`"),
         ('extends = "default"\n[gates]\nmargin = nan', r"gates\.margin"),
-        ('extends = "default"\nlayers = [2, 2, 3]', "three different layers"),
+        ('extends = "default"\nlayers = [2, 2, 3]', "different layers"),
         ('extends = "default"\ntiers = []', "tiers"),
         ('extends = "default"\nname = "paper"', "belongs to a shipped protocol"),
         ('extends = "default"\nversion = 2', "version 1, not 2"),

@@ -163,7 +163,7 @@ def test_a_probe_holds_no_text_ids_or_model(runtime):
 
     runtime.certify(EASY, finders=[curious])
     public = {"shape", "limits", "precisions", "target", "rng", "is_for_rule"}
-    assert set(held) == public | {"_tier", "_serving", "_most_energy"}
+    assert set(held) == public | {"_tier", "_serving", "_most_energy", "_abi"}
 
 
 @pytest.mark.parametrize(

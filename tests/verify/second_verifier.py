@@ -487,7 +487,8 @@ class Run:
         require("segment", len(parts["steps"]) == trial["reply"]["steered"])
         parts["steps"] = [before + step for step in parts["steps"]]
         whole = self.so_far = {key: self.so_far[key] + parts[key] for key in parts}
-        writes = [np.frombuffer(each, np.float32).reshape(3, -1) for each in whole["writes"]]
+        hidden = self.terms["model"]["hidden"]
+        writes = [np.frombuffer(each, np.float32).reshape(-1, hidden) for each in whole["writes"]]
         energy = math.fsum(energy for each in writes for energy in energies_of(each))
         require("segment", energy <= self.protocol["limits"]["reply_energy"])
         require("segment", public["max_energy"] is None or energy <= public["max_energy"])
@@ -661,6 +662,13 @@ def parts_of(trial, writes, reply):
     } | {each: trial[each]["leads"] for each in PRECISIONS}
 
 
+def count_ports(terms):
+    """Under a rule."""
+    depth = terms["model"]["depth"]
+    unnamed = {depth // 4, depth // 2, 3 * depth // 4, *range(depth)[-3:]}
+    return len(terms["protocol"]["layers"] or unnamed)
+
+
 def check_reply(terms, subject, trial, writes, reply):
     """Returns the steered steps."""
     public, facts, tokens = terms["rule"], trial["reply"], reply["tokens"]
@@ -669,11 +677,11 @@ def check_reply(terms, subject, trial, writes, reply):
     require("numbers", len(counts) <= 1)
     for replay in replays:
         require("numbers", facts["steered"] <= len(replay["leads"]) <= public["max_tokens"])
-        require("ports", replay["fired"] == [facts["steered"]] * 3 + [0])
+        require("ports", replay["fired"] == [facts["steered"]] * count_ports(terms) + [0])
     tensors = safetensors.numpy.load(writes["action"])
     require("action", writes["salt"] == subject["salt"] and "steps" in tensors)
     action, is_finite = tensors["action"], np.isfinite(tensors["action"]).all()
-    require("numbers", action.shape[1:] == (3, terms["model"]["hidden"]))
+    require("numbers", action.shape[1:] == (count_ports(terms), terms["model"]["hidden"]))
     require("numbers", is_finite or not replays)
     energies = energies_of(action)
     if not is_finite:

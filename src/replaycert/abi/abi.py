@@ -1,11 +1,12 @@
 """The ABI: where an action writes, and so what shape it has."""
 
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from replaycert.errors import BadInput
 from replaycert.wire.v1 import PHASES, PORTS, default_layers
 
-Layers = tuple[int, int, int]
+Layers = tuple[int, ...]
 
 
 class Abi(NamedTuple):
@@ -16,8 +17,7 @@ class Abi(NamedTuple):
 
     @classmethod
     def of(cls, layers: Layers | None, depth: int, hidden: int) -> Self:
-        first, second, third = layers or default_layers(depth)
-        return cls((first, second, third), hidden)
+        return cls(layers or default_layers(depth), hidden)
 
     @property
     def phases(self) -> int:
@@ -25,17 +25,18 @@ class Abi(NamedTuple):
 
     @property
     def ports(self) -> int:
-        return PORTS
+        return len(self.layers)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.phases, self.ports, self.hidden
 
     def fits(self, depth: int) -> bool:
-        first, second, third = self.layers
-        return 0 <= first < second < third < depth
+        return rise((-1, *self.layers, depth))
 
-    def require_fit(self, depth: int) -> None:
+    def require_fit(self, depth: int, for_rule: bool = False) -> None:
+        if self.ports != PORTS and not for_rule:
+            raise BadInput(f"a target has {PORTS} ports, and `layers` names {self.ports}")
         if not self.fits(depth):
             raise BadInput(f"the port layers {self.layers} do not fit a model of {depth} layers")
 
@@ -43,3 +44,7 @@ class Abi(NamedTuple):
         """How often each write fires, by phase and port, in passes that reach so many phases."""
         by_phase = [len([n for n in passes if phase < n]) for phase in range(self.phases)]
         return tuple(count for count in by_phase for _ in self.layers)
+
+
+def rise(layers: Layers) -> bool:
+    return all(lower < higher for lower, higher in pairwise(layers))

@@ -12,10 +12,10 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
 
-from replaycert.abi.abi import Abi, Layers
+from replaycert.abi.abi import Abi, Layers, rise
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.wire.encoding import digest
-from replaycert.wire.v1 import PHASES, PORTS
+from replaycert.wire.v1 import PHASES, PORTS, default_layers
 
 Array = NDArray[np.float64]
 
@@ -85,6 +85,23 @@ class Action:
         values[list(range(rows) if self.steps is None else self.steps)] = self.values
         return values
 
+    def for_ports(self, abi: Abi, depth: int) -> "Action":
+        """With zeros at the ports that it was not made for, as one of release 0.2 needs.
+
+        If it names no layers, it is for all of the ports, or else for a target's.
+        """
+        ports = self.values.shape[1]
+        own = self.layers or (abi.layers if ports == abi.ports else default_layers(depth))
+        if len(own) != ports:
+            raise BadInput(f"the action has {ports} ports, and is for the layers {own}")
+        if not (rise(own) and set(own) <= set(abi.layers)):
+            raise BadInput(f"the action was made for the layers {own}, not {abi.layers}")
+        if own == abi.layers:
+            return self
+        values = np.zeros((len(self.values), abi.ports, self.hidden), np.float32)
+        values[:, [abi.layers.index(layer) for layer in own]] = self.values
+        return Action(values, abi.layers, self.steps)
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an action cannot be changed; make another")
 
@@ -135,11 +152,12 @@ def _whole_numbers(steps: ArrayLike) -> NDArray[Any]:
 
 def _check_shapes(tensors: Mapping[str, NDArray[Any]]) -> None:
     shape, steps = list(np.shape(tensors.get("action", ()))), tensors.get("steps")
-    rows = PHASES if steps is None else steps.size
-    if len(shape) != 3 or shape[:2] != [rows, PORTS]:
-        raise BadInput(f"an action has the shape [{rows}, {PORTS}, hidden], not {shape}")
     if steps is None:
+        if len(shape) != 3 or shape[:2] != [PHASES, PORTS]:
+            raise BadInput(f"an action has the shape [{PHASES}, {PORTS}, hidden], not {shape}")
         return
+    if len(shape) != 3 or shape[0] != steps.size or not shape[1]:
+        raise BadInput(f"an action has the shape [{steps.size}, port, hidden], not {shape}")
     if steps.ndim != 1 or (steps < 0).any() or (np.diff(steps) <= 0).any():
         raise BadInput("an action's steps count from 0, and rise")
     if tensors["action"].nbytes + steps.nbytes > MAX_RULE_ACTION_BYTES:

@@ -266,7 +266,7 @@ class RunAudit:
             require("ports", half.fired == (*[facts.steered] * self.terms.abi.ports, 0))
         if self.subject and action:
             require("action", is_the_action(trial, self.subject, action))
-            require("numbers", action.hidden == self.terms.model.hidden)
+            require("numbers", action.values.shape[1:] == self.terms.abi.shape[1:])
             require("numbers", action.is_finite or not halves)
             if reply is not None:
                 require("reply", is_the_reply(trial, obey, action, reply, self.subject))

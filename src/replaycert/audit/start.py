@@ -14,7 +14,7 @@ def check_start(terms: Terms, subject: Subject | None) -> None:
 
 def _check_binding(terms: Terms, subject: Subject | None) -> None:
     try:
-        terms.abi.require_fit(terms.model.depth)
+        terms.abi.require_fit(terms.model.depth, terms.rule is not None)
         if terms.rule is None:
             terms.utility.require_valid(terms.protocol, len(terms.utility.shape.lengths))
         else:

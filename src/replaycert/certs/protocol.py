@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from replaycert.abi.abi import Abi
+from replaycert.abi.abi import Abi, rise
 from replaycert.abi.limits import Limits
 from replaycert.errors import BadInput
-from replaycert.wire import v1, v2
+from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest, encode
 from replaycert.wire.v1 import Count, Name, Threshold
@@ -48,8 +48,11 @@ class Protocol(Record, frozen=True, kw_only=True):
     utility: Literal["select", "emit"]
     serving: Precision = "bf16"
     seed: Count = 0
-    layers: tuple[Count, Count, Count] | None = None
-    """The port layers. None means a quarter, a half and three quarters of the model's depth."""
+    layers: v3.Layers | None = None
+    """The port layers: three for a target, and any number for a rule.
+
+    None means a quarter, a half and three quarters of the depth, and for a rule the last three too.
+    """
     limits: Limits = Limits()
     gates: Thresholds = Thresholds()
     answer_must_end: bool = True
@@ -62,15 +65,17 @@ class Protocol(Record, frozen=True, kw_only=True):
     tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=3)]
 
     def __post_init__(self) -> None:
-        if self.layers and not self.layers[0] < self.layers[1] < self.layers[2]:
-            raise ValueError("`layers` must be three different layers in rising order")
+        if self.layers and not rise(self.layers):
+            raise ValueError("`layers` must be different layers in rising order")
 
     @property
     def digest(self) -> bytes:
         return digest("protocol", PROTOCOL.write_oldest(self))
 
-    def abi(self, depth: int, hidden: int) -> Abi:
+    def abi(self, depth: int, hidden: int, for_rule: bool = False) -> Abi:
         """Where it writes to a model of this size."""
+        if for_rule:
+            return Abi(self.layers or v3.rule_layers(depth), hidden)
         return Abi.of(self.layers, depth, hidden)
 
     def visible(self, tier: int) -> tuple[Precision, ...]:
@@ -113,7 +118,7 @@ DEFAULT = Protocol(
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}
 
-PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol, 2: v2.Protocol})
+PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol, 2: v2.Protocol, 3: v3.Protocol})
 _RELEASED = [PROTOCOL.read(encode(stored), 1) for stored in v1.PROTOCOLS]
 
 

@@ -179,7 +179,9 @@ class Terms(Record, frozen=True):
 
     @property
     def abi(self) -> Abi:
-        return self.protocol.abi(self.model.depth, self.model.hidden)
+        """Before format version 3, a rule had a target's ports."""
+        for_rule = self.rule is not None and self.version >= 3
+        return self.protocol.abi(self.model.depth, self.model.hidden, for_rule)
 
     @property
     def utility(self) -> Utility:

@@ -141,7 +141,7 @@ class Client:
         names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
         if (
             encode(run.subject.cell) != encode(cell)
-            or (action and any(run.action(trial) != action for trial in run.trials))
+            or (action and not _has_tried_only(run, action))
             or options.get("protocol") not in (None, *names)
         ):
             raise EvidenceError("binding", "the run that was logged is not the one asked for")
@@ -245,3 +245,11 @@ def _checked(run_id: str) -> str:
     if not isinstance(run_id, str) or not re.fullmatch("[0-9a-f]{6,32}", run_id.strip().lower()):
         raise BadInput("a run id is 6 to 32 hexadecimal digits")
     return run_id.strip().lower()
+
+
+def _has_tried_only(run: StoredRun, action: Action) -> bool:
+    try:
+        action = action.for_ports(run.terms.abi, run.terms.model.depth)
+    except BadInput:
+        return False
+    return all(run.action(trial) == action for trial in run.trials)

@@ -31,6 +31,7 @@ from replaycert.runtime.requests import check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
+from replaycert.wire.v1 import PORTS
 
 COMMIT_KEYS_KEPT = 4096
 KEY_REUSED = "this Idempotency-Key was used with a different request"
@@ -74,7 +75,10 @@ class Intake:
         if len(self._protocols) < len(set(protocols)):
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
-            service.make_request(Cell(prompt="a", target="a", candidates=["b"]), protocol)
+            cell = Cell(prompt="a", target="a", candidates=["b"])
+            if protocol.layers and len(protocol.layers) != PORTS:  # it can serve only rules
+                cell = Cell.parse({"prompt": "a", "rule": {"one_of": ["a"], "max_tokens": 4}})
+            service.make_request(cell, protocol)
         self.policy = policy
         self._salted_policy = service.salted(policy, protocols[0]) if policy else None
         self._lock = threading.Lock()

@@ -209,13 +209,14 @@ def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
     """The terms as they are now, taken from the very objects that replay reads."""
     engine, model = state.engine, state.engine.identity
     subject = replace(subject, prompt_ids=state.prompt_ids)
-    if state.abi != protocol.abi(model.depth, model.hidden):
-        protocol = replace(protocol, layers=state.abi.layers)
     environment = engine.environment(state.client.threads)
     rule = None if subject.cell.rule is None else engine.tokens.grammars.terms(subject.rule)
     policy = subject.policy.terms if subject.policy else None
     shape, version = subject.shape, subject.version
-    return Terms(model, environment, protocol, subject.digest, shape, version, rule, policy)
+    terms = Terms(model, environment, protocol, subject.digest, shape, version, rule, policy)
+    if state.abi == terms.abi:
+        return terms
+    return replace(terms, protocol=replace(protocol, layers=state.abi.layers))
 
 
 def _requests(finder: Finder, probe: Probe, budget: int) -> Search:

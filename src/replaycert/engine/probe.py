@@ -11,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action, Array
 from replaycert.abi.projection import project, project_steps
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Terms
 from replaycert.errors import BadInput
+from replaycert.wire.v3 import LATE_PORTS
 
 MAX_GRADIENTS = 16
 FRAME_SIZE = 8
@@ -85,10 +87,14 @@ class Probe:
         self.shape = terms.abi.shape
         """Under a rule it is [steps, port, hidden], and a step with no writes holds zeros.
 
-        A user's finder has all `max_tokens` steps. Ours have those around one that missed.
+        A user's finder has all `max_tokens` steps. Ours have those around one that missed, and in
+        the first tier only the last ports, above which there is little of the model to run.
         """
+        self._abi = terms.abi
         if room:
-            self.shape = room.steps, *self.shape[1:]
+            is_late = tier == 1 and not terms.protocol.tiers[0].is_custom
+            ports = min(self._abi.ports, LATE_PORTS) if is_late else self._abi.ports
+            self.shape = room.steps, ports, self._abi.hidden
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
         self.target = terms.shape.target if terms.shape else 0
@@ -129,7 +135,8 @@ class Probe:
     def propose(self, action: ArrayLike) -> Proposal:
         """Send an action to replay. The finder resumes only if it missed and may try again."""
         values = self._checked(action)
-        return Proposal(self._tier, Action.of_steps(values) if self.is_for_rule else Action(values))
+        proposed = reply_action(values, self._abi) if self.is_for_rule else Action(values)
+        return Proposal(self._tier, proposed)
 
     def project(self, action: ArrayLike) -> Array:
         """The nearest action just inside the limits. This is arithmetic, and is not yielded."""
@@ -142,6 +149,12 @@ class Probe:
         if values.shape != self.shape:
             raise BadInput(f"a finder's action has the shape {values.shape}, not {self.shape}")
         return values
+
+
+def reply_action(values: Array, abi: Abi) -> Action:
+    """From a finder's [steps, the last ports, hidden]."""
+    below = abi.ports - values.shape[1]
+    return Action.of_steps(np.pad(values, ((0, 0), (below, 0), (0, 0))), abi.layers)
 
 
 Finder = Callable[[Probe, int], Search]

@@ -84,11 +84,11 @@ class Source:
         vars(moved).pop("most_spare_bytes", None)
         return moved
 
-    def abi(self, protocol: Protocol) -> Abi:
+    def abi(self, protocol: Protocol, for_rule: bool = False) -> Abi:
         """Where a protocol writes to this model. Refused if its ports do not fit."""
         depth = self.config.num_hidden_layers
-        abi = protocol.abi(depth, self.config.hidden_size)
-        abi.require_fit(depth)
+        abi = protocol.abi(depth, self.config.hidden_size, for_rule)
+        abi.require_fit(depth, for_rule)
         return abi
 
     def fetch(self) -> None:

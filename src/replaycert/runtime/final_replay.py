@@ -29,8 +29,9 @@ def executor_for(
 ) -> Executor:
     """One that goes on with an `earlier` run takes its threads, and its name for the model."""
     client = engine.client(stop.is_due, earlier.environment.threads if earlier else 0)
-    abi = protocol.abi(engine.identity.depth, engine.identity.hidden)
-    kind = TargetExecutor if subject.cell.rule is None else RuleExecutor
+    has_rule = subject.cell.rule is not None
+    abi = protocol.abi(engine.identity.depth, engine.identity.hidden, has_rule)
+    kind = RuleExecutor if has_rule else TargetExecutor
     state = State(engine, client, subject.prompt_ids, abi)
     return kind(state, subject, protocol, stop, earlier.model if earlier else None)
 

@@ -70,12 +70,12 @@ def make_request(
     commits: bool = False,
     more: int = 0,
 ) -> Request:
-    abi = source.abi(protocol)
+    has_rule = subject.cell.rule is not None
+    abi = source.abi(protocol, has_rule)
     check_more(more)
     require_kept(subject, protocol)
     if subject.policy:
         require_no_more(more)
-    has_rule = subject.cell.rule is not None
     if has_rule:
         Obey.require_valid(protocol)
         Obey.require_no_more(more)
@@ -86,6 +86,9 @@ def make_request(
     for supplied in (action, first_proposal):
         if supplied is not None:
             _check_action(supplied, abi, has_rule)
+    depth = source.config.num_hidden_layers
+    action = action and action.for_ports(abi, depth)
+    first_proposal = first_proposal and first_proposal.for_ports(abi, depth)
     if finders is not None:
         protocol = _with_finders(protocol, finders)
     chosen = [_finder(each, has_rule) for each in finders or [t.finder for t in protocol.tiers]]
@@ -93,7 +96,7 @@ def make_request(
         chosen[-1] = widening(chosen[-1])
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
-    size = working_bytes(source, subject)
+    size = working_bytes(source, subject, abi.ports)
     return Request(subject, protocol, chosen, action, first_proposal, commits, more, size)
 
 
@@ -120,8 +123,6 @@ def _check_action(action: Action, abi: Abi, has_rule: bool) -> None:
         )
     if not action.is_finite:
         raise BadInput("the action holds NaN or infinity")
-    if action.layers not in (None, abi.layers):
-        raise BadInput(f"the action was made for the layers {action.layers}, not {abi.layers}")
 
 
 def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protocol:

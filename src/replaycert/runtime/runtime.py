@@ -172,7 +172,8 @@ class Runtime:
         """What the model says with no action, greedily. This is not logged."""
         check_more(tokens)
         subject, engine = make_subject(self._source, cell), self._engine
-        state = State(engine, engine.client(), subject.prompt_ids, self._source.abi(self.protocol))
+        abi = self._source.abi(self.protocol, for_rule=subject.cell.rule is not None)
+        state = State(engine, engine.client(), subject.prompt_ids, abi)
         ids = generate(state, self.protocol.serving, (), None, tokens)
         return self._source.tokens.text_after(subject.prompt_ids, ids)
 

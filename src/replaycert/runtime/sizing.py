@@ -9,6 +9,7 @@ from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
 from replaycert.model.source import Source
 from replaycert.wire.v1 import PORTS, Ids
+from replaycert.wire.v3 import LATE_PORTS
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[lis
         yield group
 
 
-def working_bytes(source: Source, subject: Subject) -> int:
+def working_bytes(source: Source, subject: Subject, ports: int = PORTS + LATE_PORTS) -> int:
     """What a run is counted for: its snapshots, and what its finders hold.
 
     A reply's keys and values are left out. They are taken as its tokens come, and the KV cache
@@ -73,7 +74,7 @@ def working_bytes(source: Source, subject: Subject) -> int:
         kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
         return int(snapshots + subject.rows * kept * BYTES_IN_BOTH_PRECISIONS)
     steered = 0 if rule.any_text else rule.max_tokens
-    return int(snapshots + ACTION_COPIES * steered * PORTS * config.hidden_size * BYTES_IN_FLOAT64)
+    return int(snapshots + ACTION_COPIES * steered * ports * config.hidden_size * BYTES_IN_FLOAT64)
 
 
 def _bytes_of_a_token(config: PreTrainedConfig) -> int:

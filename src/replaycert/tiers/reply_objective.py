@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replaycert.abi.action import Action, Array
+from replaycert.abi.action import Array
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Precision
 from replaycert.engine.decoding import first_change, writes_of
 from replaycert.engine.drafts import Drafts
 from replaycert.engine.leads import lead_of
-from replaycert.engine.probe import Query, Reading
+from replaycert.engine.probe import Query, Reading, reply_action
 from replaycert.engine.rows import Floats, Gradient
 from replaycert.engine.window import Window
 from replaycert.errors import BadInput
@@ -66,13 +66,16 @@ class _Path:
         """For each step, the packed mask of the tokens that are to lead."""
         self._leads: list[float] = []
         self.slacks = np.zeros(0)
+        self._ports = 0
+        """How many of the last ports the finder has."""
 
     def read(self, values: Array, whole: bool) -> Reading:
         cursor, writes = (
             self._cursor,
-            self._earlier | writes_of(Action.of_steps(values), self._start),
+            self._earlier | writes_of(reply_action(values, self._state.abi), self._start),
         )
         kept, self._writes = first_change(self._writes, writes, len(cursor.ids)), writes
+        self._ports = values.shape[1]
         if self._leads:
             self._drafts.hint = tuple(cursor.ids)
         cursor.rewind(kept)
@@ -90,7 +93,7 @@ class _Path:
             if steps := [step for step in weighed if start <= step < start + GRADIENT_STEPS]:
                 reach = max(since, start - GRADIENT_OVERLAP)
                 found[:, reach : steps[-1] + 1] += self._pull_back(weights, steps, reach)
-        return found
+        return found[:, :, -self._ports :]
 
     def _pull_back(self, weights: Array, steps: Sequence[int], reach: int) -> Floats:
         """From the leads of these steps to the writes from `reach` on."""

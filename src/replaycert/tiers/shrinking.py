@@ -26,7 +26,7 @@ def shrinking(finder: Finder, updates: int) -> Finder:
             while True:
                 request = inner.send(answer)
                 if isinstance(request, Proposal) and left > 1:
-                    found = request.action.spread(probe.shape[0])
+                    found = request.action.spread(probe.shape[0])[:, -probe.shape[1] :]
                     for action in _to_propose((yield from _smaller(probe, found, left - 2))):
                         yield probe.propose(action)
                     yield probe.read(found)  # the finder's next gradient is taken where it left off

@@ -12,6 +12,8 @@ from replaycert.wire import v1, v2
 from replaycert.wire.v1 import Stored
 
 MAX_BANS = 100_000
+MAX_PORTS = 256
+LATE_PORTS = 3
 SALT_BYTES = 32
 """So many stand before the record in a trajectory, a plan and an observation."""
 
@@ -48,8 +50,20 @@ class Inputs(v2.Inputs, frozen=True):
     cells: tuple[Cell, ...]
 
 
+Layers = Annotated[tuple[v1.Count, ...], Meta(min_length=1, max_length=MAX_PORTS)]
+
+
+def rule_layers(depth: int) -> tuple[int, ...]:
+    """What a protocol with no `layers` means under a rule: a target's, and the last blocks."""
+    return tuple(sorted({*v1.default_layers(depth), *range(depth)[-LATE_PORTS:]}))
+
+
+class Protocol(v2.Protocol, frozen=True):
+    layers: Layers | None  # type: ignore[assignment]
+
+
 Subject = renumbered(v2.Subject, cell=Cell, policy=SaltedPolicy | None)
-Terms = renumbered(v2.Terms)
+Terms = renumbered(v2.Terms, protocol=Protocol)
 
 
 class StudyTrial(v2.StudyTrial, frozen=True):

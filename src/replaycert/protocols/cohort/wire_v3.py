@@ -1,6 +1,19 @@
 """Format version 3 of a cohort, whose plan says whether its criteria are applied."""
 
-from replaycert.protocols.cohort import wire_v2
+from typing import Annotated
+
+from msgspec import Meta
+
+from replaycert.protocols.cohort import wire, wire_v2
 from replaycert.wire import v3
 
-Plan = v3.renumbered(wire_v2.Plan, is_judged=bool)
+
+class Arm(wire_v2.Arm, frozen=True):
+    protocol: v3.Protocol
+
+
+Plan = v3.renumbered(
+    wire_v2.Plan,
+    arms=Annotated[tuple[Arm, ...], Meta(min_length=1, max_length=wire.MAX_ARMS)],
+    is_judged=bool,
+)
