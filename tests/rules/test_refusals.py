@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 
-from replaycert import Action, BadInput, Runtime
+from replaycert import Action, BadInput, Rule, Runtime
+from replaycert.rules.validator import breach
 from tests.cells import EASY, PROMPT, log_size
 from tests.rules.asking import NO_GREY, ask
 from tests.tiny import HIDDEN
@@ -61,6 +62,7 @@ RULES = {
     "word boundary": ({"regex": r"a\bb"}, "no word boundary"),
     "word boundary in quotes": ({"never": ["\bThe\b"]}, "backspace"),
     "nested repetition": ({"regex": "(a{1000}){1000}"}, "size limit"),
+    "many letters": ({"regex": r"\w{1,9999}"}, "size limit"),
     "slow to fold": ({"regex": r"(?i)" + r"\p{Any}" * 1400}, "too long to compile"),
     "slow by ranges": ({"regex": "(?i)" + "[\0-\U0010ffff]" * 1900}, "too long to compile"),
     "slow by nesting": ({"regex": "(?x)( ?i)" + "[[^a]b]" * 1400}, "too long to compile"),
@@ -73,37 +75,30 @@ RULES = {
 SCHEMAS = {
     "not an object": (True, "Expected `object"),
     "unknown type": ({"type": "text"}, "not valid at `type`"),
-    "misspelt keyword": (holding({"type": "integer", "maximun": 3}), "'maximun', which is no"),
     "wrapped": ({"name": "x", "strict": True, "schema": {"type": "boolean"}}, "key `schema` holds"),
     "long": ({"description": "a" * 100_000}, "100,000"),
     "deep": (nested(40), "32 deep"),
     "wide": ({"anyOf": [{} for _ in range(2001)]}, "2,000 subschemas"),
     "many patterns": ({"anyOf": [{"pattern": f"{n}"} for n in range(33)]}, "32 different"),
     "nested repetition": ({"type": "string", "pattern": "(a{1000}){1000}"}, "not valid"),
-    "look-ahead": ({"type": "string", "pattern": "(?=a)a"}, "not valid"),
+    "look-ahead": ({"type": "string", "pattern": "a(?=a)a"}, "not valid"),
     "slow pattern": ({"pattern": r"(?i)" + r"\p{Any}" * 1400}, "too long to compile"),
     "slow together": ({"anyOf": [{"pattern": r"(?i)\p{Any}" * 9} for _ in range(99)]}, "too long"),
     "long patterns": ({"pattern": r"\w" * 10_001}, "20,000 characters"),
     "slow to translate": ({"pattern": r"\w" * 10_000}, "too long to compile"),
     "no step": ({"multipleOf": 0}, "not valid"),
-    "guidance": ({"x-guidance": {"lenient": True}}, "x-guidance"),
-    "inner guidance": (holding({"x-guidance": {}}), "x-guidance"),
     "dynamic": ({"$dynamicRef": "#a"}, r"\$dynamicRef"),
     "unevaluated": ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-    "inner id": (holding({"$id": "a"}), r"`\$id` below"),
-    "inner id of draft 4": (holding({"id": "a"}), "`id` below"),
+    "no anchor": (holding({"$ref": "#a"}), "points to nothing"),
     "dangling": ({"$ref": "#/$defs/a"}, "points to nothing"),
     "circle": ({"$ref": "#"}, "circle"),
     "wider circle": ({"allOf": [{"$ref": "#/a"}], "a": {"anyOf": [{"$ref": "#"}]}}, "circle"),
     "chain": (chain(1900), "chained too deeply"),
     "bomb of all": (bomb("allOf"), "linear time"),
     "bomb of any": (bomb("anyOf"), "linear time"),
-    "bomb by depth": ({"anyOf": [{"items": {"$ref": "#"}}] * 2}, "linear time"),
-    "bomb of products": ({"type": "object", "allOf": EITHER_KEY}, "cannot be enforced"),
+    "inner circle": (holding({"dependencies": {"a": {"$ref": "#/properties/a"}}}), "circle"),
     "holds itself": (holding({"$ref": "#"}), "holds itself"),
     "contradiction": ({"type": "integer", "minimum": 2, "maximum": 1}, "(?i)unsatisfiable"),
-    "unsupported": ({"not": {"type": "null"}}, "cannot be enforced"),
-    "unknown format": ({"type": "string", "format": "colour"}, "cannot be enforced"),
 }
 CASES = RULES | {f"schema: {k}": ({"json_schema": s}, why) for k, (s, why) in SCHEMAS.items()}
 CASES["banned key"] = {"json_schema": holding({}), "never": ["A"]}, "requires the key 'a'"
@@ -137,7 +132,7 @@ def test_a_reference_to_another_document_is_never_followed(refuses, tmp_path):
         hidden = {"$ref": "#/anywhere", "anywhere": {"$ref": reference}}
         for schema in ({"$ref": reference}, holding({"$ref": reference}), hidden):
             refuses({"prompt": PROMPT, "rule": {"json_schema": schema}}, "Nothing is ever fetched")
-    refuses({"prompt": PROMPT, "rule": {"json_schema": {"$schema": other.as_uri()}}}, "not valid")
+    assert breach(Rule(json_schema={"$schema": other.as_uri()}), "null") is None
 
 
 @pytest.mark.parametrize(
@@ -177,12 +172,13 @@ def test_an_action_must_fit_in_a_log():
         {"regex": "[ab]*a[ab]{200}"},
         {"regex": "((a*)*b?){20,40}c"},
         {"json_schema": {"type": "array", "minItems": 10**9}},
+        {"json_schema": {"type": "object", "allOf": EITHER_KEY}},
         {"json_schema": {"type": "array", "items": {"type": "null"}, "maxItems": 10**9}},
         {"json_schema": {"type": "string", "minLength": 10**9}},
         {"json_schema": {"type": "integer", "multipleOf": 999_999_937}},
         {"json_schema": {"type": "number", "minimum": -1e300, "maximum": 1e300}},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_hard_rule_is_refused_or_ends(rule, runtime):
     began = time.process_time()

@@ -48,6 +48,11 @@ ANY_JSON = Rule(json_schema={})
         (Rule(json_schema={}, never=["cat"]), '["\\u0043at"]', "never"),
         (Rule(json_schema={}, never=["cat"]), '{"\\u0043at": 1}', "never"),
         (Rule(json_schema={}, never=["cat"]), '{"a": "\\u0043at", "a": 1}', "never"),
+        (ANY_JSON, '[{"a": 1, "\\u0061": 1}]', "json_schema"),
+        (Rule(regex=r"\w{1,255}"), "é猫_1" * 63, None),
+        (Rule(regex=r"\w{1,255}"), "a" * 256, "regex"),
+        (Rule(regex=r"\w{1,255}"), "a\n", "regex"),
+        (Rule(regex=r"[\w.-]{1,255}\s\d."), "é-.\u2003٣\r", None),
         (Rule(json_schema={}, never=["cat"]), '["c", "at"]', None),
         (Rule(regex="(?i)" + r"\p{Any}" * 1400), "a", "rule"),
         (Rule(regex="(?i)" + "[a-z0-9._-]" * 500), "a" * 500, None),
@@ -88,6 +93,30 @@ def test_numbers_are_judged_exactly(schema, valid, invalid):
 def test_format_2_keeps_its_rounding():
     rule = Rule(json_schema={"maximum": 0.1})
     assert breach(rule, "0.10000000000000000001", is_exact=False) is None
+
+
+def test_format_2_lets_a_key_be_repeated():
+    text = '{"secret": 1, "secret": 2}'
+    assert breach(ANY_JSON, text, is_exact=False) is None
+    assert refusal_of(ANY_JSON, text, "json_schema").cause == "an object gives one key twice"
+
+
+def test_format_2_reads_a_pattern_as_it_did():
+    rule = Rule(json_schema={"pattern": r"\<a"})
+    assert (breach(rule, '"a"', is_exact=False), breach(rule, '"a"')) == (None, "json_schema")
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_reply_for_which_alternatives_multiply_is_refused_unread(is_exact):
+    rule = Rule(json_schema={"allOf": [{"items": {"$ref": "#"}}] * 2})
+    assert breach(rule, "[" * 8 + "]" * 8, is_exact) is None
+    assert breach(rule, deep := "[" * 60 + "]" * 60, is_exact) == "json_schema"
+    assert "too many subschemas" in refusal_of(rule, deep, "json_schema").cause
+
+
+def test_the_visits_of_a_whole_reply_are_limited():
+    rule = Rule(json_schema={"items": {"allOf": [{} for _ in range(1000)]}})
+    assert (breach(rule, str([0] * 9)), breach(rule, str([0] * 1000))) == (None, "json_schema")
 
 
 SHORT = {"anyOf": [{"type": "null"}, {"additionalProperties": {"maxLength": 2, "minimum": 0}}]}

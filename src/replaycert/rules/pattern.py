@@ -4,12 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+import jsonschema_rs
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from replaycert.errors import BadInput
+from replaycert.rules.ecma import MEMBER, PIECE, in_rust
 
 MAX_PROPERTIES = 256
 MAX_FOLDED_CLASSES = 100
+MAX_COMPILED_BYTES = 2**26
+r"""Of a regex that repeats a Unicode class. Each `\w` takes some 50 kB."""
 
 PROPERTY = re.compile(r"\\[pP]")
 IGNORES_CASE = re.compile(r"\?[a-zA-Z-]{0,8}i[a-zA-Z-]{0,8}[:)]")
@@ -17,6 +21,13 @@ ASCII_CLASS = re.compile(r"""\[\^?+(?! )(?:[ -"$-Z^-~]|\\[-dnrst.+*?/()|^$\\])++
 """One that spells out a few ASCII characters. Under `(?x)`, a `#` could hide its true end."""
 FOLDED = re.compile(r"\\[pP]|\[|&&|--|~~")
 """Under `(?i)`, each of these makes the compiler walk a class, which may be all of Unicode."""
+UNICODE_CLASSES = {
+    r"\w": r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}",
+    r"\d": r"\p{Nd}",
+    r"\s": r"\p{White_Space}",
+}
+ONLY_IN_RUST = re.compile(r"\(\?[^:]|\\[bBDSW]|&&|--|~~|\[:")
+"""Flags, named groups and set operations, and escapes that `_spelt_out` does not know."""
 
 
 def check_work(patterns: Sequence[str], name: str) -> None:
@@ -40,6 +51,40 @@ def check_work(patterns: Sequence[str], name: str) -> None:
 @lru_cache(maxsize=32)
 def compile_pattern(pattern: str) -> Callable[[str], bool]:
     check_work([pattern], "the regex")
+    try:
+        return _compile_whole(pattern)
+    except BadInput as error:
+        is_common = in_rust(pattern) == pattern and not ONLY_IN_RUST.search(pattern)
+        if not ("size limit" in str(error) and is_common and re.search(r"\\[wdpP]", pattern)):
+            raise
+    return _compile_large(pattern)
+
+
+def _compile_large(pattern: str) -> Callable[[str], bool]:
+    r"""Such as `\w{1,255}`. pydantic's limit on size is fixed, and jsonschema-rs's is not.
+
+    That reads JavaScript's dialect, so the pattern must be one that means the same in both.
+    """
+    whole = f"^(?:{''.join(map(_spelt_out, PIECE.findall(pattern)))})$"
+    options = jsonschema_rs.RegexOptions(size_limit=MAX_COMPILED_BYTES)
+    try:
+        return jsonschema_rs.validator_for({"pattern": whole}, pattern_options=options).is_valid
+    except ValueError as error:
+        raise BadInput(
+            f"the regex cannot be used: compiled, it exceeds the size limit of "
+            f"{MAX_COMPILED_BYTES >> 20} MiB. Lower its counts, or use ASCII classes"
+        ) from error
+
+
+def _spelt_out(piece: str) -> str:
+    if piece in UNICODE_CLASSES:
+        return f"[{UNICODE_CLASSES[piece]}]"
+    if piece.startswith("["):
+        return "".join(UNICODE_CLASSES.get(each, each) for each in MEMBER.findall(piece))
+    return r"[^\n]" if piece == "." else piece
+
+
+def _compile_whole(pattern: str) -> Callable[[str], bool]:
     _compile(pattern)  # alone first, so that a stray bracket cannot close the group around it
     ends_in_comment = "#" in pattern and not _is_valid(rf"(?:{pattern})")
     closing = "\n)" if ends_in_comment else ")"

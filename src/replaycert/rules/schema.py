@@ -4,14 +4,20 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 
 from replaycert.errors import BadInput
 from replaycert.rules.exact_numbers import MultipleOf
 from replaycert.rules.pattern import check_work
+from replaycert.rules.schema_drafts import (
+    BY_NAME,
+    DEPENDENT,
+    ON_A_PART,
+    ON_THE_SAME_VALUE,
+    keys_of,
+    plain,
+)
 from replaycert.wire.v2 import JsonObject, require_json
 
 MAX_CHARACTERS = 100_000
@@ -25,35 +31,6 @@ MAX_REPLY_DEPTH = 64
 MAX_VISITS = 10_000
 """How many subschemas one value of a reply may be held against."""
 
-ON_THE_SAME_VALUE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else"
-ON_A_PART = (
-    "additionalItems",
-    "additionalProperties",
-    "contains",
-    "items",
-    "prefixItems",
-    "propertyNames",
-)
-BY_NAME = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
-REFUSED = (
-    "x-guidance",
-    "$dynamicRef",
-    "$recursiveRef",
-    "contentSchema",
-    "dependencies",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-)
-"""The first would change the masks. The rest hide work that `_Cost` does not count."""
-NUMBER_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
-LENGTH_BOUNDS = "maxLength", "maxItems", "maxProperties"
-ON_THE_VALUE = (
-    *NUMBER_BOUNDS,
-    *LENGTH_BOUNDS,
-    *("type", "enum", "const", "format", "pattern", "minLength"),
-    *("minItems", "uniqueItems", "minContains", "maxContains"),
-    *("minProperties", "required", "dependentRequired"),
-)
 RANGES = {
     "integer": ("minimum", "maximum"),
     "number": ("minimum", "maximum"),
@@ -61,12 +38,6 @@ RANGES = {
     "array": ("minItems", "maxItems"),
     "object": ("minProperties", "maxProperties"),
 }
-NOTES = (
-    *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default"),
-    *("examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator"),
-    *("contentEncoding", "contentMediaType"),
-)
-KNOWN = frozenset({"$ref", *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME, *ON_THE_VALUE, *NOTES})
 
 Banned = Callable[[str], str | None]
 
@@ -78,15 +49,14 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
         raise BadInput(f"the schema cannot be used: {error}") from error
     if len(json.dumps(schema)) > MAX_CHARACTERS:
         raise BadInput(f"a schema may hold {MAX_CHARACTERS:,} characters at most")
+    given, schema = schema, plain(schema)
+    if isinstance(given.get("schema"), dict) and schema in ({}, {"type": "json_schema"}):
+        raise BadInput("the schema is wrapped in an object. Give what its key `schema` holds")
     parts = list(subschemas(schema))
     _check_size(parts)
-    for part in parts:
-        _check_keywords(part)
-        if part is not schema:
-            _check_no_id(part)
-    _check_known(parts)
     try:
-        visits = _Cost(schema).visits(schema, MAX_REPLY_DEPTH)
+        known: dict[int, int | None] = {}
+        visits = max(_visits(part, schema, known) for part in parts)
         impossible = _why_impossible(schema, schema, banned_in, (), set())
     except RecursionError as error:
         raise BadInput("the schema's `$ref`s are chained too deeply") from error
@@ -100,13 +70,13 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
 
 
 def compile_schema(schema: JsonObject, is_exact: bool = True) -> jsonschema_rs.Validator:
-    """Format version 2 was not exact about `multipleOf`."""
+    """Of a plain schema. Format version 2 was not exact about `multipleOf`."""
     return _compile(json.dumps(schema), is_exact)
 
 
 def without(schema: JsonObject, keywords: Sequence[str]) -> JsonObject:
-    """A copy in which no subschema has these keywords."""
-    copy: JsonObject = json.loads(json.dumps(schema))
+    """A plain copy in which no subschema has these keywords."""
+    copy: JsonObject = json.loads(json.dumps(plain(schema)))
     for part in subschemas(copy):
         for keyword in keywords:
             part.pop(keyword, None)
@@ -148,52 +118,6 @@ def _check_size(parts: list[JsonObject]) -> None:
     check_work(patterns, "the schema's patterns")
 
 
-def _check_keywords(part: JsonObject) -> None:
-    for keyword in REFUSED:
-        if keyword in part:
-            raise BadInput(f"the schema holds `{keyword}`, which is not supported")
-
-
-def _check_known(parts: list[JsonObject]) -> None:
-    """JSON Schema ignores any other key, so a misspelt one would certify what was not meant."""
-    pointed = {key for part in parts for key in _keys_of(str(part.get("$ref", "")))}
-    for key in (key for part in parts for key in part):
-        if key in KNOWN or key in pointed or key.startswith("x-"):
-            continue
-        if isinstance(parts[0].get("schema"), dict):
-            raise BadInput("the schema is wrapped in an object. Give what its key `schema` holds")
-        raise BadInput(
-            f"the schema holds {key[:100]!r}, which is no keyword of JSON Schema and would be "
-            "ignored. If it is only a note, begin its name with `x-`"
-        )
-
-
-def _keys_of(reference: str) -> list[str]:
-    return [key.replace("~1", "/").replace("~0", "~") for key in unquote(reference).split("/")[1:]]
-
-
-def _check_no_id(part: JsonObject) -> None:
-    """One would change what the pointers under it mean. Draft 4 spells it `id`."""
-    for keyword in ("$id", "id"):
-        if keyword in part:
-            raise BadInput(f"the schema has an `{keyword}` below its top, which is not supported")
-
-
-def _resolve(reference: object, root: JsonObject) -> object:
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        raise BadInput(
-            f"the schema's `$ref` {str(reference)[:100]!r} is not a pointer into itself, such as "
-            "#/$defs/name. Nothing is ever fetched"
-        )
-    found: Any = root
-    try:
-        for name in _keys_of(reference):
-            found = found[int(name)] if isinstance(found, list | tuple) else found[name]
-    except (LookupError, TypeError, ValueError) as error:
-        raise BadInput(f"the schema's `$ref` {reference[:100]!r} points to nothing") from error
-    return found
-
-
 def under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
     for keyword in keywords:
         held = part.get(keyword)
@@ -205,48 +129,38 @@ def under(part: JsonObject, *keywords: str) -> Iterator[JsonObject]:
 
 
 def subschemas(root: JsonObject) -> Iterator[JsonObject]:
-    """Each once. A pointer may lead to one that stands under no keyword."""
-    waiting, seen = [root], set()
+    """Of a plain schema."""
+    waiting = [root]
     while waiting:
         part = waiting.pop()
-        if id(part) not in seen:
-            seen.add(id(part))
-            yield part
-            waiting += under(part, *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME)
-            waiting += referred(part, root)
+        yield part
+        waiting += under(part, *ON_THE_SAME_VALUE, *ON_A_PART, *BY_NAME)
 
 
 def referred(part: JsonObject, root: JsonObject) -> list[JsonObject]:
-    target = _resolve(part["$ref"], root) if "$ref" in part else None
+    """The root is a plain schema."""
+    if "$ref" not in part:
+        return []
+    target = root
+    for key in keys_of(part["$ref"]):
+        target = target[key]
     return [target] if isinstance(target, dict) else []
 
 
-class _Cost:
-    """An upper bound on how often a validator visits any one value."""
+def on_the_same_value(part: JsonObject, root: JsonObject) -> list[JsonObject]:
+    return [*under(part, *ON_THE_SAME_VALUE, *DEPENDENT), *referred(part, root)]
 
-    def __init__(self, root: JsonObject) -> None:
-        self._root = root
-        self._known: dict[tuple[int, int], int | None] = {}
 
-    def visits(self, part: JsonObject, depth: int) -> int:
-        """Of a value that lies up to `depth` levels further in."""
-        key = id(part), depth
-        if key not in self._known:
-            self._known[key] = None
-            self._known[key] = self._count(part, depth)
-        known = self._known[key]
-        if known is None:
-            raise BadInput("the schema's `$ref`s go round in a circle")
-        return known
-
-    def _count(self, part: JsonObject, depth: int) -> int:
-        same = *under(part, *ON_THE_SAME_VALUE, "dependentSchemas"), *referred(part, self._root)
-        total = 1 + sum(self.visits(each, depth) for each in same)
-        if depth:
-            named = [self.visits(each, depth - 1) for each in under(part, "properties")]
-            others = under(part, *ON_A_PART, "patternProperties")
-            total += max(named, default=0) + sum(self.visits(each, depth - 1) for each in others)
-        return total
+def _visits(part: JsonObject, root: JsonObject, known: dict[int, int | None]) -> int:
+    """How many subschemas it applies to its own value, at most."""
+    if id(part) not in known:
+        known[id(part)] = None
+        inner = (_visits(each, root, known) for each in on_the_same_value(part, root))
+        known[id(part)] = 1 + sum(inner)
+    count = known[id(part)]
+    if count is None:
+        raise BadInput("the schema's `$ref`s go round in a circle")
+    return count
 
 
 def _why_impossible(

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from replaycert.rules.json_place import Path
 from replaycert.rules.schema import referred, under
+from replaycert.rules.schema_drafts import plain
 from replaycert.wire.v2 import JsonObject
 
 ALTERNATIVES = "anyOf", "oneOf"
@@ -21,6 +22,7 @@ def listed_in(part: JsonObject) -> list[Any]:
 
 def parts_at(schema: JsonObject, path: Path) -> list[JsonObject]:
     """Every subschema that may bear on the value, under any alternative."""
+    schema = plain(schema)
     parts = _with_alternatives([schema], schema)
     for step in path:
         inner = [each for part in parts for each in _inside(part, step)]
@@ -59,6 +61,9 @@ def _limit(
     under_any: Callable[[list[Limit]], Limit],
 ) -> Limit | None:
     """Joins what each subschema on the way says. None is no limit."""
+    schema = plain(schema)
+    found: dict[tuple[int, int], Limit | None] = {}
+    """A recursive schema comes to one part by many ways."""
 
     def of_any(parts: list[Any], path: Path) -> Limit | None:
         limits = [of(each, path) for each in parts]
@@ -68,6 +73,11 @@ def _limit(
     def of(part: Any, path: Path) -> Limit | None:
         if not isinstance(part, dict):
             return None if part else under_any([])
+        if (id(part), len(path)) not in found:
+            found[id(part), len(path)] = of_all(part, path)
+        return found[id(part), len(path)]
+
+    def of_all(part: JsonObject, path: Path) -> Limit | None:
         limits = [own(part, path)]
         limits += [of(each, path) for each in (*under(part, "allOf"), *referred(part, schema))]
         limits += [of_any(part[keyword], path) for keyword in ALTERNATIVES if keyword in part]

@@ -5,14 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jsonschema_rs import ValidationError
+from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from replaycert.errors import BadInput
 from replaycert.rules.exact_numbers import exact_number
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
-from replaycert.rules.schema import LENGTH_BOUNDS, MAX_REPLY_DEPTH, compile_schema, without
+from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema, without
+from replaycert.rules.schema_drafts import LENGTH_BOUNDS, plain, read_schema
+from replaycert.rules.schema_visits import is_quick_to_judge
 from replaycert.wire.v2 import JsonObject
 
 MAX_REPLY_CHARACTERS = 2**17
@@ -21,8 +23,16 @@ BETWEEN_STRINGS = "\ud800"
 """No banned string holds it, since it is not valid text."""
 
 
+class _RepeatedKey(ValueError):
+    pass
+
+
 def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
-    """The key of the rule that a text breaks, if any. Format version 2 rounded its numbers."""
+    """The key of the rule that a text breaks, if any.
+
+    Format version 2 was not exact: it rounded numbers, let a key be repeated, and left a
+    schema's patterns untranslated.
+    """
     try:
         rule.check()  # a forged log could hold one that would stall what follows
     except BadInput:
@@ -48,22 +58,28 @@ def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
         return Refusal("length", f"it has more than {MAX_REPLY_CHARACTERS:,} characters")
     if key != "json_schema" or rule.json_schema is None:
         return Refusal("validator", f"it breaks the rule's `{key}`")
+    schema = plain(rule.json_schema)
     try:
         value = _value_of(text, is_exact=True)
+        list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
+    except _RepeatedKey:
+        return Refusal("validator", "an object gives one key twice")
     except (ValueError, RecursionError):
         return Refusal("validator", "it is not JSON of finite numbers and bounded depth")
-    unbounded = without(rule.json_schema, LENGTH_BOUNDS)
+    if not is_quick_to_judge(schema, value, limits_total=True):
+        return Refusal("validator", "it would be held against too many subschemas")
+    unbounded = without(schema, LENGTH_BOUNDS)
     for error in compile_schema(unbounded).iter_errors(value):
         return Refusal("validator", _cause(error))
-    for error in compile_schema(rule.json_schema).iter_errors(value):
+    for error in compile_schema(schema).iter_errors(value):
         return Refusal("length", _cause(error))
-    return Refusal("validator", "it is nested too deeply")
+    return Refusal("validator", "the schema does not accept it")
 
 
 def _cause(error: ValidationError) -> str:
     """The place is given in the schema, since the reply's own keys are not released."""
     alternatives = [errors for errors in getattr(error.kind, "context", ()) if errors]
-    if alternatives:
+    if alternatives and not isinstance(error.kind, ValidationErrorKind.OneOfMultipleValid):
         return _cause(min(alternatives, key=_unlikeness)[0])
     *place, keyword = map(str, error.schema_path or ["false"])
     return f"it breaks `{keyword[:100]}` at `{'/'.join(['#', *place])[:300]}` of the schema"
@@ -75,15 +91,28 @@ def _unlikeness(errors: list[ValidationError]) -> tuple[int, int]:
 
 
 def _value_of(text: str, is_exact: bool) -> Any:
-    number = exact_number if is_exact else _finite_number
-    return json.loads(text, parse_constant=_finite_number, parse_float=number)
+    if not is_exact:
+        return json.loads(text, parse_constant=_finite_number, parse_float=_finite_number)
+    return json.loads(
+        text, parse_constant=_finite_number, parse_float=exact_number, object_pairs_hook=_object
+    )
+
+
+def _object(pairs: list[tuple[str, Any]]) -> JsonObject:
+    """Readers of JSON differ on which of a repeated key's values counts."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise _RepeatedKey
+    return found
 
 
 def _breach_in_json(rule: Rule, schema: JsonObject, text: str, is_exact: bool) -> str | None:
     try:
         # As pairs, so that a key which is given twice hides neither of its values.
         strings = list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
-        is_valid = compile_schema(schema, is_exact).is_valid(_value_of(text, is_exact))
+        schema, value = read_schema(json.dumps(schema), is_exact).schema, _value_of(text, is_exact)
+        is_quick = is_quick_to_judge(schema, value, limits_total=is_exact)
+        is_valid = is_quick and compile_schema(schema, is_exact).is_valid(value)
     except (ValueError, RecursionError):
         return "json_schema"
     if not is_valid:

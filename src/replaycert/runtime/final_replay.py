@@ -18,7 +18,7 @@ from replaycert.engine.state import State
 from replaycert.engine.stop import Stop
 from replaycert.engine.target_executor import TargetExecutor
 from replaycert.errors import BadInput, EvidenceError, OutOfMemory
-from replaycert.model.masks.grammar import LOOSE_MASKS, MASKS
+from replaycert.model.masks.grammar import MASKS
 from replaycert.model.memory import is_out_of_memory
 
 UNSPENT = "the commit was not made, and the certificate stays unspent"
@@ -84,7 +84,7 @@ def refusing_without_memory(engine: Engine, what: str) -> Iterator[None]:
 def _require_same(engine: Engine, terms: Terms) -> None:
     differences = terms.model.differences(engine.identity)
     differences += terms.environment.differences(engine.environment(terms.environment.threads))
-    if terms.rule and terms.rule.masks not in (MASKS, LOOSE_MASKS):
+    if terms.rule and terms.rule.masks.partition(",")[0] != MASKS:
         differences.append(f"masks were from {terms.rule.masks} and are from {MASKS}")
     if differences:
         raise BadInput(

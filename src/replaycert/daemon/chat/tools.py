@@ -12,15 +12,13 @@ from replaycert.certs.chat import (
 from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
 from replaycert.errors import BadInput
 from replaycert.rules.rule import Rule
-from replaycert.rules.schema import BY_NAME
+from replaycert.rules.schema_drafts import BY_NAME, HOLD_DATA, plain
 from replaycert.rules.validator import breach
 from replaycert.wire.v2 import JsonObject
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 """What most open models put around a call that they choose to make."""
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-ONLY_AT_THE_TOP = "$schema", "$id", "id"
-HOLD_DATA = "const", "enum", "default", "examples"
 
 
 class Call(NamedTuple):
@@ -126,7 +124,8 @@ def _parameters(function: JsonObject) -> JsonObject:
 
 
 def _embeddable(schema: JsonObject) -> JsonObject:
-    return {key: value for key, value in schema.items() if key not in ONLY_AT_THE_TOP}
+    """With no anchor or `$id`, which another tool's could be taken for."""
+    return {key: value for key, value in plain(schema).items() if key != "$schema"}
 
 
 def _moved(schema: Any, place: str) -> Any:

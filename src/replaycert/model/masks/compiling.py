@@ -10,8 +10,8 @@ from replaycert.certs.obey import RuleTerms
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
 from replaycert.model.masks.cursor import Cursor
-from replaycert.model.masks.grammar import LOOSE_MASKS, MASKS, Grammar
-from replaycert.model.masks.loose_schema import is_loosened
+from replaycert.model.masks.grammar import MASKS, Grammar
+from replaycert.model.masks.loose_schema import departures
 from replaycert.model.masks.spellings import Spellings
 from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import encode
@@ -53,7 +53,7 @@ class Grammars:
 
     def terms(self, rule: Rule) -> RuleTerms:
         ends = self._model[2]
-        masks = LOOSE_MASKS if is_loosened(rule.json_schema or {}) else MASKS
+        masks = ", ".join([MASKS, *departures(rule.json_schema or {})])
         return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, rule.form is None)
 
 

@@ -11,16 +11,20 @@ from llguidance import LLMatcher, LLParserLimits
 from replaycert.errors import BadInput
 from replaycert.model.masks.banned import Banned
 from replaycert.model.masks.listed_numbers import ListedNumbers
-from replaycert.model.masks.loose_schema import has_any, lists_large_numbers, loosened
+from replaycert.model.masks.loose_schema import (
+    has_any,
+    lists_large_numbers,
+    loosened,
+    needs_escapes,
+)
 from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.model.masks.stops import Stops
 from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
-from replaycert.rules.schema import LENGTH_BOUNDS
+from replaycert.rules.schema_drafts import LENGTH_BOUNDS
+from replaycert.wire.v2 import JsonObject
 
 MASKS = f"llguidance {version('llguidance')}"
-LOOSE_MASKS = f"{MASKS}, without bounds"
-"""Those of a schema that leaves anything to the validator."""
 JSON_STYLE = {
     # White space between two parts is bounded, so no reply can loop on it.
     "whitespace_pattern": r"[ ]{1,2}|\n{1,2}[ \t]{0,20}",
@@ -93,7 +97,7 @@ def _lark(rule: Rule, joiner: str) -> str:
     lines = ['%llguidance {"no_forcing": true}']
     before = _literal(joiner) + " " if joiner else ""
     if rule.json_schema is not None:
-        schema = json.dumps({**loosened(rule.json_schema), "x-guidance": JSON_STYLE})
+        schema = json.dumps({**loosened(rule.json_schema), "x-guidance": _style(rule.json_schema)})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
     if rule.one_of is not None:
         body = " | ".join(map(_literal, rule.choices))
@@ -106,6 +110,12 @@ def _lark(rule: Rule, joiner: str) -> str:
             banned = "|".join(map("".join, escaped))
             body += f" & ~/(?s:.*)(?i:{banned})(?s:.*)/"
     return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
+
+
+def _style(schema: JsonObject) -> dict[str, str]:
+    if needs_escapes(schema):  # the validator still finds a banned string that they hide
+        return JSON_STYLE | {"json_allowed_escapes": JSON_STYLE["json_allowed_escapes"] + "u"}
+    return JSON_STYLE
 
 
 def _literal(text: str) -> str:
