@@ -5,6 +5,7 @@ It passes over studies, policies, port layers, the types of values, and trials w
 fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
 not linear in time. It reads a reply's numbers as floats, and cannot tell whether steering cut a
 value short or a reply outgrew its schema, so it takes an abstention for those as it is logged.
+It reads a schema strictly by its own draft, and sets no limit on the work of judging by it.
 """
 
 import base64
@@ -512,6 +513,8 @@ class Run:
         except (Refused, ValueError):
             raise Refused("reply" if self.version > 2 else "validator") from None
         require("segment", self.text.startswith(self.text_so_far))
+        if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(self.text):
+            return "validator"
         if not keeps(rule, self.text):
             require("validator", self.version > 2)
             unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
@@ -774,6 +777,15 @@ def text_of(reply, rule, joiner):
 
 def unescape(match):
     return json.loads(f'"{match[0]}"')
+
+
+def repeats_a_key(text):
+    objects = []
+    try:
+        json.loads(text, object_pairs_hook=objects.append)
+    except ValueError:
+        return False
+    return any(len(dict(pairs)) < len(pairs) for pairs in objects)
 
 
 def keeps(rule, text):
