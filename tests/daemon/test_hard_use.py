@@ -15,7 +15,7 @@ from replaycert.audit.store import DATABASE
 from replaycert.daemon import store_watch
 from tests.audit.test_damaged_stores import replace_by_rename
 from tests.cells import EASY, GIVEN, log_size
-from tests.daemon.serving import TOKEN, in_process, in_thread, until
+from tests.daemon.serving import TOKEN, connect, in_process, in_thread, until
 from tests.runtime.test_hard_use import LONG, OTHER, starve
 
 CELL = GIVEN.to_dict()
@@ -130,9 +130,16 @@ def test_a_flood_of_connections_and_a_full_disk_leave_it_honest(model, store):
     with in_process(model, store) as http:
         resource.prlimit(http.process.pid, resource.RLIMIT_NOFILE, (1256, 1256))
         with ExitStack() as stack:
-            for _ in range(1500):
-                stack.enter_context(connection(http))
-            assert http.post("/v1/run", json=CELL).json()["status"] == "committed"
+            asked = stack.enter_context(
+                connection(http, b"HEAD /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+            )
+            assert asked.recv(2**16).endswith(b"\r\n\r\n")
+            flood = [stack.enter_context(connection(http)) for _ in range(1500)]
+            assert until_closed(flood[0]) == b""
+            asked.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert asked.recv(2**16).startswith(b"HTTP/1.1 200")
+            with closing(connect(http.url, http.token_file.read_text().strip())) as newcomer:
+                assert newcomer.post("/v1/run", json=CELL).json()["status"] == "committed"
 
         full = (store / DATABASE).stat().st_size, resource.RLIM_INFINITY
         resource.prlimit(http.process.pid, resource.RLIMIT_FSIZE, full)

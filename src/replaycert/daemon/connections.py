@@ -3,6 +3,7 @@
 import asyncio
 import resource
 from contextlib import suppress
+from itertools import islice
 from typing import ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -43,7 +44,7 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         self._note_state()
         if len(self.connections) > self.most:
-            next(iter(self.silent))._drop()
+            self._least_missed()._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
@@ -57,6 +58,11 @@ class Connection(H11Protocol):
         self._stop_waiting()
         super().on_response_complete()
         self._note_state()
+
+    def _least_missed(self) -> "Connection":
+        """One that has asked before may be asking again, so it goes only if most are such."""
+        half = islice(self.silent, len(self.silent) // 2 + 1)
+        return next((each for each in half if each.cycle is None), next(iter(self.silent)))
 
     def _note_state(self) -> None:
         if self.cycle and not self.cycle.response_complete:

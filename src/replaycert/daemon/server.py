@@ -16,7 +16,7 @@ from replaycert.daemon.guard import Guard
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import SILENT_SECONDS, Settings
 from replaycert.rules.policy import Policy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.service import Service
@@ -56,6 +56,7 @@ class Daemon(uvicorn.Server):
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,
+                timeout_keep_alive=SILENT_SECONDS,  # longer than clients keep one, so they close it
                 timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
             )
         )
