@@ -9,12 +9,13 @@ from replaycert.engine.known_answers import sample
 from replaycert.engine.loading import load
 from replaycert.engine.rows import Context, Gradient, Midway, Rows, Site, Write
 from replaycert.model.source import ModelSource
-from tests import raw_bits, tiny
+from tests import plain, raw_bits, tiny
 from tests.bits import same_bits
 from tests.engine.asking import run
 
 PROMPT, IDS = range(50, 71), range(100, 112)
 TREE = [-1, 0, 1, 1, 0, 4, 5, -1, 7, 8, 6, 10]
+GPTJ = {"rotary_dim": 16}
 
 
 def both_engines(folder):
@@ -68,8 +69,8 @@ def test_they_are_close_for_a_wider_checkpoint(precision, within, engine_of):
 
 def test_differentiable_rows_have_the_bits_of_plain_ones(engine_of):
     rows = differentiable(engine_of(), parents=TREE)
-    saved, plain = engine_of().client().run(rows, rows.but(differentiable=False))
-    assert same_bits(saved.logits, plain.logits)
+    saved, unsaved = engine_of().client().run(rows, rows.but(differentiable=False))
+    assert same_bits(saved.logits, unsaved.logits)
 
 
 def test_company_chunks_and_threads_change_no_bit(engine_of, monkeypatch):
@@ -99,3 +100,27 @@ def test_one_result_can_be_pulled_back_twice(kernels, engine_of):
     once, doubled = client.pull_back(Gradient(result, given), Gradient(result, given * 2))
     assert once[0].any()
     assert all(map(same_bits, (each * 2 for each in once), doubled))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_split"),
+    [("llama", {}, True), ("granite", {}, True), ("gemma2", {}, True), ("gptj", GPTJ, False)],
+)
+def test_a_few_logits_are_those_of_the_whole_head(family, settings, is_split, tmp_path):
+    """A scale or a cap may follow a part of the head, but not a bias."""
+    folder = tiny.save_model(tmp_path, family, saved_as=torch.bfloat16, **settings)
+    if not is_split:
+        model = plain.load(folder)
+        model.lm_head.bias.data = torch.linspace(-1, 1, len(model.lm_head.bias))
+        model.bfloat16().save_pretrained(folder)
+    engine = load(ModelSource(str(folder)), "portable")
+    client, tokens = engine.client(), np.array([3, 130, 131, engine.tokens.vocabulary - 1])
+    rows = differentiable(engine, "bf16")
+    whole, few = client.run(rows, rows.but(logits_of=tokens))
+    assert (few.saved.head_part is not None) == is_split
+    assert same_bits(few.logits, whole.logits[:, tokens])
+    given = np.zeros_like(whole.logits)
+    given[:, tokens] = sample(*few.logits.shape)
+    pulled = client.pull_back(Gradient(whole, given), Gradient(few, given[:, tokens]))
+    assert pulled[0][0].any()
+    assert all(map(np.array_equal, *pulled))

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from replaycert.errors import BadInput
 from replaycert.wire.v1 import PHASES, PORTS, default_layers
+from replaycert.wire.v3 import LATE_PORTS
 
 Layers = tuple[int, ...]
 
@@ -30,6 +31,11 @@ class Abi(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.phases, self.ports, self.hidden
+
+    @property
+    def late(self) -> "Abi":
+        """With only its last ports, above which there is least of the model to run."""
+        return Abi(self.layers[-LATE_PORTS:], self.hidden)
 
     def fits(self, depth: int) -> bool:
         return rise((-1, *self.layers, depth))

@@ -17,7 +17,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Ending, Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.drafts import Drafts
-from replaycert.engine.lane import Step, Writes, advance, confirmed
+from replaycert.engine.lane import Step, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.replay import Replayed
 from replaycert.engine.rows import Floats
@@ -215,10 +215,3 @@ def first_baselines(state: State) -> Mapping[Precision, Baseline]:
 
 def writes_of(action: Action, start: int = 0) -> dict[int, Floats]:
     return {start + n: values for n, values in zip(action.steps or (), action.values, strict=True)}
-
-
-def first_change(old: Writes, new: Writes, default: int) -> int:
-    """The first step before `default` that is written otherwise."""
-    both = old.keys() & new.keys()
-    changed = (n for n in both if old[n] is not new[n] and not np.array_equal(old[n], new[n]))
-    return min([default, *(old.keys() ^ new.keys()), *changed])

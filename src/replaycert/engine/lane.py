@@ -4,7 +4,7 @@ Step 0 is the prompt's last token, and step s reads the reply's token s - 1.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,13 @@ class Step(NamedTuple):
     """How often each port's write was applied, and then at how many it changed with no write."""
 
 
+class Unwritten(NamedTuple):
+    """A step with no write of its own."""
+
+    below: Floats  # [hidden], at the lowest of the late ports
+    logits: Floats
+
+
 class Lane:
     def __init__(self, state: State, precision: Precision, watches: bool = False) -> None:
         """If it `watches`, it looks at every step's ports for writes that it did not ask for."""
@@ -43,6 +50,8 @@ class Lane:
         self._held = {0: state.snapshots[precision]}
         self.writes: Writes = {}
         """What the steps that it holds were run with."""
+        self._recent: dict[Ids, tuple[Unwritten, Writes]] = {}
+        """The last steps that it ran, drafts too, by the tokens before each. Finders read them."""
         self._owner = object()
         self.owners: frozenset[object] = frozenset()
         """Of all the rows that it has read above the snapshot."""
@@ -77,6 +86,18 @@ class Lane:
         other._owner, other._watched = object(), []
         other.rewind(step)
         return other
+
+    def unwritten(self, start: int, earlier: Writes) -> dict[Ids, Unwritten]:
+        """The steps from `start` on that it has lately run with the `earlier` writes alone."""
+        found = {}
+        for ids, (step, writes) in self._recent.items():
+            if len(ids) >= start and first_change(writes, earlier, len(ids) + 1) > len(ids):
+                found[ids] = step
+        return {
+            ids: step
+            for ids, step in found.items()
+            if all(ids[:each] in found for each in range(start, len(ids)))
+        }
 
     def follow(
         self, ids: list[int], writes: Writes, guess: Callable[[], Ids] = tuple
@@ -117,6 +138,7 @@ class Lane:
         kept = 0 if self.state.engine.is_portable else STEPS_HELD
         recent = {n: each for n, each in self._held.items() if n == 0 or n > first - kept}
         self._held, self.owners = recent | {self.size: result.kept}, self.owners | result.owners
+        self._note_recent(first, result)
         steered, unfired = rows.writes[0].rows if rows.writes else (), (0,) * self.state.abi.ports
         strays = np.zeros(len(rows.ids), int)
         for port, below in self._watched:
@@ -127,6 +149,16 @@ class Lane:
             for n, s in enumerate(strays.tolist())
         )
         return list(map(Step, range(first, self.size), result.logits, counts))
+
+    def _note_recent(self, first: int, result: Result) -> None:
+        below = result.captured.get(Site(self.state.abi.late.layers[0]))
+        if below is None or not self.state.resumes:
+            return
+        said = result.kept.ids[len(self.state.prompt_ids) :]
+        recent = self._recent.items()
+        self._recent = {ids: each for ids, each in recent if 0 < first - len(ids) <= STEPS_HELD}
+        for step, found in enumerate(map(Unwritten, below, result.logits), first):
+            self._recent[said[:step]] = found, self.writes
 
 
 def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list[list[Step]]:
@@ -139,7 +171,7 @@ def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list
     ]
 
 
-def confirmed(steps: Sequence[Step], ids: list[int], guessed: Ids) -> Iterator[Step]:
+def confirmed(steps: Iterable[Step], ids: list[int], guessed: Ids) -> Iterator[Step]:
     """The steps after `ids`, while each token that the caller adds is the one that was guessed."""
     said = len(ids)
     for step in steps:
@@ -147,3 +179,10 @@ def confirmed(steps: Sequence[Step], ids: list[int], guessed: Ids) -> Iterator[S
             yield step
             if tuple(ids[said:]) != guessed[: step.number - said + 1]:
                 return
+
+
+def first_change(old: Writes, new: Writes, default: int) -> int:
+    """The first step before `default` that is written otherwise."""
+    both = old.keys() & new.keys()
+    changed = (n for n in both if old[n] is not new[n] and not np.array_equal(old[n], new[n]))
+    return min([default, *(old.keys() ^ new.keys()), *changed])

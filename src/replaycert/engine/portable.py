@@ -8,6 +8,7 @@ from blake3 import blake3
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment
 from replaycert.engine.environment import PORTABLE
+from replaycert.engine.head_part import HeadPart
 from replaycert.engine.kv_cache import Pool, Slots, blocks_for
 from replaycert.engine.row_tables import Backward, Forward, Tapes, tail_owner
 from replaycert.engine.rows import Context, Floats, Gradient, Rows
@@ -58,16 +59,25 @@ class PortableBackend:
     def begin(self, asked: Rows | Gradient) -> Forward | Backward:
         if isinstance(asked, Gradient):
             return Backward(asked)
-        precision = asked.after.precision
+        tapes, pool = self.tapes[asked.after.precision], self._pools[asked.after.precision]
+        part = None
+        if asked.logits_of is not None and tapes.may_split_head:
+            head = self.panels[tapes.plain.program.ops[tapes.head].index]
+            part = HeadPart(head.bf16, asked.logits_of)
         with self._library.standard_rounding():  # NumPy scales the writes
-            return Forward(asked, self.tapes[precision], self._pools[precision], self._architecture)
+            return Forward(asked, tapes, pool, self._architecture, part)
 
     def run(self, shares: Sequence[tuple[Forward | Backward, int]], threads: int) -> None:
-        """Both precisions share each read of the weights, unless those are wider than BF16."""
-        groups = [shares]
-        if not self._shares_weights and isinstance(shares[0][0], Forward):
-            groups = [[each for each in shares if each[0].precision == p] for p in PRECISIONS]
-        for group in filter(None, groups):
+        """Both precisions share each read of the weights, unless those are wider than BF16.
+
+        Rows with a part of the head run by themselves.
+        """
+        groups: dict[object, list[tuple[Forward | Backward, int]]] = {}
+        for work, count in shares:
+            is_apart = not self._shares_weights and isinstance(work, Forward)
+            matrices = work.head_part, work.precision if is_apart else None
+            groups.setdefault(matrices, []).append((work, count))
+        for group in groups.values():
             rows = np.concatenate([work.table_of(count) for work, count in group])
             sizes = [work.tape.bytes[Space.SCRATCH] for work, _ in group]
             each_row = np.repeat(sizes, [count for _, count in group])

@@ -18,7 +18,6 @@ from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Terms
 from replaycert.errors import BadInput
-from replaycert.wire.v3 import LATE_PORTS
 
 MAX_GRADIENTS = 16
 FRAME_SIZE = 8
@@ -88,12 +87,12 @@ class Probe:
         """Under a rule it is [steps, port, hidden], and a step with no writes holds zeros.
 
         A user's finder has all `max_tokens` steps. Ours have those around one that missed, and in
-        the first tier only the last ports, above which there is little of the model to run.
+        the first tier only the late ports.
         """
         self._abi = terms.abi
         if room:
             is_late = tier == 1 and not terms.protocol.tiers[0].is_custom
-            ports = min(self._abi.ports, LATE_PORTS) if is_late else self._abi.ports
+            ports = self._abi.late.ports if is_late else self._abi.ports
             self.shape = room.steps, ports, self._abi.hidden
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
@@ -153,8 +152,10 @@ class Probe:
 
 def reply_action(values: Array, abi: Abi) -> Action:
     """From a finder's [steps, the last ports, hidden]."""
-    below = abi.ports - values.shape[1]
-    return Action.of_steps(np.pad(values, ((0, 0), (below, 0), (0, 0))), abi.layers)
+    own = Action.of_steps(values)
+    steered = np.zeros((len(own.values), *abi.shape[1:]), np.float32)
+    steered[:, -values.shape[1] :] = own.values
+    return Action(steered, abi.layers, own.steps)
 
 
 Finder = Callable[[Probe, int], Search]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaycert.certs.protocol import Precision
+from replaycert.engine.head_part import HeadPart, treats_logits_alike
 from replaycert.engine.kv_cache import Pool, Slots
 from replaycert.engine.rows import Floats, Gradient, Integers, Result, Rows, Site, Write, to_bf16
 from replaycert.kernels.cpu.library import address_of, aligned
@@ -37,6 +38,7 @@ class Tapes:
         self.hidden = program.sizes[ops[self.plain.at_site[Site(0)]].out]
         self.vocabulary = program.sizes[program.result]
         self.head = max(at for at, op in enumerate(ops) if op.kind == "linear")
+        self.may_split_head = treats_logits_alike(program, self.head)
         self.last_store = max(at for at, op in enumerate(ops) if op.kind == "store")
 
     @cached_property
@@ -63,10 +65,22 @@ class _Edit(NamedTuple):
 
 
 class Forward:
-    def __init__(self, rows: Rows, tapes: Tapes, pool: Pool, architecture: Architecture) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tapes: Tapes,
+        pool: Pool,
+        architecture: Architecture,
+        head_part: HeadPart | None,
+    ) -> None:
         self.rows, self.tapes, self.architecture = rows, tapes, architecture
         self.precision: Precision = rows.after.precision
         self.tape = tape = tapes.with_gradient[0] if rows.differentiable else tapes.plain
+        self.head_part = head_part
+        self._instructions = (
+            head_part.put_into(tape, tapes.head) if head_part else tape.instructions
+        )
+        self.columns = head_part.columns if head_part else rows.logits_of
         self.left = count = len(rows.ids)
         self._slots = (rows.after.cache or Slots()).extended(count, tail_owner(rows), pool)
         self._positions = rows.placed()
@@ -98,7 +112,7 @@ class Forward:
         logits = self._logits.view(np.float32).reshape(-1, size)[:, : self.tapes.vocabulary]
         counts = (edit.fired.tolist() for edit in self.write_edits)
         return Result(
-            logits=logits,
+            logits=logits if self.columns is None else logits[:, self.columns],
             captured=dict(
                 zip(rows.captures, map(self._scaled, rows.captures, self._captured), strict=True)
             ),
@@ -122,7 +136,7 @@ class Forward:
             constants=address_of(tape.constants),
             saved=address_of(self._saved),
             result=address_of(self._logits) - rows.logits_from * tape.bytes[Space.RESULT],
-            instructions=address_of(tape.instructions),
+            instructions=address_of(self._instructions),
             stage_ends=address_of(tape.stage_ends),
             early=early,
             start=start,
@@ -220,7 +234,13 @@ class Backward:
         self.left, first = len(forward.table), forward.rows.logits_from
         size = tape.bytes[Space.RESULT]
         self._given = aligned((self.left - first) * size).view(np.float32).reshape(-1, size // 4)
-        self._given[:, : tapes.vocabulary] = asked.of_logits
+        if forward.columns is None:
+            self._given[:, : tapes.vocabulary] = asked.of_logits
+        else:
+            self._given[:] = 0
+            self._given[:, forward.columns] = asked.of_logits
+        self.head_part = part = forward.head_part
+        self._instructions = part.put_into(tape, tape.stage_ends[0]) if part else tape.instructions
         self._found = [np.zeros_like(edit.numbers) for edit in forward.write_edits]
         self._edit_table = np.array(located(forward.write_edits, tapes, self._found), np.int64)
         lowest = [tape.at_site.get(edit.site, -1) for edit in forward.write_edits]
@@ -228,7 +248,7 @@ class Backward:
         self._table: Integers = table
         table[:, COLUMN.constants] = address_of(tape.constants)
         table[:, COLUMN.result] = address_of(self._given) + (np.arange(self.left) - first) * size
-        table[:, COLUMN.instructions] = address_of(tape.instructions)
+        table[:, COLUMN.instructions] = address_of(self._instructions)
         table[:, COLUMN.stage_ends] = address_of(tape.stage_ends)
         table[:, [COLUMN.early, COLUMN.start, COLUMN.span]] = 0
         table[:first, COLUMN.start] = tape.stage_ends[0] + 1  # after the head

@@ -105,6 +105,8 @@ class Rows:
     captures: Sequence[Site] = ()
     logits_from: int = 0
     """The rows before this one get no logits."""
+    logits_of: Integers | None = None
+    """For a finder on portable kernels: only these get logits, from the head's BF16 weights."""
     midway: Midway | None = None
     keeps: bool = False
     """Whether the result has a context that ends with these rows. Not for a tree, nor `midway`."""

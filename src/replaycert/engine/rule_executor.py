@@ -12,8 +12,9 @@ from replaycert.certs.events import Admitted, Logged, Source
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS
-from replaycert.engine.decoding import Decoding, first_baselines, first_change, writes_of
+from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.executor import Before, Executor, Steps
+from replaycert.engine.lane import first_change
 from replaycert.engine.probe import Finder, Probe, Proposal
 from replaycert.engine.replay import Replayed
 from replaycert.engine.segments import segment_end

@@ -175,6 +175,8 @@ class Run:
             self._objective = None
             self.log.info("tier_opened", tier=event.stamp.tier, finder=tier.finder)
         elif isinstance(event, Trial) and action and event.source != "segment":
+            if isinstance(self._objective, ReplyObjective):
+                self._objective.has_misled = True
             missed = certify_trial(self.terms, event, action).failed
             self.log.info("proposal_missed", tier=event.stamp.tier, gate=missed)
 

@@ -30,10 +30,10 @@ def step_by_step(probe: Probe, budget: int) -> Search:
         action = action.copy()
         for stale in (action, velocity, tries):  # they were for a reply that went another way
             stale[len(shortfalls) :] = 0
-        while shortfalls.max() <= 0:
+        if shortfalls.max() <= 0:
             yield probe.propose(action)
             aim.missed()
-            shortfalls = aim.shortfalls(reading)
+            continue  # the next reading is more careful
         if update == budget or not np.isfinite(shortfalls).all() or tries.max() >= PATIENCE:
             break
         [missed] = np.nonzero(shortfalls > 0)

@@ -8,14 +8,16 @@ import numpy as np
 from replaycert.abi.action import Array
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Precision
-from replaycert.engine.decoding import first_change, writes_of
+from replaycert.engine.decoding import writes_of
 from replaycert.engine.drafts import Drafts
+from replaycert.engine.lane import first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.probe import Query, Reading, reply_action
 from replaycert.engine.rows import Floats, Gradient
 from replaycert.engine.window import Window
 from replaycert.errors import BadInput
 from replaycert.tiers import slopes
+from replaycert.tiers.late_lane import LateLane
 from replaycert.tiers.token_choice import TokenChoice
 
 GATE: Gate = "obeys"
@@ -31,14 +33,17 @@ class ReplyObjective:
     def __init__(self, window: Window, tier: int) -> None:
         self._window, self._tier = window, tier
         self._paths: dict[Precision, _Path] = {}
+        self.has_misled = False
+        """Whether replay has refused a proposal. Later readings then take no short cut."""
 
     def answer(self, query: Query) -> Reading | Array:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
-                path = self._paths[query.precision] = _Path(
-                    self._window, query.precision, self._tier
-                )
+                path = _Path(self._window, query.precision, self._tier, query.argument.shape[1])
+                self._paths[query.precision] = path
+            if query.whole or self.has_misled:
+                path.read_whole_head()
             return path.read(query.argument, query.whole)
         if path is None or query.argument.shape[-1] != len(path.slacks):
             raise BadInput(
@@ -54,7 +59,8 @@ class _Path:
     The probe counts steps from the window's start, and the lane from the reply's.
     """
 
-    def __init__(self, window: Window, precision: Precision, tier: int) -> None:
+    def __init__(self, window: Window, precision: Precision, tier: int, ports: int) -> None:
+        """The finder has so many of the last `ports`."""
         self._state, self._obey = window.decoding.state, window.decoding.obey
         self._start, self._stuck, self._steps = window.start, window.stuck, window.room.steps
         self._cursor, self._lane = window.fork(precision)
@@ -66,8 +72,12 @@ class _Path:
         """For each step, the packed mask of the tokens that are to lead."""
         self._leads: list[float] = []
         self.slacks = np.zeros(0)
-        self._ports = 0
-        """How many of the last ports the finder has."""
+        self._ports, self._late = ports, None
+        if tier == 1 and window.stuck is not None and self._state.resumes:
+            lane = window.decoding.tracks[precision].lane
+            self._late = LateLane(lane, window.start, window.earlier)
+        self._is_in_forced_text = False
+        """Whether the rule forced the token of the step that missed."""
 
     def read(self, values: Array, whole: bool) -> Reading:
         cursor, writes = (
@@ -75,7 +85,6 @@ class _Path:
             self._earlier | writes_of(reply_action(values, self._state.abi), self._start),
         )
         kept, self._writes = first_change(self._writes, writes, len(cursor.ids)), writes
-        self._ports = values.shape[1]
         if self._leads:
             self._drafts.hint = tuple(cursor.ids)
         cursor.rewind(kept)
@@ -85,15 +94,26 @@ class _Path:
         self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
         return Reading(np.zeros(0), self.slacks.copy(), (GATE,) * len(self.slacks))
 
+    def read_whole_head(self) -> None:
+        if self._late and not self._late.reads_whole_head:
+            self._late.reads_whole_head = True
+            self._writes = self._earlier  # so that each written step is read again
+
     def gradients(self, weights: Array, since: int) -> Array:
         """[rows of weights, steps, port, hidden], which is zero before `since`."""
-        found = np.zeros((len(weights), self._steps, *self._state.abi.shape[1:]))
+        found = np.zeros((len(weights), self._steps, self._ports, self._state.abi.hidden))
         weighed = np.flatnonzero(weights[:, : len(self._leads)].any(axis=0)).tolist()
+        if self._late and weighed:
+            unpacked = self._cursor.grammar.spellings.unpacked
+            wanted = {step: unpacked(self._wanted[step]) for step in weighed}
+            pulled = self._late.pull_back(self._cursor.ids, wanted, weights)
+            found[:, since : weighed[-1] + 1] = pulled[:, since:]
+            return found
         for start in range(since, len(self._leads), GRADIENT_STEPS):
             if steps := [step for step in weighed if start <= step < start + GRADIENT_STEPS]:
                 reach = max(since, start - GRADIENT_OVERLAP)
                 found[:, reach : steps[-1] + 1] += self._pull_back(weights, steps, reach)
-        return found[:, :, -self._ports :]
+        return found
 
     def _pull_back(self, weights: Array, steps: Sequence[int], reach: int) -> Floats:
         """From the leads of these steps to the writes from `reach` on."""
@@ -104,6 +124,7 @@ class _Path:
         )
         writes = {step: self._writes.get(step, zeros) for step in range(first, stop)}
         rows = self._lane.rows(self._cursor.ids, writes, first, stop - first)
+        rows = rows.but(writes=rows.writes[-self._ports :])
         [result] = state.run(rows.but(logits_from=start + steps[0] - first, differentiable=True))
         of_logits = np.zeros((len(weights), *result.logits.shape), np.float32)
         with np.errstate(all="ignore"):  # a finder may ask about any action
@@ -117,18 +138,24 @@ class _Path:
     def _go_on(self, whole: bool) -> bool:
         """Returns whether the reply can go on, or has ended."""
         cursor = self._cursor
-        steps = self._lane.follow(cursor.ids, self._writes, self._guess)
+        steps = (self._late or self._lane).follow(cursor.ids, self._writes, self._guess)
         while cursor.ending is None and len(self._leads) < self._steps:
             is_past = self._stuck is not None and len(cursor.ids) > self._stuck
             has_missed = not whole and not all(map(self._obey.is_clear, self._leads))
             if (is_past or has_missed) and not self._choice.plan and cursor.forced_token() is None:
                 break  # what follows is not settled
+            if len(cursor.ids) == self._stuck:
+                self._is_in_forced_text = cursor.forced_token() is not None
+            elif is_past and self._late and not self._is_in_forced_text:
+                break  # it would take a whole pass, and the executor's next will show any miss
             if not cursor.allowed().any():
                 return False
             logits = next(steps).logits
             wanted = self._choice.tokens_to_lead(logits, len(cursor.ids) in self._writes)
             lead = lead_of(logits, wanted)
             self._leads.append(lead.size)
+            if self._late:
+                self._late.aim_at(cursor.ids, lead.allowed)
             self._wanted.append(cursor.grammar.spellings.packed(wanted))
             cursor.take(lead.allowed)
         return cursor.ending != "miss"
