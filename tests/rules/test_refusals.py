@@ -62,6 +62,7 @@ RULES = {
     "word boundary": ({"regex": r"a\bb"}, "no word boundary"),
     "word boundary in quotes": ({"never": ["\bThe\b"]}, "backspace"),
     "nested repetition": ({"regex": "(a{1000}){1000}"}, "size limit"),
+    "large but for its class": ({"regex": r"\w((a?){1000}){500}"}, "size limit"),
     "many letters": ({"regex": r"\w{1,9999}"}, "size limit"),
     "slow to fold": ({"regex": r"(?i)" + r"\p{Any}" * 1400}, "too long to compile"),
     "slow by ranges": ({"regex": "(?i)" + "[\0-\U0010ffff]" * 1900}, "too long to compile"),

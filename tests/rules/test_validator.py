@@ -81,6 +81,9 @@ def test_it_names_the_key_that_a_text_breaks(rule, text, broken):
         ({"type": "integer"}, "3.0", "3.00000000000000000001"),
         ({"multipleOf": 2}, "4.0", "4.00000000000000000001"),
         ({"multipleOf": 0.01}, "19.99", "19.990000000000000001"),
+        ({"uniqueItems": True}, "[1, 1.00000000000000000001, true]", "[100, 1.0e2]"),
+        ({"uniqueItems": True}, '[0, "0", false, [0], 1e-400]', "[0, -0.0]"),
+        ({"uniqueItems": True}, '[{"a": 1}, {"b": 1}]', '[{"a": 1, "b": 2}, {"b": 2, "a": 1.0}]'),
         ({"enum": [2**53 + 1]}, "9007199254740993.0", "9007199254740992.0"),
     ],
 )
@@ -119,6 +122,11 @@ def test_the_visits_of_a_whole_reply_are_limited():
     assert (breach(rule, str([0] * 9)), breach(rule, str([0] * 1000))) == (None, "json_schema")
 
 
+def test_items_that_are_compared_count_as_visited():
+    rule = Rule(json_schema={"allOf": [{"uniqueItems": True} for _ in range(1000)]})
+    assert (breach(rule, "[[0]]"), breach(rule, str([[0] * 1000]))) == (None, "json_schema")
+
+
 SHORT = {"anyOf": [{"type": "null"}, {"additionalProperties": {"maxLength": 2, "minimum": 0}}]}
 
 
@@ -127,10 +135,13 @@ SHORT = {"anyOf": [{"type": "null"}, {"additionalProperties": {"maxLength": 2, "
     [
         (SHORT, '{"secret": "abc"}', "length", "`maxLength` at `#/anyOf/1/additionalProperties`"),
         (SHORT, '{"secret": -1, "b": "abc"}', "validator", "`minimum` at `#/anyOf/1/"),
+        ({"maxItems": 1, "items": {}}, str([0] * 2000), "length", "a bound on length"),
+        ({"items": {"minimum": 1}}, str([0] * 2000), "validator", "does not accept"),
         ({"maxItems": 1}, "[1, 2]", "length", "`maxItems` at `#`"),
         ({"maxProperties": 0}, '{"secret": 1}', "length", "`maxProperties` at `#`"),
         ({"additionalProperties": False}, '{"secret": 1}', "validator", "`additionalProperties`"),
     ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_a_refusal_names_its_cause_and_nothing_of_the_reply(schema, text, reason, where):
     rule = Rule(json_schema=schema)

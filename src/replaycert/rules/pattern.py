@@ -14,6 +14,8 @@ MAX_PROPERTIES = 256
 MAX_FOLDED_CLASSES = 100
 MAX_COMPILED_BYTES = 2**26
 r"""Of a regex that repeats a Unicode class. Each `\w` takes some 50 kB."""
+MAX_OUTLINE_BYTES = 2**20
+"""Of that regex with a letter for each class. It bounds the work of matching a character."""
 
 PROPERTY = re.compile(r"\\[pP]")
 IGNORES_CASE = re.compile(r"\?[a-zA-Z-]{0,8}i[a-zA-Z-]{0,8}[:)]")
@@ -55,7 +57,7 @@ def compile_pattern(pattern: str) -> Callable[[str], bool]:
         return _compile_whole(pattern)
     except BadInput as error:
         is_common = in_rust(pattern) == pattern and not ONLY_IN_RUST.search(pattern)
-        if not ("size limit" in str(error) and is_common and re.search(r"\\[wdpP]", pattern)):
+        if not ("size limit" in str(error) and is_common):
             raise
     return _compile_large(pattern)
 
@@ -65,15 +67,21 @@ def _compile_large(pattern: str) -> Callable[[str], bool]:
 
     That reads JavaScript's dialect, so the pattern must be one that means the same in both.
     """
-    whole = f"^(?:{''.join(map(_spelt_out, PIECE.findall(pattern)))})$"
-    options = jsonschema_rs.RegexOptions(size_limit=MAX_COMPILED_BYTES)
+    pieces = PIECE.findall(pattern)
+    outline = "".join("a" if each.startswith(("[", "\\")) else each for each in pieces)
     try:
-        return jsonschema_rs.validator_for({"pattern": whole}, pattern_options=options).is_valid
+        _compile_within(outline, MAX_OUTLINE_BYTES)
+        return _compile_within(f"^(?:{''.join(map(_spelt_out, pieces))})$", MAX_COMPILED_BYTES)
     except ValueError as error:
         raise BadInput(
-            f"the regex cannot be used: compiled, it exceeds the size limit of "
-            f"{MAX_COMPILED_BYTES >> 20} MiB. Lower its counts, or use ASCII classes"
+            "the regex cannot be used: it exceeds the size limit. Lower its counts, "
+            "or use ASCII classes"
         ) from error
+
+
+def _compile_within(pattern: str, size: int) -> Callable[[str], bool]:
+    options = jsonschema_rs.RegexOptions(size_limit=size)
+    return jsonschema_rs.validator_for({"pattern": pattern}, pattern_options=options).is_valid
 
 
 def _spelt_out(piece: str) -> str:

@@ -8,7 +8,7 @@ from functools import lru_cache
 import jsonschema_rs
 
 from replaycert.errors import BadInput
-from replaycert.rules.exact_numbers import MultipleOf
+from replaycert.rules.exact_numbers import MultipleOf, UniqueItems
 from replaycert.rules.pattern import check_work
 from replaycert.rules.schema_drafts import (
     BY_NAME,
@@ -90,7 +90,7 @@ def _compile(schema: str, is_exact: bool) -> jsonschema_rs.Validator:
             json.loads(schema),
             validate_formats=True,
             pattern_options=jsonschema_rs.RegexOptions(),
-            keywords={"multipleOf": MultipleOf} if is_exact else None,
+            keywords={"multipleOf": MultipleOf, "uniqueItems": UniqueItems} if is_exact else None,
             offline=True,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:

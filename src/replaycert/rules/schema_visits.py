@@ -12,18 +12,20 @@ from replaycert.rules.schema import MAX_VISITS, on_the_same_value, subschemas, u
 from replaycert.wire.v2 import JsonObject
 
 MAX_REPLY_VISITS = 1_000_000
+READS_IT_ALL: JsonObject = {"uniqueItems": True}
+"""Stands for that keyword in each value that it compares, however deep."""
 
 Visits = Counter[int]
 """For one value, the `id` of each subschema and how often it is applied."""
 Step = str | int
 
 
-def is_quick_to_judge(schema: JsonObject, value: Any, limits_total: bool) -> bool:
-    """The schema is plain and checked. Format version 2 had a limit only for each value."""
+def is_quick_to_judge(schema: JsonObject, value: Any, most: int | None) -> bool:
+    """The schema is plain and checked. `most` limits the visits to all values together."""
     total = 0
     for count in _Counts(schema).of_each(value):
         total += count
-        if count > MAX_VISITS or (limits_total and total > MAX_REPLY_VISITS):
+        if count > MAX_VISITS or (most is not None and total > most):
             return False
     return True
 
@@ -31,7 +33,7 @@ def is_quick_to_judge(schema: JsonObject, value: Any, limits_total: bool) -> boo
 class _Counts:
     def __init__(self, schema: JsonObject) -> None:
         self._schema = schema
-        self._parts = {id(part): part for part in subschemas(schema)}
+        self._parts = {id(part): part for part in (*subschemas(schema), READS_IT_ALL)}
         self._same = {key: on_the_same_value(part, schema) for key, part in self._parts.items()}
 
     def of_each(self, whole: Any) -> Iterator[int]:
@@ -73,4 +75,6 @@ def _applied_at(part: JsonObject, step: Step) -> list[JsonObject]:
         if isinstance(others, list):
             first, others = others, part.get("additionalItems")
         found = [first[step] if step < len(first) else others, part.get("contains")]
+    if part.get("uniqueItems"):
+        found.append(READS_IT_ALL)
     return [each for each in found if isinstance(each, dict)]

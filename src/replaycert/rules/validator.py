@@ -14,11 +14,13 @@ from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema, without
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS, plain, read_schema
-from replaycert.rules.schema_visits import is_quick_to_judge
+from replaycert.rules.schema_visits import MAX_REPLY_VISITS, is_quick_to_judge
 from replaycert.wire.v2 import JsonObject
 
 MAX_REPLY_CHARACTERS = 2**17
 """No model's reply is longer, and a forged one must not stall the verifier."""
+MAX_ERROR_CHARACTERS, ERROR_OVERHEAD = 10_000_000, 2000
+"""Each visit may make an error that copies the reply. Past this, no keyword is named."""
 BETWEEN_STRINGS = "\ud800"
 """No banned string holds it, since it is not valid text."""
 
@@ -30,8 +32,8 @@ class _RepeatedKey(ValueError):
 def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
     """The key of the rule that a text breaks, if any.
 
-    Format version 2 was not exact: it rounded numbers, let a key be repeated, and left a
-    schema's patterns untranslated.
+    Format version 2 was not exact: it rounded numbers, let a key be repeated, left a
+    schema's patterns untranslated, and limited visits only for each value.
     """
     try:
         rule.check()  # a forged log could hold one that would stall what follows
@@ -66,9 +68,13 @@ def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
         return Refusal("validator", "an object gives one key twice")
     except (ValueError, RecursionError):
         return Refusal("validator", "it is not JSON of finite numbers and bounded depth")
-    if not is_quick_to_judge(schema, value, limits_total=True):
+    if not is_quick_to_judge(schema, value, MAX_REPLY_VISITS):
         return Refusal("validator", "it would be held against too many subschemas")
     unbounded = without(schema, LENGTH_BOUNDS)
+    if not is_quick_to_judge(schema, value, MAX_ERROR_CHARACTERS // (len(text) + ERROR_OVERHEAD)):
+        if compile_schema(unbounded).is_valid(value):
+            return Refusal("length", "it breaks a bound on length")
+        return Refusal("validator", "the schema does not accept it")
     for error in compile_schema(unbounded).iter_errors(value):
         return Refusal("validator", _cause(error))
     for error in compile_schema(schema).iter_errors(value):
@@ -111,7 +117,7 @@ def _breach_in_json(rule: Rule, schema: JsonObject, text: str, is_exact: bool) -
         # As pairs, so that a key which is given twice hides neither of its values.
         strings = list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
         schema, value = read_schema(json.dumps(schema), is_exact).schema, _value_of(text, is_exact)
-        is_quick = is_quick_to_judge(schema, value, limits_total=is_exact)
+        is_quick = is_quick_to_judge(schema, value, MAX_REPLY_VISITS if is_exact else None)
         is_valid = is_quick and compile_schema(schema, is_exact).is_valid(value)
     except (ValueError, RecursionError):
         return "json_schema"
