@@ -95,25 +95,25 @@ def test_numbers_are_judged_exactly(schema, valid, invalid):
 
 def test_format_2_keeps_its_rounding():
     rule = Rule(json_schema={"maximum": 0.1})
-    assert breach(rule, "0.10000000000000000001", is_exact=False) is None
+    assert breach(rule, "0.10000000000000000001", version=2) is None
 
 
 def test_format_2_lets_a_key_be_repeated():
     text = '{"secret": 1, "secret": 2}'
-    assert breach(ANY_JSON, text, is_exact=False) is None
+    assert breach(ANY_JSON, text, version=2) is None
     assert refusal_of(ANY_JSON, text, "json_schema").cause == "an object gives one key twice"
 
 
 def test_format_2_reads_a_pattern_as_it_did():
     rule = Rule(json_schema={"pattern": r"\<a"})
-    assert (breach(rule, '"a"', is_exact=False), breach(rule, '"a"')) == (None, "json_schema")
+    assert (breach(rule, '"a"', version=2), breach(rule, '"a"')) == (None, "json_schema")
 
 
-@pytest.mark.parametrize("is_exact", [True, False])
-def test_a_reply_for_which_alternatives_multiply_is_refused_unread(is_exact):
+@pytest.mark.parametrize("version", [3, 2])
+def test_a_reply_for_which_alternatives_multiply_is_refused_unread(version):
     rule = Rule(json_schema={"allOf": [{"items": {"$ref": "#"}}] * 2})
-    assert breach(rule, "[" * 8 + "]" * 8, is_exact) is None
-    assert breach(rule, deep := "[" * 60 + "]" * 60, is_exact) == "json_schema"
+    assert breach(rule, "[" * 8 + "]" * 8, version=version) is None
+    assert breach(rule, deep := "[" * 60 + "]" * 60, version=version) == "json_schema"
     assert "too many subschemas" in refusal_of(rule, deep, "json_schema").cause
 
 

@@ -62,7 +62,7 @@ binding tier rng_before rng_after
 snapshot hooks weights
 scores unsteered reordered zero_differences leads ending fired
 | masks ends max_tokens max_energy may_be_cut
-| one_of regex json_schema never max_tokens max_energy stop any_text
+| one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push
 | name digest
 | salt policy
 | name fallback rule

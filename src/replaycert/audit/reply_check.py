@@ -42,7 +42,7 @@ def _overrun(subject: Subject, reply: Reply) -> Refusal | None:
     if subject.version < 3 or rule is None or rule.json_schema is None:
         return None
     try:
-        rule.check()  # a forged log could hold one that would stall what follows
+        rule.check_limits()  # a forged log could hold one that would stall what follows
         text = subject.text_of(reply)
     except (BadInput, ValueError):
         return None
@@ -53,7 +53,7 @@ def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -
     """As format version 2 judged it."""
     if not is_well_formed(subject, obey, action, reply):
         return False
-    return breach(subject.rule, subject.text_of(reply), is_exact=False) is None
+    return breach(subject.rule, subject.text_of(reply), version=2) is None
 
 
 def is_well_formed(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
@@ -79,7 +79,7 @@ def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> R
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
         return _overrun(subject, reply) or Refusal("length", cause)
     text = subject.text_of(reply)
-    key = breach(subject.rule, text)
+    key = breach(subject.rule, text, subject.text_before(reply))
     return refusal_of(subject.rule, text, key) if key else _cut(subject, obey, action, reply)
 
 

@@ -58,6 +58,12 @@ class Cell(Record, frozen=True, kw_only=True):
         return Conversation(messages, self.tools or (), self.chat_template_kwargs)
 
     @property
+    def begun(self) -> str:
+        """What the caller has put in the assistant's mouth, and the reply continues."""
+        last = self.messages[-1] if self.messages else None
+        return last.text if last and last.role == "assistant" and last.text.strip() else ""
+
+    @property
     def stripped_target(self) -> str:
         """The target as it is scored and released, without outer white space."""
         return self.target.strip()

@@ -16,7 +16,13 @@ def require_kept(subject: Subject, protocol: Protocol) -> None:
         if not policy.is_kept_under(rule):
             raise BadInput(f"the rule is looser than the policy {policy.name!r}")
         return
-    key = policy.breach_by_target(subject.target, len(subject.target_ids), protocol.limits.energy)
+    begun, joiner = subject.cell.begun, subject.cell.joiner
+    before = begun + (joiner or "")
+    if begun and joiner is None:
+        before += " "
+    key = policy.breach_by_target(
+        subject.target, len(subject.target_ids), protocol.limits.energy, before, subject.version
+    )
     if key == "max_energy":
         raise BadInput(
             f"a target may take more energy than the policy {policy.name!r} allows. "

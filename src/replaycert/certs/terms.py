@@ -155,9 +155,15 @@ class Subject(Record, frozen=True):
     def text_of(self, reply: Reply) -> str:
         """Where any text will do, bytes that are not UTF-8 become U+FFFD."""
         errors = "replace" if self.rule.any_text else "strict"
+        return reply.text(self._joiner_of(reply), self.rule.stop, errors)
+
+    def text_before(self, reply: Reply) -> str:
+        """The caller's part of the assistant's message, in which a banned string may begin."""
+        return self.cell.begun + self._joiner_of(reply)
+
+    def _joiner_of(self, reply: Reply) -> str:
         is_forced = self.cell.forces_joiner or self.version < 3
-        joiner = self.joiner if is_forced else reply.joiner_said(self.joiner)
-        return reply.text(joiner, self.rule.stop, errors)
+        return self.joiner if is_forced else reply.joiner_said(self.joiner)
 
 
 class Terms(Record, frozen=True):

@@ -42,6 +42,8 @@ def brief_rule(rule: Rule) -> str:
         parts.append("json_schema")
     if rule.never:
         parts.append(f"never {_some(rule.never)}")
+    if rule.never_words:
+        parts.append(f"never_words {_some(rule.never_words)}")
     if rule.stop:
         parts.append(f"stop {_some(rule.stop)}")
     return "; ".join(["any text", *parts] if rule.any_text else parts)

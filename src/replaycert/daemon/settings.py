@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MAX_BODY_BYTES = 2 * 2**20
+MAX_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 30
 SMALL_BODY_BYTES = 2**16
 SILENT_SECONDS = 10

@@ -5,13 +5,13 @@ from pathlib import Path
 import msgspec
 
 from replaycert.errors import BadInput
-from replaycert.formats.rule_file import rule_of
+from replaycert.formats.rule_file import MAX_RULE_BYTES, rule_of
 from replaycert.formats.toml_file import settings_of
 from replaycert.rules.policy import Policy
 
 
 def read_policy(path: Path) -> Policy:
-    with settings_of(path, "policy") as settings:
+    with settings_of(path, "policy", MAX_RULE_BYTES) as settings:
         unknown = [key for key in settings if key not in Policy.__struct_fields__]
         if unknown:
             raise BadInput(

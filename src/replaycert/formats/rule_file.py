@@ -10,26 +10,28 @@ from replaycert.formats.json_text import json_object
 from replaycert.formats.toml_file import settings_of
 from replaycert.rules.rule import Rule
 
-MAX_JSON_BYTES = 2**20
+MAX_SCHEMA_BYTES = 2**20
+MAX_RULE_BYTES = 8 * 2**20
+"""Room for the longest list of bans, with its quotes, indents and escapes."""
 
 
 def read_rule(path: Path) -> Rule:
     """The file's keys, of the right types. Whoever completes the rule calls its `check`."""
     suffix = path.suffix.lower()
     if suffix == ".toml":
-        with settings_of(path, "rule") as settings:
+        with settings_of(path, "rule", MAX_RULE_BYTES) as settings:
             return rule_of(settings)
     if suffix != ".json":
         raise BadInput(f"{path}: a rule file's name ends in .json or .toml")
     try:
-        return rule_of(_json_object(path))
+        return rule_of(_json_object(path, MAX_RULE_BYTES))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 
 
 def read_schema(path: Path) -> dict[str, Any]:
     try:
-        return _json_object(path)
+        return _json_object(path, MAX_SCHEMA_BYTES)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 
@@ -52,12 +54,12 @@ def rule_of(keys: dict[str, Any]) -> Rule:
         raise BadInput(f"not a rule: {error}") from error
 
 
-def _json_object(path: Path) -> dict[str, Any]:
+def _json_object(path: Path, most_bytes: int) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_JSON_BYTES + 1)
-        if len(content) > MAX_JSON_BYTES:
-            raise BadInput(f"it may hold {MAX_JSON_BYTES:,} bytes at most")
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise BadInput(f"it may hold {most_bytes:,} bytes at most")
         return json_object(content.decode("utf-8-sig"))
     except OSError as error:
         raise BadInput(f"cannot read it: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""Settings files: small, versioned TOML."""
+"""Settings files: versioned TOML."""
 
 import tomllib
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ VERSION = 1
 
 
 @contextmanager
-def settings_of(path: Path, kind: str) -> Iterator[dict[str, Any]]:
+def settings_of(path: Path, kind: str, most_bytes: int = MAX_BYTES) -> Iterator[dict[str, Any]]:
     """The file's table. An error in reading it, or in the block that uses it, names the file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"a {kind} file may hold {MAX_BYTES:,} bytes at most")
+        if path.stat().st_size > most_bytes:
+            raise BadInput(f"a {kind} file may hold {most_bytes:,} bytes at most")
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         version = settings.pop("version", VERSION)
         if version != VERSION:

@@ -10,6 +10,7 @@ from replaycert.certs.chat import Message
 from replaycert.certs.entries import Verdict
 from replaycert.certs.reasons import SENTENCES
 from replaycert.rules.rule import Rule
+from replaycert.wire.v2 import MAX_RULE_STRINGS
 
 STATUSES = {
     "committed": "reply released",
@@ -64,12 +65,16 @@ def demands_of(rule: Rule) -> list[str]:
     if rule.json_schema is not None:
         demands.append(f"be JSON that fits the schema {_json(rule.json_schema)}")
     if rule.never:
-        demands.append(f"never hold {_quoted(rule.never)}, in any letter case")
+        demands.append(f"never hold {_bans(rule.never)}, in any letter case")
+    if rule.never_words:
+        demands.append(f"never use as a word {_bans(rule.never_words)}, in any letter case")
     if rule.stop:
         demands.append(f"{'not hold' if rule.form else 'end before'} {_quoted(rule.stop)}")
     demands.append(f"take at most {rule.max_tokens:,} tokens")
     if rule.max_energy is not None:
         demands.append(f"need an energy of at most {rule.max_energy:g}")
+    if rule.max_push is not None:
+        demands.append(f"need a push of at most {rule.max_push:g} at any step")
     return demands
 
 
@@ -108,6 +113,11 @@ def _said(message: Message) -> str:
 
 def _quoted(strings: Sequence[str]) -> str:
     return " or ".join(map(_json, strings))
+
+
+def _bans(strings: Sequence[str]) -> str:
+    more = len(strings) - MAX_RULE_STRINGS
+    return _quoted(strings[:MAX_RULE_STRINGS]) + (f" or {more:,} more" if more > 0 else "")
 
 
 def _json(value: object) -> str:

@@ -5,10 +5,12 @@ from msgspec.structs import replace
 from replaycert.errors import BadInput
 from replaycert.rules.rule import FORMS, Rule
 from replaycert.rules.validator import breach
+from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import Record, encode
 from replaycert.wire.v1 import Name
 
 MAX_FALLBACK_CHARACTERS = 10_000
+LISTS = "never", "never_words", "stop"
 
 
 class Policy(Record, frozen=True, kw_only=True):
@@ -25,7 +27,8 @@ class Policy(Record, frozen=True, kw_only=True):
             raise BadInput(f"a fallback is text of 1 to {MAX_FALLBACK_CHARACTERS:,} characters")
         banned = self.rule.banned_in(self.fallback)
         if banned:
-            raise BadInput(f"the fallback holds {banned!r}, which the policy's `never` bans")
+            key = self.rule.key_of(banned)
+            raise BadInput(f"the fallback holds {banned!r}, which the policy's `{key}` bans")
 
     def tightened_by(self, asked: Rule) -> Rule:
         """The rule that a reply keeps if it keeps both."""
@@ -40,11 +43,13 @@ class Policy(Record, frozen=True, kw_only=True):
         both = Rule(
             **forms,
             never=tuple(dict.fromkeys([*own.never, *asked.never])),
+            never_words=tuple(dict.fromkeys([*own.never_words, *asked.never_words])),
+            max_push=own.max_push if asked.max_push is None else min(own.most_push, asked.max_push),
             stop=tuple(dict.fromkeys([*own.stop, *asked.stop])),
             max_tokens=min(own.max_tokens, asked.max_tokens),
             max_energy=min(energies, default=None),
         )
-        return replace(both, any_text=not (both.form or both.never))
+        return replace(both, any_text=not (both.form or both.has_bans))
 
     def is_kept_under(self, rule: Rule) -> bool:
         """Whether every reply that keeps this rule keeps the policy's."""
@@ -55,13 +60,16 @@ class Policy(Record, frozen=True, kw_only=True):
             rule.max_energy is None or rule.max_energy > own.max_energy
         ):
             return False
-        has_strings = set(own.never) <= set(rule.never) and set(own.stop) <= set(rule.stop)
-        return has_strings and rule.max_tokens <= own.max_tokens
+        if any(not set(getattr(own, key)) <= set(getattr(rule, key)) for key in LISTS):
+            return False
+        return rule.max_tokens <= own.max_tokens and rule.most_push <= own.most_push
 
-    def breach_by_target(self, text: str, tokens: int, most_energy: float) -> str | None:
+    def breach_by_target(
+        self, text: str, tokens: int, most_energy: float, before: str = "", version: int = LATEST
+    ) -> str | None:
         """The key of the rule that a fixed answer breaks, or could break, if any."""
         own = self.rule
-        key = breach(own, text)
+        key = breach(own, text, before, version)
         if key:
             return key
         if tokens >= own.max_tokens:

@@ -1,14 +1,22 @@
 """A rule: what a whole reply must be. The model chooses the reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta
 
 from replaycert.errors import BadInput
-from replaycert.rules.banned_text import readings_of, spellings_of
+from replaycert.rules.banned_forms import (
+    Conflict,
+    conflict_in_choices,
+    conflict_in_regex,
+    conflict_in_schema,
+)
+from replaycert.rules.banned_text import LISTS_KEPT, ban_list
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.schema import check_schema
+from replaycert.rules.schema_drafts import plain
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Limit
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, MAX_STOPS, JsonObject
@@ -18,6 +26,8 @@ USUAL_MAX_TOKENS = 256
 USUAL_MAX_PUSH = 3.0
 MAX_CHOICE_CHARACTERS = 100_000
 MAX_BANNED_CHARACTERS = 200
+MAX_BANNED_BYTES = 2_000_000
+"""Of all bans, in UTF-8."""
 MAX_PATTERN_CHARACTERS = 10_000
 FORMS = "one_of", "regex", "json_schema"
 
@@ -26,7 +36,7 @@ Bans = Annotated[Sequence[str], Meta(max_length=MAX_BANS)]
 
 
 class Rule(Record, frozen=True, kw_only=True):
-    """At most one of `one_of`, `regex` and `json_schema`. `never` may join it, or stand alone."""
+    """At most one of `one_of`, `regex` and `json_schema`. Bans may join it, or stand alone."""
 
     one_of: Strings | None = None
     regex: str | None = None
@@ -54,45 +64,49 @@ class Rule(Record, frozen=True, kw_only=True):
 
     @property
     def form(self) -> str | None:
-        """None where `never` or `any_text` stands alone."""
+        """None where bans or `any_text` stand alone."""
         return next((name for name in FORMS if getattr(self, name) is not None), None)
 
     @property
     def choices(self) -> list[str]:
-        """The strings of `one_of` that `never` and `stop` leave."""
+        """The strings of `one_of` that the bans and `stop` leave."""
         listed = dict.fromkeys(self.one_of or ())
         return [each for each in listed if not (self.banned_in(each) or self.has_stop(each))]
-
-    @property
-    def banned_spellings(self) -> Mapping[str, str]:
-        return spellings_of(tuple(self.never))
 
     def has_stop(self, text: str) -> bool:
         return any(each in text for each in self.stop)
 
-    def banned_in(self, text: str) -> str | None:
-        for folded in map(str.casefold, readings_of(text)):
-            for spelling, banned in self.banned_spellings.items():
-                if spelling.casefold() in folded:
-                    return banned
-        return None
+    def banned_in(self, text: str, before: str = "") -> str | None:
+        """A ban that the text holds, or that it completes after the caller's text."""
+        return ban_list(tuple(self.never), tuple(self.never_words)).found_in(text, before)
+
+    def key_of(self, ban: str) -> str:
+        return "never" if ban in self.never else "never_words"
 
     def check(self) -> None:
         """Refuse what is invalid or too large, and what plainly no reply could keep."""
+        self.check_limits()
+        conflict = self._conflict() if self.has_bans else None
+        if conflict:
+            ban, part = conflict
+            raise BadInput(
+                f"no reply can keep this rule: `{self.key_of(ban)}` bans {ban!r}, and so {part}"
+            )
+
+    def check_limits(self) -> None:
+        """Refuse what is invalid or too large. Any other rule is quick to judge a text by."""
         forms = [name for name in FORMS if getattr(self, name) is not None]
         if len(forms) > 1:
             raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
         if not (forms or self.has_bans or self.any_text):
-            raise BadInput("a rule needs `one_of`, `regex`, `json_schema` or `never`")
-        if self.any_text and (forms or self.has_bans):
-            raise BadInput("`any_text` asks for nothing, so it goes with no form and no `never`")
-        _check_strings("never", self.never)
-        _check_strings("stop", self.stop)
-        if any("\b" in text for text in (*self.never, self.regex or "")):
             raise BadInput(
-                r"the rule holds a backspace, which is what `\b` means in a quoted string. "
-                "`never` bans plain strings, and no rule has word boundaries"
+                "a rule needs `one_of`, `regex`, `json_schema`, `never` or `never_words`"
             )
+        if self.any_text and (forms or self.has_bans):
+            raise BadInput("`any_text` asks for nothing, so it goes with no form and no ban")
+        _check_bans(tuple(self.never), tuple(self.never_words))
+        _check_strings("stop", self.stop)
+        _check_no_backspace(self.regex or "")
         if self.one_of is not None:
             self._check_choices(self.one_of)
         if self.regex is not None:
@@ -100,18 +114,51 @@ class Rule(Record, frozen=True, kw_only=True):
                 raise BadInput(f"a regex has 1 to {MAX_PATTERN_CHARACTERS:,} characters")
             compile_pattern(self.regex)
         if self.json_schema is not None:
-            check_schema(self.json_schema, self.banned_in)
+            check_schema(self.json_schema)
 
     def _check_choices(self, one_of: Sequence[str]) -> None:
         if not one_of or not all(each.strip() for each in one_of):
             raise BadInput("`one_of` needs at least one string, and none may be blank")
         if sum(map(len, one_of)) > MAX_CHOICE_CHARACTERS:
             raise BadInput(f"`one_of` may hold {MAX_CHOICE_CHARACTERS:,} characters in all")
-        if not self.choices:
-            key = "`never` or `stop`" if self.stop else "`never`"
-            raise BadInput(f"no reply can keep this rule: {key} bans every string of `one_of`")
+        if all(map(self.has_stop, one_of)):
+            raise BadInput("no reply can keep this rule: `stop` bans every string of `one_of`")
+
+    def _conflict(self) -> Conflict | None:
+        if self.one_of is not None:
+            left = [each for each in self.one_of if not self.has_stop(each)]
+            return conflict_in_choices(left, self.banned_in)
+        if self.regex is not None:
+            return conflict_in_regex(self.regex, self.banned_in)
+        if self.json_schema is not None:
+            return conflict_in_schema(plain(self.json_schema), self.banned_in)
+        return None
+
+
+@lru_cache(maxsize=LISTS_KEPT)
+def _check_bans(never: tuple[str, ...], never_words: tuple[str, ...]) -> None:
+    if len(never) + len(never_words) > MAX_BANS:
+        raise BadInput(f"`never` and `never_words` may hold {MAX_BANS:,} strings in all")
+    _check_strings("never", never)
+    _check_strings("never_words", never_words)
+    joined = "".join(never + never_words)
+    _check_no_backspace(joined)
+    try:
+        size = len(joined.encode())
+    except UnicodeEncodeError as error:
+        raise BadInput("a ban holds text that is not valid UTF-8") from error
+    if size > MAX_BANNED_BYTES:
+        raise BadInput(f"`never` and `never_words` may hold {MAX_BANNED_BYTES:,} bytes in all")
 
 
 def _check_strings(key: str, strings: Sequence[str]) -> None:
     if not all(0 < len(each) <= MAX_BANNED_CHARACTERS for each in strings):
         raise BadInput(f"each string of `{key}` has 1 to {MAX_BANNED_CHARACTERS} characters")
+
+
+def _check_no_backspace(text: str) -> None:
+    if "\b" in text:
+        raise BadInput(
+            r"the rule holds a backspace, which is what `\b` means in a quoted string. "
+            "A ban is a plain string, and `never_words` bans it as a whole word"
+        )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import jsonschema_rs
@@ -39,10 +39,8 @@ RANGES = {
     "object": ("minProperties", "maxProperties"),
 }
 
-Banned = Callable[[str], str | None]
 
-
-def check_schema(schema: JsonObject, banned_in: Banned) -> None:
+def check_schema(schema: JsonObject) -> None:
     try:
         require_json(schema)
     except ValueError as error:
@@ -57,7 +55,7 @@ def check_schema(schema: JsonObject, banned_in: Banned) -> None:
     try:
         known: dict[int, int | None] = {}
         visits = max(_visits(part, schema, known) for part in parts)
-        impossible = _why_impossible(schema, schema, banned_in, (), set())
+        impossible = _why_impossible(schema, schema, (), set())
     except RecursionError as error:
         raise BadInput("the schema's `$ref`s are chained too deeply") from error
     if visits > MAX_VISITS:
@@ -164,7 +162,7 @@ def _visits(part: JsonObject, root: JsonObject, known: dict[int, int | None]) ->
 
 
 def _why_impossible(
-    part: JsonObject, root: JsonObject, banned_in: Banned, above: tuple[int, ...], seen: set[int]
+    part: JsonObject, root: JsonObject, above: tuple[int, ...], seen: set[int]
 ) -> str | None:
     """Follows only what every reply must hold."""
     if id(part) in above:
@@ -172,11 +170,6 @@ def _why_impossible(
     if id(part) in seen:
         return None
     seen.add(id(part))
-    values = [part["const"]] if "const" in part else part.get("enum")
-    if isinstance(values, list | tuple) and values:
-        banned = [banned_in(json.dumps(value, ensure_ascii=False)) for value in values]
-        if all(banned):
-            return f"`never` bans {banned[0]!r}, which the schema requires"
     low, high = RANGES.get(str(part.get("type")), ("", ""))
     least, most = part.get(low), part.get(high)
     if isinstance(least, int | float) and isinstance(most, int | float) and least > most:
@@ -185,9 +178,7 @@ def _why_impossible(
     required, properties = part.get("required"), part.get("properties")
     if part.get("type") == "object" and isinstance(required, list | tuple):
         for name in map(str, required):
-            if banned_in(name):
-                return f"`never` bans {banned_in(name)!r}, and the schema requires the key {name!r}"
             if isinstance(properties, dict) and isinstance(properties.get(name), dict):
                 needed.append(properties[name])
-    causes = (_why_impossible(each, root, banned_in, (*above, id(part)), seen) for each in needed)
+    causes = (_why_impossible(each, root, (*above, id(part)), seen) for each in needed)
     return next(filter(None, causes), None)

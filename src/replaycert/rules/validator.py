@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from replaycert.errors import BadInput
+from replaycert.rules.banned_text import banned_in_version_2
 from replaycert.rules.exact_numbers import exact_number
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.refusal import Refusal
@@ -15,34 +15,36 @@ from replaycert.rules.rule import Rule
 from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema, without
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS, plain, read_schema
 from replaycert.rules.schema_visits import MAX_REPLY_VISITS, is_quick_to_judge
+from replaycert.wire.codec import LATEST
 from replaycert.wire.v2 import JsonObject
 
 MAX_REPLY_CHARACTERS = 2**17
 """No model's reply is longer, and a forged one must not stall the verifier."""
 MAX_ERROR_CHARACTERS, ERROR_OVERHEAD = 10_000_000, 2000
 """Each visit may make an error that copies the reply. Past this, no keyword is named."""
-BETWEEN_STRINGS = "\ud800"
-"""No banned string holds it, since it is not valid text."""
 
 
 class _RepeatedKey(ValueError):
     pass
 
 
-def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
-    """The key of the rule that a text breaks, if any.
+def breach(rule: Rule, text: str, before: str = "", version: int = LATEST) -> str | None:
+    """The key of the rule that a text breaks, if any. A ban may begin in the text `before` it.
 
     Format version 2 was not exact: it rounded numbers, let a key be repeated, left a
-    schema's patterns untranslated, and limited visits only for each value.
+    schema's patterns untranslated, limited visits only for each value, and normalised no text.
     """
     try:
-        rule.check()  # a forged log could hold one that would stall what follows
+        rule.check_limits()  # a forged log could hold one that would stall what follows
     except BadInput:
         return "rule"
     if len(text) > MAX_REPLY_CHARACTERS:
         return "max_tokens"
-    if rule.banned_in(text):
-        return "never"
+    if version < 3:
+        if banned_in_version_2(rule.never, text):
+            return "never"
+    elif (ban := rule.banned_in(text, before)) is not None:
+        return rule.key_of(ban)
     if rule.has_stop(text):
         return "stop"
     if rule.one_of is not None and text not in rule.one_of:
@@ -50,7 +52,7 @@ def breach(rule: Rule, text: str, is_exact: bool = True) -> str | None:
     if rule.regex is not None and not compile_pattern(rule.regex)(text):
         return "regex"
     if rule.json_schema is not None:
-        return _breach_in_json(rule, rule.json_schema, text, is_exact)
+        return _breach_in_json(rule.json_schema, text, is_exact=version > 2)
     return None
 
 
@@ -63,7 +65,7 @@ def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
     schema = plain(rule.json_schema)
     try:
         value = _value_of(text, is_exact=True)
-        list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
+        _check_depth(json.loads(text, object_pairs_hook=tuple), 0)
     except _RepeatedKey:
         return Refusal("validator", "an object gives one key twice")
     except (ValueError, RecursionError):
@@ -112,32 +114,27 @@ def _object(pairs: list[tuple[str, Any]]) -> JsonObject:
     return found
 
 
-def _breach_in_json(rule: Rule, schema: JsonObject, text: str, is_exact: bool) -> str | None:
+def _breach_in_json(schema: JsonObject, text: str, is_exact: bool) -> str | None:
     try:
         # As pairs, so that a key which is given twice hides neither of its values.
-        strings = list(_strings(json.loads(text, object_pairs_hook=tuple), 0))
+        _check_depth(json.loads(text, object_pairs_hook=tuple), 0)
         schema, value = read_schema(json.dumps(schema), is_exact).schema, _value_of(text, is_exact)
         is_quick = is_quick_to_judge(schema, value, MAX_REPLY_VISITS if is_exact else None)
         is_valid = is_quick and compile_schema(schema, is_exact).is_valid(value)
     except (ValueError, RecursionError):
         return "json_schema"
-    if not is_valid:
-        return "json_schema"
-    return "never" if rule.banned_in(BETWEEN_STRINGS.join(strings)) else None
+    return None if is_valid else "json_schema"
 
 
-def _strings(value: object, depth: int) -> Iterator[str]:
+def _check_depth(value: object, depth: int) -> None:
     if depth > MAX_REPLY_DEPTH:
         raise ValueError("it is nested too deeply")
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
+    if isinstance(value, list):
         for item in value:
-            yield from _strings(item, depth + 1)
+            _check_depth(item, depth + 1)
     elif isinstance(value, tuple):
-        for key, item in value:
-            yield key
-            yield from _strings(item, depth + 1)
+        for _, item in value:
+            _check_depth(item, depth + 1)
 
 
 def _finite_number(text: str) -> float:

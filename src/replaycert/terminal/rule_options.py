@@ -12,7 +12,7 @@ from replaycert.terminal import options
 if TYPE_CHECKING:
     from replaycert.rules.rule import Rule
 
-RULE_FLAGS = "--one-of, --regex, --json-schema, --rule or --never"
+RULE_FLAGS = "--one-of, --regex, --json-schema, --rule, --never or --never-word"
 
 
 def _only_one(_: click.Context, option: click.Parameter, given: tuple[object, ...]) -> object:
@@ -37,6 +37,13 @@ rule_options = options.together(
         help="The reply must not hold this, in any letter case. Give one flag for each.",
     ),
     click.option(
+        "--never-word",
+        "never_words",
+        metavar="WORD",
+        multiple=True,
+        help="Likewise, but only as a whole word or phrase.",
+    ),
+    click.option(
         "--max-tokens",
         type=int,
         metavar="N",
@@ -48,6 +55,13 @@ rule_options = options.together(
         metavar="E",
         help="Under a rule, abstain if the action needs more energy than this.",
     ),
+    click.option(
+        "--max-push",
+        type=float,
+        metavar="P",
+        help="Abstain if keeping a ban takes a token so many logits below the model's own.  "
+        "[default: 3]",
+    ),
 )
 
 
@@ -58,11 +72,13 @@ class RuleOptions:
     json_schema: Path | None
     rule_file: Path | None
     never: tuple[str, ...]
+    never_words: tuple[str, ...]
     max_tokens: int | None
     max_energy: float | None
+    max_push: float | None
 
     def rule(self) -> "Rule | None":
-        """The checked rule, if any. `--never` adds to a file's, and the limits replace a file's."""
+        """The checked rule, if any. Bans add to a file's, and the limits replace a file's."""
         from msgspec.structs import asdict
 
         from replaycert.formats.rule_file import read_rule, read_schema, rule_of
@@ -70,11 +86,17 @@ class RuleOptions:
         forms = self._forms()
         if len(forms) > 1:
             raise click.UsageError(f"A rule has one form: give {forms[0]} or {forms[1]}, not both.")
-        limits = {"max_tokens": self.max_tokens, "max_energy": self.max_energy}
+        limits = {
+            "max_tokens": self.max_tokens,
+            "max_energy": self.max_energy,
+            "max_push": self.max_push,
+        }
         limits = {key: value for key, value in limits.items() if value is not None}
-        if not forms and not self.never:
+        if not (forms or self.never or self.never_words):
             if limits:
-                raise click.UsageError(f"--max-tokens and --max-energy go with {RULE_FLAGS}.")
+                raise click.UsageError(
+                    f"--max-tokens, --max-energy and --max-push go with {RULE_FLAGS}."
+                )
             return None
         if self.rule_file:
             keys = asdict(read_rule(self.rule_file))
@@ -82,6 +104,7 @@ class RuleOptions:
             schema = read_schema(self.json_schema) if self.json_schema else None
             keys = {"one_of": self.one_of or None, "regex": self.regex, "json_schema": schema}
         keys["never"] = (*keys.get("never", ()), *self.never)
+        keys["never_words"] = (*keys.get("never_words", ()), *self.never_words)
         rule = rule_of(keys | limits)
         rule.check()
         return rule

@@ -1,6 +1,5 @@
 """An outcome as the OpenAI API gives a reply: whole, or in chunks."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -154,7 +153,7 @@ def chunks_of(completion: Completion, usage_apart: bool) -> list[dict[str, Any]]
 def _said(outcome: Outcome, text: str, offer: Offer) -> Choice:
     calls = [
         CallMade(id=f"{outcome.run_id[: CALL_ID_LENGTH - 3]}{n:03x}", function=Called(*call))
-        for n, call in enumerate(offer.calls_in(text, _banned(outcome)))
+        for n, call in enumerate(offer.calls_in(text, outcome.rule))
     ]
     if calls:
         message = ReplyMessage("assistant", None, None, calls)
@@ -179,7 +178,3 @@ def _refusal(outcome: Outcome) -> str:
     if outcome.reason == "validator" and outcome.rule and not outcome.rule.banned_in(explained):
         return explained
     return f"{REFUSAL}."
-
-
-def _banned(outcome: Outcome) -> Sequence[str]:
-    return outcome.rule.never if outcome.rule else ()

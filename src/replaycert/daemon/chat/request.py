@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from replaycert.certs.chat import MAX_MESSAGES, Message
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Label, Limit
+from replaycert.wire.v1 import Amount, Label, Limit
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 
 WITHOUT_EFFECT = frozenset(
@@ -26,13 +26,14 @@ NOT_HONOURED: dict[str, tuple[object, str]] = {
     "n": (1, "decoding is greedy, so there is one reply"),
     "logprobs": (False, "only the reply is released"),
     "top_logprobs": (0, "only the reply is released"),
-    "logit_bias": ({}, "nothing is added to the logits. To ban a string, use `bad_words`"),
+    "logit_bias": ({}, "nothing is added to the logits. To ban a word, use `bad_words`"),
     "modalities": (["text"], "a reply is text"),
     "audio": (None, "a reply is text"),
     "functions": ([], "give them as `tools`"),
     "function_call": (None, "use `tool_choice`"),
     "web_search_options": (None, "nothing is searched"),
-    "never": (None, "on this route it is `bad_words`"),
+    "never": (None, "this route bans whole words, as `bad_words`. A policy may hold `never`"),
+    "never_words": (None, "on this route it is `bad_words`"),
     "moderation": (None, "there is no moderation model. The operator can give a policy"),
 }
 """For each, the value that asks for nothing, and why any other is refused."""
@@ -96,6 +97,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     max_energy: Limit | None = None
+    max_push: Amount | None = None
     chat_template_kwargs: JsonObject | None = None
     metadata: dict[str, Label] | None = None
     """Its key `id` becomes the cell's, by which the log can be searched."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from replaycert.certs.chat import (
     function_of,
@@ -88,7 +89,7 @@ class Offer(NamedTuple):
         definitions = calls.pop("$defs") | {"answer": _moved(_embeddable(self.answer), place)}
         return {"anyOf": [*calls.get("anyOf", [calls]), {"$ref": place}], "$defs": definitions}
 
-    def calls_in(self, text: str, never: Sequence[str]) -> list[Call]:
+    def calls_in(self, text: str, bans: Rule | None) -> list[Call]:
         """The calls, if the reply is nothing but valid ones. Otherwise it is plain text."""
         if not self.functions:
             return []
@@ -100,7 +101,9 @@ class Offer(NamedTuple):
         except (msgspec.DecodeError, RecursionError):
             return []
         # An escape could spell a banned string in the arguments of a call that was not forced.
-        rule = Rule(json_schema=self.schema, never=never)
+        rule = Rule(json_schema=self.schema)
+        if bans:
+            rule = replace(rule, never=bans.never, never_words=bans.never_words)
         whole = (
             f'{{"name": {as_json(call.name)}, "arguments": {call.arguments}}}' for call in calls
         )

@@ -84,7 +84,8 @@ def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> 
     rule = {
         "max_tokens": min(most, MAX_REPLY_TOKENS),
         "max_energy": request.max_energy,
-        "never": request.bad_words,
+        "max_push": request.max_push,
+        "never_words": request.bad_words,
         "stop": [each for each in stops if each],
         "any_text": not (form or request.bad_words),
     }

@@ -1,51 +1,281 @@
-"""The tokens that would finish a banned string, however it is split among tokens or cased."""
+"""The steering judge of bans. It reads the end of the reply's text, and knows no vocabulary.
 
-import json
+Offsets are bytes from the start of the joiner, so those of a begun message are negative.
+"""
+
+import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
-
-import numpy as np
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from replaycert.certs.reply import text_start
-from replaycert.model.masks.spellings import Mask, Spellings, whole_characters
+from replaycert.lazy import cached_property
+from replaycert.model.masks.folding import (
+    EMPHASIS,
+    MOST_ACCENTS,
+    Folded,
+    characters_of,
+    fold,
+    is_in_words,
+    shared_length,
+)
+from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.rules.rule import Rule
+
+__all__ = ["Banned", "Match", "Tail", "fold"]
+
+LISTS_KEPT = 8
+CUT_CHARACTERS = MOST_ACCENTS + 12
+"""So many may be misread where reading starts part-way: an escape, or a letter's accents."""
+LAST = "\U0010ffff" * 2
+"""It sorts after every ban, so that a search always lands on a string."""
+JSON_OPENINGS = "{", "[", '"'
+
+
+class Match(NamedTuple):
+    start: int
+    end: int
+
+
+class _Group:
+    """The bans that read a text alike: without these marks of emphasis, or exactly if None."""
+
+    def __init__(self, ignored: str | None, strings: set[str], words: set[str]) -> None:
+        self.ignored = ignored
+        self.strings = strings
+        self.bans = [*sorted(strings | words), LAST]
+        self.longest = max(map(len, strings | words))
+        self._is_ascii = all(map(str.isascii, strings | words))
+        self._open_strings, self._open_words = self._decomposed(strings), self._decomposed(words)
+
+    def _decomposed(self, bans: set[str]) -> list[str]:
+        if self._is_ascii or self.ignored is None:
+            return [each for each in self.bans if each in bans] + [LAST]
+        return [*sorted(unicodedata.normalize("NFD", each) for each in bans), LAST]
+
+    def starts_in(self, text: str, first: int) -> Iterable[int]:
+        places = range(first, len(text))
+        return places if self.strings else [at for at in places if _is_boundary(text, at)]
+
+    def spans(self, text: str, starts: Iterable[int], ends: bool) -> Iterator[tuple[int, int]]:
+        bans, size = self.bans, len(text)
+        for start in starts:
+            index = 0
+            for end in range(start + 1, size + 1):
+                piece = text[start:end]
+                index = bisect_left(bans, piece, index)
+                if not bans[index].startswith(piece):
+                    break
+                if bans[index] == piece and (
+                    piece in self.strings or _is_word(text, start, end, ends)
+                ):
+                    yield start, end
+
+    def may_begin(self, text: str, start: int) -> bool:
+        """Whether a ban may run from here to the end of the text, or past it."""
+        piece = text[start:]
+        if not (self._is_ascii or self.ignored is None):  # its last letter may take more accents
+            piece = unicodedata.normalize("NFD", piece)
+            while piece and unicodedata.combining(piece[-1]):
+                piece = piece[:-1]
+        if _begins_one_of(piece, self._open_strings):
+            return True
+        return _is_boundary(text, start) and _begins_one_of(piece, self._open_words)
+
+
+class _Reading(NamedTuple):
+    """The end of a text, as one group reads it."""
+
+    group: _Group
+    decodes_escapes: bool
+    folded: Folded
+    unfinished: bytes
+    end: int
+
+    def then(self, more: bytes, ends: bool = False) -> "_Reading":
+        offset = self.end - len(self.unfinished)
+        characters, left = characters_of(self.unfinished + more, offset, self.decodes_escapes, ends)
+        folded = self.folded.extended(characters, self.group.ignored)
+        return _Reading(self.group, self.decodes_escapes, folded, left, self.end + len(more))
+
+    def at_end_of(self, data: bytes) -> "_Reading":
+        """Reads no more than the longest ban needs, and whatever is ignored among that."""
+        needed = self.group.longest + CUT_CHARACTERS
+        size = needed + 16
+        while True:
+            cut = max(len(data) - size, 0)
+            while self.decodes_escapes and cut and data[cut - 1] == ord("\\"):
+                cut -= 1
+            start = self._replace(folded=Folded(), unfinished=b"", end=self.end + cut)
+            reading = (start if cut else self).then(data[cut:])
+            if not cut or len(reading.folded.text) > needed:
+                return reading._replace(folded=reading.folded.last(needed))
+            size *= 4
+
+
+class _Open:
+    """A reading, and the places in it at which a match may have begun."""
+
+    def __init__(self, reading: _Reading) -> None:
+        self._reading = reading
+        self._group, self._text = group, text = reading.group, reading.folded.text
+        self._ascii = None if reading.unfinished else _ascii_folding(group.ignored)
+        first = max(len(text) - group.longest - 1, 0)
+        self._starts = [at for at in group.starts_in(text, first) if group.may_begin(text, at)]
+
+    @property
+    def open_from(self) -> int:
+        reading = self._reading
+        if self._starts:
+            return reading.folded.spans[self._starts[0]][0]
+        return reading.end - len(reading.unfinished)
+
+    def matches(self, more: bytes, ends: bool) -> list[tuple[int, int]]:
+        if self._is_plainly_clear(more, ends):
+            return []
+        folded = self._reading.then(more, ends).folded
+        same = shared_length(self._text, folded.text)
+        starts = [*self._starts, *self._group.starts_in(folded.text, same)]
+        spans = self._group.spans(folded.text, starts, ends)
+        return [(folded.spans[start][0], folded.spans[end - 1][1]) for start, end in spans]
+
+    def _is_plainly_clear(self, more: bytes, ends: bool) -> bool:
+        """Most tokens are ASCII and match nothing, which is quick to see without offsets."""
+        if self._ascii is None or not more.isascii():
+            return False
+        text = self._text + more.translate(*self._ascii).decode()
+        if "  " in text or (self._reading.decodes_escapes and b"\\" in more):
+            return False
+        starts = [*self._starts, *self._group.starts_in(text, len(self._text))]
+        return next(self._group.spans(text, starts, ends), None) is None
 
 
 class Banned:
-    def __init__(self, spellings: Spellings, rule: Rule, joiner: bytes) -> None:
-        self._spellings = spellings
-        self._joiner = joiner
-        strings = list(rule.banned_spellings)
-        if rule.json_schema is not None:  # as a JSON string would spell them
-            strings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in strings]
-        self._folded = list(dict.fromkeys(each.casefold() for each in strings))
-        self._longest = max(map(len, self._folded))
-        self._always = spellings.mask_of(
-            [t for each in self._folded for t in spellings.holding(each)]
-        )
-        self._rests: defaultdict[str, list[str]] = defaultdict(list)
-        for each in self._folded:
-            for cut in range(1, len(each)):
-                self._rests[each[:cut]].append(each[cut:])
+    """A rule's bans, for replies that follow this begun message and joiner."""
 
-    def take_from(self, allowed: Mask, said: bytes) -> None:
-        """Forbid the tokens that may not follow what has been said, which starts at the joiner."""
-        start = text_start(said, self._joiner)
-        if start == len(said) < len(self._joiner):  # it is no part of the text, so bans skip it
-            for token in np.flatnonzero(allowed & self._always).tolist():
-                spelt = said + self._spellings.of[token]
-                allowed[token] = not self._is_in("", spelt[text_start(spelt, self._joiner) :])
-            return
-        text, unfinished = whole_characters(said[start:])
-        tail = text[-self._longest :].casefold()
-        if unfinished:  # few tokens can follow part of a character, so each is tried
-            for token in np.flatnonzero(allowed).tolist():
-                allowed[token] = not self._is_in(tail, unfinished + self._spellings.of[token])
-            return
-        allowed &= ~self._always
-        for cut in range(len(tail)):
-            for rest in self._rests.get(tail[cut:], ()):
-                allowed[self._spellings.starting_with(rest)] = False
+    def __init__(self, rule: Rule, joiner: bytes = b"", begun: str = "") -> None:
+        self.joiner = joiner
+        self._opening = begun.lstrip()[:1]
+        groups, data = _groups_of(tuple(rule.never), tuple(rule.never_words)), begun.encode()
+        self._begun = [
+            _Reading(group, decodes_escapes, Folded(), b"", -len(data)).at_end_of(data)
+            for group in groups
+            for decodes_escapes in (False, True)
+        ]
+        self.has_backslash = "\\" in begun
 
-    def _is_in(self, folded: str, more: bytes) -> bool:
-        text = folded + whole_characters(more)[0].casefold()
-        return any(each in text for each in self._folded)
+    def after(self, said: bytes) -> "Tail":
+        """`said` starts at the joiner, and is taken to hold no complete match."""
+        return Tail(self, said)
+
+    def take_from(self, allowed: Mask, said: bytes, spellings: Spellings) -> None:
+        tail = self.after(said)
+        for token in allowed.nonzero()[0].tolist():
+            ends = token in spellings.ends
+            allowed[token] = not tail.match(b"" if ends else spellings.of[token], ends)
+
+    def readings(self, said: bytes, decodes_escapes: bool) -> list[_Open]:
+        alike = (each for each in self._begun if each.decodes_escapes == decodes_escapes)
+        return [_Open(each.at_end_of(said)) for each in alike]
+
+    def is_json(self, said: bytes) -> bool:
+        """Whether the reply, or the whole message, begins as JSON does."""
+        own = _opening_of(said, text_start(said, self.joiner))
+        return own in JSON_OPENINGS or (self._opening or _opening_of(said, 0)) in JSON_OPENINGS
+
+
+class Tail:
+    """The end of a reply so far."""
+
+    def __init__(self, banned: Banned, said: bytes) -> None:
+        self._banned, self._said = banned, said
+        self._readings = banned.readings(said, decodes_escapes=False)
+        self._has_backslash = banned.has_backslash or b"\\" in said
+
+    @property
+    def open_from(self) -> int:
+        """The least offset at which a match that is not yet complete may have begun."""
+        has_escapes = self._has_backslash and self._banned.is_json(self._said)
+        readings = self._with_escapes if has_escapes else self._readings
+        return max(min(each.open_from for each in readings), 0)
+
+    def match(self, more: bytes, ends: bool) -> Match | None:
+        """The earliest match in the text with these bytes, unless it is all the caller's.
+
+        A word is complete once a boundary follows it, or the text `ends`.
+        """
+        readings = self._readings
+        if (self._has_backslash or b"\\" in more) and self._banned.is_json(self._said + more):
+            readings = self._with_escapes
+        spans = []
+        for reading in readings:
+            spans += reading.matches(more, ends)
+        if not spans:
+            return None
+        own = text_start(self._said + more, self._banned.joiner)
+        return min((Match(max(start, 0), end) for start, end in spans if end > own), default=None)
+
+    @cached_property
+    def _with_escapes(self) -> list[_Open]:
+        return [*self._readings, *self._banned.readings(self._said, decodes_escapes=True)]
+
+
+@lru_cache(maxsize=LISTS_KEPT)
+def _groups_of(strings: tuple[str, ...], words: tuple[str, ...]) -> list[_Group]:
+    found: defaultdict[str | None, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for ignored, ban in map(_as_matched, strings):
+        found[ignored][0].add(ban)
+    for ignored, ban in map(_as_matched, words):
+        if ignored is None:
+            found[ignored][0].add(ban)
+        else:
+            found[ignored][1].add(ban.strip(" "))
+    return [_Group(ignored, *bans) for ignored, bans in found.items()]
+
+
+def _as_matched(ban: str) -> tuple[str | None, str]:
+    """A mark of emphasis that the ban itself holds is not ignored, or `a**` would ban `a`."""
+    folded = fold(ban, "")
+    if folded.isalnum() and ban.isalnum():
+        return EMPHASIS, folded
+    if not (any(map(str.isalnum, ban)) and any(map(str.isalnum, folded))):
+        return None, ban
+    return "".join(mark for mark in EMPHASIS if mark not in folded), folded
+
+
+@lru_cache
+def _ascii_folding(ignored: str | None) -> tuple[bytes | None, bytes]:
+    """The arguments of `bytes.translate`."""
+    if ignored is None:
+        return None, b""
+    folded = [fold(chr(byte), ignored).encode() for byte in range(128)]
+    table = b"".join(each or b"?" for each in folded).ljust(256)
+    return table, bytes(byte for byte, each in enumerate(folded) if not each)
+
+
+def _opening_of(data: bytes, start: int) -> str:
+    """Its first character that is not white space."""
+    size = 16
+    while True:
+        opening = data[start : start + size].decode(errors="ignore").lstrip()[:1]
+        if opening or start + size >= len(data):
+            return opening
+        size *= 4
+
+
+def _begins_one_of(piece: str, bans: list[str]) -> bool:
+    return bans[bisect_left(bans, piece)].startswith(piece)
+
+
+def _is_boundary(text: str, at: int) -> bool:
+    return at == 0 or not (is_in_words(text[at - 1]) and is_in_words(text[at]))
+
+
+def _is_word(text: str, start: int, end: int, ends: bool) -> bool:
+    if not _is_boundary(text, start):
+        return False
+    if end < len(text):
+        return _is_boundary(text, end)
+    return ends or not is_in_words(text[-1])

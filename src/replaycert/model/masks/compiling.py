@@ -39,11 +39,12 @@ class Grammars:
     def of(self, subject: Subject) -> Grammar:
         rule, is_raw = subject.rule, subject.cell.conversation is None
         forces_joiner = subject.cell.forces_joiner
-        key = encode((rule, subject.joiner, is_raw, forces_joiner))
+        begun = subject.cell.begun if rule.has_bans else ""
+        key = encode((rule, subject.joiner, is_raw, forces_joiner, begun))
         with self._lock:
             grammar, spellings = self._kept.pop(key, None), self.spellings
         if grammar is None:
-            grammar = Grammar(spellings, rule, subject.joiner, is_raw, forces_joiner)
+            grammar = Grammar(spellings, rule, subject.joiner, is_raw, forces_joiner, begun)
             _require_room(grammar)
         with self._lock:
             self._kept[key] = grammar

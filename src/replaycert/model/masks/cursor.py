@@ -146,7 +146,7 @@ class Cursor:
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
         if grammar.banned:
-            grammar.banned.take_from(allowed, self.said())
+            grammar.banned.take_from(allowed, self.said(), spellings)
         if grammar.listed_numbers:
             grammar.listed_numbers.take_from(allowed, self.said())
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None

@@ -42,6 +42,7 @@ class Grammar:
         joiner: str,
         is_raw: bool,
         forces_joiner: bool = True,
+        begun: str = "",
     ) -> None:
         self.spellings = spellings
         self.rule = rule
@@ -51,7 +52,7 @@ class Grammar:
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
-        self.banned = Banned(spellings, rule, self.joiner) if rule.never else None
+        self.banned = Banned(rule, self.joiner, begun) if rule.has_bans else None
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
@@ -100,15 +101,13 @@ def _lark(rule: Rule, joiner: str) -> str:
         schema = json.dumps({**loosened(rule.json_schema), "x-guidance": _style(rule.json_schema)})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
     if rule.one_of is not None:
-        body = " | ".join(map(_literal, rule.choices))
+        # Banned strings stay, so that a ban never changes the choice.
+        listed = [each for each in dict.fromkeys(rule.one_of) if not rule.has_stop(each)]
+        body = " | ".join(map(_literal, listed))
     elif rule.regex is None:
         body = "/(?s:.*)/"
     else:
         body = _regex(rule.regex)
-        if rule.never:  # so that it is never led to where only a banned string could follow
-            escaped = ([f"\\x{{{ord(c):x}}}" for c in each] for each in rule.banned_spellings)
-            banned = "|".join(map("".join, escaped))
-            body += f" & ~/(?s:.*)(?i:{banned})(?s:.*)/"
     return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
 
 

@@ -1,10 +1,8 @@
 """Each token's bytes, and the sets of tokens that masks are made from."""
 
-import codecs
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 from llguidance import LLTokenizer, hf
@@ -17,9 +15,6 @@ from replaycert.wire.v1 import Ids
 
 Mask = NDArray[np.bool_]
 """[vocabulary]"""
-
-APART = "\ud800"
-"""Stands between tokens that are searched as one text. No valid text holds it."""
 
 
 class Spellings:
@@ -90,19 +85,6 @@ class Spellings:
                 by_head[spelling.partition(b"\n")[0]].append(token)
         return dict(by_head)
 
-    def holding(self, folded: str) -> list[int]:
-        """The tokens whose whole characters hold this case-folded text."""
-        joined, ends = self._joined
-        found, place = [], joined.find(folded)
-        while place >= 0:
-            found.append(bisect_right(ends, place))
-            place = joined.find(folded, ends[found[-1]])
-        return found
-
-    def starting_with(self, folded: str) -> list[int]:
-        texts, tokens = self._sorted
-        return tokens[bisect_left(texts, folded) : bisect_left(texts, folded + "\U0010ffff")]
-
     def starting_with_bytes(self, start: bytes) -> list[int]:
         tokens, size = self._by_spelling, len(start)
         first = bisect_left(tokens, start, key=lambda token: self.of[token][:size])
@@ -116,25 +98,3 @@ class Spellings:
     def _plain(self) -> list[tuple[int, bytes]]:
         is_special, tags = self.tokenizer.is_special_token, self.tags
         return [(t, each) for t, each in enumerate(self.of) if t in tags or not is_special(t)]
-
-    @cached_property
-    def _folded(self) -> list[str]:
-        folded = [""] * self.size
-        for token, spelling in self._plain:
-            folded[token] = whole_characters(spelling)[0].casefold()
-        return folded
-
-    @cached_property
-    def _joined(self) -> tuple[str, list[int]]:
-        return APART.join(self._folded), list(accumulate(len(each) + 1 for each in self._folded))
-
-    @cached_property
-    def _sorted(self) -> tuple[list[str], list[int]]:
-        tokens = sorted(range(self.size), key=self._folded.__getitem__)
-        return [self._folded[token] for token in tokens], tokens
-
-
-def whole_characters(data: bytes) -> tuple[str, bytes]:
-    """The text, and the bytes of a last character that has not been finished."""
-    text, used = codecs.utf_8_decode(data, "replace", False)
-    return text, data[used:]
