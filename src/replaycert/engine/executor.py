@@ -34,6 +34,7 @@ from replaycert.engine.scheduler import Stopped
 from replaycert.engine.state import Baseline, State
 from replaycert.engine.stop import Stop
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.wire.encoding import encode
 
 Steps = Generator[Logged | Query, Any, None]
 
@@ -61,6 +62,8 @@ class Executor:
         self._own_finder_has_run = False
         """Only a user's own could draw on Python's or NumPy's generator, as other threads do."""
         self.state, self.subject, self.protocol = state, subject, protocol
+        self._bound = b"", b""
+        """What the terms were last measured from, and their digest."""
         terms = self._measure_terms()
         if terms.protocol != protocol:
             raise EvidenceError("binding", "the state's port layers are not the protocol's")
@@ -191,7 +194,16 @@ class Executor:
         return Before(rng=rng or self._rng(), state=self._measure())
 
     def _stamp(self, tier: int, rng_before: bytes) -> Stamp:
-        return Stamp(self._measure_terms().binding, tier, rng_before, self._rng())
+        return Stamp(self._measure_binding(), tier, rng_before, self._rng())
+
+    def _measure_binding(self) -> bytes:
+        """Storing the terms checks a whole schema or list of bans, so only a change repeats it."""
+        state, engine = self.state, self.state.engine
+        machine = engine.identity, engine.environment(state.client.threads)
+        read = encode((self.subject, self.protocol, state.prompt_ids, state.abi, machine))
+        if read != self._bound[0]:
+            self._bound = read, self._measure_terms().binding
+        return self._bound[1]
 
     def _measure_terms(self) -> Terms:
         terms = measure_terms(self.state, self.subject, self.protocol)
