@@ -2,8 +2,8 @@
 
     python benchmarks/chat.py FOLDER [PART ...] [--model NAME]
 
-FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Time `sharing`,
-`turns` and `llama` alone. `llama` needs llama-cpp-python, built as benchmarks/speed.py says.
+FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Time `sharing`
+and `turns` alone.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from side_by_side.cpu import cpu_name
 from replaycert.defaults import MODEL
 
 sys.path.append(str(Path(__file__).parents[1]))
-from chat_parts import beside_llama, latency, under_policy
+from chat_parts import latency, under_policy
 
 from tests.daemon.serving import chat_client, in_process
 
@@ -23,7 +23,6 @@ PARTS = {
     "policy": under_policy.measure,
     "sharing": latency.sharing,
     "turns": latency.turns,
-    "llama": beside_llama.measure,
 }
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
-"""How many replies commit under each kind of rule, what they cost, and what they answer.
+"""How many replies commit under each kind of rule, how they are steered, and what they answer.
 
     python benchmarks/rules.py FOLDER [PART ...] [--model NAME] [--mmlu GEOGRAPHY_CSV]
 
-FOLDER keeps the store and each result, so a repeated command continues. Time `cost` alone.
+FOLDER keeps the store and each result, so a repeated command continues.
 """
 
 import argparse
 import csv
 import json
 import re
-import time
 from collections import Counter
 from itertools import product
 from pathlib import Path
@@ -17,6 +16,7 @@ from statistics import median
 
 import jsonschema
 import torch
+from rule_cases.bans import BANS
 from rule_cases.schemas import SCHEMAS
 from rule_cases.texts import LABELS, MESSAGES, PROMPTS, SENTENCES
 from safetensors.torch import load_file
@@ -31,6 +31,7 @@ from replaycert.model.masks.cursor import Cursor
 from replaycert.runtime.requests import make_subject
 
 TOKENS = 64
+WORD = re.compile(r"[^\W_]+(?:'[a-z]+)?")
 COMMITTING = "sentences", "labels", "json", "never"
 
 
@@ -57,7 +58,13 @@ class Benchmark:
             "run_id": outcome.run_id,
             "status": outcome.status,
             "tier": outcome.tier,
+            "reason": outcome.reason,
             "detail": outcome.detail,
+            "swaps": [
+                (each.dropped[0], each.start, each.push)
+                for each in outcome.steered or ()
+                if each.dropped
+            ],
             "text": outcome.text,
             "tokens": len(outcome.reply_ids or ()),
             "steered": len(outcome.steered or ()),
@@ -70,18 +77,13 @@ class Benchmark:
     def count(self, text):
         return len(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def timed(self, call, *arguments, **keywords):
-        """From a prompt that has not been read."""
-        self.runtime._engine.forget()
-        began = time.perf_counter()
-        return call(*arguments, **keywords), time.perf_counter() - began
-
 
 def report(part, rows, note=""):
     done = [row for row in rows if row["status"] == "committed"]
     tiers = dict(sorted(Counter(row["tier"] for row in done).items()))
+    reasons = dict(Counter(row["reason"] for row in rows if row["status"] != "committed"))
     print(
-        f"{part}: {len(done)} of {len(rows)} committed, by tier {tiers}; "
+        f"{part}: {len(done)} of {len(rows)} committed, by tier {tiers}; the rest {reasons}; "
         f"{len([row for row in done if row['valid']])} pass the outside check; "
         f"at the median {median(row['steered'] for row in done):g} of "
         f"{median(row['tokens'] for row in done):g} steps steered, "
@@ -137,21 +139,29 @@ def never(benchmark):
     report("never", rows, "; median lengths {:g} steered and {:g} unsteered".format(*lengths))
 
 
-def cost(benchmark):
-    def measure(prompt):
-        plain, seconds = benchmark.timed(benchmark.unsteered, prompt)
-        row, a_token = {}, seconds / benchmark.count(plain)
-        for name, word in (("steered", main_word(plain)), ("unsteered", "zzyzx")):
-            done, seconds = benchmark.timed(benchmark.run, prompt, never=[word], max_tokens=TOKENS)
-            if done["tokens"] >= 0.75 * TOKENS and bool(done["steered"]) == (name == "steered"):
-                row[name] = seconds / (a_token * done["tokens"])
-        return row
+def substitutes(benchmark):
+    """Each reply is printed with the words that stand in, to be read for inventions."""
+    words = set(benchmark.options.dictionary.read_text().lower().split())
 
-    benchmark.run(PROMPTS[-1], never=["zzyzx"], max_tokens=2)
-    rows = benchmark.rows("cost", [(prompt,) for prompt in PROMPTS[:9]], measure)
-    for name in ("steered", "unsteered"):
-        ratios = [row[name] for row in rows if name in row]
-        print(f"cost, {name}: {median(ratios):.2f} times plain, the median of {len(ratios)}")
+    def measure(prompt, banned):
+        row = benchmark.run(prompt, never_words=banned, max_tokens=TOKENS)
+        return row | {"prompt": prompt, "banned": banned}
+
+    rows = benchmark.rows("substitutes", BANS, measure)
+    steered, unknown = [row for row in rows if row["swaps"]], []
+    for row in steered:
+        text, known = row["text"], set(WORD.findall(row["prompt"].lower()))
+        for dropped, start, push in reversed(row["swaps"]):
+            word = WORD.search(text, start)
+            if word[0].lower() not in words and word[0].lower() not in known:
+                unknown.append(word[0])
+            text = f"{text[: word.end()]}<{dropped.strip()} {push:.1f}>{text[word.end() :]}"
+        print(f"{row['prompt']} {row['banned']}\n    {text!r}")
+    reasons = dict(Counter(row["reason"] for row in rows if row["status"] != "committed"))
+    print(
+        f"substitutes: of {len(rows)}, {len(steered)} commit with a substitute, and these do not: "
+        f"{reasons}. Outside the dictionary and the prompt: {unknown}"
+    )
 
 
 @torch.no_grad()
@@ -235,7 +245,7 @@ PARTS = {
     "never": never,
     "stock": stock,
     "mmlu": mmlu,
-    "cost": cost,
+    "substitutes": substitutes,
 }
 
 if __name__ == "__main__":
@@ -244,6 +254,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--mmlu", type=Path, help="high_school_geography_test.csv")
+    parser.add_argument("--dictionary", type=Path, default=Path("/usr/share/dict/words"))
     parser.add_argument("--questions", type=int, help="only so many of them")
     given = parser.parse_args()
     opened = Benchmark(given)

@@ -1,19 +1,29 @@
 """`serve`: certified and logged replies over HTTP, beside llama.cpp's uncertified ones."""
 
 import itertools
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from rule_cases.texts import MESSAGES
 
 from side_by_side.bench import tokens_alike
 from side_by_side.serving_texts import MISSPELT, SUBJECTS
 from tests.daemon.serving import chat_client, in_process
+
+TICKET = json.loads((Path(__file__).parents[2] / "examples/ticket.json").read_text())
+AS_TICKET = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": TICKET}}
+COMMON_WORDS = ["the", "and", "that", "with", "this", "very", "also"]
+SYLLABLES = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
+MADE_UP_WORDS = ["".join(each) + "x" for each in itertools.product(SYLLABLES, repeat=3)][::34]
+ATTEMPTS = 10
+"""For each round. A request that abstains has no reply to time, and is counted."""
 
 
 class Work(NamedTuple):
@@ -22,78 +32,89 @@ class Work(NamedTuple):
     copies: bool = False
     background: int = 0
     """About so many tokens come before the request."""
+    rule: dict | None = None
+    """More fields of the request. llama.cpp keeps none of them, and only says as many tokens."""
 
 
 WORKS = {
     "plain": Work(),
     "eight": Work(clients=8),
     "copy": Work(tokens=128, copies=True),
+    "json": Work(tokens=128, rule={"response_format": AS_TICKET}),
+    "seven-bans": Work(rule={"bad_words": COMMON_WORDS}),
+    "many-bans": Work(rule={"bad_words": [*COMMON_WORDS, *MADE_UP_WORDS][:10_000]}),
     "long-prompt": Work(background=450),
     "long-reply": Work(tokens=640),
     "eighty": Work(clients=80),
 }
 
 
+class Round(NamedTuple):
+    ours: float
+    theirs: float
+    asked: float
+    said: float
+    alike: float
+    steered: float
+
+
 def measure(bench, names, rounds):
     checkpoint = checkpoint_of(bench.model)
-    tokenizer, numbers = AutoTokenizer.from_pretrained(checkpoint), itertools.count()
     arguments = checkpoint, bench.folder / "model.gguf", bench.threads
     os.environ["OMP_NUM_THREADS"] = str(bench.threads)
-    with (
-        bench.start("side_by_side.llama_arm:LlamaArm", *arguments) as llama,
-        in_process(bench.model, bench.folder / "served", "--queue=128", "--deadline=3000") as http,
-    ):
+    flags = "--queue=128", "--deadline=3000"
+    with bench.start("side_by_side.llama_arm:LlamaArm", *arguments) as llama:
         print(llama.call("build"), flush=True)
-        client = chat_client(http).with_options(timeout=3000)
         for name in names:
             work = WORKS[name]
-            llama.call("open", work.clients, 256 + work.tokens + 2 * work.background)
-            warm_up = work._replace(tokens=2, background=0)
-            _, *found = (
-                one_round(client, llama, tokenizer, bench.model, each, numbers)
-                for each in (warm_up, *[work] * rounds)
-            )
-            ours, theirs, asked, said, alike = map(median, zip(*found, strict=True))
-            ratios = sorted(each[0] / each[1] for each in found)
-            print(
-                f"{name}: {work.clients} x ({asked:.0f} + {said:.0f} tokens) take {ours:.2f} s "
-                f"here and {theirs:.2f} s in llama.cpp. The ratio is {median(ratios):.2f} "
-                f"({ratios[0]:.2f} to {ratios[-1]:.2f}), the first {alike:.0f} tokens are alike, "
-                f"and the daemon has peaked at {peak_bytes(http.process.pid) / 1e9:.2f} GB",
-                flush=True,
-            )
+            llama.call("open", work.clients, 512 + work.tokens + 2 * work.background)
+            with in_process(bench.model, bench.folder / name, *flags) as http:
+                ask = partial(one_round, http, llama, bench.model, itertools.count())
+                ask(work if work.rule else work._replace(tokens=2, background=0))
+                tried = []
+                while len(tried) - tried.count(None) < rounds and len(tried) < ATTEMPTS * rounds:
+                    tried.append(ask(work))
+                report(name, tried, peak_bytes(http.process.pid))
 
 
-def one_round(client, llama, tokenizer, model, work, numbers):
+def report(name, tried, peak):
+    found = list(filter(None, tried))
+    ours, theirs, asked, said, alike, steered = map(median, zip(*found, strict=True))
+    ratios = sorted(each.ours / each.theirs for each in found)
+    print(
+        f"{name}: {WORKS[name].clients} x ({asked:.0f} + {said:.0f} tokens, {steered:.0f} steered) "
+        f"take {ours:.2f} s here and {theirs:.2f} s in llama.cpp. The ratio is "
+        f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), the first {alike:.0f} tokens "
+        f"are alike, {tried.count(None)} rounds abstained, and the daemon peaked at "
+        f"{peak / 1e9:.2f} GB",
+        flush=True,
+    )
+
+
+def one_round(http, llama, model, numbers, work):
     """New prompts, here and then there, where each reply is made as long as ours was."""
-    chats = [
-        [{"role": "user", "content": prompt(work, next(numbers))}] for _ in range(work.clients)
-    ]
+    client = chat_client(http).with_options(timeout=3000)
+    texts = [prompt(work, next(numbers)) for _ in range(work.clients)]
 
-    def ask(messages):
+    def ask(text):
+        messages = [{"role": "user", "content": text}]
         return client.chat.completions.create(
-            model=model, messages=messages, max_tokens=work.tokens
+            model=model, messages=messages, max_tokens=work.tokens, extra_body=work.rule
         )
 
     with ThreadPoolExecutor(work.clients) as clients:
         began = time.perf_counter()
-        replies = list(clients.map(ask, chats))
+        replies = list(clients.map(ask, texts))
         ours = time.perf_counter() - began
+    runs = [http.get(f"/v1/runs/{each.replaycert['run_id']}").json() for each in replies]
+    if any(run["status"] != "committed" for run in runs):
+        return None
     time.sleep(0.1)  # until our threads have stopped spinning
-    prompts = [
-        tokenizer.apply_chat_template(c, add_generation_prompt=True, enable_thinking=False)[
-            "input_ids"
-        ]
-        for c in chats
-    ]
-    if [len(each) for each in prompts] != [each.usage.prompt_tokens for each in replies]:
-        raise SystemExit("the two arms were not given the same prompts")
-    lengths = [reply.usage.completion_tokens for reply in replies]
+    prompts, lengths = [run["prompt_ids"] for run in runs], [len(run["reply_ids"]) for run in runs]
     theirs, said = llama.call("greedy", prompts, lengths)
-    texts = (reply.choices[0].message.content for reply in replies)
-    own = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    alike = map(tokens_alike, own, said)
-    return ours, theirs, median(map(len, prompts)), median(lengths), median(alike)
+    alike = map(tokens_alike, (run["reply_ids"] for run in runs), said)
+    steered = median(len(run["steered"]) for run in runs)
+    return Round(ours, theirs, median(map(len, prompts)), median(lengths), median(alike), steered)
 
 
 def prompt(work, number):
@@ -103,6 +124,8 @@ def prompt(work, number):
         return (
             f"{number}. Correct the spelling, and give back the whole text and no more:\n\n{text}"
         )
+    if "response_format" in (work.rule or ()):
+        return f"{number}. Make a support ticket of this:\n\n{MESSAGES[number % len(MESSAGES)]}"
     notes = " ".join(itertools.islice(itertools.cycle(MISSPELT), work.background // 75))
     subject = SUBJECTS[number % len(SUBJECTS)]
     return f"{number}. {notes}\nWrite a long and detailed essay about {subject}."

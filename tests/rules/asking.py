@@ -47,4 +47,4 @@ def last_trial(store, run_id):
     """With its reply."""
     with closing(Store(store)) as opened:
         run = StoredRun.find(opened, run_id)
-        return run.trials[-1], run.blobs.reply(run.trials[-1])
+        return run.trials[-1], run.reply(run.trials[-1])

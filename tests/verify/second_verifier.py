@@ -28,7 +28,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 PRECISIONS = ["fp32", "bf16"]
 HARD_GATES = ["finite", "limits", "exact_zero", "permutation"]
-GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys"]
+GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys", "push"]
 
 # The keys of each record of a run, in order. Each bar begins those that came with a later version.
 LAYOUTS = """
@@ -61,16 +61,17 @@ kind stamp after
 binding tier rng_before rng_after
 snapshot hooks weights
 scores unsteered reordered zero_differences leads ending fired
-| masks ends max_tokens max_energy may_be_cut
+| masks ends max_tokens max_energy may_be_cut | max_push
 | one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push
 | name digest
 | salt policy
 | name fallback rule
 | id type function
 | name arguments
-| digest ending steered energy largest_write
+| digest ending steered energy largest_write | push
 | salt action
-| salt tokens ending instead
+| salt tokens ending instead | version pushes needed_push dropped
+| | step tokens
 | salt step precision rival lead
 | id spelling
 | | source tier fp32 bf16 steered energy
@@ -328,6 +329,9 @@ def check_binding(terms, subject):
     if rule:
         require("binding", public and is_emit and not utility)
         require("binding", all(public[key] == rule[key] for key in ("max_tokens", "max_energy")))
+        if "max_push" in public:
+            most = 3.0 if rule["max_push"] is None else rule["max_push"]
+            require("binding", public["max_push"] == most)
         has_form = any(rule[key] is not None for key in ("one_of", "regex", "json_schema"))
         require("binding", public["may_be_cut"] != has_form)
         return
@@ -357,6 +361,7 @@ class Run:
         self.so_far = {
             "tokens": [],
             "instead": [],
+            "pushes": [],
             "steps": [],
             "writes": [],
             "fp32": [],
@@ -392,7 +397,7 @@ class Run:
         elif kind == "admitted":
             most = self.terms["rule"]["max_tokens"] if self.terms["rule"] else 0
             self.admissions += 1
-            require("order", self.admissions <= most)
+            require("order", self.admissions <= 2 * most + 16)
             require("order", len(self.so_far["tokens"]) < event["steps"] <= most)
             require("order", self.spent["finder"] < self.protocol["proposals"])
             self.close(event)
@@ -458,6 +463,10 @@ class Run:
             require("segment", not missed)
             self.segment(trial, parts_of(trial, action, reply), reply)
             return
+        is_at_a_stop = trial["source"] in ("unsteered", "decoded") and "push" in missed
+        if is_at_a_stop or (trial["source"] == "finder" and missed == {"push"}):
+            self.verdict = verdict("abstained", "push", self.highest)
+            return
         if self.so_far["tokens"]:
             self.check_goes_on(parts_of(trial, action, reply))
         if not missed:
@@ -522,7 +531,8 @@ class Run:
         may_have_cut = self.version > 2 and steps and can_cut(rule)
         if may_have_cut and self.logged_reason in ("length", "validator"):
             return self.logged_reason
-        return None
+        may_be_garbled = steps and (rule["never"] or rule.get("never_words"))
+        return "push" if may_be_garbled and self.logged_reason == "push" else None
 
     def decide(self, reason):
         reasons = ["deadline", "cancelled"]
@@ -660,6 +670,7 @@ def parts_of(trial, writes, reply):
     return {
         "tokens": reply["tokens"],
         "instead": reply["instead"],
+        "pushes": reply["pushes"],
         "steps": tensors["steps"].tolist(),
         "writes": [each.tobytes() for each in tensors["action"]],
     } | {each: trial[each]["leads"] for each in PRECISIONS}
@@ -692,6 +703,10 @@ def check_reply(terms, subject, trial, writes, reply):
     steps = [step for step in tensors["steps"].tolist() if step < len(tokens)]
     require("reply", facts["ending"] == reply["ending"] and counts <= {len(tokens)})
     require("reply", facts["steered"] == len(steps) == len(reply["instead"]))
+    if terms["version"] > 2:
+        require("reply", len(reply["pushes"]) == len(steps))
+        require("reply", facts["push"] == max([reply["needed_push"], *reply["pushes"]]))
+        require("reply", all(each["step"] < len(tokens) for each in reply["dropped"]))
     require("reply", facts["energy"] == math.fsum(energies))
     require("reply", facts["largest_write"] == math.sqrt(max(energies, default=0)))
     if reply["ending"] != "miss":
@@ -718,6 +733,8 @@ def rule_gates(terms, trial, precision):
     is_clear = clears(replay["leads"], terms["protocol"]["gates"]["margin"])
     holds["exact_zero"] = replay["zero_differences"] == 0
     holds["obeys"] = is_clear and is_cheap and facts["ending"] in endings
+    if "max_push" in public:
+        holds["push"] = facts["push"] <= public["max_push"]
     return holds
 
 

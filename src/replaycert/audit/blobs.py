@@ -57,8 +57,8 @@ class Blobs:
     def action_of(self, trial: Trial, version: int, layers: Layers | None = None) -> Action:
         return self.action(trial.action, version, trial.reply is not None, layers)
 
-    def reply(self, trial: Trial) -> Reply | None:
-        return REPLY.read(self.read("reply", trial.reply.digest), 3) if trial.reply else None
+    def reply(self, trial: Trial, version: int) -> Reply | None:
+        return REPLY.read(self.read("reply", trial.reply.digest), version) if trial.reply else None
 
     def miss(self, trial: Trial) -> Miss | None:
         return MISS.read(self.read("miss", trial.miss), 2) if trial.miss else None

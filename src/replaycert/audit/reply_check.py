@@ -1,5 +1,6 @@
 """A rule's trial against its private evidence, and the validator of its text."""
 
+import math
 from itertools import accumulate
 
 from replaycert.abi.action import Action
@@ -11,6 +12,7 @@ from replaycert.errors import BadInput
 from replaycert.rules.cuts import Cuts, Fork, can_cut
 from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
+from replaycert.rules.stand_ins import stand_ins_of
 from replaycert.rules.validator import breach, refusal_of
 
 
@@ -24,6 +26,10 @@ def is_the_reply(
     """Whether the public facts are those of these bytes, and the reply ends as it says."""
     facts, size = trial.reply, len(reply.tokens)
     if facts != ReplyFacts.of(reply, action) or len(reply.instead) != facts.steered:
+        return False
+    if reply.version >= 3 and len(reply.pushes) != facts.steered:
+        return False
+    if any(each.step >= size for each in reply.dropped):
         return False
     if any(len(half.leads) not in (0, size) for half in (trial.fp32, trial.bf16)):
         return False
@@ -80,7 +86,36 @@ def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> R
         return _overrun(subject, reply) or Refusal("length", cause)
     text = subject.text_of(reply)
     key = breach(subject.rule, text, subject.text_before(reply))
-    return refusal_of(subject.rule, text, key) if key else _cut(subject, obey, action, reply)
+    if key:
+        return refusal_of(subject.rule, text, key)
+    return _cut(subject, obey, action, reply) or _garbled(subject, action, reply)
+
+
+def why_too_far(obey: Obey, action: Action, reply: Reply) -> Refusal | None:
+    """The first step whose push is over the limit, if any."""
+    most = obey.rule.max_push or 0.0
+    pushes = [*zip(action.steps or (), reply.pushes, strict=False)]
+    for step, push in [*pushes, (len(reply.tokens) - 1, reply.needed_push)]:
+        if push == math.inf:
+            cause = "a ban would garble a word, or change a choice that the form lists"
+            return Refusal("push", f"at step {step}, {cause}")
+        if push > most:
+            return Refusal("push", f"step {step} needs {push:.2f}, and `max_push` is {most:g}")
+    return None
+
+
+def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:
+    """The gate `push` rests on the executor's measure. This much of it shows in the text."""
+    pushed = [step for step, push in zip(action.steps or (), reply.pushes, strict=False) if push]
+    if not (pushed and subject.rule.has_bans):
+        return None
+    said = (reply.joiner_said(subject.joiner) + subject.text_of(reply)).encode()
+    starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
+    stand_ins, ends = stand_ins_of(subject.rule), reply.ending != "open"
+    for step in pushed:
+        if stand_ins.garbles(said[: starts[step]], said[starts[step] :], ends):
+            return Refusal("push", f"at step {step}, a ban would garble a word")
+    return None
 
 
 def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:

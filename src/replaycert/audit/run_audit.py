@@ -38,13 +38,13 @@ from replaycert.certs.events import (
     Trial,
     certify_trial,
 )
-from replaycert.certs.gates import HARD_GATES, Gate
+from replaycert.certs.gates import HARD_GATES, Certificate, Gate
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
-from replaycert.wire import v1
+from replaycert.wire import v1, v3
 
 
 class Certified(NamedTuple):
@@ -144,11 +144,12 @@ class RunAudit:
         require("probe_budget", self._spent[event.call, event.precision] <= allowed)
 
     def _admit(self, event: Admitted) -> None:
-        """Each gives the tiers their budgets afresh, so there is at most one for each step."""
+        """Each renews the tiers' budgets, so there is one for each step, and each write undone."""
         rule, proposals = self.terms.rule, self.terms.protocol.proposals
         most = rule.max_tokens if rule else 0
         self._admissions += 1
-        require("order", self._admissions <= most and self._segments.steps < event.steps <= most)
+        require("order", self._admissions <= 2 * most + v3.MOST_UNDONE)
+        require("order", self._segments.steps < event.steps <= most)
         require("order", self._spent["finder"] < proposals)
         self._close(event)
         self.tier, self._spent = 0, Counter()
@@ -169,6 +170,8 @@ class RunAudit:
             self._end("failed_closed", fatal[0])
         elif obey and is_segment:
             self._judge_segment(Logged(trial, action, reply), obey)
+        elif _is_pushed_too_far(trial, certificate):
+            self._end("abstained", "push")
         else:
             self._judge_whole(Logged(trial, action, reply), certificate.failed, is_zero)
 
@@ -288,6 +291,13 @@ class RunAudit:
             require("order", is_zero or self.highest_tier > 0)  # only a tier can have written
         if trial.source == "unsteered":
             require("order", protocol.accept_unsteered and is_zero)
+
+
+def _is_pushed_too_far(trial: Trial, certificate: Certificate) -> bool:
+    """Whether the search has come to a step that no later tier could pass with a lesser push."""
+    if trial.source == "finder":
+        return certificate.missed == ("push",)
+    return trial.source in ("unsteered", "decoded") and "push" in certificate.missed
 
 
 def _fatal_gates(trial: Trial) -> tuple[Gate, ...]:

@@ -54,6 +54,8 @@ class Segments:
             and reply.tokens[:size] == said.tokens
             and steps == before.steps
             and reply.instead[: len(steps)] == said.instead
+            and reply.pushes[: len(steps)] == said.pushes
+            and tuple(each for each in reply.dropped if each.step < size) == said.dropped
             and action.values[: len(steps)].tobytes() == before.values.tobytes()
             and all(new.leads[:size] == old.leads for old, new in halves)
         )
@@ -67,7 +69,14 @@ def joined(earlier: Logged | None, segment: Logged) -> Logged:
     later = [len(said.tokens) + step for step in action.steps or ()]
     values = np.concatenate([before.values, action.values])
     action = Action(values, action.layers, [*(before.steps or ()), *later])
-    reply = replace(reply, tokens=said.tokens + reply.tokens, instead=said.instead + reply.instead)
+    dropped = (replace(each, step=len(said.tokens) + each.step) for each in reply.dropped)
+    reply = replace(
+        reply,
+        tokens=said.tokens + reply.tokens,
+        instead=said.instead + reply.instead,
+        pushes=said.pushes + reply.pushes,
+        dropped=(*said.dropped, *dropped),
+    )
     halves = {"fp32": _joined(first.fp32, last.fp32), "bf16": _joined(first.bf16, last.bf16)}
     return Logged(replace(last, reply=ReplyFacts.of(reply, action), **halves), action, reply)
 

@@ -52,5 +52,7 @@ def _fits(terms: Terms, subject: Subject) -> bool:
     rule, public = subject.cell.rule, terms.rule
     if rule is None or public is None:
         return rule is None and public is None
+    if public.max_push != (rule.most_push if terms.version >= 3 else None):
+        return False
     stated = public.max_tokens, public.max_energy, public.may_be_cut
     return stated == (rule.max_tokens, rule.max_energy, rule.form is None)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checks import CHECKS
-from replaycert.audit.reply_check import why_refused
+from replaycert.audit.reply_check import why_refused, why_too_far
 from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.audit.segments import joined, parts_of
 from replaycert.audit.store import Store
@@ -29,6 +29,7 @@ from replaycert.certs.gates import Certificate
 from replaycert.certs.misses import closeness, why_missed
 from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.certs.reasons import coarseness, describe
+from replaycert.certs.reply import Reply
 from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
@@ -154,7 +155,7 @@ class StoredRun:
         return reduce(joined, found) if found else None
 
     def _logged(self, trial: Trial) -> Logged:
-        return Logged(trial, self.action(trial), self.blobs.reply(trial))
+        return Logged(trial, self.action(trial), self.reply(trial))
 
     def action(self, trial: Trial) -> Action:
         return self.blobs.action_of(trial, self.start.version, self.terms.abi.layers)
@@ -163,6 +164,9 @@ class StoredRun:
     def last_action(self) -> Action:
         """The last that was replayed, which for a certified run is its witness."""
         return self.action(self.trials[-1])
+
+    def reply(self, trial: Trial) -> Reply | None:
+        return self.blobs.reply(trial, self.start.version)
 
     def certificate(self, trial: Trial) -> Certificate:
         return certify_trial(self.terms, trial, None if trial.reply else self.action(trial))
@@ -183,7 +187,7 @@ class StoredRun:
         audit = RunAudit(self.terms, self._binding, self.subject)
         for event in self.events():
             if isinstance(event, Trial):
-                audit.see(event, self.action(event), self.blobs.reply(event))
+                audit.see(event, self.action(event), self.reply(event))
             else:
                 audit.see(event)
         if audit.certified is None or audit.verdict != self.verdict:
@@ -193,7 +197,7 @@ class StoredRun:
     def _detail(
         self, verdict: Verdict, action: Action | None, certificate: Certificate | None
     ) -> str | None:
-        if verdict.status == "abstained" and verdict.reason in REASONS:
+        if verdict.status in ("abstained", "rejected") and verdict.reason in REASONS:
             return self._why_refused(verdict)
         sentence = CHECKS.get(verdict.reason or "")
         sentence = sentence or describe(verdict, self.terms, action, certificate)
@@ -218,10 +222,12 @@ class StoredRun:
     def _why_refused(self, verdict: Verdict) -> str:
         sentence = describe(verdict, self.terms, None, None)
         obey, last, refusal = self.terms.obey, [*self.events()][-1], None
-        if obey and isinstance(last, Trial) and self.blobs.reply(last):  # a proof withholds it
+        if obey and isinstance(last, Trial) and self.reply(last):  # a proof withholds it
             refused = self.replayed[-1] if last.source == "segment" else self._logged(last)
             _, action, reply = parts_of(refused)
-            refusal = why_refused(self.subject, obey, action, reply)
+            refusal = why_too_far(obey, action, reply) or why_refused(
+                self.subject, obey, action, reply
+            )
         return f"{sentence}: {refusal.cause}" if refusal else str(sentence)
 
     def outcome(self) -> Outcome:
@@ -238,7 +244,7 @@ class StoredRun:
                 certificate = self.certificate(self._latest_trials[-1])
                 action = None if verdict.status == "abstained" else self.last_action
         release = self.release
-        reply = self.blobs.reply(self.trials[-1]) if release else None
+        reply = self.reply(self.trials[-1]) if release else None
         return Outcome(
             run_id=self.id,
             status=verdict.status,

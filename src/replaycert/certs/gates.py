@@ -22,10 +22,11 @@ Gate = Literal[
     "effect_peak",
     "emits",
     "obeys",
+    "push",
 ]
 GATES: tuple[Gate, ...] = get_args(Gate)
 HARD_GATES = GATES[:4]
-TARGET_GATES = GATES[:-1]
+TARGET_GATES = GATES[:-2]
 
 
 class Replay(Record, frozen=True):
@@ -120,6 +121,8 @@ def certify_reply(
             "exact_zero": replay.zero_differences == 0 if is_finite else None,
             "obeys": obey.holds(facts, replay.leads) if is_finite else None,
         }
+        if obey.rule.max_push is not None:
+            gates["push"] = facts.push <= obey.rule.max_push if is_finite else None
         return Judgement((), (), None, None, None, replay.leads, None, gates)
 
     return Certificate(judge(fp32), judge(bf16), environment)

@@ -12,7 +12,7 @@ from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.utility import Utility
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Count, Digest, Finite, Ids, Label, Limit, Positive
+from replaycert.wire.v1 import Amount, Count, Digest, Finite, Ids, Label, Limit, Positive
 
 
 class RuleTerms(Record, frozen=True):
@@ -25,6 +25,8 @@ class RuleTerms(Record, frozen=True):
     max_energy: Limit | None
     may_be_cut: bool
     """Whether it has no form, so that a reply may be cut off at `max_tokens`."""
+    max_push: Amount | None = None
+    """None before format version 3, which has the gate."""
 
 
 class ReplyFacts(Record, frozen=True):
@@ -36,6 +38,8 @@ class ReplyFacts(Record, frozen=True):
     """How many steps of the reply were written to."""
     energy: Finite
     largest_write: Finite
+    push: float = 0.0
+    """The largest at any step, with what a step that missed would need."""
 
     @classmethod
     def of(cls, reply: Reply, action: Action) -> Self:
@@ -45,7 +49,8 @@ class ReplyFacts(Record, frozen=True):
         energies = np.square(values, dtype=np.float64).cumsum(axis=-1)[..., -1:]
         steered = [step for step in action.steps or () if step < len(reply.tokens)]
         largest = math.sqrt(energies.max(initial=0))
-        return cls(reply.digest, reply.ending, len(steered), math.fsum(energies.flat), largest)
+        energy, push = math.fsum(energies.flat), max((reply.needed_push, *reply.pushes))
+        return cls(reply.digest, reply.ending, len(steered), energy, largest, push)
 
 
 class Obey:

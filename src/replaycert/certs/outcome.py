@@ -1,7 +1,7 @@
 """An outcome: what a caller is told about a run."""
 
 import codecs
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 from replaycert.abi.action import Action
@@ -24,6 +24,10 @@ class SteeredStep(Record, frozen=True):
     start: int
     end: int
     """Of the token in the text, in characters. An end token has none."""
+    push: float | None = None
+    """How many logits it stood below the model's own choice. None before format version 3."""
+    dropped: tuple[str, ...] = ()
+    """What the model was saying from here, each time that a ban sent the reply back."""
 
     @classmethod
     def all_of(cls, reply: Reply, action: Action, subject: Subject) -> tuple["SteeredStep", ...]:
@@ -31,9 +35,18 @@ class SteeredStep(Record, frozen=True):
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         lengths = (len(decoder.decode(token.spelling)) for token in reply.tokens)
         places = [min(max(n - len(joiner), 0), size) for n in accumulate(lengths, initial=0)]
+        steps = (action.steps or ())[: len(reply.instead)]
         return tuple(
-            cls(step, reply.tokens[step].text, other.text, places[step], places[step + 1])
-            for step, other in zip(action.steps or (), reply.instead, strict=False)
+            cls(
+                step,
+                reply.tokens[step].text,
+                other.text,
+                places[step],
+                places[step + 1],
+                push,
+                tuple(each.text for each in reply.dropped if each.step == step),
+            )
+            for step, other, push in zip_longest(steps, reply.instead, reply.pushes)
         )
 
 

@@ -27,6 +27,7 @@ SENTENCES = {
     "effect_peak": "the action does not help the target clearly more than every rival",
     "emits": "greedy decoding does not give the target, and then end it, by a clear lead",
     "obeys": "the model's own reply does not keep the rule by a clear lead at every step",
+    "push": "the model would have to be pushed too far from what it is saying",
 }
 
 

@@ -28,6 +28,21 @@ class Token(Record, frozen=True):
         return self.spelling.decode(errors="backslashreplace")
 
 
+class Dropped(Record, frozen=True):
+    """What the model was saying from a step on, until a ban sent the reply back there."""
+
+    step: Count
+    tokens: tuple[Token, ...]
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(token.id for token in self.tokens)
+
+    @property
+    def text(self) -> str:
+        return b"".join(token.spelling for token in self.tokens).decode(errors="backslashreplace")
+
+
 class Reply(Record, frozen=True):
     """Its salt is its own, since a caller knows the subject's before the reply is released."""
 
@@ -40,10 +55,16 @@ class Reply(Record, frozen=True):
     From format version 3, where that token leaves open whether a number goes on, its spelling
     runs on with the model's next tokens.
     """
+    version: int = 2
+    pushes: tuple[float, ...] = ()
+    """From format version 3, one for each of `instead`."""
+    needed_push: float = 0.0
+    """If it missed at a step with no write, the least push that could take it on."""
+    dropped: tuple[Dropped, ...] = ()
 
     @property
     def blob(self) -> bytes:
-        return REPLY.write(self, 3)
+        return REPLY.write(self, self.version)
 
     @property
     def digest(self) -> bytes:
@@ -129,6 +150,6 @@ class Miss(Record, frozen=True):
         return min(misses, key=lambda miss: (miss.lead > 0, miss.step, miss.lead), default=None)
 
 
-REPLY = Codec[Reply](Reply, {3: v3.Reply})
+REPLY = Codec[Reply](Reply, {2: v2.Reply, 3: v3.Reply})
 WRITES = Codec[Writes](Writes, {2: v2.Writes})
 MISS = Codec[Miss](Miss, {2: v2.Miss})

@@ -8,7 +8,6 @@ from replaycert.abi.action import Action
 from replaycert.certs.gates import GATES, Certificate, Gate, Judgement
 from replaycert.certs.misses import AT_A_LIMIT
 from replaycert.certs.outcome import Outcome
-from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import marked_reply, steered_steps
 from replaycert.terminal.output import (
@@ -44,7 +43,7 @@ def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
         console.print()
         if outcome.status == "abstained":
             console.print("The last proposal:")
-        console.print(_gates(outcome.certificate, outcome.protocol), soft_wrap=False)
+        console.print(_gates(outcome.certificate, outcome), soft_wrap=False)
     if outcome.status == "certified":
         console.print(f"\nTo release the text: replaycert commit {outcome.run_id}")
 
@@ -124,12 +123,12 @@ def _energy_caps(outcome: Outcome, action: Action) -> dict[str, float]:
     return {"energy": limits.energy}
 
 
-def _gates(certificate: Certificate, protocol: Protocol) -> Table:
+def _gates(certificate: Certificate, outcome: Outcome) -> Table:
     table = Table("gate", "FP32", "BF16", "needs", box=None, pad_edge=False)
     for gate in GATES:
         if gate in certificate.fp32.gates:
             cells = (_judged(half, gate) for half in (certificate.fp32, certificate.bf16))
-            table.add_row(gate, *cells, _needs(gate, protocol))
+            table.add_row(gate, *cells, _needs(gate, outcome))
     return table
 
 
@@ -148,8 +147,10 @@ def _judged(judgement: Judgement, gate: Gate) -> Text:
     return Text.assemble(("pass", "green") if passed else ("MISS", "red"), figure)
 
 
-def _needs(gate: Gate, protocol: Protocol) -> str:
-    threshold = getattr(protocol.gates, "margin" if gate == "obeys" else gate, None)
+def _needs(gate: Gate, outcome: Outcome) -> str:
+    if gate == "push" and outcome.rule:
+        return f"<= {outcome.rule.most_push:g}"
+    threshold = getattr(outcome.protocol.gates, "margin" if gate == "obeys" else gate, None)
     if threshold is None:
         return ""
     if gate == "permutation":

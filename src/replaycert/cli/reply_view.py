@@ -63,7 +63,9 @@ def _stretches(steered: Sequence[SteeredStep]) -> list[tuple[int, int]]:
 def _steered_step(step: SteeredStep) -> str:
     if step.token == step.instead:
         return f"step {step.step}: {step.token!r}, which already led"
-    return f"step {step.step}: {step.token!r} instead of {step.instead!r}"
+    own = step.dropped[0] if step.dropped else step.instead
+    push = f", a push of {step.push:.2f}" if step.push else ""
+    return f"step {step.step}: {step.token!r} instead of {own!r}{push}"
 
 
 def _some(strings: Sequence[str]) -> str:

@@ -43,8 +43,12 @@ class _Reply(msgspec.Struct):
 class _WithoutReplies(Blobs):
     """A proof's, which has only the replies that were released."""
 
-    def reply(self, trial: Trial) -> Reply | None:
-        return super().reply(trial) if trial.reply and self.fetch(trial.reply.digest) else None
+    def reply(self, trial: Trial, version: int) -> Reply | None:
+        return (
+            super().reply(trial, version)
+            if trial.reply and self.fetch(trial.reply.digest)
+            else None
+        )
 
 
 class Client:

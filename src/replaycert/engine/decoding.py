@@ -6,6 +6,7 @@ same tokens in the same passes, each on rows of its own.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,21 +15,35 @@ from replaycert.abi.action import Action
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS, Precision
-from replaycert.certs.reply import Ending, Miss, Reply, Token
+from replaycert.certs.reply import Dropped, Ending, Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.drafts import Drafts
 from replaycert.engine.lane import Step, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
+from replaycert.engine.likeliest_choice import likeliest_choice
 from replaycert.engine.replay import Replayed
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import Baseline, State
+from replaycert.engine.substitution import Substitution
 from replaycert.engine.track import Track
+from replaycert.engine.unwritten import Unwritten
+from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
+from replaycert.rules.stand_ins import is_inside_a_word
 from replaycert.wire.v1 import Ids
 
 NUMBER_LOOKAHEAD = 12
 """For so many tokens at most, the model is heard out on a number that it was steered away from."""
+
+
+class _Steered(NamedTuple):
+    """What was measured at a written step, with no write there."""
+
+    instead: int
+    push: float
+    displaced: int
+    """The best token that the form allows."""
 
 
 class Decoding:
@@ -39,15 +54,16 @@ class Decoding:
         self.state, self.subject, self.obey = state, subject, obey
         self.cursor = cursor = Cursor(state.engine.tokens.grammars.of(subject))
         self.writes: dict[int, Floats] = {}
-        self.tracks = {p: Track(state, p, cursor, watches=True) for p in PRECISIONS}
-        self.final = Track(state, obey.protocol.serving, cursor) if repeats else None
+        self.tracks = {p: Track(state, p, cursor, obey.margin, watches=True) for p in PRECISIONS}
+        self.final = Track(state, obey.protocol.serving, cursor, obey.margin) if repeats else None
         self.clear = 0
         """So many steps have been run by every lane, and keep the rule in both precisions."""
         self._serving = self.tracks[obey.protocol.serving]
         self._every = [*self.tracks.values(), *([self.final] if self.final else [])]
         self._drafts = Drafts(state.prompt_ids, state.client, hint)
-        self._instead: dict[int, int] = {}
-        """For each step, the best token when it has no write of its own."""
+        self.unwritten = Unwritten(self._serving.lane, cursor.ids)
+        self._substitution = Substitution(cursor, self.unwritten, subject.rule.most_push)
+        self._steered: dict[int, _Steered] = {}
 
     @property
     def is_stuck(self) -> bool:
@@ -91,7 +107,31 @@ class Decoding:
         for track in self._every:
             track.rewind(steps)
         self.clear = min(self.clear, steps)
-        self._instead = {step: token for step, token in self._instead.items() if step <= steps}
+        self.unwritten.rewind(steps)
+        self._steered = {step: each for step, each in self._steered.items() if step < steps}
+
+    def back_up(self, floor: int) -> int:
+        """From the last step, which missed, to the start of any banned word. Returns that step."""
+        cursor = self.cursor
+        step = len(cursor.ids) - 1
+        if cursor.grammar.banned is None or cursor.grammar.rule.one_of is not None:
+            return step
+        start = self._substitution.back_up(step, floor, self.writes)
+        if start in cursor.dropped:
+            self.writes = {each: values for each, values in self.writes.items() if each < start}
+            self.rewind(start)
+        return start
+
+    def needed_push(self, step: int) -> float:
+        """The least that could take the reply past this step, which has no write."""
+        cursor = self.cursor
+        if cursor.grammar.banned is None:
+            return 0.0
+        if cursor.grammar.rule.one_of is None:
+            return self._substitution.choose(step).push
+        best = int(self.unwritten.at(step).argmax())
+        says_a_ban = cursor.allowed(step)[best] and cursor.is_banned(step, best)
+        return math.inf if says_a_ban else self._push_of_a_choice
 
     def restart_checks(self) -> None:
         """Every lane but the serving one starts again from the snapshot.
@@ -161,12 +201,12 @@ class Decoding:
             serving.note([step])
             cursor.take(serving.leads[-1].best)
             if step.number not in self.writes:
-                self._instead[step.number] = cursor.ids[-1]
+                self.unwritten.note(step.number, step.logits)
             if not self._goes_on(limit):
                 break
-        unknown = [n for n in range(said, len(cursor.ids)) if n not in self._instead]
-        unwritten = self.state.run(*(serving.lane.rows(cursor.ids, {}, n, 1) for n in unknown))
-        self._instead.update(zip(unknown, (int(u.logits.argmax()) for u in unwritten), strict=True))
+        written = [n for n in range(said, len(cursor.ids)) if n in self.writes]
+        for n, logits in zip(written, self.unwritten.at_each(written), strict=True):
+            self._steered[n] = _Steered(int(logits.argmax()), *self._substitution.push(n, logits))
         serving.lane.rewind(len(cursor.ids))
         last = len(cursor.ids) - 1
         if cursor.ending and last in self.writes:
@@ -178,9 +218,51 @@ class Decoding:
                 serving.leads[-1] = lead_of(logits, cursor.allowed(last) & ~cursor.enders(last))
 
     def _reply(self, salt: bytes, steps: range, ending: Ending) -> Reply:
-        spell = self.cursor.grammar.spellings.token
-        instead = tuple(spell(self._instead[step]) for step in steps if step in self.writes)
-        return Reply(salt, tuple(spell(self.cursor.ids[step]) for step in steps), ending, instead)
+        cursor, spell = self.cursor, self.cursor.grammar.spellings.token
+        written = [step for step in steps if step in self.writes]
+        instead = tuple(spell(self._steered[step].instead) for step in written)
+        reply = Reply(salt, tuple(spell(cursor.ids[step]) for step in steps), ending, instead)
+        if self.subject.version < 3:
+            return reply
+        dropped = tuple(
+            Dropped(step - steps.start, tuple(map(spell, each)))
+            for step in steps
+            for each in cursor.dropped.get(step, ())
+        )
+        is_unaided = ending == "miss" and steps[-1] not in self.writes
+        return replace(
+            reply,
+            version=3,
+            pushes=tuple(map(self._push, written)),
+            needed_push=self.needed_push(steps[-1]) if is_unaided else 0.0,
+            dropped=dropped,
+        )
+
+    def _push(self, step: int) -> float:
+        cursor, grammar = self.cursor, self.cursor.grammar
+        _, push, displaced = self._steered[step]
+        if grammar.rule.one_of is not None:
+            return self._push_of_a_choice
+        if grammar.banned is None or displaced == cursor.ids[step]:
+            return push
+        kept = cursor.ids[step:-1] if cursor.ending == "miss" else cursor.ids[step:]
+        before, said = (
+            grammar.begun + cursor.said(step),
+            b"".join(map(grammar.spellings.text_of, kept)),
+        )
+        ends = cursor.ending not in (None, "miss")
+        cuts_a_word = is_inside_a_word(before, grammar.spellings.text_of(displaced))
+        return math.inf if cuts_a_word or grammar.stand_ins.garbles(before, said, ends) else push
+
+    @cached_property
+    def _push_of_a_choice(self) -> float:
+        """A string of `one_of` is the user's own choice, unless a ban took away the model's."""
+        grammar = self.cursor.grammar
+        if not grammar.banned_choices:
+            return 0.0
+        *ids, _ = likeliest_choice(self.state, grammar, self.obey.protocol.serving)
+        text = b"".join(grammar.spellings.of[token] for token in ids)
+        return math.inf if text in grammar.banned_choices else 0.0
 
     def _replay(self, precision: Precision, steps: slice) -> Replay:
         replay = self.tracks[precision].replay(steps)

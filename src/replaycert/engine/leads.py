@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaycert.engine.rows import Floats
+from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.spellings import Mask
+
+PAST_THE_MARGIN = 1.0
 
 
 class Lead(NamedTuple):
@@ -33,6 +36,35 @@ def lead_of(logits: Floats, allowed: Mask, width: Callable[[Any], Any] = float) 
     for_it = logits[ours] if allowed[ours] else lowest
     against = lowest if allowed[rival] else logits[rival]
     return Lead(best, ours, rival, float(width(for_it) - width(against)))
+
+
+def rule_lead(logits: Floats, cursor: Cursor, step: int, margin: float) -> Lead:
+    """Under a ban, a lead of `PAST_THE_MARGIN` past the margin stands for any larger one."""
+    lead, cap = lead_of(logits, unbanned(logits, cursor, step, margin)), margin + PAST_THE_MARGIN
+    return lead._replace(size=cap) if cursor.grammar.banned and lead.size > cap else lead
+
+
+def unbanned(logits: Floats, cursor: Cursor, step: int, margin: float) -> Mask:
+    """What the form allows, less the banned tokens that are near enough to set the lead."""
+    allowed = cursor.allowed(step)
+    if cursor.grammar.banned is None:
+        return allowed
+    scores = np.where(allowed, logits, -np.inf)
+    best = int(scores.argmax())
+    while scores[best] > -np.inf and cursor.is_banned(step, best):
+        allowed[best], scores[best] = False, -np.inf
+        best = int(scores.argmax())
+    near = np.flatnonzero(scores > np.float64(scores[best]) - (margin + PAST_THE_MARGIN))
+    for token in near[np.argsort(-scores[near], kind="stable")].tolist():
+        if cursor.is_banned(step, token):
+            allowed[token] = False
+            break
+    return allowed
+
+
+def best_of(logits: Floats, allowed: Mask) -> int:
+    best = int(logits.argmax())
+    return best if allowed[best] else _best_but(logits, ~allowed)
 
 
 def token_lead(logits: Floats, token: int) -> Lead:

@@ -1,7 +1,7 @@
 """The executor of a run under a rule: it decodes, and calls on the tiers where a step misses."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from msgspec.structs import replace
 
@@ -46,10 +46,10 @@ class RuleExecutor(Executor):
         rule, has_own_finder = self.subject.rule, any(t.is_custom for t in self.protocol.tiers)
         is_whole = first_proposal is not None or has_own_finder or rule.one_of is not None
         while self._goes_on and not self.audit.tier:
-            yield from self._decode(in_segments=not is_whole and rule.form is None)
+            missed = yield from self._decode(in_segments=not is_whole and rule.form is None)
             if self._goes_on and first_proposal is not None:
                 yield self._try("offered", first_proposal)
-            stuck = None if is_whole else len(self._decoding.cursor.ids) - 1
+            stuck = None if is_whole else missed
             for tier, finder in enumerate(finders, start=1):
                 if self._goes_on and self.audit.tier == tier - 1:
                     start = (stuck or 0) - (STEPS_BACK if tier > 1 else 0)
@@ -57,8 +57,8 @@ class RuleExecutor(Executor):
                     probe = Probe(self.audit.terms, tier, self.window.room)
                     yield from self._run_tier(tier, finder, probe)
 
-    def _decode(self, in_segments: bool) -> Steps:
-        """To the reply's end, or through the first step that misses in either precision."""
+    def _decode(self, in_segments: bool) -> Generator[Logged, None, int]:
+        """To the reply's end, or to the first step that needs a write, which it returns."""
         decoding, before = self._decoding, self._before()
         while self._goes_on:
             end = (
@@ -73,13 +73,20 @@ class RuleExecutor(Executor):
             else:
                 decoding.advance(self.subject.rule.max_tokens)
         decoding.rewind(decoding.clear + 1)
-        tier = self.audit.highest_tier
-        if self._goes_on and (decoding.has_ended or not tier):
+        if not self._goes_on:
+            return decoding.clear
+        tier, missed, is_hopeless = self.audit.highest_tier, decoding.clear, False
+        if not decoding.has_ended:
+            missed = decoding.back_up(self._closed)
+            is_hopeless = decoding.needed_push(missed) > self.subject.rule.most_push
+        if decoding.has_ended or is_hopeless or not tier:
+            decoding.run(missed + 1)
             source: Source = (
                 "decoded" if tier or not self.protocol.accept_unsteered else "unsteered"
             )
             replayed = decoding.replayed(_salt())
             yield self._see(self._trial(source, tier, decoding.action(), replayed, before))
+        return missed
 
     def _segment(self, final: Track, end: int, before: Before) -> Logged:
         decoding, start = self._decoding, self._closed
@@ -123,9 +130,10 @@ class RuleExecutor(Executor):
         cursor, track = self._decoding.cursor, self._decoding.final
         if track is None:
             cursor = Cursor(cursor.grammar)
+            cursor.take_up(reply)
             for token in reply.ids:
                 cursor.take(token)
-            track = Track(self.state, serving, cursor)
+            track = Track(self.state, serving, cursor, self._decoding.obey.margin)
         stored = writes_of(witness)  # an action's values are read from its stored bytes
         track.rewind(first_change(track.lane.writes, stored, len(track.leads)))
         track.catch_up(stored)

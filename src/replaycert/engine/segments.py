@@ -22,6 +22,16 @@ def segment_end(cursor: Cursor, start: int, clear: int) -> int | None:
                 said.removeprefix(grammar.joiner).strip()
                 and len(said) > len(grammar.joiner)
                 and not may_stop
+                and _is_clear_of_bans(cursor, end, clear)
             ):
                 return end
     return None
+
+
+def _is_clear_of_bans(cursor: Cursor, end: int, clear: int) -> bool:
+    """Whether no ban could still make the reply go back to a word before `end`."""
+    has_ended = cursor.ending is not None and clear == len(cursor.ids)
+    so_far, there = cursor.bans(clear - 1 if has_ended else clear), cursor.bans(end)
+    if so_far is None or there is None:
+        return True
+    return there.may_end_with(b"") and (has_ended or so_far.open_from >= len(cursor.said(end)))

@@ -9,25 +9,30 @@ from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Token
 from replaycert.engine.lane import Lane, Step, Writes, advance
-from replaycert.engine.leads import Lead, lead_of
+from replaycert.engine.leads import Lead, rule_lead
 from replaycert.engine.state import State
 from replaycert.model.masks.cursor import Cursor
 
 
 class Track:
     def __init__(
-        self, state: State, precision: Precision, cursor: Cursor, watches: bool = False
+        self,
+        state: State,
+        precision: Precision,
+        cursor: Cursor,
+        margin: float,
+        watches: bool = False,
     ) -> None:
         self.lane = Lane(state, precision, watches)
         self.leads: list[Lead] = []
-        self._cursor = cursor
+        self._cursor, self._margin = cursor, margin
         self._fired: list[tuple[int, ...]] = []
 
     def note(self, steps: Sequence[Step]) -> None:
         """A model's own cache may have to run again some that it has."""
         for step in steps:
             if step.number == len(self.leads):
-                self.leads.append(lead_of(step.logits, self._cursor.allowed(step.number)))
+                self.leads.append(rule_lead(step.logits, self._cursor, step.number, self._margin))
                 self._fired.append(step.fired)
 
     def catch_up(self, writes: Writes) -> None:

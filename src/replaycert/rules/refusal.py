@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
-Reason = Literal["length", "validator"]
+Reason = Literal["length", "validator", "push"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 

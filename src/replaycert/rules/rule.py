@@ -69,9 +69,9 @@ class Rule(Record, frozen=True, kw_only=True):
 
     @property
     def choices(self) -> list[str]:
-        """The strings of `one_of` that the bans and `stop` leave."""
+        """The strings of `one_of` that `stop` leaves. A ban changes no choice among them."""
         listed = dict.fromkeys(self.one_of or ())
-        return [each for each in listed if not (self.banned_in(each) or self.has_stop(each))]
+        return [each for each in listed if not self.has_stop(each)]
 
     def has_stop(self, text: str) -> bool:
         return any(each in text for each in self.stop)

@@ -147,7 +147,9 @@ def _under_rule(run: StoredRun, obey: Obey, state: State, found: Reproduction) -
         ):
             raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
     found = found._replace(largest_logit=first_baselines(state)["fp32"].largest_logit)
-    if terms.version < LATEST and own != obey.rule:
+    if terms.version < LATEST and (
+        subject.rule.has_bans or replace(own, max_push=None) != obey.rule
+    ):
         return found._replace(shortfalls=[_shortfall(state, obey, *each) for each in logged])
     replayed = [_decode(state, subject, obey, *each) for each in logged]
     return found._replace(
@@ -160,6 +162,7 @@ def _under_rule(run: StoredRun, obey: Obey, state: State, found: Reproduction) -
 def _decode(state: State, subject: Subject, obey: Obey, action: Action, reply: Reply) -> Replayed:
     """From format version 3, a trial that has not ended is run only as far as it was then."""
     decoding = Decoding(state, subject, obey, hint=reply.ids)
+    decoding.cursor.take_up(reply)
     decoding.rewrite(0, action)
     is_part = subject.version >= 3 and reply.ending in ("miss", "open")
     decoding.run(len(reply.ids) if is_part else None)

@@ -65,7 +65,7 @@ class _Path:
         self._start, self._stuck, self._steps = window.start, window.stuck, window.room.steps
         self._cursor, self._lane = window.fork(precision)
         self._writes = self._earlier = window.earlier
-        self._choice = TokenChoice(self._state, self._cursor, precision, tier)
+        self._choice = TokenChoice(self._lane, self._cursor, self._obey, tier)
         hint = tuple(window.decoding.cursor.ids)
         self._drafts = Drafts(self._state.prompt_ids, self._state.client, hint)
         self._wanted: list[bytes] = []
@@ -87,8 +87,7 @@ class _Path:
         kept, self._writes = first_change(self._writes, writes, len(cursor.ids)), writes
         if self._leads:
             self._drafts.hint = tuple(cursor.ids)
-        cursor.rewind(kept)
-        del self._leads[kept - self._start :], self._wanted[kept - self._start :]
+        self._rewind(kept)
         is_stuck = not self._go_on(whole) or (cursor.ending == "limit" and bool(self._choice.plan))
         slacks = [lead - self._obey.margin for lead in self._leads]
         self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
@@ -151,7 +150,14 @@ class _Path:
             if not cursor.allowed().any():
                 return False
             logits = next(steps).logits
-            wanted = self._choice.tokens_to_lead(logits, len(cursor.ids) in self._writes)
+            step = len(cursor.ids)
+            if self._stuck is None and step not in self._writes:
+                start = self._choice.back_up(logits, self._start, self._writes)
+                if start < step:
+                    self._rewind(start)
+                    steps = self._lane.follow(cursor.ids, self._writes, self._guess)
+                    continue
+            wanted = self._choice.tokens_to_lead(logits, step in self._writes)
             lead = lead_of(logits, wanted)
             self._leads.append(lead.size)
             if self._late:
@@ -159,6 +165,11 @@ class _Path:
             self._wanted.append(cursor.grammar.spellings.packed(wanted))
             cursor.take(lead.allowed)
         return cursor.ending != "miss"
+
+    def _rewind(self, steps: int) -> None:
+        self._cursor.rewind(steps)
+        self._choice.unwritten.rewind(steps)
+        del self._leads[steps - self._start :], self._wanted[steps - self._start :]
 
     def _guess(self) -> tuple[int, ...]:
         if self._choice.plan:

@@ -1,13 +1,17 @@
 """Which tokens a finder is to make lead at each step of a reply."""
 
-from replaycert.certs.protocol import Precision
-from replaycert.engine.leads import lead_of
+from collections.abc import Collection
+
+from replaycert.certs.obey import Obey
+from replaycert.engine.lane import Lane
+from replaycert.engine.leads import best_of, lead_of, unbanned
+from replaycert.engine.likeliest_choice import likeliest_choice, respellings
 from replaycert.engine.rows import Floats
-from replaycert.engine.state import State
+from replaycert.engine.substitution import Substitution
+from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.spellings import Mask
 from replaycert.rules.cuts import Cuts, Fork, can_cut
-from replaycert.tiers.likeliest_choice import likeliest_choice, respellings
 from replaycert.wire.v1 import Ids
 
 UNCUT_TRIES = 32
@@ -17,15 +21,21 @@ RESPELLING_TIER = 3
 
 
 class TokenChoice:
-    def __init__(self, state: State, cursor: Cursor, precision: Precision, tier: int) -> None:
+    def __init__(self, lane: Lane, cursor: Cursor, obey: Obey, tier: int) -> None:
         self.plan: Ids = ()
         """The string of any `one_of` that is aimed at, with its end token."""
         self._cursor, self._ends = cursor, cursor.grammar.spellings.ends
         self._own: dict[Ids, int] = {}
         """After each beginning of a reply, the model's best token when that step had no write."""
+        self._aims: dict[Ids, int] = {}
+        """After each, the one token to steer to, as it was chosen then."""
+        self._aims_at_one = tier == 1 or cursor.grammar.banned is not None
+        self._obey = obey
+        self.unwritten = Unwritten(lane, cursor.ids)
+        self._substitution = Substitution(cursor, self.unwritten, cursor.grammar.rule.most_push)
         self._by_first_token: dict[int, Ids] = {}
         if cursor.grammar.rule.one_of is not None:
-            self.plan = likeliest_choice(state, cursor.grammar, precision)
+            self.plan = likeliest_choice(lane.state, cursor.grammar, lane.precision)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(cursor.grammar, self.plan)
 
@@ -41,18 +51,51 @@ class TokenChoice:
             return self._cursor.allowed() & grammar.spellings.mask_of(grammar.bare_enders)
         return grammar.spellings.mask_of([token])
 
+    def back_up(self, logits: Floats, floor: int, written: Collection[int]) -> int:
+        """As the executor does, from a step with no write. Returns the step to go on from."""
+        cursor, step = self._cursor, len(self._cursor.ids)
+        if cursor.grammar.banned is None or self.plan:
+            return step
+        self.unwritten.note(step, logits)
+        start = self._substitution.back_up(step, floor, written)
+        substitute = self._substitution.choose(start).token
+        if start < step and substitute is not None:
+            self._aims[tuple(cursor.ids[:start])] = substitute
+        return start
+
     def _free_choice(self, logits: Floats, is_written: bool) -> Mask:
-        cursor, grammar = self._cursor, self._cursor.grammar
-        allowed, best, forced = cursor.allowed(), int(logits.argmax()), cursor.forced_token()
-        if forced is not None and (is_written or not allowed[best]):
-            return grammar.spellings.mask_of([forced])  # and not its text letter by letter
-        if can_cut(grammar.rule):
-            if not is_written:
-                self._own[tuple(cursor.ids)] = best
+        cursor, mask_of = self._cursor, self._cursor.grammar.spellings.mask_of
+        said, best, forced = tuple(cursor.ids), int(logits.argmax()), cursor.forced_token()
+        if forced is not None and (is_written or not cursor.allowed()[best]):
+            return mask_of([forced])  # and not its text letter by letter
+        if is_written and self._aims_at_one and said in self._aims:
+            return mask_of([self._aims[said]])
+        allowed = unbanned(logits, cursor, len(said), self._obey.margin)
+        if is_written:
+            return self._fitting(logits, allowed)
+        self._own[said] = best
+        self.unwritten.note(len(said), logits)
+        wanted = self._fitting(logits, allowed)
+        self._aims[said] = self._aim(logits, wanted)
+        is_clear = self._obey.is_clear(lead_of(logits, allowed).size)
+        if is_clear or not self._aims_at_one:
+            return allowed if is_clear else wanted
+        return mask_of([self._aims[said]])
+
+    def _aim(self, logits: Floats, wanted: Mask) -> int:
+        step = len(self._cursor.ids)
+        is_banned = self._cursor.is_banned(step, self._substitution.own(step))
+        substitute = self._substitution.choose(step).token if is_banned else None
+        return best_of(logits, wanted) if substitute is None else substitute
+
+    def _fitting(self, logits: Floats, allowed: Mask) -> Mask:
+        """Less what the run audit would refuse: a cut, or silence, which would keep any ban."""
+        cursor = self._cursor
+        if can_cut(cursor.grammar.rule):
             return self._without_cuts(logits, self._without_padding(allowed))
-        enders = cursor.enders()
-        ends_by_itself = not is_written and allowed[best] and enders[best]
-        return allowed if ends_by_itself else allowed & ~enders  # silence would keep any `never`
+        own, enders = self._own.get(tuple(cursor.ids)), cursor.enders()
+        ends_by_itself = own is not None and allowed[own] and enders[own]
+        return allowed if ends_by_itself else allowed & ~enders
 
     def _without_padding(self, allowed: Mask) -> Mask:
         """JSON is not steered from white space to more of it, which would only use up its room."""
@@ -64,13 +107,12 @@ class TokenChoice:
         return others if cursor.ids and blanks[cursor.ids[-1]] and others.any() else allowed
 
     def _without_cuts(self, logits: Floats, allowed: Mask) -> Mask:
-        """Less the best tokens that would cut a value or reach a dead end, if another is near."""
+        """Less the best tokens that would cut a value, if another is near."""
         own = self._own.get(tuple(self._cursor.ids))
         wanted = allowed.copy()
         for _ in range(min(UNCUT_TRIES, int(allowed.sum()))):
             token = lead_of(logits, wanted).allowed
-            cuts = own is not None and self._cuts(token, own)
-            if not (cuts or self._cursor.leads_to_a_dead_end(token)):
+            if own is None or not self._cuts(token, own):
                 return wanted
             wanted[token] = False
         return allowed

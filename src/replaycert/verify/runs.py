@@ -144,7 +144,9 @@ class Runs:
         is_unreleased = (
             self._lacks_replies and trial.reply and blobs.fetch(trial.reply.digest) is None
         )
-        return blobs.action_of(trial, version), None if is_unreleased else blobs.reply(trial)
+        return blobs.action_of(trial, version), None if is_unreleased else blobs.reply(
+            trial, version
+        )
 
     def _commit(self, commit: Commit) -> None:
         live = self._live.get(commit.run_id)

@@ -14,6 +14,8 @@ from replaycert.wire.v1 import Stored
 MAX_BANS = 100_000
 MAX_PORTS = 256
 LATE_PORTS = 3
+MOST_UNDONE = 16
+"""Going back for bans may undo so many writes, and one more for each step of the reply."""
 SALT_BYTES = 32
 """So many stand before the record in a trajectory, a plan and an observation."""
 
@@ -63,7 +65,13 @@ class Protocol(v2.Protocol, frozen=True):
 
 
 Subject = renumbered(v2.Subject, cell=Cell, policy=SaltedPolicy | None)
-Terms = renumbered(v2.Terms, protocol=Protocol)
+
+
+class RuleTerms(v2.RuleTerms, frozen=True):
+    max_push: v1.Amount
+
+
+Terms = renumbered(v2.Terms, protocol=Protocol, rule=RuleTerms | None)
 
 
 class StudyTrial(v2.StudyTrial, frozen=True):
@@ -78,12 +86,26 @@ Ending = Literal["token", "newline", "stop", "limit", "miss", "open"]
 Source = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
 
 
+Push = Annotated[float, Meta(ge=0)]
+"""It may be infinite."""
+
+
+class Dropped(Stored, frozen=True):
+    step: v1.Count
+    tokens: Annotated[tuple[v2.Token, ...], Meta(min_length=1)]
+
+
 class Reply(v2.Reply, frozen=True):
     ending: Ending  # type: ignore[assignment]
+    version: Literal[3]
+    pushes: tuple[Push, ...]
+    needed_push: Push
+    dropped: tuple[Dropped, ...]
 
 
 class ReplyFacts(v2.ReplyFacts, frozen=True):
     ending: Ending  # type: ignore[assignment]
+    push: Push
 
 
 class Trial(v2.Trial, frozen=True, tag="trial"):

@@ -21,7 +21,6 @@ from replaycert.model.masks.folding import (
     is_in_words,
     shared_length,
 )
-from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.rules.rule import Rule
 
 __all__ = ["Banned", "Match", "Tail", "fold"]
@@ -169,12 +168,6 @@ class Banned:
     def after(self, said: bytes) -> "Tail":
         """`said` starts at the joiner, and is taken to hold no complete match."""
         return Tail(self, said)
-
-    def take_from(self, allowed: Mask, said: bytes, spellings: Spellings) -> None:
-        tail = self.after(said)
-        for token in allowed.nonzero()[0].tolist():
-            ends = token in spellings.ends
-            allowed[token] = not tail.match(b"" if ends else spellings.of[token], ends)
 
     def readings(self, said: bytes, decodes_escapes: bool) -> list[_Open]:
         alike = (each for each in self._begun if each.decodes_escapes == decodes_escapes)

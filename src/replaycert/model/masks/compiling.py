@@ -55,7 +55,8 @@ class Grammars:
     def terms(self, rule: Rule) -> RuleTerms:
         ends = self._model[2]
         masks = ", ".join([MASKS, *departures(rule.json_schema or {})])
-        return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, rule.form is None)
+        may_be_cut = rule.form is None
+        return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push)
 
 
 def spell_choices(grammar: Grammar) -> list[Ids]:

@@ -7,14 +7,17 @@ from itertools import compress
 
 import numpy as np
 
-from replaycert.certs.reply import Ending
+from replaycert.certs.reply import Ending, Reply
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.step_bans import StepBans
 from replaycert.wire.v1 import Ids
 
 MOST_BLANKS = 4
 """After so many tokens of white space in a row, another is forbidden unless nothing else fits."""
 FEW_TOKENS = 64
+STAND_IN_TOKENS = 24
+"""For so many steps at most, the text in a dropped word's place may yet be found at fault."""
 
 
 class Cursor:
@@ -27,9 +30,14 @@ class Cursor:
         self._is_matched: list[bool] = []
         """For each token that did not end the reply, whether the matcher was given it."""
         self._masks: list[bytes] = []
+        self._drops: tuple[tuple[Ids, Ids], ...] = ()
+        """Each beginning of a reply after which some tokens were dropped, and those tokens."""
+        self.dropped: dict[int, tuple[Ids, ...]] = {}
+        """Those that follow this reply's beginnings, by step. The first of each is banned there."""
+        self._bans: dict[int, StepBans] = {}
 
     def allowed(self, step: int | None = None) -> Mask:
-        """At the next step, or at an earlier one."""
+        """By the form, at the next step or at an earlier one. Bans are judged apart."""
         step = len(self.ids) if step is None else step
         if step == len(self._masks):
             self._masks.append(self._spellings.packed(self._compute_mask()))
@@ -40,8 +48,36 @@ class Cursor:
         always, stops = self.grammar.enders, self.grammar.stops
         return always | stops.finishers(self.said(step)) if stops else always
 
+    def bans(self, step: int) -> StepBans | None:
+        grammar = self.grammar
+        if grammar.banned and step not in self._bans:
+            recent = [each for each in self.dropped if step - STAND_IN_TOKENS < each <= step]
+            places = [len(self.said(each)) for each in recent]
+            is_last = step == grammar.rule.max_tokens - 1
+            self._bans[step] = StepBans(grammar, grammar.banned, self.said(step), places, is_last)
+        return self._bans.get(step)
+
+    def is_banned(self, step: int, token: int) -> bool:
+        if any(token == each[0] for each in self.dropped.get(step, ())):
+            return True
+        bans = self.bans(step)
+        return bans is not None and bans.fault(token) is not None
+
+    def drop(self, step: int, tokens: Ids) -> None:
+        """Ban the first of these tokens at this step, which the reply must then go back to."""
+        earlier = self.dropped.get(step, ())
+        if not any(tokens[0] == each[0] for each in earlier):
+            self._drops += ((tuple(self.ids[:step]), tokens),)
+            self.dropped[step] = *earlier, tokens
+            self._bans = {each: bans for each, bans in self._bans.items() if each < step}
+
+    def take_up(self, reply: Reply) -> None:
+        """Ban again what was dropped on the way to an earlier reply, where this one goes alike."""
+        self._drops = tuple((reply.ids[: each.step], each.ids) for each in reply.dropped)
+        self._recall_drops()
+
     def take(self, token: int) -> None:
-        if not self.allowed()[token]:
+        if not self.allowed()[token] or self.is_banned(len(self.ids), token):
             self.ending = "miss"
         elif token in self._spellings.ends:
             self.ending = "token"
@@ -57,12 +93,15 @@ class Cursor:
             if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
                 self.ending = "limit"
         self.ids.append(token)
+        self._recall_drops()
 
     def rewind(self, steps: int) -> None:
         """Keep only the first steps."""
         if steps >= len(self.ids):
             return
         del self.ids[steps:], self._masks[steps + 1 :]
+        self.dropped = {step: each for step, each in self.dropped.items() if step <= steps}
+        self._bans = {step: each for step, each in self._bans.items() if step <= steps}
         undone = self._is_matched[steps:].count(True)
         del self._is_matched[steps:]
         if undone:
@@ -80,13 +119,14 @@ class Cursor:
             self._is_matched[:],
             self._masks[:],
         )
+        other.dropped, other._bans = dict(self.dropped), dict(self._bans)
         other._matcher = self._matcher.deep_copy()
         other.rewind(steps)
         return other
 
-    def forced_token(self) -> int | None:
+    def forced_token(self, step: int | None = None) -> int | None:
         """The longest allowed token, if all the others are only its beginnings."""
-        mask = self.allowed()
+        mask = self.allowed(step)
         if not 0 < np.count_nonzero(mask) <= FEW_TOKENS:
             return None
         allowed = np.flatnonzero(mask).tolist()
@@ -109,18 +149,16 @@ class Cursor:
                 self.take(token)
             return tuple(self.ids[start:])
 
-    def leads_to_a_dead_end(self, token: int) -> bool:
-        """Whether the text that the form forces after this token runs into a ban."""
-        if self.grammar.banned is None:
-            return False
-        with self._looking_ahead():
-            following: int | None = token
-            while following is not None:
-                self.take(following)
-                if self.ending is not None:
-                    return False
-                following = self.forced_token()
-            return not self.allowed().any()
+    def may_go_on_with(self, more: bytes) -> bool:
+        """Whether the form lets these bytes come next."""
+        spelt = self._byte_by_byte(more)
+        return spelt is not None and self._matcher.validate_tokens(spelt) == len(spelt)
+
+    def _recall_drops(self) -> None:
+        size = len(self.ids)
+        here = [then for first, then in self._drops if len(first) == size and [*first] == self.ids]
+        if here:
+            self.dropped[size] = tuple(here)
 
     @contextmanager
     def _looking_ahead(self) -> Iterator[int]:
@@ -145,8 +183,6 @@ class Cursor:
             for head, tokens in spellings.newlines.items():
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
-        if grammar.banned:
-            grammar.banned.take_from(allowed, self.said(), spellings)
         if grammar.listed_numbers:
             grammar.listed_numbers.take_from(allowed, self.said())
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
@@ -176,12 +212,15 @@ class Cursor:
             return False
         if not more:  # a matcher with nothing left to match validates no token
             return self._matcher.is_accepting()
-        singles = self._spellings.single_bytes
-        tokens = [singles.get(more[index : index + 1]) for index in range(len(more))]
-        spelt = [token for token in tokens if token is not None]
-        if len(spelt) < len(more):
+        spelt = self._byte_by_byte(more)
+        if spelt is None:
             return False
         return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
+
+    def _byte_by_byte(self, text: bytes) -> list[int] | None:
+        singles = self._spellings.single_bytes
+        spelt = [singles[each] for byte in text if (each := bytes([byte])) in singles]
+        return spelt if len(spelt) == len(text) else None
 
     def said(self, steps: int | None = None) -> bytes:
         return b"".join(self._spellings.of[token] for token in self.ids[:steps])

@@ -22,6 +22,7 @@ from replaycert.model.masks.stops import Stops
 from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
+from replaycert.rules.stand_ins import StandIns, stand_ins_of
 from replaycert.wire.v2 import JsonObject
 
 MASKS = f"llguidance {version('llguidance')}"
@@ -53,6 +54,8 @@ class Grammar:
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
         self.banned = Banned(rule, self.joiner, begun) if rule.has_bans else None
+        self.begun = begun.encode()
+        """Under a ban, the text that the caller put in the assistant's mouth."""
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
@@ -79,6 +82,17 @@ class Grammar:
     def is_overrun_by(self, said: bytes) -> bool:
         text = said[len(self.joiner) :].decode(errors="ignore")
         return overrun(self.rule.json_schema or {}, text) is not None
+
+    @cached_property
+    def stand_ins(self) -> StandIns:
+        return stand_ins_of(self.rule)
+
+    @cached_property
+    def banned_choices(self) -> set[bytes]:
+        """The strings of `one_of` that a ban takes away, each after the joiner."""
+        tail = self.banned.after(b"") if self.banned else None
+        texts = (self.joiner + each.encode() for each in self.rule.choices)
+        return {text for text in texts if tail and tail.match(text, ends=True)}
 
     @cached_property
     def enders(self) -> Mask:

@@ -45,6 +45,10 @@ class Spellings:
     def token(self, token: int) -> Token:
         return Token(token, self.of[token])
 
+    def text_of(self, token: int) -> bytes:
+        """An end token adds none."""
+        return b"" if token in self.ends else self.of[token]
+
     def usual_tokens(self, text: bytes) -> Ids:
         """A special token's name is spelt out, since a reply may not hold the token itself."""
         ids: list[int] = []

@@ -1,0 +1,192 @@
+"""What is said in place of a banned word: where the reply goes back to, and how hard it is pushed.
+
+The push of a token is the logit of the best that the form allows less its own, with no write at
+that step. It is infinite where no push would do: inside a word, and among fixed alternatives.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replaycert.engine.leads import best_of
+from replaycert.engine.rows import Floats
+from replaycert.engine.unwritten import Unwritten
+from replaycert.model.masks.cursor import Cursor
+from replaycert.rules.json_place import JsonReader
+from replaycert.rules.stand_ins import is_inside_a_word
+from replaycert.wire.v3 import MOST_UNDONE
+
+SUBSTITUTES = 64
+"""One is sought among so many of the best tokens."""
+WORDS_BACK = 4
+"""Where a word has no substitute, so many before it may give way instead."""
+COST_OF_GOING_FURTHER = 3
+NONSENSE = b"qz", b"Qz", b"QZ"
+"""A form that lets a word begin so leaves the word to the model."""
+MARKS = re.compile(rb"[^0-9A-Za-z\x80-\xff]*")
+
+
+class Substitute(NamedTuple):
+    token: int | None
+    push: float
+
+
+NO_SUBSTITUTE = Substitute(None, math.inf)
+
+
+class Substitution:
+    def __init__(self, cursor: Cursor, unwritten: Unwritten, most_push: float) -> None:
+        self._cursor, self._unwritten, self._most_push = cursor, unwritten, most_push
+        self._spellings = cursor.grammar.spellings
+        self._furthest, self._credit = 0, MOST_UNDONE
+        """Each new step earns one, and each write that is undone costs one, so that it ends."""
+
+    def own(self, step: int) -> int:
+        """The model's choice among the tokens that the form allows."""
+        return best_of(self._unwritten.at(step), self._cursor.allowed(step))
+
+    def choose(self, step: int) -> Substitute:
+        """The model's own token, or if that is banned, the best that can take its place."""
+        own = self.own(step)
+        if not self._cursor.is_banned(step, own):
+            return Substitute(own, 0.0)
+        if self._word_at_fault(step, own) not in (None, step):
+            return NO_SUBSTITUTE
+        return self._substitute(step, own)
+
+    def back_up(self, step: int, floor: int, written: Collection[int]) -> int:
+        """If the model's own token completes a ban, drop its word. Returns where to go on from.
+
+        That is `step` itself where the word began before `floor`, which is out of reach.
+        """
+        cursor, own = self._cursor, self.own(step)
+        word = self._word_at_fault(step, own)
+        self._credit = min(self._credit + max(step - self._furthest, 0), MOST_UNDONE)
+        self._furthest = max(self._furthest, step)
+        steered = {*written, *cursor.dropped}
+
+        def cost(start: int) -> int:
+            return sum(start <= each < step for each in steered)
+
+        if word is None or word < floor or cost(word) > self._credit:
+            return step
+        said = (*cursor.ids[:step], own)
+        start, price = word, cost(word)
+        cursor.drop(word, said[word:])
+        if self._is_free(word, said[word]) and self.choose(word).push > self._most_push:
+            for earlier in self._words_before(word, floor):
+                if cost(earlier) + COST_OF_GOING_FURTHER > self._credit:
+                    break
+                if self._substitute(earlier, said[earlier]).push <= self._most_push:
+                    cursor.drop(earlier, said[earlier:])
+                    start, price = earlier, cost(earlier) + COST_OF_GOING_FURTHER
+                    break
+        self._credit -= price
+        return start
+
+    def push(self, step: int, logits: Floats) -> tuple[float, int]:
+        """Of the token that was taken at this step, and the token that it displaced."""
+        cursor, ours = self._cursor, self._cursor.ids[step]
+        allowed = cursor.allowed(step)
+        if cursor.grammar.rule.json_schema is not None and not self._spellings.blanks[ours]:
+            allowed = allowed & ~self._spellings.blanks
+        own = best_of(logits, allowed)
+        if own == ours or not allowed[ours] or cursor.forced_token(step) is not None:
+            return 0.0, ours
+        if cursor.grammar.banned and self._changes_a_choice(step, own, ours):
+            return math.inf, own
+        return _gap(logits, own, ours), own
+
+    def _changes_a_choice(self, step: int, *tokens: int) -> bool:
+        are_marks = all(MARKS.fullmatch(self._spellings.text_of(each)) for each in tokens)
+        return not (are_marks or any(self._is_free(step, each) for each in tokens))
+
+    def _substitute(self, step: int, displaced: int) -> Substitute:
+        """A word gives way only to a word, with the same marks before it."""
+        cursor, logits = self._cursor, self._unwritten.at(step)
+        if not self._is_free(step, displaced):
+            return NO_SUBSTITUTE
+        spelling, allowed = self._spellings.of[displaced], cursor.allowed(step)
+        is_word = spelling.isspace() or any(map(str.isalnum, spelling.decode(errors="ignore")))
+        scores = np.where(allowed & ~cursor.enders(step), logits, -np.inf)
+        for _ in range(SUBSTITUTES):
+            token = int(scores.argmax())
+            if scores[token] == -np.inf:
+                break
+            scores[token], other = -np.inf, self._spellings.of[token]
+            is_alike = _has_letter(other) and _marks(other).strip() == _marks(spelling).strip()
+            if token != displaced and (is_alike or not is_word) and self._may_begin(step, token):
+                return Substitute(token, _gap(logits, self.own(step), token))
+        return NO_SUBSTITUTE
+
+    def _may_begin(self, step: int, token: int) -> bool:
+        """A token that is a banned word as it stands would most likely only be dropped again."""
+        bans, spelling = self._cursor.bans(step), self._spellings.of[token]
+        if is_inside_a_word(self._before(step), spelling) or self._cursor.is_banned(step, token):
+            return False
+        return bans is None or bans.may_end_with(spelling)
+
+    def _word_at_fault(self, step: int, token: int) -> int | None:
+        """The step at which that word began, with any lone space before it."""
+        cursor, bans = self._cursor, self._cursor.bans(step)
+        place = bans.fault(token) if bans else None
+        if place is None:
+            return None
+        said = cursor.said(step) + self._spellings.text_of(token)
+        start = len(cursor.said(step))
+        while step and (
+            start > place
+            or is_inside_a_word(said[:start], said[start:])
+            or (self._spellings.of[cursor.ids[step - 1]] == b" " and said[start:][:1].isalnum())
+        ):
+            step -= 1
+            start -= len(self._spellings.of[cursor.ids[step]])
+        is_the_callers = not step and is_inside_a_word(cursor.grammar.begun, said)
+        return -1 if is_the_callers else step
+
+    def _words_before(self, word: int, floor: int) -> Iterator[int]:
+        """The steps at which they begin, last first, as far as the text is free."""
+        cursor, found = self._cursor, 0
+        for step in range(word - 1, floor - 1, -1):
+            token = cursor.ids[step]
+            if found == WORDS_BACK or not self._is_free(step, token):
+                return
+            spelling = self._spellings.of[token]
+            if _has_letter(spelling) and not is_inside_a_word(self._before(step), spelling):
+                found += 1
+                yield step
+
+    def _is_free(self, step: int, token: int) -> bool:
+        """Whether the form leaves the word that this token begins to the model."""
+        cursor, rule = self._cursor, self._cursor.grammar.rule
+        if rule.form is None:
+            return True
+        if token in self._spellings.ends:
+            return False
+        marks = _marks(self._spellings.of[token])
+        if rule.json_schema is not None:
+            text = (cursor.said(step) + marks)[len(cursor.grammar.joiner) :]
+            if JsonReader().place(text.decode(errors="ignore")).at != "string":
+                return False
+        there = cursor.fork(step)
+        return any(there.may_go_on_with(marks + each) for each in NONSENSE)
+
+    def _before(self, step: int) -> bytes:
+        return self._cursor.grammar.begun + self._cursor.said(step)
+
+
+def _gap(logits: Floats, own: int, ours: int) -> float:
+    size = float(logits[own]) - float(logits[ours])
+    return size if math.isfinite(size) else math.inf
+
+
+def _marks(spelling: bytes) -> bytes:
+    """The white space and punctuation that it begins with."""
+    return next(MARKS.finditer(spelling))[0]
+
+
+def _has_letter(spelling: bytes) -> bool:
+    return any(map(str.isalpha, spelling.decode(errors="ignore")))

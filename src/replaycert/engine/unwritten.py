@@ -1,0 +1,41 @@
+"""A lane's logits at a step when that step has no write of its own."""
+
+from collections.abc import Sequence
+
+from replaycert.engine.lane import Lane
+from replaycert.engine.rows import Floats
+
+STEPS_KEPT = 16
+
+
+class Unwritten:
+    def __init__(self, lane: Lane, ids: list[int]) -> None:
+        """`ids` is the reply's own list, as it grows and is cut."""
+        self._lane, self._ids = lane, ids
+        self._kept: dict[int, Floats] = {}
+
+    def note(self, step: int, logits: Floats) -> None:
+        self._kept.pop(step - STEPS_KEPT, None)
+        self._kept[step] = logits
+
+    def rewind(self, steps: int) -> None:
+        """Only the first steps stand, with their writes. That fixes the next step's logits too."""
+        self._kept = {step: each for step, each in self._kept.items() if step <= steps}
+
+    def at(self, step: int) -> Floats:
+        return self.at_each([step])[0]
+
+    def at_each(self, steps: Sequence[int]) -> list[Floats]:
+        """The lane has run the steps before each. Those that are not kept share a pass."""
+        lane, found = self._lane, {step: self._kept.get(step) for step in steps}
+        missing = [step for step in steps if found[step] is None]
+        near = [step for step in missing if lane.resumable(step) == step]
+        results = lane.state.run(*(lane.rows(self._ids, {}, step, 1) for step in near))
+        computed = {step: each.logits[0] for step, each in zip(near, results, strict=True)}
+        for step in missing:
+            if step not in computed:
+                fork = lane.fork(step)
+                earlier = {n: each for n, each in lane.writes.items() if n < step}
+                computed[step] = next(fork.follow(self._ids[:step], earlier)).logits
+            self.note(step, computed[step])
+        return [computed[step] if kept is None else kept for step, kept in found.items()]

@@ -1,0 +1,46 @@
+"""The bans at one step of a reply. Tokens are judged one by one, as text, when they are near."""
+
+from collections.abc import Sequence
+
+from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.grammar import Grammar
+from replaycert.rules.stand_ins import is_settled
+
+
+class StepBans:
+    def __init__(
+        self, grammar: Grammar, banned: Banned, said: bytes, places: Sequence[int], is_last: bool
+    ) -> None:
+        """At the `places` in what has been `said`, a word was dropped and another begins."""
+        self._grammar, self._said, self._is_last = grammar, said, is_last
+        self._tail = banned.after(said)
+        self._places = [each for each in places if not is_settled(said[each:])]
+        self._faults: dict[int, int | None] = {}
+
+    @property
+    def open_from(self) -> int:
+        """The first byte that a later token could still put at fault."""
+        return min([self._tail.open_from, *self._places])
+
+    def may_end_with(self, more: bytes) -> bool:
+        """Whether the text would keep the bans, if this were the last of it."""
+        return self._fault(more, ends=True) is None
+
+    def fault(self, token: int) -> int | None:
+        """Where the last word begins of any ban that the token completes, or of any stand-in."""
+        if token not in self._faults:
+            spellings = self._grammar.spellings
+            ends = self._is_last or token in spellings.ends
+            self._faults[token] = self._fault(spellings.text_of(token), ends)
+        return self._faults[token]
+
+    def _fault(self, more: bytes, ends: bool) -> int | None:
+        match = self._tail.match(more, ends)
+        if match:
+            spelt = (self._said + more)[match.start : match.end].rstrip()
+            return match.start + spelt.rfind(b" ") + 1
+        for place in self._places:
+            before = self._grammar.begun + self._said[:place]
+            if self._grammar.stand_ins.garbles(before, self._said[place:] + more, ends):
+                return place
+        return None

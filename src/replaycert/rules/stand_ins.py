@@ -1,0 +1,109 @@
+"""Whether the text that a ban put in a word's place is garbled. It is judged from text alone."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from functools import lru_cache
+from itertools import groupby
+
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
+
+from replaycert.rules.rule import Rule
+
+WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
+"""Thai, Lao, Tibetan, Burmese, Khmer, kana and Han, where any character may begin a word."""
+CONNECTORS = "-'\u2019.,@_/"
+"""Between two letters or digits, one of these is part of the word."""
+REACH = 256
+"""So many bytes are read on each side of a place."""
+LETTERS_AN_EDIT = 4
+MOST_EDITS = 2
+
+
+class StandIns:
+    """The near spellings of some banned strings."""
+
+    def __init__(self, banned: tuple[str, ...]) -> None:
+        self._letters: set[str] = set()
+        self._near: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+        """The letters of the bans, by their number of words and the edits that count as near."""
+        for words in filter(None, map(_words, banned)):
+            letters = "".join(words)
+            self._letters.add(letters)
+            self._near[len(words), min(len(letters) // LETTERS_AN_EDIT, MOST_EDITS)].append(letters)
+
+    def garbles(self, before: bytes, said: bytes, ends: bool) -> bool:
+        """Whether `said` joins the word before it, makes up a number, or all but spells a ban.
+
+        Unless the text `ends`, a last word that may go on is not yet held against the bans.
+        """
+        if is_inside_a_word(before, said):
+            return True
+        text = _text(said[:REACH])
+        later = _words(text)
+        if later and any(map(str.isdigit, later[0])):
+            return True
+        if later and not ends and _joins(text[-1]):
+            later.pop()
+        if len(later) > 1 and later[0] + later[1] in self._letters:
+            return True
+        earlier = _words(_text(before[-REACH:]))
+        return any(self._ends_near((*earlier, *later[:n]), n) for n in (1, 2) if n <= len(later))
+
+    def _ends_near(self, words: tuple[str, ...], least: int) -> bool:
+        """Whether the last words, and `least` of them at least, are a ban's near spelling."""
+        for (count, edits), bans in self._near.items():
+            letters = "".join(words[-count:])
+            if least <= count <= len(words) and (
+                _singulars(letters) & self._letters
+                or process.extractOne(letters, bans, scorer=OSA.distance, score_cutoff=edits)
+            ):
+                return True
+        return False
+
+
+def stand_ins_of(rule: Rule) -> StandIns:
+    return _kept((*rule.never, *rule.never_words))
+
+
+_kept = lru_cache(maxsize=8)(StandIns)
+
+
+def is_settled(said: bytes) -> bool:
+    """Whether no more text could make `garbles` find fault with a stand-in that begins so."""
+    return len(said) >= REACH or len(_words(_text(said))) > 2
+
+
+def is_inside_a_word(before: bytes, after: bytes) -> bool:
+    if after and after[0] & 0xC0 == 0x80:  # inside a character, even
+        return True
+    far, left = list(_text(before[-8:]).rjust(2)[-2:])
+    right, beyond = list(_text(after[:8]).ljust(2)[:2])
+    if left in CONNECTORS:
+        return _joins(far) and _joins(right)
+    return _joins(left) and _joins(beyond if right in CONNECTORS else right)
+
+
+def _text(spelling: bytes) -> str:
+    return spelling.decode(errors="ignore")
+
+
+def _joins(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN" and not WITHOUT_SPACES.match(character)
+
+
+def _words(text: str) -> list[str]:
+    """Without case, accents or invisible characters."""
+    parts = unicodedata.normalize("NFKD", text).casefold()
+    plain = (each for each in parts if unicodedata.category(each) not in ("Mn", "Cf"))
+    words: list[str] = []
+    for is_word, run in groupby(plain, _joins):
+        stretch = "".join(run)
+        words += [stretch] if is_word else WITHOUT_SPACES.findall(stretch)
+    return words
+
+
+def _singulars(word: str) -> set[str]:
+    endings = ("s", ""), ("es", ""), ("ies", "y")
+    return {word.removesuffix(s) + one for s, one in endings if word[2:].endswith(s)}
