@@ -6,11 +6,13 @@ import unicodedata
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import asdict
 
 from replaycert import BadInput, Rule
 from replaycert.model.masks.banned import Banned, Match, fold
 from replaycert.rules.rule import MAX_BANNED_BYTES, MAX_BANS
 from replaycert.rules.validator import breach
+from tests.verify.second_verifier import holds_a_ban
 
 PIECES = [
     *"abeiAI  .-'\"*_`~1\n\\{",
@@ -54,7 +56,7 @@ def respelt(ban, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_two_judges_agree(seed):
+def test_the_two_judges_agree_with_each_other_and_the_docs(seed):
     rng, found = random.Random(seed), 0
     for _ in range(500):
         pieces = rng.sample(PIECES, 5)
@@ -69,6 +71,7 @@ def test_the_two_judges_agree(seed):
         assert (whole is not None) == is_banned, ascii((rule, begun, text))
         match, said = first_match(rule, text, rng, begun)
         assert (breach(rule, said, begun) is not None) == bool(match), ascii((rule, begun, text))
+        assert holds_a_ban(asdict(rule), text, begun) == is_banned, ascii((rule, begun, text))
         found += is_banned
     assert 100 < found < 400
 
@@ -174,12 +177,13 @@ def holding(value):
     ("form", "part"),
     [
         ({"json_schema": {"type": "object", "required": ["title"]}}, "the key 'title'"),
-        (holding({"const": "Title"}), '"Title", which the schema requires'),
-        (holding({"enum": ["title", "petit"]}), "every other value of its `enum`"),
+        ({"json_schema": {"$ref": "#/$defs/a", "$defs": {"a": {"const": "title"}}}}, '"title"'),
+        (holding({"const": "Title"}), 'requires "Title"'),
+        (holding({"enum": ["title", "petit"]}), "another banned value of its `enum`"),
         (holding({"anyOf": [{"const": "title"}, {"const": "petit"}]}), '"title"'),
-        ({"one_of": ["title", "petit"]}, "'title', and every string of `one_of`"),
-        ({"regex": r"\d+ titles?\."}, "which the regex forces"),
-        ({"regex": "(?i)[a-z]+ (title|petit)+"}, "'title', which the regex forces"),
+        ({"one_of": ["title", "petit"]}, "every string of `one_of`, such as 'title'"),
+        ({"regex": r"\d+ titles?\."}, "the regex forces ' title"),
+        ({"regex": "(?i)[a-z]+ (title|petit)+"}, "the regex forces 'title'"),
     ],
 )
 def test_a_ban_that_makes_the_form_impossible_is_refused(form, part):

@@ -12,6 +12,7 @@ import base64
 import codecs
 import decimal
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -81,6 +82,9 @@ KEYS = {
     for version in (1, 2, 3)
 }
 SALT_BYTES = 32
+QUOTES = "22 27 AB B4 BB 2B9-2BD 2EE 2018-201F 2032-2037 2039 203A 275B-275E 300C-300F 301D-301F"
+IGNORED = "34F 115F 1160 17B4 17B5 180B-180F 2065 FE00-FE0F FFF0-FFF8 E0000-E0FFF"
+UNSPACED = "E00-109F 1100-11FF 1780-17FF 2E80-A4CF AC00-D7FF F900-FAFF 20000-3FFFF"
 LENGTH_BOUNDS = ["maxLength", "maxItems", "maxProperties"]
 JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
 
@@ -524,10 +528,11 @@ class Run:
         require("segment", self.text.startswith(self.text_so_far))
         if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(self.text):
             return "validator"
-        if not keeps(rule, self.text):
+        before = begun_of(self.subject["cell"]) + joiner_of(self.terms["rule"], self.subject, reply)
+        if not keeps(rule, self.text, before):
             require("validator", self.version > 2)
             unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
-            return "length" if keeps(unbounded, self.text) else "validator"
+            return "length" if keeps(unbounded, self.text, before) else "validator"
         may_have_cut = self.version > 2 and steps and can_cut(rule)
         if may_have_cut and self.logged_reason in ("length", "validator"):
             return self.logged_reason
@@ -766,12 +771,22 @@ def well_formed_text(public, subject, reply, steps):
         instead = reply["instead"][-1]
         ends_line = ending == "newline" and b"\n" in instead["spelling"]
         require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
+    return text_of(reply, cell["rule"], joiner_of(public, subject, reply))
+
+
+def begun_of(cell):
+    last = (cell["messages"] or [{"role": "user"}])[-1]
+    text = last["content"] or "" if last["role"] == "assistant" else ""
+    return text if text.strip() else ""
+
+
+def joiner_of(public, subject, reply):
     joiner = subject["joiner"]
-    if subject["version"] > 2 and public["may_be_cut"] and cell["joiner"] is None:
+    if subject["version"] > 2 and public["may_be_cut"] and subject["cell"]["joiner"] is None:
         said = b"".join(token["spelling"] for token in reply["tokens"])
         while not said.startswith(joiner.encode()):
             joiner = joiner[:-1]
-    return text_of(reply, cell["rule"], joiner)
+    return joiner
 
 
 def text_of(reply, rule, joiner):
@@ -805,13 +820,80 @@ def repeats_a_key(text):
     return any(len(dict(pairs)) < len(pairs) for pairs in objects)
 
 
-def keeps(rule, text):
-    readings = [text]
-    if text.lstrip().startswith(("{", "[", '"')):
-        readings.append(re.sub(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+', unescape, text))
-    banned = list(rule["never"])
-    banned += [unicodedata.normalize(form, each) for each in banned for form in ("NFC", "NFD")]
-    if any(each.casefold() in reading.casefold() for each in banned for reading in readings):
+def is_among(character, ranges):
+    ends = (each.split("-") for each in ranges.split())
+    return any(int(each[0], 16) <= ord(character) <= int(each[-1], 16) for each in ends)
+
+
+def decomposed(character):
+    if is_among(character, QUOTES) or character in "™℠":
+        return character
+    for _ in range(2):
+        character = unicodedata.normalize("NFKD", character).casefold()
+    return unicodedata.normalize("NFKD", character)
+
+
+def normalised(text, marks=""):
+    kept, accents = "", 0
+    for each in "".join(map(decomposed, text)):
+        if each.isspace() or each == "\u2800":
+            each = " "
+        elif unicodedata.category(each) == "Pd" or each in "\u2043\u2212":
+            each = "-"
+        elif is_among(each, QUOTES):
+            each = "'"
+        elif each == "\u0131":
+            each = "i"
+        if unicodedata.category(each) in ("Cc", "Cf") or is_among(each, IGNORED) or each in marks:
+            continue
+        if kept[-1:] + each not in ("  ", "i\u0307"):
+            accents = accents + 1 if unicodedata.combining(each) else 0
+            kept += each if accents <= 30 else ""
+    return unicodedata.normalize("NFC", kept)
+
+
+def with_edges(text):
+    def is_of_word(each):
+        return unicodedata.category(each)[0] in "LMN" and not is_among(each, UNSPACED)
+
+    runs = ((is_word, "".join(run)) for is_word, run in itertools.groupby(text, is_of_word))
+    return "".join(f"\0{run}\1" if is_word else run for is_word, run in runs)
+
+
+def completes(ban, is_word, before, whole):
+    if any(map(str.isalnum, ban)) and any(map(str.isalnum, normalised(ban))):
+        marks = [mark for mark in "*_`~" if mark not in normalised(ban)]
+        ban, before, whole = (normalised(each, marks) for each in (ban, before, whole))
+        if is_word:
+            ban, before, whole = map(with_edges, (ban.strip(" "), before, whole))
+    while not whole.startswith(before):
+        before = before[:-1]
+    return ban in whole[max(len(before) - len(ban) + 1, 0) :]
+
+
+def unescaped(text):
+    return re.sub(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+', unescape, text)
+
+
+def is_like_json(text):
+    return text.lstrip().startswith(("{", "[", '"'))
+
+
+def holds_a_ban(rule, text, before):
+    if "never_words" not in rule:  # version 2
+        readings = [text, unescaped(text)] if is_like_json(text) else [text]
+        banned = list(rule["never"])
+        banned += [unicodedata.normalize(form, each) for each in banned for form in ("NFC", "NFD")]
+        return any(each.casefold() in read.casefold() for each in banned for read in readings)
+    readings = [(before, before + text)]
+    if is_like_json(text) or is_like_json(before + text):
+        readings.append((unescaped(before), unescaped(before + text)))
+    bans = [(ban, key == "never_words") for key in ("never", "never_words") for ban in rule[key]]
+    return any(completes(*ban, *reading) for ban in bans for reading in readings)
+
+
+def keeps(rule, text, before):
+    if holds_a_ban(rule, text, before):
         return False
     if any(stop in text for stop in rule["stop"]):
         return False

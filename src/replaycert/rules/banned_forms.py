@@ -9,7 +9,7 @@ from replaycert.wire.v2 import JsonObject
 
 BannedIn = Callable[[str], str | None]
 Conflict = tuple[str, str]
-"""The ban, and the part of the form that it bans."""
+"""The ban, and a clause that names the part of the form that holds it."""
 
 BRACKETS = {"object": "{}", "array": "[]", "string": '"'}
 UNKNOWN = "\u01c2"
@@ -31,8 +31,8 @@ IGNORES_SPACES = re.compile(r"\(\?[a-zA-Z-]*x")
 def conflict_in_choices(choices: Sequence[str], banned_in: BannedIn) -> Conflict | None:
     if not all(map(banned_in, choices)):
         return None
-    part = f"{choices[0][:100]!r}, and every string of `one_of` is banned"
-    return _conflict(banned_in(choices[0]), part)
+    clause = f"the rule bans every string of `one_of`, such as {choices[0][:100]!r}"
+    return _conflict(banned_in(choices[0]), clause)
 
 
 def conflict_in_schema(schema: JsonObject, banned_in: BannedIn) -> Conflict | None:
@@ -66,17 +66,17 @@ def conflict_in_schema(schema: JsonObject, banned_in: BannedIn) -> Conflict | No
 def _own_conflicts(part: JsonObject, banned_in: BannedIn) -> Iterator[Conflict | None]:
     kind = str(part.get("type"))
     for bracket in BRACKETS.get(kind, ""):
-        yield _conflict(banned_in(bracket), f"the `{bracket}` of the schema's {kind}")
+        yield _conflict(banned_in(bracket), f"the schema requires the type `{kind}`")
     for name in _required(part):
         key = json.dumps(name, ensure_ascii=False)
-        yield _conflict(banned_in(f"{key}:"), f"the key {name[:100]!r}, which the schema requires")
+        yield _conflict(banned_in(f"{key}:"), f"the schema requires the key {name[:100]!r}")
     values = [part["const"]] if "const" in part else part.get("enum")
     if isinstance(values, list | tuple) and values:
         spelt = [json.dumps(value, ensure_ascii=False) for value in values]
         if all(map(banned_in, spelt)):
-            others = ", and every other value of its `enum` is banned too" if spelt[1:] else ""
-            value = f"{spelt[0][:100]}, which the schema requires{others}"
-            yield _conflict(banned_in(spelt[0]), value)
+            others = ", or another banned value of its `enum`" if spelt[1:] else ""
+            clause = f"the schema requires {spelt[0][:100]}{others}"
+            yield _conflict(banned_in(spelt[0]), clause)
 
 
 def _required(part: JsonObject) -> list[str]:
@@ -116,10 +116,10 @@ def _in_group(
     conflicts = []
     for text, pieces in zip(texts, options, strict=True):
         shown = text.strip(UNKNOWN).replace(UNKNOWN, "…")[:100]
-        own = _conflict(banned_in(edge + text + edge), f"{shown!r}, which the regex forces")
+        own = _conflict(banned_in(edge + text + edge), f"the regex forces {shown!r}")
         conflicts.append(own or next((inner for _, inner in pieces if inner), None))
     return UNKNOWN if texts[1:] else texts[0], conflicts[0] if all(conflicts) else None
 
 
-def _conflict(ban: str | None, part: str) -> Conflict | None:
-    return None if ban is None else (ban, part)
+def _conflict(ban: str | None, clause: str) -> Conflict | None:
+    return None if ban is None else (ban, clause)

@@ -88,9 +88,9 @@ class Rule(Record, frozen=True, kw_only=True):
         self.check_limits()
         conflict = self._conflict() if self.has_bans else None
         if conflict:
-            ban, part = conflict
+            ban, clause = conflict
             raise BadInput(
-                f"no reply can keep this rule: `{self.key_of(ban)}` bans {ban!r}, and so {part}"
+                f"no reply can keep this rule: `{self.key_of(ban)}` bans {ban!r}, and {clause}"
             )
 
     def check_limits(self) -> None:

@@ -19,7 +19,9 @@ GO = '{"name": "go", "arguments": {"at":  "Rome"}}'
     ("text", "count"), [(GO, 1), (f"<tool_call>\n{GO}\n</tool_call>\n" * 2, 2)]
 )
 def test_a_reply_that_is_only_valid_calls_is_given_as_calls(text, count):
-    assert OFFER.calls_in(text, never=["Paris"]) == [Call("go", '{"at":  "Rome"}')] * count
+    assert (
+        OFFER.calls_in(text, Rule(never_words=["Paris"])) == [Call("go", '{"at":  "Rome"}')] * count
+    )
 
 
 def quoted(arguments):
@@ -27,7 +29,7 @@ def quoted(arguments):
 
 
 def test_arguments_may_be_given_as_a_string():
-    assert OFFER.calls_in(quoted('{"at": "Rome"}'), never=[]) == [Call("go", '{"at": "Rome"}')]
+    assert OFFER.calls_in(quoted('{"at": "Rome"}'), None) == [Call("go", '{"at": "Rome"}')]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_arguments_may_be_given_as_a_string():
     ],
 )
 def test_any_other_is_plain_text(text):
-    assert OFFER.calls_in(text, never=["Paris"]) == []
+    assert OFFER.calls_in(text, Rule(never_words=["Paris"])) == []
 
 
 TREE = {
@@ -79,5 +81,5 @@ def test_an_answers_schema_and_a_tools_keep_their_own_pointers(text, is_valid):
 
 def test_beside_any_object_only_a_valid_call_is_one():
     offer = OFFER._replace(answer={"type": "object"})
-    assert offer.calls_in(GO.replace("Rome", "</tool_call>"), never=[])
-    assert not offer.calls_in('{"name": "Ann", "arguments": {}}', never=[])
+    assert offer.calls_in(GO.replace("Rome", "</tool_call>"), None)
+    assert not offer.calls_in('{"name": "Ann", "arguments": {}}', None)
