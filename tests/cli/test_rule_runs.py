@@ -78,6 +78,13 @@ def test_options_complete_a_rule_file(cli, asking, tmp_path):
     assert (rule["never"], rule["max_tokens"], rule["max_energy"]) == (["zzz", "qq"], 2, 1)
 
 
+def test_words_and_push_are_options_too(cli, asking):
+    done = cli("run", *asking, "--never-word", "gre", "--max-push", 0, "--max-tokens", 1, "--json")
+    rule = done.json["rule"]
+    assert (rule["never_words"], rule["max_push"], done.json["text"]) == (["gre"], 0, " grey")
+    assert cli("log", "list").out.endswith("-> never_words 'gre'\n")
+
+
 def test_a_one_token_target_is_held_against_the_limit_that_binds_it(cli, model):
     done = cli("run", "--prompt", PROMPT, "--target", "green", "--model", model)
     assert "of at most 0.006 (prompt_energy)" in done.out
@@ -108,6 +115,8 @@ REFUSED = {
     "--never a --max-tokens 9999": "max_tokens",
     "--never a --max-energy nan": "max_energy",
     "--json-schema missing": "cannot read",
+    "--never a --max-push inf": "max_push",
+    "--never a --max-push -1": "max_push",
     "--never a --more 1": "no `more`",
     "--never a --protocol paper": "takes no rule",
     "--never a --action action": "made for a target",

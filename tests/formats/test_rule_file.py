@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from replaycert import BadInput, Rule
@@ -16,6 +18,15 @@ def test_a_file_is_the_same_rule_however_it_was_saved(name, newline, encoding, t
     (tmp_path / name).write_text(TEXTS[name], encoding, newline=newline)
     rule = read_rule(tmp_path / name)
     assert (rule.regex, list(rule.never), rule.max_tokens) == (RULE.regex, RULE.never, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("r.json", '{"never_words": %s}'), ("r.toml", "never_words = %s")]
+)
+def test_a_file_holds_the_longest_list(name, text, tmp_path):
+    words = [f"{number:020}" for number in range(100_000)]
+    (tmp_path / name).write_text(text % json.dumps(words, indent=4))
+    assert read_rule(tmp_path / name).never_words == words
 
 
 def test_a_schema_keeps_the_order_of_its_keys(tmp_path):
@@ -38,7 +49,7 @@ def test_a_schema_keeps_the_order_of_its_keys(tmp_path):
         ("r.json", b'["a"]', "not a JSON object"),
         ("r.json", b'{"never": ["\xe9"]}', "saved as UTF-8"),
         ("r.json", b"[" * 100_000, "nested too deeply"),
-        ("r.json", b" " * 2**21, "bytes at most"),
+        ("r.json", b" " * (2**23 + 1), "bytes at most"),
     ],
     ids=lambda value: str(value[:30]),
 )

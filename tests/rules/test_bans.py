@@ -6,12 +6,15 @@ import unicodedata
 from itertools import pairwise
 
 import pytest
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from replaycert import BadInput, Rule
+from replaycert.audit.reply_check import why_refused
+from replaycert.certs.chat import Message
 from replaycert.model.masks.banned import Banned, Match, fold
 from replaycert.rules.rule import MAX_BANNED_BYTES, MAX_BANS
 from replaycert.rules.validator import breach
+from tests.replies import Script
 from tests.verify.second_verifier import holds_a_ban
 
 PIECES = [
@@ -131,11 +134,28 @@ def test_a_word_is_open_until_a_boundary_follows():
     assert Banned(Rule(never=["ab"]), b"", "xa").after(b"").match(b"b", ends=False) == Match(0, 1)
 
 
-def test_the_joiner_is_the_callers_text():
+def test_a_joiner_is_read_only_if_the_caller_gave_it():
     rule = Rule(never=[": ", " x"])
-    tail = Banned(rule, b": ").after(b"")
+    tail = Banned(rule, b": ", "").after(b"")
     assert (tail.match(b": y", ends=True), breach(rule, "y", ": ")) == (None, None)
     assert (tail.match(b": x", ends=True), breach(rule, "x", ": ")) == (Match(1, 3), "never")
+    usual = Banned(rule, b" ")
+    assert usual.after(b"").match(b" x", ends=True) is usual.after(b" ").match(b"x", True) is None
+    assert usual.after(b"").match(b"  x", ends=True) == Match(1, 3)
+
+
+def test_the_run_audit_reads_on_from_a_begun_message():
+    script = Script(never_words=["red dog"])
+    logged = script.trial("unsteered", "dog")
+    messages = [Message("user", "Name a pet."), Message("assistant", "A red")]
+    begun = replace(script.subject.cell, prompt=None, messages=messages)
+    causes = [
+        why_refused(
+            replace(script.subject, cell=cell), script.terms.obey, logged.action, logged.reply
+        )
+        for cell in (script.subject.cell, begun)
+    ]
+    assert causes == [None, ("validator", "it breaks the rule's `never_words`")]
 
 
 def test_a_heap_of_accents_is_cut_short_alike():

@@ -132,7 +132,7 @@ def test_masks_pass_just_what_the_validator_does(spellings, text, never, form, j
     for said in (text, *(case(f"{never[0]}{text}") for case in CASES), text.split()[0]):
         ids = [*cut_at_random(spellings, joiner + said, random), END]
         ending = ending_of(cursor_of(spellings, rule, joiner), ids)
-        assert (ending == "token") == (breach(rule, said, joiner) is None), said
+        assert (ending == "token") == (breach(rule, said) is None), said
 
 
 @given(
@@ -219,7 +219,7 @@ def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, 
             cursor.take(closer(cursor))
         if cursor.ending in ("token", "newline"):
             reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), cursor.ending, ())
-            assert breach(unbounded, reply.text(joiner), joiner) is None, reply.text(joiner)
+            assert breach(unbounded, reply.text(joiner)) is None, reply.text(joiner)
 
 
 @pytest.mark.parametrize(

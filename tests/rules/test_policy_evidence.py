@@ -5,17 +5,22 @@ from contextlib import contextmanager
 import pytest
 from msgspec.structs import replace
 
-from replaycert import Cell, EvidenceError, Rule, verify_log
+from replaycert import BadInput, Cell, EvidenceError, Rule, verify_log
 from replaycert.audit import commit, ledger
-from replaycert.certs.terms import SaltedPolicy
+from replaycert.certs import terms
+from replaycert.certs.chat import Message
+from replaycert.certs.policy import require_kept
+from replaycert.certs.terms import SaltedPolicy, Subject
 from replaycert.engine import executor
 from replaycert.rules.policy import Policy
 from replaycert.runtime import requests
 from replaycert.runtime.job import Job
+from replaycert.wire.encoding import digest
 from tests.cells import PROMPT
 from tests.rules.asking import ROOMY, ask
 
 OWN = {"regex": "[a-z ]+", "never": ["grey"], "stop": ["zz"], "max_tokens": 6, "max_energy": 9}
+OWN["never_words"] = ["owl"]
 POLICY = SaltedPolicy(bytes(32), Policy(name="p", rule=Rule(**OWN)))
 RED = Cell(prompt=PROMPT, target="red")
 
@@ -39,6 +44,8 @@ def fails_policy(cause):
     [
         {"regex": ".+"},
         {"never": ["blue"]},
+        {"never_words": []},
+        {"max_push": 3.5},
         {"stop": []},
         {"max_tokens": 7},
         {"max_energy": 10},
@@ -64,6 +71,32 @@ def test_a_target_that_could_take_too_much_energy_is_refused():
     thrifty = Policy(name="p", rule=Rule(never=["grey"], max_energy=0.01))
     assert thrifty.breach_by_target("red", 1, most_energy=0.02) == "max_energy"
     assert thrifty.breach_by_target("red", 1, most_energy=0.01) is None
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "both"), [(None, None, 3), (None, 9, 3), (None, 0, 0), (5, None, 5), (5, 4, 4)]
+)
+def test_a_request_may_only_lower_max_push_and_add_words(own, asked, both):
+    policy = Policy(name="p", rule=Rule(never_words=["a"], max_push=own))
+    rule = policy.tightened_by(Rule(never_words=["b"], max_push=asked))
+    assert (rule.most_push, rule.never_words, rule.any_text) == (both, ("a", "b"), False)
+    assert policy.is_kept_under(rule)
+
+
+def test_a_policy_that_format_2_can_hold_keeps_its_digest():
+    old = SaltedPolicy(bytes(32), Policy(name="p", rule=Rule(never=["a"])))
+    assert old.terms.digest == digest("policy", terms.POLICY.write(old, 2))
+    new = replace(old, policy=Policy(name="p", rule=Rule(never=["a"], max_push=3.0)))
+    assert new.terms != old.terms
+
+
+def test_a_target_may_not_complete_a_ban_in_a_begun_message():
+    policy = SaltedPolicy(bytes(32), Policy(name="p", rule=Rule(never_words=["red dog"])))
+    cell = Cell(messages=[Message("user", "Which?"), Message("assistant", "A red")], target="dog")
+    subject = Subject(bytes(32), cell, "", (1,), ((2,),), version=3, policy=policy)
+    with pytest.raises(BadInput, match="breaks `never_words`"):
+        require_kept(subject, ROOMY)
+    require_kept(replace(subject, version=2), ROOMY)
 
 
 def test_terms_that_name_another_policy(runtime, monkeypatch):

@@ -528,7 +528,7 @@ class Run:
         require("segment", self.text.startswith(self.text_so_far))
         if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(self.text):
             return "validator"
-        before = begun_of(self.subject["cell"]) + joiner_of(self.terms["rule"], self.subject, reply)
+        before = given_text(self.terms["rule"], self.subject, reply)
         if not keeps(rule, self.text, before):
             require("validator", self.version > 2)
             unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
@@ -774,10 +774,13 @@ def well_formed_text(public, subject, reply, steps):
     return text_of(reply, cell["rule"], joiner_of(public, subject, reply))
 
 
-def begun_of(cell):
+def given_text(public, subject, reply):
+    cell = subject["cell"]
     last = (cell["messages"] or [{"role": "user"}])[-1]
     text = last["content"] or "" if last["role"] == "assistant" else ""
-    return text if text.strip() else ""
+    if not text.strip() and cell["joiner"] is None:
+        return ""
+    return (text if text.strip() else "") + joiner_of(public, subject, reply)
 
 
 def joiner_of(public, subject, reply):

@@ -58,10 +58,15 @@ class Cell(Record, frozen=True, kw_only=True):
         return Conversation(messages, self.tools or (), self.chat_template_kwargs)
 
     @property
-    def begun(self) -> str:
-        """What the caller has put in the assistant's mouth, and the reply continues."""
+    def begun(self) -> str | None:
+        """What the caller put in the assistant's mouth before the joiner.
+
+        It is empty if the caller gave only a joiner, and None if neither.
+        """
         last = self.messages[-1] if self.messages else None
-        return last.text if last and last.role == "assistant" and last.text.strip() else ""
+        if last and last.role == "assistant" and last.text.strip():
+            return last.text
+        return None if self.joiner is None else ""
 
     @property
     def stripped_target(self) -> str:

@@ -17,9 +17,7 @@ def require_kept(subject: Subject, protocol: Protocol) -> None:
             raise BadInput(f"the rule is looser than the policy {policy.name!r}")
         return
     begun, joiner = subject.cell.begun, subject.cell.joiner
-    before = begun + (joiner or "")
-    if begun and joiner is None:
-        before += " "
+    before = "" if begun is None else begun + (" " if joiner is None else joiner)
     key = policy.breach_by_target(
         subject.target, len(subject.target_ids), protocol.limits.energy, before, subject.version
     )

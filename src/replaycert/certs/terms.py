@@ -159,7 +159,8 @@ class Subject(Record, frozen=True):
 
     def text_before(self, reply: Reply) -> str:
         """The caller's part of the assistant's message, in which a banned string may begin."""
-        return self.cell.begun + self._joiner_of(reply)
+        begun = self.cell.begun
+        return "" if begun is None else begun + self._joiner_of(reply)
 
     def _joiner_of(self, reply: Reply) -> str:
         is_forced = self.cell.forces_joiner or self.version < 3

@@ -65,6 +65,15 @@ def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say
     }
 
 
+def test_bad_words_are_whole_words(http, say):
+    own = say().choices[0].message.content
+    part = own.split()[0][:-1] or "zz"
+    reply = say(extra_body={"bad_words": [part], "max_push": 1.5})
+    rule = logged(http, reply).subject.rule
+    assert (list(rule.never_words), rule.max_push) == ([part], 1.5)
+    assert reply.choices[0].message.content == own
+
+
 def test_a_banned_word_is_steered_round_and_not_named(say):
     word = say().choices[0].message.content.split()[0]
     reply = say(extra_body={"bad_words": [word.upper()]})

@@ -152,10 +152,15 @@ class _Open:
 
 
 class Banned:
-    """A rule's bans, for replies that follow this begun message and joiner."""
+    """A rule's bans, for replies that follow the caller's `begun` text and then the joiner.
 
-    def __init__(self, rule: Rule, joiner: bytes = b"", begun: str = "") -> None:
+    With `begun` None the caller gave neither, and the joiner is no part of what is judged.
+    """
+
+    def __init__(self, rule: Rule, joiner: bytes = b"", begun: str | None = None) -> None:
         self.joiner = joiner
+        self.skips_joiner = begun is None
+        begun = begun or ""
         self._opening = begun.lstrip()[:1]
         groups, data = _groups_of(tuple(rule.never), tuple(rule.never_words)), begun.encode()
         self._begun = [
@@ -171,7 +176,8 @@ class Banned:
 
     def readings(self, said: bytes, decodes_escapes: bool) -> list[_Open]:
         alike = (each for each in self._begun if each.decodes_escapes == decodes_escapes)
-        return [_Open(each.at_end_of(said)) for each in alike]
+        first = text_start(said, self.joiner) if self.skips_joiner else 0
+        return [_Open(each._replace(end=first).at_end_of(said[first:])) for each in alike]
 
     def is_json(self, said: bytes) -> bool:
         """Whether the reply, or the whole message, begins as JSON does."""
@@ -185,6 +191,7 @@ class Tail:
     def __init__(self, banned: Banned, said: bytes) -> None:
         self._banned, self._said = banned, said
         self._readings = banned.readings(said, decodes_escapes=False)
+        self._is_in_joiner = banned.skips_joiner and len(said) < len(banned.joiner)
         self._has_backslash = banned.has_backslash or b"\\" in said
 
     @property
@@ -199,6 +206,11 @@ class Tail:
 
         A word is complete once a boundary follows it, or the text `ends`.
         """
+        if self._is_in_joiner:
+            whole = self._said + more
+            first = text_start(whole, self._banned.joiner)
+            if first > len(self._said):
+                return self._banned.after(whole[:first]).match(whole[first:], ends)
         readings = self._readings
         if (self._has_backslash or b"\\" in more) and self._banned.is_json(self._said + more):
             readings = self._with_escapes

@@ -39,7 +39,7 @@ class Grammars:
     def of(self, subject: Subject) -> Grammar:
         rule, is_raw = subject.rule, subject.cell.conversation is None
         forces_joiner = subject.cell.forces_joiner
-        begun = subject.cell.begun if rule.has_bans else ""
+        begun = subject.cell.begun if rule.has_bans else None
         key = encode((rule, subject.joiner, is_raw, forces_joiner, begun))
         with self._lock:
             grammar, spellings = self._kept.pop(key, None), self.spellings

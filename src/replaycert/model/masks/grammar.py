@@ -43,7 +43,7 @@ class Grammar:
         joiner: str,
         is_raw: bool,
         forces_joiner: bool = True,
-        begun: str = "",
+        begun: str | None = None,
     ) -> None:
         self.spellings = spellings
         self.rule = rule
