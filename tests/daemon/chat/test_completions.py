@@ -151,7 +151,7 @@ def test_a_forced_call_and_the_turn_after_it(http, client, model, say):
 
 @pytest.mark.parametrize(
     ("choice", "banned", "finish_reason"),
-    [("auto", '"y', "tool_calls"), ("auto", "name", "stop"), ("required", '"y', "tool_calls")],
+    [("auto", '"ye', "tool_calls"), ("auto", "name", "stop"), ("required", '"ye', "tool_calls")],
 )
 def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
     http, say, choice, banned, finish_reason
