@@ -54,7 +54,7 @@ class Grammar:
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
         self.banned = Banned(rule, self.joiner, begun) if rule.has_bans else None
-        self.begun = begun.encode()
+        self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
