@@ -20,12 +20,20 @@ class Drafts:
         self._prompt, self._client = np.array(prompt_ids), client
 
     def guess(self, cursor: Cursor, limit: int) -> Ids:
-        """For a reply of `limit` steps at most: the hint, what the rule forces, or a lookup."""
+        """For a reply of `limit` steps at most: the hint, forced text and a key, or a lookup."""
         said = len(cursor.ids)
         most = min(MOST_KNOWN, limit - said - 1)
         if len(self.hint) > said and list(self.hint[:said]) == cursor.ids:
             return self.hint[said:-1][:most]
-        return cursor.forced(most) or self._look_up(cursor.ids)[:most]
+        forced = cursor.forced(most)
+        return (forced + self._likely_key(cursor, forced) or self._look_up(cursor.ids))[:most]
+
+    def _likely_key(self, cursor: Cursor, forced: Ids) -> Ids:
+        if cursor.keys is None or not self._client.has_spare_rows:
+            return ()
+        spellings = cursor.grammar.spellings
+        said = cursor.said() + b"".join(spellings.of[token] for token in forced)
+        return spellings.usual_tokens(cursor.keys.likely(said))
 
     def _look_up(self, ids: list[int]) -> Ids:
         """What followed the longest end of the reply where that last stood, in it or the prompt."""

@@ -144,9 +144,8 @@ def _at_close(schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
 
 def _is_full(part: JsonObject, keys: tuple[str, ...]) -> bool:
     """Whether no key may follow. To leave out one that was not asked for cuts nothing."""
-    names = list(part.get("properties", ()))
-    is_past_the_last = set(names) <= set(keys) or names[-1] in keys
-    return part.get("additionalProperties") is False and is_past_the_last
+    names = {name for name, each in part.get("properties", {}).items() if each is not False}
+    return part.get("additionalProperties") is False and names <= set(keys)
 
 
 def _value(text: str, spelling: re.Pattern[str]) -> Decimal | None:

@@ -54,7 +54,9 @@ class Grammars:
 
     def terms(self, rule: Rule) -> RuleTerms:
         ends = self._model[2]
-        masks = ", ".join([MASKS, *departures(rule.json_schema or {})])
+        masks = MASKS
+        if rule.json_schema is not None:
+            masks = ", ".join([MASKS, "keys in any order", *departures(rule.json_schema)])
         may_be_cut = rule.form is None
         return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaycert.certs.reply import Ending, Reply
 from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.keys import Keys
 from replaycert.model.masks.spellings import Mask
 from replaycert.model.masks.step_bans import StepBans
 from replaycert.wire.v1 import Ids
@@ -25,6 +26,7 @@ class Cursor:
         self.grammar = grammar
         self.ids: list[int] = []
         self.ending: Ending | None = None
+        self.keys = Keys(grammar.any_order, grammar.joiner) if grammar.any_order else None
         self._spellings = grammar.spellings
         self._matcher = grammar.matcher()
         self._is_matched: list[bool] = []
@@ -175,6 +177,8 @@ class Cursor:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
+        if self.keys:
+            self.keys.take_from(allowed, self.said())
         if grammar.rule.form is None and self._matcher.is_accepting():
             allowed[list(spellings.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form

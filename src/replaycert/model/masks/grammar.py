@@ -9,6 +9,7 @@ from itertools import chain
 from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.errors import BadInput
+from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.banned import Banned
 from replaycert.model.masks.listed_numbers import ListedNumbers
 from replaycert.model.masks.loose_schema import (
@@ -61,9 +62,12 @@ class Grammar:
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
             self.listed_numbers = ListedNumbers(spellings, rule.json_schema, self.joiner)
         self.bounds_lengths = has_any(rule.json_schema or {}, LENGTH_BOUNDS)
+        self.any_order: AnyOrder | None = None
+        if rule.json_schema is not None:
+            self.any_order = AnyOrder(spellings, loosened(rule.json_schema))
         limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
         self._start = LLMatcher(
-            spellings.tokenizer, _lark(rule, forced), log_level=0, limits=limits
+            spellings.tokenizer, _lark(rule, forced, self.any_order), log_level=0, limits=limits
         )
         first = self.matcher()
         first.compute_bitmask()
@@ -107,12 +111,12 @@ class Grammar:
         return [*self.spellings.ends, *lines]
 
 
-def _lark(rule: Rule, joiner: str) -> str:
+def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None) -> str:
     # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
     lines = ['%llguidance {"no_forcing": true}']
     before = _literal(joiner) + " " if joiner else ""
-    if rule.json_schema is not None:
-        schema = json.dumps({**loosened(rule.json_schema), "x-guidance": _style(rule.json_schema)})
+    if any_order is not None:
+        schema = json.dumps({**any_order.schema, "x-guidance": _style(rule.json_schema or {})})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
     if rule.one_of is not None:
         # Banned strings stay, so that a ban never changes the choice.

@@ -1,5 +1,6 @@
 """Each token's bytes, and the sets of tokens that masks are made from."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from functools import cached_property
@@ -88,6 +89,32 @@ class Spellings:
             if b"\n" in spelling:
                 by_head[spelling.partition(b"\n")[0]].append(token)
         return dict(by_head)
+
+    @cached_property
+    def quoting(self) -> dict[bytes, list[int]]:
+        """Tokens that hold a double quote, by each of their beginnings that ends in one."""
+        by_head = defaultdict(list)
+        for token, spelling in self._plain:
+            if b'"' in spelling:
+                for quote in re.finditer(b'"', spelling):
+                    by_head[spelling[: quote.end()]].append(token)
+        return dict(by_head)
+
+    @cached_property
+    def quotes(self) -> Mask:
+        return self.mask_of([token for tokens in self.quoting.values() for token in tokens])
+
+    def beginning_any(self, texts: list[bytes]) -> Mask:
+        """The tokens that one of these texts begins with."""
+        starts = {text[:size] for text in texts for size in range(1, len(text) + 1)}
+        return self.mask_of([token for start in starts for token in self._spelt.get(start, ())])
+
+    @cached_property
+    def _spelt(self) -> dict[bytes, tuple[int, ...]]:
+        spelt: dict[bytes, tuple[int, ...]] = {}
+        for token, spelling in self._plain:
+            spelt[spelling] = *spelt.get(spelling, ()), token
+        return spelt
 
     def starting_with_bytes(self, start: bytes) -> list[int]:
         tokens, size = self._by_spelling, len(start)

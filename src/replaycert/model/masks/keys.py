@@ -1,0 +1,76 @@
+"""The mask that lets each key of a JSON object come once, and `}` only after the required ones."""
+
+import re
+
+import numpy as np
+
+from replaycert.model.masks.any_order import AnyOrder
+from replaycert.model.masks.key_states import KeyState, Reading
+from replaycert.model.masks.spellings import Mask
+
+BEFORE_A_KEY = re.compile(rb'[{,](\s*)"[^"]*"\s*:')
+
+
+class Keys:
+    """For one reply and its forks, so that the states which it has met go when it does."""
+
+    def __init__(self, order: AnyOrder, joiner: bytes) -> None:
+        self._spellings, self._joiner = order.spellings, joiner
+        self._start = KeyState(order, Reading("value", None))
+        self._last: tuple[bytes, KeyState | None] = b"", self._start
+
+    def take_from(self, allowed: Mask, said: bytes) -> None:
+        """If only white space would be left, nothing is taken, and the validator has the word."""
+        state, spellings = self._state(said), self._spellings
+        if state is None or len(said) < len(self._joiner):
+            return
+        kept, doubtful = self._sorted(state, allowed)
+        of, after = spellings.of, state.after
+        kept[doubtful] = [after(of[token]) is not None for token in doubtful]
+        if state.reading.stage in ("bare", "end"):
+            ends = list(spellings.ends)
+            kept[ends] = allowed[ends] & (after(b" ") is not None)
+        is_quoted = state.reading.stage in ("key", "string")
+        if (kept if is_quoted else kept & ~spellings.blanks).any():
+            allowed &= kept
+
+    def likely(self, said: bytes) -> bytes:
+        """Where a key is due, the rest of the next one in the schema's order, with its colon."""
+        state = self._state(said)
+        if state is None or state.reading.stage not in ("opened", "key"):
+            return b""
+        keys = state.keys_left()
+        if not keys:
+            return b""
+        if state.reading.stage == "key":
+            return keys[0][len(state.reading.text) :] + b":"
+        given = said[len(said.rstrip()) :]
+        spaces = BEFORE_A_KEY.findall(said[-256:]) or [b""]
+        usual = spaces[-1] or (b" " if said.rstrip().endswith(b",") else b"")
+        return bytes(usual[len(given) :]) + keys[0] + b":"
+
+    def _state(self, said: bytes) -> KeyState | None:
+        text, (read, state) = said[len(self._joiner) :], self._last
+        if not text.startswith(read):
+            read, state = b"", self._start
+        state = state and state.after(text[len(read) :])
+        self._last = text, state
+        return state
+
+    def _sorted(self, state: KeyState, allowed: Mask) -> tuple[Mask, list[int]]:
+        """The allowed tokens that may be kept, and those of them that must be read to tell."""
+        spellings, (stage, frame, _, begun, _) = self._spellings, state.reading
+        if stage not in ("key", "string"):
+            return allowed.copy(), np.flatnonzero(allowed).tolist()
+        texts = state.only_texts()
+        if texts is not None:
+            rests = [text[len(begun) :] for text in texts]
+            kept = allowed & spellings.beginning_any(rests)
+            closers = [token for rest in rests for token in spellings.quoting.get(rest, ())]
+            closers = [token for token in closers if allowed[token]]
+            return kept, closers
+        doubtful = spellings.quotes
+        if stage == "key" and frame:
+            repeats = [key[len(begun) :] for key in frame.keys if key.startswith(begun)]
+            doubtful = doubtful | spellings.beginning_any(repeats)
+        return allowed.copy(), np.flatnonzero(allowed & doubtful).tolist()
