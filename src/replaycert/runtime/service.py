@@ -15,7 +15,7 @@ from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
 from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import Request, make_request, make_subject, today
+from replaycert.runtime.requests import Request, make_request, make_subject
 from replaycert.runtime.runtime import Runtime
 from replaycert.wire.encoding import encode
 
@@ -80,13 +80,12 @@ class Service(Runtime):
             raise BadInput(f"the policy {policy.name!r} cannot be served: {error}") from error
         return salted
 
-    def can_prompt_with(self, conversation: Conversation) -> bool:
-        """Whether the model's chat template prints all of it."""
+    def prompt_text(self, conversation: Conversation, date: str) -> str | None:
+        """None unless the model's chat template prints all of it."""
         try:
-            self._source.tokens.prompt(conversation, today())
+            return self._source.tokens.prompt(conversation, date).text
         except BadInput:
-            return False
-        return True
+            return None
 
     def begin(self, request: Request, run_id: str, deadline: float) -> Job:
         try:

@@ -1,6 +1,6 @@
-"""What a model needs to know of tools and its template would leave out, as ordinary messages."""
+"""What a model needs to know and its template would leave out, as ordinary messages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,12 +13,16 @@ from replaycert.certs.chat import (
     ToolCall,
     function_of,
 )
+from replaycert.daemon.chat.outline import ANY, outline
 from replaycert.daemon.chat.tools import as_json
 from replaycert.wire.v2 import JsonObject
 
 LISTING = "You have these tools:"
 HOW_TO_CALL = 'To call one, reply with only JSON: {"name": "...", "arguments": {...}}'
 HOW_TO_ANSWER = "When you need no tool, or have its result, reply with only JSON of this schema:"
+SCHEMA = "Your reply must match this JSON schema:"
+HOW_TO_FILL = "Reply with only JSON, with the values filled in"
+ANY_OBJECT = "Reply with only a JSON object."
 SAMPLE_WITH_TOOLS = Conversation(
     [
         Message("user", "What time is it?"),
@@ -30,7 +34,11 @@ SAMPLE_WITH_TOOLS = Conversation(
     ],
     [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
 )
-SAMPLE_WITH_SYSTEM = Conversation([Message("system", "Be brief."), Message("user", "Hello")])
+SAMPLE_SYSTEM, SAMPLE_USER = Message("system", "Be brief."), Message("user", "Hello")
+SAMPLE_DATES = "2024-01-01", "2025-06-15"
+
+PromptText = Callable[[Conversation, str], str | None]
+"""On a date. None unless the model's chat template prints all of it."""
 
 
 class TemplateTakes(NamedTuple):
@@ -38,6 +46,25 @@ class TemplateTakes(NamedTuple):
 
     tools: bool
     system: bool
+    default_system: str = ""
+    """What it says where there is no system message, unless that changes with the date."""
+
+    @classmethod
+    def of(cls, prompt_text: PromptText) -> "TemplateTakes":
+        tools = prompt_text(SAMPLE_WITH_TOOLS, SAMPLE_DATES[0])
+        system = prompt_text(Conversation([SAMPLE_SYSTEM, SAMPLE_USER]), SAMPLE_DATES[0])
+        first, second = (_default_system(prompt_text, date) for date in SAMPLE_DATES)
+        return cls(tools is not None, system is not None, first if first == second else "")
+
+
+def _default_system(prompt_text: PromptText, date: str) -> str:
+    """The system message that gives the same prompt as none does."""
+    bare = prompt_text(Conversation([SAMPLE_USER]), date) or ""
+    given = prompt_text(Conversation([SAMPLE_SYSTEM, SAMPLE_USER]), date) or ""
+    before, _, after = given.partition(SAMPLE_SYSTEM.text)
+    text = bare.removeprefix(before).removesuffix(after)
+    is_the_same = prompt_text(Conversation([Message("system", text), SAMPLE_USER]), date) == bare
+    return text if is_the_same else ""
 
 
 def in_plain_messages(conversation: Conversation, may_call: bool, has_system: bool) -> Conversation:
@@ -57,6 +84,25 @@ def with_answer_schema(
     instruction = f"{HOW_TO_ANSWER} {as_json(schema)}"
     messages = _instructed(conversation.messages, instruction, has_system)
     return conversation._replace(messages=messages)
+
+
+def with_schema(
+    conversation: Conversation, schema: JsonObject, takes: TemplateTakes
+) -> Conversation:
+    """A model that is not told its keys has to be steered to each, and to what it should hold."""
+    messages = conversation.messages
+    # Tools or settings may change what a template says by default.
+    is_usual = not (conversation.tools or conversation.template_kwargs)
+    if takes.default_system and is_usual and messages[0].role not in SYSTEM_ROLES:
+        messages = [Message("system", takes.default_system), *messages]
+    return conversation._replace(messages=_instructed(messages, _asking_for(schema), takes.system))
+
+
+def _asking_for(schema: JsonObject) -> str:
+    if schema == {"type": "object"}:
+        return ANY_OBJECT
+    shape = outline(schema)
+    return f"{SCHEMA} {as_json(schema)}\n{HOW_TO_FILL}" + ("." if shape == ANY else f": {shape}")
 
 
 def _instructed(messages: Sequence[Message], text: str, has_system: bool) -> list[Message]:

@@ -22,11 +22,7 @@ from replaycert.daemon.chat.completion import (
     chunks_of,
     completion_of,
 )
-from replaycert.daemon.chat.plain_messages import (
-    SAMPLE_WITH_SYSTEM,
-    SAMPLE_WITH_TOOLS,
-    TemplateTakes,
-)
+from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import ChatRequest, read_request
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
@@ -59,10 +55,7 @@ class EventStream(StreamingResponse):
 def chat_router(intake: Intake, service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
     served = ServedModel(id=service.model_name, created=int(time.time()))
-    template_takes = TemplateTakes(
-        tools=service.can_prompt_with(SAMPLE_WITH_TOOLS),
-        system=service.can_prompt_with(SAMPLE_WITH_SYSTEM),
-    )
+    template_takes = TemplateTakes.of(service.prompt_text)
     answers = gives(Completion)
     answers[200]["content"][EVENTS] = {}
 

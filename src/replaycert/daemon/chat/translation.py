@@ -10,6 +10,7 @@ from replaycert.daemon.chat.plain_messages import (
     TemplateTakes,
     in_plain_messages,
     with_answer_schema,
+    with_schema,
 )
 from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.tools import Offer
@@ -35,6 +36,11 @@ def translate(
     rule = _rule(request, form, policy)
     if offer.answer is not None:
         conversation = with_answer_schema(conversation, offer.answer, template_takes.system)
+    elif not offer.functions:
+        schema = form.get("json_schema", policy.rule.json_schema if policy else None)
+        if schema is not None:
+            Rule(json_schema=schema).check()  # its outline follows its `$ref`s
+            conversation = with_schema(conversation, schema, template_takes)
     if not template_takes.tools:
         conversation = in_plain_messages(conversation, bool(offer.functions), template_takes.system)
     fields = {
