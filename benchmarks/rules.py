@@ -19,16 +19,21 @@ import torch
 from rule_cases.bans import BANS
 from rule_cases.schemas import SCHEMAS
 from rule_cases.texts import LABELS, MESSAGES, PROMPTS, SENTENCES
+from rule_cases.unnamed import UNNAMED
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from replaycert import Runtime, save_action
+from replaycert import save_action
+from replaycert.daemon.chat.plain_messages import TemplateTakes
+from replaycert.daemon.chat.request import read_request
+from replaycert.daemon.chat.translation import translate
 from replaycert.defaults import MODEL
 from replaycert.engine.lane import Lane
 from replaycert.engine.leads import lead_of
 from replaycert.engine.state import State
 from replaycert.model.masks.cursor import Cursor
 from replaycert.runtime.requests import make_subject
+from replaycert.runtime.service import Service
 
 TOKENS = 64
 WORD = re.compile(r"[^\W_]+(?:'[a-z]+)?")
@@ -39,7 +44,7 @@ class Benchmark:
     def __init__(self, options):
         self.options = options
         self.folder = options.folder
-        self.runtime = Runtime(options.model, store=self.folder / "store")
+        self.runtime = Service(options.model, store=self.folder / "store")
         self.tokenizer = self.runtime._source.tokens.tokenizer
 
     def rows(self, part, cases, measure):
@@ -53,10 +58,14 @@ class Benchmark:
         return rows
 
     def run(self, prompt, **rule):
-        outcome = self.runtime.run({"prompt": prompt, "chat": True, "rule": rule})
+        return self.run_cell({"prompt": prompt, "chat": True, "rule": rule})
+
+    def run_cell(self, cell):
+        outcome = self.runtime.run(cell)
         return {
             "run_id": outcome.run_id,
             "status": outcome.status,
+            "reason": outcome.reason,
             "tier": outcome.tier,
             "reason": outcome.reason,
             "detail": outcome.detail,
@@ -110,14 +119,35 @@ def labels(benchmark):
     report("labels", benchmark.rows("labels", list(product(LABELS, MESSAGES)), measure))
 
 
+def keeps(schema, text):
+    judge = jsonschema.Draft202012Validator
+    outside = judge(schema, format_checker=judge.FORMAT_CHECKER)
+    return bool(text) and outside.is_valid(json.loads(text))
+
+
 def json_replies(benchmark):
     def measure(message, task):
         row = benchmark.run(f"{task}, as JSON:\n\n{message}", json_schema=SCHEMAS[task])
-        judge = jsonschema.Draft202012Validator
-        outside = judge(SCHEMAS[task], format_checker=judge.FORMAT_CHECKER)
-        return row | {"valid": bool(row["text"]) and outside.is_valid(json.loads(row["text"]))}
+        return row | {"valid": keeps(SCHEMAS[task], row["text"])}
 
     report("json", benchmark.rows("json", list(product(MESSAGES[:5], SCHEMAS)), measure))
+
+
+def unnamed(benchmark):
+    """JSON requests that name no key, as the chat route gives them to the model."""
+    takes = TemplateTakes.of(benchmark.runtime.prompt_text)
+
+    def measure(prompt, schema):
+        wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        body = {"messages": [{"role": "user", "content": prompt}], "response_format": wanted}
+        asked, _ = translate(read_request(body)[0], None, takes)
+        row = benchmark.run_cell(asked.cell)
+        return row | {"valid": keeps(schema, row["text"])}
+
+    rows = benchmark.rows("unnamed", UNNAMED, measure)
+    cut = [row for row in rows if row["reason"] == "length"]
+    echoes = [row for row in rows if re.search(r'"(\.\.\.|string|object)"', row["text"] or "")]
+    report("unnamed", rows, f"; {len(cut)} abstain on `length`; {len(echoes)} echo the schema")
 
 
 def main_word(text):
@@ -242,6 +272,7 @@ PARTS = {
     "sentences": sentences,
     "labels": labels,
     "json": json_replies,
+    "unnamed": unnamed,
     "never": never,
     "stock": stock,
     "mmlu": mmlu,

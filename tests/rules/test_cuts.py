@@ -71,6 +71,10 @@ def refusal(rule, text):
         ({"maxProperties": 1}, '{"a": true<,|}>', cuts.CUT_OBJECT),
         (A_AND_B, '{"a": 1<, |}>', cuts.CUT_OBJECT),
         ({"items": ONLY_A}, '[{"a": [1]}, {"a": 1<, |}>]', None),
+        (A_AND_B, '{"b": 1<, |}>', cuts.CUT_OBJECT),
+        (A_AND_B, '{"b": 1, "a": 1<, |}>', None),
+        ({}, '["known as the "<red|]>', cuts.CUT_STRING),
+        ({}, '["red"<or|]>', None),
         ({}, "{}< Here|>", None),
     ],
 )

@@ -48,7 +48,7 @@ BY_PATTERN = {
     ]
 }
 LISTED = {"enum": [{"a": 1, "b": [{"a": None}]}, {"a": 2}, "a"]}
-ODD = closed() | {"properties": {"": FLAG, 'a"\\': FLAG, "é.|\n": FLAG}, "minProperties": 3}
+ODD = closed() | {"properties": {"": FLAG, 'a"\\': FLAG, "é.|\n": FLAG}, "minProperties": 1}
 NO_WAY_IN = closed(a=FLAG, b=closed("a", a=False))
 
 

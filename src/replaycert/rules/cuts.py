@@ -78,6 +78,8 @@ class Cuts:
             return None
         if place.at == "string":
             return self._in_string(self._schema, place, fork)
+        if place.at == "between" and fork.before.endswith(' "') and fork.own[:1].isalnum():
+            return CUT_STRING  # the model meant its quote to open a quotation
         return self._in_number(self._schema, place, fork) or _at_close(self._schema, place, fork)
 
     def _in_pattern(self, fork: Fork) -> Refusal | None:

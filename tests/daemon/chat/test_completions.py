@@ -173,6 +173,14 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
         assert said.message.tool_calls[0].function.name == "off"
 
 
+def test_the_model_is_shown_its_schema_and_the_log_holds_that(http, say):
+    schema = {"const": 7}
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    reply = say(response_format=wanted)
+    assert reply.choices[0].message.content == "7"
+    assert json.dumps(schema) in logged(http, reply).subject.cell.prompt_text
+
+
 def test_a_long_prompt_leaves_less_room_and_one_too_long_is_named(say):
     reply = say([{"role": "user", "content": " sky" * 585}], max_tokens=100_000)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (600, "length")

@@ -5,20 +5,21 @@ from replaycert.rules.json_place import Path
 from replaycert.rules.schema_places import parts_at
 from replaycert.wire.v2 import JsonObject
 
-MOST_DEPTH = 3
+MOST_DEPTH = 4
 MOST_KEYS = 200
 """At any one depth."""
 ANY = "..."
 
 
 def outline(schema: JsonObject, path: Path = (), room: int = MOST_KEYS) -> str:
-    """Such as {"name": ..., "pets": [{"kind": ...}]}. The schema must have been checked."""
+    """Such as {"age": ..., "pets": ["...", ...]}. The schema must have been checked."""
     parts = parts_at(schema, path) if len(path) < MOST_DEPTH else []
     named = [part["properties"] for part in parts if part.get("properties")]
     if len(named) == 1 and len(named[0]) <= room:
         room //= len(named[0])
         pairs = (f"{as_json(key)}: {outline(schema, (*path, key), room)}" for key in named[0])
         return "{" + ", ".join(pairs) + "}"
-    if not named and any(part.get("type") == "array" for part in parts):
-        return f"[{outline(schema, (*path, 0), room)}]"
-    return ANY
+    types = [] if named else [part.get("type") for part in parts]
+    if "array" in types:
+        return f"[{outline(schema, (*path, 0), room)}, {ANY}]"
+    return as_json(ANY) if "string" in types else ANY
