@@ -36,7 +36,12 @@ def test_it_follows_the_callers_system_text_or_else_the_templates(messages, firs
 def test_without_a_system_role_it_goes_before_the_first_message():
     takes = TemplateTakes(tools=False, system=False)
     shown = given([USER], takes, response_format={"type": "json_object"})
-    assert shown == [("user", f"{ANY_OBJECT}\n\nHi")]
+    assert shown == [("user", f"{ANY_OBJECT}.\n\nHi")]
+
+
+def test_a_plain_map_is_put_in_words():
+    schema = {"type": "object", "additionalProperties": {"type": "integer"}}
+    assert given([USER], structured_outputs={"json": schema})[0][1].endswith("are integers.")
 
 
 def test_a_policys_schema_is_shown_and_no_other_form():

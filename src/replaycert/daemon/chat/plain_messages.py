@@ -22,7 +22,7 @@ HOW_TO_CALL = 'To call one, reply with only JSON: {"name": "...", "arguments": {
 HOW_TO_ANSWER = "When you need no tool, or have its result, reply with only JSON of this schema:"
 SCHEMA = "Your reply must match this JSON schema:"
 HOW_TO_FILL = "Reply with only JSON, with the values filled in"
-ANY_OBJECT = "Reply with only a JSON object."
+ANY_OBJECT = "Reply with only a JSON object"
 SAMPLE_WITH_TOOLS = Conversation(
     [
         Message("user", "What time is it?"),
@@ -99,8 +99,13 @@ def with_schema(
 
 
 def _asking_for(schema: JsonObject) -> str:
-    if schema == {"type": "object"}:
-        return ANY_OBJECT
+    if schema.get("type") == "object" and set(schema) <= {"type", "additionalProperties"}:
+        # Such a schema is itself a reply of nearly the right form, and a small model would give it.
+        match schema.get("additionalProperties", True):
+            case True:
+                return f"{ANY_OBJECT}."
+            case {"type": str(kind), **others} if not others:
+                return f"{ANY_OBJECT} whose values are {kind}s."
     shape = outline(schema)
     return f"{SCHEMA} {as_json(schema)}\n{HOW_TO_FILL}" + ("." if shape == ANY else f": {shape}")
 

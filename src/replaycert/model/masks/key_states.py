@@ -106,7 +106,8 @@ class KeyState:
     def _begin(self, frame: Frame | None, byte: int) -> Reading | None:
         values = [self._order.root]
         if frame:
-            values = [self._inside(each, frame) for each in (*frame.objects, *frame.arrays)]
+            open_shapes: list[Object | Array] = [*frame.objects, *frame.arrays]
+            values = [self._inside(each, frame) for each in open_shapes]
         shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
         if byte in b"{":
             objects = tuple(each for each in shapes if isinstance(each, Object))

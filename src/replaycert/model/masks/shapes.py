@@ -133,6 +133,7 @@ class Shapes:
     def _literal(self, value: Any) -> JsonObject:
         """The schema of just this list or object. It is kept, since parts are told by `id`."""
         if id(value) not in self._literals:
+            schema: JsonObject
             if isinstance(value, dict):
                 named = {key: {"const": each} for key, each in value.items()}
                 schema = {"type": "object", "properties": named, "required": list(value)}
