@@ -149,6 +149,22 @@ def test_keys_that_share_a_pattern_keep_their_own_values(spellings):
     assert not cursor.allowed()[spellings.single_bytes[b"6"]]
 
 
+def test_an_enum_that_many_objects_share_is_compiled_once(spellings):
+    schema = closed(**{f"k{n}": closed(a={"$ref": "#/$defs/a"}) for n in range(300)})
+    schema["$defs"] = {"a": {"enum": [f"v{n}" for n in range(300)]}}
+    assert after(grammar_of(spellings, schema), '{"k7":{"a":"v299"}}').allowed()[END]
+
+
+def test_many_tools_are_told_apart_by_a_name_that_comes_last(spellings):
+    functions = [
+        {"name": f"f{n}", "parameters": closed(**{f"k{k}": {"const": k + n} for k in range(12)})}
+        for n in range(128)
+    ]
+    grammar = grammar_of(spellings, Offer(functions, is_forced=True).schema)
+    cursor = after(grammar, '{"arguments":{"k3":10},"name":"f')
+    assert spellings.of[cursor.forced(1)[0]] == b"7"
+
+
 def test_an_object_that_no_keys_could_keep_is_refused(spellings):
     with pytest.raises(BadInput, match="unsatisfiable"):
         grammar_of(spellings, closed("b", a=WHOLE))

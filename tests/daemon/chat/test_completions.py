@@ -226,7 +226,7 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
         ({"tools": [SWITCH], "extra_body": LETTER}, "no room for a call"),
         ({"tool_choice": "required"}, "`tool_choice`"),
         ({"tools": [{"type": "custom", "name": "x"}]}, "only be functions"),
-        ({"tools": [{"name": "x", "parameters": {"nullable": True}}]}, "`tools` cannot be used"),
+        ({"tools": [{"name": "x", "parameters": {"type": "text"}}]}, "`tools` cannot be used"),
         ({"tools": [{"name": "x", "parameters": "x"}]}, "not a schema"),
         ({"tools": [SWITCH], "tool_choice": "required", "extra_body": {"bad_words": ["ON"]}}, "ON"),
         ({"stop": "x" * 201}, "`stop`"),

@@ -29,12 +29,14 @@ class AnyOrder:
             raise BadInput("no reply can keep this rule: the schema is unsatisfiable")
         self._names: dict[Array | Object, str] = {}
         self._waiting: list[Array | Object] = []
-        top, definitions = self._of([self.root]), {}
+        self._enums: dict[tuple[bytes, ...], str] = {}
+        self._definitions: JsonObject = {}
+        top = self._of([self.root])
         while self._waiting:
             shape = self._waiting.pop()
             written = self._array(shape) if isinstance(shape, Array) else self._object(shape)
-            definitions[self._names[shape]] = written
-        self.schema: JsonObject = {**top, "$defs": definitions}
+            self._definitions[self._names[shape]] = written
+        self.schema: JsonObject = {**top, "$defs": self._definitions}
 
     def matches(self, pattern: str, text: bytes) -> bool:
         return self.begins({"type": "string", "pattern": pattern}, text)
@@ -53,10 +55,18 @@ class AnyOrder:
         if self._shapes.anything in values:
             return {}
         shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
-        choices = [each.schema if isinstance(each, Scalar) else self._ref(each) for each in shapes]
+        choices = [self._scalar(s) if isinstance(s, Scalar) else self._ref(s) for s in shapes]
         if not choices:
             return False
         return {"anyOf": choices} if choices[1:] else choices[0]
+
+    def _scalar(self, shape: Scalar) -> JsonObject:
+        """An `enum` is written once, however many keys share it."""
+        if shape.listed is None or shape.on_a_string:
+            return shape.schema
+        name = self._enums.setdefault(tuple(shape.listed), f"enum{len(self._enums)}")
+        self._definitions[name] = shape.schema
+        return {"$ref": f"#/$defs/{name}"}
 
     def _ref(self, shape: Array | Object) -> JsonObject:
         if shape not in self._names:

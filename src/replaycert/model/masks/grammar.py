@@ -34,6 +34,8 @@ JSON_STYLE = {
     "json_allowed_escapes": 'nrbtf\\"',
 }
 DEAD_END = "NoExtension"
+MOST_PARSES = 20_000
+"""At one place. Before a call names its tool, every key of every tool may come next."""
 
 
 class Grammar:
@@ -65,7 +67,11 @@ class Grammar:
         self.any_order: AnyOrder | None = None
         if rule.json_schema is not None:
             self.any_order = AnyOrder(spellings, loosened(rule.json_schema))
-        limits = LLParserLimits(verbose_errors=False)  # which would hold the rule's text
+        limits = LLParserLimits(
+            max_items_in_row=MOST_PARSES,
+            step_max_items=25 * MOST_PARSES,
+            verbose_errors=False,  # which would hold the rule's text
+        )
         self._start = LLMatcher(
             spellings.tokenizer, _lark(rule, forced, self.any_order), log_level=0, limits=limits
         )

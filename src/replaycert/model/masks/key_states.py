@@ -70,6 +70,16 @@ class KeyState:
             return [one for each in scalars for one in each.listed or () if one.startswith(text)]
         return None
 
+    def barred_keys(self) -> list[bytes] | None:
+        """The only keys that the open one may not become, if there is a list of that."""
+        frame = self.reading.frame
+        if frame is None:
+            return None
+        for shape in frame.objects:
+            if _takes_others(shape, frame) and not shape.patterned:
+                return [*frame.keys, *(key for key, each in shape.named.items() if not each.shapes)]
+        return None
+
     def keys_left(self) -> list[bytes]:
         """The named keys that may come next, in the schema's order."""
         frame, text = self.reading.frame, self.reading.text

@@ -1,6 +1,7 @@
 """The mask that lets each key of a JSON object come once, and `}` only after the required ones."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -64,13 +65,23 @@ class Keys:
             return allowed.copy(), np.flatnonzero(allowed).tolist()
         texts = state.only_texts()
         if texts is not None:
-            rests = [text[len(begun) :] for text in texts]
-            kept = allowed & spellings.beginning_any(rests)
-            closers = [token for rest in rests for token in spellings.quoting.get(rest, ())]
-            closers = [token for token in closers if allowed[token]]
-            return kept, closers
-        doubtful = spellings.quotes
-        if stage == "key" and frame:
-            repeats = [key[len(begun) :] for key in frame.keys if key.startswith(begun)]
-            doubtful = doubtful | spellings.beginning_any(repeats)
-        return allowed.copy(), np.flatnonzero(allowed & doubtful).tolist()
+            rests = _rests(texts, begun)
+            kept, doubtful = allowed & spellings.beginning_any(rests), self._closing(rests)
+        else:
+            kept, doubtful = allowed.copy(), spellings.quotes
+        if texts is None and stage == "key" and frame:
+            barred = state.barred_keys()
+            if barred is None:
+                doubtful = doubtful | spellings.beginning_any(_rests(frame.keys, begun))
+            else:
+                doubtful = spellings.past_a_key | self._closing(_rests(barred, begun))
+        return kept, np.flatnonzero(allowed & doubtful).tolist()
+
+    def _closing(self, rests: list[bytes]) -> Mask:
+        """The tokens that begin with one of these ends of a string."""
+        quoting = self._spellings.quoting
+        return self._spellings.mask_of([each for rest in rests for each in quoting.get(rest, ())])
+
+
+def _rests(texts: Iterable[bytes], begun: bytes) -> list[bytes]:
+    return [text[len(begun) :] for text in texts if text.startswith(begun)]

@@ -17,7 +17,12 @@ MOST_ALTERNATIVES = 2048
 MOST_SHAPES = 20_000
 """Past either, further choices are left to the validator."""
 SCALARS = "string", "number", "integer", "boolean", "null"
+ANY_SCALAR = {"type": SCALARS}
 ON_A_STRING = "pattern", "format", "minLength"
+SHAPING = frozenset(
+    {"type", "const", "enum", *ON_A_STRING, "prefixItems", "items", "minItems"}
+    | {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
+)
 KINDS = {str: "string", float: "number", int: "integer", bool: "boolean", type(None): "null"}
 
 Matches = Callable[[str, bytes], bool]
@@ -80,13 +85,17 @@ class Shapes:
         self._values: dict[frozenset[int], Value] = {}
         self._waiting: list[tuple[Value, list[Any]]] = []
         self._literals: dict[int, JsonObject] = {}
+        self._merged: dict[frozenset[int], list[Shape]] = {}
         self._count = 0
         self.anything = self._value([])
         self.root = self._value([schema])
         while self._waiting:
             value, parts = self._waiting.pop()
             for merged in self._alternatives(parts):
-                value.shapes += self._shapes(merged)
+                key = frozenset(id(part) for part in merged if not SHAPING.isdisjoint(part))
+                if key not in self._merged:  # so that all the pointers to a part share its shapes
+                    self._merged[key] = list(self._shapes(merged))
+                value.shapes += self._merged[key]
             self._count += len(value.shapes)
         self._drop_the_impossible()
 
@@ -127,7 +136,7 @@ class Shapes:
         for values in _listings(part):
             literals = [self._literal(each) for each in values if type(each) not in KINDS]
             if literals:
-                beside.append([{"type": SCALARS}, *literals])
+                beside.append([ANY_SCALAR, *literals])
         return beside
 
     def _literal(self, value: Any) -> JsonObject:

@@ -104,6 +104,12 @@ class Spellings:
     def quotes(self) -> Mask:
         return self.mask_of([token for tokens in self.quoting.values() for token in tokens])
 
+    @cached_property
+    def past_a_key(self) -> Mask:
+        """Tokens that could close a JSON key and begin its value."""
+        quotes = np.flatnonzero(self.quotes).tolist()
+        return self.mask_of([each for each in quotes if re.search(rb'"\s*:\s*\S', self.of[each])])
+
     def beginning_any(self, texts: list[bytes]) -> Mask:
         """The tokens that one of these texts begins with."""
         starts = {text[:size] for text in texts for size in range(1, len(text) + 1)}
