@@ -65,7 +65,6 @@ class Benchmark:
         return {
             "run_id": outcome.run_id,
             "status": outcome.status,
-            "reason": outcome.reason,
             "tier": outcome.tier,
             "reason": outcome.reason,
             "detail": outcome.detail,
