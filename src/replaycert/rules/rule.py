@@ -121,13 +121,12 @@ class Rule(Record, frozen=True, kw_only=True):
             raise BadInput("`one_of` needs at least one string, and none may be blank")
         if sum(map(len, one_of)) > MAX_CHOICE_CHARACTERS:
             raise BadInput(f"`one_of` may hold {MAX_CHOICE_CHARACTERS:,} characters in all")
-        if all(map(self.has_stop, one_of)):
+        if not self.choices:
             raise BadInput("no reply can keep this rule: `stop` bans every string of `one_of`")
 
     def _conflict(self) -> Conflict | None:
         if self.one_of is not None:
-            left = [each for each in self.one_of if not self.has_stop(each)]
-            return conflict_in_choices(left, self.banned_in)
+            return conflict_in_choices(self.choices, self.banned_in)
         if self.regex is not None:
             return conflict_in_regex(self.regex, self.banned_in)
         if self.json_schema is not None:

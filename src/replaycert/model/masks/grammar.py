@@ -125,9 +125,7 @@ def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None) -> str:
         schema = json.dumps({**any_order.schema, "x-guidance": _style(rule.json_schema or {})})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
     if rule.one_of is not None:
-        # Banned strings stay, so that a ban never changes the choice.
-        listed = [each for each in dict.fromkeys(rule.one_of) if not rule.has_stop(each)]
-        body = " | ".join(map(_literal, listed))
+        body = " | ".join(map(_literal, rule.choices))
     elif rule.regex is None:
         body = "/(?s:.*)/"
     else:
