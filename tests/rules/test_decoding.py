@@ -120,4 +120,4 @@ def test_forced_text_is_checked_in_one_pass(runtime, monkeypatch):
         lambda asked, writes: passes.append(asked) or advance(asked, writes),
     )
     assert runtime.certify(SENTENCE, action=action).status == "certified"
-    assert len(passes) == 2  # in the second, FP32 catches up with the tokens that were kept
+    assert len(passes) == 1

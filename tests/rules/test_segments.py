@@ -181,7 +181,7 @@ def test_no_tier_writes_before_the_open_segment(tokens, first_written, runtime, 
 @pytest.mark.usefixtures("later_tier", "every_word")
 def test_one_that_did_would_be_caught(runtime, released, monkeypatch):
     monkeypatch.setattr(
-        rule_executor, "Window", lambda d, start, stuck: Window(d, start - 1, stuck)
+        rule_executor, "Window", lambda d, start, *rest: Window(d, start - 1, *rest)
     )
     outcome = runtime.run(NO_RED)
     assert (outcome.status, outcome.reason) == ("failed_closed", "segment")

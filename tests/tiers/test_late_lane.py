@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from replaycert import Runtime
-from replaycert.engine.lane import Lane
+from replaycert.engine.lane import Lane, advance
+from replaycert.engine.state import State
 from replaycert.tiers import late_lane
 from replaycert.tiers.reply_objective import ReplyObjective
 from tests import tiny
+from tests.bits import same_bits
 from tests.rules.asking import FLAG, PET, ROOMY, ask
 
 CELLS = PET, ask(True, json_schema=FLAG, max_tokens=16)
@@ -25,7 +27,7 @@ def runtime(tmp_path_factory):
 def test_it_proposes_the_same_without_the_executors_rows(cell, runtime, monkeypatch):
     helped = runtime.run(cell)
     assert (helped.status, helped.tier) == ("committed", 1)
-    monkeypatch.setattr(Lane, "unwritten", lambda *_: {})
+    monkeypatch.setattr(Lane, "recent", lambda *_: {})
     assert runtime.run(cell).action == helped.action
 
 
@@ -65,3 +67,30 @@ def test_after_a_reading_has_misled_it_the_whole_head_is_read(runtime, monkeypat
     monkeypatch.setattr(late_lane._Row, "take", blind)
     outcome = runtime.run(PET)
     assert (outcome.status, outcome.tier) == ("committed", 1)
+
+
+def test_a_steered_step_takes_no_whole_pass_of_its_own(runtime, monkeypatch):
+    cell, passes, run = ask(regex="[0-9]{8}"), [], State.run
+    runtime.run(cell)  # so that its baseline is kept
+
+    def counted(state, *rows):
+        passes.append(any(each.midway is None for each in rows))
+        return run(state, *rows)
+
+    monkeypatch.setattr(State, "run", counted)
+    outcome = runtime.run(cell)
+    assert len(outcome.action.steps) >= 6
+    assert passes.count(True) <= len(outcome.reply_ids) + 2
+
+
+def test_a_step_without_its_write_has_the_same_bits_from_midway(runtime):
+    engine, ids = runtime._engine, [7, 8]
+    state = State(engine, engine.client(), (0, 5, 6), runtime._source.abi(ROOMY, for_rule=True))
+    for port, is_late in ((0, False), (-3, True)):
+        lane, write = Lane(state, "bf16", watches=True), np.zeros(state.abi.shape[1:], np.float32)
+        write[port] = 0.01
+        advance([(lane, ids)], {0: write, 1: write})
+        short = lane.row_without_write(ids, 1)
+        found, expected = state.run(short, lane.rows(ids, {}, 1, 1))
+        assert (short.midway is not None) == is_late
+        assert same_bits(found.logits, expected.logits)

@@ -33,6 +33,8 @@ from replaycert.rules.cuts import can_cut, leaves_a_number_open
 from replaycert.rules.stand_ins import is_inside_a_word
 from replaycert.wire.v1 import Ids
 
+FREE_ROWS = 8
+"""A pass of so many costs about as much as one of a single row."""
 NUMBER_LOOKAHEAD = 12
 """For so many tokens at most, the model is heard out on a number that it was steered away from."""
 
@@ -80,20 +82,30 @@ class Decoding:
         while self._goes_on(limit) or any(len(t.leads) < len(self.cursor.ids) for t in self._every):
             self.advance(limit)
 
+    def run_past(self, steps: int) -> None:
+        """Until so many are clear, or one of them is not. The same passes begin on what follows."""
+        step, limit = len(self.cursor.ids), self.obey.rule.max_tokens
+        if self._goes_on(limit) and step in self.writes and self.unwritten.has(step):
+            self._expect(step)
+        while self.clear < steps and not (self.is_stuck or self.has_ended):
+            self.advance(limit)
+
     def advance(self, limit: int) -> None:
-        """One pass. The serving precision checks drafts, and the others catch up later."""
+        """One pass. The serving precision checks drafts, and the others mostly catch up later."""
         cursor, serving, goes_on = self.cursor, self._serving, self._goes_on(limit)
         known = cursor.ids[:] if goes_on else cursor.ids[:-1]
         guessed = (
             serving.lane.guessing(lambda: self._drafts.guess(cursor, limit)) if goes_on else ()
         )
         behind = [track for track in self._every if len(track.leads) <= len(known)]
-        asked = [(t.lane, [*known, *guessed] if t is serving else known) for t in behind]
+        followed = guessed[: self._worth_following(guessed)]
+        asked = [(t.lane, [*known, *(guessed if t is serving else followed)]) for t in behind]
         found = dict(zip(behind, advance(asked, self.writes), strict=True))
         if goes_on:
             self._say(found.pop(serving), guessed, limit)
         for track, steps in found.items():
-            track.note(steps)
+            track.note([step for step in steps if step.number < len(cursor.ids)])
+            track.lane.rewind(len(cursor.ids))
         while self.is_stuck and all(
             self.obey.is_clear(track.leads[self.clear].size) for track in self.tracks.values()
         ):
@@ -132,6 +144,10 @@ class Decoding:
         best = int(self.unwritten.at(step).argmax())
         says_a_ban = cursor.allowed(step)[best] and cursor.is_banned(step, best)
         return math.inf if says_a_ban else self._push_of_a_choice
+
+    def resists_forced_text(self, step: int) -> bool:
+        """Whether this step's token is forced and follows a write, so that more may well miss."""
+        return step - 1 in self.writes and self.cursor.forced_token(step) is not None
 
     def restart_checks(self) -> None:
         """Every lane but the serving one starts again from the snapshot.
@@ -190,6 +206,33 @@ class Decoding:
         if self.cursor.ending and self.obey.is_clear(self._serving.leads[-1].size):
             return self.cursor.ending
         return "miss" if self.is_stuck else "open"
+
+    def _expect(self, step: int) -> None:
+        """Guess the token that a write to the next step is for, and then the draft after it."""
+        cursor = self.cursor
+        token = cursor.forced_token()
+        if token is None:
+            token = self._substitution.choose(step).token
+        if token is None:
+            return
+        self._drafts.hint = ()
+        cursor.take(token)
+        if cursor.ending is None:
+            draft = self._drafts.guess(cursor, self.obey.rule.max_tokens)
+            self._drafts.hint = (*cursor.ids, *draft, token)  # a hint's last token is never read
+        cursor.rewind(step)
+
+    def _worth_following(self, guessed: Ids) -> int:
+        """How many guessed tokens the other lanes read too.
+
+        A step that misses waits for them, and under a form that is often. Their rows would
+        otherwise need a pass of their own.
+        """
+        said, others = len(self.cursor.ids), len(self._every) - 1
+        written = max(self.writes, default=-1) + 1 - said
+        if self.subject.rule.form is None or not self.state.client.has_spare_rows:
+            return max(written, 0)
+        return max(written, 1, (FREE_ROWS - 1 - len(guessed)) // others - 1)
 
     def _goes_on(self, limit: int) -> bool:
         has_missed = any(not self.obey.is_clear(lead.size) for lead in self._serving.leads[-1:])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.rows import Context, Floats, Result, Rows, Site
+from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
 from replaycert.engine.state import State
 from replaycert.engine.tree import port_writes
 from replaycert.wire.v1 import Ids
@@ -30,11 +30,13 @@ class Step(NamedTuple):
     """How often each port's write was applied, and then at how many it changed with no write."""
 
 
-class Unwritten(NamedTuple):
-    """A step with no write of its own."""
+class Ran(NamedTuple):
+    """What is kept of a step, so that it can be run again with other writes to the late ports."""
 
-    below: Floats  # [hidden], at the lowest of the late ports
+    below: Floats  # [hidden], at the lowest of those, before any write there
     logits: Floats
+    writes: Writes
+    """The lane's, when it ran the step."""
 
 
 class Lane:
@@ -50,8 +52,8 @@ class Lane:
         self._held = {0: state.snapshots[precision]}
         self.writes: Writes = {}
         """What the steps that it holds were run with."""
-        self._recent: dict[Ids, tuple[Unwritten, Writes]] = {}
-        """The last steps that it ran, drafts too, by the tokens before each. Finders read them."""
+        self._recent: dict[Ids, Ran] = {}
+        """The last steps that it ran, drafts too, by the tokens before each."""
         self._owner = object()
         self.owners: frozenset[object] = frozenset()
         """Of all the rows that it has read above the snapshot."""
@@ -87,17 +89,28 @@ class Lane:
         other.rewind(step)
         return other
 
-    def unwritten(self, start: int, earlier: Writes) -> dict[Ids, Unwritten]:
+    def recent(self, start: int, earlier: Writes) -> dict[Ids, Ran]:
         """The steps from `start` on that it has lately run with the `earlier` writes alone."""
-        found = {}
-        for ids, (step, writes) in self._recent.items():
-            if len(ids) >= start and first_change(writes, earlier, len(ids) + 1) > len(ids):
-                found[ids] = step
-        return {
-            ids: step
-            for ids, step in found.items()
-            if all(ids[:each] in found for each in range(start, len(ids)))
+        found = {
+            ids: ran
+            for ids, ran in self._recent.items()
+            if start <= len(ids) < first_change(ran.writes, earlier, len(ids) + 1)
         }
+        return {
+            ids: ran
+            for ids, ran in found.items()
+            if all(ids[:step] in found for step in range(start, len(ids)))
+        }
+
+    def row_without_write(self, ids: Sequence[int], step: int) -> Rows:
+        """Of a step that it has run. If that wrote only to the late ports, it takes up there."""
+        rows, late = self.rows(ids, {}, step, 1), self.state.abi.late
+        ran = self._recent.get(tuple(ids[:step]))
+        if ran is None or first_change(ran.writes, self.writes, step) < step:
+            return rows
+        if step in ran.writes and ran.writes[step][: -late.ports].any():
+            return rows
+        return rows.but(midway=Midway(late.layers[0], ran.below[None]))
 
     def follow(
         self, ids: list[int], writes: Writes, guess: Callable[[], Ids] = tuple
@@ -151,14 +164,14 @@ class Lane:
         return list(map(Step, range(first, self.size), result.logits, counts))
 
     def _note_recent(self, first: int, result: Result) -> None:
-        below = result.captured.get(Site(self.state.abi.late.layers[0]))
+        below = result.captured.get(Site(self.state.abi.late.layers[0] - 1, "output"))
         if below is None or not self.state.resumes:
             return
         said = result.kept.ids[len(self.state.prompt_ids) :]
         recent = self._recent.items()
         self._recent = {ids: each for ids, each in recent if 0 < first - len(ids) <= STEPS_HELD}
-        for step, found in enumerate(map(Unwritten, below, result.logits), first):
-            self._recent[said[:step]] = found, self.writes
+        for row, logits in enumerate(result.logits):
+            self._recent[said[: first + row]] = Ran(below[row], logits, self.writes)
 
 
 def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list[list[Step]]:

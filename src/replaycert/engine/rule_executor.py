@@ -50,10 +50,13 @@ class RuleExecutor(Executor):
             if self._goes_on and first_proposal is not None:
                 yield self._try("offered", first_proposal)
             stuck = None if is_whole else missed
+            is_forced = (
+                self._goes_on and not is_whole and self._decoding.resists_forced_text(missed)
+            )
             for tier, finder in enumerate(finders, start=1):
                 if self._goes_on and self.audit.tier == tier - 1:
                     start = (stuck or 0) - (STEPS_BACK if tier > 1 else 0)
-                    self.window = Window(self._decoding, max(start, self._closed), stuck)
+                    self.window = Window(self._decoding, max(start, self._closed), stuck, is_forced)
                     probe = Probe(self.audit.terms, tier, self.window.room)
                     yield from self._run_tier(tier, finder, probe)
 
@@ -102,12 +105,21 @@ class RuleExecutor(Executor):
 
     def _judge_proposal(self, proposal: Proposal, rng: bytes) -> Logged:
         """Its rows are computed again, and must hold through the step that missed."""
-        (decoding, start, stuck), before = self.window, self._before(rng)
+        (decoding, start, stuck, _), before = self.window, self._before(rng)
         decoding.rewrite(start, proposal.action)
         if self._own_finder_has_run:  # it could have written to any lane's blocks
             decoding.restart_checks()
-        decoding.run(None if stuck is None else 1 + max([stuck, *decoding.writes]))
         action = decoding.action()
+        steps = None if stuck is None else 1 + max([stuck, *decoding.writes])
+        if steps:
+            decoding.run_past(steps)
+            if decoding.clear >= steps and len(decoding.cursor.ids) > steps:
+                replayed = decoding.replayed(_salt(), stop=steps)
+                trial = self._trial("finder", proposal.tier, action, replayed, before).trial
+                if self._passes(trial, action):
+                    return self._log(Admitted(trial.stamp, trial.after, steps))
+            decoding.rewind(steps)  # what is logged may not depend on how far the drafts went
+        decoding.run(steps)
         tried = self._trial("finder", proposal.tier, action, decoding.replayed(_salt()), before)
         is_last = decoding.has_ended and proposal.tier == self.audit.highest_tier
         if is_last or not self._passes(tried.trial, action):

@@ -22,6 +22,9 @@ class Unwritten:
         """Only the first steps stand, with their writes. That fixes the next step's logits too."""
         self._kept = {step: each for step, each in self._kept.items() if step <= steps}
 
+    def has(self, step: int) -> bool:
+        return step in self._kept
+
     def at(self, step: int) -> Floats:
         return self.at_each([step])[0]
 
@@ -30,7 +33,7 @@ class Unwritten:
         lane, found = self._lane, {step: self._kept.get(step) for step in steps}
         missing = [step for step in steps if found[step] is None]
         near = [step for step in missing if lane.resumable(step) == step]
-        results = lane.state.run(*(lane.rows(self._ids, {}, step, 1) for step in near))
+        results = lane.state.run(*(lane.row_without_write(self._ids, step) for step in near))
         computed = {step: each.logits[0] for step, each in zip(near, results, strict=True)}
         for step in missing:
             if step not in computed:

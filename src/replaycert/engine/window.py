@@ -20,6 +20,8 @@ class Window(NamedTuple):
     start: int = 0
     stuck: int | None = None
     """The step that missed. With none, the window is the whole reply."""
+    is_forced: bool = False
+    """Whether it goes on through the forced text after that step, which may take a whole pass."""
 
     @property
     def earlier(self) -> dict[int, Floats]:
@@ -29,7 +31,9 @@ class Window(NamedTuple):
     @property
     def room(self) -> Room:
         obey = self.decoding.obey
-        stop = obey.rule.max_tokens if self.stuck is None else self.stuck + 1 + FORCED_STEPS
+        stop = obey.rule.max_tokens
+        if self.stuck is not None:
+            stop = self.stuck + 1 + (FORCED_STEPS if self.is_forced else 0)
         spent = sum(
             float(np.square(each, dtype=np.float64).sum()) for each in self.earlier.values()
         )

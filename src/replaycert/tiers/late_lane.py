@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from replaycert.abi.action import Array
-from replaycert.engine.lane import Lane, Step, Unwritten, Writes, confirmed
+from replaycert.engine.lane import Lane, Step, Writes, confirmed
 from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, Rows, Site
 from replaycert.engine.tree import port_writes
 from replaycert.model.masks.spellings import Mask
@@ -26,8 +26,8 @@ SAFETY = 1.0
 
 
 class _Row:
-    def __init__(self, unwritten: Unwritten) -> None:
-        self.below, self.unwritten = unwritten
+    def __init__(self, below: Floats, unwritten: Floats) -> None:
+        self.below, self.unwritten = below, unwritten
         self.aims: set[int] = set()
         self.refer_to(self.unwritten)
 
@@ -60,7 +60,8 @@ class LateLane:
         """`lane` is the executor's, and holds the steps before `start`."""
         self._lane, self._start, self._earlier = lane.fork(start), start, earlier
         self._state, self._abi = lane.state, lane.state.abi.late
-        self._rows = {ids: _Row(each) for ids, each in lane.unwritten(start, earlier).items()}
+        recent = lane.recent(start, earlier).items()
+        self._rows = {ids: _Row(ran.below, ran.logits) for ids, ran in recent}
         """By the tokens before each step."""
         self.reads_whole_head = False
         self._writes: Writes = {}
@@ -129,9 +130,8 @@ class LateLane:
         site, count = Site(self._abi.layers[0]), len(ids) + 1 - self._start
         rows = self._lane.rows(ids, self._earlier, self._start, count)
         [result] = self._state.run(rows.but(captures=[site]))
-        for place, found in enumerate(map(Unwritten, result.captured[site], result.logits)):
-            if ids[: self._start + place] not in self._rows:
-                self._rows[ids[: self._start + place]] = _Row(found)
+        for place, row in enumerate(map(_Row, result.captured[site], result.logits)):
+            self._rows.setdefault(ids[: self._start + place], row)
 
     def _run_above(self, ids: Ids) -> tuple[Ids, Integers, Result]:
         tokens = np.unique(np.concatenate([row.tokens for row in self._rows_through(ids)]))

@@ -76,8 +76,6 @@ class _Path:
         if tier == 1 and window.stuck is not None and self._state.resumes:
             lane = window.decoding.tracks[precision].lane
             self._late = LateLane(lane, window.start, window.earlier)
-        self._is_in_forced_text = False
-        """Whether the rule forced the token of the step that missed."""
 
     def read(self, values: Array, whole: bool) -> Reading:
         cursor, writes = (
@@ -143,10 +141,6 @@ class _Path:
             has_missed = not whole and not all(map(self._obey.is_clear, self._leads))
             if (is_past or has_missed) and not self._choice.plan and cursor.forced_token() is None:
                 break  # what follows is not settled
-            if len(cursor.ids) == self._stuck:
-                self._is_in_forced_text = cursor.forced_token() is not None
-            elif is_past and self._late and not self._is_in_forced_text:
-                break  # it would take a whole pass, and the executor's next will show any miss
             if not cursor.allowed().any():
                 return False
             logits = next(steps).logits
