@@ -23,7 +23,8 @@ class Script:
     def __init__(self, **rule):
         limits = {"max_tokens": MAX_TOKENS, "max_energy": MAX_ENERGY}
         cell = Cell.parse({"prompt": "p", "rule": limits | (rule or {"never": ["red dog"]})})
-        public = RuleTerms("masks", (END.id,), MAX_TOKENS, MAX_ENERGY, cell.rule.form is None)
+        may_be_cut, max_push = cell.rule.form is None, cell.rule.most_push
+        public = RuleTerms("masks", (END.id,), MAX_TOKENS, MAX_ENERGY, may_be_cut, max_push)
         self.subject = replace(records.SUBJECT, cell=cell, candidate_ids=())
         self.terms = replace(records.TERMS, subject=self.subject.digest, shape=None, rule=public)
 

@@ -150,25 +150,25 @@ def test_a_forced_call_and_the_turn_after_it(http, client, model, say):
 
 
 @pytest.mark.parametrize(
-    ("choice", "banned", "finish_reason"),
-    [("auto", '"ye', "tool_calls"), ("auto", "name", "stop"), ("required", '"ye', "tool_calls")],
+    ("choice", "key", "finish_reason"),
+    [("auto", "zq", "tool_calls"), ("auto", "nb", "stop"), ("required", "nb", "tool_calls")],
 )
 def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
-    http, say, choice, banned, finish_reason
+    http, say, choice, key, finish_reason
 ):
-    schema = {"$ref": "#/$defs/a", "$defs": {"a": {"const": {"ye": 1}}}}
+    """The tiny model puts one of these keys above a call's `name`, and the other below it."""
+    schema = {"$ref": "#/$defs/a", "$defs": {"a": {"const": {key: 1}}}}
     reply = say(
         tools=[{"type": "function", "function": {"name": "off"}}],
         tool_choice=choice,
         response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
-        extra_body={"bad_words": [banned]},
         max_tokens=48,
     )
     [said], given = reply.choices, logged(http, reply).subject.cell.prompt_text
     assert (json.dumps(schema) in given) == (choice == "auto")
     assert said.finish_reason == finish_reason
     if finish_reason == "stop":
-        assert json.loads(said.message.content) == {"ye": 1}
+        assert json.loads(said.message.content) == {key: 1}
     else:
         assert said.message.tool_calls[0].function.name == "off"
 
