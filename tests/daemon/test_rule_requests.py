@@ -19,6 +19,7 @@ from tests.tiny import HIDDEN
 
 STEERED = {"prompt": PROMPT, "rule": {"never": ["grey"], "max_tokens": 3}}
 KEPT = {"prompt": PROMPT, "rule": {"never": ["zzz"], "max_tokens": 3}}
+TARGET = {"prompt": PROMPT, "target": "grey"}
 LONG = {"prompt": PROMPT, "chat": True, "rule": {"never": ["grey"], "max_tokens": 60}}
 
 
@@ -74,6 +75,19 @@ def test_an_abstention_and_a_rejection_are_proved_without_their_replies(http, cl
     for size in (1, 1e30):
         rejected = client.run(KEPT, action=Action(np.full((1, 3, HIDDEN), size), steps=[0]))
         assert (rejected.status, rejected.text) == ("rejected", None)
+
+
+def test_an_action_for_some_of_the_ports_is_proved_to_be_the_one_given(client):
+    outcome = client.run(KEPT, action=Action(np.full((1, 1, HIDDEN), 1e-6), (2,), [0]))
+    assert (outcome.status, outcome.action.layers) == ("committed", (1, 2, 3))
+    assert outcome.action.values.any(axis=(0, 2)).tolist() == [False, True, False]
+
+
+def test_a_protocol_whose_ports_suit_only_rules_is_served(model, tmp_path):
+    protocol = load_protocol("default").extend(name="late", layers=[2, 3])
+    with in_thread(model, tmp_path / "store", first=protocol) as http:
+        assert http.post("/v1/run", json=KEPT).json()["action"]["layers"] == [2, 3]
+        assert "a target has 3 ports" in http.post("/v1/run", json=TARGET).text
 
 
 def test_the_validators_refusal_reloads_nothing(http, client, monkeypatch):
