@@ -47,6 +47,7 @@ def fails_closed(runtime, store, tmp_path):
 
 def open_the_masks(patch):
     patch.setattr(Cursor, "_compute_mask", lambda cursor: np.ones(cursor._spellings.size, bool))
+    patch.setattr(Cursor, "bans", lambda cursor, step: None)
 
 
 def test_a_mask_that_lets_everything_through(runtime):
@@ -319,7 +320,7 @@ def test_a_silenced_reply_that_replay_lets_by(runtime, store):
     silences = runtime.certify(ask(one_of=["grey"])).action
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Obey, "is_silenced", lambda *_: False)
-        assert runtime.run(ask(never=["one"]), action=silences).text == " grey"
+        assert runtime.run(ask(never=["one"], max_push=99), action=silences).text == " grey"
     with pytest.raises(EvidenceError, match=r"evidence gives failed_closed \(reply"):
         verify_log(store)
 

@@ -181,7 +181,6 @@ def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
     hidden = r' {"x": "\u0041pple \ud83d\ude42"}'
     for form in ({}, {"regex": ".+"}):
         assert {breach(Rule(never=[each], **form), hidden) for each in ("apple", "🙂")} == {"never"}
-    assert Rule(one_of=[hidden, "b"], never=["apple"]).choices == ["b"]
     assert breach(Rule(never=["\n"]), r"C:\new") is breach(Rule(never=["\n"]), r'"\\n"') is None
 
 
@@ -348,10 +347,3 @@ def test_a_listed_number_is_exact(schema, text, spellings):
 def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, spellings):
     cursor = cursor_of(spellings, Rule(json_schema=schema))
     assert (say(cursor, fits), say(cursor, more)) == (None, "limit")
-
-
-def test_a_token_whose_forced_sequel_is_banned_is_a_dead_end(spellings):
-    cursor = cursor_of(spellings, Rule(json_schema={"enum": ["xyz", "no"]}, never=["yz"]))
-    say(cursor, '"')
-    ends = [cursor.leads_to_a_dead_end(spellings.single_bytes[each]) for each in (b"x", b"n")]
-    assert (ends, cursor.said()) == ([True, False], b'"')

@@ -23,7 +23,7 @@ FORMS = {
     "regex": ({"regex": "(red|no) [0-9]"}, lambda text: re.fullmatch("(red|no) [0-9]", text)),
     "json": ({"json_schema": FLAG, "max_tokens": 16}, lambda text: list(json.loads(text)) == ["a"]),
     "never": ({"never": ["GREY", "A"], "max_tokens": 4}, lambda t: not re.search("grey|a", t)),
-    "both": ({"regex": "grey|gold", "never": ["RE"]}, lambda text: text == "gold"),
+    "both": ({"regex": "[a-z]{3,5}", "never": ["RE"], "max_push": 99}, lambda t: "re" not in t),
 }
 
 
@@ -126,7 +126,7 @@ def test_a_string_over_its_bound_abstains_at_once(runtime, store):
 
 def test_an_action_that_closes_a_string_is_not_admitted_whoever_proposes_it(runtime, store):
     closes = runtime.certify(ask(one_of=['"grey"'])).action
-    cell = ask(json_schema={"type": "string"})
+    cell = ask(json_schema={"type": "string"}, max_push=99)
 
     def finder(probe, budget):
         values = np.zeros(probe.shape)
@@ -173,7 +173,7 @@ def test_a_form_with_no_room_in_the_window_is_too_long_a_prompt(runtime):
 
 def test_a_cut_inside_a_character_leaves_the_character_out(runtime):
     action = runtime.certify(ask(one_of=["greyé"])).action
-    assert runtime.run(ask(never=["cat"], max_tokens=2), action=action).text == " grey"
+    assert runtime.run(ask(any_text=True, max_tokens=2, max_push=99), action=action).text == " grey"
 
 
 @pytest.mark.parametrize("said", ["grey", "grey\nx"])

@@ -146,7 +146,7 @@ def test_a_ban_holds_across_segments(runtime, released):
 
 @pytest.mark.usefixtures("every_word")
 def test_the_validator_judges_all_the_text_so_far(runtime, released, monkeypatch):
-    monkeypatch.setattr(Cursor, "_compute_mask", lambda own: np.ones(own._spellings.size, bool))
+    monkeypatch.setattr(Cursor, "bans", lambda cursor, step: None)
     outcome = runtime.run(ask(never=["one small"]))
     assert (outcome.status, outcome.reason) == ("abstained", "validator")
     assert released(outcome.run_id).texts == [" grey", " one"]

@@ -29,7 +29,7 @@ def test_a_word_is_known_by_its_end_and_dropped_from_its_start(runtime, store):
     assert (dropped, outcome.text.split()[:2]) == (" one small", ["grey", token.strip()])
     assert token.strip() in WORDS
     assert 0 < outcome.steered[0].push <= FAR
-    assert verify_log(store, replay=True).replay == {"exact": 1}
+    assert verify_log(store, replay=True).replayed == {"exact": 1}
 
 
 def test_past_the_limit_it_abstains_with_no_search(runtime, store):
@@ -38,10 +38,10 @@ def test_past_the_limit_it_abstains_with_no_search(runtime, store):
     outcome = runtime.run(ask(never=["grey"], max_tokens=1, max_push=math.nextafter(push, 0)))
     assert (outcome.status, outcome.reason, outcome.tier) == ("abstained", "push", 0)
     assert f"step 0 needs {push:.2f}" in outcome.detail
-    assert verify_log(store, replay=True).replay == {"exact": 3}
+    assert verify_log(store, replay=True).replayed == {"exact": 3}
 
 
-def test_an_earlier_word_gives_way_where_that_is_the_lesser_push(runtime):
+def test_an_earlier_word_gives_way_where_that_is_the_lesser_push(runtime, store):
     """`certify` and a form keep the whole reply open."""
     form = {"regex": "[a-z ]{1,200}", "max_tokens": 40}
     plain = runtime.unsteered(ask(any_text=True), 5).split()
@@ -53,7 +53,7 @@ def test_an_earlier_word_gives_way_where_that_is_the_lesser_push(runtime):
     limit = (pushes[hardest] + min(pushes[:hardest])) / 2
     assert min(pushes[:hardest]) < limit < pushes[hardest]
     outcome = runtime.run(ask(never_words=[plain[hardest]], max_push=limit, **form))
-    _, reply = last_trial(runtime.store, outcome.run_id)
+    _, reply = last_trial(store, outcome.run_id)
     assert reply.dropped[0].step < hardest
     assert plain[hardest] in reply.dropped[0].text.split()[1:]
 
@@ -135,4 +135,4 @@ def test_whatever_is_banned_a_run_commits_without_it_or_abstains(
             assert runtime.commit(certified.run_id).text == outcome.text
         else:
             assert outcome.status == certified.status == "abstained"
-    assert verify_log(store, replay=True).replay == {"exact": 2}
+    assert verify_log(store, replay=True).replayed == {"exact": 2}

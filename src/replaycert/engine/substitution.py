@@ -6,7 +6,7 @@ that step. It is infinite where no push would do: inside a word, and among fixed
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
 from replaycert.rules.json_place import JsonReader
 from replaycert.rules.stand_ins import is_inside_a_word
+from replaycert.wire.v1 import Ids
 from replaycert.wire.v3 import MOST_UNDONE
 
 SUBSTITUTES = 64
@@ -77,10 +78,11 @@ class Substitution:
         start, price = word, cost(word)
         cursor.drop(word, said[word:])
         if self._is_free(word, said[word]) and self.choose(word).push > self._most_push:
-            for earlier in self._words_before(word, floor):
+            for earlier in self._words_before(word, floor, said):
                 if cost(earlier) + COST_OF_GOING_FURTHER > self._credit:
                     break
-                if self._substitute(earlier, said[earlier]).push <= self._most_push:
+                token, push = self._substitute(earlier, said[earlier])
+                if token is not None and push <= self._most_push and self._are_plain([token]):
                     cursor.drop(earlier, said[earlier:])
                     start, price = earlier, cost(earlier) + COST_OF_GOING_FURTHER
                     break
@@ -147,17 +149,23 @@ class Substitution:
         is_the_callers = not step and is_inside_a_word(cursor.grammar.begun, said)
         return -1 if is_the_callers else step
 
-    def _words_before(self, word: int, floor: int) -> Iterator[int]:
-        """The steps at which they begin, last first, as far as the text is free."""
+    def _words_before(self, word: int, floor: int, said: Ids) -> Iterator[int]:
+        """The steps at which they begin, last first, as far as the text is free and plain."""
         cursor, found = self._cursor, 0
         for step in range(word - 1, floor - 1, -1):
             token = cursor.ids[step]
-            if found == WORDS_BACK or not self._is_free(step, token):
+            is_plain = self._are_plain(said[step : max(word + 1, len(said) - 1)])
+            if found == WORDS_BACK or not (is_plain and self._is_free(step, token)):
                 return
             spelling = self._spellings.of[token]
             if _has_letter(spelling) and not is_inside_a_word(self._before(step), spelling):
                 found += 1
                 yield step
+
+    def _are_plain(self, tokens: Sequence[int]) -> bool:
+        """Whether they hold no name and no number. A way round one of those is an invention."""
+        text = b"".join(map(self._spellings.text_of, tokens)).decode(errors="ignore")
+        return not any(each.isupper() or each.isdigit() for each in text)
 
     def _is_free(self, step: int, token: int) -> bool:
         """Whether the form leaves the word that this token begins to the model."""
