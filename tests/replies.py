@@ -41,13 +41,24 @@ class Script:
         return Logged(Admitted(records.stamp(tier, self.terms), CLEAN, steps))
 
     def trial(
-        self, source, text, ending="token", *, tier=0, steps=(), push=0.01, lead=1.0, own=b"?"
+        self,
+        source,
+        text,
+        ending="token",
+        *,
+        tier=0,
+        steps=(),
+        push=0.01,
+        lead=1.0,
+        own=b"?",
+        **pushes,
     ):
         tokens = [Token(2 + len(word), f" {word}".encode()) for word in text.split()]
         tokens += [END] if ending == "token" else []
         action = Action(np.full((len(steps), 3, 4), push), None, steps)
         instead = tuple(Token(0, own) for step in steps if step < len(tokens))
-        reply = Reply(b"r" * 32, tuple(tokens), ending, instead)
+        reply = Reply(b"r" * 32, tuple(tokens), ending, instead, 3, (0.0,) * len(instead))
+        reply = replace(reply, **pushes)
         replay = Replay(leads=(lead,) * len(tokens), fired=(*[len(instead)] * 3, 0))
         stamp, name = records.stamp(tier, self.terms), self.subject.name_of(action)
         trial = Trial(

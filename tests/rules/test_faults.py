@@ -59,9 +59,10 @@ def test_a_mask_that_lets_everything_through(runtime):
 
 
 def test_an_open_mask_that_did_no_harm_shows_in_a_replay(runtime, store):
+    ends_there = runtime.certify(ask(one_of=["grey one"], chat=False)).action
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        assert runtime.run(NO_CAT).status == "committed"
+        assert runtime.run(ask(regex="grey one"), action=ends_there).status == "committed"
     assert any("masks" in each for each in verify_log(store).not_checked)
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)
@@ -245,7 +246,7 @@ def test_a_write_at_a_step_that_is_not_recorded(layer, runtime, fails_closed, mo
 def test_a_secret_write_away_from_the_ports_shows_in_a_replay(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         write_in_secret(patch, Site(3, "output"))
-        assert runtime.run(NO_CAT).status == "committed"
+        assert runtime.run(ask(any_text=True, max_tokens=4)).status == "committed"
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)
 

@@ -3,7 +3,6 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 

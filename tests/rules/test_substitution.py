@@ -5,8 +5,14 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from replaycert import Cell, Runtime, verify_log
+from replaycert.audit.run_audit import RunAudit
+from replaycert.audit.start import check_start
+from replaycert.certs.reply import Dropped
+from replaycert.errors import EvidenceError
+from tests.replies import END, Script
 from tests.rules.asking import ROOMY, ask, last_trial
 from tests.tiny import WORDS
 
@@ -71,7 +77,7 @@ def test_a_supplied_action_is_held_to_the_limit(runtime):
     ("text", "rule"),
     [
         ("greyish", {"never": ["grey one"]}),
-        ("grey one smal", {"never_words": ["small"]}),
+        ("grey one smalt.", {"never_words": ["small"]}),
         ("grey ones", {"never_words": ["one"]}),
         ("red", {"regex": "grey|red", "never": ["grey"]}),
         ("red", {"one_of": ["grey", "red"], "never": ["grey"]}),
@@ -80,7 +86,7 @@ def test_a_supplied_action_is_held_to_the_limit(runtime):
 def test_no_limit_lets_an_action_garble_or_change_a_choice(runtime, text, rule):
     action = action_that_says(runtime, text)
     unbanned = {key: each for key, each in rule.items() if not key.startswith("never")}
-    form = {"regex": "[a-z ]+"} if not unbanned else {}
+    form = {"regex": "[a-z .]+"} if not unbanned else {}
     assert runtime.run(ask(max_tokens=24, max_push=FAR, **form, **unbanned), action=action).text
     outcome = runtime.run(ask(max_tokens=24, max_push=FAR, **form, **rule), action=action)
     assert (outcome.status, outcome.reason) == ("rejected", "push")
@@ -91,7 +97,7 @@ def test_no_limit_lets_an_action_garble_or_change_a_choice(runtime, text, rule):
     "form",
     [
         {"one_of": ["grey", "red"]},
-        {"regex": "(grey|red) [a-z]+"},
+        {"regex": "(grey|red)!"},
         {"json_schema": {"enum": ["grey", "red"]}},
     ],
 )
@@ -115,7 +121,7 @@ def test_a_word_that_the_caller_began_is_not_finished_otherwise(runtime):
 
 def test_no_segment_ends_inside_a_phrase_that_may_be_banned(runtime):
     outcome = runtime.run(ask(never=["grey one small"], max_tokens=4, max_push=FAR))
-    assert outcome.text.startswith("grey one ")
+    assert outcome.text.startswith(" grey one ")
     assert swaps(outcome)[0][0][0] == " small"
 
 
@@ -136,3 +142,31 @@ def test_whatever_is_banned_a_run_commits_without_it_or_abstains(
         else:
             assert outcome.status == certified.status == "abstained"
     assert verify_log(store, replay=True).replayed == {"exact": 2}
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "measured", "verdict"),
+    [
+        ("supplied", "a cat", {"pushes": (3.0,)}, ("certified", None)),
+        ("supplied", "a cat", {"pushes": (3.01,)}, ("rejected", "push")),
+        ("supplied", "a cat", {"pushes": ()}, ("failed_closed", "reply")),
+        ("supplied", "a cat", {"dropped": (Dropped(3, (END,)),)}, ("failed_closed", "reply")),
+        ("supplied", "red dogs", {"pushes": (1.0,)}, ("abstained", "push")),
+        ("finder", "a cat", {"pushes": (math.inf,)}, ("abstained", "push")),
+    ],
+)
+def test_the_run_audit_judges_what_was_measured(source, text, measured, verdict):
+    script, tier = Script(), int(source == "finder")
+    audit = RunAudit(script.terms, script.terms.binding, script.subject)
+    trial = script.trial(source, text, tier=tier, steps=[1], **measured)
+    for logged in (script.restored(), *[script.opened()] * tier, trial):
+        audit.see(logged.event, logged.action, logged.reply)
+    assert (audit.verdict.status, audit.verdict.reason) == verdict
+
+
+def test_the_public_limit_must_be_the_rules_own():
+    script = Script()
+    check_start(script.terms, script.subject)
+    laxer = replace(script.terms, rule=replace(script.terms.rule, max_push=4.0))
+    with pytest.raises(EvidenceError, match="binding"):
+        check_start(laxer, script.subject)

@@ -127,7 +127,12 @@ class Cursor:
         return other
 
     def forced_token(self, step: int | None = None) -> int | None:
-        """The longest allowed token, if all the others are only its beginnings."""
+        """The longest allowed token, unless it is banned or another is not a beginning of it."""
+        step = len(self.ids) if step is None else step
+        token = self._only_way_on(step)
+        return None if token is None or self.is_banned(step, token) else token
+
+    def _only_way_on(self, step: int) -> int | None:
         mask = self.allowed(step)
         if not 0 < np.count_nonzero(mask) <= FEW_TOKENS:
             return None
