@@ -268,7 +268,7 @@ def events_of(folder, entry):
             record_of(folder, "miss", event["miss"], 2)
         if event.get("reply"):
             action = record_of(folder, "writes", event["action"], 2)
-            reply = record_of(folder, "reply", event["reply"]["digest"], 2)
+            reply = record_of(folder, "reply", event["reply"]["digest"], entry["version"])
         elif event["kind"] == "trial" and entry["version"] > 2:
             action = record_of(folder, "writes", event["action"], 2)
         elif event["kind"] == "trial":
