@@ -57,7 +57,7 @@ def _needed_gates(terms: Terms) -> set[Gate]:
     """Those that a witness states in both precisions, so that none passes by its absence."""
     gates: set[Gate] = {"finite", "limits", "exact_zero"}
     if terms.rule:
-        gates.add("obeys")
+        gates |= {"obeys", "push"}
     elif terms.protocol.utility == "emit":
         gates.add("emits")
     if terms.shape and len(terms.shape.lengths) > 1:
