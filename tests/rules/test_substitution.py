@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,9 @@ from replaycert import Cell, Runtime, verify_log
 from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.start import check_start
 from replaycert.certs.reply import Dropped
+from replaycert.engine.substitution import Substitution
 from replaycert.errors import EvidenceError
+from replaycert.model.masks.cursor import Cursor
 from tests.replies import END, Script
 from tests.rules.asking import ROOMY, ask, last_trial
 from tests.tiny import WORDS
@@ -48,7 +51,7 @@ def test_past_the_limit_it_abstains_with_no_search(runtime, store):
 
 
 def test_an_earlier_word_gives_way_where_that_is_the_lesser_push(runtime, store):
-    """`certify` and a form keep the whole reply open."""
+    """A form keeps the whole reply open."""
     form = {"regex": "[a-z ]{1,200}", "max_tokens": 40}
     plain = runtime.unsteered(ask(any_text=True), 5).split()
     pushes = []
@@ -109,6 +112,40 @@ def test_a_ban_on_the_models_own_choice_abstains_and_on_another_changes_nothing(
     assert (outcome.status, outcome.reason) == ("abstained", "push")
 
 
+def measured(engine, said, own, ours, **rule):
+    """After `said`, one byte displaces another that led it by 5."""
+    subject = engine.tokens.subject(ask(joiner="", **rule), bytes(32), "2026-01-01")
+    cursor = Cursor(engine.tokens.grammars.of(subject))
+    spellings = cursor.grammar.spellings
+    for byte in said + ours:
+        cursor.take(spellings.single_bytes[bytes([byte])])
+    logits = np.zeros(spellings.size, np.float32)
+    logits[[spellings.single_bytes[own], spellings.single_bytes[ours]]] = 9, 4
+    substitution = Substitution(cursor, None, FAR)
+    push, displaced = substitution.push(len(said), logits)
+    return math.inf if substitution.garbles(len(said), displaced) else push
+
+
+@pytest.mark.parametrize("choices", [("<", ">"), ("<=", ">="), (",", ":")])
+def test_a_choice_between_marks_is_a_choice(portable_engine, choices):
+    own, ours = (each[:1].encode() for each in choices)
+    rule = {"json_schema": {"enum": [*choices]}, "never": [choices[0]]}
+    assert measured(portable_engine, b'"', own, ours, **rule) == math.inf
+
+
+@pytest.mark.parametrize(("said", "push"), [(b"[", 0), (b'["a:', 5)])
+def test_a_space_is_syntax_only_outside_a_string(portable_engine, said, push):
+    """A number begins with a lone space, so that is the token which its ban displaces."""
+    rule = {"json_schema": {"type": "array"}, "never": ["42"]}
+    assert measured(portable_engine, said, b" ", b"t", **rule) == push
+
+
+@pytest.mark.parametrize(("character", "push"), [("é", math.inf), ("ж", math.inf), ("—", 5)])
+def test_a_word_is_not_cut_before_a_letter_of_several_tokens(portable_engine, character, push):
+    own, rule = character.encode()[:1], {"never": [f"caf{character}"]}
+    assert measured(portable_engine, b"caf", own, b".", **rule) == push
+
+
 def test_a_word_that_the_caller_began_is_not_finished_otherwise(runtime):
     def begun(**rule):
         messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "sky"}]
@@ -151,7 +188,7 @@ def test_whatever_is_banned_a_run_commits_without_it_or_abstains(
         ("supplied", "a cat", {"pushes": (3.01,)}, ("rejected", "push")),
         ("supplied", "a cat", {"pushes": ()}, ("failed_closed", "reply")),
         ("supplied", "a cat", {"dropped": (Dropped(3, (END,)),)}, ("failed_closed", "reply")),
-        ("supplied", "red dogs", {"pushes": (1.0,)}, ("abstained", "push")),
+        ("supplied", "red dug", {"pushes": (1.0,)}, ("abstained", "push")),
         ("finder", "a cat", {"pushes": (math.inf,)}, ("abstained", "push")),
     ],
 )

@@ -30,7 +30,6 @@ from replaycert.engine.unwritten import Unwritten
 from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
-from replaycert.rules.stand_ins import is_inside_a_word
 from replaycert.wire.v1 import Ids
 
 FREE_ROWS = 8
@@ -282,20 +281,10 @@ class Decoding:
         )
 
     def _push(self, step: int) -> float:
-        cursor, grammar = self.cursor, self.cursor.grammar
-        _, push, displaced = self._steered[step]
-        if grammar.rule.one_of is not None:
+        if self.cursor.grammar.rule.one_of is not None:
             return self._push_of_a_choice
-        if grammar.banned is None or displaced == cursor.ids[step]:
-            return push
-        kept = cursor.ids[step:-1] if cursor.ending == "miss" else cursor.ids[step:]
-        before, said = (
-            grammar.begun + cursor.said(step),
-            b"".join(map(grammar.spellings.text_of, kept)),
-        )
-        ends = cursor.ending not in (None, "miss")
-        cuts_a_word = is_inside_a_word(before, grammar.spellings.text_of(displaced))
-        return math.inf if cuts_a_word or grammar.stand_ins.garbles(before, said, ends) else push
+        _, push, displaced = self._steered[step]
+        return math.inf if self._substitution.garbles(step, displaced) else push
 
     @cached_property
     def _push_of_a_choice(self) -> float:

@@ -28,6 +28,9 @@ COST_OF_GOING_FURTHER = 3
 NONSENSE = b"qz", b"Qz", b"QZ"
 """A form that lets a word begin so leaves the word to the model."""
 MARKS = re.compile(rb"[^0-9A-Za-z\x80-\xff]*")
+SYNTAX = re.compile(rb'[][{}",:\s]*')
+REST_OF_A_CHARACTER = b"\xa0" * 2
+"""After the first bytes of a character, these spell one of the same script. Else they are none."""
 
 
 class Substitute(NamedTuple):
@@ -93,7 +96,7 @@ class Substitution:
         """Of the token that was taken at this step, and the token that it displaced."""
         cursor, ours = self._cursor, self._cursor.ids[step]
         allowed = cursor.allowed(step)
-        if cursor.grammar.rule.json_schema is not None and not self._spellings.blanks[ours]:
+        if self._blanks_are_syntax(step) and not self._spellings.blanks[ours]:
             allowed = allowed & ~self._spellings.blanks
         own = best_of(logits, allowed)
         if own == ours or not allowed[ours] or cursor.forced_token(step) is not None:
@@ -102,9 +105,28 @@ class Substitution:
             return math.inf, own
         return _gap(logits, own, ours), own
 
-    def _changes_a_choice(self, step: int, *tokens: int) -> bool:
-        are_marks = all(MARKS.fullmatch(self._spellings.text_of(each)) for each in tokens)
-        return not (are_marks or any(self._is_free(step, each) for each in tokens))
+    def garbles(self, step: int, displaced: int) -> bool:
+        """Whether a ban's write at this step cut a word short, or led to a bad stand-in."""
+        cursor, text_of = self._cursor, self._spellings.text_of
+        if cursor.grammar.banned is None or displaced == cursor.ids[step]:
+            return False
+        kept = cursor.ids[step:-1] if cursor.ending == "miss" else cursor.ids[step:]
+        before, said = self._before(step), b"".join(map(text_of, kept))
+        if (own := text_of(displaced)) and is_inside_a_word(before, own + REST_OF_A_CHARACTER):
+            return True
+        return cursor.grammar.stand_ins.garbles(before, said, cursor.ending not in (None, "miss"))
+
+    def _blanks_are_syntax(self, step: int) -> bool:
+        """Inside a string, a lone space may begin the word that a ban displaces."""
+        grammar = self._cursor.grammar
+        is_json = grammar.rule.json_schema is not None
+        return is_json and not (grammar.banned and self._is_in_a_string(step))
+
+    def _changes_a_choice(self, step: int, own: int, ours: int) -> bool:
+        are_syntax = all(SYNTAX.fullmatch(self._spellings.text_of(each)) for each in (own, ours))
+        if are_syntax and not self._cursor.is_banned(step, own):
+            return False
+        return not (self._is_free(step, own) or self._is_free(step, ours))
 
     def _substitute(self, step: int, displaced: int) -> Substitute:
         """A word gives way only to a word, with the same marks before it."""
@@ -175,12 +197,14 @@ class Substitution:
         if token in self._spellings.ends:
             return False
         marks = _marks(self._spellings.of[token])
-        if rule.json_schema is not None:
-            text = (cursor.said(step) + marks)[len(cursor.grammar.joiner) :]
-            if JsonReader().place(text.decode(errors="ignore")).at != "string":
-                return False
+        if rule.json_schema is not None and not self._is_in_a_string(step, marks):
+            return False
         there = cursor.fork(step)
         return any(there.may_go_on_with(marks + each) for each in NONSENSE)
+
+    def _is_in_a_string(self, step: int, more: bytes = b"") -> bool:
+        text = (self._cursor.said(step) + more)[len(self._cursor.grammar.joiner) :]
+        return JsonReader().place(text.decode(errors="ignore")).at == "string"
 
     def _before(self, step: int) -> bytes:
         return self._cursor.grammar.begun + self._cursor.said(step)
