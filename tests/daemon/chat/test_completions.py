@@ -82,6 +82,14 @@ def test_a_banned_word_is_steered_round_and_not_named(say):
     assert f" {word}" not in reply.to_json()
 
 
+def test_a_refusal_for_push_names_the_limit_and_not_the_word(say):
+    word = say().choices[0].message.content.split()[0]
+    reply = say(extra_body={"bad_words": [word], "max_push": 0})
+    assert reply.replaycert["reason"] == "push"
+    assert reply.choices[0].message.refusal.endswith("`max_push` is 0.")
+    assert f" {word} " not in reply.choices[0].message.refusal
+
+
 def test_a_stop_string_is_certified_and_not_trimmed(http, say):
     own = say().choices[0].message.content
     stop = own[-9:-2]

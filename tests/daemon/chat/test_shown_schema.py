@@ -55,6 +55,11 @@ def test_a_schema_is_checked_before_it_is_outlined():
         given([USER], structured_outputs={"json": {"$ref": "#/nowhere"}})
 
 
+def test_the_outline_shows_how_a_date_is_written():
+    day = {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}
+    assert outline({"properties": {"day": day}}) == '{"day": "YYYY-MM-DD"}'
+
+
 def test_the_outline_of_a_recursive_schema_is_short():
     assert len(outline({"properties": {f"k{n}": {"$ref": "#"} for n in range(30)}})) < 500
 

@@ -173,8 +173,9 @@ def _declined(outcome: Outcome, policy: Policy | None) -> tuple[Choice, Source]:
 
 
 def _refusal(outcome: Outcome) -> str:
-    """The validator's cause holds nothing of the reply. A miss's names a token, so is not given."""
+    """These causes hold nothing of the reply. A miss's names a token, so is not given."""
     explained = f"{REFUSAL}: {outcome.detail}."
-    if outcome.reason == "validator" and outcome.rule and not outcome.rule.banned_in(explained):
+    may_be_given = outcome.reason in ("validator", "push")
+    if may_be_given and outcome.rule and not outcome.rule.banned_in(explained):
         return explained
     return f"{REFUSAL}."

@@ -9,6 +9,8 @@ MOST_DEPTH = 4
 MOST_KEYS = 200
 """At any one depth."""
 ANY = "..."
+DATE = "YYYY-MM-DD"
+"""Without it, a small model begins a date as its prompt does, with the day or the month."""
 
 
 def outline(schema: JsonObject, path: Path = (), room: int = MOST_KEYS) -> str:
@@ -22,4 +24,6 @@ def outline(schema: JsonObject, path: Path = (), room: int = MOST_KEYS) -> str:
     types = [] if named else [part.get("type") for part in parts]
     if "array" in types:
         return f"[{outline(schema, (*path, 0), room)}, {ANY}]"
+    if any(part.get("format") == "date" for part in parts):
+        return as_json(DATE)
     return as_json(ANY) if "string" in types else ANY
