@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from replaycert.certs.gates import Certificate as Certificate
     from replaycert.certs.outcome import Outcome as Outcome
     from replaycert.certs.protocol import Protocol as Protocol
+    from replaycert.certs.sampling import Sampling as Sampling
     from replaycert.client.client import Client as Client
     from replaycert.engine.probe import Probe as Probe
     from replaycert.engine.probe import Search as Search
@@ -62,6 +63,7 @@ _HOMES = {
     "ReplayCertError": "errors",
     "Rule": "rules.rule",
     "Runtime": "runtime.runtime",
+    "Sampling": "certs.sampling",
     "Search": "engine.probe",
     "Standard": "protocols.check.plan",
     "StoreError": "errors",

@@ -50,7 +50,10 @@ target lengths
 study item number
 status reason tier action
 salt cell date prompt_ids candidate_ids | version joiner policy
-prompt messages target candidates chat joiner id | tools chat_template_kwargs rule
+prompt messages target candidates chat joiner id | tools chat_template_kwargs rule | sampling
+| | temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty \
+    seed choice top_logprobs
+| | token logprob
 role content | name tool_calls tool_call_id
 salt text continuation continuation_ids
 kind stamp original before after | largest_logit | software
@@ -71,7 +74,7 @@ scores unsteered reordered zero_differences leads ending fired
 | name arguments
 | digest ending steered energy largest_write | push
 | salt action
-| salt tokens ending instead | version pushes needed_push dropped
+| salt tokens ending instead | version pushes needed_push dropped logprobs alternatives
 | | step tokens
 | salt step precision rival lead
 | id spelling
@@ -710,6 +713,7 @@ def check_reply(terms, subject, trial, writes, reply):
     require("reply", facts["steered"] == len(steps) == len(reply["instead"]))
     if terms["version"] > 2:
         require("reply", len(reply["pushes"]) == len(steps))
+        require("reply", len(reply["logprobs"]) == len(tokens))
         require("reply", facts["push"] == max([reply["needed_push"], *reply["pushes"]]))
         require("reply", all(each["step"] < len(tokens) for each in reply["dropped"]))
     require("reply", facts["energy"] == math.fsum(energies))

@@ -27,7 +27,7 @@ def is_the_reply(
     facts, size = trial.reply, len(reply.tokens)
     if facts != ReplyFacts.of(reply, action) or len(reply.instead) != facts.steered:
         return False
-    if reply.version >= 3 and len(reply.pushes) != facts.steered:
+    if reply.version >= 3 and (len(reply.pushes), len(reply.logprobs)) != (facts.steered, size):
         return False
     if any(each.step >= size for each in reply.dropped):
         return False

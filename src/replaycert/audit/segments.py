@@ -54,6 +54,8 @@ class Segments:
             and reply.tokens[:size] == said.tokens
             and steps == before.steps
             and reply.instead[: len(steps)] == said.instead
+            and reply.logprobs[:size] == said.logprobs
+            and reply.alternatives[:size] == said.alternatives
             and reply.pushes[: len(steps)] == said.pushes
             and tuple(each for each in reply.dropped if each.step < size) == said.dropped
             and action.values[: len(steps)].tobytes() == before.values.tobytes()
@@ -76,6 +78,8 @@ def joined(earlier: Logged | None, segment: Logged) -> Logged:
         instead=said.instead + reply.instead,
         pushes=said.pushes + reply.pushes,
         dropped=(*said.dropped, *dropped),
+        logprobs=said.logprobs + reply.logprobs,
+        alternatives=said.alternatives + reply.alternatives,
     )
     halves = {"fp32": _joined(first.fp32, last.fp32), "bf16": _joined(first.bf16, last.bf16)}
     return Logged(replace(last, reply=ReplyFacts.of(reply, action), **halves), action, reply)

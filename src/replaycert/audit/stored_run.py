@@ -266,6 +266,8 @@ class StoredRun:
             steered=SteeredStep.all_of(reply, action, self.subject) if reply and action else None,
             ending=reply.ending if reply else None,
             policy=self.terms.policy,
+            sampling=subject.cell.sampling if subject else None,
+            logprobs=reply.logprobs or None if reply else None,
         )
 
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
+from replaycert.certs.sampling import Sampling
 from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
 from replaycert.wire import v1, v2, v3
@@ -41,6 +42,8 @@ class Cell(Record, frozen=True, kw_only=True):
     tools: Annotated[Sequence[JsonObject], Meta(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: JsonObject | None = None
     rule: Rule | None = None
+    sampling: Sampling | None = None
+    """Under a rule. With none, decoding is greedy."""
 
     @property
     def forces_joiner(self) -> bool:
@@ -140,7 +143,11 @@ class Cell(Record, frozen=True, kw_only=True):
         # Empty is the same as absent, and must be stored alike.
         settings = cell.chat_template_kwargs or None
         cell = replace(cell, tools=cell.tools or None, chat_template_kwargs=settings)
+        if cell.sampling == Sampling():
+            cell = replace(cell, sampling=None)
         cell._check_prompt()
+        if cell.rule is None and cell.sampling:
+            raise BadInput("a target is fixed, so `sampling` needs a rule, such as `any_text`")
         if cell.rule is None:
             cell._check_answers()
         elif cell.target or cell.candidates:

@@ -10,6 +10,7 @@ from replaycert.certs.gates import Certificate
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Ending, Reply
+from replaycert.certs.sampling import Sampling
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import Record
@@ -81,6 +82,10 @@ class Outcome(Record, frozen=True, kw_only=True):
     ending: Ending | None = None
     """How a committed reply ended."""
     policy: PolicyTerms | None = None
+    sampling: Sampling | None = None
+    """With the seed that was drawn, if none was given."""
+    logprobs: tuple[float, ...] | None = None
+    """One for each of `reply_ids`, as steered."""
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""

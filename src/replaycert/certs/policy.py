@@ -12,6 +12,8 @@ def require_kept(subject: Subject, protocol: Protocol) -> None:
         return
     require_whole_reply(protocol)
     policy, rule = subject.policy.policy, subject.cell.rule
+    if subject.cell.sampling and subject.cell.sampling.top_logprobs:
+        raise BadInput("no gate judges the tokens of `top_logprobs`, so a policy refuses it")
     if rule is not None:
         if not policy.is_kept_under(rule):
             raise BadInput(f"the rule is looser than the policy {policy.name!r}")

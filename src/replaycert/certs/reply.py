@@ -43,6 +43,13 @@ class Dropped(Record, frozen=True):
         return b"".join(token.spelling for token in self.tokens).decode(errors="backslashreplace")
 
 
+class Alternative(Record, frozen=True):
+    """One of a step's best tokens. No gate has judged it."""
+
+    token: Token
+    logprob: float
+
+
 class Reply(Record, frozen=True):
     """Its salt is its own, since a caller knows the subject's before the reply is released."""
 
@@ -61,6 +68,10 @@ class Reply(Record, frozen=True):
     needed_push: float = 0.0
     """If it missed at a step with no write, the least push that could take it on."""
     dropped: tuple[Dropped, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    """Of each token as it was steered, by the serving precision's logits, with no sampling."""
+    alternatives: tuple[tuple[Alternative, ...], ...] = ()
+    """For each token, if `top_logprobs` asks for any."""
 
     @property
     def blob(self) -> bytes:

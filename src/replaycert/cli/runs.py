@@ -15,6 +15,7 @@ from replaycert.terminal.chat_options import ChatOptions, chat_options
 from replaycert.terminal.output import EXIT_CODES, print_json
 from replaycert.terminal.records import with_records
 from replaycert.terminal.rule_options import RULE_FLAGS, RuleOptions, rule_options
+from replaycert.terminal.sampling_options import SamplingOptions, sampling_options
 
 if TYPE_CHECKING:
     from replaycert.abi.action import Action
@@ -36,6 +37,7 @@ search_options = options.together(
         "--candidate", "candidates", multiple=True, help="A rival answer. Give one flag for each."
     ),
     rule_options,
+    sampling_options,
     click.option("--joiner", help="The text between prompt and answer, if not the usual."),
     click.option("--action", type=options.FILE, help="Check this action file; do not search."),
     click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
@@ -68,6 +70,7 @@ class SearchOptions:
     target: str | None
     candidates: tuple[str, ...]
     rule_options: RuleOptions
+    sampling_options: SamplingOptions
     joiner: str | None
     action: Path | None
     first_proposal: Path | None
@@ -99,6 +102,7 @@ class SearchOptions:
             candidates=self.candidates,
             joiner=self.joiner,
             rule=rule,
+            sampling=self.sampling_options.sampling(),
         )
         added = self.conversation
         return Cell.parse(cell).with_chat(added.system, added.read_tools(), added.read_kwargs())

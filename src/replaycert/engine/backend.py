@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from replaycert.certs.terms import Environment
 from replaycert.engine.rows import Context, Floats, Gradient, Rows
 
@@ -43,6 +46,11 @@ class Backend(Protocol):
         """The same, unless it has been written. Only `rehashes` need read all of it again."""
 
     def logsumexp(self, logits: Floats) -> Floats: ...
+
+    def exp(self, numbers: Floats) -> Floats: ...
+
+    def gumbel(self, bits: NDArray[np.uint32]) -> Floats:
+        """Standard Gumbel noise, from uniform bits."""
 
     def environment(self, threads: int) -> Environment: ...
 

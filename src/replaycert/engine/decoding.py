@@ -21,6 +21,7 @@ from replaycert.engine.drafts import Drafts
 from replaycert.engine.lane import Step, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.likeliest_choice import likeliest_choice
+from replaycert.engine.logprobs import Logprobs, logprobs_of
 from replaycert.engine.replay import Replayed
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import Baseline, State
@@ -62,9 +63,12 @@ class Decoding:
         self._serving = self.tracks[obey.protocol.serving]
         self._every = [*self.tracks.values(), *([self.final] if self.final else [])]
         self._drafts = Drafts(state.prompt_ids, state.client, hint)
-        self.unwritten = Unwritten(self._serving.lane, cursor.ids)
+        self.unwritten = Unwritten(self._serving.lane, cursor)
         self._substitution = Substitution(cursor, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
+        self._logprobs: list[Logprobs] = []
+        self.is_planned = subject.rule.one_of is not None and state.sampler.is_greedy
+        """Whether a string of `one_of` is chosen whole, and not token by token."""
 
     @property
     def is_stuck(self) -> bool:
@@ -119,13 +123,14 @@ class Decoding:
             track.rewind(steps)
         self.clear = min(self.clear, steps)
         self.unwritten.rewind(steps)
+        del self._logprobs[steps:]
         self._steered = {step: each for step, each in self._steered.items() if step < steps}
 
     def back_up(self, floor: int) -> int:
         """From the last step, which missed, to the start of any banned word. Returns that step."""
         cursor = self.cursor
         step = len(cursor.ids) - 1
-        if cursor.grammar.banned is None or cursor.grammar.rule.one_of is not None:
+        if cursor.grammar.banned is None or self.is_planned:
             return step
         start = self._substitution.back_up(step, floor, self.writes)
         if start in cursor.dropped:
@@ -138,7 +143,7 @@ class Decoding:
         cursor = self.cursor
         if cursor.grammar.banned is None:
             return 0.0
-        if cursor.grammar.rule.one_of is None:
+        if not self.is_planned:
             return self._substitution.choose(step).push
         best = int(self.unwritten.at(step).argmax())
         says_a_ban = cursor.allowed(step)[best] and cursor.is_banned(step, best)
@@ -242,13 +247,17 @@ class Decoding:
         for step in confirmed(steps, cursor.ids, guessed):
             serving.note([step])
             cursor.take(serving.leads[-1].best)
+            self._logprobs.append(logprobs_of(self.state, step.logits, cursor.ids[-1]))
             if step.number not in self.writes:
                 self.unwritten.note(step.number, step.logits)
             if not self._goes_on(limit):
                 break
         written = [n for n in range(said, len(cursor.ids)) if n in self.writes]
         for n, logits in zip(written, self.unwritten.at_each(written), strict=True):
-            self._steered[n] = _Steered(int(logits.argmax()), *self._substitution.push(n, logits))
+            scores = self.state.sampler.scores(cursor, n, logits, is_written=False)
+            self._steered[n] = _Steered(
+                int(scores.argmax()), *self._substitution.push(n, logits, scores)
+            )
         serving.lane.rewind(len(cursor.ids))
         last = len(cursor.ids) - 1
         if cursor.ending and last in self.writes:
@@ -256,8 +265,8 @@ class Decoding:
             if self.obey.is_silenced(
                 final_step, self.action(last)
             ):  # so its end is forbidden there
-                logits = steps[last - steps[0].number].logits
-                serving.leads[-1] = lead_of(logits, cursor.allowed(last) & ~cursor.enders(last))
+                scores = serving.scores(steps[last - steps[0].number])
+                serving.leads[-1] = lead_of(scores, cursor.allowed(last) & ~cursor.enders(last))
 
     def _reply(self, salt: bytes, steps: range, ending: Ending) -> Reply:
         cursor, spell = self.cursor, self.cursor.grammar.spellings.token
@@ -271,6 +280,7 @@ class Decoding:
             for step in steps
             for each in cursor.dropped.get(step, ())
         )
+        logprobs = self._logprobs[steps.start : steps.stop]
         is_unaided = ending == "miss" and steps[-1] not in self.writes
         return replace(
             reply,
@@ -278,10 +288,12 @@ class Decoding:
             pushes=tuple(map(self._push, written)),
             needed_push=self.needed_push(steps[-1]) if is_unaided else 0.0,
             dropped=dropped,
+            logprobs=tuple(each.said for each in logprobs),
+            alternatives=tuple(each.best for each in logprobs if each.best),
         )
 
     def _push(self, step: int) -> float:
-        if self.cursor.grammar.rule.one_of is not None:
+        if self.is_planned:
             return self._push_of_a_choice
         _, push, displaced = self._steered[step]
         return math.inf if self._substitution.garbles(step, displaced) else push

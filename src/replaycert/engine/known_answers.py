@@ -20,6 +20,7 @@ from replaycert.model.panels import pack
 KNOWN_ANSWERS = {
     "elementwise": "c2bcc2ee2a0951623d292facbd885d77",
     "passes": "5a9f2298a2a86397fff9a0e2482f47ab",
+    "sampling": "7af93b841e9bd497b4c24e341c7549e2",
     "torch": "686517b600619ae191365f3fc897dc5f",
 }
 WIDTH, TOKENS = 84, 45
@@ -41,7 +42,7 @@ def sample(*shape: int, seed: int = 0) -> Floats:
 
 def answers(kernels: Library) -> dict[str, str]:
     with kernels.standard_rounding():
-        found = _elementwise(kernels), _passes(kernels), _torch()
+        found = _elementwise(kernels), _passes(kernels), _sampling(kernels), _torch()
     joined = (b"".join(map(np.ndarray.tobytes, each)) for each in found)
     return {
         name: blake3(data).hexdigest()[:32]
@@ -97,6 +98,13 @@ def _passes(kernels: Library) -> list[Floats]:
                 context = result.kept
                 found.append(result.logits)
     return found
+
+
+def _sampling(kernels: Library) -> list[Floats]:
+    """NumPy promises that a bit generator's raw stream never changes."""
+    drawn = np.random.Philox(key=[1, 2], counter=[0, 3, 0, 0]).random_raw(50).astype("<u8")
+    bits = np.array([0, 2**32 - 1, *drawn.view("<u4")], np.uint32)
+    return [kernels.gumbel(bits), kernels.exp(sample(37) * np.float32(20))]
 
 
 def _small_program(precision: Precision) -> Program:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment
@@ -101,6 +102,12 @@ class PortableBackend:
 
     def logsumexp(self, logits: Floats) -> Floats:
         return self._library.logsumexp(logits)
+
+    def exp(self, numbers: Floats) -> Floats:
+        return self._library.exp(numbers)
+
+    def gumbel(self, bits: NDArray[np.uint32]) -> Floats:
+        return self._library.gumbel(bits)
 
     def environment(self, threads: int) -> Environment:
         return PORTABLE

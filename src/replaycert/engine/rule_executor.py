@@ -44,7 +44,7 @@ class RuleExecutor(Executor):
     def _search(self, finders: Sequence[Finder], first_proposal: Action | None) -> Steps:
         """Each step that misses has all the tiers afresh, unless one search covers the reply."""
         rule, has_own_finder = self.subject.rule, any(t.is_custom for t in self.protocol.tiers)
-        is_whole = first_proposal is not None or has_own_finder or rule.one_of is not None
+        is_whole = first_proposal is not None or has_own_finder or self._decoding.is_planned
         while self._goes_on and not self.audit.tier:
             missed = yield from self._decode(in_segments=not is_whole and rule.form is None)
             if self._goes_on and first_proposal is not None:

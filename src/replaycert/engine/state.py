@@ -10,9 +10,11 @@ from replaycert.abi.abi import Abi
 from replaycert.abi.action import Array
 from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import PRECISIONS, Precision
+from replaycert.certs.sampling import Sampling
 from replaycert.engine.engine import Engine
 from replaycert.engine.memo import Memo
 from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
+from replaycert.engine.sampler import Sampler
 from replaycert.engine.scheduler import Client
 from replaycert.engine.tree import Tree
 from replaycert.lazy import cached_property
@@ -35,8 +37,16 @@ class Baseline(NamedTuple):
 class State:
     """One run's. A snapshot holds the prompt up to its last token, which phase 0 writes to."""
 
-    def __init__(self, engine: Engine, client: Client, prompt_ids: Ids, abi: Abi) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        client: Client,
+        prompt_ids: Ids,
+        abi: Abi,
+        sampling: Sampling | None = None,
+    ) -> None:
         self.engine, self.client, self.prompt_ids, self.abi = engine, client, prompt_ids, abi
+        self.sampler = Sampler(sampling, prompt_ids, engine.backend)
         self.prefixes = engine.prefixes
         self.memo = engine.derived if engine.is_portable else Memo()
         """Stock code can be hooked for a while, so nothing that it gave outlasts its run."""

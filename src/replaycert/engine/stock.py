@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 import torch
 from blake3 import blake3
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -125,6 +126,12 @@ class StockBackend:
 
     def logsumexp(self, logits: Floats) -> Floats:
         return np.asarray(scipy.special.logsumexp(logits, axis=-1), np.float32)
+
+    def exp(self, numbers: Floats) -> Floats:
+        return np.exp(numbers)
+
+    def gumbel(self, bits: NDArray[np.uint32]) -> Floats:
+        return np.asarray(-np.log(-np.log((bits + 0.5) / 2**32)), np.float32)
 
     def environment(self, threads: int) -> Environment:
         return local_environment(self.models["fp32"], threads)

@@ -1,7 +1,8 @@
 """What is said in place of a banned word: where the reply goes back to, and how hard it is pushed.
 
 The push of a token is the logit of the best that the form allows less its own, with no write at
-that step. It is infinite where no push would do: inside a word, and among fixed alternatives.
+that step. The model's own token has none, though it was drawn. It is infinite where no push
+would do: inside a word, and among fixed alternatives.
 """
 
 import math
@@ -50,7 +51,7 @@ class Substitution:
 
     def own(self, step: int) -> int:
         """The model's choice among the tokens that the form allows."""
-        return best_of(self._unwritten.at(step), self._cursor.allowed(step))
+        return best_of(self._unwritten.scores(step), self._cursor.allowed(step))
 
     def choose(self, step: int) -> Substitute:
         """The model's own token, or if that is banned, the best that can take its place."""
@@ -92,18 +93,18 @@ class Substitution:
         self._credit -= price
         return start
 
-    def push(self, step: int, logits: Floats) -> tuple[float, int]:
+    def push(self, step: int, logits: Floats, scores: Floats) -> tuple[float, int]:
         """Of the token that was taken at this step, and the token that it displaced."""
         cursor, ours = self._cursor, self._cursor.ids[step]
         allowed = cursor.allowed(step)
         if self._blanks_are_syntax(step) and not self._spellings.blanks[ours]:
             allowed = allowed & ~self._spellings.blanks
-        own = best_of(logits, allowed)
+        own = best_of(scores, allowed)
         if own == ours or not allowed[ours] or cursor.forced_token(step) is not None:
             return 0.0, ours
         if cursor.grammar.banned and self._changes_a_choice(step, own, ours):
             return math.inf, own
-        return _gap(logits, own, ours), own
+        return _gap(logits, best_of(logits, allowed), ours), own
 
     def garbles(self, step: int, displaced: int) -> bool:
         """Whether a ban's write at this step cut a word short, or led to a bad stand-in."""
@@ -129,7 +130,7 @@ class Substitution:
         return not (self._is_free(step, own) or self._is_free(step, ours))
 
     def _substitute(self, step: int, displaced: int) -> Substitute:
-        """A word gives way only to a word, with the same marks before it."""
+        """It is the least push, and is not drawn. A word gives way only to one with its marks."""
         cursor, logits = self._cursor, self._unwritten.at(step)
         if not self._is_free(step, displaced):
             return NO_SUBSTITUTE
@@ -143,7 +144,7 @@ class Substitution:
             scores[token], other = -np.inf, self._spellings.of[token]
             is_alike = _has_letter(other) and _marks(other).strip() == _marks(spelling).strip()
             if token != displaced and (is_alike or not is_word) and self._may_begin(step, token):
-                return Substitute(token, _gap(logits, self.own(step), token))
+                return Substitute(token, _gap(logits, best_of(logits, allowed), token))
         return NO_SUBSTITUTE
 
     def _may_begin(self, step: int, token: int) -> bool:

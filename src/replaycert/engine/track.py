@@ -10,6 +10,7 @@ from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Token
 from replaycert.engine.lane import Lane, Step, Writes, advance
 from replaycert.engine.leads import Lead, rule_lead
+from replaycert.engine.rows import Floats
 from replaycert.engine.state import State
 from replaycert.model.masks.cursor import Cursor
 
@@ -32,8 +33,14 @@ class Track:
         """A model's own cache may have to run again some that it has."""
         for step in steps:
             if step.number == len(self.leads):
-                self.leads.append(rule_lead(step.logits, self._cursor, step.number, self._margin))
+                self.leads.append(
+                    rule_lead(self.scores(step), self._cursor, step.number, self._margin)
+                )
                 self._fired.append(step.fired)
+
+    def scores(self, step: Step) -> Floats:
+        is_written = step.number in self.lane.writes
+        return self.lane.state.sampler.scores(self._cursor, step.number, step.logits, is_written)
 
     def catch_up(self, writes: Writes) -> None:
         """Alone, through all of the reply."""

@@ -96,6 +96,12 @@ def power(base: Value, exponent: Value) -> Value:
     return exp(log(base.cast("fpext", F64)) * exponent.cast("fpext", F64)).cast("fptrunc", F32)
 
 
+def gumbel(bits: Value) -> Value:
+    """From 32 uniform bits to FP32."""
+    uniform = (bits.cast("uitofp", F64) + 0.5) * 2.0**-32
+    return (-log(-log(uniform))).cast("fptrunc", F32)
+
+
 def in_fp64(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: function(x.cast("fpext", F64)).cast("fptrunc", F32)
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
@@ -48,6 +50,8 @@ def make_subject(
     """With `fits_window`, `max_tokens` is lowered to the room that the prompt leaves."""
     salt = salt or secrets.token_bytes(32)
     cell = Cell.parse(cell)
+    if cell.sampling:
+        cell = replace(cell, sampling=cell.sampling.seeded())
     if cell.conversation:  # not in `Tokens.subject`, which also replays runs that had such a role
         require_known_roles(source.tokens.tokenizer, cell.conversation)
     subject = source.tokens.subject(cell, salt, today(), fits_window=fits_window)

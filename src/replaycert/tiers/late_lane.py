@@ -26,17 +26,17 @@ SAFETY = 1.0
 
 
 class _Row:
-    def __init__(self, below: Floats, unwritten: Floats) -> None:
-        self.below, self.unwritten = below, unwritten
+    def __init__(self, below: Floats, unwritten: Floats, offsets: Floats) -> None:
+        self.below, self.unwritten, self.offsets = below, unwritten, offsets
         self.aims: set[int] = set()
         self.refer_to(self.unwritten)
 
     def refer_to(self, logits: Floats) -> None:
         """These stand in for the logits that are not computed."""
-        count = min(LEADERS, len(logits) - 1)
-        least = np.partition(logits, -count - 1)[-count - 1]
+        count, scores = min(LEADERS, len(logits) - 1), logits + self.offsets
+        least = np.partition(scores, -count - 1)[-count - 1]
         self.reference, self._next_best = logits, float(least)
-        self._leaders = np.flatnonzero(logits > least)
+        self._leaders = np.flatnonzero(scores > least)
         self.logits = logits
         """As they were last read."""
 
@@ -52,7 +52,9 @@ class _Row:
         self.logits[own] = found
         with np.errstate(invalid="ignore"):
             rise = (found - self.reference[own]).max(initial=0)
-        return bool(self._next_best + rise + SAFETY < found.max(initial=-np.inf))
+        return bool(
+            self._next_best + rise + SAFETY < (found + self.offsets[own]).max(initial=-np.inf)
+        )
 
 
 class LateLane:
@@ -61,7 +63,7 @@ class LateLane:
         self._lane, self._start, self._earlier = lane.fork(start), start, earlier
         self._state, self._abi = lane.state, lane.state.abi.late
         recent = lane.recent(start, earlier).items()
-        self._rows = {ids: _Row(ran.below, ran.logits) for ids, ran in recent}
+        self._rows = {ids: self._row(ids, ran.below, ran.logits) for ids, ran in recent}
         """By the tokens before each step."""
         self.reads_whole_head = False
         self._writes: Writes = {}
@@ -100,7 +102,9 @@ class LateLane:
             for step, mask in wanted.items():
                 own = rows[step].tokens
                 places = np.searchsorted(tokens, own)
-                slope = slopes.of_lead(result.logits[step, places], mask[own])
+                slope = slopes.of_lead(
+                    result.logits[step, places] + rows[step].offsets[own], mask[own]
+                )
                 of_logits[:, step, places] = weights[:, step, None] * slope
         pulled = self._state.client.pull_back(*(Gradient(result, each) for each in of_logits))
         return np.array(pulled).swapaxes(1, 2)[:, :count]
@@ -130,8 +134,14 @@ class LateLane:
         site, count = Site(self._abi.layers[0]), len(ids) + 1 - self._start
         rows = self._lane.rows(ids, self._earlier, self._start, count)
         [result] = self._state.run(rows.but(captures=[site]))
-        for place, row in enumerate(map(_Row, result.captured[site], result.logits)):
-            self._rows.setdefault(ids[: self._start + place], row)
+        for place, (below, logits) in enumerate(
+            zip(result.captured[site], result.logits, strict=True)
+        ):
+            said = ids[: self._start + place]
+            self._rows.setdefault(said, self._row(said, below, logits))
+
+    def _row(self, said: Ids, below: Floats, logits: Floats) -> _Row:
+        return _Row(below, logits, self._state.sampler.offsets(said, logits))
 
     def _run_above(self, ids: Ids) -> tuple[Ids, Integers, Result]:
         tokens = np.unique(np.concatenate([row.tokens for row in self._rows_through(ids)]))

@@ -11,7 +11,6 @@ from replaycert.certs.protocol import Precision
 from replaycert.engine.decoding import writes_of
 from replaycert.engine.drafts import Drafts
 from replaycert.engine.lane import first_change
-from replaycert.engine.leads import lead_of
 from replaycert.engine.probe import Query, Reading, reply_action
 from replaycert.engine.rows import Floats, Gradient
 from replaycert.engine.window import Window
@@ -127,7 +126,9 @@ class _Path:
         with np.errstate(all="ignore"):  # a finder may ask about any action
             for step in steps:
                 wanted = self._cursor.grammar.spellings.unpacked(self._wanted[step])
-                slope = slopes.of_lead(result.logits[step - steps[0]], wanted)
+                logits = result.logits[step - steps[0]]
+                offsets = state.sampler.offsets(tuple(self._cursor.ids[: start + step]), logits)
+                slope = slopes.of_lead(logits + offsets, wanted)
                 of_logits[:, step - steps[0]] = weights[:, step, None] * slope
         pulled = state.client.pull_back(*(Gradient(result, each) for each in of_logits))
         return np.array(pulled).swapaxes(1, 2)[:, start + reach - first :]
@@ -151,8 +152,7 @@ class _Path:
                     self._rewind(start)
                     steps = self._lane.follow(cursor.ids, self._writes, self._guess)
                     continue
-            wanted = self._choice.tokens_to_lead(logits, step in self._writes)
-            lead = lead_of(logits, wanted)
+            lead, wanted = self._choice.lead(logits, step in self._writes)
             self._leads.append(lead.size)
             if self._late:
                 self._late.aim_at(cursor.ids, lead.allowed)

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from replaycert.certs.obey import Obey
 from replaycert.engine.lane import Lane
-from replaycert.engine.leads import best_of, lead_of, unbanned
+from replaycert.engine.leads import Lead, best_of, lead_of, unbanned
 from replaycert.engine.likeliest_choice import likeliest_choice, respellings
 from replaycert.engine.rows import Floats
 from replaycert.engine.substitution import Substitution
@@ -29,17 +31,29 @@ class TokenChoice:
         """After each beginning of a reply, the model's best token when that step had no write."""
         self._aims: dict[Ids, int] = {}
         """After each, the one token to steer to, as it was chosen then."""
-        self._aims_at_one = tier == 1 or cursor.grammar.banned is not None
+        self._sampler = lane.state.sampler
+        self._aims_at_one = tier == 1 or cursor.grammar.banned or not self._sampler.is_greedy
         self._obey = obey
-        self.unwritten = Unwritten(lane, cursor.ids)
+        self.unwritten = Unwritten(lane, cursor)
         self._substitution = Substitution(cursor, self.unwritten, cursor.grammar.rule.most_push)
         self._by_first_token: dict[int, Ids] = {}
-        if cursor.grammar.rule.one_of is not None:
+        if cursor.grammar.rule.one_of is not None and self._sampler.is_greedy:
             self.plan = likeliest_choice(lane.state, cursor.grammar, lane.precision)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(cursor.grammar, self.plan)
 
-    def tokens_to_lead(self, logits: Floats, is_written: bool) -> Mask:
+    def lead(self, logits: Floats, is_written: bool) -> tuple[Lead, Mask]:
+        """At the next step: that of the tokens which are to lead, and those tokens."""
+        cursor, step = self._cursor, len(self._cursor.ids)
+        scores = self._sampler.scores(cursor, step, logits, is_written)
+        if not is_written:
+            self.unwritten.note(step, logits)
+        wanted = self._tokens_to_lead(scores, is_written)
+        if not is_written and np.count_nonzero(wanted) == 1:  # as it will stand once it is written
+            scores = self._sampler.scores(cursor, step, logits, is_written=True)
+        return lead_of(scores, wanted), wanted
+
+    def _tokens_to_lead(self, logits: Floats, is_written: bool) -> Mask:
         if self._by_first_token and not self._cursor.ids:
             wanted = self._cursor.grammar.spellings.mask_of(list(self._by_first_token))
             self.plan = self._by_first_token[lead_of(logits, wanted).allowed]
@@ -74,7 +88,6 @@ class TokenChoice:
         if is_written:
             return self._fitting(logits, allowed)
         self._own[said] = best
-        self.unwritten.note(len(said), logits)
         wanted = self._fitting(logits, allowed)
         self._aims[said] = self._aim(logits, wanted)
         is_clear = self._obey.is_clear(lead_of(logits, allowed).size)
@@ -93,6 +106,8 @@ class TokenChoice:
         cursor = self._cursor
         if can_cut(cursor.grammar.rule):
             return self._without_cuts(logits, self._without_padding(allowed))
+        if cursor.grammar.rule.form:
+            return allowed
         own, enders = self._own.get(tuple(cursor.ids)), cursor.enders()
         ends_by_itself = own is not None and allowed[own] and enders[own]
         return allowed if ends_by_itself else allowed & ~enders

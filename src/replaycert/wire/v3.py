@@ -44,8 +44,29 @@ class SaltedPolicy(v2.SaltedPolicy, frozen=True):
     policy: Policy
 
 
+MAX_TOP_LOGPROBS = 20
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Sampling(Stored, frozen=True):
+    temperature: Temperature
+    top_k: v1.Count
+    top_p: Annotated[float, Meta(gt=0, le=1)]
+    min_p: v1.Share
+    presence_penalty: Penalty
+    frequency_penalty: Penalty
+    repetition_penalty: RepetitionPenalty
+    seed: Seed | None
+    choice: v1.Count
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
 class Cell(v2.Cell, frozen=True):
     rule: Rule | None
+    sampling: Sampling | None
 
 
 class Inputs(v2.Inputs, frozen=True):
@@ -95,12 +116,19 @@ class Dropped(Stored, frozen=True):
     tokens: Annotated[tuple[v2.Token, ...], Meta(min_length=1)]
 
 
+class Alternative(Stored, frozen=True):
+    token: v2.Token
+    logprob: float
+
+
 class Reply(v2.Reply, frozen=True):
     ending: Ending  # type: ignore[assignment]
     version: Literal[3]
     pushes: tuple[Push, ...]
     needed_push: Push
     dropped: tuple[Dropped, ...]
+    logprobs: tuple[float, ...]
+    alternatives: tuple[tuple[Alternative, ...], ...]
 
 
 class ReplyFacts(v2.ReplyFacts, frozen=True):

@@ -65,6 +65,7 @@ class Library:
         self._engine = compiler.load(target, addresses)
         os.register_at_fork(after_in_child=self._lose_threads)
         self._run_pass, self._logsumexp = self._bind("run_pass", 1), self._bind("logsumexp", 5)
+        self._exp, self._gumbel = self._bind("exponentials", 3), self._bind("gumbel", 3)
         self._swap_flags = self._bind("swap_flags", 1)
         self.fill_panels = self._bind("fill_panels", 4)
 
@@ -121,6 +122,13 @@ class Library:
         self._logsumexp(address_of(logits), rows, logits.strides[0] // 4, width, address_of(out))
         return out
 
+    def exp(self, numbers: Floats) -> Floats:
+        return _each(self._exp, np.ascontiguousarray(numbers, np.float32))
+
+    def gumbel(self, bits: NDArray[np.uint32]) -> Floats:
+        """Standard Gumbel noise, from uniform bits."""
+        return _each(self._gumbel, np.ascontiguousarray(bits, np.uint32))
+
     @contextmanager
     def standard_rounding(self) -> Iterator[None]:
         """Undo `torch.set_flush_denormal` and its like on this thread, for a while."""
@@ -148,6 +156,12 @@ def library() -> Library:
 @cache
 def _library_for(target: Target) -> Library:
     return Library(target)
+
+
+def _each(kernel: Callable[..., None], given: np.ndarray) -> Floats:
+    out = np.empty(given.shape, np.float32)
+    kernel(address_of(given), given.size, address_of(out))
+    return out
 
 
 def _scratch_bytes(rows: int, blocks: int, width: int) -> int:

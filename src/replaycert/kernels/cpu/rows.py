@@ -22,7 +22,7 @@ Kernel = Callable[[Code, Row, Fields], None]
 
 
 def define(module: Module) -> Any:
-    """`run(row, instruction)`. It also exports `logsumexp`."""
+    """`run(row, instruction)`. It also exports `logsumexp`, `exponentials` and `gumbel`."""
     kernels: dict[Kind, Kernel] = {
         "token": lambda code, row, op: row.locate(op.out).store(0, row.token.cast("sitofp", F32)),
         "position": lambda code, row, op: row.locate(op.out).store(
@@ -56,6 +56,8 @@ def define(module: Module) -> Any:
                 out.store(index, round_to_bf16(out.load(index, code.target.lanes)))
 
     module.function(_logsumexp, "logsumexp")
+    module.function(_exp, "exponentials")
+    module.function(_gumbel, "gumbel")
     return module.function(run)
 
 
@@ -217,6 +219,19 @@ def _logsumexp(code: Code, x: Value, rows: Value, stride: Value, width: Value, o
         total = _wide_sum(code, width, lambda *at: elementary.exp(numbers.load(*at) - largest))
         result = largest.cast("fpext", F64) + elementary.log(total)
         Array(out, "fp32").store(row, result.cast("fptrunc", F32))
+
+
+def _exp(code: Code, x: Value, size: Value, out: Value) -> None:
+    with code.standard_rounding():
+        for index, lanes in code.spans(0, size):
+            Array(out, "fp32").store(index, elementary.exp(Array(x, "fp32").load(index, lanes)))
+
+
+def _gumbel(code: Code, bits: Value, size: Value, out: Value) -> None:
+    with code.standard_rounding():
+        for index, lanes in code.spans(0, size):
+            drawn = Array(bits, "int32").load(index, lanes)
+            Array(out, "fp32").store(index, elementary.gumbel(drawn))
 
 
 def _dot(code: Code, first: Array, second: Array, size: Value) -> Value:
