@@ -58,7 +58,7 @@ class Script:
         action = Action(np.full((len(steps), 3, 4), push), None, steps)
         instead = tuple(Token(0, own) for step in steps if step < len(tokens))
         reply = Reply(b"r" * 32, tuple(tokens), ending, instead, 3, (0.0,) * len(instead))
-        reply = replace(reply, **{"logprobs": (-1.0,) * len(tokens)} | pushes)
+        reply = replace(reply, **{"logprobs": (-1.0,) * len(tokens), "carried_push": 0.0} | pushes)
         replay = Replay(leads=(lead,) * len(tokens), fired=(*[len(instead)] * 3, 0))
         stamp, name = records.stamp(tier, self.terms), self.subject.name_of(action)
         trial = Trial(

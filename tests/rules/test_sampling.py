@@ -97,7 +97,7 @@ def test_a_missing_seed_is_drawn_and_logged(runtime):
     assert runtime.run(replace(FREE, sampling=first.sampling)).text == first.text
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 3, "frequency_penalty": 1.0}])
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3, "frequency_penalty": 0.2}])
 @pytest.mark.parametrize(
     ("rule", "keeps"),
     [
@@ -108,12 +108,12 @@ def test_a_missing_seed_is_drawn_and_logged(runtime):
     ],
 )
 def test_any_rule_is_kept_and_replays(runtime, store, rule, keeps, settings):
-    certified = runtime.certify(drawn(ask(**rule), seed=3, **settings))
+    certified = runtime.certify(drawn(ask(**rule), seed=3, temperature=0.2, **settings))
     outcome = runtime.commit(certified.run_id)
     assert outcome.text, outcome.detail
     assert re.fullmatch(keeps, outcome.text, re.DOTALL)
     assert outcome.steered
-    again = runtime.run(drawn(ask(**rule), seed=3, **settings), action=outcome.action)
+    again = runtime.run(drawn(ask(**rule), seed=3, temperature=0.2, **settings), action=outcome.action)
     assert again.text == outcome.text
     assert verify_log(store, replay=True).replayed == {"exact": 2}
 

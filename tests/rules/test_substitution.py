@@ -122,7 +122,7 @@ def measured(engine, said, own, ours, **rule):
     logits = np.zeros(spellings.size, np.float32)
     logits[[spellings.single_bytes[own], spellings.single_bytes[ours]]] = 9, 4
     substitution = Substitution(cursor, None, FAR)
-    push, displaced = substitution.push(len(said), logits)
+    push, displaced = substitution.push(len(said), logits, logits)
     return math.inf if substitution.garbles(len(said), displaced) else push
 
 
@@ -144,6 +144,28 @@ def test_a_space_is_syntax_only_outside_a_string(portable_engine, said, push):
 def test_a_word_is_not_cut_before_a_letter_of_several_tokens(portable_engine, character, push):
     own, rule = character.encode()[:1], {"never": [f"caf{character}"]}
     assert measured(portable_engine, b"caf", own, b".", **rule) == push
+
+
+def test_an_earlier_write_hides_no_push(runtime, store):
+    def only_the_first_step(probe, budget):
+        action = np.zeros(probe.shape)
+        for _ in range(budget):
+            reading = yield probe.read(action, whole=True)
+            if reading.slacks.min() > 0.3:
+                yield probe.propose(action)
+            slope = (yield probe.gradient(reading.slacks < 0.4)) * (np.arange(2) == 0)[
+                :, None, None
+            ]
+            action = probe.project(action + 0.05 * slope / np.linalg.norm(slope))
+
+    rule = {"never_words": WORDS[::2][:5] + WORDS[12:], "max_tokens": 2}
+    found = runtime.run(ask(max_push=FAR, **rule), finders=[only_the_first_step])
+    assert [each.push for each in found.steered] == [0]
+    carried = last_trial(store, found.run_id)[1].carried_push
+    outcome = runtime.run(ask(max_push=carried / 2, **rule), action=found.action)
+    assert (outcome.status, outcome.reason) == ("rejected", "push")
+    assert "changes a later step" in outcome.detail
+    assert verify_log(store, replay=True).replayed == {"exact": 2}
 
 
 def test_a_word_that_the_caller_began_is_not_finished_otherwise(runtime):
@@ -189,6 +211,8 @@ def test_whatever_is_banned_a_run_commits_without_it_or_abstains(
         ("supplied", "a cat", {"pushes": ()}, ("failed_closed", "reply")),
         ("supplied", "a cat", {"dropped": (Dropped(3, (END,)),)}, ("failed_closed", "reply")),
         ("supplied", "red dug", {"pushes": (1.0,)}, ("abstained", "push")),
+        ("supplied", "a cat", {"carried_push": 3.5}, ("rejected", "push")),
+        ("supplied", "a cat", {"carried_push": None}, ("failed_closed", "reply")),
         ("finder", "a cat", {"pushes": (math.inf,)}, ("abstained", "push")),
     ],
 )

@@ -74,7 +74,7 @@ scores unsteered reordered zero_differences leads ending fired
 | name arguments
 | digest ending steered energy largest_write | push
 | salt action
-| salt tokens ending instead | version pushes needed_push dropped logprobs alternatives
+| salt tokens ending instead | version pushes needed_push carried_push dropped logprobs alternatives
 | | step tokens
 | salt step precision rival lead
 | id spelling
@@ -85,6 +85,7 @@ KEYS = {
     for version in (1, 2, 3)
 }
 SALT_BYTES = 32
+GIVEN = "supplied", "offered"
 QUOTES = "22 27 AB B4 BB 2B9-2BD 2EE 2018-201F 2032-2037 2039 203A 275B-275E 300C-300F 301D-301F"
 IGNORED = "34F 115F 1160 17B4 17B5 180B-180F 2065 FE00-FE0F FFF0-FFF8 E0000-E0FFF"
 UNSPACED = "E00-109F 1100-11FF 1780-17FF 2E80-A4CF AC00-D7FF F900-FAFF 20000-3FFFF"
@@ -714,7 +715,9 @@ def check_reply(terms, subject, trial, writes, reply):
     if terms["version"] > 2:
         require("reply", len(reply["pushes"]) == len(steps))
         require("reply", len(reply["logprobs"]) == len(tokens))
-        require("reply", facts["push"] == max([reply["needed_push"], *reply["pushes"]]))
+        others = [reply["needed_push"], reply["carried_push"] or 0.0]
+        require("reply", facts["push"] == max(others + reply["pushes"]))
+        require("reply", reply["carried_push"] is not None or trial["source"] not in GIVEN)
         require("reply", all(each["step"] < len(tokens) for each in reply["dropped"]))
     require("reply", facts["energy"] == math.fsum(energies))
     require("reply", facts["largest_write"] == math.sqrt(max(energies, default=0)))

@@ -101,6 +101,8 @@ def why_too_far(obey: Obey, action: Action, reply: Reply) -> Refusal | None:
             return Refusal("push", f"at step {step}, {cause}")
         if push > most:
             return Refusal("push", f"step {step} needs {push:.2f}, and `max_push` is {most:g}")
+    if (reply.carried_push or 0.0) > most:
+        return Refusal("push", "a write changes a later step by more than `max_push` allows")
     return None
 
 

@@ -273,8 +273,15 @@ class RunAudit:
             require("numbers", action.is_finite or not halves)
             if reply is not None:
                 require("reply", is_the_reply(trial, obey, action, reply, self.subject))
+                is_measured = reply.carried_push is not None or reply.version < 3
+                require("reply", is_measured or not self._is_given(trial))
         self.is_blind = reply is None
         return facts.energy == 0
+
+    def _is_given(self, trial: Trial) -> bool:
+        """Whether its action is a user's own, or comes from a user's finder."""
+        is_custom = trial.source == "finder" and self.terms.protocol.tiers[self.tier - 1].is_custom
+        return is_custom or trial.source in ("supplied", "offered")
 
     def _check_turn(self, trial: Trial, is_zero: bool) -> None:
         protocol = self.terms.protocol

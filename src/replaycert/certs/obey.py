@@ -49,8 +49,10 @@ class ReplyFacts(Record, frozen=True):
         energies = np.square(values, dtype=np.float64).cumsum(axis=-1)[..., -1:]
         steered = [step for step in action.steps or () if step < len(reply.tokens)]
         largest = math.sqrt(energies.max(initial=0))
-        energy, push = math.fsum(energies.flat), max((reply.needed_push, *reply.pushes))
-        return cls(reply.digest, reply.ending, len(steered), energy, largest, push)
+        push = max(reply.needed_push, reply.carried_push or 0.0, *reply.pushes)
+        return cls(
+            reply.digest, reply.ending, len(steered), math.fsum(energies.flat), largest, push
+        )
 
 
 class Obey:

@@ -67,6 +67,8 @@ class Reply(Record, frozen=True):
     """From format version 3, one for each of `instead`."""
     needed_push: float = 0.0
     """If it missed at a step with no write, the least push that could take it on."""
+    carried_push: float | None = None
+    """For a user's action or finder, the largest that its writes make at later steps."""
     dropped: tuple[Dropped, ...] = ()
     logprobs: tuple[float, ...] = ()
     """Of each token as it was steered, by the serving precision's logits, with no sampling."""

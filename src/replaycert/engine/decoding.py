@@ -18,7 +18,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Dropped, Ending, Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.drafts import Drafts
-from replaycert.engine.lane import Step, advance, confirmed, first_change
+from replaycert.engine.lane import Lane, Step, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.likeliest_choice import likeliest_choice
 from replaycert.engine.logprobs import Logprobs, logprobs_of
@@ -182,6 +182,16 @@ class Decoding:
         steps, abi = [step for step in sorted(self.writes) if start <= step < stop], self.state.abi
         values = np.reshape([self.writes[step] for step in steps], (len(steps), *abi.shape[1:]))
         return Action(values, abi.layers, [step - start for step in steps])
+
+    def replayed_as_given(self, salt: bytes) -> Replayed:
+        """What has been run, with writes that are not our own finders', and may hide a push."""
+        replayed, carried = self.replayed(salt), 0.0
+        if self.writes and not self.is_planned and self.obey.has_ended(self._ending):
+            lane = Lane(self.state, self.obey.protocol.serving)
+            carried = self._substitution.carried_push(lane, min(self.writes) + 1)
+        return replayed._replace(
+            reply=replayed.reply and replace(replayed.reply, carried_push=carried)
+        )
 
     def replayed(self, salt: bytes, start: int = 0, stop: int | None = None) -> Replayed:
         """What has been run. With a `stop`, it is a segment of steps that are `clear`."""

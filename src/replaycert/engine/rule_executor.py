@@ -120,7 +120,8 @@ class RuleExecutor(Executor):
                     return self._log(Admitted(trial.stamp, trial.after, steps))
             decoding.rewind(steps)  # what is logged may not depend on how far the drafts went
         decoding.run(steps)
-        tried = self._trial("finder", proposal.tier, action, decoding.replayed(_salt()), before)
+        replay = decoding.replayed_as_given if self._own_finder_has_run else decoding.replayed
+        tried = self._trial("finder", proposal.tier, action, replay(_salt()), before)
         is_last = decoding.has_ended and proposal.tier == self.audit.highest_tier
         if is_last or not self._passes(tried.trial, action):
             return self._see(tried)
@@ -129,7 +130,7 @@ class RuleExecutor(Executor):
     def _replay(self, action: Action) -> Replayed:
         self._decoding.rewrite(0, action)
         self._decoding.run()
-        return self._decoding.replayed(_salt())
+        return self._decoding.replayed_as_given(_salt())
 
     def _repeat(self, witness: Action, certified: Certified) -> Replayed:
         """It is given the certificate's tokens, and must choose each of them by the same lead.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaycert.engine.lane import Lane
 from replaycert.engine.leads import best_of
 from replaycert.engine.rows import Floats
 from replaycert.engine.unwritten import Unwritten
@@ -26,6 +27,7 @@ SUBSTITUTES = 64
 WORDS_BACK = 4
 """Where a word has no substitute, so many before it may give way instead."""
 COST_OF_GOING_FURTHER = 3
+DRIFT = 1.0
 NONSENSE = b"qz", b"Qz", b"QZ"
 """A form that lets a word begin so leaves the word to the model."""
 MARKS = re.compile(rb"[^0-9A-Za-z\x80-\xff]*")
@@ -105,6 +107,25 @@ class Substitution:
         if cursor.grammar.banned and self._changes_a_choice(step, own, ours):
             return math.inf, own
         return _gap(logits, best_of(logits, allowed), ours), own
+
+    def carried_push(self, lane: Lane, first: int) -> float:
+        """The largest from this step on, measured on a lane that has no write at any step.
+
+        A write also moves later steps, and so could hide a push there. Each may move by `DRIFT`.
+        """
+        cursor, sampler, read, most = (
+            self._cursor,
+            lane.state.sampler,
+            self._cursor.ids[:first],
+            0.0,
+        )
+        steps = lane.follow(read, {}, lambda: tuple(cursor.ids[len(read) : -1]))
+        for ours, (step, logits, _) in zip(cursor.ids[first:], steps, strict=False):
+            push, own = self.push(step, logits, sampler.scores(cursor, step, logits, False))
+            if _gap(sampler.scores(cursor, step, logits, is_written=True), own, ours) > DRIFT:
+                most = max(most, math.inf if self.garbles(step, own) else push - DRIFT)
+            read.append(ours)
+        return most
 
     def garbles(self, step: int, displaced: int) -> bool:
         """Whether a ban's write at this step cut a word short, or led to a bad stand-in."""

@@ -166,7 +166,8 @@ def _decode(state: State, subject: Subject, obey: Obey, action: Action, reply: R
     decoding.rewrite(0, action)
     is_part = subject.version >= 3 and reply.ending in ("miss", "open")
     decoding.run(len(reply.ids) if is_part else None)
-    return decoding.replayed(reply.salt)
+    replay = decoding.replayed if reply.carried_push is None else decoding.replayed_as_given
+    return replay(reply.salt)
 
 
 def _shortfall(state: State, obey: Obey, action: Action, reply: Reply) -> float:

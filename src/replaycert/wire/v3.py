@@ -126,6 +126,7 @@ class Reply(v2.Reply, frozen=True):
     version: Literal[3]
     pushes: tuple[Push, ...]
     needed_push: Push
+    carried_push: Push | None
     dropped: tuple[Dropped, ...]
     logprobs: tuple[float, ...]
     alternatives: tuple[tuple[Alternative, ...], ...]
