@@ -54,7 +54,7 @@ def test_the_papers_64_candidates(runtime):
 
 def test_steered_replies_are_the_same_together_with_drafts_as_alone_without(runtime, monkeypatch):
     text = "The café in Paris opens at nine 🙂, and the café in Rome opens at ten."
-    rules = [{"never": ["Rome", "nine"]}, {"any_text": True, "stop": ["in Rome"]}]
+    rules = [{"never": ["Rome", "nine"], "max_push": 20}, {"any_text": True, "stop": ["in Rome"]}]
     cells = [
         {"prompt": f"Repeat exactly: {text}", "chat": True, "rule": rule | {"max_tokens": 28}}
         for rule in rules

@@ -37,9 +37,10 @@ def test_run_shows_both_replies_and_what_was_steered(cli, asking):
     assert (done.code, done.err, lines[0]) == (0, "", "committed")
     assert lines[1].startswith("without the action grey")
     assert "with the action « red dog» fox" in lines
-    assert "step 0: ' red' instead of ' grey'" in lines
+    assert any(line.startswith("step 0: ' red' instead of ' grey', a push of 0.") for line in lines)
     assert "of at most 100 (reply_energy)" in done.out
-    assert [line.split()[0] for line in lines[-4:]] == ["finite", "limits", "exact_zero", "obeys"]
+    gates = ["finite", "limits", "exact_zero", "obeys", "push"]
+    assert [line.split()[0] for line in lines[-5:]] == gates
 
 
 def test_a_reply_is_shown_only_once_it_is_committed(cli, asking, store):

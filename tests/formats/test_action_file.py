@@ -25,7 +25,7 @@ def test_a_saved_action_keeps_its_bytes_layers_and_model(tmp_path):
         (save({"action": ACTION.values}, {"version": "3"}), "versions 1 and 2, not 3"),
         (save({"action": ACTION.values, "steps": np.arange(3.0)}), "int64, not F64"),
         (save({"action": ACTION.values, "steps": np.arange(2)}), "shape"),
-        (save({"action": ACTION.values}, {"layers": "[1]"}), "length 3"),
+        (save({"action": ACTION.values}, {"layers": "[1]"}), "names 1 layers"),
         (b"GGUF\x03", "a static vector, not an action"),
     ],
     ids=range(10),

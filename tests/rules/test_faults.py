@@ -59,10 +59,12 @@ def test_a_mask_that_lets_everything_through(runtime):
 
 
 def test_an_open_mask_that_did_no_harm_shows_in_a_replay(runtime, store):
-    ends_there = runtime.certify(ask(one_of=["grey one"], chat=False)).action
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        assert runtime.run(ask(regex="grey one"), action=ends_there).status == "committed"
+        assert (
+            runtime.run(ask(stop=["dog"], any_text=True, joiner=" ", max_tokens=4)).status
+            == "committed"
+        )
     assert any("masks" in each for each in verify_log(store).not_checked)
     with pytest.raises(EvidenceError, match="fails `replay`"):
         verify_log(store, replay=True)

@@ -113,7 +113,9 @@ def test_any_rule_is_kept_and_replays(runtime, store, rule, keeps, settings):
     assert outcome.text, outcome.detail
     assert re.fullmatch(keeps, outcome.text, re.DOTALL)
     assert outcome.steered
-    again = runtime.run(drawn(ask(**rule), seed=3, temperature=0.2, **settings), action=outcome.action)
+    again = runtime.run(
+        drawn(ask(**rule), seed=3, temperature=0.2, **settings), action=outcome.action
+    )
     assert again.text == outcome.text
     assert verify_log(store, replay=True).replayed == {"exact": 2}
 

@@ -129,7 +129,9 @@ def test_it_derives_the_runs_that_are_written_today(runtime, cli, tmp_path):
 )
 def test_it_derives_an_abstention_under_a_form(rule, says, reason, runtime, cli, tmp_path):
     action = says and runtime.certify(ask(one_of=[says], max_tokens=16), protocol=ROOMY).action
-    outcome = runtime.run(ask(**{"max_tokens": 16} | rule), action=action, protocol=ROOMY)
+    outcome = runtime.run(
+        ask(**{"max_tokens": 16, "max_push": 99} | rule), action=action, protocol=ROOMY
+    )
     key = cli("log", "export", tmp_path / "export", "--json").json["key"]
     derived = verify(tmp_path / "export", key)[outcome.run_id]["decision"]
     assert (derived["status"], derived["reason"]) == ("abstained", reason)

@@ -30,6 +30,7 @@ from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.evidence import open_evidence
 from replaycert.reading.run_card import card_of, visible
 from replaycert.verify.runs import Runs
+from replaycert.wire.v3 import MOST_UNDONE
 from tests import records
 from tests.replies import MAX_TOKENS, Script, changed
 from tests.verify import second_verifier
@@ -176,7 +177,10 @@ FAULTS = {
     "admitted twice": ([*PAST_A_MISS, BAN.admitted(4)], failed("order", 1)),
     "admitted within a segment": ([BAN.opened(), BAN.admitted(2)], failed("order", 1)),
     "admitted past the limit": ([BAN.opened(), BAN.admitted(MAX_TOKENS + 1)], failed("order", 1)),
-    "admitted without end": (PAST_A_MISS[1:] * (MAX_TOKENS + 1), failed("order", 1)),
+    "admitted without end": (
+        PAST_A_MISS[1:] * (2 * MAX_TOKENS + MOST_UNDONE + 1),
+        failed("order", 1),
+    ),
     "admitted after the last proposal": (
         [BAN.opened(), *[MISSED] * BAN.terms.protocol.proposals, BAN.admitted(3)],
         failed("order", 1),

@@ -95,6 +95,8 @@ def decode_action(data: bytes) -> Action:
         np.frombuffer(tensor["data"], "<f4").reshape(tensor["shape"]),
         tensors.get("steps"),
     )
+    if layers is not None and values.shape[1:2] != (len(layers),):
+        raise BadInput(f"it names {len(layers)} layers, and has the shape {list(values.shape)}")
     if steps is None:
         return Action(values, layers)
     if steps["dtype"] != "I64":
