@@ -123,15 +123,14 @@ def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:
 def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
     if not can_cut(subject.rule):
         return None
-    joiner = subject.joiner.encode()
-    said = joiner + subject.text_of(reply).encode()
+    said = subject.joiner.encode() + subject.text_of(reply).encode()
     starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
     forks = []
     for step, unwritten in zip(action.steps or (), reply.instead, strict=False):
         before, rest = said[: starts[step]], said[starts[step] :]
         if unwritten.id in obey.rule.ends:
-            forks.append(Fork.of(before, b"", rest, joiner))
+            forks.append(Fork.of(before, b"", rest, subject.stretch))
         elif not rest.startswith(unwritten.spelling):
-            forks.append(Fork.of(before, unwritten.spelling, rest, joiner))
-    forks.sort(key=lambda fork: len(fork.before))
-    return next(filter(None, map(Cuts(subject.rule).at, forks)), None)
+            forks.append(Fork.of(before, unwritten.spelling, rest, subject.stretch))
+    in_order = sorted(filter(None, forks), key=lambda fork: len(fork.before))
+    return next(filter(None, map(Cuts(subject.rule).at, in_order)), None)

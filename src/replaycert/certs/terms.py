@@ -16,6 +16,7 @@ from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
+from replaycert.rules.stretch import Stretch
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -126,6 +127,10 @@ class Subject(Record, frozen=True):
         if self.cell.rule is None:
             raise BadInput("this needs a cell with a rule, and not a target")
         return self.cell.rule
+
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.joiner.encode())
 
     @property
     def rows(self) -> int:

@@ -32,8 +32,8 @@ class Drafts:
         if cursor.keys is None or not self._client.has_spare_rows:
             return ()
         spellings = cursor.grammar.spellings
-        said = cursor.said() + b"".join(spellings.of[token] for token in forced)
-        return spellings.usual_tokens(cursor.keys.likely(said))
+        read = cursor.form_text(more=b"".join(spellings.of[token] for token in forced))
+        return () if read is None else spellings.usual_tokens(cursor.keys.likely(read))
 
     def _look_up(self, ids: list[int]) -> Ids:
         """What followed the longest end of the reply where that last stood, in it or the prompt."""

@@ -141,7 +141,7 @@ class Substitution:
     def _blanks_are_syntax(self, step: int) -> bool:
         """Inside a string, a lone space may begin the word that a ban displaces."""
         grammar = self._cursor.grammar
-        is_json = grammar.rule.json_schema is not None
+        is_json = grammar.rule.json_schema is not None and self._cursor.form_text(step) is not None
         return is_json and not (grammar.banned and self._is_in_a_string(step))
 
     def _changes_a_choice(self, step: int, own: int, ours: int) -> bool:
@@ -214,7 +214,7 @@ class Substitution:
     def _is_free(self, step: int, token: int) -> bool:
         """Whether the form leaves the word that this token begins to the model."""
         cursor, rule = self._cursor, self._cursor.grammar.rule
-        if rule.form is None:
+        if rule.form is None or cursor.form_text(step) is None:
             return True
         if token in self._spellings.ends:
             return False
@@ -225,8 +225,8 @@ class Substitution:
         return any(there.may_go_on_with(marks + each) for each in NONSENSE)
 
     def _is_in_a_string(self, step: int, more: bytes = b"") -> bool:
-        text = (self._cursor.said(step) + more)[len(self._cursor.grammar.joiner) :]
-        return JsonReader().place(text.decode(errors="ignore")).at == "string"
+        text = self._cursor.form_text(step, more)
+        return text is not None and JsonReader().place(text.decode(errors="ignore")).at == "string"
 
     def _before(self, step: int) -> bytes:
         return self._cursor.grammar.begun + self._cursor.said(step)

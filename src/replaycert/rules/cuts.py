@@ -12,6 +12,7 @@ from replaycert.rules.json_place import LEXEME, JsonReader, Place, unquoted
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_places import listed_in, listed_numbers, parts_at
+from replaycert.rules.stretch import Stretch
 from replaycert.wire.v2 import JsonObject
 
 CUT_STRING = Refusal("length", "a string would be closed while the model is still writing it")
@@ -38,12 +39,15 @@ class Fork(NamedTuple):
     said: str
 
     @classmethod
-    def of(cls, before: bytes, own: bytes, said: bytes, joiner: bytes) -> "Fork":
+    def of(cls, before: bytes, own: bytes, said: bytes, stretch: Stretch) -> "Fork | None":
         """From a step's bytes. What `own` and `said` begin alike with is not in dispute."""
         alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, said, strict=False))))
         while alike and own[alike : alike + 1] and own[alike] & 0xC0 == 0x80:
             alike -= 1  # back to the start of a character
-        shared = (before + own[:alike])[len(joiner) :].decode(errors="ignore")
+        read = stretch.read(before + own[:alike])
+        if read is None:  # no form is open there
+            return None
+        shared = read.decode(errors="ignore")
         return cls(shared, *(each[alike:].decode(errors="replace") for each in (own, said)))
 
 

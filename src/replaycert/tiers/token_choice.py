@@ -138,5 +138,5 @@ class TokenChoice:
         go_alike = ours and its and (ours.startswith(its) or its.startswith(ours))
         if token == own or go_alike:
             return False
-        fork = Fork.of(self._cursor.said(), its, ours, grammar.joiner)
-        return Cuts(grammar.rule).at(fork) is not None
+        fork = Fork.of(self._cursor.said(), its, ours, grammar.stretch)
+        return fork is not None and Cuts(grammar.rule).at(fork) is not None

@@ -26,7 +26,7 @@ class Cursor:
         self.grammar = grammar
         self.ids: list[int] = []
         self.ending: Ending | None = None
-        self.keys = Keys(grammar.any_order, grammar.joiner) if grammar.any_order else None
+        self.keys = Keys(grammar.any_order) if grammar.any_order else None
         self._spellings = grammar.spellings
         self._matcher = grammar.matcher()
         self._is_matched: list[bool] = []
@@ -182,8 +182,9 @@ class Cursor:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
-        if self.keys:
-            self.keys.take_from(allowed, self.said())
+        read = self.form_text() if grammar.rule.json_schema is not None else None
+        if self.keys and read is not None and len(self.said()) >= len(grammar.joiner):
+            self.keys.take_from(allowed, read)
         if grammar.rule.form is None and self._matcher.is_accepting():
             allowed[list(spellings.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
@@ -192,8 +193,8 @@ class Cursor:
             for head, tokens in spellings.newlines.items():
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
-        if grammar.listed_numbers:
-            grammar.listed_numbers.take_from(allowed, self.said())
+        if grammar.listed_numbers and read is not None:
+            grammar.listed_numbers.take_from(allowed, read)
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
@@ -201,9 +202,10 @@ class Cursor:
         return allowed
 
     def _overruns(self, token: int) -> bool:
-        grammar = self.grammar
-        spelling = self._spellings.of[token]
-        return grammar.bounds_lengths and grammar.is_overrun_by(self.said() + spelling)
+        if not self.grammar.bounds_lengths:
+            return False
+        read = self.form_text(more=self._spellings.of[token])
+        return read is not None and self.grammar.is_overrun_by(read)
 
     def _ends_at_newline(self, token: int) -> bool:
         head, newline, _ = self._spellings.of[token].partition(b"\n")
@@ -230,6 +232,10 @@ class Cursor:
         singles = self._spellings.single_bytes
         spelt = [singles[each] for byte in text if (each := bytes([byte])) in singles]
         return spelt if len(spelt) == len(text) else None
+
+    def form_text(self, steps: int | None = None, more: bytes = b"") -> bytes | None:
+        """What the form has read after so many steps and then `more`. None if no form is open."""
+        return self.grammar.stretch.read(self.said(steps) + more)
 
     def said(self, steps: int | None = None) -> bytes:
         return b"".join(self._spellings.of[token] for token in self.ids[:steps])

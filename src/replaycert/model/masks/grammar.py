@@ -24,6 +24,7 @@ from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
 from replaycert.rules.stand_ins import StandIns, stand_ins_of
+from replaycert.rules.stretch import Stretch
 from replaycert.wire.v2 import JsonObject
 
 MASKS = f"llguidance {version('llguidance')}"
@@ -51,6 +52,7 @@ class Grammar:
         self.spellings = spellings
         self.rule = rule
         self.joiner = joiner.encode()
+        self.stretch = Stretch(self.joiner)
         forced = joiner if forces_joiner else ""
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
@@ -62,7 +64,7 @@ class Grammar:
         self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
-            self.listed_numbers = ListedNumbers(spellings, rule.json_schema, self.joiner)
+            self.listed_numbers = ListedNumbers(spellings, rule.json_schema)
         self.bounds_lengths = has_any(rule.json_schema or {}, LENGTH_BOUNDS)
         self.any_order: AnyOrder | None = None
         if rule.json_schema is not None:
@@ -89,8 +91,8 @@ class Grammar:
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
 
-    def is_overrun_by(self, said: bytes) -> bool:
-        text = said[len(self.joiner) :].decode(errors="ignore")
+    def is_overrun_by(self, read: bytes) -> bool:
+        text = read.decode(errors="ignore")
         return overrun(self.rule.json_schema or {}, text) is not None
 
     @cached_property

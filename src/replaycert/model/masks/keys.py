@@ -13,17 +13,20 @@ BEFORE_A_KEY = re.compile(rb'[{,](\s*)"[^"]*"\s*:')
 
 
 class Keys:
-    """For one reply and its forks, so that the states which it has met go when it does."""
+    """For one reply and its forks, so that the states which it has met go when it does.
 
-    def __init__(self, order: AnyOrder, joiner: bytes) -> None:
-        self._spellings, self._joiner = order.spellings, joiner
+    Each `said` is the text that the form has read.
+    """
+
+    def __init__(self, order: AnyOrder) -> None:
+        self._spellings = order.spellings
         self._start = KeyState(order, Reading("value", None))
         self._last: tuple[bytes, KeyState | None] = b"", self._start
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
         """If only white space would be left, nothing is taken, and the validator has the word."""
         state, spellings = self._state(said), self._spellings
-        if state is None or len(said) < len(self._joiner):
+        if state is None:
             return
         kept, doubtful = self._sorted(state, allowed)
         of, after = spellings.of, state.after
@@ -50,8 +53,8 @@ class Keys:
         usual = spaces[-1] or (b" " if said.rstrip().endswith(b",") else b"")
         return bytes(usual[len(given) :]) + keys[0] + b":"
 
-    def _state(self, said: bytes) -> KeyState | None:
-        text, (read, state) = said[len(self._joiner) :], self._last
+    def _state(self, text: bytes) -> KeyState | None:
+        read, state = self._last
         if not text.startswith(read):
             read, state = b"", self._start
         state = state and state.after(text[len(read) :])

@@ -14,14 +14,13 @@ NUMBER_AND_REST = re.compile(rb"\s*([-+.0-9eE]*)(.*)", re.DOTALL)
 
 
 class ListedNumbers:
-    def __init__(self, spellings: Spellings, schema: JsonObject, joiner: bytes) -> None:
+    def __init__(self, spellings: Spellings, schema: JsonObject) -> None:
         self._spellings = spellings
         self._schema = schema
-        self._joiner = joiner
 
-    def take_from(self, allowed: Mask, said: bytes) -> None:
+    def take_from(self, allowed: Mask, read: bytes) -> None:
         """Forbid the tokens that would begin, go on with or end a number that is not listed."""
-        place = JsonReader().place(said[len(self._joiner) :].decode(errors="replace"))
+        place = JsonReader().place(read.decode(errors="replace"))
         if place.at not in ("value", "number"):
             return
         listed = listed_numbers(self._schema, place.path)
