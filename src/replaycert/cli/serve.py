@@ -1,5 +1,6 @@
 """`serve`."""
 
+import re
 from pathlib import Path
 
 import click
@@ -9,6 +10,17 @@ from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
 SECONDS = click.FloatRange(0, 10**7, min_open=True)
+ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def as_origin(text: str) -> str:
+    """As a browser writes it. Any other spelling would match no request."""
+    origin = text.lower().removesuffix("/")
+    if not ORIGIN.fullmatch(origin):
+        raise ValueError(f"{text!r} is not one origin, such as https://app.example.com:8443")
+    scheme = origin.partition(":")[0]
+    return origin.removesuffix(DEFAULT_PORTS.get(scheme, ""))
 
 
 @click.command(context_settings={"show_default": True})
@@ -22,6 +34,14 @@ SECONDS = click.FloatRange(0, 10**7, min_open=True)
     metavar="NAME",
     multiple=True,
     help="Another name that clients may use for this daemon.",
+)
+@click.option(
+    "--allow-origin",
+    "allowed_origins",
+    type=as_origin,
+    metavar="ORIGIN",
+    multiple=True,
+    help="A site whose pages may call this daemon, such as http://localhost:3000.",
 )
 @click.option(
     "--token-file",

@@ -40,6 +40,7 @@ class BodyBudget:
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
+    _require_uncompressed(request)
     data = bytearray()
     too_large = HTTPException(413, f"a body may hold {MAX_BODY_BYTES:,} bytes at most")
     if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
@@ -56,6 +57,13 @@ async def read_body(request: Request, kind: type[T]) -> T:
     except (TimeoutError, ClientDisconnect) as error:
         raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
     return await run_in_threadpool(_parse, data, kind)
+
+
+def _require_uncompressed(request: Request) -> None:
+    coding = ", ".join(request.headers.getlist("Content-Encoding"))
+    if coding.lower() not in ("", "identity"):
+        why = f"a body may not be compressed, and this one has Content-Encoding: {coding}"
+        raise HTTPException(415, why, {"Accept-Encoding": "identity"})
 
 
 def _parse(data: bytearray, kind: type[T]) -> T:

@@ -5,6 +5,7 @@ import time
 from urllib.parse import urlsplit
 
 from fastapi import Request
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replaycert.daemon.metrics import Metrics
@@ -13,6 +14,7 @@ from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
 from replaycert.runtime.diagnostics import log
 
 OPEN_PATHS = "/healthz", "/readyz"
+HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
 
 
 class Guard:
@@ -20,6 +22,16 @@ class Guard:
         self._app, self._token, self._metrics = app, token.encode(), metrics
         names = *LOOPBACK_NAMES, settings.host, *settings.allowed_hosts
         self._hosts = {name.lower() for name in names}
+        self._origins = settings.allowed_origins
+        # It goes round the checks: a preflight has no token, and a page must read a refusal too.
+        self._answer_page = CORSMiddleware(
+            self._answer,
+            allow_origins=self._origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=HEADERS_FOR_PAGES,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 0
@@ -31,18 +43,29 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        try:
-            refusal = self._refusal(Request(scope))
-            await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, watch)
-        except Exception as error:
-            answer = refusal_of(error).response(scope["path"])
-            if not status:
-                await answer(scope, receive, watch)
+        is_page = Request(scope).headers.get("Origin") in self._origins
+        await (self._answer_page if is_page else self._answer)(scope, receive, watch)
         route, seconds = getattr(scope.get("route"), "path", "none"), time.perf_counter() - began
         self._metrics.requests.labels(route, status).inc()
         self._metrics.seconds.labels(route).observe(seconds)
         if route not in (*OPEN_PATHS, "/metrics"):
             log.info("request", route=route, status=status, seconds=round(seconds, 4))
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def watch(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            refusal = self._refusal(Request(scope))
+            await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, watch)
+        except Exception as error:
+            answer = refusal_of(error).response(scope["path"])
+            if not has_begun:
+                await answer(scope, receive, send)
 
     def _refusal(self, request: Request) -> Refusal | None:
         if request.scope["path"] in OPEN_PATHS:  # an orchestrator asks by whatever address it gave
@@ -50,8 +73,9 @@ class Guard:
         host = request.headers.get("Host", "")
         if _host_name(host) not in self._hosts:
             return Refusal(403, "this Host is not allowed; the operator can pass --allow-host")
-        if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            return Refusal(403, "requests from another origin are not allowed")
+        origins = None, f"http://{host}", f"https://{host}", *self._origins
+        if request.headers.get("Origin") not in origins:
+            return Refusal(403, "this Origin is not allowed; the operator can pass --allow-origin")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         is_right = hmac.compare_digest(token.strip().encode(), self._token)
         if scheme.lower() == "bearer" and is_right:

@@ -55,7 +55,7 @@ RELEASED = "segment", "final"
 """The trials whose reply an entry releases. It may also hold misses."""
 HUNG_UP = 499
 """As in nginx. Only the log and the metrics see it."""
-POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 422, 429, 503)
+POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 415, 422, 429, 503)
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 

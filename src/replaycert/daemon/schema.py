@@ -20,6 +20,7 @@ PROBLEMS = {
     408: "The body came too slowly",
     409: "The run has not ended",
     413: "The body is too large",
+    415: "The body is compressed",
     422: "The request cannot be run, or its Idempotency-Key belongs to another",
     429: "The queue is full",
     503: "The daemon is not ready",

@@ -16,6 +16,8 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8765
     allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    """Whose pages a browser may let call the daemon, as the Origin header writes them."""
     queue: int = 32
     """Requests that may be running or waiting at once."""
     max_rows: int = 512
