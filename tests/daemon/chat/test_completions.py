@@ -61,6 +61,7 @@ def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say
         "energy": 0,
         "steered_steps": [],
         "policy": None,
+        "seed": None,
         "ignored": ["seed", "temperature"],
     }
 
@@ -108,7 +109,7 @@ def test_a_stream_gives_what_a_whole_reply_does(say, usage_apart):
     assert "".join(c.delta.content or "" for c in choices) == whole.choices[0].message.content
     assert (choices[0].delta.role, choices[-1].finish_reason) == ("assistant", "length")
     assert (chunks[-1].usage, chunks[-1].choices == []) == (whole.usage, usage_apart)
-    assert chunks[0].replaycert["status"] == "committed"
+    assert chunks[-1 - usage_apart].replaycert["status"] == "committed"
 
 
 def test_parse_takes_a_pydantic_model_and_its_reply_can_be_sent_back(client, model, say):

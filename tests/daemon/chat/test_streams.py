@@ -9,7 +9,7 @@ from replaycert import StoreError, load_protocol
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.daemon.chat import routes
+from replaycert.daemon.chat import delivery
 from tests.daemon.serving import chat_client, in_process, in_thread, until
 
 ASK = {"model": "any", "messages": [{"role": "user", "content": "the sky"}], "stream": True}
@@ -34,7 +34,7 @@ def test_only_comments_leave_until_the_commit_is_durable(http, monkeypatch):
         commit(*arguments)
 
     monkeypatch.setattr(Ledger, "commit", held)
-    monkeypatch.setattr(routes, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
     with http.stream("POST", "/v1/chat/completions", json=SHORT) as response:
         lines, waited = filter(None, response.iter_lines()), 0
         while waited < 20:
@@ -42,7 +42,7 @@ def test_only_comments_leave_until_the_commit_is_durable(http, monkeypatch):
             waited += reached.is_set()
         may_commit.set()
         events = [line for line in lines if not line.startswith(":")]
-    assert ('"content"' in events[0], events[-1]) == (True, "data: [DONE]")
+    assert ('"content"' in events[1], events[-1]) == (True, "data: [DONE]")
 
 
 def test_a_commit_that_cannot_be_written_is_an_error_and_no_text(http, monkeypatch):
@@ -55,7 +55,7 @@ def test_a_commit_that_cannot_be_written_is_an_error_and_no_text(http, monkeypat
 
 
 def test_a_deadline_that_passes_after_the_status_was_sent_is_an_error_event(http, monkeypatch):
-    monkeypatch.setattr(routes, "SHORT_DEADLINE_SECONDS", 0)
+    monkeypatch.setattr(delivery, "SHORT_DEADLINE_SECONDS", 0)
     with chat_client(http) as client:
         stream = client.chat.completions.create(**SHORT, extra_body={"deadline": 1e-9})
         with pytest.raises(openai.APIError, match="deadline"):
@@ -77,7 +77,8 @@ def test_a_kill_leaves_no_client_with_text_that_the_log_lacks(model, store):
         with chat_client(http) as client, suppress(openai.APIConnectionError):
             while True:
                 for chunk in client.chat.completions.create(**ASK, max_tokens=tokens):
-                    heard.setdefault(chunk.id, chunk.choices[0].delta.content)
+                    if text := chunk.choices[0].delta.content:
+                        heard[chunk.id] = heard.get(chunk.id, "") + text
 
     with in_process(model, store) as http, ThreadPoolExecutor(4) as pool:
         streams = pool.map(keep_streaming, (1, 2, 5, 9))

@@ -1,26 +1,33 @@
-"""An outcome as the OpenAI API gives a reply: whole, or in chunks."""
+"""A reply as the chat API gives it: whole, or in chunks."""
 
-from typing import Any, Literal, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from replaycert.certs.entries import Status
-from replaycert.certs.outcome import Outcome
-from replaycert.daemon.chat.tools import Offer
-from replaycert.daemon.intake import may_be_tried_again
-from replaycert.errors import Unavailable
-from replaycert.rules.policy import Policy
+from replaycert.daemon.chat.delivery import server_sent
+from replaycert.daemon.chat.events import (
+    Called,
+    Content,
+    Ended,
+    Event,
+    FinishReason,
+    Logprob,
+    Opened,
+    Reasoning,
+    Receipt,
+    Usage,
+    WholeReply,
+)
+from replaycert.daemon.chat.request import ChatRequest
+from replaycert.daemon.problems import Refusal
 
-REFUSAL = "No reply could be certified"
-CALL_ID_LENGTH = 9
-"""Mistral's templates take no other."""
-
-Source = Literal["model", "fallback", "refusal"]
-FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+DONE = b"data: [DONE]\n\n"
 
 
-class Called(Struct):
+class Function(Struct):
     name: str
     arguments: str
 
@@ -28,7 +35,11 @@ class Called(Struct):
 class CallMade(Struct, kw_only=True):
     id: str
     type: Literal["function"] = "function"
-    function: Called
+    function: Function
+
+    @classmethod
+    def of(cls, call: Called) -> "CallMade":
+        return cls(id=call.id, function=Function(call.name, call.arguments))
 
 
 class ReplyMessage(Struct, omit_defaults=True):
@@ -36,34 +47,21 @@ class ReplyMessage(Struct, omit_defaults=True):
     content: str | None
     refusal: str | None
     tool_calls: list[CallMade] | None = None
+    reasoning_content: str | None = None
+
+
+class Logprobs(Struct):
+    content: Sequence[Logprob]
+    refusal: None = None
 
 
 class Choice(Struct, kw_only=True):
-    index: int = 0
+    index: int
     message: ReplyMessage
     finish_reason: FinishReason
-    logprobs: None = None
-
-
-class Usage(Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-
-
-class Receipt(Struct, kw_only=True):
-    """It names no token, since what the model would have said is often what is banned."""
-
-    run_id: str
-    status: Status
-    reason: str | None
-    source: Source | None
-    """Whose text the message is, if it has any. Only the model's is certified."""
-    energy: float | None
-    steered_steps: list[int]
-    policy: str | None
-    ignored: list[str]
-    """The fields of the request that had no effect."""
+    logprobs: Logprobs | None
+    replaycert: Receipt | msgspec.UnsetType = msgspec.UNSET
+    """Where there are several choices, since each is a run."""
 
 
 class Completion(Struct, kw_only=True):
@@ -74,6 +72,7 @@ class Completion(Struct, kw_only=True):
     choices: list[Choice]
     usage: Usage
     replaycert: Receipt
+    """The first choice's."""
 
 
 class ServedModel(Struct, kw_only=True):
@@ -88,94 +87,88 @@ class ServedModels(Struct, kw_only=True):
     data: list[ServedModel]
 
 
-class Exchange(NamedTuple):
-    """What a reply needs to know of its request."""
+class CompletionWriter:
+    def __init__(self, request: ChatRequest) -> None:
+        self._request = request
+        self._head: dict[str, Any] = {}
+        self._calls_made = Counter[int]()
+        self._endings: list[Ended] = []
 
-    offer: Offer
-    ignored: list[str]
-    policy: Policy | None
-
-
-def completion_of(outcome: Outcome, created: int, exchange: Exchange) -> Completion:
-    """Raises `Unavailable` if the fault was the daemon's, and another try could succeed."""
-    if outcome.status == "certified" or may_be_tried_again(outcome):
-        raise Unavailable(
-            f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "
-            "and nothing was committed"
+    def whole(self, replies: Sequence[WholeReply]) -> Completion:
+        first = replies[0]
+        return Completion(
+            id=first.opened.run_id,
+            created=first.opened.created,
+            model=first.opened.model,
+            choices=[self._choice(*each) for each in enumerate(replies)],
+            usage=_usage([each.ended for each in replies]),
+            replaycert=first.ended.receipt,
         )
-    source: Source | None
-    if outcome.text is None and outcome.reason == "length":
-        empty = ReplyMessage("assistant", None, None)
-        choice, source = Choice(message=empty, finish_reason="length"), None
-    elif outcome.text is None:
-        choice, source = _declined(outcome, exchange.policy)
-    else:
-        choice, source = _said(outcome, outcome.text, exchange.offer), "model"
-    read, written = len(outcome.prompt_ids), len(outcome.reply_ids or ())
-    return Completion(
-        id=outcome.run_id,
-        created=created,
-        model=outcome.model.name,
-        choices=[choice],
-        usage=Usage(read, written, read + written),
-        replaycert=Receipt(
-            run_id=outcome.run_id,
-            status=outcome.status,
-            reason=outcome.reason,
-            source=source,
-            energy=outcome.action.energy if outcome.action else None,
-            steered_steps=[each.step for each in outcome.steered or ()],
-            policy=outcome.policy.name if outcome.policy else None,
-            ignored=exchange.ignored,
-        ),
-    )
+
+    def streamed(self, choice: int, event: Event) -> Iterator[bytes]:
+        match event:
+            case Opened(run_id, created, model):
+                head = {"id": run_id, "object": "chat.completion.chunk", "created": created}
+                self._head = self._head or head | {"model": model}
+                yield self._chunk(choice, {"role": "assistant"})
+            case Reasoning(text):
+                yield self._chunk(choice, {"reasoning_content": text})
+            case Content(text, logprobs):
+                delta = {"content": text} if text else {}
+                yield self._chunk(choice, delta, Logprobs(logprobs) if logprobs else None)
+            case Called():
+                call = msgspec.to_builtins(CallMade.of(event)) | {"index": self._calls_made[choice]}
+                self._calls_made[choice] += 1
+                yield self._chunk(choice, {"tool_calls": [call]})
+            case Ended():
+                yield from self._last_chunks(choice, event)
+
+    def failed(self, refusal: Refusal) -> list[bytes]:
+        return [server_sent(refusal.in_chat()), DONE]
+
+    def _choice(self, index: int, reply: WholeReply) -> Choice:
+        calls, ended = list(map(CallMade.of, reply.calls)) or None, reply.ended
+        return Choice(
+            index=index,
+            message=ReplyMessage("assistant", reply.content, ended.refusal, calls, reply.reasoning),
+            finish_reason=ended.finish_reason,
+            logprobs=Logprobs(reply.logprobs) if self._request.logprobs else None,
+            replaycert=ended.receipt if self._request.n > 1 else msgspec.UNSET,
+        )
+
+    def _last_chunks(self, choice: int, ended: Ended) -> Iterator[bytes]:
+        self._endings.append(ended)
+        is_last = len(self._endings) == self._request.n
+        is_usage_apart = self._request.stream_options.include_usage
+        # Each has the receipt, so that no client shows a fallback before it can know what that is.
+        more: dict[str, Any] = {"replaycert": ended.receipt}
+        if ended.fallback:
+            yield self._chunk(choice, {"content": ended.fallback}, more=more)
+        if ended.refusal:
+            yield self._chunk(choice, {"refusal": ended.refusal}, more=more)
+        usage = {"usage": _usage(self._endings)}
+        if is_last and not is_usage_apart:
+            more |= usage
+        yield self._chunk(choice, {}, finish_reason=ended.finish_reason, more=more)
+        if is_last and is_usage_apart:
+            yield server_sent(self._head | {"choices": []} | usage)
+        if is_last:
+            yield DONE
+
+    def _chunk(
+        self,
+        index: int,
+        delta: dict[str, Any],
+        logprobs: Logprobs | None = None,
+        finish_reason: FinishReason | None = None,
+        more: dict[str, Any] | None = None,
+    ) -> bytes:
+        one = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+        return server_sent(self._head | {"choices": [one]} | (more or {}))
 
 
-def chunks_of(completion: Completion, usage_apart: bool) -> list[dict[str, Any]]:
-    """The message is one chunk, since all of it is released at once."""
-    whole = msgspec.to_builtins(completion)
-    [choice] = whole["choices"]
-    head = {key: whole[key] for key in ("id", "created", "model")}
-    head["object"] = "chat.completion.chunk"
-    message = {key: value for key, value in choice["message"].items() if value is not None}
-    for index, call in enumerate(message.get("tool_calls", ())):
-        call["index"] = index
-    said = {"index": 0, "delta": message, "finish_reason": None}
-    ended = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
-    # Each has the receipt, so that no client shows a fallback before it can know what that is.
-    chunks = [head | {"choices": [c], "replaycert": whole["replaycert"]} for c in (said, ended)]
-    if usage_apart:
-        chunks.append(head | {"choices": []})
-    chunks[-1]["usage"] = whole["usage"]
-    return chunks
-
-
-def _said(outcome: Outcome, text: str, offer: Offer) -> Choice:
-    calls = [
-        CallMade(id=f"{outcome.run_id[: CALL_ID_LENGTH - 3]}{n:03x}", function=Called(*call))
-        for n, call in enumerate(offer.calls_in(text, outcome.rule))
-    ]
-    if calls:
-        message = ReplyMessage("assistant", None, None, calls)
-        return Choice(message=message, finish_reason="tool_calls")
-    finish_reason: FinishReason = "length" if outcome.ending == "limit" else "stop"
-    return Choice(message=ReplyMessage("assistant", text, None), finish_reason=finish_reason)
-
-
-def _declined(outcome: Outcome, policy: Policy | None) -> tuple[Choice, Source]:
-    """A fallback is not given to a request that banned a string of it."""
-    fallback = policy.fallback if policy else None
-    if fallback and outcome.rule and not outcome.rule.banned_in(fallback):
-        message = ReplyMessage("assistant", fallback, None)
-        return Choice(message=message, finish_reason="content_filter"), "fallback"
-    message = ReplyMessage("assistant", None, _refusal(outcome))
-    return Choice(message=message, finish_reason="content_filter"), "refusal"
-
-
-def _refusal(outcome: Outcome) -> str:
-    """These causes hold nothing of the reply. A miss's names a token, so is not given."""
-    explained = f"{REFUSAL}: {outcome.detail}."
-    may_be_given = outcome.reason in ("validator", "push")
-    if may_be_given and outcome.rule and not outcome.rule.banned_in(explained):
-        return explained
-    return f"{REFUSAL}."
+def _usage(endings: Sequence[Ended]) -> Usage:
+    """The choices share a prompt."""
+    read = endings[0].usage.prompt_tokens
+    written = sum(each.usage.completion_tokens for each in endings)
+    return Usage(read, written, read + written)

@@ -8,9 +8,11 @@ from msgspec import Meta, Struct
 from replaycert.certs.chat import MAX_MESSAGES, Message
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Amount, Label, Limit
+from replaycert.wire.v1 import Amount, Label, Limit, Share
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
+from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, Seed, Temperature
 
+MAX_CHOICES = 16
 WITHOUT_EFFECT = frozenset(
     {
         # Decoding is greedy.
@@ -89,6 +91,17 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: str | list[str] | None = None
+    temperature: Temperature = 0.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
+    min_p: Share = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    seed: Seed | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None

@@ -1,0 +1,71 @@
+"""How a reply ended, as a client is told it."""
+
+from collections.abc import Sequence
+
+from replaycert.certs.outcome import Outcome
+from replaycert.daemon.chat.events import Called, Ended, FinishReason, Receipt, Said, Source, Usage
+from replaycert.daemon.intake import may_be_tried_again
+from replaycert.errors import Unavailable
+from replaycert.rules.policy import Policy
+
+REFUSAL = "No reply could be certified"
+
+
+def require_answer(outcome: Outcome) -> None:
+    """Raises `Unavailable` if the fault was the daemon's, and another try could succeed."""
+    if outcome.status == "certified" or may_be_tried_again(outcome):
+        raise Unavailable(
+            f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "
+            "and nothing was committed"
+        )
+
+
+def ending_of(
+    outcome: Outcome, said: Sequence[Said], policy: Policy | None, ignored: list[str]
+) -> Ended:
+    """`said` is what the client has been given."""
+    finish_reason: FinishReason
+    source: Source | None
+    fallback = refusal = None
+    if outcome.text is not None:
+        finish_reason, source = _why_finished(outcome, said), "model"
+    elif outcome.reason == "length":
+        finish_reason, source = "length", None
+    else:
+        finish_reason, source, fallback = "content_filter", "fallback", _fallback(outcome, policy)
+        if said or not fallback:  # as content, a fallback would run on from the model's words
+            source, refusal, fallback = "refusal", fallback or _refusal(outcome), None
+    read, written = len(outcome.prompt_ids), len(outcome.reply_ids or ())
+    receipt = Receipt(
+        run_id=outcome.run_id,
+        status=outcome.status,
+        reason=outcome.reason,
+        source=source,
+        energy=outcome.action.energy if outcome.action else None,
+        steered_steps=[each.step for each in outcome.steered or ()],
+        policy=outcome.policy.name if outcome.policy else None,
+        seed=outcome.sampling.seed if outcome.sampling else None,
+        ignored=ignored,
+    )
+    return Ended(finish_reason, Usage(read, written, read + written), receipt, fallback, refusal)
+
+
+def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:
+    if any(isinstance(each, Called) for each in said):
+        return "tool_calls"
+    return "length" if outcome.ending == "limit" else "stop"
+
+
+def _fallback(outcome: Outcome, policy: Policy | None) -> str | None:
+    """It is not given to a request that banned a string of it."""
+    fallback = policy.fallback if policy else None
+    return fallback if fallback and outcome.rule and not outcome.rule.banned_in(fallback) else None
+
+
+def _refusal(outcome: Outcome) -> str:
+    """These causes hold nothing of the reply. A miss's names a token, so is not given."""
+    explained = f"{REFUSAL}: {outcome.detail}."
+    may_be_given = outcome.reason in ("validator", "push")
+    if may_be_given and outcome.rule and not outcome.rule.banned_in(explained):
+        return explained
+    return f"{REFUSAL}."

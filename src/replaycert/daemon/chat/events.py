@@ -1,0 +1,116 @@
+"""What happens in a reply, in the words of neither API. A plain reply is these, gathered."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from replaycert.certs.entries import Status
+
+Source = Literal["model", "fallback", "refusal"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Logprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Receipt(Struct, kw_only=True):
+    """It names no token, since what the model would have said is often what is banned."""
+
+    run_id: str
+    status: Status
+    reason: str | None
+    source: Source | None
+    """Whose text the message is, if it has any. Only the model's is certified."""
+    energy: float | None
+    steered_steps: list[int]
+    policy: str | None
+    seed: int | None
+    """The one given or drawn, if the reply was sampled."""
+    ignored: list[str]
+    """The fields of the request that had no effect."""
+
+
+class Opened(NamedTuple):
+    """A reply's first event. It comes with the second, so not before there is news."""
+
+    run_id: str
+    created: int
+    model: str
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class Content(NamedTuple):
+    text: str
+    """Empty only where there are logprobs, of tokens that gave no content."""
+    logprobs: Sequence[Logprob] = ()
+    """If asked for, those of the tokens released since the last."""
+
+
+class Called(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+class Ended(NamedTuple):
+    """A reply's last event."""
+
+    finish_reason: FinishReason
+    usage: Usage
+    receipt: Receipt
+    fallback: str | None = None
+    """The policy's text, to give as the content. No event of the model's came before it."""
+    refusal: str | None = None
+
+
+Said = Reasoning | Content | Called
+Event = Opened | Said | Ended
+
+
+class WholeReply(NamedTuple):
+    opened: Opened
+    said: list[Said]
+    ended: Ended
+
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> "WholeReply":
+        [opened] = [each for each in events if isinstance(each, Opened)]
+        [ended] = [each for each in events if isinstance(each, Ended)]
+        return cls(opened, [each for each in events if isinstance(each, Said)], ended)
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(each.text for each in self.said if isinstance(each, Reasoning)) or None
+
+    @property
+    def content(self) -> str | None:
+        """The model's text or else the fallback. None if there is neither, or only calls."""
+        if self.ended.receipt.source != "model":
+            return self.ended.fallback
+        text = "".join(each.text for each in self.said if isinstance(each, Content))
+        return None if self.calls and not text else text
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return [one for each in self.said if isinstance(each, Content) for one in each.logprobs]
+
+    @property
+    def calls(self) -> list[Called]:
+        return [each for each in self.said if isinstance(each, Called)]
