@@ -23,11 +23,11 @@ def listed_in(part: JsonObject) -> list[Any]:
 def parts_at(schema: JsonObject, path: Path) -> list[JsonObject]:
     """Every subschema that may bear on the value, under any alternative."""
     schema = plain(schema)
-    parts = _with_alternatives([schema], schema)
+    parts = with_alternatives([schema], schema)
     for step in path:
         inner = [each for part in parts for each in _inside(part, step)]
         inner += [{"const": each} for part in parts for each in _listed_inside(part, step)]
-        parts = _with_alternatives([each for each in inner if isinstance(each, dict)], schema)
+        parts = with_alternatives([each for each in inner if isinstance(each, dict)], schema)
     return parts
 
 
@@ -138,7 +138,7 @@ def _listed_inside(part: JsonObject, step: str | int) -> Iterator[Any]:
             yield from value[step : step + 1]
 
 
-def _with_alternatives(waiting: list[JsonObject], root: JsonObject) -> list[JsonObject]:
+def with_alternatives(waiting: list[JsonObject], root: JsonObject) -> list[JsonObject]:
     found: dict[int, JsonObject] = {}
     while waiting:
         part = waiting.pop()

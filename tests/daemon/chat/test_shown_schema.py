@@ -60,6 +60,27 @@ def test_the_outline_shows_how_a_date_is_written():
     assert outline({"properties": {"day": day}}) == '{"day": "YYYY-MM-DD"}'
 
 
+CAT = {"properties": {"kind": {"const": "cat"}, "lives": {}}}
+DOG = {"properties": {"kind": {"const": "dog"}, "bites": True, "flies": False}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        (
+            {"oneOf": [{"$ref": "#/$defs/cat"}, DOG], "$defs": {"cat": CAT}},
+            '{"kind": "cat", "lives": ...} or {"kind": "dog", "bites": ...}',
+        ),
+        ({"allOf": [CAT, DOG]}, "..."),
+        (CAT | {"anyOf": [DOG, {}]}, "..."),
+        ({"properties": {"v": {"additionalProperties": {}}}}, '{"v": {"...": ..., ...}}'),
+        ({"type": "string", "format": "date-time"}, '"YYYY-MM-DDThh:mm:ssZ"'),
+    ],
+)
+def test_the_outline_shows_each_alternative_and_a_map(schema, shown):
+    assert outline(schema) == shown
+
+
 def test_the_outline_of_a_recursive_schema_is_short():
     assert len(outline({"properties": {f"k{n}": {"$ref": "#"} for n in range(30)}})) < 500
 
