@@ -59,6 +59,14 @@ def test_no_route_gives_a_reply_before_its_commit(http, client):
     jsonschema_rs.validate(document | {"$ref": "#/components/schemas/Certify"}, STEERED)
 
 
+def test_a_client_is_told_the_push_that_was_needed(http, client):
+    outcome = client.run({"prompt": PROMPT, "rule": STEERED["rule"] | {"max_push": 0}})
+    local = http.service.outcome(outcome.run_id)
+    assert (outcome.reason, local.reason) == ("push", "push")
+    assert outcome.detail.endswith("and `max_push` is 0")
+    assert outcome.detail == local.detail.replace("step 0 needs", "a step needs")
+
+
 def test_a_retry_is_the_same_run_and_another_rule_is_not(client):
     first = client.certify(KEPT, idempotency_key="k")
     assert client.commit(first.run_id).text == " grey one small"

@@ -96,14 +96,24 @@ def why_too_far(obey: Obey, action: Action, reply: Reply) -> Refusal | None:
     most = obey.rule.max_push or 0.0
     pushes = [*zip(action.steps or (), reply.pushes, strict=False)]
     for step, push in [*pushes, (len(reply.tokens) - 1, reply.needed_push)]:
-        if push == math.inf:
-            cause = "a ban would garble a word, or change a choice that the form lists"
-            return Refusal("push", f"at step {step}, {cause}")
         if push > most:
-            return Refusal("push", f"step {step} needs {push:.2f}, and `max_push` is {most:g}")
+            return _too_far(f"step {step}", push, most)
     if (reply.carried_push or 0.0) > most:
         return Refusal("push", "a write changes a later step by more than `max_push` allows")
     return None
+
+
+def why_too_far_by_facts(obey: Obey, facts: ReplyFacts) -> Refusal | None:
+    """Without the reply, its largest push is known, and not the step."""
+    most = obey.rule.max_push or 0.0
+    return _too_far("a step", facts.push, most) if facts.push > most else None
+
+
+def _too_far(step: str, push: float, most: float) -> Refusal:
+    if push == math.inf:
+        cause = "a ban would garble a word, or change a choice that the form lists"
+        return Refusal("push", f"at {step}, {cause}")
+    return Refusal("push", f"{step} needs {push:.2f}, and `max_push` is {most:g}")
 
 
 def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from replaycert.abi.action import Action
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checks import CHECKS
-from replaycert.audit.reply_check import why_refused, why_too_far
+from replaycert.audit.reply_check import why_refused, why_too_far, why_too_far_by_facts
 from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.audit.segments import joined, parts_of
 from replaycert.audit.store import Store
@@ -222,12 +222,14 @@ class StoredRun:
     def _why_refused(self, verdict: Verdict) -> str:
         sentence = describe(verdict, self.terms, None, None)
         obey, last, refusal = self.terms.obey, [*self.events()][-1], None
-        if obey and isinstance(last, Trial) and self.reply(last):  # a proof withholds it
+        if obey and isinstance(last, Trial) and self.reply(last):
             refused = self.replayed[-1] if last.source == "segment" else self._logged(last)
             _, action, reply = parts_of(refused)
             refusal = why_too_far(obey, action, reply) or why_refused(
                 self.subject, obey, action, reply
             )
+        elif obey and isinstance(last, Trial) and last.reply:  # a proof withholds the reply
+            refusal = why_too_far_by_facts(obey, last.reply)
         return f"{sentence}: {refusal.cause}" if refusal else str(sentence)
 
     def outcome(self) -> Outcome:
