@@ -111,6 +111,8 @@ def test_no_other_spelling_gets_past_either_judge(key, ban):
         ({"never": ["api_key"]}, "", "**API**_key", True),
         ({"never": ["\u2014"]}, "", "a-b \u2013", False),
         ({"never": ["**"]}, "", "**a**", True),
+        ({"never": ["\u2764\ufe0f"]}, "", "I \u2764 it", False),
+        ({"never": ["\u2764"]}, "", "I \u2764\ufe0f it", True),
         ({"never": ["apple"]}, "I like App", "le", True),
         ({"never": ["apple"]}, "I like Apple", " a lot", False),
         ({"never_words": ["apple"]}, "I like Apple", ".", False),

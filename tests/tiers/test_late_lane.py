@@ -33,7 +33,7 @@ def test_it_proposes_the_same_without_the_executors_rows(cell, runtime, monkeypa
 
 def test_a_step_that_missed_is_not_run_again_from_the_first_block(runtime, monkeypatch):
     monkeypatch.delattr(late_lane.LateLane, "_run_below")
-    outcome = runtime.run(ask(regex="[0-9]{3}"))
+    outcome = runtime.run(ask(regex="[#%=]{3}"))
     assert (outcome.status, outcome.tier) == ("committed", 1)
     assert outcome.action.steps
 
@@ -50,7 +50,7 @@ def test_its_readings_and_gradients_are_those_of_whole_rows(runtime, monkeypatch
         return found
 
     monkeypatch.setattr(ReplyObjective, "answer", both)
-    assert runtime.run(ask(regex="[0-9]{3}")).status == "committed"
+    assert runtime.run(ask(regex="[#%=]{3}")).status == "committed"
     assert {call for call, *_ in pairs} == {"read", "gradient"}
     for _, found, expected in pairs:
         assert np.linalg.norm(found - expected[: len(found)]) < 0.05 * (1 + np.linalg.norm(found))
@@ -70,7 +70,7 @@ def test_after_a_reading_has_misled_it_the_whole_head_is_read(runtime, monkeypat
 
 
 def test_a_steered_step_takes_no_whole_pass_of_its_own(runtime, monkeypatch):
-    cell, passes, run = ask(regex="[0-9]{8}"), [], State.run
+    cell, passes, run = ask(regex="[#%=]{8}"), [], State.run
     runtime.run(cell)  # so that its baseline is kept
 
     def counted(state, *rows):

@@ -21,12 +21,14 @@ CUT_NUMBER = Refusal("length", "a number would be ended while the model is still
 CUT_LIST = Refusal("length", "a list would be closed while the model has more to give")
 CUT_OBJECT = Refusal("length", "an object would be closed while the model has more to give")
 CHANGED_NUMBER = Refusal("validator", "a number that the model has begun would be changed")
+INVENTED_DIGITS = Refusal("validator", "digits would be made up where the model gives other text")
 
 FRACTION = r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,9})?"
 NUMBER = re.compile(rf"-?[0-9]+{FRACTION}")
 GROUPED_NUMBER = re.compile(rf"-?[0-9]+(?:[,_][0-9]{{3}})*{FRACTION}")
 """As a model may write one outside a list, such as 125,000."""
 MORE_OF_A_NUMBER = re.compile(r"\d+|\.0*[1-9]\d*|[,_]\d{3}")
+SEPARATOR = re.compile(r"[_/:-]| \d")
 BEGINS_A_VALUE = re.compile(r'["{\[0-9-]|(?:true|false|null)\b')
 
 
@@ -99,7 +101,12 @@ class Cuts:
         if more and not said[:1].isdigit():
             return CUT_NUMBER
         is_its_own = len(before.rstrip("0123456789")) not in self._steered
-        return CHANGED_NUMBER if is_its_own and (more or _pads(fork)) else None
+        if more:
+            return CHANGED_NUMBER if is_its_own else None
+        if not _pads(fork, follows_its_own=len(before) - 1 not in self._steered):
+            return None
+        # Led past a preamble to a first digit, a model that has the answer gives the rest itself.
+        return CHANGED_NUMBER if is_its_own else INVENTED_DIGITS
 
     def _in_string(self, schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
         string = LEXEME.match(place.begun + fork.said)
@@ -108,7 +115,8 @@ class Cuts:
         if any(unquoted(whole) in listed_in(part) for part in parts):
             return None
         if any("pattern" in part or "format" in part for part in parts):
-            return self._in_pattern(fork._replace(said=whole[len(place.begun) :]))
+            fork = fork._replace(said=whole[len(place.begun) :])
+            return _replaces_a_word(place, fork) or self._in_pattern(fork)
         is_closed_here = string and string["closed"] and whole == place.begun + '"'
         return CUT_STRING if is_closed_here and fork.own else None
 
@@ -163,10 +171,25 @@ def _drops_a_sign(fork: Fork) -> bool:
     return bool(re.match(r"\s*-\d", fork.own) and re.match(r"\s*\d", fork.said))
 
 
-def _pads(fork: Fork) -> bool:
+def _replaces_a_word(place: Place, fork: Fork) -> Refusal | None:
+    """Inside a string no word is a preamble: "July" is the value that the model is giving."""
+    if place.begun[-1].isalnum() or not fork.own.lstrip()[:1].isalpha():
+        return None
+    if place.begun + fork.said == '""':
+        return CUT_STRING
+    return INVENTED_DIGITS if re.match(r"[\W_]*\d", fork.said) else None
+
+
+def _pads(fork: Fork, follows_its_own: bool) -> bool:
     """Whether digits that count are added to a number that the model had finished."""
     more = MORE_OF_A_NUMBER.match(fork.said)
-    if more is None or re.match(r"[\w/:-]| \d", fork.own):
+    if more is None:
+        return False
+    if SEPARATOR.match(fork.own):
+        # 555-0100 may lose its dash, but 07/14 may not become the year of 0714-09-30.
+        joins_fields = re.match(r"\d+[-/:.]\d", fork.said) is not None
+        return more[0].isdigit() and (joins_fields or not follows_its_own)
+    if fork.own[:1].isalpha() and not more[0].isdigit():
         return False
     is_in_fraction = fork.before.rstrip("0123456789").endswith(".")
     return not (is_in_fraction and set(more[0]) == {"0"})
