@@ -10,6 +10,7 @@ import csv
 import json
 import re
 from collections import Counter
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -213,7 +214,9 @@ def stock(benchmark):
 
             return model.model.layers[outcome.action.layers[port]].register_forward_pre_hook(hook)
 
-        with write(0), write(1), write(2):
+        with ExitStack() as hooks:
+            for port in range(len(outcome.action.layers)):
+                hooks.enter_context(write(port))
             ids = torch.tensor([[*outcome.prompt_ids, *outcome.reply_ids[:-1]]])
             logits = model(ids, logits_to_keep=len(outcome.reply_ids)).logits[0]
         said = logits[range(len(logits)), outcome.reply_ids]
