@@ -78,7 +78,7 @@ def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, key_file
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
-            http.service, http.dispatcher = service, daemon.dispatcher
+            http.service, http.dispatcher, http.intake = service, daemon.dispatcher, daemon.intake
             yield http
             http.close()
         finally:

@@ -36,6 +36,8 @@ class OpenRun:
         self._before_step = {1: (0, 0)}
         """How many events had been written, and how many characters released."""
         self._saved = 0
+        self.released = 0
+        """How many characters its segments are known to have released."""
 
     def record(self, events: Sequence[Logged]) -> None:
         """Keep events for the next entry."""
@@ -49,7 +51,7 @@ class OpenRun:
         self._catch_up()
         if self._audit.verdict is None:  # or else the decision will hold them
             self._writer.write(self._progress)
-            self._saved = len(self._events)
+            self._saved, self.released = len(self._events), len(self._audit.text_so_far)
 
     def decide(self, reason: str) -> None:
         """Audit what was recorded and log its verdict. `reason` counts only if that gives none."""

@@ -257,8 +257,10 @@ class Store:
                 raise EvidenceError("root", f"an entry from {start} to {end - 1} is missing")
             yield from (data for (data,) in rows)
 
-    def entries_of(self, run_id: str) -> list[tuple[int, bytes]]:
-        return self._rows("SELECT position, data FROM entries WHERE id = ? ORDER BY step", run_id)
+    def entries_of(self, run_id: str, first: int | None = None) -> list[tuple[int, bytes]]:
+        """All of them, or those from the step `first` on."""
+        query = "SELECT position, data FROM entries WHERE id = ?1 AND (?2 IS NULL OR step >= ?2)"
+        return self._rows(f"{query} ORDER BY step", run_id, first)
 
     def steps(self, run_id: str) -> int:
         query = "SELECT coalesce(max(step) + 1, 0) FROM entries WHERE id = ?"

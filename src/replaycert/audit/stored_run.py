@@ -236,12 +236,14 @@ class StoredRun:
         verdict = self.verdict
         if verdict is None:
             raise BadInput(f"the run {self.id} has not ended")
-        subject = action = certificate = None
+        subject = action = certificate = released = None
         if verdict.status == "failed_closed":
             with suppress(EvidenceError):  # damaged evidence may be the very reason
                 subject = self.subject
+            with suppress(EvidenceError):
+                released = self.partial_text
         else:
-            subject = self.subject
+            subject, released = self.subject, self.partial_text
             if self._latest_trials:
                 certificate = self.certificate(self._latest_trials[-1])
                 action = None if verdict.status == "abstained" else self.last_action
@@ -270,6 +272,7 @@ class StoredRun:
             policy=self.terms.policy,
             sampling=subject.cell.sampling if subject else None,
             logprobs=reply.logprobs or None if reply else None,
+            released=released,
         )
 
 

@@ -9,7 +9,7 @@ from replaycert.certs.entries import Status
 from replaycert.certs.gates import Certificate
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.reply import Ending, Reply
+from replaycert.certs.reply import Alternative, Ending, Reply, Token
 from replaycert.certs.sampling import Sampling
 from replaycert.certs.terms import ModelIdentity, PolicyTerms, Subject
 from replaycert.rules.rule import Rule
@@ -51,6 +51,19 @@ class SteeredStep(Record, frozen=True):
         )
 
 
+class Piece(Record, frozen=True):
+    """What one segment, or the commit, adds to the text that a run has released."""
+
+    text: str
+    """The commit's may be empty."""
+    tokens: tuple[Token, ...] = ()
+    """Under a rule. They spell the text, and any joiner, stop string or end token too."""
+    logprobs: tuple[float, ...] = ()
+    """One for each token, as steered."""
+    alternatives: tuple[tuple[Alternative, ...], ...] = ()
+    """For each token, if `top_logprobs` asks for any."""
+
+
 class Outcome(Record, frozen=True, kw_only=True):
     run_id: str
     status: Status
@@ -86,6 +99,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     """With the seed that was drawn, if none was given."""
     logprobs: tuple[float, ...] | None = None
     """One for each of `reply_ids`, as steered."""
+    released: str | None = None
+    """What its segments had released, if it released some and then did not commit."""
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""

@@ -143,8 +143,11 @@ class Dispatcher:
         queued.start(job)
         while not (queued.may_go.wait(max(queued.seconds_left, 0)) or job.is_stopping()):
             pass
+        released = 0
         while job.step():
-            pass
+            if job.released > released:
+                released = job.released
+                queued.announce_segment()
         run = StoredRun.of(self._service.ledger.store, job.run_id)
         self._count(run.as_decided())
         if run.commit:

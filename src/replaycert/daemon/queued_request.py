@@ -4,10 +4,18 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from replaycert.certs.outcome import Outcome
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request
+
+
+def _shared_future() -> Future[Any]:
+    """No waiter can cancel it for the others."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 @dataclass(eq=False, kw_only=True)
@@ -23,13 +31,11 @@ class QueuedRequest:
     is_abandoned: bool = False
     may_go: threading.Event = field(default_factory=threading.Event)
     """Set once it has room, or is to stop and so needs none."""
-    started: Future[None] = field(default_factory=Future)
+    started: Future[None] = field(default_factory=_shared_future)
     """Done once the run's start is in the log."""
-    result: Future[Outcome] = field(default_factory=Future)
-
-    def __post_init__(self) -> None:
-        for future in (self.started, self.result):
-            future.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
+    result: Future[Outcome] = field(default_factory=_shared_future)
+    news: Future[None] = field(default_factory=_shared_future)
+    """Done once the log has another segment, or the result is set. Take it before reading."""
 
     @property
     def working_bytes(self) -> int:
@@ -43,6 +49,10 @@ class QueuedRequest:
         self.job = job
         self._tell_job()
         self.started.set_result(None)
+
+    def announce_segment(self) -> None:
+        news, self.news = self.news, _shared_future()
+        news.set_result(None)
 
     def cancel(self) -> None:
         """Stop its search, but no final replay. Any thread may call this."""
@@ -63,6 +73,7 @@ class QueuedRequest:
             self.result.set_result(result)
         if not self.started.done():
             self.started.set_result(None)
+        self.news.set_result(None)
 
     def _tell_job(self) -> None:
         """Each side writes before it reads, so a job that is only now being made is told too."""

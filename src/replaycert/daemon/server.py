@@ -39,7 +39,7 @@ class Daemon(uvicorn.Server):
     ) -> None:
         metrics = Metrics()
         self.dispatcher = Dispatcher(service, settings, metrics)
-        intake = Intake(service, self.dispatcher, settings, protocols, policy)
+        self.intake = intake = Intake(service, self.dispatcher, settings, protocols, policy)
         app = make_app(service, intake, self.dispatcher, metrics)
         app.state.bodies = BodyBudget(settings.queue)
         app.add_middleware(Guard, token, settings, metrics)

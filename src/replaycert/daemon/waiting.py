@@ -1,16 +1,18 @@
 """Waiting for a request's outcome, whichever daemon runs it, for as long as its client does."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from replaycert.certs.outcome import Outcome
+from replaycert.audit.piece_reader import PieceReader
+from replaycert.certs.outcome import Outcome, Piece
 from replaycert.daemon.intake import Intake, OpenElsewhere, Work
 from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.errors import Unavailable
 from replaycert.runtime.service import RunIdTaken
 
 T = TypeVar("T")
@@ -31,6 +33,33 @@ class PendingOutcome:
         while not isinstance(self._work, Outcome):
             self._work = await self._after(self._work)
         return self._work
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """Each from the first, as soon as the log holds it. When they end, `outcome` is ready.
+
+        If another daemon dies with the run, the new attempt must repeat what was given already.
+        """
+        given: list[Piece] = []
+        reader, place = PieceReader(self._intake.store, self._work.run_id), 0
+        while True:
+            await self.started()
+            work = self._work
+            if reader.run_id != work.run_id:
+                reader, place = PieceReader(self._intake.store, work.run_id), 0
+            news = work.news if isinstance(work, QueuedRequest) else None
+            for piece in await run_in_threadpool(reader.read):
+                if place == len(given):
+                    given.append(piece)
+                    yield piece
+                elif piece != given[place]:
+                    raise Unavailable("the run was interrupted, and began again with another reply")
+                place += 1
+            if isinstance(work, Outcome):
+                return
+            if news:
+                await asyncio.wrap_future(news)
+            else:
+                self._work = await self._after(work)
 
     async def started(self) -> str | Outcome:
         """The run's id once the log has its start, or its outcome if it has ended."""

@@ -55,6 +55,11 @@ class Job:
         return self._run.stage is Stage.AWAITING_COMMIT
 
     @property
+    def released(self) -> int:
+        """How many characters its segments have released."""
+        return self._open.released
+
+    @property
     def done(self) -> bool:
         return self._run.stage is Stage.ENDED and self._unlogged_reason is None
 
