@@ -17,8 +17,7 @@ from replaycert.engine.leads import best_of
 from replaycert.engine.rows import Floats
 from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
-from replaycert.rules.json_place import JsonReader
-from replaycert.rules.stand_ins import is_inside_a_word
+from replaycert.rules.stand_ins import REACH, is_inside_a_word
 from replaycert.wire.v1 import Ids
 from replaycert.wire.v3 import MOST_UNDONE
 
@@ -133,7 +132,7 @@ class Substitution:
         if cursor.grammar.banned is None or displaced == cursor.ids[step]:
             return False
         kept = cursor.ids[step:-1] if cursor.ending == "miss" else cursor.ids[step:]
-        before, said = self._before(step), b"".join(map(text_of, kept))
+        before, said = self._before(step), b"".join(map(text_of, kept[:REACH]))
         if (own := text_of(displaced)) and is_inside_a_word(before, own + REST_OF_A_CHARACTER):
             return True
         return cursor.grammar.stand_ins.garbles(before, said, cursor.ending not in (None, "miss"))
@@ -226,7 +225,7 @@ class Substitution:
 
     def _is_in_a_string(self, step: int, more: bytes = b"") -> bool:
         text = self._cursor.form_text(step, more)
-        return text is not None and JsonReader().place(text.decode(errors="ignore")).at == "string"
+        return text is not None and self._cursor.json_place(text).at == "string"
 
     def _before(self, step: int) -> bytes:
         return self._cursor.grammar.begun + self._cursor.said(step)

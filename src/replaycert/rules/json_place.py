@@ -34,6 +34,12 @@ class JsonReader:
         self._keys: list[list[str] | None] = [None]
         self._expects: Literal["value", "key", "mark"] = "value"
 
+    def copy(self) -> "JsonReader":
+        other = JsonReader()
+        other._read, other._path, other._expects = self._read, self._path[:], self._expects
+        other._keys = [None if keys is None else keys[:] for keys in self._keys]
+        return other
+
     def place(self, text: str) -> Place:
         for lexeme in LEXEME.finditer(text, self._read):
             is_last = lexeme.end() == len(text)

@@ -13,7 +13,11 @@ ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{0,4})+|\\.?")
 
 def overrun(schema: JsonObject, text: str) -> Refusal | None:
     """It spares a run the rest of a reply that the validator would refuse for its length."""
-    for keyword, path, size in _sizes(JsonReader().place(text)):
+    return overrun_at(schema, JsonReader().place(text))
+
+
+def overrun_at(schema: JsonObject, place: Place) -> Refusal | None:
+    for keyword, path, size in _sizes(place):
         most = longest_at(schema, path, keyword)
         if most is not None and 0 <= most < size:
             return Refusal("length", f"it breaks `{keyword}` {most} at `{_name(schema, path)}`")

@@ -1,17 +1,21 @@
 """A reply as far as it has come, and the tokens that its rule allows next."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
 import numpy as np
+from blake3 import blake3
 
 from replaycert.certs.reply import Ending, Reply
+from replaycert.model.masks.checkpoints import Checkpoints
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.keys import Keys
 from replaycert.model.masks.spellings import Mask
 from replaycert.model.masks.step_bans import StepBans
+from replaycert.rules.json_place import JsonReader, Place
+from replaycert.rules.overruns import overrun_at
 from replaycert.wire.v1 import Ids
 
 MOST_BLANKS = 4
@@ -19,6 +23,8 @@ MOST_BLANKS = 4
 FEW_TOKENS = 64
 STAND_IN_TOKENS = 24
 """For so many steps at most, the text in a dropped word's place may yet be found at fault."""
+BANS_KEPT = 256
+"""Each step's holds the text before it, so older ones are made again if they are needed."""
 
 
 class Cursor:
@@ -31,9 +37,15 @@ class Cursor:
         self._matcher = grammar.matcher()
         self._is_matched: list[bool] = []
         """For each token that did not end the reply, whether the matcher was given it."""
+        self._text = b""
+        self._starts = [0]
+        """Where in the text each token begins, and then the next."""
+        self._readers = Checkpoints(JsonReader(), _read_on)
         self._masks: list[bytes] = []
-        self._drops: tuple[tuple[Ids, Ids], ...] = ()
-        """Each beginning of a reply after which some tokens were dropped, and those tokens."""
+        self._distinct_masks: dict[bytes, bytes] = {}
+        """Most steps have the mask of an earlier one, and share its bytes."""
+        self._drops: dict[int, tuple[tuple[bytes, Ids], ...]] = {}
+        """By step, the digest of each beginning after which tokens were dropped, and those."""
         self.dropped: dict[int, tuple[Ids, ...]] = {}
         """Those that follow this reply's beginnings, by step. The first of each is banned there."""
         self._bans: dict[int, StepBans] = {}
@@ -42,7 +54,8 @@ class Cursor:
         """By the form, at the next step or at an earlier one. Bans are judged apart."""
         step = len(self.ids) if step is None else step
         if step == len(self._masks):
-            self._masks.append(self._spellings.packed(self._compute_mask()))
+            packed = self._spellings.packed(self._compute_mask())
+            self._masks.append(self._distinct_masks.setdefault(packed, packed))
         return self._spellings.unpacked(self._masks[step])
 
     def enders(self, step: int | None = None) -> Mask:
@@ -53,8 +66,10 @@ class Cursor:
     def bans(self, step: int) -> StepBans | None:
         grammar = self.grammar
         if grammar.banned and step not in self._bans:
+            if len(self._bans) >= BANS_KEPT:
+                del self._bans[next(iter(self._bans))]
             recent = [each for each in self.dropped if step - STAND_IN_TOKENS < each <= step]
-            places = [len(self.said(each)) for each in recent]
+            places = [self._starts[each] for each in recent]
             is_last = step == grammar.rule.max_tokens - 1
             self._bans[step] = StepBans(grammar, grammar.banned, self.said(step), places, is_last)
         return self._bans.get(step)
@@ -69,13 +84,15 @@ class Cursor:
         """Ban the first of these tokens at this step, which the reply must then go back to."""
         earlier = self.dropped.get(step, ())
         if not any(tokens[0] == each[0] for each in earlier):
-            self._drops += ((tuple(self.ids[:step]), tokens),)
+            self._note_drop(self.ids[:step], tokens)
             self.dropped[step] = *earlier, tokens
             self._bans = {each: bans for each, bans in self._bans.items() if each < step}
 
     def take_up(self, reply: Reply) -> None:
         """Ban again what was dropped on the way to an earlier reply, where this one goes alike."""
-        self._drops = tuple((reply.ids[: each.step], each.ids) for each in reply.dropped)
+        self._drops, ids = {}, reply.ids
+        for each in reply.dropped:
+            self._note_drop(ids[: each.step], each.ids)
         self._recall_drops()
 
     def take(self, token: int) -> None:
@@ -95,13 +112,16 @@ class Cursor:
             if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
                 self.ending = "limit"
         self.ids.append(token)
+        self._text += self._spellings.of[token]
+        self._starts.append(len(self._text))
         self._recall_drops()
 
     def rewind(self, steps: int) -> None:
         """Keep only the first steps."""
         if steps >= len(self.ids):
             return
-        del self.ids[steps:], self._masks[steps + 1 :]
+        del self.ids[steps:], self._masks[steps + 1 :], self._starts[steps + 1 :]
+        self._text = self._text[: self._starts[-1]]
         self.dropped = {step: each for step, each in self.dropped.items() if step <= steps}
         self._bans = {step: each for step, each in self._bans.items() if step <= steps}
         undone = self._is_matched[steps:].count(True)
@@ -122,6 +142,7 @@ class Cursor:
             self._masks[:],
         )
         other.dropped, other._bans = dict(self.dropped), dict(self._bans)
+        other._starts, other._drops = self._starts[:], dict(self._drops)
         other._matcher = self._matcher.deep_copy()
         other.rewind(steps)
         return other
@@ -161,11 +182,20 @@ class Cursor:
         spelt = self._byte_by_byte(more)
         return spelt is not None and self._matcher.validate_tokens(spelt) == len(spelt)
 
+    def json_place(self, text: bytes) -> Place:
+        """At the end of a `form_text`. Only what differs from the last one is read."""
+        return self._readers.at_end_of(text).copy().place(text.decode(errors="ignore"))
+
+    def _note_drop(self, first: Sequence[int], tokens: Ids) -> None:
+        self._drops[len(first)] = *self._drops.get(len(first), ()), (_digest(first), tokens)
+
     def _recall_drops(self) -> None:
         size = len(self.ids)
-        here = [then for first, then in self._drops if len(first) == size and [*first] == self.ids]
-        if here:
-            self.dropped[size] = tuple(here)
+        if size in self._drops:
+            own = _digest(self.ids)
+            here = tuple(then for first, then in self._drops[size] if first == own)
+            if here:
+                self.dropped[size] = here
 
     @contextmanager
     def _looking_ahead(self) -> Iterator[int]:
@@ -194,7 +224,7 @@ class Cursor:
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
         if grammar.listed_numbers and read is not None:
-            grammar.listed_numbers.take_from(allowed, read)
+            grammar.listed_numbers.take_from(allowed, self.json_place(read))
         last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
@@ -205,7 +235,8 @@ class Cursor:
         if not self.grammar.bounds_lengths:
             return False
         read = self.form_text(more=self._spellings.of[token])
-        return read is not None and self.grammar.is_overrun_by(read)
+        schema = self.grammar.rule.json_schema or {}
+        return read is not None and overrun_at(schema, self.json_place(read)) is not None
 
     def _ends_at_newline(self, token: int) -> bool:
         head, newline, _ = self._spellings.of[token].partition(b"\n")
@@ -238,4 +269,14 @@ class Cursor:
         return self.grammar.stretch.read(self.said(steps) + more)
 
     def said(self, steps: int | None = None) -> bytes:
-        return b"".join(self._spellings.of[token] for token in self.ids[:steps])
+        return self._text[: self._starts[len(range(len(self.ids))[:steps])]]
+
+
+def _read_on(reader: JsonReader, text: bytes, _: int) -> JsonReader:
+    reader = reader.copy()
+    reader.place(text.decode(errors="ignore"))
+    return reader
+
+
+def _digest(ids: Sequence[int]) -> bytes:
+    return blake3(np.array(ids, np.int64).tobytes()).digest()

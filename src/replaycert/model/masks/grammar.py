@@ -20,7 +20,6 @@ from replaycert.model.masks.loose_schema import (
 )
 from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.model.masks.stops import Stops
-from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
 from replaycert.rules.stand_ins import StandIns, stand_ins_of
@@ -90,10 +89,6 @@ class Grammar:
 
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
-
-    def is_overrun_by(self, read: bytes) -> bool:
-        text = read.decode(errors="ignore")
-        return overrun(self.rule.json_schema or {}, text) is not None
 
     @cached_property
     def stand_ins(self) -> StandIns:

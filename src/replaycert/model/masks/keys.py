@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from replaycert.model.masks.any_order import AnyOrder
+from replaycert.model.masks.checkpoints import Checkpoints
 from replaycert.model.masks.key_states import KeyState, Reading
 from replaycert.model.masks.spellings import Mask
 
@@ -20,12 +21,11 @@ class Keys:
 
     def __init__(self, order: AnyOrder) -> None:
         self._spellings = order.spellings
-        self._start = KeyState(order, Reading("value", None))
-        self._last: tuple[bytes, KeyState | None] = b"", self._start
+        self._states = Checkpoints(KeyState(order, Reading("value", None)), _read_on)
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
         """If only white space would be left, nothing is taken, and the validator has the word."""
-        state, spellings = self._state(said), self._spellings
+        state, spellings = self._states.at_end_of(said), self._spellings
         if state is None:
             return
         kept, doubtful = self._sorted(state, allowed)
@@ -40,7 +40,7 @@ class Keys:
 
     def likely(self, said: bytes) -> bytes:
         """Where a key is due, the rest of the next one in the schema's order, with its colon."""
-        state = self._state(said)
+        state = self._states.at_end_of(said)
         if state is None or state.reading.stage not in ("opened", "key"):
             return b""
         keys = state.keys_left()
@@ -52,14 +52,6 @@ class Keys:
         spaces = BEFORE_A_KEY.findall(said[-256:]) or [b""]
         usual = spaces[-1] or (b" " if said.rstrip().endswith(b",") else b"")
         return bytes(usual[len(given) :]) + keys[0] + b":"
-
-    def _state(self, text: bytes) -> KeyState | None:
-        read, state = self._last
-        if not text.startswith(read):
-            read, state = b"", self._start
-        state = state and state.after(text[len(read) :])
-        self._last = text, state
-        return state
 
     def _sorted(self, state: KeyState, allowed: Mask) -> tuple[Mask, list[int]]:
         """The allowed tokens that may be kept, and those of them that must be read to tell."""
@@ -84,6 +76,10 @@ class Keys:
         """The tokens that begin with one of these ends of a string."""
         quoting = self._spellings.quoting
         return self._spellings.mask_of([each for rest in rests for each in quoting.get(rest, ())])
+
+
+def _read_on(state: KeyState | None, text: bytes, offset: int) -> KeyState | None:
+    return state and state.after(text[offset:])
 
 
 def _rests(texts: Iterable[bytes], begun: bytes) -> list[bytes]:

@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 
 from replaycert.model.masks.spellings import Mask, Spellings
-from replaycert.rules.json_place import JsonReader
+from replaycert.rules.json_place import Place
 from replaycert.rules.schema_places import listed_numbers
 from replaycert.wire.v2 import JsonObject
 
@@ -18,9 +18,8 @@ class ListedNumbers:
         self._spellings = spellings
         self._schema = schema
 
-    def take_from(self, allowed: Mask, read: bytes) -> None:
+    def take_from(self, allowed: Mask, place: Place) -> None:
         """Forbid the tokens that would begin, go on with or end a number that is not listed."""
-        place = JsonReader().place(read.decode(errors="replace"))
         if place.at not in ("value", "number"):
             return
         listed = listed_numbers(self._schema, place.path)
