@@ -26,7 +26,7 @@ NO_ROUTE = (
     "there is no such route. Chat is at /v1/chat/completions, so OpenAI's client needs a URL "
     "that ends in /v1. Leave that off for `--server` and `Client`"
 )
-CHAT_PATHS = "/v1/chat/", "/v1/models"
+CHAT_PATHS = "/v1/chat/", "/v1/models", "/v1/responses"
 CHAT_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
 

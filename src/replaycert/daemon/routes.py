@@ -35,11 +35,13 @@ from replaycert.client.messages import (
 )
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.intake import Intake, StillRunning, Work
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
+from replaycert.daemon.responses.routes import responses_router
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.schema import fails, gives, takes
 from replaycert.daemon.waiting import PendingOutcome, while_connected
@@ -71,7 +73,9 @@ def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: 
     )
     for router in (_work(intake), _runs(intake, dispatcher), _log(intake)):
         app.include_router(router, responses=fails(401))
-    app.include_router(chat_router(intake, service))
+    replies = Replies(intake, service)
+    app.include_router(chat_router(replies))
+    app.include_router(responses_router(replies))
     app.include_router(run_list(intake.store), responses=fails(401))
     app.include_router(_health(dispatcher, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):

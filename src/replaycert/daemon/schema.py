@@ -9,6 +9,8 @@ from replaycert.client import messages
 from replaycert.daemon.chat.completion import Completion, ServedModels
 from replaycert.daemon.chat.request import ChatRequest
 from replaycert.daemon.problems import MEDIA_TYPE, ChatError
+from replaycert.daemon.responses.output import ModelResponse
+from replaycert.daemon.responses.request import ResponseRequest
 from replaycert.reading.listing import RunList
 
 REFERENCE = "#/components/schemas/{name}"
@@ -36,7 +38,7 @@ BODIES = (
     messages.Proof,
     messages.Running,
 )
-CHAT_BODIES = ChatError, ChatRequest, Completion, ServedModels
+CHAT_BODIES = ChatError, ChatRequest, Completion, ModelResponse, ResponseRequest, ServedModels
 DIGEST = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
 ACTION: dict[str, Any] = {
     "type": "object",
@@ -77,15 +79,21 @@ def gives(*bodies: type, status: int = 200, meaning: str = "Success") -> dict[in
 
 def fails(*statuses: int) -> dict[int | str, Document]:
     content = {MEDIA_TYPE: {"schema": _reference(messages.Problem)}}
-    return {status: {"description": PROBLEMS[status], "content": content} for status in statuses}
+    return _errors(statuses, PROBLEMS, content)
 
 
 def fails_in_chat(*statuses: int) -> dict[int | str, Document]:
     meanings = PROBLEMS | {400: "The request cannot be run", 404: "No such model"}
-    return {
-        status: {"description": meanings[status], "content": _json(ChatError)}
-        for status in statuses
-    }
+    return _errors(statuses, meanings, _json(ChatError))
+
+
+def _errors(
+    statuses: tuple[int, ...], meanings: dict[int, str], content: Document
+) -> dict[int | str, Document]:
+    """With no default, FastAPI would list a 422 of its own shape, which is never sent."""
+    listed: dict[int | str, str] = {status: meanings[status] for status in statuses}
+    listed["default"] = "Any other error"
+    return {status: {"description": text, "content": content} for status, text in listed.items()}
 
 
 def _json(*bodies: type) -> Document:

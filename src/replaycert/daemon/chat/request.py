@@ -45,7 +45,7 @@ ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specifi
 
 class BadField(BadInput):
     def __init__(self, field: str, why: str) -> None:
-        self.field = field[:100]
+        self.field, self.why = field[:100], why
         super().__init__(f"`{self.field}` {why}")
 
 

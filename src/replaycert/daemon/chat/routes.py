@@ -17,21 +17,18 @@ from replaycert.daemon.chat.completion import (
 from replaycert.daemon.chat.delivery import EVENTS, deliver
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.request import ChatRequest, read_request
-from replaycert.daemon.intake import Intake
 from replaycert.daemon.schema import fails_in_chat, gives, takes
-from replaycert.runtime.service import Service
 
 
-def chat_router(intake: Intake, service: Service) -> APIRouter:
+def chat_router(replies: Replies) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
-    served = ServedModel(id=service.model_name, created=int(time.time()))
-    replies = Replies(intake, service)
+    served = ServedModel(id=replies.model, created=int(time.time()))
     answers = gives(Completion)
     answers[200]["content"][EVENTS] = {}
 
     @router.post(
         "/chat/completions",
-        responses=answers | fails_in_chat(400, 408, 413, 429, 503),
+        responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
         openapi_extra=takes(ChatRequest),
     )
     async def chat(http: Request, key: Key = None) -> Response:

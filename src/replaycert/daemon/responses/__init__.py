@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as a translation into the chat request and out of its events."""

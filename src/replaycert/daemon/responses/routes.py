@@ -1,0 +1,46 @@
+"""`/v1/responses`."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from replaycert.daemon.bodies import Key, read_body
+from replaycert.daemon.chat.delivery import EVENTS, deliver
+from replaycert.daemon.chat.replies import Replies
+from replaycert.daemon.chat.request import BadField
+from replaycert.daemon.responses.output import ModelResponse
+from replaycert.daemon.responses.request import (
+    ResponseRequest,
+    names_of_this_route,
+    read_response_request,
+)
+from replaycert.daemon.responses.writer import ResponseWriter
+from replaycert.daemon.schema import fails_in_chat, gives, takes
+
+NOT_STORED = "names a response, and none is stored. Its evidence is at /v1/runs/ID"
+
+
+def responses_router(replies: Replies) -> APIRouter:
+    router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
+    answers = gives(ModelResponse)
+    answers[200]["content"][EVENTS] = {}
+
+    @router.post(
+        "/responses",
+        responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
+        openapi_extra=takes(ResponseRequest),
+    )
+    async def respond(http: Request, key: Key = None) -> Response:
+        """Certify a reply, commit it, and give it as OpenAI's Responses API would."""
+        body = await read_body(http, dict[str, Any])
+        asked = await run_in_threadpool(read_response_request, body)
+        writer = ResponseWriter(asked)
+        with names_of_this_route():
+            return await deliver(http, replies, asked.chat, asked.ignored, key, writer)
+
+    @router.api_route("/responses/{rest:path}", methods=["GET", "DELETE"], include_in_schema=False)
+    async def stored() -> Response:
+        raise BadField("response_id", NOT_STORED)
+
+    return router
