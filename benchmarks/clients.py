@@ -102,7 +102,9 @@ class OpenAIResponses:
         items += output
         for call in (item for item in output if item.type == "function_call"):
             result = get_temperature(**json.loads(call.arguments))
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": result}
+            )
         return self.api.create(model=self.model, input=items, tools=tools).output_text
 
 
@@ -169,7 +171,9 @@ class Instructor:
         )
         message, result = reply.choices[0].message, get_temperature(place.city)
         messages.append(message.model_dump())
-        messages.append({"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result})
+        messages.append(
+            {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result}
+        )
         return str(self.create(Answer, messages).degrees)
 
 
