@@ -52,6 +52,17 @@ SKY = say("user", "sky")
 RESULT = {"role": "tool", "content": "blue", "tool_call_id": "1", "name": "look"}
 
 
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning"])
+def test_earlier_reasoning_reaches_a_template_that_takes_it(name):
+    messages = [SKY, say("assistant", "blue") | {"reasoning_content": "the sea"}, SKY]
+    printing = templates.turns("{{ m." + name + " }}{{ m.content }}")
+    assert "the seablue" in texts(printing, messages)[0]
+    assert "the sea" not in texts(templates.PLAIN, messages)[0]
+    messages[1]["reasoning_content"] = "</s>"
+    with pytest.raises(BadInput, match="special token"):
+        texts(printing, messages)
+
+
 def test_developer_is_system():
     prompt, _ = texts(templates.PLAIN, cell_in("role_developer"))
     assert prompt == "<y>Be brief.</s><u>the sky is</s><a>"

@@ -54,7 +54,7 @@ prompt messages target candidates chat joiner id | tools chat_template_kwargs ru
 | | temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty \
     seed choice top_logprobs
 | | token logprob
-role content | name tool_calls tool_call_id
+role content | name tool_calls tool_call_id | reasoning_content
 salt text continuation continuation_ids
 kind stamp original before after | largest_logit | software
 kind stamp

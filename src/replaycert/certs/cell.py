@@ -104,7 +104,7 @@ class Cell(Record, frozen=True, kw_only=True):
         """The cell's JSON object, without the fields that it leaves unset."""
         fields = msgspec.to_builtins(self)
         for message in fields["messages"] or ():
-            for name in ("name", "tool_calls", "tool_call_id"):
+            for name in ("name", "tool_calls", "tool_call_id", "reasoning_content"):
                 if isinstance(message, dict) and message.get(name) is None:
                     message.pop(name, None)
         if self.rule is not None:
@@ -160,7 +160,8 @@ class Cell(Record, frozen=True, kw_only=True):
         if (self.prompt is None) == (self.messages is None):
             raise BadInput("a cell needs either `prompt` or `messages`, and not both")
         texts = [self.prompt or "", *(message.text for message in self.messages or ())]
-        if not any(text.strip() for text in texts):
+        has_user_turn = any(message.role == "user" for message in self.messages or ())
+        if not has_user_turn and not any(text.strip() for text in texts):
             raise BadInput("the prompt is empty")
         conversation = self.conversation
         if conversation:

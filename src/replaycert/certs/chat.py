@@ -77,6 +77,8 @@ class Message(Record, frozen=True):
     name: Label | None = None
     tool_calls: Annotated[Sequence[ToolCall], Meta(max_length=MAX_TOOLS)] | None = None
     tool_call_id: Label | None = None
+    reasoning_content: str | None = None
+    """What the model thought before this reply. A template may leave it out."""
 
     def __post_init__(self) -> None:
         if isinstance(self.content, list):
@@ -93,6 +95,7 @@ class Message(Record, frozen=True):
     def texts(self) -> Iterator[str]:
         """Everything in it that a template may print."""
         yield from (self.role, self.text, self.name or "", self.tool_call_id or "")
+        yield self.reasoning_content or ""
         for call in self.tool_calls or ():
             yield from (call.id or "", call.function.name)
             yield from _texts_in(call.function.argument_values)
@@ -123,6 +126,7 @@ class Conversation(NamedTuple):
         """The length of the messages' text, and of the rest as JSON."""
         rest = [*self.tools, self.template_kwargs, *(m.tool_calls for m in self.messages)]
         texts = [msgspec.json.encode(value).decode() for value in rest if value]
+        texts += [message.reasoning_content or "" for message in self.messages]
         return sum(map(len, [*texts, *(message.text for message in self.messages)]))
 
     def texts(self) -> Iterator[tuple[str, str]]:
@@ -154,6 +158,8 @@ def _check_message(message: Message, place: str) -> None:
         raise BadInput(f"{place} has neither `content` nor `tool_calls`")
     if message.tool_calls and message.role != "assistant":
         raise BadInput(f"{place} has `tool_calls`, and only an assistant's message may")
+    if message.reasoning_content and message.role != "assistant":
+        raise BadInput(f"{place} has `reasoning_content`, and only an assistant's message may")
     for call in message.calls:
         _check_json(call.argument_values, f"the arguments in {place}")
 

@@ -10,6 +10,9 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Share
 from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, Seed, Temperature
 
+SEED_BITS = 53
+"""Of a seed that is drawn, so that JavaScript reads it whole."""
+
 
 class Sampling(Record, frozen=True, kw_only=True):
     temperature: Temperature = 0.0
@@ -37,4 +40,4 @@ class Sampling(Record, frozen=True, kw_only=True):
     def seeded(self) -> "Sampling":
         if self.seed is not None or self.temperature == 0:
             return self
-        return replace(self, seed=secrets.randbits(53))  # so that JavaScript reads it whole
+        return replace(self, seed=secrets.randbits(SEED_BITS))

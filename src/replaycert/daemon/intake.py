@@ -20,6 +20,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.sampling import SEED_BITS, Sampling
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import QueuedRequest
@@ -69,7 +70,7 @@ class Intake:
         policy: Policy | None,
     ) -> None:
         """The first protocol is for requests that name none."""
-        self.store = service.ledger.store
+        self.store, self.queue = service.ledger.store, settings.queue
         self._service, self._dispatcher, self._settings = service, dispatcher, settings
         self._protocols = {protocol.name: protocol for protocol in protocols}
         if len(self._protocols) < len(set(protocols)):
@@ -116,6 +117,13 @@ class Intake:
                 return self._repeat(earlier, more, expires)
             queued = QueuedRequest(run_id=earlier, request=request, expires=expires)
             return self._dispatcher.submit(queued)
+
+    def seeded(self, sampling: Sampling, key: str | None) -> Sampling:
+        """A seed that is drawn for a key is the same at each retry."""
+        drawn = sampling.seeded()
+        if key is None or drawn == sampling:
+            return drawn
+        return replace(sampling, seed=int.from_bytes(self._derive("seed", key)) % 2**SEED_BITS)
 
     def follow(self, work: OpenElsewhere) -> Work | None:
         """How it stands now. None if its daemon died, so that the request must begin again."""

@@ -64,7 +64,12 @@ class Sampling(Stored, frozen=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
+class Message(v2.Message, frozen=True):
+    reasoning_content: str | None
+
+
 class Cell(v2.Cell, frozen=True):
+    messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
     rule: Rule | None
     sampling: Sampling | None
 

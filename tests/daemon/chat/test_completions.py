@@ -41,7 +41,7 @@ def logged(http, reply):
 
 
 def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say, model):
-    reply = say(temperature=0.7, seed=3, n=1, logit_bias=None, metadata={"id": "ticket-7"})
+    reply = say(temperature=0, top_p=0.5, seed=3, n=1, logit_bias=None, metadata={"id": "ticket-7"})
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict(), strict=True)
     own = http.service.unsteered({"messages": HELLO, "target": "a"}, 6)
     [choice], run = reply.choices, logged(http, reply)
@@ -62,7 +62,7 @@ def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say
         "steered_steps": [],
         "policy": None,
         "seed": None,
-        "ignored": ["seed", "temperature"],
+        "ignored": ["top_p", "seed"],
     }
 
 
@@ -212,21 +212,34 @@ def test_a_form_with_no_room_in_the_window_is_named_so_too(say):
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 MISSPELT = [{"role": "asistant", "content": "hello"}, *HELLO]
 JSON = {"type": "json_object"}
+BEGUN, THOUGHT = {"role": "assistant", "content": "It is"}, {"reasoning_content": "Hm."}
+BOTH_WAYS = {"continue_final_message": True, "add_generation_prompt": True}
 LETTER = {"structured_outputs": {"regex": "[ab]"}}
 
 
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"n": 2}, "`n`"),
-        ({"logprobs": True}, "`logprobs`"),
+        ({"n": 17}, "$.n"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_logprobs": 2}, "`top_logprobs` needs `logprobs`"),
+        ({"extra_body": {"echo": True}}, "`echo`"),
+        ({"extra_body": {"include_stop_str_in_output": True}}, "`include_stop_str_in_output`"),
+        ({"extra_body": {"continue_final_message": True}}, "to be the assistant's"),
+        ({"extra_body": {"add_generation_prompt": False}}, "`add_generation_prompt`"),
+        ({"extra_body": BOTH_WAYS}, "cannot go with `add_generation_prompt`"),
+        ({"messages": [HELLO[0] | THOUGHT]}, "only an assistant's"),
+        ({"messages": [*HELLO, BEGUN | THOUGHT]}, "`reasoning_content` would be left out"),
+        ({"extra_body": {"bad_words": [""]}}, "`bad_words`"),
+        ({"extra_body": {"bad_words": ["a"], "guided_choice": ["a"]}}, "`bad_words` bans 'a'"),
         ({"logit_bias": {"5": -100}}, "`logit_bias`"),
         ({"messages": IMAGE}, "image_url"),
         ({"messages": []}, "messages"),
         ({"messages": MISSPELT}, "asistant"),
         ({"messages": MISSPELT, "tools": [SWITCH], "response_format": JSON}, "asistant"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"extra_body": {"guided_json": {}}}, "`guided_json`"),
+        ({"extra_body": {"guided_json": "{"}}, "`guided_json`"),
+        ({"extra_body": {"guided_grammar": "x"}}, "`guided_grammar`"),
         ({"extra_body": {"k" * 100_000: 1}}, "is not a field"),
         ({"extra_body": {"structured_outputs": {"grammar": "x"}}}, "`grammar`"),
         ({"extra_body": {"structured_outputs": {"json": "{"}}}, "`structured_outputs.json`"),

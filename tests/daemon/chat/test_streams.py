@@ -1,19 +1,22 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import openai
 import pytest
 
-from replaycert import StoreError, load_protocol
+from replaycert import Rule, StoreError, load_protocol
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.open_run import OpenRun
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.daemon.chat import delivery
+from replaycert.rules.policy import Policy
 from tests.daemon.serving import chat_client, in_process, in_thread, until
 
 ASK = {"model": "any", "messages": [{"role": "user", "content": "the sky"}], "stream": True}
-SHORT = ASK | {"max_tokens": 4}
+SHORT, LONG = ASK | {"max_tokens": 4}, ASK | {"max_tokens": 60}
 
 
 @pytest.fixture(scope="module")
@@ -25,33 +28,74 @@ def http(model, tmp_path_factory):
         yield connected
 
 
-def test_only_comments_leave_until_the_commit_is_durable(http, monkeypatch):
-    reached, may_commit, commit = threading.Event(), threading.Event(), Ledger.commit
+def test_only_comments_leave_until_a_segment_is_durable(http, monkeypatch):
+    reached, may_write, segment = threading.Event(), threading.Event(), OpenRun._progress
 
     def held(*arguments):
         reached.set()
-        assert may_commit.wait(60)
-        commit(*arguments)
+        assert may_write.wait(60)
+        segment(*arguments)
 
-    monkeypatch.setattr(Ledger, "commit", held)
+    monkeypatch.setattr(OpenRun, "_progress", held)
     monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
-    with http.stream("POST", "/v1/chat/completions", json=SHORT) as response:
+    with http.stream("POST", "/v1/chat/completions", json=LONG) as response:
         lines, waited = filter(None, response.iter_lines()), 0
         while waited < 20:
             assert next(lines) == ": certifying"
             waited += reached.is_set()
-        may_commit.set()
+        may_write.set()
         events = [line for line in lines if not line.startswith(":")]
     assert ('"content"' in events[1], events[-1]) == (True, "data: [DONE]")
 
 
-def test_a_commit_that_cannot_be_written_is_an_error_and_no_text(http, monkeypatch):
+def test_text_leaves_before_the_commit_and_is_that_of_a_plain_reply(http, monkeypatch):
+    has_text, commit, pieces = threading.Event(), Ledger.commit, []
+
+    def held(*arguments):
+        assert has_text.wait(60)
+        commit(*arguments)
+
+    monkeypatch.setattr(Ledger, "commit", held)
+    with chat_client(http) as client:
+        for chunk in client.chat.completions.create(**LONG):
+            if text := chunk.choices[0].delta.content:
+                pieces.append(text)
+                has_text.set()
+        plain = client.chat.completions.create(**LONG | {"stream": False})
+    assert ("".join(pieces), len(pieces) > 2) == (plain.choices[0].message.content, True)
+
+
+def test_a_commit_that_cannot_be_written_is_an_error_and_no_more_text(http, monkeypatch):
     def fails(*_):
         raise StoreError("the disk is full")
 
     monkeypatch.setattr(Ledger, "commit", fails)
+    chunks = []
     with chat_client(http) as client, pytest.raises(openai.APIError, match="log cannot be"):
-        next(client.chat.completions.create(**SHORT))
+        chunks.extend(client.chat.completions.create(**LONG))
+    heard = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert heard == StoredRun.of(http.service.ledger.store, chunks[0].id).partial_text
+
+
+def test_a_fallback_never_follows_the_models_words(model, store):
+    policy = Policy(name="p", fallback="Ask a person.", rule=Rule(never=["~"]))
+    with in_thread(model, store, policy=policy) as http, chat_client(http) as client:
+        say = partial(client.chat.completions.create, **ASK, max_tokens=40)
+        words = say(stream=False).choices[0].message.content.split()
+        late = {"bad_words": [max(filter(str.isalpha, words), key=words.index)], "max_energy": 1e-9}
+        chunks, plain = list(say(extra_body=late)), say(extra_body=late, stream=False)
+        released = StoredRun.of(http.service.ledger.store, chunks[0].id).partial_text
+    deltas, last = [chunk.choices[0].delta for chunk in chunks], chunks[-1]
+    assert "".join(delta.content or "" for delta in deltas) == released
+    assert (deltas[-2].refusal, last.replaycert["source"]) == ("Ask a person.", "refusal")
+    assert (last.choices[0].finish_reason, last.usage.completion_tokens > 0) == (
+        "content_filter",
+        True,
+    )
+    assert (plain.choices[0].message.content, plain.replaycert["source"]) == (
+        "Ask a person.",
+        "fallback",
+    )
 
 
 def test_a_deadline_that_passes_after_the_status_was_sent_is_an_error_event(http, monkeypatch):
@@ -88,4 +132,6 @@ def test_a_kill_leaves_no_client_with_text_that_the_log_lacks(model, store):
             http.process.kill()
         list(streams)
     with closing(Store(store)) as opened:
-        assert {run_id: StoredRun.of(opened, run_id).release.text for run_id in heard} == heard
+        for run_id, text in heard.items():
+            run = StoredRun.of(opened, run_id)
+            assert (run.partial_text or run.release.text).startswith(text)

@@ -16,14 +16,14 @@ def require_answer(outcome: Outcome) -> None:
     if outcome.status == "certified" or may_be_tried_again(outcome):
         raise Unavailable(
             f"the run {outcome.run_id} ended {outcome.status} ({outcome.reason}), "
-            "and nothing was committed"
+            "and its reply was not committed"
         )
 
 
 def ending_of(
-    outcome: Outcome, said: Sequence[Said], policy: Policy | None, ignored: list[str]
+    outcome: Outcome, said: Sequence[Said], written: int, policy: Policy | None, ignored: list[str]
 ) -> Ended:
-    """`said` is what the client has been given."""
+    """`said` is what the client has been given, and `written` counts its tokens."""
     finish_reason: FinishReason
     source: Source | None
     fallback = refusal = None
@@ -35,7 +35,7 @@ def ending_of(
         finish_reason, source, fallback = "content_filter", "fallback", _fallback(outcome, policy)
         if said or not fallback:  # as content, a fallback would run on from the model's words
             source, refusal, fallback = "refusal", fallback or _refusal(outcome), None
-    read, written = len(outcome.prompt_ids), len(outcome.reply_ids or ())
+    read = len(outcome.prompt_ids)
     receipt = Receipt(
         run_id=outcome.run_id,
         status=outcome.status,

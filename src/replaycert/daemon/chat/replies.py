@@ -1,22 +1,28 @@
 """The one request of both APIs: submitted, and then told as events."""
 
+import re
 import time
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from fastapi.concurrency import run_in_threadpool
+from msgspec.structs import replace
 
-from replaycert.certs.outcome import Outcome
+from replaycert.certs.outcome import Outcome, Piece
+from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.endings import ending_of, require_answer
-from replaycert.daemon.chat.events import Called, Content, Event, Opened, Said
+from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Said
+from replaycert.daemon.chat.logprobs import LogprobReader
 from replaycert.daemon.chat.plain_messages import TemplateTakes
-from replaycert.daemon.chat.request import ChatRequest
+from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.tools import Offer
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
+from replaycert.errors import BadInput
 from replaycert.runtime.service import Service
 
+NEVER_WORDS = re.compile(r"(`never` and )?`(\$\.rule\.)?never_words")
 CALL_ID_LENGTH = 9
 """Mistral's templates take no other."""
 
@@ -31,11 +37,45 @@ class Replies:
     ) -> list["PendingReply"]:
         """One for each choice. It raises what is known at once. Call it in a thread."""
         arrived, intake = time.monotonic(), self.intake
+        ignored = [*ignored, *request.unused_sampling]
         if request.model not in (None, self.model):
-            ignored = [*ignored, "model"]
-        asked, offer = translate(request, intake.policy, self._template_takes)
-        run = PendingOutcome(intake, partial(intake.certify, asked, key, arrived, is_chat=True))
-        return [PendingReply(intake, run, request, offer, ignored)]
+            ignored.append("model")
+        if request.n > intake.queue:
+            raise BadField("n", f"is at most {intake.queue} here, which is the daemon's --queue")
+        try:
+            asked, offer = translate(request, intake.policy, self._template_takes)
+            runs = self._submit_each(asked, request.n, key, arrived)
+        except BadInput as error:
+            if self._is_about_bad_words(str(error)):
+                raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
+            raise
+        return [PendingReply(intake, run, request, offer, ignored) for run in runs]
+
+    def _submit_each(
+        self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float
+    ) -> list[PendingOutcome]:
+        intake, sampling = self.intake, asked.sampling
+        sampling = sampling and intake.seeded(sampling, key)
+        runs: list[PendingOutcome] = []
+        try:
+            for choice in range(count):
+                one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
+                # No header holds a newline, so no client's key is that of another's choice.
+                own_key = f"{key}\n{choice}" if key is not None and choice else key
+                submit = partial(intake.certify, one, own_key, arrived, is_chat=True)
+                runs.append(PendingOutcome(intake, submit))
+        except Exception:
+            if key is None:  # with a key, a retry can still get them
+                for run in runs:
+                    run.abandon()
+            raise
+        return runs
+
+    def _is_about_bad_words(self, message: str) -> bool:
+        """The rule holds them as `never_words`, beside any of the policy's."""
+        policy = self.intake.policy
+        is_policys = policy and any(f"bans {word!r}" in message for word in policy.rule.never_words)
+        return bool(NEVER_WORDS.search(message)) and not is_policys
 
 
 class PendingReply:
@@ -49,30 +89,70 @@ class PendingReply:
     ) -> None:
         self._intake, self._run = intake, run
         self._request, self._offer, self._ignored = request, offer, ignored
+        self._logprobs = LogprobReader() if request.logprobs else None
+        self._held = ""
+        self._calls = 0
 
     def abandon(self) -> None:
         self._run.abandon()
 
     async def events(self) -> AsyncIterator[Event]:
-        """`Opened`, what the model said, and `Ended`. The log holds each before it is given."""
+        """`Opened`, what the model said, and `Ended`. The log holds each before it is given.
+
+        Unless it is streamed, nothing that the model said is given if its run does not commit.
+        """
+        opened, tokens = None, 0
+        given: list[Said] = []
+        waiting: list[Said] = []
+        async for piece in self._run.pieces():
+            opened = opened or await self._opened()
+            waiting += await run_in_threadpool(self._said_in, piece)
+            if self._request.stream:
+                tokens += len(piece.tokens)
+                for event in [opened, *waiting] if waiting and not given else waiting:
+                    yield event
+                given, waiting = given + waiting, []
         outcome = await self._run.outcome()
         require_answer(outcome)
-        yield await run_in_threadpool(self._opened, outcome.run_id)
-        said = await run_in_threadpool(list, self._read(outcome))
-        for event in said:
-            yield event
-        yield ending_of(outcome, said, self._intake.policy, self._ignored)
+        if not given:
+            yield opened or await self._opened()
+        if outcome.text is not None:
+            waiting += await run_in_threadpool(self._said_at_end, outcome)
+            for event in waiting:
+                yield event
+            given, tokens = given + waiting, len(outcome.reply_ids or ())
+        yield ending_of(outcome, given, tokens, self._intake.policy, self._ignored)
 
-    def _opened(self, run_id: str) -> Opened:
-        start = self._intake.find(run_id).start
+    async def _opened(self) -> Opened:
+        started = await self._run.started()
+        run_id = started.run_id if isinstance(started, Outcome) else started
+        start = (await run_in_threadpool(self._intake.find, run_id)).start
         return Opened(run_id, start.time // 1000, start.terms.model.name)
 
-    def _read(self, outcome: Outcome) -> Iterator[Said]:
+    def _said_in(self, piece: Piece) -> list[Said]:
+        said = list(self._read(piece.text))
+        return _with_logprobs(said, self._logprobs.read(piece)) if self._logprobs else said
+
+    def _read(self, text: str) -> Iterator[Said]:
         """Released text as events. Reasoning is split off first, and then the calls."""
-        if not outcome.text:
-            return
-        calls = self._offer.calls_in(outcome.text, outcome.rule)
-        for number, call in enumerate(calls):
-            yield Called(f"{outcome.run_id[: CALL_ID_LENGTH - 3]}{number:03x}", *call)
-        if not calls:
-            yield Content(outcome.text)
+        if self._offer.functions:
+            self._held += text
+        elif text:
+            yield Content(text)
+
+    def _said_at_end(self, outcome: Outcome) -> list[Said]:
+        """What `_read` held back, once the run has committed."""
+        calls = self._offer.calls_in(self._held, outcome.rule)
+        if calls:
+            return [self._called(outcome.run_id, *call) for call in calls]
+        return [Content(self._held)] if self._held else []
+
+    def _called(self, run_id: str, name: str, arguments: str) -> Called:
+        self._calls += 1
+        return Called(f"{run_id[: CALL_ID_LENGTH - 3]}{self._calls - 1:03x}", name, arguments)
+
+
+def _with_logprobs(said: list[Said], logprobs: list[Logprob]) -> list[Said]:
+    if said and isinstance(said[-1], Content):
+        return [*said[:-1], Content(said[-1].text, logprobs)]
+    return [*said, Content("", logprobs)] if logprobs else said

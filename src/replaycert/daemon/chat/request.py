@@ -15,19 +15,16 @@ from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, See
 MAX_CHOICES = 16
 WITHOUT_EFFECT = frozenset(
     {
-        # Decoding is greedy.
-        *("temperature", "top_p", "top_k", "min_p", "seed"),
-        *("frequency_penalty", "presence_penalty", "repetition_penalty"),
         # Hints, and a provider's own bookkeeping.
         *("parallel_tool_calls", "prediction", "reasoning_effort", "verbosity"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("safety_identifier", "service_tier", "store", "user"),
+        # The same, of vLLM and llama.cpp.
+        *("cache_prompt", "guided_decoding_backend", "mm_processor_kwargs", "priority"),
+        "spaces_between_special_tokens",
     }
 )
 NOT_HONOURED: dict[str, tuple[object, str]] = {
-    "n": (1, "decoding is greedy, so there is one reply"),
-    "logprobs": (False, "only the reply is released"),
-    "top_logprobs": (0, "only the reply is released"),
     "logit_bias": ({}, "nothing is added to the logits. To ban a word, use `bad_words`"),
     "modalities": (["text"], "a reply is text"),
     "audio": (None, "a reply is text"),
@@ -37,8 +34,34 @@ NOT_HONOURED: dict[str, tuple[object, str]] = {
     "never": (None, "this route bans whole words, as `bad_words`. A policy may hold `never`"),
     "never_words": (None, "on this route it is `bad_words`"),
     "moderation": (None, "there is no moderation model. The operator can give a policy"),
+    # vLLM's own.
+    "add_special_tokens": (False, "the chat template alone lays out the prompt"),
+    "allowed_token_ids": (None, "no token is masked. Give a form in `structured_outputs`"),
+    "best_of": (1, "each reply that is drawn is released. Use `n`"),
+    "cache_salt": (None, "all of a daemon's clients share its prefix cache"),
+    "chat_template": (None, "the model's own template is used"),
+    "documents": ([], "put them in a message"),
+    "echo": (False, "only certified text is sent"),
+    "guided_grammar": (None, "a form is a choice, a regex or a JSON schema"),
+    "guided_whitespace_pattern": (None, "the model chooses its own white space"),
+    "ignore_eos": (False, "a reply ends where the model ends it"),
+    "include_reasoning": (True, "all that is released is sent"),
+    "include_stop_str_in_output": (False, "the text is certified without its stop string"),
+    "length_penalty": (1, "there is no beam search"),
+    "min_tokens": (0, "a reply ends where the model ends it"),
+    "prompt_logprobs": (None, "only the reply has logprobs"),
+    "return_token_ids": (False, "GET /v1/runs/ID gives them"),
+    "return_tokens_as_token_ids": (False, "GET /v1/runs/ID gives the ids"),
+    "skip_special_tokens": (True, "a reply's text never holds its end token"),
+    "stop_token_ids": ([], "give their text as `stop`"),
+    "truncate_prompt_tokens": (None, "the model is given all of a prompt"),
+    "use_beam_search": (False, "there is no beam search"),
 }
 """For each, the value that asks for nothing, and why any other is refused."""
+ONLY_IN_SAMPLING = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "seed": (None,)}
+"""For each, the values that ask for nothing."""
+UNSET_BY_MINUS_ONE = "max_tokens", "max_completion_tokens", "seed"
+"""As in llama.cpp."""
 ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"
 """What client libraries add to a reply, and so send back in the next turn."""
 
@@ -68,6 +91,7 @@ class StructuredOutputs(Record, frozen=True):
     choice: list[str] | None = None
     regex: str | None = None
     json: JsonObject | str | None = None
+    json_object: bool | None = None
 
 
 class FunctionName(Record, frozen=True):
@@ -84,7 +108,7 @@ class StreamOptions(Struct, frozen=True):
 
 
 class ChatRequest(Struct, frozen=True, kw_only=True):
-    """As in the OpenAI API. Sampling fields are accepted too, and have no effect."""
+    """As in the OpenAI API, and vLLM's. With no `temperature`, decoding is greedy."""
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     model: str | None = None
@@ -106,20 +130,37 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_choice: list[str] | None = None
+    guided_regex: str | None = None
+    guided_json: JsonObject | str | None = None
     bad_words: tuple[str, ...] = ()
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     max_energy: Limit | None = None
     max_push: Amount | None = None
     chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     metadata: dict[str, Label] | None = None
     """Its key `id` becomes the cell's, by which the log can be searched."""
+    request_id: Label | None = None
+    """The same, if `metadata` has none."""
     deadline: Annotated[float, Meta(gt=0, description="Seconds from arrival.")] | None = None
+
+    @property
+    def unused_sampling(self) -> list[str]:
+        """The fields that ask for something, and do nothing without a temperature."""
+        if self.temperature:
+            return []
+        return [name for name, off in ONLY_IN_SAMPLING.items() if getattr(self, name) not in off]
 
 
 def read_request(body: JsonObject) -> tuple[ChatRequest, list[str]]:
     """The request, and the names of its fields that have no effect."""
     fields = _without_nulls(body)
+    for name in UNSET_BY_MINUS_ONE:
+        if fields.get(name) == -1:
+            del fields[name]
     for name, value in fields.items():
         if name in NOT_HONOURED:
             harmless, why = NOT_HONOURED[name]
@@ -133,7 +174,11 @@ def read_request(body: JsonObject) -> tuple[ChatRequest, list[str]]:
         request = msgspec.convert(fields, ChatRequest)
     except msgspec.ValidationError as error:
         raise BadInput(str(error)) from error
-    return request, [name for name in fields if name in WITHOUT_EFFECT]
+    ignored = [name for name in fields if name in WITHOUT_EFFECT]
+    for name, value in fields.get("stream_options", {}).items():
+        if value and name not in StreamOptions.__struct_fields__:
+            ignored.append(f"stream_options.{name[:100]}")
+    return request, ignored
 
 
 def _as_written(message: Any) -> Any:
@@ -144,6 +189,8 @@ def _as_written(message: Any) -> Any:
     refusal = fields.pop("refusal", None)
     if refusal and not fields.get("content"):
         fields["content"] = refusal
+    if "reasoning" in fields:  # vLLM's later name
+        fields.setdefault("reasoning_content", fields.pop("reasoning"))
     if isinstance(fields.get("tool_calls"), list):
         fields["tool_calls"] = [_call_as_written(call) for call in fields["tool_calls"]] or None
     return fields

@@ -3,16 +3,19 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from replaycert.certs.chat import Conversation
+from replaycert.certs.sampling import Sampling
 from replaycert.client.messages import CertifyAndCommit
+from replaycert.daemon.chat.history import messages_of
 from replaycert.daemon.chat.plain_messages import (
     TemplateTakes,
     in_plain_messages,
     with_answer_schema,
     with_schema,
 )
-from replaycert.daemon.chat.request import BadField, ChatRequest
+from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs
 from replaycert.daemon.chat.tools import Offer
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
@@ -30,7 +33,7 @@ def translate(
     request: ChatRequest, policy: Policy | None, template_takes: TemplateTakes
 ) -> tuple[CertifyAndCommit, Offer]:
     """Its rule is the request's alone. The intake joins any policy's to it."""
-    conversation = Conversation(request.messages, request.tools, request.chat_template_kwargs)
+    conversation = Conversation(messages_of(request), request.tools, request.chat_template_kwargs)
     conversation.check()
     form, offer = _form(request, Offer.of(request), policy)
     rule = _rule(request, form, policy)
@@ -47,8 +50,9 @@ def translate(
         "messages": conversation.messages,
         "tools": conversation.tools,
         "chat_template_kwargs": conversation.template_kwargs,
-        "id": (request.metadata or {}).get("id"),
+        "id": (request.metadata or {}).get("id", request.request_id),
         "rule": rule,
+        "sampling": _sampling(request, policy),
         "deadline": request.deadline,
     }
     try:
@@ -98,6 +102,29 @@ def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> 
     return rule | form
 
 
+def _sampling(request: ChatRequest, policy: Policy | None) -> Sampling | None:
+    if request.top_logprobs and not request.logprobs:
+        raise BadField("top_logprobs", "needs `logprobs` to be true")
+    if request.top_logprobs and policy:
+        raise BadField("top_logprobs", "is refused under a policy: no gate judges those tokens")
+    sampling = Sampling(
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        top_logprobs=request.top_logprobs,
+    )
+    if request.temperature:
+        return replace(
+            sampling,
+            temperature=request.temperature,
+            top_k=max(request.top_k, 0),
+            top_p=request.top_p,
+            min_p=request.min_p,
+            seed=request.seed,
+        )
+    return None if sampling == Sampling() else sampling
+
+
 def _forms(request: ChatRequest) -> list[Form]:
     forms: list[Form] = []
     wanted, outputs = request.response_format, request.structured_outputs
@@ -107,17 +134,27 @@ def _forms(request: ChatRequest) -> list[Form]:
         if wanted.json_schema is None:
             raise BadField("response_format", "of the type `json_schema` needs its `json_schema`")
         forms.append(("response_format", {"json_schema": wanted.json_schema.schema}))
-    if outputs and outputs.choice is not None:
-        forms.append(("structured_outputs.choice", {"one_of": outputs.choice}))
-    if outputs and outputs.regex is not None:
-        forms.append(("structured_outputs.regex", {"regex": outputs.regex}))
-    if outputs and outputs.json is not None:
-        forms.append(("structured_outputs.json", {"json_schema": _schema(outputs.json)}))
+    if outputs:
+        forms += _given_forms("structured_outputs.", outputs)
+    guided = StructuredOutputs(request.guided_choice, request.guided_regex, request.guided_json)
+    return forms + _given_forms("guided_", guided)
+
+
+def _given_forms(prefix: str, outputs: StructuredOutputs) -> list[Form]:
+    forms: list[Form] = []
+    if outputs.choice is not None:
+        forms.append((f"{prefix}choice", {"one_of": outputs.choice}))
+    if outputs.regex is not None:
+        forms.append((f"{prefix}regex", {"regex": outputs.regex}))
+    if outputs.json is not None:
+        forms.append((f"{prefix}json", {"json_schema": _schema(f"{prefix}json", outputs.json)}))
+    if outputs.json_object:
+        forms.append((f"{prefix}json_object", {"json_schema": {"type": "object"}}))
     return forms
 
 
-def _schema(given: JsonObject | str) -> JsonObject:
+def _schema(field: str, given: JsonObject | str) -> JsonObject:
     try:
         return json_object(given) if isinstance(given, str) else given
     except BadInput as error:
-        raise BadField("structured_outputs.json", f"is not a schema: {error}") from error
+        raise BadField(field, f"is not a schema: {error}") from error

@@ -176,6 +176,9 @@ class _Chat:
                 "name": message.name,
                 "tool_calls": calls or None,
                 "tool_call_id": message.tool_call_id,
+                # Templates know it by either name.
+                "reasoning_content": message.reasoning_content or None,
+                "reasoning": message.reasoning_content or None,
             }
         )
 
@@ -199,6 +202,11 @@ def _split_reply(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
         raise BadInput("the last message calls a tool. Follow it with the tool's message")
     if last.name:
         raise BadInput("the last message is continued, and its `name` would be left out")
+    if last.reasoning_content:
+        raise BadInput(
+            "the last message is continued, and its `reasoning_content` would be left out. "
+            "Put the thought in its text, between the model's own tags"
+        )
     return history, last.text if last.text.strip() else ""
 
 
@@ -227,7 +235,11 @@ def _refuse_special_tokens(vocabulary: Vocabulary, conversation: Conversation) -
 
 
 def _without_thought_tags(message: Message) -> Message:
-    return replace(message, content=without_tags(message.text))
+    return replace(
+        message,
+        content=without_tags(message.text),
+        reasoning_content=without_tags(message.reasoning_content or ""),
+    )
 
 
 def _without_none(fields: JsonObject) -> JsonObject:
