@@ -1,8 +1,8 @@
 """How a reply is drawn: greedy decoding of each logit plus `temperature` times Gumbel noise."""
 
-import secrets
 from typing import Annotated
 
+from blake3 import blake3
 from msgspec import Meta
 from msgspec.structs import replace
 
@@ -37,7 +37,9 @@ class Sampling(Record, frozen=True, kw_only=True):
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
         return self.temperature == 0 and penalties == (0, 0, 1)
 
-    def seeded(self) -> "Sampling":
+    def seeded(self, salt: bytes) -> "Sampling":
+        """The seed follows from the run's salt, so that a retry under one key draws the same."""
         if self.seed is not None or self.temperature == 0:
             return self
-        return replace(self, seed=secrets.randbits(SEED_BITS))
+        drawn = int.from_bytes(blake3(salt, derive_key_context="replaycert seed").digest(8))
+        return replace(self, seed=drawn % 2**SEED_BITS)

@@ -81,14 +81,14 @@ def as_origin(text: str) -> str:
     type=SECONDS,
     metavar="SECONDS",
     default=Settings.deadline,
-    help="For a request that names none.",
+    help="For a request that names none. Each segment renews it.",
 )
 @click.option(
     "--max-deadline",
     type=SECONDS,
     metavar="SECONDS",
     default=Settings.max_deadline,
-    help="The most that one may name.",
+    help="The most that one may name, or be renewed to.",
 )
 @click.option(
     "--drain",

@@ -2,17 +2,18 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from math import inf
+from math import ceil, inf
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
+from replaycert.daemon.forecast import History, overrun
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.settings import Settings
 from replaycert.daemon.store_watch import StoreWatch
-from replaycert.errors import ReplayCertError, StoreError, Unavailable
+from replaycert.errors import BadInput, ReplayCertError, StoreError, Unavailable
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.final_replay import UNSPENT
 from replaycert.runtime.job import Job, commit_and_log
@@ -21,10 +22,15 @@ from replaycert.runtime.service import Service
 
 UPKEEP_SECONDS = 0.25
 UPKEEP_PAUSE_SECONDS = 30
+LONGEST_RETRY_SECONDS = 30
 
 
 class Full(Unavailable):
-    """The queue has no room."""
+    """The queue has no room, or no time."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class Dispatcher:
@@ -33,6 +39,7 @@ class Dispatcher:
         self._queue: list[QueuedRequest] = []
         """Running or waiting, oldest first."""
         self._places_held = 0
+        self._history = History()
         self._store = StoreWatch(service.ledger)
         self._unclosed: list[Job] = []
         self._lock = threading.Lock()
@@ -41,6 +48,7 @@ class Dispatcher:
         self._next_check = inf
         metrics.queued.set_function(lambda: len(self._queue))
         metrics.ready.set_function(lambda: self.why_not_ready is None)
+        metrics.throughput.set_function(lambda: service.rows_a_second or 0)
         metrics.cached.set_function(service.cached_bytes)
 
     @property
@@ -58,13 +66,17 @@ class Dispatcher:
             with self._lock:
                 self._places_held -= 1
 
-    def submit(self, queued: QueuedRequest) -> QueuedRequest:
+    def submit(self, *together: QueuedRequest) -> None:
+        """All of them, or none."""
+        if len(together) > self._settings.queue:
+            raise BadInput(f"this daemon takes {self._settings.queue} runs at once at most")
         with self._lock:
-            self._require_room()
-            threading.Thread(target=self._serve, args=[queued], name="request").start()
-            self._queue.append(queued)
+            self._require_room(len(together))
+            self._require_time(together)
+            for queued in together:
+                threading.Thread(target=self._serve, args=[queued], name="request").start()
+                self._queue.append(queued)
             self._admit()
-        return queued
 
     def find(self, run_id: str) -> QueuedRequest | None:
         with self._lock:
@@ -101,12 +113,32 @@ class Dispatcher:
         """A request is still taken while the store is at fault, since that may have passed."""
         return "the daemon is shutting down" if self._drained_by < inf else self._doubt
 
-    def _require_room(self) -> None:
+    def _require_room(self, places: int = 1) -> None:
         why = self._why_closed
         if why:
             raise Unavailable(why)
-        if len(self._queue) + self._places_held >= self._settings.queue:
-            raise Full(f"{self._settings.queue} requests are already running or waiting")
+        if len(self._queue) + self._places_held + places > self._settings.queue:
+            taken = len(self._queue) + self._places_held
+            raise Full(f"{taken} requests are already running or waiting")
+
+    def _require_time(self, together: Sequence[QueuedRequest]) -> None:
+        """An idle daemon takes anything, since asking again would not help."""
+        held = [each for each in self._queue if each.request and not each.is_cancelled]
+        newest = held[-1].request if held else None
+        for queued in together:
+            if queued.request:
+                subject, ids = queued.request.subject, queued.request.subject.prompt_ids
+                shared = _shared_tokens(ids, newest.subject.prompt_ids) if newest else 0
+                known = max(shared, self._service.known_tokens(ids))
+                queued.demand, newest = self._history.demand(subject, known), queued.request
+        new, rate = [each.claim for each in together if each.request], self._service.rows_a_second
+        late = overrun([each.claim for each in held], new, rate) if held and new and rate else 0
+        if late:
+            raise Full(
+                f"with the {len(held)} requests in hand, a deadline would be missed by about "
+                f"{late:.1f} seconds. Ask again later",
+                retry_after=min(ceil(late), LONGEST_RETRY_SECONDS),
+            )
 
     def _admit(self) -> None:
         """The oldest always runs, so none starves. Each other begins once it fits in memory.
@@ -147,12 +179,15 @@ class Dispatcher:
         while job.step():
             if job.released > released:
                 released = job.released
-                queued.announce_segment()
+                queued.note_segment(job)
         run = StoredRun.of(self._service.ledger.store, job.run_id)
         self._count(run.as_decided())
         if run.commit:
             self._count(run)
         outcome = run.outcome()
+        if job.rows > queued.demand.prompt:
+            with self._lock:
+                self._history.note(request.subject, outcome, job.rows - queued.demand.prompt)
         if request.commits and outcome.status == "certified":
             raise Unavailable(UNSPENT)
         return outcome
@@ -223,3 +258,8 @@ class Dispatcher:
                 self._next_check = 0
             for queued in self._queue:
                 queued.abandon()
+
+
+def _shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

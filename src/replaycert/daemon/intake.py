@@ -23,12 +23,12 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.sampling import SEED_BITS, Sampling
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.dispatcher import Dispatcher
-from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.daemon.queued_request import Deadline, QueuedRequest
 from replaycert.daemon.settings import Settings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
 from replaycert.rules.policy import Policy
-from replaycert.runtime.requests import check_more_after
+from replaycert.runtime.requests import Request, check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
@@ -47,7 +47,17 @@ class OpenElsewhere(NamedTuple):
 
     run_id: str
     more: int | None
-    expires: float
+    deadline: Deadline
+    segments: int
+
+
+class _Prepared(NamedTuple):
+    """A request that is tokenised and checked, and not yet admitted."""
+
+    request: Request
+    key: str | None
+    more: int | None
+    deadline: Deadline
 
 
 Work = QueuedRequest | OpenElsewhere | Outcome
@@ -89,7 +99,38 @@ class Intake:
         self, asked: Certify, key: str | None, arrived: float, is_chat: bool = False
     ) -> Work:
         """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
-        expires = arrived + self.deadline(asked.deadline)
+        return self.certify_together([(asked, key)], arrived, is_chat)[0]
+
+    def certify_together(
+        self, asks: Sequence[tuple[Certify, str | None]], arrived: float, is_chat: bool = False
+    ) -> list[Work]:
+        """Each has its own key, if any. Those that need a new run are all admitted, or none is."""
+        prepared = [self._prepare(asked, key, arrived, is_chat) for asked, key in asks]
+        with self._lock:
+            works: list[Work] = []
+            new: list[QueuedRequest] = []
+            for each in prepared:
+                if not isinstance(each, _Prepared):
+                    works.append(each)
+                    continue
+                # Its twin may have arrived while it was being tokenised.
+                earlier = self._earlier(each.key, each.request.subject.salt, each.more)
+                if isinstance(earlier, str):
+                    queued = QueuedRequest(
+                        run_id=earlier, request=each.request, deadline=each.deadline
+                    )
+                    new.append(queued)
+                    works.append(queued)
+                else:
+                    works.append(self._repeat(earlier, each.more, each.deadline))
+            if new:
+                self._dispatcher.submit(*new)
+            return works
+
+    def _prepare(
+        self, asked: Certify, key: str | None, arrived: float, is_chat: bool
+    ) -> Work | _Prepared:
+        deadline = self._deadline_from(arrived, asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None
         if key is not None:
@@ -98,7 +139,7 @@ class Intake:
             salt = self._derive("chat salt" if is_chat else "salt", key, Raw(asked.stored()))
         earlier = self._earlier(key, salt, more)
         if not isinstance(earlier, str):
-            return self._repeat(earlier, more, expires)
+            return self._repeat(earlier, more, deadline)
         with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
@@ -111,12 +152,7 @@ class Intake:
                 f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, "
                 "give a rule's `one_of`"
             )
-        with self._lock:  # its twin may have arrived while it was being tokenised
-            earlier = self._earlier(key, salt, more)
-            if not isinstance(earlier, str):
-                return self._repeat(earlier, more, expires)
-            queued = QueuedRequest(run_id=earlier, request=request, expires=expires)
-            return self._dispatcher.submit(queued)
+        return _Prepared(request, key, more, deadline)
 
     def seeded(self, sampling: Sampling, key: str | None) -> Sampling:
         """A seed that is drawn for a key is the same at each retry."""
@@ -128,9 +164,10 @@ class Intake:
     def follow(self, work: OpenElsewhere) -> Work | None:
         """How it stands now. None if its daemon died, so that the request must begin again."""
         run = self._stored(work.run_id)
-        if run.verdict is None and time.monotonic() > work.expires:
+        deadline = work.deadline.renewed() if len(run.segments) > work.segments else work.deadline
+        if run.verdict is None and deadline.seconds_left < 0:
             raise Unavailable(f"the deadline passed while another daemon had the run {run.id}")
-        return None if run.verdict == INTERRUPTED else self._repeat(run, work.more, work.expires)
+        return None if run.verdict == INTERRUPTED else self._repeat(run, work.more, deadline)
 
     def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
@@ -158,12 +195,21 @@ class Intake:
             raise BadInput(f"a deadline here is {self._settings.max_deadline:g} seconds at most")
         return asked or min(self._settings.deadline, self._settings.max_deadline)
 
-    def _repeat(self, first: QueuedRequest | StoredRun, more: int | None, expires: float) -> Work:
+    def _deadline_from(self, arrived: float, asked: float | None) -> Deadline:
+        """One that a request names is never renewed."""
+        seconds = self.deadline(asked)
+        if asked is not None:
+            return Deadline(arrived + seconds)
+        return Deadline(arrived + seconds, seconds, arrived + self._settings.max_deadline)
+
+    def _repeat(
+        self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline
+    ) -> Work:
         if isinstance(first, QueuedRequest):
             return first
         if first.verdict is None:
             self._require_bound(first)
-            return OpenElsewhere(first.id, more, expires)
+            return OpenElsewhere(first.id, more, deadline, len(first.segments))
         return self._again(first, more)
 
     def _require_bound(self, run: StoredRun) -> None:
@@ -179,8 +225,10 @@ class Intake:
         if more is None or run.verdict.status != "certified":
             return (run.as_decided() if more is None else run).outcome()
         run.require_newest_format()
-        expires = time.monotonic() + self._settings.deadline
-        return self._dispatcher.submit(QueuedRequest(run_id=run.id, more=more, expires=expires))
+        deadline = Deadline(time.monotonic() + self._settings.deadline)
+        queued = QueuedRequest(run_id=run.id, more=more, deadline=deadline)
+        self._dispatcher.submit(queued)
+        return queued
 
     def _earlier(
         self, key: str | None, salt: bytes | None, more: int | None

@@ -27,5 +27,6 @@ class Metrics:
         self.outcomes = counter("outcomes", "Outcomes logged.", "status", "reason", "tier")
         self.reloads = counter("reloads", "Times that an integrity failure forced a reload.")
         self.queued = gauge("queued", "Requests running or waiting.")
+        self.throughput = gauge("rows_per_second", "The throughput that admission counts on.")
         self.ready = gauge("ready", "1 while requests are taken.")
         self.cached = gauge("snapshot_bytes", "Snapshots and frames in the cache.")

@@ -51,7 +51,8 @@ class Refusal(NamedTuple):
         """In the shape that this path's clients read."""
         headers = dict(self.headers or {})
         if self.status in RETRY_SECONDS:
-            headers["Retry-After"] = str(RETRY_SECONDS[self.status])
+            own = self.cause.retry_after if isinstance(self.cause, Full) else None
+            headers["Retry-After"] = str(own or RETRY_SECONDS[self.status])
         if path.startswith(CHAT_PATHS):
             status = 400 if self.status == 422 else self.status
             body = msgspec.json.encode(self.in_chat())

@@ -4,9 +4,11 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from replaycert.certs.outcome import Outcome
+from replaycert.daemon.forecast import USUAL_TOKENS, Claim, Demand
+from replaycert.engine.segments import MOST_TOKENS
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request
 
@@ -18,6 +20,23 @@ def _shared_future() -> Future[Any]:
     return future
 
 
+class Deadline(NamedTuple):
+    """Times are by `time.monotonic`."""
+
+    expires: float
+    renewal: float = 0
+    """Each segment gives it so many seconds afresh, up to `latest`."""
+    latest: float = 0
+
+    @property
+    def seconds_left(self) -> float:
+        return self.expires - time.monotonic()
+
+    def renewed(self) -> "Deadline":
+        expires = min(time.monotonic() + self.renewal, self.latest)
+        return self._replace(expires=max(self.expires, expires))
+
+
 @dataclass(eq=False, kw_only=True)
 class QueuedRequest:
     """A new run if it has a `request`, or else the commit of an earlier one."""
@@ -25,7 +44,8 @@ class QueuedRequest:
     run_id: str
     request: Request | None = None
     more: int = 0
-    expires: float
+    deadline: Deadline
+    demand: Demand = field(default_factory=Demand)
     job: Job | None = None
     is_cancelled: bool = False
     is_abandoned: bool = False
@@ -43,14 +63,30 @@ class QueuedRequest:
 
     @property
     def seconds_left(self) -> float:
-        return self.expires - time.monotonic()
+        return self.deadline.seconds_left
+
+    @property
+    def claim(self) -> Claim:
+        """A reply that renews its deadline owes only its next segment.
+
+        To be admitted it owes a usual reply's length, so that streams are not slowed to a crawl.
+        """
+        job, request = self.job, self.request
+        left = self.demand.after(job.rows if job else 0)
+        rule = request.subject.cell.rule if request and request.commits else None
+        due = left
+        if self.deadline.renewal and rule and rule.form is None:
+            due = left.up_to(MOST_TOKENS if job else USUAL_TOKENS)
+        return Claim(left, due, self.seconds_left)
 
     def start(self, job: Job) -> None:
         self.job = job
         self._tell_job()
         self.started.set_result(None)
 
-    def announce_segment(self) -> None:
+    def note_segment(self, job: Job) -> None:
+        self.deadline = self.deadline.renewed()
+        job.postpone(self.seconds_left)
         news, self.news = self.news, _shared_future()
         news.set_result(None)
 

@@ -16,7 +16,7 @@ from replaycert.daemon.guard import Guard
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
-from replaycert.daemon.settings import SILENT_SECONDS, Settings
+from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, Settings
 from replaycert.rules.policy import Policy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.service import Service
@@ -41,7 +41,7 @@ class Daemon(uvicorn.Server):
         self.dispatcher = Dispatcher(service, settings, metrics)
         self.intake = intake = Intake(service, self.dispatcher, settings, protocols, policy)
         app = make_app(service, intake, self.dispatcher, metrics)
-        app.state.bodies = BodyBudget(settings.queue)
+        app.state.bodies = BodyBudget(min(settings.queue, MAX_LARGE_BODIES))
         app.add_middleware(Guard, token, settings, metrics)
         super().__init__(
             uvicorn.Config(

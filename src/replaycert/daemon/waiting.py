@@ -1,7 +1,8 @@
 """Waiting for a request's outcome, whichever daemon runs it, for as long as its client does."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
@@ -10,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.certs.outcome import Outcome, Piece
+from replaycert.client.messages import Certify
 from replaycert.daemon.intake import Intake, OpenElsewhere, Work
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.errors import Unavailable
@@ -21,13 +23,26 @@ POLL_SECONDS = 0.2
 
 
 class PendingOutcome:
-    def __init__(self, intake: Intake, submit: Callable[[], Work]) -> None:
-        """Submits the request, so make it in a thread.
+    def __init__(
+        self, intake: Intake, submit: Callable[[], Work], work: Work | None = None
+    ) -> None:
+        """Submits the request, unless that has given `work` already, so make it in a thread.
 
         It is submitted again if another daemon logs its key first, or dies while running it.
         """
         self._intake, self._submit = intake, submit
-        self._work = submit()
+        self._work = work or submit()
+
+    @classmethod
+    def together(
+        cls, intake: Intake, asks: Sequence[tuple[Certify, str | None]], arrived: float
+    ) -> list["PendingOutcome"]:
+        """The runs of one chat request, each with its own key. All are admitted, or none is."""
+        works = intake.certify_together(asks, arrived, is_chat=True)
+        return [
+            cls(intake, partial(intake.certify, asked, key, arrived, is_chat=True), work)
+            for (asked, key), work in zip(asks, works, strict=True)
+        ]
 
     async def outcome(self) -> Outcome:
         while not isinstance(self._work, Outcome):

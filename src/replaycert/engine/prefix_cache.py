@@ -71,6 +71,10 @@ class PrefixCache:
         client.hold(*found.values())
         return found
 
+    def known(self, ids: Ids, threads: int) -> int:
+        """How many of these tokens would not be read again now."""
+        return len(self._longest("fp32", threads, np.array(ids, np.int64)))
+
     def drop_oldest(self) -> bool:
         """Returns whether there was any."""
         with self._lock:

@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from replaycert.engine.backend import Backend, Work
 from replaycert.engine.rows import Context, Floats, Gradient, Result, Rows
+from replaycert.engine.throughput import Throughput
 from replaycert.model.tokens import Tokens
 
 ROWS_ALONE = 128
@@ -49,6 +50,8 @@ class Client:
         self._contexts: WeakSet[Context] = WeakSet()
         self._holding = threading.Lock()
         self.last_answered = 0.0
+        self.rows = 0
+        """How many have been run for it."""
         self._scheduler = scheduler
 
     @property
@@ -131,6 +134,8 @@ class Scheduler:
         self.capacity, self._tokens = capacity, tokens
         self.runs_in_a_pass = 0
         self.preemptions = 0
+        self.throughput = Throughput()
+        self._rows_in_the_pass = 0
         self.backend, self._free_spare = backend, free_spare
         self.between_passes = threading.RLock()
         """No pass runs while another thread holds this."""
@@ -185,16 +190,20 @@ class Scheduler:
         patience = 0.0
         while True:
             with self._changed:
+                gathering = time.monotonic()
                 self._changed.wait_for(lambda: not self._expected or self._is_closing, patience)
+                gathered = time.monotonic() - gathering
                 self._expected.clear()
                 self._changed.wait_for(lambda: self._requests or self._is_closing, IDLE_SECONDS)
                 if not self._requests:
                     self._thread = None
                     return
             with self.between_passes:
-                began = time.monotonic()
+                began, self._rows_in_the_pass = time.monotonic(), 0
                 self._step()
-            patience = PATIENCE * (time.monotonic() - began)
+            took = time.monotonic() - began
+            self.throughput.note(self._rows_in_the_pass, gathered + took)
+            patience = PATIENCE * took
 
     def _step(self) -> None:
         for request in sorted(self._requests[:], key=lambda each: each.client.age):
@@ -272,7 +281,10 @@ class Scheduler:
             taken += rows
         if shares:  # a request's rows may all have been run in a pass that then failed
             self.backend.run(shares, requests[0].client.threads)
+        self._rows_in_the_pass += taken
+        ran = {id(work): rows for work, rows in shares}
         for request in requests:
+            request.client.rows += sum(ran.get(id(work), 0) for work in request.works)
             if not any(work.left for work in request.works):
                 self._answer(request, [work.result() for work in request.works])
 

@@ -15,6 +15,10 @@ class Stop:
     def cancel(self) -> None:
         self.reason = self.reason or "cancelled"
 
+    def postpone(self, deadline: float) -> None:
+        """To so many seconds from now. A run that is stopping still stops."""
+        self._expires = time.monotonic() + deadline
+
     def is_due(self) -> bool:
         if time.monotonic() >= self._expires:
             self.reason = self.reason or "deadline"

@@ -60,6 +60,11 @@ class Job:
         return self._open.released
 
     @property
+    def rows(self) -> int:
+        """How many the model has run for it."""
+        return self._run.client.rows
+
+    @property
     def done(self) -> bool:
         return self._run.stage is Stage.ENDED and self._unlogged_reason is None
 
@@ -83,6 +88,10 @@ class Job:
     def cancel(self) -> None:
         """Abstain at the next step. Any thread may call this."""
         self._run.cancel()
+
+    def postpone(self, deadline: float) -> None:
+        """Move its deadline to so many seconds from now."""
+        self._run.postpone(deadline)
 
     def abandon(self) -> None:
         """Cancel, and release nothing more, even if it has been certified. From any thread."""

@@ -51,7 +51,7 @@ def make_subject(
     salt = salt or secrets.token_bytes(32)
     cell = Cell.parse(cell)
     if cell.sampling:
-        cell = replace(cell, sampling=cell.sampling.seeded())
+        cell = replace(cell, sampling=cell.sampling.seeded(salt))
     if cell.conversation:  # not in `Tokens.subject`, which also replays runs that had such a role
         require_known_roles(source.tokens.tokenizer, cell.conversation)
     subject = source.tokens.subject(cell, salt, today(), fits_window=fits_window)

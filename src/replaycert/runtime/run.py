@@ -82,6 +82,7 @@ class Run:
         self._objective: Objective | ReplyObjective | None = None
         self._answer: object = None
         self._update = Update()
+        self.client = executor.state.client
 
     @property
     def certified(self) -> Certified | None:
@@ -104,6 +105,9 @@ class Run:
     def cancel(self) -> None:
         """Abstain at the next pass, if it is still searching. Any thread may call this."""
         self._stop.cancel()
+
+    def postpone(self, deadline: float) -> None:
+        self._stop.postpone(deadline)
 
     def is_stopping(self) -> bool:
         """Whether the run has been cancelled or is past its deadline."""

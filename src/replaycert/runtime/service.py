@@ -2,6 +2,7 @@
 
 import gc
 
+import torch
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
@@ -11,6 +12,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
+from replaycert.engine.rows import Context, Rows
 from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
 from replaycert.runtime.final_replay import replay_stored
@@ -18,6 +20,9 @@ from replaycert.runtime.job import Job
 from replaycert.runtime.requests import Request, make_request, make_subject
 from replaycert.runtime.runtime import Runtime
 from replaycert.wire.encoding import encode
+from replaycert.wire.v1 import Ids
+
+TIMED_ROWS = 64
 
 
 class RunIdTaken(Unavailable):
@@ -39,6 +44,16 @@ class Service(Runtime):
     def shared_bytes(self) -> int:
         """What the `working_bytes` of runs may come to: as much as the KV cache may hold."""
         return self._loaded.scheduler.capacity if self._loaded else 0
+
+    @property
+    def rows_a_second(self) -> float | None:
+        engine = self._loaded
+        return engine.scheduler.throughput.rows_a_second if engine else None
+
+    def known_tokens(self, prompt_ids: Ids) -> int:
+        """How much of a prompt is in the prefix cache."""
+        engine = self._loaded
+        return engine.prefixes.known(prompt_ids, torch.get_num_threads()) if engine else 0
 
     def cached_bytes(self) -> int:
         engine = self._loaded
@@ -108,3 +123,9 @@ class Service(Runtime):
         if self._first_loaded.differences(identity) or not self.recheck():
             self._unload()
             raise EvidenceError("weights", "the model's files are not those that were first loaded")
+        self._time_a_pass()
+
+    def _time_a_pass(self) -> None:
+        """So that the very first requests are admitted by a measured throughput."""
+        size = min(TIMED_ROWS, self._source.tokens.window or TIMED_ROWS)
+        self._engine.client().run(Rows(Context("fp32"), (0,) * size, logits_from=size - 1))
