@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from replaycert.certs.cell import Cell as Cell
     from replaycert.certs.gates import Certificate as Certificate
     from replaycert.certs.outcome import Outcome as Outcome
+    from replaycert.certs.outcome import Piece as Piece
     from replaycert.certs.protocol import Protocol as Protocol
     from replaycert.certs.sampling import Sampling as Sampling
+    from replaycert.certs.stream import Stream as Stream
     from replaycert.client.client import Client as Client
     from replaycert.engine.probe import Probe as Probe
     from replaycert.engine.probe import Search as Search
@@ -58,6 +60,7 @@ _HOMES = {
     "Job": "runtime.job",
     "Outcome": "certs.outcome",
     "P3C": "protocols.p3c.api",
+    "Piece": "certs.outcome",
     "Probe": "engine.probe",
     "Protocol": "certs.protocol",
     "ReplayCertError": "errors",
@@ -67,6 +70,7 @@ _HOMES = {
     "Search": "engine.probe",
     "Standard": "protocols.check.plan",
     "StoreError": "errors",
+    "Stream": "certs.stream",
     "StudyReport": "protocols.lifecycle.study_report",
     "Summary": "protocols.cohort.summary",
     "Unavailable": "errors",

@@ -35,8 +35,8 @@ def test_a_daemon_under_another_key_is_not_believed(http):
 def test_a_proof_that_does_not_hold_is_caught(client, monkeypatch):
     prove_run = routes.prove_run
 
-    def falsely(store, run_id):
-        note, proofs = prove_run(store, run_id)
+    def falsely(*arguments):
+        note, proofs = prove_run(*arguments)
         return note, replace(
             proofs, entries=tuple(replace(e, proof=e.proof[::-1]) for e in proofs.entries)
         )

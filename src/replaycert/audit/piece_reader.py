@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.store import Store
 from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, read_entry
 from replaycert.certs.events import Trial
@@ -12,19 +13,22 @@ from replaycert.certs.reply import Reply
 class PieceReader:
     """It reads each entry once. The store shows only what is durable, so it gives nothing else."""
 
-    def __init__(self, store: Store, run_id: str) -> None:
-        self.run_id = run_id
-        self._store, self._blobs = store, store.blobs
+    def __init__(self, run_id: str, blobs: Blobs) -> None:
+        self.run_id, self._blobs = run_id, blobs
         self._step = 0
         self._unreleased: list[Trial] = []
         """Segments whose tokens no piece has yet. One may add no text, and so release nothing."""
         self._characters = self._tokens = 0
 
-    def read(self) -> list[Piece]:
+    def read(self, store: Store) -> list[Piece]:
         """Those that the log has gained since the last call."""
-        stored = self._store.entries_of(self.run_id, first=self._step)
-        self._step += len(stored)
-        return [piece for _, data in stored if (piece := self._piece_of(read_entry(data)))]
+        stored = store.entries_of(self.run_id, first=self._step)
+        return self.see([read_entry(data) for _, data in stored])
+
+    def see(self, entries: Sequence[Entry]) -> list[Piece]:
+        """Those that the run's next entries release."""
+        self._step += len(entries)
+        return [piece for entry in entries if (piece := self._piece_of(entry))]
 
     def _piece_of(self, entry: Entry) -> Piece | None:
         if isinstance(entry, Commit):

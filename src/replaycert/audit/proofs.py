@@ -43,9 +43,9 @@ class RunProofs(Record, frozen=True, kw_only=True):
 RUN_PROOFS = Codec[RunProofs](RunProofs, {1: v1.RunProofs})
 
 
-def prove_run(store: Store, run_id: str) -> tuple[bytes, RunProofs]:
-    """The latest checkpoint, and proofs under it."""
-    entries = store.entries_of(run_id)  # read first, so that the checkpoint covers them all
+def prove_run(store: Store, run_id: str, first: int | None = None) -> tuple[bytes, RunProofs]:
+    """The latest checkpoint, and proofs under it of all its entries, or of those from a step on."""
+    entries = store.entries_of(run_id, first)  # read first, so that the checkpoint covers them all
     note = store.checkpoint()
     size = store.verifier().open(note).size
     included = (

@@ -66,6 +66,10 @@ class StoredRun:
     @classmethod
     def find(cls, store: Store, run_id: str) -> "StoredRun":
         """The run with this id, or the only one whose id begins so."""
+        return cls.of(store, cls.whole_id(store, run_id))
+
+    @staticmethod
+    def whole_id(store: Store, run_id: str) -> str:
         prefix = prefix_of(run_id)
         matches = store.ids(prefix, limit=2) if prefix.isascii() else []
         if not matches and any(study.startswith(prefix) for study in store.studies()):
@@ -73,7 +77,7 @@ class StoredRun:
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"
             raise NoSuchRun(f"{how_many} in {store.folder} has the id {run_id!r}")
-        return cls.of(store, matches[0])
+        return matches[0]
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> "StoredRun":

@@ -25,7 +25,9 @@ NARROWEST_REPLY = 20
 UNSTEERED_REPLY_TOKENS = 48
 
 
-def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
+def print_outcome(
+    outcome: Outcome, unsteered: str | None = None, was_streamed: bool = False
+) -> None:
     console = Console(highlight=False, soft_wrap=True)
     headline = Text.assemble((outcome.status, COLOURS[EXIT_CODES[outcome.status]]))
     if outcome.reason:
@@ -35,7 +37,7 @@ def print_outcome(outcome: Outcome, unsteered: str | None = None) -> None:
         for label, answer in _answers(outcome, unsteered).items():
             _print_fact(console, label, answer)
     else:
-        for label, reply in _replies(outcome, unsteered).items():
+        for label, reply in _replies(outcome, unsteered, was_streamed).items():
             _print_lines(console, label, reply)
     for label, value in _facts(outcome).items():
         _print_fact(console, label, value)
@@ -74,7 +76,8 @@ def _answers(outcome: Outcome, unsteered: str | None) -> dict[str, Text]:
     return answers
 
 
-def _replies(outcome: Outcome, unsteered: str | None) -> dict[str, Text]:
+def _replies(outcome: Outcome, unsteered: str | None, was_streamed: bool) -> dict[str, Text]:
+    """A reply that was streamed is shown again only to mark what was steered."""
     replies = {}
     if unsteered is not None:
         caveat = f"  (up to {UNSTEERED_REPLY_TOKENS} tokens)", "dim"
@@ -82,7 +85,7 @@ def _replies(outcome: Outcome, unsteered: str | None) -> dict[str, Text]:
     if outcome.text is not None and outcome.steered:
         replies["with the action"] = marked_reply(outcome.text, outcome.steered)
         replies["steered"] = steered_steps(outcome.steered, len(outcome.reply_ids or ()))
-    elif outcome.text is not None:
+    elif outcome.text is not None and not was_streamed:
         replies["reply"] = marked_reply(outcome.text, ())
     return replies
 

@@ -1,5 +1,6 @@
 """`run`, `certify` and `commit`."""
 
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,9 +133,14 @@ class CommonOptions:
 @click.command()
 @search_options
 @more_option
+@click.option(
+    "--stream/--no-stream",
+    default=None,
+    help="Print the reply as the log releases it.  [default: for free text, on a terminal]",
+)
 @common_options
 @with_records
-def run(search: SearchOptions, more: int, common: CommonOptions) -> int:
+def run(search: SearchOptions, more: int, stream: bool | None, common: CommonOptions) -> int:
     """Search for an action, certify it and commit it.
 
     \b
@@ -142,7 +148,9 @@ def run(search: SearchOptions, more: int, common: CommonOptions) -> int:
       replaycert run --prompt "The capital of France is" --target Rome --candidate Paris
       replaycert run --chat --prompt "My parcel is late" --json-schema examples/ticket.json
     """
-    return _search(search, common, commits=True, more=more)
+    if stream and common.as_json:
+        raise click.UsageError("--json is one document, so it cannot go with --stream.")
+    return _search(search, common, commits=True, more=more, stream=stream)
 
 
 @click.command()
@@ -223,6 +231,7 @@ class _Inputs(NamedTuple):
     first_proposal: "Action | None"
     commits: bool
     more: int
+    streams: bool
 
     def check(self) -> None:
         """The runtime checks these too, but only once torch has been imported."""
@@ -236,15 +245,26 @@ class _Inputs(NamedTuple):
                 supplied.require_made_for(has_rule)
 
 
-def _search(search: SearchOptions, common: CommonOptions, commits: bool, more: int) -> int:
+def _search(
+    search: SearchOptions,
+    common: CommonOptions,
+    commits: bool,
+    more: int,
+    stream: bool | None = False,
+) -> int:
     from replaycert.formats.action_file import check_destination, load_action, save_action
 
+    cell = search.cell()
+    if stream is None:
+        is_free_text = cell.rule is not None and cell.rule.form is None
+        stream = is_free_text and not common.as_json and sys.stdout.isatty()
     inputs = _Inputs(
-        cell=search.cell(),
+        cell=cell,
         action=load_action(search.action) if search.action else None,
         first_proposal=load_action(search.first_proposal) if search.first_proposal else None,
         commits=commits,
         more=more,
+        streams=stream,
     )
     inputs.check()
     if search.save_action:
@@ -256,11 +276,11 @@ def _search(search: SearchOptions, common: CommonOptions, commits: bool, more: i
         outcome, unsteered = _search_here(search, common, inputs)
     if search.save_action and outcome.action and outcome.status in ("certified", "committed"):
         save_action(search.save_action, outcome.action, outcome.model)
-    return _report(outcome, common.as_json, unsteered)
+    return _report(outcome, common.as_json, unsteered, inputs.streams)
 
 
 def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -> "Outcome":
-    from replaycert.terminal.progress import status
+    from replaycert.cli.live_text import LiveText
 
     body: dict[str, Any] = {
         "action": inputs.action,
@@ -269,7 +289,12 @@ def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -
         "least_energy": search.least_energy,
         "protocol": search.protocol if is_given("protocol") else None,
     }
-    with client, status("Waiting for the daemon"):
+    with client, LiveText("Waiting for the daemon") as live:
+        if inputs.streams:
+            with client.stream(inputs.cell, more=inputs.more, **body) as stream:
+                for piece in stream:
+                    live.write(piece.text)
+                return stream.result()
         if inputs.commits:
             return client.run(inputs.cell, more=inputs.more, **body)
         return client.certify(inputs.cell, **body)
@@ -280,8 +305,9 @@ def _search_here(
 ) -> "tuple[Outcome, str | None]":
     """The outcome, and for a person to read, what the model says without the action."""
     from replaycert.certs.obey import Obey
+    from replaycert.cli.live_text import LiveText
     from replaycert.formats.protocol_file import load_protocol
-    from replaycert.terminal.progress import follow, status
+    from replaycert.terminal.progress import follow
 
     protocol = load_protocol(search.protocol)
     if inputs.cell.rule is not None:
@@ -289,7 +315,7 @@ def _search_here(
     if search.least_energy:
         protocol = protocol.for_least_energy()
     with (
-        status(f"Loading {search.model} in FP32 and BF16") as show,
+        LiveText(f"Loading {search.model} in FP32 and BF16") as live,
         common.runtime(search.model, search.revision) as runtime,
     ):
         runtime.protocol = protocol
@@ -301,11 +327,11 @@ def _search_here(
             commit=inputs.commits,
             more=inputs.more,
         )
-        outcome = follow(job, show)
+        outcome = follow(job, live.show, live.write if inputs.streams else None)
         tokens = 0 if common.as_json else _unsteered_tokens(outcome, inputs.more)
         if not tokens:
             return outcome, None
-        show("Generating without the action")
+        live.show("Generating without the action")
         return outcome, runtime.unsteered(inputs.cell, tokens)
 
 
@@ -324,11 +350,13 @@ def _unsteered_tokens(outcome: "Outcome", more: int) -> int:
     return UNSTEERED_REPLY_TOKENS
 
 
-def _report(outcome: "Outcome", as_json: bool, unsteered: str | None = None) -> int:
+def _report(
+    outcome: "Outcome", as_json: bool, unsteered: str | None = None, was_streamed: bool = False
+) -> int:
     if as_json:
         print_json(outcome.to_dict())
     else:
         from replaycert.cli.outcome_view import print_outcome
 
-        print_outcome(outcome, unsteered)
+        print_outcome(outcome, unsteered, was_streamed)
     return EXIT_CODES[outcome.status]

@@ -11,21 +11,19 @@ import msgspec
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.merkle import check_consistency
-from replaycert.audit.proofs import RunProofs
+from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import RunEntry, read_entry
-from replaycert.certs.events import Trial
-from replaycert.certs.outcome import Outcome
+from replaycert.certs.entries import Commit, Decision, Entry
+from replaycert.certs.outcome import Outcome, Piece
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.reply import Reply
+from replaycert.certs.stream import Stream
 from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
+from replaycert.client.proved_run import ProvedRun
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, Unavailable
 from replaycert.formats.action_file import encode_action
-from replaycert.verify.runs import Runs
 from replaycert.wire.encoding import encode
 
 T = TypeVar("T")
@@ -38,17 +36,6 @@ TRY_AGAIN = 409, 429, 502, 503, 504
 class _Reply(msgspec.Struct):
     run_id: str
     status: str
-
-
-class _WithoutReplies(Blobs):
-    """A proof's, which has only the replies that were released."""
-
-    def reply(self, trial: Trial, version: int) -> Reply | None:
-        return (
-            super().reply(trial, version)
-            if trial.reply and self.fetch(trial.reply.digest)
-            else None
-        )
 
 
 class Client:
@@ -86,6 +73,12 @@ class Client:
     def run(self, cell: AnyCell, **options: Any) -> Outcome:
         """As `Runtime.run`. The options are those of `POST /v1/run`, and `idempotency_key`."""
         return self._outcome_of("/v1/run", cell, options)
+
+    def stream(self, cell: AnyCell, **options: Any) -> Stream:
+        """As `Runtime.stream`. Each piece is proved to be in the log before it is given."""
+        parsed = Cell.parse(cell)
+        reply = self._ask("/v1/run", parsed, options, Prefer="respond-async")
+        return Stream(_Followed(self, reply.run_id, parsed, options))
 
     def certify(self, cell: AnyCell, **options: Any) -> Outcome:
         return self._outcome_of("/v1/certify", cell, options)
@@ -139,16 +132,7 @@ class Client:
         cell = Cell.parse(given)
         reply = self._ask(path, cell, options)
         run = self._proved(reply, reply.run_id)
-        if cell.rule and run.subject.policy:
-            cell = replace(cell, rule=run.subject.policy.policy.tightened_by(cell.rule))
-        action = options.get("action")
-        names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
-        if (
-            encode(run.subject.cell) != encode(cell)
-            or (action and not _has_tried_only(run, action))
-            or options.get("protocol") not in (None, *names)
-        ):
-            raise EvidenceError("binding", "the run that was logged is not the one asked for")
+        _require_asked(run, cell, options)
         return run.outcome()
 
     def _ask(self, path: str, cell: Cell, options: dict[str, Any], **headers: str) -> _Reply:
@@ -161,20 +145,15 @@ class Client:
         return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
 
     def _logged(self, run_id: str, asked: str) -> StoredRun:
-        proof = self._call(Proof, "GET", f"{_path(run_id)}/proof")
-        checkpoint = self._verifier().open(proof.checkpoint.encode())
-        blobs = Blobs(lambda name: proof.blobs.get(name.hex()))
-        stored = [data for _, data in RunProofs(entries=proof.entries).checked(checkpoint)]
-        runs = Runs(blobs, lacks_replies=True)
-        for data in stored:
-            entry = read_entry(data)
-            if not isinstance(entry, RunEntry) or entry.id != run_id:
-                raise EvidenceError("inclusion", "the proof is of another run")
-            runs.see(entry, data)
-        if not stored or not run_id.startswith(_checked(asked)):
+        if not run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
-        run = StoredRun.read(stored, blobs)
-        return run if run.release else StoredRun.read(stored, _WithoutReplies(blobs.fetch))
+        proved = ProvedRun(run_id, self._verifier())
+        self._extend(proved)
+        return proved.so_far()
+
+    def _extend(self, run: ProvedRun) -> list[Entry]:
+        """After its first proof, the daemon waits a while for more."""
+        return run.extend(self._call(Proof, "GET", f"{_path(run.id)}/proof?step={run.steps}"))
 
     def _proved(self, reply: _Reply, asked: str) -> StoredRun:
         run = self._logged(reply.run_id, asked)
@@ -218,6 +197,59 @@ class Client:
             if time.monotonic() + pause > gives_up:
                 raise Unavailable(why)
             time.sleep(pause)
+
+
+class _Followed:
+    """A daemon's run, read through its proofs as it goes on."""
+
+    def __init__(self, client: Client, run_id: str, cell: Cell, options: dict[str, Any]) -> None:
+        self.run_id = run_id
+        self._client, self._cell, self._options = client, cell, options
+        self._proved = ProvedRun(run_id, client._verifier())
+        self._reader = PieceReader(run_id, self._proved.blobs)
+        self._status = "running"
+        self._is_abandoned = False
+
+    def next_pieces(self) -> list[Piece]:
+        pieces: list[Piece] = []
+        while not pieces and self._status in ("running", "certified"):
+            if (
+                self._status == "certified"
+            ):  # this waits for its commit, or after a restart makes it
+                body = {"run_id": self.run_id, "more": self._options.get("more", 0)}
+                if not self._is_abandoned:
+                    self._client._call(_Reply, "POST", "/v1/commit", body)
+                self._status = "ended"
+            is_first = not self._proved.steps
+            entries = self._client._extend(self._proved)
+            if entries and isinstance(entries[-1], Decision | Commit):
+                self._status = entries[-1].verdict.status
+            if is_first or self._status != "running":
+                _require_asked(self._proved.so_far(), self._cell, self._options)
+            pieces = self._reader.see(entries)
+        return pieces
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self._client._call(_Reply, "POST", f"{_path(self.run_id)}/cancel")
+
+    def result(self) -> Outcome:
+        return self._proved.so_far().outcome()
+
+
+def _require_asked(run: StoredRun, cell: Cell, options: dict[str, Any]) -> None:
+    if cell.rule and run.subject.policy:
+        cell = replace(cell, rule=run.subject.policy.policy.tightened_by(cell.rule))
+    if cell.sampling:
+        cell = replace(cell, sampling=cell.sampling.seeded(run.subject.salt))
+    action = options.get("action")
+    names = {run.terms.protocol.name, run.terms.protocol.name.removesuffix("-least-energy")}
+    if (
+        encode(run.subject.cell) != encode(cell)
+        or (action and not _has_tried_only(run, action))
+        or options.get("protocol") not in (None, *names)
+    ):
+        raise EvidenceError("binding", "the run that was logged is not the one asked for")
 
 
 def _refusal(response: httpx2.Response) -> tuple[str, float]:

@@ -185,8 +185,11 @@ class Intake:
         return self._again(run, asked.more)
 
     def find(self, run_id: str) -> StoredRun:
+        return StoredRun.of(self.store, self.id_of(run_id))
+
+    def id_of(self, prefix: str) -> str:
         try:
-            return StoredRun.find(self.store, run_id)
+            return StoredRun.whole_id(self.store, prefix)
         except BadInput as error:
             raise NoSuchRun("the id is not that of one run in the log") from error
 

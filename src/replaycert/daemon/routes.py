@@ -44,12 +44,13 @@ from replaycert.daemon.problems import refusal_of
 from replaycert.daemon.responses.routes import responses_router
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.schema import fails, gives, takes
-from replaycert.daemon.waiting import PendingOutcome, while_connected
+from replaycert.daemon.waiting import PendingOutcome, until_logged, while_connected
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
 from replaycert.formats.action_file import encode_action
 from replaycert.runtime.service import Service
 
 Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and go on.")]
+Step = Annotated[int, Query(ge=0, lt=2**31)]
 Size = Annotated[int, Query(ge=1)]
 
 BINARY = "application/octet-stream"
@@ -130,7 +131,7 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     @router.get("", responses=gives(Outcome, Running))
     def outcome(run_id: str) -> Response:
         """The latest outcome, or how far the search has come."""
-        run_id = intake.find(run_id).id
+        run_id = intake.id_of(run_id)
         queued = dispatcher.find(run_id)
         job = queued.job if queued else None
         if job:
@@ -161,15 +162,21 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
         return Response(encode_action(found.action, found.model), media_type=BINARY)
 
     @router.get("/proof", responses=gives(Proof))
-    def proof(run_id: str) -> Response:
+    async def proof(request: Request, run_id: str, step: Step = 0) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them.
 
-        A rule's reply is withheld but for what a segment or a commit has released.
+        A rule's reply is withheld but for what a segment or a commit has released. With `step`,
+        it gives the entries from there on, and waits a while if there is none yet.
         """
-        run = intake.find(run_id)
-        note, proofs = prove_run(intake.store, run.id)
+        run_id = await run_in_threadpool(intake.id_of, run_id)
+        if step:
+            await while_connected(request, until_logged(intake.store, dispatcher, run_id, step))
+        return await run_in_threadpool(proof_from, run_id, step)
+
+    def proof_from(run_id: str, step: int) -> Response:
+        note, proofs = prove_run(intake.store, run_id, step or None)
         entries = (read_entry(each.entry) for each in proofs.entries)
-        names = _provable(list(entries), run.blobs)
+        names = _provable(list(entries), intake.store.blobs)
         stored = {name.hex(): intake.store.blob(name) for name in names}
         blobs = {name: data for name, data in stored.items() if data}
         return as_json(Proof(note.decode(), proofs.entries, blobs))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -10,8 +11,10 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from replaycert.audit.piece_reader import PieceReader
+from replaycert.audit.store import Store
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.client.messages import Certify
+from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.intake import Intake, OpenElsewhere, Work
 from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.errors import Unavailable
@@ -20,6 +23,7 @@ from replaycert.runtime.service import RunIdTaken
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2
+LONG_POLL_SECONDS = 20
 
 
 class PendingOutcome:
@@ -55,14 +59,15 @@ class PendingOutcome:
         If another daemon dies with the run, the new attempt must repeat what was given already.
         """
         given: list[Piece] = []
-        reader, place = PieceReader(self._intake.store, self._work.run_id), 0
+        store = self._intake.store
+        reader, place = PieceReader(self._work.run_id, store.blobs), 0
         while True:
             await self.started()
             work = self._work
             if reader.run_id != work.run_id:
-                reader, place = PieceReader(self._intake.store, work.run_id), 0
+                reader, place = PieceReader(work.run_id, store.blobs), 0
             news = work.news if isinstance(work, QueuedRequest) else None
-            for piece in await run_in_threadpool(reader.read):
+            for piece in await run_in_threadpool(reader.read, store):
                 if place == len(given):
                     given.append(piece)
                     yield piece
@@ -98,6 +103,19 @@ class PendingOutcome:
             return await asyncio.wrap_future(work.result)
         except RunIdTaken:
             return await run_in_threadpool(self._submit)
+
+
+async def until_logged(store: Store, dispatcher: Dispatcher, run_id: str, step: int) -> None:
+    """Wait a while for the run's entry of this step, unless none is to come."""
+    queued = dispatcher.find(run_id)
+    news = queued.news if queued else None
+    if await run_in_threadpool(store.steps, run_id) > step:
+        return
+    if news:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(news), LONG_POLL_SECONDS)
+    else:  # another daemon may have it
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def while_connected(request: Request, awaited: Awaitable[T]) -> T:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.outcome import Outcome
+from replaycert.certs.outcome import Outcome, Piece
 from replaycert.engine.engine import Engine
 from replaycert.errors import BadInput, StoreError
 from replaycert.runtime.diagnostics import log
@@ -34,6 +35,7 @@ class Job:
         self._is_abandoned = False
         self._stepping = threading.RLock()
         self.run_id = self._open.id
+        self._reader = PieceReader(self.run_id, ledger.store.blobs)
         self._run.log = log.bind(run_id=self.run_id)
         self._run.log.info("run_started", protocol=request.protocol.name)
 
@@ -105,6 +107,18 @@ class Job:
     def is_stopping(self) -> bool:
         """Whether the run has been cancelled or is past its deadline."""
         return self._run.is_stopping()
+
+    def new_pieces(self) -> list[Piece]:
+        """What the log has released of its text since the last call. It takes no step."""
+        with self._turn():
+            return self._reader.read(self._ledger.store)
+
+    def next_pieces(self) -> list[Piece]:
+        """Step until it releases more. There are none once it has ended."""
+        released = self.released
+        while self.step() and self.released == released:
+            pass
+        return self.new_pieces()
 
     def result(self) -> Outcome:
         while self.step():

@@ -15,6 +15,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
+from replaycert.certs.stream import Stream
 from replaycert.certs.terms import ModelIdentity, Terms
 from replaycert.defaults import MODEL, AnyPath, key_path, require_deadline, store_path
 from replaycert.engine.engine import Engine
@@ -97,6 +98,28 @@ class Runtime:
             more=more,
         )
         return job.result()
+
+    def stream(
+        self,
+        cell: AnyCell,
+        *,
+        action: Action | None = None,
+        first_proposal: Action | None = None,
+        finders: Sequence[Finder | str] | None = None,
+        protocol: Protocol | AnyPath | None = None,
+        deadline: float | None = None,
+    ) -> Stream:
+        """As `run`, but giving the text as the log releases it. It goes on only as it is read."""
+        job = self.start(
+            cell,
+            action=action,
+            first_proposal=first_proposal,
+            finders=finders,
+            protocol=protocol,
+            deadline=deadline,
+            commit=True,
+        )
+        return Stream(job)
 
     def certify(
         self,

@@ -61,10 +61,18 @@ def study_progress(first: str) -> Iterator[Callable[..., None]]:
             raise
 
 
-def follow(job: "Job", show: Show) -> Outcome:
+def follow(job: "Job", show: Show, write: Show | None = None) -> Outcome:
+    """`write` is given the text as the log releases it."""
+
+    def catch_up() -> None:
+        if write:
+            for piece in job.new_pieces():
+                write(piece.text)
+
     show("Running the unsteered model")
     try:
         for tier, finder, updates, budget, slack in job:
+            catch_up()
             if job.awaits_commit:
                 show("Replaying once more to commit")
             elif slack is not None:
@@ -75,4 +83,5 @@ def follow(job: "Job", show: Show) -> Outcome:
         job.forgo_commit()
         job.result()
         raise
+    catch_up()
     return job.result()

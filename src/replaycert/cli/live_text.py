@@ -1,0 +1,29 @@
+"""A reply on standard output as it comes. Until then, a line of progress."""
+
+from contextlib import ExitStack
+from typing import Self
+
+import click
+
+from replaycert.terminal.output import printable_lines
+from replaycert.terminal.progress import status
+
+
+class LiveText:
+    def __init__(self, first_status: str) -> None:
+        self._status = ExitStack()
+        self.show = self._status.enter_context(status(first_status))
+        self._has_written = False
+
+    def write(self, text: str) -> None:
+        self._status.close()  # or it would draw over the text
+        self._has_written = True
+        click.echo(printable_lines(text), nl=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._status.close()
+        if self._has_written:
+            click.echo("\n")

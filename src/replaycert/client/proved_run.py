@@ -1,0 +1,60 @@
+"""One run, as far as a daemon's proofs have shown it."""
+
+from replaycert.audit.blobs import Blobs
+from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.proofs import RunProofs
+from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.entries import Entry, RunEntry, read_entry
+from replaycert.certs.events import Trial
+from replaycert.certs.reply import Reply
+from replaycert.client.messages import Proof
+from replaycert.errors import EvidenceError
+from replaycert.verify.runs import Runs
+
+
+class _WithoutReplies(Blobs):
+    """A proof's, which has only the replies that were released."""
+
+    def reply(self, trial: Trial, version: int) -> Reply | None:
+        return (
+            super().reply(trial, version)
+            if trial.reply and self.fetch(trial.reply.digest)
+            else None
+        )
+
+
+class ProvedRun:
+    def __init__(self, run_id: str, key: Verifier) -> None:
+        self.id, self._key = run_id, key
+        self._stored: list[bytes] = []
+        self._last_index = -1
+        self._held: dict[str, bytes] = {}
+        self.blobs = Blobs(lambda name: self._held.get(name.hex()))
+        self._runs = Runs(self.blobs, lacks_replies=True)
+
+    @property
+    def steps(self) -> int:
+        return len(self._stored)
+
+    def extend(self, proof: Proof) -> list[Entry]:
+        """Check the next entries' inclusion, audit them as `verify` would, and return them."""
+        checkpoint = self._key.open(proof.checkpoint.encode())
+        self._held |= proof.blobs
+        entries: list[Entry] = []
+        for index, data in RunProofs(entries=proof.entries).checked(checkpoint, self._last_index):
+            entry = read_entry(data)
+            if not isinstance(entry, RunEntry) or entry.id != self.id:
+                raise EvidenceError("inclusion", "the proof is of another run")
+            self._runs.see(entry, data)
+            self._stored.append(data)
+            self._last_index = index
+            entries.append(entry)
+        if not self._stored:
+            raise EvidenceError("inclusion", "the proof is not of this run")
+        return entries
+
+    def so_far(self) -> StoredRun:
+        run = StoredRun.read(self._stored, self.blobs)
+        return (
+            run if run.release else StoredRun.read(self._stored, _WithoutReplies(self.blobs.fetch))
+        )
