@@ -20,7 +20,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.sampling import SEED_BITS, Sampling
+from replaycert.certs.sampling import Sampling
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import Deadline, QueuedRequest
@@ -156,10 +156,9 @@ class Intake:
 
     def seeded(self, sampling: Sampling, key: str | None) -> Sampling:
         """A seed that is drawn for a key is the same at each retry."""
-        drawn = sampling.seeded()
-        if key is None or drawn == sampling:
-            return drawn
-        return replace(sampling, seed=int.from_bytes(self._derive("seed", key)) % 2**SEED_BITS)
+        return sampling.seeded(
+            secrets.token_bytes(32) if key is None else self._derive("seed", key)
+        )
 
     def follow(self, work: OpenElsewhere) -> Work | None:
         """How it stands now. None if its daemon died, so that the request must begin again."""

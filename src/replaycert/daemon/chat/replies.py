@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
 
 from fastapi.concurrency import run_in_threadpool
 from msgspec.structs import replace
@@ -56,20 +55,12 @@ class Replies:
     ) -> list[PendingOutcome]:
         intake, sampling = self.intake, asked.sampling
         sampling = sampling and intake.seeded(sampling, key)
-        runs: list[PendingOutcome] = []
-        try:
-            for choice in range(count):
-                one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
-                # No header holds a newline, so no client's key is that of another's choice.
-                own_key = f"{key}\n{choice}" if key is not None and choice else key
-                submit = partial(intake.certify, one, own_key, arrived, is_chat=True)
-                runs.append(PendingOutcome(intake, submit))
-        except Exception:
-            if key is None:  # with a key, a retry can still get them
-                for run in runs:
-                    run.abandon()
-            raise
-        return runs
+        asks = []
+        for choice in range(count):
+            one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
+            # No header holds a newline, so no client's key is that of another's choice.
+            asks.append((one, f"{key}\n{choice}" if key is not None and choice else key))
+        return PendingOutcome.together(intake, asks, arrived)
 
     def _is_about_bad_words(self, message: str) -> bool:
         """The rule holds them as `never_words`, beside any of the policy's."""
