@@ -49,7 +49,8 @@ finder budget sees
 target lengths
 study item number
 status reason tier action
-salt cell date prompt_ids candidate_ids | version joiner policy
+salt cell date prompt_ids candidate_ids | version joiner policy | begun_json thought
+| | opening closing is_open
 prompt messages target candidates chat joiner id | tools chat_template_kwargs rule | sampling
 | | temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty \
     seed choice top_logprobs
@@ -65,7 +66,7 @@ kind stamp after
 binding tier rng_before rng_after
 snapshot hooks weights
 scores unsteered reordered zero_differences leads ending fired
-| masks ends max_tokens max_energy may_be_cut | max_push
+| masks ends max_tokens max_energy may_be_cut | max_push thinks
 | one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push
 | name digest
 | salt policy
@@ -342,7 +343,15 @@ def check_binding(terms, subject):
             require("binding", public["max_push"] == most)
         has_form = any(rule[key] is not None for key in ("one_of", "regex", "json_schema"))
         require("binding", public["may_be_cut"] != has_form)
+        thought, begun = subject.get("thought"), subject.get("begun_json")
+        require("binding", public.get("thinks", False) == bool(thought))
+        require("binding", not (thought and (begun or subject["joiner"])))
+        if begun:
+            given = begun_message(cell) + (cell["joiner"] or "")
+            require("binding", rule["json_schema"] is not None)
+            require("binding", given.endswith(begun + subject["joiner"]))
         return
+    require("binding", not (subject.get("thought") or subject.get("begun_json")))
     target, answers = cell["target"].strip(), [each.strip() for each in cell["candidates"]]
     if target not in answers:
         answers.insert(0, target)
@@ -497,7 +506,7 @@ class Run:
 
     def segment(self, trial, parts, reply):
         public, serving = self.terms["rule"], self.protocol["serving"]
-        require("segment", public["may_be_cut"] and reply["ending"] == "open")
+        require("segment", (public["may_be_cut"] or public["thinks"]) and reply["ending"] == "open")
         require("final_replay", trial["repeated"] == as_final(self.terms, trial)[serving])
         require("final_replay", trial["repeated_reply"] == trial["reply"]["digest"])
         before = len(self.so_far["tokens"])
@@ -530,13 +539,24 @@ class Run:
         except (Refused, ValueError):
             raise Refused("reply" if self.version > 2 else "validator") from None
         require("segment", self.text.startswith(self.text_so_far))
-        if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(self.text):
+        before, answer = given_text(self.terms["rule"], self.subject, reply), self.text
+        if self.subject.get("thought"):
+            reasoning, answer = split_thought(self.subject["thought"], self.text.encode())
+            if reply["ending"] == "open":
+                require("segment", self.terms["rule"]["may_be_cut"] or answer is None)
+                if answer is None:
+                    rule = rule | dict.fromkeys(["one_of", "regex", "json_schema"])
+            if holds_a_ban(rule, reasoning.decode(), before):
+                return "validator"
+            before, answer = "", (answer or b"").decode()
+        begun = self.subject.get("begun_json", "")
+        begun += self.subject["joiner"] if begun else ""
+        if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(begun + answer):
             return "validator"
-        before = given_text(self.terms["rule"], self.subject, reply)
-        if not keeps(rule, self.text, before):
+        if not keeps(rule, answer, before, begun):
             require("validator", self.version > 2)
             unbounded = rule | {"json_schema": without_length_bounds(rule["json_schema"])}
-            return "length" if keeps(unbounded, self.text, before) else "validator"
+            return "length" if keeps(unbounded, answer, before, begun) else "validator"
         may_have_cut = self.version > 2 and steps and can_cut(rule)
         if may_have_cut and self.logged_reason in ("length", "validator"):
             return self.logged_reason
@@ -778,13 +798,29 @@ def well_formed_text(public, subject, reply, steps):
         instead = reply["instead"][-1]
         ends_line = ending == "newline" and b"\n" in instead["spelling"]
         require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
-    return text_of(reply, cell["rule"], joiner_of(public, subject, reply))
+    return text_of(reply, cell["rule"], joiner_of(public, subject, reply), subject.get("thought"))
+
+
+def split_thought(thought, said):
+    """The reasoning and the answer, which is None while the thought is open."""
+    opening, blanks = thought["opening"].encode(), b" \t\r\n"
+    if not thought["is_open"]:
+        said = said.lstrip(blanks)
+        if not said.startswith(opening):
+            return b"", said
+        said = said.removeprefix(opening)
+    reasoning, closing, answer = said.partition(thought["closing"].encode())
+    return reasoning.strip(b"\n"), answer.lstrip(blanks) if closing else None
+
+
+def begun_message(cell):
+    last = (cell["messages"] or [{"role": "user"}])[-1]
+    return last["content"] or "" if last["role"] == "assistant" else ""
 
 
 def given_text(public, subject, reply):
     cell = subject["cell"]
-    last = (cell["messages"] or [{"role": "user"}])[-1]
-    text = last["content"] or "" if last["role"] == "assistant" else ""
+    text = begun_message(cell)
     if not text.strip() and cell["joiner"] is None:
         return ""
     return (text if text.strip() else "") + joiner_of(public, subject, reply)
@@ -799,7 +835,7 @@ def joiner_of(public, subject, reply):
     return joiner
 
 
-def text_of(reply, rule, joiner):
+def text_of(reply, rule, joiner, thought=None):
     *earlier, last = [token["spelling"] for token in reply["tokens"]]
     said, ending = b"".join(earlier), reply["ending"]
     if ending == "newline":
@@ -808,10 +844,14 @@ def text_of(reply, rule, joiner):
         said += last
     elif ending == "stop":
         start, stops = len(joiner.encode()), [stop.encode() for stop in rule["stop"]]
+        if thought:
+            start = len(said + last) - len(split_thought(thought, said + last)[1] or b"")
         require("validator", not any(stop in said[start:] for stop in stops))
         said += last
         said = said[: min(said.index(stop, start) for stop in stops if stop in said[start:])]
-    decoder = codecs.getincrementaldecoder("utf-8")("replace" if rule["any_text"] else "strict")
+    decoder = codecs.getincrementaldecoder("utf-8")(
+        "replace" if rule["any_text"] or thought else "strict"
+    )
     text = decoder.decode(said, final=ending != "limit")
     require("validator", text.startswith(joiner))
     return text.removeprefix(joiner)
@@ -902,7 +942,7 @@ def holds_a_ban(rule, text, before):
     return any(completes(*ban, *reading) for ban in bans for reading in readings)
 
 
-def keeps(rule, text, before):
+def keeps(rule, text, before, begun=""):
     if holds_a_ban(rule, text, before):
         return False
     if any(stop in text for stop in rule["stop"]):
@@ -916,7 +956,7 @@ def keeps(rule, text, before):
             rule["json_schema"], validate_formats=True, offline=True
         )
         try:
-            value = json.loads(text)
+            value = json.loads(begun + text)
         except ValueError:
             return False
         return is_plain(value) and schema.is_valid(value)

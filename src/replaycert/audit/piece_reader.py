@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.store import Store
+from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Reply
+from replaycert.lazy import cached_property
+from replaycert.rules.thought import Splitter
 
 
 class PieceReader:
@@ -48,14 +51,22 @@ class PieceReader:
     def _rest(self, commit: Commit, release: Release) -> Piece:
         """A commit releases the whole reply, segments and all."""
         replies = self._replies(self._trials(commit), commit.version)
-        return self._piece(release.text[self._characters :], replies, skipped=self._tokens)
+        return self._piece(release.text[self._characters :], replies, self._tokens, is_last=True)
 
-    def _piece(self, text: str, replies: Sequence[Reply], skipped: int = 0) -> Piece:
+    @cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(StoredRun.of(self._store, self.run_id).subject.thought)
+
+    def _piece(
+        self, text: str, replies: Sequence[Reply], skipped: int = 0, is_last: bool = False
+    ) -> Piece:
+        reasoning, answer = self._splitter.read(text, is_last)
         piece = Piece(
-            text,
+            answer,
             tuple(each for reply in replies for each in reply.tokens[skipped:]),
             tuple(each for reply in replies for each in reply.logprobs[skipped:]),
             tuple(each for reply in replies for each in reply.alternatives[skipped:]),
+            reasoning,
         )
         self._characters += len(text)
         self._tokens += len(piece.tokens)

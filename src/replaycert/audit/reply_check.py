@@ -13,7 +13,7 @@ from replaycert.rules.cuts import Cuts, Fork, can_cut
 from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.stand_ins import stand_ins_of
-from replaycert.rules.validator import breach, refusal_of
+from replaycert.rules.validator import breach, breach_in_free_text, refusal_of
 
 
 def is_the_action(trial: Trial, subject: Subject, action: Action) -> bool:
@@ -49,10 +49,10 @@ def _overrun(subject: Subject, reply: Reply) -> Refusal | None:
         return None
     try:
         rule.check_limits()  # a forged log could hold one that would stall what follows
-        text = subject.text_of(reply)
+        _, answer = subject.parts_of(subject.text_of(reply))
     except (BadInput, ValueError):
         return None
-    return overrun(rule.json_schema, text)
+    return overrun(rule.json_schema, subject.form_before + answer)
 
 
 def keeps_the_rule(subject: Subject, obey: Obey, action: Action, reply: Reply) -> bool:
@@ -84,11 +84,26 @@ def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> R
     if does_not_fit(subject, reply):
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
         return _overrun(subject, reply) or Refusal("length", cause)
-    text = subject.text_of(reply)
-    key = breach(subject.rule, text, subject.text_before(reply))
-    if key:
-        return refusal_of(subject.rule, text, key)
-    return _cut(subject, obey, action, reply) or _garbled(subject, action, reply)
+    return (
+        _breach(subject, reply)
+        or _cut(subject, obey, action, reply)
+        or _garbled(subject, action, reply)
+    )
+
+
+def _breach(subject: Subject, reply: Reply) -> Refusal | None:
+    """Reasoning and answer are judged apart, as they are read."""
+    rule, before, begun = subject.rule, subject.text_before(reply), subject.form_before
+    reasoning, answer = subject.parts_of(subject.text_of(reply))
+    if subject.thought:
+        key = breach_in_free_text(rule, reasoning, before)
+        if key:
+            return refusal_of(rule, reasoning, key)
+        if reply.ending == "open" and subject.is_thinking(reply):
+            return None
+        before = ""
+    key = breach(rule, answer, before, begun_json=begun)
+    return refusal_of(rule, begun + answer, key) if key else None
 
 
 def why_too_far(obey: Obey, action: Action, reply: Reply) -> Refusal | None:
@@ -121,7 +136,7 @@ def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:
     pushed = [step for step, push in zip(action.steps or (), reply.pushes, strict=False) if push]
     if not (pushed and subject.rule.has_bans):
         return None
-    said = (reply.joiner_said(subject.joiner) + subject.text_of(reply)).encode()
+    said = subject.said_by(reply)
     starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
     stand_ins, ends = stand_ins_of(subject.rule), reply.ending != "open"
     for step in pushed:
@@ -133,7 +148,7 @@ def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:
 def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
     if not can_cut(subject.rule):
         return None
-    said = subject.joiner.encode() + subject.text_of(reply).encode()
+    said = subject.said_by(reply)
     starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
     forks = []
     for step, unwritten in zip(action.steps or (), reply.instead, strict=False):

@@ -181,6 +181,7 @@ class RunAudit:
         if whole is None or self.subject is None:
             return
         trial, action, reply = parts_of(whole)
+        require("segment", obey.rule.may_be_cut or self.subject.is_thinking(reply))
         refusal = self._judge_reply(trial, obey, action, reply, has_passed=True)
         if refusal:
             self._end("abstained", refusal)

@@ -26,7 +26,7 @@ class Segments:
         Once the reply of one has been withheld, they cannot be joined, and this returns None.
         """
         terms, trial, facts = self._terms, segment.trial, segment.trial.reply
-        if facts is None or facts.ending != "open" or not obey.rule.may_be_cut:
+        if facts is None or facts.ending != "open" or not obey.rule.has_segments:
             raise failure("segment")
         require("segment", certify_trial(terms, trial, None).passed)
         repeated = getattr(as_final(terms, trial), terms.protocol.serving)

@@ -48,10 +48,23 @@ def _check_policy(terms: Terms, subject: Subject | None) -> None:
         raise EvidenceError("policy", str(error)) from error
 
 
+def _is_begun(subject: Subject) -> bool:
+    """Whether the JSON that the reply goes on with is the end of the caller's message."""
+    cell = subject.cell
+    given = (cell.begun or "") + (cell.joiner or "")
+    return subject.rule.json_schema is not None and given.endswith(subject.form_before)
+
+
 def _fits(terms: Terms, subject: Subject) -> bool:
     rule, public = subject.cell.rule, terms.rule
     if rule is None or public is None:
-        return rule is None and public is None
+        return rule is None and public is None and not (subject.begun_json or subject.thought)
+    if public.thinks != (subject.thought is not None):
+        return False
+    if subject.thought and (subject.joiner or subject.begun_json):
+        return False
+    if subject.begun_json and not _is_begun(subject):
+        return False
     if public.max_push != (rule.most_push if terms.version >= 3 else None):
         return False
     stated = public.max_tokens, public.max_energy, public.may_be_cut

@@ -35,6 +35,7 @@ from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.lazy import cached_property
 from replaycert.rules.refusal import REASONS
+from replaycert.rules.thought import Splitter
 from replaycert.wire.codec import LATEST
 
 SHORTEST_PREFIX = 6
@@ -253,13 +254,20 @@ class StoredRun:
                 action = None if verdict.status == "abstained" else self.last_action
         release = self.release
         reply = self.reply(self.trials[-1]) if release else None
+        reasoning, text = self.subject.parts_of(release.text) if release else ("", None)
+        if released and subject:
+            reasoning, released = Splitter(subject.thought).read(released)
+        steered = None
+        if reply and action:
+            steered = SteeredStep.all_of(reply, action, self.subject, in_answer=True)
         return Outcome(
             run_id=self.id,
             status=verdict.status,
             reason=verdict.reason,
             detail=self._detail(verdict, action, certificate),
             tier=verdict.tier,
-            text=release.text if release else None,
+            text=text,
+            reasoning=reasoning or None,
             continuation=release.continuation if release and release.continuation_ids else None,
             target=subject.target if subject else "",
             prompt_ids=subject.prompt_ids if subject else (),
@@ -271,12 +279,12 @@ class StoredRun:
             model=self.terms.model,
             rule=subject.cell.rule if subject else None,
             reply_ids=reply.ids if reply else None,
-            steered=SteeredStep.all_of(reply, action, self.subject) if reply and action else None,
+            steered=steered,
             ending=reply.ending if reply else None,
             policy=self.terms.policy,
             sampling=subject.cell.sampling if subject else None,
             logprobs=reply.logprobs or None if reply else None,
-            released=released,
+            released=released or None,
         )
 
 

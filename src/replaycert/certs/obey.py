@@ -27,6 +27,12 @@ class RuleTerms(Record, frozen=True):
     """Whether it has no form, so that a reply may be cut off at `max_tokens`."""
     max_push: Amount | None = None
     """None before format version 3, which has the gate."""
+    thinks: bool = False
+    """Whether the reply may begin with reasoning, which has segments even under a form."""
+
+    @property
+    def has_segments(self) -> bool:
+        return self.may_be_cut or self.thinks
 
 
 class ReplyFacts(Record, frozen=True):

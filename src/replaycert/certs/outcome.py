@@ -31,11 +31,16 @@ class SteeredStep(Record, frozen=True):
     """What the model was saying from here, each time that a ban sent the reply back."""
 
     @classmethod
-    def all_of(cls, reply: Reply, action: Action, subject: Subject) -> tuple["SteeredStep", ...]:
-        size, joiner = len(subject.text_of(reply)), reply.joiner_said(subject.joiner)
+    def all_of(
+        cls, reply: Reply, action: Action, subject: Subject, in_answer: bool = False
+    ) -> tuple["SteeredStep", ...]:
+        """Their places are in the whole text, or `in_answer`, where a thought has none."""
+        text = subject.text_of(reply)
+        size = len(subject.parts_of(text).answer if in_answer else text)
+        skipped = len(reply.joiner_said(subject.joiner)) + len(text) - size
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         lengths = (len(decoder.decode(token.spelling)) for token in reply.tokens)
-        places = [min(max(n - len(joiner), 0), size) for n in accumulate(lengths, initial=0)]
+        places = [min(max(n - skipped, 0), size) for n in accumulate(lengths, initial=0)]
         steps = (action.steps or ())[: len(reply.instead)]
         return tuple(
             cls(
@@ -62,6 +67,8 @@ class Piece(Record, frozen=True):
     """One for each token, as steered."""
     alternatives: tuple[tuple[Alternative, ...], ...] = ()
     """For each token, if `top_logprobs` asks for any."""
+    reasoning: str = ""
+    """It comes before `text`, and is no part of it."""
 
 
 class Outcome(Record, frozen=True, kw_only=True):
@@ -75,6 +82,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     """The tier that certified, or the last one tried: 0 if no finder ran, or after a crash."""
     text: str | None
     """The certified answer. Only a commit releases it."""
+    reasoning: str | None = None
+    """What the model thought first, if it did. It is certified, and is no part of `text`."""
     continuation: str | None
     """Text after the answer, if any was asked for. Nothing certifies it."""
     target: str

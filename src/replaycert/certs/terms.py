@@ -17,6 +17,7 @@ from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import Stretch
+from replaycert.rules.thought import Parts, Thought
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -106,6 +107,10 @@ class Subject(Record, frozen=True):
     joiner: str = ""
     """Under a rule, the text that the reply follows and that is no part of it."""
     policy: SaltedPolicy | None = None
+    begun_json: str = ""
+    """The end of the caller's begun message. The schema holds for it, the joiner and the reply."""
+    thought: Thought | None = None
+    """If the model may think before it answers."""
 
     @property
     def blob(self) -> bytes:
@@ -130,7 +135,7 @@ class Subject(Record, frozen=True):
 
     @property
     def stretch(self) -> Stretch:
-        return Stretch(self.joiner.encode())
+        return Stretch(self.joiner.encode(), self.begun_json.encode(), self.thought)
 
     @property
     def rows(self) -> int:
@@ -158,9 +163,25 @@ class Subject(Record, frozen=True):
         return Writes.name_of(action, self.salt)
 
     def text_of(self, reply: Reply) -> str:
-        """Where any text will do, bytes that are not UTF-8 become U+FFFD."""
-        errors = "replace" if self.rule.any_text else "strict"
-        return reply.text(self._joiner_of(reply), self.rule.stop, errors)
+        """With any thought. Where any text will do, bytes that are not UTF-8 become U+FFFD."""
+        errors = "replace" if self.rule.any_text or self.thought else "strict"
+        return reply.text(self._joiner_of(reply), self.rule.stop, errors, self.thought)
+
+    def said_by(self, reply: Reply) -> bytes:
+        """The bytes of its joiner and its text, as its tokens spell them."""
+        return reply.said(self._joiner_of(reply), self.rule.stop, self.thought)
+
+    def parts_of(self, text: str) -> Parts:
+        return self.thought.split(text) if self.thought else Parts("", text)
+
+    def is_thinking(self, reply: Reply) -> bool:
+        """Whether it has come no further than its thought."""
+        return self.thought is not None and self.thought.is_open_after(self.said_by(reply))
+
+    @property
+    def form_before(self) -> str:
+        """What the form reads before the answer."""
+        return self.begun_json and self.begun_json + self.joiner
 
     def text_before(self, reply: Reply) -> str:
         """The caller's part of the assistant's message, in which a banned string may begin."""

@@ -67,7 +67,7 @@ class Decoding:
         self._substitution = Substitution(cursor, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
         self._logprobs: list[Logprobs] = []
-        self.is_planned = subject.rule.one_of is not None and state.sampler.is_greedy
+        self.is_planned = cursor.grammar.is_a_choice and state.sampler.is_greedy
         """Whether a string of `one_of` is chosen whole, and not token by token."""
 
     @property
@@ -244,7 +244,8 @@ class Decoding:
         """
         said, others = len(self.cursor.ids), len(self._every) - 1
         written = max(self.writes, default=-1) + 1 - said
-        if self.subject.rule.form is None or not self.state.client.has_spare_rows:
+        is_free = self.subject.rule.form is None or self.cursor.form_text() is None
+        if is_free or not self.state.client.has_spare_rows:
             return max(written, 0)
         return max(written, 1, (FREE_ROWS - 1 - len(guessed)) // others - 1)
 
@@ -329,8 +330,12 @@ class Decoding:
     def _heard_out(self, step: int, own: Token) -> Token:
         """With no write from this step on, so that the audit can tell a number that was cut."""
         cursor, state = self.cursor, self.state
-        ids, before, spelling = [*cursor.ids[:step], own.id], cursor.said(step), own.spelling
-        if own.id == cursor.ids[step] or not leaves_a_number_open(before, spelling):
+        ids, before, spelling = [*cursor.ids[:step], own.id], cursor.form_text(step), own.spelling
+        if (
+            before is None
+            or own.id == cursor.ids[step]
+            or not leaves_a_number_open(before, spelling)
+        ):
             return own
         earlier = {each: values for each, values in self.writes.items() if each < step}
         last = min(step + NUMBER_LOOKAHEAD, state.engine.tokens.window - len(state.prompt_ids))

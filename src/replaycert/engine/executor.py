@@ -222,7 +222,7 @@ def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
     engine, model = state.engine, state.engine.identity
     subject = replace(subject, prompt_ids=state.prompt_ids)
     environment = engine.environment(state.client.threads)
-    rule = None if subject.cell.rule is None else engine.tokens.grammars.terms(subject.rule)
+    rule = None if subject.cell.rule is None else engine.tokens.grammars.terms(subject)
     policy = subject.policy.terms if subject.policy else None
     shape, version = subject.shape, subject.version
     terms = Terms(model, environment, protocol, subject.digest, shape, version, rule, policy)

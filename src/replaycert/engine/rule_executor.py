@@ -38,15 +38,16 @@ class RuleExecutor(Executor):
 
     @cached_property
     def _decoding(self) -> Decoding:
-        obey = Obey(self.protocol, self.state.engine.tokens.grammars.terms(self.subject.rule))
+        obey = Obey(self.protocol, self.state.engine.tokens.grammars.terms(self.subject))
         return Decoding(self.state, self.subject, obey, repeats=self.releases)
 
     def _search(self, finders: Sequence[Finder], first_proposal: Action | None) -> Steps:
         """Each step that misses has all the tiers afresh, unless one search covers the reply."""
         rule, has_own_finder = self.subject.rule, any(t.is_custom for t in self.protocol.tiers)
         is_whole = first_proposal is not None or has_own_finder or self._decoding.is_planned
+        has_free_text = rule.form is None or self.subject.thought is not None
         while self._goes_on and not self.audit.tier:
-            missed = yield from self._decode(in_segments=not is_whole and rule.form is None)
+            missed = yield from self._decode(in_segments=not is_whole and has_free_text)
             if self._goes_on and first_proposal is not None:
                 yield self._try("offered", first_proposal)
             stuck = None if is_whole else missed

@@ -16,6 +16,7 @@ from replaycert.errors import BadInput, PromptTooLong
 from replaycert.model.masks.compiling import Grammars, TooFewTokens
 from replaycert.model.text import first_version
 from replaycert.model.text.answers import check_distinct, check_spelling, ids_of_answers
+from replaycert.model.text.begun_json import begun_json
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.endings import Endings
 from replaycert.model.text.prompt import Prompt, raw_prompt
@@ -46,12 +47,19 @@ class Tokens:
         """The tokens that end a reply. Before format version 3, the template had no say."""
         return self._ends if version >= 3 else self._stated_ends
 
-    def prompt(self, given: str | Conversation, date: str, joiner: str | None = None) -> Prompt:
+    def prompt(
+        self,
+        given: str | Conversation,
+        date: str,
+        joiner: str | None = None,
+        may_think: bool = False,
+    ) -> Prompt:
         """A raw prompt or a checked conversation, with room for at least one token after it."""
         if isinstance(given, str):
             prompt = raw_prompt(self._vocabulary, given, joiner)
         else:
-            prompt = chat_prompt(self._vocabulary, given, datetime.fromisoformat(date), joiner)
+            when = datetime.fromisoformat(date)
+            prompt = chat_prompt(self._vocabulary, given, when, joiner, may_think)
         self._check_prompt(prompt)
         lost = self._vocabulary.first_lost(prompt.text)
         if lost is not None:
@@ -101,7 +109,8 @@ class Tokens:
     ) -> Subject:
         if version == 1:
             raise BadInput("format version 1 has no rules")
-        prompt = self.prompt(cell.conversation or cell.prompt or "", date, cell.joiner)
+        given = cell.conversation or cell.prompt or ""
+        prompt = self.prompt(given, date, cell.joiner, may_think=version >= 3)
         room = self.window - len(prompt.ids)
         if rule.max_tokens > room and fits_window:
             cell = replace(cell, rule=replace(rule, max_tokens=room))
@@ -112,7 +121,14 @@ class Tokens:
             )
         gap = prompt.gap if version >= 3 else ""
         joiner = prompt.joiner if cell.forces_joiner else gap
-        subject = Subject(salt, cell, date, prompt.ids, (), version, joiner)
+        begun = ""
+        if version >= 3 and rule.json_schema is not None and prompt.thought is None:
+            begun = begun_json(cell.begun or "")
+        if begun and cell.joiner is None:  # no space is added, since a word may go on
+            begun, joiner = begun.rstrip(" "), gap
+        subject = Subject(
+            salt, cell, date, prompt.ids, (), version, joiner, None, begun, prompt.thought
+        )
         try:
             self.grammars.of(subject)
         except TooFewTokens as error:

@@ -28,23 +28,19 @@ class _RepeatedKey(ValueError):
     pass
 
 
-def breach(rule: Rule, text: str, before: str = "", version: int = LATEST) -> str | None:
+def breach(
+    rule: Rule, text: str, before: str = "", version: int = LATEST, begun_json: str = ""
+) -> str | None:
     """The key of the rule that a text breaks, if any. A ban may begin in the text `before` it.
+
+    A schema holds for any `begun_json` and the text together.
 
     Format version 2 was not exact: it rounded numbers, let a key be repeated, left a
     schema's patterns untranslated, limited visits only for each value, and normalised no text.
     """
-    try:
-        rule.check_limits()  # a forged log could hold one that would stall what follows
-    except BadInput:
-        return "rule"
-    if len(text) > MAX_REPLY_CHARACTERS:
-        return "max_tokens"
-    if version < 3:
-        if banned_in_version_2(rule.never, text):
-            return "never"
-    elif (ban := rule.banned_in(text, before)) is not None:
-        return rule.key_of(ban)
+    key = breach_in_free_text(rule, text, before, version)
+    if key:
+        return key
     if rule.has_stop(text):
         return "stop"
     if rule.one_of is not None and text not in rule.one_of:
@@ -52,8 +48,24 @@ def breach(rule: Rule, text: str, before: str = "", version: int = LATEST) -> st
     if rule.regex is not None and not compile_pattern(rule.regex)(text):
         return "regex"
     if rule.json_schema is not None:
-        return _breach_in_json(rule.json_schema, text, is_exact=version > 2)
+        return _breach_in_json(rule.json_schema, begun_json + text, is_exact=version > 2)
     return None
+
+
+def breach_in_free_text(
+    rule: Rule, text: str, before: str = "", version: int = LATEST
+) -> str | None:
+    """In a text that is held to the bans, and to no form and no `stop`, as reasoning is."""
+    try:
+        rule.check_limits()  # a forged log could hold one that would stall what follows
+    except BadInput:
+        return "rule"
+    if len(text) > MAX_REPLY_CHARACTERS:
+        return "max_tokens"
+    if version < 3:
+        return "never" if banned_in_version_2(rule.never, text) else None
+    ban = rule.banned_in(text, before)
+    return None if ban is None else rule.key_of(ban)
 
 
 def refusal_of(rule: Rule, text: str, key: str) -> Refusal:

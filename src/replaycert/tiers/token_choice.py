@@ -37,7 +37,7 @@ class TokenChoice:
         self.unwritten = Unwritten(lane, cursor)
         self._substitution = Substitution(cursor, self.unwritten, cursor.grammar.rule.most_push)
         self._by_first_token: dict[int, Ids] = {}
-        if cursor.grammar.rule.one_of is not None and self._sampler.is_greedy:
+        if cursor.grammar.is_a_choice and self._sampler.is_greedy:
             self.plan = likeliest_choice(lane.state, cursor.grammar, lane.precision)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(cursor.grammar, self.plan)

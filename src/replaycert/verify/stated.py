@@ -12,7 +12,7 @@ from replaycert.errors import EvidenceError
 class Stated:
     def __init__(self, terms: Terms) -> None:
         self._needed = _needed_gates(terms)
-        self._has_segments = terms.rule is not None and terms.rule.may_be_cut
+        self._has_segments = terms.rule is not None and terms.rule.has_segments
         self.certified: Verdict | None = None
         self._last: TrialSummary | None = None
 

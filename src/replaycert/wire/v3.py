@@ -90,11 +90,23 @@ class Protocol(v2.Protocol, frozen=True):
     layers: Layers | None  # type: ignore[assignment]
 
 
-Subject = renumbered(v2.Subject, cell=Cell, policy=SaltedPolicy | None)
+Tag = Annotated[str, Meta(min_length=1, max_length=64)]
+
+
+class Thought(Stored, frozen=True):
+    opening: Tag
+    closing: Tag
+    is_open: bool
+
+
+Subject = renumbered(
+    v2.Subject, cell=Cell, policy=SaltedPolicy | None, begun_json=str, thought=Thought | None
+)
 
 
 class RuleTerms(v2.RuleTerms, frozen=True):
     max_push: v1.Amount
+    thinks: bool
 
 
 Terms = renumbered(v2.Terms, protocol=Protocol, rule=RuleTerms | None)

@@ -35,6 +35,7 @@ SAMPLE_WITH_TOOLS = Conversation(
     [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
 )
 SAMPLE_SYSTEM, SAMPLE_USER = Message("system", "Be brief."), Message("user", "Hello")
+SAMPLE_THINKING = Conversation([SAMPLE_USER], (), {"enable_thinking": True})
 SAMPLE_DATES = "2024-01-01", "2025-06-15"
 
 PromptText = Callable[[Conversation, str], str | None]
@@ -48,13 +49,17 @@ class TemplateTakes(NamedTuple):
     system: bool
     default_system: str = ""
     """What it says where there is no system message, unless that changes with the date."""
+    thinking: bool = False
+    """Whether the model can be asked to think."""
 
     @classmethod
     def of(cls, prompt_text: PromptText) -> "TemplateTakes":
         tools = prompt_text(SAMPLE_WITH_TOOLS, SAMPLE_DATES[0])
         system = prompt_text(Conversation([SAMPLE_SYSTEM, SAMPLE_USER]), SAMPLE_DATES[0])
         first, second = (_default_system(prompt_text, date) for date in SAMPLE_DATES)
-        return cls(tools is not None, system is not None, first if first == second else "")
+        thinking = prompt_text(SAMPLE_THINKING, SAMPLE_DATES[0])
+        default = first if first == second else ""
+        return cls(tools is not None, system is not None, default, thinking is not None)
 
 
 def _default_system(prompt_text: PromptText, date: str) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.endings import ending_of, require_answer
-from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Said
+from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
 from replaycert.daemon.chat.logprobs import LogprobReader
 from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import BadField, ChatRequest
@@ -37,6 +37,8 @@ class Replies:
         """One for each choice. It raises what is known at once. Call it in a thread."""
         arrived, intake = time.monotonic(), self.intake
         ignored = [*ignored, *request.unused_sampling]
+        if request.reasoning_effort not in (None, "none") and not self._template_takes.thinking:
+            ignored.append("reasoning_effort")
         if request.model not in (None, self.model):
             ignored.append("model")
         if request.n > intake.queue:
@@ -121,11 +123,12 @@ class PendingReply:
         return Opened(run_id, start.time // 1000, start.terms.model.name)
 
     def _said_in(self, piece: Piece) -> list[Said]:
-        said = list(self._read(piece.text))
+        said: list[Said] = [Reasoning(piece.reasoning)] if piece.reasoning else []
+        said += self._read(piece.text)
         return _with_logprobs(said, self._logprobs.read(piece)) if self._logprobs else said
 
     def _read(self, text: str) -> Iterator[Said]:
-        """Released text as events. Reasoning is split off first, and then the calls."""
+        """The answer's released text as events."""
         if self._offer.functions:
             self._held += text
         elif text:

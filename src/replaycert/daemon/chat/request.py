@@ -16,7 +16,7 @@ MAX_CHOICES = 16
 WITHOUT_EFFECT = frozenset(
     {
         # Hints, and a provider's own bookkeeping.
-        *("parallel_tool_calls", "prediction", "reasoning_effort", "verbosity"),
+        *("parallel_tool_calls", "prediction", "verbosity"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("safety_identifier", "service_tier", "store", "user"),
         # The same, of vLLM and llama.cpp.
@@ -139,6 +139,8 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     max_energy: Limit | None = None
     max_push: Amount | None = None
     chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: Label | None = None
+    """Any but `none` asks the model to think. How long it does so is its own choice."""
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     metadata: dict[str, Label] | None = None

@@ -19,6 +19,7 @@ from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutp
 from replaycert.daemon.chat.tools import Offer
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
+from replaycert.model.text.thoughts import SWITCHES
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import USUAL_MAX_TOKENS, Rule
 from replaycert.wire.v2 import MAX_REPLY_TOKENS, JsonObject
@@ -33,7 +34,8 @@ def translate(
     request: ChatRequest, policy: Policy | None, template_takes: TemplateTakes
 ) -> tuple[CertifyAndCommit, Offer]:
     """Its rule is the request's alone. The intake joins any policy's to it."""
-    conversation = Conversation(messages_of(request), request.tools, request.chat_template_kwargs)
+    settings = _template_kwargs(request, template_takes)
+    conversation = Conversation(messages_of(request), request.tools, settings)
     conversation.check()
     form, offer = _form(request, Offer.of(request), policy)
     rule = _rule(request, form, policy)
@@ -59,6 +61,14 @@ def translate(
         return msgspec.convert(msgspec.to_builtins(fields), CertifyAndCommit), offer
     except msgspec.ValidationError as error:
         raise BadInput(str(error)) from error
+
+
+def _template_kwargs(request: ChatRequest, template_takes: TemplateTakes) -> JsonObject | None:
+    """A switch that the request sets itself overrules `reasoning_effort`."""
+    given = request.chat_template_kwargs or {}
+    thinks = request.reasoning_effort not in (None, "none") and template_takes.thinking
+    is_set = any(name in given for name in SWITCHES)
+    return given | {SWITCHES[0]: True} if thinks and not is_set else request.chat_template_kwargs
 
 
 def _form(

@@ -157,7 +157,10 @@ class Banned:
     With `begun` None the caller gave neither, and the joiner is no part of what is judged.
     """
 
-    def __init__(self, rule: Rule, joiner: bytes = b"", begun: str | None = None) -> None:
+    def __init__(
+        self, rule: Rule, joiner: bytes = b"", begun: str | None = None, thinks: bool = False
+    ) -> None:
+        self._has_later_json = thinks and rule.json_schema is not None
         self.joiner = joiner
         self.skips_joiner = begun is None
         begun = begun or ""
@@ -180,7 +183,9 @@ class Banned:
         return [_Open(each._replace(end=first).at_end_of(said[first:])) for each in alike]
 
     def is_json(self, said: bytes) -> bool:
-        """Whether the reply, or the whole message, begins as JSON does."""
+        """Whether the reply, or the whole message, begins as JSON does, or its answer will."""
+        if self._has_later_json:
+            return True
         own = _opening_of(said, text_start(said, self.joiner))
         return own in JSON_OPENINGS or (self._opening or _opening_of(said, 0)) in JSON_OPENINGS
 

@@ -13,7 +13,6 @@ from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import MASKS, Grammar
 from replaycert.model.masks.loose_schema import departures
 from replaycert.model.masks.spellings import Spellings
-from replaycert.rules.rule import Rule
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
 
@@ -40,11 +39,13 @@ class Grammars:
         rule, is_raw = subject.rule, subject.cell.conversation is None
         forces_joiner = subject.cell.forces_joiner
         begun = subject.cell.begun if rule.has_bans else None
-        key = encode((rule, subject.joiner, is_raw, forces_joiner, begun))
+        key = encode((rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch))
         with self._lock:
             grammar, spellings = self._kept.pop(key, None), self.spellings
         if grammar is None:
-            grammar = Grammar(spellings, rule, subject.joiner, is_raw, forces_joiner, begun)
+            grammar = Grammar(
+                spellings, rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch
+            )
             _require_room(grammar)
         with self._lock:
             self._kept[key] = grammar
@@ -52,13 +53,15 @@ class Grammars:
                 self._kept.popitem(last=False)
         return grammar
 
-    def terms(self, rule: Rule) -> RuleTerms:
-        ends = self._model[2]
+    def terms(self, subject: Subject) -> RuleTerms:
+        rule, ends = subject.rule, self._model[2]
         masks = MASKS
         if rule.json_schema is not None:
             masks = ", ".join([MASKS, "keys in any order", *departures(rule.json_schema)])
-        may_be_cut = rule.form is None
-        return RuleTerms(masks, ends, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push)
+        may_be_cut, thinks = rule.form is None, subject.thought is not None
+        return RuleTerms(
+            masks, ends, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push, thinks
+        )
 
 
 def spell_choices(grammar: Grammar) -> list[Ids]:

@@ -106,6 +106,8 @@ class Cursor:
             self.ending = "stop"
         else:
             is_matched = not (self.grammar.is_free or token in self._spellings.tags)
+            if self.grammar.thinking and self.grammar.thinking.takes(self.said(), token):
+                is_matched = False
             if is_matched:
                 self._matcher.consume_token(token)
             self._is_matched.append(is_matched)
@@ -209,11 +211,17 @@ class Cursor:
         grammar, spellings = self.grammar, self._spellings
         if grammar.is_free:
             return np.ones(spellings.size, dtype=bool)
+        in_thought = grammar.thinking.mask(self.said()) if grammar.thinking else None
+        if in_thought is not None:
+            return self._without_a_loop(in_thought)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
         read = self.form_text() if grammar.rule.json_schema is not None else None
-        if self.keys and read is not None and len(self.said()) >= len(grammar.joiner):
+        joiner_left = grammar.joiner[len(self.said()) :]
+        if grammar.stretch.begun and joiner_left:
+            allowed &= spellings.going_on_with(joiner_left)
+        if self.keys and read is not None and (grammar.stretch.begun or not joiner_left):
             self.keys.take_from(allowed, read)
         if grammar.rule.form is None and self._matcher.is_accepting():
             allowed[list(spellings.tags)] = True
@@ -225,7 +233,13 @@ class Cursor:
                     allowed[tokens] = True
         if grammar.listed_numbers and read is not None:
             grammar.listed_numbers.take_from(allowed, self.json_place(read))
-        last, could_loop = self.ids[-MOST_BLANKS:], grammar.rule.one_of is None
+        if grammar.thinking:
+            allowed[grammar.thinking.openers(self.said())] = True
+        return self._without_a_loop(allowed)
+
+    def _without_a_loop(self, allowed: Mask) -> Mask:
+        spellings = self._spellings
+        last, could_loop = self.ids[-MOST_BLANKS:], not self.grammar.is_a_choice
         if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
             others = allowed & ~spellings.blanks
             return others if others.any() else allowed

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits
 from replaycert.errors import BadInput
 from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.key_states import KeyState, Reading
 from replaycert.model.masks.listed_numbers import ListedNumbers
 from replaycert.model.masks.loose_schema import (
     has_any,
@@ -20,6 +21,8 @@ from replaycert.model.masks.loose_schema import (
 )
 from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.model.masks.stops import Stops
+from replaycert.model.masks.thinking import Thinking
+from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
 from replaycert.rules.stand_ins import StandIns, stand_ins_of
@@ -33,6 +36,7 @@ JSON_STYLE = {
     # Each character has one spelling, so no escape can hide a banned string.
     "json_allowed_escapes": 'nrbtf\\"',
 }
+GAP_BEFORE_AN_ANSWER = r"/[ \t\r\n]{1,16}/"
 DEAD_END = "NoExtension"
 MOST_PARSES = 20_000
 """At one place. Before a call names its tool, every key of every tool may come next."""
@@ -47,20 +51,25 @@ class Grammar:
         is_raw: bool,
         forces_joiner: bool = True,
         begun: str | None = None,
+        stretch: Stretch | None = None,
     ) -> None:
         self.spellings = spellings
         self.rule = rule
         self.joiner = joiner.encode()
-        self.stretch = Stretch(self.joiner)
-        forced = joiner if forces_joiner else ""
+        self.stretch = stretch = stretch or Stretch(self.joiner)
+        thought, has_form = stretch.thought, rule.form is not None
+        self.thinking = Thinking(spellings, thought, has_form) if thought else None
+        self.is_a_choice = rule.one_of is not None and not thought
+        """Whether the whole reply is one of some strings, which can be weighed at its start."""
+        forced = joiner if forces_joiner and not stretch.begun else ""
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
-        self.banned = Banned(rule, self.joiner, begun) if rule.has_bans else None
+        self.banned = Banned(rule, self.joiner, begun, bool(thought)) if rule.has_bans else None
         self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""
-        self.stops = Stops(spellings, rule.stop, self.joiner) if rule.stop else None
+        self.stops = Stops(spellings, rule.stop, stretch) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
             self.listed_numbers = ListedNumbers(spellings, rule.json_schema)
@@ -74,7 +83,10 @@ class Grammar:
             verbose_errors=False,  # which would hold the rule's text
         )
         self._start = LLMatcher(
-            spellings.tokenizer, _lark(rule, forced, self.any_order), log_level=0, limits=limits
+            spellings.tokenizer,
+            _lark(rule, forced, self.any_order, stretch),
+            log_level=0,
+            limits=limits,
         )
         first = self.matcher()
         first.compute_bitmask()
@@ -86,6 +98,30 @@ class Grammar:
             if "lookarounds" in cause:
                 cause += ". It may hold no word boundary, and `^` or `$` only at its very ends"
             raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
+        if stretch.begun and self.any_order:
+            self._go_on_from_begun(self.any_order)
+
+    def _go_on_from_begun(self, order: AnyOrder) -> None:
+        begun, usual_tokens = (
+            _without_needless_escapes(self.stretch.begun),
+            self.spellings.usual_tokens,
+        )
+        whole = begun + self.joiner
+        tokens = list(usual_tokens(whole))
+        kept = self._start.validate_tokens(tokens)
+        cause = None
+        if kept < len(tokens):
+            fit = b"".join(self.spellings.of[token] for token in tokens[:kept])
+            cause = f"it does not fit past character {len(fit.decode(errors='ignore'))} of its JSON"
+        elif KeyState(order, Reading("value", None)).after(whole) is None:
+            cause = "it repeats a key, or has one too many or too few"
+        elif refusal := overrun(self.rule.json_schema or {}, whole.decode()):
+            cause = refusal.cause
+        if cause:
+            raise BadInput(
+                f"the rule's `json_schema` cannot go on from the assistant's begun message: {cause}"
+            )
+        self._start.consume_tokens(list(usual_tokens(begun)))
 
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
@@ -114,10 +150,12 @@ class Grammar:
         return [*self.spellings.ends, *lines]
 
 
-def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None) -> str:
+def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> str:
     # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
     lines = ['%llguidance {"no_forcing": true}']
     before = _literal(joiner) + " " if joiner else ""
+    if stretch.thought and rule.form:
+        before = f"{GAP_BEFORE_AN_ANSWER}? "
     if any_order is not None:
         schema = json.dumps({**any_order.schema, "x-guidance": _style(rule.json_schema or {})})
         return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
@@ -128,6 +166,16 @@ def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None) -> str:
     else:
         body = _regex(rule.regex)
     return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
+
+
+def _without_needless_escapes(text: bytes) -> bytes:
+    """A caller may spell a character in a way that the masks do not offer the model."""
+
+    def respelt(escape: re.Match[bytes]) -> bytes:
+        character = json.loads(b'"%b"' % escape[0])
+        return json.dumps(character, ensure_ascii=False)[1:-1].encode(errors="replace")
+
+    return re.sub(rb"\\[\\/]|(?:\\u[0-9a-fA-F]{4})+", respelt, text)
 
 
 def _style(schema: JsonObject) -> dict[str, str]:

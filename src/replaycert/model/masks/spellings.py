@@ -78,6 +78,11 @@ class Spellings:
         return {spelling: token for token, spelling in self._plain if len(spelling) == 1}
 
     @cached_property
+    def plain(self) -> Mask:
+        """The tokens that are text."""
+        return self.mask_of([token for token, _ in self._plain])
+
+    @cached_property
     def blanks(self) -> Mask:
         return self.mask_of([token for token, spelling in self._plain if spelling.isspace()])
 
@@ -114,6 +119,10 @@ class Spellings:
         """The tokens that one of these texts begins with."""
         starts = {text[:size] for text in texts for size in range(1, len(text) + 1)}
         return self.mask_of([token for start in starts for token in self._spelt.get(start, ())])
+
+    def going_on_with(self, text: bytes) -> Mask:
+        """The tokens that say a beginning of this text, or all of it and more."""
+        return self.beginning_any([text]) | self.mask_of(self.starting_with_bytes(text))
 
     @cached_property
     def _spelt(self) -> dict[bytes, tuple[int, ...]]:

@@ -13,7 +13,7 @@ class StepBans:
     ) -> None:
         """At the `places` in what has been `said`, a word was dropped and another begins."""
         self._grammar, self._said, self._is_last = grammar, said, is_last
-        self._tail = banned.after(said)
+        self._tail = banned.after(self._without_tags(said))
         self._places = [each for each in places if not is_settled(said[each:])]
         self._faults: dict[int, int | None] = {}
 
@@ -34,8 +34,15 @@ class StepBans:
             self._faults[token] = self._fault(spellings.text_of(token), ends)
         return self._faults[token]
 
+    def _without_tags(self, text: bytes) -> bytes:
+        """A thought's are no text, so a ban of "think" leaves them be. Offsets stay as they are."""
+        thought = self._grammar.stretch.thought
+        for tag in (thought.opening.encode(), thought.closing.encode()) if thought else ():
+            text = text.replace(tag, b" " * len(tag))
+        return text
+
     def _fault(self, more: bytes, ends: bool) -> int | None:
-        match = self._tail.match(more, ends)
+        match = self._tail.match(self._without_tags(more), ends)
         if match:
             spelt = (self._said + more)[match.start : match.end].rstrip()
             return match.start + spelt.rfind(b" ") + 1

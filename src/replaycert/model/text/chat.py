@@ -12,14 +12,15 @@ from replaycert.model.text.markers import Marked
 from replaycert.model.text.prompt import Prompt, templated_prompt, usual_join
 from replaycert.model.text.template import Template, Turn
 from replaycert.model.text.thoughts import (
-    KNOWN_TAGS,
     SWITCHES,
     Tags,
     split_thought,
     tags_in,
+    tags_left_open,
     without_tags,
 )
 from replaycert.model.text.vocabulary import Vocabulary
+from replaycert.rules.thought import Thought
 from replaycert.wire.v2 import JsonObject
 
 PLAIN = (Message("user", "Hello"),)
@@ -27,13 +28,24 @@ PLAIN = (Message("user", "Hello"),)
 
 
 def chat_prompt(
-    vocabulary: Vocabulary, conversation: Conversation, date: datetime, joiner: str | None = None
+    vocabulary: Vocabulary,
+    conversation: Conversation,
+    date: datetime,
+    joiner: str | None = None,
+    may_think: bool = False,
 ) -> Prompt:
-    """Open the model's reply, or continue it if it is the last message."""
+    """Open the model's reply, or continue it if it is the last message.
+
+    It follows a closed thought, unless the model `may_think` and the conversation asks it to.
+    """
     _refuse_special_tokens(vocabulary, conversation)
     history, begun = _split_reply(conversation.messages)
     template = Template(vocabulary.tokenizer, date, has_tools=bool(conversation.tools))
     chat = _Chat(template, conversation._replace(messages=history))
+    thinking = chat.thinking(begun) if may_think and joiner is None else None
+    if thinking:
+        text, thought = thinking
+        return templated_prompt(vocabulary, text.rstrip(" "), "")._replace(thought=thought)
     if begun:
         whole = chat.continued(begun)
         text, usual = usual_join(whole)
@@ -64,15 +76,26 @@ class _Chat:
         """Up to the place where an answer's first word would stand."""
         return self._after_thought(self._generation_prompt())
 
+    def thinking(self, begun: str) -> tuple[str, Thought] | None:
+        """The text that the model's reasoning follows, if that is asked for and still to come."""
+        tags = tags_left_open(begun) if begun else self._tags
+        if tags is None or not any(self._settings[name] for name in SWITCHES):
+            return None
+        self._marked.check(self._render(self._marked.messages, self._marked.tools))
+        text = self._render(self._messages, self._tools)
+        if begun:
+            text = text.removesuffix(tags.last_thought(text)) + begun.lstrip()
+            return text, Thought(*tags, is_open=True)
+        if tags.is_closed(text):  # a word in a message has overruled the switch
+            return None
+        return text, Thought(*tags, is_open=bool(tags.last_thought(text)))
+
     def continued(self, begun: str) -> str:
         thought, said = split_thought(begun)
-        if any(
-            closing not in said.rpartition(opening)[2]
-            for opening, closing in KNOWN_TAGS
-            if opening in said
-        ):
+        if tags_left_open(begun):
             raise BadInput(
-                "the last message leaves a thought open. Close it: an answer follows one"
+                "the last message leaves a thought open. Close it, or to have the model go on "
+                "with it, give a rule and set `enable_thinking`"
             )
         start = self._start_of(begun)
         tags = tags_in(thought)
@@ -213,8 +236,8 @@ def _split_reply(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
 def _settings(template: Template, given: JsonObject) -> JsonObject:
     """Thinking is off unless it is asked for. A setting that would do nothing is refused."""
     for name, value in given.items():
-        is_already_so = name in SWITCHES and not value
-        if not is_already_so and not template.reads(name):
+        is_ours = name in SWITCHES and (not value or tags_in(template.source) is not None)
+        if not is_ours and not template.reads(name):
             raise BadInput(f"the model's chat template has no setting named `{name}`")
     thinks = any(given.get(name) for name in SWITCHES)
     return dict.fromkeys(SWITCHES, thinks) | given

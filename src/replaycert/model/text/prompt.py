@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from replaycert.model.text.vocabulary import Vocabulary
+from replaycert.rules.thought import Thought
 from replaycert.wire.v1 import Ids
 
 
@@ -15,6 +16,8 @@ class Prompt(NamedTuple):
     """What the model is given."""
     gap: str = ""
     """The spaces that were taken off the end of a conversation, for the model to say."""
+    thought: Thought | None = None
+    """If the model may think before it answers."""
 
 
 def raw_prompt(vocabulary: Vocabulary, text: str, joiner: str | None) -> Prompt:

@@ -48,6 +48,11 @@ def tags_in(text: str) -> Tags | None:
     return next((tags for tags in KNOWN_TAGS if any(tag in text for tag in tags)), None)
 
 
+def tags_left_open(message: str) -> Tags | None:
+    _, said = split_thought(message)
+    return next((tags for tags in KNOWN_TAGS if tags.opening in said), None)
+
+
 def split_thought(text: str) -> tuple[str, str]:
     """An assistant's message as its closed thoughts, which may be none, and what follows them."""
     ends = [text.rindex(closing) + len(closing) for _, closing in KNOWN_TAGS if closing in text]
