@@ -77,7 +77,8 @@ def asked(last="A", begun=None, thinks=True, **rule):
 
 
 def pieces_of(runtime, outcome):
-    pieces = PieceReader(runtime._ledger.store, outcome.run_id).read()
+    store = runtime._ledger.store
+    pieces = PieceReader(outcome.run_id, store.blobs).read(store)
     return [(each.reasoning, each.text) for each in pieces]
 
 

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.store import Store
-from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, read_entry
+from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, Start, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Reply
-from replaycert.lazy import cached_property
 from replaycert.rules.thought import Splitter
 
 
@@ -22,6 +20,7 @@ class PieceReader:
         self._unreleased: list[Trial] = []
         """Segments whose tokens no piece has yet. One may add no text, and so release nothing."""
         self._characters = self._tokens = 0
+        self._splitter = Splitter(None)
 
     def read(self, store: Store) -> list[Piece]:
         """Those that the log has gained since the last call."""
@@ -34,6 +33,9 @@ class PieceReader:
         return [piece for entry in entries if (piece := self._piece_of(entry))]
 
     def _piece_of(self, entry: Entry) -> Piece | None:
+        if isinstance(entry, Start) and entry.terms.rule and entry.terms.rule.thinks:
+            subject = self._blobs.subject(entry.terms.subject, entry.version)
+            self._splitter = Splitter(subject.thought)
         if isinstance(entry, Commit):
             release = self._blobs.release(entry)
             return self._rest(entry, release) if release else None
@@ -52,10 +54,6 @@ class PieceReader:
         """A commit releases the whole reply, segments and all."""
         replies = self._replies(self._trials(commit), commit.version)
         return self._piece(release.text[self._characters :], replies, self._tokens, is_last=True)
-
-    @cached_property
-    def _splitter(self) -> Splitter:
-        return Splitter(StoredRun.of(self._store, self.run_id).subject.thought)
 
     def _piece(
         self, text: str, replies: Sequence[Reply], skipped: int = 0, is_last: bool = False

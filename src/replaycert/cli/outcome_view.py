@@ -82,7 +82,7 @@ def _replies(outcome: Outcome, unsteered: str | None, was_streamed: bool) -> dic
     if unsteered is not None:
         caveat = f"  (up to {UNSTEERED_REPLY_TOKENS} tokens)", "dim"
         replies["without the action"] = Text.assemble(printable_lines(unsteered.strip()), caveat)
-    if outcome.reasoning:
+    if outcome.reasoning and not was_streamed:
         replies["reasoning"] = Text(printable_lines(outcome.reasoning))
     if outcome.text is not None and outcome.steered:
         replies["with the action"] = marked_reply(outcome.text, outcome.steered)

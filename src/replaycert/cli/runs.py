@@ -293,7 +293,7 @@ def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -
         if inputs.streams:
             with client.stream(inputs.cell, more=inputs.more, **body) as stream:
                 for piece in stream:
-                    live.write(piece.text)
+                    live.write(piece)
                 return stream.result()
         if inputs.commits:
             return client.run(inputs.cell, more=inputs.more, **body)

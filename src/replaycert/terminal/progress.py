@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from replaycert.certs.outcome import Outcome
+from replaycert.certs.outcome import Outcome, Piece
 from replaycert.terminal.output import printable
 from replaycert.terminal.startup import quieten_engine
 
@@ -61,13 +61,13 @@ def study_progress(first: str) -> Iterator[Callable[..., None]]:
             raise
 
 
-def follow(job: "Job", show: Show, write: Show | None = None) -> Outcome:
-    """`write` is given the text as the log releases it."""
+def follow(job: "Job", show: Show, write: Callable[[Piece], None] | None = None) -> Outcome:
+    """`write` is given each piece as the log releases it."""
 
     def catch_up() -> None:
         if write:
             for piece in job.new_pieces():
-                write(piece.text)
+                write(piece)
 
     show("Running the unsteered model")
     try:
