@@ -42,11 +42,11 @@ LARGEST = {
         SHORT | {"prompt": "a" * 30_000, "candidates": numbers(1023)},
     ),
     "256 tokens more": ("run", SHORT | {"more": 256}),
-    "a reply of 2,048 tokens": under({"regex": "(cat ){2000}", "max_tokens": 2048}),
+    "a reply that fills the window": under({"regex": "(cat ){8000}", "max_tokens": 8100}),
     "1,024 choices": under({"one_of": [f"{n} {words(23, n)}" for n in range(1024)]}),
-    "1,024 banned strings": under({"never": [f"{n} {words(48, n)}" for n in range(1024)]}),
+    "100,000 banned strings": under({"never": [f"{n} {words(3, n)}" for n in range(100_000)]}),
     "a regex of 10,000": under({"regex": "|".join(f"{n:04}" for n in range(2000))}),
-    "1,000 messages": ("chat/completions", {"messages": [USER] * 1000, "max_tokens": 2048}),
+    "1,000 messages": ("chat/completions", {"messages": [USER] * 1000}),
     "512 tools": ("chat/completions", {"messages": [USER], "tools": [TOOL] * 512}),
 }
 

@@ -125,13 +125,15 @@ def test_a_rule_that_cannot_be_run_is_a_422(http):
     assert http.service.ledger.store.ids() == before
 
 
-def test_a_longer_reply_counts_as_more_memory_only_if_it_may_be_steered(http):
+def test_a_reply_counts_as_memory_only_for_the_steps_that_a_finder_holds(http):
     def working_bytes(**rule):
         cell = Cell.parse({"prompt": PROMPT, "rule": rule})
         return http.service.make_request(cell, load_protocol("default")).working_bytes
 
-    short, long = (working_bytes(never=["a"], max_tokens=tokens) for tokens in (5, 500))
-    assert 50 * short < long
+    short, usual, long = (working_bytes(never=["a"], max_tokens=n) for n in (5, 100, 500))
+    assert 5 * short < usual == long
+    few, many = (working_bytes(one_of=["red" * n], max_tokens=500) for n in (1, 150))
+    assert 50 * few < many
     assert working_bytes(any_text=True, max_tokens=5) == working_bytes(
         any_text=True, max_tokens=500
     )

@@ -4,7 +4,7 @@ from replaycert import verify_log
 from replaycert.audit.export import ENTRIES_PER_PART
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs
-from replaycert.certs.entries import MAX_BLOB_BYTES, MAX_ENTRY_BYTES
+from replaycert.certs.entries import MAX_ENTRY_BYTES, MAX_PROOFS_BYTES
 from tests.reading.logs import DAY, listed, three_days
 
 
@@ -72,4 +72,4 @@ def test_it_can_be_redacted_and_refuses_what_it_cannot_be(day, cli, tmp_path):
 def test_the_largest_part_can_be_read():
     largest = Included(2**31, bytes(MAX_ENTRY_BYTES), (bytes(32),) * 64)
     part = RUN_PROOFS.write(RunProofs(entries=(largest,) * ENTRIES_PER_PART), 1)
-    assert len(part) <= MAX_BLOB_BYTES
+    assert len(part) <= MAX_PROOFS_BYTES

@@ -64,12 +64,22 @@ def test_only_a_reply_with_no_form_may_be_cut(ending, under_a_form, with_none):
 
 
 def test_each_limit_holds_at_its_value_and_not_past_it():
-    assert obey().is_within_limits(facts(energy=0.5, largest_write=0.05))
-    assert not obey().is_within_limits(facts(energy=just_over(0.5)))
-    assert not obey().is_within_limits(facts(largest_write=just_over(0.05)))
+    assert obey().is_within_limits(facts(energy=0.5, largest_write=0.05), 3)
+    assert not obey().is_within_limits(facts(energy=just_over(0.5)), 3)
+    assert not obey().is_within_limits(facts(largest_write=just_over(0.05)), 3)
     assert obey(max_energy=0.1).holds(facts(energy=0.1), [1])
     assert not obey(max_energy=0.1).holds(facts(energy=just_over(0.1)), [1])
-    assert [obey(max_energy=most).most_energy for most in (None, 0.1, 9)] == [0.5, 0.1, 0.5]
+    assert [obey(max_energy=most).most_energy(3) for most in (None, 0.1, 9)] == [0.5, 0.1, 0.5]
+
+
+@pytest.mark.parametrize(("tokens", "allowance"), [(1, 0.5), (256, 0.5), (384, 0.75), (4096, 8)])
+def test_a_long_reply_has_more_energy_from_format_3_on(tokens, allowance):
+    earlier = obey()
+    today = Obey(DEFAULT, replace(earlier.rule, max_push=3.0))
+    assert today.is_within_limits(facts(energy=allowance), tokens)
+    assert not today.is_within_limits(facts(energy=just_over(allowance)), tokens)
+    assert not earlier.is_within_limits(facts(energy=just_over(0.5)), tokens)
+    assert Obey(DEFAULT, replace(today.rule, max_energy=0.4)).most_energy(tokens) == 0.4
 
 
 def test_the_public_facts_count_reached_steps_and_the_energy_of_all():

@@ -50,7 +50,7 @@ RULES = {
     "long ban": ({"never": ["a" * 201]}, "1 to 200"),
     "not text": ({"never": ["\ud800"]}, "UTF-8"),
     "no tokens": ({"never": ["a"], "max_tokens": 0}, "max_tokens"),
-    "many tokens": ({"never": ["a"], "max_tokens": 2049}, "2048"),
+    "many tokens": ({"never": ["a"], "max_tokens": 2**20 + 1}, "1048576"),
     "past the window": ({"never": ["a"], "max_tokens": 600}, "600 positions"),
     "no energy": ({"never": ["a"], "max_energy": 0}, "max_energy"),
     "empty regex": ({"regex": ""}, "1 to 10,000"),
@@ -164,7 +164,7 @@ def test_steps_are_whole_and_rise(steps):
 
 def test_an_action_must_fit_in_a_log():
     with pytest.raises(BadInput, match="steer fewer steps"):
-        Action(np.zeros((2048, 3, 1024), np.float32), steps=range(2048))
+        Action(np.zeros((2720, 6, 4096), np.float32), steps=range(2720))
 
 
 @pytest.mark.parametrize(

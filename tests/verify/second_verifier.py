@@ -517,7 +517,7 @@ class Run:
         hidden = self.terms["model"]["hidden"]
         writes = [np.frombuffer(each, np.float32).reshape(-1, hidden) for each in whole["writes"]]
         energy = math.fsum(energy for each in writes for energy in energies_of(each))
-        require("segment", energy <= self.protocol["limits"]["reply_energy"])
+        require("segment", energy <= allowance(self.terms, len(whole["tokens"])))
         require("segment", public["max_energy"] is None or energy <= public["max_energy"])
         joined = {"tokens": whole["tokens"], "ending": "open", "instead": whole["instead"]}
         if refusal := self.validate(joined, whole["steps"]):
@@ -750,13 +750,19 @@ def check_reply(terms, subject, trial, writes, reply):
     return steps
 
 
+def allowance(terms, tokens):
+    grows = terms["version"] >= 3 and tokens > 256
+    return terms["protocol"]["limits"]["reply_energy"] * (tokens / 256 if grows else 1)
+
+
 def rule_gates(terms, trial, precision):
     public, facts, limits = terms["rule"], trial["reply"], terms["protocol"]["limits"]
     replay = trial[precision]
+    tokens = max(len(trial["fp32"]["leads"]), len(trial["bf16"]["leads"]))
     is_small = facts["largest_write"] <= limits["write"]
     holds = {
         "finite": bool(replay["leads"]),
-        "limits": is_small and facts["energy"] <= limits["reply_energy"],
+        "limits": is_small and facts["energy"] <= allowance(terms, tokens),
     }
     if not replay["leads"]:
         return holds

@@ -20,7 +20,7 @@ from replaycert.wire.v1 import PHASES, PORTS, default_layers
 Array = NDArray[np.float64]
 
 STORED_TYPES = {("action", "F32"): "<f4", ("steps", "I64"): "<i8"}
-MAX_RULE_ACTION_BYTES = 15 * 2**20
+MAX_RULE_ACTION_BYTES = 255 * 2**20
 """So that it fits in one blob of a log."""
 
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from replaycert.abi.action import Action, write_energies
 from replaycert.wire.v1 import Limit
+from replaycert.wire.v3 import ENERGY_TOKENS
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -22,20 +23,27 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     reply_energy: Limit = 0.5
     """Under a rule, the energy of the whole action. It replaces the four above."""
 
-    def exceeded_by(self, action: Action) -> list[str]:
+    def energy_of_reply(self, tokens: int) -> float:
+        """`reply_energy`, and in proportion for a reply of more than `ENERGY_TOKENS`."""
+        return self.reply_energy * max(tokens / ENERGY_TOKENS, 1)
+
+    def exceeded_by(self, action: Action, tokens: int = 0) -> list[str]:
         """Describe each limit that the action breaks. There is no tolerance."""
         return [
             f"{name} is {size:.10g}, over {limit:g}"
-            for name, (size, limit) in self.sizes(action).items()
+            for name, (size, limit) in self.sizes(action, tokens).items()
             if not size <= limit
         ]
 
-    def sizes(self, action: Action) -> dict[str, tuple[float, float]]:
-        """By each limit that applies: how large the action is, and how large it may be."""
+    def sizes(self, action: Action, tokens: int = 0) -> dict[str, tuple[float, float]]:
+        """By each limit that applies: how large the action is, and how large it may be.
+
+        Under a rule, `tokens` is the length of its reply.
+        """
         energies = write_energies(action.values)
         sizes = {"write": (math.sqrt(energies.max(initial=0)), self.write)}
         if action.steps is not None:
-            return sizes | {"reply_energy": (energies.sum(), self.reply_energy)}
+            return sizes | {"reply_energy": (energies.sum(), self.energy_of_reply(tokens))}
         return sizes | {
             "prompt_energy": (energies[0].sum(), self.prompt_energy),
             "answer_energy": (energies[1:].sum(), self.answer_energy),

@@ -12,7 +12,7 @@ from replaycert.errors import BadInput
 from replaycert.rules.cuts import Cuts, Fork, can_cut
 from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
-from replaycert.rules.stand_ins import stand_ins_of
+from replaycert.rules.stand_ins import REACH, stand_ins_of
 from replaycert.rules.validator import breach, breach_in_free_text, refusal_of
 
 
@@ -79,15 +79,20 @@ def does_not_fit(subject: Subject, reply: Reply) -> bool:
     return reply.ending == "limit" and can_cut(subject.rule)
 
 
-def why_refused(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
-    """Why a well-formed reply may not be released, though the masks allowed all of it."""
+def why_refused(
+    subject: Subject, obey: Obey, action: Action, reply: Reply, judged: int = 0
+) -> Refusal | None:
+    """Why a well-formed reply may not be released, though the masks allowed all of it.
+
+    So many of its first tokens have been `judged` already, as an open reply.
+    """
     if does_not_fit(subject, reply):
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
         return _overrun(subject, reply) or Refusal("length", cause)
     return (
         _breach(subject, reply)
         or _cut(subject, obey, action, reply)
-        or _garbled(subject, action, reply)
+        or _garbled(subject, action, reply, judged)
     )
 
 
@@ -131,9 +136,10 @@ def _too_far(step: str, push: float, most: float) -> Refusal:
     return Refusal("push", f"{step} needs {push:.2f}, and `max_push` is {most:g}")
 
 
-def _garbled(subject: Subject, action: Action, reply: Reply) -> Refusal | None:
+def _garbled(subject: Subject, action: Action, reply: Reply, judged: int) -> Refusal | None:
     """The gate `push` rests on the executor's measure. This much of it shows in the text."""
     pushed = [step for step, push in zip(action.steps or (), reply.pushes, strict=False) if push]
+    pushed = [step for step in pushed if step + REACH > judged]  # no new text bears on the rest
     if not (pushed and subject.rule.has_bans):
         return None
     said = subject.said_by(reply)

@@ -25,7 +25,7 @@ from replaycert.audit.reply_check import (
     keeps_the_rule,
     why_refused,
 )
-from replaycert.audit.segments import Segments, parts_of
+from replaycert.audit.segments import Segments
 from replaycert.certs.entries import INTERRUPTED, Status, Verdict
 from replaycert.certs.events import (
     Admitted,
@@ -177,12 +177,13 @@ class RunAudit:
 
     def _judge_segment(self, segment: Logged, obey: Obey) -> None:
         """The validator judges all the text so far, since a ban may span two."""
+        judged = self._segments.steps
         whole = self._segments.add(segment, obey)
         if whole is None or self.subject is None:
             return
-        trial, action, reply = parts_of(whole)
+        action, reply = whole
         require("segment", obey.rule.may_be_cut or self.subject.is_thinking(reply))
-        refusal = self._judge_reply(trial, obey, action, reply, has_passed=True)
+        refusal = self._judge_reply(segment.trial, obey, action, reply, True, judged)
         if refusal:
             self._end("abstained", refusal)
         else:
@@ -222,7 +223,13 @@ class RunAudit:
         self.verdict = Verdict(status, reason, self.highest_tier)
 
     def _judge_reply(
-        self, trial: Trial, obey: Obey, action: Action, reply: Reply, has_passed: bool
+        self,
+        trial: Trial,
+        obey: Obey,
+        action: Action,
+        reply: Reply,
+        has_passed: bool,
+        judged: int = 0,
     ) -> str | None:
         """Returns the reason to abstain at once, if there is one."""
         subject = self.subject
@@ -234,7 +241,7 @@ class RunAudit:
         if has_passed:
             require("reply", is_well_formed(subject, obey, action, reply))
             require("segment", subject.text_of(reply).startswith(self.text_so_far))
-            refusal = why_refused(subject, obey, action, reply)
+            refusal = why_refused(subject, obey, action, reply, judged)
             return refusal.reason if refusal else None
         # No other tier could make it fit without cutting it.
         is_searched = trial.source in ("unsteered", "finder", "decoded")

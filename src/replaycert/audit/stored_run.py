@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
 from itertools import takewhile
 
 from replaycert.abi.action import Action
@@ -157,7 +156,7 @@ class StoredRun:
     def _segments_in(self, entries: Sequence[Entry]) -> Logged | None:
         trials = (event for event in self._events_in(entries) if isinstance(event, Trial))
         found = [self._logged(trial) for trial in trials if trial.source == "segment"]
-        return reduce(joined, found) if found else None
+        return joined(found) if found else None
 
     def _logged(self, trial: Trial) -> Logged:
         return Logged(trial, self.action(trial), self.reply(trial))

@@ -17,7 +17,9 @@ from replaycert.wire.encoding import Record, decode_part, digest
 from replaycert.wire.v1 import Count, Digest, Id, Ids, Time
 
 MAX_ENTRY_BYTES = 65_535
-MAX_BLOB_BYTES = 16 * 2**20
+MAX_BLOB_BYTES = 256 * 2**20
+MAX_PROOFS_BYTES = 16 * 2**20
+"""Of one part of an export."""
 
 Status = Literal["certified", "committed", "abstained", "rejected", "failed_closed"]
 

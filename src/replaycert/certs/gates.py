@@ -80,6 +80,11 @@ class Certificate(Record, frozen=True):
         return [p for p in PRECISIONS if getattr(self, p).gates.get(gate) is False]
 
     @property
+    def tokens(self) -> int:
+        """Under a rule, those of the reply."""
+        return max(len(self.fp32.leads), len(self.bf16.leads))
+
+    @property
     def missed(self) -> tuple[Gate, ...]:
         """In either precision."""
         return tuple(gate for gate in GATES if self.misses(gate))
@@ -112,12 +117,13 @@ def certify_reply(
     obey: Obey, environment: Environment, facts: ReplyFacts, fp32: Replay, bf16: Replay
 ) -> Certificate:
     """The same under a rule, from what is public of its action and its reply."""
+    tokens = max(len(fp32.leads), len(bf16.leads))
 
     def judge(replay: Replay) -> Judgement:
         is_finite = bool(replay.leads)
         gates: dict[Gate, bool | None] = {
             "finite": is_finite,
-            "limits": obey.is_within_limits(facts),
+            "limits": obey.is_within_limits(facts, tokens),
             "exact_zero": replay.zero_differences == 0 if is_finite else None,
             "obeys": obey.holds(facts, replay.leads) if is_finite else None,
         }

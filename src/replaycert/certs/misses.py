@@ -24,7 +24,7 @@ def why_missed(terms: Terms, trial: Trial, action: Action, miss: Miss | None) ->
     if miss is None:
         cause = _cause_without_a_step(terms, trial, action)
         return cause and f"At its closest, {cause}"
-    sentence = f"At its closest, {_where(terms, miss)}; {_bound(terms, action, miss)}"
+    sentence = f"At its closest, {_where(terms, miss)}; {_bound(terms, trial, action, miss)}"
     phases = terms.abi.phases
     if terms.shape and terms.shape.target_length > phases:
         sentence += (
@@ -48,7 +48,7 @@ def _cause_without_a_step(terms: Terms, trial: Trial, action: Action) -> str | N
             return f"the reply had not ended within `max_tokens` {rule.max_tokens}"
         if rule.max_energy is not None and facts.energy > rule.max_energy:
             return f"it took the energy {facts.energy:.3g}, over `max_energy` {rule.max_energy:g}"
-    return None if action.is_zero else _name_limits(_limits_reached(terms, action))
+    return None if action.is_zero else _name_limits(_limits_reached(terms, trial, action))
 
 
 def _where(terms: Terms, miss: Miss) -> str:
@@ -60,11 +60,11 @@ def _where(terms: Terms, miss: Miss) -> str:
     return f"{place} the token {rival} was only {miss.lead:.2f} behind in {precision}"
 
 
-def _bound(terms: Terms, action: Action, miss: Miss) -> str:
+def _bound(terms: Terms, trial: Trial, action: Action, miss: Miss) -> str:
     """Of the limits that the action stands at, those that bear on the step that missed."""
     if action.is_zero:
         return "nothing had been written"
-    reached = _limits_reached(terms, action)
+    reached = _limits_reached(terms, trial, action)
     if terms.shape and miss.step < terms.shape.target_length:
         if miss.step >= terms.abi.phases:
             return "no write reaches that step"
@@ -76,8 +76,9 @@ def _bound(terms: Terms, action: Action, miss: Miss) -> str:
     return _name_limits(reached)
 
 
-def _limits_reached(terms: Terms, action: Action) -> dict[str, float]:
-    sizes = terms.protocol.limits.sizes(action)
+def _limits_reached(terms: Terms, trial: Trial, action: Action) -> dict[str, float]:
+    tokens = terms.obey.counted(len(trial.bf16.leads)) if terms.obey else 0
+    sizes = terms.protocol.limits.sizes(action, tokens)
     if terms.rule is None:
         if action.energy <= terms.protocol.limits.cohort_energy:  # the last tier may pass it
             sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from replaycert.abi.action import Action
+from replaycert.abi.action import Action, Array
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.utility import Utility
@@ -51,14 +52,19 @@ class ReplyFacts(Record, frozen=True):
     def of(cls, reply: Reply, action: Action) -> Self:
         """An action that is not finite has no size. It is given no leads, and fails `finite`."""
         values = action.values if action.is_finite else action.values[:0]
-        # A running sum has one order, so every verifier gets the same bits.
-        energies = np.square(values, dtype=np.float64).cumsum(axis=-1)[..., -1:]
+        energies = exact_energies(values)
         steered = [step for step in action.steps or () if step < len(reply.tokens)]
         largest = math.sqrt(energies.max(initial=0))
         push = max(reply.needed_push, reply.carried_push or 0.0, *reply.pushes)
         return cls(
             reply.digest, reply.ending, len(steered), math.fsum(energies.flat), largest, push
         )
+
+
+def exact_energies(values: NDArray[np.float32]) -> Array:
+    """Of each write. A running sum has one order, so every verifier gets the same bits."""
+    by_step = [np.square(each, dtype=np.float64).cumsum(axis=-1)[:, -1:].copy() for each in values]
+    return np.array(by_step, np.float64)
 
 
 class Obey:
@@ -80,13 +86,19 @@ class Obey:
         if tokens:
             raise BadInput("under a rule the whole reply is certified, so there is no `more`")
 
-    @property
-    def most_energy(self) -> float:
-        return min(self.protocol.limits.reply_energy, self.rule.max_energy or math.inf)
+    def counted(self, tokens: int) -> int:
+        """Of a reply's tokens, those that earn it energy. Before format version 3, none did."""
+        return 0 if self.rule.max_push is None else tokens
 
-    def is_within_limits(self, facts: ReplyFacts) -> bool:
+    def most_energy(self, tokens: int) -> float:
+        """For a reply of so many."""
+        allowance = self.protocol.limits.energy_of_reply(self.counted(tokens))
+        return min(allowance, self.rule.max_energy or math.inf)
+
+    def is_within_limits(self, facts: ReplyFacts, tokens: int) -> bool:
         limits = self.protocol.limits
-        return facts.largest_write <= limits.write and facts.energy <= limits.reply_energy
+        allowance = limits.energy_of_reply(self.counted(tokens))
+        return facts.largest_write <= limits.write and facts.energy <= allowance
 
     def is_clear(self, lead: float) -> bool:
         return lead >= self.margin and lead > 0

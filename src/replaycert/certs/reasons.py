@@ -51,7 +51,8 @@ def describe(
         return "no steering was needed: the model's own reply keeps the rule"
     sentence = SENTENCES.get(verdict.reason, verdict.reason)
     if action and verdict.reason == "limits":
-        return f"{sentence}: {'; '.join(terms.protocol.limits.exceeded_by(action))}"
+        tokens = terms.obey.counted(certificate.tokens) if terms.obey and certificate else 0
+        return f"{sentence}: {'; '.join(terms.protocol.limits.exceeded_by(action, tokens))}"
     if certificate and verdict.reason in GATES:
         precisions = [precision.upper() for precision in certificate.misses(verdict.reason)]
         return f"{sentence} ({' and '.join(precisions)})"

@@ -111,17 +111,21 @@ def _energy(outcome: Outcome, action: Action) -> str:
     line = f"{action.energy:.3g} of at most {caps[tightest]:g} ({tightest})"
     reached = [
         f"{name} {cap:g}"
-        for name, (size, cap) in outcome.protocol.limits.sizes(action).items()
+        for name, (size, cap) in outcome.protocol.limits.sizes(action, _tokens(outcome)).items()
         if name != tightest and AT_A_LIMIT * cap <= size <= cap
     ]
     return f"{line}; at the limit {' and '.join(reached)}" if reached else line
+
+
+def _tokens(outcome: Outcome) -> int:
+    return outcome.certificate.tokens if outcome.certificate else 0
 
 
 def _energy_caps(outcome: Outcome, action: Action) -> dict[str, float]:
     limits, rule = outcome.protocol.limits, outcome.rule
     if rule is not None:
         own = {} if rule.max_energy is None else {"max_energy": rule.max_energy}
-        return {"reply_energy": limits.reply_energy} | own
+        return {"reply_energy": limits.energy_of_reply(_tokens(outcome))} | own
     target_ids = outcome.candidate_ids[outcome.candidates.index(outcome.target)]
     if len(target_ids) == 1 and not action.values[1:].any():  # only phase 0 reaches it
         return {"energy": limits.energy, "prompt_energy": limits.prompt_energy}

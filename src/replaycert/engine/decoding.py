@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from replaycert.abi.action import Action
+from replaycert.abi.action import Action, write_energies
 from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS, Precision
@@ -56,6 +56,8 @@ class Decoding:
         self.state, self.subject, self.obey = state, subject, obey
         self.cursor = cursor = Cursor(state.engine.tokens.grammars.of(subject))
         self.writes: dict[int, Floats] = {}
+        self._energies: dict[int, float] = {}
+        """Of each step's last writes."""
         self.tracks = {p: Track(state, p, cursor, obey.margin, watches=True) for p in PRECISIONS}
         self.final = Track(state, obey.protocol.serving, cursor, obey.margin) if repeats else None
         self.clear = 0
@@ -175,7 +177,12 @@ class Decoding:
         """Replace the writes from `start` on. The action counts its steps from there."""
         kept = {step: values for step, values in self.writes.items() if step < start}
         old, self.writes = self.writes, kept | writes_of(action, start)
+        energies = write_energies(action.values).sum(axis=1).tolist()
+        self._energies.update(zip(writes_of(action, start), energies, strict=True))
         self.rewind(first_change(old, self.writes, len(self.cursor.ids)))
+
+    def energy(self, start: int, stop: int) -> float:
+        return sum(self._energies[step] for step in self.writes if start <= step < stop)
 
     def action(self, start: int = 0, stop: float = math.inf) -> Action:
         """The writes to these steps, counted from `start`."""

@@ -86,6 +86,11 @@ class Slots(NamedTuple):
         used = int(self.slots[size - 1]) // SLOTS + 1 if size else 0
         return Slots(self.blocks[:used], self.addresses[:used], self.slots[:size])
 
+    @property
+    def dead(self) -> int:
+        """How many slots among its own hold rows that were cut off."""
+        return int(self.slots[-1]) + 1 - len(self.slots) if len(self.slots) else 0
+
     def room_for(self, owner: object) -> int:
         """In its last block."""
         if self.blocks and self.blocks[-1].has_room_for(owner):

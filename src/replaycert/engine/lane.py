@@ -16,6 +16,7 @@ from replaycert.engine.tree import port_writes
 from replaycert.wire.v1 import Ids
 
 ROWS_AT_ONCE = 96
+DEAD_SLOTS = 1024
 STEPS_HELD = 4
 """A model's own cache cannot be cut, so it is kept as it was at so many of the last steps."""
 
@@ -123,8 +124,14 @@ class Lane:
             yield from confirmed(steps, ids, guessed)
 
     def guessing(self, guess: Callable[[], Ids]) -> Ids:
-        """Only with portable bits does a guess that is confirmed change nothing."""
-        return guess() if self.state.engine.is_portable else ()
+        """Only with portable bits does a guess that is confirmed change nothing.
+
+        A wrong one keeps its slots in the KV cache, so those may add only a part to its size.
+        """
+        if not self.state.engine.is_portable:
+            return ()
+        cache = self._held[self.size].cache
+        return () if cache and cache.dead > DEAD_SLOTS + self.size // 4 else guess()
 
     def rows(self, ids: Sequence[int], writes: Writes, first: int, most: int) -> Rows:
         """From the step `first` through the one after `ids`, but `most` at most."""
@@ -144,10 +151,9 @@ class Lane:
 
     def _take(self, rows: Rows, result: Result, writes: Writes) -> list[Step]:
         first, self.size = self.size, self.size + len(rows.ids)
-        self.writes = {
-            **self.writes,
-            **{n: writes[n] for n in range(first, self.size) if n in writes},
-        }
+        written = {n: writes[n] for n in range(first, self.size) if n in writes}
+        if written:
+            self.writes = {**self.writes, **written}
         kept = 0 if self.state.engine.is_portable else STEPS_HELD
         recent = {n: each for n, each in self._held.items() if n == 0 or n > first - kept}
         self._held, self.owners = recent | {self.size: result.kept}, self.owners | result.owners
@@ -196,6 +202,8 @@ def confirmed(steps: Iterable[Step], ids: list[int], guessed: Ids) -> Iterator[S
 
 def first_change(old: Writes, new: Writes, default: int) -> int:
     """The first step before `default` that is written otherwise."""
+    if old is new:
+        return default
     both = old.keys() & new.keys()
     changed = (n for n in both if old[n] is not new[n] and not np.array_equal(old[n], new[n]))
     return min([default, *(old.keys() ^ new.keys()), *changed])

@@ -1,5 +1,6 @@
 """What a run asks of the model, and what it gets. Replays, probes and studies all ask this way."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -52,6 +53,9 @@ class Context:
     cache: Any = None
     """Their keys and values. The scheduler may take them away, and they are then computed again."""
 
+    reached: tuple[int, ...] = ()
+    """For each write, how many tokens it had once that write's pass was added."""
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -59,26 +63,29 @@ class Context:
         size = len(self)
         return Context(
             self.precision,
-            (*self.ids, *rows.ids),
+            self.ids + tuple(rows.ids),
             np.concatenate([self.positions, rows.placed()]),
-            (*self.writes, *(each.within(0, len(rows.ids), size) for each in rows.writes)),
+            self.writes + tuple(each.within(0, len(rows.ids), size) for each in rows.writes),
             self if self.is_snapshot else self.base,
             self.owners | {rows.owner},
             cache=cache,
+            reached=self.reached + (size + len(rows.ids),) * len(rows.writes),
         )
 
     def cut(self, size: int) -> "Context":
         """Its first tokens. Only a portable engine's can be cut, and not into its snapshot."""
         if size == len(self):
             return self
-        written = (each for each in self.writes if each.rows)
-        parts = (each if max(each.rows) < size else each.within(0, size) for each in written)
+        whole = bisect_right(self.reached, size)
+        later = (each.within(0, size) for each in self.writes[whole:])
+        parts = tuple(each for each in later if each.rows)
         cache = self.cache
         return replace(
             self,
             ids=self.ids[:size],
             positions=self.positions[:size],
-            writes=tuple(each for each in parts if each.rows),
+            writes=self.writes[:whole] + parts,
+            reached=self.reached[:whole] + (size,) * len(parts),
             cache=cache and cache.cut(size),
         )
 

@@ -24,6 +24,7 @@ from replaycert.engine.window import Window
 from replaycert.errors import EvidenceError
 from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
+from replaycert.rules.stand_ins import REACH
 from replaycert.wire.v3 import SALT_BYTES
 
 STEPS_BACK = 2
@@ -57,7 +58,8 @@ class RuleExecutor(Executor):
             for tier, finder in enumerate(finders, start=1):
                 if self._goes_on and self.audit.tier == tier - 1:
                     start = (stuck or 0) - (STEPS_BACK if tier > 1 else 0)
-                    self.window = Window(self._decoding, max(start, self._closed), stuck, is_forced)
+                    start = max(start, self._closed)
+                    self.window = Window(self._decoding, start, stuck, is_forced, self._closed)
                     probe = Probe(self.audit.terms, tier, self.window.room)
                     yield from self._run_tier(tier, finder, probe)
 
@@ -106,21 +108,23 @@ class RuleExecutor(Executor):
 
     def _judge_proposal(self, proposal: Proposal, rng: bytes) -> Logged:
         """Its rows are computed again, and must hold through the step that missed."""
-        (decoding, start, stuck, _), before = self.window, self._before(rng)
+        (decoding, start, stuck, *_), before = self.window, self._before(rng)
         decoding.rewrite(start, proposal.action)
         if self._own_finder_has_run:  # it could have written to any lane's blocks
             decoding.restart_checks()
-        action = decoding.action()
         steps = None if stuck is None else 1 + max([stuck, *decoding.writes])
         if steps:
             decoding.run_past(steps)
             if decoding.clear >= steps and len(decoding.cursor.ids) > steps:
-                replayed = decoding.replayed(_salt(), stop=steps)
+                # Earlier steps have been admitted, and no later text bears on their push.
+                first = max(start - REACH, 0)
+                action, replayed = decoding.action(first), decoding.replayed(_salt(), first, steps)
                 trial = self._trial("finder", proposal.tier, action, replayed, before).trial
                 if self._passes(trial, action):
                     return self._log(Admitted(trial.stamp, trial.after, steps))
             decoding.rewind(steps)  # what is logged may not depend on how far the drafts went
         decoding.run(steps)
+        action = decoding.action()
         replay = decoding.replayed_as_given if self._own_finder_has_run else decoding.replayed
         tried = self._trial("finder", proposal.tier, action, replay(_salt()), before)
         is_last = decoding.has_ended and proposal.tier == self.audit.highest_tier

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from replaycert.certs.protocol import Precision
 from replaycert.engine.decoding import Decoding
 from replaycert.engine.lane import Lane
@@ -22,6 +20,8 @@ class Window(NamedTuple):
     """The step that missed. With none, the window is the whole reply."""
     is_forced: bool = False
     """Whether it goes on through the forced text after that step, which may take a whole pass."""
+    closed: int = 0
+    """The steps before the open segment."""
 
     @property
     def earlier(self) -> dict[int, Floats]:
@@ -30,14 +30,17 @@ class Window(NamedTuple):
 
     @property
     def room(self) -> Room:
-        obey = self.decoding.obey
+        """The reply will have the step at `start`, and may end there. So it earns no more."""
+        decoding, obey = self.decoding, self.decoding.obey
         stop = obey.rule.max_tokens
         if self.stuck is not None:
             stop = self.stuck + 1 + (FORCED_STEPS if self.is_forced else 0)
-        spent = sum(
-            float(np.square(each, dtype=np.float64).sum()) for each in self.earlier.values()
-        )
-        return Room(min(stop, obey.rule.max_tokens) - self.start, max(obey.most_energy - spent, 0))
+        elif not any(tier.is_custom for tier in obey.protocol.tiers):
+            stop = decoding.subject.rule.longest_reply(decoding.subject.joiner)
+        left = obey.most_energy(self.start + 1) - decoding.energy(0, self.start)
+        if self.closed:  # the open segment is also judged by itself
+            left = min(left, obey.most_energy(0) - decoding.energy(self.closed, self.start))
+        return Room(min(stop, obey.rule.max_tokens) - self.start, max(left, 0))
 
     def fork(self, precision: Precision) -> tuple[Cursor, Lane]:
         """A finder's own, at the start. The executor reads nothing that they compute."""

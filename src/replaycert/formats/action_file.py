@@ -15,7 +15,7 @@ from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 
-MAX_BYTES = 16 * 2**20
+MAX_BYTES = 256 * 2**20
 FOR_A_TARGET, FOR_A_RULE = VERSIONS = "1", "2"
 """The first release reads the first, so a file has the second only if it holds `steps`."""
 

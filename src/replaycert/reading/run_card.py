@@ -9,6 +9,7 @@ from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_not_committed
+from replaycert.wire.v3 import ENERGY_TOKENS
 
 MOST_TURNS = 24
 MOST_STEPS = 50
@@ -105,7 +106,11 @@ def _status_words(audited: AuditedRun) -> str:
 
 def _energy_limit(audited: AuditedRun) -> float:
     obey = audited.terms.obey
-    return obey.most_energy if obey else audited.terms.protocol.limits.energy
+    if obey is None:
+        return audited.terms.protocol.limits.energy
+    may_be_long = obey.rule.max_tokens > ENERGY_TOKENS and audited.row.energy
+    replayed = audited.run.replayed if may_be_long and not audited.is_withheld else []
+    return obey.most_energy(len(replayed[-1].trial.bf16.leads) if replayed else 0)
 
 
 def _facts(audited: AuditedRun) -> dict[str, str]:

@@ -19,8 +19,8 @@ from replaycert.rules.schema import check_schema
 from replaycert.rules.schema_drafts import plain
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Limit
-from replaycert.wire.v2 import MAX_REPLY_TOKENS, MAX_RULE_STRINGS, MAX_STOPS, JsonObject
-from replaycert.wire.v3 import MAX_BANS
+from replaycert.wire.v2 import MAX_RULE_STRINGS, MAX_STOPS, JsonObject
+from replaycert.wire.v3 import MAX_BANS, MAX_REPLY_TOKENS
 
 USUAL_MAX_TOKENS = 256
 USUAL_MAX_PUSH = 3.0
@@ -66,6 +66,13 @@ class Rule(Record, frozen=True, kw_only=True):
     def form(self) -> str | None:
         """None where bans or `any_text` stand alone."""
         return next((name for name in FORMS if getattr(self, name) is not None), None)
+
+    def longest_reply(self, joiner: str) -> int:
+        """In tokens. Each has a byte at least, so `one_of` may need far fewer than `max_tokens`."""
+        if self.one_of is None:
+            return self.max_tokens
+        longest = max(len((joiner + each).encode()) for each in self.one_of)
+        return min(longest + 1, self.max_tokens)
 
     @property
     def choices(self) -> list[str]:

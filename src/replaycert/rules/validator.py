@@ -18,8 +18,9 @@ from replaycert.rules.schema_visits import MAX_REPLY_VISITS, is_quick_to_judge
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v2 import JsonObject
 
-MAX_REPLY_CHARACTERS = 2**17
-"""No model's reply is longer, and a forged one must not stall the verifier."""
+MAX_REPLY_CHARACTERS = 2**23
+"""Eight for each token of the longest reply. A forged one must not stall the verifier."""
+MAX_CHARACTERS_IN_VERSION_2 = 2**17
 MAX_ERROR_CHARACTERS, ERROR_OVERHEAD = 10_000_000, 2000
 """Each visit may make an error that copies the reply. Past this, no keyword is named."""
 
@@ -60,7 +61,7 @@ def breach_in_free_text(
         rule.check_limits()  # a forged log could hold one that would stall what follows
     except BadInput:
         return "rule"
-    if len(text) > MAX_REPLY_CHARACTERS:
+    if len(text) > (MAX_REPLY_CHARACTERS if version > 2 else MAX_CHARACTERS_IN_VERSION_2):
         return "max_tokens"
     if version < 3:
         return "never" if banned_in_version_2(rule.never, text) else None

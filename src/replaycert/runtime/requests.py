@@ -100,7 +100,8 @@ def make_request(
         chosen[-1] = widening(chosen[-1])
     if protocol.shrink:
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
-    size = working_bytes(source, subject, abi.ports)
+    is_whole = first_proposal is not None or any(tier.is_custom for tier in protocol.tiers)
+    size = working_bytes(source, subject, abi.ports, is_whole)
     return Request(subject, protocol, chosen, action, first_proposal, commits, more, size)
 
 

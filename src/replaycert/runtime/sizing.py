@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
 from replaycert.model.source import Source
+from replaycert.rules.rule import USUAL_MAX_TOKENS
 from replaycert.wire.v1 import PORTS, Ids
 from replaycert.wire.v3 import LATE_PORTS
 
@@ -21,6 +22,9 @@ ACTIVATIONS = 12
 """Roughly what a block keeps of one row for the backward pass, in widths of the residual."""
 ACTION_COPIES = 6
 """Roughly how many float64 actions of a whole reply a finder and its probe keep."""
+
+STEPS_OF_A_WINDOW = 64
+"""Roughly the most that one of our finders holds around a step that missed."""
 
 # Past these sizes a shared pass is no quicker for each run, and only takes more memory.
 ROWS_TOGETHER = 160
@@ -62,18 +66,23 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[lis
         yield group
 
 
-def working_bytes(source: Source, subject: Subject, ports: int = PORTS + LATE_PORTS) -> int:
+def working_bytes(
+    source: Source, subject: Subject, ports: int = PORTS + LATE_PORTS, is_whole: bool = False
+) -> int:
     """What a run is counted for: its snapshots, and what its finders hold.
 
-    A reply's keys and values are left out. They are taken as its tokens come, and the KV cache
-    preempts when it is full.
+    A reply's keys, values and writes are left out. They are taken as its tokens come, and the KV
+    cache preempts when it is full. A finder holds the steps around one that missed, unless it
+    searches all of a `one_of`, or `is_whole`: a user's own finder or first proposal.
     """
     config, rule = source.config, subject.cell.rule
     snapshots = len(subject.prompt_ids) * _bytes_of_a_token(config)
     if rule is None:
         kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
         return int(snapshots + subject.rows * kept * BYTES_IN_BOTH_PRECISIONS)
-    steered = 0 if rule.any_text else rule.max_tokens
+    steered = rule.max_tokens if is_whole else rule.longest_reply(subject.joiner)
+    if not is_whole and rule.one_of is None:
+        steered = 0 if rule.any_text else min(steered, STEPS_OF_A_WINDOW)
     return int(snapshots + ACTION_COPIES * steered * ports * config.hidden_size * BYTES_IN_FLOAT64)
 
 
@@ -89,14 +98,15 @@ def _keys_and_values(block: PreTrainedConfig) -> int:
 
 
 def require_room(source: Source, subject: Subject) -> None:
-    """By the machine's size and not its load, so that a repeated cohort has the same cells."""
-    reply = subject.cell.rule.max_tokens if subject.cell.rule else 0
+    """By the machine's size and not its load, so that a repeated cohort has the same cells.
+
+    Few replies come near a large `max_tokens`. One that outgrows the memory abstains then.
+    """
+    reply = min(subject.cell.rule.max_tokens, USUAL_MAX_TOKENS) if subject.cell.rule else 0
     needed = working_bytes(source, subject) + reply * _bytes_of_a_token(source.config)
     if needed > SMALL_SEARCH_BYTES and needed > source.most_spare_bytes:
         sizes = f"a prompt of {len(subject.prompt_ids):,} tokens"
-        sizes += (
-            f" and a reply of up to {reply:,}" if reply else f" and answers of {subject.rows:,}"
-        )
+        sizes += f" and a reply of {reply:,}" if reply else f" and answers of {subject.rows:,}"
         raise BadInput(
             f"it cannot fit in memory: {sizes} need about {needed / 1e9:.1f} GB, and "
             f"{source.device} has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model"

@@ -13,7 +13,7 @@ from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.tiles import Tiles
-from replaycert.certs.entries import MAX_BLOB_BYTES, Entry, Start, read_entry
+from replaycert.certs.entries import MAX_PROOFS_BYTES, Entry, Start, read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat
 from replaycert.verify.tree import signed_entries
 from replaycert.wire.encoding import is_private
@@ -83,7 +83,7 @@ class SignedLog:
         names = map(part_path, range(self._stated.parts)) if self._stated else [PROOFS]
         index = -1
         for name in names:
-            proofs = RUN_PROOFS.read(files.require("inclusion", name, MAX_BLOB_BYTES), 1)
+            proofs = RUN_PROOFS.read(files.require("inclusion", name, MAX_PROOFS_BYTES), 1)
             yield from proofs.checked(self.checkpoint, after=index)
             index = proofs.entries[-1].index
 

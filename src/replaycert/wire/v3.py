@@ -12,6 +12,9 @@ from replaycert.wire import v1, v2
 from replaycert.wire.v1 import Stored
 
 MAX_BANS = 100_000
+MAX_REPLY_TOKENS = 2**20
+ENERGY_TOKENS = 256
+"""A longer reply may have `reply_energy` for each so many of its tokens."""
 MAX_PORTS = 256
 LATE_PORTS = 3
 MOST_UNDONE = 16
@@ -32,6 +35,7 @@ Bans = Annotated[tuple[str, ...], Meta(max_length=MAX_BANS)]
 
 class Rule(v2.Rule, frozen=True):
     never: Bans
+    max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)]
     never_words: Bans
     max_push: v1.Amount | None
 
@@ -139,6 +143,7 @@ class Alternative(Stored, frozen=True):
 
 
 class Reply(v2.Reply, frozen=True):
+    tokens: Annotated[tuple[v2.Token, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
     ending: Ending  # type: ignore[assignment]
     version: Literal[3]
     pushes: tuple[Push, ...]

@@ -21,8 +21,9 @@ from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.model.text.thoughts import SWITCHES
 from replaycert.rules.policy import Policy
-from replaycert.rules.rule import USUAL_MAX_TOKENS, Rule
-from replaycert.wire.v2 import MAX_REPLY_TOKENS, JsonObject
+from replaycert.rules.rule import Rule
+from replaycert.wire.v2 import JsonObject
+from replaycert.wire.v3 import MAX_REPLY_TOKENS
 
 WITHOUT_CALLS = "To show the model tools that it may not call, set `tool_choice` to `none`"
 
@@ -99,7 +100,7 @@ def _form(
 
 def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> dict[str, Any]:
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-    usual = policy.rule.max_tokens if policy else USUAL_MAX_TOKENS
+    usual = policy.rule.max_tokens if policy else MAX_REPLY_TOKENS
     most = request.max_completion_tokens or request.max_tokens or usual
     rule = {
         "max_tokens": min(most, MAX_REPLY_TOKENS),

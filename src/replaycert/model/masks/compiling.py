@@ -1,9 +1,11 @@
 """Rules compiled for one model, and refused before any search if no reply could keep them."""
 
+import copy
 import threading
 from collections import OrderedDict
 from functools import cached_property
 
+from msgspec.structs import replace
 from transformers import PreTrainedTokenizerBase
 
 from replaycert.certs.obey import RuleTerms
@@ -39,13 +41,19 @@ class Grammars:
         rule, is_raw = subject.rule, subject.cell.conversation is None
         forces_joiner = subject.cell.forces_joiner
         begun = subject.cell.begun if rule.has_bans else None
-        key = encode((rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch))
+        # In a chat `max_tokens` is what the prompt leaves, and nothing that is compiled reads it.
+        compiled = replace(rule, max_tokens=1)
+        key = encode((compiled, subject.joiner, is_raw, forces_joiner, begun, subject.stretch))
         with self._lock:
             grammar, spellings = self._kept.pop(key, None), self.spellings
         if grammar is None:
             grammar = Grammar(
                 spellings, rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch
             )
+            _require_room(grammar)
+        elif grammar.rule.max_tokens != rule.max_tokens:
+            grammar = copy.copy(grammar)
+            grammar.rule = rule
             _require_room(grammar)
         with self._lock:
             self._kept[key] = grammar

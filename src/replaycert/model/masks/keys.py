@@ -21,7 +21,9 @@ class Keys:
 
     def __init__(self, order: AnyOrder) -> None:
         self._spellings = order.spellings
-        self._states = Checkpoints(KeyState(order, Reading("value", None)), _read_on)
+        self._states = Checkpoints[KeyState | None](
+            KeyState(order, Reading("value", None)), _read_on
+        )
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
         """If only white space would be left, nothing is taken, and the validator has the word."""
