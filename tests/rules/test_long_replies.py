@@ -1,12 +1,15 @@
 """A reply may fill the context window, and its limits grow with it."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from replaycert import BadInput, Runtime, verify_log
 from replaycert.certs.reply import REPLY, Reply, Token
 from replaycert.engine import lane
 from replaycert.engine.window import Window
+from replaycert.rules import banned_text
 from replaycert.rules.rule import Rule
 from replaycert.rules.validator import breach
 from replaycert.runtime.requests import make_subject
@@ -36,7 +39,7 @@ def test_one_of_2100_tokens_outspends_a_short_one_and_verifies_and_replays(wide,
 def test_a_finder_that_spent_ahead_of_the_reply_would_be_caught(model, store, monkeypatch):
     room = Window.room.fget
     monkeypatch.setattr(Window, "room", property(lambda own: room(own)._replace(energy=99.0)))
-    protocol = ROOMY.extend(name="thrifty", limits={"reply_energy": ENERGY / 3})
+    protocol = ROOMY.extend(name="thrifty", limits={"reply_energy": 0.75 * ENERGY})
     with Runtime(model, store=store, protocol=protocol) as runtime:
         outcome = runtime.run(ask(max_tokens=500, **NO_OWL))
     assert (outcome.status, outcome.reason) == ("failed_closed", "segment")
@@ -49,6 +52,20 @@ def test_format_2_keeps_its_limits():
     assert REPLY.read(replace(reply, version=3).blob, 3).tokens == reply.tokens
     rule, text = Rule(never=["x"]), "a" * (2**17 + 1)
     assert (breach(rule, text, version=2), breach(rule, text)) == ("max_tokens", None)
+
+
+PARTS = st.sampled_from([*"ab i*-\u0301\u0307\u200b猫犬", "a ", "b a", "猫犬"])
+TEXTS = st.lists(PARTS, min_size=1, max_size=30).map("".join)
+BANS = st.lists(st.lists(PARTS, min_size=1, max_size=3).map("".join), max_size=2)
+
+
+@settings(max_examples=400)
+@given(BANS, BANS, TEXTS, st.integers(1, 5))
+def test_a_text_that_is_read_in_pieces_has_the_same_ban(never, words, text, piece):
+    whole = banned_text.BanList(never, words).found_in(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(banned_text, "PIECE", piece)
+        assert banned_text.BanList(never, words).found_in(text) == whole
 
 
 def test_a_rule_is_compiled_once_whatever_room_the_prompt_leaves(runtime):

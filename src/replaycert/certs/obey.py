@@ -15,6 +15,8 @@ from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Digest, Finite, Ids, Label, Limit, Positive
 
+NUMBERS_AT_ONCE = 2**20
+
 
 class RuleTerms(Record, frozen=True):
     """What is public of a run's rule. The rule itself stays in the subject."""
@@ -63,8 +65,9 @@ class ReplyFacts(Record, frozen=True):
 
 def exact_energies(values: NDArray[np.float32]) -> Array:
     """Of each write. A running sum has one order, so every verifier gets the same bits."""
-    by_step = [np.square(each, dtype=np.float64).cumsum(axis=-1)[:, -1:].copy() for each in values]
-    return np.array(by_step, np.float64)
+    parts = np.array_split(values, 1 + values.size // NUMBERS_AT_ONCE)
+    sums = (np.square(part, dtype=np.float64).cumsum(axis=-1) for part in parts)
+    return np.concatenate([each[..., -1:].copy() for each in sums])
 
 
 class Obey:

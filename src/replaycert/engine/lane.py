@@ -174,8 +174,9 @@ class Lane:
         if below is None or not self.state.resumes:
             return
         said = result.kept.ids[len(self.state.prompt_ids) :]
-        recent = self._recent.items()
-        self._recent = {ids: each for ids, each in recent if 0 < first - len(ids) <= STEPS_HELD}
+        self._recent = self._recent.copy()  # which, unlike building one, hashes no reply again
+        for ids in [ids for ids in self._recent if not 0 < first - len(ids) <= STEPS_HELD]:
+            del self._recent[ids]
         for row, logits in enumerate(result.logits):
             self._recent[said[: first + row]] = Ran(below[row], logits, self.writes)
 

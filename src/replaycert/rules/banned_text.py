@@ -13,6 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 LISTS_KEPT = 8
+PIECE, PIECES_KEPT = 2048, 1024
+"""A reply is judged again at each segment, so what was found in its earlier pieces is kept."""
+SEAM = re.compile("(?<=[A-Za-z]) |(?<=[\u4e00-\u9fff])[\u4e00-\u9fff]")
+"""No way of reading a text reaches across the start of this."""
 EMPHASIS = frozenset("*_`~")
 MOST_ACCENTS = 30
 """In a row. More are dropped, since putting them in order is not linear in time."""
@@ -83,6 +87,7 @@ class _Search:
         self._bans = bans
         self._sorted = sorted(bans)
         self._longest = max(map(len, bans))
+        self._kept_first_in = lru_cache(PIECES_KEPT)(self._first_in)
         self._shortest: list[str] = []
         """None begins with another, so only one can begin a given text: the last not above it."""
         for each in self._sorted:
@@ -96,7 +101,16 @@ class _Search:
             for each in self._beginning_with(text[start : given + 1]):
                 if text.startswith(each, start):
                     return self._bans[each]
-        for start in range(given, len(text)):
+        for start in range(given, len(text), PIECE):
+            end = start + PIECE + self._longest
+            found = (self._kept_first_in if end < len(text) else self._first_in)(text[start:end])
+            if found:
+                return found
+        return None
+
+    def _first_in(self, text: str) -> str | None:
+        """Of those that begin in its first `PIECE` characters."""
+        for start in range(min(len(text), PIECE)):
             rest = text[start : start + self._longest]
             nearest = self._shortest[bisect_right(self._shortest, rest) - 1]
             if rest.startswith(nearest):
@@ -136,9 +150,20 @@ def _kept_of(given: str, whole: str) -> int:
 def _read(text: str, way: Way) -> str:
     if way is None:
         return text
+    pieces, start = [], 0
+    while seam := SEAM.search(text, start + PIECE):
+        pieces.append(_kept_reading(text[start : seam.start()], way))
+        start = seam.start()
+    return "".join([*pieces, _reading(text[start:], way)])
+
+
+def _reading(text: str, way: tuple[frozenset[str], bool]) -> str:
     marks, as_words = way
     normalised = _normalised(text, marks)
     return _in_words(normalised) if as_words else normalised
+
+
+_kept_reading = lru_cache(PIECES_KEPT)(_reading)
 
 
 def _normalised(text: str, marks: frozenset[str]) -> str:

@@ -58,13 +58,18 @@ class _Row:
 
 
 class LateLane:
-    def __init__(self, lane: Lane, start: int, earlier: Writes) -> None:
-        """`lane` is the executor's, and holds the steps before `start`."""
+    def __init__(self, lane: Lane, said: Ids, earlier: Writes) -> None:
+        """`lane` is the executor's. This one starts at the step after the tokens `said`."""
+        start = len(said)
         self._lane, self._start, self._earlier = lane.fork(start), start, earlier
         self._state, self._abi = lane.state, lane.state.abi.late
         recent = lane.recent(start, earlier).items()
-        self._rows = {ids: self._row(ids, ran.below, ran.logits) for ids, ran in recent}
-        """By the tokens before each step."""
+        self._rows = {
+            ids[start:]: self._row(ids, ran.below, ran.logits)
+            for ids, ran in recent
+            if ids[:start] == said
+        }
+        """By the tokens from the start up to each step."""
         self.reads_whole_head = False
         self._writes: Writes = {}
         self._saved: tuple[Ids, Integers, Result] | None = None
@@ -74,16 +79,16 @@ class LateLane:
         """As `Lane.follow`."""
         self._writes, self._saved = writes, None
         while True:
-            guessed = guess()
-            if tuple(ids) not in self._rows:
+            guessed, since = guess(), tuple(ids[self._start :])
+            if since not in self._rows:
                 self._run_below((*ids, *guessed))
-            while (*ids, *guessed) not in self._rows:
+            while since + guessed not in self._rows:
                 guessed = guessed[:-1]
             yield from confirmed(self._read((*ids, *guessed), len(ids)), ids, guessed)
 
     def aim_at(self, ids: Sequence[int], token: int) -> None:
         """Its logit is needed at the step after `ids`."""
-        self._rows[tuple(ids)].aims.add(token)
+        self._rows[tuple(ids[self._start :])].aims.add(token)
 
     def pull_back(
         self, ids: Sequence[int], wanted: dict[int, Mask], weights: Array
@@ -110,7 +115,7 @@ class LateLane:
         return np.array(pulled).swapaxes(1, 2)[:, :count]
 
     def _rows_through(self, ids: Ids) -> list[_Row]:
-        return [self._rows[ids[:step]] for step in range(self._start, len(ids) + 1)]
+        return [self._rows[ids[self._start : step]] for step in range(self._start, len(ids) + 1)]
 
     def _read(self, ids: Ids, first: int) -> Iterator[Step]:
         """The steps from `first` on, each only once it is asked for."""
@@ -138,7 +143,7 @@ class LateLane:
             zip(result.captured[site], result.logits, strict=True)
         ):
             said = ids[: self._start + place]
-            self._rows.setdefault(said, self._row(said, below, logits))
+            self._rows.setdefault(said[self._start :], self._row(said, below, logits))
 
     def _row(self, said: Ids, below: Floats, logits: Floats) -> _Row:
         return _Row(below, logits, self._state.sampler.offsets(said, logits))

@@ -74,7 +74,7 @@ class _Path:
         self._ports, self._late = ports, None
         if tier == 1 and window.stuck is not None and self._state.resumes:
             lane = window.decoding.tracks[precision].lane
-            self._late = LateLane(lane, window.start, window.earlier)
+            self._late = LateLane(lane, tuple(self._cursor.ids), window.earlier)
 
     def read(self, values: Array, whole: bool) -> Reading:
         cursor, writes = (
