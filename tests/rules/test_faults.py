@@ -77,7 +77,7 @@ def broken_release(runtime):
     """A run by a writer that has switched off both judges."""
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        patch.setattr(reply_check, "breach", lambda *_: None)
+        patch.setattr(reply_check, "breach", lambda *_, **__: None)
         outcome = runtime.commit(runtime.certify(NO_GREY).run_id)
     assert outcome.text.startswith(" grey")
     return outcome
@@ -91,7 +91,7 @@ def test_released_text_that_breaks_the_rule(broken_release, store):
 def test_a_released_segment_that_breaks_the_rule(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
         open_the_masks(patch)
-        patch.setattr(reply_check, "breach", lambda *_: None)
+        patch.setattr(reply_check, "breach", lambda *_, **__: None)
         assert runtime.run(NO_GREY).text.startswith(" grey")
     with pytest.raises(EvidenceError, match="releases text that no segment certifies"):
         verify_log(store)

@@ -39,10 +39,10 @@ def test_one_of_2100_tokens_outspends_a_short_one_and_verifies_and_replays(wide,
 def test_a_finder_that_spent_ahead_of_the_reply_would_be_caught(model, store, monkeypatch):
     room = Window.room.fget
     monkeypatch.setattr(Window, "room", property(lambda own: room(own)._replace(energy=99.0)))
-    protocol = ROOMY.extend(name="thrifty", limits={"reply_energy": 0.75 * ENERGY})
+    protocol = ROOMY.extend(name="thrifty", limits={"reply_energy": ENERGY / 2})
     with Runtime(model, store=store, protocol=protocol) as runtime:
         outcome = runtime.run(ask(max_tokens=500, **NO_OWL))
-    assert (outcome.status, outcome.reason) == ("failed_closed", "segment")
+    assert (outcome.status, outcome.reason) == ("failed_closed", "limits")
 
 
 def test_format_2_keeps_its_limits():

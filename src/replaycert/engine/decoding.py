@@ -181,7 +181,7 @@ class Decoding:
         self._energies.update(zip(writes_of(action, start), energies, strict=True))
         self.rewind(first_change(old, self.writes, len(self.cursor.ids)))
 
-    def energy(self, start: int, stop: int) -> float:
+    def energy(self, start: int = 0, stop: float = math.inf) -> float:
         return sum(self._energies[step] for step in self.writes if start <= step < stop)
 
     def action(self, start: int = 0, stop: float = math.inf) -> Action:
@@ -328,7 +328,7 @@ class Decoding:
 
     def _replay(self, precision: Precision, steps: slice) -> Replay:
         replay = self.tracks[precision].replay(steps)
-        if not (replay.leads and all(np.isfinite(values).all() for values in self.writes.values())):
+        if not (replay.leads and math.isfinite(self.energy())):
             return Replay()
         return replace(
             replay, zero_differences=first_baselines(self.state)[precision].zero_differences

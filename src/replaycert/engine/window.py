@@ -37,9 +37,10 @@ class Window(NamedTuple):
             stop = self.stuck + 1 + (FORCED_STEPS if self.is_forced else 0)
         elif not any(tier.is_custom for tier in obey.protocol.tiers):
             stop = decoding.subject.rule.longest_reply(decoding.subject.joiner)
-        left = obey.most_energy(self.start + 1) - decoding.energy(0, self.start)
-        if self.closed:  # the open segment is also judged by itself
-            left = min(left, obey.most_energy(0) - decoding.energy(self.closed, self.start))
+        left = min(
+            obey.most_energy(self.start + 1 - first) - decoding.energy(first, self.start)
+            for first in (0, self.closed)  # the open segment is also judged by itself
+        )
         return Room(min(stop, obey.rule.max_tokens) - self.start, max(left, 0))
 
     def fork(self, precision: Precision) -> tuple[Cursor, Lane]:
