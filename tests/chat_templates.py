@@ -53,3 +53,43 @@ INST = (
     "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
     "{{ m.content }}[/INST]{% else %} {{ m.content | trim }}</s>{% endif %}{% endfor %}"
 )
+
+
+def _with_calls(calls, reply="<a>", end="</s>"):
+    """`calls` prints those of one message `m`."""
+    body = "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}"
+    return TOOLS_FIRST + turns(body, reply).replace("</s>", end)
+
+
+def _each(call, between=""):
+    return (
+        "{% for c in m.tool_calls %}{% set f = c.function %}"
+        f"{{{{ {between!r} if not loop.first }}}}{call}{{% endfor %}}"
+    )
+
+
+NAME, ARGUMENTS = "{{ f.name }}", "{{ f.arguments | tojson }}"
+NAMED = '{"name": "' + NAME + '", "arguments": ' + ARGUMENTS
+PARAMETERS = (
+    "{% for key, value in f.arguments | items %}<parameter={{ key }}>\n"
+    "{{ value | tojson if value is mapping or value is sequence and value is not string"
+    " else value }}\n</parameter>\n{% endfor %}"
+)
+CALLING = {
+    "hermes": _with_calls(_each("<tool_call>\n" + NAMED + "}\n</tool_call>", "\n")),
+    "llama3": _with_calls(
+        "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call at once') }}{% endif %}"
+        + _each(NAMED.replace('"arguments"', '"parameters"') + "}")
+    ),
+    "old_mistral": _with_calls(
+        "[TOOL_CALLS] [" + _each(NAMED + ', "id": "{{ c.id }}"}', ", ") + "]"
+    ),
+    "mistral": _with_calls(_each("[TOOL_CALLS]" + NAME + "[CALL_ID]{{ c.id }}[ARGS]" + ARGUMENTS)),
+    "qwen_xml": _with_calls(
+        EMPTY_THOUGHT
+        + _each(
+            "<tool_call>\n<function=" + NAME + ">\n" + PARAMETERS + "</function>\n</tool_call>",
+            "\n",
+        )
+    ),
+}

@@ -67,7 +67,10 @@ binding tier rng_before rng_after
 snapshot hooks weights
 scores unsteered reordered zero_differences leads ending fired
 | masks ends max_tokens max_energy may_be_cut | max_push thinks
-| one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push
+| one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push calls
+| | tools required format
+| | marker needs_marker first after_name between last parameters
+| | before_key after_key after_value
 | name digest
 | salt policy
 | name fallback rule
@@ -493,7 +496,9 @@ class Run:
         if reply and not missed:
             refusal = self.validate(reply, steps)
         elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder", "decoded"):
-            is_too_long = reply["ending"] == "limit" and can_cut(self.subject["cell"]["rule"])
+            rule, said = self.subject["cell"]["rule"], [t["spelling"] for t in reply["tokens"]]
+            is_formed = can_cut(rule) or has_call(self.subject, b"".join(said))
+            is_too_long = reply["ending"] == "limit" and is_formed
             refusal = "length" if is_too_long else None
         if refusal:
             self.verdict = verdict("abstained", refusal, self.highest)
@@ -545,12 +550,14 @@ class Run:
             if reply["ending"] == "open":
                 require("segment", self.terms["rule"]["may_be_cut"] or answer is None)
                 if answer is None:
-                    rule = rule | dict.fromkeys(["one_of", "regex", "json_schema"])
+                    rule = rule | dict.fromkeys(["one_of", "regex", "json_schema", "calls"])
             if holds_a_ban(rule, reasoning.decode(), before):
                 return "validator"
             before, answer = "", (answer or b"").decode()
         begun = self.subject.get("begun_json", "")
         begun += self.subject["joiner"] if begun else ""
+        if opening_of_calls(rule, answer) is not None:
+            return self.validate_calls(rule, reply, steps, answer, before)
         if self.version > 2 and rule["json_schema"] is not None and repeats_a_key(begun + answer):
             return "validator"
         if not keeps(rule, answer, before, begun):
@@ -562,6 +569,14 @@ class Run:
             return self.logged_reason
         may_be_garbled = steps and (rule["never"] or rule.get("never_words"))
         return "push" if may_be_garbled and self.logged_reason == "push" else None
+
+    def validate_calls(self, rule, reply, steps, answer, before):
+        is_clean = keeps(rule | {"json_schema": None}, answer, before)
+        calls = calls_in(rule, answer) if is_clean and reply["ending"] == "token" else None
+        are_valid = calls and all(keeps_its_schema(rule, *call) for call in calls)
+        if steps and self.logged_reason in ("length", "validator", "push"):
+            return self.logged_reason
+        return None if are_valid else "length" if self.logged_reason == "length" else "validator"
 
     def decide(self, reason):
         reasons = ["deadline", "cancelled"]
@@ -796,15 +811,17 @@ def well_formed_text(public, subject, reply, steps):
     cell, ending, last = subject["cell"], reply["ending"], reply["tokens"][-1]
     is_chat = cell["chat"] or cell["messages"] or cell["tools"] or cell["chat_template_kwargs"]
     require("validator", not (is_chat and ending == "newline"))
+    text = text_of(reply, cell["rule"], joiner_of(public, subject, reply), subject.get("thought"))
     if (
         public["may_be_cut"]
+        and not has_call(subject, text.encode())
         and ending not in ("limit", "open")
         and len(reply["tokens"]) - 1 in steps
     ):
         instead = reply["instead"][-1]
         ends_line = ending == "newline" and b"\n" in instead["spelling"]
         require("validator", instead == last or instead["id"] in public["ends"] or ends_line)
-    return text_of(reply, cell["rule"], joiner_of(public, subject, reply), subject.get("thought"))
+    return text
 
 
 def split_thought(thought, said):
@@ -822,6 +839,87 @@ def split_thought(thought, said):
 def begun_message(cell):
     last = (cell["messages"] or [{"role": "user"}])[-1]
     return last["content"] or "" if last["role"] == "assistant" else ""
+
+
+def loosely(text):
+    spaced = re.sub(r'(\{|":|",)', r"\1 ", text).replace("}", " }")
+    return r"\s*".join(map(re.escape, re.split(r"\s+", spaced)))
+
+
+def head_of_a_call(calls, before):
+    names = "|".join(map(re.escape, sorted(calls["tools"], key=len, reverse=True)))
+    return re.compile(rf"\s*{before}({names}){loosely(calls['format']['after_name'].rstrip())}")
+
+
+def first_head(calls):
+    written = calls["format"]
+    marker = f"(?:{re.escape(written['marker'])})" + ("" if written["needs_marker"] else "?")
+    return head_of_a_call(calls, marker + r"\s*" + loosely(written["first"]))
+
+
+def opening_of_calls(rule, text):
+    calls = rule.get("calls")
+    if not calls:
+        return None
+    marker = calls["format"]["marker"]
+    if calls["required"] or first_head(calls).match(text):
+        return 0
+    place = text.find(marker) if marker else -1
+    if place < 0 or (rule["json_schema"] is not None and text[:place].strip()):
+        return None
+    return place
+
+
+def has_call(subject, said):
+    answer = split_thought(subject["thought"], said)[1] if subject.get("thought") else said
+    text = (answer or b"").decode(errors="replace")
+    return opening_of_calls(subject["cell"]["rule"], text) is not None
+
+
+def calls_in(rule, text):
+    """Each name with its arguments: JSON text, or pairs of texts. None unless all are whole."""
+    calls, found = rule["calls"], []
+    written, around = calls["format"], calls["format"]["parameters"]
+    head = first_head(calls).match(text, opening_of_calls(rule, text))
+    while head:
+        rest, arguments = text[head.end() :].lstrip(), []
+        if around:
+            before, after, closing = (around[key] for key in around)
+            pair = rf"\s*{re.escape(before)}([^<>\n]+?){re.escape(after)}(.*?)"
+            while each := re.match(pair + re.escape(closing.rstrip()), rest, re.DOTALL):
+                arguments.append(each.groups())
+                rest = rest[each.end() :]
+        else:
+            try:
+                size = json.JSONDecoder().raw_decode(rest)[1]
+            except ValueError:
+                return None
+            arguments, rest = rest[:size], rest[size:]
+        found.append((head[1], arguments))
+        if re.fullmatch(rf"\s*{loosely(written['last'])}\s*", rest):
+            return found
+        between = written["between"]
+        head = between and head_of_a_call(calls, loosely(between)).match(
+            text, len(text) - len(rest)
+        )
+    return None
+
+
+def keeps_its_schema(rule, name, arguments):
+    """Of an argument given by itself, either reading will do here: as a string, or as JSON."""
+    texts = [arguments]
+    if not isinstance(arguments, str):
+        words = {"True": "true", "False": "false", "None": "null"}
+        readings = [
+            [f"{json.dumps(key)}:{each}" for each in (json.dumps(value), words.get(value, value))]
+            for key, value in arguments
+        ]
+        texts = ("{" + ",".join(pairs) + "}" for pairs in itertools.product(*readings))
+    of_the_tool = rule | {"json_schema": rule["calls"]["tools"][name], "stop": []}
+    try:
+        return any(keeps(of_the_tool, text, "") and not repeats_a_key(text) for text in texts)
+    except ValueError:
+        return False
 
 
 def given_text(public, subject, reply):

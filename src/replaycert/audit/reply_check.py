@@ -9,11 +9,12 @@ from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
-from replaycert.rules.cuts import Cuts, Fork, can_cut
+from replaycert.rules.call_cuts import cuts_of
+from replaycert.rules.cuts import Fork, can_cut
 from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.stand_ins import REACH, stand_ins_of
-from replaycert.rules.validator import breach, breach_in_free_text, refusal_of
+from replaycert.rules.validator import breach, breach_in_free_text, has_call, refusal_of
 
 
 def is_the_action(trial: Trial, subject: Subject, action: Action) -> bool:
@@ -52,6 +53,8 @@ def _overrun(subject: Subject, reply: Reply) -> Refusal | None:
         _, answer = subject.parts_of(subject.text_of(reply))
     except (BadInput, ValueError):
         return None
+    if has_call(rule, answer):
+        return None
     return overrun(rule.json_schema, subject.form_before + answer)
 
 
@@ -71,12 +74,21 @@ def is_well_formed(subject: Subject, obey: Obey, action: Action, reply: Reply) -
         subject.text_of(reply)
     except ValueError:
         return False
-    return not obey.is_silenced(reply, action)
+    return not obey.is_silenced(reply, action) or _has_call(subject, reply)
+
+
+def _has_call(subject: Subject, reply: Reply) -> bool:
+    if subject.rule.calls is None:
+        return False
+    read = subject.stretch.read(b"".join(token.spelling for token in reply.tokens))
+    if read is None:
+        return subject.rule.calls.required and reply.ending == "limit"
+    return has_call(subject.rule, read.decode(errors="replace"))
 
 
 def does_not_fit(subject: Subject, reply: Reply) -> bool:
     """Whether the reply kept its form at every step, and a limit came before its end."""
-    return reply.ending == "limit" and can_cut(subject.rule)
+    return reply.ending == "limit" and (can_cut(subject.rule) or _has_call(subject, reply))
 
 
 def why_refused(
@@ -89,6 +101,8 @@ def why_refused(
     if does_not_fit(subject, reply):
         cause = f"the reply had not ended within `max_tokens` {obey.rule.max_tokens}"
         return _overrun(subject, reply) or Refusal("length", cause)
+    if reply.ending != "token" and _has_call(subject, reply):
+        return Refusal("validator", "a call is released only with the reply's end token")
     return (
         _breach(subject, reply)
         or _cut(subject, obey, action, reply)
@@ -152,7 +166,7 @@ def _garbled(subject: Subject, action: Action, reply: Reply, judged: int) -> Ref
 
 
 def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal | None:
-    if not can_cut(subject.rule):
+    if not (can_cut(subject.rule) or _has_call(subject, reply)):
         return None
     said = subject.said_by(reply)
     starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
@@ -164,4 +178,4 @@ def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal 
         elif not rest.startswith(unwritten.spelling):
             forks.append(Fork.of(before, unwritten.spelling, rest, subject.stretch))
     in_order = sorted(filter(None, forks), key=lambda fork: len(fork.before))
-    return next(filter(None, map(Cuts(subject.rule).at, in_order)), None)
+    return next(filter(None, map(cuts_of(subject.rule).at, in_order)), None)

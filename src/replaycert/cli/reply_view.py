@@ -40,6 +40,8 @@ def brief_rule(rule: Rule) -> str:
         parts.append(f"regex {_shortened(rule.regex)}")
     if rule.json_schema is not None:
         parts.append("json_schema")
+    if rule.calls:
+        parts.append(f"calls {_some(list(rule.calls.tools))}")
     if rule.never:
         parts.append(f"never {_some(rule.never)}")
     if rule.never_words:

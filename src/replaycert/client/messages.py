@@ -33,6 +33,7 @@ class Certify(Cell, frozen=True, kw_only=True):
             self.conversation.check()
         if self.rule:
             v2.require_json(self.rule.json_schema)
+            v2.require_json(self.rule.calls.tools if self.rule.calls else None)
 
     @property
     def cell(self) -> Cell:

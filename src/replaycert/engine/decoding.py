@@ -208,7 +208,7 @@ class Decoding:
         )
         if (
             self.subject.version >= 3
-            and can_cut(self.subject.rule)
+            and (can_cut(self.subject.rule) or self.cursor.is_in_call())
             and self.obey.has_ended(reply.ending)
         ):
             heard = map(self._heard_out, sorted(self.writes), reply.instead)
@@ -252,6 +252,7 @@ class Decoding:
         said, others = len(self.cursor.ids), len(self._every) - 1
         written = max(self.writes, default=-1) + 1 - said
         is_free = self.subject.rule.form is None or self.cursor.form_text() is None
+        is_free = is_free and not self.cursor.is_in_call()
         if is_free or not self.state.client.has_spare_rows:
             return max(written, 0)
         return max(written, 1, (FREE_ROWS - 1 - len(guessed)) // others - 1)
@@ -278,7 +279,7 @@ class Decoding:
             )
         serving.lane.rewind(len(cursor.ids))
         last = len(cursor.ids) - 1
-        if cursor.ending and last in self.writes:
+        if cursor.ending and last in self.writes and not cursor.is_in_call(last):
             final_step = self._reply(b"", range(last, last + 1), cursor.ending)
             if self.obey.is_silenced(
                 final_step, self.action(last)
@@ -340,6 +341,7 @@ class Decoding:
         ids, before, spelling = [*cursor.ids[:step], own.id], cursor.form_text(step), own.spelling
         if (
             before is None
+            or not (can_cut(self.subject.rule) or cursor.is_in_call(step))
             or own.id == cursor.ids[step]
             or not leaves_a_number_open(before, spelling)
         ):

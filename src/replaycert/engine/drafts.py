@@ -29,7 +29,7 @@ class Drafts:
         return (forced + self._likely_key(cursor, forced) or self._look_up(cursor.ids))[:most]
 
     def _likely_key(self, cursor: Cursor, forced: Ids) -> Ids:
-        if cursor.keys is None or not self._client.has_spare_rows:
+        if cursor.keys is None or cursor.is_in_call() or not self._client.has_spare_rows:
             return ()
         spellings = cursor.grammar.spellings
         read = cursor.form_text(more=b"".join(spellings.of[token] for token in forced))

@@ -22,6 +22,7 @@ def segment_end(cursor: Cursor, start: int, clear: int) -> int | None:
                 said.removeprefix(grammar.joiner).strip()
                 and len(said) > len(grammar.joiner)
                 and not may_stop
+                and not cursor.may_be_in_call(end)
                 and (grammar.rule.form is None or cursor.form_text(end) is None)
                 and _is_clear_of_bans(cursor, end, clear)
             ):

@@ -141,6 +141,7 @@ class Substitution:
         """Inside a string, a lone space may begin the word that a ban displaces."""
         grammar = self._cursor.grammar
         is_json = grammar.rule.json_schema is not None and self._cursor.form_text(step) is not None
+        is_json = is_json or self._cursor.is_in_call(step)
         return is_json and not (grammar.banned and self._is_in_a_string(step))
 
     def _changes_a_choice(self, step: int, own: int, ours: int) -> bool:
@@ -213,18 +214,22 @@ class Substitution:
     def _is_free(self, step: int, token: int) -> bool:
         """Whether the form leaves the word that this token begins to the model."""
         cursor, rule = self._cursor, self._cursor.grammar.rule
-        if rule.form is None or cursor.form_text(step) is None:
+        is_in_call = cursor.is_in_call(step, self._spellings.text_of(token))
+        if not (rule.form or is_in_call) or cursor.form_text(step) is None:
             return True
         if token in self._spellings.ends:
             return False
         marks = _marks(self._spellings.of[token])
-        if rule.json_schema is not None and not self._is_in_a_string(step, marks):
+        if (is_in_call or rule.json_schema is not None) and not self._is_in_a_string(step, marks):
             return False
         there = cursor.fork(step)
         return any(there.may_go_on_with(marks + each) for each in NONSENSE)
 
     def _is_in_a_string(self, step: int, more: bytes = b"") -> bool:
         text = self._cursor.form_text(step, more)
+        calls = self._cursor.calls
+        if calls and text is not None and calls.is_open(text):
+            return calls.is_in_a_string(text)
         return text is not None and self._cursor.json_place(text).at == "string"
 
     def _before(self, step: int) -> bytes:

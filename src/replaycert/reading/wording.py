@@ -64,6 +64,9 @@ def demands_of(rule: Rule) -> list[str]:
         demands.append(f"match the pattern {rule.regex}")
     if rule.json_schema is not None:
         demands.append(f"be JSON that fits the schema {_json(rule.json_schema)}")
+    if rule.calls:
+        lead = "call" if rule.calls.required else "call, if it calls any tool,"
+        demands.append(f"{lead} only {_quoted(list(rule.calls.tools))}, each by its schema")
     if rule.never:
         demands.append(f"never hold {_bans(rule.never)}, in any letter case")
     if rule.never_words:

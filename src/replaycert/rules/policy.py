@@ -21,6 +21,8 @@ class Policy(Record, frozen=True, kw_only=True):
 
     def check(self) -> None:
         self.rule.check()
+        if self.rule.calls:
+            raise BadInput("a policy has no `calls`, since the tools are each request's own")
         if self.fallback is None:
             return
         if not self.fallback.strip() or len(self.fallback) > MAX_FALLBACK_CHARACTERS:
@@ -33,7 +35,7 @@ class Policy(Record, frozen=True, kw_only=True):
     def tightened_by(self, asked: Rule) -> Rule:
         """The rule that a reply keeps if it keeps both."""
         own = self.rule
-        if own.form and asked.form:
+        if own.form and (asked.form or asked.calls):
             raise BadInput(
                 f"the policy {self.name!r} sets the form of every reply, by `{own.form}`, "
                 "so a request cannot give its own"
@@ -42,6 +44,7 @@ class Policy(Record, frozen=True, kw_only=True):
         energies = [each for each in (own.max_energy, asked.max_energy) if each is not None]
         both = Rule(
             **forms,
+            calls=asked.calls,
             never=tuple(dict.fromkeys([*own.never, *asked.never])),
             never_words=tuple(dict.fromkeys([*own.never_words, *asked.never_words])),
             max_push=own.max_push if asked.max_push is None else min(own.most_push, asked.max_push),
@@ -49,11 +52,13 @@ class Policy(Record, frozen=True, kw_only=True):
             max_tokens=min(own.max_tokens, asked.max_tokens),
             max_energy=min(energies, default=None),
         )
-        return replace(both, any_text=not (both.form or both.has_bans))
+        return replace(both, any_text=not (both.form or both.has_bans or both.calls))
 
     def is_kept_under(self, rule: Rule) -> bool:
         """Whether every reply that keeps this rule keeps the policy's."""
         own = self.rule
+        if own.form and rule.calls:
+            return False
         if own.form and encode(getattr(rule, own.form)) != encode(getattr(own, own.form)):
             return False
         if own.max_energy is not None and (

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from replaycert.errors import BadInput
 from replaycert.rules.banned_forms import (
@@ -14,6 +15,7 @@ from replaycert.rules.banned_forms import (
     conflict_in_schema,
 )
 from replaycert.rules.banned_text import LISTS_KEPT, ban_list
+from replaycert.rules.calls import Calls
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.schema import check_schema
 from replaycert.rules.schema_drafts import plain
@@ -53,6 +55,8 @@ class Rule(Record, frozen=True, kw_only=True):
     """Banned as whole words or phrases, where `never` bans a string wherever it stands."""
     max_push: Amount | None = None
     """The most logits that a write may make up at one step, to keep a ban."""
+    calls: Calls | None = None
+    """Tools that the reply may call: after any text, or in place of its `json_schema`."""
 
     @property
     def has_bans(self) -> bool:
@@ -93,6 +97,13 @@ class Rule(Record, frozen=True, kw_only=True):
     def check(self) -> None:
         """Refuse what is invalid or too large, and what plainly no reply could keep."""
         self.check_limits()
+        if self.calls and self.calls.required and len(self.calls.tools) == 1:
+            [(name, schema)] = self.calls.tools.items()  # so it is sure to be called
+            try:
+                replace(self, calls=None, one_of=[name], stop=()).check()
+                replace(self, calls=None, json_schema=schema).check()
+            except BadInput as error:
+                raise BadInput(f"the tool {name!r} cannot be called: {error}") from error
         conflict = self._conflict() if self.has_bans else None
         if conflict:
             ban, clause = conflict
@@ -105,12 +116,16 @@ class Rule(Record, frozen=True, kw_only=True):
         forms = [name for name in FORMS if getattr(self, name) is not None]
         if len(forms) > 1:
             raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
-        if not (forms or self.has_bans or self.any_text):
+        if not (forms or self.has_bans or self.any_text or self.calls):
             raise BadInput(
                 "a rule needs `one_of`, `regex`, `json_schema`, `never` or `never_words`"
             )
-        if self.any_text and (forms or self.has_bans):
+        if self.any_text and (forms or self.has_bans or self.calls):
             raise BadInput("`any_text` asks for nothing, so it goes with no form and no ban")
+        if self.calls:
+            self.calls.check()
+            if forms and (self.calls.required or forms != ["json_schema"]):
+                raise BadInput(f"`{forms[0]}` leaves no room for the rule's `calls`")
         _check_bans(tuple(self.never), tuple(self.never_words))
         _check_strings("stop", self.stop)
         _check_no_backspace(self.regex or "")

@@ -16,5 +16,7 @@ class Stretch(NamedTuple):
         """The text that the form has read once a reply has said this. None if no form is open."""
         if self.begun:
             return self.begun + said
-        start = self.thought.answer_start(said) if self.thought else len(self.joiner)
+        if self.thought is None:  # where no form forces the joiner, a reply may go without
+            return b"" if self.joiner.startswith(said) else said.removeprefix(self.joiner)
+        start = self.thought.answer_start(said)
         return None if start is None else said[start:]

@@ -8,6 +8,7 @@ from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from replaycert.errors import BadInput
 from replaycert.rules.banned_text import banned_in_version_2
+from replaycert.rules.call_reader import CallReader
 from replaycert.rules.exact_numbers import exact_number
 from replaycert.rules.pattern import compile_pattern
 from replaycert.rules.refusal import Refusal
@@ -16,7 +17,7 @@ from replaycert.rules.schema import MAX_REPLY_DEPTH, compile_schema, without
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS, plain, read_schema
 from replaycert.rules.schema_visits import MAX_REPLY_VISITS, is_quick_to_judge
 from replaycert.wire.codec import LATEST
-from replaycert.wire.v2 import JsonObject
+from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 
 MAX_REPLY_CHARACTERS = 2**23
 """Eight for each token of the longest reply. A forged one must not stall the verifier."""
@@ -44,6 +45,8 @@ def breach(
         return key
     if rule.has_stop(text):
         return "stop"
+    if rule.calls and has_call(rule, text):
+        return "calls" if _refusal_of_calls(rule, text) else None
     if rule.one_of is not None and text not in rule.one_of:
         return "one_of"
     if rule.regex is not None and not compile_pattern(rule.regex)(text):
@@ -73,6 +76,8 @@ def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
     """The breach of this key, with its cause. It is one of `length` if that is its only fault."""
     if key == "max_tokens":
         return Refusal("length", f"it has more than {MAX_REPLY_CHARACTERS:,} characters")
+    if key == "calls" and (refusal := _refusal_of_calls(rule, text)):
+        return refusal
     if key != "json_schema" or rule.json_schema is None:
         return Refusal("validator", f"it breaks the rule's `{key}`")
     schema = plain(rule.json_schema)
@@ -95,6 +100,31 @@ def refusal_of(rule: Rule, text: str, key: str) -> Refusal:
     for error in compile_schema(schema).iter_errors(value):
         return Refusal("length", _cause(error))
     return Refusal("validator", "the schema does not accept it")
+
+
+def has_call(rule: Rule, text: str) -> bool:
+    """Whether one has opened, as it has from the start where one is required."""
+    return rule.calls is not None and CallReader(rule).opening(text) is not None
+
+
+def _refusal_of_calls(rule: Rule, text: str) -> Refusal | None:
+    reader = CallReader(rule)
+    reading = reader.read(text)
+    if reading is None or not reading.is_whole:
+        return Refusal("validator", "it does not end in whole calls to its tools")
+    if len(reading.spans) > MAX_TOOLS:
+        return Refusal("length", f"it makes more than {MAX_TOOLS} calls")
+    for span in reading.spans:
+        name, arguments = reader.call(span, text)
+        if fault := reader.fault_of(name):
+            return Refusal("validator", f"`{name}` is called, and cannot be checked: {fault}")
+        schema = reader.schema_of(name)
+        if not arguments.startswith("{") or _breach_in_json(schema, arguments, is_exact=True):
+            reason, cause = refusal_of(Rule(json_schema=schema), arguments, "json_schema")
+            return Refusal(reason, f"in a call to `{name}`, {cause}")
+        if reader.format.parameters is None and rule.banned_in(arguments):  # by an escape
+            return Refusal("validator", f"a call to `{name}` breaks a ban")
+    return None
 
 
 def _cause(error: ValidationError) -> str:

@@ -13,7 +13,8 @@ from replaycert.engine.substitution import Substitution
 from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.spellings import Mask
-from replaycert.rules.cuts import Cuts, Fork, can_cut
+from replaycert.rules.call_cuts import cuts_of
+from replaycert.rules.cuts import Fork, can_cut
 from replaycert.wire.v1 import Ids
 
 UNCUT_TRIES = 32
@@ -104,7 +105,7 @@ class TokenChoice:
     def _fitting(self, logits: Floats, allowed: Mask) -> Mask:
         """Less what the run audit would refuse: a cut, or silence, which would keep any ban."""
         cursor = self._cursor
-        if can_cut(cursor.grammar.rule):
+        if can_cut(cursor.grammar.rule) or cursor.is_in_call():
             return self._without_cuts(logits, self._without_padding(allowed))
         if cursor.grammar.rule.form:
             return allowed
@@ -116,7 +117,8 @@ class TokenChoice:
         """JSON is not steered from white space to more of it, which would only use up its room."""
         cursor, blanks = self._cursor, self._cursor.grammar.spellings.blanks
         own = self._own.get(tuple(cursor.ids))
-        if cursor.grammar.rule.json_schema is None or own is None or allowed[own] or blanks[own]:
+        is_json = cursor.grammar.rule.json_schema is not None or cursor.is_in_call()
+        if not is_json or own is None or allowed[own] or blanks[own]:
             return allowed
         others = allowed & ~blanks
         return others if cursor.ids and blanks[cursor.ids[-1]] and others.any() else allowed
@@ -139,4 +141,5 @@ class TokenChoice:
         if token == own or go_alike:
             return False
         fork = Fork.of(self._cursor.said(), its, ours, grammar.stretch)
-        return fork is not None and Cuts(grammar.rule).at(fork) is not None
+        cuts = cuts_of(grammar.rule, grammar.calls.reader if grammar.calls else None)
+        return fork is not None and cuts.at(fork) is not None

@@ -33,11 +33,37 @@ def renumbered(record: Any, **added: Any) -> Any:
 Bans = Annotated[tuple[str, ...], Meta(max_length=MAX_BANS)]
 
 
+class Parameters(Stored, frozen=True):
+    before_key: str
+    after_key: str
+    after_value: str
+
+
+class CallFormat(Stored, frozen=True):
+    marker: str
+    needs_marker: bool
+    first: str
+    after_name: str
+    between: str | None
+    last: str
+    parameters: Parameters | None
+
+
+class Calls(Stored, frozen=True):
+    tools: v2.JsonObject
+    required: bool
+    format: CallFormat
+
+    def __post_init__(self) -> None:
+        v2.require_json(self.tools)
+
+
 class Rule(v2.Rule, frozen=True):
     never: Bans
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)]
     never_words: Bans
     max_push: v1.Amount | None
+    calls: Calls | None
 
 
 class Policy(v2.Policy, frozen=True):

@@ -170,6 +170,7 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(
     reply = say(
         tools=[{"type": "function", "function": {"name": "off"}}],
         tool_choice=choice,
+        parallel_tool_calls=False,
         response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
         max_tokens=48,
     )
@@ -248,7 +249,12 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
         ({"tools": [SWITCH], "extra_body": LETTER}, "no room for a call"),
         ({"tool_choice": "required"}, "`tool_choice`"),
         ({"tools": [{"type": "custom", "name": "x"}]}, "only be functions"),
-        ({"tools": [{"name": "x", "parameters": {"type": "text"}}]}, "`tools` cannot be used"),
+        (
+            {"tools": [{"name": "x", "parameters": {"type": "text"}}], "tool_choice": "required"},
+            "'x' cannot be called",
+        ),
+        ({"tools": [SWITCH, SWITCH]}, "the same name"),
+        ({"tools": [{"name": 'a"b'}]}, "a tool's name"),
         ({"tools": [{"name": "x", "parameters": "x"}]}, "not a schema"),
         ({"tools": [SWITCH], "tool_choice": "required", "extra_body": {"bad_words": ["ON"]}}, "ON"),
         ({"stop": "x" * 201}, "`stop`"),

@@ -9,18 +9,19 @@ from replaycert.daemon.chat.outline import outline
 from replaycert.daemon.chat.plain_messages import ANY_OBJECT, TemplateTakes
 from replaycert.daemon.chat.request import read_request
 from replaycert.daemon.chat.translation import translate
+from replaycert.rules.calls import CallFormat
 from replaycert.rules.policy import Policy
 from replaycert.runtime.service import Service
 
 PETS = {"type": "array", "items": {"$ref": "#/$defs/pet"}}
 SCHEMA = {"properties": {"age": {}, "pets": PETS}, "$defs": {"pet": {"type": "string"}}}
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be terse."}
-TAKES = TemplateTakes(tools=True, system=True, default_system="You are Tiny.")
+TAKES = TemplateTakes(calls=CallFormat(), system=True, default_system="You are Tiny.")
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 def given(messages, takes=TAKES, policy=None, **fields):
-    asked, _ = translate(read_request({"messages": messages, **fields})[0], policy, takes)
+    asked = translate(read_request({"messages": messages, **fields})[0], policy, takes)
     return [(message.role, message.text) for message in asked.messages]
 
 
@@ -34,7 +35,7 @@ def test_it_follows_the_callers_system_text_or_else_the_templates(messages, firs
 
 
 def test_without_a_system_role_it_goes_before_the_first_message():
-    takes = TemplateTakes(tools=False, system=False)
+    takes = TemplateTakes(calls=None, system=False)
     shown = given([USER], takes, response_format={"type": "json_object"})
     assert shown == [("user", f"{ANY_OBJECT}.\n\nHi")]
 
@@ -96,4 +97,4 @@ def test_a_templates_default_system_text_is_kept_if_it_is_fixed(model, tmp_path,
     tokenizer.chat_template = opening + TURNS
     tokenizer.save_pretrained(folder)
     with Service(str(folder), store=tmp_path / "store") as service:
-        assert TemplateTakes.of(service.prompt_text) == (False, True, found)
+        assert TemplateTakes.of(service.prompt_text) == (None, True, found, False)

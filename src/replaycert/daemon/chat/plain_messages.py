@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from replaycert.certs.chat import (
     SYSTEM_ROLES,
     Conversation,
-    FunctionCall,
     Message,
-    ToolCall,
     function_of,
 )
+from replaycert.daemon.chat.call_format import call_format
 from replaycert.daemon.chat.outline import ANY, outline
 from replaycert.daemon.chat.tools import as_json
+from replaycert.rules.calls import CallFormat
 from replaycert.wire.v2 import JsonObject
 
 LISTING = "You have these tools:"
@@ -23,17 +23,6 @@ HOW_TO_ANSWER = "When you need no tool, or have its result, reply with only JSON
 SCHEMA = "Your reply must match this JSON schema:"
 HOW_TO_FILL = "Reply with only JSON, with the values filled in"
 ANY_OBJECT = "Reply with only a JSON object"
-SAMPLE_WITH_TOOLS = Conversation(
-    [
-        Message("user", "What time is it?"),
-        Message(
-            "assistant",
-            tool_calls=[ToolCall(id="abcdefghi", function=FunctionCall("clock", {"zone": "UTC"}))],
-        ),
-        Message("tool", "12:00", tool_call_id="abcdefghi"),
-    ],
-    [{"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}}],
-)
 SAMPLE_SYSTEM, SAMPLE_USER = Message("system", "Be brief."), Message("user", "Hello")
 SAMPLE_THINKING = Conversation([SAMPLE_USER], (), {"enable_thinking": True})
 SAMPLE_DATES = "2024-01-01", "2025-06-15"
@@ -45,7 +34,8 @@ PromptText = Callable[[Conversation, str], str | None]
 class TemplateTakes(NamedTuple):
     """Which of the samples the model's chat template prints whole."""
 
-    tools: bool
+    calls: CallFormat | None
+    """How it writes them. Without that, tools and calls go into ordinary messages."""
     system: bool
     default_system: str = ""
     """What it says where there is no system message, unless that changes with the date."""
@@ -54,12 +44,12 @@ class TemplateTakes(NamedTuple):
 
     @classmethod
     def of(cls, prompt_text: PromptText) -> "TemplateTakes":
-        tools = prompt_text(SAMPLE_WITH_TOOLS, SAMPLE_DATES[0])
+        calls = call_format(lambda conversation: prompt_text(conversation, SAMPLE_DATES[0]))
         system = prompt_text(Conversation([SAMPLE_SYSTEM, SAMPLE_USER]), SAMPLE_DATES[0])
         first, second = (_default_system(prompt_text, date) for date in SAMPLE_DATES)
         thinking = prompt_text(SAMPLE_THINKING, SAMPLE_DATES[0])
         default = first if first == second else ""
-        return cls(tools is not None, system is not None, default, thinking is not None)
+        return cls(calls, system is not None, default, thinking is not None)
 
 
 def _default_system(prompt_text: PromptText, date: str) -> str:

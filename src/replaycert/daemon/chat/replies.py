@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.client.messages import CertifyAndCommit
+from replaycert.daemon.chat.call_splitter import CallSplitter
 from replaycert.daemon.chat.endings import ending_of, require_answer
 from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
 from replaycert.daemon.chat.logprobs import LogprobReader
 from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import BadField, ChatRequest
-from replaycert.daemon.chat.tools import Offer
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput
+from replaycert.rules.rule import Rule
 from replaycert.runtime.service import Service
 
 NEVER_WORDS = re.compile(r"(`never` and )?`(\$\.rule\.)?never_words")
@@ -44,13 +45,13 @@ class Replies:
         if request.n > intake.queue:
             raise BadField("n", f"is at most {intake.queue} here, which is the daemon's --queue")
         try:
-            asked, offer = translate(request, intake.policy, self._template_takes)
+            asked = translate(request, intake.policy, self._template_takes)
             runs = self._submit_each(asked, request.n, key, arrived)
         except BadInput as error:
             if self._is_about_bad_words(str(error)):
                 raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
             raise
-        return [PendingReply(intake, run, request, offer, ignored) for run in runs]
+        return [PendingReply(intake, run, request, asked.rule, ignored) for run in runs]
 
     def _submit_each(
         self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float
@@ -77,13 +78,13 @@ class PendingReply:
         intake: Intake,
         run: PendingOutcome,
         request: ChatRequest,
-        offer: Offer,
+        rule: Rule | None,
         ignored: list[str],
     ) -> None:
         self._intake, self._run = intake, run
-        self._request, self._offer, self._ignored = request, offer, ignored
+        self._request, self._ignored = request, ignored
         self._logprobs = LogprobReader() if request.logprobs else None
-        self._held = ""
+        self._splitter = CallSplitter(rule)
         self._calls = 0
 
     def abandon(self) -> None:
@@ -129,17 +130,14 @@ class PendingReply:
 
     def _read(self, text: str) -> Iterator[Said]:
         """The answer's released text as events."""
-        if self._offer.functions:
-            self._held += text
-        elif text:
-            yield Content(text)
+        if content := self._splitter.add(text):
+            yield Content(content)
 
     def _said_at_end(self, outcome: Outcome) -> list[Said]:
         """What `_read` held back, once the run has committed."""
-        calls = self._offer.calls_in(self._held, outcome.rule)
-        if calls:
-            return [self._called(outcome.run_id, *call) for call in calls]
-        return [Content(self._held)] if self._held else []
+        rest, calls = self._splitter.end()
+        called = [self._called(outcome.run_id, *call) for call in calls]
+        return [Content(rest), *called] if rest else [*called]
 
     def _called(self, run_id: str, name: str, arguments: str) -> Called:
         self._calls += 1

@@ -16,7 +16,7 @@ MAX_CHOICES = 16
 WITHOUT_EFFECT = frozenset(
     {
         # Hints, and a provider's own bookkeeping.
-        *("parallel_tool_calls", "prediction", "verbosity"),
+        *("prediction", "verbosity"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("safety_identifier", "service_tier", "store", "user"),
         # The same, of vLLM and llama.cpp.
@@ -136,6 +136,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     bad_words: tuple[str, ...] = ()
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
     max_energy: Limit | None = None
     max_push: Amount | None = None
     chat_template_kwargs: JsonObject | None = None

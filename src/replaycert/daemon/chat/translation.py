@@ -16,10 +16,11 @@ from replaycert.daemon.chat.plain_messages import (
     with_schema,
 )
 from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs
-from replaycert.daemon.chat.tools import Offer
+from replaycert.daemon.chat.tools import calls_of
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.model.text.thoughts import SWITCHES
+from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.wire.v2 import JsonObject
@@ -33,22 +34,23 @@ Form = tuple[str, dict[str, Any]]
 
 def translate(
     request: ChatRequest, policy: Policy | None, template_takes: TemplateTakes
-) -> tuple[CertifyAndCommit, Offer]:
+) -> CertifyAndCommit:
     """Its rule is the request's alone. The intake joins any policy's to it."""
     settings = _template_kwargs(request, template_takes)
     conversation = Conversation(messages_of(request), request.tools, settings)
     conversation.check()
-    form, offer = _form(request, Offer.of(request), policy)
+    calls = calls_of(request, template_takes.calls or CallFormat())
+    form = _form(request, calls, policy)
     rule = _rule(request, form, policy)
-    if offer.answer is not None:
-        conversation = with_answer_schema(conversation, offer.answer, template_takes.system)
-    elif not offer.functions:
+    if calls and "json_schema" in form:
+        conversation = with_answer_schema(conversation, form["json_schema"], template_takes.system)
+    elif not calls:
         schema = form.get("json_schema", policy.rule.json_schema if policy else None)
         if schema is not None:
             Rule(json_schema=schema).check()  # its outline follows its `$ref`s
             conversation = with_schema(conversation, schema, template_takes)
-    if not template_takes.tools:
-        conversation = in_plain_messages(conversation, bool(offer.functions), template_takes.system)
+    if template_takes.calls is None:
+        conversation = in_plain_messages(conversation, calls is not None, template_takes.system)
     fields = {
         "messages": conversation.messages,
         "tools": conversation.tools,
@@ -59,7 +61,7 @@ def translate(
         "deadline": request.deadline,
     }
     try:
-        return msgspec.convert(msgspec.to_builtins(fields), CertifyAndCommit), offer
+        return msgspec.convert(msgspec.to_builtins(fields), CertifyAndCommit)
     except msgspec.ValidationError as error:
         raise BadInput(str(error)) from error
 
@@ -72,30 +74,24 @@ def _template_kwargs(request: ChatRequest, template_takes: TemplateTakes) -> Jso
     return given | {SWITCHES[0]: True} if thinks and not is_set else request.chat_template_kwargs
 
 
-def _form(
-    request: ChatRequest, offer: Offer, policy: Policy | None
-) -> tuple[dict[str, Any], Offer]:
+def _form(request: ChatRequest, calls: Calls | None, policy: Policy | None) -> dict[str, Any]:
     """The rule's keys for the one form of the reply, which leaves room for any call."""
     forms = _forms(request)
     if len(forms) > 1:
         raise BadField(forms[1][0], f"cannot go with `{forms[0][0]}`: a reply has one form")
-    if policy and policy.rule.form and (forms or offer.functions):
+    if policy and policy.rule.form and (forms or calls):
         field = forms[0][0] if forms else "tools"
         advice = "" if forms else f". {WITHOUT_CALLS}"
         why = f"is refused: the policy {policy.name!r} sets the reply's form{advice}"
         raise BadField(field, why)
-    if offer.is_forced:  # a form is that of the content, and a call has none
-        return {"json_schema": offer.schema}, offer
-    if not forms:
-        return {}, offer
+    if calls is None:
+        return forms[0][1] if forms else {}
+    if calls.required or not forms:  # a form is that of the content, and a call has none
+        return {"calls": calls}
     [(field, form)] = forms
-    if not offer.functions:
-        return form, offer
     if "json_schema" not in form:
         raise BadField(field, f"leaves no room for a call to `tools`. {WITHOUT_CALLS}")
-    Rule(json_schema=form["json_schema"]).check()  # alone, so that an error names its own places
-    offer = offer._replace(answer=form["json_schema"])
-    return {"json_schema": offer.reply_schema}, offer
+    return form | {"calls": calls}
 
 
 def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> dict[str, Any]:

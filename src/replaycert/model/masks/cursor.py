@@ -9,6 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from replaycert.certs.reply import Ending, Reply
+from replaycert.model.masks.call_masks import CallMasks
 from replaycert.model.masks.checkpoints import Checkpoints
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.keys import Keys
@@ -33,6 +34,7 @@ class Cursor:
         self.ids: list[int] = []
         self.ending: Ending | None = None
         self.keys = Keys(grammar.any_order) if grammar.any_order else None
+        self.calls = CallMasks(grammar.calls) if grammar.calls else None
         self._spellings = grammar.spellings
         self._matcher = grammar.matcher()
         self._is_matched: list[bool] = []
@@ -108,6 +110,8 @@ class Cursor:
             is_matched = not (self.grammar.is_free or token in self._spellings.tags)
             if self.grammar.thinking and self.grammar.thinking.takes(self.said(), token):
                 is_matched = False
+            if is_matched and self._leaves_the_form(token):
+                is_matched = False
             if is_matched:
                 self._matcher.consume_token(token)
             self._is_matched.append(is_matched)
@@ -169,7 +173,7 @@ class Cursor:
 
     def forced(self, most: int) -> Ids:
         """The text that the rule leaves no choice about, as tokens. It is a free draft."""
-        if self.grammar.rule.form is None and self.ids:
+        if self.grammar.rule.form is None and self.ids and not self.is_in_call():
             return ()
         with self._looking_ahead() as start:
             while self.ending is None and len(self.ids) - start < most:
@@ -181,8 +185,20 @@ class Cursor:
 
     def may_go_on_with(self, more: bytes) -> bool:
         """Whether the form lets these bytes come next."""
+        if self.calls and self.is_in_call():
+            return self.calls.accepts(self.form_text(more=more) or b"")
         spelt = self._byte_by_byte(more)
         return spelt is not None and self._matcher.validate_tokens(spelt) == len(spelt)
+
+    def is_in_call(self, steps: int | None = None, more: bytes = b"") -> bool:
+        """Whether a call has opened, after so many steps and then `more`."""
+        read = self.form_text(steps, more) if self.calls else None
+        return self.calls is not None and read is not None and self.calls.is_open(read)
+
+    def may_be_in_call(self, steps: int) -> bool:
+        """Whether the text of so many steps ends in a call, or in what may yet open one."""
+        read = self.form_text(steps) if self.calls else None
+        return self.calls is not None and read is not None and self.calls.may_open(read)
 
     def json_place(self, text: bytes) -> Place:
         """At the end of a `form_text`. Only what differs from the last one is read."""
@@ -214,6 +230,41 @@ class Cursor:
         in_thought = grammar.thinking.mask(self.said()) if grammar.thinking else None
         if in_thought is not None:
             return self._without_a_loop(in_thought)
+        allowed = self._by_calls(self.calls) if self.calls else self._by_form()
+        if grammar.thinking:
+            allowed[grammar.thinking.openers(self.said())] = True
+        return self._without_a_loop(allowed)
+
+    def _by_calls(self, calls: CallMasks) -> Mask:
+        grammar, read = self.grammar, self.form_text() or b""
+        if len(self.said()) < len(grammar.forced_joiner):
+            return self._by_form()
+        if grammar.rule.form is None and not calls.is_open(read):
+            allowed = self._by_form()
+            calls.open_from(allowed, read)
+            return allowed
+        allowed = calls.allowed(read)
+        if grammar.stops:  # only its own end can close a call
+            ends = self._spellings.mask_of(self._spellings.ends)
+            allowed &= ~grammar.stops.finishers(self.said()) | ends
+        return allowed | self._by_form() if self._may_be_the_form else allowed
+
+    @property
+    def _may_be_the_form(self) -> bool:
+        """Beside calls, whether the form's matcher has taken all that it would read."""
+        return not self.is_in_call() and (not self.form_text() or self._is_matched[-1])
+
+    def _leaves_the_form(self, token: int) -> bool:
+        if self.calls is None:
+            return False
+        if self.is_in_call(more=self._spellings.of[token]):
+            return True
+        if self.grammar.rule.form is None:
+            return False
+        return not (self._may_be_the_form and self._matcher.validate_tokens([token]))
+
+    def _by_form(self) -> Mask:
+        grammar, spellings = self.grammar, self._spellings
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
         if self._matcher.is_error():
             return np.zeros_like(allowed)
@@ -233,9 +284,7 @@ class Cursor:
                     allowed[tokens] = True
         if grammar.listed_numbers and read is not None:
             grammar.listed_numbers.take_from(allowed, self.json_place(read))
-        if grammar.thinking:
-            allowed[grammar.thinking.openers(self.said())] = True
-        return self._without_a_loop(allowed)
+        return allowed
 
     def _without_a_loop(self, allowed: Mask) -> Mask:
         spellings = self._spellings
@@ -246,7 +295,7 @@ class Cursor:
         return allowed
 
     def _overruns(self, token: int) -> bool:
-        if not self.grammar.bounds_lengths:
+        if not self.grammar.bounds_lengths or self.is_in_call():
             return False
         read = self.form_text(more=self._spellings.of[token])
         schema = self.grammar.rule.json_schema or {}

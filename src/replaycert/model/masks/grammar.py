@@ -6,18 +6,19 @@ from functools import cached_property
 from importlib.metadata import version
 from itertools import chain
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
 from replaycert.errors import BadInput
 from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.call_grammars import CallGrammars
 from replaycert.model.masks.key_states import KeyState, Reading
+from replaycert.model.masks.lark import compiled, json_rule, literal
 from replaycert.model.masks.listed_numbers import ListedNumbers
 from replaycert.model.masks.loose_schema import (
     has_any,
     lists_large_numbers,
     loosened,
-    needs_escapes,
 )
 from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.model.masks.stops import Stops
@@ -27,19 +28,10 @@ from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
 from replaycert.rules.stand_ins import StandIns, stand_ins_of
 from replaycert.rules.stretch import Stretch
-from replaycert.wire.v2 import JsonObject
 
 MASKS = f"llguidance {version('llguidance')}"
-JSON_STYLE = {
-    # White space between two parts is bounded, so no reply can loop on it.
-    "whitespace_pattern": r"[ ]{1,2}|\n{1,2}[ \t]{0,20}",
-    # Each character has one spelling, so no escape can hide a banned string.
-    "json_allowed_escapes": 'nrbtf\\"',
-}
 GAP_BEFORE_AN_ANSWER = r"/[ \t\r\n]{1,16}/"
 DEAD_END = "NoExtension"
-MOST_PARSES = 20_000
-"""At one place. Before a call names its tool, every key of every tool may come next."""
 
 
 class Grammar:
@@ -58,10 +50,12 @@ class Grammar:
         self.joiner = joiner.encode()
         self.stretch = stretch = stretch or Stretch(self.joiner)
         thought, has_form = stretch.thought, rule.form is not None
+        has_form = has_form or bool(rule.calls and rule.calls.required)
         self.thinking = Thinking(spellings, thought, has_form) if thought else None
         self.is_a_choice = rule.one_of is not None and not thought
         """Whether the whole reply is one of some strings, which can be weighed at its start."""
         forced = joiner if forces_joiner and not stretch.begun else ""
+        self.forced_joiner = forced.encode()
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.is_free = rule.any_text and not forced
@@ -77,24 +71,15 @@ class Grammar:
         self.any_order: AnyOrder | None = None
         if rule.json_schema is not None:
             self.any_order = AnyOrder(spellings, loosened(rule.json_schema))
-        limits = LLParserLimits(
-            max_items_in_row=MOST_PARSES,
-            step_max_items=25 * MOST_PARSES,
-            verbose_errors=False,  # which would hold the rule's text
-        )
-        self._start = LLMatcher(
-            spellings.tokenizer,
-            _lark(rule, forced, self.any_order, stretch),
-            log_level=0,
-            limits=limits,
-        )
-        first = self.matcher()
-        first.compute_bitmask()
-        cause = first.get_error().strip().partition("\n")[0][:300]
+        if rule.calls and is_raw:
+            raise BadInput("a rule's `calls` need a conversation, and not a raw prompt")
+        if rule.calls and stretch.begun:
+            raise BadInput("no tool can be called once the assistant's message has begun its JSON")
+        self.calls = CallGrammars(spellings, rule) if rule.calls else None
+        self._start, cause = compiled(spellings, _lark(rule, forced, self.any_order, stretch))
         if cause.startswith(DEAD_END):
             raise BadInput("no reply can keep this rule: it matches nothing that it allows")
         if cause:
-            cause = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", cause)
             if "lookarounds" in cause:
                 cause += ". It may hold no word boundary, and `^` or `$` only at its very ends"
             raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
@@ -150,22 +135,20 @@ class Grammar:
         return [*self.spellings.ends, *lines]
 
 
-def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> str:
-    # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
-    lines = ['%llguidance {"no_forcing": true}']
-    before = _literal(joiner) + " " if joiner else ""
+def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> list[str]:
+    before = literal(joiner) + " " if joiner else ""
     if stretch.thought and rule.form:
         before = f"{GAP_BEFORE_AN_ANSWER}? "
     if any_order is not None:
-        schema = json.dumps({**any_order.schema, "x-guidance": _style(rule.json_schema or {})})
-        return "\n".join([*lines, f"start: {before}body", f"body: %json {schema}"])
+        body = json_rule(any_order.schema, rule.json_schema or {})
+        return [f"start: {before}body", f"body: {body}"]
     if rule.one_of is not None:
-        body = " | ".join(map(_literal, rule.choices))
+        body = " | ".join(map(literal, rule.choices))
     elif rule.regex is None:
         body = "/(?s:.*)/"
     else:
         body = _regex(rule.regex)
-    return "\n".join([*lines, "start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"])
+    return ["start: REPLY", f"REPLY: {before}BODY", f"BODY: {body}"]
 
 
 def _without_needless_escapes(text: bytes) -> bytes:
@@ -176,16 +159,6 @@ def _without_needless_escapes(text: bytes) -> bytes:
         return json.dumps(character, ensure_ascii=False)[1:-1].encode(errors="replace")
 
     return re.sub(rb"\\[\\/]|(?:\\u[0-9a-fA-F]{4})+", respelt, text)
-
-
-def _style(schema: JsonObject) -> dict[str, str]:
-    if needs_escapes(schema):  # the validator still finds a banned string that they hide
-        return JSON_STYLE | {"json_allowed_escapes": JSON_STYLE["json_allowed_escapes"] + "u"}
-    return JSON_STYLE
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _regex(pattern: str) -> str:

@@ -24,6 +24,7 @@ class Spellings:
             raise BadInput("this model names no end token, so a reply could never end")
         self.size = size
         self.ends = ends
+        self._running_past: dict[bytes, list[int]] = {}
         try:
             self.tokenizer: LLTokenizer = hf.from_tokenizer(
                 tokenizer,  # type: ignore[arg-type]
@@ -130,6 +131,12 @@ class Spellings:
         for token, spelling in self._plain:
             spelt[spelling] = *spelt.get(spelling, ()), token
         return spelt
+
+    def running_past(self, mark: bytes) -> list[int]:
+        """The tokens in which more follows this mark."""
+        if mark not in self._running_past:
+            self._running_past[mark] = [token for token, each in self._plain if mark in each[:-1]]
+        return self._running_past[mark]
 
     def starting_with_bytes(self, start: bytes) -> list[int]:
         tokens, size = self._by_spelling, len(start)
