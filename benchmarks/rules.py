@@ -165,7 +165,8 @@ def never(benchmark):
         return row | {"word": word, "valid": is_valid, "plain_tokens": benchmark.count(plain)}
 
     rows = benchmark.rows("never", [(prompt,) for prompt in PROMPTS], measure)
-    lengths = [median(row[key] for row in rows) for key in ("tokens", "plain_tokens")]
+    done = [row for row in rows if row["text"]]
+    lengths = [median(row[key] for row in done) for key in ("tokens", "plain_tokens")]
     report("never", rows, "; median lengths {:g} steered and {:g} unsteered".format(*lengths))
 
 
