@@ -1,6 +1,8 @@
 """Sampling, several choices and logprobs, through the official client."""
 
+import asyncio
 from functools import partial
+from itertools import count
 
 import openai
 import pytest
@@ -10,6 +12,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Token
 from replaycert.daemon.chat.logprobs import LogprobReader
+from replaycert.daemon.chat.replies import PendingReply
 from replaycert.rules.policy import Policy
 from tests.daemon.serving import chat_client, in_thread, until
 from tests.rules.asking import ROOMY
@@ -69,6 +72,23 @@ def test_each_choice_is_a_run_with_the_one_seed(http, say):
         heard[choice.index] += choice.delta.content or ""
     assert (heard, chunks[-1].usage) == (texts(reply), reply.usage)
     assert len({chunk.id for chunk in chunks}) == 1
+
+
+def test_the_clients_own_stream_gathers_choices_whichever_begins_first(http, say, monkeypatch):
+    whole, events = say(**HOT, n=2, seed=1), PendingReply.events
+    choices, second_has_ended = count(), asyncio.Event()
+
+    async def second_first(reply):
+        if next(choices) == 0:
+            await second_has_ended.wait()
+        async for event in events(reply):
+            yield event
+        second_has_ended.set()
+
+    monkeypatch.setattr(PendingReply, "events", second_first)
+    asked = {"model": "any", "messages": HELLO, "max_tokens": 6, "n": 2, "seed": 1} | HOT
+    with chat_client(http) as client, client.chat.completions.stream(**asked) as stream:
+        assert texts(stream.until_done().current_completion_snapshot) == texts(whole)
 
 
 def test_a_retry_of_several_choices_is_the_same_runs(say):

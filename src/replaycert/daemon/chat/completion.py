@@ -107,10 +107,11 @@ class CompletionWriter:
 
     def streamed(self, choice: int, event: Event) -> Iterator[bytes]:
         match event:
-            case Opened(run_id, created, model):
+            case Opened(run_id, created, model) if not self._head:
                 head = {"id": run_id, "object": "chat.completion.chunk", "created": created}
-                self._head = self._head or head | {"model": model}
-                yield self._chunk(choice, {"role": "assistant"})
+                self._head = head | {"model": model}
+                for index in range(self._request.n):  # the official client needs them in order
+                    yield self._chunk(index, {"role": "assistant"})
             case Reasoning(text):
                 yield self._chunk(choice, {"reasoning_content": text})
             case Content(text, logprobs):
