@@ -65,6 +65,7 @@ class PieceReader:
             tuple(each for reply in replies for each in reply.logprobs[skipped:]),
             tuple(each for reply in replies for each in reply.alternatives[skipped:]),
             reasoning,
+            replies[-1].ending if replies else "open",
         )
         self._characters += len(text)
         self._tokens += len(piece.tokens)

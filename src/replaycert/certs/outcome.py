@@ -69,6 +69,8 @@ class Piece(Record, frozen=True):
     """For each token, if `top_logprobs` asks for any."""
     reasoning: str = ""
     """It comes before `text`, and is no part of it."""
+    ending: Ending = "open"
+    """How the reply ends, if these are its last tokens."""
 
 
 class Outcome(Record, frozen=True, kw_only=True):

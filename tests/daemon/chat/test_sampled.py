@@ -11,7 +11,7 @@ from replaycert import Rule, Sampling, verify_log
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Token
-from replaycert.daemon.chat.logprobs import LogprobReader
+from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.replies import PendingReply
 from replaycert.rules.policy import Policy
 from tests.daemon.serving import chat_client, in_thread, until
@@ -135,15 +135,16 @@ def test_a_stop_string_and_an_end_token_have_no_logprobs(http, say):
     assert "".join(each.token for each in ended.choices[0].logprobs.content).strip() == "red"
 
 
-def test_a_token_is_given_only_once_all_of_it_is_released():
-    def piece(text, *spellings):
-        tokens = tuple(Token(0, each) for each in spellings)
-        return Piece(text, tokens, (-1.0,) * len(tokens))
-
-    reader = LogprobReader()
-    assert [each.token for each in reader.read(piece("a", b" a", b"\xc3"))] == [" a"]
-    rest = reader.read(piece("é A", b"\xa9", b" Apple"))
-    assert [each.bytes for each in rest] == [[0xC3], [0xA9]]
+@pytest.mark.parametrize(
+    ("ending", "stops", "count"),
+    [("stop", ["pp"], 3), ("stop", ["no", " x A"], 2), ("stop", ["x A"], 2), ("limit", ["pp"], 4)],
+)
+def test_a_token_is_given_only_if_all_of_it_is_released(ending, stops, count):
+    """What is in the reasoning is no stop string."""
+    spellings = [b"pp", b"</think>", b" x", b" Apple"]
+    tokens = tuple(Token(0, each) for each in spellings)
+    given = logprobs_in(Piece("", tokens, (-1.0,) * 4, ending=ending), stops)
+    assert [bytes(each.bytes) for each in given] == spellings[:count]
 
 
 def test_a_policy_allows_logprobs_and_refuses_top_logprobs(model, store):

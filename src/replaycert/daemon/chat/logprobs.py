@@ -1,37 +1,32 @@
 """The logprobs of a reply's released tokens."""
 
-from collections import deque
-from itertools import zip_longest
+from collections.abc import Sequence
+from itertools import accumulate
 
 from replaycert.certs.outcome import Piece
 from replaycert.daemon.chat.events import Logprob, TopLogprob
 
 
-class LogprobReader:
-    """A token is given once all of it is in the text. No gate judged what lies past a stop."""
+def logprobs_in(piece: Piece, stops: Sequence[str]) -> list[Logprob]:
+    entries = []
+    for step, token in enumerate(piece.tokens[: _wholly_released(piece, stops)]):
+        best = piece.alternatives[step] if piece.alternatives else ()
+        top = [TopLogprob(one.token.text, one.logprob, list(one.token.spelling)) for one in best]
+        entries.append(Logprob(token.text, piece.logprobs[step], list(token.spelling), top))
+    return entries
 
-    def __init__(self) -> None:
-        self._waiting = deque[Logprob]()
-        self._room: int | None = None
-        """Released bytes that no token given has covered. None until the text begins."""
 
-    def read(self, piece: Piece) -> list[Logprob]:
-        steps = zip(piece.tokens, piece.logprobs, strict=True)
-        for (token, logprob), best in zip_longest(steps, piece.alternatives):
-            top = [
-                TopLogprob(each.token.text, each.logprob, list(each.token.spelling))
-                for each in best or ()
-            ]
-            self._waiting.append(Logprob(token.text, logprob, list(token.spelling), top))
-        text = piece.text.encode()
-        if self._room is None:
-            if not text:
-                return []
-            spelt = b"".join(bytes(each.bytes) for each in self._waiting)
-            self._room = max(spelt.find(text), 0)  # the joiner's
-        self._room += len(text)
-        given = []
-        while self._waiting and max(len(self._waiting[0].bytes), 1) <= self._room:
-            given.append(self._waiting.popleft())
-            self._room -= len(given[-1].bytes)
-        return given
+def _wholly_released(piece: Piece, stops: Sequence[str]) -> int:
+    """How many of its tokens. No gate judged what lies past the start of a stop string."""
+    if piece.ending == "token":
+        return len(piece.tokens) - 1
+    if piece.ending != "stop":
+        return len(piece.tokens)
+    # The last token finishes the stop string, and no earlier piece holds its beginning.
+    spellings = [token.spelling for token in piece.tokens]
+    spelt, before_last = b"".join(spellings), sum(map(len, spellings[:-1]))
+    places = (
+        spelt.find(stop, max(before_last - len(stop) + 1, 0)) for stop in map(str.encode, stops)
+    )
+    start = min((place for place in places if place >= 0), default=0)
+    return len([end for end in accumulate(map(len, spellings)) if end <= start])

@@ -12,7 +12,7 @@ from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.call_splitter import CallSplitter
 from replaycert.daemon.chat.endings import ending_of, require_answer
 from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
-from replaycert.daemon.chat.logprobs import LogprobReader
+from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.translation import translate
@@ -83,7 +83,6 @@ class PendingReply:
     ) -> None:
         self._intake, self._run = intake, run
         self._request, self._ignored = request, ignored
-        self._logprobs = LogprobReader() if request.logprobs else None
         self._splitter = CallSplitter(rule)
         self._calls = 0
 
@@ -126,7 +125,11 @@ class PendingReply:
     def _said_in(self, piece: Piece) -> list[Said]:
         said: list[Said] = [Reasoning(piece.reasoning)] if piece.reasoning else []
         said += self._read(piece.text)
-        return _with_logprobs(said, self._logprobs.read(piece)) if self._logprobs else said
+        if not self._request.logprobs:
+            return said
+        policy = self._intake.policy
+        stops = [*self._request.stops, *(policy.rule.stop if policy else ())]
+        return _with_logprobs(said, logprobs_in(piece, stops))
 
     def _read(self, text: str) -> Iterator[Said]:
         """The answer's released text as events."""

@@ -151,6 +151,11 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     deadline: Annotated[float, Meta(gt=0, description="Seconds from arrival.")] | None = None
 
     @property
+    def stops(self) -> list[str]:
+        given = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [each for each in given if each]
+
+    @property
     def unused_sampling(self) -> list[str]:
         """The fields that ask for something, and do nothing without a temperature."""
         if self.temperature:

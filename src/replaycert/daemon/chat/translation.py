@@ -95,7 +95,6 @@ def _form(request: ChatRequest, calls: Calls | None, policy: Policy | None) -> d
 
 
 def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> dict[str, Any]:
-    stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     usual = policy.rule.max_tokens if policy else MAX_REPLY_TOKENS
     most = request.max_completion_tokens or request.max_tokens or usual
     rule = {
@@ -103,7 +102,7 @@ def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> 
         "max_energy": request.max_energy,
         "max_push": request.max_push,
         "never_words": request.bad_words,
-        "stop": [each for each in stops if each],
+        "stop": request.stops,
         "any_text": not (form or request.bad_words),
     }
     return rule | form
