@@ -52,7 +52,8 @@ def test_the_model_is_shown_arguments_that_were_cut_off(ask):
 
 def test_max_tokens_of_minus_one_is_no_limit(ask):
     unlimited, default = (ask(HI, max_tokens=n, guided_choice=["a"])[1] for n in (-1, None))
-    assert unlimited.rule.max_tokens == default.rule.max_tokens > 3
+    window = 600
+    assert unlimited.rule.max_tokens == default.rule.max_tokens == window - len(default.prompt_ids)
 
 
 def test_the_last_message_is_continued_unless_a_new_turn_is_asked_for(ask):
