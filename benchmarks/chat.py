@@ -2,8 +2,8 @@
 
     python benchmarks/chat.py FOLDER [PART ...] [--model NAME]
 
-FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Time `sharing`
-and `turns` alone.
+FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Time the other
+parts on a quiet machine.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from side_by_side.cpu import cpu_name
 from replaycert.defaults import MODEL
 
 sys.path.append(str(Path(__file__).parents[1]))
-from chat_parts import latency, under_policy
+from chat_parts import latency, load, under_policy
 
 from tests.daemon.serving import chat_client, in_process
 
@@ -23,6 +23,9 @@ PARTS = {
     "policy": under_policy.measure,
     "sharing": latency.sharing,
     "turns": latency.turns,
+    "streaming": load.streaming,
+    "routes": load.each_route,
+    "overload": load.overload,
 }
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 
 Every outcome that a client was given must be in the log as it was given, and no key may commit
 twice. The first half of the requests has no kill, so that it shows whether memory stays level.
+Then it is killed as often again amid chat streams, none of which may give text that the log lacks.
 """
 
 import random
@@ -22,9 +23,11 @@ from replaycert import verify_log
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from tests import tiny
+from tests.daemon.killing import not_in_the_log, streams_through_kills
 from tests.daemon.serving import in_process, until
 
 CLIENTS = 8
+STREAMS_A_KILL = 25
 BRIEF = """
 extends = "default"
 [limits]
@@ -102,7 +105,17 @@ def main(folder, requests=5000, kills=20):
             start(stack)
         for each in asked:
             each.result()
+    heard = streams_through_kills(model, store, STREAMS_A_KILL * kills, kills)
+    cut, lacking = (
+        sum(bool(h.text) and not h.has_finished for h in heard),
+        not_in_the_log(store, heard),
+    )
+    print(
+        f"{len(lacking)} of {len(heard)} streams gave text that the log lacks; {cut} were cut off"
+    )
     check(store, soak)
+    if lacking:
+        sys.exit(1)
 
 
 def check(folder, soak):

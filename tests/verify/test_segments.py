@@ -214,6 +214,7 @@ FORGERIES = {
     "no text": ("release", [stretch(2, *PAST_A_MISS, text="")]),
     "an entry dropped": ("order", HONEST[3:]),
     "entries reordered": ("order", [stretch(3, NEXT, text=" cat"), HONEST[2]]),
+    "an entry repeated": ("order", [HONEST[2], HONEST[2]]),
     "a segment after the verdict": ("order", [*HONEST[2:4], stretch(4, NEXT, text=" cat")]),
     "segments as a certificate": (
         "verdict",
@@ -226,6 +227,26 @@ FORGERIES = {
 @pytest.mark.parametrize(("check", "entries"), FORGERIES.values(), ids=FORGERIES)
 def test_forged_entries_are_refused(check, entries, tmp_path):
     assert refusals(tmp_path, *BEGUN, *entries) == {check}
+
+
+RENUMBERED = {"dropped": (0, 2), "repeated": (0, 1, 1, 2), "reordered": (0, 2, 1)}
+
+
+@pytest.mark.parametrize("order", RENUMBERED.values(), ids=RENUMBERED)
+def test_a_signer_who_renumbers_the_segments_is_still_refused(order, tmp_path):
+    words, whole = ("a red", "fox", "is"), BAN.trial("unsteered", "a red fox is old")
+
+    def log(order):
+        later = [
+            stretch(step, BAN.segment(words[each]), text=f" {words[each]}")
+            for step, each in enumerate(order[1:], start=2)
+        ]
+        verdict = Verdict("certified", "unsteered", 0, whole.event.action)
+        return *BEGUN, *later, stretch(len(order) + 1, whole, verdict=verdict)
+
+    key = forge(tmp_path / "honest", *log((0, 1, 2)))
+    assert verify_log(tmp_path / "honest", key=key).runs == {"certified": 1}
+    assert refusals(tmp_path / "forged", *log(order)) == {"verdict"}
 
 
 def test_a_form_is_never_released_in_segments(tmp_path):

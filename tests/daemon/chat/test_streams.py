@@ -1,19 +1,17 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 from functools import partial
 
 import openai
 import pytest
 
-from replaycert import Rule, StoreError, load_protocol
+from replaycert import Rule, StoreError, load_protocol, verify_log
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.open_run import OpenRun
-from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.daemon.chat import delivery
 from replaycert.rules.policy import Policy
-from tests.daemon.serving import chat_client, in_process, in_thread, until
+from tests.daemon.killing import not_in_the_log, streams_through_kills
+from tests.daemon.serving import chat_client, in_thread, until
 
 ASK = {"model": "any", "messages": [{"role": "user", "content": "the sky"}], "stream": True}
 SHORT, LONG = ASK | {"max_tokens": 4}, ASK | {"max_tokens": 60}
@@ -115,23 +113,7 @@ def test_a_client_that_hangs_up_stops_its_run(http):
 
 @pytest.mark.slow
 def test_a_kill_leaves_no_client_with_text_that_the_log_lacks(model, store):
-    heard = {}
-
-    def keep_streaming(tokens):
-        with chat_client(http) as client, suppress(openai.APIConnectionError):
-            while True:
-                for chunk in client.chat.completions.create(**ASK, max_tokens=tokens):
-                    if text := chunk.choices[0].delta.content:
-                        heard[chunk.id] = heard.get(chunk.id, "") + text
-
-    with in_process(model, store) as http, ThreadPoolExecutor(4) as pool:
-        streams = pool.map(keep_streaming, (1, 2, 5, 9))
-        until(lambda: len(heard) > 10)
-        with http.stream("POST", "/v1/chat/completions", json=ASK | {"max_tokens": 500}):
-            until(lambda: http.get("/v1/runs?status=open").json()["runs"])
-            http.process.kill()
-        list(streams)
-    with closing(Store(store)) as opened:
-        for run_id, text in heard.items():
-            run = StoredRun.of(opened, run_id)
-            assert (run.partial_text or run.release.text).startswith(text)
+    heard = streams_through_kills(model, store, streams=100, kills=2)
+    assert not_in_the_log(store, heard) == []
+    assert {each.has_finished for each in heard if each.text} == {True, False}
+    assert verify_log(store).status == "verified"
