@@ -22,7 +22,7 @@ TEXT = {"prompt": "the sky", "rule": {"never": ["~"], "max_tokens": 60}}
 
 
 def claim(demand, seconds):
-    return Claim(demand, demand, seconds)
+    return Claim(demand, demand, seconds, seconds)
 
 
 def test_at_four_times_capacity_what_is_admitted_fits_and_fills_most_of_the_time():
@@ -39,6 +39,13 @@ def test_a_short_request_passes_long_ones_unless_it_would_make_one_late():
     assert overrun([long] * 10, [claim(REPLY, 5)], RATE)
     assert overrun([claim(REPLY, 2.5)], [claim(REPLY, 3600)], RATE)
     assert not overrun([claim(REPLY, 0.01), long], [claim(REPLY, 3600)], RATE)  # late already
+
+
+def test_newcomers_cannot_use_up_a_reserve_as_its_deadline_nears():
+    half = Demand(reply=300)
+    nearly_due, others = Claim(half, half, seconds=9, span=30), [claim(REPLY, 30)] * 3
+    assert overrun([nearly_due, *others], [claim(REPLY, 30)], RATE)
+    assert not overrun([nearly_due._replace(span=9), *others], [claim(REPLY, 30)], RATE)
 
 
 def test_small_passes_hardly_lower_the_throughput():
@@ -100,7 +107,7 @@ def test_each_segment_renews_only_the_default_deadline(named, is_renewed, http, 
 
 def test_no_renewal_passes_the_latest_time():
     now = time.monotonic()
-    assert Deadline(now + 1, renewal=inf, latest=now + 5).renewed().expires == now + 5
+    assert Deadline(now + 1, span=inf, latest=now + 5).renewed().expires == now + 5
 
 
 def test_a_new_attempt_under_one_key_draws_the_same_seed(http):

@@ -14,6 +14,7 @@ from replaycert.daemon.queued_request import QueuedRequest
 from replaycert.daemon.settings import Settings
 from replaycert.daemon.store_watch import StoreWatch
 from replaycert.errors import BadInput, ReplayCertError, StoreError, Unavailable
+from replaycert.kernels.records import SLOTS
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.final_replay import UNSPENT
 from replaycert.runtime.job import Job, commit_and_log
@@ -261,5 +262,6 @@ class Dispatcher:
 
 
 def _shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
+    """In whole blocks, as the prefix cache will share them."""
     differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    return next(differing, min(len(first), len(second))) // SLOTS * SLOTS

@@ -21,8 +21,8 @@ USUAL_TOKENS = 256
 USUAL_REPLAYS = 20
 """Of a target's rows, likewise."""
 RUNS_REMEMBERED = 64
-HEADROOM = 0.7
-"""Only so much of a deadline is promised, since a reply's length is a guess."""
+RESERVE = 0.3
+"""So much of a whole deadline is never planned with, since a reply's length is a guess."""
 LEAST_WAIT = 0.1
 """Others may cost a request this share of its time, even if it looks too long by itself."""
 
@@ -50,6 +50,8 @@ class Claim(NamedTuple):
     due: Demand
     """The part of that which must be done within `seconds`."""
     seconds: float
+    span: float
+    """How many it was given."""
 
 
 class History:
@@ -95,12 +97,14 @@ def overrun(held: Sequence[Claim], new: Sequence[Claim], rows_a_second: float) -
     claims = [*held, *new]
     left, due = (np.array([each[field] for each in claims], float) for field in (0, 1))
     seconds = np.array([each.seconds for each in claims])
-    allowed = np.maximum(HEADROOM * seconds - due.sum(1) / rows_a_second, LEAST_WAIT * seconds)
+    spare = seconds - due.sum(1) / rows_a_second
+    reserve = RESERVE * np.array([each.span for each in claims])
+    allowed = np.maximum(spare - reserve, LEAST_WAIT * seconds)
     delays = _rows_meanwhile(left, due) / rows_a_second  # [the delayed, the one that delays]
     np.fill_diagonal(delays, 0)
     before = delays[:, : len(held)].sum(1)
     late = delays.sum(1) - allowed
-    at_stake = before <= allowed
+    at_stake = before <= np.maximum(spare, allowed)
     at_stake[len(held) :] = True
     return float(max(late[at_stake].max(), 0))
 

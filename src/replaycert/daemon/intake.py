@@ -201,7 +201,7 @@ class Intake:
         """One that a request names is never renewed."""
         seconds = self.deadline(asked)
         if asked is not None:
-            return Deadline(arrived + seconds)
+            return Deadline(arrived + seconds, seconds)
         return Deadline(arrived + seconds, seconds, arrived + self._settings.max_deadline)
 
     def _repeat(
@@ -227,7 +227,7 @@ class Intake:
         if more is None or run.verdict.status != "certified":
             return (run.as_decided() if more is None else run).outcome()
         run.require_newest_format()
-        deadline = Deadline(time.monotonic() + self._settings.deadline)
+        deadline = Deadline(time.monotonic() + self._settings.deadline, self._settings.deadline)
         queued = QueuedRequest(run_id=run.id, more=more, deadline=deadline)
         self._dispatcher.submit(queued)
         return queued

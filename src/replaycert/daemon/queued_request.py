@@ -24,16 +24,17 @@ class Deadline(NamedTuple):
     """Times are by `time.monotonic`."""
 
     expires: float
-    renewal: float = 0
-    """Each segment gives it so many seconds afresh, up to `latest`."""
+    span: float
+    """The seconds that it was given."""
     latest: float = 0
+    """If it has this, each segment gives it its span afresh, up to this time."""
 
     @property
     def seconds_left(self) -> float:
         return self.expires - time.monotonic()
 
     def renewed(self) -> "Deadline":
-        expires = min(time.monotonic() + self.renewal, self.latest)
+        expires = min(time.monotonic() + self.span, self.latest)
         return self._replace(expires=max(self.expires, expires))
 
 
@@ -75,9 +76,9 @@ class QueuedRequest:
         left = self.demand.after(job.rows if job else 0)
         rule = request.subject.cell.rule if request and request.commits else None
         due = left
-        if self.deadline.renewal and rule and rule.form is None:
+        if self.deadline.latest and rule and rule.form is None:
             due = left.up_to(MOST_TOKENS if job else USUAL_TOKENS)
-        return Claim(left, due, self.seconds_left)
+        return Claim(left, due, self.seconds_left, self.deadline.span)
 
     def start(self, job: Job) -> None:
         self.job = job

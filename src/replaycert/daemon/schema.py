@@ -24,7 +24,7 @@ PROBLEMS = {
     413: "The body is too large",
     415: "The body is compressed",
     422: "The request cannot be run, or its Idempotency-Key belongs to another",
-    429: "The queue is full",
+    429: "The queue is full, or a deadline would be missed",
     503: "The daemon is not ready",
 }
 BODIES = (

@@ -2,7 +2,7 @@
 
 from math import exp
 
-REMEMBERED_ROWS = 10_000
+REMEMBERED_ROWS = 4_000
 
 
 class Throughput:
