@@ -153,8 +153,9 @@ class Instructor:
         return self.client.create(model=self.model, response_model=kind, messages=messages)
 
     def streamed(self):
+        messages = user("Extract the city: Ada Lovelace once went to Paris.")
         parts = self.client.create_partial(
-            model=self.model, response_model=Place, messages=user(TURN)
+            model=self.model, response_model=Place, messages=messages
         )
         return [list(parts)[-1].city]
 
@@ -200,7 +201,7 @@ def streamed(client):
 
 def structured(client):
     person = client.structured()
-    return person == Person(name="Ada Lovelace", age=36), person
+    return (person.name, person.age) == ("Ada Lovelace", 36), person
 
 
 def tool_loop(client):

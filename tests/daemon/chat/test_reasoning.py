@@ -100,3 +100,18 @@ def test_the_command_line_shows_the_parts_apart(thinker, store, cli):
     assert ["reply", "[1,2]"] in lines
     streamed = cli(*run, "--stream")
     assert (THOUGHT in streamed.err, streamed.out.split()[0]) == (True, "[1,2]")
+
+
+def test_a_response_has_its_reasoning_as_an_item_that_can_be_sent_back(http):
+    ask = {"model": "any", "input": [SKY], "reasoning": {"effort": "low"}, "max_output_tokens": 20}
+    with chat_client(http) as client:
+        with client.responses.stream(**ask) as stream:
+            response = stream.get_final_response()
+        cut = client.responses.create(**ask | {"max_output_tokens": 3})
+        plain = client.responses.create(**ask | {"reasoning": None})
+        after = client.responses.create(**ask | {"input": [SKY, *response.output, SKY]})
+    reasoning, _ = response.output
+    assert (reasoning.content[0].text, response.output_text) == (THOUGHT, "[1,2]")
+    assert ([item.type for item in cut.output], after.status) == (["reasoning"], "completed")
+    counts = [each.usage.output_tokens_details.reasoning_tokens for each in (response, cut, plain)]
+    assert counts == [8, 3, 0]  # five words, two tags and a newline

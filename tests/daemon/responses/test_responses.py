@@ -92,6 +92,17 @@ def test_a_response_is_the_reply_that_chat_gives(http, client, model, ask):
     assert (events[0].type, events[-1].type) == ("response.created", "response.incomplete")
 
 
+def test_a_sampled_response_has_logprobs_and_names_what_it_ignored(client, ask):
+    ask |= {"temperature": 1, "max_output_tokens": 4, "extra_body": {"seed": 3}}
+    include, reasoning = ["message.output_text.logprobs"], {"effort": "low", "summary": "auto"}
+    response = client.responses.create(**ask, include=include, reasoning=reasoning)
+    [part] = response.output[0].content
+    spelt = b"".join(bytes(each.bytes) for each in part.logprobs)
+    assert spelt.decode(errors="replace").strip() == part.text.strip()
+    assert response.replaycert["seed"] == 3
+    assert set(response.replaycert["ignored"]) == {"reasoning.effort", "reasoning.summary"}
+
+
 def test_a_structured_reply_is_parsed_whole_and_streamed(client, ask):
     parsed = client.responses.parse(**ask, text_format=Flag)
     assert (parsed.status, type(parsed.output_parsed)) == ("completed", Flag)
@@ -205,7 +216,7 @@ OPENED = Opened("run", 1, "model")
 
 
 def ended(finish_reason, **texts):
-    receipt = Receipt(**dict.fromkeys(Receipt.__struct_fields__))
+    receipt = Receipt(**dict.fromkeys(Receipt.__struct_fields__) | {"ignored": []})
     return Ended(finish_reason, Usage(2, 3, 5), receipt, **texts)
 
 
@@ -233,6 +244,12 @@ def outline(item):
                 "off{}",
                 [("output_text", "!")],
             ],
+        ),
+        (
+            {},
+            [Content("", [Logprob("<", -1.0, [60], [])]), Called("a", "on", "{}")],
+            ended("tool_calls"),
+            ["on{}"],
         ),
         ({}, [], ended("stop"), [[("output_text", "")]]),
         (JSON, [], ended("length"), []),

@@ -78,6 +78,8 @@ class Ended(NamedTuple):
     fallback: str | None = None
     """The policy's text, to give as the content. No event of the model's came before it."""
     refusal: str | None = None
+    reasoning_tokens: int = 0
+    """Those of the reply's that come before its answer, if it has reasoning."""
 
 
 Said = Reasoning | Content | Called

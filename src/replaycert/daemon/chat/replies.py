@@ -2,7 +2,9 @@
 
 import re
 import time
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Iterator
+from itertools import accumulate
 
 from fastapi.concurrency import run_in_threadpool
 from msgspec.structs import replace
@@ -97,9 +99,11 @@ class PendingReply:
         opened, tokens = None, 0
         given: list[Said] = []
         waiting: list[Said] = []
+        spellings: list[bytes] = []
         async for piece in self._run.pieces():
             opened = opened or await self._opened()
             waiting += await run_in_threadpool(self._said_in, piece)
+            spellings += [token.spelling for token in piece.tokens]
             if self._request.stream:
                 tokens += len(piece.tokens)
                 for event in [opened, *waiting] if waiting and not given else waiting:
@@ -114,7 +118,18 @@ class PendingReply:
             for event in waiting:
                 yield event
             given, tokens = given + waiting, len(outcome.reply_ids or ())
-        yield ending_of(outcome, given, tokens, self._intake.policy, self._ignored)
+        ended = ending_of(outcome, given, tokens, self._intake.policy, self._ignored)
+        if any(isinstance(each, Reasoning) for each in given):
+            count = await run_in_threadpool(self._reasoning_tokens, outcome.run_id, spellings)
+            ended = ended._replace(reasoning_tokens=count)
+        yield ended
+
+    def _reasoning_tokens(self, run_id: str, spellings: list[bytes]) -> int:
+        thought = self._intake.find(run_id).subject.thought
+        start = thought.answer_start(b"".join(spellings)) if thought else 0
+        if start is None:
+            return len(spellings)
+        return bisect_right(list(accumulate(map(len, spellings))), start)
 
     async def _opened(self) -> Opened:
         started = await self._run.started()

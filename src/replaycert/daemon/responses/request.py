@@ -100,7 +100,6 @@ def read_response_request(body: JsonObject) -> Asked:
     wants_logprobs = LOGPROBS in given.include or bool(shared.get("top_logprobs"))
     with names_of_this_route():
         chat, ignored = read_request(shared | _in_chat(given) | {"logprobs": wants_logprobs})
-    ignored = [NAMES_HERE.get(name, name) for name in ignored]
     ignored += [name for name in fields if name in WITHOUT_EFFECT]
     ignored += [
         f"reasoning.{key}" for key, value in given.reasoning.items() if value and key != "effort"

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
+from msgspec.structs import replace
+
 from replaycert.daemon.chat.delivery import server_sent
 from replaycert.daemon.chat.events import (
     Called,
     Content,
     Ended,
     Event,
+    Logprob,
     Opened,
     Reasoning,
     WholeReply,
@@ -31,7 +34,7 @@ from replaycert.daemon.responses.output import (
     ResponseFailure,
     ResponseUsage,
 )
-from replaycert.daemon.responses.request import Asked
+from replaycert.daemon.responses.request import NAMES_HERE, Asked
 from replaycert.wire.v2 import JsonObject
 
 INCOMPLETE = {
@@ -92,7 +95,7 @@ class ResponseBuilder:
             instructions=given.instructions,
             max_output_tokens=given.max_output_tokens,
             metadata=chat.metadata or {},
-            parallel_tool_calls=True,
+            parallel_tool_calls=chat.parallel_tool_calls,
             temperature=chat.temperature,
             top_p=chat.top_p,
             tool_choice=given.tool_choice,
@@ -102,6 +105,8 @@ class ResponseBuilder:
         self._item: OutputItem | None = None
         self._part: Part | None = None
         self._content_index = 0
+        self._logprobs: list[Logprob] = []
+        """They wait for text, since only that can hold them."""
 
     def add(self, event: Event) -> Iterator[Update]:
         match event:
@@ -111,7 +116,10 @@ class ResponseBuilder:
             case Reasoning(text):
                 yield from self._write(ReasoningText(text))
             case Content(text, logprobs):
-                yield from self._write(OutputText(text, list(logprobs)))
+                self._logprobs += logprobs
+                if text or isinstance(self._part, OutputText):
+                    more, self._logprobs = OutputText(text, self._logprobs), []
+                    yield from self._write(more)
             case Called():
                 yield from self._call(event)
             case Ended():
@@ -143,10 +151,11 @@ class ResponseBuilder:
 
     def _end(self, ended: Ended) -> Iterator[Update]:
         response, usage = self.response, ended.usage
-        last = self._last_part(ended)
+        ignored = [NAMES_HERE.get(name, name) for name in ended.receipt.ignored]
+        receipt, last = replace(ended.receipt, ignored=ignored), self._last_part(ended)
         for kind, fields in self._write(last) if last else ():
             # With the receipt, so that no client shows a fallback before it can know what that is.
-            yield kind, fields | {"replaycert": ended.receipt}
+            yield kind, fields | {"replaycert": receipt}
         response.incomplete_details = INCOMPLETE.get(ended.finish_reason)
         response.status = "incomplete" if response.incomplete_details else "completed"
         yield from self._close_item(response.status)
@@ -154,10 +163,10 @@ class ResponseBuilder:
             input_tokens=usage.prompt_tokens,
             input_tokens_details=InputDetails(),
             output_tokens=usage.completion_tokens,
-            output_tokens_details=OutputDetails(0),
+            output_tokens_details=OutputDetails(ended.reasoning_tokens),
             total_tokens=usage.total_tokens,
         )
-        response.replaycert = ended.receipt
+        response.replaycert = receipt
         yield f"response.{response.status}", {"response": response}
 
     def _last_part(self, ended: Ended) -> Part | None:
