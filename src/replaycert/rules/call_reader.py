@@ -111,7 +111,8 @@ class CallReader:
     def call(self, span: Span, text: str) -> Call:
         """Of a span that is finished."""
         if self.format.parameters is None:
-            return Call(span.name, text[span.start : span.end].strip())
+            given = text[span.start : span.end].strip()
+            return Call(span.name, "{}" if re.fullmatch(r"\{[ \t\r\n]*\}", given) else given)
         pairs = (
             f"{_quoted(key)}: {_as_json(text[start:end], self.types_of(span.name, key))}"
             for key, start, end in span.arguments

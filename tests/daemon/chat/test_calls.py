@@ -26,6 +26,8 @@ from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.cuts import CUT_LIST, CUT_NUMBER, Fork
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
+from replaycert.rules.stretch import Stretch
+from replaycert.rules.thought import Thought
 from replaycert.rules.validator import breach, refusal_of
 from tests.chat_templates import CALLING, PLAIN
 from tests.tiny import make_tokenizer
@@ -104,8 +106,8 @@ def rule_of(family, required=False, **keys):
     )
 
 
-def masks_allow(rule, text):
-    cursor = Cursor(Grammar(spellings(), rule, "", is_raw=False))
+def masks_allow(rule, text, stretch=None):
+    cursor = Cursor(Grammar(spellings(), rule, "", is_raw=False, stretch=stretch))
     for token in [*tokenizer().encode(text, add_special_tokens=False), END]:
         if cursor.ending is None:
             cursor.take(token)
@@ -226,6 +228,31 @@ def test_a_call_does_not_cut_what_the_model_is_giving(family):
     ):
         at = text.index(end) + len(end)
         assert cuts_of(rule).at(Fork(text[:at], own, text[at:])) == refusal
+
+
+@FAMILIES
+@pytest.mark.parametrize("keys", [{}, {"required": True}, {"json_schema": GO}])
+def test_a_thought_may_speak_of_calls_and_is_followed_by_real_ones(family, keys):
+    rule, stretch = rule_of(family, **keys), Stretch(thought=Thought("<think>", "</think>", False))
+    thought, call = "<think>a <tool_call> so</think>\n\n", written(family, ("go_on", {}))
+    assert masks_allow(rule, thought + call, stretch)
+    assert masks_allow(rule, call, stretch)
+    assert not masks_allow(rule, thought + written(family, ("go", {})), stretch)
+    assert masks_allow(rule, thought + "the sky", stretch) == (not keys)
+
+
+def test_no_arguments_are_given_as_two_braces():
+    splitter = CallSplitter(Rule(calls=Calls(tools=TOOLS)))
+    splitter.add('{"name": "go_on", "arguments": {\n  }}')
+    assert splitter.end() == ("", [("go_on", "{}")])
+
+
+def test_tools_do_not_share_one_limit_on_patterns():
+    tools = {f"t{n}": {"properties": {"id": {"pattern": f"^k{n}$"}}} for n in range(33)}
+    rule = Rule(calls=Calls(tools=tools))
+    rule.check()
+    assert judged(rule, '{"name": "t32", "arguments": {"id": "k32"}}') == (True, True)
+    assert judged(rule, '{"name": "t32", "arguments": {"id": "k3"}}') == (False, False)
 
 
 def test_no_escape_hides_a_ban_in_a_call():

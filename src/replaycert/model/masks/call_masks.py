@@ -84,7 +84,7 @@ class CallMasks:
         if name != self._name or self._matcher.is_error():
             stage = self._grammars.stage(name)
             self._name, self._matcher = name, stage.matcher.deep_copy()
-            self._keys = stage.any_order and Keys(stage.any_order)
+            self._keys = Keys(stage.any_order) if stage.any_order else None
             self._read, self._chunks = b"", []
         while not wanted.startswith(self._read):
             size, count = self._chunks.pop()
