@@ -53,6 +53,7 @@ def save_thinker(folder, tags="added"):
         head *= 0.1
         leads = [(*pair, 0.25) for pair in pairwise(SCRIPT)]
         seconds = [("Ġgrey", "Ġfox"), ("Ġfox", "Ġof"), (",", "3"), ("3", "]"), ("B", "[")]
+        seconds += pairwise(",{}]")
         for before, after, pull in leads + [(*pair, 0.21) for pair in seconds]:
             ids = tokenizer.convert_tokens_to_ids([before, after])
             head[ids[1]] += pull * read[ids[0]]
@@ -104,6 +105,14 @@ def test_reasoning_comes_apart_from_the_answer(thinker, cell, reasoning, text):
     assert (outcome.status, outcome.reasoning, outcome.text) == ("committed", reasoning, text)
     reasonings, texts = zip(*pieces_of(thinker, outcome), strict=True)
     assert ("".join(reasonings), "".join(texts)) == (reasoning or "", text)
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_it_thinks_first_and_then_calls(thinker, required):
+    layout = {"marker": "[", "first": "", "after_name": ",", "between": None, "last": "]"}
+    calls = {"tools": {"1": {"type": "object"}}, "required": required, "format": layout}
+    outcome = thinker.run(asked(calls=calls, never=["x"]))
+    assert (outcome.reasoning, outcome.text) == (THOUGHT, "[1,{}]")
 
 
 def test_a_steered_step_has_its_place_in_the_answer(thinker):
@@ -170,6 +179,18 @@ def test_the_masks_hold_only_the_answer_to_the_form(tags, text, ending):
         if cursor.ending is None:
             cursor.take(token)
     assert cursor.ending == ending
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_a_thought_may_speak_of_a_call_and_opens_none(required):
+    calls = {"tools": {"f": {"type": "object"}}, "required": required, "format": {"marker": "<c>"}}
+    tokens, subject = subject_of(asked(calls=calls, never=["x"], max_tokens=80))
+    cursor = Cursor(tokens.grammars.of(subject))
+    text = '<think>use <c>, no?</think>\n\n<c>{"name": "f", "arguments": {}}'
+    for token in [*tokens.tokenizer.encode(text, add_special_tokens=False), END]:
+        assert cursor.ending is None
+        cursor.take(token)
+    assert cursor.ending == "token"
 
 
 @pytest.mark.parametrize(
