@@ -140,7 +140,7 @@ def test_the_validators_refusal_gives_its_cause_unless_that_is_banned(http, monk
     def refusal(*banned):
         return say(http, extra_body={"bad_words": ["person", *banned]}).choices[0].message.refusal
 
-    monkeypatch.setattr(reply_check, "breach", lambda *_: "stop")
+    monkeypatch.setattr(reply_check, "breach", lambda *_, **__: "stop")
     assert refusal() == (
         "No reply could be certified: the validator refuses the reply: it breaks the rule's `stop`."
     )
