@@ -144,6 +144,8 @@ class LiteLLM(OpenAIChat):
 class Instructor:
     """It gives only typed replies. Its stream is of partial ones, and its call is one too."""
 
+    streams = "Ada Lovelace, 36"
+
     def __init__(self, model):
         import instructor
 
@@ -153,11 +155,10 @@ class Instructor:
         return self.client.create(model=self.model, response_model=kind, messages=messages)
 
     def streamed(self):
-        messages = user("Extract the city: Ada Lovelace once went to Paris.")
-        parts = self.client.create_partial(
-            model=self.model, response_model=Place, messages=messages
+        *_, person = self.client.create_partial(
+            model=self.model, response_model=Person, messages=user(FACTS)
         )
-        return [list(parts)[-1].city]
+        return [f"{person.name}, {person.age}"]
 
     def structured(self):
         return self.create(Person, user(FACTS))
@@ -196,7 +197,7 @@ class PydanticAI:
 
 def streamed(client):
     text = "".join(filter(None, client.streamed()))
-    return "Paris" in text, text
+    return getattr(client, "streams", "Paris") in text, text
 
 
 def structured(client):
