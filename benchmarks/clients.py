@@ -4,7 +4,7 @@
     replaycert serve --token-file token --model ibm-granite/granite-4.0-350m
     python benchmarks/clients.py http://127.0.0.1:8765/v1 token [CLIENT ...]
 
-It does not import ReplayCert, so those libraries can have an environment of their own.
+Wait for /readyz first. It does not import ReplayCert, so the libraries can be installed apart.
 Each takes a streamed turn, a structured reply, and a tool loop of a call and then an answer.
 """
 
