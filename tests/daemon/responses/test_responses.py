@@ -92,13 +92,15 @@ def test_a_response_is_the_reply_that_chat_gives(http, client, model, ask):
     assert (events[0].type, events[-1].type) == ("response.created", "response.incomplete")
 
 
-def test_a_sampled_response_has_logprobs_and_names_what_it_ignored(client, ask):
+def test_a_sampled_response_has_logprobs_and_names_what_it_ignored(http, client, ask):
     ask |= {"temperature": 1, "max_output_tokens": 4, "extra_body": {"seed": 3}}
     include, reasoning = ["message.output_text.logprobs"], {"effort": "low", "summary": "auto"}
     response = client.responses.create(**ask, include=include, reasoning=reasoning)
     [part] = response.output[0].content
-    spelt = b"".join(bytes(each.bytes) for each in part.logprobs)
-    assert spelt.decode(errors="replace").strip() == part.text.strip()
+    run = logged(http, response)
+    reply = run.reply(run.trials[-1])
+    assert [bytes(each.bytes) for each in part.logprobs] == [each.spelling for each in reply.tokens]
+    assert tuple(each.logprob for each in part.logprobs) == reply.logprobs
     assert response.replaycert["seed"] == 3
     assert set(response.replaycert["ignored"]) == {"reasoning.effort", "reasoning.summary"}
 
