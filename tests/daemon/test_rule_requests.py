@@ -191,7 +191,7 @@ def test_a_proof_withholds_a_segment_that_was_never_released(reason, http, clien
                 http.dispatcher.find(run_id).abandon()
         judge(audit, segment, obey)
 
-    def refuse_the_second(subject, obey, action, reply):
+    def refuse_the_second(subject, obey, action, reply, judged):
         return Refusal("validator", "it is wrong") if len(reply.tokens) > 16 else None
 
     monkeypatch.setattr(run_audit.RunAudit, "_judge_segment", end_at_the_second)
