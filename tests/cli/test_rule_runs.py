@@ -79,6 +79,19 @@ def test_options_complete_a_rule_file(cli, asking, tmp_path):
     assert (rule["never"], rule["max_tokens"], rule["max_energy"]) == (["zzz", "qq"], 2, 1)
 
 
+def test_a_sampled_run_shows_its_settings_and_the_seed_that_was_drawn(cli, asking, tmp_path):
+    short = *asking, "--never", "zzz", "--max-tokens", 2
+    assert "sampling" not in cli("run", *short).out
+    done = cli("run", *short, "--temperature", 0.8, "--top-k", 3)
+    [run_id] = [line.split()[1] for line in lines_of(done) if line.startswith("run ")]
+    seed = cli("log", "show", run_id, "--json").json["cell"]["sampling"]["seed"]
+    settings = f"temperature 0.8, top_k 3, seed {seed}"
+    assert f"sampling {settings}" in lines_of(done)
+    assert f"sampling {settings}" in lines_of(cli("log", "show", run_id))
+    cli("log", "report", "--out", tmp_path / "page.html")
+    assert settings in (tmp_path / "page.html").read_text()
+
+
 def test_words_and_push_are_options_too(cli, asking):
     done = cli("run", *asking, "--never-word", "gre", "--max-push", 0, "--max-tokens", 1, "--json")
     rule = done.json["rule"]

@@ -10,6 +10,7 @@ from replaycert.certs.misses import AT_A_LIMIT
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import marked_reply, steered_steps
+from replaycert.reading.wording import settings_of
 from replaycert.terminal.output import (
     EXIT_CODES,
     FAILED,
@@ -100,6 +101,8 @@ def _facts(outcome: Outcome) -> dict[str, str]:
         facts["energy"] = _energy(outcome, outcome.action)
     utility = protocol.utility if outcome.rule is None else "rule"
     facts["protocol"] = printable(f"{protocol.name} ({utility})")
+    if settings := settings_of(outcome.sampling):
+        facts["sampling"] = settings
     facts["run"] = outcome.run_id
     return facts
 

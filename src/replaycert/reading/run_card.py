@@ -8,7 +8,14 @@ from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
-from replaycert.reading.wording import STATUSES, Turn, demands_of, turns_of, why_not_committed
+from replaycert.reading.wording import (
+    STATUSES,
+    Turn,
+    demands_of,
+    settings_of,
+    turns_of,
+    why_not_committed,
+)
 from replaycert.wire.v3 import ENERGY_TOKENS
 
 MOST_TURNS = 24
@@ -122,6 +129,7 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
         "policy": terms.policy and f"{terms.policy.name} ({terms.policy.digest.hex()[:16]})",
         "study": row.study,
         "model": terms.model.name,
+        "sampling": settings_of(cell.sampling) if cell else None,
         "protocol": terms.protocol.name + (f", laxer than standard: {laxer}" if laxer else ""),
     }
     return {name: clipped(fact, LINE_CHARACTERS) for name, fact in facts.items() if fact}

@@ -4,11 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import asdict
+
 from replaycert.audit.checks import CHECKS
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Message
 from replaycert.certs.entries import Verdict
 from replaycert.certs.reasons import SENTENCES
+from replaycert.certs.sampling import Sampling
 from replaycert.rules.rule import Rule
 from replaycert.wire.v2 import MAX_RULE_STRINGS
 
@@ -42,6 +45,15 @@ REASONS = {
 class Turn(NamedTuple):
     speaker: str
     text: str
+
+
+def settings_of(sampling: Sampling | None) -> str:
+    """Those that differ from greedy decoding's, with the seed. It is empty if none does."""
+    if sampling is None or sampling.is_greedy:
+        return ""
+    usual = asdict(Sampling())
+    given = asdict(sampling).items()
+    return ", ".join(f"{name} {value}" for name, value in given if value != usual[name])
 
 
 def turns_of(cell: Cell) -> list[Turn]:
