@@ -159,6 +159,13 @@ def test_the_items_of_one_turn_are_one_message():
     assert messages[1].reasoning_content == "Hm."
 
 
+def test_what_asks_for_nothing_is_as_in_chat():
+    turns = [SKY, {"role": "assistant", "content": None}, SKY]
+    chat = read_response_request({"input": turns, "max_output_tokens": -1, "n": 1}).chat
+    assert (chat.max_tokens, chat.n) == (None, 1)
+    assert [each.text for each in chat.messages] == [SKY["content"], "", SKY["content"]]
+
+
 def test_only_the_allowed_tools_are_offered():
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [OFF]}
     chat = read_response_request({"input": "Go.", "tools": [ON, OFF], "tool_choice": allowed}).chat
@@ -178,6 +185,7 @@ def test_only_the_allowed_tools_are_offered():
         ({"input": [SKY | {"content": [{"type": "input_image"}]}]}, "input", "input_image"),
         ({"input": [SKY | {"content": [{"type": "input_text"}]}]}, "input", "lacks its `text`"),
         ({"input": [7]}, None, "$.input[0]"),
+        ({"input": [SKY | {"content": None}]}, None, "content"),
         ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
         ({"tools": [{"type": "function", "function": OFF}]}, "tools", "no `name`"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),

@@ -18,7 +18,7 @@ class MessageInput(Struct, tag="message"):
     """Its `type` may be left out."""
 
     role: Label
-    content: Parts
+    content: Parts | None
 
 
 class CallInput(Struct, tag="function_call"):
@@ -62,9 +62,10 @@ def messages_of(items: Sequence[InputItem]) -> list[JsonObject]:
     for item in items:
         match item:
             case MessageInput("assistant", content):
-                _add_text(_turn(messages), "content", _text(content))
+                _add_text(_turn(messages), "content", _text(content or ""))
             case MessageInput(role, content):
-                messages.append({"role": role, "content": _text(content)})
+                text = None if content is None else _text(content)
+                messages.append({"role": role, "content": text})
             case CallInput(call_id, name, arguments):
                 call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
                 _turn(messages).setdefault("tool_calls", []).append(call)

@@ -36,6 +36,7 @@ NOT_HONOURED = {
     "logprobs": "on this route it is asked for in `include`",
 }
 """Each is refused unless it is empty or false."""
+ASKING_FOR_NOTHING = {"max_output_tokens": -1, "n": 1}
 WITHOUT_EFFECT = "client_metadata", "max_tool_calls", "stream_options", "truncation"
 NAMES_HERE = {
     "messages": "input",
@@ -86,6 +87,9 @@ class Asked(NamedTuple):
 
 def read_response_request(body: JsonObject) -> Asked:
     fields = {name: value for name, value in body.items() if value is not None}
+    for name, value in ASKING_FOR_NOTHING.items():
+        if fields.get(name) == value:
+            del fields[name]
     for name, why in NOT_HONOURED.items():
         if fields.pop(name, None):
             raise BadField(name, f"cannot be honoured: {why}")
