@@ -122,7 +122,8 @@ def _refusal_of_calls(rule: Rule, text: str) -> Refusal | None:
         if not arguments.startswith("{") or _breach_in_json(schema, arguments, is_exact=True):
             reason, cause = refusal_of(Rule(json_schema=schema), arguments, "json_schema")
             return Refusal(reason, f"in a call to `{name}`, {cause}")
-        if reader.format.parameters is None and rule.banned_in(arguments):  # by an escape
+        values = [text[start:end] for _, start, end in span.arguments] or [arguments]
+        if any(map(rule.banned_in, values)):  # each by itself, so that its escapes are read
             return Refusal("validator", f"a call to `{name}` breaks a ban")
     return None
 

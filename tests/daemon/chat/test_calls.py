@@ -261,6 +261,14 @@ def test_no_escape_hides_a_ban_in_a_call():
     assert breach(rule_of("hermes", never_words=["Paris"]), text) == "calls"
 
 
+def test_no_escape_hides_a_ban_in_an_argument_that_is_given_by_itself():
+    calls = Calls(tools={"go": {"type": "object"}}, format=format_of(CALLING["qwen_xml"]))
+    text = xml("go", {"via": ["Paris"]}).replace("Par", "P\\u0061r")
+    assert split(Rule(calls=calls), [text]) == ("", [("go", {"via": ["Paris"]})])
+    assert breach(Rule(calls=calls), text) is None
+    assert breach(Rule(calls=calls, never_words=["Paris"]), text) == "calls"
+
+
 def test_a_template_that_prints_no_calls_has_no_format():
     assert format_of(PLAIN) is None
 
