@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
-from replaycert import BadInput, Cell, Runtime, verify_log
+from replaycert import BadInput, Cell, Runtime, Sampling, verify_log
 from replaycert.abi.action import Action
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.reply_check import why_refused
@@ -127,6 +127,23 @@ def test_a_reply_may_run_out_of_tokens_while_it_thinks(thinker):
     assert (formed.status, formed.reason, formed.text) == ("abstained", "length", None)
 
 
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        (asked(one_of=["no"], max_tokens=4), "length"),
+        (asked(one_of=["[1,2]", "[1,3]"], never=["2"]), "push"),  # which is infinite
+    ],
+)
+def test_both_verifiers_agree_that_no_choice_could_follow_the_thought(
+    thinker, tmp_path, cell, reason
+):
+    outcome = thinker.run(cell)
+    assert (outcome.status, outcome.reason) == ("abstained", reason)
+    key = exported(thinker._ledger.store.folder, tmp_path / "export")
+    assert verify_log(tmp_path / "export", key=key).status == "verified"
+    assert second_verifier.verify(tmp_path / "export", key)
+
+
 def test_reasoning_is_released_in_segments_and_a_form_is_not(thinker, monkeypatch):
     monkeypatch.setattr("replaycert.engine.segments.TOKENS", 1)
     *earlier, last = pieces_of(thinker, thinker.run(asked(json_schema=LIST)))
@@ -134,6 +151,15 @@ def test_reasoning_is_released_in_segments_and_a_form_is_not(thinker, monkeypatc
         (word, "") for word in (" grey", " owl", " of", " the")
     ]
     assert last == (" north", "[1,2]")
+
+
+def test_a_write_that_later_words_show_to_garble_abstains_and_does_not_fail_closed(tmp_path):
+    cell = asked(begun="[7,", never_words=["think", "1,"], max_push=30, max_tokens=12)
+    cell = replace(cell, sampling=Sampling(temperature=1.5, min_p=0.1, seed=119))
+    model = save_thinker(tmp_path / "model")
+    with Runtime(model, store=tmp_path / "store", protocol=ROOMY) as runtime:
+        for outcome in runtime.run(cell), runtime.certify(cell):
+            assert (outcome.status, outcome.reason) == ("abstained", "push")
 
 
 def test_both_verifiers_and_a_replay_agree(thinker, tmp_path):

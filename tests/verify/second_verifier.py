@@ -221,17 +221,23 @@ def decode(data):
         record = msgpack.unpackb(data)
     except ValueError:
         raise Refused("encoding") from None
-    require("encoding", is_plain(record) and msgpack.packb(record) == data)
+    pushes = "push", "pushes", "needed_push", "carried_push"
+    require("encoding", is_plain(record, pushes) and msgpack.packb(record) == data)
     return record
 
 
-def is_plain(value):
+def is_plain(value, pushes=(), is_a_push=False):
+    """A float under one of the keys `pushes` may be infinite."""
     if isinstance(value, dict):
-        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+        return all(
+            isinstance(key, str)
+            and is_plain(item, () if key in JSON_OBJECTS else pushes, key in pushes)
+            for key, item in value.items()
+        )
     if isinstance(value, list):
-        return all(map(is_plain, value))
+        return all(is_plain(item, pushes, is_a_push) for item in value)
     if isinstance(value, float):
-        return math.isfinite(value)
+        return math.isfinite(value) or (is_a_push and value > 0)
     return value is None or isinstance(value, int | str | bytes)
 
 
@@ -498,6 +504,7 @@ class Run:
         elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder", "decoded"):
             rule, said = self.subject["cell"]["rule"], [t["spelling"] for t in reply["tokens"]]
             is_formed = can_cut(rule) or has_call(self.subject, b"".join(said))
+            is_formed = is_formed or (rule["one_of"] is not None and not is_planned(self.subject))
             is_too_long = reply["ending"] == "limit" and is_formed
             refusal = "length" if is_too_long else None
         if refusal:
@@ -920,6 +927,13 @@ def keeps_its_schema(rule, name, arguments):
         return any(keeps(of_the_tool, text, "") and not repeats_a_key(text) for text in texts)
     except ValueError:
         return False
+
+
+def is_planned(subject):
+    sampling = subject["cell"]["sampling"] or {}
+    keys = "temperature", "presence_penalty", "frequency_penalty"
+    is_greedy = not any(map(sampling.get, keys)) and sampling.get("repetition_penalty", 1) == 1
+    return is_greedy and not subject["thought"]
 
 
 def given_text(public, subject, reply):

@@ -88,7 +88,9 @@ def _has_call(subject: Subject, reply: Reply) -> bool:
 
 def does_not_fit(subject: Subject, reply: Reply) -> bool:
     """Whether the reply kept its form at every step, and a limit came before its end."""
-    return reply.ending == "limit" and (can_cut(subject.rule) or _has_call(subject, reply))
+    if reply.ending != "limit" or subject.is_planned:  # a plan may yet spell its string shorter
+        return False
+    return subject.rule.form is not None or _has_call(subject, reply)
 
 
 def why_refused(

@@ -174,6 +174,13 @@ class Subject(Record, frozen=True):
     def parts_of(self, text: str) -> Parts:
         return self.thought.split(text) if self.thought else Parts("", text)
 
+    @property
+    def is_planned(self) -> bool:
+        """Whether a string of `one_of` is chosen whole, and not token by token."""
+        sampling = self.cell.sampling
+        is_greedy = sampling is None or sampling.is_greedy
+        return self.rule.one_of is not None and self.thought is None and is_greedy
+
     def is_thinking(self, reply: Reply) -> bool:
         """Whether it has come no further than its thought."""
         return self.thought is not None and self.thought.is_open_after(self.said_by(reply))

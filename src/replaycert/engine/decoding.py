@@ -31,6 +31,7 @@ from replaycert.engine.unwritten import Unwritten
 from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
+from replaycert.rules.stand_ins import is_settled
 from replaycert.wire.v1 import Ids
 
 FREE_ROWS = 8
@@ -69,8 +70,7 @@ class Decoding:
         self._substitution = Substitution(cursor, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
         self._logprobs: list[Logprobs] = []
-        self.is_planned = cursor.grammar.is_a_choice and state.sampler.is_greedy
-        """Whether a string of `one_of` is chosen whole, and not token by token."""
+        self.is_planned = subject.is_planned
 
     @property
     def is_stuck(self) -> bool:
@@ -150,6 +150,17 @@ class Decoding:
         best = int(self.unwritten.at(step).argmax())
         says_a_ban = cursor.allowed(step)[best] and cursor.is_banned(step, best)
         return math.inf if says_a_ban else self._push_of_a_choice
+
+    def keeps_its_push(self, start: int, stop: int) -> bool:
+        """Whether these steps do, and the words to come could show none of them to garble."""
+        cursor, most = self.cursor, self.subject.rule.most_push
+        written = [step for step in range(start, stop) if step in self.writes]
+        moved = [step for step in written if self._steered[step].displaced != cursor.ids[step]]
+        if moved and cursor.grammar.banned and not self.has_ended:
+            since = cursor.said(self.clear)[len(cursor.said(moved[-1])) :]
+            if not is_settled(since):
+                return False
+        return all(self._push(step) <= most for step in written)
 
     def resists_forced_text(self, step: int) -> bool:
         """Whether this step's token is forced and follows a write, so that more may well miss."""

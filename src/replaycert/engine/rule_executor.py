@@ -70,7 +70,7 @@ class RuleExecutor(Executor):
             end = (
                 segment_end(decoding.cursor, self._closed, decoding.clear) if in_segments else None
             )
-            if end:
+            if end and decoding.keeps_its_push(self._closed, end):  # or a later trial abstains
                 if decoding.final and self.releases:
                     yield self._see(self._segment(decoding.final, end, before))
                 self._closed, before = end, self._before()
