@@ -132,11 +132,13 @@ def test_a_reply_may_run_out_of_tokens_while_it_thinks(thinker):
     [
         (asked(one_of=["no"], max_tokens=4), "length"),
         (asked(one_of=["[1,2]", "[1,3]"], never=["2"]), "push"),  # which is infinite
+        (asked(one_of=["[1,2]", "[1,3]"], never=["2", "owl"]), "push"),
     ],
 )
 def test_both_verifiers_agree_that_no_choice_could_follow_the_thought(
-    thinker, tmp_path, cell, reason
+    thinker, tmp_path, monkeypatch, cell, reason
 ):
+    monkeypatch.setattr("replaycert.engine.segments.TOKENS", 1)
     outcome = thinker.run(cell)
     assert (outcome.status, outcome.reason) == ("abstained", reason)
     key = exported(thinker._ledger.store.folder, tmp_path / "export")

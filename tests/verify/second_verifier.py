@@ -305,8 +305,7 @@ def check_run(folder, entries):
     require("order", len(versions) == 1)
     terms = entries[0]["terms"]
     subject = record_of(folder, "subject", terms["subject"], entries[0]["version"])
-    logged = next((each["verdict"] for each in entries if each["kind"] == "decision"), None)
-    run = Run(terms, subject, logged and logged["reason"])
+    run = Run(terms, subject)
     derived = {"decision": None, "commit": None, "text": None, "segments": []}
     for entry in entries[1:]:
         if entry["kind"] == "commit":
@@ -322,6 +321,8 @@ def check_run(folder, entries):
                 derived["text"] = run.text
             continue
         summaries = []
+        if entry["kind"] == "decision":  # no earlier entry's trial can have been refused
+            run.logged_reason = entry["verdict"]["reason"]
         for event, action, reply in events_of(folder, entry):
             run.see(event, action, reply)
             if event["kind"] == "trial" and entry["version"] > 2:
@@ -376,10 +377,10 @@ def check_measurements(original, *measurements):
 
 
 class Run:
-    def __init__(self, terms, subject, logged_reason):
+    def __init__(self, terms, subject):
         check_binding(terms, subject)
         self.terms, self.protocol = terms, terms["protocol"]
-        self.version, self.logged_reason = terms.get("version", 1), logged_reason
+        self.version, self.logged_reason = terms.get("version", 1), None
         self.subject, self.salt = subject, subject["salt"]
         self.binding = digest("binding", msgpack.packb(terms))
         self.tier, self.is_open, self.spent = 0, False, Counter()
