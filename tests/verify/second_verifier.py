@@ -73,7 +73,7 @@ scores unsteered reordered zero_differences leads ending fired
 | | before_key after_key after_value
 | name digest
 | salt policy
-| name fallback rule
+| name fallback rule | system append
 | id type function
 | name arguments
 | digest ending steered energy largest_write | push

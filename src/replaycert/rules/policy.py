@@ -18,6 +18,10 @@ class Policy(Record, frozen=True, kw_only=True):
     fallback: str | None = None
     """What the chat route says after an abstention. It is the operator's text, not the model's."""
     rule: Rule
+    system: str | None = None
+    """A system prompt that goes before the caller's."""
+    append: str | None = None
+    """The operator's text, which follows each reply but a form or a call."""
 
     def check(self) -> None:
         self.rule.check()

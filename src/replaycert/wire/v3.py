@@ -68,6 +68,8 @@ class Rule(v2.Rule, frozen=True):
 
 class Policy(v2.Policy, frozen=True):
     rule: Rule
+    system: str | None
+    append: str | None
 
 
 class SaltedPolicy(v2.SaltedPolicy, frozen=True):
