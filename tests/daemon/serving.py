@@ -79,6 +79,7 @@ def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, key_file
         try:
             http = connect(daemon.url)
             http.service, http.dispatcher, http.intake = service, daemon.dispatcher, daemon.intake
+            http.operator = daemon.operator
             yield http
             http.close()
         finally:

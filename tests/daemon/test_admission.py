@@ -85,9 +85,9 @@ def test_runs_of_one_request_are_all_admitted_or_none(model, store):
     with in_thread(model, store, queue=3) as http:
         http.post("/v1/run", json=ENDLESS, headers={"Prefer": "respond-async"})
         with pytest.raises(Full):
-            http.intake.certify_together([ask] * 3, time.monotonic())
+            http.intake.certify_together([ask] * 3, time.monotonic(), http.operator)
         assert len(http.intake.store.ids()) == 1
-        for work in http.intake.certify_together([ask] * 2, time.monotonic()):
+        for work in http.intake.certify_together([ask] * 2, time.monotonic(), http.operator):
             assert work.result.result(60).status == "committed"
 
 

@@ -24,7 +24,9 @@ def http(model, tmp_path_factory):
 
 
 def pending(http, key=None, **fields):
-    submit = partial(http.intake.certify, CertifyAndCommit(**fields), key, time.monotonic())
+    submit = partial(
+        http.intake.certify, CertifyAndCommit(**fields), key, time.monotonic(), http.operator
+    )
     return PendingOutcome(http.intake, submit)
 
 

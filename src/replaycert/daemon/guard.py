@@ -8,6 +8,7 @@ from fastapi import Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import Refusal, refusal_of
 from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
@@ -18,7 +19,10 @@ HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, token: str, operator: Caller, settings: Settings, metrics: Metrics
+    ) -> None:
+        self._operator = operator
         self._app, self._token, self._metrics = app, token.encode(), metrics
         names = *LOOPBACK_NAMES, settings.host, *settings.allowed_hosts
         self._hosts = {name.lower() for name in names}
@@ -79,6 +83,7 @@ class Guard:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         is_right = hmac.compare_digest(token.strip().encode(), self._token)
         if scheme.lower() == "bearer" and is_right:
+            request.state.caller = self._operator
             return None
         return Refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 

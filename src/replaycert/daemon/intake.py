@@ -22,6 +22,7 @@ from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.sampling import Sampling
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import Deadline, QueuedRequest
 from replaycert.daemon.settings import Settings
@@ -49,6 +50,7 @@ class OpenElsewhere(NamedTuple):
     more: int | None
     deadline: Deadline
     segments: int
+    caller: Caller
 
 
 class _Prepared(NamedTuple):
@@ -77,7 +79,6 @@ class Intake:
         dispatcher: Dispatcher,
         settings: Settings,
         protocols: Sequence[Protocol],
-        policy: Policy | None,
     ) -> None:
         """The first protocol is for requests that name none."""
         self.store, self.queue = service.ledger.store, settings.queue
@@ -90,22 +91,24 @@ class Intake:
             if protocol.layers and len(protocol.layers) != PORTS:  # it can serve only rules
                 cell = Cell.parse({"prompt": "a", "rule": {"one_of": ["a"], "max_tokens": 4}})
             service.make_request(cell, protocol)
-        self.policy = policy
-        self._salted_policy = service.salted(policy, protocols[0]) if policy else None
         self._lock = threading.Lock()
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
     def certify(
-        self, asked: Certify, key: str | None, arrived: float, is_chat: bool = False
+        self, asked: Certify, key: str | None, arrived: float, caller: Caller, is_chat: bool = False
     ) -> Work:
         """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
-        return self.certify_together([(asked, key)], arrived, is_chat)[0]
+        return self.certify_together([(asked, key)], arrived, caller, is_chat)[0]
 
     def certify_together(
-        self, asks: Sequence[tuple[Certify, str | None]], arrived: float, is_chat: bool = False
+        self,
+        asks: Sequence[tuple[Certify, str | None]],
+        arrived: float,
+        caller: Caller,
+        is_chat: bool = False,
     ) -> list[Work]:
         """Each has its own key, if any. Those that need a new run are all admitted, or none is."""
-        prepared = [self._prepare(asked, key, arrived, is_chat) for asked, key in asks]
+        prepared = [self._prepare(asked, key, arrived, caller, is_chat) for asked, key in asks]
         with self._lock:
             works: list[Work] = []
             new: list[QueuedRequest] = []
@@ -122,13 +125,13 @@ class Intake:
                     new.append(queued)
                     works.append(queued)
                 else:
-                    works.append(self._repeat(earlier, each.more, each.deadline))
+                    works.append(self._repeat(earlier, each.more, each.deadline, caller))
             if new:
                 self._dispatcher.submit(*new)
             return works
 
     def _prepare(
-        self, asked: Certify, key: str | None, arrived: float, is_chat: bool
+        self, asked: Certify, key: str | None, arrived: float, caller: Caller, is_chat: bool
     ) -> Work | _Prepared:
         deadline = self._deadline_from(arrived, asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
@@ -139,12 +142,12 @@ class Intake:
             salt = self._derive("chat salt" if is_chat else "salt", key, Raw(asked.stored()))
         earlier = self._earlier(key, salt, more)
         if not isinstance(earlier, str):
-            return self._repeat(earlier, more, deadline)
+            return self._repeat(earlier, more, deadline, caller)
         with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
-            protocol, cell = self._protocol(asked), self._under_policy(asked.cell)
+            protocol, cell = self._protocol(asked), _under_policy(asked.cell, caller.policy)
             request = self._service.make_request(
-                cell, protocol, action, first, salt, more, self._salted_policy, is_chat
+                cell, protocol, action, first, salt, more, caller.salted_policy, is_chat
             )
         if request.subject.rows > self._settings.max_rows:
             raise BadInput(
@@ -166,9 +169,11 @@ class Intake:
         deadline = work.deadline.renewed() if len(run.segments) > work.segments else work.deadline
         if run.verdict is None and deadline.seconds_left < 0:
             raise Unavailable(f"the deadline passed while another daemon had the run {run.id}")
-        return None if run.verdict == INTERRUPTED else self._repeat(run, work.more, deadline)
+        if run.verdict == INTERRUPTED:
+            return None
+        return self._repeat(run, work.more, deadline, work.caller)
 
-    def commit(self, asked: Commit, key: str | None) -> QueuedRequest | Outcome:
+    def commit(self, asked: Commit, key: str | None, caller: Caller) -> QueuedRequest | Outcome:
         run = self.find(asked.run_id)
         check_more_after(run.terms, asked.more)
         if key is not None:
@@ -181,7 +186,7 @@ class Intake:
                     raise BadInput(KEY_REUSED)
                 if len(self._commit_keys) > COMMIT_KEYS_KEPT:
                     self._commit_keys.popitem(last=False)
-        return self._again(run, asked.more)
+        return self._again(run, asked.more, caller)
 
     def find(self, run_id: str) -> StoredRun:
         return StoredRun.of(self.store, self.id_of(run_id))
@@ -205,23 +210,17 @@ class Intake:
         return Deadline(arrived + seconds, seconds, arrived + self._settings.max_deadline)
 
     def _repeat(
-        self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline
+        self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline, caller: Caller
     ) -> Work:
         if isinstance(first, QueuedRequest):
             return first
         if first.verdict is None:
-            self._require_bound(first)
-            return OpenElsewhere(first.id, more, deadline, len(first.segments))
-        return self._again(first, more)
+            _require_bound(first, caller)
+            return OpenElsewhere(first.id, more, deadline, len(first.segments), caller)
+        return self._again(first, more, caller)
 
-    def _require_bound(self, run: StoredRun) -> None:
-        if self._salted_policy and run.terms.policy != self._salted_policy.terms:
-            raise BadInput(
-                f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
-            )
-
-    def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
-        self._require_bound(run)
+    def _again(self, run: StoredRun, more: int | None, caller: Caller) -> QueuedRequest | Outcome:
+        _require_bound(run, caller)
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         if more is None or run.verdict.status != "certified":
@@ -269,13 +268,6 @@ class Intake:
             self._service.ledger.recover()
         return StoredRun.of(self.store, run_id)
 
-    def _under_policy(self, cell: Cell) -> Cell:
-        """A bare prompt takes the policy's rule. A target is held to it when its run is made."""
-        if self.policy is None or cell.target or cell.candidates:
-            return cell
-        rule = self.policy.tightened_by(cell.rule) if cell.rule else self.policy.rule
-        return replace(cell, rule=rule)
-
     def _run_id(self, key: str, attempt: int) -> str:
         return self._derive("run", key, attempt)[:16].hex()
 
@@ -288,6 +280,21 @@ class Intake:
         if protocol is None:
             raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
         return protocol.for_least_energy() if asked.least_energy else protocol
+
+
+def _under_policy(cell: Cell, policy: Policy | None) -> Cell:
+    """A bare prompt takes the policy's rule. A target is held to it when its run is made."""
+    if policy is None or cell.target or cell.candidates:
+        return cell
+    rule = policy.tightened_by(cell.rule) if cell.rule else policy.rule
+    return replace(cell, rule=rule)
+
+
+def _require_bound(run: StoredRun, caller: Caller) -> None:
+    if caller.salted_policy and run.terms.policy != caller.salted_policy.terms:
+        raise BadInput(
+            f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
+        )
 
 
 def _action(asked: Certify, field: str) -> Action | None:

@@ -35,6 +35,7 @@ from replaycert.client.messages import (
 )
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.dispatcher import Dispatcher
@@ -99,22 +100,28 @@ def _work(intake: Intake) -> APIRouter:
         return as_json(Running(run_id=found), 202, headers)
 
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
-    async def certify(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
+    async def certify(
+        request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
+    ) -> Response:
         """Search for an action, or check one. No text is released."""
         asked = await read_body(request, Certify)
-        return await answer(request, partial(intake.certify, asked, key, time.monotonic()), prefer)
+        submit = partial(intake.certify, asked, key, time.monotonic(), caller)
+        return await answer(request, submit, prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
-    async def run(request: Request, key: Key = None, prefer: Prefer = "") -> Response:
+    async def run(
+        request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
+    ) -> Response:
         """Certify, and commit if that gives a certificate."""
         asked = await read_body(request, CertifyAndCommit)
-        return await answer(request, partial(intake.certify, asked, key, time.monotonic()), prefer)
+        submit = partial(intake.certify, asked, key, time.monotonic(), caller)
+        return await answer(request, submit, prefer)
 
     @router.post("/commit", responses=POSTED | fails(404, 409), openapi_extra=takes(Commit))
-    async def commit(request: Request, key: Key = None) -> Response:
+    async def commit(request: Request, caller: Calling, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
         asked = await read_body(request, Commit)
-        return await answer(request, partial(intake.commit, asked, key))
+        return await answer(request, partial(intake.commit, asked, key, caller))
 
     return router
 

@@ -10,6 +10,7 @@ import uvicorn
 
 from replaycert.certs.protocol import Protocol
 from replaycert.daemon.bodies import BodyBudget
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.connections import ACCEPTED_AT_ONCE, connection_type
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.guard import Guard
@@ -39,10 +40,12 @@ class Daemon(uvicorn.Server):
     ) -> None:
         metrics = Metrics()
         self.dispatcher = Dispatcher(service, settings, metrics)
-        self.intake = intake = Intake(service, self.dispatcher, settings, protocols, policy)
+        self.intake = intake = Intake(service, self.dispatcher, settings, protocols)
+        salted = service.salted(policy, protocols[0]) if policy else None
+        self.operator = Caller(salted_policy=salted)
         app = make_app(service, intake, self.dispatcher, metrics)
         app.state.bodies = BodyBudget(min(settings.queue, MAX_LARGE_BODIES))
-        app.add_middleware(Guard, token, settings, metrics)
+        app.add_middleware(Guard, token, self.operator, settings, metrics)
         super().__init__(
             uvicorn.Config(
                 app,

@@ -14,6 +14,7 @@ from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.store import Store
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.client.messages import Certify
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.intake import Intake, OpenElsewhere, Work
 from replaycert.daemon.queued_request import QueuedRequest
@@ -39,12 +40,16 @@ class PendingOutcome:
 
     @classmethod
     def together(
-        cls, intake: Intake, asks: Sequence[tuple[Certify, str | None]], arrived: float
+        cls,
+        intake: Intake,
+        asks: Sequence[tuple[Certify, str | None]],
+        arrived: float,
+        caller: Caller,
     ) -> list["PendingOutcome"]:
         """The runs of one chat request, each with its own key. All are admitted, or none is."""
-        works = intake.certify_together(asks, arrived, is_chat=True)
+        works = intake.certify_together(asks, arrived, caller, is_chat=True)
         return [
-            cls(intake, partial(intake.certify, asked, key, arrived, is_chat=True), work)
+            cls(intake, partial(intake.certify, asked, key, arrived, caller, is_chat=True), work)
             for (asked, key), work in zip(asks, works, strict=True)
         ]
 

@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from replaycert.daemon.bodies import as_json
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.events import Ended, Event, WholeReply
 from replaycert.daemon.chat.replies import PendingReply, Replies
 from replaycert.daemon.chat.request import ChatRequest
@@ -46,13 +47,14 @@ def server_sent(document: object, name: str | None = None) -> bytes:
 async def deliver(
     http: Request,
     replies: Replies,
+    caller: Caller,
     request: ChatRequest,
     ignored: list[str],
     key: str | None,
     writer: Writer,
 ) -> Response:
     """Submit the request and answer it. `ignored` names its fields that have no effect."""
-    pending = await run_in_threadpool(replies.submit, request, ignored, key)
+    pending = await run_in_threadpool(replies.submit, request, ignored, key, caller)
     feed = Feed(pending, outlives_client=key is not None)  # so that a retry can get the answer
     try:
         if not request.stream:

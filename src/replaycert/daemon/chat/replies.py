@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.client.messages import CertifyAndCommit
+from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.call_splitter import CallSplitter
 from replaycert.daemon.chat.endings import ending_of, require_answer
 from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
@@ -21,6 +22,7 @@ from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput
+from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.runtime.service import Service
 
@@ -35,7 +37,7 @@ class Replies:
         self._template_takes = TemplateTakes.of(service.prompt_text)
 
     def submit(
-        self, request: ChatRequest, ignored: list[str], key: str | None
+        self, request: ChatRequest, ignored: list[str], key: str | None, caller: Caller
     ) -> list["PendingReply"]:
         """One for each choice. It raises what is known at once. Call it in a thread."""
         arrived, intake = time.monotonic(), self.intake
@@ -47,16 +49,16 @@ class Replies:
         if request.n > intake.queue:
             raise BadField("n", f"is at most {intake.queue} here, which is the daemon's --queue")
         try:
-            asked = translate(request, intake.policy, self._template_takes)
-            runs = self._submit_each(asked, request.n, key, arrived)
+            asked = translate(request, caller.policy, self._template_takes)
+            runs = self._submit_each(asked, request.n, key, arrived, caller)
         except BadInput as error:
-            if self._is_about_bad_words(str(error)):
+            if _is_about_bad_words(str(error), caller.policy):
                 raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
             raise
-        return [PendingReply(intake, run, request, asked.rule, ignored) for run in runs]
+        return [PendingReply(intake, caller, run, request, asked.rule, ignored) for run in runs]
 
     def _submit_each(
-        self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float
+        self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float, caller: Caller
     ) -> list[PendingOutcome]:
         intake, sampling = self.intake, asked.sampling
         sampling = sampling and intake.seeded(sampling, key)
@@ -65,25 +67,26 @@ class Replies:
             one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
             # No header holds a newline, so no client's key is that of another's choice.
             asks.append((one, f"{key}\n{choice}" if key is not None and choice else key))
-        return PendingOutcome.together(intake, asks, arrived)
+        return PendingOutcome.together(intake, asks, arrived, caller)
 
-    def _is_about_bad_words(self, message: str) -> bool:
-        """The rule holds them as `never_words`, beside any of the policy's."""
-        policy = self.intake.policy
-        is_policys = policy and any(f"bans {word!r}" in message for word in policy.rule.never_words)
-        return bool(NEVER_WORDS.search(message)) and not is_policys
+
+def _is_about_bad_words(message: str, policy: Policy | None) -> bool:
+    """The rule holds them as `never_words`, beside any of the policy's."""
+    is_policys = policy and any(f"bans {word!r}" in message for word in policy.rule.never_words)
+    return bool(NEVER_WORDS.search(message)) and not is_policys
 
 
 class PendingReply:
     def __init__(
         self,
         intake: Intake,
+        caller: Caller,
         run: PendingOutcome,
         request: ChatRequest,
         rule: Rule | None,
         ignored: list[str],
     ) -> None:
-        self._intake, self._run = intake, run
+        self._intake, self._caller, self._run = intake, caller, run
         self._request, self._ignored = request, ignored
         self._splitter = CallSplitter(rule)
         self._calls = 0
@@ -118,7 +121,7 @@ class PendingReply:
             for event in waiting:
                 yield event
             given, tokens = given + waiting, len(outcome.reply_ids or ())
-        ended = ending_of(outcome, given, tokens, self._intake.policy, self._ignored)
+        ended = ending_of(outcome, given, tokens, self._caller.policy, self._ignored)
         if any(isinstance(each, Reasoning) for each in given):
             count = await run_in_threadpool(self._reasoning_tokens, outcome.run_id, spellings)
             ended = ended._replace(reasoning_tokens=count)
@@ -142,7 +145,7 @@ class PendingReply:
         said += self._read(piece.text)
         if not self._request.logprobs:
             return said
-        policy = self._intake.policy
+        policy = self._caller.policy
         stops = [*self._request.stops, *(policy.rule.stop if policy else ())]
         return _with_logprobs(said, logprobs_in(piece, stops))
 

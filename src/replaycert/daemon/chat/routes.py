@@ -8,6 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.completion import (
     Completion,
     CompletionWriter,
@@ -31,11 +32,13 @@ def chat_router(replies: Replies) -> APIRouter:
         responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
         openapi_extra=takes(ChatRequest),
     )
-    async def chat(http: Request, key: Key = None) -> Response:
+    async def chat(http: Request, caller: Calling, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as the OpenAI API would."""
         body = await read_body(http, dict[str, Any])
         request, ignored = await run_in_threadpool(read_request, body)
-        return await deliver(http, replies, request, ignored, key, CompletionWriter(request))
+        return await deliver(
+            http, replies, caller, request, ignored, key, CompletionWriter(request)
+        )
 
     @router.get("/models", responses=gives(ServedModels))
     async def models() -> Response:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from replaycert.daemon.bodies import Key, read_body
+from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.delivery import EVENTS, deliver
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.request import BadField
@@ -31,13 +32,13 @@ def responses_router(replies: Replies) -> APIRouter:
         responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
         openapi_extra=takes(ResponseRequest),
     )
-    async def respond(http: Request, key: Key = None) -> Response:
+    async def respond(http: Request, caller: Calling, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as OpenAI's Responses API would."""
         body = await read_body(http, dict[str, Any])
         asked = await run_in_threadpool(read_response_request, body)
         writer = ResponseWriter(asked)
         with names_of_this_route():
-            return await deliver(http, replies, asked.chat, asked.ignored, key, writer)
+            return await deliver(http, replies, caller, asked.chat, asked.ignored, key, writer)
 
     @router.api_route("/responses/{rest:path}", methods=["GET", "DELETE"], include_in_schema=False)
     async def stored() -> Response:
