@@ -121,6 +121,6 @@ def test_an_index_that_an_earlier_writer_left_stale_is_built_again(released, cli
     with Runtime(released / "model", store=store) as runtime:
         runtime.run(NEW)
     with closing(Store(store)) as opened:
-        assert opened.has_run_index
+        assert opened.index.has_runs
     assert cli("log", "list", "--store", store, "--json").json["totals"]["runs"] == whole + 1
     assert cli("verify", store).code == 0

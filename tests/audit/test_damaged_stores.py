@@ -38,14 +38,14 @@ def filled(ledger, store, tmp_path):
 
 def all_that_is_read(folder):
     with closing(Store(folder)) as store:
-        ids = [*store.ids(), *store.studies()]
+        ids = [*store.ids(), *store.index.studies()]
         digests = [name for (name,) in store.select("SELECT digest FROM blobs")]
         return (
             [store.select(f"SELECT * FROM {table}") for table in TABLES],
             [(store.ids(each[:6]), store.entries_of(each), store.steps(each)) for each in ids],
             list(map(store.blob, digests)),
-            store.attempts(ID),
-            list(store.open_runs()),
+            store.index.attempts(ID),
+            list(store.index.open_runs()),
         )
 
 

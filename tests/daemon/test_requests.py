@@ -190,7 +190,7 @@ def test_a_run_whose_client_was_told_of_an_error_is_not_committed_later(model, s
         with monkeypatch.context() as patch:
             patch.setattr("replaycert.audit.open_run._close", refuse)
             assert problem(http.post("/v1/run", json=CELL)) == 503
-        until(lambda: not http.service.ledger.store.open_runs())
+        until(lambda: not http.service.ledger.store.index.open_runs())
         until(lambda: not http.dispatcher._unclosed)
     assert verify_log(store).runs == {"certified": 1}
 

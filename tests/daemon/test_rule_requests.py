@@ -187,7 +187,7 @@ def test_a_proof_withholds_a_segment_that_was_never_released(reason, http, clien
     def end_at_the_second(audit, segment, obey):
         segments.add(segment.trial.reply.digest)
         if len(segments) == 2 and reason == "cancelled":
-            for run_id in http.service.ledger.store.open_runs():
+            for run_id in http.service.ledger.store.index.open_runs():
                 http.dispatcher.find(run_id).abandon()
         judge(audit, segment, obey)
 

@@ -122,7 +122,7 @@ def test_a_later_turn_reads_only_what_is_new(http, passes):
 def test_a_search_that_is_cancelled_is_an_error_and_no_refusal(http):
     with ThreadPoolExecutor(1) as pool, together(http, 0):
         answer = pool.submit(chat, http, " cat" * 100)
-        [run_id] = until(http.service.ledger.store.open_runs)
+        [run_id] = until(http.service.ledger.store.index.open_runs)
         http.dispatcher.find(run_id).cancel()
     assert answer.result()["error"]["type"] == "server_error"
 
@@ -158,7 +158,7 @@ def test_doubt_of_the_model_during_a_final_replay_leaves_the_certificate(http, r
 
 def test_a_cancel_stops_a_long_prompt_halfway(http, passes, monkeypatch):
     def cancelling(*arguments):
-        [run_id] = http.service.ledger.store.open_runs()
+        [run_id] = http.service.ledger.store.index.open_runs()
         http.dispatcher.find(run_id).cancel()
         counted(*arguments)
 

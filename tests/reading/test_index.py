@@ -90,22 +90,22 @@ def test_an_old_store_gains_its_index_at_its_next_write(is_damaged, store, cli):
     with closing(Ledger(store)) as ledger:
         later = records.committed(ledger)
     with closing(Store(store)) as opened:
-        assert opened.has_run_index
+        assert opened.index.has_runs
     assert listed(cli, "--steered") == [*earlier[is_damaged:], later]
     assert cli("verify", store).code == (4 if is_damaged else 0)
 
 
 def test_a_store_may_be_migrated_while_it_is_opened(ledger, store, monkeypatch):
     edit(store, *AS_VERSION_2)
-    version = Store._version
+    version = Store.version
 
     def and_then_a_write(opening):
-        monkeypatch.setattr(Store, "_version", version)
+        monkeypatch.setattr(Store, "version", version)
         before = version(opening)
         records.committed(ledger)
         return before
 
-    monkeypatch.setattr(Store, "_version", and_then_a_write)
+    monkeypatch.setattr(Store, "version", and_then_a_write)
     assert verify_log(store).runs == {"committed": 1}
 
 
@@ -114,7 +114,7 @@ def test_deleted_rows_hide_no_run_and_come_back_at_the_next_write(ledger, store,
     edit(store, "DELETE FROM runs WHERE position = 0")
     assert (listed(cli), cli("verify", store).code) == (earlier, 0)
     later = records.committed(ledger)
-    assert ledger.store.has_run_index
+    assert ledger.store.index.has_runs
     assert (listed(cli), cli("verify", store).code) == ([*earlier, later], 0)
 
 

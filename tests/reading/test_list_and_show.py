@@ -253,7 +253,7 @@ def test_studies_are_listed_and_shown_with_their_verdicts_recomputed(source, v1,
 def test_a_study_whose_signed_verdict_is_false_is_not_shown(ledger, cli, model, tmp_path):
     (cells := tmp_path / "cells.jsonl").write_text('{"prompt": "the sky is", "target": "red"}')
     cli("cohort", "seal", cells, "--model", model, "--out", tmp_path / "out")
-    [study] = ledger.store.studies()
+    [study] = ledger.store.index.studies()
     with ledger.writing() as batch:
         batch.entries.append(Conclusion(study_id=study, step=1, time=0, status="pass", reasons=()))
     assert cli("log", "show", study, "--json").json["check"] == "verdict"

@@ -148,7 +148,7 @@ def test_a_store_migrates_whole_or_not_at_all_at_its_next_write(
 
     def version():
         with closing(Store(store)) as opened:
-            return opened._version()
+            return opened.version()
 
     assert verify_log(store).runs == {"committed": 1}
     assert version() == now

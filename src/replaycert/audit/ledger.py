@@ -59,7 +59,7 @@ class Ledger:
         if not self.is_closed:
             self.is_closed = True
             try:
-                if self._owner.name in self.store.open_runs().values():
+                if self._owner.name in self.store.index.open_runs().values():
                     self._close_runs(lambda owner: owner == self._owner.name)
                 self._owner.forget(self._owner.name)
             finally:
@@ -96,7 +96,7 @@ class Ledger:
         batch.entries.append(start)
 
         def begin() -> None:
-            self.store.set_owner(start.id, self._owner.name)
+            self.store.index.set_owner(start.id, self._owner.name)
             self._writer.append(batch)
 
         self._writer.write(begin)
@@ -128,7 +128,7 @@ class Ledger:
 
     def recover(self) -> None:
         """Close as `interrupted` every open run whose process has ended."""
-        if set(self.store.open_runs().values()) - {self._owner.name}:
+        if set(self.store.index.open_runs().values()) - {self._owner.name}:
             self._close_runs(lambda owner: not self._owner.sees_alive(owner))
 
     def try_writing(self, grows: bool) -> None:
@@ -175,7 +175,7 @@ class Ledger:
     def _close_runs(self, has_ended: Callable[[str], bool]) -> None:
         """`has_ended` is asked of each owner."""
         with self._writer.transaction():
-            listed = self.store.open_runs()
+            listed = self.store.index.open_runs()
             ended = set(filter(has_ended, set(listed.values())))
             for run_id in (run_id for run_id, owner in listed.items() if owner in ended):
                 if self.store.is_open(run_id):
@@ -183,7 +183,7 @@ class Ledger:
                     self._require_no_hidden_entry(run_id)
                     interrupt(self._writer, run.id, len(run.entries))
                 else:  # the entries say so, and they are what is signed
-                    self.store.set_owner(run_id, None)
+                    self.store.index.set_owner(run_id, None)
         for owner in ended:
             self._owner.forget(owner)
 

@@ -134,7 +134,7 @@ def interrupt(writer: Writer, run_id: str, step: int) -> None:
 def _close(writer: Writer, decision: Decision, batch: Batch) -> None:
     batch.entries.append(decision)
     writer.append(batch)
-    writer.store.set_owner(decision.id, None)
+    writer.store.index.set_owner(decision.id, None)
 
 
 def _require_whole(logged: Logged) -> None:

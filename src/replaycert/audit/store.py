@@ -1,4 +1,4 @@
-"""The store: one SQLite database. Every durable write to the log is made in this file.
+"""The store: one SQLite database. Every signed byte, and every transaction, is written here.
 
 A transaction adds entries, their blobs, their tree nodes and the checkpoint that covers them, or
 nothing. The journal is SQLite's rollback journal, not a WAL, so there is one writer at a time.
@@ -11,21 +11,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import astuple
-
 from replaycert.audit import schema
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
-from replaycert.audit.run_index import RunRow, row_of, typed
+from replaycert.audit.store_index import StoreIndex
 from replaycert.certs.entries import (
     MAX_BLOB_BYTES,
     MAX_ENTRY_BYTES,
-    Commit,
-    Decision,
     Entry,
     Progress,
-    Seal,
     Start,
     read_entry,
     write_entry,
@@ -46,8 +41,6 @@ OLDEST_SQLITE = 3, 37
 """The first with STRICT tables."""
 CHECKED_WHOLE_BYTES = 2**30
 TRIAL_BYTES = 2**20
-UNKNOWN_OWNER = "0" * 32
-"""It has no lock file, so its runs are closed once no other writer is alive."""
 
 
 class Store:
@@ -131,8 +124,7 @@ class Store:
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
         if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
-        if not self.has_run_index:
-            self._index_runs()
+        self.index.catch_up()
         for entry in entries:
             data = write_entry(entry)
             if len(data) > MAX_ENTRY_BYTES:
@@ -140,38 +132,27 @@ class Store:
             row = tree.size, entry.id, entry.step, data
             self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
             self._db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", tree.append(data))
-            self._index_study(entry)
         self._db.executemany(
             "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
         )
-        for run_id in {e.id for e in entries if isinstance(e, Start | Decision | Commit)}:
-            self._index_run(run_id)
-        self._db.execute("UPDATE indexed SET entries = ?", (tree.size,))
+        self.index.add(entries, tree.size)
         note = signer.sign(Checkpoint(origin, tree.size, tree.root))
         self._db.execute("UPDATE head SET checkpoint = ?", (note,))
 
     def reindex(self) -> None:
         """Build the indexes again. No signed byte is touched."""
         self._migrate()
-        self._db.execute("DELETE FROM studies")
-        self._db.execute("DELETE FROM attempts")
-        for data in self.entries(self.verifier().open(self.checkpoint()).size):
-            self._index_study(read_entry(data))
-        self._index_runs()
-        listed, still_open = set(self.open_runs()), set(filter(self.is_open, self.ids()))
-        for run_id in listed ^ still_open:
-            self.set_owner(run_id, UNKNOWN_OWNER if run_id in still_open else None)
-
-    def set_owner(self, run_id: str, owner: str | None) -> None:
-        """Note which process a run is open in, or that it is open no longer."""
-        if owner is None:
-            self._db.execute("DELETE FROM open_runs WHERE id = ?", (run_id,))
-        else:
-            self._db.execute("INSERT INTO open_runs VALUES (?, ?)", (run_id, owner))
+        self.index.rebuild(self.entries(self.verifier().open(self.checkpoint()).size))
 
     @property
     def is_new(self) -> bool:
         return not self._rows("SELECT 1 FROM sqlite_schema LIMIT 1")
+
+    def version(self) -> int:
+        [(version,)] = self._rows("PRAGMA user_version")
+        if version > max(schema.VERSIONS):
+            raise NewerFormat(f"a store of version {version}")
+        return int(version)
 
     def verifier(self) -> Verifier:
         """The store's own record of its key. It proves nothing to a stranger."""
@@ -228,15 +209,9 @@ class Store:
         if (tree.size, tree.root) != (size, root):
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
 
-    def require_indexed(self, position: int, entry: Entry) -> None:
-        """Other commands find entries through these columns, which no signature covers."""
-        found = self._rows("SELECT id, step FROM entries WHERE position = ?", position)
-        wanted = [(entry.id, entry.step)]
-        if isinstance(entry, Start) and entry.attempt:
-            query = "SELECT id, 0 FROM attempts WHERE (study, item, number) = (?, ?, ?)"
-            found, wanted = found + self._rows(query, *astuple(entry.attempt)), 2 * wanted
-        if found != wanted:
-            raise EvidenceError("index", "the store files the entry under another run or study")
+    @property
+    def index(self) -> StoreIndex:
+        return StoreIndex(self)
 
     @property
     def blobs(self) -> Blobs:
@@ -266,9 +241,6 @@ class Store:
         query = "SELECT coalesce(max(step) + 1, 0) FROM entries WHERE id = ?"
         return int(self._rows(query, run_id)[0][0])
 
-    def studies(self) -> list[str]:
-        return [study_id for (study_id,) in self._rows("SELECT id FROM studies")]
-
     def ids(self, prefix: str = "", limit: int = -1) -> list[str]:
         """The runs whose id begins with `prefix`, newest first."""
         where = "id >= ?1 AND id < ?1 || 'g'" if prefix else "?1 = ''"
@@ -276,47 +248,8 @@ class Store:
         query = f"SELECT id FROM entries WHERE {where} ORDER BY position DESC LIMIT ?2"
         return [run_id for (run_id,) in self._rows(query, prefix, limit)]
 
-    def attempts(self, study: str) -> dict[int, str]:
-        """The latest run of each item that a study has begun."""
-        query = "SELECT item, id FROM attempts WHERE study = ? ORDER BY item, number"
-        return dict(self._rows(query, study))
-
-    def require_attempts_listed(self, study: str) -> None:
-        """If one were not, its item would be run again, and the log spoilt for good."""
-        query = (
-            "SELECT id FROM runs WHERE study = ?1 EXCEPT SELECT id FROM attempts WHERE study = ?1"
-        )
-        if self.has_run_index and self._rows(query, study):
-            raise EvidenceError(
-                "index", "the store's index lacks a run of the study; run `log reindex`"
-            )
-
-    def attempts_not_after(self, size: int) -> int:
-        """How many the index lists, but for those begun since the log had `size` entries."""
-        query = "SELECT count(*) FROM attempts"
-        query += " WHERE id NOT IN (SELECT id FROM entries WHERE position >= ? AND step = 0)"
-        return int(self._rows(query, size)[0][0])
-
-    @property
-    def has_run_index(self) -> bool:
-        """Whether it covers every entry. If not, the next write builds it again."""
-        if self._version() < schema.FIRST_INDEXED:
-            return False
-        query = "SELECT entries = (SELECT coalesce(max(position) + 1, 0) FROM entries) FROM indexed"
-        return self._rows(query) == [(1,)]
-
-    def run_row(self, position: int) -> RunRow | None:
-        rows = self._rows("SELECT * FROM runs WHERE position = ?", position)
-        return typed(rows[0], RunRow) if rows else None
-
-    def rows_not_after(self, size: int) -> int:
-        """How many runs the index lists, but for those begun since the log had `size` entries."""
-        query = "SELECT count(*) FROM runs WHERE position < ?"
-        query += " OR position NOT IN (SELECT position FROM entries WHERE position >= ?)"
-        return int(self._rows(query, size, size)[0][0])
-
     def select(self, query: str, *values: object) -> list[Any]:
-        """For a reader of the table `runs`. No signature covers what it gives."""
+        """For the indexes and their readers. No signature covers what it gives."""
         return self._rows(query, *values)
 
     def entry(self, position: int) -> bytes:
@@ -328,9 +261,6 @@ class Store:
         query = "SELECT CAST(data AS BLOB) FROM entries WHERE id = ? ORDER BY step DESC LIMIT 1"
         last = [read_entry(data) for (data,) in self._rows(query, run_id)]
         return any(isinstance(entry, Start | Progress) for entry in last)
-
-    def open_runs(self) -> dict[str, str]:
-        return dict(self._rows("SELECT id, owner FROM open_runs"))
 
     def _connect(self) -> None:
         with self._guarded():
@@ -370,18 +300,18 @@ class Store:
     def _check_format(self) -> None:
         if self.is_new:
             raise BadInput(f"the store in {self.folder} is empty")
-        version = self._version()
+        version = self.version()
         # A stranger's database could otherwise put a view or a trigger behind our queries.
         rows = self._rows("SELECT sql FROM sqlite_schema WHERE sql NOT NULL LIMIT 100")
         known = schema.VERSIONS.get(version)
-        if self._version() != version:  # a writer migrated it between the two queries
+        if self.version() != version:  # a writer migrated it between the two queries
             self._check_format()
         elif known is None or {sql for (sql,) in rows} != known.tables:
             raise StoreError(f"{self.folder / DATABASE} is not a ReplayCert store")
 
     def _migrate(self) -> None:
         """Bring the tables up to date, within the transaction of a write. Reading never does."""
-        for version in range(self._version() + 1, max(schema.VERSIONS) + 1):
+        for version in range(self.version() + 1, max(schema.VERSIONS) + 1):
             self._keep_from_others()
             for statement in schema.VERSIONS[version].migration:
                 self._db.execute(statement)
@@ -391,32 +321,6 @@ class Store:
         """An earlier release left the file open to all. A group's rights may be meant, and stay."""
         with suppress(OSError):  # it is another user's
             self._path.chmod(self._path.stat().st_mode & 0o770)
-
-    def _index_study(self, entry: Entry) -> None:
-        if isinstance(entry, Seal):
-            self._db.execute("INSERT INTO studies VALUES (?)", (entry.id,))
-        elif isinstance(entry, Start) and entry.attempt:
-            row = *astuple(entry.attempt), entry.id
-            self._db.execute("INSERT INTO attempts VALUES (?, ?, ?, ?)", row)
-
-    def _index_runs(self) -> None:
-        self._db.execute("DELETE FROM runs")
-        for run_id in self.ids():
-            self._index_run(run_id)
-        self._db.execute("DELETE FROM indexed")
-        self._db.execute("INSERT INTO indexed SELECT coalesce(max(position) + 1, 0) FROM entries")
-
-    def _index_run(self, run_id: str) -> None:
-        stored = self.entries_of(run_id)
-        with suppress(EvidenceError):  # damage to one run, which `verify` names, stops no write
-            row = row_of(stored[0][0], [read_entry(data) for _, data in stored], self.blobs)
-            self._db.execute(schema.PUT_RUN, astuple(row))
-
-    def _version(self) -> int:
-        [(version,)] = self._rows("PRAGMA user_version")
-        if version > max(schema.VERSIONS):
-            raise NewerFormat(f"a store of version {version}")
-        return int(version)
 
     def _one(self, check: str, query: str, *values: object) -> bytes:
         """SQLite checks types as it writes, so queries of a stranger's file cast what they read."""

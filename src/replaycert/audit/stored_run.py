@@ -72,7 +72,7 @@ class StoredRun:
     def whole_id(store: Store, run_id: str) -> str:
         prefix = prefix_of(run_id)
         matches = store.ids(prefix, limit=2) if prefix.isascii() else []
-        if not matches and any(study.startswith(prefix) for study in store.studies()):
+        if not matches and any(study.startswith(prefix) for study in store.index.studies()):
             raise NoSuchRun(f"{run_id!r} is a study, not a run. `log show` shows it")
         if len(matches) != 1:
             how_many = "more than one run" if matches else "no run"

@@ -88,7 +88,7 @@ class IndexedStore(Evidence):
         return stored
 
     def studies(self) -> list[str]:
-        return self._store.studies()
+        return self._store.index.studies()
 
     def _runs_beginning(self, prefix: str) -> list[str]:
         return self._store.ids(prefix, limit=2)
@@ -195,6 +195,6 @@ def own_evidence(store: Store) -> Evidence:
 
 
 def _evidence_of(log: SignedLog, has_given_key: bool) -> Evidence:
-    if isinstance(log.files, Store) and log.files.has_run_index:
+    if isinstance(log.files, Store) and log.files.index.has_runs:
         return IndexedStore(log.files, log, has_given_key)
     return ScannedLog(log, has_given_key)

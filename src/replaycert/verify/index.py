@@ -17,14 +17,14 @@ class IndexCheck:
         self._store = store
         self._blobs = blobs
         self._size = size
-        self._has_rows = store.has_run_index
+        self._has_rows = store.index.has_runs
         self._live: dict[str, tuple[int, Start, list[Entry]]] = {}
         self._runs = self._attempts = 0
         self._open: set[str] = set()
         self._studies: set[str] = set()
 
     def see(self, position: int, entry: Entry) -> None:
-        self._store.require_indexed(position, entry)
+        self._store.index.require_indexed(position, entry)
         if isinstance(entry, Seal):
             self._studies.add(entry.id)
         elif isinstance(entry, Start):
@@ -44,22 +44,22 @@ class IndexCheck:
     def finish(self) -> None:
         for position, start, entries in self._live.values():
             self._require_row(position, start, entries, may_go_on=True)
-        if self._has_rows and self._store.rows_not_after(self._size) != self._runs:
+        if self._has_rows and self._store.index.rows_not_after(self._size) != self._runs:
             raise _misindexed("lists a run that the log lacks")
-        listed = {study for study in self._store.studies() if not self._is_later(study)}
+        listed = {study for study in self._store.index.studies() if not self._is_later(study)}
         if listed != self._studies:
             raise _misindexed("of studies is not that of the log")
-        if self._store.attempts_not_after(self._size) != self._attempts:
+        if self._store.index.attempts_not_after(self._size) != self._attempts:
             raise _misindexed("lists an attempt that the log lacks")
         with self._store.held_still():
-            listed = set(self._store.open_runs())
+            listed = set(self._store.index.open_runs())
             if listed != set(filter(self._store.is_open, listed | self._open)):
                 raise _misindexed("of open runs is not that of the log")
 
     def _require_row(
         self, position: int, start: Start, entries: list[Entry], may_go_on: bool
     ) -> None:
-        row, signed = self._store.run_row(position), len(entries)
+        row, signed = self._store.index.run_row(position), len(entries)
         if may_go_on:
             stored = self._store.entries_of(start.id)
             entries = entries + [read_entry(data) for at, data in stored if at >= self._size]

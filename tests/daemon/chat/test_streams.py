@@ -107,7 +107,7 @@ def test_a_deadline_that_passes_after_the_status_was_sent_is_an_error_event(http
 def test_a_client_that_hangs_up_stops_its_run(http):
     store, endless = http.service.ledger.store, ASK | {"structured_outputs": {"regex": "~{200}"}}
     with http.stream("POST", "/v1/chat/completions", json=endless):
-        [run_id] = until(store.open_runs)
+        [run_id] = until(store.index.open_runs)
     assert until(lambda: StoredRun.of(store, run_id).verdict).reason == "cancelled"
 
 

@@ -259,7 +259,7 @@ def test_two_ray_workers_of_which_one_is_killed(plain, model, out, store, monkey
 
     def kill_a_busy_worker(done, total):
         with closing(Store(store)) as opened:
-            if killed or not opened.open_runs():
+            if killed or not opened.index.open_runs():
                 return
         import ray
 

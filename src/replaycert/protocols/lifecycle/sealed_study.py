@@ -98,7 +98,7 @@ class SealedStudy(Generic[P]):
 
     def first_measured(self) -> Terms | Step | None:
         """Its first run or step, which names a model and an environment."""
-        for item, run_id in self.store.attempts(self.id).items():
+        for item, run_id in self.store.index.attempts(self.id).items():
             return self.run(item, run_id).terms
         observations = [entry for entry in self._entries() if isinstance(entry, Observation)]
         events = map(self.store.blobs.study_event, observations)
@@ -113,11 +113,11 @@ class SealedStudy(Generic[P]):
 
     def judge(self) -> Judge:
         """A judge that has seen the study's events, and the latest run of each of its items."""
-        self.store.require_attempts_listed(self.id)
+        self.store.index.require_attempts_listed(self.id)
         judge = self.plan.judge(None)
         for event in self.events():
             judge.see_event(event)
-        for item, run_id in self.store.attempts(self.id).items():
+        for item, run_id in self.store.index.attempts(self.id).items():
             judge.see_run(self.run(item, run_id))
         return judge
 

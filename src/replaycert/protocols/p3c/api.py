@@ -127,7 +127,7 @@ def _require_unseen(study: SealedStudy[P3CPlan], step: Step) -> None:
     if step.ask != OPENING:
         return
     exposure = Exposure()
-    for study_id in study.store.studies():
+    for study_id in study.store.index.studies():
         other = SealedStudy[Plan](study.store, study_id)
         if isinstance(other.plan, P3CPlan):
             exposure.see_seal(study_id, other.plan, other.cells)
