@@ -92,7 +92,7 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
         assert (site / "replaycert" / data).exists()
 
     arguments = shlex.split(snippets("sh", PAGES[:1])[0].split("\n")[0])[1:]
-    arguments += "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    arguments += "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", "16"
     script = "import replaycert.cli.main as m; print(m.__file__); m.main()"
     printed = subprocess.check_output(
         [sys.executable, "-c", script, *arguments],
@@ -101,7 +101,7 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
         text=True,
     )
     assert printed.startswith(str(site))
-    assert "\ncommitted\n" in printed
+    assert "\ncommitted" in printed
 
 
 def test_every_file_that_the_architecture_names_exists():

@@ -126,7 +126,7 @@ REFUSED = {
     "--one-of a --candidate b": "--candidate goes with --target",
     "--one-of a --never A": "bans every string",
     "--regex (a": "regex cannot be used",
-    "--never a --max-tokens 9999": "max_tokens",
+    "--never a --max-tokens 9999999": "max_tokens",
     "--never a --max-energy nan": "max_energy",
     "--json-schema missing": "cannot read",
     "--never a --max-push inf": "max_push",

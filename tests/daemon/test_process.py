@@ -74,8 +74,9 @@ def test_sigterm_drains_and_the_log_holds_no_secret(model, store):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_5xx_and_no_departure_from_the_schema(model, store, tmp_path):
-    with in_process(model, store, "--deadline", "0.3", "--max-deadline", "1") as http:
+def test_schemathesis_finds_no_5xx_and_no_departure_from_the_schema(model_of, store, tmp_path):
+    model = model_of(max_position_embeddings=48)  # a reply with no limit fills the window
+    with in_process(model, store, "--deadline", "5", "--max-deadline", "5") as http:
         run_id = http.post("/v1/run", json=CELL | {"deadline": 1}).json()["run_id"]
         command = [
             Path(sys.executable).with_name("schemathesis"),

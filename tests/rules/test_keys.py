@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from replaycert import BadInput, Rule
-from replaycert.daemon.chat.tools import Offer
 from replaycert.model.masks.any_order import MOST_PATTERNS
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
@@ -30,14 +29,13 @@ def opened(required="", **properties):
     return closed(required, **properties) | {"additionalProperties": WHOLE}
 
 
+def call_to(**functions):
+    calls = (closed("name arguments", name={"const": n}, arguments=a) for n, a in functions.items())
+    return {"anyOf": list(calls)}
+
+
 PAIR = closed("a", a=WHOLE, ab=FLAG)
-TOOLS = Offer(
-    [
-        {"name": "a", "parameters": closed("a b", a=WHOLE, b=WHOLE)},
-        {"name": "b", "parameters": closed("a", a=WHOLE)},
-    ],
-    is_forced=True,
-).schema
+TOOLS = call_to(a=closed("a b", a=WHOLE, b=WHOLE), b=closed("a", a=WHOLE))
 TREE = closed("a", a=FLAG, b={"type": "array", "items": {"$ref": "#"}})
 MERGED = {"allOf": [{"properties": {"a": WHOLE}, "required": ["b"]}, closed(a={}, b=FLAG)]}
 PATTERNED = closed(a=FLAG, b1={"const": 1}) | {"patternProperties": {"^b[0-9]+$": WHOLE}}
@@ -156,11 +154,10 @@ def test_an_enum_that_many_objects_share_is_compiled_once(spellings):
 
 
 def test_many_tools_are_told_apart_by_a_name_that_comes_last(spellings):
-    functions = [
-        {"name": f"f{n}", "parameters": closed(**{f"k{k}": {"const": k + n} for k in range(12)})}
-        for n in range(128)
-    ]
-    grammar = grammar_of(spellings, Offer(functions, is_forced=True).schema)
+    functions = {
+        f"f{n}": closed(**{f"k{k}": {"const": k + n} for k in range(12)}) for n in range(128)
+    }
+    grammar = grammar_of(spellings, call_to(**functions))
     cursor = after(grammar, '{"arguments":{"k3":10},"name":"f')
     assert spellings.of[cursor.forced(1)[0]] == b"7"
 

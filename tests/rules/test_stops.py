@@ -42,7 +42,7 @@ def test_masks_that_miss_a_stop_string_abstain_or_fail_verification(runtime, sto
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stops, "finishers", lambda stops, _: stops._spellings.mask_of([]))
         assert runtime.run(cell).reason == "validator"
-        patch.setattr(reply_check, "breach", lambda *_: None)
+        patch.setattr(reply_check, "breach", lambda *_, **__: None)
         assert "one" in runtime.run(cell).text
     with pytest.raises(EvidenceError, match="validator"):
         verify_log(store)

@@ -272,7 +272,7 @@ def test_a_state_on_other_layers_is_refused_before_anything_is_signed(runtime, s
     monkeypatch.setattr(
         final_replay,
         "State",
-        lambda *given: State(*given[:-1], given[-1]._replace(layers=(0, 1, 2))),
+        lambda *given: State(*given[:3], given[3]._replace(layers=(0, 1, 2))),
     )
     with pytest.raises(EvidenceError, match="port layers are not the protocol's"):
         runtime.run(EASY)

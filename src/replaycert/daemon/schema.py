@@ -66,6 +66,10 @@ def components() -> Document:
     )
     schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
     schemas["PolicyTerms"]["properties"]["digest"] = DIGEST
+    for body in (ChatRequest, ResponseRequest):  # in these a null field is an unset one
+        schema = schemas[body.__name__]
+        for name in schema["properties"].keys() - schema["required"]:
+            schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
     return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
 
 
