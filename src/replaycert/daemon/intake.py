@@ -108,7 +108,9 @@ class Intake:
         is_chat: bool = False,
     ) -> list[Work]:
         """Each has its own key, if any. Those that need a new run are all admitted, or none is."""
-        prepared = [self._prepare(asked, key, arrived, caller, is_chat) for asked, key in asks]
+        prepared = [
+            self._prepare(asked, key, arrived, caller, is_chat, len(asks)) for asked, key in asks
+        ]
         with self._lock:
             works: list[Work] = []
             new: list[QueuedRequest] = []
@@ -131,7 +133,13 @@ class Intake:
             return works
 
     def _prepare(
-        self, asked: Certify, key: str | None, arrived: float, caller: Caller, is_chat: bool
+        self,
+        asked: Certify,
+        key: str | None,
+        arrived: float,
+        caller: Caller,
+        is_chat: bool,
+        count: int,
     ) -> Work | _Prepared:
         deadline = self._deadline_from(arrived, asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
@@ -139,7 +147,8 @@ class Intake:
         if key is not None:
             if self._derive("commit", key) in self._commit_keys:
                 raise BadInput(KEY_REUSED)
-            salt = self._derive("chat salt" if is_chat else "salt", key, Raw(asked.stored()))
+            body = [Raw(asked.stored()), count] if count > 1 else [Raw(asked.stored())]
+            salt = self._derive("chat salt" if is_chat else "salt", key, *body)
         earlier = self._earlier(key, salt, more)
         if not isinstance(earlier, str):
             return self._repeat(earlier, more, deadline, caller)

@@ -221,7 +221,7 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"n": 17}, "$.n"),
+        ({"n": 17}, "`n`"),
         ({"temperature": -1}, "temperature"),
         ({"top_logprobs": 2}, "`top_logprobs` needs `logprobs`"),
         ({"extra_body": {"echo": True}}, "`echo`"),
@@ -242,7 +242,7 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
         ({"extra_body": {"guided_json": "{"}}, "`guided_json`"),
         ({"extra_body": {"guided_grammar": "x"}}, "`guided_grammar`"),
         ({"extra_body": {"k" * 100_000: 1}}, "is not a field"),
-        ({"extra_body": {"structured_outputs": {"grammar": "x"}}}, "`grammar`"),
+        ({"extra_body": {"structured_outputs": {"grammar": "x"}}}, "`structured_outputs.grammar`"),
         ({"extra_body": {"structured_outputs": {"json": "{"}}}, "`structured_outputs.json`"),
         ({"response_format": {"type": "json_schema"}}, "`response_format`"),
         ({"response_format": JSON, "extra_body": LETTER}, "one form"),
@@ -267,6 +267,44 @@ def test_what_cannot_be_honoured_is_refused_by_name(http, say, fields, named):
     assert named in refused.value.body["message"][:1003]
     assert refused.value.type == "invalid_request_error"
     assert http.service.ledger.store.ids() == before
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"top_k": 40.5}, "top_k"),
+        ({"stream": "yes"}, "stream"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"content": "a"}]}, "messages[0].role"),
+        ({"metadata": {"id": 7}}, "metadata"),
+        ({"reasoning_effort": "banana"}, "reasoning_effort"),
+        ({"stop": ["a"] * 100}, "stop"),
+        ({"stop": "x" * 201}, "stop"),
+        ({"bad_words": [""]}, "bad_words"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_json": {"type": "text"}}, "guided_json"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"colour": 1}}, "structured_outputs.colour"),
+        (
+            {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}},
+            "structured_outputs.disable_any_whitespace",
+        ),
+    ],
+)
+def test_an_error_names_the_callers_field_and_none_of_ours(http, fields, param):
+    answer = http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+    error = answer.json()["error"]
+    assert (answer.status_code, error["param"]) == (400, param)
+    assert error["message"].startswith(f"`{param}` ")
+    assert not any(ours in error["message"] for ours in ("$.", "one_of", "never_words"))
+
+
+def test_whole_floats_and_idle_switches_are_taken_as_vllm_takes_them(http, say):
+    outputs = {"choice": ["sea"], "disable_any_whitespace": False, "whitespace_pattern": None}
+    reply = say(temperature=1, seed=3.0, extra_body={"top_k": 40.0, "structured_outputs": outputs})
+    cell = logged(http, reply).subject.cell
+    assert (list(cell.rule.one_of), cell.sampling.top_k, cell.sampling.seed) == (["sea"], 40, 3)
 
 
 def test_models_and_errors_have_the_clients_shapes(http, client, model):

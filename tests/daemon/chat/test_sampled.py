@@ -96,6 +96,9 @@ def test_a_retry_of_several_choices_is_the_same_runs(say):
     assert keyed(**HOT) == keyed(**HOT)
     with pytest.raises(openai.BadRequestError, match="different request"):
         keyed(temperature=1)
+    for other in (1, 3):
+        with pytest.raises(openai.BadRequestError, match="different request"):
+            keyed(**HOT, n=other)
 
 
 def test_choices_that_do_not_all_fit_the_queue_are_all_given_up(http, say):

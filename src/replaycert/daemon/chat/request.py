@@ -1,6 +1,7 @@
 """The body of a chat request. A field is honoured, listed as having no effect, or refused."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,6 +12,8 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Label, Limit, Share
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, Seed, Temperature
+
+T = TypeVar("T")
 
 MAX_CHOICES = 16
 WITHOUT_EFFECT = frozenset(
@@ -58,6 +61,22 @@ NOT_HONOURED: dict[str, tuple[object, str]] = {
     "use_beam_search": (False, "there is no beam search"),
 }
 """For each, the value that asks for nothing, and why any other is refused."""
+OUTPUTS_NOT_HONOURED = {
+    "disable_additional_properties": "say so in the schema, by `additionalProperties`",
+    "disable_any_whitespace": "the model chooses its own white space",
+    "whitespace_pattern": "the model chooses its own white space",
+    "grammar": "a form is a choice, a regex or a JSON schema",
+    "structural_tag": "a form is a choice, a regex or a JSON schema",
+}
+"""vLLM's other keys of `structured_outputs`. Each is refused unless it is empty or false."""
+WHOLE_NUMBERS = {
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("n", "seed", "top_k", "top_logprobs"),
+}
+"""As in vLLM, 40.0 is 40. A slider or a spreadsheet gives that."""
+PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+KEY_AT_FAULT = re.compile(r"Object (?:missing required|contains unknown) field `(.*)`$", re.DOTALL)
+"""These two read msgspec's errors, which have only a message."""
 ONLY_IN_SAMPLING = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "seed": (None,)}
 """For each, the values that ask for nothing."""
 UNSET_BY_MINUS_ONE = "max_tokens", "max_completion_tokens", "seed"
@@ -65,11 +84,35 @@ UNSET_BY_MINUS_ONE = "max_tokens", "max_completion_tokens", "seed"
 ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"
 """What client libraries add to a reply, and so send back in the next turn."""
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class BadField(BadInput):
     def __init__(self, field: str, why: str) -> None:
         self.field, self.why = field[:100], why
         super().__init__(f"`{self.field}` {why}")
+
+
+def converted(fields: object, kind: type[T]) -> T:
+    """What is wrong with a type or a range is told as a fault of that field."""
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        why = PLACE.sub("", str(error))
+        found = PLACE.search(str(error)), KEY_AT_FAULT.match(why)
+        field = ".".join(each[1] for each in found if each and each[1]).replace("[...]", "")
+        if not field:
+            raise BadInput(why) from error
+        raise BadField(field, f"is not valid: {why}") from error
+
+
+def as_meant(body: JsonObject) -> JsonObject:
+    """Without the fields that are null, and with whole numbers as integers."""
+    fields = _without_nulls(body)
+    for name in WHOLE_NUMBERS & fields.keys():
+        if isinstance(fields[name], float) and fields[name].is_integer():
+            fields[name] = int(fields[name])
+    return fields
 
 
 class NamedSchema(Record, frozen=True):
@@ -92,6 +135,8 @@ class StructuredOutputs(Record, frozen=True):
     regex: str | None = None
     json: JsonObject | str | None = None
     json_object: bool | None = None
+    disable_fallback: bool | None = None
+    """There is no other back end to fall back on."""
 
 
 class FunctionName(Record, frozen=True):
@@ -140,7 +185,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     max_energy: Limit | None = None
     max_push: Amount | None = None
     chat_template_kwargs: JsonObject | None = None
-    reasoning_effort: Label | None = None
+    reasoning_effort: Effort | None = None
     """Any but `none` asks the model to think. How long it does so is its own choice."""
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -165,7 +210,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
 
 def read_request(body: JsonObject) -> tuple[ChatRequest, list[str]]:
     """The request, and the names of its fields that have no effect."""
-    fields = _without_nulls(body)
+    fields = as_meant(body)
     for name in UNSET_BY_MINUS_ONE:
         if fields.get(name) == -1:
             del fields[name]
@@ -178,15 +223,21 @@ def read_request(body: JsonObject) -> tuple[ChatRequest, list[str]]:
             raise BadField(name, "is not a field that this server knows")
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_as_written(message) for message in fields["messages"]]
-    try:
-        request = msgspec.convert(fields, ChatRequest)
-    except msgspec.ValidationError as error:
-        raise BadInput(str(error)) from error
+    if isinstance(fields.get("structured_outputs"), dict):
+        fields["structured_outputs"] = _honoured_outputs(fields["structured_outputs"])
+    request = converted(fields, ChatRequest)
     ignored = [name for name in fields if name in WITHOUT_EFFECT]
     for name, value in fields.get("stream_options", {}).items():
         if value and name not in StreamOptions.__struct_fields__:
             ignored.append(f"stream_options.{name[:100]}")
     return request, ignored
+
+
+def _honoured_outputs(given: JsonObject) -> JsonObject:
+    for name, why in OUTPUTS_NOT_HONOURED.items():
+        if given.get(name):
+            raise BadField(f"structured_outputs.{name}", f"cannot be honoured: {why}")
+    return {name: value for name, value in given.items() if name not in OUTPUTS_NOT_HONOURED}
 
 
 def _as_written(message: Any) -> Any:

@@ -1,5 +1,6 @@
 """A chat request as the body that `/v1/run` would take."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from replaycert.daemon.chat.plain_messages import (
     with_answer_schema,
     with_schema,
 )
-from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs
+from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs, converted
 from replaycert.daemon.chat.tools import calls_of
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
@@ -27,6 +28,7 @@ from replaycert.wire.v2 import JsonObject
 from replaycert.wire.v3 import MAX_REPLY_TOKENS
 
 WITHOUT_CALLS = "To show the model tools that it may not call, set `tool_choice` to `none`"
+QUOTED = re.compile(r"`(\w+)`")
 
 Form = tuple[str, dict[str, Any]]
 """The field of the request that asks for it, and the keys of the rule."""
@@ -41,13 +43,12 @@ def translate(
     conversation.check()
     calls = calls_of(request, template_takes.calls or CallFormat())
     form = _form(request, calls, policy)
-    rule = _rule(request, form, policy)
+    rule = _checked(_rule(request, form, policy), _callers_names(request, form))
     if calls and "json_schema" in form:
         conversation = with_answer_schema(conversation, form["json_schema"], template_takes.system)
     elif not calls:
         schema = form.get("json_schema", policy.rule.json_schema if policy else None)
         if schema is not None:
-            Rule(json_schema=schema).check()  # its outline follows its `$ref`s
             conversation = with_schema(conversation, schema, template_takes)
     if template_takes.calls is None:
         conversation = in_plain_messages(conversation, calls is not None, template_takes.system)
@@ -60,10 +61,7 @@ def translate(
         "sampling": _sampling(request, policy),
         "deadline": request.deadline,
     }
-    try:
-        return msgspec.convert(msgspec.to_builtins(fields), CertifyAndCommit)
-    except msgspec.ValidationError as error:
-        raise BadInput(str(error)) from error
+    return converted(msgspec.to_builtins(fields), CertifyAndCommit)
 
 
 def _template_kwargs(request: ChatRequest, template_takes: TemplateTakes) -> JsonObject | None:
@@ -106,6 +104,31 @@ def _rule(request: ChatRequest, form: dict[str, Any], policy: Policy | None) -> 
         "any_text": not (form or request.bad_words),
     }
     return rule | form
+
+
+def _callers_names(request: ChatRequest, form: dict[str, Any]) -> dict[str, str]:
+    """The field of the request that each key of its rule came from. Its form's is first."""
+    names = {key: field for field, keys in _forms(request) for key in keys if key in form}
+    if "calls" in form:
+        names["calls"] = "tools"
+    return names | {"never_words": "bad_words", "stop": "stop"}
+
+
+def _checked(keys: dict[str, Any], names: dict[str, str]) -> Rule:
+    """The request's rule by itself, so that each fault is one of the caller's own fields."""
+    try:
+        rule = converted(keys, Rule)
+        rule.check()
+    except BadField as error:
+        key = error.field.partition("[")[0]
+        raise BadField(names.get(key, key), error.why) from error
+    except BadInput as error:
+        text = str(error).replace("`never` and ", "")
+        named = [names[key] for key in QUOTED.findall(text) if key in names]
+        field = [*named, *names.values()][0]
+        text = QUOTED.sub(lambda key: f"`{names.get(key[1], key[1])}`", text)
+        raise BadField(field, f"cannot be used: {text}") from error
+    return rule
 
 
 def _sampling(request: ChatRequest, policy: Policy | None) -> Sampling | None:

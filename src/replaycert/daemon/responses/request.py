@@ -1,5 +1,6 @@
 """The body of a request for a response, and the chat request that it stands for."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal, NamedTuple
@@ -7,14 +8,13 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from replaycert.daemon.chat.request import BadField, ChatRequest, read_request
+from replaycert.daemon.chat.request import BadField, ChatRequest, as_meant, converted, read_request
 from replaycert.daemon.responses.conversation import (
     InputItem,
     MessageInput,
     messages_of,
     with_type,
 )
-from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
 
@@ -86,7 +86,7 @@ class Asked(NamedTuple):
 
 
 def read_response_request(body: JsonObject) -> Asked:
-    fields = {name: value for name, value in body.items() if value is not None}
+    fields = as_meant(body)
     for name, value in ASKING_FOR_NOTHING.items():
         if fields.get(name) == value:
             del fields[name]
@@ -95,10 +95,7 @@ def read_response_request(body: JsonObject) -> Asked:
             raise BadField(name, f"cannot be honoured: {why}")
     if isinstance(fields.get("input"), list):
         fields["input"] = list(map(with_type, fields["input"]))
-    try:
-        given = msgspec.convert(fields, ResponseRequest)
-    except msgspec.ValidationError as error:
-        raise BadInput(str(error)) from error
+    given = converted(fields, ResponseRequest)
     own = *ResponseRequest.__struct_fields__, *WITHOUT_EFFECT
     shared = {name: value for name, value in fields.items() if name not in own}
     wants_logprobs = LOGPROBS in given.include or bool(shared.get("top_logprobs"))
@@ -119,7 +116,9 @@ def names_of_this_route() -> Iterator[None]:
     try:
         yield
     except BadField as error:
-        raise BadField(NAMES_HERE.get(error.field, error.field), error.why) from error
+        outermost = re.split(r"[.\[]", error.field)[0]  # the places within it differ here
+        why = re.sub(r"`(\w+)`", lambda name: f"`{NAMES_HERE.get(name[1], name[1])}`", error.why)
+        raise BadField(NAMES_HERE.get(outermost, error.field), why) from error
 
 
 def _in_chat(given: ResponseRequest) -> JsonObject:
