@@ -25,11 +25,13 @@ CHANGES = {
     "study": OTHER,
     "model": "'x'",
     "weights": "'x'",
+    "token": "'x'",
+    "token_id": OTHER,
 }
 AS_VERSION_2 = "DROP TABLE runs", "DROP TABLE indexed", "PRAGMA user_version = 2"
 AS_IF_FRESH = "DELETE FROM indexed", "INSERT INTO indexed SELECT count(*) FROM entries"
 COPY = "INSERT INTO runs SELECT {}, id, time, status, energy, steps, cell, policy, policy_digest,"
-COPY += " study, model, weights FROM runs LIMIT 1"
+COPY += " study, model, weights, token, token_id FROM runs LIMIT 1"
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from replaycert.certs.entries import (
     Release,
     RunEntry,
     Start,
+    TokenTerms,
     Verdict,
 )
 from replaycert.certs.events import Trial
@@ -80,6 +81,7 @@ class Ledger:
         subject: Subject,
         attempt: Attempt | None = None,
         run_id: str | None = None,
+        token: TokenTerms | None = None,
     ) -> OpenRun:
         if terms.version != LATEST:
             raise EvidenceError("binding", f"only format version {LATEST} is written")
@@ -90,6 +92,7 @@ class Ledger:
             time=now(),
             terms=terms,
             attempt=attempt,
+            token=token,
         )
         batch = Batch()
         batch.keep("subject", subject.blob)

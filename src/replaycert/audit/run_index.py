@@ -44,6 +44,9 @@ class RunRow(Record, frozen=True, array_like=True):
     study: Id | None
     model: str
     weights: str
+    token: str | None
+    """The name of the bearer token that asked for it."""
+    token_id: Id | None
 
 
 def typed(found: object, kind: type[T]) -> T:
@@ -87,6 +90,8 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
         study=start.attempt.study if start.attempt else None,
         model=model.name,
         weights=model.weights.hex()[:16],
+        token=start.token.name if start.token else None,
+        token_id=start.token.id if start.token else None,
     )
 
 

@@ -24,13 +24,19 @@ _FIRST = (
     "CREATE TABLE attempts (study TEXT, item INTEGER, number INTEGER, id TEXT NOT NULL,"
     " PRIMARY KEY (study, item, number)) STRICT, WITHOUT ROWID",
 )
-# It has no second index: a scan of 100,000 rows is quick, and `verify` then sees all that is read.
-RUNS = (
+_FIRST_RUNS = (
     "CREATE TABLE runs (position INTEGER PRIMARY KEY, id TEXT NOT NULL, time INTEGER NOT NULL,"
     " status TEXT NOT NULL, energy REAL, steps INTEGER, cell TEXT, policy TEXT,"
     " policy_digest TEXT, study TEXT, model TEXT NOT NULL, weights TEXT NOT NULL) STRICT"
 )
-PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+# It has no second index: a scan of 100,000 rows is quick, and `verify` then sees all that is read.
+RUNS = (
+    "CREATE TABLE runs (position INTEGER PRIMARY KEY, id TEXT NOT NULL, time INTEGER NOT NULL,"
+    " status TEXT NOT NULL, energy REAL, steps INTEGER, cell TEXT, policy TEXT,"
+    " policy_digest TEXT, study TEXT, model TEXT NOT NULL, weights TEXT NOT NULL,"
+    " token TEXT, token_id TEXT) STRICT"
+)
+PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 INDEXED = "CREATE TABLE indexed (entries INTEGER NOT NULL) STRICT"
 """How many entries `runs` covers. A process of an earlier release may append without indexing."""
 MARK_STALE = "CREATE TRIGGER stale AFTER DELETE ON runs BEGIN DELETE FROM indexed; END"
@@ -40,6 +46,9 @@ VERSIONS = {
     1: StoreVersion(_FIRST, frozenset(_FIRST)),
     # The same tables. The number keeps the first release from writing beside entries of version 2.
     2: StoreVersion((), frozenset(_FIRST)),
-    3: StoreVersion((RUNS,), frozenset((*_FIRST, RUNS))),
-    4: StoreVersion((INDEXED, MARK_STALE), frozenset((*_FIRST, RUNS, INDEXED, MARK_STALE))),
+    3: StoreVersion((_FIRST_RUNS,), frozenset((*_FIRST, _FIRST_RUNS))),
+    4: StoreVersion(
+        ("DROP TABLE runs", RUNS, INDEXED, MARK_STALE),
+        frozenset((*_FIRST, RUNS, INDEXED, MARK_STALE)),
+    ),
 }

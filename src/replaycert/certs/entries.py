@@ -44,6 +44,14 @@ class Attempt(Record, frozen=True):
     number: Count
 
 
+class TokenTerms(Record, frozen=True):
+    """What is public of the named bearer token that asked a daemon for a run."""
+
+    name: v3.TokenName
+    id: Id
+    """Drawn with the token, so that a later one of the same name is another."""
+
+
 class RunEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
     version: int = LATEST
     run_id: Id
@@ -59,6 +67,8 @@ class RunEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
 class Start(RunEntry, frozen=True, kw_only=True, tag="start"):
     terms: Terms
     attempt: Attempt | None
+    token: TokenTerms | None = None
+    """Whose run it is. None for the operator's, as all are before format version 3."""
 
 
 class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):

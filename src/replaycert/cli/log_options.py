@@ -40,6 +40,7 @@ filters = options.together(
     ),
     click.option("--id", "cell_id", metavar="ID", help="Only runs whose cell has this id."),
     click.option("--policy", metavar="NAME", help="Only this policy, by its name or digest."),
+    click.option("--token", metavar="NAME", help="Only runs that a token of this name asked for."),
     click.option("--study", metavar="STUDY_ID", help="Only this study, and its runs."),
     click.option("--steered", is_flag=True, help="Only runs that were steered."),
 )
@@ -76,11 +77,12 @@ class FilterOptions:
     policy: str | None
     study: str | None
     steered: bool
+    token: str | None
 
     def parse(self) -> "Filters":
         from replaycert.reading.filters import Filters
 
         period = self.when.parse()
         return Filters.parse(
-            period, self.statuses, self.cell_id, self.policy, self.study, self.steered
+            period, self.statuses, self.cell_id, self.policy, self.study, self.steered, self.token
         )

@@ -56,6 +56,8 @@ def print_run(audited: AuditedRun, assurance: Assurance) -> None:
     run, outcome = audited.listed(), audited.outcome
     facts = _asked(audited)
     facts += [("started", run.time), ("model", run.model.name)]
+    if run.token:
+        facts.append(("token", run.token))
     if run.study:
         facts.append(("study", run.study))
     facts.append(("entries", ", ".join(map(str, audited.positions))))
@@ -93,7 +95,8 @@ def _line(run: ListedRun) -> str:
         prompt = f"...{prompt[3 - PROMPT_WIDTH :]}"
     asked = f"{prompt} -> {brief_rule(run.rule) if run.rule else run.target}"
     said = "(text withheld)" if run.withheld else asked
-    return f"{run.run_id}  {run.time}  {_status(run):<22} {_push(run):<26} {said}"
+    whose = f"[{run.token}] " if run.token else ""
+    return f"{run.run_id}  {run.time}  {_status(run):<22} {_push(run):<26} {whose}{said}"
 
 
 def _status(run: ListedRun) -> str:

@@ -22,6 +22,7 @@ PARAMETERS = (
     "status",
     "id",
     "policy",
+    "token",
     "study",
     "steered",
     "limit",
@@ -41,6 +42,7 @@ def run_list(store: Store) -> APIRouter:
         status: Annotated[tuple[RunStatus, ...], Query(description="Any of these.")] = (),
         cell_id: Annotated[str | None, Query(alias="id", description="The cell's id.")] = None,
         policy: Annotated[str | None, Query(description="Its name, or digest's start.")] = None,
+        token: Annotated[str | None, Query(description="The name of the one that asked.")] = None,
         study: Annotated[str | None, Query(description="Its id, or the start of that.")] = None,
         steered: Annotated[bool, Query(description="Only runs that were steered.")] = False,
         limit: Annotated[int, Query(ge=1, le=LARGEST_PAGE)] = PAGE,
@@ -51,7 +53,7 @@ def run_list(store: Store) -> APIRouter:
             if name not in PARAMETERS:  # a misspelt filter would otherwise let every run pass
                 raise BadInput(f"{name[:40]!r} is not one of {', '.join(PARAMETERS)}")
         period = parse_period(day, since, until)
-        filters = Filters.parse(period, status, cell_id, policy, study, steered)
+        filters = Filters.parse(period, status, cell_id, policy, study, steered, token)
         found = list_runs(own_evidence(store), filters, limit, before)
         return as_json(found.to_dict())
 

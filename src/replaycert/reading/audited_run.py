@@ -45,6 +45,8 @@ class ListedRun(Record, frozen=True, kw_only=True):
     energy: float | None
     """Of its witness, or else of the segments of a run that has ended. If withheld, rounded up."""
     policy: PolicyTerms | None
+    token: str | None
+    """The name of the bearer token that asked for it. The operator's has none."""
     study: str | None
     model: ModelIdentity
     withheld: bool
@@ -155,6 +157,7 @@ class AuditedRun:
             steered_steps=row.steps,
             energy=row.energy,
             policy=self.terms.policy,
+            token=row.token,
             study=row.study,
             model=self.terms.model,
             withheld=self.is_withheld,

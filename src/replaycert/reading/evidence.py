@@ -14,7 +14,7 @@ from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import prefix_of
-from replaycert.certs.entries import Attempt, Start, read_entry
+from replaycert.certs.entries import Attempt, Start, TokenTerms, read_entry
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
 from replaycert.reading.selection import Selection, index_in_memory
@@ -103,6 +103,7 @@ class _Heading(msgspec.Struct):
     run_id: str | None = None
     study_id: str = ""
     attempt: Attempt | None = None
+    token: TokenTerms | None = None
 
 
 _HEADING = msgspec.msgpack.Decoder(_Heading)
@@ -148,10 +149,12 @@ class ScannedLog(Evidence):
         self._entries[heading.run_id or heading.study_id].append((position, data))
 
     def _rows(self, filters: Filters) -> Iterator[RunRow]:
-        """Only the runs that the time and the study leave are read."""
+        """Only the runs that the time, the study and the token leave are read."""
         for run_id, heading in self._started.items():
             study = heading.attempt.study if heading.attempt else ""
             if not (filters.period.holds(heading.time) and study.startswith(filters.study or "")):
+                continue
+            if filters.token_id and not (heading.token and heading.token.id == filters.token_id):
                 continue
             stored = self._entries[run_id]
             entries = [read_entry(data) for _, data in stored]

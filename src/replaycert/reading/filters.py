@@ -32,6 +32,10 @@ class Filters(Record, frozen=True, kw_only=True):
     study: str | None = None
     """The beginning of its id."""
     steered: bool = False
+    token: str | None = None
+    """The name of the token that asked. Several may have had it in turn."""
+    token_id: str | None = None
+    """For a reader who may see one token's runs, and nothing else of the log."""
 
     @classmethod
     def parse(
@@ -42,11 +46,12 @@ class Filters(Record, frozen=True, kw_only=True):
         policy: str | None = None,
         study: str | None = None,
         steered: bool = False,
+        token: str | None = None,
     ) -> "Filters":
         for status in statuses:
             if status not in STATUSES:
                 raise BadInput(f"a status is one of {', '.join(STATUSES)}, not {status[:40]!r}")
-        for name, text in {"id": cell_id, "policy": policy}.items():
+        for name, text in {"id": cell_id, "policy": policy, "token": token}.items():
             if text is not None and not _is_storable(text):
                 raise BadInput(f"`{name}` is UTF-8 text of {MAX_CHARACTERS:,} characters at most")
         if study is not None and not is_prefix(study):
@@ -61,12 +66,13 @@ class Filters(Record, frozen=True, kw_only=True):
             policy=policy,
             study=study and study.lower(),
             steered=steered,
+            token=token,
         )
 
     @property
     def is_about_runs(self) -> bool:
         """Whether it asks for something that no study has."""
-        has_text = self.cell_id is not None or self.policy is not None
+        has_text = any(each is not None for each in (self.cell_id, self.policy, self.token))
         return has_text or bool(self.statuses) or self.steered
 
     def in_words(self) -> list[str]:
@@ -82,6 +88,8 @@ class Filters(Record, frozen=True, kw_only=True):
             said.append(f"have the id {self.cell_id!r}")
         if self.policy is not None:
             said.append(f"are bound to the policy {self.policy!r}")
+        if self.token is not None:
+            said.append(f"came from the token {self.token!r}")
         if self.study is not None:
             said.append(f"belong to the study {self.study}")
         return said

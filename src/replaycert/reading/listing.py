@@ -63,7 +63,7 @@ class Auditor:
 
     def studies(self, filters: Filters, selection: Selection) -> list[ListedStudy]:
         """Those sealed in the period, or with runs in the selection, oldest first."""
-        if filters.is_about_runs and filters.study is None:
+        if filters.token_id or (filters.is_about_runs and filters.study is None):
             return []
         named = [each for each in self._evidence.studies() if each.startswith(filters.study or "")]
         runs = selection.by_study() if named else {}

@@ -152,6 +152,10 @@ def _conditions(filters: Filters) -> tuple[str, list[object]]:
         conditions["(policy = ? OR policy_digest GLOB ?)"] = named
     elif filters.policy is not None:
         conditions["policy = ?"] = (filters.policy,)
+    if filters.token is not None:
+        conditions["token = ?"] = (filters.token,)
+    if filters.token_id is not None:
+        conditions["token_id = ?"] = (filters.token_id,)
     if filters.study is not None:
         conditions["study GLOB ?"] = (f"{filters.study}*",)
     if filters.steered:

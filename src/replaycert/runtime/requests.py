@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
+from replaycert.certs.entries import TokenTerms
 from replaycert.certs.obey import Obey
 from replaycert.certs.policy import require_kept, require_no_more
 from replaycert.certs.protocol import CUSTOM, Protocol
@@ -39,6 +40,7 @@ class Request(NamedTuple):
     more: int
     """Uncertified tokens to generate after a commit."""
     working_bytes: int
+    token: TokenTerms | None = None
 
 
 def make_subject(

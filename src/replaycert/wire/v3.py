@@ -219,6 +219,14 @@ class Heading(Stored, frozen=True):
     cells: v1.Count
 
 
+TokenName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}\\Z")]
+
+
+class TokenTerms(Stored, frozen=True):
+    name: TokenName
+    id: v1.Id
+
+
 Summaries = tuple[TrialSummary, ...]
 
 
@@ -229,7 +237,7 @@ class Segment(v1.Progress, frozen=True, tag="segment"):
 
 
 Entry: Any = (
-    renumbered(v2.Start, terms=Terms)
+    renumbered(v2.Start, terms=Terms, token=TokenTerms | None)
     | renumbered(v1.Progress, trials=Summaries)
     | Segment
     | renumbered(v1.Decision, trajectory=v1.Digest | None, trials=Summaries)
