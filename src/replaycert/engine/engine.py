@@ -20,6 +20,8 @@ from replaycert.wire.encoding import hasher
 
 SHARE_OF_FREE_MEMORY = 0.5
 """The KV cache may grow to so much of what was free once the model had been loaded."""
+SCORED_MESSAGES = 16_384
+"""So many messages' scores for a policy's topics are kept."""
 
 
 class Engine:
@@ -42,6 +44,7 @@ class Engine:
         self.prefixes = PrefixCache(backend, cache_bytes)
         self.derived = Memo()
         """What follows from a prompt alone, such as its unsteered scores."""
+        self.topic_scores = Memo(SCORED_MESSAGES)
         capacity = max(cache_bytes, int(SHARE_OF_FREE_MEMORY * free_bytes(source.device)))
         self.scheduler = Scheduler(backend, self.tokens, capacity, self.prefixes.drop_oldest)
         self.contents = self.contents_now = backend.hash_memory()
@@ -58,6 +61,7 @@ class Engine:
         """Whatever it keeps between runs, since one has failed or memory has run out."""
         self.prefixes.clear()
         self.derived.clear()
+        self.topic_scores.clear()
 
     def close(self) -> None:
         self.scheduler.close()

@@ -36,7 +36,8 @@ class Claims:
 
 
 class Memo:
-    def __init__(self) -> None:
+    def __init__(self, most_kept: int = MOST_KEPT) -> None:
+        self._most_kept = most_kept
         self._claims, self._lock = Claims(), threading.Lock()
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
 
@@ -47,7 +48,7 @@ class Memo:
             found = compute() if kept is None else kept
             with self._lock:
                 self._kept[key] = found
-                if len(self._kept) > MOST_KEPT:
+                if len(self._kept) > self._most_kept:
                     self._kept.popitem(last=False)
         return found
 

@@ -157,11 +157,13 @@ class Forward:
         return table
 
     def _stop_without_logits(self) -> int:
-        """Later rows need only a row's keys and values."""
+        """Later rows need only a row's keys and values, and only if any go on to the head."""
         if self.rows.differentiable:
             return self.tapes.head
         sites = *(edit.site for edit in self.edits), *self.rows.captures
-        return 1 + max([self.tapes.last_store, *map(self.tape.at_site.__getitem__, sites)])
+        is_followed = self.rows.keeps or self.rows.logits_from < len(self.rows.ids)
+        stored = 0 if self.rows.captures and not is_followed else self.tapes.last_store
+        return 1 + max([stored, *map(self.tape.at_site.__getitem__, sites)])
 
     def _masks_of(self, first: int, stop: int) -> NDArray[np.uint16]:
         """[rows, windows, blocks]"""

@@ -93,6 +93,10 @@ class Tokens:
             )
         return subject
 
+    def encode(self, text: str, starts: bool = False) -> Ids:
+        """If it `starts` a sequence, after any special tokens that the tokenizer puts first."""
+        return (self._vocabulary.start_ids if starts else ()) + self._vocabulary.encode(text)
+
     def text_after(self, before: Ids, ids: Sequence[int], version: int = LATEST) -> str:
         """The text that `ids` add to `before`, which ends with a whole character."""
         if version == 1:
