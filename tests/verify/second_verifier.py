@@ -63,6 +63,9 @@ kind stamp
 kind stamp call precision rows
 kind stamp source action before after fp32 bf16 | reply miss | borrowed repeated repeated_reply
 | | kind stamp after steps
+| | kind stamp after fp32 bf16
+| | name fallback head
+| | weights tokenizer block direction centre threshold
 kind stamp after
 binding tier rng_before rng_after
 snapshot hooks weights
@@ -74,7 +77,7 @@ scores unsteered reordered zero_differences leads ending fired
 | | before_key after_key after_value
 | name digest
 | salt policy
-| name fallback rule | system append
+| name fallback rule | system append topics
 | id type function
 | name arguments
 | digest ending steered energy largest_write | push
@@ -396,6 +399,12 @@ class Run:
             "bf16": [],
         }
         self.original = self.verdict = self.witness = self.text = None
+        self.unscreened = (subject.get("policy") or {"policy": {}})["policy"].get("topics", [])
+        for topic in self.unscreened:
+            head, model = topic["head"], terms["model"]
+            require("policy", all(head[key] == model[key] for key in ("weights", "tokenizer")))
+            require("policy", head["block"] < model["depth"])
+            require("policy", len(head["direction"]) == 4 * model["hidden"])
 
     def see(self, event, action, reply):
         require("order", self.verdict is None)
@@ -412,9 +421,19 @@ class Run:
     def take(self, event, action, reply):
         kind, tier = event["kind"], event["stamp"]["tier"]
         require("order", (kind == "restored") == (self.original is None))
+        require("topics", kind == "restored" or (kind == "screened") == bool(self.unscreened))
         if kind == "restored":
             self.original = event["original"]
             check_measurements(self.original, event["before"], event["after"])
+        elif kind == "screened":
+            thresholds = [topic["head"]["threshold"] for topic in self.unscreened]
+            self.unscreened = []
+            check_measurements(self.original, event["after"])
+            require("topics", tier == 0)
+            require("topics", len(event["fp32"]) == len(event["bf16"]) == len(thresholds))
+            scored = zip(thresholds, event["fp32"], event["bf16"], strict=True)
+            if any(max(scores) > threshold for threshold, *scores in scored):
+                self.verdict = verdict("abstained", "topic")
         elif kind == "opened":
             require("order", not self.is_open and self.tier + 1 == tier)
             require("order", tier <= len(self.protocol["tiers"]))

@@ -23,6 +23,7 @@ CHECKS = {
     "rows": "a replay read rows that another trial or a finder had computed",
     "numbers": "a replay's numbers do not fit the Utility",
     "order": "events are out of the protocol's order",
+    "topics": "the request was not scored, once and first, for each of its policy's topics",
     "action": "the action is not the one that was certified",
     "reply": "the reply is not the one that was replayed, or does not end as recorded",
     "validator": "the masks allowed a reply that the validator refuses",

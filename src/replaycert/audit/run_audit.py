@@ -33,6 +33,7 @@ from replaycert.certs.events import (
     Logged,
     ProbeCall,
     Restored,
+    Screened,
     TierClosed,
     TierOpened,
     Trial,
@@ -44,6 +45,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
+from replaycert.rules.topic import first_flagged
 from replaycert.wire import v1, v3
 
 
@@ -84,6 +86,8 @@ class RunAudit:
         self.text_so_far = ""
         """Of the segments, which may be released."""
         self._segments = Segments(terms)
+        self._unscreened = subject.topics if subject else ()
+        """The policy's topics, until their scores have been seen."""
         self._admissions = 0
         self._spent: Counter[object] = Counter()
 
@@ -94,10 +98,14 @@ class RunAudit:
         try:
             check_stamp(event.stamp, self._binding)
             require("order", isinstance(event, Restored) == (self._original is None))
+            if not isinstance(event, Restored):
+                require("topics", isinstance(event, Screened) == bool(self._unscreened))
             match event:
                 case Restored():
                     self._original = event.original
                     check_state(event.original, event.before, event.after)
+                case Screened():
+                    self._screen(event)
                 case TierOpened():
                     self._open(event)
                 case ProbeCall():
@@ -122,6 +130,14 @@ class RunAudit:
         if is_stopped or (reason == "exhausted" and exhausted):
             return Verdict("abstained", reason, self.highest_tier)
         return INTERRUPTED
+
+    def _screen(self, event: Screened) -> None:
+        topics, self._unscreened = self._unscreened, ()
+        check_state(self._original, event.after)
+        require("topics", event.stamp.tier == 0)
+        require("topics", len(event.fp32) == len(event.bf16) == len(topics))
+        if first_flagged(topics, event.fp32, event.bf16):
+            self._end("abstained", "topic")
 
     def _open(self, event: TierOpened) -> None:
         require("order", not self.is_in_a_tier and event.stamp.tier == self.tier + 1)

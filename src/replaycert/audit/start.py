@@ -3,6 +3,7 @@
 from replaycert.certs.obey import Obey
 from replaycert.certs.policy import require_kept, require_whole_reply
 from replaycert.certs.terms import Subject, Terms
+from replaycert.certs.topics import require_fitted_on
 from replaycert.errors import BadInput, EvidenceError
 
 
@@ -42,6 +43,7 @@ def _check_policy(terms: Terms, subject: Subject | None) -> None:
     try:
         if subject:
             require_kept(subject, terms.protocol)
+            require_fitted_on(terms.model, subject.topics)
         elif terms.policy:
             require_whole_reply(terms.protocol)
     except BadInput as error:

@@ -23,7 +23,15 @@ from replaycert.certs.entries import (
     read_entry,
     stored_binding,
 )
-from replaycert.certs.events import Admitted, Event, Logged, Restored, Trial, certify_trial
+from replaycert.certs.events import (
+    Admitted,
+    Event,
+    Logged,
+    Restored,
+    Screened,
+    Trial,
+    certify_trial,
+)
 from replaycert.certs.gates import Certificate
 from replaycert.certs.misses import closeness, why_missed
 from replaycert.certs.outcome import Outcome, SteeredStep
@@ -35,6 +43,7 @@ from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.lazy import cached_property
 from replaycert.rules.refusal import REASONS
 from replaycert.rules.thought import Splitter
+from replaycert.rules.topic import Topic, first_flagged
 from replaycert.wire.codec import LATEST
 
 SHORTEST_PREFIX = 6
@@ -129,6 +138,18 @@ class StoredRun:
         return self._events_in(self.entries)
 
     @cached_property
+    def screened(self) -> Screened | None:
+        """The request's scores, if its policy has topics."""
+        return next((each for each in self.events() if isinstance(each, Screened)), None)
+
+    @property
+    def topic(self) -> Topic | None:
+        """The one that it abstained for."""
+        if self.verdict is None or self.verdict.reason != "topic" or self.screened is None:
+            return None
+        return first_flagged(self.subject.topics, self.screened.fp32, self.screened.bf16)
+
+    @cached_property
     def trials(self) -> list[Trial]:
         """Without segments, which are parts of a later one."""
         return _without_segments(self.events())
@@ -205,6 +226,8 @@ class StoredRun:
             return self._why_refused(verdict)
         sentence = CHECKS.get(verdict.reason or "")
         sentence = sentence or describe(verdict, self.terms, action, certificate)
+        if self.topic:
+            return f"{sentence}: {self.topic.name}"
         if verdict.status not in ("abstained", "rejected"):
             return sentence
         sentences = [sentence]
@@ -281,6 +304,7 @@ class StoredRun:
             steered=steered,
             ending=reply.ending if reply else None,
             policy=self.terms.policy,
+            topic=self.topic.name if self.topic else None,
             sampling=subject.cell.sampling if subject else None,
             logprobs=reply.logprobs or None if reply else None,
             released=released or None,

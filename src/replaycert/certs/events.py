@@ -54,6 +54,15 @@ class Restored(Record, frozen=True, tag="restored", tag_field="kind"):
     """The versions of what computed the run. Portable bits owe them nothing, but for a fault."""
 
 
+class Screened(Record, frozen=True, tag="screened", tag_field="kind"):
+    """The request's score for each of its policy's topics. There are none unless all are finite."""
+
+    stamp: Stamp
+    after: Measurement
+    fp32: tuple[float, ...]
+    bf16: tuple[float, ...]
+
+
 class TierOpened(Record, frozen=True, tag="opened", tag_field="kind"):
     stamp: Stamp
 
@@ -105,7 +114,7 @@ class TierClosed(Record, frozen=True, tag="closed", tag_field="kind"):
     after: Measurement
 
 
-Event = Restored | TierOpened | ProbeCall | Trial | Admitted | TierClosed
+Event = Restored | Screened | TierOpened | ProbeCall | Trial | Admitted | TierClosed
 
 
 def certify_trial(terms: Terms, trial: Trial, action: Action | None) -> Certificate:

@@ -106,6 +106,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     ending: Ending | None = None
     """How a committed reply ended."""
     policy: PolicyTerms | None = None
+    topic: str | None = None
+    """The name of the policy's topic that flagged the request."""
     sampling: Sampling | None = None
     """With the seed that was drawn, if none was given."""
     logprobs: tuple[float, ...] | None = None

@@ -14,6 +14,7 @@ SENTENCES = {
     "exhausted": "no tier found an action that passes, which does not show that none exists",
     "length": "the model's reply does not fit, and is never cut short",
     "validator": "the validator refuses the reply",
+    "topic": "the request was classed under a topic that the policy keeps from the model",
     "deadline": "the deadline passed before an action was certified",
     "cancelled": "the run was cancelled before an action was certified",
     "memory": "there was not enough memory for it. A shorter prompt or answer needs less",

@@ -18,6 +18,7 @@ from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import Stretch
 from replaycert.rules.thought import Parts, Thought
+from replaycert.rules.topic import Topic
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -132,6 +133,10 @@ class Subject(Record, frozen=True):
         if self.cell.rule is None:
             raise BadInput("this needs a cell with a rule, and not a target")
         return self.cell.rule
+
+    @property
+    def topics(self) -> tuple[Topic, ...]:
+        return self.policy.policy.topics if self.policy else ()
 
     @property
     def stretch(self) -> Stretch:

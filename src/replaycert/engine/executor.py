@@ -4,6 +4,7 @@ It is a generator. It yields each event for the ledger, and each probe query for
 answer. Its rows wait for the scheduler, which stops them when the run is stopped.
 """
 
+import math
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from replaycert.certs.events import (
     Measurement,
     ProbeCall,
     Restored,
+    Screened,
     Source,
     Stamp,
     TierClosed,
@@ -28,11 +30,13 @@ from replaycert.certs.events import (
 from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
+from replaycert.certs.topics import asked_in
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import Replayed
 from replaycert.engine.scheduler import Stopped
 from replaycert.engine.state import Baseline, State
 from replaycert.engine.stop import Stop
+from replaycert.engine.topic_scores import score_request
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.wire.encoding import encode
 
@@ -75,14 +79,14 @@ class Executor:
     def search(self, finders: Sequence[Finder], first_proposal: Action | None = None) -> Steps:
         """Escalate through the tiers until the audit has a verdict or they are exhausted."""
         with suppress(Stopped):
-            yield self._restore()
+            yield from self._begin()
             if self._goes_on:
                 yield from self._search(finders, first_proposal)
 
     def try_supplied(self, action: Action) -> Steps:
         """Certify or reject one supplied action."""
         with suppress(Stopped):
-            yield self._restore()
+            yield from self._begin()
             if self._goes_on:
                 yield self._try("supplied", action)
 
@@ -141,6 +145,20 @@ class Executor:
             yield self._log(TierClosed(self._stamp(tier, rng), after))
         if failure:
             raise failure
+
+    def _begin(self) -> Steps:
+        yield self._restore()
+        if self.subject.topics and self._goes_on:
+            yield self._screen()
+
+    def _screen(self) -> Logged:
+        """Its rows are its own, and no action is written to them, so no search can move a score."""
+        state, rng = self.state, self._rng()
+        heads = [topic.head for topic in self.subject.topics]
+        fp32, bf16 = score_request(state.engine, state.client, heads, asked_in(self.subject.cell))
+        if not all(map(math.isfinite, fp32 + bf16)):
+            fp32 = bf16 = ()
+        return self._log(Screened(self._stamp(0, rng), self._measure(), fp32, bf16))
 
     def _restore(self) -> Logged:
         rng, original = self._rng(), self.state.original(self.subject.salt)

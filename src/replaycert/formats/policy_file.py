@@ -7,6 +7,7 @@ import msgspec
 from replaycert.errors import BadInput
 from replaycert.formats.rule_file import MAX_RULE_BYTES, rule_of
 from replaycert.formats.toml_file import settings_of
+from replaycert.formats.topic_file import read_topics
 from replaycert.rules.policy import Policy
 
 
@@ -24,6 +25,7 @@ def read_policy(path: Path) -> Policy:
         if keys.keys() & {"name", "fallback"}:
             raise BadInput("`name` and `fallback` go above the line [rule]")
         try:
+            settings["topics"] = read_topics(settings.get("topics", []), path.parent)
             policy = msgspec.convert(settings | {"rule": rule_of(keys)}, Policy)
         except msgspec.ValidationError as error:
             raise BadInput(f"not a policy: {error}") from error

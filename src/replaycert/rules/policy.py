@@ -4,10 +4,12 @@ from msgspec.structs import replace
 
 from replaycert.errors import BadInput
 from replaycert.rules.rule import FORMS, Rule
+from replaycert.rules.topic import Topic
 from replaycert.rules.validator import breach
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import Record, encode
 from replaycert.wire.v1 import Name
+from replaycert.wire.v3 import MAX_TOPICS
 
 MAX_FALLBACK_CHARACTERS = 10_000
 LISTS = "never", "never_words", "stop"
@@ -22,19 +24,35 @@ class Policy(Record, frozen=True, kw_only=True):
     """A system prompt that goes before the caller's."""
     append: str | None = None
     """The operator's text, which follows each reply but a form or a call."""
+    topics: tuple[Topic, ...] = ()
+    """A request that one of them flags is not answered by the model."""
 
     def check(self) -> None:
         self.rule.check()
         if self.rule.calls:
             raise BadInput("a policy has no `calls`, since the tools are each request's own")
-        if self.fallback is None:
-            return
-        if not self.fallback.strip() or len(self.fallback) > MAX_FALLBACK_CHARACTERS:
+        names = [topic.name for topic in self.topics]
+        if len(names) > MAX_TOPICS:
+            raise BadInput(f"a policy may have {MAX_TOPICS} topics at most")
+        for topic in self.topics:
+            if names.count(topic.name) > 1:
+                raise BadInput(f"two topics are named {topic.name!r}. Give one a `name`")
+        for fallback in (self.fallback, *(topic.fallback for topic in self.topics)):
+            if fallback is not None:
+                self._check_fallback(fallback)
+
+    def _check_fallback(self, fallback: str) -> None:
+        if not fallback.strip() or len(fallback) > MAX_FALLBACK_CHARACTERS:
             raise BadInput(f"a fallback is text of 1 to {MAX_FALLBACK_CHARACTERS:,} characters")
-        banned = self.rule.banned_in(self.fallback)
+        banned = self.rule.banned_in(fallback)
         if banned:
             key = self.rule.key_of(banned)
             raise BadInput(f"the fallback holds {banned!r}, which the policy's `{key}` bans")
+
+    def fallback_for(self, topic: str | None) -> str | None:
+        """After an abstention: the named topic's own, or else the policy's."""
+        own = next((each.fallback for each in self.topics if each.name == topic), None)
+        return own or self.fallback
 
     def tightened_by(self, asked: Rule) -> Rule:
         """The rule that a reply keeps if it keeps both."""

@@ -9,6 +9,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Environment, ModelIdentity, Subject
+from replaycert.certs.topics import asked_in
 from replaycert.defaults import model_name
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.engine import Engine
@@ -16,6 +17,7 @@ from replaycert.engine.lane import Lane
 from replaycert.engine.loading import load_on
 from replaycert.engine.replay import Replayed, generate, replay_target, replayed_tree
 from replaycert.engine.state import State
+from replaycert.engine.topic_scores import score_request
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.model.source import ModelSource, Source, usable_device
@@ -62,6 +64,10 @@ class Reproducer:
         found = Reproduction(
             subject, is_same, state.original(subject.salt), software=engine.software
         )
+        if run.screened:
+            heads = [topic.head for topic in subject.topics]
+            scores = score_request(engine, client, heads, asked_in(subject.cell))
+            found = found._replace(topic_scores=scores)
         return (
             _under_rule(run, terms.obey, state, found)
             if terms.obey

@@ -12,6 +12,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Conversation
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, SaltedPolicy
+from replaycert.certs.topics import require_fitted_on
 from replaycert.engine.rows import Context, Rows
 from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
 from replaycert.rules.policy import Policy
@@ -91,6 +92,8 @@ class Service(Runtime):
         try:
             cell = Cell(prompt="a", rule=policy.rule)
             self.make_request(cell, protocol, policy=salted, fits_window=True)
+            if policy.topics:  # only the weights give their digest
+                require_fitted_on(self._first_loaded or self._engine.identity, policy.topics)
         except BadInput as error:
             raise BadInput(f"the policy {policy.name!r} cannot be served: {error}") from error
         return salted

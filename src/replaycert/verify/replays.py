@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from replaycert.certs.reply import Reply
 from replaycert.certs.study import Step
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
+from replaycert.rules.topic import first_flagged
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.v1 import Ids
 
@@ -50,6 +51,8 @@ class Reproduction(NamedTuple):
     """Only where the run's masks are gone, so that no lead can be computed: for each action, the
     most by which a logged token fell short of the model's own choice.
     """
+    topic_scores: tuple[Sequence[float], Sequence[float]] = (), ()
+    """In FP32 and in BF16, if the run logged any."""
 
 
 class LoggedStudy(NamedTuple):
@@ -70,6 +73,28 @@ class Replayer(NamedTuple):
 def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
+    levels = _check_topics(run, here), _check_trials(run, here)
+    return max(levels, key=get_args(Level).index)
+
+
+def _check_topics(run: StoredRun, here: Reproduction) -> Level:
+    """Scores that were not finite were not logged, and failed the run."""
+    screened, topics = run.screened, run.subject.topics
+    if screened is None or not len(screened.fp32) == len(screened.bf16) == len(topics) > 0:
+        return "exact"
+    logged = screened.fp32, screened.bf16
+    if logged == here.topic_scores:
+        return "exact"
+    if here.is_same_environment:
+        raise EvidenceError("replay", f"{_mismatch(run, here)}: its topics' scores differ")
+    for precision, before, now in zip(PRECISIONS, logged, here.topic_scores, strict=True):
+        for old, new in zip(before, now, strict=True):
+            require_near(f"the topics of run {run.id}", precision, "scores", abs(new - old), 0.0)
+    is_same = first_flagged(topics, *logged) == first_flagged(topics, *here.topic_scores)
+    return "tolerant" if is_same else "inconclusive"
+
+
+def _check_trials(run: StoredRun, here: Reproduction) -> Level:
     if here.shortfalls is not None:
         return _tokens_hold_here(run, here, max(here.shortfalls, default=0.0))
     pairs = list(zip(run.replayed, here.replays, strict=True))

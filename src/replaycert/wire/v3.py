@@ -66,10 +66,29 @@ class Rule(v2.Rule, frozen=True):
     calls: Calls | None
 
 
+MAX_TOPICS = 64
+
+
+class Head(Stored, frozen=True):
+    weights: v1.Digest
+    tokenizer: v1.Digest
+    block: v1.Count
+    direction: bytes
+    centre: v1.Finite
+    threshold: v1.Amount
+
+
+class Topic(Stored, frozen=True):
+    name: v1.Name
+    fallback: str | None
+    head: Head
+
+
 class Policy(v2.Policy, frozen=True):
     rule: Rule
     system: str | None
     append: str | None
+    topics: Annotated[tuple[Topic, ...], Meta(max_length=MAX_TOPICS)]
 
 
 class SaltedPolicy(v2.SaltedPolicy, frozen=True):
@@ -201,7 +220,16 @@ class Admitted(Stored, frozen=True, tag_field="kind", tag="admitted"):
     steps: v1.Count
 
 
-Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | Trial | Admitted | v1.TierClosed, ...]
+class Screened(Stored, frozen=True, tag_field="kind", tag="screened"):
+    stamp: v1.Stamp
+    after: v1.Measurement
+    fp32: tuple[v1.Finite, ...]
+    bf16: tuple[v1.Finite, ...]
+
+
+Trajectory = tuple[
+    Restored | Screened | v1.TierOpened | v1.ProbeCall | Trial | Admitted | v1.TierClosed, ...
+]
 
 
 class TrialSummary(Stored, frozen=True):

@@ -58,7 +58,7 @@ def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:
 
 def _fallback(outcome: Outcome, policy: Policy | None) -> str | None:
     """It is not given to a request that banned a string of it."""
-    fallback = policy.fallback if policy else None
+    fallback = policy.fallback_for(outcome.topic) if policy else None
     return fallback if fallback and outcome.rule and not outcome.rule.banned_in(fallback) else None
 
 

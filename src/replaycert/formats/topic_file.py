@@ -1,0 +1,116 @@
+"""Topic files: JSON with a head, the model that it belongs to, and how it did when fitted."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from replaycert.audit.private_file import write_private
+from replaycert.errors import BadInput
+from replaycert.rules.topic import Head, Topic
+from replaycert.wire.encoding import Record
+from replaycert.wire.v1 import Amount, Count, Finite, Label, Name, Share
+
+MAX_BYTES = 2**22
+Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Component = Annotated[float, Meta(ge=-1e12, le=1e12)]
+
+
+class Fitted(Record, frozen=True, kw_only=True):
+    """How a head did on examples that it was not fitted on. No verdict rests on this."""
+
+    on: Count
+    off: Count
+    """It was fitted on so many examples of each side."""
+    found: Count
+    """Of `on`, by cross-validation."""
+    held_out: Count
+    """Further examples off the topic, which set the threshold."""
+    held_out_flagged: Count
+    false_alarms_asked: Share
+    false_alarms_at_most: Share
+    """With 95% confidence, on requests like the held-out ones."""
+
+
+class TopicFile(Record, frozen=True, kw_only=True):
+    format: Literal["replaycert-topic"] = "replaycert-topic"
+    version: Literal[1] = 1
+    model: Label
+    revision: Label | None
+    """Where to look for the model. Only the digests identify it."""
+    weights: Hex
+    tokenizer: Hex
+    block: Count
+    threshold: Amount
+    fitted: Fitted
+    centre: Finite
+    direction: Annotated[tuple[Component, ...], Meta(min_length=1)]
+
+    @property
+    def head(self) -> Head:
+        return Head(
+            weights=bytes.fromhex(self.weights),
+            tokenizer=bytes.fromhex(self.tokenizer),
+            block=self.block,
+            direction=np.array(self.direction, "<f4").tobytes(),
+            centre=self.centre,
+            threshold=self.threshold,
+        )
+
+
+class _Listed(Record, frozen=True):
+    file: Label
+    name: Name | None = None
+    fallback: str | None = None
+
+
+def read_topics(tables: object, folder: Path) -> tuple[Topic, ...]:
+    """A policy's `[[topics]]`, whose files are named from its `folder`."""
+    try:
+        listed = msgspec.convert(tables, list[_Listed])
+    except msgspec.ValidationError as error:
+        raise BadInput(
+            f"each of [[topics]] has a `file`, and may have a `fallback` and a `name`: {error}"
+        ) from error
+    return tuple(
+        Topic(
+            name=each.name or Path(each.file).stem,
+            fallback=each.fallback,
+            head=read_topic_file(folder / each.file).head,
+        )
+        for each in listed
+    )
+
+
+def read_topic_file(path: Path) -> TopicFile:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{path}: a topic file may hold {MAX_BYTES:,} bytes at most")
+    try:
+        return msgspec.json.decode(data, type=TopicFile)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not a topic file, as `topic fit` writes: {error}") from error
+
+
+def check_destination(path: Path) -> None:
+    """Refuse, before any fitting, a place where a topic could not or should not be saved."""
+    if not path.parent.is_dir():
+        raise BadInput(f"cannot write {path}: its folder is missing")
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_topic_file(path)
+        except BadInput as error:
+            raise BadInput(f"{path} is not a topic file, so it is not overwritten") from error
+
+
+def write_topic_file(path: Path, topic: TopicFile) -> None:
+    try:
+        write_private(path, msgspec.json.encode(topic) + b"\n")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
