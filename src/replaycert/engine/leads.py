@@ -11,6 +11,8 @@ from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.spellings import Mask
 
 PAST_THE_MARGIN = 1.0
+MOST_BANNED = 64
+"""After a banned word nearly every token is banned. The step has missed, so no more are judged."""
 
 
 class Lead(NamedTuple):
@@ -51,9 +53,13 @@ def unbanned(logits: Floats, cursor: Cursor, step: int, margin: float) -> Mask:
         return allowed
     scores = np.where(allowed, logits, -np.inf)
     best = int(scores.argmax())
-    while scores[best] > -np.inf and cursor.is_banned(step, best):
+    for _ in range(MOST_BANNED):
+        if scores[best] == -np.inf or not cursor.is_banned(step, best):
+            break
         allowed[best], scores[best] = False, -np.inf
         best = int(scores.argmax())
+    else:
+        return allowed
     near = np.flatnonzero(scores > np.float64(scores[best]) - (margin + PAST_THE_MARGIN))
     for token in near[np.argsort(-scores[near], kind="stable")].tolist():
         if cursor.is_banned(step, token):
