@@ -71,7 +71,8 @@ binding tier rng_before rng_after
 snapshot hooks weights
 scores unsteered reordered zero_differences leads ending fired
 | masks ends max_tokens max_energy may_be_cut | max_push thinks
-| one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push calls
+| one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push calls \
+    never_patterns allow
 | | tools required format
 | | marker needs_marker first after_name between last parameters
 | | before_key after_key after_value

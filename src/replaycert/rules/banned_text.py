@@ -10,7 +10,13 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from replaycert.errors import BadInput
+from replaycert.rules.automaton import Automaton
+from replaycert.rules.presets import PRESETS, Span
 
 LISTS_KEPT = 8
 PIECE, PIECES_KEPT = 2048, 1024
@@ -25,6 +31,8 @@ BETWEEN_BANS = "\ud800"
 """A list is normalised as one text. No ban holds this, since it is not valid text."""
 WORD_START, WORD_END = "\x02", "\x03"
 """Put around each word of a normalised text, which has no control character of its own."""
+WORD_EDGE = re.compile(f"[{WORD_START}{WORD_END}]")
+CONTROLS = {r"\n": "\n", r"\r": "\r", r"\t": "\t", '\\"': '"'}
 
 QUOTES = frozenset(
     "\"'\xab\xb4\xbb\u02b9\u02ba\u02bb\u02bc\u02bd\u02ee\u2018\u2019\u201a\u201b\u201c\u201d\u201e"
@@ -47,31 +55,143 @@ Way = tuple[frozenset[str], bool] | None
 """How a text is read: without which marks, and whether as words. None is as it stands."""
 
 
+class BanMatch(NamedTuple):
+    key: str
+    """`never`, `never_words` or `never_patterns`."""
+    entry: str
+    start: int
+    end: int
+
+
+class _Found(NamedTuple):
+    """A match, with its offsets in the text as it was read."""
+
+    match: BanMatch
+    marks: frozenset[str] | None
+    is_unescaped: bool
+
+
 class BanList:
-    def __init__(self, never: Sequence[str], never_words: Sequence[str]) -> None:
+    def __init__(
+        self,
+        never: Sequence[str],
+        never_words: Sequence[str],
+        never_patterns: Sequence[str] = (),
+        allow: Sequence[str] = (),
+    ) -> None:
         by_way: defaultdict[Way, dict[str, str]] = defaultdict(dict)
         for bans, as_words in ((never, False), (never_words, True)):
             for way, spelling, ban in _spellings(bans, as_words):
                 by_way[way].setdefault(spelling, ban)
         self._searches = {way: _Search(bans) for way, bans in by_way.items()}
+        self._never = frozenset(never)
+        self._presets = [each for each in never_patterns if each in PRESETS]
+        self._regexes = {each: automaton_of(each) for each in never_patterns if each not in PRESETS}
+        self._allow = allow
+        self._allowed = lru_cache(maxsize=None)(self._search_for_allowed)
 
     def found_in(self, text: str, before: str = "") -> str | None:
         """A ban that the text holds, or that it completes after the caller's text."""
-        readings = [(before, before + text)]
-        if "\\" in before + text and (_is_like_json(text) or _is_like_json(before + text)):
-            readings.append((_unescaped(before), _unescaped(before + text)))
+        return next((each.match.entry for each in self._found(text, before)), None)
+
+    def matches_in(self, text: str, before: str = "") -> list[BanMatch]:
+        """In order, with those of one entry joined where they overlap. Offsets are the text's."""
+        whole, matches = before + text, []
+        unescaped = _unescaped(whole)
+        in_whole = lru_cache(maxsize=None)(_Places)
+        for (key, entry, start, end), marks, is_unescaped in self._found(text, before):
+            if marks is not None:
+                start, end = in_whole(unescaped if is_unescaped else whole, marks).of(start, end)
+            if is_unescaped and unescaped != whole:
+                start, end = in_whole(whole, None).of(start, end)
+            matches.append(BanMatch(key, entry, max(start - len(before), 0), end - len(before)))
+        joined: list[BanMatch] = []
+        for each in sorted(matches):
+            if joined and joined[-1][:2] == each[:2] and each.start < joined[-1].end:
+                joined[-1] = joined[-1]._replace(end=max(joined[-1].end, each.end))
+            else:
+                joined.append(each)
+        return sorted(joined, key=lambda each: (each.start, each.end))
+
+    def _found(self, text: str, before: str) -> Iterator[_Found]:
+        plain = before, before + text
+        unescaped = (_unescaped(before), _unescaped(plain[1])) if "\\" in plain[1] else plain
+        readings = {False: plain}
+        if unescaped != plain and (_is_like_json(text) or _is_like_json(before + text)):
+            readings[True] = unescaped
         for way, search in self._searches.items():
-            for given, whole in readings:
-                read = _read(whole, way)
-                found = search.ending_after(_kept_of(_read(given, way), read), read)
-                if found:
-                    return found
-        return None
+            for is_unescaped, (given, whole) in readings.items():
+                marks, read = way[0] if way else None, _read(whole, way)
+                matches = self._of_strings(search, way, _kept_of(_read(given, way), read), read)
+                for each in self._not_allowed(matches, marks, whole):
+                    yield _Found(each, marks, is_unescaped)
+        if self._presets or self._regexes:
+            yield from self._of_patterns(*unescaped, is_unescaped=True)
+        if unescaped != plain and any(r"\\" in each for each in self._regexes):
+            yield from self._of_patterns(*plain, is_unescaped=False)
+
+    def _of_strings(self, search: "_Search", way: Way, given: int, read: str) -> Iterator[BanMatch]:
+        as_words = way is not None and way[1]
+        edges: list[int] | None = None
+        for ban, start, end in search.ending_after(given, read):
+            if edges is None:
+                edges = [each.start() for each in WORD_EDGE.finditer(read)] if as_words else []
+            key = "never" if ban in self._never and not as_words else "never_words"
+            yield BanMatch(key, ban, *(at - bisect_left(edges, at) for at in (start, end)))
+
+    def _of_patterns(self, given: str, whole: str, is_unescaped: bool) -> Iterator[_Found]:
+        """A regex may name a mark of emphasis, so it also reads the text with them."""
+        for marks in (EMPHASIS, frozenset[str]()) if self._regexes else (EMPHASIS,):
+            finders: dict[str, Callable[[str], Iterator[Span]]] = {
+                pattern: automaton.spans for pattern, automaton in self._regexes.items()
+            }
+            if marks and is_unescaped:
+                finders |= {name: partial(PRESETS[name], first=0) for name in self._presets}
+            read = _read(whole, (marks, False))
+            kept = _kept_of(_read(given, (marks, False)), read) if given else 0
+            matches = (
+                BanMatch("never_patterns", entry, start, end)
+                for entry, spans in finders.items()
+                for start, end in spans(read)
+                if end > kept
+            )
+            for each in self._not_allowed(matches, marks, whole):
+                yield _Found(each, marks, is_unescaped)
+
+    def _not_allowed(
+        self, matches: Iterator[BanMatch], marks: frozenset[str] | None, whole: str
+    ) -> Iterator[BanMatch]:
+        """Those that lie wholly in no string of `allow`."""
+        starts: list[int] = []
+        reaches: list[int] = []
+        for match in matches:
+            if self._allow and not reaches:
+                search, read = self._allowed(marks), _read(whole, _as_string(marks))
+                spans = sorted(each[1:] for each in search.ending_after(0, read)) if search else []
+                starts = [start for start, _ in spans]
+                reaches = list(accumulate((end for _, end in spans), max, initial=0))
+            if not reaches or match.end > reaches[bisect_right(starts, match.start)]:
+                yield match
+
+    def _search_for_allowed(self, marks: frozenset[str] | None) -> "_Search | None":
+        spellings = {_read(each, _as_string(marks)): each for each in self._allow}
+        spellings.pop("", None)
+        return _Search(spellings) if spellings else None
 
 
-@lru_cache(maxsize=LISTS_KEPT)
-def ban_list(never: tuple[str, ...], never_words: tuple[str, ...]) -> BanList:
-    return BanList(never, never_words)
+ban_list = lru_cache(maxsize=LISTS_KEPT)(BanList)
+
+
+@lru_cache(maxsize=256)
+def automaton_of(pattern: str) -> Automaton:
+    """Refuses a character that no normalised text holds, since it would never match."""
+    automaton = Automaton(pattern)
+    for atom, places in automaton.atoms.items():
+        character = CONTROLS.get(atom, atom)
+        read = _normalised(character, frozenset())
+        if len(character) == 1 and not (len(read) == 1 and automaton.places_of(read) & places):
+            raise BadInput(f"a ban reads {character!r} as {read!r}, so write that in its place")
+    return automaton
 
 
 def banned_in_version_2(never: Sequence[str], text: str) -> bool:
@@ -87,41 +207,85 @@ class _Search:
         self._bans = bans
         self._sorted = sorted(bans)
         self._longest = max(map(len, bans))
-        self._kept_first_in = lru_cache(PIECES_KEPT)(self._first_in)
+        self._kept_starts_in = lru_cache(PIECES_KEPT)(self._starts_in)
         self._shortest: list[str] = []
         """None begins with another, so only one can begin a given text: the last not above it."""
         for each in self._sorted:
             if not (self._shortest and each.startswith(self._shortest[-1])):
                 self._shortest.append(each)
 
-    def ending_after(self, given: int, text: str) -> str | None:
+    def ending_after(self, given: int, text: str) -> Iterator[tuple[str, int, int]]:
+        """Each ban that ends past the first `given` characters, with its start and its end."""
         if given == len(text):
-            return None
+            return
         for start in range(max(given - self._longest, 0), given):
             for each in self._beginning_with(text[start : given + 1]):
                 if text.startswith(each, start):
-                    return self._bans[each]
-        for start in range(given, len(text), PIECE):
-            end = start + PIECE + self._longest
-            found = (self._kept_first_in if end < len(text) else self._first_in)(text[start:end])
-            if found:
-                return found
-        return None
+                    yield self._bans[each], start, start + len(each)
+        for first in range(given, len(text), PIECE):
+            last = first + PIECE + self._longest
+            starts_in = self._kept_starts_in if last < len(text) else self._starts_in
+            for offset in starts_in(text[first:last]):
+                start = first + offset
+                for end in range(start + 1, min(start + self._longest, len(text)) + 1):
+                    if text[start:end] in self._bans:
+                        yield self._bans[text[start:end]], start, end
 
-    def _first_in(self, text: str) -> str | None:
-        """Of those that begin in its first `PIECE` characters."""
+    def _starts_in(self, text: str) -> list[int]:
+        """Of the bans that begin in its first `PIECE` characters."""
+        starts = []
         for start in range(min(len(text), PIECE)):
             rest = text[start : start + self._longest]
-            nearest = self._shortest[bisect_right(self._shortest, rest) - 1]
-            if rest.startswith(nearest):
-                return self._bans[nearest]
-        return None
+            if rest.startswith(self._shortest[bisect_right(self._shortest, rest) - 1]):
+                starts.append(start)
+        return starts
 
     def _beginning_with(self, start: str) -> Iterator[str]:
         for index in range(bisect_left(self._sorted, start), len(self._sorted)):
             if not self._sorted[index].startswith(start):
                 return
             yield self._sorted[index]
+
+
+class _Places:
+    """From offsets in a text as it is read to its own: without these marks, or else unescaped."""
+
+    def __init__(self, text: str, marks: frozenset[str] | None) -> None:
+        self._text, self._marks = text, marks
+        if marks is None:
+            cuts = [at for escape in ESCAPE.finditer(text) for at in escape.span()]
+        else:
+            cuts = [seam.start() for seam in SEAM.finditer(text)]
+        self._cuts = [0, *cuts, len(text)]
+        sizes = (_size_as_read(text[start:end], marks) for start, end in pairwise(self._cuts))
+        self._read_cuts = list(accumulate(sizes, initial=0))
+
+    def of(self, start: int, end: int) -> Span:
+        return self._character(start)[0], self._character(end - 1)[1]
+
+    def _character(self, at: int) -> Span:
+        """What the character at this offset was read from."""
+        index = bisect_right(self._read_cuts, at) - 1
+        first, last = self._cuts[index : index + 2]
+        if self._marks is None and index % 2:  # escapes
+            return first, last
+        end = bisect_right(
+            range(last),
+            at - self._read_cuts[index],
+            lo=first,
+            key=lambda cut: _size_as_read(self._text[first:cut], self._marks),
+        )
+        return end - 1, end
+
+
+def _size_as_read(piece: str, marks: frozenset[str] | None) -> int:
+    if piece.isascii() and piece.removeprefix(" ").isalnum():
+        return len(piece)
+    return len(_unescaped(piece) if marks is None else _kept_reading(piece, (marks, False)))
+
+
+def _as_string(marks: frozenset[str] | None) -> Way:
+    return None if marks is None else (marks, False)
 
 
 def _spellings(bans: Sequence[str], as_words: bool) -> Iterator[tuple[Way, str, str]]:

@@ -12,7 +12,7 @@ from replaycert.wire.v1 import Name
 from replaycert.wire.v3 import MAX_TOPICS
 
 MAX_FALLBACK_CHARACTERS = 10_000
-LISTS = "never", "never_words", "stop"
+LISTS = "never", "never_words", "never_patterns", "stop"
 
 
 class Policy(Record, frozen=True, kw_only=True):
@@ -69,6 +69,12 @@ class Policy(Record, frozen=True, kw_only=True):
             calls=asked.calls,
             never=tuple(dict.fromkeys([*own.never, *asked.never])),
             never_words=tuple(dict.fromkeys([*own.never_words, *asked.never_words])),
+            never_patterns=tuple(dict.fromkeys([*own.never_patterns, *asked.never_patterns])),
+            allow=tuple(
+                each
+                for each in dict.fromkeys([*own.allow, *asked.allow])
+                if own.allowed_by(each) and asked.allowed_by(each)
+            ),
             max_push=own.max_push if asked.max_push is None else min(own.most_push, asked.max_push),
             stop=tuple(dict.fromkeys([*own.stop, *asked.stop])),
             max_tokens=min(own.max_tokens, asked.max_tokens),
@@ -88,6 +94,8 @@ class Policy(Record, frozen=True, kw_only=True):
         ):
             return False
         if any(not set(getattr(own, key)) <= set(getattr(rule, key)) for key in LISTS):
+            return False
+        if not all(map(own.allowed_by, rule.allow)):
             return False
         return rule.max_tokens <= own.max_tokens and rule.most_push <= own.most_push
 

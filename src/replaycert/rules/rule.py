@@ -1,5 +1,6 @@
 """A rule: what a whole reply must be. The model chooses the reply."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated
@@ -14,15 +15,16 @@ from replaycert.rules.banned_forms import (
     conflict_in_regex,
     conflict_in_schema,
 )
-from replaycert.rules.banned_text import LISTS_KEPT, ban_list
+from replaycert.rules.banned_text import LISTS_KEPT, BanList, BanMatch, automaton_of, ban_list
 from replaycert.rules.calls import Calls
-from replaycert.rules.pattern import compile_pattern
+from replaycert.rules.pattern import check_work, compile_pattern
+from replaycert.rules.presets import PRESETS
 from replaycert.rules.schema import check_schema
 from replaycert.rules.schema_drafts import plain
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Limit
 from replaycert.wire.v2 import MAX_RULE_STRINGS, MAX_STOPS, JsonObject
-from replaycert.wire.v3 import MAX_BANS, MAX_REPLY_TOKENS
+from replaycert.wire.v3 import MAX_BANS, MAX_PATTERNS, MAX_REPLY_TOKENS
 
 USUAL_MAX_TOKENS = 256
 USUAL_MAX_PUSH = 3.0
@@ -57,10 +59,14 @@ class Rule(Record, frozen=True, kw_only=True):
     """The most logits that a write may make up at one step, to keep a ban."""
     calls: Calls | None = None
     """Tools that the reply may call: after any text, or in place of its `json_schema`."""
+    never_patterns: Annotated[Sequence[str], Meta(max_length=MAX_PATTERNS)] = ()
+    """Banned regexes, or the presets `email`, `phone`, `card`, `iban` and `url`."""
+    allow: Strings = ()
+    """These may stand, though a ban matches inside them."""
 
     @property
     def has_bans(self) -> bool:
-        return bool(self.never or self.never_words)
+        return bool(self.never or self.never_words or self.never_patterns)
 
     @property
     def most_push(self) -> float:
@@ -89,10 +95,26 @@ class Rule(Record, frozen=True, kw_only=True):
 
     def banned_in(self, text: str, before: str = "") -> str | None:
         """A ban that the text holds, or that it completes after the caller's text."""
-        return ban_list(tuple(self.never), tuple(self.never_words)).found_in(text, before)
+        return self._bans.found_in(text, before)
+
+    def matches_in(self, text: str, before: str = "") -> list[BanMatch]:
+        """Every ban's matches in the text, in order, but for those that `allow` lets stand."""
+        return self._bans.matches_in(text, before)
 
     def key_of(self, ban: str) -> str:
+        if ban in self.never_patterns:
+            return "never_patterns"
         return "never" if ban in self.never else "never_words"
+
+    def allowed_by(self, string: str) -> bool:
+        """Whether another rule's `allow` may hold this string, and open none of these bans."""
+        return string in self.allow or not replace(self, allow=()).banned_in(string)
+
+    @property
+    def _bans(self) -> BanList:
+        return ban_list(
+            *map(tuple, (self.never, self.never_words, self.never_patterns, self.allow))
+        )
 
     def check(self) -> None:
         """Refuse what is invalid or too large, and what plainly no reply could keep."""
@@ -118,7 +140,8 @@ class Rule(Record, frozen=True, kw_only=True):
             raise BadInput(f"a rule has one form, and this has {' and '.join(forms)}")
         if not (forms or self.has_bans or self.any_text or self.calls):
             raise BadInput(
-                "a rule needs `one_of`, `regex`, `json_schema`, `never` or `never_words`"
+                "a rule needs `one_of`, `regex`, `json_schema`, `never`, `never_words` "
+                "or `never_patterns`"
             )
         if self.any_text and (forms or self.has_bans or self.calls):
             raise BadInput("`any_text` asks for nothing, so it goes with no form and no ban")
@@ -127,6 +150,7 @@ class Rule(Record, frozen=True, kw_only=True):
             if forms and (self.calls.required or forms != ["json_schema"]):
                 raise BadInput(f"`{forms[0]}` leaves no room for the rule's `calls`")
         _check_bans(tuple(self.never), tuple(self.never_words))
+        _check_patterns(tuple(self.never_patterns), tuple(self.allow))
         _check_strings("stop", self.stop)
         _check_no_backspace(self.regex or "")
         if self.one_of is not None:
@@ -150,7 +174,9 @@ class Rule(Record, frozen=True, kw_only=True):
         if self.one_of is not None:
             return conflict_in_choices(self.choices, self.banned_in)
         if self.regex is not None:
-            return conflict_in_regex(self.regex, self.banned_in)
+            if self.allow:  # what the regex leaves open could make an allowed string of a ban
+                return None
+            return conflict_in_regex(self.regex, replace(self, never_patterns=()).banned_in)
         if self.json_schema is not None:
             return conflict_in_schema(plain(self.json_schema), self.banned_in)
         return None
@@ -170,6 +196,33 @@ def _check_bans(never: tuple[str, ...], never_words: tuple[str, ...]) -> None:
         raise BadInput("a ban holds text that is not valid UTF-8") from error
     if size > MAX_BANNED_BYTES:
         raise BadInput(f"`never` and `never_words` may hold {MAX_BANNED_BYTES:,} bytes in all")
+
+
+@lru_cache(maxsize=LISTS_KEPT)
+def _check_patterns(patterns: tuple[str, ...], allow: tuple[str, ...]) -> None:
+    if len(allow) > MAX_RULE_STRINGS:
+        raise BadInput(f"`allow` may hold {MAX_RULE_STRINGS:,} strings")
+    _check_strings("allow", allow)
+    if len(patterns) > MAX_PATTERNS or sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS:
+        raise BadInput(
+            f"`never_patterns` may hold {MAX_PATTERNS} patterns, "
+            f"of {MAX_PATTERN_CHARACTERS:,} characters in all"
+        )
+    if re.search("[\ud800-\udfff]", "".join(patterns + allow)):
+        raise BadInput("`never_patterns` or `allow` holds text that is not valid UTF-8")
+    regexes = [each for each in patterns if each not in PRESETS]
+    _check_no_backspace("".join(regexes))
+    check_work([f"(?i){each}" for each in regexes], "`never_patterns`")
+    for regex in regexes:
+        if re.fullmatch("[A-Za-z_ -]+", regex):
+            raise BadInput(
+                f"`never_patterns` has no preset {regex[:40]!r}. Its presets are "
+                f"{', '.join(PRESETS)}, and a plain string goes into `never`"
+            )
+        try:
+            automaton_of(regex)
+        except BadInput as error:
+            raise BadInput(f"`never_patterns` cannot hold {regex[:100]!r}: {error}") from error
 
 
 def _check_strings(key: str, strings: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from replaycert.wire import v1, v2
 from replaycert.wire.v1 import Stored
 
 MAX_BANS = 100_000
+MAX_PATTERNS = 64
 MAX_REPLY_TOKENS = 2**20
 ENERGY_TOKENS = 256
 """A longer reply may have `reply_energy` for each so many of its tokens."""
@@ -64,6 +65,8 @@ class Rule(v2.Rule, frozen=True):
     never_words: Bans
     max_push: v1.Amount | None
     calls: Calls | None
+    never_patterns: Annotated[tuple[str, ...], Meta(max_length=MAX_PATTERNS)]
+    allow: Annotated[tuple[str, ...], Meta(max_length=v2.MAX_RULE_STRINGS)]
 
 
 MAX_TOPICS = 64
