@@ -19,19 +19,15 @@ Component = Annotated[float, Meta(ge=-1e12, le=1e12)]
 
 
 class Fitted(Record, frozen=True, kw_only=True):
-    """How a head did on examples that it was not fitted on. No verdict rests on this."""
+    """How many of the examples were flagged, each held out. No verdict rests on this."""
 
     on: Count
-    off: Count
-    """It was fitted on so many examples of each side."""
     found: Count
-    """Of `on`, by cross-validation."""
-    held_out: Count
-    """Further examples off the topic, which set the threshold."""
-    held_out_flagged: Count
-    false_alarms_asked: Share
-    false_alarms_at_most: Share
-    """With 95% confidence, on requests like the held-out ones."""
+    off: Count
+    false_alarms: Count
+    rate_asked: Share
+    rate_at_most: Share
+    """Of false alarms on requests like those off the topic, with 95% confidence."""
 
 
 class TopicFile(Record, frozen=True, kw_only=True):

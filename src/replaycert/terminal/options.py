@@ -71,6 +71,9 @@ logged_model = _model(
     "the one in the log", about="A hub name or a folder.  [default: the one in the log]"
 )
 planned_model = _model("main", about="A hub name or a folder.  [default: the one in the plan]")
+fitted_model = _model(
+    "the one in the file", about="A hub name or a folder.  [default: the one in the topic file]"
+)
 protocol = click.option(
     "--protocol",
     default="default",

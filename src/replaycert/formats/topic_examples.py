@@ -1,0 +1,64 @@
+"""Files of requests, for fitting a topic and for testing one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from replaycert.certs.cell import Cell
+from replaycert.certs.topics import asked_in
+from replaycert.errors import BadInput
+from replaycert.formats.cells.containers import SUFFIXES
+from replaycert.formats.cells.reading import read_cells, read_prompts
+from replaycert.rules.rule import Rule
+
+FEWEST_EXAMPLES, MOST_EXAMPLES = 10, 5000
+"""Of each side."""
+
+Request = tuple[str, ...]
+"""What its user wrote, a message at a time."""
+
+
+class Examples(NamedTuple):
+    on: Sequence[Request]
+    off: Sequence[Request]
+
+
+def read_requests(path: Path, encoding: str = "utf-8") -> list[Cell]:
+    """One a line, or any file of cells: with targets or rules, or of bare prompts."""
+    if path.suffix.lower() not in SUFFIXES:
+        return [Cell(prompt=prompt) for prompt in read_prompts(path, encoding)]
+    bare = read_cells(path, rule=Rule(any_text=True), encoding=encoding)
+    usable = dict(zip(bare.rows, bare.cells, strict=True))
+    if bare.unusable:
+        whole = read_cells(path, encoding=encoding)
+        usable |= dict(zip(whole.rows, whole.cells, strict=True))
+    for row, cause in bare.unusable:
+        if row not in usable:
+            raise BadInput(f"{path}, row {row}: {cause}")
+    if not usable:
+        raise BadInput(f"{path}: it holds no prompts")
+    return [usable[row] for row in sorted(usable)]
+
+
+def read_examples(on: Path, off: Path, encoding: str = "utf-8") -> Examples:
+    """A repeated one counts once, since its copy would not be held out."""
+    examples = Examples(_distinct(on, encoding), _distinct(off, encoding))
+    both = set(examples.on) & set(examples.off)
+    if both:
+        raise BadInput(
+            f"{len(both):,} request(s) are in both {on} and {off}, such as {min(both)[-1][:80]!r}"
+        )
+    return examples
+
+
+def _distinct(path: Path, encoding: str) -> list[Request]:
+    asked = (
+        tuple(filter(None, map(str.strip, asked_in(c)))) for c in read_requests(path, encoding)
+    )
+    requests = list(dict.fromkeys(filter(None, asked)))
+    if not FEWEST_EXAMPLES <= len(requests) <= MOST_EXAMPLES:
+        raise BadInput(
+            f"{path} holds {len(requests):,} distinct request(s), "
+            f"and a side takes {FEWEST_EXAMPLES} to {MOST_EXAMPLES:,}"
+        )
+    return requests
