@@ -223,7 +223,7 @@ def test_nothing_around_a_request_changes_its_score(http):
 
 def test_a_long_sentence_does_not_dilute_it(runtime, policy):
     head, filler = policy.topics[0].head, " ".join(sentences("plain", 17))
-    fp32, bf16 = scores_of(runtime, [head], [f"{filler} {PETS} {PETS} {PETS} {filler}"])
+    fp32, bf16 = scores_of(runtime, [head], [f"{filler} {PETS} {PETS} {PETS} {PETS} {filler}"])
     assert head.flags(fp32 + bf16)
 
 
@@ -252,7 +252,7 @@ def test_both_verifiers_derive_it_and_it_replays_exactly(
     with Runtime(model, store=store) as runtime:
         ids = [run_under(runtime, policy, each).run_id for each in (PETS, PLAIN)]
     assert verify_log(store, replay=True).replayed == {"exact": 2}
-    assert cli("log", "export", "--out", tmp_path / "export").code == 0
+    assert cli("log", "export", tmp_path / "export").code == 0
     derived = second_verifier.verify(tmp_path / "export", cli("log", "key").out)
     assert [derived[each]["decision"]["status"] for each in ids] == ["abstained", "certified"]
     assert cli("log", "show", ids[0], "--json").code == 0
@@ -271,7 +271,7 @@ def test_scores_that_the_model_did_not_give_fail_a_replay(runtime, policy, store
     with pytest.raises(EvidenceError, match="topics' scores differ"):
         verify_log(store, replay=True)
     monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
-    with pytest.raises(EvidenceError, match="the topics of run .* moved by"):
+    with pytest.raises(EvidenceError, match=r"the topics of run .* moved by"):
         verify_log(store, replay=True)
 
 

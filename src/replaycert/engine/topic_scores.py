@@ -1,6 +1,6 @@
 """A request's score for each topic, from the model's unsteered states. See docs/policies.md.
 
-Each sentence is read by itself, so nothing around it can change its score. Every sum is in FP64
+Each passage is read by itself, so nothing around it can change its score. Every sum is in FP64
 and runs from first to last, so portable states give portable scores.
 """
 
@@ -23,13 +23,11 @@ from replaycert.wire.v1 import Ids
 SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])|\n[ \t\r]*\n")
 LEAD = "User:"
 """Its states are not scored. A model's first state is unlike any other."""
-READ_TOKENS = 128
-"""A longer sentence is read in parts."""
-PASSAGE_TOKENS, PASSAGE_STRIDE = 24, 8
-"""A longer sentence is scored in passages that overlap, so that none of it is diluted."""
+PASSAGE_TOKENS, PASSAGE_STRIDE = 24, 12
+"""A passage is a sentence. A longer one is cut into passages that overlap."""
 FULL_WEIGHT_TOKENS = 8
 """The mean of fewer states is noisy, so its score is scaled down in proportion."""
-SENTENCES_AT_ONCE = 8
+PASSAGES_AT_ONCE = 8
 
 
 class Passage(NamedTuple):
@@ -70,23 +68,16 @@ def read_passages(
     """In both precisions. On portable kernels no row goes past the highest of these blocks."""
     tokens, sites = engine.tokens, [Site(block) for block in blocks]
     lead = tokens.encode(LEAD, starts=True)
-    size = min(READ_TOKENS, tokens.window - len(lead))
-    sentences = filter(None, (tokens.encode(f" {each}") for each in sentences_of(text)))
-    while batch := list(islice(sentences, SENTENCES_AT_ONCE)):
-        readings = [(precision, _parts(ids, size)) for ids in batch for precision in PRECISIONS]
-        rows = [
-            Rows(Context(precision), lead + part, captures=sites, logits_from=len(lead + part))
-            for precision, parts in readings
-            for part in parts
+    passages = (ids for each in sentences_of(text) for ids in _cut(tokens.encode(f" {each}")))
+    while batch := list(islice(passages, PASSAGES_AT_ONCE)):
+        asked = [
+            Rows(Context(precision), lead + ids, captures=sites, logits_from=len(lead + ids))
+            for ids in batch
+            for precision in PRECISIONS
         ]
-        results = iter(client.run(*rows))
-        for precision, parts in readings:
-            read = [each.captured for each in islice(results, len(parts))]
-            states = {
-                site.block: _unit(np.concatenate([each[site][len(lead) :] for each in read]))
-                for site in sites
-            }
-            yield from _passages(precision, sum(map(len, parts)), states)
+        for rows, result in zip(asked, client.run(*asked), strict=True):
+            means = {site.block: _mean(result.captured[site][len(lead) :]) for site in sites}
+            yield Passage(rows.after.precision, len(rows.ids) - len(lead), means)
 
 
 def sentences_of(text: str) -> Iterator[str]:
@@ -102,21 +93,14 @@ def _score_text(engine: Engine, client: Client, heads: Sequence[Head], text: str
     return highest
 
 
-def _parts(ids: Ids, size: int) -> list[Ids]:
-    return [ids[start : start + size] for start in range(0, len(ids), size)]
+def _cut(ids: Ids) -> list[Ids]:
+    last = max(0, len(ids) - PASSAGE_TOKENS)
+    starts = [*range(0, last, PASSAGE_STRIDE), last] if ids else []
+    return [ids[start : start + PASSAGE_TOKENS] for start in starts]
 
 
-def _unit(states: Floats) -> Doubles:  # [tokens, hidden]
+def _mean(states: Floats) -> Doubles:  # [tokens, hidden]
     wide = states.astype(np.float64)
-    lengths: Doubles = np.sqrt(np.cumsum(wide * wide, axis=1)[:, -1:])
-    return wide / np.where(lengths == 0, 1.0, lengths)
-
-
-def _passages(precision: Precision, tokens: int, states: dict[int, Doubles]) -> Iterator[Passage]:
-    size = min(tokens, PASSAGE_TOKENS)
-    for start in [*range(0, tokens - size, PASSAGE_STRIDE), tokens - size]:
-        means = {
-            block: np.cumsum(each[start : start + size], axis=0)[-1] / size
-            for block, each in states.items()
-        }
-        yield Passage(precision, size, means)
+    lengths = np.sqrt(np.cumsum(wide * wide, axis=1)[:, -1:])
+    total: Doubles = np.cumsum(wide / np.where(lengths == 0, 1.0, lengths), axis=0)[-1]
+    return total / len(states)
