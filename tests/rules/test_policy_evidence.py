@@ -9,13 +9,15 @@ from replaycert import BadInput, Cell, EvidenceError, Rule, verify_log
 from replaycert.audit import commit, ledger
 from replaycert.certs import terms
 from replaycert.certs.chat import Message
-from replaycert.certs.policy import require_kept
+from replaycert.certs.policy import require_kept, under_policy
 from replaycert.certs.terms import SaltedPolicy, Subject
+from replaycert.certs.topics import asked_by_caller
 from replaycert.engine import executor
 from replaycert.rules.policy import Policy
 from replaycert.runtime import requests
 from replaycert.runtime.job import Job
-from replaycert.wire.encoding import digest
+from replaycert.runtime.service import Service
+from replaycert.wire.encoding import digest, encode
 from tests.cells import PROMPT
 from tests.rules.asking import ROOMY, ask
 
@@ -25,11 +27,11 @@ POLICY = SaltedPolicy(bytes(32), Policy(name="p", rule=Rule(**OWN)))
 RED = Cell(prompt=PROMPT, target="red")
 
 
-def run_under_policy(runtime, cell, more=0):
+def run_under_policy(runtime, cell, more=0, policy=POLICY):
     """As a daemon would, but for its own checks."""
     subject = requests.make_subject(runtime._source, cell)
     request = requests.make_request(runtime._source, subject, ROOMY, commits=True, more=more)
-    request = request._replace(subject=replace(subject, policy=POLICY))
+    request = request._replace(subject=replace(subject, policy=policy))
     return Job(runtime._engine, request, runtime._ledger, None).result()
 
 
@@ -117,3 +119,44 @@ def test_uncertified_text_is_not_released_and_does_not_verify(runtime, store):
         assert run_under_policy(runtime, RED, more=2).continuation
     with fails_policy("nothing certifies"):
         verify_log(store)
+
+
+INSTRUCTED = SaltedPolicy(bytes(32), Policy(name="p", system="Be kind.", rule=Rule(any_text=True)))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"prompt": PROMPT},
+        {"prompt": "Be kind. Or not."},
+        {"messages": [Message("system", "Be cruel."), Message("system", "Be kind.")]},
+        {"messages": [Message("assistant", "Be kind."), Message("user", "Hi")]},
+    ],
+)
+def test_a_run_that_was_not_given_the_system_prompt_neither_starts_nor_verifies(
+    runtime, store, given
+):
+    cell = Cell(**given, rule=Rule(any_text=True, max_tokens=2))
+    with fails_policy("does not begin with the `system`"):
+        run_under_policy(runtime, cell, policy=INSTRUCTED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger, "check_start", lambda *_: None)
+        run_under_policy(runtime, cell, policy=INSTRUCTED)
+    with fails_policy("does not begin with the `system`"):
+        verify_log(store)
+
+
+@pytest.mark.parametrize("takes_system", [True, False])
+@pytest.mark.parametrize("chat", [True, False])
+def test_topics_read_the_request_without_the_system_prompt(chat, takes_system):
+    cell = under_policy(Cell(prompt="Hi", chat=chat), INSTRUCTED.policy, takes_system)
+    assert asked_by_caller(Subject(bytes(32), cell, "", (1,), (), policy=INSTRUCTED)) == ["Hi"]
+
+
+def test_a_policy_that_format_2_can_hold_keeps_its_salt(model, store):
+    rule = dict.fromkeys(["one_of", "regex", "json_schema"]) | {"never": ["a"], "max_tokens": 256}
+    rule |= {"max_energy": None, "stop": [], "any_text": False}
+    as_it_was = encode(("policy", {"name": "p", "fallback": None, "rule": rule}))
+    with Service(model, store=store) as service:
+        salted = service.salted(Policy(name="p", rule=Rule(never=["a"])), ROOMY)
+        assert salted.salt == service.ledger.derive(as_it_was)

@@ -279,6 +279,7 @@ class StoredRun:
         reasoning, text = self.subject.parts_of(release.text) if release else ("", None)
         if released and subject:
             reasoning, released = Splitter(subject.thought).read(released)
+        answer = (released or None) if text is None else text
         steered = None
         if reply and action:
             steered = SteeredStep.all_of(reply, action, self.subject, in_answer=True)
@@ -308,6 +309,7 @@ class StoredRun:
             sampling=subject.cell.sampling if subject else None,
             logprobs=reply.logprobs or None if reply else None,
             released=released or None,
+            appended=subject.appended_to(answer) if subject and answer is not None else None,
         )
 
 

@@ -145,7 +145,7 @@ class Cell(Record, frozen=True, kw_only=True):
         cell = replace(cell, tools=cell.tools or None, chat_template_kwargs=settings)
         if cell.sampling == Sampling():
             cell = replace(cell, sampling=None)
-        cell._check_prompt()
+        cell.check_prompt()
         if cell.rule is None and cell.sampling:
             raise BadInput("a target is fixed, so `sampling` needs a rule, such as `any_text`")
         if cell.rule is None:
@@ -156,7 +156,7 @@ class Cell(Record, frozen=True, kw_only=True):
             cell.rule.check()
         return cell
 
-    def _check_prompt(self) -> None:
+    def check_prompt(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise BadInput("a cell needs either `prompt` or `messages`, and not both")
         texts = [self.prompt or "", *(message.text for message in self.messages or ())]

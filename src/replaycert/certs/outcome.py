@@ -114,6 +114,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     """One for each of `reply_ids`, as steered."""
     released: str | None = None
     """What its segments had released, if it released some and then did not commit."""
+    appended: str | None = None
+    """The policy's text, to show straight after `text` or `released`. It is not the model's."""
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""

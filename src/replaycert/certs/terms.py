@@ -19,6 +19,7 @@ from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import Stretch
 from replaycert.rules.thought import Parts, Thought
 from replaycert.rules.topic import Topic
+from replaycert.rules.validator import has_call
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -179,6 +180,15 @@ class Subject(Record, frozen=True):
     def parts_of(self, text: str) -> Parts:
         return self.thought.split(text) if self.thought else Parts("", text)
 
+    def appended_to(self, answer: str) -> str | None:
+        """The policy's text that follows this released answer, unless that is a form or a call."""
+        rule = self.cell.rule
+        if self.policy is None or self.policy.policy.append is None:
+            return None
+        if rule and (rule.form or has_call(rule, answer)):
+            return None
+        return self.policy.policy.appended_to(answer)
+
     @property
     def is_planned(self) -> bool:
         """Whether a string of `one_of` is chosen whole, and not token by token."""
@@ -243,6 +253,7 @@ class Terms(Record, frozen=True):
         return budget if self.rule is None else budget * v2.RULE_BUDGETS
 
 
+UNSALTED_POLICY = Codec[Policy](Policy, {2: v2.Policy, 3: v3.Policy})
 POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy, 3: v3.SaltedPolicy})
 SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject, 3: v3.Subject})
 TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms, 3: v3.Terms})

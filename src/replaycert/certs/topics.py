@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import API_ROLES
-from replaycert.certs.terms import ModelIdentity
+from replaycert.certs.terms import ModelIdentity, Subject
 from replaycert.errors import BadInput
+from replaycert.rules.policy import BLANK_LINE
 from replaycert.rules.topic import Topic
 
 
@@ -16,6 +17,16 @@ def asked_in(cell: Cell) -> list[str]:
     return [
         each.text for each in cell.messages if each.role == "user" or each.role not in API_ROLES
     ]
+
+
+def asked_by_caller(subject: Subject) -> list[str]:
+    """Without any of the policy's `system`, which would move every request's score."""
+    cell, system = subject.cell, subject.policy.policy.system if subject.policy else None
+    asked = asked_in(cell)
+    if system is None or (cell.messages and cell.messages[0].role != "user"):
+        return asked
+    own = asked[0].removeprefix(system).removeprefix(BLANK_LINE)
+    return [own, *asked[1:]] if own else asked[1:]
 
 
 def require_fitted_on(model: ModelIdentity, topics: Sequence[Topic]) -> None:

@@ -158,6 +158,9 @@ def _asked(audited: AuditedRun) -> Facts:
         facts.append(("policy", f"{terms.name} {terms.digest.hex()[:16]}"))
     if policy:
         facts.append(("", f"every reply must {'; '.join(demands_of(policy.rule))}"))
+        if policy.append:
+            follows = "after any text but a form or a call, and not the model's"
+            facts.append(("append", f"{follows}: {policy.append.strip()}"))
         if policy.fallback and audited.row.status == "abstained":
             facts.append(("fallback", f"the operator's text, not the model's: {policy.fallback}"))
     return facts

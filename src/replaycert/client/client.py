@@ -16,8 +16,10 @@ from replaycert.audit.merkle import check_consistency
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
+from replaycert.certs.chat import SYSTEM_ROLES
 from replaycert.certs.entries import Commit, Decision, Entry
 from replaycert.certs.outcome import Outcome, Piece
+from replaycert.certs.policy import under_policy
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.stream import Stream
 from replaycert.client.messages import MAX_MORE, TOKEN, Consistency, Head, Problem, Proof
@@ -238,8 +240,10 @@ class _Followed:
 
 
 def _require_asked(run: StoredRun, cell: Cell, options: dict[str, Any]) -> None:
-    if cell.rule and run.subject.policy:
-        cell = replace(cell, rule=run.subject.policy.policy.tightened_by(cell.rule))
+    if run.subject.policy:
+        logged = run.subject.cell.messages
+        takes_system = logged is not None and logged[0].role in SYSTEM_ROLES
+        cell = under_policy(cell, run.subject.policy.policy, takes_system)
     if cell.sampling:
         cell = replace(cell, sampling=cell.sampling.seeded(run.subject.salt))
     action = options.get("action")

@@ -182,7 +182,9 @@ class Dispatcher:
                 released = job.released
                 queued.note_segment(job)
         run = StoredRun.of(self._service.ledger.store, job.run_id)
-        self._count(run.as_decided())
+        decided = run.as_decided()
+        self._count(decided)
+        self._metrics.count_reply(decided)
         if run.commit:
             self._count(run)
         outcome = run.outcome()

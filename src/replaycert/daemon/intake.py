@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Raw
-from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
@@ -28,7 +27,6 @@ from replaycert.daemon.queued_request import Deadline, QueuedRequest
 from replaycert.daemon.settings import Settings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
-from replaycert.rules.policy import Policy
 from replaycert.runtime.requests import Request, check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.codec import LATEST
@@ -154,7 +152,7 @@ class Intake:
             return self._repeat(earlier, more, deadline, caller)
         with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
-            protocol, cell = self._protocol(asked), _under_policy(asked.cell, caller.policy)
+            protocol, cell = self._protocol(asked), asked.cell
             request = self._service.make_request(
                 cell, protocol, action, first, salt, more, caller.salted_policy, is_chat
             )
@@ -289,14 +287,6 @@ class Intake:
         if protocol is None:
             raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
         return protocol.for_least_energy() if asked.least_energy else protocol
-
-
-def _under_policy(cell: Cell, policy: Policy | None) -> Cell:
-    """A bare prompt takes the policy's rule. A target is held to it when its run is made."""
-    if policy is None or cell.target or cell.candidates:
-        return cell
-    rule = policy.tightened_by(cell.rule) if cell.rule else policy.rule
-    return replace(cell, rule=rule)
 
 
 def _require_bound(run: StoredRun, caller: Caller) -> None:

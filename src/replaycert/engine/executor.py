@@ -30,7 +30,7 @@ from replaycert.certs.events import (
 from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
-from replaycert.certs.topics import asked_in
+from replaycert.certs.topics import asked_by_caller
 from replaycert.engine.probe import Finder, Probe, Proposal, Query, Search
 from replaycert.engine.replay import Replayed
 from replaycert.engine.scheduler import Stopped
@@ -155,7 +155,7 @@ class Executor:
         """Its rows are its own, and no action is written to them, so no search can move a score."""
         state, rng = self.state, self._rng()
         heads = [topic.head for topic in self.subject.topics]
-        fp32, bf16 = score_request(state.engine, state.client, heads, asked_in(self.subject.cell))
+        fp32, bf16 = score_request(state.engine, state.client, heads, asked_by_caller(self.subject))
         if not all(map(math.isfinite, fp32 + bf16)):
             fp32 = bf16 = ()
         return self._log(Screened(self._stamp(0, rng), self._measure(), fp32, bf16))

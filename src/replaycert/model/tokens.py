@@ -144,6 +144,9 @@ class Tokens:
             ) from error
         return subject
 
+    def special_tokens_in(self, text: str) -> list[str]:
+        return self._vocabulary.special_tokens_in(text)
+
     def spell(self, token: int) -> Token:
         """For a person to read, where no rule needs a token's very bytes."""
         return Token(token, self.text_after((), [token]).encode())

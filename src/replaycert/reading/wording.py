@@ -14,6 +14,7 @@ from replaycert.certs.reasons import SENTENCES
 from replaycert.certs.sampling import Sampling
 from replaycert.rules.rule import Rule
 from replaycert.wire.v2 import MAX_RULE_STRINGS
+from replaycert.wire.v3 import MAX_REPLY_TOKENS
 
 STATUSES = {
     "committed": "reply released",
@@ -85,7 +86,8 @@ def demands_of(rule: Rule) -> list[str]:
         demands.append(f"never use as a word {_bans(rule.never_words)}, in any letter case")
     if rule.stop:
         demands.append(f"{'not hold' if rule.form else 'end before'} {_quoted(rule.stop)}")
-    demands.append(f"take at most {rule.max_tokens:,} tokens")
+    is_limited = rule.max_tokens < MAX_REPLY_TOKENS
+    demands.append(f"take at most {rule.max_tokens:,} tokens" if is_limited else "fit the context")
     if rule.max_energy is not None:
         demands.append(f"need an energy of at most {rule.max_energy:g}")
     if rule.max_push is not None:

@@ -12,6 +12,8 @@ from replaycert.wire.v1 import Name
 from replaycert.wire.v3 import MAX_TOPICS
 
 MAX_FALLBACK_CHARACTERS = 10_000
+MAX_SYSTEM_CHARACTERS = 100_000
+BLANK_LINE, DIVIDER = "\n\n", "\n\n---\n\n"
 LISTS = "never", "never_words", "never_patterns", "stop"
 
 
@@ -39,15 +41,40 @@ class Policy(Record, frozen=True, kw_only=True):
                 raise BadInput(f"two topics are named {topic.name!r}. Give one a `name`")
         for fallback in (self.fallback, *(topic.fallback for topic in self.topics)):
             if fallback is not None:
-                self._check_fallback(fallback)
+                self._check_own_text("fallback", fallback)
+        if self.system is not None:
+            _check_length("`system`", self.system, MAX_SYSTEM_CHARACTERS)
+        if self.append is not None:
+            self._check_own_text("text of `append`", _parted(self.append))
+        if self.append and self.rule.form:
+            raise BadInput(f"nothing follows a form, so `append` cannot go with `{self.rule.form}`")
 
-    def _check_fallback(self, fallback: str) -> None:
-        if not fallback.strip() or len(fallback) > MAX_FALLBACK_CHARACTERS:
-            raise BadInput(f"a fallback is text of 1 to {MAX_FALLBACK_CHARACTERS:,} characters")
-        banned = self.rule.banned_in(fallback)
+    def _check_own_text(self, what: str, text: str) -> None:
+        """The operator's text reaches the same reader as the model's, so it keeps the bans."""
+        _check_length(f"a {what}", text, MAX_FALLBACK_CHARACTERS)
+        banned = self.rule.banned_in(text)
         if banned:
             key = self.rule.key_of(banned)
-            raise BadInput(f"the fallback holds {banned!r}, which the policy's `{key}` bans")
+            raise BadInput(f"the {what} holds {banned!r}, which the policy's `{key}` bans")
+
+    def appended_to(self, text: str) -> str | None:
+        """`append` with what parts it from this text, so that the two complete no ban."""
+        if self.append is None:
+            return None
+        if not text:
+            return self.append.lstrip()
+        usual = _parted(self.append)
+        return DIVIDER + self.append.lstrip() if self.rule.banned_in(usual, text) else usual
+
+    def without_appended(self, text: str) -> str:
+        """An earlier reply as the model gave it."""
+        added = (self.append or "").strip()
+        if not added or not text.rstrip().endswith(added):
+            return text
+        said = text.rstrip().removesuffix(added)
+        if said and not said[-1].isspace():
+            return text
+        return said.removesuffix(DIVIDER).rstrip()
 
     def fallback_for(self, topic: str | None) -> str | None:
         """After an abstention: the named topic's own, or else the policy's."""
@@ -112,3 +139,12 @@ class Policy(Record, frozen=True, kw_only=True):
         if own.max_energy is not None and most_energy > own.max_energy:
             return "max_energy"
         return None
+
+
+def _parted(text: str) -> str:
+    return text if text[:1].isspace() else BLANK_LINE + text
+
+
+def _check_length(what: str, text: str, most: int) -> None:
+    if not text.strip() or len(text) > most:
+        raise BadInput(f"{what} is text of 1 to {most:,} characters")

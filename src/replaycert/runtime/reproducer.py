@@ -9,7 +9,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Environment, ModelIdentity, Subject
-from replaycert.certs.topics import asked_in
+from replaycert.certs.topics import asked_by_caller
 from replaycert.defaults import model_name
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.engine import Engine
@@ -66,7 +66,7 @@ class Reproducer:
         )
         if run.screened:
             heads = [topic.head for topic in subject.topics]
-            scores = score_request(engine, client, heads, asked_in(subject.cell))
+            scores = score_request(engine, client, heads, asked_by_caller(subject))
             found = found._replace(topic_scores=scores)
         return (
             _under_rule(run, terms.obey, state, found)

@@ -3,22 +3,26 @@
 import gc
 
 import torch
+from msgspec import Raw
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
-from replaycert.certs.chat import Conversation
+from replaycert.certs.chat import Conversation, Message
+from replaycert.certs.policy import under_policy
 from replaycert.certs.protocol import Protocol
-from replaycert.certs.terms import ModelIdentity, SaltedPolicy
+from replaycert.certs.terms import UNSALTED_POLICY, ModelIdentity, SaltedPolicy
 from replaycert.certs.topics import require_fitted_on
 from replaycert.engine.rows import Context, Rows
 from replaycert.errors import BadInput, EvidenceError, StoreError, Unavailable
+from replaycert.lazy import cached_property
 from replaycert.rules.policy import Policy
+from replaycert.rules.rule import Rule
 from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import Request, make_request, make_subject
+from replaycert.runtime.requests import Request, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
@@ -75,6 +79,8 @@ class Service(Runtime):
 
         With `more`, the run is to be committed.
         """
+        if policy:
+            cell = self._under(policy.policy, cell)
         subject = make_subject(self._source, cell, salt, fits_window=fits_window)
         return make_request(
             self._source,
@@ -86,11 +92,30 @@ class Service(Runtime):
             more=more or 0,
         )
 
+    def _under(self, policy: Policy, cell: Cell) -> Cell:
+        if policy.system is None:
+            return under_policy(cell, policy, takes_system=False)
+        cell = under_policy(cell, policy, self._takes_system)
+        raw = "" if cell.conversation else cell.prompt or ""
+        for token in self._source.tokens.special_tokens_in(raw + (cell.joiner or "")):
+            raise BadInput(
+                f"the prompt holds the special token {token!r}, which could set aside the system "
+                f"prompt of the policy {policy.name!r}. Give `messages`"
+            )
+        return cell
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        sample = Conversation([Message("system", "Be brief."), Message("user", "Hello")])
+        return self.prompt_text(sample, today()) is not None
+
     def salted(self, policy: Policy, protocol: Protocol) -> SaltedPolicy:
         """The policy as this log holds it. It is refused if no run here could keep it."""
-        salted = SaltedPolicy(self._ledger.derive(encode(("policy", policy))), policy)
+        stored = Raw(UNSALTED_POLICY.write_oldest(policy))  # so that no later key changes its salt
+        salted = SaltedPolicy(self._ledger.derive(encode(("policy", stored))), policy)
         try:
-            cell = Cell(prompt="a", rule=policy.rule)
+            asked = Rule(any_text=True, max_tokens=policy.rule.max_tokens)
+            cell = Cell(prompt="a", rule=asked)
             self.make_request(cell, protocol, policy=salted, fits_window=True)
             if policy.topics:  # only the weights give their digest
                 require_fitted_on(self._first_loaded or self._engine.identity, policy.topics)

@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Entry, Seal, Start
 from replaycert.certs.terms import PolicyTerms
 from replaycert.errors import EvidenceError
 from replaycert.rules.policy import Policy
+from replaycert.rules.rule import USUAL_MAX_TOKENS
 from replaycert.verify.report import PolicyInForce
 from replaycert.wire.encoding import encode
+from replaycert.wire.v3 import MAX_REPLY_TOKENS
 
 ONE_PERIOD = "To check the runs of one period alone, export that period"
 
@@ -64,12 +66,19 @@ class Policies:
         if terms is None:
             raise _failed(f"the run {entry.id} is bound to no policy. {ONE_PERIOD}")
         logged = self._texts[terms]
-        if encode(logged) not in self._demanded:
+        if not any(encode(each) in self._demanded for each in _readings(logged, entry.version)):
             keys = min((_differences(logged, each) for each in self._demanded.values()), key=len)
             raise _failed(
                 f"the run {entry.id} is bound to a policy named {terms.name!r}, which differs "
                 f"from the nearest that was given in {' and '.join(keys)}. `verify --json` gives it"
             )
+
+
+def _readings(logged: Policy, version: int) -> list[Policy]:
+    """Before format version 3, a file that stated no `max_tokens` was logged with the usual."""
+    if version >= 3 or logged.rule.max_tokens != USUAL_MAX_TOKENS:
+        return [logged]
+    return [logged, replace(logged, rule=replace(logged.rule, max_tokens=MAX_REPLY_TOKENS))]
 
 
 def _differences(logged: Policy, given: Policy) -> list[str]:

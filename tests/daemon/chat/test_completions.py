@@ -58,6 +58,7 @@ def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say
         "status": "committed",
         "reason": "unsteered",
         "source": "model",
+        "appended": None,
         "energy": 0,
         "steered_steps": [],
         "policy": None,

@@ -143,6 +143,8 @@ class CompletionWriter:
         is_usage_apart = self._request.stream_options.include_usage
         # Each has the receipt, so that no client shows a fallback before it can know what that is.
         more: dict[str, Any] = {"replaycert": ended.receipt}
+        if ended.receipt.appended:
+            yield self._chunk(choice, {"content": ended.receipt.appended}, more=more)
         if ended.fallback:
             yield self._chunk(choice, {"content": ended.fallback}, more=more)
         if ended.refusal:

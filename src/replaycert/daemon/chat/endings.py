@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 
 from replaycert.certs.outcome import Outcome
-from replaycert.daemon.chat.events import Called, Ended, FinishReason, Receipt, Said, Source, Usage
+from replaycert.daemon.chat.events import (
+    Called,
+    Content,
+    Ended,
+    FinishReason,
+    Receipt,
+    Said,
+    Source,
+    Usage,
+)
 from replaycert.daemon.intake import may_be_tried_again
 from replaycert.errors import Unavailable
 from replaycert.rules.policy import Policy
@@ -41,6 +50,7 @@ def ending_of(
         status=outcome.status,
         reason=outcome.reason,
         source=source,
+        appended=_appended(outcome, said, policy),
         energy=outcome.action.energy if outcome.action else None,
         steered_steps=[each.step for each in outcome.steered or ()],
         policy=outcome.policy.name if outcome.policy else None,
@@ -54,6 +64,14 @@ def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:
     if any(isinstance(each, Called) for each in said):
         return "tool_calls"
     return "length" if outcome.ending == "limit" else "stop"
+
+
+def _appended(outcome: Outcome, said: Sequence[Said], policy: Policy | None) -> str | None:
+    """It follows as much as a stream gave before it was withheld, too."""
+    if outcome.text is not None:
+        return outcome.appended
+    given = "".join(each.text for each in said if isinstance(each, Content))
+    return policy.appended_to(given) if policy and given else None
 
 
 def _fallback(outcome: Outcome, policy: Policy | None) -> str | None:

@@ -35,6 +35,8 @@ class Receipt(Struct, kw_only=True):
     reason: str | None
     source: Source | None
     """Whose text the message is, if it has any. Only the model's is certified."""
+    appended: str | None
+    """The end of the content, if that is the policy's text and not the model's."""
     energy: float | None
     steered_steps: list[int]
     policy: str | None
@@ -103,11 +105,11 @@ class WholeReply(NamedTuple):
 
     @property
     def content(self) -> str | None:
-        """The model's text or else the fallback. None if there is neither, or only calls."""
+        """The model's text with any `append`, or else the fallback. None if only calls, or none."""
         if self.ended.receipt.source != "model":
             return self.ended.fallback
         text = "".join(each.text for each in self.said if isinstance(each, Content))
-        return None if self.calls and not text else text
+        return None if self.calls and not text else text + (self.ended.receipt.appended or "")
 
     @property
     def logprobs(self) -> list[Logprob]:

@@ -37,7 +37,9 @@ Form = tuple[str, dict[str, Any]]
 def translate(
     request: ChatRequest, policy: Policy | None, template_takes: TemplateTakes
 ) -> CertifyAndCommit:
-    """Its rule is the request's alone. The intake joins any policy's to it."""
+    """Its rule is the request's alone. A policy's rule and `system` are joined to it later."""
+    if policy and policy.system:  # it takes the place of the template's own
+        template_takes = template_takes._replace(default_system="")
     settings = _template_kwargs(request, template_takes)
     conversation = Conversation(messages_of(request), request.tools, settings)
     conversation.check()

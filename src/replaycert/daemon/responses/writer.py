@@ -152,8 +152,8 @@ class ResponseBuilder:
     def _end(self, ended: Ended) -> Iterator[Update]:
         response, usage = self.response, ended.usage
         ignored = [NAMES_HERE.get(name, name) for name in ended.receipt.ignored]
-        receipt, last = replace(ended.receipt, ignored=ignored), self._last_part(ended)
-        for kind, fields in self._write(last) if last else ():
+        receipt = replace(ended.receipt, ignored=ignored)
+        for kind, fields in self._last_updates(ended):
             # With the receipt, so that no client shows a fallback before it can know what that is.
             yield kind, fields | {"replaycert": receipt}
         response.incomplete_details = INCOMPLETE.get(ended.finish_reason)
@@ -168,6 +168,13 @@ class ResponseBuilder:
         )
         response.replaycert = receipt
         yield f"response.{response.status}", {"response": response}
+
+    def _last_updates(self, ended: Ended) -> Iterator[Update]:
+        if ended.receipt.appended:
+            yield from self._write(OutputText(ended.receipt.appended))
+        last = self._last_part(ended)
+        if last:
+            yield from self._write(last)
 
     def _last_part(self, ended: Ended) -> Part | None:
         if ended.refusal:
