@@ -97,6 +97,10 @@ def test_words_and_push_are_options_too(cli, asking):
     rule = done.json["rule"]
     assert (rule["never_words"], rule["max_push"], done.json["text"]) == (["gre"], 0, " grey")
     assert cli("log", "list").out.endswith("-> never_words 'gre'\n")
+    banned = "--never-pattern", "gr.y", "--allow", "grey"
+    assert cli("run", *asking, *banned, "--max-tokens", 1, "--json").json["text"] == " grey"
+    assert "-> never_patterns 'gr.y'; allow 'grey'" in cli("log", "list").out
+    assert "--allow goes with a ban" in cli("run", *asking, "--allow", "grey").err
 
 
 def test_a_one_token_target_is_held_against_the_limit_that_binds_it(cli, model):

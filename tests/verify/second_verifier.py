@@ -98,6 +98,14 @@ GIVEN = "supplied", "offered"
 QUOTES = "22 27 AB B4 BB 2B9-2BD 2EE 2018-201F 2032-2037 2039 203A 275B-275E 300C-300F 301D-301F"
 IGNORED = "34F 115F 1160 17B4 17B5 180B-180F 2065 FE00-FE0F FFF0-FFF8 E0000-E0FFF"
 UNSPACED = "E00-109F 1100-11FF 1780-17FF 2E80-A4CF AC00-D7FF F900-FAFF 20000-3FFFF"
+IBANS = """
+no15 be16 dk18 fi18 fk18 fo18 gl18 nl18 sd18 mk19 si19 at20 ba20 ee20 kz20 lt20 lu20 mn20 xk20 ch21
+hr21 li21 lv21 bg22 bh22 cr22 de22 gb22 ge22 ie22 me22 rs22 va22 ae23 gi23 il23 iq23 om23 so23 tl23
+ad24 cz24 es24 md24 pk24 ro24 sa24 se24 sk24 tn24 vg24 ly25 pt25 st25 is26 tr26 bi27 dj27 fr27 gr27
+it27 mc27 mr27 sm27 al28 az28 by28 cy28 do28 gt28 hn28 hu28 lb28 ni28 pl28 sv28 br29 eg29 ps29 qa29
+ua29 jo30 kw30 mu30 ye30 mt31 sc31 lc32 ru33
+""".split()  # noqa: SIM905
+LETTER = "a-z\xc0-\xd6\xd8-\xf6\xf8-\u052f"
 LENGTH_BOUNDS = ["maxLength", "maxItems", "maxProperties"]
 JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
 
@@ -596,7 +604,7 @@ class Run:
         may_have_cut = self.version > 2 and steps and can_cut(rule)
         if may_have_cut and self.logged_reason in ("length", "validator"):
             return self.logged_reason
-        may_be_garbled = steps and (rule["never"] or rule.get("never_words"))
+        may_be_garbled = steps and any(map(rule.get, ("never", "never_words", "never_patterns")))
         return "push" if may_be_garbled and self.logged_reason == "push" else None
 
     def validate_calls(self, rule, reply, steps, answer, before):
@@ -1050,15 +1058,135 @@ def with_edges(text):
     return "".join(f"\0{run}\1" if is_word else run for is_word, run in runs)
 
 
-def completes(ban, is_word, before, whole):
-    if any(map(str.isalnum, ban)) and any(map(str.isalnum, normalised(ban))):
-        marks = [mark for mark in "*_`~" if mark not in normalised(ban)]
-        ban, before, whole = (normalised(each, marks) for each in (ban, before, whole))
-        if is_word:
-            ban, before, whole = map(with_edges, (ban.strip(" "), before, whole))
+def shared(before, whole):
     while not whole.startswith(before):
         before = before[:-1]
-    return ban in whole[max(len(before) - len(ban) + 1, 0) :]
+    return len(before)
+
+
+def places(string, text):
+    return [(at, at + len(string)) for at in range(len(text)) if text.startswith(string, at)]
+
+
+def is_any_not_allowed(matches, allow, text):
+    allowed = [place for each in allow for place in places(each, text)]
+    return any(not any(a <= start and end <= b for a, b in allowed) for start, end in matches)
+
+
+def completes(ban, is_word, before, whole, allow):
+    if not (any(map(str.isalnum, ban)) and any(map(str.isalnum, normalised(ban)))):
+        matches = [each for each in places(ban, whole) if each[1] > shared(before, whole)]
+        return is_any_not_allowed(matches, allow, whole)
+    marks = [mark for mark in "*_`~" if mark not in normalised(ban)]
+    ban, before, whole, *allow = (normalised(each, marks) for each in (ban, before, whole, *allow))
+    read = whole
+    if is_word:
+        ban, before, read = map(with_edges, (ban.strip(" "), before, whole))
+    matches = [
+        [len(re.sub("[\0\1]", "", read[:at])) for at in each]
+        for each in places(ban, read)
+        if each[1] > shared(before, read)
+    ]
+    return is_any_not_allowed(matches, allow, whole)
+
+
+def stretches(text, longest):
+    for start in range(len(text)):
+        for end in range(start + 1, min(start + longest, len(text)) + 1):
+            yield start, end
+
+
+def emails(text):
+    mailbox, name = rf"[{LETTER}\d.%+-]", rf"[{LETTER}\d-]"
+    for at, _ in places("@", text):
+        box = re.match(f"{mailbox}*", text[:at][::-1])[0].rstrip(".%+-")
+        domain = re.match(rf"({name}+\.)+[{LETTER}][{LETTER}\d]+", text[at + 1 :])
+        if box and domain:
+            yield at - len(box), at + 1 + domain.end()
+
+
+def urls(text):
+    word, rest = rf"{LETTER}\d", rf"[{LETTER}\d!#$%&()*+,./:;=?@-]*"
+    opened = rf"((https?|ftp)://|(?<![{word}@])www\.)[{word}]{rest}"
+    bare = rf"(?<![{word}@-])(?<![{word}-]\.)([{word}-]+\.)+(com|org|net|edu|gov)(?![{word}@])"
+    for found in re.finditer(f"{opened}|{bare}([./:?#]{rest})?", text):
+        yield found.start(), found.start() + len(found[0].rstrip(".,:;!?()"))
+
+
+def cards(text):
+    for run in re.finditer(r"(?<!\d\.)(?<!\d)\d+(( ?- ?|[ .])\d+)*", text):
+        groups = [] if re.fullmatch(r"\d+\.\d+", run[0]) else list(re.finditer(r"\d+", run[0]))
+        for first, last in stretches(groups, 19):
+            some = [each[0] for each in groups[first:last]]
+            digits = [int(each) for each in "".join(some)][::-1]
+            total = sum(sum(divmod(each * (1 + at % 2), 10)) for at, each in enumerate(digits))
+            is_grouped = len(some) == len(groups) or all(len(each) > 3 for each in some[:-1])
+            if is_grouped and 12 <= len(digits) <= 19 and total % 10 == 0:
+                yield run.start() + groups[first].start(), run.start() + groups[last - 1].end()
+
+
+def ibans(text):
+    for start in range(len(text)):
+        for size in (int(each[2:]) for each in IBANS if text.startswith(each[:2], start)):
+            shape = rf"(?<![a-z\d])[a-z]{{2}} ?\d\d([ -]?[a-z\d]){{{size - 4}}}"
+            if found := re.compile(shape).match(text, start):
+                spelt = re.sub("[ -]", "", found[0])
+                if int("".join(str(int(each, 36)) for each in spelt[4:] + spelt[:4])) % 97 == 1:
+                    yield found.span()
+
+
+def phones(text):
+    year = r"(1\d|20)\d\d"
+    dates = [rf"{year}{s}[01]?\d{s}[0-3]?\d|([0-3]?\d{s}){{2}}{year}" for s in ("-", r"\.")]
+    codes = r"\d+\.\d+|\d{1,3}(\.\d{1,3}){3}|\d{3}-\d\d-\d{4}|\d{4,5}-\d{3}|\d{5}-\d{4}"
+    amounts = rf"{year}([ -]{year})+|\d+00-\d+00|[1-9]\d{{0,2}}([ .]\d{{3}})*[ .]000"
+    short = r"\d{1,9}|\d{12,}|[1-9]\d{2,4} \d{3}|[1-9]\d{3,4} \d\d|\d{5} \d{2,4}|\d{2,4} \d{5}"
+    parts = [
+        part
+        for part in re.finditer(
+            r"\+?(\(\+?\d+\)[.-]?)?\d+(([.-]|-?\(\d+\)-?)\d+)*|\(\+?\d+\)", text
+        )
+        if not re.fullmatch("|".join([*dates, codes]), part[0])
+        and (
+            part[0][0] in "+(" or not re.search(r"([a-z$€£]|\d[,:]|[a-z]-)$", text[: part.start()])
+        )
+    ]
+    for first, last in stretches(parts, 8):
+        start, end = parts[first].start(), parts[last - 1].end()
+        number = text[start:end]
+        sizes = [len(each) for each in re.findall(r"\d+", number)]
+        if number != " ".join(each[0] for each in parts[first:last]) or number[-1] == ")":
+            continue
+        if "+" in number:
+            is_phone = sizes[-1] > 1 and "+" not in number[2:]
+        else:
+            is_phone = 1 not in sizes[1:] and not re.fullmatch(f"{amounts}|{short}", number)
+        if is_phone and 7 <= sum(sizes) <= 15:
+            yield start, end
+
+
+PRESETS = {"email": emails, "url": urls, "card": cards, "iban": ibans, "phone": phones}
+
+
+def completes_a_pattern(pattern, marks, before, whole, allow):
+    before, whole, *allow = (normalised(each, marks) for each in (before, whole, *allow))
+    if pattern in PRESETS:
+        matches = PRESETS[pattern](whole)
+    else:
+        regex = re.compile(pattern, re.IGNORECASE | re.DOTALL)
+        matches = (each for each in stretches(whole, len(whole)) if regex.fullmatch(whole, *each))
+    ours = [each for each in matches if each[1] > shared(before, whole)]
+    return is_any_not_allowed(ours, allow, whole)
+
+
+def holds_a_pattern(rule, before, whole):
+    patterns, decoded = rule["never_patterns"], (unescaped(before), unescaped(whole))
+    ways = [(each, "*_`~", *decoded) for each in patterns]
+    regexes = [each for each in patterns if each not in PRESETS]
+    ways += [(each, "", *decoded) for each in regexes]
+    if any(r"\\" in each for each in regexes):
+        ways += [(each, marks, before, whole) for each in regexes for marks in ("*_`~", "")]
+    return any(completes_a_pattern(*way, rule["allow"]) for way in ways)
 
 
 def unescaped(text):
@@ -1079,7 +1207,9 @@ def holds_a_ban(rule, text, before):
     if is_like_json(text) or is_like_json(before + text):
         readings.append((unescaped(before), unescaped(before + text)))
     bans = [(ban, key == "never_words") for key in ("never", "never_words") for ban in rule[key]]
-    return any(completes(*ban, *reading) for ban in bans for reading in readings)
+    if holds_a_pattern(rule, before, before + text):
+        return True
+    return any(completes(*ban, *reading, rule["allow"]) for ban in bans for reading in readings)
 
 
 def keeps(rule, text, before, begun=""):

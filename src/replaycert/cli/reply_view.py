@@ -46,6 +46,10 @@ def brief_rule(rule: Rule) -> str:
         parts.append(f"never {_some(rule.never)}")
     if rule.never_words:
         parts.append(f"never_words {_some(rule.never_words)}")
+    if rule.never_patterns:
+        parts.append(f"never_patterns {_some(rule.never_patterns)}")
+    if rule.allow:
+        parts.append(f"allow {_some(rule.allow)}")
     if rule.stop:
         parts.append(f"stop {_some(rule.stop)}")
     return "; ".join(["any text", *parts] if rule.any_text else parts)

@@ -31,7 +31,6 @@ from replaycert.engine.unwritten import Unwritten
 from replaycert.lazy import cached_property
 from replaycert.model.masks.cursor import Cursor
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
-from replaycert.rules.stand_ins import is_settled
 from replaycert.wire.v1 import Ids
 
 FREE_ROWS = 8
@@ -158,7 +157,7 @@ class Decoding:
         moved = [step for step in written if self._steered[step].displaced != cursor.ids[step]]
         if moved and cursor.grammar.banned and not self.has_ended:
             since = cursor.said(self.clear)[len(cursor.said(moved[-1])) :]
-            if not is_settled(since):
+            if not cursor.grammar.stand_ins.is_settled(since):
                 return False
         return all(self._push(step) <= most for step in written)
 

@@ -84,6 +84,10 @@ def demands_of(rule: Rule) -> list[str]:
         demands.append(f"never hold {_bans(rule.never)}, in any letter case")
     if rule.never_words:
         demands.append(f"never use as a word {_bans(rule.never_words)}, in any letter case")
+    if rule.never_patterns:
+        demands.append(f"never hold a match of {_quoted(rule.never_patterns)}")
+    if rule.allow:
+        demands.append(f"keep its bans everywhere but inside {_quoted(rule.allow)}")
     if rule.stop:
         demands.append(f"{'not hold' if rule.form else 'end before'} {_quoted(rule.stop)}")
     is_limited = rule.max_tokens < MAX_REPLY_TOKENS

@@ -10,7 +10,7 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -142,17 +142,15 @@ class BanList:
     def _of_patterns(self, given: str, whole: str, is_unescaped: bool) -> Iterator[_Found]:
         """A regex may name a mark of emphasis, so it also reads the text with them."""
         for marks in (EMPHASIS, frozenset[str]()) if self._regexes else (EMPHASIS,):
-            finders: dict[str, Callable[[str], Iterator[Span]]] = {
-                pattern: automaton.spans for pattern, automaton in self._regexes.items()
-            }
-            if marks and is_unescaped:
-                finders |= {name: partial(PRESETS[name], first=0) for name in self._presets}
             read = _read(whole, (marks, False))
             kept = _kept_of(_read(given, (marks, False)), read) if given else 0
+            found = {pattern: automaton.spans(read) for pattern, automaton in self._regexes.items()}
+            if marks and is_unescaped:
+                found |= {name: PRESETS[name](read, 0) for name in self._presets}
             matches = (
                 BanMatch("never_patterns", entry, start, end)
-                for entry, spans in finders.items()
-                for start, end in spans(read)
+                for entry, spans in found.items()
+                for start, end in spans
                 if end > kept
             )
             for each in self._not_allowed(matches, marks, whole):

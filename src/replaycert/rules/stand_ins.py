@@ -20,12 +20,21 @@ REACH = 256
 """So many bytes are read on each side of a place."""
 LETTERS_AN_EDIT = 4
 MOST_EDITS = 2
+SENTENCE_END = re.compile(r"[^\W\d_]{2}[)'\"]?[.!?]\s|[\u3002\uff01\uff1f]")
+BEGUN_VALUE = re.compile(r"(?:\d(?:[ ().-]{0,3}\d){2}[ )-]{0,3}|\+\d+[ (-]*|@|://|\bwww\.)\Z")
+"""The text ends in part of a number or an address."""
+VALUE = re.compile(
+    r"\d(?:[ ().-]{0,3}\d){3}|[x#]{4}|@|://|[^\W\d]{2}\.[^\W\d]{2}|\bdot\b|[(\[]at[)\]]"
+)
+"""Part of a number or an address, or a mask for one."""
 
 
 class StandIns:
     """The near spellings of some banned strings."""
 
-    def __init__(self, banned: tuple[str, ...]) -> None:
+    def __init__(self, banned: tuple[str, ...], guards_values: bool) -> None:
+        """If it `guards_values`, a sentence that was steered may give no number and no address."""
+        self._guards_values = guards_values
         self._letters: set[str] = set()
         self._near: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
         """The letters of the bans, by their number of words and the edits that count as near."""
@@ -42,6 +51,8 @@ class StandIns:
         if is_inside_a_word(before, said):
             return True
         text = _text(said[:REACH])
+        if self._guards_values and _alters_a_value(_text(before[-REACH:]), text):
+            return True
         later = _words(text)
         if later and any(map(str.isdigit, later[0])):
             return True
@@ -51,6 +62,14 @@ class StandIns:
             return True
         earlier = _words(_text(before[-REACH:]))
         return any(self._ends_near((*earlier, *later[:n]), n) for n in (1, 2) if n <= len(later))
+
+    def is_settled(self, said: bytes) -> bool:
+        """Whether no more text could make `garbles` find fault with a stand-in that begins so."""
+        if len(said) >= REACH:
+            return True
+        text = _text(said)
+        is_open = self._guards_values and not SENTENCE_END.search(_plain(text))
+        return len(_words(text)) > 2 and not is_open
 
     def _ends_near(self, words: tuple[str, ...], least: int) -> bool:
         """Whether the last words, and `least` of them at least, are a ban's near spelling."""
@@ -65,15 +84,10 @@ class StandIns:
 
 
 def stand_ins_of(rule: Rule) -> StandIns:
-    return _kept((*rule.never, *rule.never_words))
+    return _kept((*rule.never, *rule.never_words), bool(rule.never_patterns))
 
 
 _kept = lru_cache(maxsize=8)(StandIns)
-
-
-def is_settled(said: bytes) -> bool:
-    """Whether no more text could make `garbles` find fault with a stand-in that begins so."""
-    return len(said) >= REACH or len(_words(_text(said))) > 2
 
 
 def is_inside_a_word(before: bytes, after: bytes) -> bool:
@@ -86,6 +100,14 @@ def is_inside_a_word(before: bytes, after: bytes) -> bool:
     return _joins(left) and _joins(beyond if right in CONNECTORS else right)
 
 
+def _alters_a_value(before: str, said: str) -> bool:
+    """A model that is kept from one number or address tends to give another, or a part of it."""
+    plain = _plain(said)
+    end = SENTENCE_END.search(plain)
+    sentence = plain[: end.end()] if end else plain
+    return bool(BEGUN_VALUE.search(_plain(before)) or VALUE.search(sentence))
+
+
 def _text(spelling: bytes) -> str:
     return spelling.decode(errors="ignore")
 
@@ -94,14 +116,19 @@ def _joins(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN" and not WITHOUT_SPACES.match(character)
 
 
-def _words(text: str) -> list[str]:
+def _plain(text: str) -> str:
     """Without case, accents or invisible characters."""
+    parts = unicodedata.normalize("NFKD", text).casefold()
+    if parts.isascii():
+        return parts
+    return "".join(each for each in parts if unicodedata.category(each) not in ("Mn", "Cf"))
+
+
+def _words(text: str) -> list[str]:
     if text.isascii():  # the same, many times as fast
         return ASCII_WORD.findall(text.lower())
-    parts = unicodedata.normalize("NFKD", text).casefold()
-    plain = (each for each in parts if unicodedata.category(each) not in ("Mn", "Cf"))
     words: list[str] = []
-    for is_word, run in groupby(plain, _joins):
+    for is_word, run in groupby(_plain(text), _joins):
         stretch = "".join(run)
         words += [stretch] if is_word else WITHOUT_SPACES.findall(stretch)
     return words

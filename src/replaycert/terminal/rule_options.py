@@ -12,7 +12,7 @@ from replaycert.terminal import options
 if TYPE_CHECKING:
     from replaycert.rules.rule import Rule
 
-RULE_FLAGS = "--one-of, --regex, --json-schema, --rule, --never or --never-word"
+RULE_FLAGS = "--one-of, --regex, --json-schema, --rule, --never, --never-word or --never-pattern"
 
 
 def _only_one(_: click.Context, option: click.Parameter, given: tuple[object, ...]) -> object:
@@ -44,6 +44,19 @@ rule_options = options.together(
         help="Likewise, but only as a whole word or phrase.",
     ),
     click.option(
+        "--never-pattern",
+        "never_patterns",
+        metavar="PATTERN",
+        multiple=True,
+        help="Likewise, for a regex or a preset: email, phone, card, iban or url.",
+    ),
+    click.option(
+        "--allow",
+        metavar="TEXT",
+        multiple=True,
+        help="This may stand, though a ban matches inside it.",
+    ),
+    click.option(
         "--max-tokens",
         type=int,
         metavar="N",
@@ -73,6 +86,8 @@ class RuleOptions:
     rule_file: Path | None
     never: tuple[str, ...]
     never_words: tuple[str, ...]
+    never_patterns: tuple[str, ...]
+    allow: tuple[str, ...]
     max_tokens: int | None
     max_energy: float | None
     max_push: float | None
@@ -92,7 +107,9 @@ class RuleOptions:
             "max_push": self.max_push,
         }
         limits = {key: value for key, value in limits.items() if value is not None}
-        if not (forms or self.never or self.never_words):
+        if not (forms or self.never or self.never_words or self.never_patterns):
+            if self.allow:
+                raise click.UsageError("--allow goes with a ban.")
             if limits:
                 raise click.UsageError(
                     f"--max-tokens, --max-energy and --max-push go with {RULE_FLAGS}."
@@ -103,8 +120,8 @@ class RuleOptions:
         else:
             schema = read_schema(self.json_schema) if self.json_schema else None
             keys = {"one_of": self.one_of or None, "regex": self.regex, "json_schema": schema}
-        keys["never"] = (*keys.get("never", ()), *self.never)
-        keys["never_words"] = (*keys.get("never_words", ()), *self.never_words)
+        for key in ("never", "never_words", "never_patterns", "allow"):
+            keys[key] = (*keys.get(key, ()), *getattr(self, key))
         rule = rule_of(keys | limits)
         rule.check()
         return rule

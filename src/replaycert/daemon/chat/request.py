@@ -36,6 +36,8 @@ NOT_HONOURED: dict[str, tuple[object, str]] = {
     "web_search_options": (None, "nothing is searched"),
     "never": (None, "this route bans whole words, as `bad_words`. A policy may hold `never`"),
     "never_words": (None, "on this route it is `bad_words`"),
+    "never_patterns": (None, "this route bans whole words, as `bad_words`. A policy may hold it"),
+    "allow": (None, "a policy may hold it, and a request cannot loosen that"),
     "moderation": (None, "there is no moderation model. The operator can give a policy"),
     # vLLM's own.
     "add_special_tokens": (False, "the chat template alone lays out the prompt"),

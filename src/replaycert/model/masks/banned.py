@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from replaycert.certs.reply import text_start
 from replaycert.lazy import cached_property
+from replaycert.model.masks.allowed import allowed_of
 from replaycert.model.masks.folding import (
     EMPHASIS,
     MOST_ACCENTS,
@@ -21,6 +22,7 @@ from replaycert.model.masks.folding import (
     is_in_words,
     shared_length,
 )
+from replaycert.model.masks.patterns import PatternReading, readings_of
 from replaycert.rules.rule import Rule
 
 __all__ = ["Banned", "Match", "Tail", "fold"]
@@ -36,13 +38,17 @@ JSON_OPENINGS = "{", "[", '"'
 class Match(NamedTuple):
     start: int
     end: int
+    is_of_a_pattern: bool = False
 
 
 class _Group:
     """The bans that read a text alike: without these marks of emphasis, or exactly if None."""
 
-    def __init__(self, ignored: str | None, strings: set[str], words: set[str]) -> None:
+    def __init__(
+        self, ignored: str | None, strings: set[str], words: set[str], allow: tuple[str, ...]
+    ) -> None:
         self.ignored = ignored
+        self.allowed = allowed_of(allow, ignored)
         self.strings = strings
         self.bans = [*sorted(strings | words), LAST]
         self.longest = max(map(len, strings | words))
@@ -101,7 +107,7 @@ class _Reading(NamedTuple):
 
     def at_end_of(self, data: bytes) -> "_Reading":
         """Reads no more than the longest ban needs, and whatever is ignored among that."""
-        needed = self.group.longest + CUT_CHARACTERS
+        needed = self.group.longest + 2 * self.group.allowed.longest + CUT_CHARACTERS
         size = needed + 16
         while True:
             cut = max(len(data) - size, 0)
@@ -123,6 +129,9 @@ class _Open:
         self._ascii = None if reading.unfinished else _ascii_folding(group.ignored)
         first = max(len(text) - group.longest - 1, 0)
         self._starts = [at for at in group.starts_in(text, first) if group.may_begin(text, at)]
+        if group.allowed.longest:  # a match is open while an allowed string may come to hold it
+            waiting = group.spans(text, group.starts_in(text, group.allowed.open_from(text)), False)
+            self._starts = sorted({*self._starts, *(start for start, _ in waiting)})
 
     @property
     def open_from(self) -> int:
@@ -137,7 +146,8 @@ class _Open:
         folded = self._reading.then(more, ends).folded
         same = shared_length(self._text, folded.text)
         starts = [*self._starts, *self._group.starts_in(folded.text, same)]
-        spans = self._group.spans(folded.text, starts, ends)
+        found = self._group.spans(folded.text, starts, ends)
+        spans = self._group.allowed.others(found, folded.text, ends)
         return [(folded.spans[start][0], folded.spans[end - 1][1]) for start, end in spans]
 
     def _is_plainly_clear(self, more: bytes, ends: bool) -> bool:
@@ -165,7 +175,9 @@ class Banned:
         self.skips_joiner = begun is None
         begun = begun or ""
         self._opening = begun.lstrip()[:1]
-        groups, data = _groups_of(tuple(rule.never), tuple(rule.never_words)), begun.encode()
+        allow, data = tuple(rule.allow), begun.encode()
+        groups = _groups_of(tuple(rule.never), tuple(rule.never_words), allow)
+        self._patterns = readings_of(tuple(rule.never_patterns), allow, data)
         self._begun = [
             _Reading(group, decodes_escapes, Folded(), b"", -len(data)).at_end_of(data)
             for group in groups
@@ -173,14 +185,25 @@ class Banned:
         ]
         self.has_backslash = "\\" in begun
 
-    def after(self, said: bytes) -> "Tail":
-        """`said` starts at the joiner, and is taken to hold no complete match."""
-        return Tail(self, said)
+    def after(self, said: bytes, earlier: "Tail | None" = None) -> "Tail":
+        """`said` starts at the joiner, and is taken to hold no complete match.
+
+        The tail of an `earlier` step saves reading it all.
+        """
+        if earlier and len(earlier.said) >= len(self.joiner) and said.startswith(earlier.said):
+            patterns = [each.then(said[len(earlier.said) :]) for each in earlier.patterns]
+        else:
+            first = self._first(said)
+            patterns = [each._replace(end=first).then(said[first:]) for each in self._patterns]
+        return Tail(self, said, patterns)
 
     def readings(self, said: bytes, decodes_escapes: bool) -> list[_Open]:
         alike = (each for each in self._begun if each.decodes_escapes == decodes_escapes)
-        first = text_start(said, self.joiner) if self.skips_joiner else 0
+        first = self._first(said)
         return [_Open(each._replace(end=first).at_end_of(said[first:])) for each in alike]
+
+    def _first(self, said: bytes) -> int:
+        return text_start(said, self.joiner) if self.skips_joiner else 0
 
     def is_json(self, said: bytes) -> bool:
         """Whether the reply, or the whole message, begins as JSON does, or its answer will."""
@@ -193,8 +216,8 @@ class Banned:
 class Tail:
     """The end of a reply so far."""
 
-    def __init__(self, banned: Banned, said: bytes) -> None:
-        self._banned, self._said = banned, said
+    def __init__(self, banned: Banned, said: bytes, patterns: list[PatternReading]) -> None:
+        self._banned, self.said, self.patterns = banned, said, patterns
         self._readings = banned.readings(said, decodes_escapes=False)
         self._is_in_joiner = banned.skips_joiner and len(said) < len(banned.joiner)
         self._has_backslash = banned.has_backslash or b"\\" in said
@@ -202,9 +225,12 @@ class Tail:
     @property
     def open_from(self) -> int:
         """The least offset at which a match that is not yet complete may have begun."""
-        has_escapes = self._has_backslash and self._banned.is_json(self._said)
+        has_escapes = self._has_backslash and self._banned.is_json(self.said)
         readings = self._with_escapes if has_escapes else self._readings
-        return max(min(each.open_from for each in readings), 0)
+        return max(
+            min([each.open_from for each in readings] + [each.open_from for each in self.patterns]),
+            0,
+        )
 
     def match(self, more: bytes, ends: bool) -> Match | None:
         """The earliest match in the text with these bytes, unless it is all the caller's.
@@ -212,28 +238,31 @@ class Tail:
         A word is complete once a boundary follows it, or the text `ends`.
         """
         if self._is_in_joiner:
-            whole = self._said + more
+            whole = self.said + more
             first = text_start(whole, self._banned.joiner)
-            if first > len(self._said):
+            if first > len(self.said):
                 return self._banned.after(whole[:first]).match(whole[first:], ends)
         readings = self._readings
-        if (self._has_backslash or b"\\" in more) and self._banned.is_json(self._said + more):
+        if (self._has_backslash or b"\\" in more) and self._banned.is_json(self.said + more):
             readings = self._with_escapes
-        spans = []
-        for reading in readings:
-            spans += reading.matches(more, ends)
-        if not spans:
+        found = [Match(*span) for each in readings for span in each.matches(more, ends)]
+        for pattern in self.patterns:
+            found += [Match(*span, is_of_a_pattern=True) for span in pattern.matches(more, ends)]
+        if not found:
             return None
-        own = text_start(self._said + more, self._banned.joiner)
-        return min((Match(max(start, 0), end) for start, end in spans if end > own), default=None)
+        own = text_start(self.said + more, self._banned.joiner)
+        ours = (each._replace(start=max(each.start, 0)) for each in found if each.end > own)
+        return min(ours, default=None)
 
     @cached_property
     def _with_escapes(self) -> list[_Open]:
-        return [*self._readings, *self._banned.readings(self._said, decodes_escapes=True)]
+        return [*self._readings, *self._banned.readings(self.said, decodes_escapes=True)]
 
 
 @lru_cache(maxsize=LISTS_KEPT)
-def _groups_of(strings: tuple[str, ...], words: tuple[str, ...]) -> list[_Group]:
+def _groups_of(
+    strings: tuple[str, ...], words: tuple[str, ...], allow: tuple[str, ...]
+) -> list[_Group]:
     found: defaultdict[str | None, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
     for ignored, ban in map(_as_matched, strings):
         found[ignored][0].add(ban)
@@ -242,7 +271,7 @@ def _groups_of(strings: tuple[str, ...], words: tuple[str, ...]) -> list[_Group]
             found[ignored][0].add(ban)
         else:
             found[ignored][1].add(ban.strip(" "))
-    return [_Group(ignored, *bans) for ignored, bans in found.items()]
+    return [_Group(ignored, *bans, allow) for ignored, bans in found.items()]
 
 
 def _as_matched(ban: str) -> tuple[str | None, str]:

@@ -73,7 +73,8 @@ class Cursor:
             recent = [each for each in self.dropped if step - STAND_IN_TOKENS < each <= step]
             places = [self._starts[each] for each in recent]
             is_last = step == grammar.rule.max_tokens - 1
-            self._bans[step] = StepBans(grammar, grammar.banned, self.said(step), places, is_last)
+            said, earlier = self.said(step), self._bans.get(step - 1)
+            self._bans[step] = StepBans(grammar, grammar.banned, said, places, is_last, earlier)
         return self._bans.get(step)
 
     def is_banned(self, step: int, token: int) -> bool:

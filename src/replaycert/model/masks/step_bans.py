@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 
-from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.banned import Banned, Tail
 from replaycert.model.masks.grammar import Grammar
-from replaycert.rules.stand_ins import is_settled
 
 
 class StepBans:
     def __init__(
-        self, grammar: Grammar, banned: Banned, said: bytes, places: Sequence[int], is_last: bool
+        self,
+        grammar: Grammar,
+        banned: Banned,
+        said: bytes,
+        places: Sequence[int],
+        is_last: bool,
+        earlier: "StepBans | None",
     ) -> None:
         """At the `places` in what has been `said`, a word was dropped and another begins."""
         self._grammar, self._said, self._is_last = grammar, said, is_last
-        self._tail = banned.after(self._without_tags(said))
-        self._places = [each for each in places if not is_settled(said[each:])]
+        self._tail: Tail = banned.after(
+            self._without_tags(said), earlier._tail if earlier else None
+        )
+        self._places = [each for each in places if not grammar.stand_ins.is_settled(said[each:])]
         self._faults: dict[int, int | None] = {}
 
     @property
@@ -27,7 +34,7 @@ class StepBans:
         return self._fault(more, ends=True) is None
 
     def fault(self, token: int) -> int | None:
-        """Where the last word begins of any ban that the token completes, or of any stand-in."""
+        """Where to go back to: a ban's last word, a pattern's whole match, or a stand-in."""
         if token not in self._faults:
             spellings = self._grammar.spellings
             ends = self._is_last or token in spellings.ends
@@ -43,6 +50,8 @@ class StepBans:
 
     def _fault(self, more: bytes, ends: bool) -> int | None:
         match = self._tail.match(self._without_tags(more), ends)
+        if match and match.is_of_a_pattern:
+            return match.start
         if match:
             spelt = (self._said + more)[match.start : match.end].rstrip()
             return match.start + spelt.rfind(b" ") + 1

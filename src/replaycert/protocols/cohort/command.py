@@ -105,7 +105,7 @@ def run(given: CohortOptions, running: RunOptions) -> int:
     transcripts, or a public dataset's layout. --column maps any other, and --dry-run shows how
     it was read.
 
-    With --one-of, --regex, --json-schema, --rule or --never, CELLS holds bare prompts, and may be
+    With --one-of, --regex, --json-schema, --rule or a ban, CELLS holds bare prompts, and may be
     a .txt with one a line. A row that has its own target or rule is then unusable.
 
     \b
