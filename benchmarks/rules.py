@@ -140,7 +140,7 @@ def unnamed(benchmark):
     def measure(prompt, schema):
         wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         body = {"messages": [{"role": "user", "content": prompt}], "response_format": wanted}
-        asked = translate(read_request(body)[0], None, takes)
+        asked = translate(read_request(body | {"max_tokens": 256})[0], None, takes)
         row = benchmark.run_cell(asked.cell)
         return row | {"valid": keeps(schema, row["text"])}
 

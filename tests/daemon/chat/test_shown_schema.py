@@ -98,3 +98,18 @@ def test_a_templates_default_system_text_is_kept_if_it_is_fixed(model, tmp_path,
     tokenizer.save_pretrained(folder)
     with Service(str(folder), store=tmp_path / "store") as service:
         assert TemplateTakes.of(service.prompt_text) == (None, True, found, False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "value", "never"),
+    [
+        ("Name one.", {"type": "string"}, ['"..."']),
+        ('Say "...".', {"type": "string"}, []),
+        ("Name one.", {"enum": ["...", "a"], "type": "string"}, []),
+        ("Name one.", {"type": "integer"}, []),
+    ],
+)
+def test_the_outlines_placeholder_is_never_a_value(prompt, value, never):
+    outputs = {"json": {"type": "object", "properties": {"a": value}}}
+    body = {"messages": [{"role": "user", "content": prompt}], "structured_outputs": outputs}
+    assert list(translate(read_request(body)[0], None, TAKES).rule.never) == never

@@ -10,6 +10,7 @@ from replaycert.certs.chat import Conversation
 from replaycert.certs.sampling import Sampling
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.history import messages_of
+from replaycert.daemon.chat.outline import ANY, outline
 from replaycert.daemon.chat.plain_messages import (
     TemplateTakes,
     in_plain_messages,
@@ -17,7 +18,7 @@ from replaycert.daemon.chat.plain_messages import (
     with_schema,
 )
 from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs, converted
-from replaycert.daemon.chat.tools import calls_of
+from replaycert.daemon.chat.tools import as_json, calls_of
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.model.text.thoughts import SWITCHES
@@ -51,6 +52,7 @@ def translate(
     elif not calls:
         schema = form.get("json_schema", policy.rule.json_schema if policy else None)
         if schema is not None:
+            rule = _without_placeholders(rule, schema, conversation)
             conversation = with_schema(conversation, schema, template_takes)
     if template_takes.calls is None:
         conversation = in_plain_messages(conversation, calls is not None, template_takes.system)
@@ -64,6 +66,15 @@ def translate(
         "deadline": request.deadline,
     }
     return converted(msgspec.to_builtins(fields), CertifyAndCommit)
+
+
+def _without_placeholders(rule: Rule, schema: JsonObject, conversation: Conversation) -> Rule:
+    """A small model may give the outline's "..." as a value. The caller's own stays allowed."""
+    placeholder = as_json(ANY)
+    given = as_json(schema), *(message.text for message in conversation.messages)
+    if placeholder not in outline(schema) or any(placeholder in each for each in given):
+        return rule
+    return replace(rule, never=(placeholder,), any_text=False)
 
 
 def _template_kwargs(request: ChatRequest, template_takes: TemplateTakes) -> JsonObject | None:
