@@ -2,8 +2,8 @@
 
     python benchmarks/chat.py FOLDER [PART ...] [--model NAME]
 
-FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Time the other
-parts on a quiet machine.
+FOLDER keeps the store, and `policy`'s results, so a repeated command continues. Use a quiet
+machine.
 """
 
 import argparse
@@ -33,10 +33,15 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--limit", type=int, help="for `policy`: only so many requests")
+    parser.add_argument("--no-topics", dest="topics", action="store_false", help="for `policy`")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     print(cpu_name(), flush=True)
     for name in given.parts or PARTS:
-        flags = ["--policy", under_policy.POLICY] if name == "policy" else []
-        with in_process(given.model, given.folder / "store", *flags) as http:
-            PARTS[name](chat_client(http), given.model, given.folder)
+        with in_process(given.model, given.folder / "store") as http:
+            client = chat_client(http)
+            if name == "policy":
+                under_policy.measure(client, given.model, given.folder, given.topics, given.limit)
+            else:
+                PARTS[name](client, given.model, given.folder)

@@ -1,5 +1,7 @@
 """What a policy file may say, and the lists that it names."""
 
+from pathlib import Path
+
 import pytest
 
 from replaycert import BadInput, Cell, Rule
@@ -73,6 +75,17 @@ def test_a_policy_needs_no_ban_and_limits_no_reply_unless_it_says_so(tmp_path, k
     assert under_policy(asked, policy, True).rule.max_tokens == 5000
     bare = under_policy(Cell(prompt="a"), policy, True).rule
     assert (bare.any_text, bare.max_tokens) == (True, 256)
+
+
+def test_the_example_is_a_policy_before_its_topics_are_fitted():
+    rule = read_policy(Path(__file__).parents[2] / "examples/support/policy.toml").rule
+    texts = "Try eBay.", "Ask jo@acme.example", "4111 1111 1111 1111", "Ask help@acme.example."
+    assert list(map(rule.banned_in, texts)) == ["eBay", "email", "card", None]
+
+
+def test_a_pattern_in_a_file_keeps_its_last_comma(tmp_path):
+    text = 'name = "p"\n[rule]\nnever_patterns = { file = "rivals.txt" }'
+    assert list(read(tmp_path, text, b"[0-9]+,\r\n").rule.never_patterns) == ["[0-9]+,"]
 
 
 def test_a_reply_and_the_notice_complete_no_ban_between_them():
