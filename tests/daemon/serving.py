@@ -11,6 +11,7 @@ import httpx2
 import openai
 
 from replaycert import load_protocol
+from replaycert.daemon.access import Access
 from replaycert.daemon.listener import listen
 from replaycert.daemon.server import Daemon
 from replaycert.daemon.settings import Settings
@@ -62,24 +63,25 @@ def endless_file(store):
 
 
 @contextmanager
-def in_thread(model, store, cache_bytes=2**30, policy=None, first=None, key_file=None, **settings):
-    """`first` is the protocol for requests that name none."""
+def in_thread(
+    model, store, cache_bytes=2**30, policy=None, first=None, key_file=None, files=None, **settings
+):
+    """`first` is the protocol for requests that name none. `files` must hold `TOKEN`."""
     protocols = [load_protocol(name) for name in ("default", "paper", endless_file(store))]
     protocols = [*filter(None, [first]), *protocols, BRIEF]
     with Service(model, store=store, cache_bytes=cache_bytes, key_file=key_file) as service:
         daemon = Daemon(
             service,
             listen("127.0.0.1", 0),
-            TOKEN,
+            files.read() if files else Access(TOKEN, policy),
             Settings(port=0, drain=0.01, **settings),
             protocols,
-            policy,
         )
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
             http.service, http.dispatcher, http.intake = service, daemon.dispatcher, daemon.intake
-            http.operator = daemon.operator
+            http.daemon, http.operator = daemon, daemon.callers.find(TOKEN)
             yield http
             http.close()
         finally:

@@ -1,7 +1,6 @@
 """Clients that hang up and ask again, of one daemon or of two on a store."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -40,31 +39,6 @@ STAGES = {
 def second(http, model, store):
     with in_thread(model, store) as connected:
         yield connected
-
-
-@pytest.fixture
-def hold(monkeypatch):
-    """Makes calls of a method wait until its gate is set. `calls` has the arguments of each."""
-    gates = []
-
-    def held(owner, name, may_go=False):
-        method, gate = getattr(owner, name), threading.Event()
-        gate.calls = []
-        gates.append(gate)
-        if may_go:
-            gate.set()
-
-        def waiting(*arguments, **options):
-            gate.calls.append(arguments)
-            assert gate.wait(60)
-            return method(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, waiting)
-        return gate
-
-    yield held
-    for gate in gates:
-        gate.set()
 
 
 def sent(http, body, *headers):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from replaycert.errors import BadInput
@@ -15,8 +16,21 @@ def require_platform() -> None:
 class PathLock:
     """The system drops it when the process ends, however it ends."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path, access: int = os.O_RDONLY) -> None:
+        self._descriptor = os.open(path, access)
+
+    @classmethod
+    def awaited(cls, path: Path) -> "PathLock":
+        """Held alone, on a file that each holder may replace by a rename."""
+        import fcntl
+
+        while True:
+            with ExitStack() as undo:
+                lock = undo.enter_context(closing(cls(path, os.O_RDWR)))  # as NFS needs
+                fcntl.flock(lock._descriptor, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(lock._descriptor), path.stat()):
+                    undo.pop_all()
+                    return lock
 
     def share(self) -> None:
         import fcntl  # Windows lacks it, and only reads stores

@@ -41,6 +41,18 @@ def create_once(path: Path, text: str) -> None:
     _sync(path.parent)
 
 
+def replace_secret(path: Path, text: str) -> None:
+    """Durably. It keeps its owner, so that a service can still read what root has changed."""
+    path = path.resolve()
+    earlier = path.stat()
+    with _drafted(path, f"{text}\n".encode()) as draft:
+        os.chown(draft, earlier.st_uid, earlier.st_gid)
+        draft.chmod(earlier.st_mode & 0o640)
+        _sync(draft)
+        draft.replace(path)
+    _sync(path.parent)
+
+
 @contextmanager
 def _drafted(path: Path, data: bytes) -> Iterator[Path]:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:40]}.")
@@ -65,7 +77,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def read_secret(path: Path) -> str:
+def read_secret(path: Path, most: int = MAX_BYTES) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         if os.fstat(file.fileno()).st_mode & 0o037:  # its group may read, as secrets are mounted
             raise BadInput(
@@ -73,4 +85,4 @@ def read_secret(path: Path) -> str:
                 f"Run `chmod 600 {path}`, mount it 0400 or 0440, "
                 "or keep it on a file system that has permissions"
             )
-        return file.read(MAX_BYTES).strip()
+        return file.read(most).strip()

@@ -46,8 +46,13 @@ def as_origin(text: str) -> str:
 @click.option(
     "--token-file",
     type=options.FILE,
-    required=True,
-    help="The bearer token. It is made if it is missing.",
+    help="The operator's bearer token, which may do anything. It is made if it is missing.",
+)
+@click.option(
+    "--tokens",
+    "tokens_file",
+    type=options.FILE,
+    help="Named tokens, each with a scope, as `token add` writes them.",
 )
 @options.model
 @click.option(
@@ -62,7 +67,7 @@ def as_origin(text: str) -> str:
     "--policy",
     "policy_file",
     type=options.FILE,
-    help="Hold every reply, on every route, to this TOML file's rule.",
+    help="Hold every reply to this TOML file, unless its token has a policy of its own.",
 )
 @click.option(
     "--queue",
@@ -111,7 +116,8 @@ def as_origin(text: str) -> str:
 @with_records
 def serve(
     settings: Settings,
-    token_file: Path,
+    token_file: Path | None,
+    tokens_file: Path | None,
     model: str,
     revision: str | None,
     protocols: tuple[str, ...],
@@ -122,20 +128,26 @@ def serve(
 ) -> None:
     """Keep the model warm, and chat, certify and commit over HTTP.
 
+    SIGHUP reads the tokens and the policies again.
+
     \b
     Example:
       replaycert serve --port 8765 --token-file token --policy policy.toml
     """
     from replaycert.audit.path_lock import require_platform
-    from replaycert.daemon.listener import listen, load_token
-    from replaycert.formats.policy_file import read_policy
+    from replaycert.daemon.access import AccessFiles
+    from replaycert.daemon.hangups import Hangups
+    from replaycert.daemon.listener import listen
     from replaycert.formats.protocol_file import load_protocol
 
     require_platform()
+    if not (token_file or tokens_file):
+        raise click.UsageError("give --token-file, --tokens or both")
     enabled = [load_protocol(name) for name in protocols]
-    policy = read_policy(policy_file) if policy_file else None
-    token = load_token(token_file)
-    with listen(settings.host, settings.port) as listener:
+    files = AccessFiles(token_file, tokens_file, policy_file)
+    files.create_missing()
+    access = files.read()
+    with Hangups() as hangups, listen(settings.host, settings.port) as listener:
         from replaycert.daemon.server import Daemon
         from replaycert.model.source import silence_loading
         from replaycert.runtime.diagnostics import log_only_json
@@ -151,6 +163,7 @@ def serve(
             key_file=log.key_file,
             cache_bytes=budget,
         ) as service:
-            daemon = Daemon(service, listener, token, settings, enabled, policy)
+            daemon = Daemon(service, listener, access, settings, enabled)
             log_only_json()
-            daemon.serve_until_drained()
+            with hangups.answered_by(lambda: daemon.reload(files)):
+                daemon.serve_until_drained()

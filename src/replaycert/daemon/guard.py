@@ -1,6 +1,5 @@
 """What every request passes through: Host, Origin and token checks, and a line in the log."""
 
-import hmac
 import time
 from urllib.parse import urlsplit
 
@@ -8,22 +7,21 @@ from fastapi import Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from replaycert.daemon.callers import Caller
+from replaycert.daemon.callers import Callers
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import Refusal, refusal_of
+from replaycert.daemon.scopes import OPEN_PATHS
 from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
 from replaycert.runtime.diagnostics import log
 
-OPEN_PATHS = "/healthz", "/readyz"
 HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, token: str, operator: Caller, settings: Settings, metrics: Metrics
+        self, app: ASGIApp, callers: Callers, settings: Settings, metrics: Metrics
     ) -> None:
-        self._operator = operator
-        self._app, self._token, self._metrics = app, token.encode(), metrics
+        self._app, self._callers, self._metrics = app, callers, metrics
         names = *LOOPBACK_NAMES, settings.host, *settings.allowed_hosts
         self._hosts = {name.lower() for name in names}
         self._origins = settings.allowed_origins
@@ -53,7 +51,9 @@ class Guard:
         self._metrics.requests.labels(route, status).inc()
         self._metrics.seconds.labels(route).observe(seconds)
         if route not in (*OPEN_PATHS, "/metrics"):
-            log.info("request", route=route, status=status, seconds=round(seconds, 4))
+            caller = getattr(Request(scope).state, "caller", None)
+            name = caller.token.name if caller and caller.token else None
+            log.info("request", route=route, status=status, seconds=round(seconds, 4), caller=name)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -81,9 +81,9 @@ class Guard:
         if request.headers.get("Origin") not in origins:
             return Refusal(403, "this Origin is not allowed; the operator can pass --allow-origin")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        is_right = hmac.compare_digest(token.strip().encode(), self._token)
-        if scheme.lower() == "bearer" and is_right:
-            request.state.caller = self._operator
+        caller = self._callers.find(token.strip()) if scheme.lower() == "bearer" else None
+        if caller:
+            request.state.caller = caller
             return None
         return Refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 

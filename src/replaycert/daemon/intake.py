@@ -1,7 +1,8 @@
 """Turning HTTP requests into queued work, once each.
 
-A run's idempotency key is kept nowhere but in the log. Its id is derived from the key, and its
-salt from the key and the body, so a retry finds its run after any crash and at any age.
+A run's idempotency key is kept nowhere but in the log. Its id is derived from the key and the
+caller's token, and its salt from those and the body, so a retry finds its run after any crash and
+at any age.
 """
 
 import secrets
@@ -16,10 +17,11 @@ from msgspec import Raw
 from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import INTERRUPTED, Verdict
+from replaycert.certs.entries import INTERRUPTED, Start, Verdict, read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.sampling import Sampling
+from replaycert.certs.terms import Subject
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
@@ -35,10 +37,15 @@ from replaycert.wire.v1 import PORTS
 
 COMMIT_KEYS_KEPT = 4096
 KEY_REUSED = "this Idempotency-Key was used with a different request"
+NO_SUCH_RUN = "the id is not that of one run that this token may see"
 
 
 class StillRunning(Unavailable):
     """The run has no outcome yet."""
+
+
+class KeyConflict(BadInput):
+    """The run of a repeated key cannot answer this request."""
 
 
 class OpenElsewhere(NamedTuple):
@@ -48,7 +55,6 @@ class OpenElsewhere(NamedTuple):
     more: int | None
     deadline: Deadline
     segments: int
-    caller: Caller
 
 
 class _Prepared(NamedTuple):
@@ -117,7 +123,7 @@ class Intake:
                     works.append(each)
                     continue
                 # Its twin may have arrived while it was being tokenised.
-                earlier = self._earlier(each.key, each.request.subject.salt, each.more)
+                earlier = self._earlier(each.key, each.request.subject.salt, each.more, caller)
                 if isinstance(earlier, str):
                     queued = QueuedRequest(
                         run_id=earlier, request=each.request, deadline=each.deadline
@@ -125,7 +131,7 @@ class Intake:
                     new.append(queued)
                     works.append(queued)
                 else:
-                    works.append(self._repeat(earlier, each.more, each.deadline, caller))
+                    works.append(self._repeat(earlier, each.more, each.deadline))
             if new:
                 self._dispatcher.submit(*new)
             return works
@@ -143,13 +149,23 @@ class Intake:
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None
         if key is not None:
-            if self._derive("commit", key) in self._commit_keys:
-                raise BadInput(KEY_REUSED)
+            if self._derive(caller, "commit", key) in self._commit_keys:
+                raise KeyConflict(KEY_REUSED)
             body = [Raw(asked.stored()), count] if count > 1 else [Raw(asked.stored())]
-            salt = self._derive("chat salt" if is_chat else "salt", key, *body)
-        earlier = self._earlier(key, salt, more)
+            salt = self._derive(caller, "chat salt" if is_chat else "salt", key, *body)
+        earlier = self._earlier(key, salt, more, caller)
         if not isinstance(earlier, str):
-            return self._repeat(earlier, more, deadline, caller)
+            return self._repeat(earlier, more, deadline)
+        return _Prepared(self._request(asked, salt, more, caller, is_chat), key, more, deadline)
+
+    def check_chat(self, asked: CertifyAndCommit, caller: Caller) -> None:
+        """Raise what is wrong with a request, and begin nothing."""
+        self.deadline(asked.deadline)
+        self._request(asked, None, asked.more, caller, is_chat=True)
+
+    def _request(
+        self, asked: Certify, salt: bytes | None, more: int | None, caller: Caller, is_chat: bool
+    ) -> Request:
         with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), asked.cell
@@ -162,12 +178,12 @@ class Intake:
                 f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, "
                 "give a rule's `one_of`"
             )
-        return _Prepared(request, key, more, deadline)
+        return request._replace(token=caller.token)
 
-    def seeded(self, sampling: Sampling, key: str | None) -> Sampling:
+    def seeded(self, sampling: Sampling, key: str | None, caller: Caller) -> Sampling:
         """A seed that is drawn for a key is the same at each retry."""
         return sampling.seeded(
-            secrets.token_bytes(32) if key is None else self._derive("seed", key)
+            secrets.token_bytes(32) if key is None else self._derive(caller, "seed", key)
         )
 
     def follow(self, work: OpenElsewhere) -> Work | None:
@@ -176,33 +192,47 @@ class Intake:
         deadline = work.deadline.renewed() if len(run.segments) > work.segments else work.deadline
         if run.verdict is None and deadline.seconds_left < 0:
             raise Unavailable(f"the deadline passed while another daemon had the run {run.id}")
-        if run.verdict == INTERRUPTED:
-            return None
-        return self._repeat(run, work.more, deadline, work.caller)
+        return None if run.verdict == INTERRUPTED else self._repeat(run, work.more, deadline)
 
     def commit(self, asked: Commit, key: str | None, caller: Caller) -> QueuedRequest | Outcome:
-        run = self.find(asked.run_id)
+        run_id = self.id_of(asked.run_id, caller)
+        queued = self._dispatcher.find(run_id)  # first, since it leaves only when the log has it
+        request = queued.request if queued else None
+        run = StoredRun.of(self.store, run_id)
         check_more_after(run.terms, asked.more)
         if key is not None:
             # A commit is safe to repeat with no key. One is remembered only to catch its reuse.
-            name, body = self._derive("commit", key), encode((run.id, asked.more))
-            first = self._run_id(key, attempt=0)
+            name, body = self._derive(caller, "commit", key), encode((run.id, asked.more))
+            first = self._run_id(caller, key, attempt=0)
             with self._lock:
                 has_searched = self._dispatcher.find(first) or self.store.steps(first)
                 if has_searched or self._commit_keys.setdefault(name, body) != body:
-                    raise BadInput(KEY_REUSED)
+                    raise KeyConflict(KEY_REUSED)
                 if len(self._commit_keys) > COMMIT_KEYS_KEPT:
                     self._commit_keys.popitem(last=False)
-        return self._again(run, asked.more, caller)
+        is_unspent = run.verdict is not None and run.verdict.status == "certified"
+        if is_unspent and caller.salted_policy and run.terms.policy != caller.salted_policy.terms:
+            if queued and request and request.commits:  # it is in flight, and keeps its policy
+                return queued
+            raise BadInput(
+                f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
+            )
+        return self._again(run, asked.more)
 
-    def find(self, run_id: str) -> StoredRun:
-        return StoredRun.of(self.store, self.id_of(run_id))
+    def find(self, run_id: str, caller: Caller) -> StoredRun:
+        return StoredRun.of(self.store, self.id_of(run_id, caller))
 
-    def id_of(self, prefix: str) -> str:
+    def id_of(self, prefix: str, caller: Caller) -> str:
+        """Every route finds a run here. One that the caller may not see is as one that is not."""
         try:
-            return StoredRun.whole_id(self.store, prefix)
+            run_id = StoredRun.whole_id(self.store, prefix)
         except BadInput as error:
-            raise NoSuchRun("the id is not that of one run in the log") from error
+            raise NoSuchRun(NO_SUCH_RUN) from error
+        if caller.confined_to:
+            start = read_entry(self.store.entries_of(run_id)[0][1])
+            if not (isinstance(start, Start) and start.token == caller.confined_to):
+                raise NoSuchRun(NO_SUCH_RUN)
+        return run_id
 
     def deadline(self, asked: float | None) -> float:
         if asked is not None and asked > self._settings.max_deadline:
@@ -217,17 +247,15 @@ class Intake:
         return Deadline(arrived + seconds, seconds, arrived + self._settings.max_deadline)
 
     def _repeat(
-        self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline, caller: Caller
+        self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline
     ) -> Work:
         if isinstance(first, QueuedRequest):
             return first
         if first.verdict is None:
-            _require_bound(first, caller)
-            return OpenElsewhere(first.id, more, deadline, len(first.segments), caller)
-        return self._again(first, more, caller)
+            return OpenElsewhere(first.id, more, deadline, len(first.segments))
+        return self._again(first, more)
 
-    def _again(self, run: StoredRun, more: int | None, caller: Caller) -> QueuedRequest | Outcome:
-        _require_bound(run, caller)
+    def _again(self, run: StoredRun, more: int | None) -> QueuedRequest | Outcome:
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         if more is None or run.verdict.status != "certified":
@@ -239,19 +267,19 @@ class Intake:
         return queued
 
     def _earlier(
-        self, key: str | None, salt: bytes | None, more: int | None
+        self, key: str | None, salt: bytes | None, more: int | None, caller: Caller
     ) -> QueuedRequest | StoredRun | str:
         """The run that answers for this key, or else the id for a new one."""
         if key is None:
             return secrets.token_hex(16)
         attempt = 0
         while True:
-            run_id = self._run_id(key, attempt)
+            run_id = self._run_id(caller, key, attempt)
             # The queue is read first, since a run leaves it only when the log has it.
             queued = self._dispatcher.find(run_id)
             request = queued.request if queued else None
             if queued and request:
-                _require_same(request.subject.salt, salt)
+                _require_same(run_id, request.subject, salt, caller)
                 return queued
             if not self.store.steps(run_id):
                 return run_id
@@ -259,9 +287,10 @@ class Intake:
             verdict = (run.as_decided() if more is None else run).verdict
             is_answer = verdict is None or not may_be_tried_again(verdict)
             if run.start.version == LATEST:
-                _require_same(run.subject.salt, salt)
+                if is_answer or _has_policy_of(caller, run.subject):
+                    _require_same(run_id, run.subject, salt, caller)
             elif is_answer:  # its salt cannot show whether the request is the same
-                raise BadInput(
+                raise KeyConflict(
                     f"this Idempotency-Key was used under an earlier release, for the run {run_id}."
                     f" GET /v1/runs/{run_id} gives its outcome. To ask afresh, use a new key"
                 )
@@ -275,11 +304,13 @@ class Intake:
             self._service.ledger.recover()
         return StoredRun.of(self.store, run_id)
 
-    def _run_id(self, key: str, attempt: int) -> str:
-        return self._derive("run", key, attempt)[:16].hex()
+    def _run_id(self, caller: Caller, key: str, attempt: int) -> str:
+        return self._derive(caller, "run", key, attempt)[:16].hex()
 
-    def _derive(self, *parts: object) -> bytes:
-        return self._service.ledger.derive(encode(parts))
+    def _derive(self, caller: Caller, *parts: object) -> bytes:
+        """The operator's are as they were before there were named tokens."""
+        owned = (*parts, caller.token.id) if caller.token else parts
+        return self._service.ledger.derive(encode(owned))
 
     def _protocol(self, asked: Certify) -> Protocol:
         name = next(iter(self._protocols)) if asked.protocol is None else asked.protocol
@@ -287,13 +318,6 @@ class Intake:
         if protocol is None:
             raise BadInput(f"the protocols that are enabled here are {', '.join(self._protocols)}")
         return protocol.for_least_energy() if asked.least_energy else protocol
-
-
-def _require_bound(run: StoredRun, caller: Caller) -> None:
-    if caller.salted_policy and run.terms.policy != caller.salted_policy.terms:
-        raise BadInput(
-            f"the run {run.id} is not bound to the policy that is in force. Ask again, afresh"
-        )
 
 
 def _action(asked: Certify, field: str) -> Action | None:
@@ -304,6 +328,18 @@ def _action(asked: Certify, field: str) -> Action | None:
         raise BadInput(f"`{field}`: {error}") from error
 
 
-def _require_same(salt: bytes, wanted: bytes | None) -> None:
-    if salt != wanted:
-        raise BadInput(KEY_REUSED)
+def _has_policy_of(caller: Caller, subject: Subject) -> bool:
+    """A policy's salt is derived from all of it."""
+    logged, in_force = subject.policy, caller.salted_policy
+    return (logged.salt if logged else None) == (in_force.salt if in_force else None)
+
+
+def _require_same(run_id: str, first: Subject, salt: bytes | None, caller: Caller) -> None:
+    """The policy comes first, since a chat's body is known only as its policy translates it."""
+    if not _has_policy_of(caller, first):
+        raise KeyConflict(
+            f"the run {run_id} of this Idempotency-Key is not bound to the policy that is in "
+            "force. To ask afresh, use a new key"
+        )
+    if first.salt != salt:
+        raise KeyConflict(KEY_REUSED)

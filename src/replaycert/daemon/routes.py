@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
@@ -35,7 +35,7 @@ from replaycert.client.messages import (
 )
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body
-from replaycert.daemon.callers import Calling
+from replaycert.daemon.callers import Caller, Calling
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.dispatcher import Dispatcher
@@ -45,6 +45,7 @@ from replaycert.daemon.problems import refusal_of
 from replaycert.daemon.responses.routes import responses_router
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.schema import fails, gives, takes
+from replaycert.daemon.scopes import require_scope
 from replaycert.daemon.waiting import PendingOutcome, until_logged, while_connected
 from replaycert.errors import BadInput, NoSuchRun, ReplayCertError, Unavailable
 from replaycert.formats.action_file import encode_action
@@ -67,8 +68,8 @@ def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: 
     app = FastAPI(
         title="ReplayCert",
         version=version("replaycert"),
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # FastAPI's own route for it would go round `dependencies`
+        dependencies=[Depends(require_scope)],
         redirect_slashes=False,
         responses=fails(403),
         generate_unique_id_function=lambda route: route.name,
@@ -129,53 +130,53 @@ def _work(intake: Intake) -> APIRouter:
 def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
 
-    def ended(run_id: str) -> StoredRun:
-        run = intake.find(run_id)
+    def ended(run_id: str, caller: Caller) -> StoredRun:
+        run = intake.find(run_id, caller)
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         return run
 
     @router.get("", responses=gives(Outcome, Running))
-    def outcome(run_id: str) -> Response:
+    def outcome(run_id: str, caller: Calling) -> Response:
         """The latest outcome, or how far the search has come."""
-        run_id = intake.id_of(run_id)
+        run_id = intake.id_of(run_id, caller)
         queued = dispatcher.find(run_id)
         job = queued.job if queued else None
         if job:
             return as_json(
                 Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
             )
-        run = intake.find(run_id)
+        run = intake.find(run_id, caller)
         return as_json(run.outcome() if run.verdict else Running(run_id=run_id))
 
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
-    async def cancel(run_id: str) -> Response:
+    async def cancel(run_id: str, caller: Calling) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
-        run = await run_in_threadpool(intake.find, run_id)
+        run = await run_in_threadpool(intake.find, run_id, caller)
         queued = dispatcher.find(run.id)
         if queued:
             queued.cancel()
             return as_json(await asyncio.wrap_future(queued.result))
-        return as_json(await run_in_threadpool(lambda: ended(run_id).outcome()))
+        return as_json(await run_in_threadpool(lambda: ended(run_id, caller).outcome()))
 
     @router.get(
         "/action", response_class=Response, responses={200: {"content": {BINARY: {}}}, **fails(409)}
     )
-    def action(run_id: str) -> Response:
+    def action(run_id: str, caller: Calling) -> Response:
         """The action file of a run that has a witness."""
-        found = ended(run_id).outcome()
+        found = ended(run_id, caller).outcome()
         if found.action is None or found.status == "rejected":
             raise NoSuchRun(f"the run is {found.status}, so it has no witness")
         return Response(encode_action(found.action, found.model), media_type=BINARY)
 
     @router.get("/proof", responses=gives(Proof))
-    async def proof(request: Request, run_id: str, step: Step = 0) -> Response:
+    async def proof(request: Request, run_id: str, caller: Calling, step: Step = 0) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them.
 
         A rule's reply is withheld but for what a segment or a commit has released. With `step`,
         it gives the entries from there on, and waits a while if there is none yet.
         """
-        run_id = await run_in_threadpool(intake.id_of, run_id)
+        run_id = await run_in_threadpool(intake.id_of, run_id, caller)
         if step:
             await while_connected(request, until_logged(intake.store, dispatcher, run_id, step))
         return await run_in_threadpool(proof_from, run_id, step)
@@ -228,6 +229,10 @@ def _health(dispatcher: Dispatcher, metrics: Metrics) -> APIRouter:
     @router.get("/metrics", response_class=PlainTextResponse, responses=fails(401))
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/openapi.json", include_in_schema=False)
+    async def openapi(request: Request) -> Response:
+        return as_json(request.app.openapi())
 
     return router
 

@@ -3,10 +3,12 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from msgspec.structs import replace
 
 from replaycert.audit.run_index import RunStatus
 from replaycert.audit.store import Store
 from replaycert.daemon.bodies import as_json
+from replaycert.daemon.callers import Calling
 from replaycert.daemon.schema import fails, gives
 from replaycert.errors import BadInput
 from replaycert.reading.evidence import own_evidence
@@ -36,6 +38,7 @@ def run_list(store: Store) -> APIRouter:
     @router.get("/runs", responses=gives(RunList) | fails(422, 503))
     def runs(
         request: Request,
+        caller: Calling,
         day: Annotated[str | None, Query(description="A date in UTC, today or yesterday.")] = None,
         since: Annotated[str | None, Query(description="From this date or time, in UTC.")] = None,
         until: Annotated[str | None, Query(description="Through a date, or before a time.")] = None,
@@ -54,6 +57,8 @@ def run_list(store: Store) -> APIRouter:
                 raise BadInput(f"{name[:40]!r} is not one of {', '.join(PARAMETERS)}")
         period = parse_period(day, since, until)
         filters = Filters.parse(period, status, cell_id, policy, study, steered, token)
+        if caller.confined_to:
+            filters = replace(filters, token_id=caller.confined_to.id)
         found = list_runs(own_evidence(store), filters, limit, before)
         return as_json(found.to_dict())
 

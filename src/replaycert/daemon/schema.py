@@ -17,7 +17,7 @@ REFERENCE = "#/components/schemas/{name}"
 PROBLEMS = {
     400: "The body is not JSON",
     401: "The token is missing or wrong",
-    403: "The Host or Origin is not allowed",
+    403: "The Host, the Origin or the token's scope does not allow it",
     404: "No such run",
     408: "The body came too slowly",
     409: "The run has not ended",

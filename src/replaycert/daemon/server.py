@@ -1,4 +1,4 @@
-"""The daemon's life: bind, load, serve and drain."""
+"""The daemon's life: bind, load, serve, reload and drain."""
 
 import socket
 import time
@@ -9,8 +9,9 @@ from types import FrameType
 import uvicorn
 
 from replaycert.certs.protocol import Protocol
+from replaycert.daemon.access import Access, AccessFiles
 from replaycert.daemon.bodies import BodyBudget
-from replaycert.daemon.callers import Caller
+from replaycert.daemon.callers import Callers
 from replaycert.daemon.connections import ACCEPTED_AT_ONCE, connection_type
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.guard import Guard
@@ -18,8 +19,7 @@ from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.routes import make_app
 from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, Settings
-from replaycert.rules.policy import Policy
-from replaycert.runtime.diagnostics import log
+from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.service import Service
 
 LINGER_SECONDS = 1
@@ -33,19 +33,17 @@ class Daemon(uvicorn.Server):
         self,
         service: Service,
         listener: socket.socket,
-        token: str,
+        access: Access,
         settings: Settings,
         protocols: Sequence[Protocol],
-        policy: Policy | None = None,
     ) -> None:
-        metrics = Metrics()
+        self._metrics = metrics = Metrics()
         self.dispatcher = Dispatcher(service, settings, metrics)
         self.intake = intake = Intake(service, self.dispatcher, settings, protocols)
-        salted = service.salted(policy, protocols[0]) if policy else None
-        self.operator = Caller(salted_policy=salted)
+        self.callers = Callers(access, lambda policy: service.salted(policy, protocols[0]))
         app = make_app(service, intake, self.dispatcher, metrics)
         app.state.bodies = BodyBudget(min(settings.queue, MAX_LARGE_BODIES))
-        app.add_middleware(Guard, token, self.operator, settings, metrics)
+        app.add_middleware(Guard, self.callers, settings, metrics)
         super().__init__(
             uvicorn.Config(
                 app,
@@ -77,6 +75,22 @@ class Daemon(uvicorn.Server):
                 self.dispatcher.drain()
         working.result()
         log.info("stopped")
+
+    def reload(self, files: AccessFiles) -> None:
+        """Put the tokens and policies in force as their files now are, or else change nothing."""
+        try:
+            access = files.read()
+            self.callers.replace(access)
+        except Exception as error:
+            log_failure("config_refused", error)
+            self._metrics.config_reloads.labels("refused").inc()
+            self._metrics.config_ok.set(0)
+        else:
+            policies = filter(None, [access.policy, *access.own_policies.values()])
+            names = [policy.name for policy in policies]
+            log.info("config_reloaded", tokens=len(access.tokens), policies=names)
+            self._metrics.config_reloads.labels("applied").inc()
+            self._metrics.config_ok.set(1)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

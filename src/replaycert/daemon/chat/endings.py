@@ -83,7 +83,7 @@ def _fallback(outcome: Outcome, policy: Policy | None) -> str | None:
 def _refusal(outcome: Outcome) -> str:
     """These causes hold nothing of the reply. A miss's names a token, so is not given."""
     explained = f"{REFUSAL}: {outcome.detail}."
-    may_be_given = outcome.reason in ("validator", "push")
+    may_be_given = outcome.detail is not None and outcome.reason in ("validator", "push")
     if may_be_given and outcome.rule and not outcome.rule.banned_in(explained):
         return explained
     return f"{REFUSAL}."

@@ -19,6 +19,12 @@ from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import BadField, ChatRequest
 from replaycert.daemon.chat.translation import translate
+from replaycert.daemon.chat.withholding import (
+    ending_to_tell,
+    error_to_tell,
+    outcome_to_tell,
+    withheld_policy,
+)
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput
@@ -52,16 +58,21 @@ class Replies:
             asked = translate(request, caller.policy, self._template_takes)
             runs = self._submit_each(asked, request.n, key, arrived, caller)
         except BadInput as error:
+            if policy := withheld_policy(caller):
+                raise error_to_tell(error, policy, lambda: self._check_alone(request)) from None
             if _is_about_bad_words(str(error), caller.policy):
                 raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
             raise
         return [PendingReply(intake, caller, run, request, asked.rule, ignored) for run in runs]
 
+    def _check_alone(self, request: ChatRequest) -> None:
+        self.intake.check_chat(translate(request, None, self._template_takes), Caller())
+
     def _submit_each(
         self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float, caller: Caller
     ) -> list[PendingOutcome]:
         intake, sampling = self.intake, asked.sampling
-        sampling = sampling and intake.seeded(sampling, key)
+        sampling = sampling and intake.seeded(sampling, key, caller)
         asks = []
         for choice in range(count):
             one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
@@ -112,7 +123,7 @@ class PendingReply:
                 for event in [opened, *waiting] if waiting and not given else waiting:
                     yield event
                 given, waiting = given + waiting, []
-        outcome = await self._run.outcome()
+        outcome = outcome_to_tell(await self._run.outcome(), self._caller)
         require_answer(outcome)
         if not given:
             yield opened or await self._opened()
@@ -125,10 +136,10 @@ class PendingReply:
         if any(isinstance(each, Reasoning) for each in given):
             count = await run_in_threadpool(self._reasoning_tokens, outcome.run_id, spellings)
             ended = ended._replace(reasoning_tokens=count)
-        yield ended
+        yield ending_to_tell(ended, self._caller)
 
     def _reasoning_tokens(self, run_id: str, spellings: list[bytes]) -> int:
-        thought = self._intake.find(run_id).subject.thought
+        thought = self._intake.find(run_id, self._caller).subject.thought
         start = thought.answer_start(b"".join(spellings)) if thought else 0
         if start is None:
             return len(spellings)
@@ -137,7 +148,7 @@ class PendingReply:
     async def _opened(self) -> Opened:
         started = await self._run.started()
         run_id = started.run_id if isinstance(started, Outcome) else started
-        start = (await run_in_threadpool(self._intake.find, run_id)).start
+        start = (await run_in_threadpool(self._intake.find, run_id, self._caller)).start
         return Opened(run_id, start.time // 1000, start.terms.model.name)
 
     def _said_in(self, piece: Piece) -> list[Said]:
