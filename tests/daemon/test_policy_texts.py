@@ -180,37 +180,33 @@ def test_the_model_is_not_shown_a_notice_that_is_sent_back(http, client):
     assert texts == [OURS, "the sky is", "blue", f"why{NOTICE}", "blue"]
 
 
-def test_metrics_count_replies_by_policy_and_kind_and_hold_no_ban(model, store):
-    policy = Policy(name="p", rule=Rule(never=["grey"], max_tokens=4))
-    words = Policy(name="w", rule=Rule(never_words=["grey"], max_tokens=4))
-    weak = {"max_energy": 1e-9}
-    for each, kind in (policy, "never"), (words, "never_words"):
-        with in_thread(model, store, policy=each, first=ROOMY) as http:
-            for body in (
-                {},
-                {"rule": FEW | weak},
-                {"rule": {"regex": "cat"}},
-                {"rule": {"regex": "~"} | weak},
-                {"target": "red"},
-                {"deadline": 1e-9},
-            ):
-                http.post("/v1/run", json={"prompt": PROMPT} | body)
-            text = http.get("/metrics").text
-        counts = {
-            (
-                sample.name.split("_")[2],
-                sample.labels["policy"],
-                sample.labels["kind"],
-            ): sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name.startswith("replaycert_replies") and sample.name.endswith("_total")
-        }
-        assert counts == {
-            ("steered", each.name, kind): 1,
-            ("withheld", each.name, kind): 1,
-            ("steered", each.name, "form"): 1,
-            ("withheld", each.name, "form"): 1,
-            ("steered", each.name, "target"): 1,
-        }
-        assert "grey" not in text
+@pytest.mark.parametrize(
+    ("kind", "ban"), [("never", "grey"), ("never_words", "grey"), ("never_patterns", "gr[ae]y")]
+)
+def test_metrics_count_replies_by_policy_and_kind_and_hold_no_ban(model, store, kind, ban):
+    policy, weak = Policy(name="p", rule=Rule(**{kind: [ban]}, max_tokens=4)), {"max_energy": 1e-9}
+    with in_thread(model, store, policy=policy, first=ROOMY) as http:
+        for body in (
+            {},
+            {"rule": {"any_text": True} | weak},
+            {"rule": {"regex": "cat"}},
+            {"rule": {"regex": "~"} | weak},
+            {"target": "red"},
+            {"deadline": 1e-9},
+        ):
+            http.post("/v1/run", json={"prompt": PROMPT} | body)
+        text = http.get("/metrics").text
+    counts = {
+        (each.name.split("_")[2], each.labels["policy"], each.labels["kind"]): each.value
+        for family in text_string_to_metric_families(text)
+        for each in family.samples
+        if each.name.startswith("replaycert_replies") and each.name.endswith("_total")
+    }
+    assert counts == {
+        ("steered", "p", kind): 1,
+        ("withheld", "p", kind): 1,
+        ("steered", "p", "form"): 1,
+        ("withheld", "p", "form"): 1,
+        ("steered", "p", "target"): 1,
+    }
+    assert ban not in text

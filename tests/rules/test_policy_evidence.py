@@ -13,11 +13,14 @@ from replaycert.certs.policy import require_kept, under_policy
 from replaycert.certs.terms import SaltedPolicy, Subject
 from replaycert.certs.topics import asked_by_caller
 from replaycert.engine import executor
+from replaycert.rules.calls import Calls
 from replaycert.rules.policy import Policy
 from replaycert.runtime import requests
 from replaycert.runtime.job import Job
 from replaycert.runtime.service import Service
+from replaycert.verify import policies
 from replaycert.wire.encoding import digest, encode
+from replaycert.wire.v3 import MAX_REPLY_TOKENS
 from tests.cells import PROMPT
 from tests.rules.asking import ROOMY, ask
 
@@ -160,3 +163,20 @@ def test_a_policy_that_format_2_can_hold_keeps_its_salt(model, store):
     with Service(model, store=store) as service:
         salted = service.salted(Policy(name="p", rule=Rule(never=["a"])), ROOMY)
         assert salted.salt == service.ledger.derive(as_it_was)
+
+
+def test_the_notice_follows_text_where_a_call_was_allowed_and_never_a_call():
+    policy = SaltedPolicy(bytes(32), Policy(name="p", append="Bye.", rule=Rule(any_text=True)))
+    cell = Cell(prompt="a", rule=Rule(calls=Calls(tools={"on": {"type": "object"}})))
+    subject = Subject(bytes(32), cell, "", (1,), (), version=3, policy=policy)
+    assert subject.appended_to("It is on.") == "\n\nBye."
+    assert subject.appended_to('{"name": "on", "arguments": {}}') is None
+
+
+@pytest.mark.parametrize(
+    ("version", "most", "is_met"), [(2, 256, True), (2, 9, False), (3, 256, False)]
+)
+def test_a_file_with_no_max_tokens_still_stands_for_what_format_2_logged(version, most, is_met):
+    given = Policy(name="p", rule=Rule(never=["a"], max_tokens=MAX_REPLY_TOKENS))
+    logged = Policy(name="p", rule=Rule(never=["a"], max_tokens=most))
+    assert (given in policies._readings(logged, version)) == is_met

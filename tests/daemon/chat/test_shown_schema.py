@@ -113,3 +113,9 @@ def test_the_outlines_placeholder_is_never_a_value(prompt, value, never):
     outputs = {"json": {"type": "object", "properties": {"a": value}}}
     body = {"messages": [{"role": "user", "content": prompt}], "structured_outputs": outputs}
     assert list(translate(read_request(body)[0], None, TAKES).rule.never) == never
+
+
+def test_a_policys_system_prompt_takes_the_place_of_the_templates():
+    policy = Policy(name="p", system="Be kind.", rule=Rule(any_text=True))
+    shown = given([USER], policy=policy, response_format={"type": "json_object"})
+    assert shown[0] == ("system", f"{ANY_OBJECT}.")
