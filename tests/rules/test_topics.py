@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -310,3 +311,16 @@ def test_a_policy_with_another_head_is_not_the_one_demanded(runtime, policy, fol
     run_under(runtime, replace(policy, topics=(laxer, second)), PETS)
     with pytest.raises(EvidenceError, match="`topics`"):
         verify_log(store, policy=folder / "policy.toml")
+
+
+def test_a_flagged_request_counts_as_withheld_for_a_topic(http):
+    def count():
+        found = re.search(r'withheld_total\{kind="topic",policy="shop"\} (\S+)', metrics())
+        return float(found[1]) if found else 0
+
+    def metrics():
+        return http.get("/metrics").text
+
+    before = count()
+    chat(http, [user(PETS)])
+    assert (count(), "pets" in metrics()) == (before + 1, False)
