@@ -205,6 +205,7 @@ def test_a_flagged_request_gets_its_topics_fallback_or_else_the_policys(http):
 def test_it_abstains_before_any_trial_whatever_is_asked_for(http, route, asked):
     outcome = http.post(route, json={"prompt": PETS} | asked).json()
     assert [outcome[key] for key in ("status", "reason", "topic")] == ["abstained", "topic", "pets"]
+    assert (outcome["fallback"], outcome["text"]) == ("Ask a vet.", None)
     run = StoredRun.find(http.service.ledger.store, outcome["run_id"])
     assert [type(each).__name__ for each in run.events()] == ["Restored", "Screened"]
 
@@ -257,7 +258,8 @@ def test_both_verifiers_derive_it_and_it_replays_exactly(
     derived = second_verifier.verify(tmp_path / "export", cli("log", "key").out)
     assert [derived[each]["decision"]["status"] for each in ids] == ["abstained", "certified"]
     assert cli("log", "show", ids[0], "--json").code == 0
-    assert "pets" in cli("log", "show", ids[0]).out
+    shown = cli("log", "show", ids[0]).out
+    assert all(each in shown for each in ("places: ", "flagged above", "Ask a vet."))
 
 
 def test_scores_replay_within_bounds_on_other_kernels(runtime, policy, store, monkeypatch):

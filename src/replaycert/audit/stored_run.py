@@ -149,6 +149,13 @@ class StoredRun:
             return None
         return first_flagged(self.subject.topics, self.screened.fp32, self.screened.bf16)
 
+    @property
+    def fallback(self) -> str | None:
+        """What its policy has to say, if it abstained."""
+        if self.verdict is None or self.verdict.status != "abstained" or not self.subject.policy:
+            return None
+        return self.subject.policy.policy.fallback_for(self.topic.name if self.topic else None)
+
     @cached_property
     def trials(self) -> list[Trial]:
         """Without segments, which are parts of a later one."""
@@ -306,6 +313,7 @@ class StoredRun:
             ending=reply.ending if reply else None,
             policy=self.terms.policy,
             topic=self.topic.name if self.topic else None,
+            fallback=self.fallback if self.topic else None,
             sampling=subject.cell.sampling if subject else None,
             logprobs=reply.logprobs or None if reply else None,
             released=released or None,

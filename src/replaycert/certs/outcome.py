@@ -108,6 +108,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     policy: PolicyTerms | None = None
     topic: str | None = None
     """The name of the policy's topic that flagged the request."""
+    fallback: str | None = None
+    """What the policy says to a request on that topic. It is the operator's text."""
     sampling: Sampling | None = None
     """With the seed that was drawn, if none was given."""
     logprobs: tuple[float, ...] | None = None

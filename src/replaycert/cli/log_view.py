@@ -13,6 +13,7 @@ from replaycert.reading.listing import RunList, Unverified
 from replaycert.reading.selection import Totals
 from replaycert.reading.studies import ListedStudy
 from replaycert.reading.wording import demands_of, standard_of, turns_of
+from replaycert.rules.policy import Policy
 from replaycert.terminal.output import print_facts, printable
 
 PROMPT_WIDTH = 48
@@ -161,9 +162,20 @@ def _asked(audited: AuditedRun) -> Facts:
         if policy.append:
             follows = "after any text but a form or a call, and not the model's"
             facts.append(("append", f"{follows}: {policy.append.strip()}"))
-        if policy.fallback and audited.row.status == "abstained":
-            facts.append(("fallback", f"the operator's text, not the model's: {policy.fallback}"))
+        facts += [("topic", each) for each in _topic_scores(audited, policy)]
+        fallback = audited.run.fallback
+        if fallback:
+            facts.append(("fallback", f"the operator's text, not the model's: {fallback}"))
     return facts
+
+
+def _topic_scores(audited: AuditedRun, policy: Policy) -> list[str]:
+    screened = audited.run.screened
+    scored = zip(policy.topics, screened.fp32, screened.bf16, strict=False) if screened else ()
+    return [
+        f"{topic.name}: {max(scores):.2f}, flagged above {topic.head.threshold:.2f}"
+        for topic, *scores in scored
+    ]
 
 
 def _totals(totals: Totals) -> Facts:

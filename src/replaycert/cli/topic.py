@@ -18,7 +18,12 @@ SHOWN, SHOWN_CHARACTERS = 5, 100
 
 @click.group()
 def topic() -> None:
-    """Fit and test the classifiers that a policy's [[topics]] name."""
+    """Fit and test the classifiers that a policy's [[topics]] name.
+
+    \b
+    Example:
+      replaycert topic fit --on legal.txt --off plain.txt --out legal.topic
+    """
 
 
 @topic.command()

@@ -188,8 +188,7 @@ def _notes(audited: AuditedRun) -> list[str]:
         notes = [why_not_committed(audited.run.verdict, bool(audited.run.segments))]
         if audited.run.segments:
             notes.insert(0, "Only the beginning of the reply was released. That much is certified.")
-        policy = audited.policy
-        if audited.row.status == "abstained" and policy and policy.fallback:
+        if audited.policy and audited.run.fallback:
             notes.append(
                 "After an abstention the chat route sends the policy's fallback. "
                 "That is the operator's text and not the model's, and nothing certifies it."
