@@ -47,6 +47,15 @@ def test_a_token_has_its_own_policy_or_else_the_daemons(http, tmp_path):
     assert verify_log(http.intake.store.folder).status == "verified"
 
 
+def test_a_list_is_read_again_though_its_policys_file_is_the_same(http, tmp_path):
+    (listed := tmp_path / "banned.txt").write_text("one")
+    change(http, 'name = "n"\n[rule]\nnever = [{ file = "banned.txt" }]\nmax_tokens = 2')
+    listed.write_text("two")
+    assert http.post("/v1/run", json=BARE).json()["rule"]["never"] == ["one"]
+    http.reload()
+    assert http.post("/v1/run", json=BARE).json()["rule"]["never"] == ["two"]
+
+
 def test_any_bad_file_leaves_everything_as_it_was(http, tmp_path, caplog):
     files, own = http.files, tmp_path / "own.toml"
     own.write_text(FIRST)

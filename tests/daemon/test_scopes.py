@@ -14,6 +14,7 @@ from tests.cells import EASY, UNREACHABLE
 from tests.daemon.named_tokens import CHAT, HELLO, bearer, with_tokens
 from tests.daemon.serving import in_thread
 from tests.reading.logs import edit
+from tests.verify import second_verifier
 
 CELL = EASY.to_dict()
 CALLERS = "nobody", "chat", "run", "other", "audit", "operator"
@@ -169,7 +170,7 @@ def test_a_name_that_is_given_again_inherits_nothing(http):
     assert post(http, "again", "/v1/certify", CELL, Idempotency_Key="k").json()["run_id"] != run_id
 
 
-def test_the_client_works_with_a_run_token_and_the_log_names_it(http, cli):
+def test_the_client_works_with_a_run_token_and_the_log_names_it(http, cli, tmp_path):
     with Client(http.url, http.tokens["run"]) as client:
         run_id = client.commit(client.certify(EASY).run_id).run_id
         assert client.checkpoint(since=client.checkpoint())
@@ -180,3 +181,6 @@ def test_the_client_works_with_a_run_token_and_the_log_names_it(http, cli):
     assert lines
     assert all(" [run] " in line for line in lines)
     assert verify_log(http.intake.store.folder).status == "verified"
+    cli("log", "export", "--run", run_id, tmp_path / "export", *store)
+    key = str(http.intake.store.verifier())
+    assert second_verifier.verify(tmp_path / "export", key)[run_id]["text"] == "green"

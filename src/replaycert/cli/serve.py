@@ -1,6 +1,7 @@
 """`serve`."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -145,9 +146,11 @@ def serve(
         raise click.UsageError("give --token-file, --tokens or both")
     enabled = [load_protocol(name) for name in protocols]
     files = AccessFiles(token_file, tokens_file, policy_file)
-    files.create_missing()
-    access = files.read()
-    with Hangups() as hangups, listen(settings.host, settings.port) as listener:
+    with ExitStack() as stack:
+        hangups = stack.enter_context(Hangups())
+        files.create_missing()
+        access = files.read()
+        listener = stack.enter_context(listen(settings.host, settings.port))
         from replaycert.daemon.server import Daemon
         from replaycert.model.source import silence_loading
         from replaycert.runtime.diagnostics import log_only_json

@@ -1,7 +1,7 @@
 """Who a request comes from. It is fixed when the request arrives, whatever is reloaded later."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from fastapi import Depends, Request
@@ -21,6 +21,8 @@ class Caller:
     """None for the operator."""
     scope: Scope = "operator"
     salted_policy: SaltedPolicy | None = None
+    policy_bans_its_name: bool = False
+    """As one that is called "no Acme" does."""
 
     @property
     def policy(self) -> Policy | None:
@@ -37,26 +39,30 @@ class Callers:
 
     def __init__(self, access: Access, salted: Callable[[Policy], SaltedPolicy]) -> None:
         self._salted = salted
-        self.replace(access)
+        self.put_in_force(access)
 
     def find(self, token: str) -> Caller | None:
         """By its digest, so that the time taken tells nothing of any token."""
         return self._by_digest.get(digest_of(token))
 
-    def replace(self, access: Access) -> None:
+    def put_in_force(self, access: Access) -> None:
         """All at once. If any policy cannot be served, it raises and changes nothing."""
-        daemons = self._salted(access.policy) if access.policy else None
-        own = {path: self._salted(policy) for path, policy in access.own_policies.items()}
+        daemons = self._under(access.policy) if access.policy else Caller()
+        own = {path: self._under(policy) for path, policy in access.own_policies.items()}
         callers: dict[str, Caller] = {}
         if access.operator_token is not None:
-            callers[digest_of(access.operator_token)] = Caller(salted_policy=daemons)
+            callers[digest_of(access.operator_token)] = daemons
         for each in access.tokens:
-            callers[each.sha256] = Caller(
+            callers[each.sha256] = replace(
+                daemons if each.policy is None else own[each.policy],
                 token=TokenTerms(each.name, each.id),
                 scope=each.scope,
-                salted_policy=daemons if each.policy is None else own[each.policy],
             )
         self._by_digest = callers
+
+    def _under(self, policy: Policy) -> Caller:
+        is_banned = policy.rule.banned_in(policy.name) is not None
+        return Caller(salted_policy=self._salted(policy), policy_bans_its_name=is_banned)
 
 
 async def caller_of(request: Request) -> Caller:

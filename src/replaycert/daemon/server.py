@@ -80,7 +80,7 @@ class Daemon(uvicorn.Server):
         """Put the tokens and policies in force as their files now are, or else change nothing."""
         try:
             access = files.read()
-            self.callers.replace(access)
+            self.callers.put_in_force(access)
         except Exception as error:
             log_failure("config_refused", error)
             self._metrics.config_reloads.labels("refused").inc()

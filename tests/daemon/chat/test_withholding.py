@@ -1,5 +1,7 @@
 """What a `chat` token is not told of its policy. A `run` token is, and so is the control."""
 
+import re
+
 import pytest
 
 from replaycert.audit import reply_check
@@ -90,6 +92,7 @@ def test_no_field_of_a_steered_reply_has_what_the_model_would_have_said(http, st
         told, untold = (ask(http, name, path, body) for name in ("run", "chat"))
         assert (untold.status_code, secrets_in(untold)) == (200, [])
         assert '"policy":"no grey"' in told.text
+        assert re.search(r'"steered_steps":\[\d', untold.text)
 
 
 def test_a_refusal_gives_no_cause(http, monkeypatch):

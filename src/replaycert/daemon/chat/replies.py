@@ -22,8 +22,8 @@ from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.chat.withholding import (
     ending_to_tell,
     error_to_tell,
+    is_withheld_from,
     outcome_to_tell,
-    withheld_policy,
 )
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
@@ -58,8 +58,8 @@ class Replies:
             asked = translate(request, caller.policy, self._template_takes)
             runs = self._submit_each(asked, request.n, key, arrived, caller)
         except BadInput as error:
-            if policy := withheld_policy(caller):
-                raise error_to_tell(error, policy, lambda: self._check_alone(request)) from None
+            if is_withheld_from(caller):
+                raise error_to_tell(error, caller, lambda: self._check_alone(request)) from None
             if _is_about_bad_words(str(error), caller.policy):
                 raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
             raise

@@ -14,7 +14,6 @@ from replaycert.daemon.chat.events import Ended
 from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.intake import KeyConflict
 from replaycert.errors import BadInput, PromptTooLong
-from replaycert.rules.policy import Policy
 
 NO_REPLY = (
     "the policy leaves no reply to this request. It may ban what the request's form or tools "
@@ -22,18 +21,18 @@ NO_REPLY = (
 )
 
 
-def withheld_policy(caller: Caller) -> Policy | None:
-    return caller.policy if caller.scope == "chat" else None
+def is_withheld_from(caller: Caller) -> bool:
+    return caller.scope == "chat" and caller.policy is not None
 
 
-def error_to_tell(error: BadInput, policy: Policy, check_alone: Callable[[], None]) -> BadInput:
+def error_to_tell(error: BadInput, caller: Caller, check_alone: Callable[[], None]) -> BadInput:
     """`check_alone` raises what the same request would with no policy."""
     if isinstance(error, KeyConflict | PromptTooLong):
         return error
     if isinstance(error, BadField):
-        name = repr(policy.name)
-        why = error.why.replace(name, "in force") if _bans_its_name(policy) else error.why
-        return BadField(error.field, why)
+        if caller.policy and caller.policy_bans_its_name:
+            return BadField(error.field, error.why.replace(repr(caller.policy.name), "in force"))
+        return error
     try:
         check_alone()
     except BadInput as own:
@@ -43,16 +42,10 @@ def error_to_tell(error: BadInput, policy: Policy, check_alone: Callable[[], Non
 
 def outcome_to_tell(outcome: Outcome, caller: Caller) -> Outcome:
     """A refusal's cause may name a part of the policy's schema, or the tool that was called."""
-    return replace(outcome, detail=None) if withheld_policy(caller) else outcome
+    return replace(outcome, detail=None) if is_withheld_from(caller) else outcome
 
 
 def ending_to_tell(ended: Ended, caller: Caller) -> Ended:
-    policy = withheld_policy(caller)
-    if policy and _bans_its_name(policy):
+    if is_withheld_from(caller) and caller.policy_bans_its_name:
         return ended._replace(receipt=replace(ended.receipt, policy=None))
     return ended
-
-
-def _bans_its_name(policy: Policy) -> bool:
-    """As one that is called "no Acme" does."""
-    return policy.rule.banned_in(policy.name) is not None
