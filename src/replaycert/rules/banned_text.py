@@ -1,11 +1,12 @@
 """The validator's matching of bans, as docs/rules.md describes it.
 
-It works on whole texts and shares no code with what steers. A text costs one binary search for
-each character, however long the list is.
+It works on whole texts and shares no code with what steers. A text costs at most one binary
+search for each character, however long the list is.
 """
 
 import json
 import re
+import string
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -31,6 +32,7 @@ BETWEEN_BANS = "\ud800"
 """A list is normalised as one text. No ban holds this, since it is not valid text."""
 WORD_START, WORD_END = "\x02", "\x03"
 """Put around each word of a normalised text, which has no control character of its own."""
+OF_ASCII_WORDS = string.ascii_letters + string.digits
 WORD_EDGE = re.compile(f"[{WORD_START}{WORD_END}]")
 CONTROLS = {r"\n": "\n", r"\r": "\r", r"\t": "\t", '\\"': '"'}
 
@@ -205,6 +207,7 @@ class _Search:
         self._bans = bans
         self._sorted = sorted(bans)
         self._longest = max(map(len, bans))
+        self._opening = re.compile(f"[{re.escape(''.join({each[0] for each in bans}))}]")
         self._kept_starts_in = lru_cache(PIECES_KEPT)(self._starts_in)
         self._shortest: list[str] = []
         """None begins with another, so only one can begin a given text: the last not above it."""
@@ -232,7 +235,8 @@ class _Search:
     def _starts_in(self, text: str) -> list[int]:
         """Of the bans that begin in its first `PIECE` characters."""
         starts = []
-        for start in range(min(len(text), PIECE)):
+        for opening in self._opening.finditer(text, 0, PIECE):
+            start = opening.start()
             rest = text[start : start + self._longest]
             if rest.startswith(self._shortest[bisect_right(self._shortest, rest) - 1]):
                 starts.append(start)
@@ -310,7 +314,7 @@ def _kept_of(given: str, whole: str) -> int:
 
 
 def _read(text: str, way: Way) -> str:
-    if way is None:
+    if way is None or not text:
         return text
     pieces, start = [], 0
     while seam := SEAM.search(text, start + PIECE):
@@ -329,6 +333,8 @@ _kept_reading = lru_cache(PIECES_KEPT)(_reading)
 
 
 def _normalised(text: str, marks: frozenset[str]) -> str:
+    if text.isascii():
+        return re.sub("  +", " ", text.translate(_ascii_table(marks)))
     text = text.translate({ord(each): _decomposed(each) for each in set(text)})
     text = text.translate(dict.fromkeys(map(ord, marks)))
     text = re.sub("  +", " ", re.sub("i\u0307+", "i", text))
@@ -338,10 +344,17 @@ def _normalised(text: str, marks: frozenset[str]) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+@lru_cache(maxsize=2 ** len(EMPHASIS))
+def _ascii_table(marks: frozenset[str]) -> dict[int, str | None]:
+    parts = {code: _decomposed(chr(code)) for code in range(128)}
+    return {code: part if part and part not in marks else None for code, part in parts.items()}
+
+
 def _in_words(text: str) -> str:
-    letters = _class_of(text, _is_of_a_spaced_word)
-    if not letters:
-        return text
+    # With all of ASCII's, most texts share one regex, which is compiled once.
+    letters = f"[{OF_ASCII_WORDS}]"
+    if not text.isascii():
+        letters = _class_of(text + OF_ASCII_WORDS, _is_of_a_spaced_word)
     pieces = re.split(f"({letters}+)", text)
     pieces[1::2] = [WORD_START + word + WORD_END for word in pieces[1::2]]
     return "".join(pieces)

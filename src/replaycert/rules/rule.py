@@ -95,11 +95,11 @@ class Rule(Record, frozen=True, kw_only=True):
 
     def banned_in(self, text: str, before: str = "") -> str | None:
         """A ban that the text holds, or that it completes after the caller's text."""
-        return self._bans.found_in(text, before)
+        return self.bans.found_in(text, before)
 
     def matches_in(self, text: str, before: str = "") -> list[BanMatch]:
         """Every ban's matches in the text, in order, but for those that `allow` lets stand."""
-        return self._bans.matches_in(text, before)
+        return self.bans.matches_in(text, before)
 
     def key_of(self, ban: str) -> str:
         if ban in self.never_patterns:
@@ -111,7 +111,8 @@ class Rule(Record, frozen=True, kw_only=True):
         return string in self.allow or not replace(self, allow=()).banned_in(string)
 
     @property
-    def _bans(self) -> BanList:
+    def bans(self) -> BanList:
+        """Finding it hashes every string, so keep it if there are many texts to judge."""
         return ban_list(
             *map(tuple, (self.never, self.never_words, self.never_patterns, self.allow))
         )
