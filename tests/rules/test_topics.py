@@ -326,3 +326,19 @@ def test_a_flagged_request_counts_as_withheld_for_a_topic(http):
     before = count()
     chat(http, [user(PETS)])
     assert (count(), "pets" in metrics()) == (before + 1, False)
+
+
+def test_a_draft_with_topics_is_tried_on_a_store_and_on_prompts(folder, runtime, model, store, cli):
+    asked = [PETS, PLAIN, f"{PLACES}. {PETS}"]
+    for prompt in asked:
+        runtime.run({"prompt": prompt, "rule": {"any_text": True, "max_tokens": 2}})
+    command = "policy", "try", folder / "policy.toml", "--model", model, "--json"
+    prompts = cli(*command, "--prompts", lines(folder / "asked.txt", asked)).json
+    for report in (prompts, cli(*command, "--store", store).json):
+        topics = {each["entry"]: each for each in report["entries"] if each["key"] == "topics"}
+        assert (topics["pets"]["hits"], topics["places"]["hits"]) == (2, 1)
+        assert topics["places"]["examples"][0]["match"] == asked[2]
+    first, plain, _ = prompts["prompts"]
+    assert (first["outcome"], first["reason"], first["text"]) == ("withheld", "topic", None)
+    assert first["unsteered"]
+    assert plain["reason"] != "topic"

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import log, runs, serve, study, token, topic, verify
+from replaycert.cli import log, policy, runs, serve, study, token, topic, verify
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
 from replaycert.protocols import registry
 from replaycert.terminal.output import BAD_INPUT, FAILED, print_json, printable
@@ -41,6 +41,7 @@ for command in (
     runs.commit,
     study.study,
     serve.serve,
+    policy.policy,
     topic.topic,
     token.token,
     log.log,

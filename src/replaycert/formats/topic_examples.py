@@ -8,8 +8,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.topics import asked_in
 from replaycert.errors import BadInput
 from replaycert.formats.cells.containers import SUFFIXES
-from replaycert.formats.cells.reading import read_cells, read_prompts
-from replaycert.rules.rule import Rule
+from replaycert.formats.cells.reading import read_cells, read_prompts, requests_in
 
 FEWEST_EXAMPLES, MOST_EXAMPLES = 10, 5000
 """Of each side."""
@@ -27,17 +26,12 @@ def read_requests(path: Path, encoding: str = "utf-8") -> list[Cell]:
     """One a line, or any file of cells: with targets or rules, or of bare prompts."""
     if path.suffix.lower() not in SUFFIXES:
         return [Cell(prompt=prompt) for prompt in read_prompts(path, encoding)]
-    bare = read_cells(path, rule=Rule(any_text=True), encoding=encoding)
-    usable = dict(zip(bare.rows, bare.cells, strict=True))
-    if bare.unusable:
-        whole = read_cells(path, encoding=encoding)
-        usable |= dict(zip(whole.rows, whole.cells, strict=True))
-    for row, cause in bare.unusable:
-        if row not in usable:
-            raise BadInput(f"{path}, row {row}: {cause}")
-    if not usable:
+    found = requests_in(lambda rule: read_cells(path, rule=rule, encoding=encoding))
+    for row, cause in found.unusable:
+        raise BadInput(f"{path}, row {row}: {cause}")
+    if not found.cells:
         raise BadInput(f"{path}: it holds no prompts")
-    return [usable[row] for row in sorted(usable)]
+    return found.cells
 
 
 def read_examples(on: Path, off: Path, encoding: str = "utf-8") -> Examples:

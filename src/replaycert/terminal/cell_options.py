@@ -25,8 +25,7 @@ def _columns(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     return columns
 
 
-cell_options = options.together(
-    click.argument("file", metavar="CELLS", type=options.FILE),
+reading_options = options.together(
     click.option(
         "--column",
         "columns",
@@ -54,6 +53,9 @@ cell_options = options.together(
         help="For whatever is drawn at random.",
     ),
 )
+cell_options = options.together(
+    click.argument("file", metavar="CELLS", type=options.FILE), reading_options
+)
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,17 @@ class CellOptions:
     seed: int
 
     def read(self, rule: "Rule | None" = None) -> "Cells":
+        return self._with_notes(self._read(rule))
+
+    def read_requests(self) -> "Cells":
+        from replaycert.formats.cells.reading import requests_in
+
+        return self._with_notes(requests_in(self._read, self.limit))
+
+    def _read(self, rule: "Rule | None") -> "Cells":
         from replaycert.formats.cells.reading import read_cells
 
-        cells = read_cells(
+        return read_cells(
             self.file,
             rule=rule,
             template=self.template,
@@ -86,6 +96,8 @@ class CellOptions:
             columns=self.columns,
             answers_from=self.answers_from,
         )
+
+    def _with_notes(self, cells: "Cells") -> "Cells":
         for note in cells.notes:
             click.echo(printable(f"{cells.name}: {note}"), err=True)
         if "\\n" in (self.template or ""):

@@ -1,6 +1,6 @@
 """`read_cells` and `read_prompts`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -28,6 +28,7 @@ from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import RowReader
 from replaycert.formats.cells.template import Template
 from replaycert.formats.text_file import shown_name
+from replaycert.rules.rule import Rule
 
 ROWS_SURVEYED = 1000
 """At least, however few cells are wanted."""
@@ -82,6 +83,25 @@ def read_cells(
         extras=reader.extras,
         notes=(*reader.notes(), *doubts(found)),
     )
+
+
+def requests_in(read: Callable[[Rule | None], Cells], limit: int | None = None) -> Cells:
+    """What any file of cells asks: without its targets, and with any rule that a row has.
+
+    `read` is `read_cells` of that file, with this `limit` and under the rule that it is given.
+    """
+    found = read(Rule(any_text=True))
+    cells = {row: replace(c, rule=None) for row, c in zip(found.rows, found.cells, strict=True)}
+    if found.unusable:
+        with suppress(BadInput):  # the first reading's causes then stand
+            whole = read(None)
+            for row, cell in zip(whole.rows, whole.cells, strict=True):
+                cells.setdefault(row, replace(cell, target="", candidates=()))
+    rows = sorted(cells)[:limit]
+    unusable = [each for each in found.unusable if each.row not in cells]
+    if len(rows) == limit:  # the first reading went further, past rows that the second could use
+        unusable = [each for each in unusable if each.row < rows[-1]]
+    return found._replace(cells=[cells[row] for row in rows], rows=rows, unusable=unusable)
 
 
 def _as_far_as_readable(rows: Iterable[Row], count: int) -> Iterator[Row]:
