@@ -2,13 +2,16 @@
 
 For `writing`, one real run on the default model is the pattern. Each copy has its own id, salt
 and action. For `reading`, real chat runs under a policy are the patterns. Each copy has its own
-id and time, and shares its pattern's blobs.
+id and time, and shares its pattern's blobs. For `trying`, one real chat run is the pattern, and
+each copy has its own prompt and reply too, drawn from the words of our docs. Those copies verify,
+and do not replay.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import resource
 import secrets
 import shutil
@@ -19,6 +22,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 from msgspec.structs import replace
@@ -27,8 +31,9 @@ from replaycert import Action, Cell, Runtime, load_protocol
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.entries import RELEASE
+from replaycert.certs.chat import Message
 from replaycert.certs.events import Logged, Trial
+from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.terms import SaltedPolicy
 from replaycert.reading.filters import DAY, parse_period
 from replaycert.rules.policy import Policy
@@ -63,22 +68,54 @@ CHATS = [
 ]
 FIRST_DAY, DAYS, ONE_DAY = "2026-03-01", 30, "2026-03-14"
 REPEATS = 5
+RUNS_AT_ONCE = 2000
+WORDS_OF_A_REPLY, BANNED_WORDS = (20, 120), 5000
+DETAILS = (
+    *("jo.smith@example.org", "help@shop.example", "+44 20 7946 0958", "4111 1111 1111 1111"),
+    *("DE89 3704 0044 0532 0130 00", "https://example.com/returns", "order 48213", "£19.99"),
+)
+DRAFT = """
+name = "draft"
+[rule]
+never_patterns = ["email", "phone", "card", "iban", "url"]
+allow = ["help@shop.example"]
+never = ["guarantee", "free of charge"]
+never_words = {words}
+"""
 
 
-def copy_of(run):
-    subject = replace(run.subject, salt=secrets.token_bytes(32))
+def copy_of(run, cell=None, text=None):
+    """With a `text`, the tokens of its reply are respelt to give that."""
+    subject = replace(run.subject, salt=secrets.token_bytes(32), cell=cell or run.subject.cell)
     terms = replace(run.terms, subject=subject.digest)
-    action = Action(run.last_action.values * np.random.uniform(0.9, 1))
+    binding, witness = terms.binding, run.released
+    action, reply = witness.action, witness.reply
+    if text is None:
+        action = Action(action.values * np.random.uniform(0.9, 1))
+    else:
+        first, *between, end = reply.tokens
+        words = text.encode().split(b" ", len(between))
+        tokens = [replace(t, spelling=b" " + w) for t, w in zip(between, words[1:], strict=True)]
+        first = replace(first, spelling=words[0])
+        reply = replace(reply, salt=secrets.token_bytes(32), tokens=(first, *tokens, end))
+    named = {"action": subject.name_of(action), "reply": reply and ReplyFacts.of(reply, action)}
 
     def moved(event):
-        event = replace(event, stamp=replace(event.stamp, binding=terms.binding))
+        event = replace(event, stamp=replace(event.stamp, binding=binding))
         if isinstance(event, Trial):
-            return Logged(replace(event, action=action.digest), action)
+            return Logged(replace(event, **named), action, reply)
         return Logged(event)
 
-    [final] = run.blobs.events(run.commit)
-    release = replace(run.release, salt=subject.salt)
-    return terms, subject, list(map(moved, run.events())), moved(final).event, release
+    release = replace(run.release, salt=subject.salt, text=text or run.release.text)
+    return terms, subject, list(map(moved, run.events())), moved(run.final).event, release
+
+
+def pattern_of(store, run_id):
+    """A committed run with one trial, whose blobs are read only once."""
+    run = StoredRun.find(Ledger(store).store, run_id)
+    events = list(run.events())
+    run.events, [run.final] = lambda: events, run.blobs.events(run.commit)
+    return run
 
 
 def append(ledger, run):
@@ -92,13 +129,13 @@ def append(ledger, run):
     return time.perf_counter() - began
 
 
-def fill(ledger, run, count):
+def fill(ledger, run, count, copy=copy_of):
     """The same entries, many runs to a transaction."""
-    for first in range(0, count, 500):
+    for first in range(0, count, RUNS_AT_ONCE):
         with ledger._writing() as batch:  # `writing` refuses the entries of a run
-            for _ in range(min(500, count - first)):
-                terms, subject, events, final, release = copy_of(run)
-                run_id, version = secrets.token_hex(16), terms.version
+            for _ in range(min(RUNS_AT_ONCE, count - first)):
+                terms, subject, events, final, release = copy(run)
+                run_id = secrets.token_hex(16)
                 committed = replace(run.verdict, action=final.action)
                 batch.keep("subject", subject.blob)
                 batch.entries += [
@@ -107,16 +144,17 @@ def fill(ledger, run, count):
                         run.decision,
                         run_id=run_id,
                         step=1,
-                        trajectory=batch.keep_events(events, version, subject.salt),
+                        trajectory=batch.keep_trajectory([each.event for each in events]),
+                        trials=batch.keep_trials(events, terms, subject),
                         verdict=replace(committed, status="certified"),
                     ),
                     replace(
                         run.commit,
                         run_id=run_id,
                         step=2,
-                        trajectory=batch.keep_events([Logged(final)], version, subject.salt),
+                        trajectory=batch.keep_trajectory([final]),
                         verdict=committed,
-                        release=batch.keep("release", RELEASE.write(release, version)),
+                        release=batch.keep_release(release),
                     ),
                 ]
 
@@ -127,9 +165,7 @@ def writing(folder):
     )
     with Runtime(store=folder / "pattern", protocol="paper") as runtime:
         run_id = runtime.run(cell).run_id
-    pattern = StoredRun.find(Ledger(folder / "pattern").store, run_id)
-    events = list(pattern.events())
-    pattern.events = lambda: events
+    pattern = pattern_of(folder / "pattern", run_id)
     ledger, held = Ledger(folder / "log"), 0
     for size in SIZES:
         fill(ledger, pattern, size - held - TIMED_APPENDS)
@@ -208,12 +244,53 @@ def reading(folder):
     timed("list that export's hardest", "log", "list", *export, "--hardest", repeats=1)
 
 
+def words_of_the_docs():
+    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    prose = " ".join(page.read_text() for page in pages)
+    return re.findall(r"(?<= )[A-Za-z]+[,.]?(?= )", prose)
+
+
+def fill_distinct(folder, count):
+    policy = Policy(name="support", rule=Rule(never_words=("Zyxwv",)))
+    asked = [SYSTEM, {"role": "user", "content": "What is the capital of France?"}]
+    with Service(CHAT_MODEL, store=folder / "one-chat") as service:
+        cell = Cell.parse({"messages": asked, "rule": {"regex": ".+"}})  # a form is one segment
+        salted = service.salted(policy, service.protocol)
+        request = service.make_request(cell, service.protocol, more=0, policy=salted)
+        run_id = service.begin(request, secrets.token_hex(16), None).result().run_id
+    words, chance, numbers = words_of_the_docs(), random.Random(0), iter(range(count))
+
+    def copy(run):
+        number, said = next(numbers), chance.choices(words, k=chance.randint(*WORDS_OF_A_REPLY))
+        if chance.random() < 0.25:
+            said.insert(chance.randrange(1, len(said)), chance.choice(DETAILS))
+        messages = [Message(**SYSTEM), Message("user", " ".join(chance.choices(words, k=12)))]
+        cell = replace(run.subject.cell, messages=messages, id=f"ticket-{number}")
+        return copy_of(run, cell, " ".join(said))
+
+    with closing(Ledger(folder / "distinct")) as ledger:
+        fill(ledger, pattern_of(folder / "one-chat", run_id), count, copy)
+
+
+def trying(folder):
+    if not (folder / "distinct").exists():
+        fill_distinct(folder, SIZES[-1])
+    chance, known = random.Random(1), sorted(set(filter(str.isalpha, words_of_the_docs())))
+    made_up = ["".join(chance.choices(ascii_lowercase, k=7)) for _ in range(BANNED_WORDS - 100)]
+    words = made_up + chance.sample([each for each in known if len(each) > 5], 100)
+    (folder / "draft.toml").write_text(DRAFT.format(words=json.dumps(words)))
+    store = "--store", folder / "distinct"
+    timed("try a policy", "policy", "try", folder / "draft.toml", *store, repeats=1)
+
+
+PARTS = {"writing": writing, "reading": reading, "trying": trying}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["writing", "reading"], default="writing")
+    parser.add_argument("part", nargs="?", choices=PARTS, default="writing")
     parser.add_argument(
-        "--keep", type=Path, help="A folder for the stores, which `reading` reuses."
+        "--keep", type=Path, help="A folder for the stores, which `reading` and `trying` reuse."
     )
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"writing": writing, "reading": reading}[asked.part](asked.keep or Path(scratch))
+        PARTS[asked.part](asked.keep or Path(scratch))
