@@ -11,7 +11,7 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -344,7 +344,7 @@ def _normalised(text: str, marks: frozenset[str]) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-@lru_cache(maxsize=2 ** len(EMPHASIS))
+@cache
 def _ascii_table(marks: frozenset[str]) -> dict[int, str | None]:
     parts = {code: _decomposed(chr(code)) for code in range(128)}
     return {code: part if part and part not in marks else None for code, part in parts.items()}

@@ -41,9 +41,8 @@ class Tried(NamedTuple):
     def fate(self) -> Fate:
         if self.outcome.text is None:
             return "withheld"
-        is_same = self.outcome.text == self.subject.parts_of(self.own).answer
-        is_changed = any(each.token != each.instead for each in self.outcome.steered or ())
-        return "kept" if is_same and not is_changed else "steered"
+        under_policy = self.outcome.reasoning or "", self.outcome.text
+        return "kept" if under_policy == self.subject.parts_of(self.own) else "steered"
 
 
 class PolicyTrial:

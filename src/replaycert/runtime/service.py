@@ -130,7 +130,7 @@ class Service(Runtime):
         except BadInput:
             return None
 
-    def begin(self, request: Request, run_id: str, deadline: float) -> Job:
+    def begin(self, request: Request, run_id: str, deadline: float | None) -> Job:
         try:
             return Job(self._engine, request, self._ledger, deadline, run_id)
         except StoreError as error:
