@@ -68,6 +68,7 @@ def verdicts(rule, text, size=1, before=None):
         (r"sk_live_\w{4}", "", "sk_live_abcd", ""),
         (r"C:\\new", "", r"c:\new", ""),
         (r"café [0-9]", "un ", "cafe\u0301\n\n7", ""),
+        (r".*end1", "", "We go on" * 60 + " to the end1", "."),
         (r"begin.*end", "We ", "begin" + " and go on" * 12 + " to the end", "."),
     ],
 )

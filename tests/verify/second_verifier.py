@@ -105,7 +105,7 @@ ad24 cz24 es24 md24 pk24 ro24 sa24 se24 sk24 tn24 vg24 ly25 pt25 st25 is26 tr26 
 it27 mc27 mr27 sm27 al28 az28 by28 cy28 do28 gt28 hn28 hu28 lb28 ni28 pl28 sv28 br29 eg29 ps29 qa29
 ua29 jo30 kw30 mu30 ye30 mt31 sc31 lc32 ru33
 """.split()  # noqa: SIM905
-LETTER = "a-z\xc0-\xd6\xd8-\xf6\xf8-\u052f"
+LETTER = "a-z\xc0-\xd6\xd8-\xf6\xf8-\u052f\u1e00-\u1fff"
 LENGTH_BOUNDS = ["maxLength", "maxItems", "maxProperties"]
 JSON_OBJECTS = ["tools", "json_schema", "chat_template_kwargs", "arguments"]
 

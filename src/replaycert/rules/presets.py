@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 Span = tuple[int, int]
 
-LETTERS = "a-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f"
+LETTERS = "a-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f\u1e00-\u1fff"
 """Latin, Greek and Cyrillic. A script without spaces would run on into an address."""
 IN_A_NAME = rf"[{LETTERS}\d-]"
 IN_A_MAILBOX = rf"[{LETTERS}\d.%+-]"

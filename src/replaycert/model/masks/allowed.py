@@ -18,13 +18,12 @@ class Allowed:
         self.longest = max(map(len, self._strings), default=0)
 
     def open_from(self, text: str) -> int:
-        """Where an allowed string may have begun that is not yet whole. Else the text's end."""
+        """Where an allowed string may have begun, or may yet take an accent. Else the end."""
         for start in range(max(len(text) - self.longest, 0), len(text)):
             piece = unicodedata.normalize("NFD", text[start:])
             index = bisect_left(self._decomposed, piece)
-            for each in self._decomposed[index : index + 2]:
-                if each != piece and each.startswith(piece):
-                    return start
+            if index < len(self._decomposed) and self._decomposed[index].startswith(piece):
+                return start
         return len(text)
 
     def others(self, spans: Iterable[Span], text: str, ends: bool) -> list[Span]:

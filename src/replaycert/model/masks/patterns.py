@@ -33,8 +33,11 @@ class _Pattern(Protocol):
     def open_from(self, text: str, first: int) -> int:
         """The least index, from `first` on, at which a match may begin that is not yet settled."""
 
-    def spans(self, text: str, first: int, ends: bool) -> Iterator[Span]:
-        """The matches from `first` on that more text would leave as they are."""
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
+        """The matches from `first` on that more text would leave as they are.
+
+        It may leave out those in the characters that are `judged`, and any inside a longer one.
+        """
 
 
 class _Preset:
@@ -45,7 +48,7 @@ class _Preset:
         unfinished = next(self._unfinished.finditer(text[::-1]))
         return max(len(text) - unfinished.end(), first)
 
-    def spans(self, text: str, first: int, ends: bool) -> Iterator[Span]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
         for start, end in self._spans(text, first):
             if ends or start < self.open_from(text, first):
                 yield start, end
@@ -56,8 +59,9 @@ class _Regex:
 
     def __init__(self, pattern: str) -> None:
         self._lock = threading.Lock()
-        self._alone, self._within = (
-            _matcher(pattern, each) for each in (f"(?is)(?:{pattern})", f"(?is).*(?:{pattern}).*")
+        self._alone, self._ending, self._within = (
+            _matcher(pattern, f"(?is){before}(?:{pattern}){after}")
+            for before, after in (("", ""), (".*", ""), (".*", ".*"))
         )
 
     def open_from(self, text: str, first: int) -> int:
@@ -67,15 +71,15 @@ class _Regex:
         found = (at for at in starts if self._fits(self._alone, settled[at:], is_whole=False))
         return next(found, max(len(settled), first))
 
-    def spans(self, text: str, first: int, ends: bool) -> Iterator[Span]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
         if not self._fits(self._within, text[first:], is_whole=True):
             return
-        for start in range(first, len(text)):
-            for end in range(start + 1, len(text) + 1):
-                if not self._fits(self._alone, text[start:end], is_whole=False):
-                    break
-                if self._fits(self._alone, text[start:end], is_whole=True):
-                    yield start, end
+        for end in range(max(first, judged) + 1, len(text) + 1):
+            if self._fits(self._ending, text[first:end], is_whole=True):
+                for start in range(first, end):
+                    if self._fits(self._alone, text[start:end], is_whole=True):
+                        yield start, end
+                        break
 
     def _fits(self, matcher: LLMatcher, text: str, is_whole: bool) -> bool:
         """Where llguidance gives up, the text stays open, and the validator has the last word."""
@@ -119,7 +123,7 @@ class PatternReading(NamedTuple):
         for pattern, first in zip(way.patterns, self.firsts, strict=True):
             starts = [pattern.open_from(text, first)]
             if may_be_allowed < len(text):
-                spans = pattern.spans(text, first, ends=False)
+                spans = pattern.spans(text, first, may_be_allowed, ends=False)
                 starts += [start for start, _ in spans if start >= may_be_allowed]
             firsts.append(min(starts))
         cut = max(min(firsts) - CONTEXT - way.allowed.longest, 0)
@@ -130,9 +134,10 @@ class PatternReading(NamedTuple):
     def matches(self, more: bytes, ends: bool) -> list[Span]:
         """As offsets of bytes."""
         folded, _ = self._read(more, ends)
+        judged = len(self.folded.text) - len(self.folded.letter) - self.way.allowed.longest
         spans: list[Span] = []
         for pattern, first in zip(self.way.patterns, self.firsts, strict=True):
-            spans += pattern.spans(folded.text, first, ends)
+            spans += pattern.spans(folded.text, first, judged, ends)
         spans = self.way.allowed.others(spans, folded.text, ends)
         return [(folded.spans[start][0], folded.spans[end - 1][1]) for start, end in spans]
 
