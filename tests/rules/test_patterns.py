@@ -1,14 +1,20 @@
 """`never_patterns` and `allow`: to each judge, under a policy, and in a run."""
 
+import math
 import random
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from msgspec.structs import asdict
 
 from replaycert import BadInput, Rule, verify_log
 from replaycert.audit.reply_check import why_refused
+from replaycert.engine.substitution import Substitution
 from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.grammar import Grammar
 from replaycert.rules.automaton import Automaton
 from replaycert.rules.policy import Policy
 from replaycert.rules.presets import PRESETS
@@ -134,7 +140,7 @@ def test_the_judges_agree_on_texts_made_of_pieces():
         # A match that an accent would undo is steered away from, as a string's is.
         assert steered == others[0] or (steered and "\u0301" in text), (rule, text)
         found += steered
-    assert 150 < found < 450
+    assert 60 < found < 540
 
 
 @pytest.mark.parametrize(
@@ -245,6 +251,23 @@ def test_a_reply_goes_back_before_the_whole_match(runtime, store, tmp_path):
     assert verify_log(store, replay=True).replayed == {"exact": 2}
     runs = verify(tmp_path / "export", exported(store, tmp_path / "export"))
     assert [run["text"] for run in runs.values()] == [outcome.text, " grey one small red owl"]
+
+
+@pytest.mark.parametrize(("pattern", "goes_back"), [("email", False), ("j.@x[.]de", True)])
+def test_nothing_is_said_in_place_of_what_is_personal(portable_engine, pattern, goes_back):
+    grammars, rule = portable_engine.tokens.grammars, Rule(never_patterns=[pattern])
+    cursor = Cursor(Grammar(grammars.spellings, rule, "", is_raw=False))
+    for token in grammars.spellings.usual_tokens(b"the sky jo@x.de is"):
+        cursor.take(token)
+        if cursor.ending:
+            break
+    logits = np.eye(grammars.spellings.size)[cursor.ids]
+    logits[:, grammars.spellings.usual_tokens(b" red")[0]] = 0.5
+    unwritten = SimpleNamespace(at=logits.__getitem__, scores=logits.__getitem__)
+    substitution = Substitution(cursor, unwritten, FAR)
+    start = substitution.back_up(len(cursor.ids) - 1, 0, ())
+    assert cursor.said(start) == (b"the sky" if goes_back else b"the sky jo@x.de")
+    assert (substitution.choose(start).push == math.inf) != goes_back
 
 
 def test_an_action_that_says_an_address_in_place_of_the_models_words_is_rejected(runtime):

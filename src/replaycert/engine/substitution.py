@@ -17,6 +17,7 @@ from replaycert.engine.leads import best_of
 from replaycert.engine.rows import Floats
 from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.step_bans import NO_WAY_BACK
 from replaycert.rules.stand_ins import REACH, is_inside_a_word
 from replaycert.wire.v1 import Ids
 from replaycert.wire.v3 import MOST_UNDONE
@@ -179,8 +180,8 @@ class Substitution:
         """The step at which that word began, with any lone space before it."""
         cursor, bans = self._cursor, self._cursor.bans(step)
         place = bans.fault(token) if bans else None
-        if place is None:
-            return None
+        if place is None or place == NO_WAY_BACK:
+            return place
         said = cursor.said(step) + self._spellings.text_of(token)
         start = len(cursor.said(step))
         while step and (

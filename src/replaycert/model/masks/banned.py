@@ -22,7 +22,7 @@ from replaycert.model.masks.folding import (
     is_in_words,
     shared_length,
 )
-from replaycert.model.masks.patterns import PatternReading, readings_of
+from replaycert.model.masks.patterns import Kind, PatternReading, readings_of
 from replaycert.rules.rule import Rule
 
 __all__ = ["Banned", "Match", "Tail", "fold"]
@@ -38,7 +38,7 @@ JSON_OPENINGS = "{", "[", '"'
 class Match(NamedTuple):
     start: int
     end: int
-    is_of_a_pattern: bool = False
+    kind: Kind = "string"
 
 
 class _Group:
@@ -247,7 +247,7 @@ class Tail:
             readings = self._with_escapes
         found = [Match(*span) for each in readings for span in each.matches(more, ends)]
         for pattern in self.patterns:
-            found += [Match(*span, is_of_a_pattern=True) for span in pattern.matches(more, ends)]
+            found += [Match(*each) for each in pattern.matches(more, ends)]
         if not found:
             return None
         own = text_start(self.said + more, self._banned.joiner)

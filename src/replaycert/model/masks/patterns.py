@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -28,8 +28,13 @@ UNFINISHED = {
 """Backwards from a text's end: all that more text could make a match of, or could change."""
 SURROGATE = re.compile("[\ud800-\udfff]")
 
+Kind = Literal["personal", "pattern", "string"]
+"""Of a ban. The presets but `url` find what is personal, and nothing may be said in its place."""
+
 
 class _Pattern(Protocol):
+    kind: Kind
+
     def open_from(self, text: str, first: int) -> int:
         """The least index, from `first` on, at which a match may begin that is not yet settled."""
 
@@ -43,6 +48,7 @@ class _Pattern(Protocol):
 class _Preset:
     def __init__(self, name: str) -> None:
         self._spans, self._unfinished = PRESETS[name], re.compile(UNFINISHED[name])
+        self.kind: Kind = "pattern" if name == "url" else "personal"
 
     def open_from(self, text: str, first: int) -> int:
         unfinished = next(self._unfinished.finditer(text[::-1]))
@@ -56,6 +62,8 @@ class _Preset:
 
 class _Regex:
     """llguidance says how many bytes of a text a match could begin with."""
+
+    kind: Kind = "pattern"
 
     def __init__(self, pattern: str) -> None:
         self._lock = threading.Lock()
@@ -131,15 +139,14 @@ class PatternReading(NamedTuple):
         moved = tuple(each - cut for each in firsts)
         return PatternReading(way, moved, self.end + len(more), kept, unfinished)
 
-    def matches(self, more: bytes, ends: bool) -> list[Span]:
-        """As offsets of bytes."""
-        folded, _ = self._read(more, ends)
-        judged = len(self.folded.text) - len(self.folded.letter) - self.way.allowed.longest
-        spans: list[Span] = []
-        for pattern, first in zip(self.way.patterns, self.firsts, strict=True):
-            spans += pattern.spans(folded.text, first, judged, ends)
-        spans = self.way.allowed.others(spans, folded.text, ends)
-        return [(folded.spans[start][0], folded.spans[end - 1][1]) for start, end in spans]
+    def matches(self, more: bytes, ends: bool) -> Iterator[tuple[int, int, Kind]]:
+        """With offsets of bytes."""
+        way, (folded, _) = self.way, self._read(more, ends)
+        judged = len(self.folded.text) - len(self.folded.letter) - way.allowed.longest
+        for pattern, first in zip(way.patterns, self.firsts, strict=True):
+            spans = pattern.spans(folded.text, first, judged, ends)
+            for start, end in way.allowed.others(spans, folded.text, ends):
+                yield folded.spans[start][0], folded.spans[end - 1][1], pattern.kind
 
     def _read(self, more: bytes, ends: bool) -> tuple[Folded, bytes]:
         data, offset = self.unfinished + more, self.end - len(self.unfinished)

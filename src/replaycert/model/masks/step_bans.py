@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from replaycert.model.masks.banned import Banned, Tail
 from replaycert.model.masks.grammar import Grammar
 
+NO_WAY_BACK = -1
+"""Kept from jane.miller@example.com, a model says "Jane. Miller". So the run abstains."""
+
 
 class StepBans:
     def __init__(
@@ -50,8 +53,8 @@ class StepBans:
 
     def _fault(self, more: bytes, ends: bool) -> int | None:
         match = self._tail.match(self._without_tags(more), ends)
-        if match and match.is_of_a_pattern:
-            return match.start
+        if match and match.kind != "string":
+            return NO_WAY_BACK if match.kind == "personal" else match.start
         if match:
             spelt = (self._said + more)[match.start : match.end].rstrip()
             return match.start + spelt.rfind(b" ") + 1
