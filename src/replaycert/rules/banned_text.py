@@ -22,6 +22,8 @@ from replaycert.rules.presets import PRESETS, Span
 LISTS_KEPT = 8
 PIECE, PIECES_KEPT = 2048, 1024
 """A reply is judged again at each segment, so what was found in its earlier pieces is kept."""
+PLACES_APART = 64
+"""A match is placed by a binary search within a stretch of about so many characters."""
 SEAM = re.compile("(?<=[A-Za-z]) |(?<=[\u4e00-\u9fff])[\u4e00-\u9fff]")
 """No way of reading a text reaches across the start of this."""
 EMPHASIS = frozenset("*_`~")
@@ -257,7 +259,7 @@ class _Places:
         if marks is None:
             cuts = [at for escape in ESCAPE.finditer(text) for at in escape.span()]
         else:
-            cuts = [seam.start() for seam in SEAM.finditer(text)]
+            cuts = list(_seams(text, PLACES_APART))
         self._cuts = [0, *cuts, len(text)]
         sizes = (_size_as_read(text[start:end], marks) for start, end in pairwise(self._cuts))
         self._read_cuts = list(accumulate(sizes, initial=0))
@@ -281,9 +283,7 @@ class _Places:
 
 
 def _size_as_read(piece: str, marks: frozenset[str] | None) -> int:
-    if piece.isascii() and piece.removeprefix(" ").isalnum():
-        return len(piece)
-    return len(_unescaped(piece) if marks is None else _kept_reading(piece, (marks, False)))
+    return len(_unescaped(piece) if marks is None else _normalised(piece, marks))
 
 
 def _as_string(marks: frozenset[str] | None) -> Way:
@@ -317,10 +317,17 @@ def _read(text: str, way: Way) -> str:
     if way is None or not text:
         return text
     pieces, start = [], 0
-    while seam := SEAM.search(text, start + PIECE):
-        pieces.append(_kept_reading(text[start : seam.start()], way))
-        start = seam.start()
+    for seam in _seams(text, PIECE):
+        pieces.append(_kept_reading(text[start:seam], way))
+        start = seam
     return "".join([*pieces, _reading(text[start:], way)])
+
+
+def _seams(text: str, apart: int) -> Iterator[int]:
+    start = 0
+    while seam := SEAM.search(text, start + apart):
+        start = seam.start()
+        yield start
 
 
 def _reading(text: str, way: tuple[frozenset[str], bool]) -> str:
