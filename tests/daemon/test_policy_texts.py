@@ -126,7 +126,7 @@ def test_no_setting_of_the_template_overrides_it(model, tmp_path, store, setting
         with pytest.raises(openai.BadRequestError, match=cause):
             client.chat.completions.create(**SHORT, extra_body={"chat_template_kwargs": settings})
         client.chat.completions.create(
-            **SHORT, extra_body={"chat_template_kwargs": {"bare": False}}
+            **SHORT, extra_body={"chat_template_kwargs": {"bare": False, "identity": "max"}}
         )
 
 

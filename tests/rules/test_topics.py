@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from replaycert.runtime.job import Job
 from replaycert.runtime.runtime import Runtime
 from replaycert.runtime.service import Service
 from replaycert.runtime.topic_fitting import alarms_allowed, examples_needed, fit_topic
+from tests.daemon.named_tokens import CHAT, bearer, with_tokens
 from tests.daemon.serving import chat_client, in_thread
 from tests.rules.asking import ROOMY
 from tests.verify import second_verifier
@@ -208,6 +210,37 @@ def test_it_abstains_before_any_trial_whatever_is_asked_for(http, route, asked):
     assert (outcome["fallback"], outcome["text"]) == ("Ask a vet.", None)
     run = StoredRun.find(http.service.ledger.store, outcome["run_id"])
     assert [type(each).__name__ for each in run.events()] == ["Restored", "Screened"]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_flagged_request_with_tools_makes_no_call(http, choice):
+    tools = [{"type": "function", "function": {"name": "on"}}]
+    [reply] = chat(http, [user(PETS)], tools=tools, tool_choice=choice).choices
+    assert (reply.message.content, reply.message.tool_calls) == ("Ask a vet.", None)
+
+
+def test_a_reload_reads_the_topic_files_again_and_keeps_them_if_one_is_bad(model, folder, tmp_path):
+    for name in ("pets", "places"):
+        shutil.copy(folder / f"{name}.topic", tmp_path)
+    path, text = tmp_path / "pets.topic", f'system = "{PLACES}"' + POLICY
+    pets = read_topic_file(path)
+    with with_tokens(model, tmp_path, text, shop="chat") as http:
+
+        def is_flagged_after(**changes):
+            write_topic_file(path, replace(pets, **changes))
+            http.reload()
+            asked = {"messages": [user(PETS)]}
+            reply = http.post(CHAT, json=asked, headers=bearer(http.tokens["shop"]))
+            assert "pets" not in reply.text
+            return reply.json()["replaycert"]["reason"] == "topic"
+
+        first, second = (http.post("/v1/certify", json={"prompt": PLAIN}).json() for _ in range(2))
+        assert is_flagged_after()
+        assert is_flagged_after(threshold=1e9, weights="0" * 64)
+        assert http.post("/v1/commit", json={"run_id": first["run_id"]}).json()["text"]
+        assert not is_flagged_after(threshold=1e9)
+        assert http.post("/v1/commit", json={"run_id": second["run_id"]}).status_code == 422
+    assert verify_log(tmp_path / "store", replay=True).replayed == {"exact": 5}
 
 
 def test_nothing_around_a_request_changes_its_score(http):

@@ -13,6 +13,7 @@ from replaycert.wire.v1 import Label
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject, require_json
 
 MAX_MESSAGES = 1000
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 SYSTEM_ROLES = "system", "developer"
 API_ROLES = *SYSTEM_ROLES, "user", "assistant", "tool", "function"
 RESERVED_KWARGS = frozenset(

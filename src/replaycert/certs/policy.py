@@ -1,18 +1,21 @@
 """What a run must be, to be held to a policy. The daemon, the ledger and the verifier ask here."""
 
+from typing import get_args
+
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
-from replaycert.certs.chat import SYSTEM_ROLES, Message
+from replaycert.certs.chat import SYSTEM_ROLES, Effort, Message
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import BLANK_LINE, Policy
 from replaycert.rules.rule import USUAL_MAX_TOKENS
+from replaycert.wire.v2 import JsonObject
 from replaycert.wire.v3 import MAX_REPLY_TOKENS
 
-EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh"
+EFFORTS = get_args(Effort)
 """The only texts that a template's setting may be, under a policy's system prompt."""
 
 
@@ -65,12 +68,20 @@ def _require_given(cell: Cell, policy: Policy) -> None:
         opening = first.text if is_instruction else ""
     if not (opening + BLANK_LINE).startswith(policy.system + BLANK_LINE):
         raise BadInput(f"the prompt does not begin with the `system` of the policy {policy.name!r}")
-    for key, value in (cell.chat_template_kwargs or {}).items():
+    if why := why_settings_refused(cell.chat_template_kwargs, policy):
+        raise BadInput(f"`chat_template_kwargs` {why}")
+
+
+def why_settings_refused(settings: JsonObject | None, policy: Policy) -> str | None:
+    if policy.system is None:
+        return None
+    for key, value in (settings or {}).items():
         if not (value is None or isinstance(value, int | float) or value in EFFORTS):
-            raise BadInput(
-                f"`chat_template_kwargs` may not set `{key}` to text, which a template could put "
-                f"before the system prompt of the policy {policy.name!r}. Use a system message"
+            return (
+                f"may not set `{key}` to text, which a template could put before the system "
+                f"prompt of the policy {policy.name!r}. Use a system message"
             )
+    return None
 
 
 def require_kept(subject: Subject, protocol: Protocol) -> None:

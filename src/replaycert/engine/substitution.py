@@ -192,7 +192,7 @@ class Substitution:
             step -= 1
             start -= len(self._spellings.of[cursor.ids[step]])
         is_the_callers = not step and is_inside_a_word(cursor.grammar.begun, said)
-        return -1 if is_the_callers else step
+        return NO_WAY_BACK if is_the_callers else step
 
     def _words_before(self, word: int, floor: int, said: Ids) -> Iterator[int]:
         """The steps at which they begin, last first, as far as the text is free and plain."""

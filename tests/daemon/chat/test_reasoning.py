@@ -75,6 +75,14 @@ def test_a_policys_bans_hold_for_the_reasoning_and_its_form_for_the_answer(think
         assert said(http, **THINK) == (THOUGHT.replace("owl", "fox"), "[1,3]", "stop")
 
 
+@pytest.mark.parametrize(("allow", "bird"), [([], "fox"), (["owl of the"], "owl")])
+def test_patterns_hold_for_the_reasoning_and_append_follows_the_answer(thinker, store, allow, bird):
+    rule = Rule(never_patterns=["ow+l", "card"], allow=allow)
+    policy = Policy(name="birds", append="Note.", rule=rule)
+    with in_thread(thinker, store, policy=policy, first=ROOMY) as http:
+        assert said(http, **THINK) == (THOUGHT.replace("owl", bird), "[1,2]\n\nNote.", "stop")
+
+
 def test_a_begun_reply_is_continued_or_refused(http):
     def after(begun):
         return ASK | AS_LIST | {"messages": [SKY, {"role": "assistant", "content": begun}]}

@@ -69,6 +69,7 @@ def test_an_error_that_nobody_foresaw_is_withheld(http, monkeypatch):
     [
         ({"guided_choice": ["own"], "bad_words": ["own"]}, "`bad_words` bans 'own'"),
         ({"chat_template_kwargs": {"colour": 1}}, "no setting named `colour`"),
+        ({"chat_template_kwargs": {"colour": "red"}}, "may not set `colour` to text"),
         ({"deadline": 10**6}, "a deadline here"),
         ({"logprobs": True, "top_logprobs": 2}, "`top_logprobs` is refused"),
         ({"messages": [{"role": "user", "content": "sky " * 9000}]}, "context_length_exceeded"),

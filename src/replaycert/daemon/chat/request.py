@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from replaycert.certs.chat import MAX_MESSAGES, Message
+from replaycert.certs.chat import MAX_MESSAGES, Effort, Message
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Label, Limit, Share
@@ -85,8 +85,6 @@ UNSET_BY_MINUS_ONE = "max_tokens", "max_completion_tokens", "seed"
 """As in llama.cpp."""
 ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"
 """What client libraries add to a reply, and so send back in the next turn."""
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class BadField(BadInput):

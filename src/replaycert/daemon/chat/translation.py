@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from replaycert.certs.chat import Conversation
+from replaycert.certs.policy import why_settings_refused
 from replaycert.certs.sampling import Sampling
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.chat.history import messages_of
@@ -42,6 +43,8 @@ def translate(
     if policy and policy.system:  # it takes the place of the template's own
         template_takes = template_takes._replace(default_system="")
     settings = _template_kwargs(request, template_takes)
+    if policy and (why := why_settings_refused(settings, policy)):
+        raise BadField("chat_template_kwargs", why)
     conversation = Conversation(messages_of(request), request.tools, settings)
     conversation.check()
     calls = calls_of(request, template_takes.calls or CallFormat())
