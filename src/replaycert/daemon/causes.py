@@ -33,7 +33,8 @@ def why_withheld(run: StoredRun) -> str:
         return "topic"
     if subject.cell.rule is None:
         return "target"
-    last = run.replayed[-1] if run.replayed else None
+    tried = run.replayed[: len(run.trials)]  # its segments come after those, and met nothing
+    last = tried[-1] if tried else None
     if last is None or last.reply is None or reason == "length":
         return _form_of(subject)
     reply, miss = last.reply, run.blobs.miss(last.trial)
@@ -42,7 +43,7 @@ def why_withheld(run: StoredRun) -> str:
     if not met and _form_of(subject) == OTHER:  # it went back, and missed further on
         steps = sorted({each.step for each in reply.dropped}, reverse=True)
         met = [kind for each in steps for kind in _bans_met(subject, reply, each)]
-    if not met and reason == "validator":
+    if not met and reason in ("validator", "push"):  # nothing is dropped of what is personal
         met = [*_bans_in(subject, reply, 0, reply.tokens)]
     return met[0] if met else _form_of(subject)
 
