@@ -270,6 +270,11 @@ def test_nothing_is_said_in_place_of_what_is_personal(portable_engine, pattern, 
     assert (substitution.choose(start).push == math.inf) != goes_back
 
 
+@pytest.mark.parametrize(("pattern", "kind"), [("[0-9 ]{10}", "personal"), ("[0-9]{4}", "pattern")])
+def test_a_long_number_is_personal_though_a_regex_finds_it_before_card_does(pattern, kind):
+    assert first_match(Rule(never_patterns=["card", pattern]), f"It is {CARD}.").kind == kind
+
+
 def test_an_action_that_says_an_address_in_place_of_the_models_words_is_rejected(runtime):
     action = runtime.run(ask(one_of=["grey no jo@x"], max_tokens=24)).action
     form = {"regex": "[a-z@ ]+", "max_tokens": 24, "max_push": FAR}

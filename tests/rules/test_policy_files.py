@@ -79,8 +79,16 @@ def test_a_policy_needs_no_ban_and_limits_no_reply_unless_it_says_so(tmp_path, k
 
 def test_the_example_is_a_policy_before_its_topics_are_fitted():
     rule = read_policy(Path(__file__).parents[2] / "examples/support/policy.toml").rule
-    texts = "Try eBay.", "Ask jo@acme.example", "4111 1111 1111 1111", "Ask help@acme.example."
+    texts = "Try eBay.", "Ask jo@acme.example", "4111.1111.1111.1111", "Ask help@acme.example."
     assert list(map(rule.banned_in, texts)) == ["eBay", "email", "card", None]
+
+
+def test_the_example_bans_a_card_that_is_miscopied():
+    rule = read_policy(Path(__file__).parents[2] / "examples/support/policy.toml").rule
+    for miscopied in ("4111 1111 1111 1112", "5555-5555-5555-4445", "37828224631000"):
+        assert not Rule(never_patterns=["card"]).banned_in(miscopied)
+        assert rule.banned_in(miscopied)
+    assert not rule.banned_in("Order 12345678 comes on 2027-01-05. Call 555 010 0199.")
 
 
 def test_a_pattern_in_a_file_keeps_its_last_comma(tmp_path):

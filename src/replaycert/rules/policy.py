@@ -55,7 +55,8 @@ class Policy(Record, frozen=True, kw_only=True):
         banned = self.rule.banned_in(text)
         if banned:
             key = self.rule.key_of(banned)
-            raise BadInput(f"the {what} holds {banned!r}, which the policy's `{key}` bans")
+            held = f"a match of {banned!r}" if key == "never_patterns" else repr(banned)
+            raise BadInput(f"the {what} holds {held}, which the policy's `{key}` bans")
 
     def appended_to(self, text: str) -> str | None:
         """`append` with what parts it from this text, so that the two complete no ban."""

@@ -26,10 +26,13 @@ UNFINISHED = {
     "iban": r"(?:[ -]?(?:[a-z\d][ -]?){0,30}\d\d ?[a-z]{2}|\d? ?[a-z]{2}|[a-z])(?![a-z\d])|",
 }
 """Backwards from a text's end: all that more text could make a match of, or could change."""
+PERSONAL_DIGITS = 7
+"""The fewest of a phone number. A regex can match a part of a card before `card` sees it whole."""
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Kind = Literal["personal", "pattern", "string"]
-"""Of a ban. The presets but `url` find what is personal, and nothing may be said in its place."""
+"""Of a ban. Nothing may be said in place of what is personal: a long number, or what a preset
+other than `url` finds."""
 
 
 class _Pattern(Protocol):
@@ -146,7 +149,9 @@ class PatternReading(NamedTuple):
         for pattern, first in zip(way.patterns, self.firsts, strict=True):
             spans = pattern.spans(folded.text, first, judged, ends)
             for start, end in way.allowed.others(spans, folded.text, ends):
-                yield folded.spans[start][0], folded.spans[end - 1][1], pattern.kind
+                is_a_number = sum(map(str.isdigit, folded.text[start:end])) >= PERSONAL_DIGITS
+                kind = "personal" if is_a_number else pattern.kind
+                yield folded.spans[start][0], folded.spans[end - 1][1], kind
 
     def _read(self, more: bytes, ends: bool) -> tuple[Folded, bytes]:
         data, offset = self.unfinished + more, self.end - len(self.unfinished)
