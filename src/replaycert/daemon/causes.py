@@ -6,6 +6,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.reply import Reply, Token
 from replaycert.certs.terms import Subject
 
+BANS = "never", "never_words", "never_patterns"
 OTHER = "other"
 """The log shows no entry at work, as where the model's own token only led too narrowly."""
 
@@ -40,11 +41,15 @@ def why_withheld(run: StoredRun) -> str:
     reply, miss = last.reply, run.blobs.miss(last.trial)
     step = len(reply.tokens) - 1
     met = [*_bans_met(subject, reply, step, miss.rival if miss else None, reply.needed_push)]
-    if not met and _form_of(subject) == OTHER:  # it went back, and missed further on
+    was_pushed = reason == "push" and subject.rule.has_bans
+    if not met and (was_pushed or _form_of(subject) == OTHER):  # it went back, and missed later
         steps = sorted({each.step for each in reply.dropped}, reverse=True)
         met = [kind for each in steps for kind in _bans_met(subject, reply, each)]
     if not met and reason in ("validator", "push"):  # nothing is dropped of what is personal
         met = [*_bans_in(subject, reply, 0, reply.tokens)]
+    if not met and was_pushed:  # for a ban, though no logged token completes one
+        kinds = [key for key in BANS if getattr(subject.rule, key)]
+        return kinds[0] if len(kinds) == 1 else OTHER
     return met[0] if met else _form_of(subject)
 
 

@@ -82,3 +82,14 @@ def test_a_call_may_hold_an_address_only_if_it_is_allowed(http):
     [choice] = chat(http, Rule(never_patterns=["email"], allow=[OURS]), **CALL).choices
     [call] = choice.message.tool_calls
     assert (OURS in call.function.arguments, choice.message.content) == (True, None)
+
+
+def test_a_choice_that_a_pattern_bars_is_withheld_and_counted_as_the_patterns(http):
+    other = "help@acme.example"
+    either = TO_US | {"properties": {"to": {"enum": [OURS, other]}}}
+    tools = [{"type": "function", "function": {"name": "on", "parameters": either}}]
+    rule = Rule(never_patterns=["email"], allow=[other], max_push=50)
+    reply = chat(http, rule, **CALL | {"tools": tools})
+    assert (reply.replaycert["reason"], reply.choices[0].message.tool_calls) == ("push", None)
+    counted = 'replaycert_replies_withheld_total{kind="never_patterns",policy="p"} 1.0'
+    assert counted in http.get("/metrics").text
