@@ -60,7 +60,12 @@ class LogOptions:
 
 @click.group()
 def policy() -> None:
-    """Try a policy before it goes live."""
+    """Try a policy before it goes live.
+
+    \b
+    Example:
+      replaycert policy try draft.toml --store replaycert-store
+    """
 
 
 @policy.command("try")
