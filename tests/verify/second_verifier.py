@@ -33,7 +33,7 @@ GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys", "push"]
 
 # The keys of each record of a run, in order. Each bar begins those that came with a later version.
 LAYOUTS = """
-kind version run_id step time terms attempt | | token
+kind version run_id step time terms attempt | | token route
 | | name id
 kind version run_id step time trajectory | | trials
 | | kind version run_id step time trajectory trials release

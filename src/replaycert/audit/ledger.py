@@ -35,6 +35,7 @@ from replaycert.certs.events import Trial
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, StoreError
 from replaycert.wire.codec import LATEST
+from replaycert.wire.v3 import Route
 
 KEY_FILE = "signing.key"
 
@@ -82,6 +83,7 @@ class Ledger:
         attempt: Attempt | None = None,
         run_id: str | None = None,
         token: TokenTerms | None = None,
+        route: Route | None = None,
     ) -> OpenRun:
         if terms.version != LATEST:
             raise EvidenceError("binding", f"only format version {LATEST} is written")
@@ -93,6 +95,7 @@ class Ledger:
             terms=terms,
             attempt=attempt,
             token=token,
+            route=route,
         )
         batch = Batch()
         batch.keep("subject", subject.blob)

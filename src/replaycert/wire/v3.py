@@ -258,6 +258,8 @@ class TokenTerms(Stored, frozen=True):
     id: v1.Id
 
 
+Route = Literal["chat"]
+"""Either API of chat, which answers an abstention with the policy's fallback."""
 Summaries = tuple[TrialSummary, ...]
 
 
@@ -268,7 +270,7 @@ class Segment(v1.Progress, frozen=True, tag="segment"):
 
 
 Entry: Any = (
-    renumbered(v2.Start, terms=Terms, token=TokenTerms | None)
+    renumbered(v2.Start, terms=Terms, token=TokenTerms | None, route=Route | None)
     | renumbered(v1.Progress, trials=Summaries)
     | Segment
     | renumbered(v1.Decision, trajectory=v1.Digest | None, trials=Summaries)
