@@ -35,6 +35,8 @@ GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys", "push"]
 LAYOUTS = """
 kind version run_id step time terms attempt | | token route
 | | name id
+| | kind version step time lost_size lost_root
+| | kind version step time old new
 kind version run_id step time trajectory | | trials
 | | kind version run_id step time trajectory trials release
 kind version run_id step time trajectory verdict | | trials
@@ -121,12 +123,19 @@ def require(check, holds):
 
 def verify(folder, key):
     """By run id, in the log's order: its `decision`, `commit`, `text` and `segments`."""
-    size, root = open_checkpoint(read(folder / "checkpoint", "checkpoint"), key)
+    size, root, rotations = open_checkpoint(read(folder / "checkpoint", "checkpoint"), key)
     read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
-    runs = {}
-    for entry in map(decode, read_entries(folder, size, root)):
+    runs, steps = {}, Counter()
+    for index, entry in enumerate(map(decode, read_entries(folder, size, root))):
         require("version", entry["version"] in KEYS)
-        if "run_id" in entry:
+        if read_entries is tiled_entries:
+            keys = (entry["old"], entry["new"]) if entry["kind"] == "rotation" else None
+            require("rotation", rotations.get(index) == keys)
+        if "run_id" not in entry and "study_id" not in entry:
+            check_keys(entry, entry["version"])
+            require("order", entry["step"] == steps[entry["kind"]])
+            steps[entry["kind"]] += 1
+        elif "run_id" in entry:
             check_keys(entry, entry["version"])
             runs.setdefault(entry["run_id"], []).append(entry)
         elif entry["kind"] == "observation":
@@ -150,21 +159,41 @@ def sha256(*parts):
     return hashlib.sha256(b"".join(parts)).digest()
 
 
-def open_checkpoint(note, key):
-    name, key_id, public = key.strip().split("+", 2)
+def split_key(key):
+    name, key_id, public = key.split("+", 2)
     key_id, public = bytes.fromhex(key_id), base64.b64decode(public)
     require("signature", key_id == sha256(name.encode(), b"\n", public)[:4])
+    return name, key_id, Ed25519PublicKey.from_public_bytes(public[1:])
+
+
+def require_signed(check, key, signature, message):
+    try:
+        split_key(key)[2].verify(signature, message)
+    except InvalidSignature:
+        raise Refused(check) from None
+
+
+def open_checkpoint(note, key):
+    """Its size, its root, and the two keys of each rotation by position."""
     body, _, lines = note.partition(b"\n\n")
+    origin, size, root, *extensions = body.decode().split("\n")
+    stated = [line.split(" ")[1:] for line in extensions if line.startswith("rotation ")]
+    keys = [stated[0][1] if stated else key.strip(), *(new for _, _, new, _ in stated)]
+    require("signature", key.strip() in keys)
+    rotations = {}
+    for (position, old, new, signature), due in zip(stated, keys, strict=False):
+        require("rotation", old == due and keys.count(new) == 1)
+        require("rotation", max(rotations, default=-1) < int(position) < int(size))
+        message = f"rotation {position} {old} {new} {origin}".encode()
+        require_signed("rotation", old, base64.b64decode(signature), message)
+        rotations[int(position)] = old, new
+    name, key_id, _ = split_key(keys[-1])
     prefix = f"— {name} ".encode()
     named = [line.removeprefix(prefix) for line in lines.splitlines() if line.startswith(prefix)]
     signatures = [each[4:] for each in map(base64.b64decode, named) if each[:4] == key_id]
     require("signature", signatures)
-    try:
-        Ed25519PublicKey.from_public_bytes(public[1:]).verify(signatures[0], body + b"\n")
-    except InvalidSignature:
-        raise Refused("signature") from None
-    _origin, size, root = body.split(b"\n")
-    return int(size), base64.b64decode(root)
+    require_signed("signature", keys[-1], signatures[0], body + b"\n")
+    return int(size), base64.b64decode(root), rotations
 
 
 def root_of(hashes):

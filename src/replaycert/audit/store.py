@@ -116,10 +116,18 @@ class Store:
         self._db.execute("INSERT INTO indexed VALUES (0)")
 
     def append(
-        self, signer: Signer, entries: Sequence[Entry], blobs: Mapping[bytes, bytes]
+        self,
+        signer: Signer,
+        entries: Sequence[Entry],
+        blobs: Mapping[bytes, bytes],
+        successor: Signer | None = None,
     ) -> None:
+        """With a `successor`, the last entry is the rotation to it."""
         self._migrate()
-        origin, size, root = signer.verifier.open(self.checkpoint())
+        signed = signer.verifier.open(self.checkpoint())
+        if str(signed.signer(signer.verifier)) != str(signer.verifier):
+            raise EvidenceError("signature", f"the key {signer.verifier.name} is retired")
+        origin, size, root, handovers = signed
         tree = Frontier.of(self.node, size)
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
         if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
@@ -136,8 +144,11 @@ class Store:
             "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", blobs.items()
         )
         self.index.add(entries, tree.size)
-        note = signer.sign(Checkpoint(origin, tree.size, tree.root))
-        self._db.execute("UPDATE head SET checkpoint = ?", (note,))
+        if successor:
+            handovers += (signer.hand_over(origin, tree.size - 1, successor.verifier),)
+            signer = successor
+        note = signer.sign(Checkpoint(origin, tree.size, tree.root, handovers))
+        self._db.execute("UPDATE head SET key = ?, checkpoint = ?", (str(signer.verifier), note))
 
     def reindex(self) -> None:
         """Build the indexes again. No signed byte is touched."""
@@ -185,7 +196,9 @@ class Store:
 
     def require_all_signed(self, key: Verifier) -> None:
         """Other commands would believe a row that the checkpoint does not cover."""
-        if str(self.verifier()) != str(key):
+        with self.held_still():
+            recorded, signer = self.verifier(), key.open(self.checkpoint()).signer(key)
+        if str(recorded) != str(signer):
             raise EvidenceError("signature", "the store's record of its key is not this key")
         query = "SELECT CAST(checkpoint AS BLOB), (SELECT count(*) FROM entries),"
         for note, count, nodes in self._rows(f"{query} (SELECT count(*) FROM nodes) FROM head"):
@@ -199,7 +212,7 @@ class Store:
 
     def require_last_of_its_run(self, position: int, run_id: str, key: Verifier) -> None:
         """Proved from the signed tree, since an index could hide a later entry."""
-        _, size, root = key.open(self.checkpoint())
+        _, size, root, _ = key.open(self.checkpoint())
         tree = Frontier.of(self.node, position + 1)
         for data in self.entries(size, first=position + 1):
             tree.append(data)
@@ -244,7 +257,7 @@ class Store:
     def ids(self, prefix: str = "", limit: int = -1) -> list[str]:
         """The runs whose id begins with `prefix`, newest first."""
         where = "id >= ?1 AND id < ?1 || 'g'" if prefix else "?1 = ''"
-        where += " AND step = 0 AND id NOT IN studies"
+        where += " AND step = 0 AND length(id) = 32 AND id NOT IN studies"  # nor a `LogEntry`
         query = f"SELECT id FROM entries WHERE {where} ORDER BY position DESC LIMIT ?2"
         return [run_id for (run_id,) in self._rows(query, prefix, limit)]
 

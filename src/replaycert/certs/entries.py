@@ -1,7 +1,8 @@
 """The entries of the log.
 
 A run is a start, any progress and segments, a decision and at most one commit. A study is a seal,
-any observations and at most one conclusion; its runs name it in their starts.
+any observations and at most one conclusion; its runs name it in their starts. A `LogEntry` belongs
+to neither, and records what was done to the log itself.
 """
 
 from typing import Annotated, Literal
@@ -150,7 +151,42 @@ class Conclusion(StudyEntry, frozen=True, kw_only=True, tag="conclusion"):
     reasons: tuple[str, ...]
 
 
-Entry = Start | Progress | Segment | Decision | Commit | Seal | Observation | Conclusion
+class LogEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
+    """A store files it under its kind, so `entries_of(Restore.kind())` gives every restore."""
+
+    version: int = LATEST
+    step: Count
+    """How many of its kind the log holds before it."""
+    time: Time
+
+    @classmethod
+    def kind(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    @property
+    def id(self) -> str:
+        return self.kind()
+
+
+class Restore(LogEntry, frozen=True, kw_only=True, tag="restore"):
+    """The operator accepts that the log no longer extends a checkpoint that was signed."""
+
+    lost_size: int
+    lost_root: Digest
+
+
+class Rotation(LogEntry, frozen=True, kw_only=True, tag="rotation"):
+    """The verifier key `new` signs every checkpoint that covers this entry."""
+
+    old: str
+    new: str
+
+
+Entry = (
+    (Start | Progress | Segment | Decision | Commit)
+    | (Seal | Observation | Conclusion)
+    | (Restore | Rotation)
+)
 
 ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry, 3: v3.Entry})
 RELEASE = Codec[Release](Release, {1: v1.Release})

@@ -2,6 +2,7 @@
 
 import click
 
+from replaycert.audit.period import spell_time
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
 from replaycert.reading.wording import standard_of
@@ -16,6 +17,11 @@ def print_verification(found: Verification) -> None:
     facts = [("log", found.origin), ("runs", counts(found.runs))]
     if found.period:
         facts.append(("period", f"runs that started {found.period}, as its exporter says"))
+    if len(found.keys) > 1:
+        facts.append(("key", f"rotated {len(found.keys) - 1:,} time(s), and now {found.keys[-1]}"))
+    for restore in found.restores:
+        lost = f"a signed log of {restore.lost_size:,} entries was given up for an older copy"
+        facts.append(("RESTORED", f"at {spell_time(restore.time)}, {lost}"))
     if found.interrupted:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
     if found.partial:

@@ -76,7 +76,7 @@ class IndexedStore(Evidence):
         stored = self._store.entries_of(name)
         if any(position >= self.log.checkpoint.size for position, _ in stored):
             self.log = SignedLog(self._store, self.log.key)  # the log may have grown
-        _, size, root = self.log.checkpoint
+        _, size, root, _ = self.log.checkpoint
         for position, data in stored:
             try:
                 if not (isinstance(data, bytes) and 0 <= position < size):
@@ -99,6 +99,7 @@ class IndexedStore(Evidence):
 
 
 class _Heading(msgspec.Struct):
+    kind: str
     time: Time
     run_id: str | None = None
     study_id: str = ""
@@ -144,9 +145,9 @@ class ScannedLog(Evidence):
         heading = decode_part(data, _HEADING)
         if heading.run_id is not None:
             self._started.setdefault(heading.run_id, heading)
-        elif self.log.extent == "whole":
+        elif heading.study_id and self.log.extent == "whole":
             self._studies[heading.study_id] = None
-        self._entries[heading.run_id or heading.study_id].append((position, data))
+        self._entries[heading.run_id or heading.study_id or heading.kind].append((position, data))
 
     def _rows(self, filters: Filters) -> Iterator[RunRow]:
         """Only the runs that the time, the study and the token leave are read."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from replaycert.audit.blobs import Blobs
-from replaycert.certs.entries import Entry, Seal, Start
+from replaycert.certs.entries import Entry, LogEntry, Seal, Start
 from replaycert.certs.terms import PolicyTerms
 from replaycert.errors import EvidenceError
 from replaycert.rules.policy import Policy
@@ -37,7 +37,7 @@ class Policies:
     def see(self, entry: Entry) -> None:
         if isinstance(entry, Start) and entry.terms.policy:
             self._note(entry, entry.terms.policy)
-        if self._demanded:
+        if self._demanded and not isinstance(entry, LogEntry):
             self._require_demanded(entry)
 
     def finish(self) -> None:

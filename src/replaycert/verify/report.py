@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from replaycert.audit.period import Period
+from replaycert.certs.entries import Restore
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity
@@ -64,6 +65,10 @@ class Verification(Record, frozen=True, kw_only=True):
     policies: tuple[PolicyInForce, ...] = ()
     period: Period | None = None
     """The one that an export says it is of."""
+    restores: tuple[Restore, ...] = ()
+    """Each time that the operator accepted the loss of signed entries."""
+    keys: tuple[str, ...] = ()
+    """Every verifier key that the log has had, in order."""
     models: tuple[ModelIdentity, ...]
     replayed: dict[str, int]
     """Runs by the level that their replay reached."""

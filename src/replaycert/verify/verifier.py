@@ -34,6 +34,7 @@ from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.rules.policy import Policy
 from replaycert.verify.index import IndexCheck
+from replaycert.verify.log_entries import LogEntries
 from replaycert.verify.policies import Policies
 from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
 from replaycert.verify.report import InForce, Verification
@@ -82,7 +83,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
     """Raises `EvidenceError`, naming the check and the entry, if anything does not hold."""
     with open_log(folder, demands.key) as log:
         checkpoint = log.checkpoint
-        since = _earlier(log.key, demands.since)
+        since = _earlier(checkpoint, log.key, demands.since)
         if isinstance(log.files, Store):
             log.files.require_sound()
             log.files.require_all_signed(log.key)
@@ -96,6 +97,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             index_check = IndexCheck(log.files, blobs, checkpoint.size)
         policies = Policies(blobs, demands.policies)
         runs = Runs(blobs)
+        log_entries = LogEntries(checkpoint, is_whole=log.extent == "whole")
         studies = Studies(kinds, blobs, partial(_require_protocol, demands.protocols))
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
@@ -103,6 +105,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         for index, data in entries():
             try:
                 entry = read_entry(data)
+                log_entries.see(index, entry)
                 if isinstance(entry, RunEntry):
                     runs.see(entry, data)
                 if index_check:
@@ -162,6 +165,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         protocols=_in_force(protocols, studies.protocols),
         policies=policies.in_force,
         period=log.period,
+        restores=tuple(log_entries.restores),
+        keys=_keys_of(checkpoint, log.key),
         models=tuple(models),
         replayed=dict(Counter(map(str, levels.values()))),
         inconclusive=inconclusive,
@@ -169,15 +174,19 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
     )
 
 
-def _earlier(key: Verifier, note: bytes | None) -> Checkpoint | None:
+def _earlier(latest: Checkpoint, key: Verifier, note: bytes | None) -> Checkpoint | None:
     try:
-        return None if note is None else key.open(note)
+        return None if note is None else latest.open_earlier(note, key)
     except EvidenceError as error:
         if error.check == "checkpoint":
             raise BadInput(
                 f"--since needs what `log checkpoint` printed; this is {error.detail}"
             ) from error
         raise EvidenceError("since", f"in the earlier checkpoint, {error.detail}") from error
+
+
+def _keys_of(checkpoint: Checkpoint, key: Verifier) -> tuple[str, ...]:
+    return (str(checkpoint.first_key(key)), *(each.new for each in checkpoint.handovers))
 
 
 def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> None:

@@ -269,6 +269,22 @@ class Segment(v1.Progress, frozen=True, tag="segment"):
     release: v1.Digest
 
 
+class LogEntry(Stored, frozen=True, tag_field="kind"):
+    version: Literal[3]
+    step: v1.Count
+    time: v1.Time
+
+
+class Restore(LogEntry, frozen=True, tag="restore"):
+    lost_size: Annotated[int, Meta(ge=1)]
+    lost_root: v1.Digest
+
+
+class Rotation(LogEntry, frozen=True, tag="rotation"):
+    old: v1.Label
+    new: v1.Label
+
+
 Entry: Any = (
     renumbered(v2.Start, terms=Terms, token=TokenTerms | None, route=Route | None)
     | renumbered(v1.Progress, trials=Summaries)
@@ -278,4 +294,6 @@ Entry: Any = (
     | renumbered(v1.Seal, heading=Heading)
     | renumbered(v1.Observation)
     | renumbered(v1.Conclusion, status=Literal["pass", "fail", "invalid", "fitted", "measured"])
+    | Restore
+    | Rotation
 )
