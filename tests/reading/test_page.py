@@ -1,11 +1,21 @@
+import re
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from replaycert import Action, Cell, Rule
 from replaycert.reading import run_card
+from replaycert.reading.marked_reply import Step, passages_of
 from replaycert.reading.wording import Turn
+from replaycert.rules.calls import CallFormat, Calls
+from replaycert.rules.policy import Policy
+from replaycert.rules.thought import Thought
 from tests import records
+from tests.daemon.serving import chat_client, in_thread
 from tests.reading.logs import FALLBACK, at, edit, three_days
+from tests.rules.asking import ROOMY, ask
 
 
 class Parsed(HTMLParser):
@@ -14,6 +24,7 @@ class Parsed(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.pieces, self.bars, self._holder = set(), [], [], None
+        self.html = html
         self.feed(html)
         self.text = "".join(text for _, text in self.pieces)
 
@@ -46,15 +57,110 @@ def page(cli, tmp_path):
 def test_it_marks_steered_tokens_and_says_what_the_model_would_have_said(desk, page):
     found = page(*desk.flags("whole"), "--id", 7)
     step = desk.steered.steered[0]
-    assert desk.steered.text[step.start : step.end] in found.within("mark")
+    assert desk.steered.text[step.start : step.end] in found.within("changed")
     assert found.within("token")[:2] == [step.token, " grey"]
     for said in (
-        "1 of 1 run was steered",
+        "1 of 1 run that passes the filter was steered",
+        f"The largest push was {max(each.push for each in desk.steered.steered):.2f}",
+        f"dropped {step.dropped[0]}",
         "whole reply is certified",
         'never hold "grey"',
         "laxer than standard",
     ):
         assert said in found.text
+
+
+def test_it_begins_with_the_model_the_policy_and_how_far_it_verified(desk, page):
+    first = page(*desk.flags("whole"), "--limit", 1).text.partition("were steered")[0]
+    for said in (
+        f"Model{desk.steered.model.name[:30]}",
+        "Policydesk",
+        "the key that was given",
+        "of 4 runs checked against their evidence",
+        "Nothing was replayed",
+    ):
+        assert said in first
+    assert "the store's own key" in page("--store", desk.folder / "store").text
+
+
+def test_a_filtered_page_says_so_in_its_title_and_totals(desk, page):
+    found = page(*desk.flags("whole"), "--status", "committed")
+    assert found.within("title") == ["What was steered, filtered to runs that are committed"]
+    assert found.within("filter") == ["Filtered to runs that are committed"]
+    assert "2 of 2 runs that pass the filter were steered" in found.text
+    assert "the filter" not in page(*desk.flags("whole")).text
+
+
+def test_a_closed_run_shows_its_ids_and_a_bar_on_the_common_scale(desk, page):
+    found = page(*desk.flags("whole"))
+    runs = desk.steered, desk.chat, desk.uncommitted
+    assert {run.run_id[:8] for run in runs} <= set(found.within("code"))
+    assert set(found.within("id")) == {"7", "<b>turns"}
+    energies = sorted((run.action.energy for run in runs), reverse=True)
+    widths = [float(each) for each in re.findall(r'style="width: (.*?)%', found.html)[:3]]
+    assert widths == pytest.approx([100 * each / energies[0] for each in energies], abs=0.06)
+
+
+def test_a_token_that_already_led_is_only_firmer(runtime, page):
+    cell = ask(never=["grey"], max_tokens=4)
+    found_first = runtime.certify(cell, protocol=ROOMY).action
+    assert 3 not in found_first.steps
+    slight = 1e-3 * found_first.values[:1]
+    values = np.concatenate([found_first.values, slight])
+    action = Action(values, found_first.layers, [*found_first.steps, 3])
+    outcome = runtime.run(cell, protocol=ROOMY, action=action)
+    firmer = [each.token for each in outcome.steered if each.token == each.instead]
+    changed = [each.token for each in outcome.steered if each.token != each.instead]
+    found = page()
+    assert firmer
+    assert found.within("firmer") == ["firmer", *firmer, *firmer]
+    assert found.within("changed") == ["changed", *changed, *changed]
+    assert f"{len(changed)} changed, and {len(firmer)} made firmer" in found.text
+
+
+def test_it_shows_the_operators_text_just_where_chat_gave_it(model, store, page):
+    texts = {"system": "one owl", "append": "By an AI.", "fallback": "Ask a person."}
+    policy = Policy(name="p", rule=Rule(never=["~"]), **texts)
+    with in_thread(model, store, policy=policy, first=ROOMY) as http, chat_client(http) as client:
+
+        def said(**more):
+            asked = {"messages": [{"role": "user", "content": "the sky"}], "max_tokens": 4}
+            reply = client.chat.completions.create(model="any", **asked, extra_body=more)
+            return reply.choices[0].message.content
+
+        whole = said()
+        banned = next(filter(str.isalpha, whole.split()))
+        assert said(bad_words=[banned], max_push=0) == texts["fallback"]
+        assert said(bad_words=[banned, "person"], max_push=0) is None
+        too_long = {"type": "string"}
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": too_long}}
+        assert said(response_format=form, max_tokens=2) is None
+    found = page()
+    assert found.within("text fallback") == [texts["fallback"]]
+    assert found.within("text appended") == [texts["append"]]
+    assert found.within("given text")[-2:] == ["one owl", "the sky"]
+    for note in (
+        "policy's system prompt",
+        "own bans kept chat from",
+        "no fallback for that reason",
+        "and its limit was 0.",
+    ):
+        assert note in found.text
+
+
+def test_reasoning_and_calls_stand_apart_and_keep_their_marks():
+    calls = Calls(tools={"f": {}}, format=CallFormat(marker="<call>"))
+    subject = replace(
+        records.SUBJECT,
+        cell=Cell(prompt="a", rule=Rule(calls=calls)),
+        thought=Thought("<think>", "</think>", is_open=False),
+    )
+    parts = {"reasoning": "<think>hm</think>\n", "answer": "Wait.", "call": '<call>{"name": "f"'}
+    text = "".join(parts.values())
+    across = Step(3, "changed", ".<", "!", 1.0, [], text.index("."), text.index("call"))
+    passages = passages_of(text, subject, [across])
+    assert {kind: "".join(each.text for each in pieces) for kind, pieces in passages} == parts
+    assert [each.text for _, pieces in passages for each in pieces if each.step] == [".", "<"]
 
 
 def test_an_end_token_is_named_in_words(desk, page):
@@ -72,10 +178,11 @@ def test_users_text_stays_text(desk, page):
 @pytest.mark.parametrize("status", ["certified", "abstained"])
 def test_only_a_committed_run_has_a_reply(status, desk, page):
     found = page(*desk.flags("whole"), "--status", status)
-    assert found.within("reply") == found.within("token") == []
+    assert found.within("reply text") == found.within("token") == []
     assert "' grey'" not in found.text
-    assert f"the operator's text and not the model's: {FALLBACK}" in found.text
-    assert ("sends the policy's fallback" in found.text) == (status == "abstained")
+    assert found.within("operators text") == [FALLBACK]
+    assert found.within("text fallback") == []
+    assert ("Chat did not ask for it" in found.text) == (status == "abstained")
 
 
 def test_a_redacted_export_gives_the_page_without_the_text(desk, page):
@@ -92,10 +199,10 @@ def test_it_counts_over_time_and_says_what_it_leaves_out(ledger, page):
     found = page("--limit", 2)
     assert len(found.bars) == 26
     assert [bar for bar in found.bars if "0 runs" not in bar] == [
-        "2026-03-13 23:00: 1 run, 1 steered",
-        "2026-03-14 00:00: 1 run, 1 steered",
-        "2026-03-14 23:00: 1 run, 1 steered",
-        "2026-03-15 00:00: 2 runs, 1 steered",
+        "2026-03-13 23:00: 1 run, 1 certified and steered",
+        "2026-03-14 00:00: 1 run, 1 certified and steered",
+        "2026-03-14 23:00: 1 run, 1 certified and steered",
+        "2026-03-15 00:00: 2 runs, 1 certified and steered",
     ]
     assert "the newest 2 of 5 runs" in found.text
     assert [found.text.count(run_id) for run_id in ids] == [1, 1, 1, 2]

@@ -27,8 +27,9 @@ from replaycert.certs.entries import (
 from replaycert.certs.gates import Replay
 from replaycert.errors import NewerFormat
 from replaycert.reading.audited_run import AuditedRun
+from replaycert.reading.bounded_text import visible
 from replaycert.reading.evidence import open_evidence
-from replaycert.reading.run_card import card_of, visible
+from replaycert.reading.run_card import card_of
 from replaycert.verify.runs import Runs
 from replaycert.wire.v3 import MOST_UNDONE
 from tests import records
@@ -335,7 +336,7 @@ def test_a_spoilt_log_is_refused_by_name_or_shows_only_text_that_keeps_the_rule(
         verify_log(name, key=key)
         with open_evidence(Path(name), key) as evidence:
             run = AuditedRun(evidence, RUN_ID)
-            shown, pieces = run.to_dict(), card_of(run).reply
+            shown, [(_, pieces)] = run.to_dict(), card_of(run).reply
         text = shown["text"] or shown["partial_text"]
         assert "".join(piece.text for piece in pieces) == visible(text)
         assert "red dog" not in text

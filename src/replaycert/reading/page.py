@@ -7,18 +7,19 @@ from typing import NamedTuple
 from replaycert.audit.period import moment
 from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
-from replaycert.reading import run_card
 from replaycert.reading.assurance import assurance_of
 from replaycert.reading.audited_run import AuditedRun
+from replaycert.reading.bounded_text import LINE_CHARACTERS, TURN_CHARACTERS, clipped, visible
 from replaycert.reading.evidence import Evidence
 from replaycert.reading.filters import Filters
 from replaycert.reading.listing import Auditor, Unverified
-from replaycert.reading.run_card import LINE_CHARACTERS, TURN_CHARACTERS, card_of, clipped, visible
+from replaycert.reading.run_card import MOST_TURNS, card_of
 from replaycert.reading.selection import Group, Totals
 from replaycert.reading.studies import ListedStudy, recomputed
 from replaycert.reading.timeline import KINDS, timeline_of
 from replaycert.reading.wording import STATUSES, demands_of
 from replaycert.report.page import render
+from replaycert.rules.policy import Policy
 from replaycert.verify.study_kind import StudyKind
 
 TITLE = b"<title>What was steered"
@@ -45,7 +46,8 @@ class PolicyRow(NamedTuple):
     digest: str
     demands: list[str]
     """Empty if they are withheld."""
-    fallback: str
+    texts: list[tuple[str, str]]
+    """The operator's own, each after what it is for."""
     group: Group
 
 
@@ -94,7 +96,13 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
             studies=len(shown_studies),
             recomputed=len([study for study in shown_studies if study.recomputed]),
         ),
-        bounds=run_card,
+        shown=len(cards),
+        full_bar=max((card.energy or 0 for card in cards.values()), default=0),
+        has_given_key=evidence.has_given_key,
+        extent=evidence.log.extent,
+        most_turns=MOST_TURNS,
+        turn_characters=TURN_CHARACTERS,
+        clipped=clipped,
         visible=visible,
     )
     return Page(html, totals, len(cards), unverified)
@@ -148,6 +156,14 @@ def _policy_row(run: AuditedRun, group: Group) -> PolicyRow:
         name=run.row.policy,
         digest=(run.row.policy_digest or "")[:16],
         demands=[clipped(demand, LINE_CHARACTERS) for demand in demands],
-        fallback=clipped(policy.fallback or "", TURN_CHARACTERS) if policy else "",
+        texts=_texts_of(policy) if policy else [],
         group=group,
     )
+
+
+def _texts_of(policy: Policy) -> list[tuple[str, str]]:
+    texts = {"System prompt": policy.system, "Appended": policy.append, "Fallback": policy.fallback}
+    given = [(name, text) for name, text in texts.items() if text]
+    for topic in policy.topics:
+        given.append((f'Topic "{topic.name}"', policy.fallback_for(topic.name) or ""))
+    return [(visible(name), clipped(text, TURN_CHARACTERS)) for name, text in given]

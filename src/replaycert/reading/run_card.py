@@ -1,13 +1,20 @@
 """What the page says of one run. Every text in it is of a bounded length."""
 
-import re
+import math
 from typing import NamedTuple
 
 from replaycert.audit.period import moment
 from replaycert.certs.laxer import laxer_settings
-from replaycert.certs.reply import Token
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
+from replaycert.reading.bounded_text import (
+    GLIMPSE_CHARACTERS,
+    LINE_CHARACTERS,
+    TURN_CHARACTERS,
+    clipped,
+    visible,
+)
+from replaycert.reading.marked_reply import Passage, Step, passages_of, steps_of
 from replaycert.reading.wording import (
     STATUSES,
     Turn,
@@ -16,92 +23,102 @@ from replaycert.reading.wording import (
     turns_of,
     why_not_committed,
 )
+from replaycert.rules.policy import BLANK_LINE
 from replaycert.wire.v3 import ENERGY_TOKENS
 
 MOST_TURNS = 24
 MOST_STEPS = 50
-TURN_CHARACTERS = 2000
-REPLY_CHARACTERS = 10_000
-LINE_CHARACTERS = 400
-GLIMPSE_CHARACTERS = 160
-UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-"""Control characters, and those that reorder the text around them."""
 ENDINGS = {
     "stop": "It ended at a stop string.",
     "limit": "It was cut off at the limit of tokens.",
 }
-
-
-class Piece(NamedTuple):
-    """A stretch of the reply."""
-
-    text: str
-    is_steered: bool = False
-    instead: str | None = None
-
-
-class Swap(NamedTuple):
-    """A steered token, counted from 1. None stands for an end token."""
-
-    step: int
-    said: str | None
-    instead: str | None
+WITHOUT_FALLBACK = "length", "cancelled", "deadline", "memory"
+"""Chat answers the first with a `finish_reason` alone, and the others with an error."""
 
 
 class Card(NamedTuple):
     run_id: str
+    cell_id: str
     time: str
     status: str
     status_words: str
     energy: float | None
     share_of_limit: float
-    steps: int | None
+    steered: int | None
+    """How many steps were written to."""
+    changed: int
+    push: float | None
+    """The largest in what was released."""
     is_withheld: bool
     glimpse: str
     facts: dict[str, str]
     turns: list[Turn]
     demands: list[str]
-    reply: list[Piece]
+    reply: list[Passage]
     continuation: str
-    steered: list[Swap]
-    """The first of them."""
+    appended: str
+    fallback: str
+    """Only if chat answered with it."""
+    steps: list[Step]
+    """The first of those that were written to."""
     notes: list[str]
     """Which part is certified, or why nothing was released."""
 
 
 def card_of(audited: AuditedRun) -> Card:
-    row, cell, release = audited.row, audited.cell, audited.release
-    turns = turns_of(cell) if cell else []
+    row, subject, release = audited.row, audited.subject, audited.release
+    turns, steps, fallback = _turns(audited), steps_of(audited), _fallback(audited)
+    text = release.text if release else audited.partial_text
+    appended = None
+    if subject and release:
+        appended = subject.appended_to(subject.parts_of(release.text).answer)
     return Card(
         run_id=row.id,
+        cell_id=clipped(row.cell or "", LINE_CHARACTERS),
         time=f"{moment(row.time):%Y-%m-%d %H:%M:%S}",
         status=row.status,
         status_words=_status_words(audited),
         energy=row.energy,
         share_of_limit=(row.energy or 0) / _energy_limit(audited),
-        steps=row.steps,
+        steered=row.steps,
+        changed=len([step for step in steps if step.effect == "changed"]),
+        push=max((step.push for step in steps if step.push is not None), default=None),
         is_withheld=audited.is_withheld,
         glimpse=visible(turns[-1].text[:GLIMPSE_CHARACTERS]) if turns else "",
         facts=_facts(audited),
         turns=_bounded(turns),
         demands=[clipped(demand, LINE_CHARACTERS) for demand in _demands(audited)],
-        reply=_pieces(audited),
+        reply=passages_of(text, subject, steps) if subject and text is not None else [],
         continuation=clipped(release.continuation, TURN_CHARACTERS) if release else "",
-        steered=_swaps(audited)[:MOST_STEPS],
-        notes=_notes(audited),
+        appended=clipped((appended or "").strip(), TURN_CHARACTERS),
+        fallback=clipped(fallback or "", TURN_CHARACTERS),
+        steps=steps[:MOST_STEPS],
+        notes=_notes(audited, has_fallback=fallback is not None),
     )
 
 
-def visible(text: str) -> str:
-    return UNSEEN.sub(lambda found: repr(found[0])[1:-1], text)
+def _turns(audited: AuditedRun) -> list[Turn]:
+    """The policy's system prompt stands apart from the caller's text, which it was joined to."""
+    if audited.cell is None:
+        return []
+    turns = turns_of(audited.cell)
+    system = audited.policy.system if audited.policy else None
+    if system is None:
+        return turns
+    conversation = audited.cell.conversation
+    first = len(turns) - len(conversation.messages) if conversation else 0
+    own = turns[first].text.removeprefix(system).removeprefix(BLANK_LINE)
+    callers = [turns[first]._replace(text=own)] if own else []
+    return [*turns[:first], Turn("policy's system prompt", system), *callers, *turns[first + 1 :]]
 
 
-def clipped(text: str, most: int) -> str:
-    """The beginning and the end, since the end of a prompt is what the model answers."""
-    if len(text) <= most:
-        return visible(text)
-    gap = f" [… {len(text) - most:,} characters left out of this page …] "
-    return visible(text[: most // 2] + gap + text[-(most // 2) :])
+def _fallback(audited: AuditedRun) -> str | None:
+    run, cell = audited.run, audited.cell
+    if cell is None or cell.rule is None or run.start.route != "chat":
+        return None
+    if run.verdict is None or run.verdict.reason in WITHOUT_FALLBACK:
+        return None
+    return run.fallback if run.fallback and not cell.rule.banned_in(run.fallback) else None
 
 
 def _status_words(audited: AuditedRun) -> str:
@@ -125,7 +142,9 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
     laxer = "; ".join(laxer_settings(terms.protocol))
     facts = {
         "run": row.id,
-        "id": None if cell is None or cell.id is None else str(cell.id),
+        "id": row.cell,
+        "token": row.token,
+        "route": audited.run.start.route,
         "policy": terms.policy and f"{terms.policy.name} ({terms.policy.digest.hex()[:16]})",
         "study": row.study,
         "model": terms.model.name,
@@ -153,52 +172,11 @@ def _demands(audited: AuditedRun) -> list[str]:
     return demands_of(cell.rule) if cell.rule else [f'be "{cell.stripped_target}"']
 
 
-def _pieces(audited: AuditedRun) -> list[Piece]:
-    text = audited.release.text if audited.release else audited.partial_text
-    if text is None:
-        return []
-    if audited.steered is None:
-        return [Piece(clipped(text, REPLY_CHARACTERS), is_steered=bool(audited.row.energy))]
-    pieces, place = [], 0
-    for step in audited.steered:
-        if place <= step.start < step.end <= REPLY_CHARACTERS:
-            pieces.append(Piece(visible(text[place : step.start])))
-            instead = None if step.instead == step.token else visible(step.instead)
-            pieces.append(Piece(visible(text[step.start : step.end]), True, instead))
-            place = step.end
-    return [*pieces, Piece(clipped(text[place:], REPLY_CHARACTERS))]
-
-
-def _swaps(audited: AuditedRun) -> list[Swap]:
-    reply, rule = audited.reply, audited.terms.rule
-    if reply is None or rule is None:
-        return []
-
-    def spelt(token: Token) -> str | None:
-        return None if token.id in rule.ends else token.text
-
-    return [
-        Swap(each.step, spelt(reply.tokens[each.step]), spelt(other))
-        for each, other in zip(audited.steered or (), reply.instead, strict=True)
-    ]
-
-
-def _notes(audited: AuditedRun) -> list[str]:
+def _notes(audited: AuditedRun, has_fallback: bool) -> list[str]:
     if audited.row.status != "committed":
-        notes = [why_not_committed(audited.run.verdict, bool(audited.run.segments))]
-        if audited.run.segments:
-            notes.insert(0, "Only the beginning of the reply was released. That much is certified.")
-        if audited.policy and audited.run.fallback:
-            notes.append(
-                "After an abstention the chat route sends the policy's fallback. "
-                "That is the operator's text and not the model's, and nothing certifies it."
-            )
-        return notes
+        return _notes_without_a_commit(audited, has_fallback)
     if audited.is_withheld:
-        return [
-            "Its text is withheld.",
-            *([] if audited.row.energy else ["It needed no steering."]),
-        ]
+        return ["A reply was released."]
     if audited.terms.rule is None:
         return _notes_on_a_target(audited)
     notes = ["The whole reply is certified."]
@@ -210,6 +188,45 @@ def _notes(audited: AuditedRun) -> list[str]:
     return notes
 
 
+def _notes_without_a_commit(audited: AuditedRun, has_fallback: bool) -> list[str]:
+    run = audited.run
+    notes = [why_not_committed(run.verdict, bool(run.segments))]
+    if run.segments:
+        notes.insert(0, "Only the beginning of the reply was released. That much is certified.")
+        if run.start.route == "chat":
+            notes.append("Chat gives it only in a stream. The log does not say if this was one.")
+    if audited.is_withheld:
+        return notes
+    if run.verdict and run.verdict.reason == "push":
+        notes += _push_refused(audited)
+    if run.topic:
+        notes.append(f'The topic is "{clipped(run.topic.name, LINE_CHARACTERS)}".')
+    if run.fallback and not has_fallback:
+        notes.append(_why_no_fallback(audited))
+    return notes
+
+
+def _push_refused(audited: AuditedRun) -> list[str]:
+    facts = audited.run.trials[-1].reply if audited.run.trials else None
+    most = audited.terms.rule.max_push if audited.terms.rule else None
+    if facts is None or most is None or facts.push <= most:
+        return []
+    if facts.push == math.inf:
+        return ["No limit on the push would have let it go on there."]
+    return [f"It needed a push of {facts.push:.2f}, and its limit was {most:g}."]
+
+
+def _why_no_fallback(audited: AuditedRun) -> str:
+    start, verdict = audited.run.start, audited.run.verdict
+    if start.version < 3:
+        return "The log does not say whether chat asked for it, and so answered with the fallback."
+    if start.route != "chat":
+        return "Chat did not ask for it, so no fallback took the place of a reply."
+    if verdict and verdict.reason in WITHOUT_FALLBACK:
+        return "Chat gives no fallback for that reason."
+    return "The request's own bans kept chat from answering with the fallback."
+
+
 def _notes_on_a_target(audited: AuditedRun) -> list[str]:
     caveat = Utility.kind_of(audited.terms.protocol).caveat
     notes = [f"The answer is certified: {caveat}." if caveat else "The answer is certified."]
@@ -217,8 +234,10 @@ def _notes_on_a_target(audited: AuditedRun) -> list[str]:
         notes.append("The text after it, in grey, is not.")
     scores = audited.run.trials[-1].fp32.unsteered
     if not audited.row.energy:
-        notes.append("It needed no steering.")
-    elif audited.cell and len(scores) > 1:
+        notes.append("It was not steered.")
+        return notes
+    notes.append("It was steered as a whole, to the answer that the caller chose.")
+    if audited.cell and len(scores) > 1:
         likeliest = clipped(audited.cell.answers[scores.index(max(scores))], LINE_CHARACTERS)
         notes.append(f'Of the listed answers, the unsteered model found "{likeliest}" likeliest.')
     return notes

@@ -20,8 +20,8 @@ WIDTHS = {
     30 * DAY: "30 days",
 }
 KINDS = {
-    "unsteered": "needed no steering",
-    "steered": "steered",
+    "unsteered": "certified, not steered",
+    "steered": "certified, steered",
     "refused": "abstained or rejected",
     "failed": "failed closed",
     "open": "still open",

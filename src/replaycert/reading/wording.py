@@ -26,7 +26,7 @@ STATUSES = {
 }
 NOT_COMMITTED = {
     "certified": "A reply was certified and has not been committed, so it is not shown",
-    "abstained": "The run abstained, and released nothing",
+    "abstained": "The run abstained, and released none of the model's text",
     "rejected": "The action that the caller supplied was rejected, and nothing was released",
     "failed_closed": "The run failed closed, and released nothing",
 }
@@ -35,6 +35,13 @@ AFTER_SEGMENTS = {
     "abstained": "The run then abstained",
     "rejected": "The action that the caller supplied was then rejected",
     "failed_closed": "The run then failed closed",
+}
+PRESETS = {
+    "email": "an e-mail address",
+    "phone": "a phone number",
+    "card": "a card number",
+    "iban": "an IBAN",
+    "url": "a URL",
 }
 REASONS = {
     **SENTENCES,
@@ -85,7 +92,8 @@ def demands_of(rule: Rule) -> list[str]:
     if rule.never_words:
         demands.append(f"never use as a word {_bans(rule.never_words)}, in any letter case")
     if rule.never_patterns:
-        demands.append(f"never hold a match of {_quoted(rule.never_patterns)}")
+        named = [PRESETS.get(each) or f"a match of {_json(each)}" for each in rule.never_patterns]
+        demands.append(f"never hold {' or '.join(named)}")
     if rule.allow:
         demands.append(f"keep its bans everywhere but inside {_quoted(rule.allow)}")
     if rule.stop:
