@@ -74,7 +74,7 @@ def card_of(audited: AuditedRun) -> Card:
         appended = subject.appended_to(subject.parts_of(release.text).answer)
     return Card(
         run_id=row.id,
-        cell_id=clipped(row.cell or "", LINE_CHARACTERS),
+        cell_id=clipped(_cell_id(audited), LINE_CHARACTERS),
         time=f"{moment(row.time):%Y-%m-%d %H:%M:%S}",
         status=row.status,
         status_words=_status_words(audited),
@@ -95,6 +95,11 @@ def card_of(audited: AuditedRun) -> Card:
         steps=steps[:MOST_STEPS],
         notes=_notes(audited, has_fallback=fallback is not None),
     )
+
+
+def _cell_id(audited: AuditedRun) -> str:
+    cell = audited.cell
+    return "" if cell is None or cell.id is None else str(cell.id)
 
 
 def _turns(audited: AuditedRun) -> list[Turn]:
@@ -142,7 +147,7 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
     laxer = "; ".join(laxer_settings(terms.protocol))
     facts = {
         "run": row.id,
-        "id": row.cell,
+        "id": _cell_id(audited),
         "token": row.token,
         "route": audited.run.start.route,
         "policy": terms.policy and f"{terms.policy.name} ({terms.policy.digest.hex()[:16]})",
