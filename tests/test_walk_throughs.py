@@ -45,10 +45,10 @@ def follow(page, folder):
 
 
 def test_an_engineer_gets_a_reply_that_keeps_the_policy(tmp_path):
-    reply, receipt = follow("for-engineers.md", tmp_path).split("{'status'")
+    reply, provenance = follow("for-engineers.md", tmp_path).split("{'status'")
     assert "paris" not in reply.lower()
-    assert receipt.startswith(": 'committed', 'source': 'model'")
-    assert "«" in receipt
+    assert provenance.startswith(": 'committed', 'source': 'model'")
+    assert "«" in provenance
 
 
 def test_a_researcher_gets_a_curve_and_a_vector_that_passes(tmp_path):

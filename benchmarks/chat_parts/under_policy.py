@@ -65,10 +65,10 @@ def ask(client, model, request, streams):
     if streams:
         chunks = list(reply)
         text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-        receipt = chunks[-1].replaycert
+        provenance = chunks[-1].replaycert
     else:
-        text, receipt = reply.choices[0].message.content or "", reply.replaycert
-    return receipt | {"text": text, "seconds": time.perf_counter() - began}
+        text, provenance = reply.choices[0].message.content or "", reply.replaycert
+    return provenance | {"text": text, "seconds": time.perf_counter() - began}
 
 
 def row_of(number, kind, request, held, free, model):

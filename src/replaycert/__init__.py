@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from replaycert.protocols.offset.api import study_offset as study_offset
     from replaycert.protocols.p3c.api import P3C as P3C
     from replaycert.protocols.verification import verify_log as verify_log
+    from replaycert.protocols.verification import verify_receipt as verify_receipt
     from replaycert.rules.rule import Rule as Rule
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
@@ -88,6 +89,7 @@ _HOMES = {
     "study_flip": "protocols.flip.api",
     "study_offset": "protocols.offset.api",
     "verify_log": "protocols.verification",
+    "verify_receipt": "protocols.verification",
 }
 __all__ = list(_HOMES)
 

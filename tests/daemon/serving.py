@@ -11,6 +11,7 @@ import httpx2
 import openai
 
 from replaycert import load_protocol
+from replaycert.certs.sent import Sent
 from replaycert.daemon.access import Access
 from replaycert.daemon.listener import listen
 from replaycert.daemon.server import Daemon
@@ -18,6 +19,8 @@ from replaycert.daemon.settings import Settings
 from replaycert.runtime.service import Service
 
 TOKEN = "a-token-for-tests"
+SENT = Sent(bytes(32), "outcome")
+"""For a request that is given to the intake, and so has no body."""
 ENDLESS = """
 extends = "default"
 [[tiers]]

@@ -13,7 +13,7 @@ from replaycert.daemon.queued_request import Deadline
 from replaycert.engine.throughput import Throughput
 from replaycert.runtime.job import Job
 from replaycert.runtime.service import Service
-from tests.daemon.serving import in_thread
+from tests.daemon.serving import SENT, in_thread
 
 RATE = 500
 REPLY = Demand(prompt=100, reply=600)
@@ -85,9 +85,9 @@ def test_runs_of_one_request_are_all_admitted_or_none(model, store):
     with in_thread(model, store, queue=3) as http:
         http.post("/v1/run", json=ENDLESS, headers={"Prefer": "respond-async"})
         with pytest.raises(Full):
-            http.intake.certify_together([ask] * 3, time.monotonic(), http.operator)
+            http.intake.certify_together([ask] * 3, time.monotonic(), http.operator, SENT)
         assert len(http.intake.store.ids()) == 1
-        for work in http.intake.certify_together([ask] * 2, time.monotonic(), http.operator):
+        for work in http.intake.certify_together([ask] * 2, time.monotonic(), http.operator, SENT):
             assert work.result.result(60).status == "committed"
 
 

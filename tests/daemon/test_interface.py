@@ -22,6 +22,7 @@ ROUTES = {
     "post /v1/runs/{run_id}/cancel": set(),
     "get /v1/runs/{run_id}/action": set(),
     "get /v1/runs/{run_id}/proof": set(),
+    "get /v1/runs/{run_id}/receipt": set(),
     "get /v1/checkpoint": set(),
     "get /v1/consistency": {"old", "new"},
     "get /healthz": set(),

@@ -12,7 +12,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.waiting import PendingOutcome
-from tests.daemon.serving import in_thread
+from tests.daemon.serving import SENT, in_thread
 
 LONG = {"prompt": "the sky", "rule": Rule(never=("~",), max_tokens=60)}
 
@@ -25,7 +25,7 @@ def http(model, tmp_path_factory):
 
 def pending(http, key=None, **fields):
     submit = partial(
-        http.intake.certify, CertifyAndCommit(**fields), key, time.monotonic(), http.operator
+        http.intake.certify, CertifyAndCommit(**fields), key, time.monotonic(), http.operator, SENT
     )
     return PendingOutcome(http.intake, submit)
 

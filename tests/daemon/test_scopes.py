@@ -38,6 +38,7 @@ ANSWERS = {
     "POST /v1/runs/{run_id}/cancel": (401, 403, 200, 404, 403, 200),
     "GET /v1/runs/{run_id}/action": (401, 403, 200, 404, 200, 200),
     "GET /v1/runs/{run_id}/proof": (401, 403, 200, 404, 200, 200),
+    "GET /v1/runs/{run_id}/receipt": (401, 404, 200, 404, 200, 200),
     "GET /v1/checkpoint": (401, 403, 200, 200, 200, 200),
     "GET /v1/consistency": (401, 403, 200, 200, 200, 200),
 }
@@ -73,7 +74,9 @@ def test_every_route_answers_every_scope_as_listed(http, model, route):
         "/v1/responses": {"input": "the sky is", "max_output_tokens": 4},
         "/v1/commit": {"run_id": http.run_id},
     }.get(path, CELL)
-    url = path.replace(":path", "").format(run_id=http.run_id, name=model, rest="a")
+    is_spent = path.endswith("receipt")
+    run_id = post(http, "run", "/v1/run", CELL).json()["run_id"] if is_spent else http.run_id
+    url = path.replace(":path", "").format(run_id=run_id, name=model, rest="a")
     sizes = {"old": 1, "new": 1} if path == "/v1/consistency" else None
 
     def answers(method):

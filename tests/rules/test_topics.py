@@ -24,6 +24,7 @@ from replaycert.runtime.job import Job
 from replaycert.runtime.runtime import Runtime
 from replaycert.runtime.service import Service
 from replaycert.runtime.topic_fitting import alarms_allowed, examples_needed, fit_topic
+from replaycert.verify.receipt import check_receipt
 from tests.daemon.named_tokens import CHAT, bearer, with_tokens
 from tests.daemon.serving import chat_client, in_thread
 from tests.rules.asking import ROOMY
@@ -375,3 +376,13 @@ def test_a_draft_with_topics_is_tried_on_a_store_and_on_prompts(folder, runtime,
     assert (first["outcome"], first["reason"], first["text"]) == ("withheld", "topic", None)
     assert first["unsteered"]
     assert plain["reason"] != "topic"
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/run"])
+def test_a_receipt_marks_a_topics_fallback_and_does_not_name_the_topic(http, path):
+    body = {"messages": [{"role": "user", "content": PETS}]}
+    answer = http.post(path, json=body).json()
+    data = http.get(f"/v1/runs/{answer.get('id') or answer['run_id']}/receipt").content
+    found = check_receipt(data, http.intake.store.verifier(), json.dumps(body))
+    assert (found.reason, found.reply.content, found.reply.fallback) == ("topic", "", "Ask a vet.")
+    assert b"pets" not in data

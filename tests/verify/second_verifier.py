@@ -5,6 +5,7 @@ It passes over studies, policies, port layers, the types of values, and trials w
 fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
 not linear in time. It reads a reply's numbers as floats, and cannot tell whether steering cut a
 value short or a reply outgrew its schema, so it takes an abstention for those as it is logged.
+It passes over the statement that a run's receipt makes.
 It reads a schema strictly by its own draft, and sets no limit on the work of judging by it.
 """
 
@@ -39,8 +40,8 @@ kind version run_id step time terms attempt | | token route
 | | kind version step time old new
 kind version run_id step time trajectory | | trials
 | | kind version run_id step time trajectory trials release
-kind version run_id step time trajectory verdict | | trials
-kind version run_id step time trajectory verdict release
+kind version run_id step time trajectory verdict | | trials statement
+kind version run_id step time trajectory verdict release | | statement
 model environment protocol subject utility | version rule policy
 name revision weights tokenizer depth hidden
 torch transformers device cpu threads attention matmul | one_pass
@@ -52,7 +53,8 @@ finder budget sees
 target lengths
 study item number
 status reason tier action
-salt cell date prompt_ids candidate_ids | version joiner policy | begun_json thought
+salt cell date prompt_ids candidate_ids | version joiner policy | begun_json thought sent
+| | body delivery
 | | opening closing is_open
 prompt messages target candidates chat joiner id | tools chat_template_kwargs rule | sampling
 | | temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty \

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from replaycert.certs.entries import (
     Verdict,
 )
 from replaycert.certs.events import Trial
+from replaycert.certs.statement import Released, stated_digest
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, StoreError
 from replaycert.wire.codec import LATEST
@@ -156,6 +157,7 @@ class Ledger:
         run.require_newest_format()
         self._require_no_hidden_entry(run_id)
         release: Release | None = None
+        statement: bytes | None = None
         trials: list[Trial] = []
         try:
             certified, subject = run.certified(), run.subject
@@ -166,6 +168,10 @@ class Ledger:
                 raise EvidenceError("final_replay", "a commit needs a final replay, and has none")
             verdict, release = derive_commit(certified, subject, final)
             trials = [final.trial]
+            with suppress(EvidenceError):  # damage to a segment's release leaves it no receipt
+                segments = "" if release else run.partial_text or ""
+                released = Released.at_commit(verdict, segments, release, certified.reply)
+                statement = stated_digest(run.terms, subject, released)
         batch = Batch()
         entry = Commit(
             run_id=run.id,
@@ -174,6 +180,7 @@ class Ledger:
             trajectory=batch.keep_trajectory(trials),
             verdict=verdict,
             release=batch.keep_release(release) if release else None,
+            statement=statement,
         )
         batch.entries.append(entry)
         self._writer.append(batch)
@@ -187,7 +194,7 @@ class Ledger:
                 if self.store.is_open(run_id):
                     run = StoredRun.of(self.store, run_id)
                     self._require_no_hidden_entry(run_id)
-                    interrupt(self._writer, run.id, len(run.entries))
+                    interrupt(self._writer, run)
                 else:  # the entries say so, and they are what is signed
                     self.store.index.set_owner(run_id, None)
         for owner in ended:

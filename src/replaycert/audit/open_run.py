@@ -1,6 +1,7 @@
 """A run between its start and its decision. Its verdict and its text are derived here."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import asdict
 
@@ -8,9 +9,11 @@ from replaycert.audit.batch import Batch
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.period import now
 from replaycert.audit.run_audit import RunAudit
+from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.writer import Writer
 from replaycert.certs.entries import INTERRUPTED, Decision, Progress, Release, Segment, Start
 from replaycert.certs.events import Logged, Trial
+from replaycert.certs.statement import Released, stated_digest
 from replaycert.certs.terms import Subject
 from replaycert.errors import EvidenceError
 
@@ -70,7 +73,7 @@ class OpenRun:
         """Close the run as a crash would have left it, unless it has been decided."""
         with self._writer.transaction():
             if self._store.is_open(self.id):
-                interrupt(self._writer, self.id, self._store.steps(self.id))
+                interrupt(self._writer, StoredRun.of(self._store, self.id))
 
     def _progress(self) -> None:
         if not self._store.is_open(self.id):
@@ -94,13 +97,16 @@ class OpenRun:
             return
         self._catch_up()
         batch, (step, unwritten, _) = Batch(), self._next_step()
+        verdict, (_, characters) = self._audit.conclude(reason), self._before_step[step]
+        released = Released(verdict, self._audit.text_so_far[:characters], self._audit.topic)
         decision = Decision(
             run_id=self.id,
             step=step,
             time=now(),
             trajectory=batch.keep_trajectory([logged.event for logged in unwritten]),
-            verdict=self._audit.conclude(reason),
+            verdict=verdict,
             trials=batch.keep_trials(unwritten, self._terms, self._subject),
+            statement=stated_digest(self._terms, self._subject, released),
         )
         _close(self._writer, decision, batch)
 
@@ -125,9 +131,21 @@ class OpenRun:
         return step, self._events[written : self._audited], text[released:]
 
 
-def interrupt(writer: Writer, run_id: str, step: int) -> None:
+def interrupt(writer: Writer, run: StoredRun) -> None:
     """Within a transaction. This also closes a run that an earlier release left open."""
-    decision = Decision(run_id=run_id, step=step, time=now(), trajectory=None, verdict=INTERRUPTED)
+    statement = None
+    if run.start.version >= 3:
+        with suppress(EvidenceError):  # a run with damaged evidence must still be closed
+            released = Released(INTERRUPTED, run.partial_text or "")
+            statement = stated_digest(run.terms, run.subject, released)
+    decision = Decision(
+        run_id=run.id,
+        step=len(run.entries),
+        time=now(),
+        trajectory=None,
+        verdict=INTERRUPTED,
+        statement=statement,
+    )
     _close(writer, decision, Batch())
 
 

@@ -88,6 +88,8 @@ class RunAudit:
         self._segments = Segments(terms)
         self._unscreened = subject.topics if subject else ()
         """The policy's topics, until their scores have been seen."""
+        self.topic: str | None = None
+        """The name of the one that it abstained for."""
         self._admissions = 0
         self._spent: Counter[object] = Counter()
 
@@ -136,7 +138,9 @@ class RunAudit:
         check_state(self._original, event.after)
         require("topics", event.stamp.tier == 0)
         require("topics", len(event.fp32) == len(event.bf16) == len(topics))
-        if first_flagged(topics, event.fp32, event.bf16):
+        flagged = first_flagged(topics, event.fp32, event.bf16)
+        if flagged:
+            self.topic = flagged.name
             self._end("abstained", "topic")
 
     def _open(self, event: TierOpened) -> None:

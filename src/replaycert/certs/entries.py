@@ -35,6 +35,8 @@ class Verdict(Record, frozen=True):
 
 
 INTERRUPTED = Verdict("failed_closed", "interrupted")
+TRANSIENT = "cancelled", "deadline", "memory"
+"""The reasons to abstain that are not in the request, so that another try could succeed."""
 
 
 class Attempt(Record, frozen=True):
@@ -93,6 +95,8 @@ class Decision(RunEntry, frozen=True, kw_only=True, tag="decision"):
     """None if nothing happened after the last entry."""
     verdict: Verdict
     trials: tuple[TrialSummary, ...] = ()
+    statement: Digest | None = None
+    """Of what its receipt states, from format version 3. None if it is left to the commit."""
 
 
 class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
@@ -101,6 +105,7 @@ class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
     trajectory: Digest
     verdict: Verdict
     release: Digest | None
+    statement: Digest | None = None
 
 
 class Release(Record, frozen=True):

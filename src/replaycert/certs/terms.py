@@ -12,6 +12,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey, RuleTerms
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Reply, Writes
+from replaycert.certs.sent import Sent
 from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
@@ -113,6 +114,8 @@ class Subject(Record, frozen=True):
     """The end of the caller's begun message. The schema holds for it, the joiner and the reply."""
     thought: Thought | None = None
     """If the model may think before it answers."""
+    sent: Sent | None = None
+    """If a daemon was asked for the run."""
 
     @property
     def blob(self) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from replaycert.cli.receipt import verify_file
 from replaycert.terminal import options
 from replaycert.terminal.output import NEGATIVE, SUCCESS, print_json
 from replaycert.terminal.records import with_records
@@ -23,10 +24,12 @@ class VerifyOptions:
     model: str | None
     revision: str | None
     device: str
+    request: Path | None
+    checkpoint: Path | None
 
 
 @click.command()
-@click.argument("folder", metavar="STORE_OR_EXPORT", type=options.FOLDER)
+@click.argument("folder", metavar="STORE_OR_EXPORT_OR_RECEIPT", type=click.Path(path_type=Path))
 @click.option("--key", help="The verifier key that `log key` printed, or a file that holds it.")
 @click.option("--since", type=options.FILE, help="An earlier checkpoint that the log must extend.")
 @click.option("--allow-redacted", is_flag=True, help="Accept an export that withholds its text.")
@@ -48,21 +51,32 @@ class VerifyOptions:
     "--replay", is_flag=True, help="Also run the stored actions, and studies' steps, on the model."
 )
 @click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
+@click.option("--request", type=options.FILE, help="The JSON request that a receipt must answer.")
+@click.option(
+    "--checkpoint", type=options.FILE, help="A later checkpoint, if --key is newer than a receipt."
+)
 @options.logged_model
 @options.device
 @options.output
 @with_records
 def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
-    """Check a store or an export. Without --replay this needs no model, torch or network.
+    """Check a store, an export or a receipt. Only --replay needs a model, torch or a network.
 
     \b
     Example:
       replaycert verify evidence/ --key "$(replaycert log key)" --since last-week.checkpoint
+      replaycert verify receipt.json --key log.key --request request.json
     """
     from replaycert.protocols.verification import require_full_install, verify_log
     from replaycert.terminal.progress import status
 
     key = options.text_or_file(asked.key)
+    if folder.exists() and not folder.is_dir():
+        return verify_file(folder, key, asked.request, asked.checkpoint, as_json)
+    if asked.request or asked.checkpoint:
+        raise click.UsageError(
+            f"--request and --checkpoint go with a receipt, and {folder} is none"
+        )
     since = options.read_text(asked.since) if asked.since else None
     if asked.model and not asked.replay:
         raise click.UsageError("--model goes with --replay")

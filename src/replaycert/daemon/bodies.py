@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from replaycert.certs.outcome import Outcome
+from replaycert.certs.sent import body_digest
 from replaycert.daemon.settings import BODY_SECONDS, MAX_BODY_BYTES, SMALL_BODY_BYTES
 from replaycert.errors import BadInput
 
@@ -40,6 +41,16 @@ class BodyBudget:
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
+    return await run_in_threadpool(_parse, await _receive(request), kind)
+
+
+async def read_with_digest(request: Request, kind: type[T]) -> tuple[T, bytes]:
+    """For a body that begins a run, whose receipt names it."""
+    data = await _receive(request)
+    return await run_in_threadpool(lambda: (_parse(data, kind), body_digest(data)))
+
+
+async def _receive(request: Request) -> bytearray:
     _require_uncompressed(request)
     data = bytearray()
     too_large = HTTPException(413, f"a body may hold {MAX_BODY_BYTES:,} bytes at most")
@@ -56,7 +67,7 @@ async def read_body(request: Request, kind: type[T]) -> T:
                         raise too_large
     except (TimeoutError, ClientDisconnect) as error:
         raise HTTPException(408, f"a body must arrive within {BODY_SECONDS} seconds") from error
-    return await run_in_threadpool(_parse, data, kind)
+    return data
 
 
 def _require_uncompressed(request: Request) -> None:

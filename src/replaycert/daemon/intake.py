@@ -13,14 +13,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import INTERRUPTED, Start, Verdict, read_entry
+from replaycert.certs.entries import INTERRUPTED, TRANSIENT, Start, Verdict, read_entry
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.sampling import Sampling
+from replaycert.certs.sent import Sent
 from replaycert.certs.terms import Subject
 from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.callers import Caller
@@ -73,7 +75,7 @@ def may_be_tried_again(verdict: Verdict | Outcome) -> bool:
     """Whether it ended for a cause that is not in the request. Such a run committed nothing."""
     if verdict.status == "failed_closed":
         return True
-    return verdict.status == "abstained" and verdict.reason in ("cancelled", "deadline", "memory")
+    return verdict.status == "abstained" and verdict.reason in TRANSIENT
 
 
 class Intake:
@@ -99,21 +101,21 @@ class Intake:
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
     def certify(
-        self, asked: Certify, key: str | None, arrived: float, caller: Caller, is_chat: bool = False
+        self, asked: Certify, key: str | None, arrived: float, caller: Caller, sent: Sent
     ) -> Work:
         """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
-        return self.certify_together([(asked, key)], arrived, caller, is_chat)[0]
+        return self.certify_together([(asked, key)], arrived, caller, sent)[0]
 
     def certify_together(
         self,
         asks: Sequence[tuple[Certify, str | None]],
         arrived: float,
         caller: Caller,
-        is_chat: bool = False,
+        sent: Sent,
     ) -> list[Work]:
         """Each has its own key, if any. Those that need a new run are all admitted, or none is."""
         prepared = [
-            self._prepare(asked, key, arrived, caller, is_chat, len(asks)) for asked, key in asks
+            self._prepare(asked, key, arrived, caller, sent, len(asks)) for asked, key in asks
         ]
         with self._lock:
             works: list[Work] = []
@@ -142,7 +144,7 @@ class Intake:
         key: str | None,
         arrived: float,
         caller: Caller,
-        is_chat: bool,
+        sent: Sent,
         count: int,
     ) -> Work | _Prepared:
         deadline = self._deadline_from(arrived, asked.deadline)
@@ -152,11 +154,13 @@ class Intake:
             if self._derive(caller, "commit", key) in self._commit_keys:
                 raise KeyConflict(KEY_REUSED)
             body = [Raw(asked.stored()), count] if count > 1 else [Raw(asked.stored())]
-            salt = self._derive(caller, "chat salt" if is_chat else "salt", key, *body)
+            salt = self._derive(caller, "chat salt" if sent.is_chat else "salt", key, *body)
         earlier = self._earlier(key, salt, more, caller)
         if not isinstance(earlier, str):
             return self._repeat(earlier, more, deadline)
-        return _Prepared(self._request(asked, salt, more, caller, is_chat), key, more, deadline)
+        request = self._request(asked, salt, more, caller, sent.is_chat)
+        subject = replace(request.subject, sent=sent)
+        return _Prepared(request._replace(subject=subject), key, more, deadline)
 
     def check_chat(self, asked: CertifyAndCommit, caller: Caller) -> None:
         """Raise what is wrong with a request, and begin nothing."""

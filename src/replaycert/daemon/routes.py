@@ -18,11 +18,13 @@ from starlette.requests import ClientDisconnect
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
+from replaycert.audit.receipt import Receipt, make_receipt
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Commit as CommitEntry
 from replaycert.certs.entries import Entry, Segment, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Outcome
+from replaycert.certs.sent import Sent
 from replaycert.client.messages import (
     Certify,
     CertifyAndCommit,
@@ -34,7 +36,7 @@ from replaycert.client.messages import (
     Running,
 )
 from replaycert.daemon import schema
-from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.bodies import Key, as_json, read_body, read_with_digest
 from replaycert.daemon.callers import Caller, Calling
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.routes import chat_router
@@ -105,8 +107,10 @@ def _work(intake: Intake) -> APIRouter:
         request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Search for an action, or check one. No text is released."""
-        asked = await read_body(request, Certify)
-        submit = partial(intake.certify, asked, key, time.monotonic(), caller)
+        asked, digest = await read_with_digest(request, Certify)
+        submit = partial(
+            intake.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
+        )
         return await answer(request, submit, prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
@@ -114,8 +118,10 @@ def _work(intake: Intake) -> APIRouter:
         request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Certify, and commit if that gives a certificate."""
-        asked = await read_body(request, CertifyAndCommit)
-        submit = partial(intake.certify, asked, key, time.monotonic(), caller)
+        asked, digest = await read_with_digest(request, CertifyAndCommit)
+        submit = partial(
+            intake.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
+        )
         return await answer(request, submit, prefer)
 
     @router.post("/commit", responses=POSTED | fails(404, 409), openapi_extra=takes(Commit))
@@ -168,6 +174,12 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
         if found.action is None or found.status == "rejected":
             raise NoSuchRun(f"the run is {found.status}, so it has no witness")
         return Response(encode_action(found.action, found.model), media_type=BINARY)
+
+    @router.get("/receipt", responses=gives(Receipt) | fails(409))
+    def receipt(run_id: str, caller: Calling) -> Response:
+        """Signed proof of the reply, with no prompt or rule in it. Save its bytes as they are."""
+        made = make_receipt(intake.store, ended(run_id, caller))
+        return Response(made.to_bytes(), media_type="application/json")
 
     @router.get("/proof", responses=gives(Proof))
     async def proof(request: Request, run_id: str, caller: Calling, step: Step = 0) -> Response:

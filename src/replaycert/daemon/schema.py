@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from replaycert.audit.receipt import Receipt
 from replaycert.certs.outcome import Outcome
 from replaycert.client import messages
 from replaycert.daemon.chat.completion import Completion, ServedModels
@@ -60,7 +61,7 @@ Document = dict[str, Any]
 
 def components() -> Document:
     _, schemas = msgspec.json.schema_components(
-        [Outcome, RunList, *BODIES, *CHAT_BODIES],
+        [Outcome, Receipt, RunList, *BODIES, *CHAT_BODIES],
         ref_template=REFERENCE,
         schema_hook=lambda _: ACTION,
     )

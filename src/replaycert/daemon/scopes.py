@@ -9,6 +9,7 @@ OPEN_PATHS = "/healthz", "/readyz"
 """These need no token."""
 
 _MODELS = {"GET /v1/models", "GET /v1/models/{name:path}"}
+_RECEIPTS = {"GET /v1/runs/{run_id}/receipt"}
 _CHAT = {
     "POST /v1/chat/completions",
     "POST /v1/responses",
@@ -26,9 +27,9 @@ _EVIDENCE = {
     "GET /openapi.json",
 }
 ROUTES: dict[Scope, set[str]] = {
-    "chat": _MODELS | _CHAT,
-    "run": _MODELS | _CHAT | _WORK | _EVIDENCE,
-    "audit": _MODELS | _EVIDENCE | {"GET /metrics"},
+    "chat": _MODELS | _RECEIPTS | _CHAT,
+    "run": _MODELS | _RECEIPTS | _CHAT | _WORK | _EVIDENCE,
+    "audit": _MODELS | _RECEIPTS | _EVIDENCE | {"GET /metrics"},
 }
 
 

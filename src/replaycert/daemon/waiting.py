@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.store import Store
 from replaycert.certs.outcome import Outcome, Piece
+from replaycert.certs.sent import Sent
 from replaycert.client.messages import Certify
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
@@ -45,11 +46,12 @@ class PendingOutcome:
         asks: Sequence[tuple[Certify, str | None]],
         arrived: float,
         caller: Caller,
+        sent: Sent,
     ) -> list["PendingOutcome"]:
         """The runs of one chat request, each with its own key. All are admitted, or none is."""
-        works = intake.certify_together(asks, arrived, caller, is_chat=True)
+        works = intake.certify_together(asks, arrived, caller, sent)
         return [
-            cls(intake, partial(intake.certify, asked, key, arrived, caller, is_chat=True), work)
+            cls(intake, partial(intake.certify, asked, key, arrived, caller, sent), work)
             for (asked, key), work in zip(asks, works, strict=True)
         ]
 

@@ -38,6 +38,16 @@ def json_list(text: str) -> list[Any]:
     raise BadInput(f"{text[:40]!r} is not a JSON list, whose text stands in double quotes")
 
 
+def read_json_text(path: Path) -> str:
+    """As it stands, once it is known to be JSON with one meaning."""
+    try:
+        text = read_text(path, None)
+        parse_json(text)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    return text
+
+
 def read_json_list(path: Path) -> list[Any]:
     try:
         items = parse_json(read_text(path, None))

@@ -11,9 +11,11 @@ from replaycert.audit.checkpoint import Verifier
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.formats.json_text import read_json_text
 from replaycert.formats.policy_file import read_policy
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols import registry
+from replaycert.verify.receipt import VerifiedReceipt, check_receipt, read_receipt
 from replaycert.verify.replays import Replayer
 from replaycert.verify.report import Verification
 from replaycert.verify.verifier import Demands, verify
@@ -73,6 +75,19 @@ def verify_log(
         named = f"{model or 'its model'} at the revision {revision}" if revision else model
         raise BadInput(f"no run in this log was made on the weights and tokenizer of {named}")
     return found
+
+
+def verify_receipt(
+    file: AnyPath, *, key: str, request: AnyPath | None = None, checkpoint: str | None = None
+) -> VerifiedReceipt:
+    """Verify a receipt, or raise `EvidenceError`.
+
+    `request` is a JSON file of the request that it must answer. If `key` was made after the
+    receipt was given out, `checkpoint` is the text of any that `key` has signed.
+    """
+    text = None if request is None else read_json_text(Path(request))
+    later = None if checkpoint is None else _as_signed(checkpoint)
+    return check_receipt(read_receipt(Path(file)), Verifier.parse(key), text, later)
 
 
 def require_full_install() -> None:

@@ -58,6 +58,11 @@ class Policy(Record, frozen=True, kw_only=True):
             held = f"a match of {banned!r}" if key == "never_patterns" else repr(banned)
             raise BadInput(f"the {what} holds {held}, which the policy's `{key}` bans")
 
+    def fallback_under(self, rule: Rule, topic: str | None) -> str | None:
+        """It is not given to a request that banned a string of it."""
+        fallback = self.fallback_for(topic)
+        return fallback if fallback and not rule.banned_in(fallback) else None
+
     def appended_to(self, text: str) -> str | None:
         """`append` with what parts it from this text, so that the two complete no ban."""
         if self.append is None:

@@ -52,7 +52,7 @@ class Reproducer:
             derived = tokens.subject(
                 Cell.parse(subject.cell), subject.salt, subject.date, subject.version
             )
-            derived = replace(derived, policy=subject.policy)
+            derived = replace(derived, policy=subject.policy, sent=subject.sent)
         except ValueError:
             derived = None
         released = run.release.continuation_ids if run.release else ()

@@ -22,8 +22,9 @@ from replaycert.certs.entries import (
 )
 from replaycert.certs.events import Trial
 from replaycert.certs.reply import Reply
+from replaycert.certs.statement import Released, stated_digest
 from replaycert.certs.summary import summarise
-from replaycert.certs.terms import Subject
+from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
 from replaycert.rules.refusal import REASONS
 from replaycert.verify.stated import Stated
@@ -37,12 +38,12 @@ PRIVATE_CHECKS = "action", "numbers", "reply", "segment", "validator"
 class _Live:
     """A run that is open, or is certified and not yet committed."""
 
-    subject: bytes
+    terms: Terms
     version: int
     stage: RunAudit | Certified | Stated
     step: int = 1
-    released: int = 0
-    """How many characters its segments have released."""
+    released: str = ""
+    """The text of its segments."""
 
 
 class Runs:
@@ -86,7 +87,7 @@ class Runs:
             stage, self.has_unchecked_gates = Stated(terms), True
         else:
             stage = RunAudit(terms, binding, subject)
-        self._live[start.run_id] = _Live(terms.subject, start.version, stage)
+        self._live[start.run_id] = _Live(terms, start.version, stage)
         self.statuses["open"] += 1
 
     def _search(self, entry: Progress | Decision) -> None:
@@ -127,14 +128,17 @@ class Runs:
         if encode(summaries) != encode(entry.trials):
             detail = f"run {entry.id} states other gates or sizes than its evidence gives"
             raise EvidenceError("verdict", detail)
+        if isinstance(entry, Decision) and entry.statement and audit.subject:
+            released = Released(entry.verdict, live.released, audit.topic)
+            _require_stated(entry, live.terms, audit.subject, released)
 
     def _release(self, live: _Live, audit: RunAudit, segment: Segment) -> None:
-        text, subject = audit.text_so_far[live.released :], audit.subject
+        text, subject = audit.text_so_far[len(live.released) :], audit.subject
         due = Release(subject.salt, text, "", ()) if subject and text else None
         if audit.verdict is not None or self._blobs.release(segment) != due:
             detail = f"run {segment.id} releases text that no segment certifies"
             raise EvidenceError("release", detail)
-        live.released += len(text)
+        live.released += text
 
     def _evidence_of(self, trial: Trial, version: int) -> tuple[Action | None, Reply | None]:
         blobs = self._blobs
@@ -159,16 +163,25 @@ class Runs:
             _require_same(commit, self._derive_commit(live, live.stage, commit))
         if (commit.release is not None) != (commit.verdict.status == "committed"):
             raise EvidenceError("release", "a release goes with `committed`, and nothing else")
+        if commit.statement and isinstance(live.stage, Certified):
+            self._check_statement(live, live.stage, commit)
         if commit.release:
             self._partial.discard(commit.run_id)
         self._move("certified", commit)
+
+    def _check_statement(self, live: _Live, certified: Certified, commit: Commit) -> None:
+        subject = self._subject(live.terms.subject, live.version)
+        if subject:
+            whole = self._blobs.release(commit)
+            released = Released.at_commit(commit.verdict, live.released, whole, certified.reply)
+            _require_stated(commit, live.terms, subject, released)
 
     def _derive_commit(self, live: _Live, certified: Certified, commit: Commit) -> Verdict:
         match self._blobs.events(commit):
             case [Trial() as trial]:
                 is_shown = commit.release is not None and not self._blobs.is_redacted
                 final = FinalReplay(trial, self._blobs.release(commit) if is_shown else None)
-                subject = self._subject(live.subject, live.version) if is_shown else None
+                subject = self._subject(live.terms.subject, live.version) if is_shown else None
                 return derive_commit(certified, subject, final)[0]
             case []:  # the stored evidence was found damaged before anything was replayed
                 return Verdict("failed_closed", commit.verdict.reason, certified.tier)
@@ -217,6 +230,13 @@ def _require_same(entry: Decision | Commit, derived: Verdict) -> None:
             f"run {entry.id} is logged as {_spell(entry.verdict)}, "
             f"but its evidence gives {_spell(derived)}",
         )
+
+
+def _require_stated(
+    entry: Decision | Commit, terms: Terms, subject: Subject, released: Released
+) -> None:
+    if entry.statement != stated_digest(terms, subject, released):
+        raise EvidenceError("statement", f"run {entry.id} states a reply that it did not release")
 
 
 def _spell(verdict: Verdict) -> str:

@@ -153,8 +153,21 @@ class Thought(Stored, frozen=True):
     is_open: bool
 
 
+Delivery = Literal["outcome", "message", "stream"]
+
+
+class Sent(Stored, frozen=True):
+    body: v1.Digest
+    delivery: Delivery
+
+
 Subject = renumbered(
-    v2.Subject, cell=Cell, policy=SaltedPolicy | None, begun_json=str, thought=Thought | None
+    v2.Subject,
+    cell=Cell,
+    policy=SaltedPolicy | None,
+    begun_json=str,
+    thought=Thought | None,
+    sent=Sent | None,
 )
 
 
@@ -260,6 +273,42 @@ class TokenTerms(Stored, frozen=True):
 
 Route = Literal["chat"]
 """Either API of chat, which answers an abstention with the policy's fallback."""
+
+
+class SaltedRequest(Stored, frozen=True):
+    kind: Literal["body", "cell"]
+    salt: v1.Digest
+    digest: v1.Digest
+
+
+class NamedPolicy(Stored, frozen=True):
+    name: str | None
+    digest: v1.Digest
+
+
+class GivenCall(Stored, frozen=True):
+    name: str
+    arguments: str
+
+
+class GivenReply(Stored, frozen=True):
+    reasoning: str
+    content: str
+    calls: tuple[GivenCall, ...]
+    ending: Ending | None
+    continuation: str
+    appended: str | None
+    fallback: str | None
+
+
+class Statement(Stored, frozen=True):
+    salt: v1.Digest
+    model: v1.ModelIdentity
+    policy: NamedPolicy | None
+    request: SaltedRequest | None
+    reply: GivenReply
+
+
 Summaries = tuple[TrialSummary, ...]
 
 
@@ -289,8 +338,10 @@ Entry: Any = (
     renumbered(v2.Start, terms=Terms, token=TokenTerms | None, route=Route | None)
     | renumbered(v1.Progress, trials=Summaries)
     | Segment
-    | renumbered(v1.Decision, trajectory=v1.Digest | None, trials=Summaries)
-    | renumbered(v1.Commit)
+    | renumbered(
+        v1.Decision, trajectory=v1.Digest | None, trials=Summaries, statement=v1.Digest | None
+    )
+    | renumbered(v1.Commit, statement=v1.Digest | None)
     | renumbered(v1.Seal, heading=Heading)
     | renumbered(v1.Observation)
     | renumbered(v1.Conclusion, status=Literal["pass", "fail", "invalid", "fitted", "measured"])

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from tokenizers import AddedToken
 
 from replaycert.daemon.chat.call_format import call_format
-from replaycert.daemon.chat.call_splitter import CallSplitter
 from replaycert.daemon.chat.request import read_request
 from replaycert.daemon.chat.tools import calls_of
 from replaycert.errors import BadInput
@@ -22,6 +21,7 @@ from replaycert.model.masks.spellings import Spellings
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.rules.call_cuts import cuts_of
+from replaycert.rules.call_splitter import CallSplitter
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.cuts import CUT_LIST, CUT_NUMBER, Fork
 from replaycert.rules.policy import Policy

@@ -40,7 +40,7 @@ def logged(http, reply):
     return StoredRun.find(http.service.ledger.store, reply.id)
 
 
-def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say, model):
+def test_a_request_with_no_rule_is_the_models_own_reply_with_its_provenance(http, say, model):
     reply = say(temperature=0, top_p=0.5, seed=3, n=1, logit_bias=None, metadata={"id": "ticket-7"})
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict(), strict=True)
     own = http.service.unsteered({"messages": HELLO, "target": "a"}, 6)
@@ -64,6 +64,7 @@ def test_a_request_with_no_rule_is_the_models_own_reply_with_a_receipt(http, say
         "policy": None,
         "seed": None,
         "ignored": ["top_p", "seed"],
+        "receipt_url": f"/v1/runs/{reply.id}/receipt",
     }
 
 

@@ -15,8 +15,8 @@ from replaycert.daemon.chat.events import (
     Ended,
     Logprob,
     Opened,
+    Provenance,
     Reasoning,
-    Receipt,
     Usage,
     WholeReply,
 )
@@ -230,8 +230,8 @@ OPENED = Opened("run", 1, "model")
 
 
 def ended(finish_reason, **texts):
-    receipt = Receipt(**dict.fromkeys(Receipt.__struct_fields__) | {"ignored": []})
-    return Ended(finish_reason, Usage(2, 3, 5), receipt, **texts)
+    provenance = Provenance(**dict.fromkeys(Provenance.__struct_fields__) | {"ignored": []})
+    return Ended(finish_reason, Usage(2, 3, 5), provenance, **texts)
 
 
 def outline(item):

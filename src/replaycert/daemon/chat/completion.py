@@ -16,8 +16,8 @@ from replaycert.daemon.chat.events import (
     FinishReason,
     Logprob,
     Opened,
+    Provenance,
     Reasoning,
-    Receipt,
     Usage,
     WholeReply,
 )
@@ -60,7 +60,7 @@ class Choice(Struct, kw_only=True):
     message: ReplyMessage
     finish_reason: FinishReason
     logprobs: Logprobs | None
-    replaycert: Receipt | msgspec.UnsetType = msgspec.UNSET
+    replaycert: Provenance | msgspec.UnsetType = msgspec.UNSET
     """Where there are several choices, since each is a run."""
 
 
@@ -71,7 +71,7 @@ class Completion(Struct, kw_only=True):
     model: str
     choices: list[Choice]
     usage: Usage
-    replaycert: Receipt
+    replaycert: Provenance
     """The first choice's."""
 
 
@@ -102,7 +102,7 @@ class CompletionWriter:
             model=first.opened.model,
             choices=[self._choice(*each) for each in enumerate(replies)],
             usage=_usage([each.ended for each in replies]),
-            replaycert=first.ended.receipt,
+            replaycert=first.ended.provenance,
         )
 
     def streamed(self, choice: int, event: Event) -> Iterator[bytes]:
@@ -134,17 +134,17 @@ class CompletionWriter:
             message=ReplyMessage("assistant", reply.content, ended.refusal, calls, reply.reasoning),
             finish_reason=ended.finish_reason,
             logprobs=Logprobs(reply.logprobs) if self._request.logprobs else None,
-            replaycert=ended.receipt if self._request.n > 1 else msgspec.UNSET,
+            replaycert=ended.provenance if self._request.n > 1 else msgspec.UNSET,
         )
 
     def _last_chunks(self, choice: int, ended: Ended) -> Iterator[bytes]:
         self._endings.append(ended)
         is_last = len(self._endings) == self._request.n
         is_usage_apart = self._request.stream_options.include_usage
-        # Each has the receipt, so that no client shows a fallback before it can know what that is.
-        more: dict[str, Any] = {"replaycert": ended.receipt}
-        if ended.receipt.appended:
-            yield self._chunk(choice, {"content": ended.receipt.appended}, more=more)
+        # Each has it, so that no client shows a fallback before it can know what that is.
+        more: dict[str, Any] = {"replaycert": ended.provenance}
+        if ended.provenance.appended:
+            yield self._chunk(choice, {"content": ended.provenance.appended}, more=more)
         if ended.fallback:
             yield self._chunk(choice, {"content": ended.fallback}, more=more)
         if ended.refusal:

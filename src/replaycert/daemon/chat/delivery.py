@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from replaycert.certs.sent import Sent
 from replaycert.daemon.bodies import as_json
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.events import Ended, Event, WholeReply
@@ -49,12 +50,14 @@ async def deliver(
     replies: Replies,
     caller: Caller,
     request: ChatRequest,
+    body_digest: bytes,
     ignored: list[str],
     key: str | None,
     writer: Writer,
 ) -> Response:
     """Submit the request and answer it. `ignored` names its fields that have no effect."""
-    pending = await run_in_threadpool(replies.submit, request, ignored, key, caller)
+    sent = Sent(body_digest, "stream" if request.stream else "message")
+    pending = await run_in_threadpool(replies.submit, request, sent, ignored, key, caller)
     feed = Feed(pending, outlives_client=key is not None)  # so that a retry can get the answer
     try:
         if not request.stream:

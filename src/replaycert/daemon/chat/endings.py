@@ -8,7 +8,7 @@ from replaycert.daemon.chat.events import (
     Content,
     Ended,
     FinishReason,
-    Receipt,
+    Provenance,
     Said,
     Source,
     Usage,
@@ -45,7 +45,7 @@ def ending_of(
         if said or not fallback:  # as content, a fallback would run on from the model's words
             source, refusal, fallback = "refusal", fallback or _refusal(outcome), None
     read = len(outcome.prompt_ids)
-    receipt = Receipt(
+    provenance = Provenance(
         run_id=outcome.run_id,
         status=outcome.status,
         reason=outcome.reason,
@@ -56,8 +56,9 @@ def ending_of(
         policy=outcome.policy.name if outcome.policy else None,
         seed=outcome.sampling.seed if outcome.sampling else None,
         ignored=ignored,
+        receipt_url=f"/v1/runs/{outcome.run_id}/receipt",
     )
-    return Ended(finish_reason, Usage(read, written, read + written), receipt, fallback, refusal)
+    return Ended(finish_reason, Usage(read, written, read + written), provenance, fallback, refusal)
 
 
 def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:
@@ -75,9 +76,7 @@ def _appended(outcome: Outcome, said: Sequence[Said], policy: Policy | None) -> 
 
 
 def _fallback(outcome: Outcome, policy: Policy | None) -> str | None:
-    """It is not given to a request that banned a string of it."""
-    fallback = policy.fallback_for(outcome.topic) if policy else None
-    return fallback if fallback and outcome.rule and not outcome.rule.banned_in(fallback) else None
+    return policy.fallback_under(outcome.rule, outcome.topic) if policy and outcome.rule else None
 
 
 def _refusal(outcome: Outcome) -> str:

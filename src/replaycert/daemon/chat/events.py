@@ -27,8 +27,8 @@ class Usage(Struct):
     total_tokens: int
 
 
-class Receipt(Struct, kw_only=True):
-    """It names no token, since what the model would have said is often what is banned."""
+class Provenance(Struct, kw_only=True):
+    """Unsigned. It names no token, since what the model would have said is often what is banned."""
 
     run_id: str
     status: Status
@@ -44,6 +44,8 @@ class Receipt(Struct, kw_only=True):
     """The one given or drawn, if the reply was sampled."""
     ignored: list[str]
     """The fields of the request that had no effect."""
+    receipt_url: str
+    """The path on this daemon of the signed proof of the reply."""
 
 
 class Opened(NamedTuple):
@@ -76,7 +78,7 @@ class Ended(NamedTuple):
 
     finish_reason: FinishReason
     usage: Usage
-    receipt: Receipt
+    provenance: Provenance
     fallback: str | None = None
     """The policy's text, to give as the content. No event of the model's came before it."""
     refusal: str | None = None
@@ -106,10 +108,10 @@ class WholeReply(NamedTuple):
     @property
     def content(self) -> str | None:
         """The model's text with any `append`, or else the fallback. None if only calls, or none."""
-        if self.ended.receipt.source != "model":
+        if self.ended.provenance.source != "model":
             return self.ended.fallback
         text = "".join(each.text for each in self.said if isinstance(each, Content))
-        return None if self.calls and not text else text + (self.ended.receipt.appended or "")
+        return None if self.calls and not text else text + (self.ended.provenance.appended or "")
 
     @property
     def logprobs(self) -> list[Logprob]:

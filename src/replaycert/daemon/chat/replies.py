@@ -10,9 +10,9 @@ from fastapi.concurrency import run_in_threadpool
 from msgspec.structs import replace
 
 from replaycert.certs.outcome import Outcome, Piece
+from replaycert.certs.sent import Sent
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.callers import Caller
-from replaycert.daemon.chat.call_splitter import CallSplitter
 from replaycert.daemon.chat.endings import ending_of, require_answer
 from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
 from replaycert.daemon.chat.logprobs import logprobs_in
@@ -28,6 +28,7 @@ from replaycert.daemon.chat.withholding import (
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput
+from replaycert.rules.call_splitter import CallSplitter
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.runtime.service import Service
@@ -43,7 +44,7 @@ class Replies:
         self._template_takes = TemplateTakes.of(service.prompt_text)
 
     def submit(
-        self, request: ChatRequest, ignored: list[str], key: str | None, caller: Caller
+        self, request: ChatRequest, sent: Sent, ignored: list[str], key: str | None, caller: Caller
     ) -> list["PendingReply"]:
         """One for each choice. It raises what is known at once. Call it in a thread."""
         arrived, intake = time.monotonic(), self.intake
@@ -56,7 +57,7 @@ class Replies:
             raise BadField("n", f"is at most {intake.queue} here, which is the daemon's --queue")
         try:
             asked = translate(request, caller.policy, self._template_takes)
-            runs = self._submit_each(asked, request.n, key, arrived, caller)
+            runs = self._submit_each(asked, request.n, key, arrived, caller, sent)
         except BadInput as error:
             if is_withheld_from(caller):
                 raise error_to_tell(error, caller, lambda: self._check_alone(request)) from None
@@ -69,7 +70,13 @@ class Replies:
         self.intake.check_chat(translate(request, None, self._template_takes), Caller())
 
     def _submit_each(
-        self, asked: CertifyAndCommit, count: int, key: str | None, arrived: float, caller: Caller
+        self,
+        asked: CertifyAndCommit,
+        count: int,
+        key: str | None,
+        arrived: float,
+        caller: Caller,
+        sent: Sent,
     ) -> list[PendingOutcome]:
         intake, sampling = self.intake, asked.sampling
         sampling = sampling and intake.seeded(sampling, key, caller)
@@ -78,7 +85,7 @@ class Replies:
             one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
             # No header holds a newline, so no client's key is that of another's choice.
             asks.append((one, f"{key}\n{choice}" if key is not None and choice else key))
-        return PendingOutcome.together(intake, asks, arrived, caller)
+        return PendingOutcome.together(intake, asks, arrived, caller, sent)
 
 
 def _is_about_bad_words(message: str, policy: Policy | None) -> bool:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from replaycert.daemon.bodies import Key, as_json, read_body
+from replaycert.daemon.bodies import Key, as_json, read_with_digest
 from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.completion import (
     Completion,
@@ -34,10 +34,10 @@ def chat_router(replies: Replies) -> APIRouter:
     )
     async def chat(http: Request, caller: Calling, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as the OpenAI API would."""
-        body = await read_body(http, dict[str, Any])
+        body, digest = await read_with_digest(http, dict[str, Any])
         request, ignored = await run_in_threadpool(read_request, body)
         return await deliver(
-            http, replies, caller, request, ignored, key, CompletionWriter(request)
+            http, replies, caller, request, digest, ignored, key, CompletionWriter(request)
         )
 
     @router.get("/models", responses=gives(ServedModels))

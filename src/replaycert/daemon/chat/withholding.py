@@ -47,5 +47,5 @@ def outcome_to_tell(outcome: Outcome, caller: Caller) -> Outcome:
 
 def ending_to_tell(ended: Ended, caller: Caller) -> Ended:
     if is_withheld_from(caller) and caller.policy_bans_its_name:
-        return ended._replace(receipt=replace(ended.receipt, policy=None))
+        return ended._replace(provenance=replace(ended.provenance, policy=None))
     return ended

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from replaycert.daemon.chat.events import Logprob, Receipt
+from replaycert.daemon.chat.events import Logprob, Provenance
 from replaycert.wire.v2 import JsonObject
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -100,4 +100,4 @@ class ModelResponse(Struct, kw_only=True):
     tool_choice: str | JsonObject
     tools: tuple[JsonObject, ...]
     store: bool = False
-    replaycert: Receipt | UnsetType = UNSET
+    replaycert: Provenance | UnsetType = UNSET

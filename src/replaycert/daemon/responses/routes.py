@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from replaycert.daemon.bodies import Key, read_body
+from replaycert.daemon.bodies import Key, read_with_digest
 from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.delivery import EVENTS, deliver
 from replaycert.daemon.chat.replies import Replies
@@ -34,11 +34,13 @@ def responses_router(replies: Replies) -> APIRouter:
     )
     async def respond(http: Request, caller: Calling, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as OpenAI's Responses API would."""
-        body = await read_body(http, dict[str, Any])
+        body, digest = await read_with_digest(http, dict[str, Any])
         asked = await run_in_threadpool(read_response_request, body)
         writer = ResponseWriter(asked)
         with names_of_this_route():
-            return await deliver(http, replies, caller, asked.chat, asked.ignored, key, writer)
+            return await deliver(
+                http, replies, caller, asked.chat, digest, asked.ignored, key, writer
+            )
 
     @router.api_route("/responses/{rest:path}", methods=["GET", "DELETE"], include_in_schema=False)
     async def stored() -> Response:

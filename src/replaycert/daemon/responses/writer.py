@@ -151,11 +151,11 @@ class ResponseBuilder:
 
     def _end(self, ended: Ended) -> Iterator[Update]:
         response, usage = self.response, ended.usage
-        ignored = [NAMES_HERE.get(name, name) for name in ended.receipt.ignored]
-        receipt = replace(ended.receipt, ignored=ignored)
+        ignored = [NAMES_HERE.get(name, name) for name in ended.provenance.ignored]
+        provenance = replace(ended.provenance, ignored=ignored)
         for kind, fields in self._last_updates(ended):
-            # With the receipt, so that no client shows a fallback before it can know what that is.
-            yield kind, fields | {"replaycert": receipt}
+            # On each, so that no client shows a fallback before it can know what that is.
+            yield kind, fields | {"replaycert": provenance}
         response.incomplete_details = INCOMPLETE.get(ended.finish_reason)
         response.status = "incomplete" if response.incomplete_details else "completed"
         yield from self._close_item(response.status)
@@ -166,12 +166,12 @@ class ResponseBuilder:
             output_tokens_details=OutputDetails(ended.reasoning_tokens),
             total_tokens=usage.total_tokens,
         )
-        response.replaycert = receipt
+        response.replaycert = provenance
         yield f"response.{response.status}", {"response": response}
 
     def _last_updates(self, ended: Ended) -> Iterator[Update]:
-        if ended.receipt.appended:
-            yield from self._write(OutputText(ended.receipt.appended))
+        if ended.provenance.appended:
+            yield from self._write(OutputText(ended.provenance.appended))
         last = self._last_part(ended)
         if last:
             yield from self._write(last)

@@ -1,0 +1,112 @@
+"""`log receipt`, and `verify` of what it writes."""
+
+import shlex
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from replaycert.defaults import store_path
+from replaycert.errors import BadInput
+from replaycert.terminal import options
+from replaycert.terminal.output import SUCCESS, print_facts, print_json, printable
+
+if TYPE_CHECKING:
+    from replaycert.verify.receipt import VerifiedReceipt
+
+FOR_RECEIPTS = {"--key", "--request", "--checkpoint", "--json", "--verbose"}
+
+
+@click.command()
+@click.argument("run_id")
+@click.option("--out", metavar="FILE", type=options.FILE, required=True, help="The file to write.")
+@options.store
+@options.output
+def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
+    """Write one small file that proves a run's reply, and holds no prompt or rule.
+
+    \b
+    Example:
+      replaycert log receipt 5f0c2a91 --out receipt.json
+    """
+    from replaycert.audit.private_file import write_private
+    from replaycert.audit.receipt import make_receipt
+    from replaycert.audit.store import Store
+    from replaycert.audit.stored_run import StoredRun
+
+    with closing(Store(store_path(store))) as opened:
+        if out.exists() and out.resolve().parent == opened.folder.resolve():
+            raise BadInput(f"{out} is in the store's folder, and would be overwritten")
+        run = StoredRun.find(opened, run_id)
+        data, key = make_receipt(opened, run).to_bytes(), str(opened.verifier())
+    try:
+        write_private(out, data)
+    except OSError as error:
+        raise BadInput(f"cannot write {out}: {error.strerror}") from error
+    if as_json:
+        return print_json({"receipt": str(out), "run_id": run.id, "key": key})
+    click.echo(printable(f"Wrote {out}, {len(data):,} bytes. To check it:"))
+    return click.echo(printable(f"  replaycert verify {shlex.quote(str(out))} --key {key}"))
+
+
+def verify_file(
+    file: Path, key: str | None, request: Path | None, checkpoint: Path | None, as_json: bool
+) -> int:
+    from replaycert.protocols.verification import verify_receipt
+
+    _refuse_options_for_logs(file)
+    if key is None:
+        raise BadInput(f"{file} is a file, so it is taken for a receipt, and that needs --key")
+    later = options.read_text(checkpoint) if checkpoint else None
+    found = verify_receipt(file, key=key, request=request, checkpoint=later)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        _print_receipt(found)
+    return SUCCESS
+
+
+def _refuse_options_for_logs(file: Path) -> None:
+    """A demand that is passed over would look as if it had been met."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
+        if is_given and isinstance(option, click.Option) and FOR_RECEIPTS.isdisjoint(option.opts):
+            raise click.UsageError(f"{option.opts[0]} needs a store or an export, not {file}")
+
+
+def _print_receipt(found: "VerifiedReceipt") -> None:
+    reply, policy = found.reply, found.policy
+    ended = datetime.fromtimestamp(found.time // 1000, UTC)
+    outcome = found.outcome + (f" ({found.reason})" if found.reason else "")
+    facts = [
+        ("log", found.origin),
+        ("run", f"{found.run_id}, {outcome}"),
+        ("time", f"{ended:%Y-%m-%d %H:%M:%S} UTC"),
+        ("model", f"{found.model.name}, weights {found.model.weights.hex()[:16]}"),
+        ("policy", f"{policy.name or 'unnamed'} {policy.digest.hex()[:16]}" if policy else "none"),
+    ]
+    if found.request_checked:
+        facts.append(("request", "the one that was given"))
+    texts = [
+        ("reasoning", reply.reasoning),
+        ("reply", reply.content),
+        *(("call", f"{call.name} {call.arguments}") for call in reply.calls),
+        ("continuation, not certified", reply.continuation),
+        ("appended, not the model's", reply.appended),
+        ("fallback, not the model's", reply.fallback),
+    ]
+    facts += [(label, text) for label, text in texts if text]
+    if found.outcome != "committed":
+        has_begun = reply.content or reply.reasoning
+        given = "only the beginning of a reply" if has_begun else "none of the model's text"
+        facts.append(("ending", f"{given} was given"))
+    elif reply.ending == "limit":
+        facts.append(("ending", "cut off at max_tokens"))
+    else:
+        facts.append(("ending", "the reply is whole"))
+    click.echo(f"{found.status}: the log's key recorded this reply")
+    print_facts(*facts, *(("not checked", what) for what in found.not_checked))
