@@ -59,5 +59,8 @@ def test_a_researcher_gets_a_curve_and_a_vector_that_passes(tmp_path):
 
 
 def test_an_auditor_gets_a_page_and_an_exact_replay(tmp_path):
-    assert "1 exact" in follow("for-auditors.md", tmp_path)
+    printed = follow("for-auditors.md", tmp_path)
+    assert re.findall(r"\d exact", printed) == ["2 exact", "1 exact", "1 exact"]
+    assert "complete only up to its checkpoint" in printed
+    assert "(50%) would have been caught with a chance of at least 50.0%" in printed
     assert "Is the sky green?" in (tmp_path / "evidence.html").read_text("utf-8")

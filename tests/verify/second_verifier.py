@@ -127,15 +127,20 @@ def verify(folder, key):
     """By run id, in the log's order: its `decision`, `commit`, `text` and `segments`."""
     size, root, rotations = open_checkpoint(read(folder / "checkpoint", "checkpoint"), key)
     read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
-    runs, steps = {}, Counter()
+    if (folder / "period").exists():
+        read_entries = period_entries
+    runs, steps, latest = {}, Counter(), 0
     for index, entry in enumerate(map(decode, read_entries(folder, size, root))):
         require("version", entry["version"] in KEYS)
+        require("time", entry["version"] < 3 or entry["time"] >= latest)
+        latest = max(latest, entry["time"])
         if read_entries is tiled_entries:
             keys = (entry["old"], entry["new"]) if entry["kind"] == "rotation" else None
             require("rotation", rotations.get(index) == keys)
         if "run_id" not in entry and "study_id" not in entry:
             check_keys(entry, entry["version"])
-            require("order", entry["step"] == steps[entry["kind"]])
+            due = steps[entry["kind"]]
+            require("order", entry["step"] == due or read_entries is not tiled_entries)
             steps[entry["kind"]] += 1
         elif "run_id" in entry:
             check_keys(entry, entry["version"])
@@ -220,13 +225,18 @@ def read_tiles(folder, level, count):
     return data
 
 
-def tiled_entries(folder, size, root):
-    data, entries, at = read_tiles(folder, "entries", size), [], 0
+def unbundled(data, count):
+    entries, at = [], 0
     while at < len(data):
         end = at + 2 + int.from_bytes(data[at : at + 2], "big")
         entries.append(data[at + 2 : end])
         at = end
-    require("tiles", len(entries) == size and at == len(data))
+    require("tiles", len(entries) == count and at == len(data))
+    return entries
+
+
+def tiled_entries(folder, size, root):
+    entries = unbundled(read_tiles(folder, "entries", size), size)
     leaves = [sha256(b"\0", entry) for entry in entries]
     level, hashes = 0, leaves
     while hashes:
@@ -247,14 +257,58 @@ def climb(leaf, index, size, proof):
     return sha256(b"\1", proof[-1], climb(leaf, index - half, size - half, proof[:-1]))
 
 
-def proved_entries(folder, size, root):
-    proved = decode(read(folder / "proofs", "inclusion"))["entries"]
+def proved_entries(folder, size, root, name="proofs"):
+    proved = decode(read(folder / name, "inclusion"))["entries"]
     indexes = [each["index"] for each in proved]
     require("inclusion", indexes and indexes == sorted(set(indexes)))
     for each in proved:
         leaf = sha256(b"\0", each["entry"])
         require("inclusion", climb(leaf, each["index"], size, each["proof"]) == root)
     return [each["entry"] for each in proved]
+
+
+def stretch_entries(folder, size, root, first, end, before, after):
+    require("inclusion", (0 <= first < end <= size) or first == end == size == 0)
+    require("inclusion", len(before) == first.bit_count())
+    files = [folder / "stretch" / str(n) for n in range((end - first + 255) // 256)]
+    entries = unbundled(b"".join(read(file, "tiles") for file in files), end - first)
+    before, after = list(before), list(after)
+
+    def subtree(low, high):
+        if high <= first or low >= end:
+            given = before if high <= first else after
+            require("inclusion", given)
+            return given.pop(0)
+        if high - low == 1:
+            return sha256(b"\0", entries[low - first])
+        half = low + left_size(high - low)
+        return sha256(b"\1", subtree(low, half), subtree(half, high))
+
+    require("inclusion", (subtree(0, size) if size else sha256()) == root and not after)
+    return entries
+
+
+def period_entries(folder, size, root):
+    """Of a version 3 export: those of its runs, and the log's own."""
+    stated = decode(read(folder / "period", "inclusion"))
+    stretch, since, until = stated["stretch"], stated["period"]["since"], stated["period"]["until"]
+    stored = stretch_entries(folder, size, root, **stretch)
+    entries = [decode(data) for data in stored]
+    in_period = lambda time: (since or 0) <= time and (until is None or time < until)  # noqa: E731
+    runs = {e["run_id"] for e in entries if e["kind"] == "start" and in_period(e["time"])}
+    require("period", stretch["first"] == 0 or entries[0]["time"] < (since or 0))
+    if stretch["end"] < size:
+        require("period", until is not None and entries[-1]["time"] >= until)
+        decided = [e for e in entries if "verdict" in e and e["verdict"]["status"] != "certified"]
+        require("period", runs <= {e["run_id"] for e in decided})
+    kept = [
+        data
+        for data, entry in zip(stored, entries, strict=True)
+        if entry.get("run_id") in runs or entry.keys().isdisjoint({"run_id", "study_id"})
+    ]
+    for number in range(stated["parts"]):
+        kept += proved_entries(folder, size, root, f"parts/{number}")
+    return kept
 
 
 # Records and blobs

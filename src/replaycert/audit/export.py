@@ -1,9 +1,9 @@
 """Copying a store, or one run or period of it, to a folder that a stranger can verify."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.tiles import blob_path, write_file, write_tiles
+from replaycert.audit.stretch import Coverage, check_edges, find_stretch, prove_stretch
+from replaycert.audit.tiles import blob_path, write_file, write_stretch, write_tiles
+from replaycert.audit.time_order import outline_of
 from replaycert.certs.entries import Seal, Start, read_entry
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import is_private
@@ -27,6 +29,8 @@ class Exported(NamedTuple):
     entries: int
     exposed: list[str]
     """If it is redacted, its runs and studies of formats 1 and 2, whose numbers are public."""
+    coverage: Coverage | None = None
+    """Of a period."""
 
 
 def part_path(number: int) -> str:
@@ -51,31 +55,40 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
     return Exported(count, exposed)
 
 
-def export_period(
-    store: Store, target: Path, period: Period, run_ids: Iterable[str], redact: bool = False
-) -> Exported:
-    """Write these runs, which started in the period."""
-    positions = sorted(at for run_id in run_ids for at, _ in store.entries_of(run_id))
-    if not positions:
-        raise BadInput(f"no run started {period}, so there is nothing to export")
-    note = store.checkpoint()  # read last, so that it covers them all
-    size = store.verifier().open(note).size
-    node = lru_cache(maxsize=1024)(store.node)
-    firsts = range(0, len(positions), ENTRIES_PER_PART)
-    exposed = []
+def export_period(store: Store, target: Path, period: Period, redact: bool = False) -> Exported:
+    """Write the stretch of the log that holds a period, with the blobs of its runs alone."""
+    note = store.checkpoint()
+    checkpoint = store.verifier().open(note)
+    first, end, runs, own = find_stretch(store.entries(checkpoint.size), period)
+    entries = partial(store.entries, end, first)
     with _whole_or_not_at_all(target) as folder:
-        for number, first in enumerate(firsts):
-            included = tuple(
-                Included(at, store.entry(at), tuple(prove_inclusion(node, at, size)))
-                for at in positions[first : first + ENTRIES_PER_PART]
-            )
-            proofs = RunProofs(entries=included)
-            write_file(folder, part_path(number), RUN_PROOFS.write(proofs, proofs.version))
-            exposed += _write_blobs(store, folder, (each.entry for each in included), redact)
-        stated = PeriodExport(period=period, parts=len(firsts))
+        write_stretch(folder, entries())
+        beyond = [at for at in own if not first <= at < end]
+        stated = PeriodExport(
+            period=period,
+            parts=_write_parts(store, folder, beyond, checkpoint.size),
+            stretch=prove_stretch(store.node, first, end, checkpoint.size),
+        )
         write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
         write_file(folder, "checkpoint", note)
-    return Exported(len(positions), exposed)
+        of_its_runs = (data for data in entries() if outline_of(data).run_id in runs)
+        exposed = _write_blobs(store, folder, of_its_runs, redact)
+    coverage = check_edges(enumerate(entries(), first), period, checkpoint)
+    return Exported(end - first + len(beyond), exposed, coverage)
+
+
+def _write_parts(store: Store, folder: Path, positions: Sequence[int], size: int) -> int:
+    """Each entry with its own proof. Returns how many files they fill."""
+    node = lru_cache(maxsize=1024)(store.node)
+    firsts = range(0, len(positions), ENTRIES_PER_PART)
+    for number, first in enumerate(firsts):
+        included = tuple(
+            Included(at, store.entry(at), tuple(prove_inclusion(node, at, size)))
+            for at in positions[first : first + ENTRIES_PER_PART]
+        )
+        proofs = RunProofs(entries=included)
+        write_file(folder, part_path(number), RUN_PROOFS.write(proofs, proofs.version))
+    return len(firsts)
 
 
 @contextmanager

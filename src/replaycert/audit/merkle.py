@@ -50,6 +50,10 @@ class Frontier:
         return completed
 
     @property
+    def peaks(self) -> Sequence[bytes]:
+        return self._peaks
+
+    @property
     def root(self) -> bytes:
         return _fold(self._peaks) if self._peaks else EMPTY_ROOT
 
@@ -96,6 +100,37 @@ def check_consistency(
         raise EvidenceError("consistency", "the log does not extend the earlier checkpoint")
 
 
+def prove_range(nodes: Nodes, first: int, end: int, size: int) -> tuple[list[bytes], list[bytes]]:
+    """The largest subtrees before some leaves, and those after them, each from the left."""
+    before = [nodes(*peak) for peak in _peaks(0, first)]
+    return before, [_range_hash(nodes, *span) for span in _spans_after(end, size)]
+
+
+def check_range(tree: Frontier, size: int, after: Sequence[bytes], root: bytes) -> None:
+    """`tree` was begun with the subtrees before the leaves, and has had them appended."""
+    if len(after) != len(_spans_after(tree.size, size)):
+        raise EvidenceError("inclusion", "the proof has the wrong length")
+    subtrees = iter([*tree.peaks, *after])
+
+    def joined(low: int, high: int) -> bytes:
+        is_complete = (high - low).bit_count() == 1
+        if low >= tree.size or (high <= tree.size and is_complete):
+            return next(subtrees)
+        middle = _middle(low, high)
+        return parent_hash(joined(low, middle), joined(middle, high))
+
+    if (joined(0, size) if size else EMPTY_ROOT) != root:
+        raise EvidenceError("inclusion", "the entries are not a whole stretch of the signed log")
+
+
+def _spans_after(end: int, size: int) -> list[tuple[int, int]]:
+    return [span for span in _siblings(end - 1, end, size) if span[0] >= end] if end else []
+
+
+def _middle(low: int, high: int) -> int:
+    return low + (1 << (high - low - 1).bit_length() - 1)
+
+
 def _consistency_spans(old: int, new: int) -> list[tuple[int, int]]:
     if old == new:
         return []
@@ -107,7 +142,7 @@ def _siblings(start: int, end: int, size: int) -> list[tuple[int, int]]:
     """The ranges of leaves beside the path from one subtree up to the root."""
     siblings, low, high = [], 0, size
     while (low, high) != (start, end):
-        middle = low + (1 << (high - low - 1).bit_length() - 1)
+        middle = _middle(low, high)
         if start < middle:
             siblings.append((middle, high))
             high = middle

@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 from time import time_ns
 from typing import Literal
 
-from replaycert.wire import v2
+from replaycert.wire import v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Positive, Time
+from replaycert.wire.v1 import Count, Digest, Time
 
 
 class Period(Record, frozen=True):
@@ -20,25 +20,44 @@ class Period(Record, frozen=True):
     def is_bounded(self) -> bool:
         return self.since is not None or self.until is not None
 
+    def begins_after(self, time: int) -> bool:
+        return self.since is not None and time < self.since
+
+    def ends_by(self, time: int) -> bool:
+        return self.until is not None and self.until <= time
+
     def holds(self, time: int) -> bool:
-        return (self.since or 0) <= time and (self.until is None or time < self.until)
+        return not (self.begins_after(time) or self.ends_by(time))
 
     def __str__(self) -> str:
         bounds = {"from": self.since, "before": self.until}
-        said = [f"{word} {spell_time(time)}" for word, time in bounds.items() if time is not None]
+        said = [f"{word} {spell_exact(time)}" for word, time in bounds.items() if time is not None]
         return " and ".join(said) or "at any time"
 
 
+class Stretch(Record, frozen=True):
+    """The entries from `first` to just before `end`, and what ties them to a checkpoint."""
+
+    first: int
+    end: int
+    before: tuple[Digest, ...]
+    """The complete subtrees that hold the earlier entries, from the left."""
+    after: tuple[Digest, ...]
+    """The largest subtrees that hold the later entries, from the left."""
+
+
 class PeriodExport(Record, frozen=True, kw_only=True):
-    """The exporter's own word. No signature covers it."""
+    """No signature covers it. The verifier holds the entries to what it states."""
 
-    version: Literal[2] = 2
+    version: Literal[2, 3] = 3
     period: Period
-    parts: Positive
-    """How many files of proofs there are."""
+    parts: Count
+    """How many files there are of entries that are proved one by one."""
+    stretch: Stretch | None = None
+    """None in version 2, which holds only such files."""
 
 
-PERIOD_EXPORT = Codec[PeriodExport](PeriodExport, {2: v2.PeriodExport})
+PERIOD_EXPORT = Codec[PeriodExport](PeriodExport, {2: v2.PeriodExport, 3: v3.PeriodExport})
 
 
 def now() -> int:
@@ -51,3 +70,9 @@ def moment(time: int) -> datetime:
 
 def spell_time(time: int) -> str:
     return f"{moment(time):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def spell_exact(time: int) -> str:
+    """With any milliseconds, since a bound that is rounded could hide a run."""
+    whole = spell_time(time)
+    return f"{whole[:-1]}.{time % 1000:03}Z" if time % 1000 else whole

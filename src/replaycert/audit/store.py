@@ -16,6 +16,7 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
 from replaycert.audit.store_index import StoreIndex
+from replaycert.audit.time_order import in_order, latest_time
 from replaycert.certs.entries import (
     MAX_BLOB_BYTES,
     MAX_ENTRY_BYTES,
@@ -133,7 +134,8 @@ class Store:
         if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
             raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
         self.index.catch_up()
-        for entry in entries:
+        latest = latest_time(map(self.entry, reversed(range(size))))
+        for entry in in_order(entries, latest):
             data = write_entry(entry)
             if len(data) > MAX_ENTRY_BYTES:
                 raise BadInput(f"a log entry may hold {MAX_ENTRY_BYTES:,} bytes at most")

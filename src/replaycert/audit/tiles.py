@@ -3,6 +3,7 @@
     checkpoint           the signed note
     tile/entries/N       256 entries, each after its big-endian 16-bit length
     tile/L/N             256 hashes of complete subtrees of 256**L leaves
+    stretch/N            in place of tile/ for a period: 256 entries of its stretch
     blobs/AB/CDEF...     a blob, under its digest in hexadecimal
 
 A last tile of only W items is `N.p/W`. N is in groups of three digits, all but the last after `x`.
@@ -12,6 +13,7 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from replaycert.audit.checkpoint import MAX_NOTE_BYTES
@@ -34,12 +36,26 @@ def blob_path(digest: bytes) -> str:
     return f"blobs/{digest[:1].hex()}/{digest[1:].hex()}"
 
 
+def stretch_path(number: int) -> str:
+    return f"stretch/{number}"
+
+
 def write_file(folder: Path, name: str, data: bytes) -> None:
     """Into a folder that is still a draft. Each part stays private if it is copied out of it."""
     for parent in reversed(Path(name).parents):
         (folder / parent).mkdir(mode=0o700, exist_ok=True)
     (folder / name).touch(mode=0o600)
     (folder / name).write_bytes(data)
+
+
+def write_stretch(folder: Path, entries: Iterable[bytes]) -> None:
+    bundled = map(_bundled, entries)
+    for number, bundle in enumerate(iter(lambda: b"".join(islice(bundled, WIDTH)), b"")):
+        write_file(folder, stretch_path(number), bundle)
+
+
+def _bundled(entry: bytes) -> bytes:
+    return len(entry).to_bytes(2) + entry
 
 
 def write_tiles(folder: Path, entries: Iterable[bytes]) -> None:
@@ -53,7 +69,7 @@ def write_tiles(folder: Path, entries: Iterable[bytes]) -> None:
         written[level] += 1
 
     for entry in entries:
-        filling["entries"].append(len(entry).to_bytes(2) + entry)
+        filling["entries"].append(_bundled(entry))
         for node in tree.append(entry)[::HEIGHT]:
             filling[node.level // HEIGHT].append(node.hash)
         for level in [level for level, items in filling.items() if len(items) == WIDTH]:
@@ -80,16 +96,22 @@ class Tiles:
         self._size, self._last_read = size, {}
         for start in range(0, size, WIDTH):
             width = min(WIDTH, size - start)
-            name = tile_path("entries", start // WIDTH, width)
-            bundle, end = self.require("tiles", name, width * (2 + MAX_ENTRY_BYTES)), 0
-            for _ in range(width):
-                begin = end + 2
-                end = begin + int.from_bytes(bundle[end:begin])
-                if end > len(bundle):
-                    raise EvidenceError("tiles", f"{name} is cut short")
-                yield bundle[begin:end]
-            if end != len(bundle):
-                raise EvidenceError("tiles", f"{name} goes on after its last entry")
+            yield from self._bundle(tile_path("entries", start // WIDTH, width), width)
+
+    def stretch(self, count: int) -> Iterator[bytes]:
+        for start in range(0, count, WIDTH):
+            yield from self._bundle(stretch_path(start // WIDTH), min(WIDTH, count - start))
+
+    def _bundle(self, name: str, width: int) -> Iterator[bytes]:
+        bundle, end = self.require("tiles", name, width * (2 + MAX_ENTRY_BYTES)), 0
+        for _ in range(width):
+            begin = end + 2
+            end = begin + int.from_bytes(bundle[end:begin])
+            if end > len(bundle):
+                raise EvidenceError("tiles", f"{name} is cut short")
+            yield bundle[begin:end]
+        if end != len(bundle):
+            raise EvidenceError("tiles", f"{name} goes on after its last entry")
 
     def holds(self, node: Node) -> bool:
         """Whether the tiles of the tree that `entries` is reading agree with a node."""

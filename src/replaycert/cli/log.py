@@ -235,7 +235,7 @@ def export_log(
       replaycert log export evidence/ --day yesterday --redact
     """
     from replaycert.audit.export import export, export_period
-    from replaycert.reading.listing import runs_started_in
+    from replaycert.audit.stretch import completeness_in_words
 
     period = when.parse()
     if run_id is not None and period.is_bounded:
@@ -243,11 +243,13 @@ def export_log(
     with _open(store) as opened:
         public = str(opened.verifier())
         if period.is_bounded:
-            found = export_period(opened, folder, period, runs_started_in(opened, period), redact)
+            found = export_period(opened, folder, period, redact)
         else:
             found = export(opened, folder, run_id, redact)
     if as_json:
         facts = {"folder": str(folder), "entries": found.entries, "redacted": redact}
+        if found.coverage:
+            facts |= {"runs": len(found.coverage.runs), "complete": found.coverage.complete}
         return print_json(facts | {"exposed": found.exposed, "key": public})
     if found.exposed:
         click.echo(
@@ -255,9 +257,10 @@ def export_log(
             "model can confirm a guessed prompt. Redacting cannot hide them:"
         )
         click.echo("\n".join(f"  {name}" for name in found.exposed))
-    if period.is_bounded:
-        click.echo(f"This holds the runs that started {period}, and no studies.")
-        click.echo("It cannot prove that nothing was left out. A whole export can.")
+    if found.coverage:
+        complete, runs, latest = found.coverage
+        click.echo(f"This holds the {len(runs):,} run(s) that started {period}, and no studies.")
+        click.echo(f"It is {completeness_in_words(complete, latest)}.")
     click.echo(printable(f"Wrote {found.entries:,} entries to {folder}. To check them:"))
     flag = " --allow-redacted" if redact else ""
     click.echo(printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}"))

@@ -20,6 +20,8 @@ class VerifyOptions:
     protocols: tuple[str, ...]
     policies: tuple[Path, ...]
     replay: bool
+    runs: tuple[str, ...]
+    sample: int | None
     stock: bool
     model: str | None
     revision: str | None
@@ -50,6 +52,15 @@ class VerifyOptions:
 @click.option(
     "--replay", is_flag=True, help="Also run the stored actions, and studies' steps, on the model."
 )
+@click.option(
+    "--run", "runs", metavar="RUN_ID", multiple=True, help="Replay only this run. Repeatable."
+)
+@click.option(
+    "--sample",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Replay only N runs, drawn at random here, and say what that would have caught.",
+)
 @click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
 @click.option("--request", type=options.FILE, help="The JSON request that a receipt must answer.")
 @click.option(
@@ -60,7 +71,7 @@ class VerifyOptions:
 @options.output
 @with_records
 def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
-    """Check a store, an export or a receipt. Only --replay needs a model, torch or a network.
+    """Check a store, an export or a receipt. Only a replay needs a model, torch or a network.
 
     \b
     Example:
@@ -78,13 +89,14 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             f"--request and --checkpoint go with a receipt, and {folder} is none"
         )
     since = options.read_text(asked.since) if asked.since else None
-    if asked.model and not asked.replay:
+    replays = asked.replay or bool(asked.runs or asked.sample)
+    if asked.model and not replays:
         raise click.UsageError("--model goes with --replay")
-    if asked.revision and not asked.replay:
+    if asked.revision and not replays:
         raise click.UsageError("--revision goes with --replay")
-    if asked.stock and not asked.replay:
+    if asked.stock and not replays:
         raise click.UsageError("--stock goes with --replay")
-    if asked.replay:
+    if replays:
         require_full_install()
         import_engine()
     with status(f"Verifying {folder}"):
@@ -96,6 +108,8 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             protocol=asked.protocols or None,
             policy=asked.policies or None,
             replay=asked.replay,
+            run=asked.runs or None,
+            sample=asked.sample,
             model=asked.model,
             revision=asked.revision,
             device=asked.device,

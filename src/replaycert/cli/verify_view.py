@@ -1,13 +1,16 @@
 """What `verify` found, for a person to read."""
 
+from math import floor
+
 import click
 
 from replaycert.audit.period import spell_time
+from replaycert.audit.stretch import completeness_in_words
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
 from replaycert.reading.wording import standard_of
 from replaycert.terminal.output import print_facts
-from replaycert.verify.report import InForce, PolicyInForce, StudyFound, Verification
+from replaycert.verify.report import InForce, PolicyInForce, Sample, StudyFound, Verification
 
 
 def print_verification(found: Verification) -> None:
@@ -15,8 +18,9 @@ def print_verification(found: Verification) -> None:
         return ", ".join(f"{count:,} {name}" for name, count in counted.items()) or "none"
 
     facts = [("log", found.origin), ("runs", counts(found.runs))]
-    if found.period:
-        facts.append(("period", f"runs that started {found.period}, as its exporter says"))
+    if found.complete:
+        facts.append(("period", f"runs that started {found.period}"))
+        facts.append(("", completeness_in_words(found.complete, found.reaches)))
     if len(found.keys) > 1:
         facts.append(("key", f"rotated {len(found.keys) - 1:,} time(s), and now {found.keys[-1]}"))
     for restore in found.restores:
@@ -26,8 +30,10 @@ def print_verification(found: Verification) -> None:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
     if found.partial:
         facts.append(("", f"{found.partial:,} released only the beginning of a reply"))
-    if found.replayed:
+    if found.replayed or found.sample:
         facts.append(("replayed", counts(found.replayed)))
+    if found.sample:
+        facts += _describe_sample(found.sample)
     studies = {study.study_id for study in found.studies}
     for name in found.inconclusive:
         what = "ends otherwise" if name in studies else "misses a gate"
@@ -46,6 +52,26 @@ def print_verification(found: Verification) -> None:
     facts += [("not checked", what) for what in found.not_checked]
     click.echo(f"{found.status}: {found.entries:,} of {found.size:,} entries")
     print_facts(*facts)
+
+
+def _describe_sample(sample: Sample) -> list[tuple[str, str]]:
+    facts = [("named", run_id) for run_id in sample.named]
+    facts += [("drawn", run_id) for run_id in sample.drawn]
+    replayed = len(sample.named) + len(sample.drawn)
+    facts.append(("sample", f"{replayed:,} of {sample.replayable:,} run(s) that can be replayed"))
+    if replayed < sample.replayable and not sample.drawn:
+        facts.append(("", "none was drawn at random, so this says nothing of the others"))
+    for catch in sample.catches:
+        false_runs = f"{catch.false_runs:,} or more false run(s) ({100 * catch.share:.3g}%)"
+        chance = "for certain"
+        if catch.false_runs <= sample.replayable - replayed:
+            chance = f"with a chance of at least {min(floor(1000 * catch.chance), 999) / 10}%"
+        facts.append(("", f"{false_runs} would have been caught {chance}"))
+    outside = {"erased": sample.erased, "open or failed closed": sample.without_numbers}
+    for why, count in outside.items():
+        if count:
+            facts.append(("", f"it says nothing of {count:,} run(s) that are {why}"))
+    return facts
 
 
 def _describe_study(study: StudyFound) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.stored_run import prefix_of
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
@@ -34,6 +35,8 @@ def verify_log(
     protocol: Protocol | AnyPath | Sequence[Protocol | AnyPath] | None = None,
     policy: AnyPath | Sequence[AnyPath] | None = None,
     replay: bool = False,
+    run: str | Sequence[str] | None = None,
+    sample: int | None = None,
     model: AnyPath | None = None,
     revision: str | None = None,
     device: str = "cpu",
@@ -45,8 +48,14 @@ def verify_log(
     every run must be under it, and if `policy` is, bound to the policy in that file. Either may
     be a list, of which any will do. `replay` also runs the model; `model` and `revision` say
     where, if it has moved. With `stock` it runs on stock kernels, as a check of those that the
-    runs name.
+    runs name. `run` (an id, or a list) and `sample` replay only the runs named, and so many others
+    drawn at random.
     """
+    if sample is not None and (type(sample) is not int or sample < 1):
+        raise BadInput(f"`sample` is a whole number of runs, 1 or more, and not {sample!r}")
+    runs: list[str] = _one_or_more("run", run)
+    prefixes = tuple(map(prefix_of, runs))
+    replay = replay or bool(prefixes or sample)
     if stock and not replay:
         raise BadInput("stock kernels are for replaying, so give `replay` too")
     if revision and not replay:
@@ -68,12 +77,15 @@ def verify_log(
         protocols=tuple(edition for each in protocols for edition in load_editions(each)),
         policies=tuple(read_policy(Path(each)) for each in policies),
         replayer=replayer,
+        named=prefixes,
+        sample=sample or 0,
     )
     found = verify(Path(folder), registry.kinds(), demands)
     has_replayed = found.replayed or any(study.replayed for study in found.studies)
     if (model or revision) and reproduce and has_replayed and not reproduce.has_used_model:
         named = f"{model or 'its model'} at the revision {revision}" if revision else model
-        raise BadInput(f"no run in this log was made on the weights and tokenizer of {named}")
+        which = "that was replayed" if found.sample else "in this log"
+        raise BadInput(f"no run {which} was made on the weights and tokenizer of {named}")
     return found
 
 
@@ -94,8 +106,9 @@ def require_full_install() -> None:
     for package in NEEDED_TO_REPLAY:
         if find_spec(package) is None:
             raise BadInput(
-                f"--replay runs the model, so it needs the full install, and {package} is not "
-                "installed. Run `pip install .` in ReplayCert's folder, or leave --replay out"
+                f"replaying runs the model, so it needs the full install, and {package} is not "
+                "installed. Run `pip install .` in ReplayCert's folder, "
+                "or leave out --replay, --run and --sample"
             )
 
 

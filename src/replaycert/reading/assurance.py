@@ -1,7 +1,7 @@
 """How far what is shown was verified, in words."""
 
 from replaycert.reading.evidence import Evidence
-from replaycert.verify.verifier import NOT_CHECKED
+from replaycert.verify.verifier import NOT_CHECKED, not_checked_of_period
 from replaycert.wire.encoding import Record
 
 SIGNED = "the log's signature, and that it covers every entry that is shown"
@@ -39,16 +39,18 @@ def assurance_of(
 ) -> Assurance:
     """So many `runs` and `studies` are shown. Totals, if there are any, are of `counted` runs."""
     log = evidence.log
+    coverage = log.coverage
+    complete = coverage.complete if coverage else None
     checked = {
         SIGNED: True,
+        f"that the export holds every run that started {log.period}": complete == "proved",
         AGREES if is_withheld else AUDITED: runs > 0,
         RECOMPUTED: recomputed > 0,
     }
     not_checked = {
         NOT_CHECKED["key"]: not evidence.has_given_key,
         NOT_CHECKED["one run"]: log.extent == "one run",
-        f"that the export holds all runs that started {log.period}, and all their entries; "
-        "it holds no other runs, and no studies": log.extent == "period",
+        **dict.fromkeys(not_checked_of_period(coverage), True),
         INDEX: evidence.is_indexed,
         UNSHOWN: counted is not None and counted > runs,
         STUDIES: studies > recomputed,

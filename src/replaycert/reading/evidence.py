@@ -160,7 +160,6 @@ class ScannedLog(Evidence):
             stored = self._entries[run_id]
             entries = [read_entry(data) for _, data in stored]
             start = entries[0]
-            self.log.require_in_period(start)
             if filters.cell_id is not None and isinstance(start, Start):
                 self._require_cell(start)
             try:

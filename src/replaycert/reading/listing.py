@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from replaycert.audit.period import Period
 from replaycert.audit.run_index import RunRow
-from replaycert.audit.store import Store
 from replaycert.certs.json_values import to_json_values
 from replaycert.errors import EvidenceError
 from replaycert.reading.assurance import Assurance, assurance_of
 from replaycert.reading.audited_run import AuditedRun, ListedRun
-from replaycert.reading.evidence import Evidence, own_evidence
+from replaycert.reading.evidence import Evidence
 from replaycert.reading.filters import Filters
 from replaycert.reading.selection import Selection, Totals
 from replaycert.reading.studies import ListedStudy, listed_study
@@ -80,11 +78,6 @@ class Auditor:
             yield
         except EvidenceError as error:
             self.unverified[name] = Unverified(name, error.check, str(error))
-
-
-def runs_started_in(store: Store, period: Period) -> list[str]:
-    with own_evidence(store).select(Filters(period=period)) as selection:
-        return selection.ids()
 
 
 def list_runs(

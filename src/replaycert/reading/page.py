@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from replaycert.audit.period import moment
 from replaycert.audit.private_file import write_private
+from replaycert.audit.stretch import completeness_in_words
 from replaycert.errors import BadInput
 from replaycert.reading.assurance import assurance_of
 from replaycert.reading.audited_run import AuditedRun
@@ -73,6 +74,7 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
         conditions=filters.in_words(),
         span=_span(totals),
         exported_period=evidence.log.period,
+        completeness=_completeness(evidence),
         key=evidence.log.key,
         totals=totals,
         status_words=STATUSES,
@@ -167,3 +169,8 @@ def _texts_of(policy: Policy) -> list[tuple[str, str]]:
     for topic in policy.topics:
         given.append((f'Topic "{topic.name}"', policy.fallback_for(topic.name) or ""))
     return [(visible(name), clipped(text, TURN_CHARACTERS)) for name, text in given]
+
+
+def _completeness(evidence: Evidence) -> str | None:
+    coverage = evidence.log.coverage
+    return completeness_in_words(coverage.complete, coverage.latest) if coverage else None

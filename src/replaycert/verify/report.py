@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from replaycert.audit.period import Period
+from replaycert.audit.stretch import Completeness
 from replaycert.certs.entries import Restore
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
@@ -47,6 +48,28 @@ class StudyFound(Record, frozen=True):
     """The level that its steps reached, if they were measured again."""
 
 
+class Catch(Record, frozen=True):
+    """If this many runs or more were false, the draw would have met one with at least `chance`."""
+
+    false_runs: int
+    share: float
+    """Of the runs that can be replayed."""
+    chance: float
+
+
+class Sample(Record, frozen=True, kw_only=True):
+    """The runs that were replayed, where only some were asked for."""
+
+    named: tuple[str, ...]
+    drawn: tuple[str, ...]
+    """At random and without replacement, from those that can be replayed and were not named."""
+    replayable: int
+    erased: int
+    without_numbers: int
+    """Open or failed closed. Like the erased, they are in no draw, which says nothing of them."""
+    catches: tuple[Catch, ...]
+
+
 class Verification(Record, frozen=True, kw_only=True):
     status: Literal["verified", "inconclusive"]
     origin: str
@@ -64,7 +87,11 @@ class Verification(Record, frozen=True, kw_only=True):
     protocols: tuple[InForce, ...]
     policies: tuple[PolicyInForce, ...] = ()
     period: Period | None = None
-    """The one that an export says it is of."""
+    """The one that an export is of."""
+    complete: Completeness | None = None
+    """Whether that export is proved to hold all of it."""
+    reaches: int | None = None
+    """The time of the latest entry in its stretch of the log."""
     restores: tuple[Restore, ...] = ()
     """Each time that the operator accepted the loss of signed entries."""
     keys: tuple[str, ...] = ()
@@ -72,6 +99,7 @@ class Verification(Record, frozen=True, kw_only=True):
     models: tuple[ModelIdentity, ...]
     replayed: dict[str, int]
     """Runs by the level that their replay reached."""
+    sample: Sample | None = None
     inconclusive: tuple[str, ...]
     """The runs whose gates miss here, and the studies that end otherwise, within drift."""
     not_checked: tuple[str, ...]

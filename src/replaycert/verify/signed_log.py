@@ -9,16 +9,15 @@ from typing import Literal
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.export import PERIOD, PROOFS, part_path
-from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
-from replaycert.audit.proofs import RUN_PROOFS
+from replaycert.audit.period import Period
 from replaycert.audit.store import DATABASE, Store
+from replaycert.audit.stretch import Coverage
 from replaycert.audit.tiles import Tiles
-from replaycert.certs.entries import MAX_PROOFS_BYTES, Entry, Start, read_entry
+from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat
-from replaycert.verify.tree import signed_entries
+from replaycert.verify.period_log import PeriodLog
+from replaycert.verify.tree import included_entries, signed_entries
 from replaycert.wire.encoding import is_private
-
-MAX_PERIOD_BYTES = 1024
 
 Extent = Literal["whole", "one run", "period"]
 
@@ -31,20 +30,24 @@ class SignedLog:
         self.key = key
         self.checkpoint = key.open(files.checkpoint())
         self.extent: Extent = "whole"
-        self._stated: PeriodExport | None = None
+        self._of_period: PeriodLog | None = None
         if isinstance(files, Store):
             return
         if (files.folder / PROOFS).exists():
             self.extent = "one run"
-        elif (files.folder / PERIOD).exists() or (files.folder / part_path(0)).exists():
+        elif any((files.folder / part).exists() for part in (PERIOD, "stretch", "parts")):
             self.extent = "period"
-            data = files.require("inclusion", PERIOD, MAX_PERIOD_BYTES)
-            self._stated = PERIOD_EXPORT.read(data, 2)
+            self._of_period = PeriodLog(files, self.checkpoint)
 
     @property
     def period(self) -> Period | None:
-        """The one that an export says it is of."""
-        return self._stated.period if self._stated else None
+        """The one that an export is of."""
+        return self._of_period.period if self._of_period else None
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How far an export is proved to hold all of its period."""
+        return self._of_period.coverage if self._of_period else None
 
     def entries(
         self, since: Checkpoint | None = None, again: bool = False
@@ -55,7 +58,9 @@ class SignedLog:
         if since:
             holds = "one run" if self.extent == "one run" else "one period"
             raise BadInput(f"--since needs a whole log, and this export holds {holds}")
-        return self._included(self.files)
+        if self._of_period:
+            return self._of_period.entries()
+        return included_entries(self.files, [PROOFS], self.checkpoint)
 
     def blobs(self) -> Blobs:
         return Blobs(lru_cache(maxsize=8)(self.files.blob), self._is_redacted())
@@ -74,18 +79,6 @@ class SignedLog:
                             return False
                         names_any = True
         return names_any
-
-    def require_in_period(self, entry: Entry) -> None:
-        if self.period and isinstance(entry, Start) and not self.period.holds(entry.time):
-            raise EvidenceError("period", f"the export is of runs that started {self.period}")
-
-    def _included(self, files: Tiles) -> Iterator[tuple[int, bytes]]:
-        names = map(part_path, range(self._stated.parts)) if self._stated else [PROOFS]
-        index = -1
-        for name in names:
-            proofs = RUN_PROOFS.read(files.require("inclusion", name, MAX_PROOFS_BYTES), 1)
-            yield from proofs.checked(self.checkpoint, after=index)
-            index = proofs.entries[-1].index
 
 
 @contextmanager

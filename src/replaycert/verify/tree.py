@@ -1,11 +1,13 @@
 """Whether a log's entries are those that its checkpoint signs, and extend an earlier one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier
+from replaycert.audit.proofs import RUN_PROOFS
 from replaycert.audit.store import Store
 from replaycert.audit.tiles import Tiles
+from replaycert.certs.entries import MAX_PROOFS_BYTES
 from replaycert.errors import EvidenceError
 
 
@@ -31,3 +33,14 @@ def signed_entries(
         yield index, entry
     if tree.root != checkpoint.root:
         raise EvidenceError("root", "the entries are not those that the checkpoint signs")
+
+
+def included_entries(
+    files: Tiles, names: Iterable[str], checkpoint: Checkpoint
+) -> Iterator[tuple[int, bytes]]:
+    """Those in some files of proofs, each proved before it is given."""
+    index = -1
+    for name in names:
+        proofs = RUN_PROOFS.read(files.require("inclusion", name, MAX_PROOFS_BYTES), 1)
+        yield from proofs.checked(checkpoint, after=index)
+        index = proofs.entries[-1].index

@@ -2,9 +2,11 @@
 
 1. The checkpoint is signed by the key.
 2. The entries are those that it signs, and extend the earlier checkpoint if one is given.
+   Those of a period are a whole stretch of the log, with an edge on each side of the period.
 3. Every entry is canonical, and every run's and study's verdict follows from its evidence.
-   A store's indexes say what its entries do.
-4. If a way to run the model is given, it gives what the runs and the studies' steps recorded.
+   No entry's time is before an earlier one's. A store's indexes say what its entries do.
+4. If a way to run the model is given, it gives what the runs and the studies' steps recorded,
+   or what the runs that were named or drawn did.
 """
 
 from collections import Counter, defaultdict, deque
@@ -17,8 +19,9 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.audit.stretch import Coverage
+from replaycert.audit.time_order import TimeOrder
 from replaycert.certs.entries import (
-    INTERRUPTED,
     Entry,
     Observation,
     RunEntry,
@@ -39,6 +42,7 @@ from replaycert.verify.policies import Policies
 from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
 from replaycert.verify.report import InForce, Verification
 from replaycert.verify.runs import Runs
+from replaycert.verify.sample import Replayable
 from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies
 from replaycert.verify.study_kind import SealedCells, StudyKind, read_plan
@@ -49,7 +53,12 @@ NOT_CHECKED = {
     "key": "whose key this is: it was taken from the store itself (--key)",
     "since": "that the key holder has not rewritten or truncated the log (--since)",
     "one run": "the rest of the log, where this run could have later entries or a study",
-    "period": "that no run of the period, and no later entry of one, was left out; nor any study",
+    "unproved": "that no run of the period, and no later entry of one, was left out",
+    "so far": "that the period has no later runs: this checkpoint has no entry from after it",
+    "restored": "the runs of the period that were lost when the log was put back from a backup",
+    "stretch": "that times are in order outside this stretch of the log, as a whole export shows",
+    "period": "any study, and the runs that started outside the period",
+    "sample": "the numbers of runs that were neither named nor drawn, and of studies' steps",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "gates": "the gates and the run audit, which are as the runs state them: their numbers, "
@@ -77,6 +86,9 @@ class Demands:
     policies: tuple[Policy, ...] = ()
     """If any are given, there must be runs, and each must be shown to be bound to one of them."""
     replayer: Replayer | None = None
+    named: tuple[str, ...] = ()
+    sample: int = 0
+    """If there are either, only the runs `named` are replayed, and so many others at random."""
 
 
 def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verification:
@@ -101,6 +113,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         studies = Studies(kinds, blobs, partial(_require_protocol, demands.protocols))
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
+        order, replayable = TimeOrder(), Replayable()
         count, has_rules = 0, False
         for index, data in entries():
             try:
@@ -108,11 +121,13 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
                 log_entries.see(index, entry)
                 if isinstance(entry, RunEntry):
                     runs.see(entry, data)
+                order.see(entry)
+                if demands.replayer:
+                    replayable.see(entry)
                 if index_check:
                     index_check.see(index, entry)
                 if log.extent == "whole":
                     studies.see(entry)
-                log.require_in_period(entry)
                 policies.see(entry)
                 if isinstance(entry, Start):
                     _require_protocol(demands.protocols, entry.terms.protocol)
@@ -127,28 +142,35 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         policies.finish()
         levels: dict[str, Level] = {}
         gone: set[str] = set()
+        sample = None
         if demands.replayer:
             if blobs.is_redacted:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
-            levels, gone = _replay(entries, blobs, demands.replayer)
-            _rerun(entries, blobs, kinds, studies, demands.replayer)
+            erased: set[str] = set()
+            if demands.named or demands.sample:
+                sample = replayable.choose(demands.named, demands.sample, erased)
+            chosen = sample.named + sample.drawn if sample else replayable.runs(erased)
+            levels, gone = _replay(entries, blobs, demands.replayer, set(chosen))
+            if sample is None:
+                _rerun(entries, blobs, kinds, studies, demands.replayer)
+        coverage = log.coverage
     found = tuple(studies.found.values())
     every_level = levels | {each.study_id: each.replayed for each in found if each.replayed}
     unchecked = {
         "key": demands.key is None,
         "since": demands.since is None,
         "one run": log.extent == "one run",
-        "period": log.extent == "period",
         "redacted": blobs.is_redacted,
         "gates": runs.has_unchecked_gates,
         "studies": any(study.needs is None for study in found),
         "rules": runs.has_unchecked_replies,
         "masks": demands.replayer is None and has_rules,
         "model": demands.replayer is None,
+        "sample": sample is not None and (len(levels) < sample.replayable or bool(found)),
         "leads": "leads" in gone,
         "snapshots": "snapshots" in gone,
         "tolerant": any(level != "exact" for level in every_level.values()),
-        "failed": demands.replayer is not None and len(levels) < runs.statuses.total(),
+        "failed": demands.replayer is not None and replayable.without_numbers > 0,
         "invalid": demands.replayer is not None and studies.has_invalid_steps,
         "search": True,
     }
@@ -165,13 +187,30 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         protocols=_in_force(protocols, studies.protocols),
         policies=policies.in_force,
         period=log.period,
+        complete=coverage.complete if coverage else None,
+        reaches=coverage.latest if coverage else None,
         restores=tuple(log_entries.restores),
         keys=_keys_of(checkpoint, log.key),
         models=tuple(models),
         replayed=dict(Counter(map(str, levels.values()))),
+        sample=sample,
         inconclusive=inconclusive,
-        not_checked=tuple(NOT_CHECKED[what] for what, applies in unchecked.items() if applies),
+        not_checked=(
+            *not_checked_of_period(coverage),
+            *(NOT_CHECKED[what] for what, applies in unchecked.items() if applies),
+        ),
     )
+
+
+def not_checked_of_period(coverage: Coverage | None) -> list[str]:
+    if coverage is None:
+        return []
+    unchecked: dict[str, bool] = {
+        coverage.complete: coverage.complete != "proved",
+        "stretch": coverage.complete != "unproved",
+        "period": True,
+    }
+    return [NOT_CHECKED[what] for what, applies in unchecked.items() if applies]
 
 
 def _earlier(latest: Checkpoint, key: Verifier, note: bytes | None) -> Checkpoint | None:
@@ -198,35 +237,27 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> N
 
 
 def _replay(
-    entries: Entries, blobs: Blobs, replayer: Replayer
+    entries: Entries, blobs: Blobs, replayer: Replayer, chosen: set[str]
 ) -> tuple[dict[str, Level], set[str]]:
     """Each run's level, and the keys in `NOT_CHECKED` of what could not be computed again."""
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
         entry = read_entry(data)
-        if isinstance(entry, RunEntry):
+        if isinstance(entry, RunEntry) and entry.id in chosen:
             by_run[entry.id][index] = entry
     levels, gone = {}, set()
     for indexed in by_run.values():
         run = StoredRun(list(indexed.values()), blobs)
-        if _has_sound_numbers(run):
-            try:
-                here = replayer.reproduce(run)
-                levels[run.id] = check_reproduction(run, here)
-            except EvidenceError as error:
-                raise error.at(max(indexed)) from error
-            if here.shortfalls is not None:
-                gone.add("leads")
-            if run.terms.version < 3:
-                gone.add("snapshots")
+        try:
+            here = replayer.reproduce(run)
+            levels[run.id] = check_reproduction(run, here)
+        except EvidenceError as error:
+            raise error.at(max(indexed)) from error
+        if here.shortfalls is not None:
+            gone.add("leads")
+        if run.terms.version < 3:
+            gone.add("snapshots")
     return levels, gone
-
-
-def _has_sound_numbers(run: StoredRun) -> bool:
-    """Text that was released is not spared a replay because its run was then cut off."""
-    if run.decision is None or run.decision.verdict == INTERRUPTED:
-        return bool(run.segments)
-    return run.decision.verdict.status != "failed_closed"
 
 
 def _rerun(

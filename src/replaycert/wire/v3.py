@@ -263,6 +263,24 @@ class Heading(Stored, frozen=True):
     cells: v1.Count
 
 
+Hashes = Annotated[tuple[v1.Digest, ...], Meta(max_length=64)]
+Index = Annotated[int, Meta(ge=0)]
+
+
+class Stretch(Stored, frozen=True):
+    first: Index
+    end: Index
+    before: Hashes
+    after: Hashes
+
+
+class PeriodExport(Stored, frozen=True):
+    version: Literal[3]
+    period: v2.Period
+    parts: v1.Count
+    stretch: Stretch
+
+
 TokenName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}\\Z")]
 
 
