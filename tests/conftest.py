@@ -5,6 +5,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
+from uuid import uuid4
 
 import pytest
 from hypothesis import settings
@@ -30,8 +31,18 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks torch and transformers again
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _states(tmp_path_factory):
+    """No store, not even a session's, leaves its newest checkpoint in the real home."""
+    folder = tmp_path_factory.mktemp("states")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REPLAYCERT_STATE", str(folder / "session"))
+        yield folder
+
+
 @pytest.fixture(autouse=True)
-def _no_outer_settings(monkeypatch, tmp_path):
+def _no_outer_settings(monkeypatch, tmp_path, _states):
+    monkeypatch.setenv("REPLAYCERT_STATE", str(_states / uuid4().hex))  # tests copy one log
     monkeypatch.setenv("REPLAYCERT_STORE", str(tmp_path / "store"))
     monkeypatch.delenv("REPLAYCERT_KEY_FILE", raising=False)
     monkeypatch.delenv("REPLAYCERT_MATMUL", raising=False)

@@ -1,5 +1,10 @@
 """Records of a run that never touched a model, for the code that judges records."""
 
+import os
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from unittest import mock
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -84,6 +89,13 @@ def certified(ledger, terms=TERMS, subject=SUBJECT, action=ACTION):
     run.record([Logged(trial(1, "finder", action, terms), action)])
     run.decide("exhausted")
     return run.id
+
+
+@contextmanager
+def on_another_machine():
+    """Where nothing is known of what has been signed, so that a copy of a store can be forked."""
+    with TemporaryDirectory() as state, mock.patch.dict(os.environ, REPLAYCERT_STATE=state):
+        yield
 
 
 def committed(ledger):

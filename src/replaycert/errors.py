@@ -48,7 +48,11 @@ class StoreBusy(StoreError):
 
 
 class RolledBack(StoreError):
-    """A store no longer holds what this process saw signed in it."""
+    """A store no longer holds all that was signed in its log."""
+
+
+class KeyRotated(StoreError):
+    """The log has a new signing key, which this process cannot find."""
 
 
 class OutOfMemory(Unavailable):

@@ -12,8 +12,12 @@ from contextlib import closing
 from pathlib import Path
 
 from replaycert import ReplayCertError, verify_log
+from replaycert.audit.backup import back_up
+from replaycert.audit.key_file import KEY_FILE, read_key
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.audit.writer import Writer
 from tests import records
 
 REFUSED, BROKE = 2, 3
@@ -69,6 +73,66 @@ def at_each_write(folder, kills):
     return point, interrupted
 
 
+def with_a_fault(work, point, kills):
+    """Whether a child got through `work` with that fault at its write of that number."""
+    if child := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (0, -signal.SIGKILL if kills else REFUSED), code
+        return code == 0
+    try:
+        ctypes.CDLL(None).arm(point, kills)
+        work()
+    except ReplayCertError:
+        os._exit(REFUSED)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(BROKE)
+    os._exit(0)
+
+
+def one_run_in(store):
+    """Returns the log's key."""
+    with closing(Ledger(store)) as ledger:
+        records.committed(ledger)
+        return str(ledger.store.verifier())
+
+
+def during_a_rotation(folder, kills):
+    """Returns the number of writes, and at how many the fault left the key rotated."""
+    rotated = 0
+    for point in itertools.count():
+        key = one_run_in(store := folder / str(point))
+        is_done = with_a_fault(lambda s=store: Writer(Store(s)).rotate_key(), point, kills)
+        keys = verify_log(store, key=key).keys
+        assert check(store, {}) == {"committed": 2}
+        assert str(read_key(store / KEY_FILE).signer.verifier) == keys[-1]
+        if is_done:
+            assert len(keys) == 2
+            break
+        rotated += len(keys) - 1
+    return point, rotated
+
+
+def during_a_backup(folder, kills):
+    """Returns the number of writes, and at how many the fault left no backup."""
+    key, absent = one_run_in(store := folder / "store"), 0
+    target = folder / "backups" / DATABASE
+    target.parent.mkdir()
+    for point in itertools.count():
+        is_done = with_a_fault(lambda: back_up(Store(store), target), point, kills)
+        assert verify_log(store, key=key).runs == {"committed": 1}
+        if not target.exists():
+            assert not is_done
+            absent += 1
+            continue
+        assert verify_log(target.parent, key=key) == verify_log(store, key=key)
+        if is_done:
+            assert list(target.parent.iterdir()) == [target]
+            break
+        target.unlink()
+    return point, absent
+
+
 def at_random(store, kills=200):
     """Two writers share the store, and each is killed and replaced in turn."""
     rng, acknowledged = random.Random(0), {}
@@ -85,4 +149,8 @@ def at_random(store, kills=200):
 
 if __name__ == "__main__":
     how, folder = sys.argv[1], Path(sys.argv[2])
-    print(*(at_random(folder) if how == "random" else at_each_write(folder, how == "kill")))
+    if how == "random":
+        print(*at_random(folder))
+    else:
+        work = {"run": at_each_write, "rotation": during_a_rotation, "backup": during_a_backup}
+        print(*work[sys.argv[3]](folder, how == "kill"))

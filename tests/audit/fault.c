@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static long calls_left = -1;
@@ -26,4 +27,12 @@ FAULTY(ssize_t, pwrite64, (int f, const void *b, size_t n, off64_t at), (f, b, n
 FAULTY(int, fsync, (int f), (f))
 FAULTY(int, fdatasync, (int f), (f))
 FAULTY(int, link, (const char *from, const char *to), (from, to))
+FAULTY(int, rename, (const char *from, const char *to), (from, to))
 FAULTY(int, unlink, (const char *path), (path))
+
+/* Only a file's, since a writer reports through a pipe. */
+ssize_t write(int f, const void *b, size_t n) {
+    struct stat file;
+    if (!fstat(f, &file) && S_ISREG(file.st_mode) && disk_is_full()) return errno = ENOSPC, -1;
+    return ((ssize_t(*)(int, const void *, size_t))dlsym(RTLD_NEXT, "write"))(f, b, n);
+}

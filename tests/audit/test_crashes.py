@@ -11,8 +11,8 @@ import pytest
 HERE = Path(__file__).parent
 
 
-def crash(how, folder, **environment):
-    command = [sys.executable, "-m", "tests.audit.crashing", how, folder]
+def crash(how, folder, *work, **environment):
+    command = [sys.executable, "-m", "tests.audit.crashing", how, folder, *work]
     done = subprocess.run(
         command, cwd=HERE.parents[1], env=os.environ | environment, capture_output=True, text=True
     )
@@ -23,11 +23,12 @@ def crash(how, folder, **environment):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD")
 @pytest.mark.parametrize("how", ["kill", "full disk"])
-def test_a_fault_at_each_write(how, tmp_path):
+@pytest.mark.parametrize(("work", "writes"), [("run", 100), ("rotation", 20), ("backup", 20)])
+def test_a_fault_at_each_write(work, writes, how, tmp_path):
     shim = tmp_path / "fault.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, HERE / "fault.c", "-ldl"], check=True)
-    points, interrupted = crash(how, tmp_path, LD_PRELOAD=str(shim))
-    assert points > 100
+    points, interrupted = crash(how, tmp_path, work, LD_PRELOAD=str(shim))
+    assert points > writes
     assert interrupted > 0
 
 

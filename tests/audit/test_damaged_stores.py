@@ -26,13 +26,14 @@ TABLES = "head", "entries", "nodes", "blobs", "studies", "attempts", "runs"
 
 
 @pytest.fixture
-def filled(ledger, store, tmp_path):
+def filled(store, tmp_path):
     """A copy with a study, a run that has committed, and one that is open. Gives the second."""
-    seal(ledger)
-    attempt(ledger)
-    run_id = records.committed(ledger)
-    ledger.start(TERMS, SUBJECT)
-    shutil.copytree(store, tmp_path / "copy")
+    with records.on_another_machine(), closing(Ledger(store)) as ledger:
+        seal(ledger)
+        attempt(ledger)
+        run_id = records.committed(ledger)
+        ledger.start(TERMS, SUBJECT)
+        shutil.copytree(store, tmp_path / "copy")
     return tmp_path / "copy", run_id
 
 
@@ -183,7 +184,7 @@ def test_a_writer_stops_at_a_log_that_was_put_back_until_the_longer_one_is(
     run_id = records.certified(ledger)
     shutil.copytree(store, tmp_path / "shorter")
     if grows_again:
-        with closing(Ledger(tmp_path / "shorter")) as other:
+        with records.on_another_machine(), closing(Ledger(tmp_path / "shorter")) as other:
             records.committed(other)
     ledger.commit(run_id, FINAL)
     shutil.copytree(store, tmp_path / "longer")

@@ -15,7 +15,7 @@ from replaycert import BadInput, EvidenceError, StoreError, verify_log, verify_r
 from replaycert.audit import ledger as ledger_module
 from replaycert.audit import open_run
 from replaycert.audit.checkpoint import Signer
-from replaycert.audit.key_file import load_signer
+from replaycert.audit.key_file import read_key
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.receipt import Receipt, make_receipt
 from replaycert.audit.store import Store
@@ -220,7 +220,7 @@ def test_a_log_that_states_another_reply_is_refused(runtime, store, monkeypatch,
 
 
 def test_either_key_checks_it_across_a_rotation(http, reply):
-    data, old = fetched(http, reply), load_signer(http.intake.store.folder / "signing.key")
+    data, old = fetched(http, reply), read_key(http.intake.store.folder / "signing.key").signer
     new, signed = Signer("new", bytes(32)), Receipt.from_bytes(data).checkpoint.encode()
     then = old.verifier.open(signed)
     handover = old.hand_over(then.origin, then.size, new.verifier)

@@ -103,7 +103,7 @@ def test_since_catches_truncation_and_rewriting(ledger, store, cli, tmp_path):
     (late := tmp_path / "late").write_text(cli("log", "checkpoint").out)
     assert [cli("verify", store, "--since", file).code for file in (early, late)] == [0, 0]
     assert "truncated" in cli("verify", fork, "--since", late).err
-    with closing(Ledger(fork)) as rewriter:
+    with records.on_another_machine(), closing(Ledger(fork)) as rewriter:
         records.committed(rewriter)
         records.committed(rewriter)
     assert cli("verify", fork, "--since", early).code == 0

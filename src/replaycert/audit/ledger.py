@@ -11,7 +11,7 @@ from blake3 import blake3
 from replaycert.audit.batch import Batch
 from replaycert.audit.checkpoint import Signer
 from replaycert.audit.commit import FinalReplay, derive_commit
-from replaycert.audit.key_file import load_signer, make_signer
+from replaycert.audit.key_file import KEY_FILE, make_key, read_key
 from replaycert.audit.open_run import OpenRun, interrupt
 from replaycert.audit.owners import Owner
 from replaycert.audit.path_lock import require_platform
@@ -38,8 +38,6 @@ from replaycert.errors import BadInput, EvidenceError, StoreError
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v3 import Route
 
-KEY_FILE = "signing.key"
-
 
 class Ledger:
     def __init__(self, folder: Path, key_file: Path | None = None) -> None:
@@ -49,8 +47,9 @@ class Ledger:
         try:
             private_folder(folder)
             self.store = Store(folder, may_create=True)
-            self._signer = self._unlock(key_file or folder / KEY_FILE)
-            self._writer = Writer(self.store, self._signer)
+            self._create_if_new(key_file or folder / KEY_FILE)
+            self._writer = Writer(self.store, key_file)
+            self._writer.guard.require_no_loss()
             self._owner = Owner(folder)
         except (OSError, StoreError) as error:
             if isinstance(error, StoreError) and not is_new:
@@ -130,8 +129,7 @@ class Ledger:
 
     def derive(self, data: bytes) -> bytes:
         """32 bytes that stand for `data` in this log, which only the key's holder can compute."""
-        secret = blake3(self._signer.secret().encode(), derive_key_context="replaycert v1 derived")
-        return blake3(data, key=secret.digest()).digest()
+        return blake3(data, key=self._writer.key.deriving).digest()
 
     def recover(self) -> None:
         """Close as `interrupted` every open run whose process has ended."""
@@ -204,22 +202,20 @@ class Ledger:
         last = max(position for position, _ in self.store.entries_of(run_id))
         self.store.require_last_of_its_run(last, run_id, self._signer.verifier)
 
-    def _unlock(self, key_file: Path) -> Signer:
+    @property
+    def _signer(self) -> Signer:
+        return self._writer.key.signer
+
+    def _create_if_new(self, key_file: Path) -> None:
         if self.store.is_new:
             with self.store.transaction():
                 if self.store.is_new:
                     self._create(key_file)
-        if not key_file.exists():
-            raise BadInput(f"the store's signing key is not at {key_file}. Name it with --key-file")
-        signer = load_signer(key_file)
-        if str(signer.verifier) != str(self.store.verifier()):
-            raise BadInput(f"{key_file} is not the key that signs the store in {self.store.folder}")
-        return signer
 
     def _create(self, key_file: Path) -> None:
         # Two logs under one key need two origins, or each would look like a rewrite of the other.
         suffix = f"/{secrets.token_hex(8)}" if key_file.exists() else ""
         if not suffix:
-            make_signer(key_file)
-        signer = load_signer(key_file)
+            make_key(key_file)
+        signer = read_key(key_file).signer
         self.store.create(signer, signer.verifier.name + suffix)

@@ -1,5 +1,6 @@
 """Files and folders that are kept from other users. A file is written whole or not at all."""
 
+import errno
 import os
 import sys
 import tempfile
@@ -34,22 +35,31 @@ def create_once(path: Path, text: str) -> None:
         _sync(draft)
         try:
             os.link(draft, path)
-        except OSError:  # it exists, or this file system has no hard links
+        except OSError as error:  # it exists, or this file system has no hard links
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the other way could leave it empty
+                raise
             with suppress(FileExistsError):
                 path.touch(mode=0o600, exist_ok=False)
                 draft.replace(path)
     _sync(path.parent)
 
 
-def replace_secret(path: Path, text: str) -> None:
-    """Durably. It keeps its owner, so that a service can still read what root has changed."""
+def replace_secret(path: Path, text: str, like: Path | None = None) -> None:
+    """Durably. It keeps its owner, so that a service can still read what root has changed.
+
+    A new file takes that of `like`.
+    """
     path = path.resolve()
-    earlier = path.stat()
+    earlier = (like or path).stat()
     with _drafted(path, f"{text}\n".encode()) as draft:
         os.chown(draft, earlier.st_uid, earlier.st_gid)
         draft.chmod(earlier.st_mode & 0o640)
-        _sync(draft)
-        draft.replace(path)
+        move_durably(draft, path)
+
+
+def move_durably(draft: Path, path: Path) -> None:
+    _sync(draft)
+    draft.replace(path)
     _sync(path.parent)
 
 

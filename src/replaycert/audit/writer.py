@@ -3,15 +3,19 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from pathlib import Path
 
 from replaycert.audit.batch import Batch
-from replaycert.audit.checkpoint import Checkpoint, Signer
-from replaycert.audit.merkle import check_consistency, prove_consistency
+from replaycert.audit.checkpoint import MAX_ROTATIONS, Checkpoint, Verifier
+from replaycert.audit.fork_guard import ForkGuard
+from replaycert.audit.key_file import KEY_FILE, SigningKey, find_key, settle_key, stage_key
+from replaycert.audit.path_lock import require_platform
+from replaycert.audit.period import now
 from replaycert.audit.store import Store
-from replaycert.errors import EvidenceError, RolledBack
+from replaycert.certs.entries import Restore, Rotation
+from replaycert.errors import BadInput, KeyRotated, StoreError
 
 
 @dataclass
@@ -21,12 +25,15 @@ class _Waiting:
 
 
 class Writer:
-    def __init__(self, store: Store, signer: Signer) -> None:
+    def __init__(
+        self, store: Store, key_file: Path | None = None, state: Path | None = None
+    ) -> None:
+        require_platform()
         self.store = store
-        self._signer = signer
-        self._opened = lru_cache(maxsize=2)(signer.verifier.open)
-        self._seen = self._checkpoint()
-        """The latest that this process knows to have been signed."""
+        self.key_file = key_file or store.folder / KEY_FILE
+        self.key = self._unlock()
+        self.guard = ForkGuard(store, self.key.signer.verifier, self.key_file, state)
+        self._is_key_settled = False
         self._queue: deque[_Waiting] = deque()
         self._turn = threading.Lock()
 
@@ -47,38 +54,115 @@ class Writer:
     def append(self, batch: Batch) -> None:
         """Within a transaction."""
         if batch.entries:
-            self.store.append(self._signer, batch.entries, batch.blobs)
+            self.store.append(self.key.signer, batch.entries, batch.blobs)
 
     def try_writing(self, grows: bool) -> None:
         """Raise what a write would now, and change nothing."""
-        with self.store.trial_write(grows):
-            self._seen = self._extension_of_seen()
+        with self.store.trial_write(grows), self.guard.locked():
+            self.guard.check()
+            self._follow_the_key()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self.store.transaction():
-            self._seen = self._extension_of_seen()
+        with self._unchecked_transaction():
+            self.guard.check()
+            self._follow_the_key()
             yield
-            signed = self._checkpoint()
-        self._seen = max(self._seen, signed, key=lambda checkpoint: checkpoint.size)
 
-    def _checkpoint(self) -> Checkpoint:
-        return self._opened(self.store.checkpoint())
+    def rotate_key(self) -> Rotation:
+        with self.transaction():
+            rotation = self._rotate_to(self.key.successor())
+        self._finish_rotation()
+        return rotation
 
-    def _extension_of_seen(self) -> Checkpoint:
-        """The store's checkpoint. A log that was put back could spend a certificate twice."""
-        old, new = self._seen, self._checkpoint()
+    def accept_restore(self) -> Restore | None:
+        """Log what the store has lost, if anything, so that it can be written again."""
+        with self._unchecked_transaction():
+            mark = self.guard.lost()
+            if mark is None:
+                return None
+            self._follow_the_key()
+            lost, kept = self.guard.checkpoint_of(mark), self.guard.checkpoint()
+            restore = Restore(
+                step=self.store.steps(Restore.kind()),
+                time=max(now(), mark.restored_at + 1),  # whatever the clock has done
+                lost_size=lost.size,
+                lost_root=lost.root,
+            )
+            self.store.append(self.key.signer, [restore], {})
+            is_retired = str(self.key.signer.verifier) in (each.old for each in lost.handovers)
+            if is_retired:
+                self._rotate_to(self._unused_key_of(lost, kept) or self.key.successor())
+        if is_retired:
+            self._finish_rotation()
+        return restore
+
+    @contextmanager
+    def _unchecked_transaction(self) -> Iterator[None]:
+        with ExitStack() as until_recorded:
+            with self.store.transaction():
+                until_recorded.enter_context(self.guard.locked())
+                yield
+                signed = self.guard.present()
+            self.guard.record(signed)
+
+    def _unlock(self) -> SigningKey:
+        if key := find_key(self.key_file, self.store.verifier()):
+            return key
+        if not self.key_file.exists():
+            where = f"the store's signing key is not at {self.key_file}"
+            raise BadInput(f"{where}. Name it with --key-file")
+        raise BadInput(
+            f"{self.key_file} is not the key that signs the store in {self.store.folder}"
+        )
+
+    def _follow_the_key(self) -> None:
+        """Another process may have rotated it, and may have died before it moved the new one."""
+        current = self.guard.checkpoint().signer(self.guard.first_key)
+        if str(current) != str(self.key.signer.verifier):
+            self.key, self._is_key_settled = self._rotated_key(current), False
+        if not self._is_key_settled:
+            self._is_key_settled = True
+            with suppress(OSError):  # it is found where it lies
+                settle_key(self.key_file, current)
+
+    def _rotated_key(self, current: Verifier) -> SigningKey:
+        rotated = f"the log's key was rotated to {current.name}"
         try:
-            if old.size and new != old:
-                sizes = old.size, new.size
-                proof = prove_consistency(self.store.node, *sizes) if old.size < new.size else []
-                check_consistency(*sizes, proof, old.root, new.root)
-        except EvidenceError as error:
-            raise RolledBack(
-                f"the store in {self.store.folder} no longer holds the {old.size:,} entries that "
-                "were signed in it. Nothing more is written until the longer log is put back"
+            key = find_key(self.key_file, current)
+        except BadInput as error:
+            raise KeyRotated(f"{rotated}, but {error}") from error
+        if key is None:
+            raise KeyRotated(f"{rotated}. Nothing is written until {self.key_file} holds that key")
+        return key
+
+    def _rotate_to(self, successor: SigningKey) -> Rotation:
+        """Last in a transaction."""
+        step = self.store.steps(Rotation.kind())
+        if step >= MAX_ROTATIONS:
+            raise BadInput(f"a log's key can be rotated {MAX_ROTATIONS:,} times at most")
+        old, new = self.key.signer, successor.signer
+        rotation = Rotation(step=step, time=now(), old=str(old.verifier), new=str(new.verifier))
+        stage_key(self.key_file, successor)
+        self.store.append(old, [rotation], {}, successor=new)
+        return rotation
+
+    def _finish_rotation(self) -> None:
+        try:
+            with self.transaction():
+                settle_key(self.key_file, self.key.signer.verifier)
+        except OSError as error:
+            raise StoreError(
+                f"the key was rotated, but the new one is not yet moved to {self.key_file}: "
+                f"{error.strerror}. Keep the files beside it. The next writer finishes the move"
             ) from error
-        return new
+
+    def _unused_key_of(self, lost: Checkpoint, kept: Checkpoint) -> SigningKey | None:
+        """The lost log's newest key, which auditors may hold, if it has outlived the restore."""
+        newest = lost.signer(self.guard.first_key)
+        if any(str(newest) in (each.old, each.new) for each in kept.handovers):
+            return None
+        return find_key(self.key_file, newest)
 
     def _lead(self, own: _Waiting) -> None:
         """If the shared write fails, each thread tries alone, and so meets only its own error."""

@@ -1,15 +1,14 @@
-"""`log`: reading a store or an export, and exporting. None of it needs the signing key or torch."""
+"""`log`: reading a store or an export, and exporting. These need no signing key or torch."""
 
 import shlex
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from replaycert.cli import log_options
-from replaycert.cli.log_options import FilterOptions, PeriodOptions, SourceOptions
-from replaycert.defaults import store_path
+from replaycert.cli import log_backup, log_options, log_rotate_key
+from replaycert.cli.log_options import FilterOptions, PeriodOptions, SourceOptions, open_store
 from replaycert.errors import BadInput
 from replaycert.protocols import registry
 from replaycert.terminal import options
@@ -17,7 +16,6 @@ from replaycert.terminal.output import FAILED, SUCCESS, print_json, printable
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.audit.store import Store
     from replaycert.reading.audited_run import AuditedRun
 
 FILTERED_RUNS = 50
@@ -33,6 +31,10 @@ def log() -> None:
     Example:
       replaycert log list
     """
+
+
+for command in (log_backup.backup, log_backup.accept_restore, log_rotate_key.rotate_key):
+    log.add_command(command)
 
 
 @log.command("list")
@@ -175,7 +177,7 @@ def key(store: Path | None, as_json: bool) -> None:
     Example:
       replaycert log key > log.key
     """
-    with _open(store) as opened:
+    with open_store(store) as opened:
         text = str(opened.verifier())
     return print_json({"key": text}) if as_json else click.echo(text)
 
@@ -190,7 +192,7 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
     Example:
       replaycert log checkpoint > today.checkpoint
     """
-    with _open(store) as opened:
+    with open_store(store) as opened:
         note = opened.checkpoint()
         opened.verifier().open(note)
     return print_json({"checkpoint": note.decode()}) if as_json else click.echo(note, nl=False)
@@ -206,7 +208,7 @@ def reindex(store: Path | None, as_json: bool) -> None:
     Example:
       replaycert log reindex
     """
-    with _open(store) as opened, opened.transaction():
+    with open_store(store) as opened, opened.transaction():
         opened.reindex()
         runs = len(opened.ids())
     return print_json({"runs": runs}) if as_json else click.echo(f"Indexed {runs:,} run(s).")
@@ -240,7 +242,7 @@ def export_log(
     period = when.parse()
     if run_id is not None and period.is_bounded:
         raise click.UsageError("give --run or a period, and not both")
-    with _open(store) as opened:
+    with open_store(store) as opened:
         public = str(opened.verifier())
         if period.is_bounded:
             found = export_period(opened, folder, period, redact)
@@ -281,13 +283,3 @@ def _status(text: str) -> AbstractContextManager[object]:
     from replaycert.terminal.progress import status
 
     return status(text)
-
-
-def _open(store: Path | None) -> "closing[Store]":
-    from replaycert.audit.store import DATABASE, Store
-    from replaycert.verify.signed_log import is_export
-
-    folder = store_path(store)
-    if is_export(folder) and not (folder / DATABASE).exists():
-        raise BadInput(f"{folder} is an export, and this needs the store that it was made from")
-    return closing(Store(folder))

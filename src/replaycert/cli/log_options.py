@@ -1,6 +1,6 @@
 """The options that say which log is read, and which of its runs."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from replaycert.defaults import STORE, store_path
+from replaycert.errors import BadInput
 from replaycert.terminal import options
 
 if TYPE_CHECKING:
     from replaycert.audit.period import Period
+    from replaycert.audit.store import Store
     from replaycert.reading.evidence import Evidence
     from replaycert.reading.filters import Filters
 
@@ -86,3 +88,13 @@ class FilterOptions:
         return Filters.parse(
             period, self.statuses, self.cell_id, self.policy, self.study, self.steered, self.token
         )
+
+
+def open_store(store: Path | None) -> "closing[Store]":
+    from replaycert.audit.store import DATABASE, Store
+    from replaycert.verify.signed_log import is_export
+
+    folder = store_path(store)
+    if is_export(folder) and not (folder / DATABASE).exists():
+        raise BadInput(f"{folder} is an export, and this needs the store that it was made from")
+    return closing(Store(folder))

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.merkle import check_consistency
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.stored_run import StoredRun
@@ -111,9 +111,10 @@ class Client:
 
     def checkpoint(self, since: str | None = None) -> str:
         """The latest checkpoint, proved to extend an earlier one if that is given."""
+        key = self._verifier()
         note = self._call(Head, "GET", "/v1/checkpoint").checkpoint
-        new = self._verifier().open(note.encode())
-        old = self._verifier().open(f"{since.strip()}\n".encode()) if since else None
+        new = self._opened(note, key)
+        old = new.open_earlier(f"{since.strip()}\n".encode(), key) if since else None
         if old and old.size:
             if old.size > new.size:
                 raise EvidenceError("since", f"the log had {old.size} entries and has {new.size}")
@@ -149,13 +150,22 @@ class Client:
     def _logged(self, run_id: str, asked: str) -> StoredRun:
         if not run_id.startswith(_checked(asked)):
             raise EvidenceError("inclusion", "the proof is not of this run")
-        proved = ProvedRun(run_id, self._verifier())
+        proved = ProvedRun(run_id)
         self._extend(proved)
         return proved.so_far()
 
     def _extend(self, run: ProvedRun) -> list[Entry]:
         """After its first proof, the daemon waits a while for more."""
-        return run.extend(self._call(Proof, "GET", f"{_path(run.id)}/proof?step={run.steps}"))
+        key = self._verifier()  # before the request, since another thread may learn of a newer one
+        proof = self._call(Proof, "GET", f"{_path(run.id)}/proof?step={run.steps}")
+        return run.extend(proof, self._opened(proof.checkpoint, key))
+
+    def _opened(self, note: str, key: Verifier) -> Checkpoint:
+        """Once it has seen a rotation, the client believes the retired key no more."""
+        checkpoint = key.open(note.encode())
+        if str(self._key) in (each.old for each in checkpoint.handovers):
+            self._key = checkpoint.signer(key)
+        return checkpoint
 
     def _proved(self, reply: _Reply, asked: str) -> StoredRun:
         run = self._logged(reply.run_id, asked)
@@ -207,7 +217,7 @@ class _Followed:
     def __init__(self, client: Client, run_id: str, cell: Cell, options: dict[str, Any]) -> None:
         self.run_id = run_id
         self._client, self._cell, self._options = client, cell, options
-        self._proved = ProvedRun(run_id, client._verifier())
+        self._proved = ProvedRun(run_id)
         self._reader = PieceReader(run_id, self._proved.blobs)
         self._status = "running"
         self._is_abandoned = False

@@ -1,7 +1,7 @@
 """One run, as far as a daemon's proofs have shown it."""
 
 from replaycert.audit.blobs import Blobs
-from replaycert.audit.checkpoint import Verifier
+from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.proofs import RunProofs
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Entry, RunEntry, read_entry
@@ -24,8 +24,8 @@ class _WithoutReplies(Blobs):
 
 
 class ProvedRun:
-    def __init__(self, run_id: str, key: Verifier) -> None:
-        self.id, self._key = run_id, key
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
         self._stored: list[bytes] = []
         self._last_index = -1
         self._held: dict[str, bytes] = {}
@@ -36,9 +36,8 @@ class ProvedRun:
     def steps(self) -> int:
         return len(self._stored)
 
-    def extend(self, proof: Proof) -> list[Entry]:
+    def extend(self, proof: Proof, checkpoint: Checkpoint) -> list[Entry]:
         """Check the next entries' inclusion, audit them as `verify` would, and return them."""
-        checkpoint = self._key.open(proof.checkpoint.encode())
         self._held |= proof.blobs
         entries: list[Entry] = []
         for index, data in RunProofs(entries=proof.entries).checked(checkpoint, self._last_index):

@@ -210,7 +210,8 @@ def _log(intake: Intake) -> APIRouter:
     @router.get("/checkpoint", responses=gives(Head))
     def checkpoint() -> Response:
         key, note = store.verifier(), store.checkpoint()
-        return as_json(Head(note.decode(), key.open(note).size, str(key)))
+        signed = key.open(note)
+        return as_json(Head(note.decode(), signed.size, str(signed.signer(key))))
 
     @router.get("/consistency", responses=gives(Consistency) | fails(422))
     def consistency(old: Size, new: Size) -> Response:

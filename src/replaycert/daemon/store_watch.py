@@ -3,14 +3,18 @@
 import time
 
 from replaycert.audit.ledger import Ledger
-from replaycert.errors import ReplayCertError, RolledBack, StoreBusy
+from replaycert.errors import KeyRotated, ReplayCertError, RolledBack, StoreBusy
 from replaycert.runtime.diagnostics import log, log_failure
 
 SECONDS_BETWEEN_TRIALS = 1
 BUSY_SECONDS = 10
 """Another writer may hold the store for so long before that is a fault."""
 UNWRITABLE = "the log cannot be read or written now"
-ROLLED_BACK = "the store has lost entries that this daemon saw signed. Put the longer log back"
+ROLLED_BACK = (
+    "the store has lost entries that were signed. Put the longer log back, "
+    "or run `replaycert log accept-restore` and restart"
+)
+KEY_ROTATED = "the log's key was rotated, and the daemon's key file does not hold the new one"
 
 
 class StoreWatch:
@@ -46,4 +50,6 @@ class StoreWatch:
 
 def why_unusable(error: ReplayCertError) -> str:
     """With no path, since anyone may ask."""
+    if isinstance(error, KeyRotated):
+        return KEY_ROTATED
     return ROLLED_BACK if isinstance(error, RolledBack) else UNWRITABLE
