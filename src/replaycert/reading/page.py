@@ -13,6 +13,7 @@ from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.bounded_text import LINE_CHARACTERS, TURN_CHARACTERS, clipped, visible
 from replaycert.reading.evidence import Evidence
 from replaycert.reading.filters import Filters
+from replaycert.reading.history import history_of, minute_of
 from replaycert.reading.listing import Auditor, Unverified
 from replaycert.reading.run_card import MOST_TURNS, card_of
 from replaycert.reading.selection import Group, Totals
@@ -67,6 +68,7 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
     shown_studies = _recomputed(evidence, auditor, studies[-MOST_STUDIES:], kinds)
     policy_rows = [_policy_row(*each) for each in _vouched_for(auditor, policies)]
     model_rows = [(run.row, group) for run, group in _vouched_for(auditor, models)]
+    history = history_of(evidence, auditor)
     is_withheld = evidence.blobs.is_redacted
     unverified = tuple(auditor.unverified.values())
     html = render(
@@ -75,7 +77,10 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
         span=_span(totals),
         exported_period=evidence.log.period,
         completeness=_completeness(evidence),
-        key=evidence.log.key,
+        key=evidence.log.checkpoint.signer(evidence.log.key),
+        handovers=evidence.log.checkpoint.handovers,
+        history=history,
+        minute_of=minute_of,
         totals=totals,
         status_words=STATUSES,
         timeline=timeline,
