@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
@@ -146,6 +147,23 @@ def test_it_shows_the_operators_text_just_where_chat_gave_it(model, store, page)
         "and its limit was 0.",
     ):
         assert note in found.text
+
+
+def test_it_tells_a_part_that_was_streamed_from_one_that_only_the_log_has(model, store, page):
+    policy = Policy(name="p", rule=Rule(never=["~"]), append="By an AI.", fallback="Ask a person.")
+    with in_thread(model, store, policy=policy) as http, chat_client(http) as client:
+        messages = [{"role": "user", "content": "the sky"}]
+        say = partial(client.chat.completions.create, model="any", messages=messages, max_tokens=40)
+        words = say().choices[0].message.content.removesuffix(policy.append).split()
+        late = {"bad_words": [max(filter(str.isalpha, words), key=words.index)], "max_energy": 1e-9}
+        list(say(extra_body=late, stream=True))
+        say(extra_body=late)
+    _, message, stream = page("--status", "abstained").html.split('<details class="run')
+    for html, is_streamed in (message, False), (stream, True):
+        assert "Reply, in part" in html
+        assert Parsed(html).within("text fallback") == [policy.fallback]
+        assert Parsed(html).within("text appended") == ([policy.append] if is_streamed else [])
+        assert ("in the log alone" in html) != is_streamed
 
 
 def test_reasoning_and_calls_stand_apart_and_keep_their_marks():

@@ -34,7 +34,7 @@ GATES = [*HARD_GATES, "top1", "margin", "effect_peak", "emits", "obeys", "push"]
 
 # The keys of each record of a run, in order. Each bar begins those that came with a later version.
 LAYOUTS = """
-kind version run_id step time terms attempt | | token route
+kind version run_id step time terms attempt | | token
 | | name id
 | | kind version step time lost_size lost_root
 | | kind version step time old new

@@ -36,7 +36,6 @@ from replaycert.certs.statement import Released, stated_digest
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import BadInput, EvidenceError, StoreError
 from replaycert.wire.codec import LATEST
-from replaycert.wire.v3 import Route
 
 
 class Ledger:
@@ -83,7 +82,6 @@ class Ledger:
         attempt: Attempt | None = None,
         run_id: str | None = None,
         token: TokenTerms | None = None,
-        route: Route | None = None,
     ) -> OpenRun:
         if terms.version != LATEST:
             raise EvidenceError("binding", f"only format version {LATEST} is written")
@@ -95,7 +93,6 @@ class Ledger:
             terms=terms,
             attempt=attempt,
             token=token,
-            route=route,
         )
         batch = Batch()
         batch.keep("subject", subject.blob)

@@ -7,6 +7,7 @@ import msgspec
 from replaycert.audit.proofs import Included, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.entries import Verdict
 from replaycert.certs.statement import Released, Statement, statement_of
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.wire.encoding import Record
@@ -36,6 +37,19 @@ class Receipt(Record, frozen=True, kw_only=True):
         return receipt
 
 
+def statement_at(run: StoredRun, verdict: Verdict) -> Statement:
+    """What a run had given its caller by its latest verdict."""
+    facts = run.trials[-1].reply if run.release else None
+    released = Released(
+        verdict,
+        run.partial_text or "",
+        run.topic.name if run.topic else None,
+        run.release,
+        facts.ending if facts else None,
+    )
+    return statement_of(run.terms, run.subject, released)
+
+
 def make_receipt(store: Store, run: StoredRun) -> Receipt:
     """It needs no signing key."""
     last = run.commit or run.decision
@@ -49,15 +63,7 @@ def make_receipt(store: Store, run: StoredRun) -> Receipt:
     if last.statement is None:
         why = "is not committed" if last.verdict.status == "certified" else "had damaged evidence"
         raise BadInput(f"the run {run.id} {why}, so it has no receipt")
-    facts = run.trials[-1].reply if run.release else None
-    released = Released(
-        last.verdict,
-        run.partial_text or "",
-        run.topic.name if run.topic else None,
-        run.release,
-        facts.ending if facts else None,
-    )
-    statement = statement_of(run.terms, run.subject, released)
+    statement = statement_at(run, last.verdict)
     if statement.digest != last.statement:
         raise EvidenceError("statement", f"run {run.id} states a reply that it did not release")
     note, proofs = prove_run(store, run.id, last.step)

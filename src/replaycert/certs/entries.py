@@ -72,8 +72,6 @@ class Start(RunEntry, frozen=True, kw_only=True, tag="start"):
     attempt: Attempt | None
     token: TokenTerms | None = None
     """Whose run it is. None for the operator's, as all are before format version 3."""
-    route: v3.Route | None = None
-    """None for any other way to ask. Before format version 3, it was not recorded."""
 
 
 class Progress(RunEntry, frozen=True, kw_only=True, tag="progress"):

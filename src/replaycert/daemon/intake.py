@@ -182,7 +182,7 @@ class Intake:
                 f"this daemon's --max-rows is {self._settings.max_rows:,}. For a long answer, "
                 "give a rule's `one_of`"
             )
-        return request._replace(token=caller.token, route="chat" if is_chat else None)
+        return request._replace(token=caller.token)
 
     def seeded(self, sampling: Sampling, key: str | None, caller: Caller) -> Sampling:
         """A seed that is drawn for a key is the same at each retry."""

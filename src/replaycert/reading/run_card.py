@@ -4,7 +4,10 @@ import math
 from typing import NamedTuple
 
 from replaycert.audit.period import moment
+from replaycert.audit.receipt import statement_at
+from replaycert.certs.entries import TRANSIENT
 from replaycert.certs.laxer import laxer_settings
+from replaycert.certs.statement import GivenReply
 from replaycert.certs.utility import Utility
 from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.bounded_text import (
@@ -32,8 +35,7 @@ ENDINGS = {
     "stop": "It ended at a stop string.",
     "limit": "It was cut off at the limit of tokens.",
 }
-WITHOUT_FALLBACK = "length", "cancelled", "deadline", "memory"
-"""Chat answers the first with a `finish_reason` alone, and the others with an error."""
+DELIVERIES = {"outcome": "an outcome", "message": "a chat message", "stream": "a chat stream"}
 
 
 class Card(NamedTuple):
@@ -58,7 +60,7 @@ class Card(NamedTuple):
     continuation: str
     appended: str
     fallback: str
-    """Only if chat answered with it."""
+    """It and `appended` are as in the run's receipt: only what its caller was given."""
     steps: list[Step]
     """The first of those that were written to."""
     notes: list[str]
@@ -67,11 +69,8 @@ class Card(NamedTuple):
 
 def card_of(audited: AuditedRun) -> Card:
     row, subject, release = audited.row, audited.subject, audited.release
-    turns, steps, fallback = _turns(audited), steps_of(audited), _fallback(audited)
+    turns, steps, given = _turns(audited), steps_of(audited), _given(audited)
     text = release.text if release else audited.partial_text
-    appended = None
-    if subject and release:
-        appended = subject.appended_to(subject.parts_of(release.text).answer)
     return Card(
         run_id=row.id,
         cell_id=clipped(_cell_id(audited), LINE_CHARACTERS),
@@ -90,10 +89,10 @@ def card_of(audited: AuditedRun) -> Card:
         demands=[clipped(demand, LINE_CHARACTERS) for demand in _demands(audited)],
         reply=passages_of(text, subject, steps) if subject and text is not None else [],
         continuation=clipped(release.continuation, TURN_CHARACTERS) if release else "",
-        appended=clipped((appended or "").strip(), TURN_CHARACTERS),
-        fallback=clipped(fallback or "", TURN_CHARACTERS),
+        appended=clipped((given.appended or "").strip(), TURN_CHARACTERS),
+        fallback=clipped(given.fallback or "", TURN_CHARACTERS),
         steps=steps[:MOST_STEPS],
-        notes=_notes(audited, has_fallback=fallback is not None),
+        notes=_notes(audited, has_fallback=given.fallback is not None),
     )
 
 
@@ -117,13 +116,17 @@ def _turns(audited: AuditedRun) -> list[Turn]:
     return [*turns[:first], Turn("policy's system prompt", system), *callers, *turns[first + 1 :]]
 
 
-def _fallback(audited: AuditedRun) -> str | None:
-    run, cell = audited.run, audited.cell
-    if cell is None or cell.rule is None or run.start.route != "chat":
-        return None
-    if run.verdict is None or run.verdict.reason in WITHOUT_FALLBACK:
-        return None
-    return run.fallback if run.fallback and not cell.rule.banned_in(run.fallback) else None
+def _given(audited: AuditedRun) -> GivenReply:
+    verdict = audited.run.verdict
+    if verdict is None or audited.is_withheld:
+        return GivenReply()
+    return statement_at(audited.run, verdict).reply
+
+
+def _delivery(audited: AuditedRun) -> str | None:
+    """Only a daemon records one, from format version 3."""
+    sent = audited.subject.sent if audited.subject else None
+    return sent.delivery if sent else None
 
 
 def _status_words(audited: AuditedRun) -> str:
@@ -149,7 +152,7 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
         "run": row.id,
         "id": _cell_id(audited),
         "token": row.token,
-        "route": audited.run.start.route,
+        "asked for as": DELIVERIES.get(_delivery(audited) or ""),
         "policy": terms.policy and f"{terms.policy.name} ({terms.policy.digest.hex()[:16]})",
         "study": row.study,
         "model": terms.model.name,
@@ -198,8 +201,8 @@ def _notes_without_a_commit(audited: AuditedRun, has_fallback: bool) -> list[str
     notes = [why_not_committed(run.verdict, bool(run.segments))]
     if run.segments:
         notes.insert(0, "Only the beginning of the reply was released. That much is certified.")
-        if run.start.route == "chat":
-            notes.append("Chat gives it only in a stream. The log does not say if this was one.")
+        if _delivery(audited) == "message":
+            notes.append("It is in the log alone: chat gives a part of a reply only in a stream.")
     if audited.is_withheld:
         return notes
     if run.verdict and run.verdict.reason == "push":
@@ -225,9 +228,9 @@ def _why_no_fallback(audited: AuditedRun) -> str:
     start, verdict = audited.run.start, audited.run.verdict
     if start.version < 3:
         return "The log does not say whether chat asked for it, and so answered with the fallback."
-    if start.route != "chat":
+    if _delivery(audited) in (None, "outcome"):
         return "Chat did not ask for it, so no fallback took the place of a reply."
-    if verdict and verdict.reason in WITHOUT_FALLBACK:
+    if verdict and verdict.reason in ("length", *TRANSIENT):
         return "Chat gives no fallback for that reason."
     return "The request's own bans kept chat from answering with the fallback."
 

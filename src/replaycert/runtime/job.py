@@ -31,11 +31,7 @@ class Job:
         self._run = Run(engine, request, deadline)
         self._ledger = ledger
         self._open = ledger.start(
-            self._run.terms,
-            request.subject,
-            run_id=run_id,
-            token=request.token,
-            route=request.route,
+            self._run.terms, request.subject, run_id=run_id, token=request.token
         )
         self._unlogged_reason: str | None = None
         self._is_abandoned = False

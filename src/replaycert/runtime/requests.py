@@ -24,7 +24,6 @@ from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from replaycert.tiers.shrinking import shrinking
 from replaycert.tiers.widening import widening
-from replaycert.wire.v3 import Route
 
 MAX_MORE_TOKENS = 4096
 
@@ -42,7 +41,6 @@ class Request(NamedTuple):
     """Uncertified tokens to generate after a commit."""
     working_bytes: int
     token: TokenTerms | None = None
-    route: Route | None = None
 
 
 def make_subject(

@@ -289,10 +289,6 @@ class TokenTerms(Stored, frozen=True):
     id: v1.Id
 
 
-Route = Literal["chat"]
-"""Either API of chat, which answers an abstention with the policy's fallback."""
-
-
 class SaltedRequest(Stored, frozen=True):
     kind: Literal["body", "cell"]
     salt: v1.Digest
@@ -353,7 +349,7 @@ class Rotation(LogEntry, frozen=True, tag="rotation"):
 
 
 Entry: Any = (
-    renumbered(v2.Start, terms=Terms, token=TokenTerms | None, route=Route | None)
+    renumbered(v2.Start, terms=Terms, token=TokenTerms | None)
     | renumbered(v1.Progress, trials=Summaries)
     | Segment
     | renumbered(
