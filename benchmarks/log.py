@@ -4,7 +4,7 @@ For `writing`, one real run on the default model is the pattern. Each copy has i
 and action. For `reading`, real chat runs under a policy are the patterns. Each copy has its own
 id and time, and shares its pattern's blobs. For `trying`, one real chat run is the pattern, and
 each copy has its own prompt and reply too, drawn from the words of our docs. Those copies verify,
-and do not replay.
+and do not replay. `erasing` searches that store, and erases a few of its runs.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -34,6 +35,7 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.chat import Message
 from replaycert.certs.events import Logged, Trial
 from replaycert.certs.obey import ReplyFacts
+from replaycert.certs.statement import Released, stated_digest
 from replaycert.certs.terms import SaltedPolicy
 from replaycert.reading.filters import DAY, parse_period
 from replaycert.rules.policy import Policy
@@ -137,6 +139,7 @@ def fill(ledger, run, count, copy=copy_of):
                 terms, subject, events, final, release = copy(run)
                 run_id = secrets.token_hex(16)
                 committed = replace(run.verdict, action=final.action)
+                released = Released.at_commit(committed, "", release, run.released.reply)
                 batch.keep("subject", subject.blob)
                 batch.entries += [
                     replace(run.start, run_id=run_id, terms=terms),
@@ -155,6 +158,7 @@ def fill(ledger, run, count, copy=copy_of):
                         trajectory=batch.keep_trajectory([final]),
                         verdict=committed,
                         release=batch.keep_release(release),
+                        statement=stated_digest(terms, subject, released),
                     ),
                 ]
 
@@ -283,13 +287,29 @@ def trying(folder):
     timed("try a policy", "policy", "try", folder / "draft.toml", *store, repeats=1)
 
 
-PARTS = {"writing": writing, "reading": reading, "trying": trying}
+def erasing(folder):
+    if not (folder / "distinct").exists():
+        fill_distinct(folder, SIZES[-1])
+    store = "--store", folder / "distinct"
+    os.sync()
+    timed("search for common text", "log", "list", *store, "--search", "THE")
+    timed("search for rare text", "log", "list", *store, "--search", "Order 48213 the")
+    timed("search for absent text", "log", "list", *store, "--search", "nobody said this")
+    with closing(Ledger(folder / "distinct")) as ledger:
+        oldest = ledger.store.ids()[::-1]
+        left = (each for each in oldest if each not in ledger.store.blobs.erased)
+        chosen = list(islice(left, REPEATS))
+    for run_id in chosen:  # the oldest have the most runs after them that could quote them
+        timed("erase a run", "log", "erase", "--run", run_id, *store, repeats=1)
+
+
+PARTS = {"writing": writing, "reading": reading, "trying": trying, "erasing": erasing}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=PARTS, default="writing")
     parser.add_argument(
-        "--keep", type=Path, help="A folder for the stores, which `reading` and `trying` reuse."
+        "--keep", type=Path, help="A folder for the stores, which all parts but `writing` reuse."
     )
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

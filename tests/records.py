@@ -1,6 +1,8 @@
 """Records of a run that never touched a model, for the code that judges records."""
 
 import os
+import secrets
+import subprocess
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -102,3 +104,25 @@ def committed(ledger):
     run_id = certified(ledger)
     ledger.commit(run_id, FINAL)
     return run_id
+
+
+def asking(ledger, prompt, cell_id=None):
+    """Log a committed run that has its own prompt and salt."""
+    subject = replace(
+        SUBJECT, salt=secrets.token_bytes(32), cell=replace(CELL, prompt=prompt, id=cell_id)
+    )
+    terms = replace(TERMS, subject=subject.digest)
+    passed, last = (
+        replace(each, action=subject.name_of(ACTION))
+        for each in (trial(terms=terms), final(terms=terms))
+    )
+    run = ledger.start(terms, subject)
+    run.record([Logged(restored(terms)), Logged(opened(1, terms)), Logged(passed, ACTION)])
+    run.decide_and_commit("exhausted", FinalReplay(last, None))
+    return run.id
+
+
+def bytes_in(folder):
+    """Another process reads them, since closing a file here would drop SQLite's locks on it."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return subprocess.run(["cat", *files], capture_output=True, check=False).stdout

@@ -16,6 +16,9 @@ from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.runtime import reproducer
 from replaycert.verify.verifier import NOT_CHECKED
+from tests.audit.test_erasure import private_blobs
+from tests.reading.logs import listed
+from tests.records import bytes_in
 
 ARCHIVE = Path(__file__).parent / "fixtures/replayed/stores.tar.xz"
 NEW = Cell(prompt="the sky is", target="two")
@@ -124,3 +127,17 @@ def test_an_index_that_an_earlier_writer_left_stale_is_built_again(released, cli
         assert opened.index.has_runs
     assert cli("log", "list", "--store", store, "--json").json["totals"]["runs"] == whole + 1
     assert cli("verify", store).code == 0
+
+
+@pytest.mark.parametrize("name", ["v1-store", "v2-store"])
+def test_its_runs_can_be_erased(name, released, cli):
+    store = released / name
+    with closing(Store(store)) as opened:
+        blobs = {run_id: private_blobs(store, run_id) for run_id in opened.ids()}
+    done = cli("log", "erase", "--until", "2100-01-01", "--store", store, "--json")
+    assert (done.code, set(done.json["erased"])) == (0, blobs.keys())
+    assert done.json["erased"] == done.json["exposed"] != []
+    left = bytes_in(store)
+    assert not any(d[:48] in left for run in done.json["erased"] for d in blobs[run].values())
+    assert verify_log(store, allow_erased=True).erased == len(blobs)
+    assert len(listed(cli, "--store", store)) == len(blobs)

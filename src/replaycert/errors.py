@@ -28,6 +28,16 @@ class NoSuchRun(BadInput):
     """A run id that the store does not hold."""
 
 
+class RunErased(NoSuchRun):
+    """A run whose text and evidence were erased. Only its entries are left."""
+
+    def __str__(self) -> str:
+        return (
+            f"the run {self.args[0]} was erased, so it has no outcome and cannot be committed. "
+            "To ask afresh, make a new request, with a new key if it had one"
+        )
+
+
 class NewerFormat(BadInput):
     """Signed evidence that a later release wrote. It is not damaged, and cannot be judged here."""
 

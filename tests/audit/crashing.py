@@ -13,12 +13,14 @@ from pathlib import Path
 
 from replaycert import ReplayCertError, verify_log
 from replaycert.audit.backup import back_up
+from replaycert.audit.erasure import Eraser
 from replaycert.audit.key_file import KEY_FILE, read_key
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.writer import Writer
 from tests import records
+from tests.reading.logs import AS_VERSION_2, edit
 
 REFUSED, BROKE = 2, 3
 
@@ -133,6 +135,33 @@ def during_a_backup(folder, kills):
     return point, absent
 
 
+def during_an_erasure(folder, kills):
+    """Returns the number of writes, and at how many the fault left the run as it was.
+
+    The store is an earlier release's, so faults also meet its migration and its rewriting.
+    """
+    untouched = 0
+    for point in itertools.count():
+        with closing(Ledger(store := folder / str(point))) as ledger:
+            run_id, _ = records.asking(ledger, "zebra", "zebra"), records.committed(ledger)
+        edit(store, *AS_VERSION_2)
+
+        def erase(store=store, run_id=run_id):
+            Eraser(Ledger(store)).erase_run(run_id)
+
+        is_done = with_a_fault(erase, point, kills)
+        found = verify_log(store, allow_erased=True)
+        assert found.runs == {"committed": 2}
+        if not found.erased:
+            assert not is_done
+            untouched += 1
+            assert with_a_fault(erase, -1, kills)
+        assert b"zebra" not in records.bytes_in(store)
+        if is_done:
+            break
+    return point, untouched
+
+
 def at_random(store, kills=200):
     """Two writers share the store, and each is killed and replaced in turn."""
     rng, acknowledged = random.Random(0), {}
@@ -152,5 +181,10 @@ if __name__ == "__main__":
     if how == "random":
         print(*at_random(folder))
     else:
-        work = {"run": at_each_write, "rotation": during_a_rotation, "backup": during_a_backup}
+        work = {
+            "run": at_each_write,
+            "rotation": during_a_rotation,
+            "backup": during_a_backup,
+            "erasure": during_an_erasure,
+        }
         print(*work[sys.argv[3]](folder, how == "kill"))

@@ -23,7 +23,9 @@ def crash(how, folder, *work, **environment):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD")
 @pytest.mark.parametrize("how", ["kill", "full disk"])
-@pytest.mark.parametrize(("work", "writes"), [("run", 100), ("rotation", 20), ("backup", 20)])
+@pytest.mark.parametrize(
+    ("work", "writes"), [("run", 100), ("rotation", 20), ("backup", 20), ("erasure", 100)]
+)
 def test_a_fault_at_each_write(work, writes, how, tmp_path):
     shim = tmp_path / "fault.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, HERE / "fault.c", "-ldl"], check=True)

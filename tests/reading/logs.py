@@ -21,6 +21,10 @@ fallback = "{FALLBACK}"
 never = ["grey"]
 max_tokens = 4
 """
+AS_VERSION_2 = (
+    *(f"DROP TABLE {each}" for each in ("runs", "indexed", "texts", "erasures", "uncompacted")),
+    "PRAGMA user_version = 2",
+)
 
 
 @contextmanager

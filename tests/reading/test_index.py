@@ -9,7 +9,7 @@ from replaycert.audit.run_index import RunRow
 from replaycert.audit.store import Store
 from replaycert.verify.index import IndexCheck
 from tests import records
-from tests.reading.logs import edit, listed
+from tests.reading.logs import AS_VERSION_2, edit, listed
 
 OTHER = "printf('%032d', 0)"
 CHANGES = {
@@ -19,7 +19,6 @@ CHANGES = {
     "status": "'rejected'",
     "energy": 0,
     "steps": 99,
-    "cell": "'x'",
     "policy": "NULL",
     "policy_digest": "NULL",
     "study": OTHER,
@@ -28,9 +27,8 @@ CHANGES = {
     "token": "'x'",
     "token_id": OTHER,
 }
-AS_VERSION_2 = "DROP TABLE runs", "DROP TABLE indexed", "PRAGMA user_version = 2"
 AS_IF_FRESH = "DELETE FROM indexed", "INSERT INTO indexed SELECT count(*) FROM entries"
-COPY = "INSERT INTO runs SELECT {}, id, time, status, energy, steps, cell, policy, policy_digest,"
+COPY = "INSERT INTO runs SELECT {}, id, time, status, energy, steps, policy, policy_digest,"
 COPY += " study, model, weights, token, token_id FROM runs LIMIT 1"
 
 

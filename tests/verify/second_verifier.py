@@ -38,6 +38,7 @@ kind version run_id step time terms attempt | | token
 | | name id
 | | kind version step time lost_size lost_root
 | | kind version step time old new
+| | kind version step time runs
 kind version run_id step time trajectory | | trials
 | | kind version run_id step time trajectory trials release
 kind version run_id step time trajectory verdict | | trials statement
@@ -129,7 +130,7 @@ def verify(folder, key):
     read_entries = proved_entries if (folder / "proofs").exists() else tiled_entries
     if (folder / "period").exists():
         read_entries = period_entries
-    runs, steps, latest = {}, Counter(), 0
+    runs, steps, erased, latest = {}, Counter(), set(), 0
     for index, entry in enumerate(map(decode, read_entries(folder, size, root))):
         require("version", entry["version"] in KEYS)
         require("time", entry["version"] < 3 or entry["time"] >= latest)
@@ -142,8 +143,14 @@ def verify(folder, key):
             due = steps[entry["kind"]]
             require("order", entry["step"] == due or read_entries is not tiled_entries)
             steps[entry["kind"]] += 1
+            for run_id in entry.get("runs", ()):
+                if read_entries is tiled_entries or run_id in runs:
+                    check_erasable(runs.get(run_id, []))
+                    require("erasure", run_id not in erased)
+                    erased.add(run_id)
         elif "run_id" in entry:
             check_keys(entry, entry["version"])
+            require("order", entry["run_id"] not in erased)
             runs.setdefault(entry["run_id"], []).append(entry)
         elif entry["kind"] == "observation":
             blob(folder, "observation", entry["record"], entry["version"])
@@ -151,7 +158,15 @@ def verify(folder, key):
             blob(folder, "plan", entry["plan"], entry["version"])
             for name in entry["inputs"]:
                 blob(folder, "inputs", name, entry["version"])
-    return {run_id: check_run(folder, entries) for run_id, entries in runs.items()}
+    return {
+        run_id: "erased" if run_id in erased else check_run(folder, entries)
+        for run_id, entries in runs.items()
+    }
+
+
+def check_erasable(entries):
+    is_decided = any(entry["kind"] == "decision" for entry in entries)
+    require("erasure", is_decided and entries[0].get("attempt") is None)
 
 
 # The tree

@@ -1,7 +1,7 @@
 """What entries refer to, checked against its digest and read in the version of its entry."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
@@ -28,10 +28,21 @@ from replaycert.wire.v3 import SALT_BYTES
 
 
 class Blobs:
-    def __init__(self, fetch: Callable[[bytes], bytes | None], is_redacted: bool = False) -> None:
+    def __init__(
+        self,
+        fetch: Callable[[bytes], bytes | None],
+        is_redacted: bool = False,
+        erased: Container[str] = (),
+    ) -> None:
         self.fetch = fetch
         self.is_redacted = is_redacted
         """Whether every private blob is withheld. If not, a missing one is damage."""
+        self.erased = erased
+        """The ids of the runs that the log says were erased."""
+
+    def of(self, run_id: str) -> "Blobs":
+        """As one run sees them. To one that was erased, they are redacted."""
+        return Blobs(self.fetch, True, (run_id,)) if run_id in self.erased else self
 
     def read(self, domain: Domain, name: bytes) -> bytes:
         data = self.fetch(name)
@@ -89,8 +100,9 @@ class Blobs:
 
     def held(self, entry: Entry) -> Iterator[tuple[Domain, bytes, bytes]]:
         """The domain, name and bytes of each blob of an entry, but for those that are withheld."""
-        for domain, name in self.references(entry):
-            if not (self.is_redacted and is_private(domain, entry.version)):
+        own = self.of(entry.id)
+        for domain, name in own.references(entry):
+            if not (own.is_redacted and is_private(domain, entry.version)):
                 yield domain, name, self.read(domain, name)
 
     def require_whole(self, entries: Iterable[Entry]) -> None:

@@ -7,10 +7,12 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
 from replaycert.audit.store import Store
+from replaycert.audit.store_index import ErasedRuns
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.stretch import Coverage, check_edges, find_stretch, prove_stretch
 from replaycert.audit.tiles import blob_path, write_file, write_stretch, write_tiles
@@ -29,6 +31,8 @@ class Exported(NamedTuple):
     entries: int
     exposed: list[str]
     """If it is redacted, its runs and studies of formats 1 and 2, whose numbers are public."""
+    erased: int
+    """How many of its runs were erased."""
     coverage: Coverage | None = None
     """Of a period."""
 
@@ -47,12 +51,12 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
             write_tiles(folder, store.entries(count))
             entries = store.entries(count)
         else:
-            note, proofs = prove_run(store, StoredRun.find(store, run_id).id)
+            note, proofs = prove_run(store, StoredRun.whole_id(store, run_id), with_erasure=True)
             write_file(folder, PROOFS, RUN_PROOFS.write(proofs, proofs.version))
             entries, count = (included.entry for included in proofs.entries), len(proofs.entries)
         write_file(folder, "checkpoint", note)
-        exposed = _write_blobs(store, folder, entries, redact)
-    return Exported(count, exposed)
+        exposed, erased = _write_blobs(store, note, folder, entries, redact)
+    return Exported(count, exposed, erased)
 
 
 def export_period(store: Store, target: Path, period: Period, redact: bool = False) -> Exported:
@@ -72,9 +76,9 @@ def export_period(store: Store, target: Path, period: Period, redact: bool = Fal
         write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
         write_file(folder, "checkpoint", note)
         of_its_runs = (data for data in entries() if outline_of(data).run_id in runs)
-        exposed = _write_blobs(store, folder, of_its_runs, redact)
+        exposed, erased = _write_blobs(store, note, folder, of_its_runs, redact)
     coverage = check_edges(enumerate(entries(), first), period, checkpoint)
-    return Exported(end - first + len(beyond), exposed, coverage)
+    return Exported(end - first + len(beyond), exposed, erased, coverage)
 
 
 def _write_parts(store: Store, folder: Path, positions: Sequence[int], size: int) -> int:
@@ -106,17 +110,27 @@ def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
         raise BadInput(f"cannot write {target}: {error.strerror}") from error
 
 
-def _write_blobs(store: Store, folder: Path, entries: Iterable[bytes], redact: bool) -> list[str]:
-    """Returns the runs and studies that redacting leaves exposed.
+def _write_blobs(
+    store: Store, note: bytes, folder: Path, entries: Iterable[bytes], redact: bool
+) -> tuple[list[str], int]:
+    """Returns the runs and studies that redacting leaves exposed, and how many were erased.
 
     A withheld blob is read too, so that redacting never hides damage.
     """
-    exposed = []
+    size = store.verifier().open(note).size
+
+    def covered_erasure(run_id: str) -> int | None:
+        position = store.index.erasure_of(run_id)
+        return position if position is not None and position < size else None
+
+    blobs, exposed, erased = Blobs(store.blob, erased=ErasedRuns(covered_erasure)), [], 0
     for entry in map(read_entry, entries):
         if redact and isinstance(entry, Start | Seal) and entry.version < 3:
             exposed.append(entry.id)
-        for domain, name, data in store.blobs.held(entry):
+        if isinstance(entry, Start) and entry.id in blobs.erased:
+            erased += 1
+        for domain, name, data in blobs.held(entry):
             is_withheld = redact and is_private(domain, entry.version)
             if not is_withheld and not (folder / blob_path(name)).exists():
                 write_file(folder, blob_path(name), data)
-    return exposed
+    return exposed, erased

@@ -20,7 +20,7 @@ from replaycert.audit.private_file import private_folder
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.start import check_start
 from replaycert.audit.store import DATABASE, Store
-from replaycert.audit.stored_run import StoredRun
+from replaycert.audit.stored_run import StoredRun, require_not_erased
 from replaycert.audit.writer import Writer
 from replaycert.certs.entries import (
     Attempt,
@@ -115,6 +115,7 @@ class Ledger:
 
     def signed_run(self, run_id: str) -> StoredRun:
         """A run, refused if its entries were edited by someone without the key."""
+        require_not_erased(self.store, run_id)
         note, proofs = prove_run(self.store, run_id)
         proved = proofs.checked(self._signer.verifier.open(note))
         run = StoredRun.read([data for _, data in proved], self.store.blobs)

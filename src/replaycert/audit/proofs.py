@@ -43,9 +43,14 @@ class RunProofs(Record, frozen=True, kw_only=True):
 RUN_PROOFS = Codec[RunProofs](RunProofs, {1: v1.RunProofs})
 
 
-def prove_run(store: Store, run_id: str, first: int | None = None) -> tuple[bytes, RunProofs]:
+def prove_run(
+    store: Store, run_id: str, first: int | None = None, with_erasure: bool = False
+) -> tuple[bytes, RunProofs]:
     """The latest checkpoint, and proofs under it of all its entries, or of those from a step on."""
     entries = store.entries_of(run_id, first)  # read first, so that the checkpoint covers them all
+    erasure = store.index.erasure_of(run_id) if with_erasure else None
+    if erasure is not None:
+        entries.append((erasure, store.entry(erasure)))
     note = store.checkpoint()
     size = store.verifier().open(note).size
     included = (

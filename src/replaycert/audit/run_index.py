@@ -37,8 +37,6 @@ class RunRow(Record, frozen=True, array_like=True):
     """Of its witness while it is certified or committed, or else once it ends, of its segments."""
     steps: Count | None
     """How many steps of a rule's reply were written to, of the same."""
-    cell: str | None
-    """The cell's `id`, as text."""
     policy: str | None
     policy_digest: str | None
     study: Id | None
@@ -62,7 +60,8 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
     if not isinstance(start, Start):
         raise EvidenceError("order", "the run has no start", position)
     verdicts = [entry.verdict for entry in entries if isinstance(entry, Decision | Commit)]
-    energy = steps = cell = None
+    blobs = blobs.of(start.id)
+    energy = steps = None
     if verdicts and verdicts[-1].status in HAS_WITNESS:
         with suppress(EvidenceError):
             if blobs.is_redacted and start.version >= 3:
@@ -74,8 +73,6 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
     elif verdicts:
         with suppress(EvidenceError):
             energy, steps = _size_of_segments(entries, blobs)
-    with suppress(EvidenceError):
-        cell = blobs.subject(start.terms.subject, start.version).cell.id
     policy, model = start.terms.policy, start.terms.model
     return RunRow(
         position=position,
@@ -84,7 +81,6 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
         status=verdicts[-1].status if verdicts else "open",
         energy=energy,
         steps=steps,
-        cell=None if cell is None else str(cell),
         policy=policy.name if policy else None,
         policy_digest=policy.digest.hex() if policy else None,
         study=start.attempt.study if start.attempt else None,

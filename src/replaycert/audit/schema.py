@@ -32,14 +32,25 @@ _FIRST_RUNS = (
 # It has no second index: a scan of 100,000 rows is quick, and `verify` then sees all that is read.
 RUNS = (
     "CREATE TABLE runs (position INTEGER PRIMARY KEY, id TEXT NOT NULL, time INTEGER NOT NULL,"
-    " status TEXT NOT NULL, energy REAL, steps INTEGER, cell TEXT, policy TEXT,"
+    " status TEXT NOT NULL, energy REAL, steps INTEGER, policy TEXT,"
     " policy_digest TEXT, study TEXT, model TEXT NOT NULL, weights TEXT NOT NULL,"
     " token TEXT, token_id TEXT) STRICT"
 )
-PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+PUT_RUN = "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 INDEXED = "CREATE TABLE indexed (entries INTEGER NOT NULL) STRICT"
 """How many entries `runs` covers. A process of an earlier release may append without indexing."""
 MARK_STALE = "CREATE TRIGGER stale AFTER DELETE ON runs BEGIN DELETE FROM indexed; END"
+TEXTS = (
+    "CREATE TABLE texts (position INTEGER PRIMARY KEY, run INTEGER NOT NULL, salt BLOB NOT NULL,"
+    " cell BLOB, text BLOB NOT NULL) STRICT"
+)
+ERASURES = (
+    "CREATE TABLE erasures (id TEXT PRIMARY KEY, position INTEGER NOT NULL) STRICT, WITHOUT ROWID"
+)
+UNCOMPACTED = "CREATE TABLE uncompacted (mark INTEGER PRIMARY KEY) STRICT"
+"""It has a row while pages may hold stale copies of text, which only `VACUUM` removes."""
+MARK_UNCOMPACTED = "INSERT OR IGNORE INTO uncompacted VALUES (1)"
+_FOURTH = RUNS, INDEXED, MARK_STALE, TEXTS, ERASURES, UNCOMPACTED
 FIRST_INDEXED = 4
 
 VERSIONS = {
@@ -47,8 +58,5 @@ VERSIONS = {
     # The same tables. The number keeps the first release from writing beside entries of version 2.
     2: StoreVersion((), frozenset(_FIRST)),
     3: StoreVersion((_FIRST_RUNS,), frozenset((*_FIRST, _FIRST_RUNS))),
-    4: StoreVersion(
-        ("DROP TABLE runs", RUNS, INDEXED, MARK_STALE),
-        frozenset((*_FIRST, RUNS, INDEXED, MARK_STALE)),
-    ),
+    4: StoreVersion(("DROP TABLE runs", *_FOURTH), frozenset((*_FIRST, *_FOURTH))),
 }

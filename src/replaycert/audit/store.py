@@ -4,9 +4,10 @@ A transaction adds entries, their blobs, their tree nodes and the checkpoint tha
 nothing. The journal is SQLite's rollback journal, not a WAL, so there is one writer at a time.
 """
 
+import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from replaycert.audit import schema
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Signer, Verifier
 from replaycert.audit.merkle import EMPTY_ROOT, Frontier, Node
-from replaycert.audit.store_index import StoreIndex
+from replaycert.audit.store_index import ErasedRuns, StoreIndex
 from replaycert.audit.time_order import in_order, latest_time
 from replaycert.certs.entries import (
     MAX_BLOB_BYTES,
@@ -42,6 +43,8 @@ OLDEST_SQLITE = 3, 37
 """The first with STRICT tables."""
 CHECKED_WHOLE_BYTES = 2**30
 TRIAL_BYTES = 2**20
+ERASED = bytes(16)
+"""The digest of a blob that was erased begins so."""
 
 
 class Store:
@@ -156,6 +159,31 @@ class Store:
         """Build the indexes again. No signed byte is touched."""
         self._migrate()
         self.index.rebuild(self.entries(self.verifier().open(self.checkpoint()).size))
+        self._db.execute("DELETE FROM blobs WHERE substr(digest, 1, 16) = ?", (ERASED,))
+
+    def catch_up(self) -> None:
+        """Within a transaction, bring the tables and the indexes up to date."""
+        self._migrate()
+        self.index.catch_up()
+
+    def compact(self) -> None:
+        """Write the file afresh if its pages may hold stale copies. Writers wait meanwhile."""
+        with self._guarded():
+            if self._rows("SELECT 1 FROM uncompacted"):
+                self._db.execute("VACUUM")
+                self._db.execute("DELETE FROM uncompacted")
+
+    def erase_blobs(self, digests: Iterable[bytes]) -> None:
+        """Within a transaction. They are overwritten in place, as the text index explains."""
+        statement = "UPDATE blobs SET digest = ?, data = zeroblob(length(data)) WHERE digest = ?"
+        self._db.executemany(statement, [(ERASED + secrets.token_bytes(16), d) for d in digests])
+        # A write that was rolled back may have left text on free pages. Take them, and free them.
+        [(free,)], [(size,)] = self._rows("PRAGMA freelist_count"), self._rows("PRAGMA page_size")
+        if free:
+            self._db.execute("CREATE TABLE filler (data BLOB)")
+            while self._rows("PRAGMA freelist_count") != [(0,)]:
+                self._db.execute("INSERT INTO filler VALUES (zeroblob(?))", (8 * size,))
+            self._db.execute("DROP TABLE filler")
 
     @property
     def is_new(self) -> bool:
@@ -230,7 +258,7 @@ class Store:
 
     @property
     def blobs(self) -> Blobs:
-        return Blobs(self.blob)
+        return Blobs(self.blob, erased=ErasedRuns(self.index.erasure_of))
 
     def blob(self, digest: bytes) -> bytes | None:
         rows = self._rows("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", digest)
@@ -291,6 +319,7 @@ class Store:
             self._db.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is synced too
             self._db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync leaves the drive's cache
             self._db.execute("PRAGMA cell_size_check = ON")
+            self._db.execute("PRAGMA secure_delete = ON")
 
     def _follow_the_file(self) -> None:
         """SQLite never writes again to a database that a rename has replaced."""

@@ -39,7 +39,7 @@ from replaycert.certs.reasons import coarseness, describe
 from replaycert.certs.reply import Reply
 from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
-from replaycert.errors import BadInput, EvidenceError, NoSuchRun
+from replaycert.errors import BadInput, EvidenceError, NoSuchRun, RunErased
 from replaycert.lazy import cached_property
 from replaycert.rules.refusal import REASONS
 from replaycert.rules.thought import Splitter
@@ -54,6 +54,11 @@ def prefix_of(run_id: str) -> str:
     if len(prefix) < SHORTEST_PREFIX:
         raise BadInput(f"a run id is text of {SHORTEST_PREFIX} or more characters: {run_id!r}")
     return prefix
+
+
+def require_not_erased(store: Store, run_id: str) -> None:
+    if run_id in store.blobs.erased:
+        raise RunErased(run_id)
 
 
 class StoredRun:
@@ -90,6 +95,7 @@ class StoredRun:
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> "StoredRun":
+        require_not_erased(store, run_id)
         return cls.read([data for _, data in store.entries_of(run_id)], store.blobs)
 
     @classmethod

@@ -185,10 +185,16 @@ class Rotation(LogEntry, frozen=True, kw_only=True, tag="rotation"):
     new: str
 
 
+class Erasure(LogEntry, frozen=True, kw_only=True, tag="erasure"):
+    """The private blobs of these runs are gone, and none of them has a later entry."""
+
+    runs: tuple[Id, ...]
+
+
 Entry = (
     (Start | Progress | Segment | Decision | Commit)
     | (Seal | Observation | Conclusion)
-    | (Restore | Rotation)
+    | (Restore | Rotation | Erasure)
 )
 
 ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry, 3: v3.Entry})

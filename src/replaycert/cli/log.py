@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -204,12 +205,16 @@ def checkpoint(store: Path | None, as_json: bool) -> None:
 def reindex(store: Path | None, as_json: bool) -> None:
     """Build the store's unsigned indexes again from its signed entries, if `verify` faults them.
 
+    This also gives back the disk space of runs that were erased.
+
     \b
     Example:
       replaycert log reindex
     """
-    with open_store(store) as opened, opened.transaction():
-        opened.reindex()
+    with open_store(store) as opened:
+        with opened.transaction():
+            opened.reindex()
+        opened.compact()
         runs = len(opened.ids())
     return print_json({"runs": runs}) if as_json else click.echo(f"Indexed {runs:,} run(s).")
 
@@ -238,6 +243,7 @@ def export_log(
     """
     from replaycert.audit.export import export, export_period
     from replaycert.audit.stretch import completeness_in_words
+    from replaycert.verify.erasures import again_if_erased_meanwhile
 
     period = when.parse()
     if run_id is not None and period.is_bounded:
@@ -245,14 +251,15 @@ def export_log(
     with open_store(store) as opened:
         public = str(opened.verifier())
         if period.is_bounded:
-            found = export_period(opened, folder, period, redact)
+            write = partial(export_period, opened, folder, period, redact)
         else:
-            found = export(opened, folder, run_id, redact)
+            write = partial(export, opened, folder, run_id, redact)
+        found = again_if_erased_meanwhile(opened.folder, write)
     if as_json:
         facts = {"folder": str(folder), "entries": found.entries, "redacted": redact}
         if found.coverage:
             facts |= {"runs": len(found.coverage.runs), "complete": found.coverage.complete}
-        return print_json(facts | {"exposed": found.exposed, "key": public})
+        return print_json(facts | {"exposed": found.exposed, "erased": found.erased, "key": public})
     if found.exposed:
         click.echo(
             "An earlier release logged these with public numbers, from which anyone who has the "
@@ -265,6 +272,7 @@ def export_log(
         click.echo(f"It is {completeness_in_words(complete, latest)}.")
     click.echo(printable(f"Wrote {found.entries:,} entries to {folder}. To check them:"))
     flag = " --allow-redacted" if redact else ""
+    flag += " --allow-erased" if found.erased else ""
     click.echo(printable(f"  replaycert verify {shlex.quote(str(folder))} --key {public}{flag}"))
     return click.echo("Give an auditor that key apart from the export.")
 
@@ -273,7 +281,8 @@ def _save_witness(run: "AuditedRun", path: Path) -> None:
     from replaycert.formats.action_file import check_destination, save_action
 
     if run.is_withheld or run.row.status not in ("certified", "committed"):
-        state = "withheld" if run.is_withheld else run.row.status
+        why_withheld = "erased" if run.is_erased else "withheld"
+        state = why_withheld if run.is_withheld else run.row.status
         raise BadInput(f"the run is {state}, so there is no certified action to save")
     check_destination(path)
     save_action(path, run.run.last_action, run.terms.model)

@@ -41,6 +41,7 @@ filters = options.together(
         help="committed, certified, abstained, rejected, failed_closed or open. Repeatable.",
     ),
     click.option("--id", "cell_id", metavar="ID", help="Only runs whose cell has this id."),
+    click.option("--search", metavar="TEXT", help="Only runs whose prompt or reply holds this."),
     click.option("--policy", metavar="NAME", help="Only this policy, by its name or digest."),
     click.option("--token", metavar="NAME", help="Only runs that a token of this name asked for."),
     click.option("--study", metavar="STUDY_ID", help="Only this study, and its runs."),
@@ -80,13 +81,21 @@ class FilterOptions:
     study: str | None
     steered: bool
     token: str | None
+    search: str | None
 
     def parse(self) -> "Filters":
         from replaycert.reading.filters import Filters
 
         period = self.when.parse()
         return Filters.parse(
-            period, self.statuses, self.cell_id, self.policy, self.study, self.steered, self.token
+            period,
+            self.statuses,
+            self.cell_id,
+            self.policy,
+            self.study,
+            self.steered,
+            self.token,
+            self.search,
         )
 
 

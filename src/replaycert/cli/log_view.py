@@ -95,9 +95,13 @@ def _line(run: ListedRun) -> str:
     if len(prompt) > PROMPT_WIDTH:
         prompt = f"...{prompt[3 - PROMPT_WIDTH :]}"
     asked = f"{prompt} -> {brief_rule(run.rule) if run.rule else run.target}"
-    said = "(text withheld)" if run.withheld else asked
+    said = _why_no_text(run.erased) if run.withheld else asked
     whose = f"[{run.token}] " if run.token else ""
     return f"{run.run_id}  {run.time}  {_status(run):<22} {_push(run):<26} {whose}{said}"
+
+
+def _why_no_text(is_erased: bool) -> str:
+    return "(erased)" if is_erased else "(text withheld)"
 
 
 def _status(run: ListedRun) -> str:
@@ -141,7 +145,7 @@ def _asked(audited: AuditedRun) -> Facts:
     cell, policy, terms = audited.cell, audited.policy, audited.terms.policy
     facts: Facts = []
     if cell is None:
-        facts.append(("prompt", "(text withheld)"))
+        facts.append(("prompt", _why_no_text(audited.is_erased)))
     else:
         if cell.id is not None:
             facts.append(("id", str(cell.id)))

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from replaycert.cli import log, policy, receipt, runs, serve, study, token, topic, verify
+from replaycert.cli import log, log_erase, policy, receipt, runs, serve, study, token, topic, verify
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
 from replaycert.protocols import registry
 from replaycert.terminal.output import BAD_INPUT, FAILED, print_json, printable
@@ -48,6 +48,7 @@ for command in (
     verify.verify,
 ):
     replaycert.add_command(command)
+log.log.add_command(log_erase.erase)
 log.log.add_command(receipt.receipt)
 for module in registry.modules("command"):
     for command in module.COMMANDS:

@@ -11,6 +11,7 @@ from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
 SECONDS = click.FloatRange(0, 10**7, min_open=True)
+MOST_DAYS = 36_500
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
@@ -22,6 +23,13 @@ def as_origin(text: str) -> str:
         raise ValueError(f"{text!r} is not one origin, such as https://app.example.com:8443")
     scheme = origin.partition(":")[0]
     return origin.removesuffix(DEFAULT_PORTS.get(scheme, ""))
+
+
+def as_days(text: str) -> float:
+    days = float(text)
+    if not 0 < days <= MOST_DAYS:
+        raise ValueError(f"give more than 0 days, and {MOST_DAYS:,} at most")
+    return days
 
 
 @click.command(context_settings={"show_default": True})
@@ -109,6 +117,12 @@ def as_origin(text: str) -> str:
     metavar="SECONDS",
     default=Settings.recheck,
     help="How often the weights are rehashed.",
+)
+@click.option(
+    "--retain",
+    type=as_days,
+    metavar="DAYS",
+    help="Erase each run's text and evidence this long after it started.",
 )
 @click.option("--cache-mb", type=click.IntRange(0), default=1024, help="The memory for snapshots.")
 @options.device

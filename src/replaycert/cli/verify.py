@@ -17,6 +17,7 @@ class VerifyOptions:
     key: str | None
     since: Path | None
     allow_redacted: bool
+    allow_erased: bool
     protocols: tuple[str, ...]
     policies: tuple[Path, ...]
     replay: bool
@@ -35,6 +36,7 @@ class VerifyOptions:
 @click.option("--key", help="The verifier key that `log key` printed, or a file that holds it.")
 @click.option("--since", type=options.FILE, help="An earlier checkpoint that the log must extend.")
 @click.option("--allow-redacted", is_flag=True, help="Accept an export that withholds its text.")
+@click.option("--allow-erased", is_flag=True, help="Accept runs that the log says were erased.")
 @click.option(
     "--protocol",
     "protocols",
@@ -105,6 +107,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             key=key,
             since=since,
             allow_redacted=asked.allow_redacted,
+            allow_erased=asked.allow_erased,
             protocol=asked.protocols or None,
             policy=asked.policies or None,
             replay=asked.replay,

@@ -26,6 +26,8 @@ def print_verification(found: Verification) -> None:
     for restore in found.restores:
         lost = f"a signed log of {restore.lost_size:,} entries was given up for an older copy"
         facts.append(("RESTORED", f"at {spell_time(restore.time)}, {lost}"))
+    if found.erased:
+        facts.append(("ERASED", f"{found.erased:,} of the runs, which were not checked"))
     if found.interrupted:
         facts.append(("", f"{found.interrupted:,} failed closed only by being cut off"))
     if found.partial:

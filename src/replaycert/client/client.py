@@ -276,7 +276,7 @@ def _refusal(response: httpx2.Response) -> tuple[str, float]:
         return why, float(pause) if pause.isdecimal() else 1.0
     if response.is_server_error:
         raise Unavailable(why)
-    raise NoSuchRun(why) if response.status_code == 404 else BadInput(why)
+    raise NoSuchRun(why) if response.status_code in (404, 410) else BadInput(why)
 
 
 def _read(response: httpx2.Response, kind: type[T]) -> T:

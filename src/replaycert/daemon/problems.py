@@ -14,12 +14,19 @@ from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.dispatcher import Full
 from replaycert.daemon.intake import StillRunning
 from replaycert.daemon.store_watch import why_unusable
-from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, StoreError, Unavailable
+from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, RunErased, StoreError, Unavailable
 from replaycert.model.memory import is_out_of_memory
 from replaycert.runtime.diagnostics import log_failure
 
 MEDIA_TYPE = "application/problem+json"
-STATUSES = {NoSuchRun: 404, BadInput: 422, StillRunning: 409, Full: 429, Unavailable: 503}
+STATUSES = {
+    RunErased: 410,
+    NoSuchRun: 404,
+    BadInput: 422,
+    StillRunning: 409,
+    Full: 429,
+    Unavailable: 503,
+}
 RETRY_SECONDS = {409: 1, 429: 1, 503: 2}
 MAX_DETAIL_CHARACTERS = 1000
 NO_ROUTE = (

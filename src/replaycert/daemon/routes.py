@@ -19,7 +19,7 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.receipt import Receipt, make_receipt
-from replaycert.audit.stored_run import StoredRun
+from replaycert.audit.stored_run import StoredRun, require_not_erased
 from replaycert.certs.entries import Commit as CommitEntry
 from replaycert.certs.entries import Entry, Segment, read_entry
 from replaycert.certs.events import Trial
@@ -62,7 +62,7 @@ RELEASED = "segment", "final"
 """The trials whose reply an entry releases. It may also hold misses."""
 HUNG_UP = 499
 """As in nginx. Only the log and the metrics see it."""
-POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 413, 415, 422, 429, 503)
+POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 410, 413, 415, 422, 429, 503)
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
@@ -134,7 +134,7 @@ def _work(intake: Intake) -> APIRouter:
 
 
 def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
-    router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 422, 503))
+    router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 410, 422, 503))
 
     def ended(run_id: str, caller: Caller) -> StoredRun:
         run = intake.find(run_id, caller)
@@ -194,6 +194,7 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
         return await run_in_threadpool(proof_from, run_id, step)
 
     def proof_from(run_id: str, step: int) -> Response:
+        require_not_erased(intake.store, run_id)
         note, proofs = prove_run(intake.store, run_id, step or None)
         entries = (read_entry(each.entry) for each in proofs.entries)
         names = _provable(list(entries), intake.store.blobs)

@@ -22,6 +22,7 @@ PROBLEMS = {
     404: "No such run",
     408: "The body came too slowly",
     409: "The run has not ended",
+    410: "The run was erased",
     413: "The body is too large",
     415: "The body is compressed",
     422: "The request cannot be run, or its Idempotency-Key belongs to another",

@@ -17,6 +17,7 @@ from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.guard import Guard
 from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.retention import Retention
 from replaycert.daemon.routes import make_app
 from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, Settings
 from replaycert.runtime.diagnostics import log, log_failure
@@ -61,13 +62,14 @@ class Daemon(uvicorn.Server):
                 timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
             )
         )
+        self._retention = Retention(service, settings.retain)
         self._socket = listener
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
 
     def serve_until_drained(self) -> None:
         log.info("listening", url=self.url)
-        with ThreadPoolExecutor(1, "upkeep") as thread:
+        with self._retention.running(), ThreadPoolExecutor(1, "upkeep") as thread:
             working = thread.submit(self._work)
             try:
                 self.run([self._socket])

@@ -29,3 +29,5 @@ class Settings:
     drain: float = 20
     recheck: float = 600
     """Seconds between rehashes of the weights in memory."""
+    retain: float | None = None
+    """Days after its start at which a run is erased."""

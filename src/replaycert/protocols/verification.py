@@ -16,6 +16,7 @@ from replaycert.formats.json_text import read_json_text
 from replaycert.formats.policy_file import read_policy
 from replaycert.formats.protocol_file import load_editions
 from replaycert.protocols import registry
+from replaycert.verify.erasures import again_if_erased_meanwhile
 from replaycert.verify.receipt import VerifiedReceipt, check_receipt, read_receipt
 from replaycert.verify.replays import Replayer
 from replaycert.verify.report import Verification
@@ -32,6 +33,7 @@ def verify_log(
     key: str | None = None,
     since: str | None = None,
     allow_redacted: bool = False,
+    allow_erased: bool = False,
     protocol: Protocol | AnyPath | Sequence[Protocol | AnyPath] | None = None,
     policy: AnyPath | Sequence[AnyPath] | None = None,
     replay: bool = False,
@@ -74,13 +76,16 @@ def verify_log(
         key=None if key is None else Verifier.parse(key),
         since=None if since is None else _as_signed(since),
         allow_redacted=allow_redacted,
+        allow_erased=allow_erased,
         protocols=tuple(edition for each in protocols for edition in load_editions(each)),
         policies=tuple(read_policy(Path(each)) for each in policies),
         replayer=replayer,
         named=prefixes,
         sample=sample or 0,
     )
-    found = verify(Path(folder), registry.kinds(), demands)
+    found = again_if_erased_meanwhile(
+        Path(folder), partial(verify, Path(folder), registry.kinds(), demands)
+    )
     has_replayed = found.replayed or any(study.replayed for study in found.studies)
     if (model or revision) and reproduce and has_replayed and not reproduce.has_used_model:
         named = f"{model or 'its model'} at the revision {revision}" if revision else model

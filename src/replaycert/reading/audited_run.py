@@ -50,7 +50,8 @@ class ListedRun(Record, frozen=True, kw_only=True):
     study: str | None
     model: ModelIdentity
     withheld: bool
-    """Whether an export withholds its text, which is then null here, and was not checked."""
+    """Whether its text is erased or withheld, and so is null here, and was not checked."""
+    erased: bool
 
 
 class Admission(Record, frozen=True):
@@ -87,9 +88,14 @@ class AuditedRun:
             if not was_ever(indexed, self.row.position, entries, evidence.blobs, len(earlier) or 1):
                 detail = f"the store's index misdescribes the run {run_id}; run `log reindex`"
                 raise EvidenceError("index", detail, self.row.position)
-        self.run = StoredRun(entries, evidence.blobs, stored_binding(stored[0][1]))
+        if indexed:
+            evidence.require_text_indexed(list(zip(self.positions, entries, strict=True)))
+        blobs = evidence.blobs.of(run_id)
+        self.run = StoredRun(entries, blobs, stored_binding(stored[0][1]))
         self.terms = self.run.terms
-        self.is_withheld = evidence.blobs.is_redacted
+        self.is_erased = run_id in blobs.erased
+        self.is_withheld = blobs.is_redacted
+        """Whether it was erased, or an export withholds its text."""
 
     @property
     def subject(self) -> Subject | None:
@@ -161,6 +167,7 @@ class AuditedRun:
             study=row.study,
             model=self.terms.model,
             withheld=self.is_withheld,
+            erased=self.is_erased,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import prefix_of
+from replaycert.audit.text_index import Placed, has_match, text_rows
 from replaycert.certs.entries import Attempt, Start, TokenTerms, read_entry
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
@@ -50,6 +51,9 @@ class Evidence:
 
     def select(self, filters: Filters) -> AbstractContextManager[Selection]:
         raise NotImplementedError
+
+    def require_text_indexed(self, placed: Placed) -> None:
+        """A run may have been found by text that only an index says it holds."""
 
     def find(self, name: str) -> str:
         """The id of the only run or study whose id begins so."""
@@ -95,7 +99,13 @@ class IndexedStore(Evidence):
 
     @contextmanager
     def select(self, filters: Filters) -> Iterator[Selection]:
-        yield Selection(self._store.select, filters)
+        among = None
+        if filters.needs_text:
+            among = self._store.index.texts.matching(filters.cell_id, filters.search)
+        yield Selection(self._store.select, filters, among)
+
+    def require_text_indexed(self, placed: Placed) -> None:
+        self._store.index.texts.require_true(placed, self.blobs)
 
 
 class _Heading(msgspec.Struct):
@@ -160,22 +170,28 @@ class ScannedLog(Evidence):
             stored = self._entries[run_id]
             entries = [read_entry(data) for _, data in stored]
             start = entries[0]
-            if filters.cell_id is not None and isinstance(start, Start):
+            if filters.needs_text and isinstance(start, Start):
                 self._require_cell(start)
             try:
                 self.blobs.require_whole(entries)
             except EvidenceError as damage:
                 self.damaged[run_id] = damage
+            if filters.needs_text:
+                placed = [(at, entry) for (at, _), entry in zip(stored, entries, strict=True)]
+                if not has_match(text_rows(placed, self.blobs), filters.cell_id, filters.search):
+                    continue
             yield row_of(stored[0][0], entries, self.blobs)
 
     def _require_cell(self, start: Start) -> None:
         """A run whose id cannot be read would fail a filter by id unnoticed."""
         if self.blobs.is_redacted:
             raise BadInput(
-                "this log withholds the ids of its cells, so it cannot be filtered by one. "
+                "this log withholds the ids of its cells and their text, so it cannot be "
+                "filtered by either. "
                 "Ask for an export that is not redacted"
             )
-        self.blobs.read("subject", start.terms.subject)
+        if start.id not in self.blobs.erased:
+            self.blobs.read("subject", start.terms.subject)
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class Filters(Record, frozen=True, kw_only=True):
     """The name of the token that asked. Several may have had it in turn."""
     token_id: str | None = None
     """For a reader who may see one token's runs, and nothing else of the log."""
+    search: str | None = None
+    """Text that its prompt or its reply holds, in any case."""
 
     @classmethod
     def parse(
@@ -47,11 +49,15 @@ class Filters(Record, frozen=True, kw_only=True):
         study: str | None = None,
         steered: bool = False,
         token: str | None = None,
+        search: str | None = None,
     ) -> "Filters":
         for status in statuses:
             if status not in STATUSES:
                 raise BadInput(f"a status is one of {', '.join(STATUSES)}, not {status[:40]!r}")
-        for name, text in {"id": cell_id, "policy": policy, "token": token}.items():
+        if search == "":
+            raise BadInput("`search` needs some text to look for")
+        texts = {"id": cell_id, "policy": policy, "token": token, "search": search}
+        for name, text in texts.items():
             if text is not None and not _is_storable(text):
                 raise BadInput(f"`{name}` is UTF-8 text of {MAX_CHARACTERS:,} characters at most")
         if study is not None and not is_prefix(study):
@@ -67,13 +73,19 @@ class Filters(Record, frozen=True, kw_only=True):
             study=study and study.lower(),
             steered=steered,
             token=token,
+            search=search,
         )
+
+    @property
+    def needs_text(self) -> bool:
+        """Whether it asks for something that a redacted export or an erased run lacks."""
+        return self.cell_id is not None or self.search is not None
 
     @property
     def is_about_runs(self) -> bool:
         """Whether it asks for something that no study has."""
-        has_text = any(each is not None for each in (self.cell_id, self.policy, self.token))
-        return has_text or bool(self.statuses) or self.steered
+        has_name = self.policy is not None or self.token is not None
+        return has_name or self.needs_text or bool(self.statuses) or self.steered
 
     def in_words(self) -> list[str]:
         """Each condition, to follow "runs that"."""
@@ -86,6 +98,8 @@ class Filters(Record, frozen=True, kw_only=True):
             said.append(f"are {' or '.join(self.statuses)}")
         if self.cell_id is not None:
             said.append(f"have the id {self.cell_id!r}")
+        if self.search is not None:
+            said.append(f"hold the text {self.search!r}")
         if self.policy is not None:
             said.append(f"are bound to the policy {self.policy!r}")
         if self.token is not None:

@@ -110,7 +110,7 @@ def list_runs(
             evidence,
             runs=len(runs),
             counted=totals.runs,
-            is_withheld=evidence.blobs.is_redacted,
+            is_withheld=evidence.blobs.is_redacted or any(run.erased for run in runs),
             studies=len(studies),
         ),
     )

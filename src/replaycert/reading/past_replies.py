@@ -4,6 +4,7 @@ The entries are proved against the checkpoint, and each blob against its digest.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -52,14 +53,16 @@ class PastReply(NamedTuple):
 
 
 class PastReplies:
-    """Newest first. A run that released nothing has none."""
+    """Newest first. A run that released nothing, or was erased, has none."""
 
     def __init__(self, log: SignedLog, period: Period, limit: int | None = None) -> None:
         self._blobs = log.blobs()
         if self._blobs.is_redacted:
             raise BadInput("this export withholds its replies. Ask for one that is not redacted")
         runs = _runs_in(log, period)
-        self._replies = [each for each in reversed(runs.values()) if each.releases][:limit]
+        released = (each for each in reversed(runs.values()) if each.releases)
+        kept = (each for each in released if each.run_id not in self._blobs.erased)
+        self._replies = list(islice(kept, limit))
 
     def __len__(self) -> int:
         return len(self._replies)

@@ -1,5 +1,6 @@
 """The rows of an index that pass the filters: which they are, and what they add up to."""
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -61,10 +62,12 @@ class _Sums(NamedTuple):
 
 
 class Selection:
-    def __init__(self, select: Select, filters: Filters) -> None:
+    def __init__(self, select: Select, filters: Filters, among: list[int] | None = None) -> None:
+        """`among` are the positions of the runs whose text passes, unless all the rows' does."""
+        self._among = among
         self._select = select
         self._filters = filters
-        self._where, self._values = _conditions(filters)
+        self._where, self._values = _conditions(filters, among)
 
     def totals(self) -> Totals:
         # A count for each status takes one pass, where GROUP BY would sort every row.
@@ -96,7 +99,7 @@ class Selection:
 
     def unmeasured(self) -> list[RunRow]:
         """Runs whose witness could not be read. They may have been steered, however hard."""
-        steered_or_not = Selection(self._select, replace(self._filters, steered=False))
+        steered_or_not = Selection(self._select, replace(self._filters, steered=False), self._among)
         statuses = ", ".join(f"'{status}'" for status in HAS_WITNESS)
         rest = f"AND energy IS NULL AND status IN ({statuses}) ORDER BY position"
         return steered_or_not._query(list[RunRow], "*", f"{rest} LIMIT {MOST_UNMEASURED}")
@@ -137,7 +140,7 @@ def index_in_memory(database: sqlite3.Connection, rows: Iterable[RunRow]) -> Sel
     return lambda query, *values: database.execute(query, values).fetchall()
 
 
-def _conditions(filters: Filters) -> tuple[str, list[object]]:
+def _conditions(filters: Filters, among: list[int] | None) -> tuple[str, list[object]]:
     conditions: dict[str, tuple[object, ...]] = {"1": ()}
     if filters.period.since is not None:
         conditions["time >= ?"] = (filters.period.since,)
@@ -145,8 +148,8 @@ def _conditions(filters: Filters) -> tuple[str, list[object]]:
         conditions["time < ?"] = (filters.period.until,)
     if filters.statuses:
         conditions[f"status IN ({', '.join('?' * len(filters.statuses))})"] = filters.statuses
-    if filters.cell_id is not None:
-        conditions["cell = ?"] = (filters.cell_id,)
+    if among is not None:
+        conditions["position IN (SELECT value FROM json_each(?))"] = (json.dumps(among),)
     if filters.policy is not None and is_prefix(filters.policy):
         named = filters.policy, f"{filters.policy.lower()}*"
         conditions["(policy = ? OR policy_digest GLOB ?)"] = named

@@ -64,6 +64,11 @@ class Service(Runtime):
         engine = self._loaded
         return engine.prefixes.size if engine else 0
 
+    def clear_prefix_cache(self) -> None:
+        engine = self._loaded
+        if engine:
+            engine.prefixes.clear()
+
     def make_request(
         self,
         cell: Cell,

@@ -1,9 +1,21 @@
 """Whether a store's indexes say what its signed entries do, and no more."""
 
+from functools import partial
+
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.run_index import MAY_GO_ON, was_ever
 from replaycert.audit.store import Store
-from replaycert.certs.entries import Commit, Decision, Entry, RunEntry, Seal, Start, read_entry
+from replaycert.audit.text_index import Placed
+from replaycert.certs.entries import (
+    Commit,
+    Decision,
+    Entry,
+    Erasure,
+    RunEntry,
+    Seal,
+    Start,
+    read_entry,
+)
 from replaycert.errors import EvidenceError
 
 
@@ -18,14 +30,18 @@ class IndexCheck:
         self._blobs = blobs
         self._size = size
         self._has_rows = store.index.has_runs
-        self._live: dict[str, tuple[int, Start, list[Entry]]] = {}
-        self._runs = self._attempts = 0
+        self._live: dict[str, list[tuple[int, Entry]]] = {}
+        self._runs = self._attempts = self._texts = self._erased = 0
         self._open: set[str] = set()
         self._studies: set[str] = set()
 
     def see(self, position: int, entry: Entry) -> None:
         self._store.index.require_indexed(position, entry)
-        if isinstance(entry, Seal):
+        if isinstance(entry, Erasure):
+            self._erased += len(entry.runs)
+            if any(self._store.index.erasure_of(each) != position for each in entry.runs):
+                raise _misindexed("lacks an erasure")
+        elif isinstance(entry, Seal):
             self._studies.add(entry.id)
         elif isinstance(entry, Start):
             self._open.add(entry.id)
@@ -35,17 +51,23 @@ class IndexCheck:
         if not (self._has_rows and isinstance(entry, RunEntry)):
             return
         if isinstance(entry, Start):
-            self._live[entry.id] = position, entry, []
+            self._live[entry.id] = []
             self._runs += 1
-        self._live[entry.id][2].append(entry)
+        self._live[entry.id].append((position, entry))
         if isinstance(entry, Decision | Commit) and entry.verdict.status not in MAY_GO_ON:
-            self._require_row(*self._live.pop(entry.id), may_go_on=False)
+            self._require_row(self._live.pop(entry.id), may_go_on=False)
 
     def finish(self) -> None:
-        for position, start, entries in self._live.values():
-            self._require_row(position, start, entries, may_go_on=True)
-        if self._has_rows and self._store.index.rows_not_after(self._size) != self._runs:
-            raise _misindexed("lists a run that the log lacks")
+        for placed in self._live.values():
+            self._require_row(placed, may_go_on=True)
+        if self._has_rows:
+            rows_in = partial(self._store.index.rows_not_after, self._size)
+            if rows_in("runs") != self._runs:
+                raise _misindexed("lists a run that the log lacks")
+            if rows_in("texts") != self._texts:
+                raise _misindexed("holds text that the log lacks")
+            if rows_in("erasures") != self._erased:
+                raise _misindexed("lists an erasure that the log lacks")
         listed = {study for study in self._store.index.studies() if not self._is_later(study)}
         if listed != self._studies:
             raise _misindexed("of studies is not that of the log")
@@ -56,15 +78,15 @@ class IndexCheck:
             if listed != set(filter(self._store.is_open, listed | self._open)):
                 raise _misindexed("of open runs is not that of the log")
 
-    def _require_row(
-        self, position: int, start: Start, entries: list[Entry], may_go_on: bool
-    ) -> None:
+    def _require_row(self, placed: Placed, may_go_on: bool) -> None:
+        (position, start), entries = placed[0], [entry for _, entry in placed]
         row, signed = self._store.index.run_row(position), len(entries)
         if may_go_on:
             stored = self._store.entries_of(start.id)
             entries = entries + [read_entry(data) for at, data in stored if at >= self._size]
         if row is None or not was_ever(row, position, entries, self._blobs, signed):
             raise _misindexed(f"lacks or misdescribes the run {start.id}").at(position)
+        self._texts += self._store.index.texts.require_true(placed, self._blobs)
 
     def _is_later(self, study: str) -> bool:
         if study in self._studies:

@@ -46,7 +46,7 @@ class Policies:
 
     def _note(self, start: Start, terms: PolicyTerms) -> None:
         self._runs[terms] += 1
-        if terms not in self._texts and not self._blobs.is_redacted:
+        if terms not in self._texts and not self._blobs.of(start.id).is_redacted:
             salted = self._blobs.subject(start.terms.subject, start.version).policy
             if salted:
                 self._texts[terms] = salted.policy
@@ -62,6 +62,10 @@ class Policies:
             )
         if not isinstance(entry, Start):
             return
+        if entry.id in self._blobs.erased:
+            raise _failed(
+                f"the run {entry.id} was erased, so its policy cannot be checked. {ONE_PERIOD}"
+            )
         terms = entry.terms.policy
         if terms is None:
             raise _failed(f"the run {entry.id} is bound to no policy. {ONE_PERIOD}")

@@ -83,6 +83,8 @@ class Verification(Record, frozen=True, kw_only=True):
     """How many of those that failed closed were only cut off."""
     partial: int
     """How many released part of a reply in segments, and have not committed the whole."""
+    erased: int = 0
+    """How many of the runs were erased, and so were not checked."""
     studies: tuple[StudyFound, ...]
     protocols: tuple[InForce, ...]
     policies: tuple[PolicyInForce, ...] = ()

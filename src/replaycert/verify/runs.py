@@ -12,6 +12,7 @@ from replaycert.certs.entries import (
     INTERRUPTED,
     Commit,
     Decision,
+    Erasure,
     Progress,
     Release,
     RunEntry,
@@ -41,6 +42,7 @@ class _Live:
     terms: Terms
     version: int
     stage: RunAudit | Certified | Stated
+    blobs: Blobs
     step: int = 1
     released: str = ""
     """The text of its segments."""
@@ -60,6 +62,7 @@ class Runs:
         self._live: dict[str, _Live] = {}
         self._ended: set[str] = set()
         self._partial: set[str] = set()
+        self.erased: set[str] = set()
 
     @property
     def partial(self) -> int:
@@ -76,18 +79,35 @@ class Runs:
             case Commit():
                 self._commit(entry)
 
+    def see_erasure(self, erasure: Erasure, is_whole_log: bool) -> None:
+        """Part of a log may lack some of the runs that it names."""
+        for run_id in erasure.runs:
+            live = self._live.pop(run_id, None)  # so that its certificate cannot be spent
+            is_known = live is not None or run_id in self._ended
+            if run_id in self.erased:
+                raise EvidenceError("erasure", f"run {run_id} is erased twice")
+            if (live and not _is_certified(live.stage)) or (is_whole_log and not is_known):
+                raise EvidenceError("erasure", f"run {run_id} is erased before its decision")
+            self._ended.add(run_id)
+            if is_known:
+                self.erased.add(run_id)
+
     def _start(self, start: Start, binding: bytes) -> None:
         terms = start.terms
         if start.run_id in self._live or start.run_id in self._ended or start.step != 0:
             raise EvidenceError("order", f"run {start.id} starts twice")
-        subject = self._subject(terms.subject, start.version)
+        if start.attempt and start.id in self._blobs.erased:
+            raise EvidenceError("erasure", f"run {start.id} is erased, and a study rests on it")
+        blobs = self._blobs.of(start.id)
+        subject = _subject(blobs, terms.subject, start.version)
         check_start(terms, subject)
         stage: RunAudit | Stated
         if subject is None and start.version >= 3:
-            stage, self.has_unchecked_gates = Stated(terms), True
+            stage = Stated(terms)
+            self.has_unchecked_gates |= self._blobs.is_redacted
         else:
             stage = RunAudit(terms, binding, subject)
-        self._live[start.run_id] = _Live(terms, start.version, stage)
+        self._live[start.run_id] = _Live(terms, start.version, stage, blobs)
         self.statuses["open"] += 1
 
     def _search(self, entry: Progress | Decision) -> None:
@@ -106,11 +126,11 @@ class Runs:
 
     def _audit(self, live: _Live, audit: RunAudit, entry: Progress | Decision) -> None:
         summaries = []
-        for event in self._blobs.events(entry):
+        for event in live.blobs.events(entry):
             if isinstance(event, Trial):
-                action, reply = self._evidence_of(event, entry.version)
+                action, reply = self._evidence_of(event, live)
                 audit.see(event, action, reply)
-                self.has_unchecked_replies |= audit.is_blind
+                self.has_unchecked_replies |= audit.is_blind and live.blobs is self._blobs
                 if entry.version >= 3:
                     summaries.append(summarise(audit.terms, event, action))
             else:
@@ -135,13 +155,13 @@ class Runs:
     def _release(self, live: _Live, audit: RunAudit, segment: Segment) -> None:
         text, subject = audit.text_so_far[len(live.released) :], audit.subject
         due = Release(subject.salt, text, "", ()) if subject and text else None
-        if audit.verdict is not None or self._blobs.release(segment) != due:
+        if audit.verdict is not None or live.blobs.release(segment) != due:
             detail = f"run {segment.id} releases text that no segment certifies"
             raise EvidenceError("release", detail)
         live.released += text
 
-    def _evidence_of(self, trial: Trial, version: int) -> tuple[Action | None, Reply | None]:
-        blobs = self._blobs
+    def _evidence_of(self, trial: Trial, live: _Live) -> tuple[Action | None, Reply | None]:
+        blobs, version = live.blobs, live.version
         if blobs.is_redacted:
             return None if trial.reply else blobs.action_of(trial, version), None
         blobs.miss(trial)
@@ -170,26 +190,25 @@ class Runs:
         self._move("certified", commit)
 
     def _check_statement(self, live: _Live, certified: Certified, commit: Commit) -> None:
-        subject = self._subject(live.terms.subject, live.version)
+        subject = _subject(live.blobs, live.terms.subject, live.version)
         if subject:
-            whole = self._blobs.release(commit)
+            whole = live.blobs.release(commit)
             released = Released.at_commit(commit.verdict, live.released, whole, certified.reply)
             _require_stated(commit, live.terms, subject, released)
 
     def _derive_commit(self, live: _Live, certified: Certified, commit: Commit) -> Verdict:
-        match self._blobs.events(commit):
+        match live.blobs.events(commit):
             case [Trial() as trial]:
-                is_shown = commit.release is not None and not self._blobs.is_redacted
-                final = FinalReplay(trial, self._blobs.release(commit) if is_shown else None)
-                subject = self._subject(live.terms.subject, live.version) if is_shown else None
+                is_shown = commit.release is not None and not live.blobs.is_redacted
+                final = FinalReplay(trial, live.blobs.release(commit) if is_shown else None)
+                subject = (
+                    _subject(live.blobs, live.terms.subject, live.version) if is_shown else None
+                )
                 return derive_commit(certified, subject, final)[0]
             case []:  # the stored evidence was found damaged before anything was replayed
                 return Verdict("failed_closed", commit.verdict.reason, certified.tier)
             case _:
                 raise EvidenceError("order", "a commit holds one final replay and nothing else")
-
-    def _subject(self, name: bytes, version: int) -> Subject | None:
-        return None if self._blobs.is_redacted else self._blobs.subject(name, version)
 
     def _move(self, status: str, entry: Decision | Commit) -> None:
         self.statuses[status] -= 1
@@ -199,6 +218,10 @@ class Runs:
         if entry.verdict.status != "certified":
             del self._live[entry.run_id]
             self._ended.add(entry.run_id)
+
+
+def _subject(blobs: Blobs, name: bytes, version: int) -> Subject | None:
+    return None if blobs.is_redacted else blobs.subject(name, version)
 
 
 def _is_certified(stage: RunAudit | Certified | Stated) -> bool:

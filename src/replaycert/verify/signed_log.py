@@ -1,6 +1,6 @@
 """Opening a store or an export of any kind, and proving its entries against its checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from replaycert.audit.stretch import Coverage
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat
+from replaycert.verify.erasures import erased_by, erased_in
 from replaycert.verify.period_log import PeriodLog
 from replaycert.verify.tree import included_entries, signed_entries
 from replaycert.wire.encoding import is_private
@@ -62,10 +63,15 @@ class SignedLog:
             return self._of_period.entries()
         return included_entries(self.files, [PROOFS], self.checkpoint)
 
-    def blobs(self) -> Blobs:
-        return Blobs(lru_cache(maxsize=8)(self.files.blob), self._is_redacted())
+    def blobs(self, erased: Container[str] | None = None) -> Blobs:
+        """`erased` spares finding those runs again, and for a store, trusting its index to."""
+        if erased is None and isinstance(self.files, Store):
+            erased = erased_in(self.files, self.key)
+        elif erased is None:
+            erased = erased_by(self.entries(again=True))
+        return Blobs(lru_cache(maxsize=8)(self.files.blob), self._is_redacted(erased), erased)
 
-    def _is_redacted(self) -> bool:
+    def _is_redacted(self, erased: Container[str]) -> bool:
         """An export that holds no private blob at all. If it holds some, it must hold every one."""
         if isinstance(self.files, Store):
             return False
@@ -74,7 +80,7 @@ class SignedLog:
             with suppress(EvidenceError, NewerFormat):  # whoever reads it will say what is wrong
                 entry = read_entry(data)
                 for domain, name in blobs.references(entry):
-                    if is_private(domain, entry.version):
+                    if is_private(domain, entry.version) and entry.id not in erased:
                         if blobs.fetch(name) is not None:
                             return False
                         names_any = True

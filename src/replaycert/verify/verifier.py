@@ -9,7 +9,7 @@
    or what the runs that were named or drawn did.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from replaycert.audit.stretch import Coverage
 from replaycert.audit.time_order import TimeOrder
 from replaycert.certs.entries import (
     Entry,
+    Erasure,
     Observation,
     RunEntry,
     Seal,
@@ -36,6 +37,7 @@ from replaycert.certs.study import Step
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.rules.policy import Policy
+from replaycert.verify.erasures import erased_by
 from replaycert.verify.index import IndexCheck
 from replaycert.verify.log_entries import LogEntries
 from replaycert.verify.policies import Policies
@@ -60,6 +62,8 @@ NOT_CHECKED = {
     "period": "any study, and the runs that started outside the period",
     "sample": "the numbers of runs that were neither named nor drawn, and of studies' steps",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
+    "erased": "the text and the evidence of the runs that were erased. Their verdicts are as "
+    "they state them",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "gates": "the gates and the run audit, which are as the runs state them: their numbers, "
     "actions and replies are withheld",
@@ -81,6 +85,7 @@ class Demands:
     key: Verifier | None = None
     since: bytes | None = None
     allow_redacted: bool = False
+    allow_erased: bool = False
     protocols: tuple[Protocol, ...] = ()
     """If any are given, every run and study must be under one of them."""
     policies: tuple[Policy, ...] = ()
@@ -99,8 +104,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         if isinstance(log.files, Store):
             log.files.require_sound()
             log.files.require_all_signed(log.key)
-        deque(log.entries(since), maxlen=0)  # nothing is interpreted until all of it is proved
-        entries, blobs = partial(log.entries, again=True), log.blobs()
+        erased = erased_by(log.entries(since))  # nothing is interpreted until all is proved
+        entries, blobs = partial(log.entries, again=True), log.blobs(erased)
         if blobs.is_redacted and not demands.allow_redacted:
             advice = "If the export is meant to be redacted, pass --allow-redacted"
             raise EvidenceError("blob", f"every private blob is missing. {advice}")
@@ -121,6 +126,8 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
                 log_entries.see(index, entry)
                 if isinstance(entry, RunEntry):
                     runs.see(entry, data)
+                elif isinstance(entry, Erasure):
+                    runs.see_erasure(entry, is_whole_log=log.extent == "whole")
                 order.see(entry)
                 if demands.replayer:
                     replayable.see(entry)
@@ -140,16 +147,18 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         if index_check:
             index_check.finish()
         policies.finish()
+        if runs.erased and not demands.allow_erased:
+            detail = f"{len(runs.erased):,} run(s) were erased, which could hide a false one"
+            raise EvidenceError("erased", f"{detail}. To accept that, pass --allow-erased")
         levels: dict[str, Level] = {}
         gone: set[str] = set()
         sample = None
         if demands.replayer:
             if blobs.is_redacted:
                 raise BadInput("a redacted export cannot be replayed: its prompts are withheld")
-            erased: set[str] = set()
             if demands.named or demands.sample:
-                sample = replayable.choose(demands.named, demands.sample, erased)
-            chosen = sample.named + sample.drawn if sample else replayable.runs(erased)
+                sample = replayable.choose(demands.named, demands.sample, runs.erased)
+            chosen = sample.named + sample.drawn if sample else replayable.runs(runs.erased)
             levels, gone = _replay(entries, blobs, demands.replayer, set(chosen))
             if sample is None:
                 _rerun(entries, blobs, kinds, studies, demands.replayer)
@@ -161,6 +170,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "since": demands.since is None,
         "one run": log.extent == "one run",
         "redacted": blobs.is_redacted,
+        "erased": bool(runs.erased),
         "gates": runs.has_unchecked_gates,
         "studies": any(study.needs is None for study in found),
         "rules": runs.has_unchecked_replies,
@@ -183,6 +193,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         runs=dict(+runs.statuses),
         interrupted=runs.interrupted,
         partial=runs.partial,
+        erased=len(runs.erased),
         studies=found,
         protocols=_in_force(protocols, studies.protocols),
         policies=policies.in_force,

@@ -348,6 +348,10 @@ class Rotation(LogEntry, frozen=True, tag="rotation"):
     new: v1.Label
 
 
+class Erasure(LogEntry, frozen=True, tag="erasure"):
+    runs: Annotated[tuple[v1.Id, ...], Meta(min_length=1)]
+
+
 Entry: Any = (
     renumbered(v2.Start, terms=Terms, token=TokenTerms | None)
     | renumbered(v1.Progress, trials=Summaries)
@@ -361,4 +365,5 @@ Entry: Any = (
     | renumbered(v1.Conclusion, status=Literal["pass", "fail", "invalid", "fitted", "measured"])
     | Restore
     | Rotation
+    | Erasure
 )
