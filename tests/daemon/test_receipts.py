@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from replaycert import BadInput, EvidenceError, StoreError, verify_log, verify_receipt
 from replaycert.audit import ledger as ledger_module
 from replaycert.audit import open_run
-from replaycert.audit.checkpoint import Signer
+from replaycert.audit.checkpoint import Signer, Verifier
 from replaycert.audit.key_file import read_key
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.receipt import Receipt, make_receipt
@@ -104,7 +104,11 @@ def test_it_holds_no_prompt_rule_or_salt_of_a_blob(http, reply):
 
 
 def test_every_single_bit_change_is_refused(http, reply):
-    data, key = fetched(http, reply), key_of(http)
+    require_every_bit(fetched(http, reply), key_of(http))
+
+
+def require_every_bit(data, key):
+    check_receipt(data, key)
     for bit in range(8 * len(data)):
         changed = bytearray(data)
         changed[bit // 8] ^= 1 << bit % 8
@@ -270,3 +274,24 @@ def test_a_run_of_an_earlier_format_is_refused(version, cli, tmp_path):
         run_id = opened.ids()[0]
     done = cli("log", "receipt", run_id, "--store", store, "--out", tmp_path / "r")
     assert (done.code, "which has no receipts" in done.err) == (2, True)
+
+
+def test_it_outlives_an_erasure_and_a_rotation(runtime, store, cli, tmp_path):
+    erased, kept = runtime.run(EASY).run_id, runtime.run(EASY).run_id
+    runtime.close()
+    before, after, later = (tmp_path / name for name in ("before", "after", "later"))
+
+    def log(*arguments):
+        return cli("log", *arguments, "--store", store, "--json")
+
+    old = log("receipt", erased, "--out", before).json["key"]
+    assert log("erase", "--run", erased).code == 0
+    new = log("rotate-key").json["key"]
+    later.write_text(log("checkpoint").json["checkpoint"])
+    assert log("receipt", kept, "--out", after).code == 0
+    for file, key in ((before, old), (after, old), (after, new)):
+        assert cli("verify", file, "--key", key).code == 0
+    assert cli("verify", before, "--key", new, "--checkpoint", later).code == 0
+    refused = log("receipt", erased, "--out", tmp_path / "again")
+    assert (refused.code, "erased" in refused.err) == (2, True)
+    require_every_bit(after.read_bytes(), Verifier.parse(old))
