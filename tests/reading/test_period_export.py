@@ -18,9 +18,10 @@ from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs
 from replaycert.audit.store import Store
 from replaycert.audit.stretch import prove_stretch
 from replaycert.audit.tiles import write_file, write_stretch
-from replaycert.audit.time_order import outline_of
+from replaycert.audit.time_order import Outline, latest_time, outline_of
 from replaycert.certs.entries import MAX_ENTRY_BYTES, MAX_PROOFS_BYTES, Restore, read_entry
 from replaycert.reading.filters import parse_period
+from replaycert.wire.encoding import encode
 from tests import records
 from tests.reading.logs import DAY, at, listed, three_days
 from tests.verify import forging, second_verifier
@@ -173,7 +174,7 @@ def test_a_run_cannot_be_added_beside_the_stretch(day, ledger):
     write_part(folder, ledger.store, [15])
     stated = PERIOD_EXPORT.read((folder / "period").read_bytes(), 3)
     write_file(folder, "period", PERIOD_EXPORT.write(replace(stated, parts=1), 3))
-    with pytest.raises(EvidenceError, match="beside it"):
+    with pytest.raises(EvidenceError, match="beside its stretch"):
         verify_log(folder, key=key)
 
 
@@ -266,6 +267,36 @@ def test_a_restore_that_may_have_lost_runs_of_the_period_is_said(
         records.committed(ledger)
     export_period(ledger.store, tmp_path / "day", parse_period(period, None, None))
     assert verify_log(tmp_path / "day", key=key_of(ledger)).complete == complete
+
+
+def test_later_erasures_of_its_runs_come_with_it_and_cannot_be_left_out(day, ledger, cli, tmp_path):
+    _, key, ids = day
+    for run_id in ids[0], ids[1], ids[3]:
+        assert cli("log", "erase", "--run", run_id).code == 0
+    folder = tmp_path / "erased"
+    export_period(ledger.store, folder, THE_DAY)
+    assert cli("verify", folder, "--key", key, "--json").json["check"] == "erased"
+    found = verify_log(folder, key=key, allow_erased=True)
+    assert (found.complete, found.erased, found.entries) == ("proved", 1, 9)
+    restate(folder, ledger.store, 3, 13)
+    with pytest.raises(EvidenceError, match="is missing"):
+        verify_log(folder, key=key, allow_erased=True)
+
+
+def test_either_key_verifies_it_after_a_later_rotation(day, ledger, cli, tmp_path):
+    assert cli("log", "rotate-key").code == 0
+    export_period(ledger.store, tmp_path / "rotated", THE_DAY)
+    assert key_of(ledger) != day[1]
+    for key in day[1], key_of(ledger):
+        assert verify_log(tmp_path / "rotated", key=key).complete == "proved"
+
+
+def test_the_first_entry_in_order_follows_the_latest_of_an_earlier_format():
+    def stored(version, time):
+        return encode(Outline("progress", version, time))
+
+    assert latest_time([stored(2, 5), b"damaged", stored(2, 9), stored(1, 7)]) == 9
+    assert latest_time([stored(2, 5), stored(3, 6), stored(2, 99)]) == 6
 
 
 def test_a_clock_that_steps_back_leaves_the_log_in_order(ledger, store, tmp_path):

@@ -322,7 +322,9 @@ def period_entries(folder, size, root):
         if entry.get("run_id") in runs or entry.keys().isdisjoint({"run_id", "study_id"})
     ]
     for number in range(stated["parts"]):
-        kept += proved_entries(folder, size, root, f"parts/{number}")
+        for data in proved_entries(folder, size, root, f"parts/{number}"):
+            require("period", runs.intersection(decode(data).get("runs", ())))
+            kept.append(data)
     return kept
 
 

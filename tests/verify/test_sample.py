@@ -72,6 +72,11 @@ def test_only_the_runs_asked_for_are_replayed(runtime, store, cli, tmp_path, mon
     assert "(66.7%) would have been caught for certain" in said
     assert "says nothing of the others" in cli(*export, "--run", true[1][:8]).out
     assert cli(*export, "--sample", 99, "--json").json["replayed"] == {"exact": 3}
+    cli("log", "erase", "--run", false)
+    assert cli("verify", store, "--sample", 4).code == 4
+    said = cli("verify", store, "--sample", 4, "--allow-erased").out
+    assert "3 of 3 run(s) that can be replayed" in said
+    assert "says nothing of 1 run(s) that are erased" in said
 
 
 @pytest.mark.parametrize("asked", [{"sample": 0}, {"sample": True}, {"run": []}, {"run": "a"}])

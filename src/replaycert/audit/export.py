@@ -63,11 +63,11 @@ def export_period(store: Store, target: Path, period: Period, redact: bool = Fal
     """Write the stretch of the log that holds a period, with the blobs of its runs alone."""
     note = store.checkpoint()
     checkpoint = store.verifier().open(note)
-    first, end, runs, own = find_stretch(store.entries(checkpoint.size), period)
+    first, end, runs, erasures = find_stretch(store.entries(checkpoint.size), period)
     entries = partial(store.entries, end, first)
     with _whole_or_not_at_all(target) as folder:
         write_stretch(folder, entries())
-        beyond = [at for at in own if not first <= at < end]
+        beyond = [at for at in erasures if at >= end]
         stated = PeriodExport(
             period=period,
             parts=_write_parts(store, folder, beyond, checkpoint.size),

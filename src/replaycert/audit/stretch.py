@@ -42,13 +42,13 @@ class Found(NamedTuple):
     first: int
     end: int
     runs: set[str]
-    own: list[int]
-    """Where the log's own entries are, in the stretch or not."""
+    erasures: list[int]
+    """Where those runs were erased, in the stretch or after it."""
 
 
 def find_stretch(entries: Iterable[bytes], period: Period) -> Found:
     """From all of a log's entries, so that it rests on no index, nor on their order in time."""
-    runs, order, own = PeriodRuns(period), TimeOrder(), []
+    runs, order, erasures = PeriodRuns(period), TimeOrder(), []
     first, end, size = 0, 1, 0
     for index, entry in enumerate(map(outline_of, entries)):
         try:
@@ -62,10 +62,10 @@ def find_stretch(entries: Iterable[bytes], period: Period) -> Found:
             end = index + 2
         elif entry.run_id in runs.ids:
             end = index + 1
-        if entry.is_own:
-            own.append(index)
+        if not runs.ids.isdisjoint(entry.runs):
+            erasures.append(index)
         size = index + 1
-    return Found(first, size if runs.unfinished else min(end, size), runs.ids, own)
+    return Found(first, size if runs.unfinished else min(end, size), runs.ids, erasures)
 
 
 def prove_stretch(nodes: Nodes, first: int, end: int, size: int) -> Stretch:

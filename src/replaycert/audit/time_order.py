@@ -31,6 +31,8 @@ class Outline(msgspec.Struct):
     run_id: str | None = None
     study_id: str | None = None
     verdict: _Verdict | None = None
+    runs: tuple[str, ...] = ()
+    """Those that an erasure names."""
 
     @property
     def is_own(self) -> bool:

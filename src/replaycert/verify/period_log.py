@@ -32,11 +32,12 @@ class PeriodLog:
         stretch = self._stated.stretch
         if stretch is None:
             return self._coverage_of_chosen_runs()
+        coverage = check_edges(self._stretch(stretch), self.period, self._checkpoint)
         for index, data in self._parts():
-            if stretch.first <= index < stretch.end or not outline_of(data).is_own:
-                detail = "only the log's own entries from outside the stretch may stand beside it"
+            if index < stretch.end or coverage.runs.isdisjoint(outline_of(data).runs):
+                detail = "only later erasures of the period's runs may stand beside its stretch"
                 raise EvidenceError("period", detail, index)
-        return check_edges(self._stretch(stretch), self.period, self._checkpoint)
+        return coverage
 
     def entries(self) -> Iterator[tuple[int, bytes]]:
         """Those of the period's runs, and the log's own. The rest only show that none is hidden."""
