@@ -11,7 +11,8 @@ from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.key_file import KEY_FILE, read_key
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import DATABASE
-from replaycert.errors import KeyRotated
+from replaycert.daemon.store_watch import KEY_ROTATED, StoreWatch
+from replaycert.errors import KeyRotated, RolledBack
 from tests import records
 from tests.audit.test_forks import advised_command, log_a_run, put_back
 from tests.cells import GIVEN
@@ -73,6 +74,10 @@ def test_a_retired_key_signs_nothing_later_that_verifies(ledger, store, tmp_path
     (tmp_path / "saved").write_bytes(ledger.store.checkpoint())
     assert cli("verify", before, "--key", new).code == 4
     assert cli("verify", before, "--since", tmp_path / "saved").code == 4
+    note = (export / "checkpoint").read_bytes()
+    ledger.store.select("UPDATE head SET key = ?, checkpoint = ?", str(old.verifier), note)
+    with pytest.raises(RolledBack):  # nor does a writer go back to that key
+        records.committed(ledger)
 
 
 def link(old, new, position, origin="log"):
@@ -114,6 +119,8 @@ def test_a_writer_without_the_new_key_stops_until_it_has_it(store, tmp_path, cli
         rotate(cli, "--key-file", tmp_path / "copy")
         with pytest.raises(KeyRotated, match="mounted holds that key"):
             records.committed(ledger)
+        (watch := StoreWatch(ledger)).look()
+        assert watch.fault == KEY_ROTATED
         shutil.copy(tmp_path / "copy", tmp_path / "mounted")
         records.committed(ledger)
     assert verify_log(store).runs == {"committed": 1}
