@@ -49,13 +49,17 @@ def test_writers_go_on_while_it_copies(ledger, target, monkeypatch):
         assert copy.index.has_runs
 
 
-def test_a_blob_removed_meanwhile_leaves_no_trace(ledger, target, monkeypatch):
-    ledger.store.select("INSERT INTO blobs VALUES (x'00', ?)", b"a private text")
-    records.committed(ledger)
-    between_pieces(monkeypatch, lambda: ledger.store.select("DELETE FROM blobs WHERE rowid = 1"))
+def test_a_run_erased_meanwhile_leaves_no_trace(ledger, target, monkeypatch, cli):
+    run_id, _ = records.asking(ledger, "a private text"), records.asking(ledger, "another")
+
+    def erase():
+        assert b"a private text" in records.bytes_in(target.parent)  # it has been copied
+        assert cli("log", "erase", "--run", run_id).code == 0
+
+    between_pieces(monkeypatch, erase)
     backup.back_up(ledger.store, target)
     assert b"a private text" not in target.read_bytes()
-    assert verify_log(target.parent).runs == {"committed": 1}
+    assert verify_log(target.parent, allow_erased=True).erased == 1
 
 
 def test_it_is_restored_as_the_docs_say(store, target, cli):
