@@ -89,7 +89,7 @@ def run(engine, precision, ids, writes):
 
 def keys_and_values(engine, context):
     blocks, _, slots = context.cache
-    memory = np.stack([block.memory for block in blocks])
+    memory = np.stack([block.read() for block in blocks])
     if context.precision == "bf16":
         memory = memory.view(np.uint16).astype(np.uint32) << 16
     memory, start, keys, values = memory.view(np.float32), 0, [], []

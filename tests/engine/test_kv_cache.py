@@ -7,7 +7,9 @@ from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import kv_cache
 from replaycert.engine.known_answers import sample
 from replaycert.engine.kv_cache import Pool, Slots
+from replaycert.engine.machine import CpuMachine
 from replaycert.engine.rows import Rows, Site, Write
+from replaycert.kernels.cpu.library import library
 from replaycert.kernels.records import SLOTS
 from tests.bits import same_bits
 from tests.engine.asking import run, same_caches
@@ -17,13 +19,17 @@ IDS = list(range(100, 140))
 OWNER = object()
 
 
+def small_pool():
+    return Pool(64, CpuMachine(library()))
+
+
 def go_on(engine, context, ids, **asked):
     [result] = engine.client().run(Rows(context, ids, keeps=True, **asked))
     return result
 
 
 def test_blocks_are_taken_as_tokens_come():
-    pool, slots = Pool(64), Slots()
+    pool, slots = small_pool(), Slots()
     for count in range(1, 3 * SLOTS):
         slots = slots.extended(1, OWNER, pool)
         assert pool.used_bytes == 64 * -(-count // SLOTS)
@@ -31,7 +37,7 @@ def test_blocks_are_taken_as_tokens_come():
 
 
 def test_only_a_blocks_owner_goes_on_in_it_and_only_until_it_is_sealed():
-    pool = Pool(64)
+    pool = small_pool()
     first = Slots().extended(3, OWNER, pool)
     assert first.extended(1, object(), pool).slots[-1] == SLOTS
     assert [first.extended(1, OWNER, pool).slots[-1] for _ in range(2)] == [3, 4]
@@ -40,7 +46,7 @@ def test_only_a_blocks_owner_goes_on_in_it_and_only_until_it_is_sealed():
 
 
 def test_a_block_goes_back_with_its_last_holder_and_is_used_again():
-    pool = Pool(64)
+    pool = small_pool()
     whole = Slots().extended(3 * SLOTS, OWNER, pool)
     part, addresses = whole.cut(SLOTS + 1), set(whole.addresses.tolist())
     del whole
@@ -52,14 +58,14 @@ def test_a_block_goes_back_with_its_last_holder_and_is_used_again():
 
 def test_a_pool_keeps_only_so_much_that_is_spare(monkeypatch):
     monkeypatch.setattr(kv_cache, "SPARE_BYTES", 3 * 64)
-    pool = Pool(64)
+    pool = small_pool()
     Slots().extended(10 * SLOTS, OWNER, pool)
     kept = pool.take(OWNER)
     assert (len(pool.spare), pool.used_bytes) == (2, kept.memory.nbytes)
 
 
 def test_a_sealed_block_shows_any_write():
-    block = Slots().extended(3, None, Pool(64)).blocks[0]
+    block = Slots().extended(3, None, small_pool()).blocks[0]
     digest = block.seal()
     assert block.inspect(rehashes=True) == block.inspect(rehashes=False) == digest
     with pytest.raises(ValueError, match="read-only"):

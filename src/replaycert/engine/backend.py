@@ -24,6 +24,8 @@ class Backend(Protocol):
     """If so, a row's bits depend only on the tokens before it, and a context can be cut."""
     resumes: bool
     """Whether rows may take up midway."""
+    pass_scale: int
+    """How many times a CPU's rows it takes to fill a pass."""
 
     def cache_bytes(self) -> int:
         """What the KV cache holds now."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaycert.engine.machine import Machine, Memory
 from replaycert.engine.rows import Integers
-from replaycert.kernels.cpu.library import address_of, aligned
 from replaycert.kernels.records import SLOTS
 from replaycert.wire.encoding import hasher
 
@@ -21,9 +21,9 @@ SPARE_BYTES = 2**27
 class Pool:
     """Of one precision's blocks. Only the scheduler's thread takes any."""
 
-    def __init__(self, block_bytes: int) -> None:
-        self.block_bytes = block_bytes
-        self.spare: deque[NDArray[np.uint8]] = deque()
+    def __init__(self, block_bytes: int, machine: Machine) -> None:
+        self.block_bytes, self.machine = block_bytes, machine
+        self.spare: deque[Memory] = deque()
         self._made = 0
 
     @property
@@ -35,16 +35,18 @@ class Pool:
             self.spare.popleft()
             self._made -= 1
         if not self.spare:
-            self.spare.append(aligned(self.block_bytes))
+            self.spare.append(self.machine.allocate(self.block_bytes))
             self._made += 1
         return Block(self, self.spare.pop(), owner)
 
 
 class Block:
-    def __init__(self, pool: Pool, memory: NDArray[np.uint8], owner: object) -> None:
+    def __init__(self, pool: Pool, memory: Memory, owner: object) -> None:
         self._pool, self._memory = pool, memory
-        self.memory = memory.view()
-        self.address = address_of(memory)
+        self._is_array = pool.machine.is_host
+        """An array is closed to writing once it is sealed. Only a kernel can write to a GPU's."""
+        self.memory = memory.view() if self._is_array else memory
+        self.address = pool.machine.address(memory)
         self.owner = owner
         """Only this one's rows may fill its other slots."""
         self.filled = 0
@@ -56,19 +58,25 @@ class Block:
     def seal(self) -> bytes:
         """Its digest when it was first sealed."""
         if self._sealed is None:
-            self.memory.flags.writeable = False
+            if self._is_array:
+                self.memory.flags.writeable = False
             self._sealed = self._hash(), self.filled
         return self._sealed[0]
 
     def inspect(self, rehashes: bool) -> bytes:
         """That digest, unless it has since been added to, opened to writing, or written."""
         digest = self.seal()
-        if self._sealed != (digest, self.filled) or self.memory.flags.writeable:
+        is_open = self._is_array and self.memory.flags.writeable
+        if self._sealed != (digest, self.filled) or is_open:
             return b""
         return self._hash() if rehashes else digest
 
+    def read(self) -> NDArray[np.uint8]:
+        """Its layout is the same on every machine, and so is its digest."""
+        return self._pool.machine.read(self.memory)
+
     def _hash(self) -> bytes:
-        return hasher("snapshot").update(self.memory.data).digest()
+        return hasher("snapshot").update(self.read().data).digest()
 
     def __del__(self) -> None:
         self._pool.spare.append(self._memory)
@@ -101,7 +109,7 @@ class Slots(NamedTuple):
         room = self.room_for(owner)
         taken = [pool.take(owner) for _ in range(blocks_for(count - room))]
         if taken and owner is None:  # a prompt's last block is sealed with its empty slots
-            taken[-1].memory[:] = 0
+            pool.machine.clear(taken[-1].memory)
         blocks, first = (*self.blocks, *taken), len(self.blocks) * SLOTS - room
         for index in range(first // SLOTS, len(blocks)):
             blocks[index].filled = min(first + count - index * SLOTS, SLOTS)

@@ -1,6 +1,7 @@
 """The portable back end: a traced program, run on rows of any sequences in both precisions."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from blake3 import blake3
@@ -11,9 +12,10 @@ from replaycert.certs.terms import Environment
 from replaycert.engine.environment import PORTABLE
 from replaycert.engine.head_part import HeadPart
 from replaycert.engine.kv_cache import Pool, Slots, blocks_for
+from replaycert.engine.machine import CpuMachine, Machine, Staging
 from replaycert.engine.row_tables import Backward, Forward, Tapes, tail_owner
-from replaycert.engine.rows import Context, Floats, Gradient, Rows
-from replaycert.kernels.cpu.library import Library, Workspace, address_of
+from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows
+from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.program import Program
 from replaycert.kernels.records import Space
 from replaycert.kernels.tape import Weights, numbers_in_block
@@ -37,17 +39,18 @@ class PortableBackend:
     ) -> None:
         self.panels = panels
         self._architecture, self._library = architecture, library
+        machine: Machine = CpuMachine(library)
+        self._machine, self.pass_scale = machine, machine.pass_scale
         narrow = [Weights(each.bf16.data_ptr(), True) for each in panels]
         wide = [Weights(each.fp32.data_ptr(), each.fp32 is each.bf16) for each in panels]
         self._shares_weights = wide == narrow
         self.tapes: dict[Precision, Tapes] = {
-            "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False),
-            "bf16": Tapes(programs["bf16"], narrow, narrow, is_bf16=True),
+            "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False, machine=machine),
+            "bf16": Tapes(programs["bf16"], narrow, narrow, is_bf16=True, machine=machine),
         }
         numbers = sum(map(numbers_in_block, programs["fp32"].caches))
-        self._pools = {precision: Pool(numbers * BYTES[precision]) for precision in PRECISIONS}
+        self._pools = {each: Pool(numbers * BYTES[each], machine) for each in PRECISIONS}
         self.resumes = all(map(_can_resume, programs.values()))
-        self._workspace = Workspace()
         self._as_loaded = self._fingerprints()
 
     def cache_bytes(self) -> int:
@@ -79,14 +82,7 @@ class PortableBackend:
             matrices = work.head_part, work.precision if is_apart else None
             groups.setdefault(matrices, []).append((work, count))
         for group in groups.values():
-            rows = np.concatenate([work.table_of(count) for work, count in group])
-            sizes = [work.tape.bytes[Space.SCRATCH] for work, _ in group]
-            each_row = np.repeat(sizes, [count for _, count in group])
-            scratch = self._workspace.take("rows", int(each_row.sum()))
-            if isinstance(group[0][0], Backward):
-                scratch[:] = 0  # a row with no logits has no gradient of its own
-            rows[:, Space.SCRATCH] = address_of(scratch) + each_row.cumsum() - each_row
-            self._library.run(rows, group[0][0].tape, threads, self._workspace)
+            self._machine.run(partial(_table_of, group), group[0][0].tape, threads)
             for work, count in group:
                 work.left -= count
 
@@ -129,6 +125,16 @@ class PortableBackend:
 
     def _fingerprints(self) -> list[tuple[int, int]]:
         return [(tensor._version, tensor.data_ptr()) for both in self.panels for tensor in both]
+
+
+def _table_of(shares: Sequence[tuple[Forward | Backward, int]], staging: Staging) -> Integers:
+    rows = np.concatenate([work.table_of(count, staging) for work, count in shares])
+    sizes = [work.tape.bytes[Space.SCRATCH] for work, _ in shares]
+    each_row = np.repeat(sizes, [count for _, count in shares])
+    # In a backward pass, a row with no logits has no gradient of its own.
+    scratch = staging.scratch(int(each_row.sum()), is_cleared=isinstance(shares[0][0], Backward))
+    rows[:, Space.SCRATCH] = scratch + each_row.cumsum() - each_row
+    return rows
 
 
 def _can_resume(program: Program) -> bool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise, starmap, zip_longest
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from replaycert.certs.protocol import Precision
 from replaycert.engine.head_part import HeadPart, treats_logits_alike
 from replaycert.engine.kv_cache import Pool, Slots
+from replaycert.engine.machine import Machine, Memory, Staging
 from replaycert.engine.rows import Floats, Gradient, Integers, Result, Rows, Site, Write, to_bf16
-from replaycert.kernels.cpu.library import address_of, aligned
+from replaycert.kernels.cpu.library import aligned
 from replaycert.kernels.gradient import backward
 from replaycert.kernels.program import Program
 from replaycert.kernels.records import SLOTS, Action, Edit, Row, Space
@@ -25,13 +26,31 @@ SPAN = 12
 """So many rows of a request share their attention's reads."""
 
 
+class KeptTape(Tape):
+    """A tape whose tables lie where a machine's kernels can read them."""
+
+    def keep_on(self, machine: Machine) -> Self:
+        tables = self.constants, self.instructions, self.stage_ends
+        self.kept = [machine.keep(table) for table in tables]
+        self.constants_at, self.instructions_at, self.stage_ends_at = map(
+            machine.address, self.kept
+        )
+        return self
+
+
 class Tapes:
     """One precision's program, laid out for plain rows, differentiable ones and their gradients."""
 
     def __init__(
-        self, program: Program, weights: Sequence[Weights], narrow: Sequence[Weights], is_bf16: bool
+        self,
+        program: Program,
+        weights: Sequence[Weights],
+        narrow: Sequence[Weights],
+        is_bf16: bool,
+        machine: Machine,
     ) -> None:
-        self.plain = Tape(program, weights, is_bf16)
+        self.machine = machine
+        self.plain = KeptTape(program, weights, is_bf16).keep_on(machine)
         self._weights, self._narrow, self._is_bf16 = weights, narrow, is_bf16
         ops = program.ops
         self.site_numbers = {site: number for number, site in enumerate(program.sites)}
@@ -42,12 +61,13 @@ class Tapes:
         self.last_store = max(at for at, op in enumerate(ops) if op.kind == "store")
 
     @cached_property
-    def with_gradient(self) -> tuple[Tape, Tape]:
+    def with_gradient(self) -> tuple[KeptTape, KeptTape]:
         """The forward tape that saves what the backward one reads, and that one."""
         pulled = backward(self.plain.program)
-        forward = Tape(self.plain.program, self._weights, self._is_bf16, saves=pulled.saved)
+        forward = KeptTape(self.plain.program, self._weights, self._is_bf16, saves=pulled.saved)
         saved = {value: forward.places[value] for value in pulled.saved}
-        return forward, Tape(pulled.program, self._narrow, self._is_bf16, saved=saved)
+        back = KeptTape(pulled.program, self._narrow, self._is_bf16, saved=saved)
+        return forward.keep_on(self.machine), back.keep_on(self.machine)
 
 
 def tail_owner(rows: Rows) -> object:
@@ -61,7 +81,7 @@ class _Edit(NamedTuple):
     places: NDArray[np.int32]
     numbers: Floats
     fired: NDArray[np.int32]
-    before: Floats | None
+    before: Memory | None
 
 
 class Forward:
@@ -77,35 +97,59 @@ class Forward:
         self.precision: Precision = rows.after.precision
         self.tape = tape = tapes.with_gradient[0] if rows.differentiable else tapes.plain
         self.head_part = head_part
-        self._instructions = (
-            head_part.put_into(tape, tapes.head) if head_part else tape.instructions
-        )
+        self._instructions = head_part.put_into(tape, tapes.head) if head_part else None
         self.columns = head_part.columns if head_part else rows.logits_of
         self.left = count = len(rows.ids)
         self._slots = (rows.after.cache or Slots()).extended(count, tail_owner(rows), pool)
         self._positions = rows.placed()
-        self._masks: list[NDArray[np.uint16]] = []
         self.edits = self._list_edits()
+        for site in rows.captures:
+            architecture.scale_at(site)  # which refuses one that the model lacks
         self._captured = np.empty((len(rows.captures), count, tapes.hidden), np.float32)
-        self._edit_table = np.array([*located(self.edits, tapes), *self._captures()], np.int64)
         self._logits = aligned((count - rows.logits_from) * tape.bytes[Space.RESULT])
-        self._saved = aligned(count * tape.bytes[Space.SAVED])
+        saved = count * tape.bytes[Space.SAVED]
+        self._saved = tapes.machine.allocate(saved) if saved else None
         self.table = self._make_table()
 
-    def table_of(self, count: int) -> Integers:
-        """The next rows."""
+    def table_of(self, count: int, staging: Staging) -> Integers:
+        """The next rows. Only their own share of each array is staged."""
         first = len(self.table) - self.left
-        part = self.table[first : first + count]
-        if not self.rows.differentiable:
-            self._masks.clear()
-        self._masks.append(masks := self._masks_of(first, first + count))
-        part[:, COLUMN.masks] = address_of(masks) + np.arange(count) * masks[0].nbytes
+        stop, size = first + count, self.tape.bytes[Space.RESULT]
+        part = self.placed_rows(first, stop, staging)
+        if self._instructions is not None:
+            part[:, COLUMN.instructions] = staging.to_read(self._instructions)
+        start, end = (max(row - self.rows.logits_from, 0) * size for row in (first, stop))
+        part[:, COLUMN.result] += staging.to_fill(self._logits[start:end]) - start
+        edits = [self.located(edit, first, stop, staging) for edit in self.edits]
+        _give_edits(part, edits + self._captures(first, stop, staging), staging)
         # A span's rows run the same instructions.
         edges = sorted({0, min(max(self.rows.logits_from - first, 0), count), count})
         for start, stop in pairwise(edges):
             for leader in range(start, stop, SPAN):
                 part[leader, COLUMN.span] = min(SPAN, stop - leader)
         return part
+
+    def placed_rows(self, first: int, stop: int, staging: Staging) -> Integers:
+        """Some rows of its table, with their blocks and masks."""
+        part, masks = self.table[first:stop].copy(), self._masks_of(first, stop)
+        part[:, COLUMN.blocks] = staging.to_read(self._slots.addresses)
+        part[:, COLUMN.masks] = staging.to_read(masks) + np.arange(stop - first) * masks[0].nbytes
+        return part
+
+    def located(self, edit: _Edit, first: int, stop: int, staging: Staging) -> Edit:
+        """For these rows. An address is where its whole array would begin."""
+        places, low, high = edit.places[first:stop], 0, len(edit.fired)
+        if len(places) < len(edit.places):
+            high = int(places.max()) + 1
+            low = int(places.min(where=places >= 0, initial=high))
+        return Edit(
+            site=self.tapes.site_numbers[edit.site],
+            action=edit.action,
+            places=staging.to_read(places) - 4 * first,
+            numbers=staging.to_read(edit.numbers[low:high]) - 4 * self.tapes.hidden * low,
+            fired=staging.to_add_to(edit.fired[low:high]) - 4 * low,
+            before=0 if edit.before is None else self.tapes.machine.address(edit.before),
+        )
 
     def result(self) -> Result:
         rows, size = self.rows, self.tape.bytes[Space.RESULT] // 4
@@ -133,17 +177,14 @@ class Forward:
             early, start = tape.at_site[Site(0)], tape.at_site[Site(rows.midway.block)]
         first = Row(
             scratch=0,
-            constants=address_of(tape.constants),
-            saved=address_of(self._saved),
-            result=address_of(self._logits) - rows.logits_from * tape.bytes[Space.RESULT],
-            instructions=address_of(self._instructions),
-            stage_ends=address_of(tape.stage_ends),
+            constants=tape.constants_at,
+            saved=0 if self._saved is None else self.tapes.machine.address(self._saved),
+            result=-rows.logits_from * tape.bytes[Space.RESULT],
+            instructions=tape.instructions_at,
+            stage_ends=tape.stage_ends_at,
             early=early,
             start=start,
             stop=len(tape.program.ops),
-            edits=address_of(self._edit_table),
-            edit_count=len(self._edit_table),
-            blocks=address_of(self._slots.addresses),
             block_count=len(self._slots.blocks),
         )
         table = np.array([first], np.int64).repeat(self.left, axis=0)
@@ -201,19 +242,24 @@ class Forward:
         if values is not None:
             numbers[:] = values if action == Action.ADD_RELATIVE else values / scale
         keeps_before = action == Action.ADD_RELATIVE and self.rows.differentiable
-        before = np.empty_like(numbers) if keeps_before else None
+        before = self.tapes.machine.allocate(numbers.nbytes) if keeps_before else None
         return _Edit(write.site, action, places, numbers, np.zeros(count, np.int32), before)
 
-    def _captures(self) -> list[Edit]:
+    def _captures(self, first: int, stop: int, staging: Staging) -> list[Edit]:
         """They take every row, and share a count that nobody reads."""
-        for site in self.rows.captures:
-            self.architecture.scale_at(site)  # which refuses one that the model lacks
-        self._every_row = np.arange(2 * self.left, dtype=np.int32)
-        places, first = address_of(self._every_row), address_of(self._captured)
-        size, fired = self._captured.strides[0], places + 4 * self.left
+        if not self.rows.captures:
+            return []
+        count = stop - first
+        places = staging.to_read(np.arange(2 * count, dtype=np.int32))
         return [
-            Edit(self.tapes.site_numbers[site], Action.CAPTURE, places, first + n * size, fired)
-            for n, site in enumerate(self.rows.captures)
+            Edit(
+                site=self.tapes.site_numbers[site],
+                action=Action.CAPTURE,
+                places=places - 4 * first,
+                numbers=staging.to_fill(captured[first:stop]),
+                fired=places + 4 * count,
+            )
+            for site, captured in zip(self.rows.captures, self._captured, strict=True)
         ]
 
     def _scaled(self, site: Site, captured: Floats) -> Floats:
@@ -242,25 +288,32 @@ class Backward:
             self._given[:] = 0
             self._given[:, forward.columns] = asked.of_logits
         self.head_part = part = forward.head_part
-        self._instructions = part.put_into(tape, tape.stage_ends[0]) if part else tape.instructions
+        self._instructions = part.put_into(tape, tape.stage_ends[0]) if part else None
         self._found = [np.zeros_like(edit.numbers) for edit in forward.write_edits]
-        self._edit_table = np.array(located(forward.write_edits, tapes, self._found), np.int64)
-        lowest = [tape.at_site.get(edit.site, -1) for edit in forward.write_edits]
-        table = forward.table.copy()
-        self._table: Integers = table
-        table[:, COLUMN.constants] = address_of(tape.constants)
-        table[:, COLUMN.result] = address_of(self._given) + (np.arange(self.left) - first) * size
-        table[:, COLUMN.instructions] = address_of(self._instructions)
-        table[:, COLUMN.stage_ends] = address_of(tape.stage_ends)
-        table[:, [COLUMN.early, COLUMN.start, COLUMN.span]] = 0
+
+    def table_of(self, count: int, staging: Staging) -> Integers:
+        forward, tape, first = self._forward, self.tape, self._forward.rows.logits_from
+        table, edits = forward.placed_rows(0, count, staging), forward.write_edits
+        lowest = [tape.at_site.get(edit.site, -1) for edit in edits]
+        offsets = (np.arange(count) - first) * tape.bytes[Space.RESULT]
+        table[:, COLUMN.constants] = tape.constants_at
+        table[:, COLUMN.result] = staging.to_read(self._given) + offsets
+        table[:, COLUMN.instructions] = (
+            tape.instructions_at
+            if self._instructions is None
+            else staging.to_read(self._instructions)
+        )
+        table[:, COLUMN.stage_ends] = tape.stage_ends_at
+        table[:, [COLUMN.early, COLUMN.start]] = 0
         table[:first, COLUMN.start] = tape.stage_ends[0] + 1  # after the head
         table[:, COLUMN.stop] = 1 + max(lowest, default=-1)
-        table[:, COLUMN.edits] = address_of(self._edit_table)
-        table[:, COLUMN.edit_count] = len(self._found)
-        table[0, COLUMN.span] = self.left
-
-    def table_of(self, count: int) -> Integers:
-        return self._table
+        table[0, COLUMN.span] = count
+        located = [
+            forward.located(edit, 0, count, staging)._replace(gradient=staging.to_add_to(found))
+            for edit, found in zip(edits, self._found, strict=True)
+        ]
+        _give_edits(table, located, staging)
+        return table
 
     def result(self) -> list[Floats]:
         architecture = self._forward.architecture
@@ -272,13 +325,10 @@ class Backward:
         ]
 
 
-def located(edits: Sequence[_Edit], tapes: Tapes, gradients: Sequence[Floats] = ()) -> list[Edit]:
-    def record(edit: _Edit, gradient: Floats | None = None) -> Edit:
-        arrays = edit.places, edit.numbers, edit.fired, edit.before, gradient
-        addresses = (0 if each is None else address_of(each) for each in arrays)
-        return Edit(tapes.site_numbers[edit.site], edit.action, *addresses)
-
-    return list(starmap(record, zip_longest(edits, gradients)))
+def _give_edits(table: Integers, edits: Sequence[Edit], staging: Staging) -> None:
+    if edits:
+        table[:, COLUMN.edits] = staging.to_read(np.array(edits, np.int64))
+        table[:, COLUMN.edit_count] = len(edits)
 
 
 def _action_of(write: Write) -> Action:

@@ -269,13 +269,14 @@ class Scheduler:
 
     def _run(self, requests: Sequence[_Request]) -> None:
         works = sorted((w for each in requests for w in each.works if w.left), key=lambda w: w.left)
-        budget = ROWS_ALONE if self.runs_in_a_pass == 1 else ROWS_BESIDE_OTHERS
+        scale = self.backend.pass_scale
+        budget = scale * (ROWS_ALONE if self.runs_in_a_pass == 1 else ROWS_BESIDE_OTHERS)
         shares: list[tuple[Work, int]] = []
         taken = 0
         for place, work in enumerate(works):
             share = max(LEAST_SHARE, (budget - taken) // (len(works) - place))
             rows = work.left if requests[0].is_backward else min(work.left, share)
-            if shares and taken + rows > MOST_ROWS:
+            if shares and taken + rows > scale * MOST_ROWS:
                 break
             shares.append((work, rows))
             taken += rows

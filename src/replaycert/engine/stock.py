@@ -81,6 +81,7 @@ class _Work:
 class StockBackend:
     is_portable = False
     resumes = False
+    pass_scale = 1
 
     def __init__(
         self, models: Mapping[Precision, PreTrainedModel], architecture: Architecture
