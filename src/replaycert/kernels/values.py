@@ -190,13 +190,19 @@ class Array(NamedTuple):
 
     address: Value
     element: Element
+    is_shared: bool = False
+    """Whether it lies in the shared memory of a GPU's block, which has addresses of its own."""
 
     def at(self, index: Operand) -> "Array":
-        return Array(self.address + index * SIZES[self.element], self.element)
+        return self._replace(address=self.address + index * SIZES[self.element])
+
+    def viewed(self, element: Element) -> "Array":
+        return self._replace(element=element)
 
     def load(self, index: Operand = 0, lanes: int | None = None) -> Value:
         builder, stored = self.address.builder, vector_of(STORED_AS[self.element], lanes)
-        value = Value(builder, builder.load(self._pointer(index), typ=stored, align=1))
+        pointer, align = builder.access(self, index, lanes)
+        value = Value(builder, builder.load(pointer, typ=stored, align=align))
         if self.element == "bf16":
             return (value.cast("zext", I32) << 16).from_bits()
         return value
@@ -208,17 +214,26 @@ class Array(NamedTuple):
     def store(self, index: Operand, value: Value) -> None:
         if self.element == "bf16":
             value = (round_to_bf16(value).bits() >> 16).cast("trunc", I16)
-        self.address.builder.store(value.llvm, self._pointer(index), align=1)
+        pointer, align = self.address.builder.access(self, index, value.lanes)
+        self.address.builder.store(value.llvm, pointer, align=align)
 
     def prefetch(self, index: Operand, nearest: bool = True) -> None:
         """A hint, which may point past the array's end."""
         builder = self.address.builder
         hint = declared(builder, "llvm.prefetch.p0", VOID, POINTER, I32, I32, I32)
         for_reading, level, is_data = I32(0), I32(3 if nearest else 2), I32(1)
-        builder.call(hint, [self._pointer(index), for_reading, level, is_data])
+        builder.call(hint, [self.pointer(index), for_reading, level, is_data])
 
-    def _pointer(self, index: Operand) -> Any:
+    def pointer(self, index: Operand, space: int = 0) -> Any:
         builder = self.address.builder
-        start = builder.inttoptr(self.address.llvm, POINTER)
+        start = builder.inttoptr(self.address.llvm, ir.PointerType(addrspace=space))
         offset = self.address.like(index).llvm
         return builder.gep(start, [offset], source_etype=STORED_AS[self.element])
+
+
+class Emitter(ir.IRBuilder):  # type: ignore[misc]
+    """Writes instructions. This one reaches memory as a CPU does, at any alignment."""
+
+    def access(self, array: Array, index: Operand, lanes: int | None) -> tuple[Any, int]:
+        """The pointer for a load or a store, and the alignment that it is promised."""
+        return array.pointer(index), 1

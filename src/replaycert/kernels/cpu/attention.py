@@ -10,10 +10,10 @@ from functools import partial, reduce
 from typing import Any
 
 from replaycert.kernels import elementary
-from replaycert.kernels.code import Code, Module
-from replaycert.kernels.cpu.tables import Fields, Row, instruction_at
+from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.cpu.target import Target
 from replaycert.kernels.records import MOST_QUERIES, SLOTS
+from replaycert.kernels.tables import Fields, Row, instruction_at
 from replaycert.kernels.values import I32, I64, Array, Element, Value, round_to_bf16
 
 ELEMENTS: tuple[Element, Element] = "fp32", "bf16"
@@ -23,7 +23,9 @@ EVERY_SLOT = (1 << SLOTS) - 1
 class Tile:
     """Some queries of one head of the cache, as they lie in a thread's scratch memory."""
 
-    def __init__(self, code: Code, leader: Value, op: Value, head: Value, scratch: Value) -> None:
+    def __init__(
+        self, code: CpuCode, leader: Value, op: Value, head: Value, scratch: Value
+    ) -> None:
         self.code, self.leader, self.op, self.head = code, Row(leader), instruction_at(op), head
         self.arguments = leader, op, head, scratch
         room = (self.leader.block_count + 2) * (MOST_QUERIES * SLOTS)
@@ -77,7 +79,7 @@ def define_weights(module: Module) -> Any:
         for is_bf16, element in enumerate(ELEMENTS)
     }
 
-    def weigh(code: Code, count: Value, found: Value, *arguments: Value) -> None:
+    def weigh(code: CpuCode, count: Value, found: Value, *arguments: Value) -> None:
         tile = Tile(code, *arguments)
         entries = _list_entries(tile, count)
         for case in code.cases(count * 2 + tile.op.is_bf16, scorers):
@@ -104,7 +106,7 @@ def define(module: Module, weigh: Any) -> Any:
         for is_bf16, element in enumerate(ELEMENTS)
     }
 
-    def attend(code: Code, *arguments: Value) -> None:
+    def attend(code: CpuCode, *arguments: Value) -> None:
         tile, found = Tile(code, *arguments), code.stack("int64", 1)
         op, queries = tile.op, tile.leader.span * tile.op.group
         tiles = queries.parts(target.tile_queries)
@@ -141,7 +143,7 @@ def _list_entries(tile: Tile, count: Value) -> Value:
     return entries.value
 
 
-def _score(count: int, element: Element, code: Code, entries: Value, *arguments: Value) -> None:
+def _score(count: int, element: Element, code: CpuCode, entries: Value, *arguments: Value) -> None:
     tile = Tile(code, *arguments)
     queries = [Array(tile.queries.load(place), "fp32") for place in range(count)]
     width = tile.op.key_width
@@ -179,7 +181,7 @@ def _exponentiate(tile: Tile, place: Value, entries: Value) -> None:
 
 
 def _sum_values(
-    count: int, element: Element, code: Code, entries: Value, *arguments: Value
+    count: int, element: Element, code: CpuCode, entries: Value, *arguments: Value
 ) -> None:
     """Into `spare`, as [queries, value_room]."""
     tile, wide = Tile(code, *arguments), _widest(code.target)

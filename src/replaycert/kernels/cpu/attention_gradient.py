@@ -8,10 +8,10 @@ The rows of a request are one span, and fill blocks of their own. Earlier tokens
 from functools import partial, reduce
 from typing import Any
 
-from replaycert.kernels.code import Code, Module
 from replaycert.kernels.cpu.attention import ELEMENTS, Tile
-from replaycert.kernels.cpu.tables import Row
+from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.records import SLOTS
+from replaycert.kernels.tables import Row
 from replaycert.kernels.values import Array, Element, Value
 
 
@@ -19,7 +19,7 @@ def define(module: Module, weigh: Any) -> Any:
     """`pull_back(leader, instruction, head, scratch)`."""
     by_element = [module.function(partial(_of_query, each), arguments=7) for each in ELEMENTS]
 
-    def pull_back(code: Code, *arguments: Value) -> None:
+    def pull_back(code: CpuCode, *arguments: Value) -> None:
         tile, found = Tile(code, *arguments), code.stack("int64", 1)
         with code.loop(0, tile.leader.span) as number, code.loop(0, tile.op.group) as member:
             row, head = Row(tile.leader.address, number), tile.head * tile.op.group + member
@@ -32,7 +32,7 @@ def define(module: Module, weigh: Any) -> Any:
 
 
 def _of_query(
-    element: Element, code: Code, address: Value, head: Value, entries: Value, *arguments: Value
+    element: Element, code: CpuCode, address: Value, head: Value, entries: Value, *arguments: Value
 ) -> None:
     tile, row = Tile(code, *arguments), Row(address)
     op, given = tile.op, tile.spare

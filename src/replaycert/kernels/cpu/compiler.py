@@ -12,37 +12,44 @@ from replaycert.kernels.cpu.target import Target
 
 def load(target: Target, symbols: Mapping[str, int]) -> Any:
     """The engine that holds the kernels. `symbols` has the addresses of what they call."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
     sources = disk_cache.sources_in(Path(__file__).parents[1])
     key = target, binding.get_process_triple(), binding.llvm_version_info, sources
     code = disk_cache.made("kernels", key, lambda: _compile(target))
     for name, address in symbols.items():
         binding.add_symbol(name, address)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
+    return linked(code, target)
+
+
+def linked(code: bytes, target: Target) -> Any:
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine_for(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
 
-def _compile(target: Target) -> bytes:
-    from replaycert.kernels.code import Module
-    from replaycert.kernels.cpu import interpreter
+def machine_for(target: Target) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    family = binding.Target.from_triple(binding.get_process_triple())
+    return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
-    written = Module(target)
-    interpreter.define(written)
-    machine = _machine(target)
-    written.module.triple, written.module.data_layout = machine.triple, str(machine.target_data)
-    module = binding.parse_assembly(str(written.module))
+
+def optimized(written: Any, machine: Any) -> Any:
+    written.triple, written.data_layout = machine.triple, str(machine.target_data)
+    module = binding.parse_assembly(str(written))
     module.verify()
     # The kernels are vectorised and unrolled as they are written.
     tuning = binding.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    return module
 
 
-def _machine(target: Target) -> Any:
-    family = binding.Target.from_triple(binding.get_process_triple())
-    return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+def _compile(target: Target) -> bytes:
+    from replaycert.kernels.cpu import interpreter
+    from replaycert.kernels.cpu.code import Module
+
+    written, machine = Module(target), machine_for(target)
+    interpreter.define(written)
+    return bytes(machine.emit_object(optimized(written.module, machine)))

@@ -8,11 +8,11 @@ held no task holds nobody up.
 from typing import Any, NamedTuple
 
 from replaycert.kernels import records
-from replaycert.kernels.code import Code, Module
 from replaycert.kernels.cpu import attention, attention_gradient, matmul, rows
+from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.cpu.matmul import Tiles
-from replaycert.kernels.cpu.tables import Fields, Row
 from replaycert.kernels.program import Kind
+from replaycert.kernels.tables import Fields, Row
 from replaycert.kernels.tape import KINDS
 from replaycert.kernels.values import Array, Value
 
@@ -37,7 +37,7 @@ def define(module: Module) -> None:
         },
     )
 
-    def work(code: Code, address: Value) -> None:
+    def work(code: CpuCode, address: Value) -> None:
         given = Fields(records.Pass, address)
         with code.standard_rounding():
             counters = Array(given.counters, "int64")
@@ -48,10 +48,10 @@ def define(module: Module) -> None:
 
     worker = module.function(work)
 
-    def run_pass(code: Code, address: Value) -> None:
+    def run_pass(code: CpuCode, address: Value) -> None:
         code.on_threads(worker, address, Fields(records.Pass, address).threads)
 
-    def swap_flags(code: Code, slot: Value) -> None:
+    def swap_flags(code: CpuCode, slot: Value) -> None:
         flags = Array(slot, "int64")
         flags.store(0, code.swap_flags(flags.load()))
 
@@ -61,7 +61,7 @@ def define(module: Module) -> None:
 
 class _Stage:
     def __init__(
-        self, code: Code, kernels: _Kernels, given: Fields, number: Value, scratch: Value
+        self, code: CpuCode, kernels: _Kernels, given: Fields, number: Value, scratch: Value
     ) -> None:
         self.code, self.kernels, self.given, self.number = code, kernels, given, number
         count = given.row_count
@@ -142,7 +142,7 @@ class _Stage:
 class _List:
     """Of rows."""
 
-    def __init__(self, code: Code, items: Array) -> None:
+    def __init__(self, code: CpuCode, items: Array) -> None:
         self.items = items
         self._size = code.variable(code.integer(0))
 

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from replaycert.kernels import records
-from replaycert.kernels.code import Code, Module
-from replaycert.kernels.cpu.tables import Fields, instruction_at
+from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.program import PADDING, Kind
+from replaycert.kernels.tables import Fields, instruction_at
 from replaycert.kernels.values import SIZES, Array, Element, Value
 
 CHUNK = 8
@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
     number: Value
 
     @staticmethod
-    def of(code: Code, rows: Value) -> "Tiles":
+    def of(code: CpuCode, rows: Value) -> "Tiles":
         return Tiles(rows, rows.parts(code.target.tile_rows))
 
     def span(self, tile: Value) -> tuple[Value, Value]:
@@ -46,7 +46,7 @@ class Tiles(NamedTuple):
 
 
 class Product(NamedTuple):
-    count_tasks: Callable[[Code, Fields, Value, Value], Value]
+    count_tasks: Callable[[CpuCode, Fields, Value, Value], Value]
     """From its instruction, its rows and the threads."""
     task: Any
     """`task(number, pass, instruction, rows)`, once the rows are in their tiles."""
@@ -64,7 +64,7 @@ def define(module: Module) -> dict[Kind, Product]:
 
 
 def pack_row(
-    code: Code, x: Value, width: Value, tiles: Value, first: Value, count: Value, place: Value
+    code: CpuCode, x: Value, width: Value, tiles: Value, first: Value, count: Value, place: Value
 ) -> None:
     """Into its place in the tile of `count` rows that begins at the row `first`."""
     source, whole = Array(x, "fp32"), width - width % CHUNK
@@ -86,7 +86,7 @@ def _define_tiles(module: Module, weights: Element) -> Any:
     sizes = range(1, module.target.tile_rows + 1)
     by_size = {rows: module.function(partial(_tile, rows, weights)) for rows in sizes}
 
-    def multiply(code: Code, rows: Value, *arguments: Value) -> None:
+    def multiply(code: CpuCode, rows: Value, *arguments: Value) -> None:
         for size in code.cases(rows, by_size):
             code.call(by_size[size], *arguments)
 
@@ -96,7 +96,7 @@ def _define_tiles(module: Module, weights: Element) -> Any:
 def _tile(
     rows: int,
     weights: Element,
-    code: Code,
+    code: CpuCode,
     tile: Value,
     panel: Value,
     inputs: Value,
@@ -132,14 +132,16 @@ def _tile(
         kept.store(index * lanes, total.value)
 
 
-def _blocks_and_groups(code: Code, op: Fields, rows: Value, threads: Value) -> tuple[Value, Value]:
+def _blocks_and_groups(
+    code: CpuCode, op: Fields, rows: Value, threads: Value
+) -> tuple[Value, Value]:
     """How many blocks of rows, and how many groups of panels. A task is one of each."""
     blocks = (rows * _padded(op.inputs) * 4).parts(BLOCK_BYTES).at_most(Tiles.of(code, rows).number)
     return blocks, (threads * TASKS_A_THREAD).at_most(op.outputs.parts(code.target.panel))
 
 
 def _linear(
-    narrow: Any, wide: Any, code: Code, number: Value, given: Value, address: Value, rows: Value
+    narrow: Any, wide: Any, code: CpuCode, number: Value, given: Value, address: Value, rows: Value
 ) -> None:
     """Each row's result has room for whole panels."""
     shared, op, width = Fields(records.Pass, given), instruction_at(address), code.target.panel
@@ -162,7 +164,7 @@ def _linear(
 
 
 def _hand_back(
-    code: Code, shared: Fields, sums: Array, first: Value, count: Value, column: Value
+    code: CpuCode, shared: Fields, sums: Array, first: Value, count: Value, column: Value
 ) -> None:
     """A panel's width of results for each of some rows."""
     width = code.target.panel
@@ -171,13 +173,13 @@ def _hand_back(
         result.store(column, sums.load(row * width, width))
 
 
-def _groups_of_strips(code: Code, op: Fields, rows: Value, threads: Value) -> Value:
+def _groups_of_strips(code: CpuCode, op: Fields, rows: Value, threads: Value) -> Value:
     strips = op.inputs.parts(code.target.panel)
     return (rows > code.target.tile_rows).choose(strips, strips.at_most(threads))
 
 
 def _pull_back(
-    multiply: Any, code: Code, number: Value, given: Value, address: Value, rows: Value
+    multiply: Any, code: CpuCode, number: Value, given: Value, address: Value, rows: Value
 ) -> None:
     """The gradient of the rows, from the same BF16 panels, transposed as they are read.
 
@@ -222,7 +224,7 @@ def _pull_back(
         _hand_back(code, shared, sums_of(strip), code.integer(0), rows, column)
 
 
-def _fill_panels(code: Code, weights: Value, count: Value, inputs: Value, panels: Value) -> None:
+def _fill_panels(code: CpuCode, weights: Value, count: Value, inputs: Value, panels: Value) -> None:
     """So many BF16 panels, from as many rows of BF16 weights as fill them, each padded."""
     lanes, words = code.target.lanes, inputs // 2
     with code.loop(0, count) as panel, code.loop(0, words, lanes) as first:
@@ -232,7 +234,9 @@ def _fill_panels(code: Code, weights: Value, count: Value, inputs: Value, panels
             result.store((2 * index + half) * lanes, vector)
 
 
-def _transpose(code: Code, source: Array, result: Array, prefetch: Callable[[int], None]) -> None:
+def _transpose(
+    code: CpuCode, source: Array, result: Array, prefetch: Callable[[int], None]
+) -> None:
     """A square of a BF16 panel, [input][output pairs] -> [output][input pairs]."""
     lanes = code.target.lanes
     for word in range(0, 2 * lanes * lanes, 16):

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from replaycert.kernels import elementary
-from replaycert.kernels.code import Code, Module
-from replaycert.kernels.cpu.tables import Fields, Row, instruction_at
+from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.program import PADDING, Kind
 from replaycert.kernels.records import SLOTS, Action, Edit
+from replaycert.kernels.tables import Fields, Row, instruction_at
 from replaycert.kernels.tape import KINDS
 from replaycert.kernels.values import F32, F64, I16, I64, Array, Element, Value, round_to_bf16
 
@@ -18,7 +18,7 @@ STRANDS = 16
 
 Term = Callable[[Value, int | None], Value]
 """Gives the terms of a sum from an index on, in so many lanes."""
-Kernel = Callable[[Code, Row, Fields], None]
+Kernel = Callable[[CpuCode, Row, Fields], None]
 
 
 def define(module: Module) -> Any:
@@ -46,7 +46,7 @@ def define(module: Module) -> Any:
 
     functions = {KINDS[kind]: compiled(kernel) for kind, kernel in kernels.items()}
 
-    def run(code: Code, row: Value, address: Value) -> None:
+    def run(code: CpuCode, row: Value, address: Value) -> None:
         op = instruction_at(address)
         for kind in code.cases(op.kind, functions):
             code.call(functions[kind], row, address)
@@ -61,7 +61,7 @@ def define(module: Module) -> Any:
     return module.function(run)
 
 
-def _embed(code: Code, row: Row, op: Fields) -> None:
+def _embed(code: CpuCode, row: Row, op: Fields) -> None:
     """One output's weights, from the panels that a tied head multiplies by."""
     out, lanes = row.locate(op.out), code.target.lanes
     output = _whole(row.locate(op.first).load(), op.outputs)
@@ -75,7 +75,7 @@ def _embed(code: Code, row: Row, op: Fields) -> None:
             out.store(index, weights.load(index * (2 * lanes)))
 
 
-def _row_of(code: Code, row: Row, op: Fields) -> None:
+def _row_of(code: CpuCode, row: Row, op: Fields) -> None:
     start = _whole(row.locate(op.first).load(), op.which) * op.size
     code.copy(row.locate(op.second).at(start), row.locate(op.out), op.size)
 
@@ -85,7 +85,7 @@ def _whole(number: Value, limit: Value) -> Value:
     return number.cast("fptosi", I64).at_least(0).at_most(limit - 1)
 
 
-def _gather(code: Code, row: Row, op: Fields) -> None:
+def _gather(code: CpuCode, row: Row, op: Fields) -> None:
     numbers, out, runs = row.locate(op.first), row.locate(op.out), row.locate(op.second)
     with code.loop(0, op.which) as number:
         source, target, length, step = _run(runs, number)
@@ -97,7 +97,7 @@ def _gather(code: Code, row: Row, op: Fields) -> None:
                 out.store(target + index, repeated.broadcast(lanes) if lanes else repeated)
 
 
-def _scatter(code: Code, row: Row, op: Fields) -> None:
+def _scatter(code: CpuCode, row: Row, op: Fields) -> None:
     """The transpose of `gather`. It adds to what is there."""
     numbers, out, runs = row.locate(op.first), row.locate(op.out), row.locate(op.second)
     with code.loop(0, op.which) as number:
@@ -114,7 +114,7 @@ def _run(runs: Array, number: Value) -> list[Value]:
     return [Array(runs.address, "int32").whole(number * 4 + field) for field in range(4)]
 
 
-def _function(code: Code, row: Row, op: Fields) -> None:
+def _function(code: CpuCode, row: Row, op: Fields) -> None:
     """Every value has room for whole vectors, so nothing is left over."""
     numbers, out, lanes = row.locate(op.first), row.locate(op.out), code.target.lanes
     functions = list(elementary.FUNCTIONS.values())
@@ -123,20 +123,20 @@ def _function(code: Code, row: Row, op: Fields) -> None:
             out.store(index, functions[number](numbers.load(index, lanes)))
 
 
-def _binary(join: Callable[[Value, Value], Value], code: Code, row: Row, op: Fields) -> None:
+def _binary(join: Callable[[Value, Value], Value], code: CpuCode, row: Row, op: Fields) -> None:
     first, second, out = row.locate(op.first), row.locate(op.second), row.locate(op.out)
     lanes = code.target.lanes
     with code.loop(0, op.size, lanes) as index:
         out.store(index, join(first.load(index, lanes), second.load(index, lanes)))
 
 
-def _sum(code: Code, row: Row, op: Fields) -> None:
+def _sum(code: CpuCode, row: Row, op: Fields) -> None:
     numbers, out, width = row.locate(op.first), row.locate(op.out), op.which
     with code.loop(0, op.size) as index:
         out.store(index, row_sum(code, width, numbers.at(index * width).load))
 
 
-def _site(code: Code, row: Row, op: Fields) -> None:
+def _site(code: CpuCode, row: Row, op: Fields) -> None:
     hidden, size = _in_place(code, row, op), op.size
 
     def rounded(numbers: Value) -> Value:
@@ -164,7 +164,7 @@ def _site(code: Code, row: Row, op: Fields) -> None:
                         hidden.store(index, new)
 
 
-def _site_gradient(code: Code, row: Row, op: Fields) -> None:
+def _site_gradient(code: CpuCode, row: Row, op: Fields) -> None:
     gradient, size = _in_place(code, row, op), op.size
     with code.loop(0, row.edit_count) as number:
         edit = Fields(Edit, row.edits, row.edit_count - 1 - number)
@@ -186,13 +186,13 @@ def _site_gradient(code: Code, row: Row, op: Fields) -> None:
                     gradient.store(index, given + before.load(index, lanes) * along)
 
 
-def _in_place(code: Code, row: Row, op: Fields) -> Array:
+def _in_place(code: CpuCode, row: Row, op: Fields) -> Array:
     with code.when(op.first.equals(op.out).equals(0)):
         code.copy(row.locate(op.first), row.locate(op.out), op.size)
     return row.locate(op.out)
 
 
-def _store(code: Code, row: Row, op: Fields) -> None:
+def _store(code: CpuCode, row: Row, op: Fields) -> None:
     """The row's keys and values, into its slot."""
     keys, values, width = row.locate(op.first), row.locate(op.second), op.value_width
     block, slot = Array(row.blocks, "int64").load(row.slot // SLOTS), row.slot % SLOTS
@@ -212,7 +212,9 @@ def _store(code: Code, row: Row, op: Fields) -> None:
                 code.clear(kept, width, room)
 
 
-def _logsumexp(code: Code, x: Value, rows: Value, stride: Value, width: Value, out: Value) -> None:
+def _logsumexp(
+    code: CpuCode, x: Value, rows: Value, stride: Value, width: Value, out: Value
+) -> None:
     with code.standard_rounding(), code.loop(0, rows) as row:
         numbers = Array(x, "fp32").at(row * stride)
         largest = _row_max(code, numbers, width)
@@ -221,28 +223,28 @@ def _logsumexp(code: Code, x: Value, rows: Value, stride: Value, width: Value, o
         Array(out, "fp32").store(row, result.cast("fptrunc", F32))
 
 
-def _exp(code: Code, x: Value, size: Value, out: Value) -> None:
+def _exp(code: CpuCode, x: Value, size: Value, out: Value) -> None:
     with code.standard_rounding():
         for index, lanes in code.spans(0, size):
             Array(out, "fp32").store(index, elementary.exp(Array(x, "fp32").load(index, lanes)))
 
 
-def _gumbel(code: Code, bits: Value, size: Value, out: Value) -> None:
+def _gumbel(code: CpuCode, bits: Value, size: Value, out: Value) -> None:
     with code.standard_rounding():
         for index, lanes in code.spans(0, size):
             drawn = Array(bits, "int32").load(index, lanes)
             Array(out, "fp32").store(index, elementary.gumbel(drawn))
 
 
-def _dot(code: Code, first: Array, second: Array, size: Value) -> Value:
+def _dot(code: CpuCode, first: Array, second: Array, size: Value) -> Value:
     return row_sum(code, size, lambda *at: first.load(*at) * second.load(*at))
 
 
-def row_sum(code: Code, width: Value, term: Term) -> Value:
+def row_sum(code: CpuCode, width: Value, term: Term) -> Value:
     return _wide_sum(code, width, term).cast("fptrunc", F32)
 
 
-def _wide_sum(code: Code, width: Value, term: Term) -> Value:
+def _wide_sum(code: CpuCode, width: Value, term: Term) -> Value:
     """Each term is FP32, and their sum is FP64."""
     strands = code.variable(code.filled(0, STRANDS, F64))
     whole = width - width % STRANDS
@@ -254,7 +256,7 @@ def _wide_sum(code: Code, width: Value, term: Term) -> Value:
     return total.value
 
 
-def _row_max(code: Code, row: Array, width: Value) -> Value:
+def _row_max(code: CpuCode, row: Array, width: Value) -> Value:
     strands = code.variable(code.filled(-math.inf, STRANDS))
     whole = width - width % STRANDS
     with code.loop(0, whole, STRANDS) as index:

@@ -9,12 +9,17 @@ from replaycert.kernels.values import I32, Array, Operand, Value
 class Fields:
     """One record in memory. Each attribute is loaded where it is named."""
 
-    def __init__(self, layout: Any, table: Value, index: Operand = 0) -> None:
+    def __init__(self, layout: Any, table: Value | Array, index: Operand = 0) -> None:
         self._names = layout._fields
-        self.address = Array(table, "int64").at(table.like(index) * len(self._names)).address
+        words = table.viewed("int64") if isinstance(table, Array) else Array(table, "int64")
+        self._record = words.at(words.address.like(index) * len(self._names))
+        self.address = self._record.address
 
     def __getattr__(self, name: str) -> Value:
-        return Array(self.address, "int64").load(self._names.index(name))
+        return self._record.load(self._names.index(name))
+
+    def set(self, name: str, value: Operand) -> None:
+        self._record.store(self._names.index(name), self.address.like(value))
 
     def as_float(self, name: str) -> Value:
         """A field that holds the bits of an FP32 number."""
@@ -22,7 +27,7 @@ class Fields:
 
 
 class Row(Fields):
-    def __init__(self, table: Value, index: Operand = 0) -> None:
+    def __init__(self, table: Value | Array, index: Operand = 0) -> None:
         super().__init__(records.Row, table, index)
 
     def instruction(self, at: Value) -> Fields:
@@ -33,7 +38,7 @@ class Row(Fields):
 
     def locate(self, operand: Value) -> Array:
         space = operand % len(records.Space)
-        return Array(Array(self.address, "int64").load(space) + operand - space, "fp32")
+        return Array(self._record.load(space) + operand - space, "fp32")
 
 
 def instruction_at(address: Value) -> Fields:

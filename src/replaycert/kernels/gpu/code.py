@@ -1,0 +1,72 @@
+"""What a kernel asks of its machine. It is written for one thread of a block, as one function.
+
+A load or a store of n bytes needs an address that is a multiple of n, or of 16 if n is more.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from replaycert.kernels.code import Code
+from replaycert.kernels.gpu.device import Kernel
+from replaycert.kernels.values import I32, I64, SIZES, Array, Element, Operand, Value
+
+
+def alignment_of(array: Array, lanes: int | None) -> int:
+    return min(SIZES[array.element] * (lanes or 1), 16)
+
+
+class GpuCode(Code):
+    kernel: Kernel
+    thread: Value
+    """Its number in the block."""
+    x: Value
+    y: Value
+    """The block's place in the grid."""
+    _shared: Value
+
+    def shared(self, element: Element, offset: Operand = 0) -> Array:
+        """The block's shared memory, from so many bytes on. It starts dirty."""
+        return Array(self._shared + offset, element, is_shared=True)
+
+    def spans(self, start: Operand, stop: Value) -> Iterator[tuple[Value, int | None]]:
+        """The block's threads share the range out. So do they in `copy` and `clear`."""
+        with self.loop(self.thread + start, stop, self.kernel.threads) as index:
+            yield index, None
+
+    def from_lane(self, value: Value, lane: Operand) -> Value:
+        """The number that this lane of the warp holds. All 32 must ask together."""
+        source = (self.integer(lane) & 31).cast("trunc", I32)
+        bits = value.bits() if value.is_float else value
+        if bits.element == I32:
+            found = self._shuffle(bits, source)
+        else:
+            low, high = (
+                self._shuffle(half.cast("trunc", I32), source).cast("zext", I64)
+                for half in (bits, bits >> 32)
+            )
+            found = high << 32 | low
+        return found.from_bits() if value.is_float else found
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Every thread of the block waits at this very barrier, and sees what the others stored."""
+
+    @abstractmethod
+    def warp_barrier(self) -> None:
+        """The same, for the 32 threads of a warp."""
+
+    @abstractmethod
+    def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
+        """Begin to copy 4, 8 or 16 bytes from global memory to shared memory."""
+
+    @abstractmethod
+    def commit_copies(self) -> None:
+        """Close a group of this thread's copies, which may be empty."""
+
+    @abstractmethod
+    def wait_for_copies(self, pending: int = 0) -> None:
+        """Until all but this thread's latest groups have arrived. Others then need a barrier."""
+
+    @abstractmethod
+    def _shuffle(self, bits: Value, lane: Value) -> Value:
+        """Both have 32 bits."""
