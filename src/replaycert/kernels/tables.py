@@ -33,6 +33,12 @@ class Row(Fields):
     def instruction(self, at: Value) -> Fields:
         return Fields(records.Instruction, self.instructions, at)
 
+    def bounds(self, stage: Value) -> tuple[Value, Value]:
+        """The stage's first instruction, and its last, which takes all the rows together."""
+        ends = Array(self.stage_ends, "int64")
+        earlier = ends.load((stage - 1).at_least(0))
+        return (stage > 0).choose(earlier + 1, 0), ends.load(stage)
+
     def runs(self, at: Value) -> Value:
         return (at < self.early) | ((at > self.start - 1) & (at < self.stop))
 

@@ -138,6 +138,9 @@ class Value:
     def __or__(self, other: "Operand") -> "Value":
         return self._binary("or_", other)
 
+    def __xor__(self, other: "Operand") -> "Value":
+        return self._binary("xor", other)
+
     def __lshift__(self, other: "Operand") -> "Value":
         return self._binary("shl", other)
 

@@ -83,16 +83,11 @@ class _Stage:
         with code.when(self.together.size > 0):
             self._run_together(counters.at(records.COUNTER_WORDS // 2))
 
-    def _bounds(self, row: Row) -> tuple[Value, Value]:
-        ends = Array(row.stage_ends, "int64")
-        earlier = ends.load((self.number - 1).at_least(0))
-        return (self.number > 0).choose(earlier + 1, 0), ends.load(self.number)
-
     def _sort_rows(self) -> None:
         code = self.code
         with code.loop(0, self.given.row_count) as index:
             row = Row(self.given.rows, index)
-            begin, end = self._bounds(row)
+            begin, end = row.bounds(self.number)
             is_together = row.runs(end)
             with code.when(is_together):
                 self.together.add(row)
@@ -104,7 +99,7 @@ class _Stage:
 
     def _run_row(self, row: Row) -> None:
         code = self.code
-        with code.loop(*self._bounds(row)) as at, code.when(row.runs(at)):
+        with code.loop(*row.bounds(self.number)) as at, code.when(row.runs(at)):
             code.call(self.kernels.of_row, row.address, row.instruction(at).address)
 
     def _run_tile(self, first: Value, count: Value) -> None:
@@ -113,7 +108,7 @@ class _Stage:
         with code.loop(0, count) as place:
             row = self.together.row(first + place)
             self._run_row(row)
-            op = row.instruction(self._bounds(row)[1])
+            op = row.instruction(row.bounds(self.number)[1])
             is_forward = op.kind.equals(KINDS["linear"])
             with code.when(is_forward | op.kind.equals(KINDS["linear_gradient"])):
                 width = is_forward.choose(op.inputs, op.outputs)
@@ -124,7 +119,7 @@ class _Stage:
     def _run_together(self, counters: Array) -> None:
         code, given, count = self.code, self.given, self.together.size
         first = self.together.row(code.integer(0))
-        op = first.instruction(self._bounds(first)[1])
+        op = first.instruction(first.bounds(self.number)[1])
         for kind, product in self.kernels.products.items():
             with code.when(op.kind.equals(KINDS[kind])):
                 tasks = product.count_tasks(code, op, count, given.threads)
@@ -135,7 +130,7 @@ class _Stage:
                 spans = self.leaders.size
                 with code.shared_loop(counters, spans * op.heads) as task:
                     leader = self.leaders.row(spans - 1 - task % spans)
-                    own = leader.instruction(self._bounds(leader)[1])
+                    own = leader.instruction(leader.bounds(self.number)[1])
                     code.call(kernel, leader.address, own.address, task // spans, self.scratch)
 
 

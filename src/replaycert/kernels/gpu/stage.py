@@ -5,6 +5,11 @@ The stage's matmul or attention is launched for a bucket of rows, and reads the 
 
 from typing import NamedTuple
 
+from replaycert.kernels.gpu.code import GpuCode
+from replaycert.kernels.gpu.device import Kernel
+from replaycert.kernels.tables import Fields, Row
+from replaycert.kernels.values import Array, Value
+
 
 class Stage(NamedTuple):
     count: int
@@ -25,3 +30,38 @@ class Member(NamedTuple):
     """The addresses of the instruction's operands, in this row."""
     leader: int
     """The place among the members of the row that begins its span."""
+
+
+def _list_members(
+    code: GpuCode, count: Value, rows: Value, stages: Value, members: Value, room: Value
+) -> None:
+    """Block x lists stage x, in `room` members, and each of its threads places a row.
+
+    `count` is where the number of rows lies.
+    """
+    total, number = Array(count, "int64").load(), code.y * code.kernel.threads + code.thread
+    stage, listed = Fields(Stage, stages, code.x), Fields(Member, members, code.x * room).address
+    with code.when(number < total):
+        size, leader = code.variable(code.integer(0)), code.variable(code.integer(0))
+        with code.loop(0, number + 1) as index:
+            other = Row(rows, index)
+            is_member = other.runs(other.bounds(code.x)[1])
+            leader.value = (is_member & (other.span > 0)).choose(size.value, leader.value)
+            size.value = is_member.choose(size.value + 1, size.value)
+        row = Row(rows, number)
+        _, end = row.bounds(code.x)
+        with code.when(row.runs(end)):
+            op, member = row.instruction(end), Fields(Member, listed, size.value - 1)
+            member.set("row", row.address)
+            member.set("instruction", op.address)
+            for operand in ("first", "second", "out"):
+                member.set(operand, row.locate(getattr(op, operand)).address)
+            member.set("leader", leader.value)
+            with code.when(size.value.equals(1)):
+                stage.set("instruction", op.address)
+        with code.when(number.equals(total - 1)):
+            stage.set("count", size.value)
+            stage.set("members", listed)
+
+
+LIST_MEMBERS = Kernel("list_members", _list_members, threads=64)
