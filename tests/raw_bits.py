@@ -17,6 +17,7 @@ import torch
 from blake3 import blake3
 from transformers import AutoModelForCausalLM
 
+from replaycert.engine.known_gpu_answers import checked_gpu
 from replaycert.engine.loading import load
 from replaycert.engine.rows import Context, Rows, Site, Write
 from replaycert.kernels.cpu.library import library
@@ -104,16 +105,18 @@ def keys_and_values(engine, context):
     return keys, values
 
 
-def load_afresh(model):
+def load_afresh(model, device="cpu"):
     """A program from the disk cache would hold constants that another CPU computed."""
     library()  # the compiled kernels may come from there
+    if device != "cpu":
+        checked_gpu(torch.device(device).index or 0)
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
-        return load(ModelSource(str(model)), "portable")
+        return load(ModelSource(str(model), device=device), "portable")
 
 
-def digests(model, lengths):
+def digests(model, lengths, device):
     """The name and the digest of each part."""
-    engine = load_afresh(model)
+    engine = load_afresh(model, device)
     depth, hidden = engine.identity.depth, engine.identity.hidden
     blocks = depth // 4, depth // 2, depth - 1
     writes = {block: numbers(WRITTEN_ROWS, hidden, seed=block) / 2**10 for block in blocks}
@@ -127,15 +130,15 @@ def digests(model, lengths):
     engine.close()
 
 
-def measure(names=(), real_models=(), lengths=tuple(TOKENS)):
+def measure(names=(), real_models=(), lengths=tuple(TOKENS), device="cpu"):
     """Each case's name and digest. Only the smallest models take the long prompt."""
     for name in names:
         fitting = [each for each in lengths if each != "long" or name in tiny.FAMILIES]
         with tempfile.TemporaryDirectory() as folder:
-            for part, digest in digests(save_model(folder, name), fitting):
+            for part, digest in digests(save_model(folder, name), fitting, device):
                 yield f"tiny {name}, {part}", digest
     for name in real_models:
-        for part, digest in digests(REAL_MODELS[name], ["short"]):
+        for part, digest in digests(REAL_MODELS[name], ["short"], device):
             yield f"{name}, {part}", digest
 
 

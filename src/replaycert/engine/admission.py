@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
-from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site, Write
+from replaycert.engine.rows import Context, Floats, Gradient, Midway, Result, Rows, Site, Write
 from replaycert.engine.switches import steady
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
+from replaycert.kernels.gpu.device import DeviceFault
 from replaycert.kernels.program import Program
 from replaycert.model.architecture import Architecture, measure_architecture, plain_logits
 from replaycert.model.stand_ins import Untraceable
@@ -83,7 +84,7 @@ def with_short_windows(programs: Mapping[Precision, Program]) -> dict[Precision,
 def disagreement(backend: Backend, plain: Plain) -> str | None:
     try:
         found = _run_ours(backend, len(plain.architecture.updates) - 1)
-    except MemoryError:
+    except (MemoryError, DeviceFault):  # neither is the model's doing
         raise
     except Exception as error:  # a model may raise anything at a cache that it cannot use
         return f"{type(error).__name__}: {error}"
@@ -94,12 +95,15 @@ def disagreement(backend: Backend, plain: Plain) -> str | None:
     return None
 
 
-def run_alone(backend: Backend, rows: Rows) -> Result:
+@overload
+def run_alone(backend: Backend, asked: Rows) -> Result: ...
+@overload
+def run_alone(backend: Backend, asked: Gradient) -> list[Floats]: ...
+def run_alone(backend: Backend, asked: Rows | Gradient) -> object:
     """For a back end that no scheduler owns yet."""
-    work = backend.begin(rows)
+    work = backend.begin(asked)
     backend.run([(work, work.left)], torch.get_num_threads())
-    result: Result = work.result()
-    return result
+    return work.result()
 
 
 def _run_ours(backend: Backend, last_block: int) -> Floats:

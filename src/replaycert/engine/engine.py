@@ -88,6 +88,6 @@ class Engine:
         if beyond_torch:
             state: Any = np.random.get_state(legacy=True)
             rng.update(state[1].tobytes() + repr((state[2:], hash(random.getstate()[1]))).encode())
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and not self.is_portable:
             rng.update(torch.cuda.get_rng_state(self.device).numpy().tobytes())
         return rng.digest()

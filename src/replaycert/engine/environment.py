@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,6 +48,8 @@ CUBLAS_SETTINGS = (
     "PYTORCH_TUNABLEOP_ENABLED",
 )
 TF32_OVERRIDES = "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+KERNEL_PACKAGES = frozenset({"causal_conv1d", "fla", "mamba_ssm"})
+"""A hybrid's code calls these in place of torch if they are installed, and run on its device."""
 # Despite their module, these switches govern the CPU's kernels too.
 ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
     "flash": torch.backends.cuda.flash_sdp_enabled,
@@ -53,8 +58,11 @@ ATTENTION_KERNELS: dict[str, Callable[[], bool]] = {
 }
 
 
-def local_environment(model: PreTrainedModel, threads: int) -> Environment:
-    """Of a run whose bits belong to this machine, as a pass will find it."""
+def local_environment(model: PreTrainedModel, threads: int, packages: Set[str]) -> Environment:
+    """Of a run whose bits belong to this machine, as a pass will find it.
+
+    `packages` are those whose kernels its code calls.
+    """
     device = model.device
     is_cuda = device.type == "cuda"
     cpu = [torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()]
@@ -70,8 +78,40 @@ def local_environment(model: PreTrainedModel, threads: int) -> Environment:
         cpu=", ".join([*cpu, *_set_variables(INSTRUCTION_CAPS)]),
         threads=threads,
         attention=", ".join([str(model.config._attn_implementation), *attention]),
-        matmul=", ".join(["stock", *switches]),
+        matmul=", ".join(["stock", *switches, *sorted(packages)]),
     )
+
+
+@contextmanager
+def watching_kernel_packages() -> Iterator[set[str]]:
+    """The set gains the name and version of each that this thread calls, and of their compiler."""
+    found: set[str] = set()
+    watched = KERNEL_PACKAGES | {"triton"}
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in watched:
+            found.add(package)
+
+    earlier, named = sys.getprofile(), set[str]()
+    is_needed = bool(KERNEL_PACKAGES & sys.modules.keys())
+    if is_needed:
+        sys.setprofile(note)
+    try:
+        yield named
+    finally:
+        if is_needed:
+            sys.setprofile(earlier if callable(earlier) else None)
+    for package in found:
+        named.add(f"{package} {getattr(sys.modules[package], '__version__', 'unversioned')}")
+
+
+def require_torch_on(device: torch.device) -> None:
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BadInput(
+            f"stock kernels need the device {device}, which is not available to torch "
+            f"{torch.__version__}. Install a CUDA build of torch"
+        )
 
 
 def require_true_fp32(device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """A check at start-up that this machine gives the bits that the kernels' version stands for."""
 
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from replaycert.engine.rows import Context, Floats, Rows, Site, Write
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.library import Library, library
 from replaycert.kernels.elementary import FUNCTIONS
+from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import BINARY, Attention, Builder, Cache, Matrix, Program
 from replaycert.model.architecture import Architecture
 from replaycert.model.panels import pack
@@ -42,12 +44,12 @@ def sample(*shape: int, seed: int = 0) -> Floats:
 
 def answers(kernels: Library) -> dict[str, str]:
     with kernels.standard_rounding():
-        found = _elementwise(kernels), _passes(kernels), _sampling(kernels), _torch()
-    joined = (b"".join(map(np.ndarray.tobytes, each)) for each in found)
-    return {
-        name: blake3(data).hexdigest()[:32]
-        for name, data in zip(KNOWN_ANSWERS, joined, strict=True)
-    }
+        found = elementwise(kernels, kernels.apply), passes(kernels), _sampling(kernels), _torch()
+    return dict(zip(KNOWN_ANSWERS, map(digest_of, found), strict=True))
+
+
+def digest_of(found: Iterable[Floats]) -> str:
+    return blake3(b"".join(map(np.ndarray.tobytes, found))).hexdigest()[:32]
 
 
 @cache
@@ -60,7 +62,7 @@ def _check(kernels: Library) -> None:
         )
 
 
-def _elementwise(kernels: Library) -> list[Floats]:
+def elementwise(kernels: Library, apply: Callable[[Program], Floats]) -> list[Floats]:
     numbers = sample(4, 37) * np.array([[2.0**-128], [0.001], [1], [20]], np.float32)
     builder, size = Builder(), numbers.size
     given, positive, other = map(builder.constant, (numbers, abs(numbers) + 2**-20, sample(size)))
@@ -73,20 +75,25 @@ def _elementwise(kernels: Library) -> list[Floats]:
     found.append(builder.part(builder.add("sum", 4, given, index=37), np.arange(size) % 4))
     places = np.repeat(found, size), np.tile(np.arange(size), len(found))
     builder.program.result = builder.gather(*places)
-    return [kernels.apply(builder.program), kernels.logsumexp(numbers)]
+    return [apply(builder.program), kernels.logsumexp(numbers)]
 
 
-def _passes(kernels: Library) -> list[Floats]:
-    """Every size of tile on every CPU, with BF16 weights and wider ones."""
+def small_backends(kernels: Library, gpu: Device | None) -> Iterator[PortableBackend]:
+    """Of a small model with BF16 weights, and of one with wider ones."""
     programs = {precision: _small_program(precision) for precision in PRECISIONS}
-    found = []
     for dtype in (torch.bfloat16, torch.float32):
         tensors = {
             "embedding": torch.from_numpy(sample(TOKENS, WIDTH)).to(dtype),
             "mixing": torch.from_numpy(sample(WIDTH + 56, WIDTH, seed=1) / 16).to(dtype),
         }
-        panels = pack(programs["fp32"].matrices, tensors, kernels, gives_up=False)
-        backend = PortableBackend(programs, panels, Architecture("", "", (None,)), kernels)
+        panels = pack(programs["fp32"].matrices, tensors, kernels, gives_up=False, gpu=gpu)
+        yield PortableBackend(programs, panels, Architecture("", "", (None,)), kernels, gpu)
+
+
+def passes(kernels: Library, gpu: Device | None = None) -> list[Floats]:
+    """Every size of tile on every CPU."""
+    found = []
+    for backend in small_backends(kernels, gpu):
         for precision in PRECISIONS:
             context, write = (
                 Context(precision),

@@ -52,6 +52,10 @@ class Block:
         self.filled = 0
         self._sealed: tuple[bytes, int] | None = None
 
+    @property
+    def is_sealed(self) -> bool:
+        return self._sealed is not None
+
     def has_room_for(self, owner: object) -> bool:
         return self._sealed is None and self.owner is owner and self.filled < SLOTS
 

@@ -12,13 +12,20 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.engine import admission
 from replaycert.engine.engine import Engine
-from replaycert.engine.environment import SOFTWARE, require_true_fp32
+from replaycert.engine.environment import (
+    SOFTWARE,
+    require_torch_on,
+    require_true_fp32,
+    watching_kernel_packages,
+)
 from replaycert.engine.known_answers import checked_library
+from replaycert.engine.known_gpu_answers import checked_gpu
 from replaycert.engine.portable import PortableBackend
 from replaycert.engine.stock import StockBackend
 from replaycert.errors import BadInput
 from replaycert.kernels import disk_cache
 from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import ACROSS_ROWS, Program
 from replaycert.model import building
 from replaycert.model.architecture import Architecture
@@ -49,7 +56,7 @@ class Traced(NamedTuple):
 
 def load(source: Source, kernels: Kernels | None = None, cache_bytes: int = CACHE_BYTES) -> Engine:
     """On these kernels, or else on the default ones, unless `REPLAYCERT_MATMUL` is set."""
-    chosen = choose_kernels(source.device, kernels)
+    chosen = choose_kernels(kernels)
     return load_on(source, chosen, cache_bytes, is_portable_demanded(kernels))
 
 
@@ -59,7 +66,6 @@ def load_on(
     """A model that does not trace falls back on its stock code, with a warning."""
     # A tensor made in inference mode has no version, so a write to it would go unseen.
     with torch.inference_mode(False), refusing(f"cannot load the model {source.name!r}"):
-        require_true_fp32(source.device)
         source.fetch()
         try:
             return _load(source, kernels, cache_bytes)
@@ -76,6 +82,9 @@ def load_on(
 
 
 def _load(source: Source, kernels: Kernels, cache_bytes: int) -> Engine:
+    if kernels == "stock":
+        require_true_fp32(source.device)
+        require_torch_on(source.device)
     source.check_memory(kernels)
     try:
         with torch.no_grad():
@@ -95,8 +104,9 @@ def _stock(source: Source, cache_bytes: int) -> Engine:
     source.require_as_built(models["fp32"])
     plain = admission.run_plain(models["fp32"])
     backend = StockBackend(models, plain.architecture)
-    with admission.short_windows(models["fp32"]):
+    with admission.short_windows(models["fp32"]), watching_kernel_packages() as called:
         cause = admission.disagreement(backend, plain)
+    backend.kernel_packages = called
     if cause:
         raise BadInput(f"its cached passes do not agree with a plain one: {cause}")
     return Engine(backend, source, identity, plain.architecture, SOFTWARE, cache_bytes)
@@ -104,6 +114,7 @@ def _stock(source: Source, cache_bytes: int) -> Engine:
 
 def _traced(source: Source, cache_bytes: int) -> Engine:
     library = checked_library()
+    _gpu_of(source)  # which is refused before the model is read
     tensors = source.stored_tensors() if source.is_as_stored else {}
     stored = StoredWeights(tensors, _key(source.settings()))
     loaded = stored.recall()
@@ -146,15 +157,21 @@ def _engine(
 ) -> Engine:
     """A program that has just been traced must agree with its `plain` pass."""
     architecture, programs = msgspec.msgpack.decode(traced, type=Traced)
-    panels = pack(programs["fp32"].matrices, tensors, library, gives_up=source.is_ours)
+    gpu = _gpu_of(source)
+    panels = pack(programs["fp32"].matrices, tensors, library, source.is_ours, gpu)
     if plain:
         short = admission.with_short_windows(programs)
-        cause = admission.disagreement(PortableBackend(short, panels, architecture, library), plain)
+        trial = PortableBackend(short, panels, architecture, library, gpu)
+        cause = admission.disagreement(trial, plain)
         if cause:
             raise Untraceable(f"its program does not agree with a plain pass: {cause}")
-    backend = PortableBackend(programs, panels, architecture, library)
+    backend = PortableBackend(programs, panels, architecture, library, gpu)
     software = f"{SOFTWARE}, program {blake3(traced).hexdigest()[:16]}"
     return Engine(backend, source, identity, architecture, software, cache_bytes)
+
+
+def _gpu_of(source: Source) -> Device | None:
+    return checked_gpu(source.device.index or 0) if source.device.type == "cuda" else None
 
 
 def _trace(

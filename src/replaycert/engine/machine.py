@@ -33,6 +33,7 @@ class Machine(Protocol):
     is_host: bool
     """Whether its memory is NumPy's arrays."""
     pass_scale: int
+    """How many times a CPU's rows it takes to fill a pass."""
 
     def allocate(self, size: int) -> Memory:
         """Not cleared."""

@@ -1,21 +1,26 @@
 """The portable back end: a traced program, run on rows of any sequences in both precisions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
+from torch import Tensor
 
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment
 from replaycert.engine.environment import PORTABLE
+from replaycert.engine.gpu_machine import GpuMachine
 from replaycert.engine.head_part import HeadPart
-from replaycert.engine.kv_cache import Pool, Slots, blocks_for
+from replaycert.engine.kv_cache import Block, Pool, Slots, blocks_for
 from replaycert.engine.machine import CpuMachine, Machine, Staging
 from replaycert.engine.row_tables import Backward, Forward, Tapes, tail_owner
 from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows
 from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.gpu.buffer import Buffer
+from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import Program
 from replaycert.kernels.records import Space
 from replaycert.kernels.tape import Weights, numbers_in_block
@@ -25,6 +30,8 @@ from replaycert.model.panels import Panels
 from replaycert.wire.encoding import hasher
 
 BYTES: dict[Precision, int] = {"fp32": 4, "bf16": 2}
+HASHING_THREADS = 8
+FEWEST_BLOCKS_FOR_THREADS = 8
 
 
 class PortableBackend:
@@ -36,13 +43,15 @@ class PortableBackend:
         panels: Sequence[Panels],
         architecture: Architecture,
         library: Library,
+        gpu: Device | None = None,
     ) -> None:
+        """With a `gpu`, that holds the panels and runs the passes. Logits are scored on the CPU."""
         self.panels = panels
         self._architecture, self._library = architecture, library
-        machine: Machine = CpuMachine(library)
+        machine: Machine = GpuMachine(gpu) if gpu else CpuMachine(library)
         self._machine, self.pass_scale = machine, machine.pass_scale
-        narrow = [Weights(each.bf16.data_ptr(), True) for each in panels]
-        wide = [Weights(each.fp32.data_ptr(), each.fp32 is each.bf16) for each in panels]
+        narrow = [Weights(_address(each.bf16), True) for each in panels]
+        wide = [Weights(_address(each.fp32), each.fp32 is each.bf16) for each in panels]
         self._shares_weights = wide == narrow
         self.tapes: dict[Precision, Tapes] = {
             "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False, machine=machine),
@@ -67,7 +76,8 @@ class PortableBackend:
         part = None
         if asked.logits_of is not None and tapes.may_split_head:
             head = self.panels[tapes.plain.program.ops[tapes.head].index]
-            part = HeadPart(head.bf16, asked.logits_of)
+            if isinstance(head.bf16, Tensor):  # a GPU reads it all sooner than it could gather it
+                part = HeadPart(head.bf16, asked.logits_of)
         with self._library.standard_rounding():  # NumPy scales the writes
             return Forward(asked, tapes, pool, self._architecture, part)
 
@@ -91,10 +101,13 @@ class PortableBackend:
         return dict.fromkeys((context.cache or Slots()).addresses.tolist(), size)
 
     def seal(self, context: Context) -> bytes:
-        return b"".join(block.seal() for block in (context.cache or Slots()).blocks)
+        blocks = (context.cache or Slots()).blocks
+        return self._digests(Block.seal, blocks, sum(not block.is_sealed for block in blocks))
 
     def inspect(self, context: Context, rehashes: bool) -> bytes:
-        return b"".join(block.inspect(rehashes) for block in (context.cache or Slots()).blocks)
+        blocks = (context.cache or Slots()).blocks
+        unhashed = len(blocks) if rehashes else 0
+        return self._digests(lambda block: block.inspect(rehashes), blocks, unhashed)
 
     def logsumexp(self, logits: Floats) -> Floats:
         return self._library.logsumexp(logits)
@@ -119,12 +132,36 @@ class PortableBackend:
     def hash_memory(self) -> bytes:
         contents = hasher("weights", max_threads=blake3.AUTO)
         for tapes in self.tapes.values():
-            contents.update(tapes.plain.instructions.tobytes() + tapes.plain.constants.tobytes())
-        distinct = {tensor.data_ptr(): tensor for both in self.panels for tensor in both}
-        return hash_tensors(contents, distinct.values()).digest()
+            for table in tapes.plain.kept:
+                contents.update(self._machine.read(table).data)
+        for each in {_address(each): each for both in self.panels for each in both}.values():
+            if isinstance(each, Tensor):
+                hash_tensors(contents, [each])
+            else:
+                for part in each.in_parts():
+                    contents.update(part.data)
+        return contents.digest()
+
+    def _digests(
+        self, digest_of: Callable[[Block], bytes], blocks: Sequence[Block], unhashed: int
+    ) -> bytes:
+        """A GPU reads a prompt about as fast as one core can hash it, and leaves the cores idle."""
+        if self._machine.is_host or unhashed < FEWEST_BLOCKS_FOR_THREADS:
+            return b"".join(map(digest_of, blocks))
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
+            return b"".join(threads.map(digest_of, blocks))
 
     def _fingerprints(self) -> list[tuple[int, int]]:
-        return [(tensor._version, tensor.data_ptr()) for both in self.panels for tensor in both]
+        """Only a kernel can write to a GPU's panels, and nothing counts that."""
+        return [
+            (each._version, each.data_ptr()) if isinstance(each, Tensor) else (0, each.address)
+            for both in self.panels
+            for each in both
+        ]
+
+
+def _address(panels: Tensor | Buffer) -> int:
+    return panels.data_ptr() if isinstance(panels, Tensor) else panels.address
 
 
 def _table_of(shares: Sequence[tuple[Forward | Backward, int]], staging: Staging) -> Integers:

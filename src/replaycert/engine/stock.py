@@ -87,6 +87,8 @@ class StockBackend:
         self, models: Mapping[Precision, PreTrainedModel], architecture: Architecture
     ) -> None:
         self.models = models
+        self.kernel_packages: set[str] = set()
+        """Those that its admission was seen to call."""
         self._architecture = architecture
         self._watch = ModuleWatch(models.values())
         self._in_use = threading.RLock()
@@ -135,7 +137,7 @@ class StockBackend:
         return np.asarray(-np.log(-np.log((bits + 0.5) / 2**32)), np.float32)
 
     def environment(self, threads: int) -> Environment:
-        return local_environment(self.models["fp32"], threads)
+        return local_environment(self.models["fp32"], threads, self.kernel_packages)
 
     def count_hooks(self) -> int:
         with self._in_use:

@@ -7,8 +7,6 @@ import warnings
 from datetime import UTC, datetime
 from typing import Literal, cast, get_args
 
-import torch
-
 from replaycert.certs.terms import Environment
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.target import is_supported
@@ -16,7 +14,7 @@ from replaycert.kernels.cpu.target import is_supported
 Kernels = Literal["portable", "stock"]
 
 
-def choose_kernels(device: torch.device, wanted: Kernels | None = None) -> Kernels:
+def choose_kernels(wanted: Kernels | None = None) -> Kernels:
     """`REPLAYCERT_MATMUL` comes first, then what the caller wants, and then the default."""
     setting = _setting(wanted)
     if setting == "packed":
@@ -26,8 +24,6 @@ def choose_kernels(device: torch.device, wanted: Kernels | None = None) -> Kerne
         )
     if setting is not None and setting not in get_args(Kernels):
         raise BadInput(f"REPLAYCERT_MATMUL is `portable` or `stock`, not {setting!r}")
-    if device.type != "cpu":
-        return "stock"
     return cast(Kernels, setting or ("portable" if is_supported() else "stock"))
 
 

@@ -10,6 +10,9 @@ import psutil
 import torch
 from torch import nn
 
+from replaycert.errors import BadInput
+from replaycert.kernels.gpu import driver
+from replaycert.kernels.gpu.device import Device
 from replaycert.model.building import matrices_of
 from replaycert.model.kernel_choice import Kernels
 
@@ -59,8 +62,11 @@ def needed_bytes(sizes: Sizes, kernels: Kernels, is_bf16: bool) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        gpu = _gpu(device)
+        free = gpu.free_bytes() if gpu else torch.cuda.mem_get_info(device)[0]
+        if torch.cuda.is_initialized():
+            free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return free
     rooms = [room for _, room in _limits()]
     return min((psutil.virtual_memory().available, *rooms))
 
@@ -68,7 +74,8 @@ def free_bytes(device: torch.device) -> int:
 def most_bytes(device: torch.device) -> int:
     """If nothing else were running."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
+        gpu = _gpu(device)
+        return gpu.total_bytes() if gpu else torch.cuda.mem_get_info(device)[1]
     limits = [limit for limit, _ in _limits()]
     return min((psutil.virtual_memory().total, *limits))
 
@@ -78,6 +85,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(ALLOCATION_FAILED.search(str(error)))
+
+
+def _gpu(device: torch.device) -> Device | None:
+    """None for a card that only torch can use."""
+    try:
+        return driver.open_device(device.index or 0)
+    except BadInput:
+        return None
 
 
 def _limits() -> Iterator[tuple[int, int]]:

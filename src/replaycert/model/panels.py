@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -12,20 +14,27 @@ from torch import Tensor
 
 from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.cpu.panels import Arena, to_panels
+from replaycert.kernels.gpu import panels as gpu_panels
+from replaycert.kernels.gpu.buffer import Buffer
+from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import Matrix
 
 
 class Panels(NamedTuple):
-    fp32: Tensor
+    fp32: Tensor | Buffer
     """What FP32 rows read: the BF16 panels themselves, if those lose nothing."""
-    bf16: Tensor
+    bf16: Tensor | Buffer
 
 
 def pack(
-    matrices: Sequence[Matrix], tensors: Mapping[str, Tensor], library: Library, gives_up: bool
+    matrices: Sequence[Matrix],
+    tensors: Mapping[str, Tensor],
+    library: Library,
+    gives_up: bool,
+    gpu: Device | None = None,
 ) -> list[Panels]:
     """With `gives_up`, each tensor that one matrix alone uses is spoilt as it is packed."""
-    arena = Arena()
+    packed_as = partial(_to_gpu, gpu) if gpu else partial(to_panels, library, arena=Arena())
     distinct = dict.fromkeys(matrices)  # a tied head is the embedding's very matrix
     uses = Counter(tensors[name].data_ptr() for matrix in distinct for name, _ in matrix.weights)
 
@@ -34,8 +43,8 @@ def pack(
         is_spent = gives_up and all(uses[each.data_ptr()] == 1 for each in weights)
         wide = None
         if not all(map(_is_bf16, weights)):
-            wide = to_panels(library, weights, torch.float32, arena)
-        narrow = to_panels(library, weights, torch.bfloat16, arena, _give_up if is_spent else None)
+            wide = packed_as(weights, torch.float32)
+        narrow = packed_as(weights, torch.bfloat16, when_read=_give_up if is_spent else None)
         for name, _ in matrix.weights if is_spent else ():
             _give_up(tensors[name])  # a turned one has no parts that lie together
         return Panels(narrow if wide is None else wide, narrow)
@@ -43,6 +52,20 @@ def pack(
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # it is mostly page faults
         packed = dict(zip(distinct, threads.map(panels_of, distinct), strict=True))
     return [packed[matrix] for matrix in matrices]
+
+
+def _to_gpu(
+    gpu: Device,
+    weights: Sequence[Tensor],
+    dtype: torch.dtype,
+    when_read: Callable[[Tensor], None] | None = None,
+) -> Buffer:
+    memory = Buffer(gpu, prod(gpu_panels.shape_of(weights)) * dtype.itemsize)
+    address = memory.address
+    for part in gpu_panels.in_parts(weights, dtype, when_read):
+        gpu.upload(address, part.numpy())
+        address += len(part)
+    return memory
 
 
 def _is_bf16(weight: Tensor) -> bool:

@@ -26,6 +26,7 @@ from replaycert.certs.revision import Revision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput
 from replaycert.kernels import disk_cache
+from replaycert.kernels.gpu import driver
 from replaycert.model import checkpoint, memory
 from replaycert.model.building import BUILDING
 from replaycert.model.files import Files, hash_files, refusing
@@ -144,7 +145,7 @@ class Source:
         """Beside the weights, if nothing else were running."""
         if self.is_remote:
             return math.inf
-        weights = self.weight_bytes(choose_kernels(self.device))
+        weights = self.weight_bytes(choose_kernels())
         return memory.most_bytes(self.device) - weights
 
     def _config_file(self) -> bytes:
@@ -200,7 +201,7 @@ class ModelSource(Source):
             generation = _read_generation(files if files.has(GENERATION) else self._base, config)
             super().__init__(files.name, found.text, usable, config, tokenizer, generation)
             if not is_remote:
-                self.check_memory(choose_kernels(usable))
+                self.check_memory(choose_kernels())
 
     def fetch(self) -> None:
         self._base.fetch(*checkpoint.WEIGHT_FILES)
@@ -316,7 +317,7 @@ def usable_device(name: str, is_remote: bool = False) -> torch.device:
     if device is None or device.type not in ("cpu", "cuda"):
         raise BadInput(f"the device {name!r} is not cpu, cuda or cuda:N")
     if not is_remote and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise BadInput(f"the device {name!r} is not available to torch {torch.__version__}")
+        driver.open_device(device.index or 0)  # the portable kernels need no CUDA build of torch
     return device
 
 

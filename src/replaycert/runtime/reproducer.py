@@ -20,7 +20,7 @@ from replaycert.engine.state import State
 from replaycert.engine.topic_scores import score_request
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.model.source import ModelSource, Source, usable_device
+from replaycert.model.source import ModelSource, Source
 from replaycert.verify.replays import Reproduction
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
@@ -79,7 +79,7 @@ class Reproducer:
     ) -> tuple[Source, Engine]:
         """The logged model. An earlier format's runs and steps get the default kernels."""
         named = kernels_of(environment) if version == LATEST else None
-        kernels = "stock" if self._on_stock else choose_kernels(usable_device(self._device), named)
+        kernels = "stock" if self._on_stock else choose_kernels(named)
         if kernels != self._kernels:
             self._let_go()
             self._kernels = kernels

@@ -240,7 +240,7 @@ class Runtime:
 
     def _engine_for(self, terms: Terms) -> Engine:
         """The model on the kernels that a run was made with."""
-        kernels = choose_kernels(self._source.device, kernels_of(terms.environment))
+        kernels = choose_kernels(kernels_of(terms.environment))
         if kernels == self._kernels:
             return self._engine
         with self._loading:
@@ -252,7 +252,7 @@ class Runtime:
 
     @property
     def _kernels(self) -> Kernels:
-        return self._loaded.kernels if self._loaded else choose_kernels(self._source.device)
+        return self._loaded.kernels if self._loaded else choose_kernels()
 
     @property
     def _engine(self) -> Engine:
@@ -279,7 +279,7 @@ class Loan:
     def engine(self, source: Source, kernels: Kernels | None) -> Engine:
         """The runtime's own. Another device or other kernels take a second copy."""
         runtime, own = self._runtime, self.source
-        has_kernels = kernels is None or choose_kernels(own.device, kernels) == runtime._kernels
+        has_kernels = kernels is None or choose_kernels(kernels) == runtime._kernels
         if has_kernels and source.device == own.device:
             if runtime._engine.count_changes():
                 raise BadInput("this runtime's weights have changed in memory. Make a new one")

@@ -1,7 +1,7 @@
 """What a pass asks of a GPU. The CUDA driver and the emulator each provide it."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,10 @@ MOST_BLOCKS = 2**31 - 1, 65535
 """Along a grid's x, and its y."""
 ALIGNMENT = 256
 """Of every allocation."""
+
+
+class DeviceFault(RuntimeError):
+    """A kernel or its caller did what a card does not allow."""
 
 
 class Kernel(NamedTuple):
@@ -45,11 +49,13 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     """Its calls take effect in the order that they are made. Any thread may make them."""
 
     @property
     def name(self) -> str: ...
+
+    def total_bytes(self) -> int: ...
 
     def free_bytes(self) -> int: ...
 

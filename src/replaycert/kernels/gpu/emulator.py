@@ -22,6 +22,7 @@ from replaycert.kernels.gpu.device import (
     MOST_SHARED_BYTES,
     MOST_THREADS,
     WARP,
+    DeviceFault,
     Graph,
     Kernel,
     Launch,
@@ -40,15 +41,12 @@ from replaycert.kernels.gpu.emulated_code import (
 )
 
 
-class DeviceFault(RuntimeError):
-    """A kernel or its caller did what a card does not allow."""
-
-
 class Emulator:
     name = "emulator"
 
     def __init__(self, capacity: int = 2**30) -> None:
         self._target, self._free_bytes = chosen_target(), capacity
+        self._capacity = capacity
         self._memory: dict[int, NDArray[np.uint8]] = {}
         self._allocations = np.zeros((MOST_ALLOCATIONS, 2), np.int64)
         # A number is taken again as late as can be, so that a stale address is refused.
@@ -62,6 +60,9 @@ class Emulator:
         ]
         self._lock = threading.RLock()  # the collector may free memory during any call
         self.launches = 0
+
+    def total_bytes(self) -> int:
+        return self._capacity
 
     def free_bytes(self) -> int:
         return self._free_bytes

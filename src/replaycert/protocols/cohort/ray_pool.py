@@ -153,7 +153,7 @@ def _free_nodes() -> list[dict[str, float]]:
 
 def _worker_bytes(source: Source, kernels: Kernels | None) -> int:
     """Of a node's own memory. A GPU's worker holds the weights there as it loads."""
-    return PROCESS_BYTES + CACHE_BYTES + source.weight_bytes(choose_kernels(source.device, kernels))
+    return PROCESS_BYTES + CACHE_BYTES + source.weight_bytes(choose_kernels(kernels))
 
 
 @contextmanager
