@@ -6,87 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from replaycert.kernels.cpu.library import Workspace, address_of, library
-from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.elementary import FUNCTIONS
 from replaycert.kernels.gpu import library as gpu_library
-from replaycert.kernels.gpu.emulator import Emulator
-from replaycert.kernels.gpu.library import GpuLibrary, bucket_of
-from replaycert.kernels.gpu.panels import in_parts
+from replaycert.kernels.gpu.library import bucket_of
 from replaycert.kernels.program import ACROSS_ROWS, BINARY, Builder, Cache, Kind, Matrix, Op, Site
-from replaycert.kernels.records import SLOTS, Action, Edit, Row, Space
+from replaycert.kernels.records import SLOTS, Action, Edit
 from replaycert.kernels.rows import OPERATORS
-from replaycert.kernels.tape import Tape, Weights, numbers_in_block
+from replaycert.kernels.tape import Weights, numbers_in_block
+from tests.kernels.machines import ROWS, Gpu, assert_same_on_both, numbers, run
 
-ROWS = 3
 SIZES = 1, 15, 37, 256, 1091
 SPECIAL = [0, -0.0, 1e-45, -1e-39, 2**-126, 3.4e38, -3.4e38, np.inf, -np.inf, np.nan, 1 + 2**-8]
-
-
-class Cpu:
-    def __init__(self):
-        self.arrays = {}
-
-    def put(self, array):
-        kept = np.array(array)
-        self.arrays[address_of(kept)] = kept
-        return address_of(kept)
-
-    def get(self, address):
-        return self.arrays[address]
-
-    def panels(self, weight):
-        packed = to_panels(library(), [weight], weight.dtype, Arena())
-        return self.put(packed.view(torch.uint8).numpy())
-
-    def run(self, rows, tape):
-        library().run(rows, tape, 1, Workspace())
-
-
-class Gpu(Cpu):
-    def __init__(self):
-        super().__init__()
-        self.device = Emulator()
-        self.run = GpuLibrary(self.device).run
-
-    def put(self, array):
-        kept = np.array(array)
-        address = self.device.allocate(max(kept.nbytes, 1))
-        self.device.upload(address, kept)
-        self.arrays[address] = kept
-        return address
-
-    def get(self, address):
-        self.device.download(address, self.arrays[address])
-        return self.arrays[address]
-
-    def panels(self, weight):
-        return self.put(torch.cat(list(in_parts([weight], weight.dtype))).numpy())
-
-
-def numbers(seed, *shape):
-    """Of many sizes, so that another order of sums gives other bits."""
-    random = np.random.default_rng(seed)
-    return (random.normal(size=shape) * 2.0 ** random.integers(-12, 6, shape)).astype(np.float32)
-
-
-def run(machine, program, given=None, weights=(), is_bf16=False, **fields):
-    """Each row is `given` the program's first value. -> [rows, its result]"""
-    tape = Tape(program, weights, is_bf16, saves=frozenset([] if given is None else [0]))
-    count = ROWS if given is None else len(given)
-    memory = {space: np.full((count, tape.bytes[space] // 4), np.nan, "f4") for space in Space}
-    if given is not None:
-        memory[Space.SAVED][:, : given.shape[1]] = given
-    starts = {space: machine.put(each) for space, each in memory.items()}
-    tables = list(map(machine.put, (tape.instructions, tape.stage_ends)))
-    constants, rows = machine.put(tape.constants), []
-    for number in range(count):
-        places = (starts[space] + number * tape.bytes[space] for space in Space)
-        own = {name: each[number] if np.ndim(each) else each for name, each in fields.items()}
-        row = Row(*places, *tables, 0, 0, len(program.ops), number=number)
-        rows.append(row._replace(constants=constants, **own))
-    machine.run(np.array(rows, np.int64), tape)
-    return machine.get(starts[Space.RESULT])[:, : program.sizes[program.result]]
 
 
 def ending_in(builder, values):
@@ -94,15 +24,6 @@ def ending_in(builder, values):
     offsets = np.concatenate([np.arange(size) for size in sizes])
     builder.program.result = builder.gather(np.repeat(values, sizes), offsets)
     return builder.program
-
-
-def assert_same_on_both(trial):
-    """IEEE 754 leaves a NaN's sign and payload open, and even CPUs differ there."""
-    wanted = trial(Cpu())
-    for found, each in zip(trial(Gpu()), wanted, strict=True):
-        bits = (np.where(np.isnan(x), np.float32("nan"), x).view("u4") for x in (found, each))
-        np.testing.assert_array_equal(*bits)
-    return wanted
 
 
 def test_every_kind_of_operator_has_a_kernel():

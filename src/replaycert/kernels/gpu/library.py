@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaycert.kernels.gpu import attention, attention_gradient, matmul
 from replaycert.kernels.gpu.device import Device, Launch
 from replaycert.kernels.gpu.rows import RUN_ROWS
 from replaycert.kernels.gpu.stage import LIST_MEMBERS, Member, Stage
 from replaycert.kernels.records import Instruction, Row
-from replaycert.kernels.tape import Tape
+from replaycert.kernels.tape import KINDS, Tape
 
+KERNELS = LIST_MEMBERS, RUN_ROWS, *matmul.KERNELS, *attention.KERNELS, *attention_gradient.KERNELS
 MOST_GRAPHS = 128
 COLUMN = Row(*range(len(Row._fields)))
 ROW_BYTES, STAGE_BYTES, MEMBER_BYTES = (8 * len(each._fields) for each in (Row, Stage, Member))
@@ -63,19 +65,21 @@ class _Pass:
     """A graph, and the tables that its launches name."""
 
     def __init__(self, device: Device, shape: _Shape) -> None:
-        ops = np.frombuffer(shape.last_operators, np.int64).reshape(-1, len(Instruction._fields))
+        table = np.frombuffer(shape.last_operators, np.int64).reshape(-1, len(Instruction._fields))
+        ops = [Instruction(*fields) for fields in table.tolist()]
+        note_bytes = max(attention_gradient.note_bytes(op, shape.rows) for op in ops)
         sizes = shape.rows * ROW_BYTES, len(ops) * STAGE_BYTES, len(ops) * shape.rows * MEMBER_BYTES
-        self._device, self._count = device, device.allocate(COUNT_BYTES + sum(sizes))
+        self._device, self._count = device, device.allocate(COUNT_BYTES + sum(sizes) + note_bytes)
         weakref.finalize(self, device.free, self._count).atexit = False
         rows = self._count + COUNT_BYTES
         stages = rows + sizes[0]
         members = stages + sizes[1]
+        notes = members + sizes[2]
         grid = len(ops), -(-shape.rows // LIST_MEMBERS.threads)
         launches = [Launch(LIST_MEMBERS, grid, (self._count, rows, stages, members, shape.rows))]
         for number in shape.stages:
             launches.append(Launch(RUN_ROWS, (shape.rows, 1), (self._count, rows, number)))
-            op = Instruction(*ops[number].tolist())
-            launches += _across_rows(op, stages + number * STAGE_BYTES, shape.rows)
+            launches += _across_rows(ops[number], stages + number * STAGE_BYTES, shape.rows, notes)
         self._graph = device.record(launches)
 
     def run(self, rows: NDArray[np.int64]) -> None:
@@ -84,7 +88,15 @@ class _Pass:
         self._graph.replay()
 
 
-def _across_rows(op: Instruction, stage: int, rows: int) -> list[Launch]:
+def _across_rows(op: Instruction, stage: int, rows: int, notes: int) -> list[Launch]:
+    if op.kind == KINDS["linear"]:
+        return [matmul.linear(op, stage, rows)]
+    if op.kind == KINDS["linear_gradient"]:
+        return [matmul.linear_gradient(op, stage, rows)]
+    if op.kind == KINDS["attention"]:
+        return [attention.attention(op, stage, rows)]
+    if op.kind == KINDS["attention_gradient"]:
+        return attention_gradient.attention_gradient(op, stage, rows, notes)
     return []
 
 

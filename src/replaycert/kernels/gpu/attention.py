@@ -1,0 +1,337 @@
+"""Attention over blocks of the KV cache, with each sum in the CPU's order.
+
+A block of threads takes one query head of a span's rows, and walks the cache a tile of slots at a
+time. A thread scores one slot for all those queries, and then sums one column of the values.
+The largest score must be known before any weight. Scores that do not fit in shared memory are
+therefore computed again, and attention needs no other memory.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+
+from replaycert.errors import BadInput
+from replaycert.kernels import elementary
+from replaycert.kernels.code import Variable
+from replaycert.kernels.gpu.code import GpuCode
+from replaycert.kernels.gpu.device import Kernel, Launch
+from replaycert.kernels.gpu.stage import Member, Stage
+from replaycert.kernels.records import SLOTS, Instruction
+from replaycert.kernels.tables import Fields, Row, instruction_at
+from replaycert.kernels.values import F32, I64, Array, Element, Operand, Value, round_to_bf16
+
+THREADS = 128
+"""And so many slots make a tile."""
+TILE_BLOCKS = THREADS // SLOTS
+LANES = 1, 4, 12
+"""The inner loops are written for so many queries at once."""
+WIDEST_HEAD = 6144
+"""Shared memory has room for so many numbers of queries."""
+KEPT_TILES = 48
+"""And for the scores of so many tiles, between the queries."""
+EVERY_SLOT = (1 << SLOTS) - 1
+UNSEEN = -(2**31)
+"""The bits of an unseen slot's weight: minus zero, which `exp` never gives."""
+
+_FLOATS = {
+    "queries": WIDEST_HEAD,
+    "scores": KEPT_TILES * THREADS,
+    "weights": LANES[-1] * THREADS,
+    "largest": 16,
+    "totals": 16,
+    "masks": 2 * 16,
+    "blocks": 2 * TILE_BLOCKS,
+    "seen": 4 * TILE_BLOCKS,
+}
+*_STARTS, SHARED_BYTES = accumulate((4 * size for size in _FLOATS.values()), initial=0)
+_OFFSETS = dict(zip(_FLOATS, _STARTS, strict=True))
+
+
+def attention(op: Instruction, stage: int, rows: int) -> Launch:
+    """For a `Stage` of at most so many rows."""
+    if op.key_width > WIDEST_HEAD:
+        raise BadInput(f"a GPU takes keys at most {WIDEST_HEAD} wide, not {op.key_width}")
+    return Launch(_ATTEND, (rows, op.heads * op.group), (stage,))
+
+
+@contextmanager
+def member_of_block(code: GpuCode, address: Value) -> Iterator[tuple[Fields, Fields]]:
+    """With its instruction. What is written within runs only if the stage has so many."""
+    stage = Fields(Stage, address)
+    with code.when(code.x < stage.count):
+        member = Fields(Member, stage.members, code.x)
+        yield member, instruction_at(member.instruction)
+
+
+class Head:
+    """One head of the cache."""
+
+    def __init__(self, code: GpuCode, op: Fields, number: Value) -> None:
+        self.code = code
+        self.key_width, self.value_width = op.key_width, op.value_width
+        self.value_room = self.value_width.parts(SLOTS) * SLOTS
+        self.scale, self.cap = op.as_float("scale_bits"), op.as_float("cap_bits")
+        self._is_bf16 = op.is_bf16
+        self._keys_at = op.keys_at + number * self.key_width * SLOTS
+        self._values_at = op.values_at + number * self.value_room * SLOTS
+
+    def elements(self) -> Iterator[Element]:
+        """The caller's loop writes what is done in each precision."""
+        for is_bf16 in self.code.cases(self._is_bf16, range(2)):
+            yield "bf16" if is_bf16 else "fp32"
+
+    def keys(self, block: Value, element: Element) -> Array:
+        """[key_width, SLOTS]"""
+        return Array(block, element).at(self._keys_at)
+
+    def values(self, block: Value, element: Element) -> Array:
+        """[SLOTS, value_room]"""
+        return Array(block, element).at(self._values_at)
+
+    def products(self, block: Value, slot: Value, queries: Array, lanes: int) -> Value:
+        """Of one key with each of [key_width, lanes]."""
+        code, unrolled = self.code, 32 if lanes == 1 else 16
+        total, whole = code.variable(code.filled(0, lanes)), self.key_width & -unrolled
+        for element in self.elements():
+            key = self.keys(block, element).at(slot)
+            for start, stop, size in ((0, whole, unrolled), (whole, self.key_width, 1)):
+                with code.loop(start, stop, size) as first:
+                    part, factors = key.at(first * SLOTS), queries.at(first * lanes)
+                    numbers = [part.load(index * SLOTS) for index in range(size)]
+                    for index, number in enumerate(numbers):
+                        total.value = factors.load(index * lanes, lanes).fma(number, total.value)
+        return total.value
+
+    def score(self, product: Value) -> Value:
+        score = self.code.variable(product * self.scale)
+        with self.code.when(self.cap > 0):
+            score.value = elementary.FUNCTIONS["tanh"](score.value / self.cap) * self.cap
+        return score.value
+
+
+def masks_of(member: Fields, op: Fields) -> Array:
+    row = Row(member.row)
+    return Array(row.masks, "int16").at(op.window * row.block_count)
+
+
+class Queries:
+    """The block's query head, in `count` members from `first` on. It finds their `largest`."""
+
+    def __init__(
+        self, code: GpuCode, first: Fields, op: Fields, count: Value, sizes: tuple[int, ...] = LANES
+    ) -> None:
+        self.code, self.count, self.sizes = code, count, sizes
+        self.head = Head(code, op, code.y // op.group)
+        self.lanes = code.integer(sizes[-1])
+        for size in reversed(sizes[:-1]):
+            self.lanes = (count > size).choose(self.lanes, size)
+        self._queries, self._scores, self.weights, self.largest, self.totals = (
+            code.shared("fp32", _OFFSETS[name])
+            for name in ("queries", "scores", "weights", "largest", "totals")
+        )
+        self._masks, self.blocks, self.seen = (
+            code.shared("int64", _OFFSETS[name]) for name in ("masks", "blocks", "seen")
+        )
+        self.slot = code.thread % SLOTS
+        self._addresses = Array(Row(first.row).blocks, "int64")
+        self._kept = code.integer(KEPT_TILES) // self.lanes
+        self._take(first, op)
+        self._start, self._stop = self._blocks_seen(Row(first.row).block_count)
+        self.tiles = (self._stop - self._start).parts(TILE_BLOCKS)
+        self._find_largest()
+
+    def block(self, tile: Value) -> Value:
+        """The address of the block that holds this thread's slot."""
+        return self._addresses.load(self._entry(tile).at_most(self._stop - 1))
+
+    def sees(self, place: Operand, tile: Value) -> Value:
+        return (self._mask(place, tile) >> self.slot) & 1 > 0
+
+    def scores(self, tile: Value) -> Array:
+        """This thread's, `THREADS` apart. The tiles that are not kept share the last one's room."""
+        start = tile.at_most(self._kept - 1) * self.lanes * THREADS
+        return self._scores.at(start + self.code.thread)
+
+    @contextmanager
+    def each_tile(self) -> Iterator[Value]:
+        """Within, all can read the tile's [slots, lanes] of `weights`, and its `blocks`.
+
+        For each block `seen` has the slots that any query sees, and then those that all do.
+        """
+        code = self.code
+        with code.loop(0, self.tiles) as tile:
+            with code.when((self.tiles > self._kept) & (tile > self._kept - 2)):
+                self._score(tile)
+            by_any, by_all = (code.variable(code.integer(start)) for start in (0, EVERY_SLOT))
+            with code.loop(0, self.count) as place:
+                mask, score = self._mask(place, tile), self.scores(tile).load(place * THREADS)
+                by_any.value |= mask
+                by_all.value &= mask
+                weight = elementary.exp(score - self.largest.load(place))
+                bits = ((mask >> self.slot) & 1 > 0).choose(weight.bits(), UNSEEN)
+                self.weights.store(code.thread * self.lanes + place, bits.from_bits())
+            with code.when(self.slot.equals(0)):
+                entry = code.thread // SLOTS
+                self.blocks.store(entry, self.block(tile))
+                self.seen.store(entry * 2, by_any.value)
+                self.seen.store(entry * 2 + 1, by_all.value)
+            code.barrier()
+            yield tile
+            code.barrier()
+
+    @contextmanager
+    def totalling(self, totals: Array) -> Iterator[Variable]:
+        """Each query has a thread that may `add_weights` to this. All can then read its total."""
+        code = self.code
+        total = code.variable(code.filled(0, None))
+        yield total
+        with code.when(self._totalled() < self.count):
+            totals.store(self._totalled(), total.value)
+        code.barrier()
+
+    def add_weights(self, total: Variable) -> None:
+        code, place = self.code, self._totalled()
+        with code.when(place < self.count), code.loop(0, THREADS, SLOTS) as first:
+            for slot in range(SLOTS):
+                total.value += self.weights.load((first + slot) * self.lanes + place)
+
+    def _totalled(self) -> Value:
+        """The last threads keep the totals, since a narrow head leaves them idle."""
+        return THREADS - 1 - self.code.thread
+
+    def _take(self, first: Fields, op: Fields) -> None:
+        code, width = self.code, self.head.key_width
+        with code.loop(0, self.count) as place:
+            query = Array(Fields(Member, first.address, place).first, "fp32").at(code.y * width)
+            for index, _ in code.spans(0, width):
+                self._queries.store(index * self.lanes + place, query.load(index))
+        with code.when(code.thread < self.count):
+            member = Fields(Member, first.address, code.thread)
+            self._masks.store(code.thread, masks_of(member, op).address)
+        code.barrier()
+
+    def _blocks_seen(self, block_count: Value) -> tuple[Value, Value]:
+        """The first that any query sees, and the one after the last."""
+        code = self.code
+        minus_start, stop = code.variable(0 - block_count), code.variable(code.integer(0))
+        for entry, _ in code.spans(0, block_count):
+            with code.loop(0, self.count) as place:
+                mask = Array(self._masks.load(place), "int16").whole(entry)
+                with code.when(mask & EVERY_SLOT > 0):
+                    minus_start.value, stop.value = minus_start.value.at_least(0 - entry), entry + 1
+        for index, bound in enumerate((minus_start, stop)):
+            self.weights.store(code.thread + index * THREADS, bound.value.cast("sitofp", F32))
+        self._reduce(code.integer(2))
+        first, second = (self.largest.load(index).cast("fptosi", I64) for index in range(2))
+        return 0 - first, second
+
+    def _find_largest(self) -> None:
+        code, own = self.code, self.weights.at(self.code.thread)
+        with code.loop(0, self.count) as place:
+            own.store(place * THREADS, code.filled(-math.inf, None))
+        with code.loop(0, self.tiles) as tile:
+            self._score(tile)
+            with code.loop(0, self.count * THREADS, THREADS) as at:
+                own.store(at, own.load(at).at_least(self.scores(tile).load(at)))
+        self._reduce(self.count)
+
+    def _reduce(self, count: Value) -> None:
+        """From [count, THREADS] in `weights` to each one's `largest`."""
+        code = self.code
+        code.barrier()
+        with code.when(code.thread < count):
+            numbers = self.weights.at(code.thread * THREADS)
+            largest = code.variable(numbers.load(0, SLOTS))
+            with code.loop(SLOTS, THREADS, SLOTS) as index:
+                largest.value = largest.value.at_least(numbers.load(index, SLOTS))
+            self.largest.store(code.thread, largest.value.folded(Value.at_least))
+        code.barrier()
+
+    def _score(self, tile: Value) -> None:
+        code, scores = self.code, self.scores(tile)
+        seen_by = code.variable(code.integer(0))
+        with code.loop(0, self.count) as place:
+            seen_by.value |= self.sees(place, tile).cast("zext", I64) << place
+        with code.when(seen_by.value > 0):
+            block = self.block(tile)
+            for lanes in code.cases(self.lanes, self.sizes):
+                products = self.head.products(block, self.slot, self._queries, lanes)
+                for lane in range(lanes):
+                    scores.store(lane * THREADS, products[lane])
+        with code.loop(0, self.count) as place:
+            score = code.variable(code.filled(-math.inf, None))
+            with code.when((seen_by.value >> place) & 1 > 0):
+                score.value = self.head.score(scores.load(place * THREADS))
+            scores.store(place * THREADS, score.value)
+
+    def _entry(self, tile: Value) -> Value:
+        return self._start + tile * TILE_BLOCKS + self.code.thread // SLOTS
+
+    def _mask(self, place: Operand, tile: Value) -> Value:
+        entry, masks = self._entry(tile), Array(self._masks.load(place), "int16")
+        bits = masks.whole(entry.at_most(self._stop - 1)) & EVERY_SLOT
+        return (entry < self._stop).choose(bits, 0)
+
+
+def _attend(code: GpuCode, stage: Value) -> None:
+    with member_of_block(code, stage) as (leader, op):
+        span = Row(leader.row).span
+        at_once = (op.key_width * LANES[-1] > WIDEST_HEAD).choose(code.integer(1), LANES[-1])
+        with code.loop(0, span, at_once) as number:
+            first, count = Fields(Member, leader.address, number), (span - number).at_most(at_once)
+            queries = Queries(code, first, op, count)
+            with code.loop(0, queries.head.value_width, THREADS) as start:
+                _attend_column(queries, first, op, start + code.thread)
+
+
+def _attend_column(queries: Queries, first: Fields, op: Fields, column: Value) -> None:
+    code, width = queries.code, queries.head.value_width
+    sums = code.variable(code.filled(0, LANES[-1]))
+    with queries.totalling(queries.totals) as total, queries.each_tile():
+        with code.when(column < width):
+            for lanes in code.cases(queries.lanes, LANES):
+                part = code.variable(sums.value.shuffle(range(lanes)))
+                for element in queries.head.elements():
+                    _sum_values(queries, element, column, part)
+                sums.value = part.value.shuffle([lane % lanes for lane in range(LANES[-1])])
+        queries.add_weights(total)
+    for place in range(LANES[-1]):
+        with code.when((column < width) & (queries.count > place)):
+            # Adding zero drops the sign of a zero.
+            result = sums.value[place] / queries.totals.load(place) + 0
+            out = Array(Fields(Member, first.address, place).out, "fp32").at(code.y * width)
+            out.store(column, (op.rounds > 0).choose(round_to_bf16(result), result))
+
+
+def _sum_values(queries: Queries, element: Element, column: Value, sums: Variable) -> None:
+    """Adds a tile's. A lone query has little to do while it waits, so it loads more at once."""
+    code, head, lanes = queries.code, queries.head, sums.value.lanes or 1
+    at_once = 4 if lanes == 1 else 1
+    with code.loop(0, TILE_BLOCKS, at_once) as entry:
+        by_any = [queries.seen.load((entry + number) * 2) for number in range(at_once)]
+        with code.when(sum(by_any[1:], by_any[0]) > 0):
+            values = []
+            for number in range(at_once):
+                block = head.values(queries.blocks.load(entry + number), element).at(column)
+                values += [block.load(head.value_room * slot) for slot in range(SLOTS)]
+            weights = queries.weights.at(entry * (SLOTS * lanes))
+            if lanes == 1:
+                _add_values(weights, values, sums, checks=True)
+            else:
+                is_whole = queries.seen.load(entry * 2 + 1).equals(EVERY_SLOT)
+                for case in code.cases(is_whole.cast("zext", I64), range(2)):
+                    _add_values(weights, values, sums, checks=not case)
+
+
+def _add_values(weights: Array, values: list[Value], sums: Variable, checks: bool) -> None:
+    lanes = sums.value.lanes or 1
+    for slot, value in enumerate(values):
+        weight, factor = weights.load(slot * lanes, lanes), value.broadcast(lanes)
+        if checks:  # a weight of zero is not enough if the slot holds NaN
+            factor = weight.bits().equals(UNSEEN).choose(factor.like(0), factor)
+        sums.value = weight.fma(factor, sums.value)
+
+
+_ATTEND = Kernel("attention", _attend, THREADS, SHARED_BYTES)
+KERNELS = (_ATTEND,)
