@@ -270,7 +270,7 @@ class _EmulatedCode(GpuCode):
         self.kernel, self._shared = kernel, self.integer(SHARED_START)
         self.thread, self.x, self.y = (Value(self.builder, each) for each in function.args[1:4])
         self._state, self._barriers = function.args[0], count(1)
-        self._begin, self._deliver = map(module.function, (_begin_copy, _deliver_copies))
+        self._begin, self._deliver = module.function(_begin_copy), module.function(_deliver_copies)
         self._leave = function.append_basic_block()
         identity = self._intrinsic("id", TOKEN, I32(64), *[POINTER(None)] * 3)
         size = Value(self.builder, self._intrinsic("size.i64", I64)).parts(64) * 64

@@ -51,7 +51,7 @@ class Emulator:
         self._allocations = np.zeros((MOST_ALLOCATIONS, 2), np.int64)
         # A number is taken again as late as can be, so that a stale address is refused.
         self._next_number = 0
-        self._parts = [
+        self._parts: list[np.ndarray] = [
             aligned(MOST_SHARED_BYTES),
             aligned((MOST_THREADS + 16) * FRAME_BYTES),
             aligned(MOST_THREADS * 8 * len(Thread._fields)),
@@ -114,7 +114,7 @@ class Emulator:
             self.launches += 1
             # Passes repeat, so the plain count would give a kernel the same order each time.
             turn = self.launches.bit_count()
-            places = map(address_of, (self._allocations, *self._parts))
+            places = map(address_of, [self._allocations, *self._parts])
             state = np.array(Machine(*places)._replace(turn=turn), np.int64)
             run(address_of(state), *grid, *arguments)
         after = Machine(*state.tolist())
