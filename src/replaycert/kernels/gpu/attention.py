@@ -59,7 +59,7 @@ def attention(op: Instruction, stage: int, rows: int) -> Launch:
 def member_of_block(code: GpuCode, address: Value) -> Iterator[tuple[Fields, Fields]]:
     """With its instruction. What is written within runs only if the stage has so many."""
     stage = Fields(Stage, address)
-    with code.when(code.x < stage.count):
+    with code.when(code.x < stage.size):
         member = Fields(Member, stage.members, code.x)
         yield member, instruction_at(member.instruction)
 

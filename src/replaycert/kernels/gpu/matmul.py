@@ -89,7 +89,7 @@ class _Tile:
 
     def __init__(self, code: GpuCode, form: Form, address: Value) -> None:
         self.code, self.form, stage = code, form, Fields(Stage, address)
-        self.count = stage.count - code.x * form.rows
+        self.count = stage.size - code.x * form.rows
         self.op = instruction_at(stage.instruction)
         self._members = stage.members
 

@@ -12,8 +12,8 @@ from replaycert.kernels.values import Array, Value
 
 
 class Stage(NamedTuple):
-    count: int
-    """Of its members. It may be 0, and then `instruction` is not set."""
+    size: int
+    """How many members it has. That may be 0, and then `instruction` is not set."""
     members: int
     """A `Member` for each, in the order of the pass's rows, so a span's are side by side."""
     instruction: int
@@ -60,7 +60,7 @@ def _list_members(
             with code.when(size.value.equals(1)):
                 stage.set("instruction", op.address)
         with code.when(number.equals(total - 1)):
-            stage.set("count", size.value)
+            stage.set("size", size.value)
             stage.set("members", listed)
 
 
