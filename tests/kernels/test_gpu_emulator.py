@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from replaycert.kernels.cpu.library import address_of
+from replaycert.kernels.gpu import emulated_code
 from replaycert.kernels.gpu.compiler import ptx_of
 from replaycert.kernels.gpu.device import Kernel, Launch
 from replaycert.kernels.gpu.emulator import DeviceFault, Emulator
@@ -129,3 +130,17 @@ def test_memory_starts_dirty_and_runs_out():
     assert np.isnan(found).all()
     with pytest.raises(MemoryError):
         device.allocate(1)
+
+
+def test_an_empty_allocation_and_a_strided_array_are_refused():
+    device = Emulator()
+    with pytest.raises(DeviceFault, match="0 bytes"):
+        device.allocate(0)
+    with pytest.raises(DeviceFault, match="not contiguous"):
+        device.upload(device.allocate(NUMBERS.nbytes), NUMBERS[::2])
+
+
+def test_a_thread_that_outgrows_its_frame_is_a_fault(monkeypatch):
+    monkeypatch.setattr(emulated_code, "FRAME_BYTES", 16)
+    with pytest.raises(DeviceFault, match="too many variables"):
+        run(lambda code, address: reverse(code, address, "nothing"))

@@ -169,3 +169,19 @@ def test_a_graph_serves_its_bucket_and_the_least_used_gives_its_memory_back(monk
         given = numbers(count, count, 5)
         assert np.array_equal(run(machine, chain_of(1), given), given + np.arange(1, 6, dtype="f4"))
         assert (len(recorded), len(freed)) == (graphs, max(graphs - 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("early", "start", "stop", "launches"), [(0, 0, 4, 9), (0, 3, 4, 3), (1, 3, 4, 5), (0, 0, 2, 5)]
+)
+def test_stages_that_no_row_runs_are_not_launched(early, start, stop, launches):
+    """One launch lists the members. Each matmul's stage takes two."""
+    machine, builder = Gpu(), Builder()
+    builder.program.matrices.append(Matrix((("mixing", False),), 5, 5))
+    given = builder.value(5)
+    builder.program.result = [builder.add("linear", 5, given) for _ in range(4)][stop - 1]
+    weights = [Weights(machine.panels(torch.eye(5).bfloat16()), True)]
+    own = {"early": early, "start": start, "stop": stop}
+    found = run(machine, builder.program, numbers(7, ROWS, 5), weights, **own)
+    assert np.array_equal(found, numbers(7, ROWS, 5))
+    assert machine.device.launches == launches
