@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from replaycert.errors import BadInput
+from replaycert.kernels.gpu import attention
 from replaycert.kernels.gpu.attention import KEPT_TILES, THREADS, WIDEST_HEAD
 from replaycert.kernels.program import Attention, Builder, Cache, Op
 from replaycert.kernels.records import SLOTS
@@ -98,11 +99,13 @@ def trial_of(case, is_bf16, is_gradient):
     return trial
 
 
-@pytest.mark.parametrize("is_gradient", [False, True], ids=["forward", "gradient"])
+@pytest.mark.parametrize("form", ["alone", "together", "gradient"])
 @pytest.mark.parametrize("is_bf16", [False, True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", CASES)
-def test_attention(name, is_bf16, is_gradient):
-    [found] = assert_same_on_both(trial_of(CASES[name], is_bf16, is_gradient))
+def test_attention(name, is_bf16, form, monkeypatch):
+    if form == "together":
+        monkeypatch.setattr(attention, "FEW_ROWS", 0)
+    [found] = assert_same_on_both(trial_of(CASES[name], is_bf16, form == "gradient"))
     assert np.isfinite(found).all()
     assert found.any(axis=1).all()
 

@@ -1,7 +1,7 @@
 """Attention over blocks of the KV cache, with each sum in the CPU's order.
 
-A block of threads takes one query head of a span's rows, and walks the cache a tile of slots at a
-time. A thread scores one slot for all those queries, and then sums one column of the values.
+A block of threads takes one query head, of one row or of a span's rows, and walks the cache a tile
+of slots at a time. A thread scores one slot for each query, and then sums one column of values.
 The largest score must be known before any weight. Scores that do not fit in shared memory are
 therefore computed again, and attention needs no other memory.
 """
@@ -9,6 +9,7 @@ therefore computed again, and attention needs no other memory.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial, reduce
 from itertools import accumulate
 
 from replaycert.errors import BadInput
@@ -24,8 +25,11 @@ from replaycert.kernels.values import F32, I64, Array, Element, Operand, Value, 
 THREADS = 128
 """And so many slots make a tile."""
 TILE_BLOCKS = THREADS // SLOTS
-LANES = 1, 4, 12
-"""The inner loops are written for so many queries at once."""
+MOST_LANES = 12
+"""A block takes so many queries at once, in a pass of more rows than `FEW_ROWS`."""
+FEW_ROWS = 64
+LOADS_AT_ONCE = {1: 32, MOST_LANES: 8}
+"""From the cache, by lanes. A lone query has registers to spare, and little to do as it waits."""
 WIDEST_HEAD = 6144
 """Shared memory has room for so many numbers of queries."""
 KEPT_TILES = 48
@@ -37,7 +41,7 @@ UNSEEN = -(2**31)
 _FLOATS = {
     "queries": WIDEST_HEAD,
     "scores": KEPT_TILES * THREADS,
-    "weights": LANES[-1] * THREADS,
+    "weights": MOST_LANES * THREADS,
     "largest": 16,
     "totals": 16,
     "masks": 2 * 16,
@@ -52,7 +56,8 @@ def attention(op: Instruction, stage: int, rows: int) -> Launch:
     """For a `Stage` of at most so many rows."""
     if op.key_width > WIDEST_HEAD:
         raise BadInput(f"a GPU takes keys at most {WIDEST_HEAD} wide, not {op.key_width}")
-    return Launch(_ATTEND, (rows, op.heads * op.group), (stage,))
+    is_alone = rows <= FEW_ROWS or op.key_width * MOST_LANES > WIDEST_HEAD
+    return Launch(_ALONE if is_alone else _TOGETHER, (rows, op.heads * op.group), (stage,))
 
 
 @contextmanager
@@ -91,7 +96,7 @@ class Head:
 
     def products(self, block: Value, slot: Value, queries: Array, lanes: int) -> Value:
         """Of one key with each of [key_width, lanes]."""
-        code, unrolled = self.code, 32 if lanes == 1 else 16
+        code, unrolled = self.code, LOADS_AT_ONCE[lanes]
         total, whole = code.variable(code.filled(0, lanes)), self.key_width & -unrolled
         for element in self.elements():
             key = self.keys(block, element).at(slot)
@@ -100,7 +105,7 @@ class Head:
                     part, factors = key.at(first * SLOTS), queries.at(first * lanes)
                     numbers = [part.load(index * SLOTS) for index in range(size)]
                     for index, number in enumerate(numbers):
-                        total.value = factors.load(index * lanes, lanes).fma(number, total.value)
+                        total.value = _lanes_at(factors, index, lanes).fma(number, total.value)
         return total.value
 
     def score(self, product: Value) -> Value:
@@ -108,6 +113,14 @@ class Head:
         with self.code.when(self.cap > 0):
             score.value = elementary.FUNCTIONS["tanh"](score.value / self.cap) * self.cap
         return score.value
+
+
+def _lanes_at(table: Array, index: int, lanes: int) -> Value:
+    """A row of [rows, lanes]. LLVM would load 12 numbers two at a time, so this asks for fours."""
+    if lanes == 1:
+        return table.load(index * lanes, lanes)
+    first, second, third = (table.load(index * lanes + start, 4) for start in range(0, lanes, 4))
+    return first.shuffle(range(8), second).shuffle(range(lanes), third.shuffle([*range(4)] * 2))
 
 
 def masks_of(member: Fields, op: Fields) -> Array:
@@ -118,14 +131,9 @@ def masks_of(member: Fields, op: Fields) -> Array:
 class Queries:
     """The block's query head, in `count` members from `first` on. It finds their `largest`."""
 
-    def __init__(
-        self, code: GpuCode, first: Fields, op: Fields, count: Value, sizes: tuple[int, ...] = LANES
-    ) -> None:
-        self.code, self.count, self.sizes = code, count, sizes
+    def __init__(self, code: GpuCode, first: Fields, op: Fields, count: Value, lanes: int) -> None:
+        self.code, self.count, self.lanes = code, count, lanes
         self.head = Head(code, op, code.y // op.group)
-        self.lanes = code.integer(sizes[-1])
-        for size in reversed(sizes[:-1]):
-            self.lanes = (count > size).choose(self.lanes, size)
         self._queries, self._scores, self.weights, self.largest, self.totals = (
             code.shared("fp32", _OFFSETS[name])
             for name in ("queries", "scores", "weights", "largest", "totals")
@@ -135,7 +143,7 @@ class Queries:
         )
         self.slot = code.thread % SLOTS
         self._addresses = Array(Row(first.row).blocks, "int64")
-        self._kept = code.integer(KEPT_TILES) // self.lanes
+        self._kept = KEPT_TILES // lanes
         self._take(first, op)
         self._start, self._stop = self._blocks_seen(Row(first.row).block_count)
         self.tiles = (self._stop - self._start).parts(TILE_BLOCKS)
@@ -254,11 +262,9 @@ class Queries:
         with code.loop(0, self.count) as place:
             seen_by.value |= self.sees(place, tile).cast("zext", I64) << place
         with code.when(seen_by.value > 0):
-            block = self.block(tile)
-            for lanes in code.cases(self.lanes, self.sizes):
-                products = self.head.products(block, self.slot, self._queries, lanes)
-                for lane in range(lanes):
-                    scores.store(lane * THREADS, products[lane])
+            products = self.head.products(self.block(tile), self.slot, self._queries, self.lanes)
+            for lane in range(self.lanes):
+                scores.store(lane * THREADS, products[lane])
         with code.loop(0, self.count) as place:
             score = code.variable(code.filled(-math.inf, None))
             with code.when((seen_by.value >> place) & 1 > 0):
@@ -274,64 +280,66 @@ class Queries:
         return (entry < self._stop).choose(bits, 0)
 
 
-def _attend(code: GpuCode, stage: Value) -> None:
-    with member_of_block(code, stage) as (leader, op):
-        span = Row(leader.row).span
-        at_once = (op.key_width * LANES[-1] > WIDEST_HEAD).choose(code.integer(1), LANES[-1])
-        with code.loop(0, span, at_once) as number:
-            first, count = Fields(Member, leader.address, number), (span - number).at_most(at_once)
-            queries = Queries(code, first, op, count)
+def _attend(lanes: int, code: GpuCode, stage: Value) -> None:
+    with member_of_block(code, stage) as (own, op):
+        place = code.x - own.leader
+        span = Row(Fields(Member, own.address, 0 - place).row).span
+        count = code.integer(1) if lanes == 1 else (span - place).at_most(lanes)
+        with code.when((place % lanes).equals(0)):
+            queries = Queries(code, own, op, count, lanes)
             with code.loop(0, queries.head.value_width, THREADS) as start:
-                _attend_column(queries, first, op, start + code.thread)
+                _attend_column(queries, own, op, start + code.thread)
 
 
 def _attend_column(queries: Queries, first: Fields, op: Fields, column: Value) -> None:
     code, width = queries.code, queries.head.value_width
-    sums = code.variable(code.filled(0, LANES[-1]))
+    sums = code.variable(code.filled(0, queries.lanes))
     with queries.totalling(queries.totals) as total, queries.each_tile():
         with code.when(column < width):
-            for lanes in code.cases(queries.lanes, LANES):
-                part = code.variable(sums.value.shuffle(range(lanes)))
-                for element in queries.head.elements():
-                    _sum_values(queries, element, column, part)
-                sums.value = part.value.shuffle([lane % lanes for lane in range(LANES[-1])])
+            for element in queries.head.elements():
+                _sum_values(queries, element, column, sums)
         queries.add_weights(total)
-    for place in range(LANES[-1]):
-        with code.when((column < width) & (queries.count > place)):
-            # Adding zero drops the sign of a zero.
-            result = sums.value[place] / queries.totals.load(place) + 0
-            out = Array(Fields(Member, first.address, place).out, "fp32").at(code.y * width)
-            out.store(column, (op.rounds > 0).choose(round_to_bf16(result), result))
+    finished = queries.weights.at(code.thread * queries.lanes)
+    finished.store(0, sums.value)
+    with code.when(column < width), code.loop(0, queries.count) as place:
+        # Adding zero drops the sign of a zero.
+        result = finished.load(place) / queries.totals.load(place) + 0
+        out = Array(Fields(Member, first.address, place).out, "fp32").at(code.y * width)
+        out.store(column, (op.rounds > 0).choose(round_to_bf16(result), result))
+    code.barrier()
 
 
 def _sum_values(queries: Queries, element: Element, column: Value, sums: Variable) -> None:
-    """Adds a tile's. A lone query has little to do while it waits, so it loads more at once."""
-    code, head, lanes = queries.code, queries.head, sums.value.lanes or 1
-    at_once = 4 if lanes == 1 else 1
-    with code.loop(0, TILE_BLOCKS, at_once) as entry:
-        by_any = [queries.seen.load((entry + number) * 2) for number in range(at_once)]
-        with code.when(sum(by_any[1:], by_any[0]) > 0):
+    """Adds a tile's."""
+    code, head, lanes = queries.code, queries.head, queries.lanes
+    at_once = LOADS_AT_ONCE[lanes]
+    with code.loop(0, THREADS, at_once) as first:
+        entries = [(first + start) // SLOTS for start in range(0, at_once, SLOTS)]
+        by_any = reduce(Value.__or__, (queries.seen.load(entry * 2) for entry in entries))
+        by_all = reduce(Value.__and__, (queries.seen.load(entry * 2 + 1) for entry in entries))
+        with code.when(by_any > 0):
             values = []
-            for number in range(at_once):
-                block = head.values(queries.blocks.load(entry + number), element).at(column)
-                values += [block.load(head.value_room * slot) for slot in range(SLOTS)]
-            weights = queries.weights.at(entry * (SLOTS * lanes))
-            if lanes == 1:
-                _add_values(weights, values, sums, checks=True)
-            else:
-                is_whole = queries.seen.load(entry * 2 + 1).equals(EVERY_SLOT)
-                for case in code.cases(is_whole.cast("zext", I64), range(2)):
-                    _add_values(weights, values, sums, checks=not case)
+            for entry in entries:
+                block = head.values(queries.blocks.load(entry), element)
+                value = block.at(first % SLOTS * head.value_room + column)
+                for _ in range(min(at_once, SLOTS)):
+                    values.append(value.load())
+                    value = value.at(head.value_room)
+            for is_whole in code.cases(by_all.equals(EVERY_SLOT).cast("zext", I64), range(2)):
+                _add_values(queries.weights.at(first * lanes), values, sums, checks=not is_whole)
 
 
 def _add_values(weights: Array, values: list[Value], sums: Variable, checks: bool) -> None:
     lanes = sums.value.lanes or 1
     for slot, value in enumerate(values):
-        weight, factor = weights.load(slot * lanes, lanes), value.broadcast(lanes)
+        weight = _lanes_at(weights, slot, lanes)
+        added = weight.fma(value, sums.value)
         if checks:  # a weight of zero is not enough if the slot holds NaN
-            factor = weight.bits().equals(UNSEEN).choose(factor.like(0), factor)
-        sums.value = weight.fma(factor, sums.value)
+            added = weight.bits().equals(UNSEEN).choose(sums.value, added)
+        sums.value = added
 
 
-_ATTEND = Kernel("attention", _attend, THREADS, SHARED_BYTES)
-KERNELS = (_ATTEND,)
+_ALONE, _TOGETHER = KERNELS = tuple(
+    Kernel(f"attention_{lanes}", partial(_attend, lanes), THREADS, SHARED_BYTES)
+    for lanes in (1, MOST_LANES)
+)

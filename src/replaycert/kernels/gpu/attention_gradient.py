@@ -51,7 +51,7 @@ def _note(notes: Value, op: Fields, place: Value, head: Value) -> Array:
 
 def _pull_to_queries(code: GpuCode, stage: Value, notes: Value) -> None:
     with member_of_block(code, stage) as (own, op):
-        queries = Queries(code, own, op, code.integer(1), sizes=(1,))
+        queries = Queries(code, own, op, code.integer(1), lanes=1)
         head, weights = queries.head, queries.weights
         pulled = Array(own.second, "fp32").at(code.y * head.value_width)
 
@@ -93,8 +93,8 @@ def _add_keys(queries: Queries, column: Value, start: Value) -> Value:
             numbers = keys.load(column * SLOTS, SLOTS)
             slopes, seen = queries.weights.load(entry * SLOTS, SLOTS), queries.seen.load(entry * 2)
             for slot in range(SLOTS):
-                key = ((seen >> slot) & 1 > 0).choose(numbers[slot], 0)
-                total.value = slopes[slot].fma(key, total.value)
+                added = slopes[slot].fma(numbers[slot], total.value)
+                total.value = ((seen >> slot) & 1 > 0).choose(added, total.value)
     return total.value
 
 

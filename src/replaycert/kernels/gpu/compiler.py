@@ -25,6 +25,8 @@ def ptx_of(kernel: Kernel) -> str:
     function.calling_convention = "ptx_kernel"
     # So that a block's registers are sure to fit. `add` refuses what llvmlite has not heard of.
     function.attributes.update(["convergent", f'"nvvm.maxntid"="{kernel.threads}"'])
+    # Or else the assembler spills registers, to make room for more blocks at once.
+    function.attributes.update(['"nvvm.minctasm"="1"'])
     code = _PtxCode(function, kernel)
     kernel.body(code, *(Value(code.builder, each) for each in function.args))
     code.builder.ret_void()
