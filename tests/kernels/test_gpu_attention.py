@@ -67,6 +67,7 @@ def cache_and_masks(case, is_bf16):
 
 
 def trial_of(case, is_bf16, is_gradient):
+    """Two requests, with queries of their own, share the cache and the pass."""
     cache, builder, random = case.cache, Builder(), np.random.default_rng(1)
     program, heads = builder.program, cache.heads * case.group
     program.caches.append(cache)
@@ -83,16 +84,16 @@ def trial_of(case, is_bf16, is_gradient):
     else:
         program.result = builder.add("attention", results, first, rounds=is_bf16)
         spans[np.cumsum([0, *case.spans[:-1]])] = case.spans
-    given = 2 * random.normal(size=(case.rows, queries + results)).astype(np.float32)
+    given = 2 * random.normal(size=(2 * case.rows, queries + results)).astype(np.float32)
     kept, masks = cache_and_masks(case, is_bf16)
 
     def trial(machine):
         fields = {
             "blocks": machine.put(np.array([machine.put(block) for block in kept])),
             "block_count": len(kept),
-            "masks": [machine.put(each) for each in masks],
-            "slot": case.earlier * SLOTS + np.arange(case.rows),
-            "span": spans,
+            "masks": [machine.put(each) for each in masks] * 2,
+            "slot": np.tile(case.earlier * SLOTS + np.arange(case.rows), 2),
+            "span": np.tile(spans, 2),
         }
         return [run(machine, program, given, is_bf16=is_bf16, **fields)]
 
@@ -103,8 +104,7 @@ def trial_of(case, is_bf16, is_gradient):
 @pytest.mark.parametrize("is_bf16", [False, True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", CASES)
 def test_attention(name, is_bf16, form, monkeypatch):
-    if form == "together":
-        monkeypatch.setattr(attention, "FEW_ROWS", 0)
+    monkeypatch.setattr(attention, "FEW_ROWS", 0 if form == "together" else 1000)
     [found] = assert_same_on_both(trial_of(CASES[name], is_bf16, form == "gradient"))
     assert np.isfinite(found).all()
     assert found.any(axis=1).all()

@@ -3,12 +3,15 @@
 import re
 import subprocess
 from functools import cache
+from importlib import import_module
 from importlib.metadata import files
+from pkgutil import iter_modules
 
 import pytest
 
+from replaycert.kernels import gpu
 from replaycert.kernels.gpu.compiler import ptx_of
-from replaycert.kernels.gpu.device import MOST_SHARED_BYTES
+from replaycert.kernels.gpu.device import MOST_SHARED_BYTES, Kernel
 from replaycert.kernels.gpu.library import KERNELS
 
 REGISTERS_IN_A_BLOCK = 2**16
@@ -51,6 +54,14 @@ def bytes_in_local_memory(report):
     return sum(map(int, sizes))
 
 
+def test_no_kernel_is_left_out_of_these_checks():
+    names = (f"{gpu.__name__}.{module.name}" for module in iter_modules(gpu.__path__))
+    values = [value for name in names for value in vars(import_module(name)).values()]
+    values += [each for value in values if isinstance(value, dict) for each in value.values()]
+    assert {value for value in values if isinstance(value, Kernel)} == set(KERNELS)
+    assert len({kernel.name for kernel in KERNELS}) == len(KERNELS)
+
+
 @every_kernel
 def test_every_instruction_is_exact(kernel):
     ptx = text_of(kernel)
@@ -83,7 +94,6 @@ def test_it_assembles_with_no_spills(kernel, architecture, tmp_path):
     report = assembled(text_of(kernel), architecture, tmp_path)
     assert bytes_in_local_memory(report) == 0, report
     [registers] = re.findall(r"Used (\d+) registers", report)
-    print(kernel.name, architecture, registers, kernel.shared_bytes)
     assert int(registers) * kernel.threads <= REGISTERS_IN_A_BLOCK
     assert kernel.shared_bytes <= MOST_SHARED_BYTES
 
