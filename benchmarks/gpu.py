@@ -130,7 +130,9 @@ def reply(runtime, seed, prompt_tokens, reply_tokens):
     """How many tokens it committed."""
     words = np.random.default_rng(seed).choice(tiny.WORDS, prompt_tokens - 1)
     prompt = "".join(f" {word}" for word in words)
-    outcome = runtime.run(Cell.parse({"prompt": prompt, "rule": {"max_tokens": reply_tokens}}))
+    outcome = runtime.run(
+        Cell.parse({"prompt": prompt, "rule": {"any_text": True, "max_tokens": reply_tokens}})
+    )
     if outcome.status != "committed":
         raise RuntimeError(f"a run ended as {outcome.status}: {outcome.detail}")
     return len(outcome.reply_ids)

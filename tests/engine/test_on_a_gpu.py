@@ -152,7 +152,7 @@ def test_a_model_that_is_too_large_for_the_device_is_refused(small):
 
 
 def test_a_run_that_finds_the_device_full_abstains_and_the_next_commits(small, gpu):
-    cell = {"prompt": "the sky is", "rule": {"max_tokens": 2}}
+    cell = {"prompt": "the sky is", "rule": {"any_text": True, "max_tokens": 2}}
     with Runtime(small, device="cuda") as runtime:
         runtime.load()
         gc.collect()
@@ -185,7 +185,9 @@ def test_a_stock_certificate_and_a_model_that_does_not_trace_go_to_torch(
 ):
     with monkeypatch.context() as patch, Runtime(small) as runtime:
         patch.setenv("REPLAYCERT_MATMUL", "stock")
-        run_id = runtime.certify({"prompt": "the sky is", "rule": {"max_tokens": 2}}).run_id
+        run_id = runtime.certify(
+            {"prompt": "the sky is", "rule": {"any_text": True, "max_tokens": 2}}
+        ).run_id
     said = "stock kernels need the device cuda"
     with Runtime(small, device="cuda") as runtime, pytest.raises(BadInput, match=said):
         runtime.commit(run_id)
