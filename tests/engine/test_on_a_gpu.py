@@ -1,25 +1,30 @@
 """`--device cuda`, with the emulator for a card."""
 
 import gc
+import sys
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from replaycert import BadInput, Runtime
+from replaycert import BadInput, Runtime, verify_log
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import known_gpu_answers, scheduler
 from replaycert.engine.known_answers import sample
 from replaycert.engine.loading import load
 from replaycert.engine.rows import Context, Gradient, Rows, Site, Write
-from replaycert.kernels.gpu import buffer
+from replaycert.kernels.cpu.library import library
+from replaycert.kernels.gpu import attention, attention_gradient, buffer, matmul
 from replaycert.kernels.gpu.device import DeviceFault
 from replaycert.kernels.gpu.emulator import Emulator
+from replaycert.kernels.gpu.rows import RUN_ROWS
+from replaycert.kernels.gpu.stage import LIST_MEMBERS
 from replaycert.model.source import ModelSource
 from tests import gpu_check, raw_bits
 from tests.bits import same_bits
-from tests.cells import GIVEN
+from tests.cells import EASY_FLAGS, GIVEN
 from tests.emulated import as_the_gpu, shared_emulator
 from tests.engine.asking import run
 from tests.engine.test_recorded_bits import assert_recorded
@@ -32,6 +37,16 @@ IDS = list(range(100, 121))
 def gpu():
     with as_the_gpu(shared_emulator()):
         yield shared_emulator()
+
+
+@pytest.fixture
+def own_gpu():
+    """No other test's memory is freed on it meanwhile."""
+    device = Emulator(capacity=2**26)
+    with as_the_gpu(device):
+        known_gpu_answers.checked_gpu(0)
+        gc.collect()
+        yield device
 
 
 @pytest.fixture
@@ -69,6 +84,25 @@ def test_a_tiny_model_gives_its_recorded_bits(family, gpu):
 def test_each_device_commits_and_replays_the_others_runs(name, devices, store, tmp_path):
     model = gpu_check.save_model(tmp_path / "model")
     assert gpu_check.crossing(model, store, name, *devices) is None
+
+
+def test_the_commands_take_the_device(cli, model, store, gpu):
+    before = gpu.launches
+    assert cli("run", *EASY_FLAGS, "--model", model, "--device", "cuda").code == 0
+    assert gpu.launches > before
+    assert verify_log(store, replay=True).replayed == {"exact": 1}
+
+
+def test_the_check_prints_each_figure_and_fails_on_other_bits(monkeypatch, capsys):
+    monkeypatch.setattr(raw_bits, "FAMILIES", {"llama": raw_bits.FAMILIES["llama"]})
+    monkeypatch.setattr(raw_bits, "SAVED_AS", {"llama": torch.float16})
+    monkeypatch.setattr(gpu_check, "silence_loading", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["", "--emulator", "--parts", "bits", "benchmark"])
+    with pytest.raises(SystemExit, match="1"):
+        gpu_check.main()
+    printed = capsys.readouterr().out
+    assert "FAILED llama's" in printed
+    assert printed.count("; target: at ") == 5
 
 
 def test_rows_that_are_cut_into_passes_get_their_writes_captures_and_gradients(
@@ -130,10 +164,8 @@ def test_the_recheck_reads_the_devices_memory(part, small, gpu, monkeypatch):
         assert runtime.run(GIVEN).status == "failed_closed"
 
 
-def test_the_device_holds_one_bf16_copy_sizes_the_kv_cache_and_gets_all_back(small, gpu):
-    known_gpu_answers.checked_gpu(0)
-    gc.collect()
-    before, source = gpu.free_bytes(), ModelSource(small, device="cuda")
+def test_the_device_holds_one_bf16_copy_sizes_the_kv_cache_and_gets_all_back(small, own_gpu):
+    before, source = own_gpu.free_bytes(), ModelSource(small, device="cuda")
     engine = load(source, cache_bytes=0)
     assert all(each.fp32 is each.bf16 for each in engine.backend.panels)
     held = sum(each.size for each in {both.bf16 for both in engine.backend.panels})
@@ -143,7 +175,7 @@ def test_the_device_holds_one_bf16_copy_sizes_the_kv_cache_and_gets_all_back(sma
     engine.close()
     del engine
     gc.collect()
-    assert gpu.free_bytes() == before
+    assert own_gpu.free_bytes() == before == own_gpu.total_bytes()
 
 
 def test_a_model_that_is_too_large_for_the_device_is_refused(small):
@@ -151,15 +183,23 @@ def test_a_model_that_is_too_large_for_the_device_is_refused(small):
         ModelSource(small, device="cuda")
 
 
-def test_a_run_that_finds_the_device_full_abstains_and_the_next_commits(small, gpu):
+def test_a_run_that_finds_the_device_full_abstains_and_the_next_commits(small, own_gpu):
     cell = {"prompt": "the sky is", "rule": {"any_text": True, "max_tokens": 2}}
     with Runtime(small, device="cuda") as runtime:
         runtime.load()
         gc.collect()
-        ballast = buffer.Buffer(gpu, gpu.free_bytes())
+        ballast = buffer.Buffer(own_gpu, own_gpu.free_bytes())
         assert runtime.run(cell).reason == "memory"
         del ballast
         assert runtime.run(cell).status == "committed"
+
+
+def test_the_known_answers_come_from_every_kernel(gpu):
+    modules = attention, attention_gradient, matmul
+    every = {LIST_MEMBERS, RUN_ROWS}.union(*(module.KERNELS for module in modules))
+    with mock.patch.object(gpu, "launch", wraps=gpu.launch) as launch:
+        assert all(known_gpu_answers._verdicts(gpu, library()).values())
+    assert {call.args[0].kernel for call in launch.call_args_list} == every
 
 
 class Faulty(Emulator):

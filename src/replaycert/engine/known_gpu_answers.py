@@ -20,7 +20,7 @@ from replaycert.kernels.gpu.device import Device, DeviceFault
 from replaycert.kernels.program import Builder, Program
 from replaycert.kernels.records import Row, Space
 
-ROW_COUNTS = 3, 20, 150
+ROW_COUNTS = 3, 7, 20, 130
 """They reach the kernels for each size of pass."""
 GRADIENT_TOLERANCE = 1e-3
 """Of the largest number. A gradient only points a search, so its order of sums is free."""
