@@ -95,6 +95,18 @@ def test_an_unusable_device_is_refused(device, model):
         ModelSource(model, device=device)
 
 
+@pytest.mark.parametrize("device", ["cuda:128", "cuda:255", "cuda:256"])
+def test_a_device_number_that_torch_would_wrap_is_refused(device, model):
+    with pytest.raises(BadInput, match=f"{device}.*above 127"):
+        ModelSource(model, device=device)
+
+
+def test_stock_kernels_ask_torch_for_the_device_and_not_for_cuda_bindings(model, monkeypatch):
+    monkeypatch.setenv("REPLAYCERT_MATMUL", "stock")
+    with pytest.raises(BadInput, match="stock kernels need the device cuda:99"):
+        ModelSource(model, device="cuda:99")
+
+
 def test_identity_follows_contents_and_not_the_folder(copy, model, model_of):
     ours = load(ModelSource(model)).identity
     assert not ours.differences(load(ModelSource(str(copy))).identity)

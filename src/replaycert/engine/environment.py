@@ -106,14 +106,6 @@ def watching_kernel_packages() -> Iterator[set[str]]:
         named.add(f"{package} {getattr(sys.modules[package], '__version__', 'unversioned')}")
 
 
-def require_torch_on(device: torch.device) -> None:
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise BadInput(
-            f"stock kernels need the device {device}, which is not available to torch "
-            f"{torch.__version__}. Install a CUDA build of torch"
-        )
-
-
 def require_true_fp32(device: torch.device) -> None:
     """No switch of torch's outranks these."""
     forced = [name for name in TF32_OVERRIDES if os.environ.get(name, "0") not in ("", "0")]

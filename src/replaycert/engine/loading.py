@@ -14,7 +14,6 @@ from replaycert.engine import admission
 from replaycert.engine.engine import Engine
 from replaycert.engine.environment import (
     SOFTWARE,
-    require_torch_on,
     require_true_fp32,
     watching_kernel_packages,
 )
@@ -39,7 +38,7 @@ from replaycert.model.kernel_choice import (
     warn_of_stock,
 )
 from replaycert.model.panels import pack
-from replaycert.model.source import Source
+from replaycert.model.source import Source, require_torch_on
 from replaycert.model.stand_ins import Untraceable
 from replaycert.model.stored import StoredWeights
 from replaycert.model.tracing import trace

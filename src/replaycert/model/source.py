@@ -316,9 +316,22 @@ def usable_device(name: str, is_remote: bool = False) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise BadInput(f"the device {name!r} is not cpu, cuda or cuda:N")
+    if str(device) != str(name):  # torch keeps the number in a byte, so cuda:256 is its cuda:0
+        raise BadInput(f"the device {name!r} is not available: its number is above 127")
     if not is_remote and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        if choose_kernels() == "stock":
+            require_torch_on(device)
         driver.open_device(device.index or 0)  # the portable kernels need no CUDA build of torch
     return device
+
+
+def require_torch_on(device: torch.device) -> None:
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BadInput(
+            f"stock kernels need the device {device}, which is not available to torch "
+            f"{torch.__version__}. It sees {torch.cuda.device_count()} GPU(s), and needs a CUDA "
+            "build and NVIDIA's driver to see any"
+        )
 
 
 def silence_loading() -> None:
