@@ -177,10 +177,11 @@ class StudyModel:
 
         if self._loan:
             own = self._loan.source
-            return own.on(usable_device(device, is_remote)) if device else own
+            return own if device is None else own.on(usable_device(device, is_remote))
         key = revision, device, is_remote
         if key not in self._sources:
-            self._sources[key] = ModelSource(self.name, revision, device or "cpu", is_remote)
+            named = "cpu" if device is None else device
+            self._sources[key] = ModelSource(self.name, revision, named, is_remote)
         return self._sources[key]
 
     def _named_commit(self) -> str | None:
