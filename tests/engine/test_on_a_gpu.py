@@ -183,6 +183,14 @@ def test_a_model_that_is_too_large_for_the_device_is_refused(small):
         ModelSource(small, device="cuda")
 
 
+def test_keys_that_are_too_wide_are_refused_as_the_model_loads(small, on_cpu, monkeypatch):
+    """The CPU has left its program on disk, so no pass of admission would find them."""
+    known_gpu_answers.checked_gpu(0)
+    monkeypatch.setattr(attention, "WIDEST_HEAD", 2)
+    with pytest.raises(BadInput, match=r"keys at most 2 wide.*REPLAYCERT_MATMUL=stock"):
+        load(ModelSource(small, device="cuda"))
+
+
 def test_a_run_that_finds_the_device_full_abstains_and_the_next_commits(small, own_gpu):
     cell = {"prompt": "the sky is", "rule": {"any_text": True, "max_tokens": 2}}
     with Runtime(small, device="cuda") as runtime:

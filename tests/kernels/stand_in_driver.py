@@ -148,9 +148,6 @@ class StandInDriver:
     def cuMemcpyDtoHAsync(self, destination, address, size, stream):
         self.gpu.download(address, array_at(destination, size))
 
-    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
-        self.gpu.copy(destination, source, size)
-
     def cuMemsetD8Async(self, address, byte, size, stream):
         assert byte & 255 == 0
         self.gpu.clear(address, size)

@@ -48,9 +48,9 @@ def use_the_driver(library):
     driver.SPARE_BYTES = -1  # so that each free trims the pool
     memory, found = Buffer(gpu, 8), np.zeros(8, np.uint8)
     gpu.upload(memory.address, np.arange(8, dtype=np.uint8))
-    gpu.copy(memory.address, memory.address + 4, 4)
+    gpu.clear(memory.address + 2, 4)
     gpu.download(memory.address, found)
-    assert found.tolist() == [4, 5, 6, 7] * 2
+    assert found.tolist() == [0, 1, 0, 0, 0, 0, 6, 7]
     with pytest.raises(MemoryError):
         gpu.allocate(gpu.total_bytes())
     del memory

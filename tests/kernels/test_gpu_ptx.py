@@ -69,6 +69,12 @@ def test_every_instruction_is_exact(kernel):
     assert not faults(ptx)
 
 
+@every_kernel
+def test_an_old_driver_can_read_it(kernel):
+    """A driver refuses PTX that is newer than itself. This version came with the first A100."""
+    assert re.findall(r"^\.(?:version|target) (.*)", text_of(kernel), re.M) == ["7.0", "sm_80"]
+
+
 @pytest.mark.parametrize(
     ("line", "fault"),
     [

@@ -13,12 +13,12 @@ from replaycert import BadInput, Cell, EvidenceError, verify_log
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.terms import SaltedPolicy
 from replaycert.engine import executor
-from replaycert.engine.row_tables import COLUMN
 from replaycert.engine.rows import Context, Rows, Site
 from replaycert.engine.topic_scores import Scores, score_request
 from replaycert.formats.policy_file import read_policy
 from replaycert.formats.topic_examples import read_examples
 from replaycert.formats.topic_file import read_topic_file, write_topic_file
+from replaycert.kernels.records import COLUMN
 from replaycert.runtime import requests
 from replaycert.runtime.job import Job
 from replaycert.runtime.runtime import Runtime

@@ -16,7 +16,7 @@ from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows, Si
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.library import Library
 from replaycert.kernels.gpu import driver
-from replaycert.kernels.gpu.device import Device, DeviceFault
+from replaycert.kernels.gpu.device import USE_STOCK, Device, DeviceFault
 from replaycert.kernels.program import Builder, Program
 from replaycert.kernels.records import Row, Space
 
@@ -42,7 +42,7 @@ def _check(gpu: Device, library: Library) -> None:
     if wrong:
         raise BadInput(
             f"the device {gpu.name} does not give the portable kernels' known answers "
-            f"({', '.join(wrong)}). {driver.USE_STOCK}"
+            f"({', '.join(wrong)}). {USE_STOCK}"
         )
 
 

@@ -24,6 +24,7 @@ from replaycert.engine.stock import StockBackend
 from replaycert.errors import BadInput
 from replaycert.kernels import disk_cache
 from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.gpu.attention import require_room_for_keys
 from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import ACROSS_ROWS, Program
 from replaycert.model import building
@@ -157,6 +158,8 @@ def _engine(
     """A program that has just been traced must agree with its `plain` pass."""
     architecture, programs = msgspec.msgpack.decode(traced, type=Traced)
     gpu = _gpu_of(source)
+    if gpu:
+        require_room_for_keys(max(cache.key_width for cache in programs["fp32"].caches))
     panels = pack(programs["fp32"].matrices, tensors, library, source.is_ours, gpu)
     if plain:
         short = admission.with_short_windows(programs)

@@ -16,12 +16,10 @@ from replaycert.engine.rows import Floats, Gradient, Integers, Result, Rows, Sit
 from replaycert.kernels.cpu.library import aligned
 from replaycert.kernels.gradient import backward
 from replaycert.kernels.program import Program
-from replaycert.kernels.records import SLOTS, Action, Edit, Row, Space
+from replaycert.kernels.records import COLUMN, SLOTS, Action, Edit, Row, Space
 from replaycert.kernels.tape import Tape, Weights
 from replaycert.model.architecture import Architecture
 
-COLUMN = Row(*range(len(Row._fields)))
-"""Each field's place in a row of the table."""
 SPAN = 12
 """So many rows of a request share their attention's reads."""
 

@@ -87,6 +87,10 @@ class Row(NamedTuple):
     """So many rows from this one on share their attention's reads. The later ones have 0."""
 
 
+COLUMN = Row(*range(len(Row._fields)))
+"""Each field's place in a table of rows."""
+
+
 class Edit(NamedTuple):
     site: int
     action: int

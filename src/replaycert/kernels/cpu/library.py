@@ -76,7 +76,7 @@ class Library:
             "counters", 8 * records.COUNTER_WORDS * (len(tape.stage_ends) + 1)
         )
         counters[:] = 0
-        blocks = int(rows[:, records.Row._fields.index("block_count")].max())
+        blocks = int(rows[:, records.COLUMN.block_count].max())
         scratch = _scratch_bytes(len(rows), blocks, tape.widest_head)
         given = records.Pass(
             rows=address_of(rows),

@@ -16,7 +16,7 @@ from replaycert.errors import BadInput
 from replaycert.kernels import elementary
 from replaycert.kernels.code import Variable
 from replaycert.kernels.gpu.code import GpuCode
-from replaycert.kernels.gpu.device import Kernel, Launch
+from replaycert.kernels.gpu.device import USE_STOCK, Kernel, Launch
 from replaycert.kernels.gpu.stage import Member, Stage
 from replaycert.kernels.records import SLOTS, Instruction
 from replaycert.kernels.tables import Fields, Row, instruction_at
@@ -52,10 +52,14 @@ _FLOATS = {
 _OFFSETS = dict(zip(_FLOATS, _STARTS, strict=True))
 
 
+def require_room_for_keys(width: int) -> None:
+    if width > WIDEST_HEAD:
+        raise BadInput(f"a GPU takes keys at most {WIDEST_HEAD} wide, not {width}. {USE_STOCK}")
+
+
 def attention(op: Instruction, stage: int, rows: int) -> Launch:
     """For a `Stage` of at most so many rows."""
-    if op.key_width > WIDEST_HEAD:
-        raise BadInput(f"a GPU takes keys at most {WIDEST_HEAD} wide, not {op.key_width}")
+    require_room_for_keys(op.key_width)
     is_alone = rows <= FEW_ROWS or op.key_width * MOST_LANES > WIDEST_HEAD
     return Launch(_ALONE if is_alone else _TOGETHER, (rows, op.heads * op.group), (stage,))
 

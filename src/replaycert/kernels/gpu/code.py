@@ -52,10 +52,6 @@ class GpuCode(Code):
         """Every thread of the block waits at this very barrier, and sees what the others stored."""
 
     @abstractmethod
-    def warp_barrier(self) -> None:
-        """The same, for the 32 threads of a warp."""
-
-    @abstractmethod
     def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
         """Begin to copy 4, 8 or 16 bytes from global memory to shared memory."""
 

@@ -63,9 +63,6 @@ class _PtxCode(GpuCode):
     def barrier(self) -> None:
         self._intrinsic("barrier0", VOID)
 
-    def warp_barrier(self) -> None:
-        self._intrinsic("bar.warp.sync", VOID, EVERY_LANE)
-
     def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
         cached = "cg" if size == 16 else "ca"  # only the widest copy can pass the first level by
         pointers = destination.pointer(0, SHARED), source.pointer(0, GLOBAL)

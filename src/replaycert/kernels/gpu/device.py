@@ -12,8 +12,7 @@ MOST_SHARED_BYTES = 99 * 1024
 """What every card of compute capability 8.0 or later can give one block."""
 MOST_BLOCKS = 2**31 - 1, 65535
 """Along a grid's x, and its y."""
-ALIGNMENT = 256
-"""Of every allocation."""
+USE_STOCK = "REPLAYCERT_MATMUL=stock runs on torch's own kernels, but not portably"
 
 
 class DeviceFault(RuntimeError):
@@ -69,8 +68,6 @@ class Device(Hashable, Protocol):
 
     def download(self, address: int, array: np.ndarray) -> None:
         """Fills a contiguous array, once all earlier calls have taken effect."""
-
-    def copy(self, destination: int, source: int, size: int) -> None: ...
 
     def clear(self, address: int, size: int) -> None: ...
 

@@ -13,12 +13,11 @@ import numpy as np
 from replaycert.errors import BadInput
 from replaycert.kernels.cpu.library import address_of
 from replaycert.kernels.gpu.compiler import ptx_of
-from replaycert.kernels.gpu.device import Device, DeviceFault, Graph, Kernel, Launch
+from replaycert.kernels.gpu.device import USE_STOCK, Device, DeviceFault, Graph, Kernel, Launch
 
 OLDEST_CAPABILITY = 8, 0
 SPARE_BYTES = 2**31
 """Past so much freed memory, it goes back to the system and is not kept for later allocations."""
-USE_STOCK = "REPLAYCERT_MATMUL=stock runs on torch's own kernels, but not portably"
 
 _OPENING = threading.Lock()
 
@@ -90,10 +89,6 @@ class Cuda:
 
     def download(self, address: int, array: np.ndarray) -> None:
         self._transfer("cuMemcpyDtoHAsync", address_of(array), int(address), array)
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        with self._current():
-            self._call("cuMemcpyDtoDAsync", int(destination), int(source), size, self._stream)
 
     def clear(self, address: int, size: int) -> None:
         with self._current():

@@ -297,7 +297,7 @@ class _EmulatedCode(GpuCode):
     def barrier(self) -> None:
         self._wait_at(next(self._barriers))
 
-    def warp_barrier(self) -> None:
+    def _warp_barrier(self) -> None:
         self._wait_at(-next(self._barriers))
 
     def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
@@ -313,9 +313,9 @@ class _EmulatedCode(GpuCode):
 
     def _shuffle(self, bits: Value, lane: Value) -> Value:
         self._set("offered", bits.cast("zext", I64))
-        self.warp_barrier()
+        self._warp_barrier()
         found = self._get("offered", (self.thread & -WARP) + lane.cast("zext", I64))
-        self.warp_barrier()
+        self._warp_barrier()
         return found.cast("trunc", I32)
 
     def _wait_at(self, barrier: int) -> None:

@@ -97,9 +97,6 @@ class Emulator:
     def download(self, address: int, array: np.ndarray) -> None:
         _bytes_of(array)[:] = self._bytes_at(address, array.nbytes)
 
-    def copy(self, destination: int, source: int, size: int) -> None:
-        self._bytes_at(destination, size)[:] = self._bytes_at(source, size)
-
     def clear(self, address: int, size: int) -> None:
         self._bytes_at(address, size)[:] = 0
 

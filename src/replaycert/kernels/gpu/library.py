@@ -16,12 +16,11 @@ from replaycert.kernels.gpu import attention, attention_gradient, matmul
 from replaycert.kernels.gpu.device import Device, Launch
 from replaycert.kernels.gpu.rows import RUN_ROWS
 from replaycert.kernels.gpu.stage import LIST_MEMBERS, Member, Stage
-from replaycert.kernels.records import Instruction, Row
+from replaycert.kernels.records import COLUMN, Instruction, Row
 from replaycert.kernels.tape import KINDS, Tape
 
 KERNELS = LIST_MEMBERS, RUN_ROWS, *matmul.KERNELS, *attention.KERNELS, *attention_gradient.KERNELS
 MOST_GRAPHS = 128
-COLUMN = Row(*range(len(Row._fields)))
 ROW_BYTES, STAGE_BYTES, MEMBER_BYTES = (8 * len(each._fields) for each in (Row, Stage, Member))
 COUNT_BYTES = 16
 
