@@ -1,4 +1,5 @@
 import re
+import shutil
 from functools import partial
 from html.parser import HTMLParser
 
@@ -14,6 +15,7 @@ from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.policy import Policy
 from replaycert.rules.thought import Thought
 from tests import records
+from tests.audit.test_forks import advised_command, restored
 from tests.daemon.serving import chat_client, in_thread
 from tests.reading.logs import FALLBACK, at, edit, three_days
 from tests.rules.asking import ROOMY, ask
@@ -142,6 +144,7 @@ def test_it_shows_the_operators_text_just_where_chat_gave_it(model, store, page)
     assert found.within("given text")[-2:] == ["one owl", "the sky"]
     for note in (
         "policy's system prompt",
+        "Chat answered with this",
         "own bans kept chat from",
         "no fallback for that reason",
         "and its limit was 0.",
@@ -208,6 +211,45 @@ def test_a_redacted_export_gives_the_page_without_the_text(desk, page):
     assert "3 of 4 runs were steered" in found.text
     assert "This export is redacted" in found.text
     assert not any(said in found.text for said in ("sky", "grey", "<b>turns", FALLBACK))
+
+
+def test_an_erased_run_is_shown_as_such_and_not_counted_as_checked(desk, store, cli, page):
+    shutil.copytree(desk.folder / "store", store)
+    for run in desk.steered, desk.abstained:
+        assert cli("log", "erase", "--run", run.run_id).code == 0
+    found = page()
+    assert found.within("status erased") == ["erased"] * 3  # one is in both lists
+    assert set(found.within("id")) == {"<b>turns"}
+    for said in (
+        "2 of 4 runs checked against their evidence. 2 erased, and so not checked.",
+        "the erasure of 2 runs",
+        "Its text was erased",
+        "the text and the gates of erased runs",
+    ):
+        assert said in found.text
+    assert not any(said in found.text for said in ("withheld", "redacted", "Not verified"))
+    assert found.within("operators text") == [FALLBACK]  # though its newest run was erased
+    assert "cannot find an erased run" in page("--id", 7).text
+
+
+def test_it_tells_of_a_restore_and_of_a_change_of_key(store, cli, page):
+    restored(store)
+    assert "restored" not in page().text
+    assert cli(*advised_command(store)).code == 0
+    old = cli("log", "key").out.strip()
+    assert cli("log", "rotate-key").code == 0
+    new = cli("log", "key").out.strip()
+    first, _, rest = page("--key", old).text.partition("steered.")
+    assert "gave up a signed log of 8 entries" in first
+    assert "across 1 change of key" in first
+    assert f"signed by the key {new}" in rest
+    assert f"the key {old} signed over to {new}" in rest
+
+
+def test_an_entry_that_is_misfiled_as_a_restore_is_named(ledger, store, page):
+    records.committed(ledger)
+    edit(store, "UPDATE entries SET id = 'restore' WHERE position = 3")
+    assert "filed as a restore in error" in page(code=4).text
 
 
 def test_it_counts_over_time_and_says_what_it_leaves_out(ledger, page):

@@ -121,7 +121,9 @@ def show(run_id: str, save_action: Path | None, source: SourceOptions, as_json: 
         run = AuditedRun(evidence, name)
         if save_action:
             _save_witness(run, save_action)
-        verified = assurance_of(evidence, runs=1, is_withheld=run.is_withheld)
+        verified = assurance_of(
+            evidence, runs=1, is_withheld=evidence.blobs.is_redacted, erased=int(run.is_erased)
+        )
         if as_json:
             return print_json(run.to_dict() | {"verified": to_json_values(verified)})
         return print_run(run, verified)

@@ -16,6 +16,11 @@ WITHHELD = (
     "the text that was withheld, and so that those replies keep their rules and limits; nor the "
     "gates of a run whose numbers are withheld too, and whose energy is rounded up to one digit"
 )
+UNERASED = f"{AUDITED}, unless it was erased"
+ERASED = (
+    "the text and the gates of erased runs. Their verdicts agree with what is public of them, "
+    "and erasing could hide a false run"
+)
 MODEL = "that the model gives the recorded numbers and tokens (`verify --replay`)"
 HISTORY = "that the key holder has not rewritten or truncated the log (`verify --since`)"
 
@@ -34,17 +39,19 @@ def assurance_of(
     runs: int = 0,
     counted: int | None = None,
     is_withheld: bool = False,
+    erased: int = 0,
     studies: int = 0,
     recomputed: int = 0,
 ) -> Assurance:
-    """So many `runs` and `studies` are shown. Totals, if there are any, are of `counted` runs."""
+    """So many `runs`, `erased` among them, and `studies` are shown. Totals are of `counted`."""
     log = evidence.log
     coverage = log.coverage
     complete = coverage.complete if coverage else None
     checked = {
         SIGNED: True,
         f"that the export holds every run that started {log.period}": complete == "proved",
-        AGREES if is_withheld else AUDITED: runs > 0,
+        AGREES: is_withheld and runs > 0,
+        UNERASED if erased else AUDITED: not is_withheld and runs > erased,
         RECOMPUTED: recomputed > 0,
     }
     not_checked = {
@@ -56,6 +63,7 @@ def assurance_of(
         STUDIES: studies > recomputed,
         ACROSS: recomputed > 0,
         WITHHELD: is_withheld,
+        ERASED: erased > 0,
         MODEL: True,
         HISTORY: True,
     }

@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeVar
 
 from replaycert.audit.period import moment
-from replaycert.certs.entries import LogEntry, Restore, Rotation, read_entry
+from replaycert.certs.entries import Erasure, LogEntry, Restore, Rotation, read_entry
 from replaycert.errors import EvidenceError
 from replaycert.reading.evidence import Evidence
 from replaycert.reading.listing import Auditor
@@ -14,10 +14,16 @@ E = TypeVar("E", bound=LogEntry)
 class History(NamedTuple):
     restores: list[Restore]
     rotations: list[Rotation]
+    erased: int
+    """How many runs, whether or not they pass a filter."""
 
 
 def history_of(evidence: Evidence, auditor: Auditor) -> History:
-    return History(_entries(evidence, auditor, Restore), _entries(evidence, auditor, Rotation))
+    return History(
+        restores=_entries(evidence, auditor, Restore),
+        rotations=_entries(evidence, auditor, Rotation),
+        erased=sum(len(each.runs) for each in _entries(evidence, auditor, Erasure)),
+    )
 
 
 def minute_of(entry: LogEntry) -> str:
@@ -25,7 +31,7 @@ def minute_of(entry: LogEntry) -> str:
 
 
 def _entries(evidence: Evidence, auditor: Auditor, kind: type[E]) -> list[E]:
-    found = []
+    found: list[E] = []
     with auditor.noting(kind.kind()):
         for position, data in evidence.entries_of(kind.kind()):
             entry = read_entry(data)

@@ -110,7 +110,8 @@ def list_runs(
             evidence,
             runs=len(runs),
             counted=totals.runs,
-            is_withheld=evidence.blobs.is_redacted or any(run.erased for run in runs),
+            is_withheld=evidence.blobs.is_redacted,
+            erased=len([run for run in runs if run.erased]),
             studies=len(studies),
         ),
     )

@@ -15,7 +15,7 @@ from replaycert.reading.evidence import Evidence
 from replaycert.reading.filters import Filters
 from replaycert.reading.history import history_of, minute_of
 from replaycert.reading.listing import Auditor, Unverified
-from replaycert.reading.run_card import MOST_TURNS, card_of
+from replaycert.reading.run_card import MOST_TURNS, Card, card_of
 from replaycert.reading.selection import Group, Totals
 from replaycert.reading.studies import ListedStudy, recomputed
 from replaycert.reading.timeline import KINDS, timeline_of
@@ -64,11 +64,18 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
         policies, models = selection.by_policy(), selection.by_model()
         studies = auditor.studies(filters, selection)
     rows = {row.id: row for row in (*hardest, *newest)}
-    cards = {run.row.id: card_of(run) for run in auditor.runs(rows.values())}
+    cards: dict[str, Card] = {}
+    known: dict[str | None, Policy] = {}  # by digest, in case a group's newest run was erased
+    for run in auditor.runs(rows.values()):
+        cards[run.row.id] = card_of(run)
+        if run.policy:
+            known[run.row.policy_digest] = run.policy
+    erased = len([card for card in cards.values() if card.is_erased])
     shown_studies = _recomputed(evidence, auditor, studies[-MOST_STUDIES:], kinds)
-    policy_rows = [_policy_row(*each) for each in _vouched_for(auditor, policies)]
+    policy_rows = [_policy_row(run, group, known) for run, group in _vouched_for(auditor, policies)]
     model_rows = [(run.row, group) for run, group in _vouched_for(auditor, models)]
     history = history_of(evidence, auditor)
+    coverage = evidence.log.coverage
     is_withheld = evidence.blobs.is_redacted
     unverified = tuple(auditor.unverified.values())
     html = render(
@@ -76,7 +83,8 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
         conditions=filters.in_words(),
         span=_span(totals),
         exported_period=evidence.log.period,
-        completeness=_completeness(evidence),
+        is_complete=coverage is not None and coverage.complete == "proved",
+        completeness=coverage and completeness_in_words(coverage.complete, coverage.latest),
         key=evidence.log.checkpoint.signer(evidence.log.key),
         handovers=evidence.log.checkpoint.handovers,
         history=history,
@@ -100,10 +108,13 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
             runs=len(cards),
             counted=totals.runs,
             is_withheld=is_withheld,
+            erased=erased,
             studies=len(shown_studies),
             recomputed=len([study for study in shown_studies if study.recomputed]),
         ),
         shown=len(cards),
+        erased=erased,
+        needs_text=filters.needs_text,
         full_bar=max((card.energy or 0 for card in cards.values()), default=0),
         has_given_key=evidence.has_given_key,
         extent=evidence.log.extent,
@@ -156,8 +167,8 @@ def _vouched_for(auditor: Auditor, groups: list[Group]) -> list[tuple[AuditedRun
     return [(run, group) for group in groups[:MOST_GROUPS] for run in auditor.runs([group.newest])]
 
 
-def _policy_row(run: AuditedRun, group: Group) -> PolicyRow:
-    policy = run.policy
+def _policy_row(run: AuditedRun, group: Group, known: dict[str | None, Policy]) -> PolicyRow:
+    policy = run.policy or known.get(run.row.policy_digest)
     demands = demands_of(policy.rule) if policy else []
     return PolicyRow(
         name=run.row.policy,
@@ -174,8 +185,3 @@ def _texts_of(policy: Policy) -> list[tuple[str, str]]:
     for topic in policy.topics:
         given.append((f'Topic "{topic.name}"', policy.fallback_for(topic.name) or ""))
     return [(visible(name), clipped(text, TURN_CHARACTERS)) for name, text in given]
-
-
-def _completeness(evidence: Evidence) -> str | None:
-    coverage = evidence.log.coverage
-    return completeness_in_words(coverage.complete, coverage.latest) if coverage else None

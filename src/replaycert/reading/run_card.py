@@ -52,6 +52,8 @@ class Card(NamedTuple):
     push: float | None
     """The largest in what was released."""
     is_withheld: bool
+    is_erased: bool
+    is_chat: bool
     glimpse: str
     facts: dict[str, str]
     turns: list[Turn]
@@ -83,6 +85,8 @@ def card_of(audited: AuditedRun) -> Card:
         changed=len([step for step in steps if step.effect == "changed"]),
         push=max((step.push for step in steps if step.push is not None), default=None),
         is_withheld=audited.is_withheld,
+        is_erased=audited.is_erased,
+        is_chat=_is_chat(audited),
         glimpse=visible(turns[-1].text[:GLIMPSE_CHARACTERS]) if turns else "",
         facts=_facts(audited),
         turns=_bounded(turns),
@@ -127,6 +131,10 @@ def _delivery(audited: AuditedRun) -> str | None:
     """Only a daemon records one, from format version 3."""
     sent = audited.subject.sent if audited.subject else None
     return sent.delivery if sent else None
+
+
+def _is_chat(audited: AuditedRun) -> bool:
+    return _delivery(audited) in ("message", "stream")
 
 
 def _status_words(audited: AuditedRun) -> str:
@@ -228,7 +236,7 @@ def _why_no_fallback(audited: AuditedRun) -> str:
     start, verdict = audited.run.start, audited.run.verdict
     if start.version < 3:
         return "The log does not say whether chat asked for it, and so answered with the fallback."
-    if _delivery(audited) in (None, "outcome"):
+    if not _is_chat(audited):
         return "Chat did not ask for it, so no fallback took the place of a reply."
     if verdict and verdict.reason in ("length", *TRANSIENT):
         return "Chat gives no fallback for that reason."
