@@ -16,11 +16,11 @@ from replaycert.audit.backup import back_up
 from replaycert.audit.erasure import Eraser
 from replaycert.audit.key_file import KEY_FILE, read_key
 from replaycert.audit.ledger import Ledger
+from replaycert.audit.schema import MARK_UNCOMPACTED
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.audit.writer import Writer
 from tests import records
-from tests.reading.logs import AS_VERSION_2, edit
 
 REFUSED, BROKE = 2, 3
 
@@ -138,20 +138,21 @@ def during_a_backup(folder, kills):
 def during_an_erasure(folder, kills):
     """Returns the number of writes, and at how many the fault left the run as it was.
 
-    The store is an earlier release's, so faults also meet its migration and its rewriting.
+    The store is marked as an earlier release's is, so faults also meet the rewriting of its file.
     """
     untouched = 0
     for point in itertools.count():
         with closing(Ledger(store := folder / str(point))) as ledger:
-            run_id, _ = records.asking(ledger, "zebra", "zebra"), records.committed(ledger)
-        edit(store, *AS_VERSION_2)
+            ledger.store.select("PRAGMA synchronous = OFF")
+            run_id = records.asking(ledger, "zebra", "zebra")
+            ledger.store.select(MARK_UNCOMPACTED)
 
         def erase(store=store, run_id=run_id):
             Eraser(Ledger(store)).erase_run(run_id)
 
         is_done = with_a_fault(erase, point, kills)
         found = verify_log(store, allow_erased=True)
-        assert found.runs == {"committed": 2}
+        assert found.runs == {"committed": 1}
         if not found.erased:
             assert not is_done
             untouched += 1
