@@ -3,6 +3,7 @@
 import random
 from fractions import Fraction
 from itertools import combinations
+from secrets import SystemRandom
 
 import pytest
 
@@ -83,3 +84,19 @@ def test_only_the_runs_asked_for_are_replayed(runtime, store, cli, tmp_path, mon
 def test_a_bad_request_is_refused(asked, ledger, store):
     with pytest.raises(BadInput):
         verify_log(store, **asked)
+
+
+def test_an_erasure_meanwhile_wins_a_false_run_no_second_draw(runtime, store, cli, monkeypatch):
+    spare, true = (runtime.run(EASY).run_id for _ in range(2))
+    with monkeypatch.context() as patch:
+        inflate(patch, 5.0)
+        false = runtime.run(EASY).run_id
+    draws = [true, false]
+
+    def draw(*_):
+        cli("log", "erase", "--run", spare)
+        return [draws.pop()]
+
+    monkeypatch.setattr(SystemRandom, "sample", draw)
+    with pytest.raises(EvidenceError, match=false):
+        verify_log(store, sample=1, allow_erased=True)

@@ -48,13 +48,16 @@ def erased_in(store: Store, key: Verifier) -> Container[str]:
 
 
 def again_if_erased_meanwhile(folder: Path, read: Callable[[], T]) -> T:
-    """To a reader who began before an erasure, it looks like damage."""
+    """To a reader who began before an erasure, it looks like damage.
+
+    Any other finding stands, or else an erasure would win a false run a second draw of the sample.
+    """
     while True:
         before = _erasures_in(folder)
         try:
             return read()
-        except EvidenceError:
-            if _erasures_in(folder) == before:
+        except EvidenceError as error:
+            if error.check not in ("blob", "index") or _erasures_in(folder) == before:
                 raise
 
 
