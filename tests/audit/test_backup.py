@@ -62,6 +62,21 @@ def test_a_run_erased_meanwhile_leaves_no_trace(ledger, target, monkeypatch, cli
     assert verify_log(target.parent, allow_erased=True).erased == 1
 
 
+def test_new_blobs_that_take_the_places_of_erased_ones_are_copied(ledger, target, monkeypatch, cli):
+    records.asking(ledger, "one")
+    cli("log", "erase", "--run", records.asking(ledger, "two"))
+    finish = backup._Copy.finish
+
+    def reindex_and_finish(copy):
+        cli("log", "reindex")
+        records.asking(ledger, "three")
+        finish(copy)
+
+    monkeypatch.setattr(backup._Copy, "finish", reindex_and_finish)
+    backup.back_up(ledger.store, target)
+    assert verify_log(target.parent, allow_erased=True).runs == {"committed": 3}
+
+
 def test_it_is_restored_as_the_docs_say(store, target, cli):
     log_a_run(store)
     assert cli("log", "backup", target, "--json").json["entries"] == 4

@@ -16,12 +16,14 @@ from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.path_lock import PathLock, require_platform
 from replaycert.audit.private_file import move_durably
-from replaycert.audit.store import DATABASE, LOCK_WAIT_SECONDS, Store
+from replaycert.audit.store import DATABASE, ERASED, LOCK_WAIT_SECONDS, Store
 from replaycert.errors import BadInput, EvidenceError, StoreError
 
 ROWS_AT_ONCE = 8192
 BYTES_AT_ONCE = 16 * 2**20
 PIECEMEAL = "entries", "nodes", "blobs"
+LAST_ERASED = ERASED.ljust(32, b"\xff")
+"""No erased blob has a digest that sorts after this."""
 
 
 def back_up(store: Store, target: Path) -> Checkpoint:
@@ -132,9 +134,10 @@ class _Copy:
         return len(rows) == ROWS_AT_ONCE or size >= BYTES_AT_ONCE
 
     def _may_have_lost_blobs(self) -> bool:
-        """An erasure removes some, and later ones may then take their places."""
+        """An erasure blanks some, a reindex drops those, and later ones may take their places."""
         query = "SELECT count(*) FROM main.entries WHERE position >= ? AND length(id) != 32"
-        counts = {self._number(f"SELECT count(*) FROM {each}.blobs") for each in ("main", "live")}
+        whole = "SELECT count(*) FROM {}.blobs WHERE digest > ?"
+        counts = {self._number(whole.format(each), LAST_ERASED) for each in ("main", "live")}
         return self._number(query, self._first_size) > 0 or len(counts) > 1
 
     def _number(self, query: str, *values: object) -> int:
