@@ -13,6 +13,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import DATABASE
 from replaycert.daemon.store_watch import KEY_ROTATED, StoreWatch
 from replaycert.errors import KeyRotated, RolledBack
+from replaycert.verify.earlier_key import RETIRED
 from tests import records
 from tests.audit.test_forks import advised_command, log_a_run, put_back
 from tests.cells import GIVEN
@@ -48,6 +49,34 @@ def test_every_key_verifies_everything_across_two_rotations(ledger, store, tmp_p
     assert cli("log", "key").out.strip() == str(read_key(store / KEY_FILE).signer.verifier)
     with closing(Ledger(store)) as again:
         assert again.derive(b"x") == derived
+
+
+@pytest.mark.parametrize("extent", ["whole", "run", "period"])
+def test_the_new_key_verifies_an_earlier_export(extent, ledger, store, tmp_path, cli):
+    old, run_id = ledger._signer, records.committed(ledger)
+    options = {"whole": [], "run": ["--run", run_id], "period": ["--since", "2020-01-01"]}[extent]
+    cli("log", "export", before := tmp_path / "before", *options)
+    new = rotate(cli)
+    records.committed(ledger)
+    cli("log", "export", after := tmp_path / "after", *options)
+    assert "--checkpoint" in cli("verify", before, "--key", new).err
+    given = "--key", new, "--checkpoint", after / "checkpoint", "--json"
+    assert RETIRED in cli("verify", before, *given).json["not_checked"]
+    assert RETIRED not in cli("verify", after, *given).json["not_checked"]
+    assert cli("verify", store, *given).code == 2
+    later = ledger.store.checkpoint()
+    then, now = (old.verifier.open(each) for each in ((before / "checkpoint").read_bytes(), later))
+    forgeries = [
+        ("signature", STRANGER.sign(then)),
+        ("checkpoint", old.sign(then._replace(origin="another log"))),
+        ("rotation", old.sign(now._replace(handovers=()))),
+        ("checkpoint", ledger._signer.sign(now._replace(root=bytes(32)))),
+    ]
+    for check, forged in forgeries:
+        (before / "checkpoint").write_bytes(forged)
+        with pytest.raises(EvidenceError) as refused:
+            verify_log(before, key=new, checkpoint=later.decode())
+        assert refused.value.check == check
 
 
 def test_a_retired_key_signs_nothing_later_that_verifies(ledger, store, tmp_path, cli):

@@ -22,6 +22,7 @@ from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.sent import body_digest
 from replaycert.verify import receipt as checking
+from replaycert.verify.earlier_key import RETIRED
 from replaycert.verify.receipt import check_receipt
 from tests.cells import EASY
 from tests.daemon.named_tokens import CHAT, bearer, with_tokens
@@ -229,7 +230,8 @@ def test_either_key_checks_it_across_a_rotation(http, reply):
     then = old.verifier.open(signed)
     handover = old.hand_over(then.origin, then.size, new.verifier)
     later = new.sign(then._replace(size=then.size + 1, handovers=(handover,)))
-    assert check_receipt(data, new.verifier, later=later).run_id == reply["id"]
+    found = check_receipt(data, new.verifier, later=later)
+    assert (found.run_id, RETIRED in found.not_checked) == (reply["id"], True)
     with pytest.raises(EvidenceError, match="--checkpoint"):
         check_receipt(data, new.verifier)
     with pytest.raises(EvidenceError, match="not a later one"):
@@ -247,7 +249,7 @@ def test_the_commands_need_no_signing_key_store_or_torch(runtime, store, cli, tm
     assert "cannot write" in cli(*write, tmp_path / "no" / "r.json", run_id).err
     key = json.loads(cli(*write, out, run_id[:8], "--json").out)["key"]
     cell.write_text(json.dumps(EASY.to_dict()))
-    assert "go with a receipt" in cli("verify", store, "--request", cell).err
+    assert "goes with a receipt" in cli("verify", store, "--request", cell).err
     shutil.rmtree(store)
     assert verify_receipt(out, key=key, request=cell).reply.content == EASY.target
     assert "needs --key" in cli("verify", out).err

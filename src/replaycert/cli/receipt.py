@@ -53,14 +53,13 @@ def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
 
 
 def verify_file(
-    file: Path, key: str | None, request: Path | None, checkpoint: Path | None, as_json: bool
+    file: Path, key: str | None, request: Path | None, later: str | None, as_json: bool
 ) -> int:
     from replaycert.protocols.verification import verify_receipt
 
     _refuse_options_for_logs(file)
     if key is None:
         raise BadInput(f"{file} is a file, so it is taken for a receipt, and that needs --key")
-    later = options.read_text(checkpoint) if checkpoint else None
     found = verify_receipt(file, key=key, request=request, checkpoint=later)
     if as_json:
         print_json(found.to_dict())

@@ -66,7 +66,9 @@ class VerifyOptions:
 @click.option("--stock", is_flag=True, help="Replay on stock kernels, as a check of ours.")
 @click.option("--request", type=options.FILE, help="The JSON request that a receipt must answer.")
 @click.option(
-    "--checkpoint", type=options.FILE, help="A later checkpoint, if --key is newer than a receipt."
+    "--checkpoint",
+    type=options.FILE,
+    help="A later checkpoint, if --key is newer than a receipt or an export.",
 )
 @options.logged_model
 @options.device
@@ -84,12 +86,11 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     from replaycert.terminal.progress import status
 
     key = options.text_or_file(asked.key)
+    later = options.read_text(asked.checkpoint) if asked.checkpoint else None
     if folder.exists() and not folder.is_dir():
-        return verify_file(folder, key, asked.request, asked.checkpoint, as_json)
-    if asked.request or asked.checkpoint:
-        raise click.UsageError(
-            f"--request and --checkpoint go with a receipt, and {folder} is none"
-        )
+        return verify_file(folder, key, asked.request, later, as_json)
+    if asked.request:
+        raise click.UsageError(f"--request goes with a receipt, and {folder} is none")
     since = options.read_text(asked.since) if asked.since else None
     replays = asked.replay or bool(asked.runs or asked.sample)
     if asked.model and not replays:
@@ -106,6 +107,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             folder,
             key=key,
             since=since,
+            checkpoint=later,
             allow_redacted=asked.allow_redacted,
             allow_erased=asked.allow_erased,
             protocol=asked.protocols or None,

@@ -32,6 +32,7 @@ def verify_log(
     *,
     key: str | None = None,
     since: str | None = None,
+    checkpoint: str | None = None,
     allow_redacted: bool = False,
     allow_erased: bool = False,
     protocol: Protocol | AnyPath | Sequence[Protocol | AnyPath] | None = None,
@@ -51,7 +52,7 @@ def verify_log(
     be a list, of which any will do. `replay` also runs the model; `model` and `revision` say
     where, if it has moved. With `stock` it runs on stock kernels, as a check of those that the
     runs name. `run` (an id, or a list) and `sample` replay only the runs named, and so many others
-    drawn at random.
+    drawn at random. If `key` is newer than an export, `checkpoint` is any that it has signed.
     """
     if sample is not None and (type(sample) is not int or sample < 1):
         raise BadInput(f"`sample` is a whole number of runs, 1 or more, and not {sample!r}")
@@ -75,6 +76,7 @@ def verify_log(
     demands = Demands(
         key=None if key is None else Verifier.parse(key),
         since=None if since is None else _as_signed(since),
+        later=None if checkpoint is None else _as_signed(checkpoint),
         allow_redacted=allow_redacted,
         allow_erased=allow_erased,
         protocols=tuple(edition for each in protocols for edition in load_editions(each)),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from replaycert.audit.checkpoint import Checkpoint, Verifier
+from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.proofs import RunProofs
 from replaycert.audit.receipt import MAX_RECEIPT_BYTES, Receipt
 from replaycert.certs.cell import Cell
@@ -14,6 +14,7 @@ from replaycert.certs.sent import body_digest
 from replaycert.certs.statement import GivenReply, NamedPolicy, SaltedRequest, cell_digest
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.verify.earlier_key import open_across_rotations
 from replaycert.wire.encoding import Record
 
 GATES = "the gates, and that the model gave this reply: a receipt holds no evidence of either"
@@ -56,12 +57,12 @@ def check_receipt(
 ) -> VerifiedReceipt:
     """`request` is JSON text. A `later` checkpoint leads back from a key newer than the receipt."""
     receipt = Receipt.from_bytes(data)
-    checkpoint = _signed_checkpoint(receipt.checkpoint.encode(), key, later)
+    checkpoint, _, of_the_key = open_across_rotations(receipt.checkpoint.encode(), key, later)
     [(_, stored)] = RunProofs(entries=(receipt.ending,)).checked(checkpoint)
     entry, statement = read_entry(stored), receipt.statement
     if not isinstance(entry, Decision | Commit) or entry.statement != statement.digest:
         raise EvidenceError("statement", "the receipt states what the log did not record")
-    not_checked = [GATES]
+    not_checked = [GATES, *of_the_key]
     if request is not None:
         _require_answers(statement.request, request)
     else:
@@ -78,22 +79,6 @@ def check_receipt(
         request_checked=request is not None,
         not_checked=tuple(not_checked),
     )
-
-
-def _signed_checkpoint(note: bytes, key: Verifier, later: bytes | None) -> Checkpoint:
-    if later is not None:
-        latest = key.open(later)
-        earlier = latest.open_earlier(note, key)
-        if earlier.origin != latest.origin or earlier.size > latest.size:
-            raise EvidenceError("checkpoint", "the one given is not a later one of the same log")
-        return earlier
-    try:
-        return key.open(note)
-    except EvidenceError as error:
-        if error.check != "signature":
-            raise
-        advice = "If the key is newer than the receipt, give a later checkpoint with --checkpoint"
-        raise EvidenceError("signature", f"{error.detail}. {advice}") from error
 
 
 def _require_answers(stated: SaltedRequest | None, text: str) -> None:

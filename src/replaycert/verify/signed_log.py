@@ -15,6 +15,7 @@ from replaycert.audit.stretch import Coverage
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat
+from replaycert.verify.earlier_key import Opened, open_across_rotations
 from replaycert.verify.erasures import erased_by, erased_in
 from replaycert.verify.period_log import PeriodLog
 from replaycert.verify.tree import included_entries, signed_entries
@@ -26,10 +27,15 @@ Extent = Literal["whole", "one run", "period"]
 class SignedLog:
     """Making one checks the signature of the checkpoint, and nothing else."""
 
-    def __init__(self, files: Store | Tiles, key: Verifier) -> None:
+    def __init__(self, files: Store | Tiles, key: Verifier, later: bytes | None = None) -> None:
+        """A `later` checkpoint lets a key open an export that was made before it."""
         self.files = files
-        self.key = key
-        self.checkpoint = key.open(files.checkpoint())
+        note = files.checkpoint()
+        self.checkpoint, self.key, self.not_checked = (
+            Opened(key.open(note), key)
+            if isinstance(files, Store)
+            else open_across_rotations(note, key, later)
+        )
         self.extent: Extent = "whole"
         self._of_period: PeriodLog | None = None
         if isinstance(files, Store):
@@ -88,12 +94,14 @@ class SignedLog:
 
 
 @contextmanager
-def open_log(folder: Path, key: Verifier | None) -> Iterator[SignedLog]:
+def open_log(folder: Path, key: Verifier | None, later: bytes | None = None) -> Iterator[SignedLog]:
     if is_export(folder):
         if key is None:
             raise BadInput("an export needs --key: a key found inside it would prove nothing")
-        yield SignedLog(Tiles(folder), key)
+        yield SignedLog(Tiles(folder), key, later)
     elif (folder / DATABASE).exists():
+        if later is not None:
+            raise BadInput("--checkpoint goes with a receipt or an export. A store takes --since")
         with closing(Store(folder)) as store:
             yield SignedLog(store, key or store.verifier())
     else:

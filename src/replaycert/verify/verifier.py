@@ -84,6 +84,8 @@ NOT_CHECKED = {
 class Demands:
     key: Verifier | None = None
     since: bytes | None = None
+    later: bytes | None = None
+    """A checkpoint that leads back from `key` to the one that signed an earlier export."""
     allow_redacted: bool = False
     allow_erased: bool = False
     protocols: tuple[Protocol, ...] = ()
@@ -98,7 +100,7 @@ class Demands:
 
 def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verification:
     """Raises `EvidenceError`, naming the check and the entry, if anything does not hold."""
-    with open_log(folder, demands.key) as log:
+    with open_log(folder, demands.key, demands.later) as log:
         checkpoint = log.checkpoint
         since = _earlier(checkpoint, log.key, demands.since)
         if isinstance(log.files, Store):
@@ -207,6 +209,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         sample=sample,
         inconclusive=inconclusive,
         not_checked=(
+            *log.not_checked,
             *not_checked_of_period(coverage),
             *(NOT_CHECKED[what] for what, applies in unchecked.items() if applies),
         ),
