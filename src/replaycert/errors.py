@@ -33,8 +33,8 @@ class RunErased(NoSuchRun):
 
     def __str__(self) -> str:
         return (
-            f"the run {self.args[0]} was erased, so it has no outcome and cannot be committed. "
-            "To ask afresh, make a new request, with a new key if it had one"
+            f"the run {self.args[0]} was erased, so it has no outcome or receipt, and cannot be "
+            "committed. To ask afresh, make a new request, with a new key if it had one"
         )
 
 

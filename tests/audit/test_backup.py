@@ -96,6 +96,21 @@ def test_an_earlier_store_keeps_its_version(version, store, target, cli):
         assert copy.version() == original.version()
 
 
+def test_it_stays_out_of_the_store_where_erased_text_must_not_be(ledger, store, cli, tmp_path):
+    records.committed(ledger)
+    (tmp_path / "link").symlink_to(store)
+    for inside in (store / "monday", store / "owners" / "monday", tmp_path / "link" / "monday"):
+        assert "in the store's folder" in cli("log", "backup", inside).err
+        assert not inside.exists()
+
+
+def test_verify_does_not_call_it_a_bad_receipt(ledger, target, cli):
+    records.committed(ledger)
+    backup.back_up(ledger.store, target)
+    done = cli("verify", target, "--key", ledger.store.verifier())
+    assert (done.code, "is a database" in done.err) == (2, True)
+
+
 def test_it_replaces_nothing_and_copies_no_altered_log(ledger, store, target, cli):
     records.committed(ledger)
     assert "exists" in cli("log", "backup", store / DATABASE).err

@@ -66,4 +66,4 @@ def test_retain_erases_only_what_is_older(model, ledger, store):
 @pytest.mark.parametrize("days", ["0", "-1", "nan", "inf", "soon"])
 def test_retain_takes_a_number_of_days(days, cli):
     done = cli("serve", "--retain", days)
-    assert (done.code, "--retain" in done.err) == (2, True)
+    assert (done.code, "--retain" in done.err, " days" in done.err) == (2, True, True)

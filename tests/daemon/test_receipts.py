@@ -262,6 +262,16 @@ def test_the_commands_need_no_signing_key_store_or_torch(runtime, store, cli, tm
     assert checking.GATES in said
 
 
+def test_it_replaces_only_a_receipt(runtime, store, cli, tmp_path):
+    first, second, out = runtime.run(EASY).run_id, runtime.run(EASY).run_id, tmp_path / "out"
+    write = "log", "receipt", "--store", store, "--out", out
+    out.write_bytes(key := (store / "signing.key").read_bytes())
+    assert (cli(*write, first).code, out.read_bytes()) == (2, key)
+    out.write_bytes(b"")
+    assert (cli(*write, first).code, cli(*write, second).code) == (0, 0)
+    assert verify_receipt(out, key=cli("log", "key", "--store", store).out).run_id == second
+
+
 def test_a_file_too_large_to_be_one_is_not_read(tmp_path, monkeypatch):
     monkeypatch.setattr(checking, "MAX_RECEIPT_BYTES", 3)
     (tmp_path / "large").write_text("four")
@@ -295,5 +305,5 @@ def test_it_outlives_an_erasure_and_a_rotation(runtime, store, cli, tmp_path):
         assert cli("verify", file, "--key", key).code == 0
     assert cli("verify", before, "--key", new, "--checkpoint", later).code == 0
     refused = log("receipt", erased, "--out", tmp_path / "again")
-    assert (refused.code, "erased" in refused.err) == (2, True)
+    assert (refused.code, "erased, so it has no outcome or receipt" in refused.err) == (2, True)
     require_every_bit(after.read_bytes(), Verifier.parse(old))

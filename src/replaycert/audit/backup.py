@@ -31,6 +31,11 @@ def back_up(store: Store, target: Path) -> Checkpoint:
     require_platform()
     if target.exists():
         raise BadInput(f"{target} exists. Back up to a new file")
+    if target.resolve().is_relative_to(store.folder.resolve()):
+        raise BadInput(
+            f"{target} is in the store's folder, where it would keep text that is later erased. "
+            "Back up to another folder"
+        )
     try:
         with _draft_folder(target) as folder:
             (folder / DATABASE).touch(mode=0o600)

@@ -1,7 +1,7 @@
 """`log receipt`, and `verify` of what it writes."""
 
 import shlex
-from contextlib import closing
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from replaycert.defaults import store_path
+from replaycert.cli.log_options import open_store
 from replaycert.errors import BadInput
 from replaycert.terminal import options
 from replaycert.terminal.output import SUCCESS, print_facts, print_json, printable
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from replaycert.verify.receipt import VerifiedReceipt
 
 FOR_RECEIPTS = {"--key", "--request", "--checkpoint", "--json", "--verbose"}
+RECEIPT_HEAD = b'{\n "receipt": '
+DATABASE_HEAD = b"SQLite format 3\0"
 
 
 @click.command()
@@ -34,15 +36,13 @@ def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
     """
     from replaycert.audit.private_file import write_private
     from replaycert.audit.receipt import make_receipt
-    from replaycert.audit.store import Store
     from replaycert.audit.stored_run import StoredRun
 
-    with closing(Store(store_path(store))) as opened:
-        if out.exists() and out.resolve().parent == opened.folder.resolve():
-            raise BadInput(f"{out} is in the store's folder, and would be overwritten")
+    with open_store(store) as opened:
         run = StoredRun.find(opened, run_id)
         data, key = make_receipt(opened, run).to_bytes(), str(opened.verifier())
     try:
+        _refuse_to_replace(out)
         write_private(out, data)
     except OSError as error:
         raise BadInput(f"cannot write {out}: {error.strerror}") from error
@@ -52,11 +52,18 @@ def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
     return click.echo(printable(f"  replaycert verify {shlex.quote(str(out))} --key {key}"))
 
 
+def _refuse_to_replace(out: Path) -> None:
+    """Any file but an earlier receipt, since it may be a key, a backup or the request."""
+    if out.is_file() and _head(out, len(RECEIPT_HEAD)) not in (b"", RECEIPT_HEAD):
+        raise BadInput(f"{out} is not a receipt, and would be overwritten. Name another with --out")
+
+
 def verify_file(
     file: Path, key: str | None, request: Path | None, later: str | None, as_json: bool
 ) -> int:
     from replaycert.protocols.verification import verify_receipt
 
+    _refuse_a_database(file)
     _refuse_options_for_logs(file)
     if key is None:
         raise BadInput(f"{file} is a file, so it is taken for a receipt, and that needs --key")
@@ -66,6 +73,21 @@ def verify_file(
     else:
         _print_receipt(found)
     return SUCCESS
+
+
+def _refuse_a_database(file: Path) -> None:
+    """A sound backup must not be called a bad receipt."""
+    with suppress(OSError):  # reading it as a receipt says why
+        if file.is_file() and _head(file, len(DATABASE_HEAD)) == DATABASE_HEAD:
+            raise BadInput(
+                f"{file} is a database. Name the store's folder, or for a backup, a folder that "
+                "holds it as log.sqlite3"
+            )
+
+
+def _head(file: Path, size: int) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(size)
 
 
 def _refuse_options_for_logs(file: Path) -> None:

@@ -26,7 +26,10 @@ def as_origin(text: str) -> str:
 
 
 def as_days(text: str) -> float:
-    days = float(text)
+    try:
+        days = float(text)
+    except ValueError:
+        raise ValueError(f"give a number of days, such as 30, and not {text!r}") from None
     if not 0 < days <= MOST_DAYS:
         raise ValueError(f"give more than 0 days, and {MOST_DAYS:,} at most")
     return days
