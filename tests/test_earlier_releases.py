@@ -3,9 +3,11 @@
 Each ends with a run that its process left open. Like every released fixture, they never change.
 """
 
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from replaycert.verify.verifier import NOT_CHECKED
 from tests.audit.test_erasure import private_blobs
 from tests.reading.logs import listed
 from tests.records import bytes_in
+from tests.verify import second_verifier
 
 ARCHIVE = Path(__file__).parent / "fixtures/replayed/stores.tar.xz"
 NEW = Cell(prompt="the sky is", target="two")
@@ -141,3 +144,37 @@ def test_its_runs_can_be_erased(name, released, cli):
     assert not any(d[:48] in left for run in done.json["erased"] for d in blobs[run].values())
     assert verify_log(store, allow_erased=True).erased == len(blobs)
     assert len(listed(cli, "--store", store)) == len(blobs)
+
+
+@pytest.mark.parametrize("name", ["v1-store", "v2-store"])
+def test_it_is_rotated_erased_restored_and_exported_in_turn(name, released, cli, tmp_path):
+    store, backup = released / name, tmp_path / "backup"
+
+    def log(*arguments):
+        done = cli("log", *arguments, "--store", store, "--json")
+        assert done.code == 0, done.err
+        return done.json
+
+    [old] = verify_log(store).keys
+    log("backup", backup)
+    for is_restored in (False, True):
+        if is_restored:
+            shutil.copy(backup, store / DATABASE)
+            assert cli("log", "erase", "--until", "2100-01-01", "--store", store).code == 4
+        new = log("accept-restore" if is_restored else "rotate-key")["key"]
+        with closing(Store(store)) as opened:
+            salts = [StoredRun.of(opened, run_id).subject.salt for run_id in opened.ids()]
+        assert all(salt in bytes_in(store) for salt in salts)
+        erased = log("erase", "--until", "2100-01-01")["erased"]
+        assert (len(erased), any(salt in bytes_in(store) for salt in salts)) == (len(salts), False)
+        folder = tmp_path / f"restored {is_restored}"
+        (folder / "copy").mkdir(parents=True)
+        log("backup", folder / "copy" / DATABASE)
+        log("export", folder / "whole")
+        log("export", folder / "redacted", "--redact")
+        log("export", folder / "period", "--since", "2020-01-01")
+        for each, key in product([store, *folder.iterdir()], [old, new]):
+            found = verify_log(each, key=key, allow_erased=True)
+            assert (found.erased, bool(found.restores)) == (len(erased), is_restored)
+        assert set(second_verifier.verify(folder / "whole", new).values()) == {"erased"}
+        log("report", "--out", folder / "page.html")
