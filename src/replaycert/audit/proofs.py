@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from replaycert.audit.checkpoint import Checkpoint
-from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
+from replaycert.audit.merkle import Nodes, check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.store import Store
 from replaycert.errors import EvidenceError
 from replaycert.wire import v1
@@ -41,6 +41,17 @@ class RunProofs(Record, frozen=True, kw_only=True):
 
 
 RUN_PROOFS = Codec[RunProofs](RunProofs, {1: v1.RunProofs})
+
+
+def require_signed(nodes: Nodes, checkpoint: Checkpoint, position: int, data: bytes) -> None:
+    """Of an entry that a store's unsigned index has led to."""
+    try:
+        if not (isinstance(data, bytes) and 0 <= position < checkpoint.size):
+            raise EvidenceError("inclusion", "no checkpoint covers it")
+        proof = prove_inclusion(nodes, position, checkpoint.size)
+        check_inclusion(leaf_hash(data), position, checkpoint.size, proof, checkpoint.root)
+    except EvidenceError as error:
+        raise error.at(position) from error
 
 
 def prove_run(

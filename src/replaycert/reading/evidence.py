@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from replaycert.audit.checkpoint import Verifier
-from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
+from replaycert.audit.proofs import require_signed
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import prefix_of
@@ -80,15 +80,8 @@ class IndexedStore(Evidence):
         stored = self._store.entries_of(name)
         if any(position >= self.log.checkpoint.size for position, _ in stored):
             self.log = SignedLog(self._store, self.log.key)  # the log may have grown
-        _, size, root, _ = self.log.checkpoint
         for position, data in stored:
-            try:
-                if not (isinstance(data, bytes) and 0 <= position < size):
-                    raise EvidenceError("inclusion", "no checkpoint covers it")
-                proof = prove_inclusion(self._node, position, size)
-                check_inclusion(leaf_hash(data), position, size, proof, root)
-            except EvidenceError as error:
-                raise error.at(position) from error
+            require_signed(self._node, self.log.checkpoint, position, data)
         return stored
 
     def studies(self) -> list[str]:

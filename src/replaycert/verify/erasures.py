@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from replaycert.audit.checkpoint import Verifier
-from replaycert.audit.merkle import check_inclusion, leaf_hash, prove_inclusion
+from replaycert.audit.proofs import require_signed
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.store_index import ErasedRuns
 from replaycert.certs.entries import Erasure, read_entry
@@ -31,10 +31,7 @@ def erased_in(store: Store, key: Verifier) -> Container[str]:
     @lru_cache(maxsize=64)
     def named_at(position: int) -> frozenset[str]:
         checkpoint, data = key.open(store.checkpoint()), store.entry(position)
-        if not 0 <= position < checkpoint.size:
-            raise EvidenceError("inclusion", "no checkpoint covers it", position)
-        proof = prove_inclusion(store.node, position, checkpoint.size)
-        check_inclusion(leaf_hash(data), position, checkpoint.size, proof, checkpoint.root)
+        require_signed(store.node, checkpoint, position, data)
         return frozenset(_named_in(data))
 
     def erasure_of(run_id: str) -> int | None:
