@@ -16,6 +16,7 @@ import pytest
 from replaycert import Cell, EvidenceError, Runtime, verify_log
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.cli import log_erase
 from replaycert.runtime import reproducer
 from replaycert.verify.verifier import NOT_CHECKED
 from tests.audit.test_erasure import private_blobs
@@ -178,3 +179,21 @@ def test_it_is_rotated_erased_restored_and_exported_in_turn(name, released, cli,
             assert (found.erased, bool(found.restores)) == (len(erased), is_restored)
         assert set(second_verifier.verify(folder / "whole", new).values()) == {"erased"}
         log("report", "--out", folder / "page.html")
+
+
+def test_erasing_many_of_its_runs_names_only_the_first(released, cli, monkeypatch):
+    monkeypatch.setattr(log_erase, "MOST_NAMED", 3)
+    done = cli("log", "erase", "--until", "2100-01-01", "--store", released / "v2-store")
+    assert done.out.count("and 5 more") == 2  # as erased, and as public
+
+
+def test_a_copy_from_before_a_rotation_names_the_key_that_it_lacks(released, cli, tmp_path):
+    store, copy = released / "v2-store", tmp_path / "copy"
+    assert cli("log", "backup", copy, "--store", store).code == 0
+    assert cli("log", "rotate-key", "--store", store).code == 0
+    [retired] = store.glob("signing.key.*")
+    away = retired.rename(tmp_path / "away")
+    copy.replace(store / DATABASE)
+    assert f"back as {retired}" in cli("log", "accept-restore", "--store", store).err
+    away.rename(retired)
+    assert cli("log", "accept-restore", "--store", store).code == 0

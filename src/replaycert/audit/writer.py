@@ -10,7 +10,14 @@ from pathlib import Path
 from replaycert.audit.batch import Batch
 from replaycert.audit.checkpoint import MAX_ROTATIONS, Checkpoint, Verifier
 from replaycert.audit.fork_guard import ForkGuard
-from replaycert.audit.key_file import KEY_FILE, SigningKey, find_key, settle_key, stage_key
+from replaycert.audit.key_file import (
+    KEY_FILE,
+    SigningKey,
+    find_key,
+    kept_file,
+    settle_key,
+    stage_key,
+)
 from replaycert.audit.path_lock import require_platform
 from replaycert.audit.period import now
 from replaycert.audit.store import Store
@@ -112,8 +119,11 @@ class Writer:
         if not self.key_file.exists():
             where = f"the store's signing key is not at {self.key_file}"
             raise BadInput(f"{where}. Name it with --key-file")
+        retired = kept_file(self.key_file, self.store.verifier())
         raise BadInput(
-            f"{self.key_file} is not the key that signs the store in {self.store.folder}"
+            f"{self.key_file} is not the key that signs the store in {self.store.folder}. Name "
+            "that with --key-file. If the store is a copy from before a rotation, put the old "
+            f"key back as {retired}"
         )
 
     def _follow_the_key(self) -> None:

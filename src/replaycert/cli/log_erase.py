@@ -84,9 +84,7 @@ def erase(
 
 def _print(done: "Erased") -> None:
     click.echo(f"Erased {len(done.erased):,} run(s).")
-    facts = _named("erased", done.erased[:MOST_NAMED])
-    if len(done.erased) > MOST_NAMED:
-        facts.append(("", f"and {len(done.erased) - MOST_NAMED:,} more"))
+    facts = _named("erased", _first(done.erased))
     facts += _named("erased before", done.already_erased)
     for why, words in WHY_KEPT.items():
         kept = [name for name in done.kept if done.kept[name] == why]
@@ -96,11 +94,16 @@ def _print(done: "Erased") -> None:
     facts += _named("quoted by", done.quoting, "these later runs hold a message or a reply of them")
     facts += _named(
         "public",
-        done.exposed,
+        _first(done.exposed),
         "an earlier release logged these with public numbers, which stay. From them, anyone "
         "who has the model can confirm a guessed prompt",
     )
     print_facts(*facts, ("out of reach", OUT_OF_REACH))
+
+
+def _first(ids: Sequence[str]) -> Sequence[str]:
+    more = len(ids) - MOST_NAMED
+    return [*ids[:MOST_NAMED], f"and {more:,} more"] if more > 0 else ids
 
 
 def _named(label: str, ids: Sequence[str], note: str | None = None) -> list[tuple[str, str]]:
