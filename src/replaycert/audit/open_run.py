@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from replaycert.audit.batch import Batch
 from replaycert.audit.commit import FinalReplay
@@ -31,7 +32,8 @@ class OpenRun:
         """`commit` appends this run's, within a transaction."""
         self.id = start.run_id
         self._writer, self._store, self._commit = writer, writer.store, commit
-        self._terms, self._subject = start.terms, subject
+        # A cell's JSON can be edited in place, and what is signed must follow from what was logged.
+        self._terms, self._subject = start.terms, replace(subject, cell=deepcopy(subject.cell))
         self._events: list[Logged] = []
         self._audit, self._audited = self._new_audit(), 0
         # Only the store knows which step is next, because an interrupt can arrive between a write

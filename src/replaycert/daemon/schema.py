@@ -1,5 +1,6 @@
 """The OpenAPI document's schemas, made from the records that are really read and written."""
 
+from copy import deepcopy
 from typing import Any
 
 import msgspec
@@ -66,6 +67,8 @@ def components() -> Document:
         ref_template=REFERENCE,
         schema_hook=lambda _: ACTION,
     )
+    # An outcome spells its digests in hexadecimal, and a receipt in base64.
+    schemas["Statement"]["properties"]["model"] = deepcopy(schemas["ModelIdentity"])
     schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
     schemas["PolicyTerms"]["properties"]["digest"] = DIGEST
     for body in (ChatRequest, ResponseRequest):  # in these a null field is an unset one
