@@ -14,6 +14,11 @@ def test_a_search_ignores_case_and_takes_text_as_text(text, found, ledger, store
     assert listed(cli, "--store", store, "--search", text) == [ids[each] for each in found]
 
 
+def test_a_search_finds_a_turkish_name_in_any_case(ledger, store, cli):
+    run_id = asking(ledger, "\u0130lker Y\u0131ld\u0131z")
+    assert listed(cli, "--store", store, "--search", "ilker YILDIZ") == [run_id]
+
+
 @pytest.mark.parametrize("source", ["store", "whole"])
 def test_it_covers_every_message_and_the_reply(source, desk, cli):
     def search(text, *flags):

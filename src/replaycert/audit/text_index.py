@@ -45,7 +45,9 @@ class TextRow(NamedTuple):
 
 
 def folded(text: str) -> bytes:
-    return unicodedata.normalize("NFC", text.casefold()).encode()
+    """Turkish has two more letters i, which case folding keeps apart."""
+    lower = text.casefold().replace("i\u0307", "i").replace("\u0131", "i")
+    return unicodedata.normalize("NFC", lower).encode()
 
 
 def text_rows(placed: Placed, blobs: Blobs, first: int = 0) -> list[TextRow]:
