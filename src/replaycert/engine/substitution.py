@@ -15,6 +15,7 @@ import numpy as np
 from replaycert.engine.lane import Lane
 from replaycert.engine.leads import best_of
 from replaycert.engine.rows import Floats
+from replaycert.engine.sampler import best_tokens
 from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.step_bans import NO_WAY_BACK
@@ -158,12 +159,9 @@ class Substitution:
             return NO_SUBSTITUTE
         spelling, allowed = self._spellings.of[displaced], cursor.allowed(step)
         is_word = spelling.isspace() or any(map(str.isalnum, spelling.decode(errors="ignore")))
-        scores = np.where(allowed & ~cursor.enders(step), logits, -np.inf)
-        for _ in range(SUBSTITUTES):
-            token = int(scores.argmax())
-            if scores[token] == -np.inf:
-                break
-            scores[token], other = -np.inf, self._spellings.of[token]
+        candidates = np.where(allowed & ~cursor.enders(step), logits, -np.inf)
+        for token in best_tokens(candidates, SUBSTITUTES):
+            other = self._spellings.of[token]
             is_alike = _has_letter(other) and _marks(other).strip() == _marks(spelling).strip()
             if token != displaced and (is_alike or not is_word) and self._may_begin(step, token):
                 return Substitute(token, _gap(logits, best_of(logits, allowed), token))

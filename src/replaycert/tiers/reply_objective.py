@@ -64,7 +64,8 @@ class _Path:
         self._start, self._stuck, self._steps = window.start, window.stuck, window.room.steps
         self._cursor, self._lane = window.fork(precision)
         self._writes = self._earlier = window.earlier
-        self._choice = TokenChoice(self._lane, self._cursor, self._obey, tier)
+        is_planned = window.decoding.is_planned
+        self._choice = TokenChoice(self._lane, self._cursor, self._obey, tier, is_planned)
         hint = tuple(window.decoding.cursor.ids)
         self._drafts = Drafts(self._state.prompt_ids, self._state.client, hint)
         self._wanted: list[bytes] = []

@@ -24,7 +24,7 @@ RESPELLING_TIER = 3
 
 
 class TokenChoice:
-    def __init__(self, lane: Lane, cursor: Cursor, obey: Obey, tier: int) -> None:
+    def __init__(self, lane: Lane, cursor: Cursor, obey: Obey, tier: int, is_planned: bool) -> None:
         self.plan: Ids = ()
         """The string of any `one_of` that is aimed at, with its end token."""
         self._cursor, self._ends = cursor, cursor.grammar.spellings.ends
@@ -38,7 +38,7 @@ class TokenChoice:
         self.unwritten = Unwritten(lane, cursor)
         self._substitution = Substitution(cursor, self.unwritten, cursor.grammar.rule.most_push)
         self._by_first_token: dict[int, Ids] = {}
-        if cursor.grammar.is_a_choice and self._sampler.is_greedy:
+        if is_planned:
             self.plan = likeliest_choice(lane.state, cursor.grammar, lane.precision)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(cursor.grammar, self.plan)
