@@ -7,13 +7,13 @@ import torch
 from replaycert import EvidenceError
 from replaycert.audit.run_audit import check_state
 from replaycert.engine.loading import load
-from replaycert.engine.rows import Context, Rows
+from replaycert.engine.rows import Context, Rows, Site
 from replaycert.engine.scheduler import Stopped
 from replaycert.model.source import ModelSource
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.methods.prompt_batch import PromptBatch
+from replaycert.protocols.methods.prompt_batch import PromptBatch, added
 from replaycert.runtime.sizing import RUNS_TOGETHER, Size
-from tests import plain
+from tests import plain, tiny
 
 OPENING = tuple(range(5, 25))
 PROMPTS = [(*OPENING, 7, 8, 9), (*OPENING, 30, 9), (*OPENING, 31), OPENING[:3]]
@@ -46,6 +46,32 @@ def test_many_variants_are_run_a_batch_at_a_time_to_the_same_bits(model):
     traces = list(batch.run([batch.variant(1)] * (RUNS_TOGETHER + 1)))
     assert len({trace.logits.tobytes() for trace in traces}) == 1
     assert (len(traces), len(ours.take_passes())) == (RUNS_TOGETHER + 1, 2)
+
+
+@pytest.mark.parametrize("gap", [(0, 0), (21, 5)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_variants_of_one_tree_start_at_their_own_blocks_with_the_same_bits(
+    precision, gap, model, monkeypatch
+):
+    batch = PromptBatch(audited(model), precision, PROMPTS[:2], gap)
+    values = np.random.default_rng(0).normal(size=tiny.HIDDEN).astype(np.float32)
+    sites = Site(0, "output"), Site(1, "attention"), Site(2), Site(2, "output")
+    variants = [
+        plain._replace(writes=[added(site, values)])
+        for plain in (batch.variant(prompt, [(70, 71, 1), (72, 1)]) for prompt in (0, 1))
+        for site in sites
+    ]
+    alone = [next(batch.run([variant])).logits.tobytes() for variant in variants]
+    run, starts = batch._client.run, []
+
+    def noting(*asked):
+        starts.extend(rows.midway.block if rows.midway else 0 for rows in asked if rows.writes)
+        return run(*asked)
+
+    monkeypatch.setattr(batch._client, "run", noting)
+    assert [trace.logits.tobytes() for trace in batch.run(variants)] == alone
+    assert len(set(alone)) == len(variants)
+    assert starts == [0, 1, 2, 2] * 2
 
 
 @pytest.mark.parametrize("fault", ["preempted", "written"])

@@ -1,5 +1,6 @@
 """Snapshots of several prompts, and many variants of their last tokens run side by side."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from replaycert.abi.action import Array
 from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
-from replaycert.engine.rows import Context, Floats, Result, Rows, Site, Write
+from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.protocols.lifecycle.audited_model import AuditedModel
 from replaycert.runtime.sizing import Size, in_batches
@@ -25,6 +26,12 @@ class Variant(NamedTuple):
     prompt: int
     tree: Tree
     writes: Sequence[Write] = ()
+
+    def start(self, captures: Sequence[Site]) -> "tuple[Variant, Site]":
+        """Itself with no writes, and the input of the lowest block that it writes to or reads."""
+        sites = [*(write.site for write in self.writes), *captures]
+        lowest = min((site.block for site in sites), default=0)
+        return Variant(self.prompt, self.tree), Site(lowest)
 
 
 class Trace(NamedTuple):
@@ -64,8 +71,9 @@ class PromptBatch:
         through: RunRows | None = None,
     ) -> Iterator[Trace]:
         """A variant's numbers do not depend on the others. `through` stands in for the engine."""
+        starts = {} if through else self._shared_starts(variants, captures)
         for group in in_batches(variants, lambda variant: Size(len(variant.tree.ids))):
-            asked = [self._rows(variant, captures) for variant in group]
+            asked = [self._rows(each, captures, starts.get(each.start(captures))) for each in group]
             with self._model.isolated(self) as fired:
                 results = (through or self._client.run)(*asked)
                 fired += [count for result in results for count in result.fired]
@@ -96,10 +104,32 @@ class PromptBatch:
         read = dict(zip(rests, self._client.run(*map(self._moved, asked)), strict=True))
         return [read[ids].kept if ids in read else base for ids in prompts]
 
-    def _rows(self, variant: Variant, captures: Sequence[Site]) -> Rows:
+    def _shared_starts(
+        self, variants: Sequence[Variant], captures: Sequence[Site]
+    ) -> dict[tuple[Variant, Site], Midway]:
+        """Variants of one tree agree below their lowest blocks, so one plain pass serves all."""
+        if not self._backend.resumes:
+            return {}
+        wanted: dict[Variant, list[Site]] = defaultdict(list)
+        for plain, site in (variant.start(captures) for variant in variants):
+            if site.block:
+                wanted[plain].append(site)
+        starts = {}
+        for plain, sites in wanted.items():
+            if len(sites) > 1:
+                rows = self._rows(plain, sorted(set(sites))).but(logits_from=len(plain.tree.ids))
+                with self._model.isolated(self):
+                    (found,) = self._client.run(rows)
+                for site, hidden in found.captured.items():
+                    starts[plain, site] = Midway(site.block, hidden)
+        return starts
+
+    def _rows(
+        self, variant: Variant, captures: Sequence[Site], midway: Midway | None = None
+    ) -> Rows:
         after, tree = self._snapshots[variant.prompt], variant.tree
         rows = Rows(after, tree.ids, tree.parents, writes=variant.writes, captures=captures)
-        return self._moved(rows)
+        return self._moved(rows.but(midway=midway))
 
     def _moved(self, rows: Rows) -> Rows:
         start, distance = self._gap
