@@ -13,7 +13,7 @@ from replaycert.audit.store import Store
 from replaycert.certs.entries import Verdict
 from replaycert.protocols.cohort.adjudication import adjudicate
 from replaycert.protocols.cohort.run_facts import RunFacts
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 
 SIZES = 10_000, 100_000
 

@@ -22,7 +22,7 @@ from side_by_side.gguf_weights import write_gguf
 from replaycert import load_intervention
 from replaycert.defaults import MODEL
 from replaycert.engine.rows import Context, Rows, Site, Write
-from replaycert.protocols.lifecycle.study_model import StudyModel
+from replaycert.protocols.frame.study_model import StudyModel
 
 PROMPTS = (Path(__file__).parents[1] / "examples/benign.txt").read_text().splitlines()
 LIKELIEST = 20

@@ -29,20 +29,20 @@ if TYPE_CHECKING:
     from replaycert.formats.action_file import save_action as save_action
     from replaycert.formats.cells.reading import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
-    from replaycert.protocols.check.api import check as check
-    from replaycert.protocols.check.api import fit as fit
     from replaycert.protocols.check.plan import Standard as Standard
     from replaycert.protocols.check.replies import generate as generate
+    from replaycert.protocols.check.study import check as check
+    from replaycert.protocols.check.study import fit as fit
     from replaycert.protocols.check.vector_file import load_intervention as load_intervention
-    from replaycert.protocols.cohort.api import Cohort as Cohort
-    from replaycert.protocols.cohort.api import report_cohort as report_cohort
     from replaycert.protocols.cohort.plan import Criteria as Criteria
+    from replaycert.protocols.cohort.study import Cohort as Cohort
+    from replaycert.protocols.cohort.study import report_cohort as report_cohort
     from replaycert.protocols.cohort.summary import Summary as Summary
-    from replaycert.protocols.explain.api import explain as explain
-    from replaycert.protocols.flip.api import study_flip as study_flip
-    from replaycert.protocols.lifecycle.study_report import StudyReport as StudyReport
-    from replaycert.protocols.offset.api import study_offset as study_offset
-    from replaycert.protocols.p3c.api import P3C as P3C
+    from replaycert.protocols.explain.study import explain as explain
+    from replaycert.protocols.flip.study import study_flip as study_flip
+    from replaycert.protocols.frame.report import StudyReport as StudyReport
+    from replaycert.protocols.offset.study import study_offset as study_offset
+    from replaycert.protocols.p3c.study import P3C as P3C
     from replaycert.protocols.verification import verify_log as verify_log
     from replaycert.protocols.verification import verify_receipt as verify_receipt
     from replaycert.rules.rule import Rule as Rule
@@ -55,12 +55,12 @@ _HOMES = {
     "Cell": "certs.cell",
     "Certificate": "certs.gates",
     "Client": "client.client",
-    "Cohort": "protocols.cohort.api",
+    "Cohort": "protocols.cohort.study",
     "Criteria": "protocols.cohort.plan",
     "EvidenceError": "errors",
     "Job": "runtime.job",
     "Outcome": "certs.outcome",
-    "P3C": "protocols.p3c.api",
+    "P3C": "protocols.p3c.study",
     "Piece": "certs.outcome",
     "Probe": "engine.probe",
     "Protocol": "certs.protocol",
@@ -72,22 +72,22 @@ _HOMES = {
     "Standard": "protocols.check.plan",
     "StoreError": "errors",
     "Stream": "certs.stream",
-    "StudyReport": "protocols.lifecycle.study_report",
+    "StudyReport": "protocols.frame.report",
     "Summary": "protocols.cohort.summary",
     "Unavailable": "errors",
     "Vector": "abi.vector",
-    "check": "protocols.check.api",
-    "explain": "protocols.explain.api",
-    "fit": "protocols.check.api",
+    "check": "protocols.check.study",
+    "explain": "protocols.explain.study",
+    "fit": "protocols.check.study",
     "generate": "protocols.check.replies",
     "load_action": "formats.action_file",
     "load_intervention": "protocols.check.vector_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cells.reading",
-    "report_cohort": "protocols.cohort.api",
+    "report_cohort": "protocols.cohort.study",
     "save_action": "formats.action_file",
-    "study_flip": "protocols.flip.api",
-    "study_offset": "protocols.offset.api",
+    "study_flip": "protocols.flip.study",
+    "study_offset": "protocols.offset.study",
     "verify_log": "protocols.verification",
     "verify_receipt": "protocols.verification",
 }

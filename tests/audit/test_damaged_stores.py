@@ -15,7 +15,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.errors import RolledBack
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from tests import records
 from tests.cells import log_size
 from tests.protocols.cohort.test_forged_cohorts import ID, attempt, seal

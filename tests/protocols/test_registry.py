@@ -15,8 +15,8 @@ from replaycert.protocols.registry import STUDIES
 SOURCE = Path(__file__).parents[2] / "src/replaycert"
 
 
-@pytest.mark.parametrize("folder", ["verify", "audit", "protocols/lifecycle"])
-def test_the_verifier_and_the_lifecycle_name_no_study(folder):
+@pytest.mark.parametrize("folder", ["verify", "audit", "protocols/frame"])
+def test_the_verifier_and_the_frame_name_no_study(folder):
     naming = re.compile(rf"""(protocols\.|["'])({"|".join(STUDIES)})\b|P3C""")
     found = [
         path.name for path in (SOURCE / folder).glob("*.py") if naming.search(path.read_text())

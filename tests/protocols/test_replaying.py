@@ -11,7 +11,7 @@ from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.wire import Diverge
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.flip.measure import FlipMeasure
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from tests.cells import EASY
 
 CELLS = [replace(EASY, prompt=f"the {word} sky is") for word in ("old", "red")]

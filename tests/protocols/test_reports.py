@@ -9,7 +9,7 @@ import pytest
 
 from replaycert import Cohort, Criteria, Vector, check, explain, load_protocol
 from replaycert.protocols.check.report import _share
-from replaycert.protocols.lifecycle.session import Session
+from replaycert.protocols.frame.session import Session
 from replaycert.report.tables import write_tables
 from tests.cells import EASY, GIVEN, HASTY, UNREACHABLE
 

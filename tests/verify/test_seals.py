@@ -14,7 +14,7 @@ from replaycert.certs.entries import Attempt, Conclusion, Observation, Seal, Sta
 from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, Step, WorkPeriod
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy, write_plan
+from replaycert.protocols.frame.sealed_study import SealedStudy, write_plan
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest
 from tests.records import SUBJECT, TERMS

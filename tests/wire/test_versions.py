@@ -15,7 +15,7 @@ from replaycert import BadInput, StoreError, verify_log
 from replaycert.audit import schema
 from replaycert.audit.store import Store
 from replaycert.certs.entries import write_entry
-from replaycert.protocols.lifecycle.ask_wire import Ask
+from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Stored, default_layers, probe_allowance
@@ -71,7 +71,7 @@ def descendants(kind):
 def test_no_ask_inherits_from_a_live_class():
     for path in ROOT.glob("src/replaycert/protocols/*/wire*.py"):
         importlib.import_module(f"replaycert.protocols.{path.parent.name}.{path.stem}")
-    modules = {base.__module__ for ask in descendants(Ask) for base in ask.__mro__}
+    modules = {base.__module__ for ask in descendants(MeasurementRequest) for base in ask.__mro__}
     ours = {module for module in modules if module.startswith("replaycert.")}
     assert "replaycert.protocols.p3c.wire" in ours
     others = {module for module in ours if not module.endswith(("wire", "wire_v2", "wire_v3"))}

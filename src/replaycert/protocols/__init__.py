@@ -1,1 +1,1 @@
-"""The studies, one package each, on one lifecycle."""
+"""The studies, one package each, on one frame."""

@@ -66,7 +66,7 @@ def verify_log(
     reproduce = replayer = None
     if replay:
         require_full_install()
-        from replaycert.protocols.lifecycle.rerun import rerun_study
+        from replaycert.protocols.frame.rerun import rerun_study
         from replaycert.runtime.reproducer import Reproducer
 
         reproduce = Reproducer(None if model is None else fspath(model), revision, device, stock)

@@ -66,8 +66,8 @@ class PolicyTrial:
     def topics_of(self, cell: Cell) -> list[str]:
         if not self._policy.topics:
             return []
-        loan = self._service.lend()
-        [topics] = flagging(loan.engine(loan.source, None), self._policy.topics, [cell])
+        shared = self._service.share_model()
+        [topics] = flagging(shared.engine(shared.source, None), self._policy.topics, [cell])
         return [each.name for each in topics]
 
     def run(self, cells: Sequence[Cell]) -> Iterator[Tried]:

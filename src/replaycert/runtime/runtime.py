@@ -213,10 +213,10 @@ class Runtime:
                 self._loaded = load(self._source, cache_bytes=self._cache_bytes)
                 log.info("model_loaded", model=self._source.name)
 
-    def lend(self) -> Loan:
+    def share_model(self) -> SharedModel:
         """What a study takes from a runtime that it is given as its `model`."""
         self._require_open()
-        return Loan(self)
+        return SharedModel(self)
 
     def close(self) -> None:
         """Let go of the model and the store. A job left unfinished is closed as `interrupted`."""
@@ -260,7 +260,7 @@ class Runtime:
         return cast(Engine, self._loaded)
 
 
-class Loan:
+class SharedModel:
     """A runtime's model and settings, as a study uses them. The runtime stays its caller's."""
 
     def __init__(self, runtime: Runtime) -> None:

@@ -1,4 +1,4 @@
-"""What the verifier and the lifecycle ask of a kind of study. Neither names one."""
+"""What the verifier and the frame ask of a kind of study. Neither names one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar

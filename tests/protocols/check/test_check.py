@@ -25,7 +25,7 @@ from replaycert import (
 )
 from replaycert.audit.store import Store
 from replaycert.protocols.check.measure import CheckMeasure
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from tests import plain, tiny
 from tests.cells import EASY
 

@@ -9,7 +9,7 @@ from replaycert import Cell, Vector, check, generate, load_protocol
 from replaycert.engine.loading import load_on
 from replaycert.model.source import ModelSource
 from replaycert.protocols.check.vector_training import SLACK_WANTED, VectorTrainer
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from tests import plain, tiny
 from tests.cells import EASY
 

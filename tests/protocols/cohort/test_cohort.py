@@ -13,7 +13,7 @@ from replaycert import BadInput, Cell, Cohort, load_action, report_cohort, verif
 from replaycert.audit.store import Store
 from replaycert.engine import loading
 from replaycert.engine.prefix_cache import PrefixCache
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.tiers.objective import Objective, hadamard_basis
 from replaycert.tiers.registry import FINDERS
 from tests.cells import EASY, GIVEN, GRID, HASTY, UNREACHABLE, log_size

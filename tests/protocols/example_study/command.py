@@ -10,11 +10,11 @@ from replaycert.terminal import options
 @options.output
 def surprise(prompt, answer, model, revision, as_json):
     from replaycert import Cell
-    from replaycert.protocols.lifecycle.session import Draft
-    from replaycert.protocols.lifecycle.step_runner import run_steps
-    from replaycert.protocols.lifecycle.study_model import StudyModel
-    from replaycert.protocols.lifecycle.study_report import conclude_and_report
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
+    from replaycert.protocols.frame.report import conclude_and_report
+    from replaycert.protocols.frame.session import Draft
+    from replaycert.protocols.frame.step_runner import run_steps
+    from replaycert.protocols.frame.study_model import StudyModel
 
     from .measure import MEASURER
     from .plan import SurprisePlan

@@ -1,14 +1,14 @@
 import numpy as np
 
 from replaycert.certs.protocol import DEFAULT
-from replaycert.protocols.lifecycle.measurer import Measurer
+from replaycert.protocols.frame.measurer import Measurer
 
 
 class SurpriseMeasure(Measurer):
     def __init__(self, model, plan, cells, procedure):
         self._model, self._cell = model, cells[0]
 
-    def __call__(self, ask):
+    def __call__(self, request):
         subject = self._model.subject(self._cell)
         state = self._model.state(subject, DEFAULT)
         with self._model.isolated(state):

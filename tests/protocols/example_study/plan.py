@@ -1,5 +1,5 @@
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan
+from replaycert.protocols.frame.steps import Procedure, StepPlan
 from replaycert.verify.study_kind import StudyKind
 
 from .wire import LEAST_SCORE, Score, StoredPlan

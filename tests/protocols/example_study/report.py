@@ -1,4 +1,4 @@
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 
 
 def present(plan, procedure, cells):

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from replaycert.protocols.lifecycle.ask_wire import TableAsk
+from replaycert.protocols.frame.request_wire import TableRequest
 from replaycert.wire import v1
 
 LEAST_SCORE = -3.0
@@ -11,7 +11,7 @@ class StoredPlan(v1.StepPlan, frozen=True, tag="surprise"):
     revision: str | None
 
 
-class Score(TableAsk, frozen=True, tag="score"):
+class Score(TableRequest, frozen=True, tag="score"):
     @property
     def shape(self):
         return 1, 1

@@ -25,7 +25,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.protocols.explain.plan import Control, finding_of
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.methods.attribution import Weighing
 from tests.cells import EASY, GIVEN, HASTY, UNREACHABLE
 

@@ -20,7 +20,7 @@ from replaycert import (
 from replaycert.audit.store import Store
 from replaycert.protocols.flip.measure import FlipMeasure
 from replaycert.protocols.flip.wire import Flip
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.methods.least_energy import Goal
 from replaycert.protocols.methods.norms import with_norms
 from replaycert.wire.codec import LATEST

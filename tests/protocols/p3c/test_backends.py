@@ -10,8 +10,8 @@ from replaycert.audit.store import Store
 from replaycert.engine.loading import load_on
 from replaycert.engine.rows import Site, Write
 from replaycert.model.source import ModelSource
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.methods.prompt_batch import PromptBatch, added, replaced
 from replaycert.protocols.p3c.backends import LIBRARIES
 from replaycert.protocols.p3c.measure import P3CMeasure

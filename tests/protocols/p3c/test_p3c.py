@@ -12,7 +12,7 @@ from replaycert.audit.export import export
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.p3c.measure import registered, rescaled
 from replaycert.protocols.p3c.wire import Freeze, Open
 from replaycert.protocols.p3c.wording import SHIPPED, load_wording

@@ -14,7 +14,7 @@ from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.terms import Subject
 from replaycert.engine.probe import Query, Reading
 from replaycert.protocols.check.order import balanced_forever
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.runtime.sizing import Size
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.steps import aims_of, emphasis, gap, least_change, unit

@@ -16,9 +16,9 @@ from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
     from replaycert.formats.cells.cells import Cells
-    from replaycert.protocols.check.api import Options
-    from replaycert.protocols.lifecycle.steps import OnProgress
-    from replaycert.protocols.lifecycle.study_report import StudyReport
+    from replaycert.protocols.check.study import Options
+    from replaycert.protocols.frame.report import StudyReport
+    from replaycert.protocols.frame.steps import OnProgress
 
 
 class _Scales(click.Command):
@@ -118,7 +118,7 @@ def check(intervention: Path, layers: list[int], shared: SharedOptions) -> int:
     """
 
     def study(cells: "Cells", keywords: "Options") -> "StudyReport":
-        from replaycert.protocols.check import api
+        from replaycert.protocols.check import study as api
         from replaycert.protocols.check.vector_file import load_intervention
 
         loaded = load_intervention(intervention, layers)
@@ -184,7 +184,7 @@ def fit(fitting: FitOptions, shared: SharedOptions) -> int:
     """
 
     def study(cells: "Cells", keywords: "Options") -> "StudyReport":
-        from replaycert.protocols.check import api
+        from replaycert.protocols.check import study as api
 
         return api.fit(
             cells,
@@ -205,7 +205,7 @@ def fit(fitting: FitOptions, shared: SharedOptions) -> int:
 def _conduct(study: Callable[["Cells", "Options"], "StudyReport"], shared: SharedOptions) -> int:
     """The files of text are read first, so that a mistake in one does not wait for torch."""
     from replaycert.formats.cells.reading import read_prompts
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
 
     benign = read_prompts(shared.benign, shared.cells.encoding) if shared.benign else []
     cells = shared.cells.read()

@@ -12,8 +12,8 @@ from replaycert.formats.gguf_file import was_fitted_here, write_gguf
 from replaycert.formats.protocol_file import save_protocol
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
-from replaycert.protocols.lifecycle.steps import StepJudge
-from replaycert.protocols.lifecycle.study_model import OpenStudy
+from replaycert.protocols.frame.steps import StepJudge
+from replaycert.protocols.frame.study_model import OpenStudy
 
 PROTOCOL_FILE = "protocol.toml"
 

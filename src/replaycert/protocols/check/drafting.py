@@ -17,7 +17,7 @@ from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
 from replaycert.protocols.check.vector_file import UnplacedVector
-from replaycert.protocols.lifecycle.session import Draft, parse_plan
+from replaycert.protocols.frame.session import Draft, parse_plan
 from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaycert.certs.gates import Certificate, Judgement
 from replaycert.protocols.check.wire import EFFECT_GATES, NO_STANDING, Divergence
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.protocols.methods.statistics import lower_bound
 from replaycert.wire.encoding import Record
 

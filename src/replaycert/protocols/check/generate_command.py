@@ -50,7 +50,7 @@ def generate(asked: GenerateOptions, as_json: bool) -> int:
     """
     from replaycert.abi.action import Action
     from replaycert.protocols.check.vector_file import UnplacedVector, load_intervention
-    from replaycert.protocols.lifecycle.study_model import StudyModel
+    from replaycert.protocols.frame.study_model import StudyModel
 
     vector = load_intervention(asked.vector, asked.layers)
     if isinstance(vector, Action):

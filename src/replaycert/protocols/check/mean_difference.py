@@ -10,7 +10,7 @@ import numpy as np
 from replaycert.abi.vector import Vector
 from replaycert.certs.terms import Subject
 from replaycert.engine.rows import Floats, Site
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.runtime.sizing import Size
 

@@ -26,10 +26,10 @@ from replaycert.protocols.check.steered_state import SteeredState, prefixes_unde
 from replaycert.protocols.check.vector_training import VectorTrainer
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import FitFold
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer
-from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial
 from replaycert.protocols.methods.controls import random_like
 from replaycert.runtime.sizing import Size
 
@@ -48,25 +48,25 @@ class CheckMeasure(Measurer):
         self._prefixes: dict[Steering, PrefixCache] = {}
         """One for each steering by a vector, since the next prompt may well begin alike."""
 
-    def __call__(self, ask: Ask) -> Array | bytes:
-        match ask:
+    def __call__(self, request: MeasurementRequest) -> Array | bytes:
+        match request:
             case Fit() if self._plan.form == "vector":
                 return self._fit_vector().blob
             case Fit():
-                return self._fit_action(self._plan.fitting_cells, ask.round).blob
+                return self._fit_action(self._plan.fitting_cells, request.round).blob
             case FitFold():
-                return self._fit_action(self._plan.folds[1 - ask.fold], round_=0).blob
+                return self._fit_action(self._plan.folds[1 - request.fold], round_=0).blob
             case Try():
-                subject = self._subject(ask.cell)
+                subject = self._subject(request.cell)
                 trial, size = partial(self._trial, subject), Size.of(subject)
-                trials = self._model.side_by_side(trial, ask.steerings, lambda _: size)
+                trials = self._model.side_by_side(trial, request.steerings, lambda _: size)
                 return STUDY_TRIALS.write(tuple(trials), self._plan.version)
             case Diverge():
-                return np.array([self._divergence(self._subject(ask.cell), ask.scale)])
-        raise TypeError(ask)
+                return np.array([self._divergence(self._subject(request.cell), request.scale)])
+        raise TypeError(request)
 
-    def again(self, ask: Ask, logged: Any) -> Array | bytes:
-        return bytes(logged) if isinstance(ask, Fit | FitFold) else self(ask)
+    def again(self, request: MeasurementRequest, logged: Any) -> Array | bytes:
+        return bytes(logged) if isinstance(request, Fit | FitFold) else self(request)
 
     def _subject(self, cell: int) -> Subject:
         return self._model.subject(self._cells[cell])

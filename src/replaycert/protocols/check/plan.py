@@ -12,8 +12,8 @@ from replaycert.protocols.check.baseline import are_prompted_alike
 from replaycert.protocols.check.procedure import CheckProcedure, allowance
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.wire import Scale
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.steps import Drift, StepPlan
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import Drift, StepPlan
 from replaycert.verify.study_kind import StudyKind, spell
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
@@ -115,7 +115,7 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
             f"; {self.may_miss:g} of the fitting cells may miss" if self.may_miss else ""
         )
 
-    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+    def table_drift(self, request: MeasurementRequest, is_same_environment: bool) -> Drift:
         return KL_DRIFT_HERE if is_same_environment else KL_DRIFT_ELSEWHERE
 
     @property

@@ -25,9 +25,9 @@ from replaycert.protocols.check.figures import (
 )
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import NORMS, ChooseNorms, FitFold
-from replaycert.protocols.lifecycle.ask_wire import require_fit
-from replaycert.protocols.lifecycle.steps import BrokenScorer, Procedure, Steps
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.request_wire import require_fit
+from replaycert.protocols.frame.steps import BrokenScorer, Procedure, Steps
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.protocols.methods.norms import with_norms
 
 if TYPE_CHECKING:
@@ -67,8 +67,8 @@ class CheckProcedure(Procedure):
         if plan.judged_cells:
             self.figures = yield from self._judge()
         scale = self.figures.scale if self.figures else plan.scales[0]
-        asks = [Diverge(cell, scale) for cell in plan.benign_cells]
-        divergences = yield from self.gather("Benign prompts", asks)
+        requests = [Diverge(cell, scale) for cell in plan.benign_cells]
+        divergences = yield from self.gather("Benign prompts", requests)
         self.kl = BenignKL.of(divergences) if divergences else None
         if self.figures:
             reasons += _reasons_to_fail(plan, self.figures, self.kl)

@@ -26,9 +26,9 @@ from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.check.steered_state import SteeredState, prefixes_under
 from replaycert.protocols.check.vector_file import UnplacedVector
-from replaycert.protocols.lifecycle.measurer import date_of
-from replaycert.protocols.lifecycle.steps import StepJudge
-from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
+from replaycert.protocols.frame.measurer import date_of
+from replaycert.protocols.frame.steps import StepJudge
+from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.runtime.requests import MAX_MORE_TOKENS, today
 from replaycert.wire.v1 import Ids
 

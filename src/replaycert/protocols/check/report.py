@@ -17,7 +17,7 @@ from replaycert.protocols.check.figures import Counts, Figures, JudgedCell, Samp
 from replaycert.protocols.check.labels import by_target, pushed_label
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 from replaycert.report.page import ROWS_ON_THE_PAGE, figure
 from replaycert.report.plots import plot
 from replaycert.report.section import Section

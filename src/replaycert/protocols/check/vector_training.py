@@ -19,7 +19,7 @@ from replaycert.engine.tree import Tree
 from replaycert.model.masks.spellings import Mask
 from replaycert.protocols.check.order import balanced_forever, shuffled_forever
 from replaycert.protocols.check.whole_pass import Text, whole_rows
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.runtime.sizing import Size, in_batches
 from replaycert.tiers import slopes

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
 
-from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk, require_fit
-from replaycert.protocols.lifecycle.study_trial import STUDY_TRIALS, StudyTrial
+from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest, require_fit
+from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial
 from replaycert.wire import v1
 
 FITTING_ROUNDS = 3
@@ -59,7 +59,7 @@ class Divergence(NamedTuple):
     largest: float
 
 
-class Fit(Ask, frozen=True, tag="fit"):
+class Fit(MeasurementRequest, frozen=True, tag="fit"):
     """What it finds is the intervention's bytes."""
 
     measures: ClassVar[bool] = True
@@ -69,7 +69,7 @@ class Fit(Ask, frozen=True, tag="fit"):
         return found
 
 
-class Try(Ask, frozen=True, tag="try"):
+class Try(MeasurementRequest, frozen=True, tag="try"):
     """One trial of a cell for each steering."""
 
     measures: ClassVar[bool] = True
@@ -88,7 +88,7 @@ class Try(Ask, frozen=True, tag="try"):
         return {self.cell: read}
 
 
-class Diverge(TableAsk, frozen=True, tag="diverge"):
+class Diverge(TableRequest, frozen=True, tag="diverge"):
     cell: int
     scale: float
 
@@ -101,7 +101,7 @@ class Diverge(TableAsk, frozen=True, tag="diverge"):
         return Divergence._make(row.tolist())
 
 
-class Choose(Ask, frozen=True, tag="choose"):
+class Choose(MeasurementRequest, frozen=True, tag="choose"):
     """The scale goes on the record before any judged cell is measured."""
 
     scale: float

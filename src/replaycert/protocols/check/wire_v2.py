@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from replaycert.protocols.check import wire
-from replaycert.protocols.lifecycle.ask_wire import Ask
+from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.wire import v1, v2
 
 NORMS = 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0, 6.0, 10.0
@@ -20,7 +20,7 @@ CheckPlan = v2.plan(
 )
 
 
-class FitFold(Ask, frozen=True, tag="fit_fold"):
+class FitFold(MeasurementRequest, frozen=True, tag="fit_fold"):
     """Fit an action within some limits, on the fitting cells that are not in this fold."""
 
     measures: ClassVar[bool] = True
@@ -31,7 +31,7 @@ class FitFold(Ask, frozen=True, tag="fit_fold"):
         return found
 
 
-class ChooseNorms(Ask, frozen=True, tag="choose_norms"):
+class ChooseNorms(MeasurementRequest, frozen=True, tag="choose_norms"):
     """The limits go on the record before any judged cell is measured."""
 
     norms: float

@@ -21,8 +21,8 @@ from replaycert.terminal.rule_options import RuleOptions, rule_options
 
 if TYPE_CHECKING:
     from replaycert.formats.cells.cells import Cells
-    from replaycert.protocols.cohort.api import Cohort
     from replaycert.protocols.cohort.plan import Panel
+    from replaycert.protocols.cohort.study import Cohort
     from replaycert.protocols.cohort.summary import Replies, Summary
 
 PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
@@ -162,7 +162,7 @@ def report(out: Path, store: Path | None, as_json: bool) -> int:
     Example:
       replaycert cohort report results/
     """
-    from replaycert.protocols.cohort.api import report_cohort
+    from replaycert.protocols.cohort.study import report_cohort
 
     return _print(report_cohort(out, store=store), out, as_json)
 
@@ -180,7 +180,7 @@ def _conduct(given: CohortOptions, running: RunOptions | None, panel: "Panel | N
 
 def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
     from replaycert.formats.action_file import load_action
-    from replaycert.protocols.cohort.api import Cohort
+    from replaycert.protocols.cohort.study import Cohort
 
     return Cohort(
         given.cells.read(given.rule.rule()),

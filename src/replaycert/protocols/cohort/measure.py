@@ -16,8 +16,8 @@ from replaycert.model.tokens import Tokens
 from replaycert.protocols.cohort.adjudication import witness_of
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
-from replaycert.protocols.lifecycle.session import Finished
-from replaycert.protocols.lifecycle.study_model import OpenStudy
+from replaycert.protocols.frame.session import Finished
+from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.worker import Began, Ended, Searched, Task, WorkerMessage

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan
 from replaycert.protocols.cohort.tables import TableRow, table_rows, with_outcome
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.report.page import ROWS_ON_THE_PAGE
 from replaycert.report.tables import as_json
 from replaycert.verify.study_kind import SealedCells

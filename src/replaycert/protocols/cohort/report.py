@@ -14,9 +14,9 @@ from replaycert.protocols.cohort.plan import CohortPlan
 from replaycert.protocols.cohort.plots import plots
 from replaycert.protocols.cohort.summary import Summary, summarise
 from replaycert.protocols.cohort.tables import action_path, columns_of, table_rows, with_outcome
-from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.carried import with_fields
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.extra_fields import with_fields
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.report.page import render
 from replaycert.report.plots import Plot, save_plots
 from replaycert.report.tables import write_tables

@@ -11,7 +11,7 @@ from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStat
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
-from replaycert.protocols.lifecycle.caveats import caveats
+from replaycert.protocols.frame.caveats import caveats
 from replaycert.protocols.methods.statistics import median
 from replaycert.wire.encoding import Record
 

@@ -10,8 +10,8 @@ from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.protocols.lifecycle.steps import OnProgress
-    from replaycert.protocols.lifecycle.study_report import StudyReport
+    from replaycert.protocols.frame.report import StudyReport
+    from replaycert.protocols.frame.steps import OnProgress
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ def explain(study: ExplainOptions, log: options.StoreOptions, as_json: bool) -> 
 
     run = find_certified_run(study.run_id, log.store)  # before the slow imports
 
-    from replaycert.protocols.lifecycle.session import Places
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
+    from replaycert.protocols.frame.session import Places
 
     def explain_with(advance: "OnProgress") -> "StudyReport":
-        from replaycert.protocols.explain.api import explain_run
+        from replaycert.protocols.explain.study import explain_run
 
         return explain_run(
             run,

@@ -14,9 +14,9 @@ from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.target_leads import TargetLeads
 from replaycert.protocols.explain.wire_v2 import Cost
 from replaycert.protocols.explain.wire_v3 import FreezeAll, Paths
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer
+from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.least_energy import (
     Goal,
@@ -39,29 +39,29 @@ class ExplainMeasure(Measurer):
         self._action = Action.from_blob(plan.action).values
         self._own = TargetLeads(model, plan, cells[0])
 
-    def __call__(self, ask: Ask) -> Array | bytes:
-        match ask:
+    def __call__(self, request: MeasurementRequest) -> Array | bytes:
+        match request:
             case wire.Vary():
-                return np.array([self._own.under(self._variations(ask.controls))])
+                return np.array([self._own.under(self._variations(request.controls))])
             case wire.FreezeUpdates():
-                return np.array([self._own.frozen(self._action, ask.frozen)])
+                return np.array([self._own.frozen(self._action, request.frozen)])
             case FreezeAll():
-                return np.array(list(map(self._paths, ask.cells, ask.actions)))
+                return np.array(list(map(self._paths, request.cells, request.actions)))
             case Cost():
-                return SEARCHES.write(self._costs(ask.cells), self._plan.version)
-        raise TypeError(ask)
+                return SEARCHES.write(self._costs(request.cells), self._plan.version)
+        raise TypeError(request)
 
-    def again(self, ask: Ask, logged: Any) -> Array | bytes:
-        match ask:
+    def again(self, request: MeasurementRequest, logged: Any) -> Array | bytes:
+        match request:
             case wire.Reach():
-                return self._reached(self._goal(ask.cell), Action.from_blob(logged.action))
+                return self._reached(self._goal(request.cell), Action.from_blob(logged.action))
             case Cost():
                 searches = tuple(
                     replay_each(self._model, self._goal(cell), actions_of(search))
-                    for cell, search in zip(ask.cells, logged, strict=True)
+                    for cell, search in zip(request.cells, logged, strict=True)
                 )
                 return SEARCHES.write(searches, self._plan.version)
-        return self(ask)
+        return self(request)
 
     def _variations(self, controls: int) -> list[NDArray[np.float32] | None]:
         """In the order that `Vary` stores."""

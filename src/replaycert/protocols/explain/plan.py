@@ -13,7 +13,7 @@ from replaycert.certs.entries import Decision, Entry
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.explain import wire, wire_v2, wire_v3
-from replaycert.protocols.lifecycle.steps import Procedure, StepPlan, Steps
+from replaycert.protocols.frame.steps import Procedure, StepPlan, Steps
 from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
 from replaycert.protocols.methods.attribution_wire import (
     EVERYTHING,
@@ -182,8 +182,8 @@ class ExplainProcedure(Procedure):
 
     def _ablate(self) -> Steps[Ablations]:
         sets = groups(self._plan.updates)
-        asks = [wire.Vary(self._plan.controls), wire.FreezeUpdates(tuple(sets.values()))]
-        varied, frozen_leads = yield from self.gather("Ablating and freezing", asks)
+        requests = [wire.Vary(self._plan.controls), wire.FreezeUpdates(tuple(sets.values()))]
+        varied, frozen_leads = yield from self.gather("Ablating and freezing", requests)
         frozen = dict(zip(sets, frozen_leads, strict=True))
         leads = Leads(
             bare=varied.bare,

@@ -16,7 +16,7 @@ from replaycert.protocols.explain.plan import (
     Leads,
 )
 from replaycert.protocols.explain.wire import AS_CHEAP
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.methods.attribution_report import (
     EXPLANATIONS,
     explanations_section,

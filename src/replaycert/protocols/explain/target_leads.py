@@ -9,7 +9,7 @@ from replaycert.certs.utility import Observed
 from replaycert.engine.leads import token_lead
 from replaycert.engine.rows import Floats, Write
 from replaycert.protocols.explain.plan import ExplainPlan
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site
 

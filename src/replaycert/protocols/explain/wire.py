@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Protocol, Tier
-from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.protocols.methods.attribution_wire import Controls, Depth, StoredThresholds, Updates
 from replaycert.wire import v1, v2
 from replaycert.wire.codec import Codec
@@ -77,7 +77,7 @@ class Varied(NamedTuple):
     random: Array  # [controls]
 
 
-class Vary(TableAsk, frozen=True, tag="vary"):
+class Vary(TableRequest, frozen=True, tag="vary"):
     """The target's narrowest lead: bare, steered, without each write, and under each control."""
 
     controls: int
@@ -92,7 +92,7 @@ class Vary(TableAsk, frozen=True, tag="vary"):
         return Varied(float(row[0]), float(row[1]), ablated.reshape(v1.PHASES, v1.PORTS), random)
 
 
-class FreezeUpdates(TableAsk, frozen=True, tag="still"):
+class FreezeUpdates(TableRequest, frozen=True, tag="still"):
     """The narrowest lead when steered, with each set of updates frozen."""
 
     frozen: tuple[Updates, ...]
@@ -127,7 +127,7 @@ class Reached(Record, frozen=True):
 REACHED = Codec[Reached](Reached, {1: StoredReached, 2: StoredReachedV2})
 
 
-class Reach(Ask, frozen=True, tag="reach"):
+class Reach(MeasurementRequest, frozen=True, tag="reach"):
     """Search for a cell's least energy."""
 
     measures: ClassVar[bool] = True

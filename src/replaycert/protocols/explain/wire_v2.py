@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.explain import wire
-from replaycert.protocols.methods.least_wire import CEILING, LeastAsk
+from replaycert.protocols.methods.least_wire import CEILING, LeastEnergyRequest
 from replaycert.protocols.methods.norms import with_norms
 from replaycert.wire import v2
 
@@ -15,7 +15,7 @@ def search_protocol(protocol: Protocol) -> Protocol:
     return replace(with_norms(protocol, CEILING), accept_unsteered=True)
 
 
-class Cost(LeastAsk, frozen=True, tag="cost"):
+class Cost(LeastEnergyRequest, frozen=True, tag="cost"):
     """For each cell, the least action under which its target keeps the run's gates."""
 
     cells: tuple[int, ...]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from replaycert.protocols.explain import wire_v2
-from replaycert.protocols.lifecycle.ask_wire import TableAsk
+from replaycert.protocols.frame.request_wire import TableRequest
 from replaycert.wire import v1, v3
 
 StoredPlan = v3.renumbered(wire_v2.StoredPlan, arbitrary=v1.Count)
@@ -17,7 +17,7 @@ class Paths(NamedTuple):
     direct: float
 
 
-class FreezeAll(TableAsk, frozen=True, tag="paths"):
+class FreezeAll(TableRequest, frozen=True, tag="paths"):
     """The `Paths` of each cell's target, under the action that was found for it."""
 
     cells: tuple[int, ...]

@@ -11,8 +11,8 @@ from replaycert.terminal.cell_options import CellOptions, cell_options
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.protocols.lifecycle.steps import OnProgress
-    from replaycert.protocols.lifecycle.study_report import StudyReport
+    from replaycert.protocols.frame.report import StudyReport
+    from replaycert.protocols.frame.steps import OnProgress
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def flip(study: FlipOptions, log: options.StoreOptions, as_json: bool) -> int:
     """
     cells = study.cells.read()
 
-    from replaycert.protocols.flip.api import study_flip
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.flip.study import study_flip
+    from replaycert.protocols.frame.command import conduct
 
     def flip_with(advance: "OnProgress") -> "StudyReport":
         return study_flip(

@@ -14,9 +14,9 @@ from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.results import CellResult, cell_results
-from replaycert.protocols.lifecycle.folder import read_pointer
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy, holds_study
-from replaycert.protocols.lifecycle.steps import StepJudge
+from replaycert.protocols.frame.folder import read_pointer
+from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study
+from replaycert.protocols.frame.steps import StepJudge
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import Record
 

@@ -10,9 +10,9 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.wire import Flip, Scan
-from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer
+from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
 from replaycert.protocols.methods.least_energy import (
     Goal,
     actions_of,
@@ -35,24 +35,24 @@ class FlipMeasure(Measurer):
         self._plan = plan
         self._cells = cells
 
-    def __call__(self, ask: Ask) -> bytes:
-        match ask:
+    def __call__(self, request: MeasurementRequest) -> bytes:
+        match request:
             case Flip():
-                searches = self._flip(ask.cells)
+                searches = self._flip(request.cells)
             case Scan():
-                searches = self._scan(ask)
+                searches = self._scan(request)
             case _:
-                raise TypeError(ask)
+                raise TypeError(request)
         return SEARCHES.write(tuple(searches), self._plan.version)
 
-    def again(self, ask: Ask, logged: Sequence[Search]) -> bytes:
-        if not isinstance(ask, Flip | Scan):
-            raise TypeError(ask)
+    def again(self, request: MeasurementRequest, logged: Sequence[Search]) -> bytes:
+        if not isinstance(request, Flip | Scan):
+            raise TypeError(request)
         protocol = self._plan.protocol
-        if isinstance(ask, Scan):
-            protocol = self._plan.scan_protocol(ask.layer)
+        if isinstance(request, Scan):
+            protocol = self._plan.scan_protocol(request.layer)
         searches = []
-        for cell, search in zip(ask.cells, logged, strict=True):
+        for cell, search in zip(request.cells, logged, strict=True):
             answer = search[0].trial.terms.utility.shape.target
             require_fit(answer < len(self._cells[cell].answers))
             goal = self._unflipped(cell, protocol)
@@ -64,11 +64,11 @@ class FlipMeasure(Measurer):
         best = self._best_of(by_cell)
         return with_witnesses(self._model, [goal for goal, _ in best], [each for _, each in best])
 
-    def _scan(self, ask: Scan) -> list[Search]:
-        protocol = self._plan.scan_protocol(ask.layer)
+    def _scan(self, request: Scan) -> list[Search]:
+        protocol = self._plan.scan_protocol(request.layer)
         by_cell = [
-            [_towards(self._unflipped(cell, protocol), answer)._replace(layer=ask.layer)]
-            for cell, answer in zip(ask.cells, ask.answers, strict=True)
+            [_towards(self._unflipped(cell, protocol), answer)._replace(layer=request.layer)]
+            for cell, answer in zip(request.cells, request.answers, strict=True)
         ]
         return [
             replay_each(self._model, goal, [Action(found.action)])

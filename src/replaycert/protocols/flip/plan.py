@@ -9,8 +9,8 @@ from replaycert.abi.action import Action
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.flip import wire
-from replaycert.protocols.lifecycle.ask_wire import require_fit
-from replaycert.protocols.lifecycle.steps import BrokenScorer, Procedure, StepPlan, Steps
+from replaycert.protocols.frame.request_wire import require_fit
+from replaycert.protocols.frame.steps import BrokenScorer, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.verify.study_kind import StudyKind, require
 from replaycert.wire.encoding import Record

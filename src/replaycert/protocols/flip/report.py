@@ -13,7 +13,7 @@ from replaycert.protocols.flip.beside_gap import BesideGap, beside_gap
 from replaycert.protocols.flip.comparison import Comparison, OtherStudy, Ratio
 from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
 from replaycert.protocols.flip.results import CellResult, cell_results, finite
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.methods.statistics import median, quantile
 from replaycert.report.page import ROWS_ON_THE_PAGE, figure
 from replaycert.report.plots import plot

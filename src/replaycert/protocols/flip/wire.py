@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from replaycert.abi.abi import Layers
-from replaycert.protocols.methods.least_wire import LeastAsk
+from replaycert.protocols.methods.least_wire import LeastEnergyRequest
 from replaycert.wire import v1, v2
 
 SCORER_GATES = "finite", "exact_zero", "permutation"
@@ -28,7 +28,7 @@ class StoredPlan(v1.StepPlan, frozen=True, tag="flip"):
     revision: str | None
 
 
-class Flip(LeastAsk, frozen=True, tag="flip"):
+class Flip(LeastEnergyRequest, frozen=True, tag="flip"):
     """For each cell, the least action under which any other answer wins."""
 
     retargets: ClassVar[bool] = True
@@ -39,7 +39,7 @@ class Flip(LeastAsk, frozen=True, tag="flip"):
         return self.cells
 
 
-class Scan(LeastAsk, frozen=True, tag="scan"):
+class Scan(LeastEnergyRequest, frozen=True, tag="scan"):
     """For each cell, the least action at one block alone under which the given answer wins."""
 
     retargets: ClassVar[bool] = True

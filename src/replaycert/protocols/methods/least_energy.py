@@ -11,7 +11,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.least_wire import Search, Tried
 from replaycert.runtime.sizing import Size
 from replaycert.tiers.descent import Found, Queries, descend, find_witness, random_start

@@ -8,8 +8,8 @@ from msgspec import Meta
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
@@ -45,7 +45,7 @@ SEARCHES = Codec[tuple[Search, ...]](
 )
 
 
-class LeastAsk(Ask, frozen=True):
+class LeastEnergyRequest(MeasurementRequest, frozen=True):
     """Several searches, side by side."""
 
     measures: ClassVar[bool] = True

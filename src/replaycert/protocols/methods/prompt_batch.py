@@ -11,7 +11,7 @@ from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site, Write
 from replaycert.engine.tree import Tree
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.runtime.sizing import Size, in_batches
 from replaycert.wire.encoding import hasher
 from replaycert.wire.v1 import Ids

@@ -10,8 +10,8 @@ from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.protocols.lifecycle.steps import OnProgress
-    from replaycert.protocols.lifecycle.study_report import StudyReport
+    from replaycert.protocols.frame.report import StudyReport
+    from replaycert.protocols.frame.steps import OnProgress
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ def offset(study: OffsetOptions, log: options.StoreOptions, as_json: bool) -> in
     Example:
       replaycert study offset examples/capitals.toml --out capitals/
     """
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
 
     def study_with(advance: "OnProgress") -> "StudyReport":
-        from replaycert.protocols.offset.api import study_offset
+        from replaycert.protocols.offset.study import study_offset
 
         return study_offset(
             study.plan,

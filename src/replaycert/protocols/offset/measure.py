@@ -12,9 +12,9 @@ from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.engine.leads import token_lead
 from replaycert.engine.rows import Floats, Site, Write
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer
+from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.methods.attribution_wire import Updates
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import (
@@ -68,20 +68,20 @@ class OffsetMeasure(Measurer):
         self._other_forms = range(BARE + 1, self._moved_form + 1)
         self._bare = lru_cache(BATCHES_KEPT)(self._run_bare)
 
-    def __call__(self, ask: Ask) -> Array:
+    def __call__(self, request: MeasurementRequest) -> Array:
         fit = self._fit
-        match ask:
+        match request:
             case wire.Offsets():
                 return np.array([torch.from_numpy(fit.offsets).norm(dim=-1).tolist()])
             case wire.Compare():
-                return np.array([astuple(row) for row in self._compare(ask.case, fit)])
+                return np.array([astuple(row) for row in self._compare(request.case, fit)])
             case wire.Scatter():
-                return np.array([self._scatter(ask.case, fit.offsets[0], ask.controls)])
+                return np.array([self._scatter(request.case, fit.offsets[0], request.controls)])
             case wire.Account():
-                return np.array([astuple(self._account(ask.case, fit.offsets[0]))])
+                return np.array([astuple(self._account(request.case, fit.offsets[0]))])
             case wire.Hold():
-                return np.array([self._hold(ask.case, fit.offsets[0], ask.frozen)])
-        raise TypeError(ask)
+                return np.array([self._hold(request.case, fit.offsets[0], request.frozen)])
+        raise TypeError(request)
 
     def _compare(self, case: int, fit: _Fit) -> list[wire.ByCondition[float]]:
         bare, number = self._bare(case).trace, self._plan.fit + case

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Drift, Procedure, StepPlan, Steps
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import TABLE_DRIFT, Drift, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.attribution import AttributionThresholds, Weighing, weigh
 from replaycert.protocols.methods.attribution_wire import (
     SLACK,
@@ -66,7 +66,7 @@ class OffsetPlan(StepPlan, frozen=True, kw_only=True, tag="offset"):
     def updates(self) -> Updates:
         return downstream(self.layer, self.depth)
 
-    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+    def table_drift(self, request: MeasurementRequest, is_same_environment: bool) -> Drift:
         return TABLE_DRIFT[self.precision]
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from replaycert.certs.cell import Cell
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.methods.attribution import Mechanism
 from replaycert.protocols.methods.attribution_report import (
     EXPLANATIONS,

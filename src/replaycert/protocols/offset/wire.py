@@ -8,7 +8,7 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta
 
-from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
+from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest
 from replaycert.protocols.methods.attribution_wire import (
     Controls,
     Depth,
@@ -88,7 +88,7 @@ def check_cells(cells: int, inputs: int, prefixes: int) -> None:
         raise ValueError("the cells do not fill the plan")
 
 
-class RowAsk(TableAsk, frozen=True):
+class RowRequest(TableRequest, frozen=True):
     """Its table is one row of like figures."""
 
     def read(self, found: bytes, version: int) -> list[float]:
@@ -96,7 +96,7 @@ class RowAsk(TableAsk, frozen=True):
         return row
 
 
-class Offsets(RowAsk, frozen=True, tag="offsets"):
+class Offsets(RowRequest, frozen=True, tag="offsets"):
     """The norm of each prefix's offset, and last that of the position shift's."""
 
     count: int
@@ -106,7 +106,7 @@ class Offsets(RowAsk, frozen=True, tag="offsets"):
         return 1, self.count
 
 
-class Compare(TableAsk, frozen=True, tag="compare"):
+class Compare(TableRequest, frozen=True, tag="compare"):
     """The answer's lead over the vocabulary: a row for each offset, a column for each condition."""
 
     case: int
@@ -120,7 +120,7 @@ class Compare(TableAsk, frozen=True, tag="compare"):
         return [ByCondition(*row) for row in super().read(found, version).tolist()]
 
 
-class Scatter(RowAsk, frozen=True, tag="scatter"):
+class Scatter(RowRequest, frozen=True, tag="scatter"):
     """The lead under each random direction."""
 
     case: int
@@ -131,7 +131,7 @@ class Scatter(RowAsk, frozen=True, tag="scatter"):
         return 1, self.controls
 
 
-class Account(TableAsk, frozen=True, tag="account"):
+class Account(TableRequest, frozen=True, tag="account"):
     """Whether the hooks see every update, without which freezing means nothing."""
 
     case: int
@@ -145,7 +145,7 @@ class Account(TableAsk, frozen=True, tag="account"):
         return AccountingErrors(direct_path, residual)
 
 
-class Hold(RowAsk, frozen=True, tag="hold"):
+class Hold(RowRequest, frozen=True, tag="hold"):
     """The steered lead with each set of updates frozen."""
 
     case: int
@@ -156,7 +156,7 @@ class Hold(RowAsk, frozen=True, tag="hold"):
         return 1, len(self.frozen)
 
 
-class Predict(Ask, frozen=True, tag="predict"):
+class Predict(MeasurementRequest, frozen=True, tag="predict"):
     """The share of held-out cases that will be right with all but `live` frozen."""
 
     live: Updates

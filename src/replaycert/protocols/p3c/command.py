@@ -13,7 +13,7 @@ from replaycert.terminal.output import NEGATIVE, SUCCESS, print_json
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
-    from replaycert.protocols.p3c.api import P3C
+    from replaycert.protocols.p3c.study import P3C
 
 p3c_options = options.together(
     click.argument("plan", type=options.FILE, required=False),
@@ -39,7 +39,7 @@ class P3COptions:
     log: StoreOptions
 
     def study(self, out: Path | None = None) -> "P3C":
-        from replaycert.protocols.p3c.api import P3C
+        from replaycert.protocols.p3c.study import P3C
 
         return P3C(
             self.plan,
@@ -92,7 +92,7 @@ def _subcommand(name: str, summary: str) -> Callable[[Callable[..., Any]], click
 @p3c_options
 @with_records
 def design(chosen: P3COptions, as_json: bool) -> int:
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
 
     return conduct(lambda advance: chosen.study().design(advance), as_json)
 
@@ -102,7 +102,7 @@ def design(chosen: P3COptions, as_json: bool) -> int:
 @p3c_options
 @with_records
 def seal(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
-    from replaycert.protocols.lifecycle.view import conduct
+    from replaycert.protocols.frame.command import conduct
 
     return conduct(lambda _: chosen.study(out).seal(), as_json)
 
@@ -113,7 +113,7 @@ def _add_run_command(name: str, summary: str, stage: str | None) -> None:
     @p3c_options
     @with_records
     def run(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
-        from replaycert.protocols.lifecycle.view import conduct
+        from replaycert.protocols.frame.command import conduct
 
         return conduct(lambda advance: chosen.study(out).run(stage, advance), as_json)
 
@@ -148,7 +148,7 @@ def adjudicate(records: Path, encoding: str, as_json: bool) -> int:
         status = "pass" if passed else "fail"
         print_json({"status": status, "passed": passed, "candidates": tests_json(family)})
     else:
-        from replaycert.protocols.lifecycle.view import print_sections
+        from replaycert.protocols.frame.command import print_sections
         from replaycert.protocols.p3c.report import family_section
 
         click.secho(f"{len(passed)} of {len(family)} candidates pass", bold=True)

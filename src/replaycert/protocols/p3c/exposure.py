@@ -19,7 +19,7 @@ class Exposure(LogCheck):
 
     def __init__(self) -> None:
         # By study. A prompt is held as a digest, since a log may hold many studies.
-        self._prompts_of_ask: dict[str, dict[bytes, list[bytes]]] = {}
+        self._prompts_of_request: dict[str, dict[bytes, list[bytes]]] = {}
         self._confirmation_prompts: dict[str, list[bytes]] = {}
         # The study that last put a prompt to some weights.
         self._answered_in: dict[tuple[bytes, bytes], str] = {}
@@ -32,7 +32,7 @@ class Exposure(LogCheck):
         def prompts_of(split: Split, part: Slice) -> list[bytes]:
             return [prompts[plan.cell_number(split, part, index)] for index in SYMBOL_INDICES]
 
-        self._prompts_of_ask[study_id] = {
+        self._prompts_of_request[study_id] = {
             encode(Clean(split, plan.serving, part)): prompts_of(split, part)
             for split in plan.splits
             for part in SLICES
@@ -50,7 +50,7 @@ class Exposure(LogCheck):
 
     def note_answers(self, study_id: str, event: StudyEvent) -> None:
         if isinstance(event, Step):
-            for prompt in self._prompts_of_ask.get(study_id, {}).get(event.ask, ()):
+            for prompt in self._prompts_of_request.get(study_id, {}).get(event.ask, ()):
                 self._answered_in[event.model.weights, prompt] = study_id
 
     def breach(self, study_id: str, event: StudyEvent) -> str | None:

@@ -19,10 +19,10 @@ from replaycert.engine.rows import Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.model.tokens import Tokens
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer
-from replaycert.protocols.lifecycle.steps import Procedure
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import Procedure
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, added, replaced
 from replaycert.protocols.p3c.backends import LIBRARIES, Library
@@ -83,7 +83,7 @@ class P3CMeasure(Measurer):
         self._residuals = cache(self._capture_residuals)
         self._library = cache(self._make_library)
 
-    def __call__(self, ask: Ask) -> Array:
+    def __call__(self, ask: MeasurementRequest) -> Array:
         match ask:
             case Clean():
                 return self._clean(ask).stored()
@@ -93,7 +93,7 @@ class P3CMeasure(Measurer):
                 return self._buckets(ask).stored()
         raise TypeError(ask)
 
-    def again(self, ask: Ask, logged: object) -> Array:
+    def again(self, ask: MeasurementRequest, logged: object) -> Array:
         """An auditor who lacks a backend gets its numbers from our own hooks.
 
         So does any auditor of format 2 on portable kernels, where every backend gave those bits.
@@ -104,7 +104,7 @@ class P3CMeasure(Measurer):
                 ask = replace(ask, backend="hooks")
         return self(ask)
 
-    def environment(self, ask: Ask) -> Environment | None:
+    def environment(self, ask: MeasurementRequest) -> Environment | None:
         return self._model_for(ask.backend).environment if isinstance(ask, Buckets) else None
 
     def _clean(self, ask: Clean) -> CleanTable:

@@ -9,8 +9,8 @@ import numpy as np
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.steps import TABLE_DRIFT, Drift, Procedure, StepPlan, Steps
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import TABLE_DRIFT, Drift, Procedure, StepPlan, Steps
 from replaycert.protocols.p3c import wire
 from replaycert.protocols.p3c.battery import Battery
 from replaycert.protocols.p3c.buckets import Measured, Patch, assemble
@@ -86,9 +86,9 @@ class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
         backends = ", ".join(("hooks", *self.replicate))
         return f"Holm p <= {ALPHA} in both splits, through {backends}"
 
-    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
-        if isinstance(ask, wire.Clean | wire.Buckets):
-            return TABLE_DRIFT[ask.precision]
+    def table_drift(self, request: MeasurementRequest, is_same_environment: bool) -> Drift:
+        if isinstance(request, wire.Clean | wire.Buckets):
+            return TABLE_DRIFT[request.precision]
         return TABLE_DRIFT[self.serving]
 
     @property
@@ -165,8 +165,8 @@ class P3CProcedure(Procedure):
     def _run_battery(
         self, split: Split, precision: Precision, parts: list[Slice]
     ) -> Steps[Battery]:
-        asks = [wire.Clean(split, precision, part) for part in parts]
-        tables = yield from self.gather(f"{split}: clean battery", asks)
+        requests = [wire.Clean(split, precision, part) for part in parts]
+        tables = yield from self.gather(f"{split}: clean battery", requests)
         battery = Battery(dict(zip(parts, tables, strict=True)))
         self._batteries[split, precision] = battery
         return battery
@@ -174,11 +174,11 @@ class P3CProcedure(Procedure):
     def _localise(self, sample: Sample) -> Steps[Localisation]:
         battery = self._batteries["construction", self._plan.serving]
         patches = _patches(sample)
-        asks = [
+        requests = [
             wire.Sweep(patch.hypothesis, patch.direction, patch.symbol_index, self._plan.depth)
             for patch in patches
         ]
-        tables: list[wire.SweepTable] = yield from self.gather("construction: localising", asks)
+        tables: list[wire.SweepTable] = yield from self.gather("construction: localising", requests)
         by_symbol = defaultdict(list)
         for patch, table in zip(patches, tables, strict=True):
             hypothesis = HYPOTHESES[patch.hypothesis]
@@ -206,7 +206,7 @@ class P3CProcedure(Procedure):
         self, split: Split, precision: Precision, backend: Backend, sample: Sample
     ) -> Steps[dict[str, Measured]]:
         patches = _patches(sample)
-        asks = [
+        requests = [
             wire.Buckets(
                 split=split,
                 precision=precision,
@@ -219,7 +219,7 @@ class P3CProcedure(Procedure):
             for patch in patches
         ]
         label = f"{split}: controls in {precision.upper()} through {backend}"
-        tables = yield from self.gather(label, asks)
+        tables = yield from self.gather(label, requests)
         found = dict(zip(patches, tables, strict=True))
         battery = self._batteries[split, precision]
         return {name: assemble(name, indices, found, battery) for name, indices in sample.items()}

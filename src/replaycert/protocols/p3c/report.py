@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from replaycert.certs.cell import Cell
-from replaycert.protocols.lifecycle.study_report import Presentation
+from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.p3c.effects import MARGIN_SHIFT, Component, Effect
 from replaycert.protocols.p3c.figures import (
     Diagnostic,

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from replaycert.protocols.lifecycle.ask_wire import Ask, TableAsk
+from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest
 from replaycert.wire import v1
 
 Split = Literal["design", "construction", "confirmation"]
@@ -180,7 +180,7 @@ def check_settings(
         raise ValueError("the cells do not fill the splits")
 
 
-# The steps. Each table's `stored` and its ask's `read` are the only code that knows its columns.
+# The steps. Only a table's `stored` and its request's `read` know its columns.
 
 
 class CleanTable(NamedTuple):
@@ -195,7 +195,7 @@ class CleanTable(NamedTuple):
         return np.column_stack([self.exact, *scores])
 
 
-class Clean(TableAsk, frozen=True, tag="clean"):
+class Clean(TableRequest, frozen=True, tag="clean"):
     """One slice of the battery."""
 
     split: Split
@@ -221,7 +221,7 @@ class SweepTable(NamedTuple):
         return np.column_stack([self.margin_shift, self.answer_transfer])
 
 
-class Sweep(TableAsk, frozen=True, tag="sweep"):
+class Sweep(TableRequest, frozen=True, tag="sweep"):
     """The real contrast at each layer in turn."""
 
     candidate: str
@@ -254,7 +254,7 @@ class BucketsTable(NamedTuple):
         return np.column_stack([self.patched, self.clean, self.top1, self.norm])
 
 
-class Buckets(TableAsk, frozen=True, tag="buckets"):
+class Buckets(TableRequest, frozen=True, tag="buckets"):
     """The buckets of one symbol and direction, at each of the chosen layers."""
 
     split: Split
@@ -274,18 +274,18 @@ class Buckets(TableAsk, frozen=True, tag="buckets"):
         return BucketsTable(patched, clean, top1, norm)
 
 
-class Freeze(Ask, frozen=True, tag="freeze"):
+class Freeze(MeasurementRequest, frozen=True, tag="freeze"):
     """Construction ends."""
 
     passed: tuple[str, ...]
     layers: tuple[int, ...]
 
 
-class Open(Ask, frozen=True, tag="open"):
+class Open(MeasurementRequest, frozen=True, tag="open"):
     """Confirmation begins. No earlier step may name its split."""
 
 
-class Select(Ask, frozen=True, tag="select"):
+class Select(MeasurementRequest, frozen=True, tag="select"):
     """The hypotheses that passed in both splits, the one to replicate first."""
 
     passed: tuple[str, ...]

@@ -9,25 +9,25 @@ from replaycert.abi.action import Array
 from replaycert.audit.period import moment
 from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Environment
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.steps import StepPlan
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import StepPlan
 from replaycert.wire.encoding import encode
 
 P = TypeVar("P", bound=StepPlan)
 
 
 class Measurer:
-    def __call__(self, ask: Ask) -> Array | bytes:
-        """What an ask finds: a table, or the bytes to store."""
+    def __call__(self, request: MeasurementRequest) -> Array | bytes:
+        """What a request finds: a table, or the bytes to store."""
         raise NotImplementedError
 
-    def again(self, ask: Ask, logged: Any) -> Array | bytes:
+    def again(self, request: MeasurementRequest, logged: Any) -> Array | bytes:
         """The same for a logged step. A search is not repeated: what it found is replayed."""
-        return self(ask)
+        return self(request)
 
-    def environment(self, ask: Ask) -> Environment | None:
-        """Where an ask is measured, if that may be on other kernels than the study's own."""
+    def environment(self, request: MeasurementRequest) -> Environment | None:
+        """Where a request is measured, if that may be on other kernels than the study's own."""
         return None
 
 

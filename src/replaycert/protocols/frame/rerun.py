@@ -7,10 +7,10 @@ from typing import TypeVar, cast
 from replaycert.certs.study import Step
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.protocols import registry
-from replaycert.protocols.lifecycle.agreement import Rerun, agreement, worst
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import Measurer, date_of, stored
-from replaycert.protocols.lifecycle.steps import StepJudge, StepPlan
+from replaycert.protocols.frame.agreement import Rerun, agreement, worst
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import Measurer, date_of, stored
+from replaycert.protocols.frame.steps import StepJudge, StepPlan
 from replaycert.runtime.reproducer import MAX_THREADS, Reproducer, is_same_environment
 from replaycert.verify.replays import Level, LoggedStudy
 
@@ -32,14 +32,16 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
 
     levels: list[Level] = []
     for number, step in enumerate(study.steps, start=1):
-        ask, found = logged.due, step.found or b""
-        if ask and ask.measures:
+        request, found = logged.due, step.found or b""
+        if request and request.measures:
             model, measurer = on_threads(min(step.environment.threads, MAX_THREADS))
-            again = stored(_refusing(measurer.again, ask, ask.read(found, plan.version)))
+            again = stored(_refusing(measurer.again, request, request.read(found, plan.version)))
             model.take_passes()
             is_same = is_same_environment(step.environment, plan.version, engine)
             rerun = Rerun(again, is_same, model.largest_logit)
-            levels.append(agreement(plan, ask, found, rerun, f"step {number} of study {study.id}"))
+            levels.append(
+                agreement(plan, request, found, rerun, f"step {number} of study {study.id}")
+            )
             found = again or b""
         logged.see_event(step)
         ours.follow(step, found)

@@ -6,9 +6,9 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from replaycert.errors import EvidenceError
-from replaycert.protocols.lifecycle.ask_wire import TABLE, Ask, TableAsk
-from replaycert.protocols.lifecycle.steps import StepPlan
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.request_wire import TABLE, MeasurementRequest, TableRequest
+from replaycert.protocols.frame.steps import StepPlan
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.verify.replays import Level, drifts, require_near
 
 SIZE_DRIFT = 1e-3
@@ -21,19 +21,23 @@ class Rerun(NamedTuple):
     largest_logit: float
 
 
-def agreement(plan: StepPlan, ask: Ask, logged: bytes, rerun: Rerun, where: str) -> Level:
+def agreement(
+    plan: StepPlan, request: MeasurementRequest, logged: bytes, rerun: Rerun, where: str
+) -> Level:
     """Raises if they differ by more than rounding explains."""
     if rerun.found == logged:
         return "exact"
     if rerun.found is None:
         raise _differs(where)
-    if isinstance(ask, TableAsk):
+    if isinstance(request, TableRequest):
         old, new = (np.array(TABLE.decode(found)) for found in (logged, rerun.found))
-        drift = plan.table_drift(ask, rerun.is_same_environment)
+        drift = plan.table_drift(request, rerun.is_same_environment)
         if old.shape != new.shape or not np.allclose(old, new, drift.share, drift.absolute):
             raise _differs(where)
         return "tolerant"
-    before, now = (ask.trials(ask.read(found, plan.version)) for found in (logged, rerun.found))
+    before, now = (
+        request.trials(request.read(found, plan.version)) for found in (logged, rerun.found)
+    )
     return worst(_of_trial(*pair, rerun, where) for pair in zip(before, now, strict=True))
 
 

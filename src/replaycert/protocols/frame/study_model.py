@@ -18,9 +18,9 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import Revision, is_at
 from replaycert.defaults import AnyPath, key_path, model_name, require_findable, store_path
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.beginning import Beginning, beginnings
-from replaycert.protocols.lifecycle.session import (
+from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.beginning import Beginning, beginnings
+from replaycert.protocols.frame.session import (
     Draft,
     Places,
     Session,
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from replaycert.engine.engine import Engine
     from replaycert.model.kernel_choice import Kernels
     from replaycert.model.source import Source
-    from replaycert.runtime.runtime import Loan, Runtime
+    from replaycert.runtime.runtime import Runtime, SharedModel
 
 P = TypeVar("P", bound=Plan)
 AnyModel: TypeAlias = "AnyPath | Runtime"
@@ -49,7 +49,7 @@ class OpenStudy(Generic[P]):
     session: Session[P]
     source: "Source"
     beginning: Beginning
-    loan: "Loan | None"
+    shared: "SharedModel | None"
 
     @property
     def kernels(self) -> "Kernels | None":
@@ -64,7 +64,7 @@ class OpenStudy(Generic[P]):
 
     @cached_property
     def _loaded(self) -> "Engine":
-        engine = _engine(self.source, self.loan, self.kernels)
+        engine = _engine(self.source, self.shared, self.kernels)
         self.beginning.require_same(engine.identity)
         return engine
 
@@ -81,26 +81,26 @@ class StudyModel:
     ) -> None:
         self._revision = revision
         self._sources: dict[tuple[str | None, str | None, bool], Source] = {}
-        self._loan: Loan | None = None
+        self._shared: SharedModel | None = None
         self.protocol: Protocol | str = "default"
         """For a study that is given none."""
         if isinstance(model, str | os.PathLike):
             self.name = model_name(os.fspath(model))
         else:
-            self._loan = loan = _borrow(model, revision)
-            self.name, self.protocol = loan.source.name, loan.protocol
-            store, key_file = store or loan.store, key_file or loan.key_file
+            self._shared = shared = _borrow(model, revision)
+            self.name, self.protocol = shared.source.name, shared.protocol
+            store, key_file = store or shared.store, key_file or shared.key_file
         self.store = store_path(store)
         self._key_file = key_path(key_file)
 
     @property
     def is_in_memory(self) -> bool:
         """If so, no other process can load it."""
-        return self._loan is not None and self._loan.is_in_memory
+        return self._shared is not None and self._shared.is_in_memory
 
     def check_places(self, out: AnyPath | None) -> None:
         """Refuse what can be refused before torch is imported."""
-        if not self._loan:
+        if not self._shared:
             require_findable(self.name)
         if out:
             folder.require_free(Path(out))
@@ -111,12 +111,12 @@ class StudyModel:
         return self._source(self._revision, device, is_remote=False)
 
     def load(self, source: "Source") -> "Engine":
-        return _engine(source, self._loan, None)
+        return _engine(source, self._shared, None)
 
     @contextmanager
     def seal(self, draft: Draft[P], out: AnyPath) -> Iterator[Session[P]]:
         """The folder's study, with no model read. The hub is asked only about a named revision."""
-        revision = self._loan.source.revision if self._loan else self._named_commit()
+        revision = self._shared.source.revision if self._shared else self._named_commit()
         with open_session(_pinned(draft, revision), self._places(out)) as session:
             beginning = Beginning.of(session.study, session.out)
             self._require_as_begun(beginning, revision)
@@ -150,7 +150,7 @@ class StudyModel:
             self._require_as_begun(beginning, source.revision)
             if self._revision not in (None, source.revision):
                 self._require_as_begun(beginning, self._named_commit())
-            yield OpenStudy(session, source, beginning, self._loan)
+            yield OpenStudy(session, source, beginning, self._shared)
 
     def _continued(
         self, draft_at: "Callable[[str | None], tuple[Source, Draft[P]]]", out: AnyPath | None
@@ -175,8 +175,8 @@ class StudyModel:
     def _source(self, revision: str | None, device: str | None, is_remote: bool) -> "Source":
         from replaycert.model.source import ModelSource, usable_device
 
-        if self._loan:
-            own = self._loan.source
+        if self._shared:
+            own = self._shared.source
             return own if device is None else own.on(usable_device(device, is_remote))
         key = revision, device, is_remote
         if key not in self._sources:
@@ -195,18 +195,18 @@ class StudyModel:
 
     def _require_as_begun(self, beginning: Beginning, revision: str | None) -> None:
         began = beginning.revision
-        is_left_open = not self._loan and is_at(began, revision)
+        is_left_open = not self._shared and is_at(began, revision)
         if not is_left_open and not is_at(revision, began):
             raise BadInput(
                 f"the {beginning.plan.noun} in {beginning.out} began on the revision {began} of "
                 f"{self.name}, {self._advice(revision)}, or name another folder for the results"
             )
-        loaded = self._loan.loaded() if self._loan else None
+        loaded = self._shared.loaded() if self._shared else None
         if loaded:  # or a finished study would be reported as this model's
             beginning.require_same(loaded)
 
     def _advice(self, revision: str | None) -> str:
-        if self._loan:
+        if self._shared:
             held = f"the revision {revision}" if revision else "a model from memory"
             return f"and this runtime holds {held}. Make one with that `revision`"
         asked = revision if self._revision in (None, revision) else f"{self._revision} ({revision})"
@@ -216,15 +216,15 @@ class StudyModel:
         return Places(out, self.store, self._key_file)
 
 
-def _engine(source: "Source", loan: "Loan | None", kernels: "Kernels | None") -> "Engine":
+def _engine(source: "Source", shared: "SharedModel | None", kernels: "Kernels | None") -> "Engine":
     from replaycert.engine.loading import load
 
-    if loan:
-        return loan.engine(source, kernels)
+    if shared:
+        return shared.engine(source, kernels)
     return load(source, kernels)
 
 
-def _borrow(model: object, revision: str | None) -> "Loan":
+def _borrow(model: object, revision: str | None) -> "SharedModel":
     from replaycert.runtime.runtime import Runtime
 
     if not isinstance(model, Runtime):
@@ -234,7 +234,7 @@ def _borrow(model: object, revision: str | None) -> "Loan":
         )
     if revision is not None:
         raise BadInput("`revision` goes with a model's name. Give it to the Runtime")
-    return model.lend()
+    return model.share_model()
 
 
 def _pinned(draft: Draft[P], revision: str | None) -> Draft[P]:

@@ -22,10 +22,10 @@ from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
 from replaycert.protocols.cohort.summary import Summary
-from replaycert.protocols.lifecycle.folder import read_pointer
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
+from replaycert.protocols.frame.folder import read_pointer
+from replaycert.protocols.frame.sealed_study import SealedStudy
+from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.rules.rule import Rule
 from replaycert.verify.study_kind import Judge
 

@@ -10,7 +10,7 @@ from replaycert import P3C, BadInput, Cohort, Runtime, explain, fit, study_offse
 from replaycert.engine import loading
 from tests import wired
 from tests.cells import EASY, GIVEN, HASTY
-from tests.protocols.lifecycle.studies import CELLS, EITHER_STUDY, begin, run_check, run_cohort
+from tests.protocols.frame.studies import CELLS, EITHER_STUDY, begin, run_check, run_cohort
 
 OFFSET_PLAN = """
 model = "outranked"

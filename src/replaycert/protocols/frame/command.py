@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from replaycert.protocols.lifecycle.study_report import StudyReport
+from replaycert.protocols.frame.report import StudyReport
 from replaycert.report.page import figure
 from replaycert.report.section import Section
 from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, print_verdict, printable

@@ -7,7 +7,7 @@ from replaycert.audit.checks import check_replays
 from replaycert.certs.gates import Certificate, Replay, certify
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
-from replaycert.protocols.lifecycle.ask_wire import require_fit
+from replaycert.protocols.frame.request_wire import require_fit
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record

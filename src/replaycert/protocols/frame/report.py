@@ -9,11 +9,11 @@ from replaycert.audit.private_file import write_private
 from replaycert.certs.cell import Cell
 from replaycert.certs.json_values import to_json_values
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.carried import with_fields
-from replaycert.protocols.lifecycle.caveats import caveats
-from replaycert.protocols.lifecycle.session import Session
-from replaycert.protocols.lifecycle.steps import FAULTS, StepJudge, StepPlan
+from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.caveats import caveats
+from replaycert.protocols.frame.extra_fields import with_fields
+from replaycert.protocols.frame.session import Session
+from replaycert.protocols.frame.steps import FAULTS, StepJudge, StepPlan
 from replaycert.report.page import framed, render
 from replaycert.report.plots import save_plots
 from replaycert.report.section import Section

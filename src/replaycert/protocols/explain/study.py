@@ -16,12 +16,12 @@ from replaycert.protocols.explain.certified_run import CertifiedRun, find_certif
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
 from replaycert.protocols.explain.report import present
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.session import Draft, Places, parse_plan
-from replaycert.protocols.lifecycle.step_runner import run_steps
-from replaycert.protocols.lifecycle.steps import OnProgress
-from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
-from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.session import Draft, Places, parse_plan
+from replaycert.protocols.frame.step_runner import run_steps
+from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.frame.study_model import AnyModel, StudyModel
 from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.runtime.requests import make_subject
 

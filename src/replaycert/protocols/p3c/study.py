@@ -11,12 +11,12 @@ from replaycert.certs.study import Step
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.model.source import Source
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
-from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.step_runner import run_steps
-from replaycert.protocols.lifecycle.steps import OnProgress, StepJudge
-from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
-from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.sealed_study import SealedStudy
+from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.step_runner import run_steps
+from replaycert.protocols.frame.steps import OnProgress, StepJudge
+from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.p3c.exposure import OPENING, Exposure
 from replaycert.protocols.p3c.measure import P3CMeasure, ending_ids
 from replaycert.protocols.p3c.plan import STAGES, P3CPlan

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from replaycert.defaults import AnyPath
 from replaycert.model.source import Source
-from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.step_runner import run_steps
-from replaycert.protocols.lifecycle.steps import OnProgress
-from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
-from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.step_runner import run_steps
+from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.frame.study_model import AnyModel, StudyModel
 from replaycert.protocols.offset.measure import OffsetMeasure
 from replaycert.protocols.offset.plan import OffsetPlan
 from replaycert.protocols.offset.plan_file import OffsetSettings, load_offset_settings

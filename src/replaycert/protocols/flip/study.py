@@ -16,10 +16,10 @@ from replaycert.protocols.flip.choices import as_choices
 from replaycert.protocols.flip.comparison import OtherStudy
 from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.report import present
-from replaycert.protocols.lifecycle.session import Draft, parse_plan
-from replaycert.protocols.lifecycle.steps import OnProgress
-from replaycert.protocols.lifecycle.study_model import AnyModel, StudyModel
-from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.frame.study_model import AnyModel, StudyModel
 from replaycert.protocols.methods.least_wire import CEILING
 from replaycert.protocols.methods.norms import with_norms
 
@@ -62,7 +62,7 @@ def study_flip(
     other = OtherStudy.read(Path(compare), chosen.store) if compare else None
 
     from replaycert.protocols.flip.measure import FlipMeasure
-    from replaycert.protocols.lifecycle.step_runner import run_steps
+    from replaycert.protocols.frame.step_runner import run_steps
     from replaycert.runtime.requests import make_subject
 
     def draft(source: "Source") -> Draft[FlipPlan]:

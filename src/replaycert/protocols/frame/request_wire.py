@@ -1,6 +1,6 @@
-"""The stored base of every ask, and of the tables that answer them. Released, and so frozen.
+"""The stored base of every request, and of the tables that answer them. Released, and so frozen.
 
-A field that is added here would move the bytes of every ask in every log.
+A field that is added here would move the bytes of every request in every log.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,15 +14,15 @@ from replaycert.wire import v1
 from replaycert.wire.encoding import decode
 
 if TYPE_CHECKING:
-    from replaycert.protocols.lifecycle.study_trial import StudyTrial
+    from replaycert.protocols.frame.trial import StudyTrial
 
 TABLE = msgspec.msgpack.Decoder(tuple[tuple[v1.Finite, ...], ...])
 
 
-class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
+class MeasurementRequest(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
     """By default it measures nothing, and puts a choice on the record before the study goes on.
 
-    An ask is stored as it is, so each lives in its study's `wire` module, under an explicit tag.
+    A request is stored as it is, so each lives in its study's `wire` module, under an explicit tag.
     """
 
     measures: ClassVar[bool] = False
@@ -41,7 +41,7 @@ class Ask(v1.Stored, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
         return {}
 
 
-class TableAsk(Ask, frozen=True):
+class TableRequest(MeasurementRequest, frozen=True):
     measures: ClassVar[bool] = True
 
     @property

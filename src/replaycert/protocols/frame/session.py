@@ -19,9 +19,9 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.carried import keep_fields
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy, holds_study, write_plan
+from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.extra_fields import keep_fields
+from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study, write_plan
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest, encode

@@ -21,7 +21,7 @@ from replaycert.engine.replay import replay_target, replayed_tree
 from replaycert.engine.scheduler import Client
 from replaycert.engine.state import State
 from replaycert.model.source import Source
-from replaycert.protocols.lifecycle.study_trial import StudyTrial
+from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.runtime.sizing import Size, in_batches
 from replaycert.wire.codec import LATEST
 

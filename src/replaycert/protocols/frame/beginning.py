@@ -7,8 +7,8 @@ from typing import NamedTuple
 from replaycert.audit.store import DATABASE, Store
 from replaycert.certs.terms import Environment, ModelIdentity
 from replaycert.errors import BadInput, ReplayCertError
-from replaycert.protocols.lifecycle import folder
-from replaycert.protocols.lifecycle.sealed_study import SealedStudy
+from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.verify.study_kind import Plan
 
 

@@ -25,9 +25,9 @@ from replaycert.protocols.check.drafting import Recipe, Settings, draft
 from replaycert.protocols.check.plan import CheckPlan, Standard
 from replaycert.protocols.check.report import present
 from replaycert.protocols.check.vector_file import UnplacedVector
-from replaycert.protocols.lifecycle.steps import OnProgress
-from replaycert.protocols.lifecycle.study_model import AnyModel, OpenStudy, StudyModel
-from replaycert.protocols.lifecycle.study_report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.report import StudyReport, conclude_and_report
+from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 
 UPDATES = 48
 
@@ -156,7 +156,7 @@ def _measured(
     model.check_places(options.get("report"))
 
     from replaycert.protocols.check.measure import CheckMeasure
-    from replaycert.protocols.lifecycle.step_runner import run_steps
+    from replaycert.protocols.frame.step_runner import run_steps
 
     make_draft = partial(draft, settings)
     with model.open(make_draft, options.get("report"), options.get("device")) as opened:

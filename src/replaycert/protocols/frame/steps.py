@@ -1,8 +1,9 @@
 """Studies whose evidence is measurements, and whose next step may depend on the last.
 
-Such a study is one pure generator: it yields an `Ask`, is sent what was found, and returns its
-verdict. The runner and the verifier both drive it with a `StepJudge`. So a crashed study resumes by
-reading its log, and a log with a step that is early, repeated or chosen by hand does not verify.
+Such a study is one pure generator: it yields a `MeasurementRequest`, is sent what was found, and
+returns its verdict. The runner and the verifier both drive it with a `StepJudge`. So a crashed
+study resumes by reading its log, and a log with a step that is early, repeated or chosen by hand
+does not verify.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -18,7 +19,7 @@ from replaycert.certs.reasons import SENTENCES
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
-from replaycert.protocols.lifecycle.ask_wire import Ask, require_fit
+from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
 from replaycert.verify.study_kind import Judge, Plan, SealedCells, require
 from replaycert.wire.encoding import encode
 
@@ -35,7 +36,7 @@ FAULTS = CHECKS | {
 }
 
 
-Steps = Generator[Ask, Any, T]
+Steps = Generator[MeasurementRequest, Any, T]
 """Part of a procedure, which takes some steps and returns a T."""
 
 
@@ -77,11 +78,11 @@ class Procedure:
     def note_progress(self, done: int, total: int, label: str) -> None:
         self.progress = StepProgress(done, total, label)
 
-    def gather(self, label: str, asks: Sequence[Ask]) -> Steps[list[Any]]:
+    def gather(self, label: str, requests: Sequence[MeasurementRequest]) -> Steps[list[Any]]:
         found: list[Any] = []
-        for ask in asks:
-            self.note_progress(len(found), len(asks), label)
-            found.append((yield ask))
+        for request in requests:
+            self.note_progress(len(found), len(requests), label)
+            found.append((yield request))
         return found
 
 
@@ -93,7 +94,7 @@ class StepPlan(Plan, frozen=True, kw_only=True):
         """The number of blocks that it was made for, if it depends on that."""
         return None
 
-    def table_drift(self, ask: Ask, is_same_environment: bool) -> Drift:
+    def table_drift(self, request: MeasurementRequest, is_same_environment: bool) -> Drift:
         """The verdict must still follow from the numbers that are found within it."""
         return TABLE_DRIFT["fp32"]
 
@@ -130,7 +131,7 @@ class StepJudge(Judge):
     def __init__(self, plan: StepPlan, answers: Sequence[_Answers] = ()) -> None:
         self._answers = answers
         self.procedure = plan.procedure()
-        self.due: Ask | None = None
+        self.due: MeasurementRequest | None = None
         self.first: Step | None = None
         self._plan = plan
         self._verdict = StudyVerdict("unfinished")
@@ -176,16 +177,18 @@ class StepJudge(Judge):
             self._require_of_its_cells(self.due, found, event)
             self._advance(found)
 
-    def _require_of_its_cells(self, ask: Ask, found: object, step: Step) -> None:
-        for trial in ask.trials(found):
+    def _require_of_its_cells(self, request: MeasurementRequest, found: object, step: Step) -> None:
+        for trial in request.trials(found):
             require(not trial.terms.model.differences(step.model), "a trial is of another model")
             require(trial.terms.shape is not None, "a trial of a study is under a rule")
         if not self._answers:
             return
-        for cell, trials in ask.trials_by_cell(found).items():
+        for cell, trials in request.trials_by_cell(found).items():
             target, listed = self._answers[cell]
             for shape in (trial.terms.utility.shape for trial in trials):
-                is_own = len(shape.lengths) == listed and (ask.retargets or shape.target == target)
+                is_own = len(shape.lengths) == listed and (
+                    request.retargets or shape.target == target
+                )
                 require(is_own, f"a trial is not of the target of its cell, {cell}")
 
     def _advance(self, found: object) -> None:
@@ -200,7 +203,7 @@ class StepJudge(Judge):
         self.due = None
         self._verdict = verdict
 
-    def _fault(self, step: Step, first: Step, ask: Ask) -> str | None:
+    def _fault(self, step: Step, first: Step, request: MeasurementRequest) -> str | None:
         model, plan = step.model, self._plan
         is_planned = model.name == plan.model and plan.model_depth in (None, model.depth)
         if model != first.model or not is_planned or not is_at(model.revision, plan.revision):
@@ -214,5 +217,5 @@ class StepJudge(Judge):
                 return "rng"
             if each.misfired:
                 return "ports"
-        require_fit(ask.measures == bool(step.passes))
+        require_fit(request.measures == bool(step.passes))
         return "finite" if step.found is None else None

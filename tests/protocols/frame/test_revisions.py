@@ -16,7 +16,7 @@ from replaycert.cli.main import replaycert as root
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from tests import records
 from tests.cells import EASY, GIVEN, log_size
-from tests.protocols.lifecycle.studies import COHORT, EITHER_STUDY, begin, run_check, run_cohort
+from tests.protocols.frame.studies import COHORT, EITHER_STUDY, begin, run_check, run_cohort
 
 NAME = "lab/tiny"
 GIVEN_FLAGS = "--prompt", GIVEN.prompt, "--target", GIVEN.target, "--json"

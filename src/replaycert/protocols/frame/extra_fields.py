@@ -10,7 +10,7 @@ from typing import Any
 
 from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
-from replaycert.protocols.lifecycle.folder import FIELDS
+from replaycert.protocols.frame.folder import FIELDS
 
 MAX_COLUMNS = 256
 

@@ -5,11 +5,11 @@ from functools import partial
 from typing import TypeVar, cast
 
 from replaycert.certs.study import Step
-from replaycert.protocols.lifecycle.ask_wire import Ask
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
-from replaycert.protocols.lifecycle.measurer import MakeMeasurer, date_of, stored
-from replaycert.protocols.lifecycle.steps import OnProgress, StepJudge, StepPlan
-from replaycert.protocols.lifecycle.study_model import OpenStudy
+from replaycert.protocols.frame.audited_model import AuditedModel
+from replaycert.protocols.frame.measurer import MakeMeasurer, date_of, stored
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import OnProgress, StepJudge, StepPlan
+from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.final_replay import refusing_without_memory
 from replaycert.wire.encoding import encode
 
@@ -30,7 +30,7 @@ def run_steps(
     session = opened.session
     study, judge = session.study, cast(StepJudge, session.judge)
 
-    def due() -> Ask | None:
+    def due() -> MeasurementRequest | None:
         return judge.due if stage in (None, judge.procedure.stage) else None
 
     if due() is None:
@@ -42,13 +42,13 @@ def run_steps(
     with session.work_period(lambda: [engine.rehashed()]) as finished:
         with refusing_without_memory(engine, ADVICE):
             measure = make_measurer(model, study.plan, list(study.cells), judge.procedure)
-        for ask in iter(due, None):
+        for request in iter(due, None):
             if on_progress:
                 on_progress(*judge.procedure.progress)
             with refusing_without_memory(engine, ADVICE):
-                found = stored(measure(ask)) if ask.measures else b""
-            environment = measure.environment(ask) or model.environment
-            step = Step(encode(ask), found, identity, environment, model.take_passes())
+                found = stored(measure(request)) if request.measures else b""
+            environment = measure.environment(request) or model.environment
+            step = Step(encode(request), found, identity, environment, model.take_passes())
             session.log(step, partial(guard, step) if guard else None)
             finished.count += 1
     if judge.verdict.status == "invalid":  # so that a runtime keeps nothing that was spoilt

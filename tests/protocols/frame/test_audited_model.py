@@ -10,7 +10,7 @@ from replaycert.engine.loading import load
 from replaycert.engine.rows import Context, Rows, Site
 from replaycert.engine.scheduler import Stopped
 from replaycert.model.source import ModelSource
-from replaycert.protocols.lifecycle.audited_model import AuditedModel
+from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch, added
 from replaycert.runtime.sizing import RUNS_TOGETHER, Size
 from tests import plain, tiny
