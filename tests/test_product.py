@@ -17,7 +17,8 @@ from replaycert.cli.main import replaycert as root
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = """Action BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
+PUBLIC = """Action Activations
+BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
 Piece Probe Protocol ReplayCertError Rule Runtime Sampling Search Standard StoreError Stream
 StudyReport Summary Unavailable Vector check explain fit generate load_action load_intervention
 load_protocol read_cells report_cohort save_action study_flip study_offset verify_log

@@ -46,11 +46,13 @@ if TYPE_CHECKING:
     from replaycert.protocols.verification import verify_log as verify_log
     from replaycert.protocols.verification import verify_receipt as verify_receipt
     from replaycert.rules.rule import Rule as Rule
+    from replaycert.runtime.activations import Activations as Activations
     from replaycert.runtime.job import Job as Job
     from replaycert.runtime.runtime import Runtime as Runtime
 
 _HOMES = {
     "Action": "abi.action",
+    "Activations": "runtime.activations",
     "BadInput": "errors",
     "Cell": "certs.cell",
     "Certificate": "certs.gates",

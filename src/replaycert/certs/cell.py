@@ -129,7 +129,7 @@ class Cell(Record, frozen=True, kw_only=True):
         return Cell.parse(cell)
 
     @classmethod
-    def parse(cls, source: "Cell | dict[str, Any]") -> Self:
+    def parse(cls, source: "Cell | dict[str, Any]", needs_answer: bool = True) -> Self:
         """Check a cell, or its JSON object, as far as is possible without a tokenizer."""
         try:
             cell = msgspec.convert(msgspec.to_builtins(source), cls)
@@ -146,6 +146,8 @@ class Cell(Record, frozen=True, kw_only=True):
         if cell.sampling == Sampling():
             cell = replace(cell, sampling=None)
         cell.check_prompt()
+        if not needs_answer:
+            return cell
         if cell.rule is None and cell.sampling:
             raise BadInput("a target is fixed, so `sampling` needs a rule, such as `any_text`")
         if cell.rule is None:

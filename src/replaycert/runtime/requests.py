@@ -91,7 +91,7 @@ def make_request(
         raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
     for supplied in (action, first_proposal):
         if supplied is not None:
-            _check_action(supplied, abi, has_rule)
+            check_action(supplied, abi, has_rule)
     depth = source.config.num_hidden_layers
     action = action and action.for_ports(abi, depth)
     first_proposal = first_proposal and first_proposal.for_ports(abi, depth)
@@ -119,7 +119,7 @@ def check_more_after(terms: Terms, tokens: int) -> None:
         Obey.require_no_more(tokens)
 
 
-def _check_action(action: Action, abi: Abi, has_rule: bool) -> None:
+def check_action(action: Action, abi: Abi, has_rule: bool) -> None:
     if not isinstance(action, Action):
         raise BadInput("wrap the array in `Action`, or read the file with `load_action`")
     action.require_made_for(has_rule)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, cast
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, cast
 
 from transformers import PreTrainedTokenizerBase
 
 from replaycert.abi.action import Action
+from replaycert.abi.vector import Vector
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.outcome import Outcome
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.stream import Stream
 from replaycert.certs.terms import ModelIdentity, Terms
 from replaycert.defaults import MODEL, AnyPath, key_path, require_deadline, store_path
@@ -28,8 +29,9 @@ from replaycert.formats.protocol_file import load_protocol
 from replaycert.model.in_memory import MemorySource
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
 from replaycert.model.source import ModelSource, Source
+from replaycert.runtime.activations import Activations, make_read_request, read_activations
 from replaycert.runtime.diagnostics import log
-from replaycert.runtime.final_replay import replay_stored
+from replaycert.runtime.final_replay import refusing_without_memory, replay_stored
 from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.requests import check_more, check_more_after, make_request, make_subject
 
@@ -199,6 +201,29 @@ class Runtime:
         state = State(engine, engine.client(), subject.prompt_ids, abi)
         ids = generate(state, self.protocol.serving, (), None, tokens)
         return self._source.tokens.text_after(subject.prompt_ids, ids)
+
+    def read(
+        self,
+        cell: AnyCell | str,
+        blocks: Iterable[SupportsIndex] | SupportsIndex = (),
+        action: Action | Vector | None = None,
+        *,
+        precision: Precision = "fp32",
+        protocol: Protocol | AnyPath | None = None,
+        logits_to_keep: int = 0,
+    ) -> Activations:
+        """The logits after each token of the prompt, and the inputs of these blocks.
+
+        It is not logged, and no limit applies to `action`. `logits_to_keep` keeps only so many of
+        the last rows of the logits.
+        """
+        self._require_open()
+        chosen = self.protocol if protocol is None else load_protocol(protocol)
+        request = make_read_request(
+            self._source, chosen, cell, blocks, action, precision, logits_to_keep
+        )
+        with refusing_without_memory(self._engine, "nothing was read"):
+            return read_activations(self._engine, request)
 
     def recheck(self) -> bool:
         """Rehash the weights in memory. If they have changed, every later run fails closed."""

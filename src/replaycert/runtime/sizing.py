@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 SMALL_SEARCH_BYTES = 128 * 2**20
 """Nothing is asked of a search that needs less."""
+MAX_READ_BYTES = 8 * 2**30
+"""Of the arrays that one `Runtime.read` gives."""
 BYTES_IN_BOTH_PRECISIONS = 4 + 2
 BYTES_IN_FLOAT64 = 8
 ACTIVATIONS = 12
@@ -110,4 +112,22 @@ def require_room(source: Source, subject: Subject) -> None:
         raise BadInput(
             f"it cannot fit in memory: {sizes} need about {needed / 1e9:.1f} GB, and "
             f"{source.device} has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model"
+        )
+
+
+def require_room_to_read(source: Source, tokens: int, logits: int, blocks: int) -> None:
+    """Of a prompt's hidden states at so many blocks, and so many rows of its logits."""
+    config = source.config
+    arrays = 4 * (logits * config.vocab_size + blocks * tokens * config.hidden_size)
+    advice = "Ask for fewer `blocks`, or for the last rows' logits with `logits_to_keep`"
+    if arrays > MAX_READ_BYTES:
+        raise BadInput(
+            f"its arrays would take {arrays / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_READ_BYTES / 2**30:g}. {advice}"
+        )
+    needed = 2 * arrays + tokens * _bytes_of_a_token(config)  # the arrays are copied once
+    if needed > SMALL_SEARCH_BYTES and needed > source.most_spare_bytes:
+        raise BadInput(
+            f"it cannot fit in memory: it needs about {needed / 1e9:.1f} GB, and {source.device} "
+            f"has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model. {advice}"
         )

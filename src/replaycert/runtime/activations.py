@@ -1,0 +1,140 @@
+"""A prompt's logits and hidden states, steered or not. Nothing is logged, and nothing is cached."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from replaycert.abi.abi import Abi
+from replaycert.abi.action import Action
+from replaycert.abi.vector import Vector
+from replaycert.certs.cell import Cell
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.engine.engine import Engine
+from replaycert.engine.rows import Context, Floats, Result, Rows, Site, Write
+from replaycert.engine.tree import port_writes
+from replaycert.errors import BadInput
+from replaycert.model.source import Source
+from replaycert.model.text.roles import require_known_roles
+from replaycert.runtime.requests import check_action, today
+from replaycert.runtime.sizing import require_room_to_read
+from replaycert.wire.v1 import Ids
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    """What `Runtime.read` gives. Each array is FP32, and the caller's own."""
+
+    ids: Ids
+    """The prompt as the model is given it, with any start token and chat template."""
+    tokens: tuple[str, ...]
+    """Each one's text. Part of a character reads as U+FFFD."""
+    logits: Floats  # [tokens, vocabulary]
+    hidden: dict[int, Floats]  # each [tokens, hidden]
+    """By block, what it receives, and so after any write to its input."""
+
+
+class ReadRequest(NamedTuple):
+    """A read that has passed every check that needs no weights."""
+
+    ids: Ids
+    blocks: list[int]
+    writes: list[Write]
+    precision: Precision
+    logits_from: int
+    snapshot_size: int
+    """How many of the tokens a run's snapshot would hold."""
+
+
+def make_read_request(
+    source: Source,
+    protocol: Protocol,
+    cell: str | Cell | dict[str, Any],
+    blocks: Iterable[SupportsIndex] | SupportsIndex,
+    action: Action | Vector | None,
+    precision: Precision,
+    logits_to_keep: int,
+) -> ReadRequest:
+    if precision not in PRECISIONS:
+        raise BadInput(f"a precision is 'fp32' or 'bf16', not {precision!r}")
+    if not _is_whole(logits_to_keep) or logits_to_keep < 0:
+        raise BadInput(
+            f"`logits_to_keep` is a number of rows, or 0 for all, not {logits_to_keep!r}"
+        )
+    chosen = _checked_blocks(blocks, source.config.num_hidden_layers)
+    cell = Cell.parse({"prompt": cell} if isinstance(cell, str) else cell, needs_answer=False)
+    if cell.conversation:
+        require_known_roles(source.tokens.tokenizer, cell.conversation)
+    given, may_think = cell.conversation or cell.prompt or "", cell.rule is not None
+    ids = source.tokens.prompt(given, today(), cell.joiner, may_think).ids
+    logits_from = max(len(ids) - int(logits_to_keep), 0) if logits_to_keep else 0
+    require_room_to_read(source, len(ids), len(ids) - logits_from, len(chosen))
+    if isinstance(action, Vector):
+        writes = _vector_writes(source, action, len(ids))
+    else:
+        writes = [] if action is None else _action_writes(source, protocol, action, len(ids))
+    return ReadRequest(ids, chosen, writes, precision, logits_from, len(ids) - 1)
+
+
+def read_activations(engine: Engine, request: ReadRequest) -> Activations:
+    """Stock code's bits depend on where a pass begins, so it is cut where a run's is."""
+    ids, client, sites = request.ids, engine.client(), list(map(Site, request.blocks))
+    context, start, results = Context(request.precision), 0, list[Result]()
+    cuts = [] if engine.is_portable or not request.snapshot_size else [request.snapshot_size]
+    for stop in (*cuts, len(ids)):
+        parts = (write.within(start, stop, -start) for write in request.writes)
+        rows = Rows(
+            context,
+            ids[start:stop],
+            writes=[write for write in parts if write.rows],
+            captures=sites,
+            logits_from=min(max(request.logits_from, start), stop) - start,
+            keeps=stop < len(ids),
+        )
+        results += client.run(rows)
+        context, start = results[-1].context or context, stop
+    return Activations(
+        ids=ids,
+        tokens=tuple(engine.tokens.text_after((), [token]) for token in ids),
+        logits=np.concatenate([each.logits for each in results]),
+        hidden={s.block: np.concatenate([each.captured[s] for each in results]) for s in sites},
+    )
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
+
+
+def _checked_blocks(blocks: Any, depth: int) -> list[int]:
+    chosen = []
+    for block in blocks if np.iterable(blocks) else [blocks]:
+        if not _is_whole(block) or not 0 <= block < depth:
+            raise BadInput(f"this model's blocks are 0 to {depth - 1}, and {block!r} is not one")
+        chosen.append(int(block))
+    return list(dict.fromkeys(chosen))
+
+
+def _vector_writes(source: Source, vector: Vector, size: int) -> list[Write]:
+    depth, hidden = source.config.num_hidden_layers, source.config.hidden_size
+    if vector.hidden != hidden:
+        raise BadInput(f"the vector's width is {vector.hidden}, and this model's is {hidden}")
+    _checked_blocks(vector.directions, depth)
+    return [
+        Write(Site(block, "output"), range(size), values, relative=False)
+        for block, values in vector.directions.items()
+    ]
+
+
+def _action_writes(source: Source, protocol: Protocol, action: Action, size: int) -> list[Write]:
+    """Those that fall on the prompt. An action that names no layers takes the protocol's."""
+    if not isinstance(action, Action):
+        raise BadInput("`action` is an `Action` or a `Vector` whose blocks are known")
+    depth, has_rule = source.config.num_hidden_layers, action.steps is not None
+    abi = Abi(action.layers or source.abi(protocol, has_rule).layers, source.config.hidden_size)
+    abi.require_fit(depth, for_rule=True)
+    check_action(action, abi, has_rule)
+    if action.steps is not None and action.steps[:1] != (0,):
+        return []
+    return port_writes(action.for_ports(abi, depth).values[0], abi, [size - 1])
