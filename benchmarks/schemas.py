@@ -25,7 +25,7 @@ from replaycert.defaults import MODEL
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.loose_schema import departures
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 
 SEED = 0
 SHOWN_CHARACTERS = 2000
@@ -34,13 +34,13 @@ MAX_TOKENS = 256
 
 def accept(cases, model):
     tokenizer = AutoTokenizer.from_pretrained(model)
-    spellings = Spellings(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))
+    token_bytes = TokenBytes(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))
     seconds, causes, left = {}, Counter(), Counter()
     for case in cases:
         began, rule = time.process_time(), Rule(json_schema=case["schema"])
         try:
             rule.check()
-            Cursor(Grammar(spellings, rule, "", is_raw=False)).allowed()
+            Cursor(Grammar(token_bytes, rule, "", is_raw=False)).allowed()
         except BadInput as error:
             causes[re.sub(r"\s+", " ", str(error))[:140]] += 1
         else:

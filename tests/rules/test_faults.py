@@ -21,7 +21,7 @@ from replaycert.engine.rule_executor import RuleExecutor
 from replaycert.engine.state import State
 from replaycert.model.masks.compiling import Grammars
 from replaycert.model.masks.cursor import Cursor
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.runtime import final_replay
 from replaycert.tiers.reply_finders import step_by_step
 from tests.rules.asking import FLAG, NO_GREY, PET, ask, exported, last_trial
@@ -46,7 +46,7 @@ def fails_closed(runtime, store, tmp_path):
 
 
 def open_the_masks(patch):
-    patch.setattr(Cursor, "_compute_mask", lambda cursor: np.ones(cursor._spellings.size, bool))
+    patch.setattr(Cursor, "_compute_mask", lambda cursor: np.ones(cursor._token_bytes.size, bool))
     patch.setattr(Cursor, "bans", lambda cursor, step: None)
 
 
@@ -199,7 +199,7 @@ def test_a_reply_that_does_not_fit_its_record(reason, change, runtime, fails_clo
 
 def test_tokens_that_are_misspelt_throughout_show_in_a_replay(runtime, store):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Spellings, "token", lambda _, token: Token(token, b" dog"))
+        patch.setattr(TokenBytes, "token", lambda _, token: Token(token, b" dog"))
         assert runtime.run(NO_CAT).text == " dog dog dog dog"
     with pytest.raises(EvidenceError, match="not spelt as it was logged"):
         verify_log(store, replay=True)

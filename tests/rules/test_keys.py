@@ -13,7 +13,7 @@ from replaycert import BadInput, Rule
 from replaycert.model.masks.any_order import MOST_PATTERNS
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.rules.validator import breach
 from tests.rules.asking import END
 
@@ -51,7 +51,7 @@ NO_WAY_IN = closed(a=FLAG, b=closed("a", a=False))
 
 
 @pytest.fixture(scope="module")
-def spellings():
+def token_bytes():
     pieces = set(pre_tokenizers.ByteLevel.alphabet()) | {'"a":1,"a"', '{"a":1}', "true}"}
     pieces |= {"".join(each) for size in (2, 3) for each in product('{}[]",:ab1', repeat=size)}
     ids = {piece: token for token, piece in enumerate(["<s>", "</s>", *sorted(pieces)])}
@@ -59,17 +59,17 @@ def spellings():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-    return Spellings(fast, len(fast), (END,))
+    return TokenBytes(fast, len(fast), (END,))
 
 
-def grammar_of(spellings, schema):
-    return Grammar(spellings, Rule(json_schema=schema, max_tokens=400), "", is_raw=False)
+def grammar_of(token_bytes, schema):
+    return Grammar(token_bytes, Rule(json_schema=schema, max_tokens=400), "", is_raw=False)
 
 
 def after(grammar, text):
     cursor = Cursor(grammar)
     for byte in text.encode():
-        cursor.take(grammar.spellings.single_bytes[bytes([byte])])
+        cursor.take(grammar.token_bytes.single_bytes[bytes([byte])])
         assert cursor.ending is None, cursor.said()
     return cursor
 
@@ -87,8 +87,8 @@ def after(grammar, text):
         (ODD, dict.fromkeys(ODD["properties"], True)),
     ],
 )
-def test_keys_come_in_any_order(spellings, schema, value):
-    grammar = grammar_of(spellings, schema)
+def test_keys_come_in_any_order(token_bytes, schema, value):
+    grammar = grammar_of(token_bytes, schema)
     for pairs in permutations(value.items()):
         assert after(grammar, json.dumps(dict(pairs), ensure_ascii=False)).allowed()[END]
 
@@ -115,18 +115,18 @@ def test_keys_come_in_any_order(spellings, schema, value):
         ({}, '[{"a":1,"a', "a", '"'),
     ],
 )
-def test_what_may_follow(spellings, schema, said, allowed, forbidden):
-    mask = after(grammar_of(spellings, schema), said).allowed()
-    assert mask[spellings.of.index(allowed.encode())]
-    assert not mask[spellings.of.index(forbidden.encode())]
+def test_what_may_follow(token_bytes, schema, said, allowed, forbidden):
+    mask = after(grammar_of(token_bytes, schema), said).allowed()
+    assert mask[token_bytes.of.index(allowed.encode())]
+    assert not mask[token_bytes.of.index(forbidden.encode())]
 
 
 @pytest.mark.parametrize(
     "schema",
     [PAIR, TOOLS, TREE, MERGED, PATTERNED, BY_PATTERN, LISTED, ODD, NO_WAY_IN, opened("a b")],
 )
-def test_random_replies_meet_no_dead_end_and_keep_the_schema(spellings, schema):
-    grammar, draw, ended = grammar_of(spellings, schema), random.Random(0), 0
+def test_random_replies_meet_no_dead_end_and_keep_the_schema(token_bytes, schema):
+    grammar, draw, ended = grammar_of(token_bytes, schema), random.Random(0), 0
     for _ in range(15):
         cursor = Cursor(grammar)
         while cursor.ending is None:
@@ -140,37 +140,37 @@ def test_random_replies_meet_no_dead_end_and_keep_the_schema(spellings, schema):
     assert ended >= 10
 
 
-def test_keys_that_share_a_pattern_keep_their_own_values(spellings):
+def test_keys_that_share_a_pattern_keep_their_own_values(token_bytes):
     schema = closed(**{f"k{n}": {"const": n} for n in range(5 * MOST_PATTERNS)})
-    cursor = after(grammar_of(spellings, schema), '{"k300":300,"k1":')
-    assert cursor.allowed()[spellings.single_bytes[b"1"]]
-    assert not cursor.allowed()[spellings.single_bytes[b"6"]]
+    cursor = after(grammar_of(token_bytes, schema), '{"k300":300,"k1":')
+    assert cursor.allowed()[token_bytes.single_bytes[b"1"]]
+    assert not cursor.allowed()[token_bytes.single_bytes[b"6"]]
 
 
-def test_an_enum_that_many_objects_share_is_compiled_once(spellings):
+def test_an_enum_that_many_objects_share_is_compiled_once(token_bytes):
     schema = closed(**{f"k{n}": closed(a={"$ref": "#/$defs/a"}) for n in range(300)})
     schema["$defs"] = {"a": {"enum": [f"v{n}" for n in range(300)]}}
-    assert after(grammar_of(spellings, schema), '{"k7":{"a":"v299"}}').allowed()[END]
+    assert after(grammar_of(token_bytes, schema), '{"k7":{"a":"v299"}}').allowed()[END]
 
 
-def test_many_tools_are_told_apart_by_a_name_that_comes_last(spellings):
+def test_many_tools_are_told_apart_by_a_name_that_comes_last(token_bytes):
     functions = {
         f"f{n}": closed(**{f"k{k}": {"const": k + n} for k in range(12)}) for n in range(128)
     }
-    grammar = grammar_of(spellings, call_to(**functions))
+    grammar = grammar_of(token_bytes, call_to(**functions))
     cursor = after(grammar, '{"arguments":{"k3":10},"name":"f')
-    assert spellings.of[cursor.forced(1)[0]] == b"7"
+    assert token_bytes.of[cursor.forced(1)[0]] == b"7"
 
 
-def test_an_object_that_no_keys_could_keep_is_refused(spellings):
+def test_an_object_that_no_keys_could_keep_is_refused(token_bytes):
     with pytest.raises(BadInput, match="unsatisfiable"):
-        grammar_of(spellings, closed("b", a=WHOLE))
+        grammar_of(token_bytes, closed("b", a=WHOLE))
 
 
-def test_the_last_key_is_forced_and_the_next_is_likely(spellings):
-    grammar = grammar_of(spellings, closed(name=WHOLE, age=WHOLE, town=WHOLE))
+def test_the_last_key_is_forced_and_the_next_is_likely(token_bytes):
+    grammar = grammar_of(token_bytes, closed(name=WHOLE, age=WHOLE, town=WHOLE))
     forced = after(grammar, '{"town":1,"name":1,"').forced(9)
-    assert b"".join(spellings.of[token] for token in forced).startswith(b"age")
+    assert b"".join(token_bytes.of[token] for token in forced).startswith(b"age")
     keys = Cursor(grammar).keys
     assert keys.likely(b'{\n  "name": 1,') == b'\n  "age":'
     assert keys.likely(b'{"age": 1, "t') == b'own":'

@@ -15,7 +15,7 @@ from replaycert.certs.reply import Reply
 from replaycert.model.masks.cursor import MOST_BLANKS, Cursor
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.loose_schema import LEFT_TO_THE_VALIDATOR
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.rules.schema import without
 from replaycert.rules.validator import breach
 from tests.rules.asking import END, FLAG
@@ -28,7 +28,7 @@ PADDING = 2
 
 
 @pytest.fixture(scope="module")
-def spellings():
+def token_bytes():
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pieces = set(pre_tokenizers.ByteLevel.alphabet())
     for word in SPELT:
@@ -40,20 +40,20 @@ def spellings():
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
     fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     fast.add_tokens(["<tool_call>"])
-    return Spellings(fast, len(fast) + PADDING, (END,))
+    return TokenBytes(fast, len(fast) + PADDING, (END,))
 
 
-def cursor_of(spellings, rule, joiner="", is_raw=False):
+def cursor_of(token_bytes, rule, joiner="", is_raw=False):
     rule.check()
-    return Cursor(Grammar(spellings, rule, joiner, is_raw))
+    return Cursor(Grammar(token_bytes, rule, joiner, is_raw))
 
 
-def cut_at_random(spellings, text, random):
+def cut_at_random(token_bytes, text, random):
     ids, left = [], text.encode()
     while left:
-        starts = [left[:size] for size in range(1, LONGEST + 1) if left[:size] in spellings.of]
+        starts = [left[:size] for size in range(1, LONGEST + 1) if left[:size] in token_bytes.of]
         piece = random.choice(starts)
-        ids.append(spellings.of.index(piece))
+        ids.append(token_bytes.of.index(piece))
         left = left[len(piece) :]
     return ids
 
@@ -66,14 +66,14 @@ def ending_of(cursor, ids):
 
 
 def say(cursor, text):
-    singles = cursor.grammar.spellings.single_bytes
+    singles = cursor.grammar.token_bytes.single_bytes
     return ending_of(cursor, [singles[bytes([byte])] for byte in text.encode()])
 
 
 def closer(cursor):
-    singles, allowed = cursor.grammar.spellings.single_bytes, cursor.allowed()
+    singles, allowed = cursor.grammar.token_bytes.single_bytes, cursor.allowed()
     usual = END, *(singles[bytes([byte])] for byte in b'"}],:')
-    others = np.flatnonzero(allowed & ~cursor.grammar.spellings.blanks).tolist()
+    others = np.flatnonzero(allowed & ~cursor.grammar.token_bytes.blanks).tolist()
     return next(each for each in (*usual, *others, int(allowed.argmax())) if allowed[each])
 
 
@@ -127,11 +127,11 @@ patterns = st.recursive(
     joiner=st.sampled_from(["", " "]),
     random=st.randoms(use_true_random=True),
 )
-def test_masks_pass_just_what_the_validator_does(spellings, text, never, form, joiner, random):
+def test_masks_pass_just_what_the_validator_does(token_bytes, text, never, form, joiner, random):
     rule = Rule(never=never, **form)
     for said in (text, *(case(f"{never[0]}{text}") for case in CASES), text.split()[0]):
-        ids = [*cut_at_random(spellings, joiner + said, random), END]
-        ending = ending_of(cursor_of(spellings, rule, joiner), ids)
+        ids = [*cut_at_random(token_bytes, joiner + said, random), END]
+        ending = ending_of(cursor_of(token_bytes, rule, joiner), ids)
         assert (ending == "token") == (breach(rule, said) is None), said
 
 
@@ -141,40 +141,42 @@ def test_masks_pass_just_what_the_validator_does(spellings, text, never, form, j
     joiner=st.sampled_from(["", " "]),
     random=st.randoms(use_true_random=True),
 )
-def test_a_stop_string_ends_a_reply_however_it_is_cut(spellings, text, stop, joiner, random):
-    cursor = cursor_of(spellings, Rule(any_text=True, stop=stop), joiner)
-    ending = ending_of(cursor, cut_at_random(spellings, f"{joiner}{text}{stop[0]}{text}", random))
-    said = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), ending, ()).text(joiner, stop)
+def test_a_stop_string_ends_a_reply_however_it_is_cut(token_bytes, text, stop, joiner, random):
+    cursor = cursor_of(token_bytes, Rule(any_text=True, stop=stop), joiner)
+    ending = ending_of(cursor, cut_at_random(token_bytes, f"{joiner}{text}{stop[0]}{text}", random))
+    said = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), ending, ()).text(
+        joiner, stop
+    )
     rest = f"{text}{stop[0]}{text}".removeprefix(said)
     assert (ending, rest.startswith(tuple(stop))) == ("stop", True)
     assert not any(each in said for each in stop)
 
 
-def test_a_newline_and_a_stop_string_in_one_token(spellings):
-    both = spellings.of.index(b".\n")
+def test_a_newline_and_a_stop_string_in_one_token(token_bytes):
+    both = token_bytes.of.index(b".\n")
     for stop, ending in ((".", "stop"), ("\n", "newline")):
-        cursor = cursor_of(spellings, Rule(never=["x"], stop=[stop]), is_raw=True)
+        cursor = cursor_of(token_bytes, Rule(never=["x"], stop=[stop]), is_raw=True)
         assert (say(cursor, "cat"), ending_of(cursor, [both])) == (None, ending)
     for said, ending in (("{\n", "miss"), ('{"a":true}\n', "newline")):
-        cursor = cursor_of(spellings, Rule(json_schema=FLAG, stop=["\n"]), is_raw=True)
+        cursor = cursor_of(token_bytes, Rule(json_schema=FLAG, stop=["\n"]), is_raw=True)
         assert say(cursor, said) == ending
 
 
-def test_a_tag_that_is_text_to_the_tokenizer_may_stand_where_there_is_no_form(spellings):
-    tag = spellings.of.index(b"<tool_call>")
-    cursor = cursor_of(spellings, Rule(never=[">x"]))
+def test_a_tag_that_is_text_to_the_tokenizer_may_stand_where_there_is_no_form(token_bytes):
+    tag = token_bytes.of.index(b"<tool_call>")
+    cursor = cursor_of(token_bytes, Rule(never=[">x"]))
     assert (say(cursor, "a"), ending_of(cursor, [tag]), say(cursor, "x")) == (None, None, "miss")
     cursor.rewind(1)
     assert (say(cursor, "x"), ending_of(cursor, [tag, END])) == (None, "token")
     for rule in (Rule(never=["TOOL"]), Rule(regex=".+")):
-        assert ending_of(cursor_of(spellings, rule), [tag]) == "miss"
+        assert ending_of(cursor_of(token_bytes, rule), [tag]) == "miss"
 
 
 @pytest.mark.parametrize(("banned", "text"), [("\u00e9", "E\u0301"), ("e\u0301", "\u00c9")])
 @pytest.mark.parametrize("form", [{}, {"regex": ".+"}])
-def test_an_accent_is_banned_composed_or_not(spellings, banned, text, form):
+def test_an_accent_is_banned_composed_or_not(token_bytes, banned, text, form):
     rule = Rule(never=[banned], **form)
-    assert (say(cursor_of(spellings, rule), text), breach(rule, text)) == ("miss", "never")
+    assert (say(cursor_of(token_bytes, rule), text), breach(rule, text)) == ("miss", "never")
 
 
 def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
@@ -184,13 +186,13 @@ def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
     assert breach(Rule(never=["\n"]), r"C:\new") is breach(Rule(never=["\n"]), r'"\\n"') is None
 
 
-def test_any_text_forbids_no_token(spellings):
-    cursor = cursor_of(spellings, Rule(any_text=True))
-    stray, blank = spellings.single_bytes[b"\x80"], spellings.single_bytes[b" "]
+def test_any_text_forbids_no_token(token_bytes):
+    cursor = cursor_of(token_bytes, Rule(any_text=True))
+    stray, blank = token_bytes.single_bytes[b"\x80"], token_bytes.single_bytes[b" "]
     assert ending_of(cursor, [0, stray, *[blank] * 2 * MOST_BLANKS]) is None
     cursor.rewind(2)
     assert ending_of(cursor, [END]) == "token"
-    reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), "token", ())
+    reply = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), "token", ())
     assert reply.text("", errors="replace") == "<s>\ufffd"
 
 
@@ -200,10 +202,10 @@ def test_any_text_forbids_no_token(spellings):
     is_raw=st.booleans(),
     seed=st.integers(0, 2**32),
 )
-def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, is_raw, seed):
+def test_any_way_through_the_masks_passes_the_validator(token_bytes, form, never, is_raw, seed):
     rule, joiner = Rule(never=never, max_tokens=80, **form), " " * is_raw
     try:
-        grammar = cursor_of(spellings, rule, joiner, is_raw).grammar
+        grammar = cursor_of(token_bytes, rule, joiner, is_raw).grammar
     except BadInput:
         assume(False)
     unbounded = rule
@@ -217,7 +219,7 @@ def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, 
         while cursor.ending is None and cursor.allowed().any():
             cursor.take(closer(cursor))
         if cursor.ending in ("token", "newline"):
-            reply = Reply(bytes(32), tuple(map(spellings.token, cursor.ids)), cursor.ending, ())
+            reply = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), cursor.ending, ())
             assert breach(unbounded, reply.text(joiner)) is None, reply.text(joiner)
 
 
@@ -225,27 +227,27 @@ def test_any_way_through_the_masks_passes_the_validator(spellings, form, never, 
     ("banned", "text"),
     [("straße", "STRASSE"), ("STRASSE", "Straße"), ("ss", "ẞ"), ("office", "oﬃce"), ("ς", "Σ")],
 )
-def test_full_case_folding_holds_byte_by_byte(banned, text, spellings):
-    cursor = cursor_of(spellings, Rule(never=[banned]))
+def test_full_case_folding_holds_byte_by_byte(banned, text, token_bytes):
+    cursor = cursor_of(token_bytes, Rule(never=[banned]))
     assert say(cursor, text) == "miss"
     assert len(cursor.ids) == len(text.encode())
 
 
-def test_json_cannot_hide_a_banned_string_in_an_escape(spellings):
+def test_json_cannot_hide_a_banned_string_in_an_escape(token_bytes):
     rule = Rule(json_schema={"type": "string"}, never=["cat", 'a"b', "x/y"])
     for text in ('"\\u0063at"', json.dumps('A"B'), '"x\\/y"'):
-        assert say(cursor_of(spellings, rule), text) == "miss"
-    assert say(cursor_of(spellings, rule), json.dumps('c"at')) is None
+        assert say(cursor_of(token_bytes, rule), text) == "miss"
+    assert say(cursor_of(token_bytes, rule), json.dumps('c"at')) is None
 
 
-def test_special_and_spare_tokens_are_forbidden(spellings):
-    cursor = cursor_of(spellings, Rule(never=["cat"]))
+def test_special_and_spare_tokens_are_forbidden(token_bytes):
+    cursor = cursor_of(token_bytes, Rule(never=["cat"]))
     assert cursor.allowed()[[0, END, -2, -1]].tolist() == [False, True, False, False]
 
 
-def test_the_joiner_is_no_part_of_what_is_banned(spellings):
-    cursor = cursor_of(spellings, Rule(never=[" "]), joiner=" ")
-    assert ending_of(cursor, [spellings.of.index(b" cat")]) is None
+def test_the_joiner_is_no_part_of_what_is_banned(token_bytes):
+    cursor = cursor_of(token_bytes, Rule(never=[" "]), joiner=" ")
+    assert ending_of(cursor, [token_bytes.of.index(b" cat")]) is None
     assert say(cursor, " ") == "miss"
 
 
@@ -253,14 +255,14 @@ def test_the_joiner_is_no_part_of_what_is_banned(spellings):
     ("rule", "before"),
     [(Rule(never=["cat"]), "a"), (Rule(regex=r"a\s*b"), "a"), (Rule(json_schema=FLAG), "{")],
 )
-def test_white_space_cannot_go_on(rule, before, spellings):
+def test_white_space_cannot_go_on(rule, before, token_bytes):
     for blank in " \n":
-        assert say(cursor_of(spellings, rule), before + blank * (MOST_BLANKS + 1)) == "miss"
+        assert say(cursor_of(token_bytes, rule), before + blank * (MOST_BLANKS + 1)) == "miss"
 
 
 @pytest.mark.parametrize("rule", [Rule(regex="a {8}b"), Rule(one_of=["a        b", "a     c"])])
-def test_white_space_that_the_rule_asks_for_is_allowed(rule, spellings):
-    assert say(cursor_of(spellings, rule), "a        b") is None
+def test_white_space_that_the_rule_asks_for_is_allowed(rule, token_bytes):
+    assert say(cursor_of(token_bytes, rule), "a        b") is None
 
 
 @pytest.mark.parametrize(
@@ -274,21 +276,21 @@ def test_white_space_that_the_rule_asks_for_is_allowed(rule, spellings):
         (Rule(never=["cat"]), " \n", None),
     ],
 )
-def test_a_newline_ends_a_raw_reply_once_the_rule_accepts_it(rule, text, ending, spellings):
-    cursor = cursor_of(spellings, rule, " ", is_raw=True)
+def test_a_newline_ends_a_raw_reply_once_the_rule_accepts_it(rule, text, ending, token_bytes):
+    cursor = cursor_of(token_bytes, rule, " ", is_raw=True)
     assert (say(cursor, text), len(cursor.ids)) == (ending, len(text))
-    assert say(cursor_of(spellings, rule), text[1:]) != "newline"
+    assert say(cursor_of(token_bytes, rule), text[1:]) != "newline"
 
 
 @pytest.mark.parametrize("rule", [Rule(one_of=["cat."]), Rule(regex="[a-z.]+")])
-def test_one_token_may_finish_the_text_and_its_line(rule, spellings):
-    cursor = cursor_of(spellings, rule, " ", is_raw=True)
-    assert ending_of(cursor, map(spellings.of.index, (b" ca", b"t.\n"))) == "newline"
+def test_one_token_may_finish_the_text_and_its_line(rule, token_bytes):
+    cursor = cursor_of(token_bytes, rule, " ", is_raw=True)
+    assert ending_of(cursor, map(token_bytes.of.index, (b" ca", b"t.\n"))) == "newline"
 
 
-def test_looking_ahead_and_going_back_leave_no_trace(spellings):
+def test_looking_ahead_and_going_back_leave_no_trace(token_bytes):
     rule = Rule(json_schema=FLAG, never=["cat"])
-    used, fresh = cursor_of(spellings, rule), cursor_of(spellings, rule)
+    used, fresh = cursor_of(token_bytes, rule), cursor_of(token_bytes, rule)
     assert say(used, '{"a":true}x') == "miss"
     used.rewind(2)
     assert used.forced(8)
@@ -312,8 +314,8 @@ BIG = 1234567890123456789
         ({"anyOf": [{"const": BIG}, {"type": "integer"}]}, "5"),
     ],
 )
-def test_no_bound_stops_the_model_in_a_value(schema, text, spellings):
-    cursor = cursor_of(spellings, Rule(json_schema=schema))
+def test_no_bound_stops_the_model_in_a_value(schema, text, token_bytes):
+    cursor = cursor_of(token_bytes, Rule(json_schema=schema))
     assert (say(cursor, text), ending_of(cursor, [END])) == (None, "token")
 
 
@@ -326,9 +328,9 @@ def test_no_bound_stops_the_model_in_a_value(schema, text, spellings):
         ({"const": {"a": [1, BIG]}}, '{"a":[1,N]}'),
     ],
 )
-def test_a_listed_number_is_exact(schema, text, spellings):
+def test_a_listed_number_is_exact(schema, text, token_bytes):
     def ending(number):
-        cursor = cursor_of(spellings, Rule(json_schema=schema))
+        cursor = cursor_of(token_bytes, Rule(json_schema=schema))
         return say(cursor, text.replace("N", str(number))) or ending_of(cursor, [END])
 
     assert ending(BIG) == "token"
@@ -344,6 +346,6 @@ def test_a_listed_number_is_exact(schema, text, spellings):
         ({"anyOf": [{"type": "null"}, {"maxLength": 1}, {"maxLength": 3}]}, '"abc', "d"),
     ],
 )
-def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, spellings):
-    cursor = cursor_of(spellings, Rule(json_schema=schema))
+def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, token_bytes):
+    cursor = cursor_of(token_bytes, Rule(json_schema=schema))
     assert (say(cursor, fits), say(cursor, more)) == (None, "limit")

@@ -256,13 +256,13 @@ def test_a_reply_goes_back_before_the_whole_match(runtime, store, tmp_path):
 @pytest.mark.parametrize(("pattern", "goes_back"), [("email", False), ("j.@x[.]de", True)])
 def test_nothing_is_said_in_place_of_what_is_personal(portable_engine, pattern, goes_back):
     grammars, rule = portable_engine.tokens.grammars, Rule(never_patterns=[pattern])
-    cursor = Cursor(Grammar(grammars.spellings, rule, "", is_raw=False))
-    for token in grammars.spellings.usual_tokens(b"the sky jo@x.de is"):
+    cursor = Cursor(Grammar(grammars.token_bytes, rule, "", is_raw=False))
+    for token in grammars.token_bytes.usual_tokens(b"the sky jo@x.de is"):
         cursor.take(token)
         if cursor.ending:
             break
-    logits = np.eye(grammars.spellings.size)[cursor.ids]
-    logits[:, grammars.spellings.usual_tokens(b" red")[0]] = 0.5
+    logits = np.eye(grammars.token_bytes.size)[cursor.ids]
+    logits[:, grammars.token_bytes.usual_tokens(b" red")[0]] = 0.5
     unwritten = SimpleNamespace(at=logits.__getitem__, scores=logits.__getitem__)
     substitution = Substitution(cursor, unwritten, FAR)
     start = substitution.back_up(len(cursor.ids) - 1, 0, ())

@@ -40,7 +40,7 @@ def test_a_lone_never_is_not_met_by_steering_to_a_stop_string(runtime):
 def test_masks_that_miss_a_stop_string_abstain_or_fail_verification(runtime, store):
     cell = ask(any_text=True, stop=["one"], max_tokens=4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stops, "finishers", lambda stops, _: stops._spellings.mask_of([]))
+        patch.setattr(Stops, "finishers", lambda stops, _: stops._token_bytes.mask_of([]))
         assert runtime.run(cell).reason == "validator"
         patch.setattr(reply_check, "breach", lambda *_, **__: None)
         assert "one" in runtime.run(cell).text

@@ -116,11 +116,11 @@ def measured(engine, said, own, ours, **rule):
     """After `said`, one byte displaces another that led it by 5."""
     subject = engine.tokens.subject(ask(joiner="", **rule), bytes(32), "2026-01-01")
     cursor = Cursor(engine.tokens.grammars.of(subject))
-    spellings = cursor.grammar.spellings
+    token_bytes = cursor.grammar.token_bytes
     for byte in said + ours:
-        cursor.take(spellings.single_bytes[bytes([byte])])
-    logits = np.zeros(spellings.size, np.float32)
-    logits[[spellings.single_bytes[own], spellings.single_bytes[ours]]] = 9, 4
+        cursor.take(token_bytes.single_bytes[bytes([byte])])
+    logits = np.zeros(token_bytes.size, np.float32)
+    logits[[token_bytes.single_bytes[own], token_bytes.single_bytes[ours]]] = 9, 4
     substitution = Substitution(cursor, None, FAR)
     push, displaced = substitution.push(len(said), logits, logits)
     return math.inf if substitution.garbles(len(said), displaced) else push

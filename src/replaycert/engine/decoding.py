@@ -212,7 +212,7 @@ class Decoding:
 
     def replayed(self, salt: bytes, start: int = 0, stop: int | None = None) -> Replayed:
         """What has been run. With a `stop`, it is a segment of steps that are `clear`."""
-        steps, spell = slice(start, stop), self.cursor.grammar.spellings.token
+        steps, spell = slice(start, stop), self.cursor.grammar.token_bytes.token
         reply = self._reply(
             salt, range(len(self.cursor.ids))[steps], "open" if stop else self._ending
         )
@@ -298,7 +298,7 @@ class Decoding:
                 serving.leads[-1] = lead_of(scores, cursor.allowed(last) & ~cursor.enders(last))
 
     def _reply(self, salt: bytes, steps: range, ending: Ending) -> Reply:
-        cursor, spell = self.cursor, self.cursor.grammar.spellings.token
+        cursor, spell = self.cursor, self.cursor.grammar.token_bytes.token
         written = [step for step in steps if step in self.writes]
         instead = tuple(spell(self._steered[step].instead) for step in written)
         reply = Reply(salt, tuple(spell(cursor.ids[step]) for step in steps), ending, instead)
@@ -334,7 +334,7 @@ class Decoding:
         if not grammar.banned_choices:
             return 0.0
         *ids, _ = likeliest_choice(self.state, grammar, self.obey.protocol.serving)
-        text = b"".join(grammar.spellings.of[token] for token in ids)
+        text = b"".join(grammar.token_bytes.of[token] for token in ids)
         return math.inf if text in grammar.banned_choices else 0.0
 
     def _replay(self, precision: Precision, steps: slice) -> Replay:
@@ -362,7 +362,7 @@ class Decoding:
             ids.append(int(each.logits.argmax()))
             if ids[-1] in self.obey.rule.ends:
                 break
-            spelling += cursor.grammar.spellings.of[ids[-1]]
+            spelling += cursor.grammar.token_bytes.of[ids[-1]]
             if len(ids) >= last or not leaves_a_number_open(before, spelling):
                 break
         return Token(own.id, spelling)

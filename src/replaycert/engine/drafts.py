@@ -31,9 +31,9 @@ class Drafts:
     def _likely_key(self, cursor: Cursor, forced: Ids) -> Ids:
         if cursor.keys is None or cursor.is_in_call() or not self._client.has_spare_rows:
             return ()
-        spellings = cursor.grammar.spellings
-        read = cursor.form_text(more=b"".join(spellings.of[token] for token in forced))
-        return () if read is None else spellings.usual_tokens(cursor.keys.likely(read))
+        token_bytes = cursor.grammar.token_bytes
+        read = cursor.form_text(more=b"".join(token_bytes.of[token] for token in forced))
+        return () if read is None else token_bytes.usual_tokens(cursor.keys.likely(read))
 
     def _look_up(self, ids: list[int]) -> Ids:
         """What followed the longest end of the reply where that last stood, in it or the prompt."""

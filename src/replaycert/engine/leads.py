@@ -8,7 +8,7 @@ import numpy as np
 
 from replaycert.engine.rows import Floats
 from replaycert.model.masks.cursor import Cursor
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 
 PAST_THE_MARGIN = 1.0
 MOST_BANNED = 64

@@ -17,7 +17,7 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Id
 
     A string that only begins another would always beat it, so its score counts its end too.
     """
-    choices, end = spell_choices(grammar), grammar.spellings.ends[0]
+    choices, end = spell_choices(grammar), grammar.token_bytes.ends[0]
     if len(choices) == 1:
         return *choices[0], end
     beginnings = {ids[:size] for ids in choices for size in range(1, len(ids))}
@@ -42,13 +42,13 @@ def respellings(grammar: Grammar, choice: Ids) -> dict[int, Ids]:
 
     No earlier step can help the first, and a first letter may be in reach where a word is not.
     """
-    spellings, (*usual, end) = grammar.spellings, choice
-    text = b"".join(spellings.of[token] for token in usual)
+    token_bytes, (*usual, end) = grammar.token_bytes, choice
+    text = b"".join(token_bytes.of[token] for token in usual)
     found = {}
     for first in np.flatnonzero(Cursor(grammar).allowed()).tolist():
-        start = spellings.of[first]
+        start = token_bytes.of[first]
         if text.startswith(start):
-            ids = first, *spellings.usual_tokens(text[len(start) :]), end
+            ids = first, *token_bytes.usual_tokens(text[len(start) :]), end
             if len(ids) <= grammar.rule.max_tokens:
                 found[first] = ids
     return found | {choice[0]: choice}

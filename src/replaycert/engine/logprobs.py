@@ -23,7 +23,7 @@ def logprobs_of(state: State, logits: Floats, said: int) -> Logprobs:
     )
     if not math.isfinite(total):  # the step fails `finite`
         return Logprobs(0.0, ())
-    spell = state.engine.tokens.grammars.spellings.token
+    spell = state.engine.tokens.grammars.token_bytes.token
     best = best_tokens(logits, count) if count else ()
     alternatives = (Alternative(spell(token), float(logits[token]) - total) for token in best)
     return Logprobs(float(logits[said]) - total, tuple(alternatives))

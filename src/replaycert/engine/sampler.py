@@ -8,7 +8,7 @@ from replaycert.certs.sampling import Sampling
 from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Floats
 from replaycert.model.masks.cursor import Cursor
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.wire.v1 import Ids
 
 NOISES_KEPT = 8

@@ -12,7 +12,7 @@ def segment_end(cursor: Cursor, start: int, clear: int) -> int | None:
     grammar = cursor.grammar
     stops = [stop.encode() for stop in grammar.rule.stop]
     for end in range(start + TOKENS if start else 1, clear):
-        first = grammar.spellings.of[cursor.ids[end]][:1]
+        first = grammar.token_bytes.of[cursor.ids[end]][:1]
         begins_a_character = bool(first) and first[0] & 0xC0 != 0x80
         is_last = cursor.ending is not None and end == len(cursor.ids) - 1
         if not is_last and (first.isspace() or (end - start >= MOST_TOKENS and begins_a_character)):

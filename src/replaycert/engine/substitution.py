@@ -48,7 +48,7 @@ NO_SUBSTITUTE = Substitute(None, math.inf)
 class Substitution:
     def __init__(self, cursor: Cursor, unwritten: Unwritten, most_push: float) -> None:
         self._cursor, self._unwritten, self._most_push = cursor, unwritten, most_push
-        self._spellings = cursor.grammar.spellings
+        self._token_bytes = cursor.grammar.token_bytes
         self._furthest, self._credit = 0, MOST_UNDONE
         """Each new step earns one, and each write that is undone costs one, so that it ends."""
 
@@ -100,8 +100,8 @@ class Substitution:
         """Of the token that was taken at this step, and the token that it displaced."""
         cursor, ours = self._cursor, self._cursor.ids[step]
         allowed = cursor.allowed(step)
-        if self._blanks_are_syntax(step) and not self._spellings.blanks[ours]:
-            allowed = allowed & ~self._spellings.blanks
+        if self._blanks_are_syntax(step) and not self._token_bytes.blanks[ours]:
+            allowed = allowed & ~self._token_bytes.blanks
         own = best_of(scores, allowed)
         if own == ours or not allowed[ours] or cursor.forced_token(step) is not None:
             return 0.0, ours
@@ -130,7 +130,7 @@ class Substitution:
 
     def garbles(self, step: int, displaced: int) -> bool:
         """Whether a ban's write at this step cut a word short, or led to a bad stand-in."""
-        cursor, text_of = self._cursor, self._spellings.text_of
+        cursor, text_of = self._cursor, self._token_bytes.text_of
         if cursor.grammar.banned is None or displaced == cursor.ids[step]:
             return False
         kept = cursor.ids[step:-1] if cursor.ending == "miss" else cursor.ids[step:]
@@ -147,7 +147,7 @@ class Substitution:
         return is_json and not (grammar.banned and self._is_in_a_string(step))
 
     def _changes_a_choice(self, step: int, own: int, ours: int) -> bool:
-        are_syntax = all(SYNTAX.fullmatch(self._spellings.text_of(each)) for each in (own, ours))
+        are_syntax = all(SYNTAX.fullmatch(self._token_bytes.text_of(each)) for each in (own, ours))
         if are_syntax and not self._cursor.is_banned(step, own):
             return False
         return not (self._is_free(step, own) or self._is_free(step, ours))
@@ -157,11 +157,11 @@ class Substitution:
         cursor, logits = self._cursor, self._unwritten.at(step)
         if not self._is_free(step, displaced):
             return NO_SUBSTITUTE
-        spelling, allowed = self._spellings.of[displaced], cursor.allowed(step)
+        spelling, allowed = self._token_bytes.of[displaced], cursor.allowed(step)
         is_word = spelling.isspace() or any(map(str.isalnum, spelling.decode(errors="ignore")))
         candidates = np.where(allowed & ~cursor.enders(step), logits, -np.inf)
         for token in best_tokens(candidates, SUBSTITUTES):
-            other = self._spellings.of[token]
+            other = self._token_bytes.of[token]
             is_alike = _has_letter(other) and _marks(other).strip() == _marks(spelling).strip()
             if token != displaced and (is_alike or not is_word) and self._may_begin(step, token):
                 return Substitute(token, _gap(logits, best_of(logits, allowed), token))
@@ -169,7 +169,7 @@ class Substitution:
 
     def _may_begin(self, step: int, token: int) -> bool:
         """A token that is a banned word as it stands would most likely only be dropped again."""
-        bans, spelling = self._cursor.bans(step), self._spellings.of[token]
+        bans, spelling = self._cursor.bans(step), self._token_bytes.of[token]
         if is_inside_a_word(self._before(step), spelling) or self._cursor.is_banned(step, token):
             return False
         return bans is None or bans.may_end_with(spelling)
@@ -180,15 +180,15 @@ class Substitution:
         place = bans.fault(token) if bans else None
         if place is None or place == NO_WAY_BACK:
             return place
-        said = cursor.said(step) + self._spellings.text_of(token)
+        said = cursor.said(step) + self._token_bytes.text_of(token)
         start = len(cursor.said(step))
         while step and (
             start > place
             or is_inside_a_word(said[:start], said[start:])
-            or (self._spellings.of[cursor.ids[step - 1]] == b" " and said[start:][:1].isalnum())
+            or (self._token_bytes.of[cursor.ids[step - 1]] == b" " and said[start:][:1].isalnum())
         ):
             step -= 1
-            start -= len(self._spellings.of[cursor.ids[step]])
+            start -= len(self._token_bytes.of[cursor.ids[step]])
         is_the_callers = not step and is_inside_a_word(cursor.grammar.begun, said)
         return NO_WAY_BACK if is_the_callers else step
 
@@ -200,25 +200,25 @@ class Substitution:
             is_plain = self._are_plain(said[step : max(word + 1, len(said) - 1)])
             if found == WORDS_BACK or not (is_plain and self._is_free(step, token)):
                 return
-            spelling = self._spellings.of[token]
+            spelling = self._token_bytes.of[token]
             if _has_letter(spelling) and not is_inside_a_word(self._before(step), spelling):
                 found += 1
                 yield step
 
     def _are_plain(self, tokens: Sequence[int]) -> bool:
         """Whether they hold no name and no number. A way round one of those is an invention."""
-        text = b"".join(map(self._spellings.text_of, tokens)).decode(errors="ignore")
+        text = b"".join(map(self._token_bytes.text_of, tokens)).decode(errors="ignore")
         return not any(each.isupper() or each.isdigit() for each in text)
 
     def _is_free(self, step: int, token: int) -> bool:
         """Whether the form leaves the word that this token begins to the model."""
         cursor, rule = self._cursor, self._cursor.grammar.rule
-        is_in_call = cursor.is_in_call(step, self._spellings.text_of(token))
+        is_in_call = cursor.is_in_call(step, self._token_bytes.text_of(token))
         if not (rule.form or is_in_call) or cursor.form_text(step) is None:
             return True
-        if token in self._spellings.ends:
+        if token in self._token_bytes.ends:
             return False
-        marks = _marks(self._spellings.of[token])
+        marks = _marks(self._token_bytes.of[token])
         if (is_in_call or rule.json_schema is not None) and not self._is_in_a_string(step, marks):
             return False
         there = cursor.fork(step)

@@ -53,7 +53,9 @@ class Track:
 
     def chosen(self, steps: slice) -> tuple[Token, ...]:
         """Its own best token at each, whichever it was given."""
-        return tuple(self._cursor.grammar.spellings.token(lead.best) for lead in self.leads[steps])
+        return tuple(
+            self._cursor.grammar.token_bytes.token(lead.best) for lead in self.leads[steps]
+        )
 
     def replay(self, steps: slice) -> Replay:
         leads = tuple(lead.size for lead in self.leads[steps])

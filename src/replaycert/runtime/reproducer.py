@@ -143,13 +143,13 @@ def _for_target(run: StoredRun, state: State, found: Reproduction) -> Reproducti
 
 def _under_rule(run: StoredRun, obey: Obey, state: State, found: Reproduction) -> Reproduction:
     subject, terms, tokens = run.subject, run.terms, state.engine.tokens
-    own, spellings = tokens.grammars.terms(subject), tokens.grammars.spellings
+    own, token_bytes = tokens.grammars.terms(subject), tokens.grammars.token_bytes
     if own.ends != obey.rule.ends and terms.version == LATEST:
         raise EvidenceError("tokens", f"the end tokens of run {run.id} are not the model's")
     logged = [parts_of(each)[1:] for each in run.replayed]
     for _, reply in logged:
-        if max(reply.ids) >= spellings.size or reply.tokens != tuple(
-            map(spellings.token, reply.ids)
+        if max(reply.ids) >= token_bytes.size or reply.tokens != tuple(
+            map(token_bytes.token, reply.ids)
         ):
             raise EvidenceError("tokens", f"a token of run {run.id} is not spelt as it was logged")
     found = found._replace(largest_logit=first_baselines(state)["fp32"].largest_logit)

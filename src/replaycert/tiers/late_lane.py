@@ -15,7 +15,7 @@ from replaycert.abi.action import Array
 from replaycert.engine.lane import Lane, Step, Writes, confirmed
 from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, Rows, Site
 from replaycert.engine.tree import port_writes
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.tiers import slopes
 from replaycert.wire.v1 import Ids
 

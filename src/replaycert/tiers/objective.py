@@ -16,7 +16,7 @@ from replaycert.engine.rows import Floats, Gradient, Result
 from replaycert.engine.state import State
 from replaycert.errors import BadInput
 from replaycert.lazy import cached_property
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.tiers import slopes
 
 

@@ -101,7 +101,7 @@ class _Path:
         found = np.zeros((len(weights), self._steps, self._ports, self._state.abi.hidden))
         weighed = np.flatnonzero(weights[:, : len(self._leads)].any(axis=0)).tolist()
         if self._late and weighed:
-            unpacked = self._cursor.grammar.spellings.unpacked
+            unpacked = self._cursor.grammar.token_bytes.unpacked
             wanted = {step: unpacked(self._wanted[step]) for step in weighed}
             pulled = self._late.pull_back(self._cursor.ids, wanted, weights)
             found[:, since : weighed[-1] + 1] = pulled[:, since:]
@@ -126,7 +126,7 @@ class _Path:
         of_logits = np.zeros((len(weights), *result.logits.shape), np.float32)
         with np.errstate(all="ignore"):  # a finder may ask about any action
             for step in steps:
-                wanted = self._cursor.grammar.spellings.unpacked(self._wanted[step])
+                wanted = self._cursor.grammar.token_bytes.unpacked(self._wanted[step])
                 logits = result.logits[step - steps[0]]
                 offsets = state.sampler.offsets(tuple(self._cursor.ids[: start + step]), logits)
                 slope = slopes.of_lead(logits + offsets, wanted)
@@ -157,7 +157,7 @@ class _Path:
             self._leads.append(lead.size)
             if self._late:
                 self._late.aim_at(cursor.ids, lead.allowed)
-            self._wanted.append(cursor.grammar.spellings.packed(wanted))
+            self._wanted.append(cursor.grammar.token_bytes.packed(wanted))
             cursor.take(lead.allowed)
         return cursor.ending != "miss"
 

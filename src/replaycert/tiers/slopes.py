@@ -6,7 +6,7 @@ from replaycert.abi.action import Array
 from replaycert.engine.leads import lead_of
 from replaycert.engine.rows import Floats
 from replaycert.engine.tree import Tree
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 
 TEMPERATURE = 1.5
 

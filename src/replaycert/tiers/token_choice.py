@@ -12,7 +12,7 @@ from replaycert.engine.rows import Floats
 from replaycert.engine.substitution import Substitution
 from replaycert.engine.unwritten import Unwritten
 from replaycert.model.masks.cursor import Cursor
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.rules.call_cuts import cuts_of
 from replaycert.rules.cuts import Fork, can_cut
 from replaycert.wire.v1 import Ids
@@ -27,7 +27,7 @@ class TokenChoice:
     def __init__(self, lane: Lane, cursor: Cursor, obey: Obey, tier: int, is_planned: bool) -> None:
         self.plan: Ids = ()
         """The string of any `one_of` that is aimed at, with its end token."""
-        self._cursor, self._ends = cursor, cursor.grammar.spellings.ends
+        self._cursor, self._ends = cursor, cursor.grammar.token_bytes.ends
         self._own: dict[Ids, int] = {}
         """After each beginning of a reply, the model's best token when that step had no write."""
         self._aims: dict[Ids, int] = {}
@@ -56,15 +56,15 @@ class TokenChoice:
 
     def _tokens_to_lead(self, logits: Floats, is_written: bool) -> Mask:
         if self._by_first_token and not self._cursor.ids:
-            wanted = self._cursor.grammar.spellings.mask_of(list(self._by_first_token))
+            wanted = self._cursor.grammar.token_bytes.mask_of(list(self._by_first_token))
             self.plan = self._by_first_token[lead_of(logits, wanted).allowed]
             return wanted
         if not self.plan:
             return self._free_choice(logits, is_written)
         grammar, [token] = self._cursor.grammar, self.plan[len(self._cursor.ids) :][:1]
         if token in self._ends:
-            return self._cursor.allowed() & grammar.spellings.mask_of(grammar.bare_enders)
-        return grammar.spellings.mask_of([token])
+            return self._cursor.allowed() & grammar.token_bytes.mask_of(grammar.bare_enders)
+        return grammar.token_bytes.mask_of([token])
 
     def back_up(self, logits: Floats, floor: int, written: Collection[int]) -> int:
         """As the executor does, from a step with no write. Returns the step to go on from."""
@@ -79,7 +79,7 @@ class TokenChoice:
         return start
 
     def _free_choice(self, logits: Floats, is_written: bool) -> Mask:
-        cursor, mask_of = self._cursor, self._cursor.grammar.spellings.mask_of
+        cursor, mask_of = self._cursor, self._cursor.grammar.token_bytes.mask_of
         said, best, forced = tuple(cursor.ids), int(logits.argmax()), cursor.forced_token()
         if forced is not None and (is_written or not cursor.allowed()[best]):
             return mask_of([forced])  # and not its text letter by letter
@@ -115,7 +115,7 @@ class TokenChoice:
 
     def _without_padding(self, allowed: Mask) -> Mask:
         """JSON is not steered from white space to more of it, which would only use up its room."""
-        cursor, blanks = self._cursor, self._cursor.grammar.spellings.blanks
+        cursor, blanks = self._cursor, self._cursor.grammar.token_bytes.blanks
         own = self._own.get(tuple(cursor.ids))
         is_json = cursor.grammar.rule.json_schema is not None or cursor.is_in_call()
         if not is_json or own is None or allowed[own] or blanks[own]:
@@ -136,7 +136,7 @@ class TokenChoice:
 
     def _cuts(self, token: int, own: int) -> bool:
         grammar, ends = self._cursor.grammar, self._ends
-        ours, its = (b"" if each in ends else grammar.spellings.of[each] for each in (token, own))
+        ours, its = (b"" if each in ends else grammar.token_bytes.of[each] for each in (token, own))
         go_alike = ours and its and (ours.startswith(its) or its.startswith(ours))
         if token == own or go_alike:
             return False

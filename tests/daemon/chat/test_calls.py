@@ -17,7 +17,7 @@ from replaycert.daemon.chat.tools import calls_of
 from replaycert.errors import BadInput
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.rules.call_cuts import cuts_of
@@ -82,8 +82,8 @@ def tokenizer():
 
 
 @cache
-def spellings():
-    return Spellings(tokenizer(), len(tokenizer()), (END,))
+def token_bytes():
+    return TokenBytes(tokenizer(), len(tokenizer()), (END,))
 
 
 @cache
@@ -107,7 +107,7 @@ def rule_of(family, required=False, **keys):
 
 
 def masks_allow(rule, text, stretch=None):
-    cursor = Cursor(Grammar(spellings(), rule, "", is_raw=False, stretch=stretch))
+    cursor = Cursor(Grammar(token_bytes(), rule, "", is_raw=False, stretch=stretch))
     for token in [*tokenizer().encode(text, add_special_tokens=False), END]:
         if cursor.ending is None:
             cursor.take(token)
@@ -197,7 +197,7 @@ def test_any_walk_through_the_masks_gives_calls_that_the_validator_takes(family)
     tools = {"go": GO | {"properties": {"to": {"enum": ["a", "b"]}, "on": {"type": "boolean"}}}}
     calls = Calls(tools=tools, required=True, format=format_of(CALLING[family]))
     rule, draw = Rule(calls=calls, max_tokens=2000), random.Random(0)
-    grammar = Grammar(spellings(), rule, "", is_raw=False)
+    grammar = Grammar(token_bytes(), rule, "", is_raw=False)
     for _ in range(4):
         cursor = Cursor(grammar)
         while cursor.ending is None:

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from replaycert.errors import BadInput
 from replaycert.model.masks.shapes import Array, Object, Scalar, Shapes, Value
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.wire.v2 import JsonObject
 
 MOST_PATTERNS = 64
@@ -20,8 +20,8 @@ MOST_PATTERNS = 64
 
 
 class AnyOrder:
-    def __init__(self, spellings: Spellings, loose_schema: JsonObject) -> None:
-        self.spellings = spellings
+    def __init__(self, token_bytes: TokenBytes, loose_schema: JsonObject) -> None:
+        self.token_bytes = token_bytes
         self._matchers: dict[str, LLMatcher] = {}
         self._shapes = Shapes(loose_schema, self.matches)
         self.root = self._shapes.root
@@ -46,8 +46,8 @@ class AnyOrder:
         source = json.dumps(schema)
         if source not in self._matchers:
             grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {source}'
-            self._matchers[source] = LLMatcher(self.spellings.tokenizer, grammar, log_level=0)
-        tokens = list(self.spellings.usual_tokens(text))
+            self._matchers[source] = LLMatcher(self.token_bytes.tokenizer, grammar, log_level=0)
+        tokens = list(self.token_bytes.usual_tokens(text))
         return self._matchers[source].deep_copy().validate_tokens(tokens) == len(tokens)
 
     def _of(self, values: list[Value]) -> Any:

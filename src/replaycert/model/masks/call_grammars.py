@@ -13,7 +13,7 @@ from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.lark import JSON_STYLE, compiled, json_rule, literal
 from replaycert.model.masks.listed_numbers import ListedNumbers
 from replaycert.model.masks.loose_schema import lists_large_numbers, loosened
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.rules.call_reader import AS_PYTHON_PRINTS, CallReader
 from replaycert.rules.calls import Parameters, pieces
 from replaycert.rules.rule import Rule
@@ -34,8 +34,8 @@ class Stage(NamedTuple):
 class CallGrammars:
     """Any thread may use this. A tool's schema is compiled when a reply names the tool."""
 
-    def __init__(self, spellings: Spellings, rule: Rule) -> None:
-        self.spellings, self.reader = spellings, CallReader(rule)
+    def __init__(self, token_bytes: TokenBytes, rule: Rule) -> None:
+        self.token_bytes, self.reader = token_bytes, CallReader(rule)
         self._format = written = self.reader.format
         names = " | ".join(map(literal, self.reader.calls.tools))
         brace = "" if written.parameters else ' "{"?'
@@ -46,15 +46,15 @@ class CallGrammars:
         head = f"HEAD: {lead} {marker} {_spaced(written.first.lstrip())} {self._named}"
         self._stages: dict[str | None, Stage] = {None: Stage(self._compiled("start: HEAD", head))}
         self._lock = threading.Lock()
-        is_special = spellings.tokenizer.is_special_token
+        is_special = token_bytes.tokenizer.is_special_token
         tags = {each.encode() for each in written.texts}
         self.markers = [
             token
-            for token, spelling in enumerate(spellings.of)
+            for token, spelling in enumerate(token_bytes.of)
             if spelling[:1] in (b"<", b"[")
             and any(spelling in each for each in tags)
             and is_special(token)
-            and token not in spellings.ends
+            and token not in token_bytes.ends
         ]
         """The added and special tokens of the format, which llguidance takes for no text."""
 
@@ -73,9 +73,9 @@ class CallGrammars:
         return build(name, {"type": "object"})
 
     def _as_json(self, name: str, schema: JsonObject) -> Stage:
-        order = AnyOrder(self.spellings, loosened(schema))
+        order = AnyOrder(self.token_bytes, loosened(schema))
         matcher = self._with_tail("GAP? body", f"body: {json_rule(order.schema, schema)}")
-        numbers = ListedNumbers(self.spellings, schema) if lists_large_numbers(schema) else None
+        numbers = ListedNumbers(self.token_bytes, schema) if lists_large_numbers(schema) else None
         return Stage(matcher, order, numbers)
 
     def _one_by_one(self, name: str, schema: JsonObject) -> Stage:
@@ -113,7 +113,10 @@ class CallGrammars:
         if '"$ref": "#"' in json.dumps(loose):  # which would now mean the argument's own schema
             part = {}
         definitions = {each: loose[each] for each in ("$defs", "definitions") if each in loose}
-        order, types = AnyOrder(self.spellings, part | definitions), self.reader.types_of(name, key)
+        order, types = (
+            AnyOrder(self.token_bytes, part | definitions),
+            self.reader.types_of(name, key),
+        )
         words = [
             literal(word)
             for word, value in AS_PYTHON_PRINTS.items()
@@ -131,7 +134,7 @@ class CallGrammars:
         return self._compiled(start, f"TAIL: {' | '.join(tails)}", *lines)
 
     def _compiled(self, *lines: str) -> LLMatcher:
-        matcher, cause = compiled(self.spellings, [*lines, GAP])
+        matcher, cause = compiled(self.token_bytes, [*lines, GAP])
         if cause:
             raise BadInput(f"the rule's `calls` cannot be enforced: {cause}")
         return matcher

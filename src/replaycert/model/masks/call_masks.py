@@ -5,7 +5,7 @@ from llguidance import LLMatcher
 
 from replaycert.model.masks.call_grammars import CallGrammars
 from replaycert.model.masks.keys import Keys
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.rules.json_place import JsonReader
 
 
@@ -14,7 +14,7 @@ class CallMasks:
 
     def __init__(self, grammars: CallGrammars) -> None:
         self.reader = grammars.reader
-        self._grammars, self._spellings = grammars, grammars.spellings
+        self._grammars, self._token_bytes = grammars, grammars.token_bytes
         self._name: str | None = None
         self._matcher = grammars.stage(None).matcher.deep_copy()
         self._keys: Keys | None = None
@@ -36,10 +36,12 @@ class CallMasks:
 
     def allowed(self, said: bytes) -> Mask:
         """As a call, from where one opens, or else from the start."""
-        spellings, matcher = self._spellings, self._after(said)
+        token_bytes, matcher = self._token_bytes, self._after(said)
         if matcher is None:
-            return np.zeros(spellings.size, dtype=bool)
-        allowed: Mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
+            return np.zeros(token_bytes.size, dtype=bool)
+        allowed: Mask = (
+            np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: token_bytes.size] > 0
+        )
         if matcher.is_error():
             return np.zeros_like(allowed)
         reading = self.reader.read(_text(said))
@@ -50,23 +52,23 @@ class CallMasks:
             if numbers:
                 numbers.take_from(allowed, JsonReader().place(_text(self._read)))
         if not (reading and reading.is_whole):  # a grammar also ends at the next call's name
-            allowed[list(spellings.ends)] = False
+            allowed[list(token_bytes.ends)] = False
         for token in self._grammars.markers:
-            allowed[token] = _takes(matcher, self._spellings.usual_tokens(spellings.of[token]))
+            allowed[token] = _takes(matcher, self._token_bytes.usual_tokens(token_bytes.of[token]))
         return allowed
 
     def open_from(self, allowed: Mask, said: bytes) -> None:
         """In free text, allow what opens a call, unless the same token goes on to break it."""
-        spellings, written, text = self._spellings, self.reader.format, _text(said)
+        token_bytes, written, text = self._token_bytes, self.reader.format, _text(said)
         markers = self._grammars.markers
-        opening = [each for each in markers if self.is_open(said + spellings.of[each])]
-        if allowed[list(spellings.ends)].any():  # and so not inside a character
+        opening = [each for each in markers if self.is_open(said + token_bytes.of[each])]
+        if allowed[list(token_bytes.ends)].any():  # and so not inside a character
             allowed[opening] = True
         held = text[self.reader.content_end(text) :]
         if held.strip():
             for last in {written.marker[-1:], written.after_name.rstrip()[-1:]} - {""}:
-                for token in spellings.running_past(last.encode()):
-                    more = said + spellings.of[token]
+                for token in token_bytes.running_past(last.encode()):
+                    more = said + token_bytes.of[token]
                     if allowed[token] and self.is_open(more):
                         allowed[token] = self.accepts(more)
 
@@ -90,7 +92,7 @@ class CallMasks:
             size, count = self._chunks.pop()
             self._matcher.rollback(count)
             self._read = self._read[:size]
-        tokens = self._spellings.usual_tokens(wanted[len(self._read) :])
+        tokens = self._token_bytes.usual_tokens(wanted[len(self._read) :])
         if tokens:
             if not _takes(self._matcher, tokens):
                 return None

@@ -14,7 +14,7 @@ from replaycert.errors import BadInput
 from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import MASKS, Grammar
 from replaycert.model.masks.loose_schema import departures
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
 
@@ -34,8 +34,8 @@ class Grammars:
         self._lock = threading.Lock()
 
     @cached_property
-    def spellings(self) -> Spellings:
-        return Spellings(*self._model)
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(*self._model)
 
     def of(self, subject: Subject) -> Grammar:
         rule, is_raw = subject.rule, subject.cell.conversation is None
@@ -45,10 +45,10 @@ class Grammars:
         compiled = replace(rule, max_tokens=1)
         key = encode((compiled, subject.joiner, is_raw, forces_joiner, begun, subject.stretch))
         with self._lock:
-            grammar, spellings = self._kept.pop(key, None), self.spellings
+            grammar, token_bytes = self._kept.pop(key, None), self.token_bytes
         if grammar is None:
             grammar = Grammar(
-                spellings, rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch
+                token_bytes, rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch
             )
             _require_room(grammar)
         elif grammar.rule.max_tokens != rule.max_tokens:
@@ -75,7 +75,7 @@ class Grammars:
 def spell_choices(grammar: Grammar) -> list[Ids]:
     """The usual tokens of each string of `one_of` that fits, with room for an end token."""
     texts = [grammar.joiner + each.encode() for each in grammar.rule.choices]
-    spelt = map(grammar.spellings.usual_tokens, texts)
+    spelt = map(grammar.token_bytes.usual_tokens, texts)
     return [ids for ids in spelt if len(ids) < grammar.rule.max_tokens]
 
 

@@ -13,8 +13,8 @@ from replaycert.model.masks.call_masks import CallMasks
 from replaycert.model.masks.checkpoints import Checkpoints
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.keys import Keys
-from replaycert.model.masks.spellings import Mask
 from replaycert.model.masks.step_bans import StepBans
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.rules.json_place import JsonReader, Place
 from replaycert.rules.overruns import overrun_at
 from replaycert.wire.v1 import Ids
@@ -35,7 +35,7 @@ class Cursor:
         self.ending: Ending | None = None
         self.keys = Keys(grammar.any_order) if grammar.any_order else None
         self.calls = CallMasks(grammar.calls) if grammar.calls else None
-        self._spellings = grammar.spellings
+        self._token_bytes = grammar.token_bytes
         self._matcher = grammar.matcher()
         self._is_matched: list[bool] = []
         """For each token that did not end the reply, whether the matcher was given it."""
@@ -56,9 +56,9 @@ class Cursor:
         """By the form, at the next step or at an earlier one. Bans are judged apart."""
         step = len(self.ids) if step is None else step
         if step == len(self._masks):
-            packed = self._spellings.packed(self._compute_mask())
+            packed = self._token_bytes.packed(self._compute_mask())
             self._masks.append(self._distinct_masks.setdefault(packed, packed))
-        return self._spellings.unpacked(self._masks[step])
+        return self._token_bytes.unpacked(self._masks[step])
 
     def enders(self, step: int | None = None) -> Mask:
         """The tokens that may end the reply at the next step, or at an earlier one."""
@@ -101,14 +101,14 @@ class Cursor:
     def take(self, token: int) -> None:
         if not self.allowed()[token] or self.is_banned(len(self.ids), token):
             self.ending = "miss"
-        elif token in self._spellings.ends:
+        elif token in self._token_bytes.ends:
             self.ending = "token"
         elif self._ends_at_newline(token):
             self.ending = "newline"
         elif self.grammar.stops and self.grammar.stops.finishers(self.said())[token]:
             self.ending = "stop"
         else:
-            is_matched = not (self.grammar.is_free or token in self._spellings.tags)
+            is_matched = not (self.grammar.is_free or token in self._token_bytes.tags)
             if self.grammar.thinking and self.grammar.thinking.takes(self.said(), token):
                 is_matched = False
             if is_matched and self._leaves_the_form(token):
@@ -119,7 +119,7 @@ class Cursor:
             if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
                 self.ending = "limit"
         self.ids.append(token)
-        self._text += self._spellings.of[token]
+        self._text += self._token_bytes.of[token]
         self._starts.append(len(self._text))
         self._recall_drops()
 
@@ -165,11 +165,11 @@ class Cursor:
         if not 0 < np.count_nonzero(mask) <= FEW_TOKENS:
             return None
         allowed = np.flatnonzero(mask).tolist()
-        if set(allowed) <= set(self._spellings.ends):
+        if set(allowed) <= set(self._token_bytes.ends):
             return allowed[0] if len(allowed) == 1 else None
-        longest = max(allowed, key=lambda token: len(self._spellings.of[token]))
-        whole = self._spellings.of[longest]
-        is_forced = all(whole.startswith(self._spellings.of[token]) for token in allowed)
+        longest = max(allowed, key=lambda token: len(self._token_bytes.of[token]))
+        whole = self._token_bytes.of[longest]
+        is_forced = all(whole.startswith(self._token_bytes.of[token]) for token in allowed)
         return int(longest) if is_forced else None
 
     def forced(self, most: int) -> Ids:
@@ -225,9 +225,9 @@ class Cursor:
             self.rewind(start)
 
     def _compute_mask(self) -> Mask:
-        grammar, spellings = self.grammar, self._spellings
+        grammar, token_bytes = self.grammar, self._token_bytes
         if grammar.is_free:
-            return np.ones(spellings.size, dtype=bool)
+            return np.ones(token_bytes.size, dtype=bool)
         in_thought = grammar.thinking.mask(self.said()) if grammar.thinking else None
         if in_thought is not None:
             return self._without_a_loop(in_thought)
@@ -246,7 +246,7 @@ class Cursor:
             return allowed
         allowed = calls.allowed(read)
         if grammar.stops:  # only its own end can close a call
-            ends = self._spellings.mask_of(self._spellings.ends)
+            ends = self._token_bytes.mask_of(self._token_bytes.ends)
             allowed &= ~grammar.stops.finishers(self.said()) | ends
         return allowed | self._by_form() if self._may_be_the_form else allowed
 
@@ -258,29 +258,31 @@ class Cursor:
     def _leaves_the_form(self, token: int) -> bool:
         if self.calls is None:
             return False
-        if self.is_in_call(more=self._spellings.of[token]):
+        if self.is_in_call(more=self._token_bytes.of[token]):
             return True
         if self.grammar.rule.form is None:
             return False
         return not (self._may_be_the_form and self._matcher.validate_tokens([token]))
 
     def _by_form(self) -> Mask:
-        grammar, spellings = self.grammar, self._spellings
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: spellings.size] > 0
+        grammar, token_bytes = self.grammar, self._token_bytes
+        allowed = (
+            np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: token_bytes.size] > 0
+        )
         if self._matcher.is_error():
             return np.zeros_like(allowed)
         read = self.form_text() if grammar.rule.json_schema is not None else None
         joiner_left = grammar.joiner[len(self.said()) :]
         if grammar.stretch.begun and joiner_left:
-            allowed &= spellings.going_on_with(joiner_left)
+            allowed &= token_bytes.going_on_with(joiner_left)
         if self.keys and read is not None and (grammar.stretch.begun or not joiner_left):
             self.keys.take_from(allowed, read)
         if grammar.rule.form is None and self._matcher.is_accepting():
-            allowed[list(spellings.tags)] = True
+            allowed[list(token_bytes.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
-            allowed &= ~grammar.stops.finishers(self.said()) | spellings.mask_of(spellings.ends)
+            allowed &= ~grammar.stops.finishers(self.said()) | token_bytes.mask_of(token_bytes.ends)
         if grammar.is_raw:
-            for head, tokens in spellings.newlines.items():
+            for head, tokens in token_bytes.newlines.items():
                 if self._may_end_line_after(head):
                     allowed[tokens] = True
         if grammar.listed_numbers and read is not None:
@@ -288,22 +290,22 @@ class Cursor:
         return allowed
 
     def _without_a_loop(self, allowed: Mask) -> Mask:
-        spellings = self._spellings
+        token_bytes = self._token_bytes
         last, could_loop = self.ids[-MOST_BLANKS:], not self.grammar.is_a_choice
-        if could_loop and len(last) == MOST_BLANKS and spellings.blanks[last].all():
-            others = allowed & ~spellings.blanks
+        if could_loop and len(last) == MOST_BLANKS and token_bytes.blanks[last].all():
+            others = allowed & ~token_bytes.blanks
             return others if others.any() else allowed
         return allowed
 
     def _overruns(self, token: int) -> bool:
         if not self.grammar.bounds_lengths or self.is_in_call():
             return False
-        read = self.form_text(more=self._spellings.of[token])
+        read = self.form_text(more=self._token_bytes.of[token])
         schema = self.grammar.rule.json_schema or {}
         return read is not None and overrun_at(schema, self.json_place(read)) is not None
 
     def _ends_at_newline(self, token: int) -> bool:
-        head, newline, _ = self._spellings.of[token].partition(b"\n")
+        head, newline, _ = self._token_bytes.of[token].partition(b"\n")
         return self.grammar.is_raw and bool(newline) and self._may_end_line_after(head)
 
     def _may_end_line_after(self, head: bytes) -> bool:
@@ -321,10 +323,10 @@ class Cursor:
         spelt = self._byte_by_byte(more)
         if spelt is None:
             return False
-        return self._matcher.validate_tokens([*spelt, self._spellings.ends[0]]) > len(spelt)
+        return self._matcher.validate_tokens([*spelt, self._token_bytes.ends[0]]) > len(spelt)
 
     def _byte_by_byte(self, text: bytes) -> list[int] | None:
-        singles = self._spellings.single_bytes
+        singles = self._token_bytes.single_bytes
         spelt = [singles[each] for byte in text if (each := bytes([byte])) in singles]
         return spelt if len(spelt) == len(text) else None
 

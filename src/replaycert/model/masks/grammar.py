@@ -20,9 +20,9 @@ from replaycert.model.masks.loose_schema import (
     lists_large_numbers,
     loosened,
 )
-from replaycert.model.masks.spellings import Mask, Spellings
 from replaycert.model.masks.stops import Stops
 from replaycert.model.masks.thinking import Thinking
+from replaycert.model.masks.token_bytes import Mask, TokenBytes
 from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
@@ -37,7 +37,7 @@ DEAD_END = "NoExtension"
 class Grammar:
     def __init__(
         self,
-        spellings: Spellings,
+        token_bytes: TokenBytes,
         rule: Rule,
         joiner: str,
         is_raw: bool,
@@ -45,13 +45,13 @@ class Grammar:
         begun: str | None = None,
         stretch: Stretch | None = None,
     ) -> None:
-        self.spellings = spellings
+        self.token_bytes = token_bytes
         self.rule = rule
         self.joiner = joiner.encode()
         self.stretch = stretch = stretch or Stretch(self.joiner)
         thought, has_form = stretch.thought, rule.form is not None
         has_form = has_form or bool(rule.calls and rule.calls.required)
-        self.thinking = Thinking(spellings, thought, has_form) if thought else None
+        self.thinking = Thinking(token_bytes, thought, has_form) if thought else None
         self.is_a_choice = rule.one_of is not None and not thought
         """Whether the whole reply is one of some strings, which can be weighed at its start."""
         forced = joiner if forces_joiner and not stretch.begun else ""
@@ -63,20 +63,20 @@ class Grammar:
         self.banned = Banned(rule, self.joiner, begun, bool(thought)) if rule.has_bans else None
         self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""
-        self.stops = Stops(spellings, rule.stop, stretch) if rule.stop else None
+        self.stops = Stops(token_bytes, rule.stop, stretch) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
-            self.listed_numbers = ListedNumbers(spellings, rule.json_schema)
+            self.listed_numbers = ListedNumbers(token_bytes, rule.json_schema)
         self.bounds_lengths = has_any(rule.json_schema or {}, LENGTH_BOUNDS)
         self.any_order: AnyOrder | None = None
         if rule.json_schema is not None:
-            self.any_order = AnyOrder(spellings, loosened(rule.json_schema))
+            self.any_order = AnyOrder(token_bytes, loosened(rule.json_schema))
         if rule.calls and is_raw:
             raise BadInput("a rule's `calls` need a conversation, and not a raw prompt")
         if rule.calls and stretch.begun:
             raise BadInput("no tool can be called once the assistant's message has begun its JSON")
-        self.calls = CallGrammars(spellings, rule) if rule.calls else None
-        self._start, cause = compiled(spellings, _lark(rule, forced, self.any_order, stretch))
+        self.calls = CallGrammars(token_bytes, rule) if rule.calls else None
+        self._start, cause = compiled(token_bytes, _lark(rule, forced, self.any_order, stretch))
         if cause.startswith(DEAD_END):
             raise BadInput("no reply can keep this rule: it matches nothing that it allows")
         if cause:
@@ -89,14 +89,14 @@ class Grammar:
     def _go_on_from_begun(self, order: AnyOrder) -> None:
         begun, usual_tokens = (
             _without_needless_escapes(self.stretch.begun),
-            self.spellings.usual_tokens,
+            self.token_bytes.usual_tokens,
         )
         whole = begun + self.joiner
         tokens = list(usual_tokens(whole))
         kept = self._start.validate_tokens(tokens)
         cause = None
         if kept < len(tokens):
-            fit = b"".join(self.spellings.of[token] for token in tokens[:kept])
+            fit = b"".join(self.token_bytes.of[token] for token in tokens[:kept])
             cause = f"it does not fit past character {len(fit.decode(errors='ignore'))} of its JSON"
         elif KeyState(order, Reading("value", None)).after(whole) is None:
             cause = "it repeats a key, or has one too many or too few"
@@ -125,14 +125,14 @@ class Grammar:
     @cached_property
     def enders(self) -> Mask:
         """Every token that may end a reply, whatever it has said."""
-        lines = self.spellings.newlines.values() if self.is_raw else []
-        return self.spellings.mask_of([*self.spellings.ends, *chain.from_iterable(lines)])
+        lines = self.token_bytes.newlines.values() if self.is_raw else []
+        return self.token_bytes.mask_of([*self.token_bytes.ends, *chain.from_iterable(lines)])
 
     @cached_property
     def bare_enders(self) -> list[int]:
         """Those that add nothing to its text."""
-        lines = self.spellings.newlines.get(b"", []) if self.is_raw else []
-        return [*self.spellings.ends, *lines]
+        lines = self.token_bytes.newlines.get(b"", []) if self.is_raw else []
+        return [*self.token_bytes.ends, *lines]
 
 
 def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> list[str]:

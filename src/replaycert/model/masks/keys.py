@@ -8,7 +8,7 @@ import numpy as np
 from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.checkpoints import Checkpoints
 from replaycert.model.masks.key_states import KeyState, Reading
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 
 BEFORE_A_KEY = re.compile(rb'[{,](\s*)"[^"]*"\s*:')
 
@@ -20,24 +20,24 @@ class Keys:
     """
 
     def __init__(self, order: AnyOrder) -> None:
-        self._spellings = order.spellings
+        self._token_bytes = order.token_bytes
         self._states = Checkpoints[KeyState | None](
             KeyState(order, Reading("value", None)), _read_on
         )
 
     def take_from(self, allowed: Mask, said: bytes) -> None:
         """If only white space would be left, nothing is taken, and the validator has the word."""
-        state, spellings = self._states.at_end_of(said), self._spellings
+        state, token_bytes = self._states.at_end_of(said), self._token_bytes
         if state is None:
             return
         kept, doubtful = self._sorted(state, allowed)
-        of, after = spellings.of, state.after
+        of, after = token_bytes.of, state.after
         kept[doubtful] = [after(of[token]) is not None for token in doubtful]
         if state.reading.stage in ("bare", "end"):
-            ends = list(spellings.ends)
+            ends = list(token_bytes.ends)
             kept[ends] = allowed[ends] & (after(b" ") is not None)
         is_quoted = state.reading.stage in ("key", "string")
-        if (kept if is_quoted else kept & ~spellings.blanks).any():
+        if (kept if is_quoted else kept & ~token_bytes.blanks).any():
             allowed &= kept
 
     def likely(self, said: bytes) -> bytes:
@@ -57,27 +57,27 @@ class Keys:
 
     def _sorted(self, state: KeyState, allowed: Mask) -> tuple[Mask, list[int]]:
         """The allowed tokens that may be kept, and those of them that must be read to tell."""
-        spellings, (stage, frame, _, begun, _) = self._spellings, state.reading
+        token_bytes, (stage, frame, _, begun, _) = self._token_bytes, state.reading
         if stage not in ("key", "string"):
             return allowed.copy(), np.flatnonzero(allowed).tolist()
         texts = state.only_texts()
         if texts is not None:
             rests = _rests(texts, begun)
-            kept, doubtful = allowed & spellings.beginning_any(rests), self._closing(rests)
+            kept, doubtful = allowed & token_bytes.beginning_any(rests), self._closing(rests)
         else:
-            kept, doubtful = allowed.copy(), spellings.quotes
+            kept, doubtful = allowed.copy(), token_bytes.quotes
         if texts is None and stage == "key" and frame:
             barred = state.barred_keys()
             if barred is None:
-                doubtful = doubtful | spellings.beginning_any(_rests(frame.keys, begun))
+                doubtful = doubtful | token_bytes.beginning_any(_rests(frame.keys, begun))
             else:
-                doubtful = spellings.past_a_key | self._closing(_rests(barred, begun))
+                doubtful = token_bytes.past_a_key | self._closing(_rests(barred, begun))
         return kept, np.flatnonzero(allowed & doubtful).tolist()
 
     def _closing(self, rests: list[bytes]) -> Mask:
         """The tokens that begin with one of these ends of a string."""
-        quoting = self._spellings.quoting
-        return self._spellings.mask_of([each for rest in rests for each in quoting.get(rest, ())])
+        quoting = self._token_bytes.quoting
+        return self._token_bytes.mask_of([each for rest in rests for each in quoting.get(rest, ())])
 
 
 def _read_on(state: KeyState | None, text: bytes, offset: int) -> KeyState | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLParserLimits
 
 from replaycert.model.masks.loose_schema import needs_escapes
-from replaycert.model.masks.spellings import Spellings
+from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.wire.v2 import JsonObject
 
 JSON_STYLE = {
@@ -20,7 +20,7 @@ MOST_PARSES = 20_000
 """At one place. Before a reply tells alternatives apart, every key of each may come next."""
 
 
-def compiled(spellings: Spellings, lines: Sequence[str]) -> tuple[LLMatcher, str]:
+def compiled(token_bytes: TokenBytes, lines: Sequence[str]) -> tuple[LLMatcher, str]:
     """A matcher at the start, and why it can give no first mask, if so."""
     limits = LLParserLimits(
         max_items_in_row=MOST_PARSES,
@@ -29,7 +29,7 @@ def compiled(spellings: Spellings, lines: Sequence[str]) -> tuple[LLMatcher, str
     )
     # Without forcing, a mask allows every way to spell a forced text, and not just the usual one.
     grammar = "\n".join(['%llguidance {"no_forcing": true}', *lines])
-    matcher = LLMatcher(spellings.tokenizer, grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(token_bytes.tokenizer, grammar, log_level=0, limits=limits)
     first = matcher.deep_copy()
     first.compute_bitmask()
     cause = first.get_error().strip().partition("\n")[0][:300]

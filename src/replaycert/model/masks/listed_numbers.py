@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from replaycert.model.masks.spellings import Mask, Spellings
+from replaycert.model.masks.token_bytes import Mask, TokenBytes
 from replaycert.rules.json_place import Place
 from replaycert.rules.schema_places import listed_numbers
 from replaycert.wire.v2 import JsonObject
@@ -14,8 +14,8 @@ NUMBER_AND_REST = re.compile(rb"\s*([-+.0-9eE]*)(.*)", re.DOTALL)
 
 
 class ListedNumbers:
-    def __init__(self, spellings: Spellings, schema: JsonObject) -> None:
-        self._spellings = spellings
+    def __init__(self, token_bytes: TokenBytes, schema: JsonObject) -> None:
+        self._token_bytes = token_bytes
         self._schema = schema
 
     def take_from(self, allowed: Mask, place: Place) -> None:
@@ -28,10 +28,10 @@ class ListedNumbers:
         texts = {_spelt(each).encode() for each in listed}
         starts = {text[:size] for text in texts for size in range(len(text) + 1)}
         for token in np.flatnonzero(allowed).tolist():
-            text = place.begun.encode() + self._spellings.of[token]
+            text = place.begun.encode() + self._token_bytes.of[token]
             parts = NUMBER_AND_REST.match(text)
             if parts and parts[1]:
-                is_ended = bool(parts[2]) or token in self._spellings.ends
+                is_ended = bool(parts[2]) or token in self._token_bytes.ends
                 allowed[token] = parts[1] in (texts if is_ended else starts)
 
 

@@ -39,9 +39,9 @@ class StepBans:
     def fault(self, token: int) -> int | None:
         """Where to go back to: a ban's last word, a pattern's whole match, or a stand-in."""
         if token not in self._faults:
-            spellings = self._grammar.spellings
-            ends = self._is_last or token in spellings.ends
-            self._faults[token] = self._fault(spellings.text_of(token), ends)
+            token_bytes = self._grammar.token_bytes
+            ends = self._is_last or token in token_bytes.ends
+            self._faults[token] = self._fault(token_bytes.text_of(token), ends)
         return self._faults[token]
 
     def _without_tags(self, text: bytes) -> bytes:

@@ -1,29 +1,29 @@
 """The masks of a thought, where no form holds and no matcher follows the reply."""
 
 from replaycert.errors import BadInput
-from replaycert.model.masks.spellings import Mask, Spellings
+from replaycert.model.masks.token_bytes import Mask, TokenBytes
 from replaycert.rules.thought import BLANKS, Thought
 
 GAP = BLANKS.encode()
 
 
 class Thinking:
-    def __init__(self, spellings: Spellings, thought: Thought, has_form: bool) -> None:
-        self._spellings, self._thought, self._has_form = spellings, thought, has_form
+    def __init__(self, token_bytes: TokenBytes, thought: Thought, has_form: bool) -> None:
+        self._token_bytes, self._thought, self._has_form = token_bytes, thought, has_form
         self._opening, self._closing = thought.opening.encode(), thought.closing.encode()
         self._opener = self._first_token(self._opening)
-        self._inside = spellings.plain | spellings.mask_of([self._first_token(self._closing)])
-        self._inside[list(spellings.ends)] = not has_form
+        self._inside = token_bytes.plain | token_bytes.mask_of([self._first_token(self._closing)])
+        self._inside[list(token_bytes.ends)] = not has_form
         # Where any text may come, a plain token needs no leave to open a thought.
-        is_text = not (has_form or spellings.tokenizer.is_special_token(self._opener))
+        is_text = not (has_form or token_bytes.tokenizer.is_special_token(self._opener))
         self._adds_opener = not (thought.is_open or is_text)
 
     def mask(self, said: bytes) -> Mask | None:
         """None where the matcher has the say."""
-        spellings = self._spellings
+        token_bytes = self._token_bytes
         rest = self._rest_of_opening(said)
         if rest:
-            return spellings.going_on_with(rest)
+            return token_bytes.going_on_with(rest)
         if not self._thought.is_open_after(said):
             return None
         allowed = self._inside.copy()
@@ -45,24 +45,24 @@ class Thinking:
         if not (self._has_form and self._adds_opener):
             return b""
         begun = said.lstrip(GAP)
-        is_begun = begun.startswith(self._spellings.of[self._opener])
+        is_begun = begun.startswith(self._token_bytes.of[self._opener])
         return self._opening[len(begun) :] if is_begun and self._opening.startswith(begun) else b""
 
     def _running_into_the_answer(self, said: bytes) -> list[int]:
         """Tokens that would finish the closing tag and say more, which the matcher would miss."""
-        spellings, closing = self._spellings, self._closing
+        token_bytes, closing = self._token_bytes, self._closing
         rests = [closing[cut:] for cut in range(len(closing)) if said.endswith(closing[:cut])]
         return [
             token
             for rest in rests
-            for token in spellings.starting_with_bytes(rest)
-            if spellings.of[token][len(rest) :].strip(GAP)
+            for token in token_bytes.starting_with_bytes(rest)
+            if token_bytes.of[token][len(rest) :].strip(GAP)
         ]
 
     def _first_token(self, tag: bytes) -> int:
         """The longest that the tag begins with. It may be a special token."""
         for size in range(len(tag), 0, -1):
-            for token in self._spellings.starting_with_bytes(tag[:size])[:1]:
-                if self._spellings.of[token] == tag[:size]:
+            for token in self._token_bytes.starting_with_bytes(tag[:size])[:1]:
+                if self._token_bytes.of[token] == tag[:size]:
                     return token
         raise BadInput(f"the tokenizer cannot spell {tag.decode()!r}, so the model cannot think")

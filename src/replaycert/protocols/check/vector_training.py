@@ -16,7 +16,7 @@ from replaycert.certs.utility import Observed
 from replaycert.engine.leads import lead_of, only
 from replaycert.engine.rows import Floats, Gradient, Site
 from replaycert.engine.tree import Tree
-from replaycert.model.masks.spellings import Mask
+from replaycert.model.masks.token_bytes import Mask
 from replaycert.protocols.check.order import balanced_forever, shuffled_forever
 from replaycert.protocols.check.whole_pass import Text, whole_rows
 from replaycert.protocols.frame.audited_model import AuditedModel

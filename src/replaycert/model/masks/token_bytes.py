@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 """[vocabulary]"""
 
 
-class Spellings:
+class TokenBytes:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, ends: Ids) -> None:
         if not ends:
             raise BadInput("this model names no end token, so a reply could never end")
