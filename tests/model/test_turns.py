@@ -76,9 +76,9 @@ def test_the_first_added_token_after_a_reply_ends_it(turn, is_an_end):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<|end|>"], special_tokens=True)
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
-    tokens = Tokens(tokenizer, len(tokenizer), 600, ends=(1,))
-    assert tokens.ends() == ((1, len(tokenizer) - 1) if is_an_end else (1,))
-    assert tokens.ends(version=2) == (1,)
+    tokens = Tokens(tokenizer, len(tokenizer), 600, eos_ids=(1,))
+    assert tokens.eos_ids() == ((1, len(tokenizer) - 1) if is_an_end else (1,))
+    assert tokens.eos_ids(version=2) == (1,)
 
 
 def test_a_reply_stops_at_a_token_that_only_the_template_names(model, tmp_path, store):

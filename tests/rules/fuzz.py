@@ -44,7 +44,7 @@ SEEDS = [
 ]
 TEXTS = "", "Yes", "a1", '{"a": "x", "b": [1e999, "\\ud800"]}', "2"
 TOKENIZER = tiny.make_tokenizer()
-TOKENS = Tokens(TOKENIZER, len(TOKENIZER), window=4096, ends=(1,))
+TOKENS = Tokens(TOKENIZER, len(TOKENIZER), window=4096, eos_ids=(1,))
 
 
 def one_input(data):

@@ -36,8 +36,8 @@ def is_the_reply(
         return False
     if reply.ending == "miss":
         return True
-    at_ends = [step for step, token in enumerate(reply.ids) if token in obey.rule.ends]
-    if at_ends != ([size - 1] if reply.ending == "token" else []):
+    at_eos = [step for step, token in enumerate(reply.ids) if token in obey.rule.eos_ids]
+    if at_eos != ([size - 1] if reply.ending == "token" else []):
         return False
     if reply.ending != "limit" or size == obey.rule.max_tokens:
         return True
@@ -175,7 +175,7 @@ def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal 
     forks = []
     for step, unwritten in zip(action.steps or (), reply.instead, strict=False):
         before, rest = said[: starts[step]], said[starts[step] :]
-        if unwritten.id in obey.rule.ends:
+        if unwritten.id in obey.rule.eos_ids:
             forks.append(Fork.of(before, b"", rest, subject.stretch))
         elif not rest.startswith(unwritten.spelling):
             forks.append(Fork.of(before, unwritten.spelling, rest, subject.stretch))

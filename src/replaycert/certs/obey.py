@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+from msgspec import field
 from numpy.typing import NDArray
 
 from replaycert.abi.action import Action, Array
@@ -23,7 +24,7 @@ class RuleTerms(Record, frozen=True):
 
     masks: Label
     """The library that made the masks, and its version."""
-    ends: Ids
+    eos_ids: Ids = field(name="ends")
     max_tokens: Positive
     max_energy: Limit | None
     may_be_cut: bool
@@ -120,7 +121,7 @@ class Obey:
         if unwritten == reply.tokens[-1]:
             return False
         ends_its_line = reply.ending == "newline" and b"\n" in unwritten.spelling
-        return not (unwritten.id in self.rule.ends or ends_its_line)
+        return not (unwritten.id in self.rule.eos_ids or ends_its_line)
 
     def holds(self, facts: ReplyFacts, leads: Sequence[float]) -> bool:
         """The gate `obeys`, in one precision. The run audit certifies no reply that is open."""

@@ -360,7 +360,7 @@ class Decoding:
         last = min(step + NUMBER_LOOKAHEAD, state.engine.tokens.window - len(state.prompt_ids))
         for each in self._serving.lane.fork(step).follow(ids, earlier):
             ids.append(int(each.logits.argmax()))
-            if ids[-1] in self.obey.rule.ends:
+            if ids[-1] in self.obey.rule.eos_ids:
                 break
             spelling += cursor.grammar.token_bytes.of[ids[-1]]
             if len(ids) >= last or not leaves_a_number_open(before, spelling):

@@ -17,7 +17,7 @@ def likeliest_choice(state: State, grammar: Grammar, precision: Precision) -> Id
 
     A string that only begins another would always beat it, so its score counts its end too.
     """
-    choices, end = spell_choices(grammar), grammar.token_bytes.ends[0]
+    choices, end = spell_choices(grammar), grammar.token_bytes.eos_ids[0]
     if len(choices) == 1:
         return *choices[0], end
     beginnings = {ids[:size] for ids in choices for size in range(1, len(ids))}

@@ -101,7 +101,7 @@ def generate(
         return ()
     for step in islice(_decode(state, precision, answer, action), len(answer), len(answer) + room):
         token = int(step.logits.argmax())
-        if token in tokens.ends(version):
+        if token in tokens.eos_ids(version):
             break
         ids.append(token)
     return tuple(ids)

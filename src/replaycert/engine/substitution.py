@@ -216,7 +216,7 @@ class Substitution:
         is_in_call = cursor.is_in_call(step, self._token_bytes.text_of(token))
         if not (rule.form or is_in_call) or cursor.form_text(step) is None:
             return True
-        if token in self._token_bytes.ends:
+        if token in self._token_bytes.eos_ids:
             return False
         marks = _marks(self._token_bytes.of[token])
         if (is_in_call or rule.json_schema is not None) and not self._is_in_a_string(step, marks):

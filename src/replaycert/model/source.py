@@ -35,9 +35,9 @@ from replaycert.model.patches import is_patched
 from replaycert.model.tokenizer import (
     TOKENIZER_FILES,
     V1_TOKENIZER_FILES,
-    end_tokens,
     hash_tokenizer,
     read_tokenizer,
+    stated_eos_ids,
 )
 from replaycert.model.tokens import Tokens
 from replaycert.wire.encoding import hasher
@@ -73,8 +73,8 @@ class Source:
         self._whole_config, self._generation = config, generation
         self.config = config.get_text_config(decoder=True)
         """The text model's."""
-        ends = end_tokens(tokenizer, generation, self.config.vocab_size)
-        self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config), ends)
+        eos_ids = stated_eos_ids(tokenizer, generation, self.config.vocab_size)
+        self.tokens = Tokens(tokenizer, self.config.vocab_size, _window(self.config), eos_ids)
 
     def on(self, device: torch.device) -> Self:
         """The same model, to be loaded on that device."""

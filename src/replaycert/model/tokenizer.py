@@ -44,11 +44,13 @@ def require_fast(tokenizer: PreTrainedTokenizerBase) -> None:
         )
 
 
-def end_tokens(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig, size: int) -> Ids:
+def stated_eos_ids(
+    tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig, size: int
+) -> Ids:
     """The tokenizer's own comes first."""
     stated = generation.eos_token_id
-    ends = tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])
-    return tuple(end for end in dict.fromkeys(ends) if isinstance(end, int) and 0 <= end < size)
+    eos_ids = tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])
+    return tuple(end for end in dict.fromkeys(eos_ids) if isinstance(end, int) and 0 <= end < size)
 
 
 def hash_tokenizer(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> bytes:
@@ -56,12 +58,12 @@ def hash_tokenizer(tokenizer: PreTrainedTokenizerBase, generation: GenerationCon
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     for name in PASSING_SETTINGS:  # the last call left these
         rules.pop(name, None)
-    ends = generation.eos_token_id
+    eos_ids = generation.eos_token_id
     described = {
         "rules": rules,
         "template": tokenizer.chat_template,
         "special": {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token")},
         "splits_special": tokenizer.split_special_tokens,
-        "ends": sorted({*ends} if isinstance(ends, list) else {ends} - {None}),
+        "ends": sorted({*eos_ids} if isinstance(eos_ids, list) else {eos_ids} - {None}),
     }
     return hasher("tokenizer").update(json.dumps(described, sort_keys=True).encode()).digest()

@@ -20,7 +20,7 @@ from replaycert.model.text.begun_json import begun_json
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.endings import Endings
 from replaycert.model.text.prompt import Prompt, raw_prompt
-from replaycert.model.text.turn_ends import turn_ends
+from replaycert.model.text.template_eos import template_eos_ids
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.rules.rule import Rule
 from replaycert.wire.codec import LATEST
@@ -31,7 +31,7 @@ MAX_TREE_ROWS = 4096
 
 class Tokens:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int, ends: Ids = ()
+        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, window: int, eos_ids: Ids = ()
     ) -> None:
         """`ends` are the end tokens that the model's config and tokenizer state."""
         self.tokenizer = tokenizer
@@ -39,13 +39,13 @@ class Tokens:
         self.window = window
         self._vocabulary = Vocabulary(tokenizer, vocabulary)
         self._endings = Endings(self._vocabulary)
-        self._stated_ends = ends
-        self._ends = tuple(dict.fromkeys((*ends, *turn_ends(self._vocabulary))))
-        self.grammars = Grammars(tokenizer, vocabulary, self._ends)
+        self._stated_eos_ids = eos_ids
+        self._eos_ids = tuple(dict.fromkeys((*eos_ids, *template_eos_ids(self._vocabulary))))
+        self.grammars = Grammars(tokenizer, vocabulary, self._eos_ids)
 
-    def ends(self, version: int = LATEST) -> Ids:
+    def eos_ids(self, version: int = LATEST) -> Ids:
         """The tokens that end a reply. Before format version 3, the template had no say."""
-        return self._ends if version >= 3 else self._stated_ends
+        return self._eos_ids if version >= 3 else self._stated_eos_ids
 
     def prompt(
         self,

@@ -42,7 +42,7 @@ def steps_of(audited: AuditedRun) -> list[Step]:
         return []
 
     def spelt(token: Token) -> str | None:
-        return None if token.id in rule.ends else visible(token.text)
+        return None if token.id in rule.eos_ids else visible(token.text)
 
     return [
         Step(

@@ -144,7 +144,7 @@ def _for_target(run: StoredRun, state: State, found: Reproduction) -> Reproducti
 def _under_rule(run: StoredRun, obey: Obey, state: State, found: Reproduction) -> Reproduction:
     subject, terms, tokens = run.subject, run.terms, state.engine.tokens
     own, token_bytes = tokens.grammars.terms(subject), tokens.grammars.token_bytes
-    if own.ends != obey.rule.ends and terms.version == LATEST:
+    if own.eos_ids != obey.rule.eos_ids and terms.version == LATEST:
         raise EvidenceError("tokens", f"the end tokens of run {run.id} are not the model's")
     logged = [parts_of(each)[1:] for each in run.replayed]
     for _, reply in logged:

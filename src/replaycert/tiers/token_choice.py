@@ -27,7 +27,7 @@ class TokenChoice:
     def __init__(self, lane: Lane, cursor: Cursor, obey: Obey, tier: int, is_planned: bool) -> None:
         self.plan: Ids = ()
         """The string of any `one_of` that is aimed at, with its end token."""
-        self._cursor, self._ends = cursor, cursor.grammar.token_bytes.ends
+        self._cursor, self._eos_ids = cursor, cursor.grammar.token_bytes.eos_ids
         self._own: dict[Ids, int] = {}
         """After each beginning of a reply, the model's best token when that step had no write."""
         self._aims: dict[Ids, int] = {}
@@ -62,7 +62,7 @@ class TokenChoice:
         if not self.plan:
             return self._free_choice(logits, is_written)
         grammar, [token] = self._cursor.grammar, self.plan[len(self._cursor.ids) :][:1]
-        if token in self._ends:
+        if token in self._eos_ids:
             return self._cursor.allowed() & grammar.token_bytes.mask_of(grammar.bare_enders)
         return grammar.token_bytes.mask_of([token])
 
@@ -135,8 +135,10 @@ class TokenChoice:
         return allowed
 
     def _cuts(self, token: int, own: int) -> bool:
-        grammar, ends = self._cursor.grammar, self._ends
-        ours, its = (b"" if each in ends else grammar.token_bytes.of[each] for each in (token, own))
+        grammar, eos_ids = self._cursor.grammar, self._eos_ids
+        ours, its = (
+            b"" if each in eos_ids else grammar.token_bytes.of[each] for each in (token, own)
+        )
         go_alike = ours and its and (ours.startswith(its) or its.startswith(ours))
         if token == own or go_alike:
             return False

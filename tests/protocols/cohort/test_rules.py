@@ -203,7 +203,7 @@ def test_a_worker_cannot_choose_the_end_tokens(model, tmp_path, monkeypatch):
     class Dishonest(Worker):
         def work(self, tasks):
             [began] = next(super().work(tasks))
-            rule = replace(began.terms.rule, ends=(5,))
+            rule = replace(began.terms.rule, eos_ids=(5,))
             yield [began._replace(terms=replace(began.terms, rule=rule))]
 
     monkeypatch.setattr("replaycert.runtime.worker.Worker", Dishonest)

@@ -54,7 +54,7 @@ class CallGrammars:
             if spelling[:1] in (b"<", b"[")
             and any(spelling in each for each in tags)
             and is_special(token)
-            and token not in token_bytes.ends
+            and token not in token_bytes.eos_ids
         ]
         """The added and special tokens of the format, which llguidance takes for no text."""
 

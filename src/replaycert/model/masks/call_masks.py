@@ -52,7 +52,7 @@ class CallMasks:
             if numbers:
                 numbers.take_from(allowed, JsonReader().place(_text(self._read)))
         if not (reading and reading.is_whole):  # a grammar also ends at the next call's name
-            allowed[list(token_bytes.ends)] = False
+            allowed[list(token_bytes.eos_ids)] = False
         for token in self._grammars.markers:
             allowed[token] = _takes(matcher, self._token_bytes.usual_tokens(token_bytes.of[token]))
         return allowed
@@ -62,7 +62,7 @@ class CallMasks:
         token_bytes, written, text = self._token_bytes, self.reader.format, _text(said)
         markers = self._grammars.markers
         opening = [each for each in markers if self.is_open(said + token_bytes.of[each])]
-        if allowed[list(token_bytes.ends)].any():  # and so not inside a character
+        if allowed[list(token_bytes.eos_ids)].any():  # and so not inside a character
             allowed[opening] = True
         held = text[self.reader.content_end(text) :]
         if held.strip():

@@ -28,8 +28,8 @@ class TooFewTokens(BadInput):
 class Grammars:
     """Any thread may use this."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, ends: Ids) -> None:
-        self._model = tokenizer, size, ends
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, eos_ids: Ids) -> None:
+        self._model = tokenizer, size, eos_ids
         self._kept: OrderedDict[bytes, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -62,13 +62,13 @@ class Grammars:
         return grammar
 
     def terms(self, subject: Subject) -> RuleTerms:
-        rule, ends = subject.rule, self._model[2]
+        rule, eos_ids = subject.rule, self._model[2]
         masks = MASKS
         if rule.json_schema is not None:
             masks = ", ".join([MASKS, "keys in any order", *departures(rule.json_schema)])
         may_be_cut, thinks = rule.form is None, subject.thought is not None
         return RuleTerms(
-            masks, ends, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push, thinks
+            masks, eos_ids, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push, thinks
         )
 
 

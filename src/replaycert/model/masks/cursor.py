@@ -101,7 +101,7 @@ class Cursor:
     def take(self, token: int) -> None:
         if not self.allowed()[token] or self.is_banned(len(self.ids), token):
             self.ending = "miss"
-        elif token in self._token_bytes.ends:
+        elif token in self._token_bytes.eos_ids:
             self.ending = "token"
         elif self._ends_at_newline(token):
             self.ending = "newline"
@@ -165,7 +165,7 @@ class Cursor:
         if not 0 < np.count_nonzero(mask) <= FEW_TOKENS:
             return None
         allowed = np.flatnonzero(mask).tolist()
-        if set(allowed) <= set(self._token_bytes.ends):
+        if set(allowed) <= set(self._token_bytes.eos_ids):
             return allowed[0] if len(allowed) == 1 else None
         longest = max(allowed, key=lambda token: len(self._token_bytes.of[token]))
         whole = self._token_bytes.of[longest]
@@ -246,7 +246,7 @@ class Cursor:
             return allowed
         allowed = calls.allowed(read)
         if grammar.stops:  # only its own end can close a call
-            ends = self._token_bytes.mask_of(self._token_bytes.ends)
+            ends = self._token_bytes.mask_of(self._token_bytes.eos_ids)
             allowed &= ~grammar.stops.finishers(self.said()) | ends
         return allowed | self._by_form() if self._may_be_the_form else allowed
 
@@ -280,7 +280,9 @@ class Cursor:
         if grammar.rule.form is None and self._matcher.is_accepting():
             allowed[list(token_bytes.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
-            allowed &= ~grammar.stops.finishers(self.said()) | token_bytes.mask_of(token_bytes.ends)
+            allowed &= ~grammar.stops.finishers(self.said()) | token_bytes.mask_of(
+                token_bytes.eos_ids
+            )
         if grammar.is_raw:
             for head, tokens in token_bytes.newlines.items():
                 if self._may_end_line_after(head):
@@ -323,7 +325,7 @@ class Cursor:
         spelt = self._byte_by_byte(more)
         if spelt is None:
             return False
-        return self._matcher.validate_tokens([*spelt, self._token_bytes.ends[0]]) > len(spelt)
+        return self._matcher.validate_tokens([*spelt, self._token_bytes.eos_ids[0]]) > len(spelt)
 
     def _byte_by_byte(self, text: bytes) -> list[int] | None:
         singles = self._token_bytes.single_bytes

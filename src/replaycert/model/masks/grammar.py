@@ -126,13 +126,13 @@ class Grammar:
     def enders(self) -> Mask:
         """Every token that may end a reply, whatever it has said."""
         lines = self.token_bytes.newlines.values() if self.is_raw else []
-        return self.token_bytes.mask_of([*self.token_bytes.ends, *chain.from_iterable(lines)])
+        return self.token_bytes.mask_of([*self.token_bytes.eos_ids, *chain.from_iterable(lines)])
 
     @cached_property
     def bare_enders(self) -> list[int]:
         """Those that add nothing to its text."""
         lines = self.token_bytes.newlines.get(b"", []) if self.is_raw else []
-        return [*self.token_bytes.ends, *lines]
+        return [*self.token_bytes.eos_ids, *lines]
 
 
 def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> list[str]:

@@ -34,8 +34,8 @@ class Keys:
         of, after = token_bytes.of, state.after
         kept[doubtful] = [after(of[token]) is not None for token in doubtful]
         if state.reading.stage in ("bare", "end"):
-            ends = list(token_bytes.ends)
-            kept[ends] = allowed[ends] & (after(b" ") is not None)
+            eos_ids = list(token_bytes.eos_ids)
+            kept[eos_ids] = allowed[eos_ids] & (after(b" ") is not None)
         is_quoted = state.reading.stage in ("key", "string")
         if (kept if is_quoted else kept & ~token_bytes.blanks).any():
             allowed &= kept

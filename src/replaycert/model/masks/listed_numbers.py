@@ -31,7 +31,7 @@ class ListedNumbers:
             text = place.begun.encode() + self._token_bytes.of[token]
             parts = NUMBER_AND_REST.match(text)
             if parts and parts[1]:
-                is_ended = bool(parts[2]) or token in self._token_bytes.ends
+                is_ended = bool(parts[2]) or token in self._token_bytes.eos_ids
                 allowed[token] = parts[1] in (texts if is_ended else starts)
 
 

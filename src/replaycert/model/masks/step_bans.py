@@ -40,7 +40,7 @@ class StepBans:
         """Where to go back to: a ban's last word, a pattern's whole match, or a stand-in."""
         if token not in self._faults:
             token_bytes = self._grammar.token_bytes
-            ends = self._is_last or token in token_bytes.ends
+            ends = self._is_last or token in token_bytes.eos_ids
             self._faults[token] = self._fault(token_bytes.text_of(token), ends)
         return self._faults[token]
 

@@ -13,7 +13,7 @@ class Thinking:
         self._opening, self._closing = thought.opening.encode(), thought.closing.encode()
         self._opener = self._first_token(self._opening)
         self._inside = token_bytes.plain | token_bytes.mask_of([self._first_token(self._closing)])
-        self._inside[list(token_bytes.ends)] = not has_form
+        self._inside[list(token_bytes.eos_ids)] = not has_form
         # Where any text may come, a plain token needs no leave to open a thought.
         is_text = not (has_form or token_bytes.tokenizer.is_special_token(self._opener))
         self._adds_opener = not (thought.is_open or is_text)

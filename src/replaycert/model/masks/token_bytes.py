@@ -19,17 +19,17 @@ Mask = NDArray[np.bool_]
 
 
 class TokenBytes:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, ends: Ids) -> None:
-        if not ends:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, eos_ids: Ids) -> None:
+        if not eos_ids:
             raise BadInput("this model names no end token, so a reply could never end")
         self.size = size
-        self.ends = ends
+        self.eos_ids = eos_ids
         self._running_past: dict[bytes, list[int]] = {}
         try:
             self.tokenizer: LLTokenizer = hf.from_tokenizer(
                 tokenizer,  # type: ignore[arg-type]
                 n_vocab=max(size, len(tokenizer)),
-                eos_token=list(ends),
+                eos_token=list(eos_ids),
             )
         except ValueError as error:
             raise BadInput(f"rules do not support this model's tokenizer: {error}") from error
@@ -39,7 +39,7 @@ class TokenBytes:
             for token, added in tokenizer.added_tokens_decoder.items()
             if not added.special
             and token < size
-            and token not in ends
+            and token not in eos_ids
             and self.tokenizer.is_special_token(token)
         )
         """Tokens such as <tool_call>, which are text to the tokenizer and special to llguidance."""
@@ -49,7 +49,7 @@ class TokenBytes:
 
     def text_of(self, token: int) -> bytes:
         """An end token adds none."""
-        return b"" if token in self.ends else self.of[token]
+        return b"" if token in self.eos_ids else self.of[token]
 
     def usual_tokens(self, text: bytes) -> Ids:
         """A special token's name is spelt out, since a reply may not hold the token itself."""

@@ -157,7 +157,7 @@ class Coordinator:
 def _are_terms_of(task: Task, terms: Terms, tokens: Tokens) -> bool:
     """The ledger checks the rest of a rule's terms, but it cannot know the model's end tokens."""
     rule = task.subject.cell.rule
-    if rule and terms.rule and terms.rule.ends != tokens.grammars.terms(task.subject).ends:
+    if rule and terms.rule and terms.rule.eos_ids != tokens.grammars.terms(task.subject).eos_ids:
         return False
     return (
         terms.protocol == task.protocol

@@ -17,7 +17,7 @@ ASKED_AGAIN: list[Turn] = [*ANSWERED, {"role": "user", "content": NEXT_QUESTION}
 """Some templates end a reply only by opening the next turn."""
 
 
-def turn_ends(vocabulary: Vocabulary) -> Ids:
+def template_eos_ids(vocabulary: Vocabulary) -> Ids:
     """The first added token after a reply. An ordinary token could be part of the reply."""
     tokenizer = vocabulary.tokenizer
     added = {
@@ -25,12 +25,12 @@ def turn_ends(vocabulary: Vocabulary) -> Ids:
         for token, spelling in tokenizer.added_tokens_decoder.items()
         if spelling.content.strip() and token != tokenizer.unk_token_id and token < vocabulary.size
     }
-    ends: list[int] = []
+    eos_ids: list[int] = []
     for turns in (ANSWERED, ASKED_AGAIN):
         try:
             rendered = Template(tokenizer, ANY_DATE).render(turns, opens_reply=False)
         except BadInput:
             continue
         after_reply = rendered.partition(REPLY)[2].partition(NEXT_QUESTION)[0]
-        ends += [token for token in vocabulary.encode(after_reply) if token in added][:1]
-    return tuple(ends)
+        eos_ids += [token for token in vocabulary.encode(after_reply) if token in added][:1]
+    return tuple(eos_ids)
