@@ -32,7 +32,7 @@ from replaycert.defaults import MODEL
 from replaycert.engine.lane import Lane
 from replaycert.engine.leads import lead_of
 from replaycert.engine.state import State
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.service import Service
 
@@ -238,11 +238,11 @@ def masked_greedy(runtime, cell):
     state = State(
         engine, engine.client(), subject.prompt_ids, runtime._source.abi(runtime.protocol)
     )
-    cursor = Cursor(engine.tokens.grammars.of(subject))
-    for step in Lane(state, "bf16").follow(cursor.ids, {}):
-        cursor.take(lead_of(step.logits, cursor.allowed()).allowed)
-        if cursor.ending:
-            return engine.tokens.text_after((), cursor.ids[:-1])
+    matcher = ReplyMatcher(engine.tokens.grammars.of(subject))
+    for step in Lane(state, "bf16").follow(matcher.ids, {}):
+        matcher.take(lead_of(step.logits, matcher.allowed()).allowed)
+        if matcher.ending:
+            return engine.tokens.text_after((), matcher.ids[:-1])
     return None
 
 

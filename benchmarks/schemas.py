@@ -22,9 +22,9 @@ from transformers import AutoTokenizer
 
 from replaycert import BadInput, Rule, Runtime
 from replaycert.defaults import MODEL
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.loose_schema import departures
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 
 SEED = 0
@@ -40,7 +40,7 @@ def accept(cases, model):
         began, rule = time.process_time(), Rule(json_schema=case["schema"])
         try:
             rule.check()
-            Cursor(Grammar(token_bytes, rule, "", is_raw=False)).allowed()
+            ReplyMatcher(Grammar(token_bytes, rule, "", is_raw=False)).allowed()
         except BadInput as error:
             causes[re.sub(r"\s+", " ", str(error))[:140]] += 1
         else:

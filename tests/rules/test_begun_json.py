@@ -7,7 +7,7 @@ from replaycert import BadInput, Cell, Runtime, verify_log
 from replaycert.audit.start import check_start
 from replaycert.audit.stored_run import StoredRun
 from replaycert.errors import EvidenceError
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.text.begun_json import begun_json
 from tests.rules.asking import END, ROOMY, exported
 from tests.rules.test_thinking import LIST, save_thinker, subject_of
@@ -69,11 +69,11 @@ def test_the_json_starts_after_any_lead_in(message, json):
 )
 def test_the_masks_go_on_from_it(begun, reply, ending):
     tokens, subject = subject_of(after(begun), template=TEMPLATE)
-    cursor = Cursor(tokens.grammars.of(subject))
+    matcher = ReplyMatcher(tokens.grammars.of(subject))
     for token in [*tokens.tokenizer.encode(reply, add_special_tokens=False), END]:
-        if cursor.ending is None:
-            cursor.take(token)
-    assert cursor.ending == ending
+        if matcher.ending is None:
+            matcher.take(token)
+    assert matcher.ending == ending
 
 
 @pytest.mark.parametrize("begun", ['{"c":', '{"a": 1', "[", '{"a":"x","a":', '{"a":"Parisian'])

@@ -104,7 +104,7 @@ def test_no_draft_changes_a_bit(runtime, store, monkeypatch):
         monkeypatch.setattr(
             Drafts,
             "guess",
-            lambda _, cursor, limit, draft=draft: draft[len(cursor.ids) : limit - 1],
+            lambda _, matcher, limit, draft=draft: draft[len(matcher.ids) : limit - 1],
         )
         same_again()
     monkeypatch.undo()

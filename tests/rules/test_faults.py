@@ -20,7 +20,7 @@ from replaycert.engine.rows import Site, Write
 from replaycert.engine.rule_executor import RuleExecutor
 from replaycert.engine.state import State
 from replaycert.model.masks.compiling import Grammars
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.runtime import final_replay
 from replaycert.tiers.reply_finders import step_by_step
@@ -46,8 +46,10 @@ def fails_closed(runtime, store, tmp_path):
 
 
 def open_the_masks(patch):
-    patch.setattr(Cursor, "_compute_mask", lambda cursor: np.ones(cursor._token_bytes.size, bool))
-    patch.setattr(Cursor, "bans", lambda cursor, step: None)
+    patch.setattr(
+        ReplyMatcher, "_compute_mask", lambda matcher: np.ones(matcher._token_bytes.size, bool)
+    )
+    patch.setattr(ReplyMatcher, "bans", lambda matcher, step: None)
 
 
 def test_a_mask_that_lets_everything_through(runtime):

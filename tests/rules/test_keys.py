@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from replaycert import BadInput, Rule
 from replaycert.model.masks.any_order import MOST_PATTERNS
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.rules.validator import breach
 from tests.rules.asking import END
@@ -67,11 +67,11 @@ def grammar_of(token_bytes, schema):
 
 
 def after(grammar, text):
-    cursor = Cursor(grammar)
+    matcher = ReplyMatcher(grammar)
     for byte in text.encode():
-        cursor.take(grammar.token_bytes.single_bytes[bytes([byte])])
-        assert cursor.ending is None, cursor.said()
-    return cursor
+        matcher.take(grammar.token_bytes.single_bytes[bytes([byte])])
+        assert matcher.ending is None, matcher.said()
+    return matcher
 
 
 @pytest.mark.parametrize(
@@ -128,12 +128,12 @@ def test_what_may_follow(token_bytes, schema, said, allowed, forbidden):
 def test_random_replies_meet_no_dead_end_and_keep_the_schema(token_bytes, schema):
     grammar, draw, ended = grammar_of(token_bytes, schema), random.Random(0), 0
     for _ in range(15):
-        cursor = Cursor(grammar)
-        while cursor.ending is None:
-            cursor.take(draw.choice(np.flatnonzero(cursor.allowed()).tolist()))
-        if cursor.ending == "token":
+        matcher = ReplyMatcher(grammar)
+        while matcher.ending is None:
+            matcher.take(draw.choice(np.flatnonzero(matcher.allowed()).tolist()))
+        if matcher.ending == "token":
             ended += 1
-            text, objects = cursor.said(-1).decode(), []
+            text, objects = matcher.said(-1).decode(), []
             assert breach(grammar.rule, text) is None, text
             json.loads(text, object_pairs_hook=objects.append)
             assert all(len(dict(pairs)) == len(pairs) for pairs in objects), text
@@ -142,9 +142,9 @@ def test_random_replies_meet_no_dead_end_and_keep_the_schema(token_bytes, schema
 
 def test_keys_that_share_a_pattern_keep_their_own_values(token_bytes):
     schema = closed(**{f"k{n}": {"const": n} for n in range(5 * MOST_PATTERNS)})
-    cursor = after(grammar_of(token_bytes, schema), '{"k300":300,"k1":')
-    assert cursor.allowed()[token_bytes.single_bytes[b"1"]]
-    assert not cursor.allowed()[token_bytes.single_bytes[b"6"]]
+    matcher = after(grammar_of(token_bytes, schema), '{"k300":300,"k1":')
+    assert matcher.allowed()[token_bytes.single_bytes[b"1"]]
+    assert not matcher.allowed()[token_bytes.single_bytes[b"6"]]
 
 
 def test_an_enum_that_many_objects_share_is_compiled_once(token_bytes):
@@ -158,8 +158,8 @@ def test_many_tools_are_told_apart_by_a_name_that_comes_last(token_bytes):
         f"f{n}": closed(**{f"k{k}": {"const": k + n} for k in range(12)}) for n in range(128)
     }
     grammar = grammar_of(token_bytes, call_to(**functions))
-    cursor = after(grammar, '{"arguments":{"k3":10},"name":"f')
-    assert token_bytes.of[cursor.forced(1)[0]] == b"7"
+    matcher = after(grammar, '{"arguments":{"k3":10},"name":"f')
+    assert token_bytes.of[matcher.forced(1)[0]] == b"7"
 
 
 def test_an_object_that_no_keys_could_keep_is_refused(token_bytes):
@@ -171,7 +171,7 @@ def test_the_last_key_is_forced_and_the_next_is_likely(token_bytes):
     grammar = grammar_of(token_bytes, closed(name=WHOLE, age=WHOLE, town=WHOLE))
     forced = after(grammar, '{"town":1,"name":1,"').forced(9)
     assert b"".join(token_bytes.of[token] for token in forced).startswith(b"age")
-    keys = Cursor(grammar).keys
+    keys = ReplyMatcher(grammar).keys
     assert keys.likely(b'{\n  "name": 1,') == b'\n  "age":'
     assert keys.likely(b'{"age": 1, "t') == b'own":'
     assert keys.likely(b'{"age": 1') == b""

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerFast
 
 from replaycert import BadInput, Rule
 from replaycert.certs.reply import Reply
-from replaycert.model.masks.cursor import MOST_BLANKS, Cursor
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.loose_schema import LEFT_TO_THE_VALIDATOR
+from replaycert.model.masks.matcher import MOST_BLANKS, ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.rules.schema import without
 from replaycert.rules.validator import breach
@@ -43,9 +43,9 @@ def token_bytes():
     return TokenBytes(fast, len(fast) + PADDING, (END,))
 
 
-def cursor_of(token_bytes, rule, joiner="", is_raw=False):
+def matcher_of(token_bytes, rule, joiner="", is_raw=False):
     rule.check()
-    return Cursor(Grammar(token_bytes, rule, joiner, is_raw))
+    return ReplyMatcher(Grammar(token_bytes, rule, joiner, is_raw))
 
 
 def cut_at_random(token_bytes, text, random):
@@ -58,22 +58,22 @@ def cut_at_random(token_bytes, text, random):
     return ids
 
 
-def ending_of(cursor, ids):
+def ending_of(matcher, ids):
     for token in ids:
-        if cursor.ending is None:
-            cursor.take(token)
-    return cursor.ending
+        if matcher.ending is None:
+            matcher.take(token)
+    return matcher.ending
 
 
-def say(cursor, text):
-    singles = cursor.grammar.token_bytes.single_bytes
-    return ending_of(cursor, [singles[bytes([byte])] for byte in text.encode()])
+def say(matcher, text):
+    singles = matcher.grammar.token_bytes.single_bytes
+    return ending_of(matcher, [singles[bytes([byte])] for byte in text.encode()])
 
 
-def closer(cursor):
-    singles, allowed = cursor.grammar.token_bytes.single_bytes, cursor.allowed()
+def closer(matcher):
+    singles, allowed = matcher.grammar.token_bytes.single_bytes, matcher.allowed()
     usual = END, *(singles[bytes([byte])] for byte in b'"}],:')
-    others = np.flatnonzero(allowed & ~cursor.grammar.token_bytes.blanks).tolist()
+    others = np.flatnonzero(allowed & ~matcher.grammar.token_bytes.blanks).tolist()
     return next(each for each in (*usual, *others, int(allowed.argmax())) if allowed[each])
 
 
@@ -131,7 +131,7 @@ def test_masks_pass_just_what_the_validator_does(token_bytes, text, never, form,
     rule = Rule(never=never, **form)
     for said in (text, *(case(f"{never[0]}{text}") for case in CASES), text.split()[0]):
         ids = [*cut_at_random(token_bytes, joiner + said, random), END]
-        ending = ending_of(cursor_of(token_bytes, rule, joiner), ids)
+        ending = ending_of(matcher_of(token_bytes, rule, joiner), ids)
         assert (ending == "token") == (breach(rule, said) is None), said
 
 
@@ -142,9 +142,11 @@ def test_masks_pass_just_what_the_validator_does(token_bytes, text, never, form,
     random=st.randoms(use_true_random=True),
 )
 def test_a_stop_string_ends_a_reply_however_it_is_cut(token_bytes, text, stop, joiner, random):
-    cursor = cursor_of(token_bytes, Rule(any_text=True, stop=stop), joiner)
-    ending = ending_of(cursor, cut_at_random(token_bytes, f"{joiner}{text}{stop[0]}{text}", random))
-    said = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), ending, ()).text(
+    matcher = matcher_of(token_bytes, Rule(any_text=True, stop=stop), joiner)
+    ending = ending_of(
+        matcher, cut_at_random(token_bytes, f"{joiner}{text}{stop[0]}{text}", random)
+    )
+    said = Reply(bytes(32), tuple(map(token_bytes.token, matcher.ids)), ending, ()).text(
         joiner, stop
     )
     rest = f"{text}{stop[0]}{text}".removeprefix(said)
@@ -155,28 +157,28 @@ def test_a_stop_string_ends_a_reply_however_it_is_cut(token_bytes, text, stop, j
 def test_a_newline_and_a_stop_string_in_one_token(token_bytes):
     both = token_bytes.of.index(b".\n")
     for stop, ending in ((".", "stop"), ("\n", "newline")):
-        cursor = cursor_of(token_bytes, Rule(never=["x"], stop=[stop]), is_raw=True)
-        assert (say(cursor, "cat"), ending_of(cursor, [both])) == (None, ending)
+        matcher = matcher_of(token_bytes, Rule(never=["x"], stop=[stop]), is_raw=True)
+        assert (say(matcher, "cat"), ending_of(matcher, [both])) == (None, ending)
     for said, ending in (("{\n", "miss"), ('{"a":true}\n', "newline")):
-        cursor = cursor_of(token_bytes, Rule(json_schema=FLAG, stop=["\n"]), is_raw=True)
-        assert say(cursor, said) == ending
+        matcher = matcher_of(token_bytes, Rule(json_schema=FLAG, stop=["\n"]), is_raw=True)
+        assert say(matcher, said) == ending
 
 
 def test_a_tag_that_is_text_to_the_tokenizer_may_stand_where_there_is_no_form(token_bytes):
     tag = token_bytes.of.index(b"<tool_call>")
-    cursor = cursor_of(token_bytes, Rule(never=[">x"]))
-    assert (say(cursor, "a"), ending_of(cursor, [tag]), say(cursor, "x")) == (None, None, "miss")
-    cursor.rewind(1)
-    assert (say(cursor, "x"), ending_of(cursor, [tag, END])) == (None, "token")
+    matcher = matcher_of(token_bytes, Rule(never=[">x"]))
+    assert (say(matcher, "a"), ending_of(matcher, [tag]), say(matcher, "x")) == (None, None, "miss")
+    matcher.rewind(1)
+    assert (say(matcher, "x"), ending_of(matcher, [tag, END])) == (None, "token")
     for rule in (Rule(never=["TOOL"]), Rule(regex=".+")):
-        assert ending_of(cursor_of(token_bytes, rule), [tag]) == "miss"
+        assert ending_of(matcher_of(token_bytes, rule), [tag]) == "miss"
 
 
 @pytest.mark.parametrize(("banned", "text"), [("\u00e9", "E\u0301"), ("e\u0301", "\u00c9")])
 @pytest.mark.parametrize("form", [{}, {"regex": ".+"}])
 def test_an_accent_is_banned_composed_or_not(token_bytes, banned, text, form):
     rule = Rule(never=[banned], **form)
-    assert (say(cursor_of(token_bytes, rule), text), breach(rule, text)) == ("miss", "never")
+    assert (say(matcher_of(token_bytes, rule), text), breach(rule, text)) == ("miss", "never")
 
 
 def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
@@ -187,12 +189,12 @@ def test_an_escape_hides_nothing_in_a_reply_that_looks_like_json():
 
 
 def test_any_text_forbids_no_token(token_bytes):
-    cursor = cursor_of(token_bytes, Rule(any_text=True))
+    matcher = matcher_of(token_bytes, Rule(any_text=True))
     stray, blank = token_bytes.single_bytes[b"\x80"], token_bytes.single_bytes[b" "]
-    assert ending_of(cursor, [0, stray, *[blank] * 2 * MOST_BLANKS]) is None
-    cursor.rewind(2)
-    assert ending_of(cursor, [END]) == "token"
-    reply = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), "token", ())
+    assert ending_of(matcher, [0, stray, *[blank] * 2 * MOST_BLANKS]) is None
+    matcher.rewind(2)
+    assert ending_of(matcher, [END]) == "token"
+    reply = Reply(bytes(32), tuple(map(token_bytes.token, matcher.ids)), "token", ())
     assert reply.text("", errors="replace") == "<s>\ufffd"
 
 
@@ -205,7 +207,7 @@ def test_any_text_forbids_no_token(token_bytes):
 def test_any_way_through_the_masks_passes_the_validator(token_bytes, form, never, is_raw, seed):
     rule, joiner = Rule(never=never, max_tokens=80, **form), " " * is_raw
     try:
-        grammar = cursor_of(token_bytes, rule, joiner, is_raw).grammar
+        grammar = matcher_of(token_bytes, rule, joiner, is_raw).grammar
     except BadInput:
         assume(False)
     unbounded = rule
@@ -213,13 +215,13 @@ def test_any_way_through_the_masks_passes_the_validator(token_bytes, form, never
         unbounded = replace(rule, json_schema=without(rule.json_schema, LEFT_TO_THE_VALIDATOR))
     random = np.random.default_rng(seed)
     for steps in (2, 8, 24):
-        cursor = Cursor(grammar)
-        while cursor.ending is None and len(cursor.ids) < steps and cursor.allowed().any():
-            cursor.take(int(random.choice(np.flatnonzero(cursor.allowed()))))
-        while cursor.ending is None and cursor.allowed().any():
-            cursor.take(closer(cursor))
-        if cursor.ending in ("token", "newline"):
-            reply = Reply(bytes(32), tuple(map(token_bytes.token, cursor.ids)), cursor.ending, ())
+        matcher = ReplyMatcher(grammar)
+        while matcher.ending is None and len(matcher.ids) < steps and matcher.allowed().any():
+            matcher.take(int(random.choice(np.flatnonzero(matcher.allowed()))))
+        while matcher.ending is None and matcher.allowed().any():
+            matcher.take(closer(matcher))
+        if matcher.ending in ("token", "newline"):
+            reply = Reply(bytes(32), tuple(map(token_bytes.token, matcher.ids)), matcher.ending, ())
             assert breach(unbounded, reply.text(joiner)) is None, reply.text(joiner)
 
 
@@ -228,27 +230,27 @@ def test_any_way_through_the_masks_passes_the_validator(token_bytes, form, never
     [("straße", "STRASSE"), ("STRASSE", "Straße"), ("ss", "ẞ"), ("office", "oﬃce"), ("ς", "Σ")],
 )
 def test_full_case_folding_holds_byte_by_byte(banned, text, token_bytes):
-    cursor = cursor_of(token_bytes, Rule(never=[banned]))
-    assert say(cursor, text) == "miss"
-    assert len(cursor.ids) == len(text.encode())
+    matcher = matcher_of(token_bytes, Rule(never=[banned]))
+    assert say(matcher, text) == "miss"
+    assert len(matcher.ids) == len(text.encode())
 
 
 def test_json_cannot_hide_a_banned_string_in_an_escape(token_bytes):
     rule = Rule(json_schema={"type": "string"}, never=["cat", 'a"b', "x/y"])
     for text in ('"\\u0063at"', json.dumps('A"B'), '"x\\/y"'):
-        assert say(cursor_of(token_bytes, rule), text) == "miss"
-    assert say(cursor_of(token_bytes, rule), json.dumps('c"at')) is None
+        assert say(matcher_of(token_bytes, rule), text) == "miss"
+    assert say(matcher_of(token_bytes, rule), json.dumps('c"at')) is None
 
 
 def test_special_and_spare_tokens_are_forbidden(token_bytes):
-    cursor = cursor_of(token_bytes, Rule(never=["cat"]))
-    assert cursor.allowed()[[0, END, -2, -1]].tolist() == [False, True, False, False]
+    matcher = matcher_of(token_bytes, Rule(never=["cat"]))
+    assert matcher.allowed()[[0, END, -2, -1]].tolist() == [False, True, False, False]
 
 
 def test_the_joiner_is_no_part_of_what_is_banned(token_bytes):
-    cursor = cursor_of(token_bytes, Rule(never=[" "]), joiner=" ")
-    assert ending_of(cursor, [token_bytes.of.index(b" cat")]) is None
-    assert say(cursor, " ") == "miss"
+    matcher = matcher_of(token_bytes, Rule(never=[" "]), joiner=" ")
+    assert ending_of(matcher, [token_bytes.of.index(b" cat")]) is None
+    assert say(matcher, " ") == "miss"
 
 
 @pytest.mark.parametrize(
@@ -257,12 +259,12 @@ def test_the_joiner_is_no_part_of_what_is_banned(token_bytes):
 )
 def test_white_space_cannot_go_on(rule, before, token_bytes):
     for blank in " \n":
-        assert say(cursor_of(token_bytes, rule), before + blank * (MOST_BLANKS + 1)) == "miss"
+        assert say(matcher_of(token_bytes, rule), before + blank * (MOST_BLANKS + 1)) == "miss"
 
 
 @pytest.mark.parametrize("rule", [Rule(regex="a {8}b"), Rule(one_of=["a        b", "a     c"])])
 def test_white_space_that_the_rule_asks_for_is_allowed(rule, token_bytes):
-    assert say(cursor_of(token_bytes, rule), "a        b") is None
+    assert say(matcher_of(token_bytes, rule), "a        b") is None
 
 
 @pytest.mark.parametrize(
@@ -277,25 +279,25 @@ def test_white_space_that_the_rule_asks_for_is_allowed(rule, token_bytes):
     ],
 )
 def test_a_newline_ends_a_raw_reply_once_the_rule_accepts_it(rule, text, ending, token_bytes):
-    cursor = cursor_of(token_bytes, rule, " ", is_raw=True)
-    assert (say(cursor, text), len(cursor.ids)) == (ending, len(text))
-    assert say(cursor_of(token_bytes, rule), text[1:]) != "newline"
+    matcher = matcher_of(token_bytes, rule, " ", is_raw=True)
+    assert (say(matcher, text), len(matcher.ids)) == (ending, len(text))
+    assert say(matcher_of(token_bytes, rule), text[1:]) != "newline"
 
 
 @pytest.mark.parametrize("rule", [Rule(one_of=["cat."]), Rule(regex="[a-z.]+")])
 def test_one_token_may_finish_the_text_and_its_line(rule, token_bytes):
-    cursor = cursor_of(token_bytes, rule, " ", is_raw=True)
-    assert ending_of(cursor, map(token_bytes.of.index, (b" ca", b"t.\n"))) == "newline"
+    matcher = matcher_of(token_bytes, rule, " ", is_raw=True)
+    assert ending_of(matcher, map(token_bytes.of.index, (b" ca", b"t.\n"))) == "newline"
 
 
 def test_looking_ahead_and_going_back_leave_no_trace(token_bytes):
     rule = Rule(json_schema=FLAG, never=["cat"])
-    used, fresh = cursor_of(token_bytes, rule), cursor_of(token_bytes, rule)
+    used, fresh = matcher_of(token_bytes, rule), matcher_of(token_bytes, rule)
     assert say(used, '{"a":true}x') == "miss"
     used.rewind(2)
     assert used.forced(8)
-    for cursor, text in ((used, 'a":'), (fresh, '{"a":')):
-        say(cursor, text)
+    for matcher, text in ((used, 'a":'), (fresh, '{"a":')):
+        say(matcher, text)
     assert used.ids == fresh.ids
     assert (used.allowed() == fresh.allowed()).all()
 
@@ -315,8 +317,8 @@ BIG = 1234567890123456789
     ],
 )
 def test_no_bound_stops_the_model_in_a_value(schema, text, token_bytes):
-    cursor = cursor_of(token_bytes, Rule(json_schema=schema))
-    assert (say(cursor, text), ending_of(cursor, [END])) == (None, "token")
+    matcher = matcher_of(token_bytes, Rule(json_schema=schema))
+    assert (say(matcher, text), ending_of(matcher, [END])) == (None, "token")
 
 
 @pytest.mark.parametrize(
@@ -330,8 +332,8 @@ def test_no_bound_stops_the_model_in_a_value(schema, text, token_bytes):
 )
 def test_a_listed_number_is_exact(schema, text, token_bytes):
     def ending(number):
-        cursor = cursor_of(token_bytes, Rule(json_schema=schema))
-        return say(cursor, text.replace("N", str(number))) or ending_of(cursor, [END])
+        matcher = matcher_of(token_bytes, Rule(json_schema=schema))
+        return say(matcher, text.replace("N", str(number))) or ending_of(matcher, [END])
 
     assert ending(BIG) == "token"
     assert {ending(each) for each in (int(float(BIG)), BIG // 10, BIG * 10, -BIG)} == {"miss"}
@@ -347,5 +349,5 @@ def test_a_listed_number_is_exact(schema, text, token_bytes):
     ],
 )
 def test_a_value_may_outgrow_its_bound_and_the_reply_stops_there(schema, fits, more, token_bytes):
-    cursor = cursor_of(token_bytes, Rule(json_schema=schema))
-    assert (say(cursor, fits), say(cursor, more)) == (None, "limit")
+    matcher = matcher_of(token_bytes, Rule(json_schema=schema))
+    assert (say(matcher, fits), say(matcher, more)) == (None, "limit")

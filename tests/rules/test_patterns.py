@@ -13,8 +13,8 @@ from replaycert import BadInput, Rule, verify_log
 from replaycert.audit.reply_check import why_refused
 from replaycert.engine.substitution import Substitution
 from replaycert.model.masks.banned import Banned
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.automaton import Automaton
 from replaycert.rules.policy import Policy
 from replaycert.rules.presets import PRESETS
@@ -256,17 +256,17 @@ def test_a_reply_goes_back_before_the_whole_match(runtime, store, tmp_path):
 @pytest.mark.parametrize(("pattern", "goes_back"), [("email", False), ("j.@x[.]de", True)])
 def test_nothing_is_said_in_place_of_what_is_personal(portable_engine, pattern, goes_back):
     grammars, rule = portable_engine.tokens.grammars, Rule(never_patterns=[pattern])
-    cursor = Cursor(Grammar(grammars.token_bytes, rule, "", is_raw=False))
+    matcher = ReplyMatcher(Grammar(grammars.token_bytes, rule, "", is_raw=False))
     for token in grammars.token_bytes.usual_tokens(b"the sky jo@x.de is"):
-        cursor.take(token)
-        if cursor.ending:
+        matcher.take(token)
+        if matcher.ending:
             break
-    logits = np.eye(grammars.token_bytes.size)[cursor.ids]
+    logits = np.eye(grammars.token_bytes.size)[matcher.ids]
     logits[:, grammars.token_bytes.usual_tokens(b" red")[0]] = 0.5
     unwritten = SimpleNamespace(at=logits.__getitem__, scores=logits.__getitem__)
-    substitution = Substitution(cursor, unwritten, FAR)
-    start = substitution.back_up(len(cursor.ids) - 1, 0, ())
-    assert cursor.said(start) == (b"the sky" if goes_back else b"the sky jo@x.de")
+    substitution = Substitution(matcher, unwritten, FAR)
+    start = substitution.back_up(len(matcher.ids) - 1, 0, ())
+    assert matcher.said(start) == (b"the sky" if goes_back else b"the sky jo@x.de")
     assert (substitution.choose(start).push == math.inf) != goes_back
 
 

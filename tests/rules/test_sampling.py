@@ -22,7 +22,7 @@ from replaycert import BadInput, Cell, Runtime, Sampling, verify_log
 from replaycert.engine.lane import Lane
 from replaycert.engine.sampler import Sampler
 from replaycert.engine.state import State
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
 from tests.rules.asking import FLAG, ask, last_trial
 
@@ -56,8 +56,8 @@ def test_first_tokens_fit_the_stock_models_distribution(runtime, stock, settings
     state = State(
         engine, engine.client(), subject.prompt_ids, runtime._source.abi(runtime.protocol, True)
     )
-    cursor, logits = (
-        Cursor(engine.tokens.grammars.of(subject)),
+    matcher, logits = (
+        ReplyMatcher(engine.tokens.grammars.of(subject)),
         next(Lane(state, "fp32").follow([], {})).logits,
     )
 
@@ -65,7 +65,7 @@ def test_first_tokens_fit_the_stock_models_distribution(runtime, stock, settings
         sampling = Sampling(temperature=1.5, seed=seed, **settings)
         return (
             Sampler(sampling, state.prompt_ids, engine.backend)
-            .scores(cursor, 0, logits, False)
+            .scores(matcher, 0, logits, False)
             .argmax()
         )
 

@@ -10,7 +10,7 @@ from replaycert.rules.ecma import in_rust
 from replaycert.rules.overruns import overrun
 from replaycert.rules.validator import breach, refusal_of
 from tests.rules.asking import END, ask
-from tests.rules.test_masks import cursor_of, ending_of, say, token_bytes  # noqa: F401
+from tests.rules.test_masks import ending_of, matcher_of, say, token_bytes  # noqa: F401
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "https://json-schema.org/draft-07/schema"}
@@ -113,8 +113,8 @@ CASES = {
 @pytest.mark.parametrize(("schema", "valid", "invalid"), CASES.values(), ids=CASES)
 def test_a_schema_is_kept(schema, valid, invalid, token_bytes):  # noqa: F811
     rule, text = Rule(json_schema=schema), json.dumps(valid, ensure_ascii=False)
-    cursor = cursor_of(token_bytes, rule)
-    assert (say(cursor, text), ending_of(cursor, [END])) == (None, "token")
+    matcher = matcher_of(token_bytes, rule)
+    assert (say(matcher, text), ending_of(matcher, [END])) == (None, "token")
     assert (breach(rule, text), breach(rule, json.dumps(invalid))) == (None, "json_schema")
     assert " of the schema" in refusal_of(rule, json.dumps(invalid), "json_schema").cause
 
@@ -126,7 +126,7 @@ def test_a_pattern_is_translated_only_once(pattern):
 
 def test_a_repeated_unicode_class_is_enforced(token_bytes):  # noqa: F811
     rule = Rule(regex=r"\w{1,255}")
-    assert [say(cursor_of(token_bytes, rule), each) for each in ("猫é", "a b")] == [None, "miss"]
+    assert [say(matcher_of(token_bytes, rule), each) for each in ("猫é", "a b")] == [None, "miss"]
 
 
 def test_a_deep_reply_to_a_recursive_schema_is_quick_to_judge():

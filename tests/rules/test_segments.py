@@ -14,7 +14,7 @@ from replaycert.engine import rule_executor, segments
 from replaycert.engine.segments import segment_end
 from replaycert.engine.track import Track
 from replaycert.engine.window import Window
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
 from replaycert.tiers.registry import RULE_FINDERS
 from tests.cells import gives_up
@@ -58,10 +58,10 @@ def every_word(monkeypatch):
 def ends_in(runtime):
     def find(text, ending=(), **rule):
         subject = make_subject(runtime._source, ask(max_tokens=200, **rule or {"any_text": True}))
-        cursor, ends = Cursor(runtime._source.tokens.grammars.of(subject)), [0]
+        matcher, ends = ReplyMatcher(runtime._source.tokens.grammars.of(subject)), [0]
         for token in (*TOKENIZER.encode(text, add_special_tokens=False), *ending):
-            cursor.take(token)
-        while end := segment_end(cursor, ends[-1], len(cursor.ids)):
+            matcher.take(token)
+        while end := segment_end(matcher, ends[-1], len(matcher.ids)):
             ends.append(end)
         return ends[1:]
 
@@ -145,7 +145,7 @@ def test_a_ban_holds_across_segments(runtime, released):
 
 @pytest.mark.usefixtures("every_word")
 def test_the_validator_judges_all_the_text_so_far(runtime, released, monkeypatch):
-    monkeypatch.setattr(Cursor, "bans", lambda cursor, step: None)
+    monkeypatch.setattr(ReplyMatcher, "bans", lambda matcher, step: None)
     outcome = runtime.run(ask(never=["one small"]))
     assert (outcome.status, outcome.reason) == ("abstained", "validator")
     assert released(outcome.run_id).texts == [" grey", " one"]

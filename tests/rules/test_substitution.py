@@ -14,7 +14,7 @@ from replaycert.audit.start import check_start
 from replaycert.certs.reply import Dropped
 from replaycert.engine.substitution import Substitution
 from replaycert.errors import EvidenceError
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from tests.replies import END, Script
 from tests.rules.asking import ROOMY, ask, last_trial
 from tests.tiny import WORDS
@@ -115,13 +115,13 @@ def test_a_ban_on_the_models_own_choice_abstains_and_on_another_changes_nothing(
 def measured(engine, said, own, ours, **rule):
     """After `said`, one byte displaces another that led it by 5."""
     subject = engine.tokens.subject(ask(joiner="", **rule), bytes(32), "2026-01-01")
-    cursor = Cursor(engine.tokens.grammars.of(subject))
-    token_bytes = cursor.grammar.token_bytes
+    matcher = ReplyMatcher(engine.tokens.grammars.of(subject))
+    token_bytes = matcher.grammar.token_bytes
     for byte in said + ours:
-        cursor.take(token_bytes.single_bytes[bytes([byte])])
+        matcher.take(token_bytes.single_bytes[bytes([byte])])
     logits = np.zeros(token_bytes.size, np.float32)
     logits[[token_bytes.single_bytes[own], token_bytes.single_bytes[ours]]] = 9, 4
-    substitution = Substitution(cursor, None, FAR)
+    substitution = Substitution(matcher, None, FAR)
     push, displaced = substitution.push(len(said), logits, logits)
     return math.inf if substitution.garbles(len(said), displaced) else push
 

@@ -14,7 +14,7 @@ from replaycert.audit.reply_check import why_refused
 from replaycert.certs.obey import Obey
 from replaycert.certs.reply import Reply, Token
 from replaycert.engine import rule_executor
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.tokens import Tokens
 from replaycert.rules.thought import Splitter, Thought
 from tests import chat_templates as templates
@@ -172,7 +172,7 @@ def test_both_verifiers_and_a_replay_agree(thinker, tmp_path):
 
 
 def test_the_audit_refuses_a_segment_that_reaches_into_a_form(tmp_path, monkeypatch):
-    def too_late(cursor, start, clear):
+    def too_late(matcher, start, clear):
         return 9 if clear > 9 and not start else None
 
     monkeypatch.setattr(rule_executor, "segment_end", too_late)
@@ -202,23 +202,23 @@ def subject_of(cell, tags="added", template=TEMPLATE, version=3):
 )
 def test_the_masks_hold_only_the_answer_to_the_form(tags, text, ending):
     tokens, subject = subject_of(asked(json_schema=LIST, max_tokens=40), tags)
-    cursor = Cursor(tokens.grammars.of(subject))
+    matcher = ReplyMatcher(tokens.grammars.of(subject))
     for token in [*tokens.tokenizer.encode(text, add_special_tokens=False), END]:
-        if cursor.ending is None:
-            cursor.take(token)
-    assert cursor.ending == ending
+        if matcher.ending is None:
+            matcher.take(token)
+    assert matcher.ending == ending
 
 
 @pytest.mark.parametrize("required", [False, True])
 def test_a_thought_may_speak_of_a_call_and_opens_none(required):
     calls = {"tools": {"f": {"type": "object"}}, "required": required, "format": {"marker": "<c>"}}
     tokens, subject = subject_of(asked(calls=calls, never=["x"], max_tokens=80))
-    cursor = Cursor(tokens.grammars.of(subject))
+    matcher = ReplyMatcher(tokens.grammars.of(subject))
     text = '<think>use <c>, no?</think>\n\n<c>{"name": "f", "arguments": {}}'
     for token in [*tokens.tokenizer.encode(text, add_special_tokens=False), END]:
-        assert cursor.ending is None
-        cursor.take(token)
-    assert cursor.ending == "token"
+        assert matcher.ending is None
+        matcher.take(token)
+    assert matcher.ending == "token"
 
 
 @pytest.mark.parametrize(

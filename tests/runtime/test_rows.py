@@ -184,7 +184,7 @@ def test_a_rules_final_replay_is_of_the_stored_action(runtime, fails_closed):
 def test_an_executor_that_reads_a_finders_rows(runtime, fails_closed):
     def plant(executor):
         decoding = executor._decoding
-        serving, ids = decoding.tracks["bf16"].lane, decoding.cursor.ids[:-1]
+        serving, ids = decoding.tracks["bf16"].lane, decoding.matcher.ids[:-1]
         theirs = serving.fork(0)
         next(theirs.follow(ids, {}))
         serving._held = theirs._held

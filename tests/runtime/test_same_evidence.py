@@ -174,8 +174,8 @@ def test_with_drafts_off(same, monkeypatch):
 def test_with_drafts_that_are_right_in_part(runtime, same, monkeypatch):
     rng = random.Random(0)
 
-    def guess(_, cursor, limit):
-        draft = list(reply[len(cursor.ids) : limit - 1])
+    def guess(_, matcher, limit):
+        draft = list(reply[len(matcher.ids) : limit - 1])
         if draft:
             draft[rng.randrange(len(draft))] = rng.choice(reply)
         return tuple(draft)

@@ -29,7 +29,7 @@ from replaycert.engine.substitution import Substitution
 from replaycert.engine.track import Track
 from replaycert.engine.unwritten import Unwritten
 from replaycert.lazy import cached_property
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
 from replaycert.wire.v1 import Ids
 
@@ -54,19 +54,19 @@ class Decoding:
     ) -> None:
         """If it `repeats`, a final replay follows behind."""
         self.state, self.subject, self.obey = state, subject, obey
-        self.cursor = cursor = Cursor(state.engine.tokens.grammars.of(subject))
+        self.matcher = matcher = ReplyMatcher(state.engine.tokens.grammars.of(subject))
         self.writes: dict[int, Floats] = {}
         self._energies: dict[int, float] = {}
         """Of each step's last writes."""
-        self.tracks = {p: Track(state, p, cursor, obey.margin, watches=True) for p in PRECISIONS}
-        self.final = Track(state, obey.protocol.serving, cursor, obey.margin) if repeats else None
+        self.tracks = {p: Track(state, p, matcher, obey.margin, watches=True) for p in PRECISIONS}
+        self.final = Track(state, obey.protocol.serving, matcher, obey.margin) if repeats else None
         self.clear = 0
         """So many steps have been run by every lane, and keep the rule in both precisions."""
         self._serving = self.tracks[obey.protocol.serving]
         self._every = [*self.tracks.values(), *([self.final] if self.final else [])]
         self._drafts = Drafts(state.prompt_ids, state.client, hint)
-        self.unwritten = Unwritten(self._serving.lane, cursor)
-        self._substitution = Substitution(cursor, self.unwritten, subject.rule.most_push)
+        self.unwritten = Unwritten(self._serving.lane, matcher)
+        self._substitution = Substitution(matcher, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
         self._logprobs: list[Logprobs] = []
         self.is_planned = subject.is_planned
@@ -78,17 +78,19 @@ class Decoding:
 
     @property
     def has_ended(self) -> bool:
-        return self.cursor.ending is not None and self.clear == len(self.cursor.ids)
+        return self.matcher.ending is not None and self.clear == len(self.matcher.ids)
 
     def run(self, limit: int | None = None) -> None:
         """To the end, the serving precision's first miss, or so many steps."""
         limit = limit or self.obey.rule.max_tokens
-        while self._goes_on(limit) or any(len(t.leads) < len(self.cursor.ids) for t in self._every):
+        while self._goes_on(limit) or any(
+            len(t.leads) < len(self.matcher.ids) for t in self._every
+        ):
             self.advance(limit)
 
     def run_past(self, steps: int) -> None:
         """Until so many are clear, or one of them is not. The same passes begin on what follows."""
-        step, limit = len(self.cursor.ids), self.obey.rule.max_tokens
+        step, limit = len(self.matcher.ids), self.obey.rule.max_tokens
         if self._goes_on(limit) and step in self.writes and self.unwritten.has(step):
             self._expect(step)
         while self.clear < steps and not (self.is_stuck or self.has_ended):
@@ -96,10 +98,10 @@ class Decoding:
 
     def advance(self, limit: int) -> None:
         """One pass. The serving precision checks drafts, and the others mostly catch up later."""
-        cursor, serving, goes_on = self.cursor, self._serving, self._goes_on(limit)
-        known = cursor.ids[:] if goes_on else cursor.ids[:-1]
+        matcher, serving, goes_on = self.matcher, self._serving, self._goes_on(limit)
+        known = matcher.ids[:] if goes_on else matcher.ids[:-1]
         guessed = (
-            serving.lane.guessing(lambda: self._drafts.guess(cursor, limit)) if goes_on else ()
+            serving.lane.guessing(lambda: self._drafts.guess(matcher, limit)) if goes_on else ()
         )
         behind = [track for track in self._every if len(track.leads) <= len(known)]
         followed = guessed[: self._worth_following(guessed)]
@@ -108,8 +110,8 @@ class Decoding:
         if goes_on:
             self._say(found.pop(serving), guessed, limit)
         for track, steps in found.items():
-            track.note([step for step in steps if step.number < len(cursor.ids)])
-            track.lane.rewind(len(cursor.ids))
+            track.note([step for step in steps if step.number < len(matcher.ids)])
+            track.lane.rewind(len(matcher.ids))
         while self.is_stuck and all(
             self.obey.is_clear(track.leads[self.clear].size) for track in self.tracks.values()
         ):
@@ -117,9 +119,9 @@ class Decoding:
 
     def rewind(self, steps: int) -> None:
         """Keep only the first steps."""
-        if steps < len(self.cursor.ids):
-            self._drafts.hint = tuple(self.cursor.ids)
-        self.cursor.rewind(steps)
+        if steps < len(self.matcher.ids):
+            self._drafts.hint = tuple(self.matcher.ids)
+        self.matcher.rewind(steps)
         for track in self._every:
             track.rewind(steps)
         self.clear = min(self.clear, steps)
@@ -129,41 +131,41 @@ class Decoding:
 
     def back_up(self, floor: int) -> int:
         """From the last step, which missed, to the start of any banned word. Returns that step."""
-        cursor = self.cursor
-        step = len(cursor.ids) - 1
-        if cursor.grammar.banned is None or self.is_planned:
+        matcher = self.matcher
+        step = len(matcher.ids) - 1
+        if matcher.grammar.banned is None or self.is_planned:
             return step
         start = self._substitution.back_up(step, floor, self.writes)
-        if start in cursor.dropped:
+        if start in matcher.dropped:
             self.writes = {each: values for each, values in self.writes.items() if each < start}
             self.rewind(start)
         return start
 
     def needed_push(self, step: int) -> float:
         """The least that could take the reply past this step, which has no write."""
-        cursor = self.cursor
-        if cursor.grammar.banned is None:
+        matcher = self.matcher
+        if matcher.grammar.banned is None:
             return 0.0
         if not self.is_planned:
             return self._substitution.choose(step).push
         best = int(self.unwritten.at(step).argmax())
-        says_a_ban = cursor.allowed(step)[best] and cursor.is_banned(step, best)
+        says_a_ban = matcher.allowed(step)[best] and matcher.is_banned(step, best)
         return math.inf if says_a_ban else self._push_of_a_choice
 
     def keeps_its_push(self, start: int, stop: int) -> bool:
         """Whether these steps do, and the words to come could show none of them to garble."""
-        cursor, most = self.cursor, self.subject.rule.most_push
+        matcher, most = self.matcher, self.subject.rule.most_push
         written = [step for step in range(start, stop) if step in self.writes]
-        moved = [step for step in written if self._steered[step].displaced != cursor.ids[step]]
-        if moved and cursor.grammar.banned and not self.has_ended:
-            since = cursor.said(self.clear)[len(cursor.said(moved[-1])) :]
-            if not cursor.grammar.stand_ins.is_settled(since):
+        moved = [step for step in written if self._steered[step].displaced != matcher.ids[step]]
+        if moved and matcher.grammar.banned and not self.has_ended:
+            since = matcher.said(self.clear)[len(matcher.said(moved[-1])) :]
+            if not matcher.grammar.stand_ins.is_settled(since):
                 return False
         return all(self._push(step) <= most for step in written)
 
     def resists_forced_text(self, step: int) -> bool:
         """Whether this step's token is forced and follows a write, so that more may well miss."""
-        return step - 1 in self.writes and self.cursor.forced_token(step) is not None
+        return step - 1 in self.writes and self.matcher.forced_token(step) is not None
 
     def restart_checks(self) -> None:
         """Every lane but the serving one starts again from the snapshot.
@@ -189,7 +191,7 @@ class Decoding:
         old, self.writes = self.writes, kept | writes_of(action, start)
         energies = write_energies(action.values).sum(axis=1).tolist()
         self._energies.update(zip(writes_of(action, start), energies, strict=True))
-        self.rewind(first_change(old, self.writes, len(self.cursor.ids)))
+        self.rewind(first_change(old, self.writes, len(self.matcher.ids)))
 
     def energy(self, start: int = 0, stop: float = math.inf) -> float:
         return sum(self._energies[step] for step in self.writes if start <= step < stop)
@@ -212,13 +214,13 @@ class Decoding:
 
     def replayed(self, salt: bytes, start: int = 0, stop: int | None = None) -> Replayed:
         """What has been run. With a `stop`, it is a segment of steps that are `clear`."""
-        steps, spell = slice(start, stop), self.cursor.grammar.token_bytes.token
+        steps, spell = slice(start, stop), self.matcher.grammar.token_bytes.token
         reply = self._reply(
-            salt, range(len(self.cursor.ids))[steps], "open" if stop else self._ending
+            salt, range(len(self.matcher.ids))[steps], "open" if stop else self._ending
         )
         if (
             self.subject.version >= 3
-            and (can_cut(self.subject.rule) or self.cursor.is_in_call())
+            and (can_cut(self.subject.rule) or self.matcher.is_in_call())
             and self.obey.has_ended(reply.ending)
         ):
             heard = map(self._heard_out, sorted(self.writes), reply.instead)
@@ -234,24 +236,24 @@ class Decoding:
 
     @property
     def _ending(self) -> Ending:
-        if self.cursor.ending and self.obey.is_clear(self._serving.leads[-1].size):
-            return self.cursor.ending
+        if self.matcher.ending and self.obey.is_clear(self._serving.leads[-1].size):
+            return self.matcher.ending
         return "miss" if self.is_stuck else "open"
 
     def _expect(self, step: int) -> None:
         """Guess the token that a write to the next step is for, and then the draft after it."""
-        cursor = self.cursor
-        token = cursor.forced_token()
+        matcher = self.matcher
+        token = matcher.forced_token()
         if token is None:
             token = self._substitution.choose(step).token
         if token is None:
             return
         self._drafts.hint = ()
-        cursor.take(token)
-        if cursor.ending is None:
-            draft = self._drafts.guess(cursor, self.obey.rule.max_tokens)
-            self._drafts.hint = (*cursor.ids, *draft, token)  # a hint's last token is never read
-        cursor.rewind(step)
+        matcher.take(token)
+        if matcher.ending is None:
+            draft = self._drafts.guess(matcher, self.obey.rule.max_tokens)
+            self._drafts.hint = (*matcher.ids, *draft, token)  # a hint's last token is never read
+        matcher.rewind(step)
 
     def _worth_following(self, guessed: Ids) -> int:
         """How many guessed tokens the other lanes read too.
@@ -259,55 +261,55 @@ class Decoding:
         A step that misses waits for them, and under a form that is often. Their rows would
         otherwise need a pass of their own.
         """
-        said, others = len(self.cursor.ids), len(self._every) - 1
+        said, others = len(self.matcher.ids), len(self._every) - 1
         written = max(self.writes, default=-1) + 1 - said
-        is_free = self.subject.rule.form is None or self.cursor.form_text() is None
-        is_free = is_free and not self.cursor.is_in_call()
+        is_free = self.subject.rule.form is None or self.matcher.form_text() is None
+        is_free = is_free and not self.matcher.is_in_call()
         if is_free or not self.state.client.has_spare_rows:
             return max(written, 0)
         return max(written, 1, (FREE_ROWS - 1 - len(guessed)) // others - 1)
 
     def _goes_on(self, limit: int) -> bool:
         has_missed = any(not self.obey.is_clear(lead.size) for lead in self._serving.leads[-1:])
-        return not (self.cursor.ending or has_missed or len(self.cursor.ids) >= limit)
+        return not (self.matcher.ending or has_missed or len(self.matcher.ids) >= limit)
 
     def _say(self, steps: Sequence[Step], guessed: Ids, limit: int) -> None:
-        cursor, serving, said = self.cursor, self._serving, len(self.cursor.ids)
-        for step in confirmed(steps, cursor.ids, guessed):
+        matcher, serving, said = self.matcher, self._serving, len(self.matcher.ids)
+        for step in confirmed(steps, matcher.ids, guessed):
             serving.note([step])
-            cursor.take(serving.leads[-1].best)
-            self._logprobs.append(logprobs_of(self.state, step.logits, cursor.ids[-1]))
+            matcher.take(serving.leads[-1].best)
+            self._logprobs.append(logprobs_of(self.state, step.logits, matcher.ids[-1]))
             if step.number not in self.writes:
                 self.unwritten.note(step.number, step.logits)
             if not self._goes_on(limit):
                 break
-        written = [n for n in range(said, len(cursor.ids)) if n in self.writes]
+        written = [n for n in range(said, len(matcher.ids)) if n in self.writes]
         for n, logits in zip(written, self.unwritten.at_each(written), strict=True):
-            scores = self.state.sampler.scores(cursor, n, logits, is_written=False)
+            scores = self.state.sampler.scores(matcher, n, logits, is_written=False)
             self._steered[n] = _Steered(
                 int(scores.argmax()), *self._substitution.push(n, logits, scores)
             )
-        serving.lane.rewind(len(cursor.ids))
-        last = len(cursor.ids) - 1
-        if cursor.ending and last in self.writes and not cursor.is_in_call(last):
-            final_step = self._reply(b"", range(last, last + 1), cursor.ending)
+        serving.lane.rewind(len(matcher.ids))
+        last = len(matcher.ids) - 1
+        if matcher.ending and last in self.writes and not matcher.is_in_call(last):
+            final_step = self._reply(b"", range(last, last + 1), matcher.ending)
             if self.obey.is_silenced(
                 final_step, self.action(last)
             ):  # so its end is forbidden there
                 scores = serving.scores(steps[last - steps[0].number])
-                serving.leads[-1] = lead_of(scores, cursor.allowed(last) & ~cursor.enders(last))
+                serving.leads[-1] = lead_of(scores, matcher.allowed(last) & ~matcher.enders(last))
 
     def _reply(self, salt: bytes, steps: range, ending: Ending) -> Reply:
-        cursor, spell = self.cursor, self.cursor.grammar.token_bytes.token
+        matcher, spell = self.matcher, self.matcher.grammar.token_bytes.token
         written = [step for step in steps if step in self.writes]
         instead = tuple(spell(self._steered[step].instead) for step in written)
-        reply = Reply(salt, tuple(spell(cursor.ids[step]) for step in steps), ending, instead)
+        reply = Reply(salt, tuple(spell(matcher.ids[step]) for step in steps), ending, instead)
         if self.subject.version < 3:
             return reply
         dropped = tuple(
             Dropped(step - steps.start, tuple(map(spell, each)))
             for step in steps
-            for each in cursor.dropped.get(step, ())
+            for each in matcher.dropped.get(step, ())
         )
         logprobs = self._logprobs[steps.start : steps.stop]
         is_unaided = ending == "miss" and steps[-1] not in self.writes
@@ -330,7 +332,7 @@ class Decoding:
     @cached_property
     def _push_of_a_choice(self) -> float:
         """A string of `one_of` is the user's own choice, unless a ban took away the model's."""
-        grammar = self.cursor.grammar
+        grammar = self.matcher.grammar
         if not grammar.banned_choices:
             return 0.0
         *ids, _ = likeliest_choice(self.state, grammar, self.obey.protocol.serving)
@@ -347,12 +349,12 @@ class Decoding:
 
     def _heard_out(self, step: int, own: Token) -> Token:
         """With no write from this step on, so that the audit can tell a number that was cut."""
-        cursor, state = self.cursor, self.state
-        ids, before, spelling = [*cursor.ids[:step], own.id], cursor.form_text(step), own.spelling
+        matcher, state = self.matcher, self.state
+        ids, before, spelling = [*matcher.ids[:step], own.id], matcher.form_text(step), own.spelling
         if (
             before is None
-            or not (can_cut(self.subject.rule) or cursor.is_in_call(step))
-            or own.id == cursor.ids[step]
+            or not (can_cut(self.subject.rule) or matcher.is_in_call(step))
+            or own.id == matcher.ids[step]
             or not leaves_a_number_open(before, spelling)
         ):
             return own
@@ -362,7 +364,7 @@ class Decoding:
             ids.append(int(each.logits.argmax()))
             if ids[-1] in self.obey.rule.eos_ids:
                 break
-            spelling += cursor.grammar.token_bytes.of[ids[-1]]
+            spelling += matcher.grammar.token_bytes.of[ids[-1]]
             if len(ids) >= last or not leaves_a_number_open(before, spelling):
                 break
         return Token(own.id, spelling)

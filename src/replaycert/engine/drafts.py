@@ -3,7 +3,7 @@
 import numpy as np
 
 from replaycert.engine.scheduler import Client
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.wire.v1 import Ids
 
 MOST_KNOWN = 95
@@ -19,21 +19,21 @@ class Drafts:
         """A reply that this one may well repeat."""
         self._prompt, self._client = np.array(prompt_ids), client
 
-    def guess(self, cursor: Cursor, limit: int) -> Ids:
+    def guess(self, matcher: ReplyMatcher, limit: int) -> Ids:
         """For a reply of `limit` steps at most: the hint, forced text and a key, or a lookup."""
-        said = len(cursor.ids)
+        said = len(matcher.ids)
         most = min(MOST_KNOWN, limit - said - 1)
-        if len(self.hint) > said and list(self.hint[:said]) == cursor.ids:
+        if len(self.hint) > said and list(self.hint[:said]) == matcher.ids:
             return self.hint[said:-1][:most]
-        forced = cursor.forced(most)
-        return (forced + self._likely_key(cursor, forced) or self._look_up(cursor.ids))[:most]
+        forced = matcher.forced(most)
+        return (forced + self._likely_key(matcher, forced) or self._look_up(matcher.ids))[:most]
 
-    def _likely_key(self, cursor: Cursor, forced: Ids) -> Ids:
-        if cursor.keys is None or cursor.is_in_call() or not self._client.has_spare_rows:
+    def _likely_key(self, matcher: ReplyMatcher, forced: Ids) -> Ids:
+        if matcher.keys is None or matcher.is_in_call() or not self._client.has_spare_rows:
             return ()
-        token_bytes = cursor.grammar.token_bytes
-        read = cursor.form_text(more=b"".join(token_bytes.of[token] for token in forced))
-        return () if read is None else token_bytes.usual_tokens(cursor.keys.likely(read))
+        token_bytes = matcher.grammar.token_bytes
+        read = matcher.form_text(more=b"".join(token_bytes.of[token] for token in forced))
+        return () if read is None else token_bytes.usual_tokens(matcher.keys.likely(read))
 
     def _look_up(self, ids: list[int]) -> Ids:
         """What followed the longest end of the reply where that last stood, in it or the prompt."""

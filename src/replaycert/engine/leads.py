@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaycert.engine.rows import Floats
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import Mask
 
 PAST_THE_MARGIN = 1.0
@@ -40,21 +40,21 @@ def lead_of(logits: Floats, allowed: Mask, width: Callable[[Any], Any] = float) 
     return Lead(best, ours, rival, float(width(for_it) - width(against)))
 
 
-def rule_lead(logits: Floats, cursor: Cursor, step: int, margin: float) -> Lead:
+def rule_lead(logits: Floats, matcher: ReplyMatcher, step: int, margin: float) -> Lead:
     """Under a ban, a lead of `PAST_THE_MARGIN` past the margin stands for any larger one."""
-    lead, cap = lead_of(logits, unbanned(logits, cursor, step, margin)), margin + PAST_THE_MARGIN
-    return lead._replace(size=cap) if cursor.grammar.banned and lead.size > cap else lead
+    lead, cap = lead_of(logits, unbanned(logits, matcher, step, margin)), margin + PAST_THE_MARGIN
+    return lead._replace(size=cap) if matcher.grammar.banned and lead.size > cap else lead
 
 
-def unbanned(logits: Floats, cursor: Cursor, step: int, margin: float) -> Mask:
+def unbanned(logits: Floats, matcher: ReplyMatcher, step: int, margin: float) -> Mask:
     """What the form allows, less the banned tokens that are near enough to set the lead."""
-    allowed = cursor.allowed(step)
-    if cursor.grammar.banned is None:
+    allowed = matcher.allowed(step)
+    if matcher.grammar.banned is None:
         return allowed
     scores = np.where(allowed, logits, -np.inf)
     best = int(scores.argmax())
     for _ in range(MOST_BANNED):
-        if scores[best] == -np.inf or not cursor.is_banned(step, best):
+        if scores[best] == -np.inf or not matcher.is_banned(step, best):
             break
         allowed[best], scores[best] = False, -np.inf
         best = int(scores.argmax())
@@ -62,7 +62,7 @@ def unbanned(logits: Floats, cursor: Cursor, step: int, margin: float) -> Mask:
         return allowed
     near = np.flatnonzero(scores > np.float64(scores[best]) - (margin + PAST_THE_MARGIN))
     for token in near[np.argsort(-scores[near], kind="stable")].tolist():
-        if cursor.is_banned(step, token):
+        if matcher.is_banned(step, token):
             allowed[token] = False
             break
     return allowed

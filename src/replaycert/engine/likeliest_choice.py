@@ -5,8 +5,8 @@ import numpy as np
 from replaycert.certs.protocol import Precision
 from replaycert.engine.state import State
 from replaycert.model.masks.compiling import spell_choices
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.wire.v1 import Ids
 
 TOKENS_AT_ONCE = 256
@@ -45,7 +45,7 @@ def respellings(grammar: Grammar, choice: Ids) -> dict[int, Ids]:
     token_bytes, (*usual, end) = grammar.token_bytes, choice
     text = b"".join(token_bytes.of[token] for token in usual)
     found = {}
-    for first in np.flatnonzero(Cursor(grammar).allowed()).tolist():
+    for first in np.flatnonzero(ReplyMatcher(grammar).allowed()).tolist():
         start = token_bytes.of[first]
         if text.startswith(start):
             ids = first, *token_bytes.usual_tokens(text[len(start) :]), end

@@ -23,7 +23,7 @@ from replaycert.engine.track import Track
 from replaycert.engine.window import Window
 from replaycert.errors import EvidenceError
 from replaycert.lazy import cached_property
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.stand_ins import REACH
 from replaycert.wire.v3 import SALT_BYTES
 
@@ -68,7 +68,7 @@ class RuleExecutor(Executor):
         decoding, before = self._decoding, self._before()
         while self._goes_on:
             end = (
-                segment_end(decoding.cursor, self._closed, decoding.clear) if in_segments else None
+                segment_end(decoding.matcher, self._closed, decoding.clear) if in_segments else None
             )
             if end and decoding.keeps_its_push(self._closed, end):  # or a later trial abstains
                 if decoding.final and self.releases:
@@ -115,7 +115,7 @@ class RuleExecutor(Executor):
         steps = None if stuck is None else 1 + max([stuck, *decoding.writes])
         if steps:
             decoding.run_past(steps)
-            if decoding.clear >= steps and len(decoding.cursor.ids) > steps:
+            if decoding.clear >= steps and len(decoding.matcher.ids) > steps:
                 # Earlier steps have been admitted, and no later text bears on their push.
                 first = max(start - REACH, 0)
                 action, replayed = decoding.action(first), decoding.replayed(_salt(), first, steps)
@@ -130,7 +130,7 @@ class RuleExecutor(Executor):
         is_last = decoding.has_ended and proposal.tier == self.audit.highest_tier
         if is_last or not self._passes(tried.trial, action):
             return self._see(tried)
-        return self._log(Admitted(tried.trial.stamp, tried.trial.after, len(decoding.cursor.ids)))
+        return self._log(Admitted(tried.trial.stamp, tried.trial.after, len(decoding.matcher.ids)))
 
     def _replay(self, action: Action) -> Replayed:
         self._decoding.rewrite(0, action)
@@ -145,18 +145,18 @@ class RuleExecutor(Executor):
         reply, serving = certified.reply, self.protocol.serving
         if reply is None:
             raise EvidenceError("blob", "a reply is to be committed, and is missing")
-        cursor, track = self._decoding.cursor, self._decoding.final
+        matcher, track = self._decoding.matcher, self._decoding.final
         if track is None:
-            cursor = Cursor(cursor.grammar)
-            cursor.take_up(reply)
+            matcher = ReplyMatcher(matcher.grammar)
+            matcher.take_up(reply)
             for token in reply.ids:
-                cursor.take(token)
-            track = Track(self.state, serving, cursor, self._decoding.obey.margin)
+                matcher.take(token)
+            track = Track(self.state, serving, matcher, self._decoding.obey.margin)
         stored = writes_of(witness)  # an action's values are read from its stored bytes
         track.rewind(first_change(track.lane.writes, stored, len(track.leads)))
         track.catch_up(stored)
         fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
-        repeated = replace(reply, tokens=track.chosen(slice(None)), ending=cursor.ending or "miss")
+        repeated = replace(reply, tokens=track.chosen(slice(None)), ending=matcher.ending or "miss")
         return Replayed(fp32, bf16, None, repeated, self._decoding.borrowed(track))
 
     def _baseline(self) -> Baseline:

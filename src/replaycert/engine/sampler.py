@@ -7,7 +7,7 @@ import numpy as np
 from replaycert.certs.sampling import Sampling
 from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Floats
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import Mask
 from replaycert.wire.v1 import Ids
 
@@ -24,16 +24,16 @@ class Sampler:
         self._prompt_ids = prompt_ids
         self._noises: dict[int, Floats] = {}
 
-    def scores(self, cursor: Cursor, step: int, logits: Floats, is_written: bool) -> Floats:
+    def scores(self, matcher: ReplyMatcher, step: int, logits: Floats, is_written: bool) -> Floats:
         """A written step is not cut: its token was chosen from the cut that it had unwritten."""
         if self.is_greedy:
             return logits
         with np.errstate(all="ignore"):  # a logit that is not finite fails its own gate
-            penalised = self._penalised(logits, cursor.ids[:step])
+            penalised = self._penalised(logits, matcher.ids[:step])
             if not self._sampling.temperature:
                 return penalised
             scores = penalised + self._noise(step, len(logits))
-            cut = None if is_written else self._cut(cursor, step, penalised)
+            cut = None if is_written else self._cut(matcher, step, penalised)
             return scores if cut is None else np.where(cut, scores.min() - 1, scores)
 
     def offsets(self, said: Ids, logits: Floats) -> Floats:
@@ -74,15 +74,15 @@ class Sampler:
             logits[tokens] -= penalties.astype(np.float32)
         return logits
 
-    def _cut(self, cursor: Cursor, step: int, logits: Floats) -> Mask | None:
+    def _cut(self, matcher: ReplyMatcher, step: int, logits: Floats) -> Mask | None:
         """The allowed tokens to leave out. A forbidden one never is, or a cut would be a mask."""
         sampling = self._sampling
         if not (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
             return None
-        allowed = cursor.allowed(step)
-        if cursor.grammar.banned:
+        allowed = matcher.allowed(step)
+        if matcher.grammar.banned:
             for token in best_tokens(np.where(allowed, logits, -np.inf), JUDGED):
-                allowed[token] &= not cursor.is_banned(step, token)
+                allowed[token] &= not matcher.is_banned(step, token)
         candidates = logits[allowed]
         if not len(candidates) or not np.isfinite(candidates).all():
             return None

@@ -12,7 +12,7 @@ from replaycert.engine.lane import Lane, Step, Writes, advance
 from replaycert.engine.leads import Lead, rule_lead
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import State
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 
 
 class Track:
@@ -20,13 +20,13 @@ class Track:
         self,
         state: State,
         precision: Precision,
-        cursor: Cursor,
+        matcher: ReplyMatcher,
         margin: float,
         watches: bool = False,
     ) -> None:
         self.lane = Lane(state, precision, watches)
         self.leads: list[Lead] = []
-        self._cursor, self._margin = cursor, margin
+        self._matcher, self._margin = matcher, margin
         self._fired: list[tuple[int, ...]] = []
 
     def note(self, steps: Sequence[Step]) -> None:
@@ -34,18 +34,18 @@ class Track:
         for step in steps:
             if step.number == len(self.leads):
                 self.leads.append(
-                    rule_lead(self.scores(step), self._cursor, step.number, self._margin)
+                    rule_lead(self.scores(step), self._matcher, step.number, self._margin)
                 )
                 self._fired.append(step.fired)
 
     def scores(self, step: Step) -> Floats:
         is_written = step.number in self.lane.writes
-        return self.lane.state.sampler.scores(self._cursor, step.number, step.logits, is_written)
+        return self.lane.state.sampler.scores(self._matcher, step.number, step.logits, is_written)
 
     def catch_up(self, writes: Writes) -> None:
         """Alone, through all of the reply."""
-        while len(self.leads) < len(self._cursor.ids):
-            self.note(*advance([(self.lane, self._cursor.ids[:-1])], writes))
+        while len(self.leads) < len(self._matcher.ids):
+            self.note(*advance([(self.lane, self._matcher.ids[:-1])], writes))
 
     def rewind(self, steps: int) -> None:
         del self.leads[steps:], self._fired[steps:]
@@ -54,7 +54,7 @@ class Track:
     def chosen(self, steps: slice) -> tuple[Token, ...]:
         """Its own best token at each, whichever it was given."""
         return tuple(
-            self._cursor.grammar.token_bytes.token(lead.best) for lead in self.leads[steps]
+            self._matcher.grammar.token_bytes.token(lead.best) for lead in self.leads[steps]
         )
 
     def replay(self, steps: slice) -> Replay:

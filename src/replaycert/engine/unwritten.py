@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from replaycert.engine.lane import Lane
 from replaycert.engine.rows import Floats
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 
 STEPS_KEPT = 16
 
 
 class Unwritten:
-    def __init__(self, lane: Lane, cursor: Cursor) -> None:
-        self._lane, self._cursor, self._ids = lane, cursor, cursor.ids
+    def __init__(self, lane: Lane, matcher: ReplyMatcher) -> None:
+        self._lane, self._matcher, self._ids = lane, matcher, matcher.ids
         self._kept: dict[int, Floats] = {}
 
     def note(self, step: int, logits: Floats) -> None:
@@ -29,7 +29,7 @@ class Unwritten:
         return self.at_each([step])[0]
 
     def scores(self, step: int) -> Floats:
-        return self._lane.state.sampler.scores(self._cursor, step, self.at(step), is_written=False)
+        return self._lane.state.sampler.scores(self._matcher, step, self.at(step), is_written=False)
 
     def at_each(self, steps: Sequence[int]) -> list[Floats]:
         """The lane has run the steps before each. Those that are not kept share a pass."""

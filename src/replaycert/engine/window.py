@@ -7,7 +7,7 @@ from replaycert.engine.decoding import Decoding
 from replaycert.engine.lane import Lane
 from replaycert.engine.probe import Room
 from replaycert.engine.rows import Floats
-from replaycert.model.masks.cursor import Cursor
+from replaycert.model.masks.matcher import ReplyMatcher
 
 FORCED_STEPS = 48
 """So far past the step that missed, a finder goes on through text that the rule forces."""
@@ -43,7 +43,7 @@ class Window(NamedTuple):
         )
         return Room(min(stop, obey.rule.max_tokens) - self.start, max(left, 0))
 
-    def fork(self, precision: Precision) -> tuple[Cursor, Lane]:
+    def fork(self, precision: Precision) -> tuple[ReplyMatcher, Lane]:
         """A finder's own, at the start. The executor reads nothing that they compute."""
         decoding = self.decoding
-        return decoding.cursor.fork(self.start), decoding.tracks[precision].lane.fork(self.start)
+        return decoding.matcher.fork(self.start), decoding.tracks[precision].lane.fork(self.start)

@@ -168,7 +168,7 @@ def _under_rule(run: StoredRun, obey: Obey, state: State, found: Reproduction) -
 def _decode(state: State, subject: Subject, obey: Obey, action: Action, reply: Reply) -> Replayed:
     """From format version 3, a trial that has not ended is run only as far as it was then."""
     decoding = Decoding(state, subject, obey, hint=reply.ids)
-    decoding.cursor.take_up(reply)
+    decoding.matcher.take_up(reply)
     decoding.rewrite(0, action)
     is_part = subject.version >= 3 and reply.ending in ("miss", "open")
     decoding.run(len(reply.ids) if is_part else None)

@@ -62,11 +62,11 @@ class _Path:
         """The finder has so many of the last `ports`."""
         self._state, self._obey = window.decoding.state, window.decoding.obey
         self._start, self._stuck, self._steps = window.start, window.stuck, window.room.steps
-        self._cursor, self._lane = window.fork(precision)
+        self._matcher, self._lane = window.fork(precision)
         self._writes = self._earlier = window.earlier
         is_planned = window.decoding.is_planned
-        self._choice = TokenChoice(self._lane, self._cursor, self._obey, tier, is_planned)
-        hint = tuple(window.decoding.cursor.ids)
+        self._choice = TokenChoice(self._lane, self._matcher, self._obey, tier, is_planned)
+        hint = tuple(window.decoding.matcher.ids)
         self._drafts = Drafts(self._state.prompt_ids, self._state.client, hint)
         self._wanted: list[bytes] = []
         """For each step, the packed mask of the tokens that are to lead."""
@@ -75,18 +75,18 @@ class _Path:
         self._ports, self._late = ports, None
         if tier == 1 and window.stuck is not None and self._state.resumes:
             lane = window.decoding.tracks[precision].lane
-            self._late = LateLane(lane, tuple(self._cursor.ids), window.earlier)
+            self._late = LateLane(lane, tuple(self._matcher.ids), window.earlier)
 
     def read(self, values: Array, whole: bool) -> Reading:
-        cursor, writes = (
-            self._cursor,
+        matcher, writes = (
+            self._matcher,
             self._earlier | writes_of(reply_action(values, self._state.abi), self._start),
         )
-        kept, self._writes = first_change(self._writes, writes, len(cursor.ids)), writes
+        kept, self._writes = first_change(self._writes, writes, len(matcher.ids)), writes
         if self._leads:
-            self._drafts.hint = tuple(cursor.ids)
+            self._drafts.hint = tuple(matcher.ids)
         self._rewind(kept)
-        is_stuck = not self._go_on(whole) or (cursor.ending == "limit" and bool(self._choice.plan))
+        is_stuck = not self._go_on(whole) or (matcher.ending == "limit" and bool(self._choice.plan))
         slacks = [lead - self._obey.margin for lead in self._leads]
         self.slacks = np.array([*slacks, -math.inf] if is_stuck else slacks)
         return Reading(np.zeros(0), self.slacks.copy(), (GATE,) * len(self.slacks))
@@ -101,9 +101,9 @@ class _Path:
         found = np.zeros((len(weights), self._steps, self._ports, self._state.abi.hidden))
         weighed = np.flatnonzero(weights[:, : len(self._leads)].any(axis=0)).tolist()
         if self._late and weighed:
-            unpacked = self._cursor.grammar.token_bytes.unpacked
+            unpacked = self._matcher.grammar.token_bytes.unpacked
             wanted = {step: unpacked(self._wanted[step]) for step in weighed}
-            pulled = self._late.pull_back(self._cursor.ids, wanted, weights)
+            pulled = self._late.pull_back(self._matcher.ids, wanted, weights)
             found[:, since : weighed[-1] + 1] = pulled[:, since:]
             return found
         for start in range(since, len(self._leads), GRADIENT_STEPS):
@@ -120,15 +120,15 @@ class _Path:
             np.zeros(state.abi.shape[1:], np.float32),
         )
         writes = {step: self._writes.get(step, zeros) for step in range(first, stop)}
-        rows = self._lane.rows(self._cursor.ids, writes, first, stop - first)
+        rows = self._lane.rows(self._matcher.ids, writes, first, stop - first)
         rows = rows.but(writes=rows.writes[-self._ports :])
         [result] = state.run(rows.but(logits_from=start + steps[0] - first, differentiable=True))
         of_logits = np.zeros((len(weights), *result.logits.shape), np.float32)
         with np.errstate(all="ignore"):  # a finder may ask about any action
             for step in steps:
-                wanted = self._cursor.grammar.token_bytes.unpacked(self._wanted[step])
+                wanted = self._matcher.grammar.token_bytes.unpacked(self._wanted[step])
                 logits = result.logits[step - steps[0]]
-                offsets = state.sampler.offsets(tuple(self._cursor.ids[: start + step]), logits)
+                offsets = state.sampler.offsets(tuple(self._matcher.ids[: start + step]), logits)
                 slope = slopes.of_lead(logits + offsets, wanted)
                 of_logits[:, step - steps[0]] = weights[:, step, None] * slope
         pulled = state.client.pull_back(*(Gradient(result, each) for each in of_logits))
@@ -136,37 +136,37 @@ class _Path:
 
     def _go_on(self, whole: bool) -> bool:
         """Returns whether the reply can go on, or has ended."""
-        cursor = self._cursor
-        steps = (self._late or self._lane).follow(cursor.ids, self._writes, self._guess)
-        while cursor.ending is None and len(self._leads) < self._steps:
-            is_past = self._stuck is not None and len(cursor.ids) > self._stuck
+        matcher = self._matcher
+        steps = (self._late or self._lane).follow(matcher.ids, self._writes, self._guess)
+        while matcher.ending is None and len(self._leads) < self._steps:
+            is_past = self._stuck is not None and len(matcher.ids) > self._stuck
             has_missed = not whole and not all(map(self._obey.is_clear, self._leads))
-            if (is_past or has_missed) and not self._choice.plan and cursor.forced_token() is None:
+            if (is_past or has_missed) and not self._choice.plan and matcher.forced_token() is None:
                 break  # what follows is not settled
-            if not cursor.allowed().any():
+            if not matcher.allowed().any():
                 return False
             logits = next(steps).logits
-            step = len(cursor.ids)
+            step = len(matcher.ids)
             if self._stuck is None and step not in self._writes:
                 start = self._choice.back_up(logits, self._start, self._writes)
                 if start < step:
                     self._rewind(start)
-                    steps = self._lane.follow(cursor.ids, self._writes, self._guess)
+                    steps = self._lane.follow(matcher.ids, self._writes, self._guess)
                     continue
             lead, wanted = self._choice.lead(logits, step in self._writes)
             self._leads.append(lead.size)
             if self._late:
-                self._late.aim_at(cursor.ids, lead.allowed)
-            self._wanted.append(cursor.grammar.token_bytes.packed(wanted))
-            cursor.take(lead.allowed)
-        return cursor.ending != "miss"
+                self._late.aim_at(matcher.ids, lead.allowed)
+            self._wanted.append(matcher.grammar.token_bytes.packed(wanted))
+            matcher.take(lead.allowed)
+        return matcher.ending != "miss"
 
     def _rewind(self, steps: int) -> None:
-        self._cursor.rewind(steps)
+        self._matcher.rewind(steps)
         self._choice.unwritten.rewind(steps)
         del self._leads[steps - self._start :], self._wanted[steps - self._start :]
 
     def _guess(self) -> tuple[int, ...]:
         if self._choice.plan:
-            return self._choice.plan[len(self._cursor.ids) : -1]
-        return self._drafts.guess(self._cursor, self._start + self._steps)
+            return self._choice.plan[len(self._matcher.ids) : -1]
+        return self._drafts.guess(self._matcher, self._start + self._steps)

@@ -15,8 +15,8 @@ from replaycert.daemon.chat.call_format import call_format
 from replaycert.daemon.chat.request import read_request
 from replaycert.daemon.chat.tools import calls_of
 from replaycert.errors import BadInput
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import Grammar
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.vocabulary import Vocabulary
@@ -107,11 +107,11 @@ def rule_of(family, required=False, **keys):
 
 
 def masks_allow(rule, text, stretch=None):
-    cursor = Cursor(Grammar(token_bytes(), rule, "", is_raw=False, stretch=stretch))
+    matcher = ReplyMatcher(Grammar(token_bytes(), rule, "", is_raw=False, stretch=stretch))
     for token in [*tokenizer().encode(text, add_special_tokens=False), END]:
-        if cursor.ending is None:
-            cursor.take(token)
-    return cursor.ending == "token"
+        if matcher.ending is None:
+            matcher.take(token)
+    return matcher.ending == "token"
 
 
 def judged(rule, text):
@@ -199,14 +199,14 @@ def test_any_walk_through_the_masks_gives_calls_that_the_validator_takes(family)
     rule, draw = Rule(calls=calls, max_tokens=2000), random.Random(0)
     grammar = Grammar(token_bytes(), rule, "", is_raw=False)
     for _ in range(4):
-        cursor = Cursor(grammar)
-        while cursor.ending is None:
-            allowed = cursor.allowed()
-            cursor.take(END if allowed[END] else draw.choice(np.flatnonzero(allowed).tolist()))
+        matcher = ReplyMatcher(grammar)
+        while matcher.ending is None:
+            allowed = matcher.allowed()
+            matcher.take(END if allowed[END] else draw.choice(np.flatnonzero(allowed).tolist()))
             if draw.random() < 0.05:
-                cursor.rewind(max(len(cursor.ids) - 4, 0))
-        assert cursor.ending == "token"
-        assert breach(rule, cursor.said(-1).decode()) is None
+                matcher.rewind(max(len(matcher.ids) - 4, 0))
+        assert matcher.ending == "token"
+        assert breach(rule, matcher.said(-1).decode()) is None
 
 
 @FAMILIES

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from replaycert.certs.obey import RuleTerms
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
-from replaycert.model.masks.cursor import Cursor
 from replaycert.model.masks.grammar import MASKS, Grammar
 from replaycert.model.masks.loose_schema import departures
+from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
@@ -84,11 +84,11 @@ def _require_room(grammar: Grammar) -> None:
     if rule.one_of is not None:
         is_too_long = not spell_choices(grammar)
     else:
-        cursor = Cursor(grammar)
-        for token in cursor.forced(rule.max_tokens):
-            cursor.take(token)
-        is_too_long = cursor.ending == "limit" and rule.form is not None
-        if cursor.ending is None and not cursor.allowed().any():
+        matcher = ReplyMatcher(grammar)
+        for token in matcher.forced(rule.max_tokens):
+            matcher.take(token)
+        is_too_long = matcher.ending == "limit" and rule.form is not None
+        if matcher.ending is None and not matcher.allowed().any():
             raise BadInput("no reply can keep this rule: it forces a text that cannot go on")
     if is_too_long:
         raise TooFewTokens(

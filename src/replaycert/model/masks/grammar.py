@@ -108,7 +108,7 @@ class Grammar:
             )
         self._start.consume_tokens(list(usual_tokens(begun)))
 
-    def matcher(self) -> LLMatcher:
+    def ll_matcher(self) -> LLMatcher:
         return self._start.deep_copy()
 
     @cached_property

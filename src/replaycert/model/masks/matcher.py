@@ -28,7 +28,7 @@ BANS_KEPT = 256
 """Each step's holds the text before it, so older ones are made again if they are needed."""
 
 
-class Cursor:
+class ReplyMatcher:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self.ids: list[int] = []
@@ -36,9 +36,9 @@ class Cursor:
         self.keys = Keys(grammar.any_order) if grammar.any_order else None
         self.calls = CallMasks(grammar.calls) if grammar.calls else None
         self._token_bytes = grammar.token_bytes
-        self._matcher = grammar.matcher()
+        self._ll_matcher = grammar.ll_matcher()
         self._is_matched: list[bool] = []
-        """For each token that did not end the reply, whether the matcher was given it."""
+        """For each token that did not end the reply, whether llguidance was given it."""
         self._text = b""
         self._starts = [0]
         """Where in the text each token begins, and then the next."""
@@ -114,7 +114,7 @@ class Cursor:
             if is_matched and self._leaves_the_form(token):
                 is_matched = False
             if is_matched:
-                self._matcher.consume_token(token)
+                self._ll_matcher.consume_token(token)
             self._is_matched.append(is_matched)
             if len(self._is_matched) == self.grammar.rule.max_tokens or self._overruns(token):
                 self.ending = "limit"
@@ -134,13 +134,13 @@ class Cursor:
         undone = self._is_matched[steps:].count(True)
         del self._is_matched[steps:]
         if undone:
-            self._matcher.rollback(undone)
-        if self._matcher.is_error():  # as at a dead end, which it never leaves
-            self._matcher = self.grammar.matcher()
-            self._matcher.consume_tokens(list(compress(self.ids, self._is_matched)))
+            self._ll_matcher.rollback(undone)
+        if self._ll_matcher.is_error():  # as at a dead end, which it never leaves
+            self._ll_matcher = self.grammar.ll_matcher()
+            self._ll_matcher.consume_tokens(list(compress(self.ids, self._is_matched)))
         self.ending = None
 
-    def fork(self, steps: int) -> "Cursor":
+    def fork(self, steps: int) -> "ReplyMatcher":
         """Another, with only the first steps."""
         other = copy.copy(self)
         other.ids, other._is_matched, other._masks = (
@@ -150,7 +150,7 @@ class Cursor:
         )
         other.dropped, other._bans = dict(self.dropped), dict(self._bans)
         other._starts, other._drops = self._starts[:], dict(self._drops)
-        other._matcher = self._matcher.deep_copy()
+        other._ll_matcher = self._ll_matcher.deep_copy()
         other.rewind(steps)
         return other
 
@@ -189,7 +189,7 @@ class Cursor:
         if self.calls and self.is_in_call():
             return self.calls.accepts(self.form_text(more=more) or b"")
         spelt = self._byte_by_byte(more)
-        return spelt is not None and self._matcher.validate_tokens(spelt) == len(spelt)
+        return spelt is not None and self._ll_matcher.validate_tokens(spelt) == len(spelt)
 
     def is_in_call(self, steps: int | None = None, more: bytes = b"") -> bool:
         """Whether a call has opened, after so many steps and then `more`."""
@@ -262,14 +262,14 @@ class Cursor:
             return True
         if self.grammar.rule.form is None:
             return False
-        return not (self._may_be_the_form and self._matcher.validate_tokens([token]))
+        return not (self._may_be_the_form and self._ll_matcher.validate_tokens([token]))
 
     def _by_form(self) -> Mask:
         grammar, token_bytes = self.grammar, self._token_bytes
         allowed = (
-            np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: token_bytes.size] > 0
+            np.frombuffer(self._ll_matcher.compute_logit_bias(), np.uint8)[: token_bytes.size] > 0
         )
-        if self._matcher.is_error():
+        if self._ll_matcher.is_error():
             return np.zeros_like(allowed)
         read = self.form_text() if grammar.rule.json_schema is not None else None
         joiner_left = grammar.joiner[len(self.said()) :]
@@ -277,7 +277,7 @@ class Cursor:
             allowed &= token_bytes.going_on_with(joiner_left)
         if self.keys and read is not None and (grammar.stretch.begun or not joiner_left):
             self.keys.take_from(allowed, read)
-        if grammar.rule.form is None and self._matcher.is_accepting():
+        if grammar.rule.form is None and self._ll_matcher.is_accepting():
             allowed[list(token_bytes.tags)] = True
         if grammar.stops and grammar.rule.form:  # only its own end can close a form
             allowed &= ~grammar.stops.finishers(self.said()) | token_bytes.mask_of(
@@ -321,11 +321,11 @@ class Cursor:
         if len(self.ids) <= joiner and len(self.said() + more) <= joiner:
             return False
         if not more:  # a matcher with nothing left to match validates no token
-            return self._matcher.is_accepting()
+            return self._ll_matcher.is_accepting()
         spelt = self._byte_by_byte(more)
         if spelt is None:
             return False
-        return self._matcher.validate_tokens([*spelt, self._token_bytes.eos_ids[0]]) > len(spelt)
+        return self._ll_matcher.validate_tokens([*spelt, self._token_bytes.eos_ids[0]]) > len(spelt)
 
     def _byte_by_byte(self, text: bytes) -> list[int] | None:
         singles = self._token_bytes.single_bytes
