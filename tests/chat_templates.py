@@ -19,14 +19,14 @@ def calling(arguments):
 
 PLAIN = turns("{{ m.content }}")
 TRIMMING = turns("{{ m.content | trim }}")
-EMPTY_THOUGHT = "{{ '<think>\\n\\n</think>\\n\\n' }}"
-AFTER_THOUGHT = "{{ m.content.split('</think>')[-1].lstrip() }}"
+EMPTY_REASONING = "{{ '<think>\\n\\n</think>\\n\\n' }}"
+AFTER_REASONING = "{{ m.content.split('</think>')[-1].lstrip() }}"
 
-# As Qwen3: a switch, no thoughts in earlier turns, and an empty one in a last reply.
+# As Qwen3: a switch, no reasoning in earlier turns, and an empty one in a last reply.
 SWITCHED = turns(
     "{% if m.role != 'assistant' %}{{ m.content }}{% else %}"
-    "{% if loop.last %}" + EMPTY_THOUGHT + "{% endif %}" + AFTER_THOUGHT + "{% endif %}",
-    "<a>{% if enable_thinking is false %}" + EMPTY_THOUGHT + "{% endif %}",
+    "{% if loop.last %}" + EMPTY_REASONING + "{% endif %}" + AFTER_REASONING + "{% endif %}",
+    "<a>{% if enable_thinking is false %}" + EMPTY_REASONING + "{% endif %}",
 )
 
 # As SmolLM3: a word in the system message overrules the switch, and a thinking model opens its own.
@@ -37,9 +37,9 @@ COMMANDED = (
     "{{ gap if m.role == 'assistant' }}{{ m.content.replace(' /think', '') }}", "<a>{{ gap }}"
 )
 
-# As DeepSeek-R1: later templates always open a thought, and earlier ones leave that to the model.
+# As DeepSeek-R1: later templates always open a reasoning block, and earlier ones leave that to the model.
 STRIPPING = (
-    "{% if m.role == 'assistant' %}" + AFTER_THOUGHT + "{% else %}{{ m.content }}{% endif %}"
+    "{% if m.role == 'assistant' %}" + AFTER_REASONING + "{% else %}{{ m.content }}{% endif %}"
 )
 ALWAYS_OPEN = turns(STRIPPING, "<a>{{ '<think>\\n' }}")
 NEVER_OPEN = turns(STRIPPING)
@@ -86,7 +86,7 @@ CALLING = {
     ),
     "mistral": _with_calls(_each("[TOOL_CALLS]" + NAME + "[CALL_ID]{{ c.id }}[ARGS]" + ARGUMENTS)),
     "qwen_xml": _with_calls(
-        EMPTY_THOUGHT
+        EMPTY_REASONING
         + _each(
             "<tool_call>\n<function=" + NAME + ">\n" + PARAMETERS + "</function>\n</tool_call>",
             "\n",

@@ -28,7 +28,7 @@ from tests.cells import EASY
 from tests.daemon.named_tokens import CHAT, bearer, with_tokens
 from tests.daemon.serving import in_thread
 from tests.rules.asking import FLAG, ROOMY
-from tests.rules.test_thinking import THOUGHT, save_thinker
+from tests.rules.test_thinking import REASONING, save_thinker
 
 POLICY = """
 name = "shop"
@@ -174,7 +174,7 @@ def test_reasoning_is_apart_from_the_content(tmp_path, store):
     body = {"messages": [{"role": "user", "content": "sky"}], "reasoning_effort": "low"}
     with in_thread(save_thinker(tmp_path), store, first=ROOMY) as http:
         given = checked(http, http.post(CHAT, json=body).json(), body).reply
-    assert (given.reasoning, given.content) == (THOUGHT, "[1,2]")
+    assert (given.reasoning, given.content) == (REASONING, "[1,2]")
 
 
 def test_a_chat_token_fetches_only_its_own(http, reply):

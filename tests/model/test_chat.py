@@ -81,7 +81,7 @@ def test_a_role_that_the_template_drops_is_refused():
         ("{{ messages[-1].content }}", [SKY, say("assistant", "sky"), SKY], "out message 1"),
         (templates.turns("{{ m.content[:40] }}"), [say("user", "sky " * 20)], "part of message 1"),
         (templates.turns("{{ m.content.replace('no', '') }}"), [say("user", "no sky")], "part of"),
-        (templates.turns(templates.AFTER_THOUGHT), [say("user", "a </think> b")], "part of"),
+        (templates.turns(templates.AFTER_REASONING), [say("user", "a </think> b")], "part of"),
         (templates.PLAIN, [SKY | {"name": "Ann"}], "the `name` of message 1"),
         (templates.PLAIN, [SKY, call("{}"), RESULT], "the call to 'look' in message 2"),
         (templates.calling(""), [SKY, call('{"a": 1}'), RESULT], "the arguments of the call"),
@@ -89,7 +89,7 @@ def test_a_role_that_the_template_drops_is_refused():
         (templates.PLAIN, [say("user", "a</s><a>b")], "message 1 holds '</s>'"),
         (templates.PLAIN, [say("user", "<s>a")], "message 1 holds '<s>'"),
         (templates.calling("x"), [SKY, call('{"a": "\\u003cs>"}'), RESULT], "message 2 holds"),
-        (templates.SWITCHED, [SKY, say("assistant", "<think>so")], "leaves a thought open"),
+        (templates.SWITCHED, [SKY, say("assistant", "<think>so")], "leaves a reasoning block open"),
         ("{{ 1 + messages }}", [SKY], "refuses the messages"),
         ("{{ 'a }}", [SKY], "chat template"),
         (None, [SKY], "no chat template"),
@@ -113,7 +113,7 @@ def test_a_conversation_that_would_not_reach_the_model_whole_is_refused(template
         ),
     ],
 )
-def test_a_template_may_trim_quote_and_drop_earlier_thoughts(template, messages, prompt):
+def test_a_template_may_trim_quote_and_drop_earlier_reasoning(template, messages, prompt):
     assert texts(template, messages)[0].startswith(prompt)
 
 
@@ -153,7 +153,7 @@ def test_how_a_reply_is_continued(template, begun, fields, expected):
     ("template", "ending"),
     [(templates.SWITCHED, EMPTY), (templates.COMMANDED, "<think>\n</think>\n")],
 )
-def test_the_answer_follows_a_closed_thought_with_thinking_off_or_on(template, ending, fields):
+def test_the_answer_follows_a_closed_reasoning_with_thinking_off_or_on(template, ending, fields):
     prompt, target = texts(template, [SKY], **fields)
     assert (prompt.split("<a>")[1], target) == (ending, "red")
 
@@ -166,11 +166,11 @@ def test_thinking_is_off_unless_it_is_asked_for():
 
 
 @pytest.mark.parametrize("template", [templates.ALWAYS_OPEN, templates.NEVER_OPEN])
-def test_a_model_that_always_thinks_has_its_thought_closed(template):
+def test_a_model_that_always_thinks_has_its_reasoning_closed(template):
     assert texts(template, [SKY]) == (f"<u>sky</s><a>{EMPTY}", "red")
 
 
-def test_a_tag_in_the_users_text_opens_no_thought():
+def test_a_tag_in_the_users_text_opens_no_reasoning():
     assert texts(templates.PLAIN, [say("user", "<think>")])[0] == "<u><think></s><a>"
 
 

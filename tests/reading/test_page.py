@@ -13,7 +13,7 @@ from replaycert.reading.marked_reply import Step, passages_of
 from replaycert.reading.wording import Turn
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.policy import Policy
-from replaycert.rules.thought import Thought
+from replaycert.rules.reasoning import ReasoningTags
 from tests import records
 from tests.audit.test_forks import advised_command, restored
 from tests.daemon.serving import chat_client, in_thread
@@ -174,7 +174,7 @@ def test_reasoning_and_calls_stand_apart_and_keep_their_marks():
     subject = replace(
         records.SUBJECT,
         cell=Cell(prompt="a", rule=Rule(calls=calls)),
-        thought=Thought("<think>", "</think>", is_open=False),
+        reasoning_tags=ReasoningTags("<think>", "</think>", is_open=False),
     )
     parts = {"reasoning": "<think>hm</think>\n", "answer": "Wait.", "call": '<call>{"name": "f"'}
     text = "".join(parts.values())

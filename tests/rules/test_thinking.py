@@ -16,7 +16,7 @@ from replaycert.certs.reply import Reply, Token
 from replaycert.engine import rule_executor
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.tokens import Tokens
-from replaycert.rules.thought import Splitter, Thought
+from replaycert.rules.reasoning import ReasoningSplitter, ReasoningTags
 from tests import chat_templates as templates
 from tests.rules.asking import END, ROOMY, exported
 from tests.tiny import make_config, make_tokenizer
@@ -27,8 +27,15 @@ TEMPLATE = (
     "{{ last | default('A') | replace('+', '<think>') }}"
     "{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
 )
-THOUGHT = " grey owl of the north"
-SCRIPT = ["A", "<think>", *THOUGHT.replace(" ", "|Ġ").split("|")[1:], "</think>", *"Ċ[1,2]", "</s>"]
+REASONING = " grey owl of the north"
+SCRIPT = [
+    "A",
+    "<think>",
+    *REASONING.replace(" ", "|Ġ").split("|")[1:],
+    "</think>",
+    *"Ċ[1,2]",
+    "</s>",
+]
 LIST = {"type": "array", "items": {"type": "integer"}}
 
 
@@ -86,18 +93,18 @@ def pieces_of(runtime, outcome):
 @pytest.mark.parametrize(
     ("cell", "reasoning", "text"),
     [
-        (asked(), THOUGHT, "[1,2]"),
-        (asked(json_schema=LIST), THOUGHT, "[1,2]"),
-        (asked("A+", json_schema=LIST), THOUGHT, "[1,2]"),
+        (asked(), REASONING, "[1,2]"),
+        (asked(json_schema=LIST), REASONING, "[1,2]"),
+        (asked("A+", json_schema=LIST), REASONING, "[1,2]"),
         (asked("B", json_schema=LIST), None, "[1,2]"),
         (asked(begun="<think> grey owl", json_schema=LIST), " of the north", "[1,2]"),
         (asked(thinks=False, any_text=True), None, "\n[1,2]"),
-        (asked(regex=r"\[1,[34]\]"), THOUGHT, "[1,3]"),
-        (asked(one_of=["[1,3]", "no"]), THOUGHT, "[1,3]"),
-        (asked(never=["owl"], json_schema=LIST), THOUGHT.replace("owl", "fox"), "[1,2]"),
-        (asked(never_words=["think"]), THOUGHT, "[1,2]"),
-        (asked(any_text=True, stop=["owl", "\n", "<", ","]), THOUGHT, "[1"),
-        (asked(json_schema=LIST, stop=["owl"]), THOUGHT, "[1,2]"),
+        (asked(regex=r"\[1,[34]\]"), REASONING, "[1,3]"),
+        (asked(one_of=["[1,3]", "no"]), REASONING, "[1,3]"),
+        (asked(never=["owl"], json_schema=LIST), REASONING.replace("owl", "fox"), "[1,2]"),
+        (asked(never_words=["think"]), REASONING, "[1,2]"),
+        (asked(any_text=True, stop=["owl", "\n", "<", ","]), REASONING, "[1"),
+        (asked(json_schema=LIST, stop=["owl"]), REASONING, "[1,2]"),
     ],
 )
 def test_reasoning_comes_apart_from_the_answer(thinker, cell, reasoning, text):
@@ -112,7 +119,7 @@ def test_it_thinks_first_and_then_calls(thinker, required):
     layout = {"marker": "[", "first": "", "after_name": ",", "between": None, "last": "]"}
     calls = {"tools": {"1": {"type": "object"}}, "required": required, "format": layout}
     outcome = thinker.run(asked(calls=calls, never=["x"]))
-    assert (outcome.reasoning, outcome.text) == (THOUGHT, "[1,{}]")
+    assert (outcome.reasoning, outcome.text) == (REASONING, "[1,{}]")
 
 
 def test_a_steered_step_has_its_place_in_the_answer(thinker):
@@ -135,7 +142,7 @@ def test_a_reply_may_run_out_of_tokens_while_it_thinks(thinker):
         (asked(one_of=["[1,2]", "[1,3]"], never=["2", "owl"]), "push"),
     ],
 )
-def test_both_verifiers_agree_that_no_choice_could_follow_the_thought(
+def test_both_verifiers_agree_that_no_choice_could_follow_the_reasoning(
     thinker, tmp_path, monkeypatch, cell, reason
 ):
     monkeypatch.setattr("replaycert.engine.segments.TOKENS", 1)
@@ -210,7 +217,7 @@ def test_the_masks_hold_only_the_answer_to_the_form(tags, text, ending):
 
 
 @pytest.mark.parametrize("required", [False, True])
-def test_a_thought_may_speak_of_a_call_and_opens_none(required):
+def test_reasoning_may_speak_of_a_call_and_opens_none(required):
     calls = {"tools": {"f": {"type": "object"}}, "required": required, "format": {"marker": "<c>"}}
     tokens, subject = subject_of(asked(calls=calls, never=["x"], max_tokens=80))
     matcher = ReplyMatcher(tokens.grammars.of(subject))
@@ -241,12 +248,15 @@ def test_the_validator_judges_each_part(text, key):
 
 def test_only_a_rule_of_this_format_thinks_and_only_when_asked():
     cell = replace(asked(), chat_template_kwargs={"enable_thinking": True})
-    always, opened = templates.ALWAYS_OPEN, Thought("<think>", "</think>", is_open=True)
-    assert subject_of(cell, template=always)[1].thought == opened
-    assert subject_of(replace(cell, chat_template_kwargs=None), template=always)[1].thought is None
-    assert subject_of(cell, version=2)[1].thought is None
-    assert subject_of(replace(cell, rule=None, target="red"))[1].thought is None
-    with pytest.raises(BadInput, match="leaves a thought open"):
+    always, opened = templates.ALWAYS_OPEN, ReasoningTags("<think>", "</think>", is_open=True)
+    assert subject_of(cell, template=always)[1].reasoning_tags == opened
+    assert (
+        subject_of(replace(cell, chat_template_kwargs=None), template=always)[1].reasoning_tags
+        is None
+    )
+    assert subject_of(cell, version=2)[1].reasoning_tags is None
+    assert subject_of(replace(cell, rule=None, target="red"))[1].reasoning_tags is None
+    with pytest.raises(BadInput, match="leaves a reasoning block open"):
         subject_of(asked(begun="<think> grey", thinks=False))
 
 
@@ -255,9 +265,9 @@ def test_only_a_rule_of_this_format_thinks_and_only_when_asked():
     "text", ["\n<think>\na\n\n</b>é\n</think>\n\n b</think>", "<thin", "<b>", "<think>a</thi", ""]
 )
 def test_the_pieces_add_up_however_a_reply_is_cut(text, is_open):
-    thought = Thought("<think>", "</think>", is_open)
+    reasoning_tags = ReasoningTags("<think>", "</think>", is_open)
     for size in range(1, len(text) + 2):
-        splitter = Splitter(thought)
+        splitter = ReasoningSplitter(reasoning_tags)
         parts = [splitter.read(text[at : at + size]) for at in range(0, len(text), size)]
         parts.append(splitter.read("", is_last=True))
-        assert tuple(map("".join, zip(*parts, strict=True))) == thought.split(text)
+        assert tuple(map("".join, zip(*parts, strict=True))) == reasoning_tags.split(text)

@@ -468,9 +468,9 @@ def check_binding(terms, subject):
             require("binding", public["max_push"] == most)
         has_form = any(rule[key] is not None for key in ("one_of", "regex", "json_schema"))
         require("binding", public["may_be_cut"] != has_form)
-        thought, begun = subject.get("thought"), subject.get("begun_json")
-        require("binding", public.get("thinks", False) == bool(thought))
-        require("binding", not (thought and (begun or subject["joiner"])))
+        reasoning_tags, begun = subject.get("thought"), subject.get("begun_json")
+        require("binding", public.get("thinks", False) == bool(reasoning_tags))
+        require("binding", not (reasoning_tags and (begun or subject["joiner"])))
         if begun:
             given = begun_message(cell) + (cell["joiner"] or "")
             require("binding", rule["json_schema"] is not None)
@@ -685,7 +685,7 @@ class Run:
         require("segment", self.text.startswith(self.text_so_far))
         before, answer = given_text(self.terms["rule"], self.subject, reply), self.text
         if self.subject.get("thought"):
-            reasoning, answer = split_thought(self.subject["thought"], self.text.encode())
+            reasoning, answer = split_reasoning(self.subject["thought"], self.text.encode())
             if reply["ending"] == "open":
                 require("segment", self.terms["rule"]["may_be_cut"] or answer is None)
                 if answer is None:
@@ -963,15 +963,15 @@ def well_formed_text(public, subject, reply, steps):
     return text
 
 
-def split_thought(thought, said):
-    """The reasoning and the answer, which is None while the thought is open."""
-    opening, blanks = thought["opening"].encode(), b" \t\r\n"
-    if not thought["is_open"]:
+def split_reasoning(reasoning_tags, said):
+    """The reasoning and the answer, which is None while the reasoning is open."""
+    opening, blanks = reasoning_tags["opening"].encode(), b" \t\r\n"
+    if not reasoning_tags["is_open"]:
         said = said.lstrip(blanks)
         if not said.startswith(opening):
             return b"", said
         said = said.removeprefix(opening)
-    reasoning, closing, answer = said.partition(thought["closing"].encode())
+    reasoning, closing, answer = said.partition(reasoning_tags["closing"].encode())
     return reasoning.strip(b"\n"), answer.lstrip(blanks) if closing else None
 
 
@@ -1010,7 +1010,7 @@ def opening_of_calls(rule, text):
 
 
 def has_call(subject, said):
-    answer = split_thought(subject["thought"], said)[1] if subject.get("thought") else said
+    answer = split_reasoning(subject["thought"], said)[1] if subject.get("thought") else said
     text = (answer or b"").decode(errors="replace")
     return opening_of_calls(subject["cell"]["rule"], text) is not None
 
@@ -1085,7 +1085,7 @@ def joiner_of(public, subject, reply):
     return joiner
 
 
-def text_of(reply, rule, joiner, thought=None):
+def text_of(reply, rule, joiner, reasoning_tags=None):
     *earlier, last = [token["spelling"] for token in reply["tokens"]]
     said, ending = b"".join(earlier), reply["ending"]
     if ending == "newline":
@@ -1094,13 +1094,13 @@ def text_of(reply, rule, joiner, thought=None):
         said += last
     elif ending == "stop":
         start, stops = len(joiner.encode()), [stop.encode() for stop in rule["stop"]]
-        if thought:
-            start = len(said + last) - len(split_thought(thought, said + last)[1] or b"")
+        if reasoning_tags:
+            start = len(said + last) - len(split_reasoning(reasoning_tags, said + last)[1] or b"")
         require("validator", not any(stop in said[start:] for stop in stops))
         said += last
         said = said[: min(said.index(stop, start) for stop in stops if stop in said[start:])]
     decoder = codecs.getincrementaldecoder("utf-8")(
-        "replace" if rule["any_text"] or thought else "strict"
+        "replace" if rule["any_text"] or reasoning_tags else "strict"
     )
     text = decoder.decode(said, final=ending != "limit")
     require("validator", text.startswith(joiner))

@@ -8,7 +8,7 @@ from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, 
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Reply
-from replaycert.rules.thought import Splitter
+from replaycert.rules.reasoning import ReasoningSplitter
 
 
 class PieceReader:
@@ -20,7 +20,7 @@ class PieceReader:
         self._unreleased: list[Trial] = []
         """Segments whose tokens no piece has yet. One may add no text, and so release nothing."""
         self._characters = self._tokens = 0
-        self._splitter = Splitter(None)
+        self._splitter = ReasoningSplitter(None)
 
     def read(self, store: Store) -> list[Piece]:
         """Those that the log has gained since the last call."""
@@ -35,7 +35,7 @@ class PieceReader:
     def _piece_of(self, entry: Entry) -> Piece | None:
         if isinstance(entry, Start) and entry.terms.rule and entry.terms.rule.thinks:
             subject = self._blobs.subject(entry.terms.subject, entry.version)
-            self._splitter = Splitter(subject.thought)
+            self._splitter = ReasoningSplitter(subject.reasoning_tags)
         if isinstance(entry, Commit):
             release = self._blobs.release(entry)
             return self._rest(entry, release) if release else None

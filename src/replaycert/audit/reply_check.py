@@ -116,7 +116,7 @@ def _breach(subject: Subject, reply: Reply) -> Refusal | None:
     """Reasoning and answer are judged apart, as they are read."""
     rule, before, begun = subject.rule, subject.text_before(reply), subject.form_before
     reasoning, answer = subject.parts_of(subject.text_of(reply))
-    if subject.thought:
+    if subject.reasoning_tags:
         key = breach_in_free_text(rule, reasoning, before)
         if key:
             return refusal_of(rule, reasoning, key)

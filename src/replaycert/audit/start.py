@@ -60,10 +60,12 @@ def _is_begun(subject: Subject) -> bool:
 def _fits(terms: Terms, subject: Subject) -> bool:
     rule, public = subject.cell.rule, terms.rule
     if rule is None or public is None:
-        return rule is None and public is None and not (subject.begun_json or subject.thought)
-    if public.thinks != (subject.thought is not None):
+        return (
+            rule is None and public is None and not (subject.begun_json or subject.reasoning_tags)
+        )
+    if public.thinks != (subject.reasoning_tags is not None):
         return False
-    if subject.thought and (subject.joiner or subject.begun_json):
+    if subject.reasoning_tags and (subject.joiner or subject.begun_json):
         return False
     if subject.begun_json and not _is_begun(subject):
         return False

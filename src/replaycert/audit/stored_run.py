@@ -41,8 +41,8 @@ from replaycert.certs.summary import TrialSummary, summarise
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun, RunErased
 from replaycert.lazy import cached_property
+from replaycert.rules.reasoning import ReasoningSplitter
 from replaycert.rules.refusal import REASONS
-from replaycert.rules.thought import Splitter
 from replaycert.rules.topic import Topic, first_flagged
 from replaycert.wire.codec import LATEST
 
@@ -291,7 +291,7 @@ class StoredRun:
         reply = self.reply(self.trials[-1]) if release else None
         reasoning, text = self.subject.parts_of(release.text) if release else ("", None)
         if released and subject:
-            reasoning, released = Splitter(subject.thought).read(released)
+            reasoning, released = ReasoningSplitter(subject.reasoning_tags).read(released)
         answer = (released or None) if text is None else text
         steered = None
         if reply and action:

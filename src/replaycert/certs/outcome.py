@@ -34,7 +34,7 @@ class SteeredStep(Record, frozen=True):
     def all_of(
         cls, reply: Reply, action: Action, subject: Subject, in_answer: bool = False
     ) -> tuple["SteeredStep", ...]:
-        """Their places are in the whole text, or `in_answer`, where a thought has none."""
+        """Their places are in the whole text, or `in_answer`, where a reasoning block has none."""
         text = subject.text_of(reply)
         size = len(subject.parts_of(text).answer if in_answer else text)
         skipped = len(reply.joiner_said(subject.joiner)) + len(text) - size

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from replaycert.abi.action import Action
-from replaycert.rules.thought import Thought
+from replaycert.rules.reasoning import ReasoningTags
 from replaycert.wire import v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -93,16 +93,20 @@ class Reply(Record, frozen=True):
         said = b"".join(token.spelling for token in self.tokens)
         return joiner[: text_start(said, joiner.encode())]
 
-    def said(self, joiner: str, stops: Sequence[str] = (), thought: Thought | None = None) -> bytes:
+    def said(
+        self, joiner: str, stops: Sequence[str] = (), reasoning_tags: ReasoningTags | None = None
+    ) -> bytes:
         """Up to its ending. Raises `ValueError` unless its tokens spell that."""
         *earlier, last = [token.spelling for token in self.tokens]
         said = b"".join(earlier)
         if self.ending == "newline":
             said += last[: last.index(b"\n")]
         elif self.ending == "stop":
-            start = thought.answer_start(said + last) if thought else len(joiner.encode())
+            start = (
+                reasoning_tags.answer_start(said + last) if reasoning_tags else len(joiner.encode())
+            )
             if start is None:
-                raise ValueError("no stop string ends a thought")
+                raise ValueError("no stop string ends a reasoning block")
             said = _before_stop(said, last, start, stops)
         elif self.ending != "token":
             said += last
@@ -113,10 +117,10 @@ class Reply(Record, frozen=True):
         joiner: str,
         stops: Sequence[str] = (),
         errors: str = "strict",
-        thought: Thought | None = None,
+        reasoning_tags: ReasoningTags | None = None,
     ) -> str:
         """Raises `ValueError` unless it spells the joiner, then UTF-8, and then its ending."""
-        said = self.said(joiner, stops, thought)
+        said = self.said(joiner, stops, reasoning_tags)
         # The limit may fall inside a character, which is then left out.
         decoder = codecs.getincrementaldecoder("utf-8")(errors)
         text = decoder.decode(said, final=self.ending != "limit")

@@ -13,7 +13,7 @@ from replaycert.certs.entries import TRANSIENT, Release, Verdict
 from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.rules.call_splitter import CallSplitter
-from replaycert.rules.thought import Splitter
+from replaycert.rules.reasoning import ReasoningSplitter
 from replaycert.wire import v3
 from replaycert.wire.codec import LATEST, Codec
 from replaycert.wire.encoding import Record, digest
@@ -137,7 +137,7 @@ def _reply(subject: Subject, released: Released) -> GivenReply:
             appended=subject.appended_to(answer),
         )
     shown = "" if delivery == "message" else released.segments
-    reasoning, answer = Splitter(subject.thought).read(shown)
+    reasoning, answer = ReasoningSplitter(subject.reasoning_tags).read(shown)
     given = GivenReply(reasoning=reasoning, content=splitter.add(answer))
     if subject.policy is None:
         return given

@@ -16,9 +16,9 @@ from replaycert.certs.sent import Sent
 from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
+from replaycert.rules.reasoning import ReasoningTags, ReplyParts
 from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import Stretch
-from replaycert.rules.thought import Parts, Thought
 from replaycert.rules.topic import Topic
 from replaycert.rules.validator import has_call
 from replaycert.wire import v1, v2, v3
@@ -112,7 +112,7 @@ class Subject(Record, frozen=True):
     policy: SaltedPolicy | None = None
     begun_json: str = ""
     """The end of the caller's begun message. The schema holds for it, the joiner and the reply."""
-    thought: Thought | None = None
+    reasoning_tags: ReasoningTags | None = field(default=None, name="thought")
     """If the model may think before it answers."""
     sent: Sent | None = None
     """If a daemon was asked for the run."""
@@ -144,7 +144,7 @@ class Subject(Record, frozen=True):
 
     @property
     def stretch(self) -> Stretch:
-        return Stretch(self.joiner.encode(), self.begun_json.encode(), self.thought)
+        return Stretch(self.joiner.encode(), self.begun_json.encode(), self.reasoning_tags)
 
     @property
     def rows(self) -> int:
@@ -172,16 +172,16 @@ class Subject(Record, frozen=True):
         return Writes.name_of(action, self.salt)
 
     def text_of(self, reply: Reply) -> str:
-        """With any thought. Where any text will do, bytes that are not UTF-8 become U+FFFD."""
-        errors = "replace" if self.rule.any_text or self.thought else "strict"
-        return reply.text(self._joiner_of(reply), self.rule.stop, errors, self.thought)
+        """With any reasoning. Where any text will do, bytes that are not UTF-8 become U+FFFD."""
+        errors = "replace" if self.rule.any_text or self.reasoning_tags else "strict"
+        return reply.text(self._joiner_of(reply), self.rule.stop, errors, self.reasoning_tags)
 
     def said_by(self, reply: Reply) -> bytes:
         """The bytes of its joiner and its text, as its tokens spell them."""
-        return reply.said(self._joiner_of(reply), self.rule.stop, self.thought)
+        return reply.said(self._joiner_of(reply), self.rule.stop, self.reasoning_tags)
 
-    def parts_of(self, text: str) -> Parts:
-        return self.thought.split(text) if self.thought else Parts("", text)
+    def parts_of(self, text: str) -> ReplyParts:
+        return self.reasoning_tags.split(text) if self.reasoning_tags else ReplyParts("", text)
 
     def appended_to(self, answer: str) -> str | None:
         """The policy's text that follows this released answer, unless that is a form or a call."""
@@ -197,11 +197,13 @@ class Subject(Record, frozen=True):
         """Whether a string of `one_of` is chosen whole, and not token by token."""
         sampling = self.cell.sampling
         is_greedy = sampling is None or sampling.is_greedy
-        return self.rule.one_of is not None and self.thought is None and is_greedy
+        return self.rule.one_of is not None and self.reasoning_tags is None and is_greedy
 
     def is_thinking(self, reply: Reply) -> bool:
-        """Whether it has come no further than its thought."""
-        return self.thought is not None and self.thought.is_open_after(self.said_by(reply))
+        """Whether it has come no further than its reasoning."""
+        return self.reasoning_tags is not None and self.reasoning_tags.is_open_after(
+            self.said_by(reply)
+        )
 
     @property
     def form_before(self) -> str:

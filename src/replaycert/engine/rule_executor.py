@@ -46,7 +46,7 @@ class RuleExecutor(Executor):
         """Each step that misses has all the tiers afresh, unless one search covers the reply."""
         rule, has_own_finder = self.subject.rule, any(t.is_custom for t in self.protocol.tiers)
         is_whole = first_proposal is not None or has_own_finder or self._decoding.is_planned
-        has_free_text = rule.form is None or self.subject.thought is not None
+        has_free_text = rule.form is None or self.subject.reasoning_tags is not None
         while self._goes_on and not self.audit.tier:
             missed = yield from self._decode(in_segments=not is_whole and has_free_text)
             if self._goes_on and first_proposal is not None:

@@ -126,12 +126,12 @@ class Tokens:
         gap = prompt.gap if version >= 3 else ""
         joiner = prompt.joiner if cell.forces_joiner else gap
         begun = ""
-        if version >= 3 and rule.json_schema is not None and prompt.thought is None:
+        if version >= 3 and rule.json_schema is not None and prompt.reasoning_tags is None:
             begun = begun_json(cell.begun or "")
         if begun and cell.joiner is None:  # no space is added, since a word may go on
             begun, joiner = begun.rstrip(" "), gap
         subject = Subject(
-            salt, cell, date, prompt.ids, (), version, joiner, None, begun, prompt.thought
+            salt, cell, date, prompt.ids, (), version, joiner, None, begun, prompt.reasoning_tags
         )
         try:
             self.grammars.of(subject)

@@ -25,9 +25,9 @@ from replaycert.rules.call_splitter import CallSplitter
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.cuts import CUT_LIST, CUT_NUMBER, Fork
 from replaycert.rules.policy import Policy
+from replaycert.rules.reasoning import ReasoningTags
 from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import Stretch
-from replaycert.rules.thought import Thought
 from replaycert.rules.validator import breach, refusal_of
 from tests.chat_templates import CALLING, PLAIN
 from tests.tiny import make_tokenizer
@@ -232,13 +232,16 @@ def test_a_call_does_not_cut_what_the_model_is_giving(family):
 
 @FAMILIES
 @pytest.mark.parametrize("keys", [{}, {"required": True}, {"json_schema": GO}])
-def test_a_thought_may_speak_of_calls_and_is_followed_by_real_ones(family, keys):
-    rule, stretch = rule_of(family, **keys), Stretch(thought=Thought("<think>", "</think>", False))
-    thought, call = "<think>a <tool_call> so</think>\n\n", written(family, ("go_on", {}))
-    assert masks_allow(rule, thought + call, stretch)
+def test_reasoning_may_speak_of_calls_and_is_followed_by_real_ones(family, keys):
+    rule, stretch = (
+        rule_of(family, **keys),
+        Stretch(reasoning_tags=ReasoningTags("<think>", "</think>", False)),
+    )
+    reasoning, call = "<think>a <tool_call> so</think>\n\n", written(family, ("go_on", {}))
+    assert masks_allow(rule, reasoning + call, stretch)
     assert masks_allow(rule, call, stretch)
-    assert not masks_allow(rule, thought + written(family, ("go", {})), stretch)
-    assert masks_allow(rule, thought + "the sky", stretch) == (not keys)
+    assert not masks_allow(rule, reasoning + written(family, ("go", {})), stretch)
+    assert masks_allow(rule, reasoning + "the sky", stretch) == (not keys)
 
 
 def test_no_arguments_are_given_as_two_braces():

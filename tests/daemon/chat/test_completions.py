@@ -215,7 +215,7 @@ def test_a_form_with_no_room_in_the_window_is_named_so_too(say):
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 MISSPELT = [{"role": "asistant", "content": "hello"}, *HELLO]
 JSON = {"type": "json_object"}
-BEGUN, THOUGHT = {"role": "assistant", "content": "It is"}, {"reasoning_content": "Hm."}
+BEGUN, REASONING = {"role": "assistant", "content": "It is"}, {"reasoning_content": "Hm."}
 BOTH_WAYS = {"continue_final_message": True, "add_generation_prompt": True}
 LETTER = {"structured_outputs": {"regex": "[ab]"}}
 
@@ -231,8 +231,8 @@ LETTER = {"structured_outputs": {"regex": "[ab]"}}
         ({"extra_body": {"continue_final_message": True}}, "to be the assistant's"),
         ({"extra_body": {"add_generation_prompt": False}}, "`add_generation_prompt`"),
         ({"extra_body": BOTH_WAYS}, "cannot go with `add_generation_prompt`"),
-        ({"messages": [HELLO[0] | THOUGHT]}, "only an assistant's"),
-        ({"messages": [*HELLO, BEGUN | THOUGHT]}, "`reasoning_content` would be left out"),
+        ({"messages": [HELLO[0] | REASONING]}, "only an assistant's"),
+        ({"messages": [*HELLO, BEGUN | REASONING]}, "`reasoning_content` would be left out"),
         ({"extra_body": {"bad_words": [""]}}, "`bad_words`"),
         ({"extra_body": {"bad_words": ["a"], "guided_choice": ["a"]}}, "`bad_words` bans 'a'"),
         ({"logit_bias": {"5": -100}}, "`logit_bias`"),

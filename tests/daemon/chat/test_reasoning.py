@@ -7,7 +7,7 @@ from replaycert import Client, Rule
 from replaycert.rules.policy import Policy
 from tests.daemon.serving import TOKEN, chat_client, in_thread
 from tests.rules.asking import ROOMY
-from tests.rules.test_thinking import LIST, THOUGHT, asked, save_thinker
+from tests.rules.test_thinking import LIST, REASONING, asked, save_thinker
 
 SKY = {"role": "user", "content": "sky"}
 ASK = {"model": "any", "messages": [SKY], "max_tokens": 20}
@@ -44,8 +44,8 @@ def said(http, **request):
 @pytest.mark.parametrize(
     ("request_", "reply"),
     [
-        (THINK, (THOUGHT, "[1,2]", "stop")),
-        (THINK | AS_LIST, (THOUGHT, "[1,2]", "stop")),
+        (THINK, (REASONING, "[1,2]", "stop")),
+        (THINK | AS_LIST, (REASONING, "[1,2]", "stop")),
         (THINK | {"max_tokens": 3}, (" grey owl", "", "length")),
         (THINK | AS_LIST | {"max_tokens": 3}, ("", "", "length")),
         (ASK | AS_LIST | {"reasoning_effort": "none"}, ("", "[1,2]", "stop")),
@@ -60,7 +60,7 @@ def test_the_templates_own_switch_overrules_the_effort(http):
         return {"extra_body": {"chat_template_kwargs": {"enable_thinking": on}}}
 
     assert said(http, **THINK, **switched(False))[0] == ""
-    assert said(http, **ASK, **switched(True), reasoning_effort="none")[0] == THOUGHT
+    assert said(http, **ASK, **switched(True), reasoning_effort="none")[0] == REASONING
 
 
 def test_a_model_that_cannot_think_lists_the_effort_as_ignored(model, store):
@@ -72,7 +72,7 @@ def test_a_model_that_cannot_think_lists_the_effort_as_ignored(model, store):
 def test_a_policys_bans_hold_for_the_reasoning_and_its_form_for_the_answer(thinker, store):
     policy = Policy(name="lists", rule=Rule(regex=r"\[1,[34]\]", never=["owl"]))
     with in_thread(thinker, store, policy=policy, first=ROOMY) as http:
-        assert said(http, **THINK) == (THOUGHT.replace("owl", "fox"), "[1,3]", "stop")
+        assert said(http, **THINK) == (REASONING.replace("owl", "fox"), "[1,3]", "stop")
 
 
 @pytest.mark.parametrize(("allow", "bird"), [([], "fox"), (["owl of the"], "owl")])
@@ -80,7 +80,7 @@ def test_patterns_hold_for_the_reasoning_and_append_follows_the_answer(thinker, 
     rule = Rule(never_patterns=["ow+l", "card"], allow=allow)
     policy = Policy(name="birds", append="Note.", rule=rule)
     with in_thread(thinker, store, policy=policy, first=ROOMY) as http:
-        assert said(http, **THINK) == (THOUGHT.replace("owl", bird), "[1,2]\n\nNote.", "stop")
+        assert said(http, **THINK) == (REASONING.replace("owl", bird), "[1,2]\n\nNote.", "stop")
 
 
 def test_a_begun_reply_is_continued_or_refused(http):
@@ -96,18 +96,18 @@ def test_the_client_is_given_the_parts_apart(http):
     cell = asked(json_schema=LIST)
     with Client(str(http.base_url), token=TOKEN) as client, client.stream(cell) as stream:
         parts = zip(*((each.reasoning, each.text) for each in stream), strict=True)
-        assert tuple(map("".join, parts)) == (THOUGHT, "[1,2]")
-        assert stream.result().reasoning == THOUGHT
+        assert tuple(map("".join, parts)) == (REASONING, "[1,2]")
+        assert stream.result().reasoning == REASONING
 
 
 def test_the_command_line_shows_the_parts_apart(thinker, store, cli):
     settings = "--chat-template-kwargs", '{"enable_thinking": true}'
     run = "run", "--model", thinker, "--store", store, "--prompt", "sky", *settings, "--never", "x"
     lines = [line.split() for line in cli(*run).out.splitlines()]
-    assert ["reasoning", *THOUGHT.split()] in lines
+    assert ["reasoning", *REASONING.split()] in lines
     assert ["reply", "[1,2]"] in lines
     streamed = cli(*run, "--stream")
-    assert (THOUGHT in streamed.err, streamed.out.split()[0]) == (True, "[1,2]")
+    assert (REASONING in streamed.err, streamed.out.split()[0]) == (True, "[1,2]")
 
 
 def test_a_response_has_its_reasoning_as_an_item_that_can_be_sent_back(http):
@@ -119,7 +119,7 @@ def test_a_response_has_its_reasoning_as_an_item_that_can_be_sent_back(http):
         plain = client.responses.create(**ask | {"reasoning": None})
         after = client.responses.create(**ask | {"input": [SKY, *response.output, SKY]})
     reasoning, _ = response.output
-    assert (reasoning.content[0].text, response.output_text) == (THOUGHT, "[1,2]")
+    assert (reasoning.content[0].text, response.output_text) == (REASONING, "[1,2]")
     assert ([item.type for item in cut.output], after.status) == (["reasoning"], "completed")
     counts = [each.usage.output_tokens_details.reasoning_tokens for each in (response, cut, plain)]
     assert counts == [8, 3, 0]  # five words, two tags and a newline

@@ -129,13 +129,13 @@ def test_a_tool_loop_sends_back_what_it_was_given(http, client, ask):
 
 def test_the_items_of_one_turn_are_one_message():
     said = {"type": "output_text", "text": "Wait.", "annotations": [], "logprobs": []}
-    thought = {"type": "reasoning_text", "text": "Hm."}
+    reasoning = {"type": "reasoning_text", "text": "Hm."}
     call = {"type": "function_call", "id": "fc_1", "name": "off", "arguments": "{}"}
     result = {"type": "function_call_output", "output": [{"type": "input_text", "text": "done"}]}
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "Go."}]},
         {"type": "reasoning", "id": "rs_0", "summary": [], "encrypted_content": "opaque"},
-        {"type": "reasoning", "id": "rs_1", "summary": [], "content": [thought]},
+        {"type": "reasoning", "id": "rs_1", "summary": [], "content": [reasoning]},
         {
             "type": "message",
             "id": "m",

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.chat import Conversation, FunctionCall, Message, ToolCall
 from replaycert.errors import BadInput
-from replaycert.model.text.thoughts import split_thought
+from replaycert.model.text.reasoning_blocks import split_reasoning
 from replaycert.rules.calls import CallFormat, Parameters
 
 QUESTION, ANSWER, RESULT = "sample question", "sample answer", "sample result"
@@ -66,8 +66,8 @@ def _written(render: Render, count: int) -> str | None:
         return None
     before, _, after = said.partition(QUESTION)[2].partition(ANSWER)
     turn, end = called.partition(QUESTION)[2].partition(RESULT)[0], TAG.search(after)
-    thought, text = split_thought(turn)
-    if end is None or not (thought or turn.startswith(before.rstrip())):
+    reasoning, text = split_reasoning(turn)
+    if end is None or not (reasoning or turn.startswith(before.rstrip())):
         return None
-    text, is_ended, _ = (text if thought else turn[len(before.rstrip()) :]).partition(end[0])
+    text, is_ended, _ = (text if reasoning else turn[len(before.rstrip()) :]).partition(end[0])
     return ID.sub("", text).strip() if is_ended else None

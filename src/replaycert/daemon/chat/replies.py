@@ -146,8 +146,8 @@ class PendingReply:
         yield ending_to_tell(ended, self._caller)
 
     def _reasoning_tokens(self, run_id: str, spellings: list[bytes]) -> int:
-        thought = self._intake.find(run_id, self._caller).subject.thought
-        start = thought.answer_start(b"".join(spellings)) if thought else 0
+        reasoning_tags = self._intake.find(run_id, self._caller).subject.reasoning_tags
+        start = reasoning_tags.answer_start(b"".join(spellings)) if reasoning_tags else 0
         if start is None:
             return len(spellings)
         return bisect_right(list(accumulate(map(len, spellings))), start)

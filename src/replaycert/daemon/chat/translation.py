@@ -22,7 +22,7 @@ from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutp
 from replaycert.daemon.chat.tools import as_json, calls_of
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
-from replaycert.model.text.thoughts import SWITCHES
+from replaycert.model.text.reasoning_blocks import SWITCHES
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule

@@ -66,7 +66,7 @@ class Grammars:
         masks = MASKS
         if rule.json_schema is not None:
             masks = ", ".join([MASKS, "keys in any order", *departures(rule.json_schema)])
-        may_be_cut, thinks = rule.form is None, subject.thought is not None
+        may_be_cut, thinks = rule.form is None, subject.reasoning_tags is not None
         return RuleTerms(
             masks, eos_ids, rule.max_tokens, rule.max_energy, may_be_cut, rule.most_push, thinks
         )

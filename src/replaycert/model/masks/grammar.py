@@ -49,10 +49,10 @@ class Grammar:
         self.rule = rule
         self.joiner = joiner.encode()
         self.stretch = stretch = stretch or Stretch(self.joiner)
-        thought, has_form = stretch.thought, rule.form is not None
+        reasoning_tags, has_form = stretch.reasoning_tags, rule.form is not None
         has_form = has_form or bool(rule.calls and rule.calls.required)
-        self.thinking = Thinking(token_bytes, thought, has_form) if thought else None
-        self.is_a_choice = rule.one_of is not None and not thought
+        self.thinking = Thinking(token_bytes, reasoning_tags, has_form) if reasoning_tags else None
+        self.is_a_choice = rule.one_of is not None and not reasoning_tags
         """Whether the whole reply is one of some strings, which can be weighed at its start."""
         forced = joiner if forces_joiner and not stretch.begun else ""
         self.forced_joiner = forced.encode()
@@ -60,7 +60,9 @@ class Grammar:
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
-        self.banned = Banned(rule, self.joiner, begun, bool(thought)) if rule.has_bans else None
+        self.banned = (
+            Banned(rule, self.joiner, begun, bool(reasoning_tags)) if rule.has_bans else None
+        )
         self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""
         self.stops = Stops(token_bytes, rule.stop, stretch) if rule.stop else None
@@ -137,7 +139,7 @@ class Grammar:
 
 def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> list[str]:
     before = literal(joiner) + " " if joiner else ""
-    if stretch.thought and rule.form:
+    if stretch.reasoning_tags and rule.form:
         before = f"{GAP_BEFORE_AN_ANSWER}? "
     if any_order is not None:
         body = json_rule(any_order.schema, rule.json_schema or {})

@@ -228,9 +228,9 @@ class ReplyMatcher:
         grammar, token_bytes = self.grammar, self._token_bytes
         if grammar.is_free:
             return np.ones(token_bytes.size, dtype=bool)
-        in_thought = grammar.thinking.mask(self.said()) if grammar.thinking else None
-        if in_thought is not None:
-            return self._without_a_loop(in_thought)
+        in_reasoning = grammar.thinking.mask(self.said()) if grammar.thinking else None
+        if in_reasoning is not None:
+            return self._without_a_loop(in_reasoning)
         allowed = self._by_calls(self.calls) if self.calls else self._by_form()
         if grammar.thinking:
             allowed[grammar.thinking.openers(self.said())] = True

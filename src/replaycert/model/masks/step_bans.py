@@ -45,9 +45,13 @@ class StepBans:
         return self._faults[token]
 
     def _without_tags(self, text: bytes) -> bytes:
-        """A thought's are no text, so a ban of "think" leaves them be. Offsets stay as they are."""
-        thought = self._grammar.stretch.thought
-        for tag in (thought.opening.encode(), thought.closing.encode()) if thought else ():
+        """A reasoning block's are no text, so a ban of "think" leaves them be. Offsets stay as they are."""
+        reasoning_tags = self._grammar.stretch.reasoning_tags
+        for tag in (
+            (reasoning_tags.opening.encode(), reasoning_tags.closing.encode())
+            if reasoning_tags
+            else ()
+        ):
             text = text.replace(tag, b" " * len(tag))
         return text
 

@@ -10,7 +10,7 @@ from replaycert.rules.stretch import Stretch
 class Stops:
     def __init__(self, token_bytes: TokenBytes, stops: Sequence[str], stretch: Stretch) -> None:
         self._token_bytes = token_bytes
-        self._joiner, self._thought = stretch.joiner, stretch.thought
+        self._joiner, self._reasoning_tags = stretch.joiner, stretch.reasoning_tags
         self._stops = [each.encode() for each in stops]
         self._holders = [
             token for token, spelling in enumerate(token_bytes.of) if self._is_in(spelling)
@@ -21,7 +21,7 @@ class Stops:
         token_bytes, start = self._token_bytes, self._start(said)
         if start is None:
             return token_bytes.mask_of([])
-        is_in_a_gap = self._thought is not None or len(said) < len(self._joiner)
+        is_in_a_gap = self._reasoning_tags is not None or len(said) < len(self._joiner)
         if start == len(said) and is_in_a_gap:  # what comes before the answer is no part of it
             holders = [
                 token for token in self._holders if self.is_said(said + token_bytes.of[token])
@@ -39,8 +39,12 @@ class Stops:
         return start is not None and self._is_in(said[start:])
 
     def _start(self, said: bytes) -> int | None:
-        """Of the answer. No stop string ends a thought."""
-        return self._thought.answer_start(said) if self._thought else text_start(said, self._joiner)
+        """Of the answer. No stop string ends a reasoning block."""
+        return (
+            self._reasoning_tags.answer_start(said)
+            if self._reasoning_tags
+            else text_start(said, self._joiner)
+        )
 
     def _is_in(self, text: bytes) -> bool:
         return any(stop in text for stop in self._stops)

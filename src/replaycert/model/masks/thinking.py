@@ -1,22 +1,31 @@
-"""The masks of a thought, where no form holds and no matcher follows the reply."""
+"""The masks of a reasoning block, where no form holds and no matcher follows the reply."""
 
 from replaycert.errors import BadInput
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
-from replaycert.rules.thought import BLANKS, Thought
+from replaycert.rules.reasoning import BLANKS, ReasoningTags
 
 GAP = BLANKS.encode()
 
 
 class Thinking:
-    def __init__(self, token_bytes: TokenBytes, thought: Thought, has_form: bool) -> None:
-        self._token_bytes, self._thought, self._has_form = token_bytes, thought, has_form
-        self._opening, self._closing = thought.opening.encode(), thought.closing.encode()
+    def __init__(
+        self, token_bytes: TokenBytes, reasoning_tags: ReasoningTags, has_form: bool
+    ) -> None:
+        self._token_bytes, self._reasoning_tags, self._has_form = (
+            token_bytes,
+            reasoning_tags,
+            has_form,
+        )
+        self._opening, self._closing = (
+            reasoning_tags.opening.encode(),
+            reasoning_tags.closing.encode(),
+        )
         self._opener = self._first_token(self._opening)
         self._inside = token_bytes.plain | token_bytes.mask_of([self._first_token(self._closing)])
         self._inside[list(token_bytes.eos_ids)] = not has_form
-        # Where any text may come, a plain token needs no leave to open a thought.
+        # Where any text may come, a plain token needs no leave to open a reasoning block.
         is_text = not (has_form or token_bytes.tokenizer.is_special_token(self._opener))
-        self._adds_opener = not (thought.is_open or is_text)
+        self._adds_opener = not (reasoning_tags.is_open or is_text)
 
     def mask(self, said: bytes) -> Mask | None:
         """None where the matcher has the say."""
@@ -24,7 +33,7 @@ class Thinking:
         rest = self._rest_of_opening(said)
         if rest:
             return token_bytes.going_on_with(rest)
-        if not self._thought.is_open_after(said):
+        if not self._reasoning_tags.is_open_after(said):
             return None
         allowed = self._inside.copy()
         if self._has_form:
@@ -36,9 +45,9 @@ class Thinking:
         return [self._opener] if self._adds_opener and not said.strip(GAP) else []
 
     def takes(self, said: bytes, token: int) -> bool:
-        """Whether this token is the thought's, and is kept from the matcher."""
+        """Whether this token is the reasoning's, and is kept from the matcher."""
         is_opening = token in self.openers(said) or bool(self._rest_of_opening(said))
-        return is_opening or self._thought.is_open_after(said)
+        return is_opening or self._reasoning_tags.is_open_after(said)
 
     def _rest_of_opening(self, said: bytes) -> bytes:
         """Of a tag of several tokens, which a form cannot go on from."""

@@ -10,17 +10,17 @@ from replaycert.certs.chat import Conversation, FunctionCall, Message
 from replaycert.errors import BadInput
 from replaycert.model.text.markers import Marked
 from replaycert.model.text.prompt import Prompt, templated_prompt, usual_join
-from replaycert.model.text.template import Template, Turn
-from replaycert.model.text.thoughts import (
+from replaycert.model.text.reasoning_blocks import (
     SWITCHES,
-    Tags,
-    split_thought,
+    TagPair,
+    split_reasoning,
     tags_in,
     tags_left_open,
     without_tags,
 )
+from replaycert.model.text.template import Template, Turn
 from replaycert.model.text.vocabulary import Vocabulary
-from replaycert.rules.thought import Thought
+from replaycert.rules.reasoning import ReasoningTags
 from replaycert.wire.v2 import JsonObject
 
 PLAIN = (Message("user", "Hello"),)
@@ -36,7 +36,7 @@ def chat_prompt(
 ) -> Prompt:
     """Open the model's reply, or continue it if it is the last message.
 
-    It follows a closed thought, unless the model `may_think` and the conversation asks it to.
+    It follows a closed reasoning block, unless the model `may_think` and the conversation asks it to.
     """
     _refuse_special_tokens(vocabulary, conversation)
     history, begun = _split_reply(conversation.messages)
@@ -44,12 +44,14 @@ def chat_prompt(
     chat = _Chat(template, conversation._replace(messages=history))
     thinking = chat.thinking(begun) if may_think and joiner is None else None
     if thinking:
-        text, thought = thinking
-        return templated_prompt(vocabulary, text.rstrip(" "), "")._replace(thought=thought)
+        text, reasoning_tags = thinking
+        return templated_prompt(vocabulary, text.rstrip(" "), "")._replace(
+            reasoning_tags=reasoning_tags
+        )
     if begun:
         whole = chat.continued(begun)
         text, usual = usual_join(whole)
-        if not split_thought(begun)[1].strip():  # the answer starts here, as after any thought
+        if not split_reasoning(begun)[1].strip():  # the answer starts here, as after any reasoning
             usual = whole[len(text) :]
     else:
         whole = chat.opened()
@@ -74,9 +76,9 @@ class _Chat:
 
     def opened(self) -> str:
         """Up to the place where an answer's first word would stand."""
-        return self._after_thought(self._generation_prompt())
+        return self._after_reasoning(self._generation_prompt())
 
-    def thinking(self, begun: str) -> tuple[str, Thought] | None:
+    def thinking(self, begun: str) -> tuple[str, ReasoningTags] | None:
         """The text that the model's reasoning follows, if that is asked for and still to come."""
         tags = tags_left_open(begun) if begun else self._tags
         if tags is None or not any(self._settings[name] for name in SWITCHES):
@@ -84,27 +86,29 @@ class _Chat:
         self._marked.check(self._render(self._marked.messages, self._marked.tools))
         text = self._render(self._messages, self._tools)
         if begun:
-            text = text.removesuffix(tags.last_thought(text)) + begun.lstrip()
-            return text, Thought(*tags, is_open=True)
+            text = text.removesuffix(tags.last_block(text)) + begun.lstrip()
+            return text, ReasoningTags(*tags, is_open=True)
         if tags.is_closed(text):  # a word in a message has overruled the switch
             return None
-        return text, Thought(*tags, is_open=bool(tags.last_thought(text)))
+        return text, ReasoningTags(*tags, is_open=bool(tags.last_block(text)))
 
     def continued(self, begun: str) -> str:
-        thought, said = split_thought(begun)
+        reasoning, said = split_reasoning(begun)
         if tags_left_open(begun):
             raise BadInput(
-                "the last message leaves a thought open. Close it, or to have the model go on "
+                "the last message leaves a reasoning block open. Close it, or to have the model go on "
                 "with it, give a rule and set `enable_thinking`"
             )
         start = self._start_of(begun)
-        tags = tags_in(thought)
+        tags = tags_in(reasoning)
         if tags is None:
-            return self._after_thought(start) + begun.lstrip()
-        if tags.opening not in thought:  # as a model replies when its template opens the thought
-            thought = f"{tags.opening}\n{thought.lstrip()}"
-        gap = self._empty_thought(tags).partition(tags.closing)[2]
-        return start.removesuffix(tags.last_thought(start)) + thought.lstrip() + (said or gap)
+            return self._after_reasoning(start) + begun.lstrip()
+        if (
+            tags.opening not in reasoning
+        ):  # as a model replies when its template opens the reasoning
+            reasoning = f"{tags.opening}\n{reasoning.lstrip()}"
+        gap = self._empty_block(tags).partition(tags.closing)[2]
+        return start.removesuffix(tags.last_block(start)) + reasoning.lstrip() + (said or gap)
 
     def _generation_prompt(self) -> str:
         """With whatever more the template puts before a finished reply, such as a space."""
@@ -126,28 +130,28 @@ class _Chat:
         indent = begun.removesuffix(begun.lstrip())
         return self._before_reply(self._messages, self._tools, indent) or self._generation_prompt()
 
-    def _after_thought(self, text: str) -> str:
+    def _after_reasoning(self, text: str) -> str:
         tags = self._tags
         if tags is None or tags.is_closed(text):
             return text
-        if tags.last_thought(text):
+        if tags.last_block(text):
             return tags.close(text)
-        return text + self._empty_thought(tags) if self._expects_thought(tags) else text
+        return text + self._empty_block(tags) if self._expects_reasoning(tags) else text
 
-    def _expects_thought(self, tags: Tags) -> bool:
-        """Whether the model would begin its reply by opening a thought."""
+    def _expects_reasoning(self, tags: TagPair) -> bool:
+        """Whether the model would begin its reply by opening a reasoning block."""
         switches = [name for name in SWITCHES if self._template.reads(name)]
         if not switches or any(self._settings[name] for name in switches):
             return True
         # A word in a message may have overruled the switch.
-        return bool(self._thought_when_off(tags))
+        return bool(self._block_when_off(tags))
 
-    def _empty_thought(self, tags: Tags) -> str:
-        own = self._thought_when_off(tags)
-        return own if tags.is_closed(own) else tags.empty_thought
+    def _empty_block(self, tags: TagPair) -> str:
+        own = self._block_when_off(tags)
+        return own if tags.is_closed(own) else tags.empty_block
 
-    def _thought_when_off(self, tags: Tags) -> str:
-        return tags.last_thought(self._render_plain(dict.fromkeys(SWITCHES, False)))
+    def _block_when_off(self, tags: TagPair) -> str:
+        return tags.last_block(self._render_plain(dict.fromkeys(SWITCHES, False)))
 
     def _wants_arguments_as_text(self) -> bool:
         """Most templates take a call's arguments as an object. Others fail, or print its repr."""
@@ -228,7 +232,7 @@ def _split_reply(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
     if last.reasoning_content:
         raise BadInput(
             "the last message is continued, and its `reasoning_content` would be left out. "
-            "Put the thought in its text, between the model's own tags"
+            "Put the reasoning in its text, between the model's own tags"
         )
     return history, last.text if last.text.strip() else ""
 
@@ -246,7 +250,7 @@ def _settings(template: Template, given: JsonObject) -> JsonObject:
 def _refuse_special_tokens(vocabulary: Vocabulary, conversation: Conversation) -> None:
     """The tokenizer would read one as the template's own, and a message could forge a turn."""
     messages = [
-        _without_thought_tags(message) if message.role == "assistant" else message
+        _without_reasoning_tags(message) if message.role == "assistant" else message
         for message in conversation.messages
     ]
     for place, text in conversation._replace(messages=messages).texts():
@@ -257,7 +261,7 @@ def _refuse_special_tokens(vocabulary: Vocabulary, conversation: Conversation) -
             )
 
 
-def _without_thought_tags(message: Message) -> Message:
+def _without_reasoning_tags(message: Message) -> Message:
     return replace(
         message,
         content=without_tags(message.text),

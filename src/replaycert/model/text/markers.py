@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.chat import Conversation, Message, ToolCall, function_of
 from replaycert.errors import BadInput
-from replaycert.model.text.thoughts import split_thought
+from replaycert.model.text.reasoning_blocks import split_reasoning
 from replaycert.wire.encoding import digest, encode
 from replaycert.wire.v2 import JsonObject
 
@@ -56,12 +56,12 @@ class Marked:
         return marker
 
     def _message(self, message: Message, place: str) -> Message:
-        # Models are trained to see no thoughts in earlier turns, so a template may drop those.
+        # Models are trained to see no reasoning in earlier turns, so a template may drop those.
         is_models = message.role == "assistant"
-        thought, text = split_thought(message.text) if is_models else ("", message.text)
+        reasoning, text = split_reasoning(message.text) if is_models else ("", message.text)
         if text.strip():
             marker = self._marker(place, text)
-            message = replace(message, content=f"{thought}{marker}{text}{marker}")
+            message = replace(message, content=f"{reasoning}{marker}{text}{marker}")
         if message.name and message.role != "tool":  # a tool's name only repeats its call's
             message = replace(message, name=message.name + self._marker(f"the `name` of {place}"))
         calls = [self._call(call, place) for call in message.tool_calls or ()]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from replaycert.model.text.vocabulary import Vocabulary
-from replaycert.rules.thought import Thought
+from replaycert.rules.reasoning import ReasoningTags
 from replaycert.wire.v1 import Ids
 
 
@@ -16,7 +16,7 @@ class Prompt(NamedTuple):
     """What the model is given."""
     gap: str = ""
     """The spaces that were taken off the end of a conversation, for the model to say."""
-    thought: Thought | None = None
+    reasoning_tags: ReasoningTags | None = None
     """If the model may think before it answers."""
 
 

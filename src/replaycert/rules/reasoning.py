@@ -9,13 +9,13 @@ BLANKS = " \t\r\n"
 GAP = re.compile(rb"[ \t\r\n]*")
 
 
-class Parts(NamedTuple):
+class ReplyParts(NamedTuple):
     reasoning: str
     """Without its tags, and the newlines next to them."""
     answer: str
 
 
-class Thought(Record, frozen=True):
+class ReasoningTags(Record, frozen=True):
     """The model may begin its reply with reasoning, between these tags."""
 
     opening: str
@@ -24,7 +24,7 @@ class Thought(Record, frozen=True):
     """Whether the prompt has opened it. If not, the model does so first or not at all."""
 
     def answer_start(self, said: bytes) -> int | None:
-        """Past any thought and then any white space. None while the thought is open."""
+        """Past any reasoning and then any white space. None while the reasoning is open."""
         start = self._reasoning_start(said)
         if start is None:
             return _past_blanks(said, 0)
@@ -35,12 +35,12 @@ class Thought(Record, frozen=True):
     def is_open_after(self, said: bytes) -> bool:
         return self.answer_start(said) is None
 
-    def split(self, text: str) -> Parts:
+    def split(self, text: str) -> ReplyParts:
         start = self._reasoning_start(text.encode())
         if start is None:
-            return Parts("", text.lstrip(BLANKS))
+            return ReplyParts("", text.lstrip(BLANKS))
         reasoning, _, answer = text.encode()[start:].decode().partition(self.closing)
-        return Parts(reasoning.strip("\n"), answer.lstrip(BLANKS))
+        return ReplyParts(reasoning.strip("\n"), answer.lstrip(BLANKS))
 
     def settled(self, text: str) -> str:
         """Without any end that could still turn out to be a tag."""
@@ -58,21 +58,23 @@ class Thought(Record, frozen=True):
         return first + len(opening) if said.startswith(opening, first) else None
 
 
-class Splitter:
+class ReasoningSplitter:
     """Splits a reply as it comes. However it is cut up, the parts add up to those of the whole."""
 
-    def __init__(self, thought: Thought | None) -> None:
-        self._thought = thought
-        self._text, self._given = "", Parts("", "")
+    def __init__(self, reasoning_tags: ReasoningTags | None) -> None:
+        self._reasoning_tags = reasoning_tags
+        self._text, self._given = "", ReplyParts("", "")
 
-    def read(self, more: str, is_last: bool = False) -> Parts:
+    def read(self, more: str, is_last: bool = False) -> ReplyParts:
         """What this text adds to each part."""
-        thought, given = self._thought, self._given
-        if thought is None:
-            return Parts("", more)
+        reasoning_tags, given = self._reasoning_tags, self._given
+        if reasoning_tags is None:
+            return ReplyParts("", more)
         self._text += more
-        now = self._given = thought.split(self._text if is_last else thought.settled(self._text))
-        return Parts(now.reasoning[len(given.reasoning) :], now.answer[len(given.answer) :])
+        now = self._given = reasoning_tags.split(
+            self._text if is_last else reasoning_tags.settled(self._text)
+        )
+        return ReplyParts(now.reasoning[len(given.reasoning) :], now.answer[len(given.answer) :])
 
 
 def _past_blanks(said: bytes, start: int) -> int:

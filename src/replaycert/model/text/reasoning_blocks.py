@@ -1,4 +1,4 @@
-"""The tags that thinking models put around a thought, and how to close one."""
+"""The tags that thinking models put around a reasoning block, and how to close one."""
 
 from typing import NamedTuple
 
@@ -6,55 +6,55 @@ SWITCHES = "enable_thinking", "thinking"
 """The variables by which templates turn thinking on and off."""
 
 
-class Tags(NamedTuple):
+class TagPair(NamedTuple):
     opening: str
     closing: str
 
     @property
-    def empty_thought(self) -> str:
+    def empty_block(self) -> str:
         return f"{self.opening}\n\n{self.closing}\n\n"
 
-    def last_thought(self, text: str) -> str:
-        """The empty thought, open or closed, that the text ends with. It may have none."""
+    def last_block(self, text: str) -> str:
+        """The empty reasoning block, open or closed, that the text ends with. It may have none."""
         rest = text.rstrip().removesuffix(self.closing).rstrip()
         if rest.endswith(self.opening):
             return text[len(rest) - len(self.opening) :]
         return text[text.rindex(self.closing) :] if self.is_closed(text) else ""
 
     def is_closed(self, text: str) -> bool:
-        """Whether the text ends with a thought's end."""
+        """Whether the text ends with a reasoning block's end."""
         return text.rstrip().endswith(self.closing)
 
     def close(self, text: str) -> str:
-        """Close the thought that the text has just opened, in the same layout."""
+        """Close the reasoning that the text has just opened, in the same layout."""
         if text.endswith(self.opening):
             return text + self.closing
-        return text.rstrip().removesuffix(self.opening) + self.empty_thought
+        return text.rstrip().removesuffix(self.opening) + self.empty_block
 
 
 KNOWN_TAGS = (
-    Tags("<think>", "</think>"),
-    Tags("<thinking>", "</thinking>"),
-    Tags("<thought>", "</thought>"),
-    Tags("<seed:think>", "</seed:think>"),
-    Tags("[THINK]", "[/THINK]"),
-    Tags("◁think▷", "◁/think▷"),
-    Tags("<|START_THINKING|>", "<|END_THINKING|>"),
-    Tags("<|channel>thought", "<channel|>"),
+    TagPair("<think>", "</think>"),
+    TagPair("<thinking>", "</thinking>"),
+    TagPair("<thought>", "</thought>"),
+    TagPair("<seed:think>", "</seed:think>"),
+    TagPair("[THINK]", "[/THINK]"),
+    TagPair("◁think▷", "◁/think▷"),
+    TagPair("<|START_THINKING|>", "<|END_THINKING|>"),
+    TagPair("<|channel>thought", "<channel|>"),
 )
 
 
-def tags_in(text: str) -> Tags | None:
+def tags_in(text: str) -> TagPair | None:
     return next((tags for tags in KNOWN_TAGS if any(tag in text for tag in tags)), None)
 
 
-def tags_left_open(message: str) -> Tags | None:
-    _, said = split_thought(message)
+def tags_left_open(message: str) -> TagPair | None:
+    _, said = split_reasoning(message)
     return next((tags for tags in KNOWN_TAGS if tags.opening in said), None)
 
 
-def split_thought(text: str) -> tuple[str, str]:
-    """An assistant's message as its closed thoughts, which may be none, and what follows them."""
+def split_reasoning(text: str) -> tuple[str, str]:
+    """An assistant's message as its closed reasoning blocks, which may be none, and what follows them."""
     ends = [text.rindex(closing) + len(closing) for _, closing in KNOWN_TAGS if closing in text]
     end = max(ends, default=0)
     return text[:end], text[end:]
