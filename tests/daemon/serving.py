@@ -20,7 +20,7 @@ from replaycert.runtime.service import Service
 
 TOKEN = "a-token-for-tests"
 SENT = Sent(bytes(32), "outcome")
-"""For a request that is given to the intake, and so has no body."""
+"""For a request that is given to the handler, and so has no body."""
 ENDLESS = """
 extends = "default"
 [[tiers]]
@@ -83,7 +83,7 @@ def in_thread(
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
-            http.service, http.dispatcher, http.intake = service, daemon.dispatcher, daemon.intake
+            http.service, http.dispatcher, http.handler = service, daemon.dispatcher, daemon.intake
             http.daemon, http.operator = daemon, daemon.callers.find(TOKEN)
             yield http
             http.close()

@@ -74,7 +74,7 @@ def test_a_wait_past_the_deadline_is_refused_at_once_and_nothing_is_logged(http,
     refused = http.post("/v1/run", json=TEXT | {"deadline": 10})
     assert (refused.status_code, "deadline" in refused.json()["detail"]) == (429, True)
     assert 1 < int(refused.headers["Retry-After"]) <= 30
-    assert http.intake.store.ids() == [busy["run_id"]]
+    assert http.handler.store.ids() == [busy["run_id"]]
     assert http.post("/v1/run", json=TEXT | {"deadline": 600}).json()["status"] == "committed"
     http.post(f"/v1/runs/{busy['run_id']}/cancel")
     assert http.post("/v1/run", json=TEXT | {"deadline": 10}).json()["status"] == "committed"
@@ -85,9 +85,9 @@ def test_runs_of_one_request_are_all_admitted_or_none(model, store):
     with in_thread(model, store, queue=3) as http:
         http.post("/v1/run", json=ENDLESS, headers={"Prefer": "respond-async"})
         with pytest.raises(Full):
-            http.intake.certify_together([ask] * 3, time.monotonic(), http.operator, SENT)
-        assert len(http.intake.store.ids()) == 1
-        for work in http.intake.certify_together([ask] * 2, time.monotonic(), http.operator, SENT):
+            http.handler.certify_together([ask] * 3, time.monotonic(), http.operator, SENT)
+        assert len(http.handler.store.ids()) == 1
+        for work in http.handler.certify_together([ask] * 2, time.monotonic(), http.operator, SENT):
             assert work.result.result(60).status == "committed"
 
 

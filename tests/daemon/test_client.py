@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from replaycert import BadInput, Client, EvidenceError, Unavailable, load_action
 from replaycert.daemon import routes
-from replaycert.daemon.intake import Intake
+from replaycert.daemon.request_handler import RequestHandler
 from tests.cells import EASY, EASY_FLAGS, GIVEN, UNREACHABLE
 from tests.daemon.serving import TOKEN, in_thread
 from tests.verify.forging import SIGNER
@@ -50,7 +50,7 @@ def test_a_proof_that_does_not_hold_is_caught(client, monkeypatch):
 def test_a_reply_that_the_log_does_not_bear_out_is_caught(check, client, monkeypatch):
     other = client.certify(GIVEN)
     lie = other if check == "binding" else replace(other, status="committed", text="green")
-    monkeypatch.setattr(Intake, "certify", lambda *_: lie)
+    monkeypatch.setattr(RequestHandler, "certify", lambda *_: lie)
     with pytest.raises(EvidenceError, match=check):
         client.run(EASY)
 

@@ -25,9 +25,9 @@ def http(model, tmp_path_factory):
 
 def pending(http, key=None, **fields):
     submit = partial(
-        http.intake.certify, CertifyAndCommit(**fields), key, time.monotonic(), http.operator, SENT
+        http.handler.certify, CertifyAndCommit(**fields), key, time.monotonic(), http.operator, SENT
     )
-    return PendingOutcome(http.intake, submit)
+    return PendingOutcome(http.handler, submit)
 
 
 def streamed(waiting, on_piece=lambda piece: None):
@@ -74,5 +74,5 @@ def test_a_run_that_is_cut_off_says_what_it_had_released(http):
     waiting = pending(http, prompt="the sky", rule=Rule(never=("~",), max_tokens=200))
     pieces, outcome = streamed(waiting, lambda _: waiting.abandon())
     assert (outcome.status, outcome.text) == ("abstained", None)
-    logged = StoredRun.of(http.intake.store, outcome.run_id).partial_text
+    logged = StoredRun.of(http.handler.store, outcome.run_id).partial_text
     assert "".join(piece.text for piece in pieces) == outcome.released == logged

@@ -53,7 +53,7 @@ def http(model, tmp_path_factory):
 
 
 def key_of(http):
-    return http.intake.store.verifier()
+    return http.handler.store.verifier()
 
 
 def fetched(http, reply):
@@ -79,7 +79,7 @@ def reply(http):
 
 
 def test_it_holds_every_segment_the_ending_and_the_appended_text_apart(http, reply, model):
-    found, run = checked(http, reply, ASK), StoredRun.of(http.intake.store, reply["id"])
+    found, run = checked(http, reply, ASK), StoredRun.of(http.handler.store, reply["id"])
     assert len(run.segments) > 1
     given = found.reply
     assert given.content + given.appended == reply["choices"][0]["message"]["content"]
@@ -90,7 +90,7 @@ def test_it_holds_every_segment_the_ending_and_the_appended_text_apart(http, rep
 
 
 def test_it_holds_no_prompt_rule_or_salt_of_a_blob(http, reply):
-    data, store = fetched(http, reply), http.intake.store
+    data, store = fetched(http, reply), http.handler.store
     receipt, run = Receipt.from_bytes(data), StoredRun.of(store, reply["id"])
     for text in ("the sky,", "You serve", "zebra", "Ask a person"):
         assert text.encode() not in data + receipt.ending.entry
@@ -142,7 +142,7 @@ def test_a_withheld_reply_shows_only_as_much_as_its_caller_was_given(http, reply
     late = ASK | {"bad_words": [max(filter(str.isalpha, words), key=words.index)]}
     late |= {"max_energy": 1e-9}
     plain = http.post(CHAT, json=late).json()
-    assert StoredRun.of(http.intake.store, plain["id"]).partial_text
+    assert StoredRun.of(http.handler.store, plain["id"]).partial_text
     given = checked(http, plain, late).reply
     assert (given.content, given.appended, given.fallback) == ("", None, "Ask a person.")
     chunks, heard = streamed(http, late | {"stream": True})
@@ -225,7 +225,7 @@ def test_a_log_that_states_another_reply_is_refused(runtime, store, monkeypatch,
 
 
 def test_either_key_checks_it_across_a_rotation(http, reply):
-    data, old = fetched(http, reply), read_key(http.intake.store.folder / "signing.key").signer
+    data, old = fetched(http, reply), read_key(http.handler.store.folder / "signing.key").signer
     new, signed = Signer("new", bytes(32)), Receipt.from_bytes(data).checkpoint.encode()
     then = old.verifier.open(signed)
     handover = old.hand_over(then.origin, then.size, new.verifier)

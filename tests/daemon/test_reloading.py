@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replaycert import verify_log
-from replaycert.daemon import intake
+from replaycert.daemon import handler
 from replaycert.engine.executor import Executor
 from replaycert.formats.token_file import add_token, revoke_token
 from tests.cells import PROMPT
@@ -44,7 +44,7 @@ def test_a_token_has_its_own_policy_or_else_the_daemons(http, tmp_path):
     own.write_text(policy_text("later", "~"))
     change(http)
     assert [policy_of(http, http.tokens[name]) for name in names] == ["second", "second", "later"]
-    assert verify_log(http.intake.store.folder).status == "verified"
+    assert verify_log(http.handler.store.folder).status == "verified"
 
 
 def test_a_list_is_read_again_though_its_policys_file_is_the_same(http, tmp_path):
@@ -110,7 +110,7 @@ def test_a_run_in_flight_keeps_its_policy_and_a_retry_does_not_join_it(http, hol
 def test_a_stream_may_wait_for_the_commit_of_its_run_in_flight(http, hold):
     """As `Client.stream` does, once the run is certified."""
     commit = hold(http.service.ledger, "commit")
-    waits = hold(intake, "check_more_after", may_go=True)
+    waits = hold(handler, "check_more_after", may_go=True)
     later = {"Prefer": "respond-async"}
     run_id = http.post("/v1/run", json=BARE, headers=later).json()["run_id"]
     until(lambda: commit.calls)

@@ -12,8 +12,8 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.chat import Conversation
-from replaycert.daemon.intake import Intake
 from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.daemon.request_handler import RequestHandler
 from replaycert.engine.decoding import Decoding
 from replaycert.engine.executor import Executor
 from replaycert.runtime.service import Service
@@ -72,7 +72,7 @@ def test_nothing_is_committed_for_a_client_that_has_hung_up(http, hold, stage, s
 
 
 def test_a_retry_waits_for_the_run_of_a_client_that_hung_up_with_a_key(http, hold):
-    gate, repeats = hold(Executor, "_restore"), hold(Intake, "_repeat", may_go=True)
+    gate, repeats = hold(Executor, "_restore"), hold(RequestHandler, "_repeat", may_go=True)
     with sent(http, ASK, "Idempotency-Key: k"):
         until(lambda: gate.calls)
     until(lambda: 'code="499"' in http.get("/metrics").text)
@@ -86,7 +86,7 @@ def test_a_retry_waits_for_the_run_of_a_client_that_hung_up_with_a_key(http, hol
 
 @pytest.mark.parametrize(("route", "body"), [(CHAT, ASK), ("/v1/run", CELL)])
 def test_a_second_daemon_waits_for_the_first(http, second, hold, route, body):
-    gate, polls = hold(Executor, "_restore"), hold(Intake, "follow", may_go=True)
+    gate, polls = hold(Executor, "_restore"), hold(RequestHandler, "follow", may_go=True)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(http.post, route, json=body, headers=KEY)
         until(lambda: gate.calls)
@@ -109,7 +109,7 @@ def test_two_daemons_that_take_one_key_at_once_make_one_run(http, second, hold):
 
 
 def test_a_repeat_shares_the_first_runs_cancel_and_a_later_one_begins_anew(http, second, hold):
-    polls = hold(Intake, "follow", may_go=True)
+    polls = hold(RequestHandler, "follow", may_go=True)
     first = http.post("/v1/run", json=HOPELESS, headers=KEY | LATER)
     for daemon in (http, second):
         again = daemon.post("/v1/run", json=HOPELESS, headers=KEY | LATER)
@@ -136,7 +136,7 @@ def test_a_repeat_takes_over_when_the_first_runs_process_ends(http, model, store
         ThreadPoolExecutor(1) as pool,
     ):
         first.begin(request, run_id, 60)
-        polls = hold(Intake, "follow", may_go=True)
+        polls = hold(RequestHandler, "follow", may_go=True)
         waiting = pool.submit(other.post, CHAT, json=ASK, headers=KEY)
         until(lambda: polls.calls)
         first.ledger._owner._lock.release()  # as the system does for a process that is killed

@@ -121,7 +121,7 @@ def test_a_list_and_its_totals_hold_only_a_tokens_own_runs(http, is_indexed):
     for name in ("other", "operator"):
         post(http, name, "/v1/certify", CELL)
     if not is_indexed:
-        edit(http.intake.store.folder, "DELETE FROM indexed")
+        edit(http.handler.store.folder, "DELETE FROM indexed")
     own, every = (get(http, name, "/v1/runs").json() for name in ("other", "audit"))
     assert {run["token"] for run in own["runs"]} == {"other"}
     assert {run["token"] for run in every["runs"]} >= {"run", "other", None}
@@ -177,13 +177,13 @@ def test_the_client_works_with_a_run_token_and_the_log_names_it(http, cli, tmp_p
     with Client(http.url, http.tokens["run"]) as client:
         run_id = client.commit(client.certify(EASY).run_id).run_id
         assert client.checkpoint(since=client.checkpoint())
-    store = "--store", http.intake.store.folder
+    store = "--store", http.handler.store.folder
     assert cli("log", "show", run_id, *store, "--json").json["token"] == "run"
     assert ["token", "run"] in map(str.split, cli("log", "show", run_id, *store).out.splitlines())
     lines = cli("log", "list", "--token", "run", *store).out.splitlines()
     assert lines
     assert all(" [run] " in line for line in lines)
-    assert verify_log(http.intake.store.folder).status == "verified"
+    assert verify_log(http.handler.store.folder).status == "verified"
     cli("log", "export", "--run", run_id, tmp_path / "export", *store)
-    key = str(http.intake.store.verifier())
+    key = str(http.handler.store.verifier())
     assert second_verifier.verify(tmp_path / "export", key)[run_id]["text"] == "green"

@@ -14,7 +14,7 @@ from replaycert.audit.export import ENTRIES_PER_PART, export, export_period, par
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
-from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs
+from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs
 from replaycert.audit.store import Store
 from replaycert.audit.stretch import prove_stretch
 from replaycert.audit.tiles import write_file, write_stretch
@@ -58,7 +58,7 @@ def restate(folder, store, first, end, period=THE_DAY):
 def write_part(folder, store, positions):
     size = size_of(store)
     included = [
-        Included(each, store.entry(each), tuple(prove_inclusion(store.node, each, size)))
+        InclusionProof(each, store.entry(each), tuple(prove_inclusion(store.node, each, size)))
         for each in positions
     ]
     write_file(folder, part_path(0), RUN_PROOFS.write(RunProofs(entries=tuple(included)), 1))
@@ -375,6 +375,6 @@ def test_an_edge_in_an_earlier_format_proves_nothing_and_studies_stay_behind(cli
 
 
 def test_the_largest_part_can_be_read():
-    largest = Included(2**31, bytes(MAX_ENTRY_BYTES), (bytes(32),) * 64)
+    largest = InclusionProof(2**31, bytes(MAX_ENTRY_BYTES), (bytes(32),) * 64)
     part = RUN_PROOFS.write(RunProofs(entries=(largest,) * ENTRIES_PER_PART), 1)
     assert len(part) <= MAX_PROOFS_BYTES

@@ -383,6 +383,6 @@ def test_a_receipt_marks_a_topics_fallback_and_does_not_name_the_topic(http, pat
     body = {"messages": [{"role": "user", "content": PETS}]}
     answer = http.post(path, json=body).json()
     data = http.get(f"/v1/runs/{answer.get('id') or answer['run_id']}/receipt").content
-    found = check_receipt(data, http.intake.store.verifier(), json.dumps(body))
+    found = check_receipt(data, http.handler.store.verifier(), json.dumps(body))
     assert (found.reason, found.reply.content, found.reply.fallback) == ("topic", "", "Ask a vet.")
     assert b"pets" not in data

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert import Client, EvidenceError
 from replaycert.daemon import routes
-from replaycert.daemon.intake import Intake
+from replaycert.daemon.request_handler import RequestHandler
 from tests.daemon.serving import TOKEN, in_thread
 
 TEXT = {"prompt": "the sky", "rule": {"never": ["~"], "max_tokens": 60}}
@@ -73,9 +73,9 @@ def test_a_client_gives_no_piece_after_a_gap_in_the_proofs(client, monkeypatch):
 
 
 def test_a_client_gives_no_piece_of_another_request(client, monkeypatch):
-    certify = Intake.certify
+    certify = RequestHandler.certify
     monkeypatch.setattr(
-        Intake,
+        RequestHandler,
         "certify",
         lambda self, asked, *rest: certify(self, replace(asked, prompt="a"), *rest),
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
-from replaycert.audit.proofs import RUN_PROOFS, Included, RunProofs, prove_run
+from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.store_index import ErasedRuns
 from replaycert.audit.stored_run import StoredRun
@@ -87,7 +87,7 @@ def _write_parts(store: Store, folder: Path, positions: Sequence[int], size: int
     firsts = range(0, len(positions), ENTRIES_PER_PART)
     for number, first in enumerate(firsts):
         included = tuple(
-            Included(at, store.entry(at), tuple(prove_inclusion(node, at, size)))
+            InclusionProof(at, store.entry(at), tuple(prove_inclusion(node, at, size)))
             for at in positions[first : first + ENTRIES_PER_PART]
         )
         proofs = RunProofs(entries=included)

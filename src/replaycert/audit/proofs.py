@@ -15,7 +15,7 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Digest
 
 
-class Included(Record, frozen=True):
+class InclusionProof(Record, frozen=True):
     index: Annotated[int, Meta(ge=0)]
     entry: bytes
     proof: Annotated[tuple[Digest, ...], Meta(max_length=64)]
@@ -23,7 +23,7 @@ class Included(Record, frozen=True):
 
 class RunProofs(Record, frozen=True, kw_only=True):
     version: Literal[1] = 1
-    entries: Annotated[tuple[Included, ...], Meta(min_length=1)]
+    entries: Annotated[tuple[InclusionProof, ...], Meta(min_length=1)]
 
     def checked(self, checkpoint: Checkpoint, after: int = -1) -> Iterator[tuple[int, bytes]]:
         """`after` is the index of the last entry in an earlier file of the same export."""
@@ -65,7 +65,7 @@ def prove_run(
     note = store.checkpoint()
     size = store.verifier().open(note).size
     included = (
-        Included(index, data, tuple(prove_inclusion(store.node, index, size)))
+        InclusionProof(index, data, tuple(prove_inclusion(store.node, index, size)))
         for index, data in entries
     )
     return note, RunProofs(entries=tuple(included))

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from replaycert.audit.proofs import Included, prove_run
+from replaycert.audit.proofs import InclusionProof, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Verdict
@@ -19,7 +19,7 @@ class Receipt(Record, frozen=True, kw_only=True):
     receipt: Literal[3]
     """The format's version."""
     statement: Statement
-    ending: Included
+    ending: InclusionProof
     checkpoint: str
 
     def to_bytes(self) -> bytes:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from replaycert.audit.proofs import Included
+from replaycert.audit.proofs import InclusionProof
 from replaycert.certs.cell import Cell
 from replaycert.wire import v2
 from replaycert.wire.encoding import Record, encode
@@ -68,7 +68,7 @@ class Proof(Record, frozen=True):
     """A run's entries under a checkpoint, and their blobs by digest in hexadecimal."""
 
     checkpoint: str
-    entries: tuple[Included, ...]
+    entries: tuple[InclusionProof, ...]
     blobs: dict[str, bytes]
 
 

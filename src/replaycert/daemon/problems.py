@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from replaycert.client.messages import Problem
 from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.dispatcher import Full
-from replaycert.daemon.intake import StillRunning
+from replaycert.daemon.request_handler import StillRunning
 from replaycert.daemon.store_watch import why_unusable
 from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, RunErased, StoreError, Unavailable
 from replaycert.model.memory import is_out_of_memory

@@ -41,9 +41,9 @@ from replaycert.daemon.callers import Caller, Calling
 from replaycert.daemon.chat.replies import Replies
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.dispatcher import Dispatcher
-from replaycert.daemon.intake import Intake, StillRunning, Work
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
+from replaycert.daemon.request_handler import RequestHandler, StillRunning, Work
 from replaycert.daemon.responses.routes import responses_router
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.schema import fails, gives, takes
@@ -66,7 +66,9 @@ POSTED = gives(Outcome, meaning="Any outcome") | fails(400, 408, 410, 413, 415, 
 SUBMITTED = POSTED | gives(Running, status=202, meaning="Poll the Location")
 
 
-def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: Metrics) -> FastAPI:
+def make_app(
+    service: Service, handler: RequestHandler, dispatcher: Dispatcher, metrics: Metrics
+) -> FastAPI:
     app = FastAPI(
         title="ReplayCert",
         version=version("replaycert"),
@@ -76,12 +78,12 @@ def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: 
         responses=fails(403),
         generate_unique_id_function=lambda route: route.name,
     )
-    for router in (_work(intake), _runs(intake, dispatcher), _log(intake)):
+    for router in (_work(handler), _runs(handler, dispatcher), _log(handler)):
         app.include_router(router, responses=fails(401))
-    replies = Replies(intake, service)
+    replies = Replies(handler, service)
     app.include_router(chat_router(replies))
     app.include_router(responses_router(replies))
-    app.include_router(run_list(intake.store), responses=fails(401))
+    app.include_router(run_list(handler.store), responses=fails(401))
     app.include_router(_health(dispatcher, metrics))
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
@@ -90,11 +92,11 @@ def make_app(service: Service, intake: Intake, dispatcher: Dispatcher, metrics: 
     return app
 
 
-def _work(intake: Intake) -> APIRouter:
+def _work(handler: RequestHandler) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     async def answer(request: Request, submit: Callable[[], Work], prefer: str = "") -> Response:
-        pending = await run_in_threadpool(PendingOutcome, intake, submit)
+        pending = await run_in_threadpool(PendingOutcome, handler, submit)
         waiting = pending.started() if "respond-async" in prefer.lower() else pending.outcome()
         found = await while_connected(request, waiting)
         if isinstance(found, Outcome):
@@ -109,7 +111,7 @@ def _work(intake: Intake) -> APIRouter:
         """Search for an action, or check one. No text is released."""
         asked, digest = await read_with_digest(request, Certify)
         submit = partial(
-            intake.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
+            handler.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
         )
         return await answer(request, submit, prefer)
 
@@ -120,7 +122,7 @@ def _work(intake: Intake) -> APIRouter:
         """Certify, and commit if that gives a certificate."""
         asked, digest = await read_with_digest(request, CertifyAndCommit)
         submit = partial(
-            intake.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
+            handler.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
         )
         return await answer(request, submit, prefer)
 
@@ -128,16 +130,16 @@ def _work(intake: Intake) -> APIRouter:
     async def commit(request: Request, caller: Calling, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
         asked = await read_body(request, Commit)
-        return await answer(request, partial(intake.commit, asked, key, caller))
+        return await answer(request, partial(handler.commit, asked, key, caller))
 
     return router
 
 
-def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
+def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
     router = APIRouter(prefix="/v1/runs/{run_id}", responses=fails(404, 410, 422, 503))
 
     def ended(run_id: str, caller: Caller) -> StoredRun:
-        run = intake.find(run_id, caller)
+        run = handler.find(run_id, caller)
         if run.verdict is None:
             raise StillRunning(f"the run {run.id} has not ended")
         return run
@@ -145,20 +147,20 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     @router.get("", responses=gives(Outcome, Running))
     def outcome(run_id: str, caller: Calling) -> Response:
         """The latest outcome, or how far the search has come."""
-        run_id = intake.id_of(run_id, caller)
+        run_id = handler.id_of(run_id, caller)
         queued = dispatcher.find(run_id)
         job = queued.job if queued else None
         if job:
             return as_json(
                 Running(run_id=run_id, tier=job.progress.tier, updates=job.progress.updates)
             )
-        run = intake.find(run_id, caller)
+        run = handler.find(run_id, caller)
         return as_json(run.outcome() if run.verdict else Running(run_id=run_id))
 
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
     async def cancel(run_id: str, caller: Calling) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
-        run = await run_in_threadpool(intake.find, run_id, caller)
+        run = await run_in_threadpool(handler.find, run_id, caller)
         queued = dispatcher.find(run.id)
         if queued:
             queued.cancel()
@@ -178,7 +180,7 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
     @router.get("/receipt", responses=gives(Receipt) | fails(409))
     def receipt(run_id: str, caller: Calling) -> Response:
         """Signed proof of the reply, with no prompt or rule in it. Save its bytes as they are."""
-        made = make_receipt(intake.store, ended(run_id, caller))
+        made = make_receipt(handler.store, ended(run_id, caller))
         return Response(made.to_bytes(), media_type="application/json")
 
     @router.get("/proof", responses=gives(Proof))
@@ -188,25 +190,25 @@ def _runs(intake: Intake, dispatcher: Dispatcher) -> APIRouter:
         A rule's reply is withheld but for what a segment or a commit has released. With `step`,
         it gives the entries from there on, and waits a while if there is none yet.
         """
-        run_id = await run_in_threadpool(intake.id_of, run_id, caller)
+        run_id = await run_in_threadpool(handler.id_of, run_id, caller)
         if step:
-            await while_connected(request, until_logged(intake.store, dispatcher, run_id, step))
+            await while_connected(request, until_logged(handler.store, dispatcher, run_id, step))
         return await run_in_threadpool(proof_from, run_id, step)
 
     def proof_from(run_id: str, step: int) -> Response:
-        require_not_erased(intake.store, run_id)
-        note, proofs = prove_run(intake.store, run_id, step or None)
+        require_not_erased(handler.store, run_id)
+        note, proofs = prove_run(handler.store, run_id, step or None)
         entries = (read_entry(each.entry) for each in proofs.entries)
-        names = _provable(list(entries), intake.store.blobs)
-        stored = {name.hex(): intake.store.blob(name) for name in names}
+        names = _provable(list(entries), handler.store.blobs)
+        stored = {name.hex(): handler.store.blob(name) for name in names}
         blobs = {name: data for name, data in stored.items() if data}
         return as_json(Proof(note.decode(), proofs.entries, blobs))
 
     return router
 
 
-def _log(intake: Intake) -> APIRouter:
-    router, store = APIRouter(prefix="/v1", responses=fails(503)), intake.store
+def _log(handler: RequestHandler) -> APIRouter:
+    router, store = APIRouter(prefix="/v1", responses=fails(503)), handler.store
 
     @router.get("/checkpoint", responses=gives(Head))
     def checkpoint() -> Response:

@@ -10,13 +10,13 @@ import uvicorn
 
 from replaycert.certs.protocol import Protocol
 from replaycert.daemon.access import Access, AccessFiles
+from replaycert.daemon.authentication import Authentication
 from replaycert.daemon.bodies import BodyBudget
 from replaycert.daemon.callers import Callers
 from replaycert.daemon.connections import ACCEPTED_AT_ONCE, connection_type
 from replaycert.daemon.dispatcher import Dispatcher
-from replaycert.daemon.guard import Guard
-from replaycert.daemon.intake import Intake
 from replaycert.daemon.metrics import Metrics
+from replaycert.daemon.request_handler import RequestHandler
 from replaycert.daemon.retention import Retention
 from replaycert.daemon.routes import make_app
 from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, Settings
@@ -40,11 +40,11 @@ class Daemon(uvicorn.Server):
     ) -> None:
         self._metrics = metrics = Metrics()
         self.dispatcher = Dispatcher(service, settings, metrics)
-        self.intake = intake = Intake(service, self.dispatcher, settings, protocols)
+        self.handler = handler = RequestHandler(service, self.dispatcher, settings, protocols)
         self.callers = Callers(access, lambda policy: service.salted(policy, protocols[0]))
-        app = make_app(service, intake, self.dispatcher, metrics)
+        app = make_app(service, handler, self.dispatcher, metrics)
         app.state.bodies = BodyBudget(min(settings.queue, MAX_LARGE_BODIES))
-        app.add_middleware(Guard, self.callers, settings, metrics)
+        app.add_middleware(Authentication, self.callers, settings, metrics)
         super().__init__(
             uvicorn.Config(
                 app,

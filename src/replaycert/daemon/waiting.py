@@ -17,8 +17,8 @@ from replaycert.certs.sent import Sent
 from replaycert.client.messages import Certify
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
-from replaycert.daemon.intake import Intake, OpenElsewhere, Work
 from replaycert.daemon.queued_request import QueuedRequest
+from replaycert.daemon.request_handler import OpenElsewhere, RequestHandler, Work
 from replaycert.errors import Unavailable
 from replaycert.runtime.service import RunIdTaken
 
@@ -30,28 +30,28 @@ LONG_POLL_SECONDS = 20
 
 class PendingOutcome:
     def __init__(
-        self, intake: Intake, submit: Callable[[], Work], work: Work | None = None
+        self, handler: RequestHandler, submit: Callable[[], Work], work: Work | None = None
     ) -> None:
         """Submits the request, unless that has given `work` already, so make it in a thread.
 
         It is submitted again if another daemon logs its key first, or dies while running it.
         """
-        self._intake, self._submit = intake, submit
+        self._handler, self._submit = handler, submit
         self._work = work or submit()
 
     @classmethod
     def together(
         cls,
-        intake: Intake,
+        handler: RequestHandler,
         asks: Sequence[tuple[Certify, str | None]],
         arrived: float,
         caller: Caller,
         sent: Sent,
     ) -> list["PendingOutcome"]:
         """The runs of one chat request, each with its own key. All are admitted, or none is."""
-        works = intake.certify_together(asks, arrived, caller, sent)
+        works = handler.certify_together(asks, arrived, caller, sent)
         return [
-            cls(intake, partial(intake.certify, asked, key, arrived, caller, sent), work)
+            cls(handler, partial(handler.certify, asked, key, arrived, caller, sent), work)
             for (asked, key), work in zip(asks, works, strict=True)
         ]
 
@@ -66,7 +66,7 @@ class PendingOutcome:
         If another daemon dies with the run, the new attempt must repeat what was given already.
         """
         given: list[Piece] = []
-        store = self._intake.store
+        store = self._handler.store
         reader, place = PieceReader(self._work.run_id, store.blobs), 0
         while True:
             await self.started()
@@ -104,7 +104,7 @@ class PendingOutcome:
     async def _after(self, work: QueuedRequest | OpenElsewhere) -> Work:
         if isinstance(work, OpenElsewhere):
             await asyncio.sleep(POLL_SECONDS)
-            found = await run_in_threadpool(self._intake.follow, work)
+            found = await run_in_threadpool(self._handler.follow, work)
             return found or await run_in_threadpool(self._submit)
         try:
             return await asyncio.wrap_future(work.result)

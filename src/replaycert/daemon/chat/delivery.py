@@ -63,7 +63,7 @@ async def deliver(
         if not request.stream:
             whole = await while_connected(http, feed.gathered())
             return as_json(await run_in_threadpool(writer.whole, whole))
-        is_short = replies.intake.deadline(request.deadline) <= SHORT_DEADLINE_SECONDS
+        is_short = replies.handler.deadline(request.deadline) <= SHORT_DEADLINE_SECONDS
         first = await while_connected(http, feed.next()) if is_short else None
     except BaseException:
         feed.close()

@@ -13,7 +13,7 @@ from replaycert.daemon.chat.events import (
     Source,
     Usage,
 )
-from replaycert.daemon.intake import may_be_tried_again
+from replaycert.daemon.request_handler import may_be_tried_again
 from replaycert.errors import Unavailable
 from replaycert.rules.policy import Policy
 

@@ -25,7 +25,7 @@ from replaycert.daemon.chat.withholding import (
     is_withheld_from,
     outcome_to_tell,
 )
-from replaycert.daemon.intake import Intake
+from replaycert.daemon.request_handler import RequestHandler
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput
 from replaycert.rules.call_splitter import CallSplitter
@@ -39,22 +39,22 @@ CALL_ID_LENGTH = 9
 
 
 class Replies:
-    def __init__(self, intake: Intake, service: Service) -> None:
-        self.intake, self.model = intake, service.model_name
+    def __init__(self, handler: RequestHandler, service: Service) -> None:
+        self.handler, self.model = handler, service.model_name
         self._template_takes = TemplateTakes.of(service.prompt_text)
 
     def submit(
         self, request: ChatRequest, sent: Sent, ignored: list[str], key: str | None, caller: Caller
     ) -> list["PendingReply"]:
         """One for each choice. It raises what is known at once. Call it in a thread."""
-        arrived, intake = time.monotonic(), self.intake
+        arrived, handler = time.monotonic(), self.handler
         ignored = [*ignored, *request.unused_sampling]
         if request.reasoning_effort not in (None, "none") and not self._template_takes.thinking:
             ignored.append("reasoning_effort")
         if request.model not in (None, self.model):
             ignored.append("model")
-        if request.n > intake.queue:
-            raise BadField("n", f"is at most {intake.queue} here, which is the daemon's --queue")
+        if request.n > handler.queue:
+            raise BadField("n", f"is at most {handler.queue} here, which is the daemon's --queue")
         try:
             asked = translate(request, caller.policy, self._template_takes)
             runs = self._submit_each(asked, request.n, key, arrived, caller, sent)
@@ -64,10 +64,10 @@ class Replies:
             if _is_about_bad_words(str(error), caller.policy):
                 raise BadInput(NEVER_WORDS.sub("`bad_words", str(error))) from error
             raise
-        return [PendingReply(intake, caller, run, request, asked.rule, ignored) for run in runs]
+        return [PendingReply(handler, caller, run, request, asked.rule, ignored) for run in runs]
 
     def _check_alone(self, request: ChatRequest) -> None:
-        self.intake.check_chat(translate(request, None, self._template_takes), Caller())
+        self.handler.check_chat(translate(request, None, self._template_takes), Caller())
 
     def _submit_each(
         self,
@@ -78,14 +78,14 @@ class Replies:
         caller: Caller,
         sent: Sent,
     ) -> list[PendingOutcome]:
-        intake, sampling = self.intake, asked.sampling
-        sampling = sampling and intake.seeded(sampling, key, caller)
+        handler, sampling = self.handler, asked.sampling
+        sampling = sampling and handler.seeded(sampling, key, caller)
         asks = []
         for choice in range(count):
             one = replace(asked, sampling=sampling and replace(sampling, choice=choice))
             # No header holds a newline, so no client's key is that of another's choice.
             asks.append((one, f"{key}\n{choice}" if key is not None and choice else key))
-        return PendingOutcome.together(intake, asks, arrived, caller, sent)
+        return PendingOutcome.together(handler, asks, arrived, caller, sent)
 
 
 def _is_about_bad_words(message: str, policy: Policy | None) -> bool:
@@ -97,14 +97,14 @@ def _is_about_bad_words(message: str, policy: Policy | None) -> bool:
 class PendingReply:
     def __init__(
         self,
-        intake: Intake,
+        handler: RequestHandler,
         caller: Caller,
         run: PendingOutcome,
         request: ChatRequest,
         rule: Rule | None,
         ignored: list[str],
     ) -> None:
-        self._intake, self._caller, self._run = intake, caller, run
+        self._handler, self._caller, self._run = handler, caller, run
         self._request, self._ignored = request, ignored
         self._splitter = CallSplitter(rule)
         self._calls = 0
@@ -146,7 +146,7 @@ class PendingReply:
         yield ending_to_tell(ended, self._caller)
 
     def _reasoning_tokens(self, run_id: str, spellings: list[bytes]) -> int:
-        reasoning_tags = self._intake.find(run_id, self._caller).subject.reasoning_tags
+        reasoning_tags = self._handler.find(run_id, self._caller).subject.reasoning_tags
         start = reasoning_tags.answer_start(b"".join(spellings)) if reasoning_tags else 0
         if start is None:
             return len(spellings)
@@ -155,7 +155,7 @@ class PendingReply:
     async def _opened(self) -> Opened:
         started = await self._run.started()
         run_id = started.run_id if isinstance(started, Outcome) else started
-        start = (await run_in_threadpool(self._intake.find, run_id, self._caller)).start
+        start = (await run_in_threadpool(self._handler.find, run_id, self._caller)).start
         return Opened(run_id, start.time // 1000, start.terms.model.name)
 
     def _said_in(self, piece: Piece) -> list[Said]:

@@ -12,7 +12,7 @@ from replaycert.certs.outcome import Outcome
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.events import Ended
 from replaycert.daemon.chat.request import BadField
-from replaycert.daemon.intake import KeyConflict
+from replaycert.daemon.request_handler import KeyConflict
 from replaycert.errors import BadInput, PromptTooLong
 
 NO_REPLY = (

@@ -17,7 +17,7 @@ from replaycert.runtime.diagnostics import log
 HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
 
 
-class Guard:
+class Authentication:
     def __init__(
         self, app: ASGIApp, callers: Callers, settings: Settings, metrics: Metrics
     ) -> None:

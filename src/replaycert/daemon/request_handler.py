@@ -78,7 +78,7 @@ def may_be_tried_again(verdict: Verdict | Outcome) -> bool:
     return verdict.status == "abstained" and verdict.reason in TRANSIENT
 
 
-class Intake:
+class RequestHandler:
     def __init__(
         self,
         service: Service,
