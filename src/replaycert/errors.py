@@ -66,7 +66,7 @@ class KeyRotated(StoreError):
 
 
 class OutOfMemory(Unavailable):
-    """Work that has no outcome of its own ran out of memory. Nothing was spent."""
+    """Work that has no outcome of its own ran out of memory. Nothing was committed."""
 
 
 class EvidenceError(ReplayCertError):

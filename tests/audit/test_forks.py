@@ -112,7 +112,7 @@ def test_a_running_writer_remembers_what_the_mark_forgot_and_needs_a_restart(
 
 
 @pytest.mark.parametrize("spoil", [lambda _: b"", lambda data: data[:-9], lambda _: b"0 3\nabc"])
-def test_a_torn_mark_locks_nothing_and_is_mended(spoil, store, tmp_path):
+def test_a_torn_mark_locks_nothing_and_is_repaired(spoil, store, tmp_path):
     log_a_run(store)
     copy = shutil.copytree(store, tmp_path / "copy")
     mark = HighWater(verify_log(store).origin, store).path

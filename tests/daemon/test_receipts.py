@@ -240,11 +240,11 @@ def test_either_key_checks_it_across_a_rotation(http, reply):
 
 def test_the_commands_need_no_signing_key_store_or_torch(runtime, store, cli, tmp_path):
     run_id, out, cell = runtime.run(EASY).run_id, tmp_path / "r.json", tmp_path / "cell.json"
-    unspent = runtime.certify(EASY).run_id
+    uncommitted = runtime.certify(EASY).run_id
     runtime.close()
     (store / "signing.key").unlink()
     write = "log", "receipt", "--store", store, "--out"
-    assert "is not committed" in cli(*write, out, unspent).err
+    assert "is not committed" in cli(*write, out, uncommitted).err
     assert "overwritten" in cli(*write, store / "log.sqlite3", run_id).err
     assert "cannot write" in cli(*write, tmp_path / "no" / "r.json", run_id).err
     key = json.loads(cli(*write, out, run_id[:8], "--json").out)["key"]

@@ -124,20 +124,20 @@ def test_a_stream_may_wait_for_the_commit_of_its_run_in_flight(http, hold):
 
 
 def test_a_certificate_and_a_key_outlast_only_a_reload_that_keeps_their_policy(http):
-    spent, unspent = (http.post("/v1/certify", json=BARE).json()["run_id"] for _ in "ab")
+    first, uncommitted = (http.post("/v1/certify", json=BARE).json()["run_id"] for _ in "ab")
     answered = http.post(CHAT, json=HELLO, headers=KEY).json()
     change(http, f"# Only a comment is new.\n{FIRST}")
-    committed = http.post("/v1/commit", json={"run_id": spent}).json()
+    committed = http.post("/v1/commit", json={"run_id": first}).json()
     assert committed["status"] == "committed"
     assert http.post(CHAT, json=HELLO, headers=KEY).json() == answered
     change(http)
-    assert http.post("/v1/commit", json={"run_id": spent}).json() == committed
+    assert http.post("/v1/commit", json={"run_id": first}).json() == committed
     for refused in (
-        http.post("/v1/commit", json={"run_id": unspent}),
+        http.post("/v1/commit", json={"run_id": uncommitted}),
         http.post(CHAT, json=HELLO, headers=KEY),
     ):
         assert (refused.is_client_error, "not bound" in refused.text) == (True, True)
-    assert http.service.outcome(unspent).status == "certified"
+    assert http.service.outcome(uncommitted).status == "certified"
 
 
 def test_a_key_that_got_no_answer_begins_anew_under_the_new_policy(http):

@@ -74,8 +74,8 @@ def test_every_route_answers_every_scope_as_listed(http, model, route):
         "/v1/responses": {"input": "the sky is", "max_output_tokens": 4},
         "/v1/commit": {"run_id": http.run_id},
     }.get(path, CELL)
-    is_spent = path.endswith("receipt")
-    run_id = post(http, "run", "/v1/run", CELL).json()["run_id"] if is_spent else http.run_id
+    is_committed = path.endswith("receipt")
+    run_id = post(http, "run", "/v1/run", CELL).json()["run_id"] if is_committed else http.run_id
     url = path.replace(":path", "").format(run_id=run_id, name=model, rest="a")
     sizes = {"old": 1, "new": 1} if path == "/v1/consistency" else None
 

@@ -150,7 +150,7 @@ def test_doubt_of_the_model_during_a_final_replay_leaves_the_certificate(http, r
     with monkeypatch.context() as patch:
         patch.setattr(Executor, "repeat", doubted)
         refused = http.post(f"/v1/{route}", json=body)
-    assert (refused.status_code, "stays unspent" in refused.text) == (503, True)
+    assert (refused.status_code, "stays uncommitted" in refused.text) == (503, True)
     until(lambda: http.get("/readyz").status_code == 200)
     [run_id] = http.service.ledger.store.ids(limit=1)
     assert http.service.outcome(run_id).status == "certified"

@@ -44,11 +44,11 @@ def test_another_runtime_commits_it_once(runtime, model, store):
     assert verify_log(store).runs == {"committed": 1}
 
 
-def test_other_masks_leave_a_certificate_unspent(runtime):
+def test_other_masks_leave_a_certificate_uncommitted(runtime):
     run_id = runtime.certify(PET).run_id
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(final_replay, "MASKS", "llguidance 99")
-        with pytest.raises(BadInput, match=r"stays unspent: .* llguidance 99"):
+        with pytest.raises(BadInput, match=r"stays uncommitted: .* llguidance 99"):
             runtime.commit(run_id)
     assert runtime.commit(run_id).status == "committed"
 

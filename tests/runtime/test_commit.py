@@ -69,7 +69,7 @@ def test_a_commit_gives_the_callers_thread_count_back(runtime):
 
 
 @pytest.mark.parametrize("what", ["weights", "tokenizer", "cpu"])
-def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
+def test_a_mismatch_is_refused_and_leaves_the_certificate_uncommitted(
     what, runtime, model, model_of, tmp_path, monkeypatch
 ):
     if what == "cpu":
@@ -81,7 +81,7 @@ def test_a_mismatch_is_refused_and_leaves_the_certificate_unspent(
             (other / "chat_template.jinja").write_text("{{ messages }}")
         if what == "cpu":
             patch.setenv("MKL_CBWR", "AUTO")
-        with Runtime(other) as elsewhere, pytest.raises(BadInput, match=f"unspent.*{what}"):
+        with Runtime(other) as elsewhere, pytest.raises(BadInput, match=f"uncommitted.*{what}"):
             elsewhere.commit(run_id)
     assert runtime.commit(run_id).status == "committed"
 
@@ -127,7 +127,7 @@ def test_a_decision_that_the_store_refused_is_written_on_the_next_try(runtime, s
     assert job.result().status == "certified"
 
 
-def test_an_interrupt_before_the_final_replay_leaves_the_certificate_unspent(runtime):
+def test_an_interrupt_before_the_final_replay_leaves_the_certificate_uncommitted(runtime):
     job = runtime.start(EASY, commit=True)
 
     def show(_):

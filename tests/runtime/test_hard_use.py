@@ -70,7 +70,7 @@ def test_in_a_commit_it_spends_nothing(runtime):
     certified = runtime.certify(EASY)
     with pytest.MonkeyPatch.context() as patch:
         starve(patch, len(certified.prompt_ids))
-        with pytest.raises(Unavailable, match=r"not enough memory.*unspent"):
+        with pytest.raises(Unavailable, match=r"not enough memory.*uncommitted"):
             runtime.commit(certified.run_id)
     assert runtime.commit(certified.run_id).text == "green"
 

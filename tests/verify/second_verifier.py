@@ -498,7 +498,7 @@ class Run:
         self.version, self.logged_reason = terms.get("version", 1), None
         self.subject, self.salt = subject, subject["salt"]
         self.binding = digest("binding", msgpack.packb(terms))
-        self.tier, self.is_open, self.spent = 0, False, Counter()
+        self.tier, self.is_open, self.used = 0, False, Counter()
         self.highest, self.admissions, self.text_so_far = 0, 0, ""
         self.so_far = {
             "tokens": [],
@@ -548,7 +548,7 @@ class Run:
         elif kind == "opened":
             require("order", not self.is_open and self.tier + 1 == tier)
             require("order", tier <= len(self.protocol["tiers"]))
-            self.tier, self.is_open, self.spent = tier, True, Counter()
+            self.tier, self.is_open, self.used = tier, True, Counter()
             self.highest = max(self.highest, tier)
         elif kind == "closed":
             self.close(event)
@@ -557,9 +557,9 @@ class Run:
             self.admissions += 1
             require("order", self.admissions <= 2 * most + 16)
             require("order", len(self.so_far["tokens"]) < event["steps"] <= most)
-            require("order", self.spent["finder"] < self.protocol["proposals"])
+            require("order", self.used["finder"] < self.protocol["proposals"])
             self.close(event)
-            self.tier, self.spent = 0, Counter()
+            self.tier, self.used = 0, Counter()
         elif kind == "probe":
             require("probe_tier", self.is_open and tier == self.tier)
             self.probe(event["call"], event["precision"])
@@ -576,21 +576,21 @@ class Run:
         require("probe_precision", tier["sees"] == "both" or precision == self.protocol["serving"])
         budget = tier["budget"] * (4 if self.terms.get("rule") else 1) + self.protocol["shrink"]
         allowed = {"read": budget + 1, "gradient": budget, "frame": 1}
-        self.spent[call, precision] += 1
-        require("probe_budget", self.spent[call, precision] <= allowed[call])
+        self.used[call, precision] += 1
+        require("probe_budget", self.used[call, precision] <= allowed[call])
 
     def check_turn(self, trial, is_zero):
         source = trial["source"]
         is_decoded = source in ("decoded", "segment")
         require("probe_tier", trial["stamp"]["tier"] == (self.highest if is_decoded else self.tier))
-        self.spent[source] += 1
+        self.used[source] += 1
         if source == "finder":
-            require("order", self.is_open and self.spent[source] <= self.protocol["proposals"])
+            require("order", self.is_open and self.used[source] <= self.protocol["proposals"])
         elif is_decoded:
             require("order", self.terms["rule"] and self.tier == 0 and (is_zero or self.highest))
-            require("order", source == "segment" or self.spent[source] == 1)
+            require("order", source == "segment" or self.used[source] == 1)
         else:
-            require("order", self.highest == 0 and source != "final" and self.spent[source] == 1)
+            require("order", self.highest == 0 and source != "final" and self.used[source] == 1)
         require("order", source != "unsteered" or (is_zero and self.protocol["accept_unsteered"]))
         check_measurements(self.original, trial["before"], trial["after"])
 

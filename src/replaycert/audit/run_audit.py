@@ -91,7 +91,7 @@ class RunAudit:
         self.topic: str | None = None
         """The name of the one that it abstained for."""
         self._admissions = 0
-        self._spent: Counter[object] = Counter()
+        self._used: Counter[object] = Counter()
 
     def see(self, event: Event, action: Action | None = None, reply: Reply | None = None) -> None:
         """Take the next event, and with a trial, its action and under a rule its reply."""
@@ -146,7 +146,7 @@ class RunAudit:
     def _open(self, event: TierOpened) -> None:
         require("order", not self.is_in_a_tier and event.stamp.tier == self.tier + 1)
         require("order", event.stamp.tier <= len(self.terms.protocol.tiers))
-        self.tier, self.is_in_a_tier, self._spent = event.stamp.tier, True, Counter()
+        self.tier, self.is_in_a_tier, self._used = event.stamp.tier, True, Counter()
         self.highest_tier = max(self.highest_tier, self.tier)
 
     def _close(self, event: TierClosed | Admitted) -> None:
@@ -160,8 +160,8 @@ class RunAudit:
         require("probe_precision", event.precision in protocol.visible(self.tier))
         budget = self.terms.budget(self.tier)
         allowed = v1.probe_allowance(event.call, budget, protocol.shrink)
-        self._spent[event.call, event.precision] += 1
-        require("probe_budget", self._spent[event.call, event.precision] <= allowed)
+        self._used[event.call, event.precision] += 1
+        require("probe_budget", self._used[event.call, event.precision] <= allowed)
 
     def _admit(self, event: Admitted) -> None:
         """Each renews the tiers' budgets, so there is one for each step, and each write undone."""
@@ -170,9 +170,9 @@ class RunAudit:
         self._admissions += 1
         require("order", self._admissions <= 2 * most + v3.MOST_UNDONE)
         require("order", self._segments.steps < event.steps <= most)
-        require("order", self._spent["finder"] < proposals)
+        require("order", self._used["finder"] < proposals)
         self._close(event)
-        self.tier, self._spent = 0, Counter()
+        self.tier, self._used = 0, Counter()
 
     def _judge(self, trial: Trial, action: Action | None, reply: Reply | None) -> None:
         obey, is_segment = self.terms.obey, trial.source == "segment"
@@ -315,12 +315,12 @@ class RunAudit:
         protocol = self.terms.protocol
         is_decoded = trial.source in ("decoded", "segment")
         require("probe_tier", trial.stamp.tier == (self.highest_tier if is_decoded else self.tier))
-        self._spent[trial.source] += 1
+        self._used[trial.source] += 1
         if trial.source == "finder":
-            require("order", self.is_in_a_tier and self._spent["finder"] <= protocol.proposals)
+            require("order", self.is_in_a_tier and self._used["finder"] <= protocol.proposals)
         else:
             require("order", self.tier == 0 and trial.source != "final")
-            require("order", self._spent[trial.source] == 1 or trial.source == "segment")
+            require("order", self._used[trial.source] == 1 or trial.source == "segment")
             require("order", self.terms.rule is not None if is_decoded else not self.highest_tier)
         if is_decoded:
             require("order", is_zero or self.highest_tier > 0)  # only a tier can have written

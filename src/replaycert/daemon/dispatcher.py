@@ -16,7 +16,7 @@ from replaycert.daemon.store_watch import StoreWatch
 from replaycert.errors import BadInput, ReplayCertError, StoreError, Unavailable
 from replaycert.kernels.records import SLOTS
 from replaycert.runtime.diagnostics import log, log_failure
-from replaycert.runtime.final_replay import UNSPENT
+from replaycert.runtime.final_replay import UNCOMMITTED
 from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.requests import Request
 from replaycert.runtime.service import Service
@@ -192,7 +192,7 @@ class Dispatcher:
             with self._lock:
                 self._history.note(request.subject, outcome, job.rows - queued.demand.prompt)
         if request.commits and outcome.status == "certified":
-            raise Unavailable(UNSPENT)
+            raise Unavailable(UNCOMMITTED)
         return outcome
 
     def _commit(self, queued: QueuedRequest) -> Outcome:
@@ -201,10 +201,10 @@ class Dispatcher:
         if outcome.status != "certified":
             return outcome
         if not may_go or queued.is_abandoned or time.monotonic() >= self._drained_by:
-            raise Unavailable(UNSPENT)
+            raise Unavailable(UNCOMMITTED)
         final = self._service.replay(queued.run_id, queued.more)
         if queued.is_abandoned and final and final.release:
-            raise Unavailable(UNSPENT)
+            raise Unavailable(UNCOMMITTED)
         run = commit_and_log(self._service.ledger, queued.run_id, final)
         self._count(run)
         return run.outcome()

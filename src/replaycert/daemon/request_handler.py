@@ -214,8 +214,12 @@ class RequestHandler:
                     raise KeyConflict(KEY_REUSED)
                 if len(self._commit_keys) > COMMIT_KEYS_KEPT:
                     self._commit_keys.popitem(last=False)
-        is_unspent = run.verdict is not None and run.verdict.status == "certified"
-        if is_unspent and caller.salted_policy and run.terms.policy != caller.salted_policy.terms:
+        is_uncommitted = run.verdict is not None and run.verdict.status == "certified"
+        if (
+            is_uncommitted
+            and caller.salted_policy
+            and run.terms.policy != caller.salted_policy.terms
+        ):
             if queued and request and request.commits:  # it is in flight, and keeps its policy
                 return queued
             raise BadInput(

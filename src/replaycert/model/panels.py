@@ -40,12 +40,12 @@ def pack(
 
     def panels_of(matrix: Matrix) -> Panels:
         weights = [tensors[n].T if is_turned else tensors[n] for n, is_turned in matrix.weights]
-        is_spent = gives_up and all(uses[each.data_ptr()] == 1 for each in weights)
+        is_last_use = gives_up and all(uses[each.data_ptr()] == 1 for each in weights)
         wide = None
         if not all(map(_is_bf16, weights)):
             wide = packed_as(weights, torch.float32)
-        narrow = packed_as(weights, torch.bfloat16, when_read=_give_up if is_spent else None)
-        for name, _ in matrix.weights if is_spent else ():
+        narrow = packed_as(weights, torch.bfloat16, when_read=_give_up if is_last_use else None)
+        for name, _ in matrix.weights if is_last_use else ():
             _give_up(tensors[name])  # a turned one has no parts that lie together
         return Panels(narrow if wide is None else wide, narrow)
 

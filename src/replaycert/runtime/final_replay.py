@@ -21,7 +21,7 @@ from replaycert.errors import BadInput, EvidenceError, OutOfMemory
 from replaycert.model.masks.grammar import MASKS
 from replaycert.model.memory import is_out_of_memory
 
-UNSPENT = "the commit was not made, and the certificate stays unspent"
+UNCOMMITTED = "the commit was not made, and the certificate stays uncommitted"
 
 
 def executor_for(
@@ -56,7 +56,7 @@ def final_replay(
     """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
     state, subject = executor.state, executor.subject
     _require_same(state.engine, terms)
-    with refusing_without_memory(state.engine, UNSPENT):
+    with refusing_without_memory(state.engine, UNCOMMITTED):
         trial = executor.repeat(witness, certified)
         if audit_commit(certified, trial).status != "committed":
             state.engine.forget()
@@ -88,5 +88,5 @@ def _require_same(engine: Engine, terms: Terms) -> None:
         differences.append(f"masks were from {terms.rule.masks} and are from {MASKS}")
     if differences:
         raise BadInput(
-            f"the certificate does not hold here, and stays unspent: {'; '.join(differences)}"
+            f"the certificate does not hold here, and stays uncommitted: {'; '.join(differences)}"
         )

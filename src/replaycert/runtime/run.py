@@ -114,7 +114,7 @@ class Run:
         return self._stop.is_due()
 
     def forgo_commit(self) -> None:
-        """End with the search, and leave any certificate unspent."""
+        """End with the search, and leave any certificate uncommitted."""
         if self.stage is Stage.SEARCHING:
             self._executor.releases = False
         else:

@@ -144,7 +144,7 @@ class Service(Runtime):
             raise
 
     def replay(self, run_id: str, more: int) -> FinalReplay | None:
-        """The first half of `commit`. Its caller may still leave the certificate unspent."""
+        """The first half of `commit`. Its caller may still leave the certificate uncommitted."""
         return replay_stored(self._ledger.signed_run(run_id), self._engine_for, more)
 
     def reload(self) -> None:

@@ -82,7 +82,7 @@ class Runs:
     def see_erasure(self, erasure: Erasure, is_whole_log: bool) -> None:
         """Part of a log may lack some of the runs that it names."""
         for run_id in erasure.runs:
-            live = self._live.pop(run_id, None)  # so that its certificate cannot be spent
+            live = self._live.pop(run_id, None)  # so that its certificate cannot be committed
             is_known = live is not None or run_id in self._ended
             if run_id in self.erased:
                 raise EvidenceError("erasure", f"run {run_id} is erased twice")
@@ -175,7 +175,7 @@ class Runs:
     def _commit(self, commit: Commit) -> None:
         live = self._live.get(commit.run_id)
         if live is None or not _is_certified(live.stage):
-            raise EvidenceError("commit_once", f"run {commit.id} has no unspent certificate")
+            raise EvidenceError("commit_once", f"run {commit.id} has no uncommitted certificate")
         _take_step(live, commit)
         if isinstance(live.stage, Stated):
             live.stage.see_commit(commit)

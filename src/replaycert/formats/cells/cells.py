@@ -110,7 +110,7 @@ class Cells(NamedTuple):
             ]
             more = len(self.unusable) - len(lines)
             advice = (
-                "Mend them, or go on without them with --skip-unusable"
+                "Repair them, or go on without them with --skip-unusable"
                 if self.cells
                 else "No row is usable"
             )

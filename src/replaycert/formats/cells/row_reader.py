@@ -50,7 +50,7 @@ class RowReader:
         """The template's names that some row lacks."""
 
     def survey(self, rows: Iterable[Row]) -> None:
-        """Refuse a file that is misunderstood as a whole, which skipping rows would not mend."""
+        """Refuse a file that is misunderstood as a whole, which skipping rows would not repair."""
         first_refusal, is_understood = None, False
         for row in rows:
             try:

@@ -32,7 +32,7 @@ FOCUS = 4.0
 # In lengths of the largest action.
 FIRST_STEP = 0.5
 LAST_STEP = 0.05
-MENDING_STEP = 0.06
+REPAIR_STEP = 0.06
 
 
 class ActionFitter:
@@ -50,7 +50,7 @@ class ActionFitter:
         """Follow what the cells have in common, as far as the limits allow.
 
         It does not stop at the first pass, because slack to spare is what carries to new prompts.
-        It reads FP32, whose margins are smooth, and leaves BF16's rounding to the mending.
+        It reads FP32, whose margins are smooth, and leaves BF16's rounding to the repair.
         """
         action: Array = np.zeros(self._shape)
         velocity: Array = np.zeros(self._shape)
@@ -62,7 +62,7 @@ class ActionFitter:
             action = project(action + step * unit(velocity), self._protocol.limits)
         return action
 
-    def mend(self, action: Array, aim: float, spare: int) -> Array:
+    def repair(self, action: Array, aim: float, spare: int) -> Array:
         """Bring in the cells that still miss, but for the `spare` worst, by the least change.
 
         `aim` scales a finder's aim.
@@ -78,10 +78,10 @@ class ActionFitter:
             if not cells or not 0 < worst[cells[0]] < np.inf:
                 break
             for _ in range(STEPS_IN_A_SWEEP):
-                action = self._mended(action, cells, aim)
+                action = self._repaired(action, cells, aim)
         return action
 
-    def _mended(self, action: Array, cells: list[int], aim: float) -> Array:
+    def _repaired(self, action: Array, cells: list[int], aim: float) -> Array:
         def weigh(reading: Reading) -> Array:
             return emphasis(_shortfalls(reading, aim), 0.1)
 
@@ -91,7 +91,7 @@ class ActionFitter:
         gradients -= (gradients * along).sum(axis=-1, keepdims=True) * along
         needs = np.nan_to_num([_shortfalls(each, aim).max() + OVERSHOOT for each in readings])
         change = np.tensordot(least_change(gradients, needs), gradients, axes=1)
-        length = min(float(np.linalg.norm(change)), MENDING_STEP * self._reach)
+        length = min(float(np.linalg.norm(change)), REPAIR_STEP * self._reach)
         return project(action + length * unit(change), self._protocol.limits)
 
     def _pull_back(

@@ -93,7 +93,7 @@ class CheckMeasure(Measurer):
             else:
                 start = Action.from_blob(self._procedure.blob).values.astype(float)
             spare = allowance(plan.may_miss, len(cells))
-            return Action(fitter.mend(start, round_ * AIM_GROWTH, spare))
+            return Action(fitter.repair(start, round_ * AIM_GROWTH, spare))
 
     def _trial(self, subject: Subject, steering: Steering) -> StudyTrial:
         protocol = self._procedure.protocol
