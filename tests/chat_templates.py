@@ -37,7 +37,7 @@ COMMANDED = (
     "{{ gap if m.role == 'assistant' }}{{ m.content.replace(' /think', '') }}", "<a>{{ gap }}"
 )
 
-# As DeepSeek-R1: later templates always open a reasoning block, and earlier ones leave that to the model.
+# As DeepSeek-R1: later templates open the reasoning, and earlier ones leave that to the model.
 STRIPPING = (
     "{% if m.role == 'assistant' %}" + AFTER_REASONING + "{% else %}{{ m.content }}{% endif %}"
 )

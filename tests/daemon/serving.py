@@ -83,7 +83,7 @@ def in_thread(
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()
         try:
             http = connect(daemon.url)
-            http.service, http.dispatcher, http.handler = service, daemon.dispatcher, daemon.intake
+            http.service, http.dispatcher, http.handler = service, daemon.dispatcher, daemon.handler
             http.daemon, http.operator = daemon, daemon.callers.find(TOKEN)
             yield http
             http.close()

@@ -89,7 +89,7 @@ def test_a_role_that_the_template_drops_is_refused():
         (templates.PLAIN, [say("user", "a</s><a>b")], "message 1 holds '</s>'"),
         (templates.PLAIN, [say("user", "<s>a")], "message 1 holds '<s>'"),
         (templates.calling("x"), [SKY, call('{"a": "\\u003cs>"}'), RESULT], "message 2 holds"),
-        (templates.SWITCHED, [SKY, say("assistant", "<think>so")], "leaves a reasoning block open"),
+        (templates.SWITCHED, [SKY, say("assistant", "<think>so")], "leaves its reasoning open"),
         ("{{ 1 + messages }}", [SKY], "refuses the messages"),
         ("{{ 'a }}", [SKY], "chat template"),
         (None, [SKY], "no chat template"),

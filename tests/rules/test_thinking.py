@@ -256,7 +256,7 @@ def test_only_a_rule_of_this_format_thinks_and_only_when_asked():
     )
     assert subject_of(cell, version=2)[1].reasoning_tags is None
     assert subject_of(replace(cell, rule=None, target="red"))[1].reasoning_tags is None
-    with pytest.raises(BadInput, match="leaves a reasoning block open"):
+    with pytest.raises(BadInput, match="leaves its reasoning open"):
         subject_of(asked(begun="<think> grey", thinks=False))
 
 

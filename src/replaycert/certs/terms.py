@@ -112,7 +112,7 @@ class Subject(Record, frozen=True):
     policy: SaltedPolicy | None = None
     begun_json: str = ""
     """The end of the caller's begun message. The schema holds for it, the joiner and the reply."""
-    reasoning_tags: ReasoningTags | None = field(default=None, name="thought")
+    reasoning_tags: ReasoningTags | None = msgspec.field(default=None, name="thought")
     """If the model may think before it answers."""
     sent: Sent | None = None
     """If a daemon was asked for the run."""

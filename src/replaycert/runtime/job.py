@@ -103,7 +103,7 @@ class Job:
         self._is_abandoned = True
 
     def forgo_commit(self) -> None:
-        """Let later steps log the decision and no commit, so that a certificate stays uncommitted."""
+        """Let later steps log the decision and no commit, even of a certified run."""
         self._run.forgo_commit()
 
     def is_stopping(self) -> bool:

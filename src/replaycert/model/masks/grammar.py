@@ -59,7 +59,7 @@ class Grammar:
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
         self.is_free = rule.any_text and not forced
-        """Nothing is forbidden, so no matcher follows the reply, and no step needs a write."""
+        """Nothing is forbidden, so no LLMatcher follows the reply, and no step needs a write."""
         self.banned = (
             Banned(rule, self.joiner, begun, bool(reasoning_tags)) if rule.has_bans else None
         )

@@ -252,7 +252,7 @@ class ReplyMatcher:
 
     @property
     def _may_be_the_form(self) -> bool:
-        """Beside calls, whether the form's matcher has taken all that it would read."""
+        """Beside calls, whether the form's LLMatcher has taken all that it would read."""
         return not self.is_in_call() and (not self.form_text() or self._is_matched[-1])
 
     def _leaves_the_form(self, token: int) -> bool:
@@ -320,7 +320,7 @@ class ReplyMatcher:
         # Each token has a byte at least, so a longer reply need not be spelt out.
         if len(self.ids) <= joiner and len(self.said() + more) <= joiner:
             return False
-        if not more:  # a matcher with nothing left to match validates no token
+        if not more:  # an LLMatcher with nothing left to match validates no token
             return self._ll_matcher.is_accepting()
         spelt = self._byte_by_byte(more)
         if spelt is None:

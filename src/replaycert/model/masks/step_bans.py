@@ -45,7 +45,7 @@ class StepBans:
         return self._faults[token]
 
     def _without_tags(self, text: bytes) -> bytes:
-        """A reasoning block's are no text, so a ban of "think" leaves them be. Offsets stay as they are."""
+        """Reasoning tags are no text, so a ban of "think" leaves them be. Offsets stay."""
         reasoning_tags = self._grammar.stretch.reasoning_tags
         for tag in (
             (reasoning_tags.opening.encode(), reasoning_tags.closing.encode())

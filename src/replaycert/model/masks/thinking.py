@@ -1,4 +1,4 @@
-"""The masks of a reasoning block, where no form holds and no matcher follows the reply."""
+"""The masks of a reasoning block, where no form holds and no LLMatcher follows the reply."""
 
 from replaycert.errors import BadInput
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
@@ -28,7 +28,7 @@ class Thinking:
         self._adds_opener = not (reasoning_tags.is_open or is_text)
 
     def mask(self, said: bytes) -> Mask | None:
-        """None where the matcher has the say."""
+        """None where llguidance has the say."""
         token_bytes = self._token_bytes
         rest = self._rest_of_opening(said)
         if rest:
@@ -41,11 +41,11 @@ class Thinking:
         return allowed
 
     def openers(self, said: bytes) -> list[int]:
-        """What may come besides all that the matcher allows."""
+        """What may come besides all that llguidance allows."""
         return [self._opener] if self._adds_opener and not said.strip(GAP) else []
 
     def takes(self, said: bytes, token: int) -> bool:
-        """Whether this token is the reasoning's, and is kept from the matcher."""
+        """Whether this token is the reasoning's, and is kept from llguidance."""
         is_opening = token in self.openers(said) or bool(self._rest_of_opening(said))
         return is_opening or self._reasoning_tags.is_open_after(said)
 
@@ -58,7 +58,7 @@ class Thinking:
         return self._opening[len(begun) :] if is_begun and self._opening.startswith(begun) else b""
 
     def _running_into_the_answer(self, said: bytes) -> list[int]:
-        """Tokens that would finish the closing tag and say more, which the matcher would miss."""
+        """Tokens that would finish the closing tag and say more, which llguidance would miss."""
         token_bytes, closing = self._token_bytes, self._closing
         rests = [closing[cut:] for cut in range(len(closing)) if said.endswith(closing[:cut])]
         return [

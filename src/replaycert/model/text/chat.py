@@ -36,7 +36,7 @@ def chat_prompt(
 ) -> Prompt:
     """Open the model's reply, or continue it if it is the last message.
 
-    It follows a closed reasoning block, unless the model `may_think` and the conversation asks it to.
+    It follows closed reasoning, unless the model `may_think` and the conversation asks it to.
     """
     _refuse_special_tokens(vocabulary, conversation)
     history, begun = _split_reply(conversation.messages)
@@ -96,7 +96,7 @@ class _Chat:
         reasoning, said = split_reasoning(begun)
         if tags_left_open(begun):
             raise BadInput(
-                "the last message leaves a reasoning block open. Close it, or to have the model go on "
+                "the last message leaves its reasoning open. Close it, or to have the model go on "
                 "with it, give a rule and set `enable_thinking`"
             )
         start = self._start_of(begun)

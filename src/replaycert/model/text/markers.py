@@ -56,7 +56,7 @@ class Marked:
         return marker
 
     def _message(self, message: Message, place: str) -> Message:
-        # Models are trained to see no reasoning in earlier turns, so a template may drop those.
+        # Models are trained to see no reasoning in earlier turns, so a template may drop it.
         is_models = message.role == "assistant"
         reasoning, text = split_reasoning(message.text) if is_models else ("", message.text)
         if text.strip():

@@ -54,7 +54,7 @@ def tags_left_open(message: str) -> TagPair | None:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """An assistant's message as its closed reasoning blocks, which may be none, and what follows them."""
+    """An assistant's message as its closed reasoning blocks, if any, and what follows them."""
     ends = [text.rindex(closing) + len(closing) for _, closing in KNOWN_TAGS if closing in text]
     end = max(ends, default=0)
     return text[:end], text[end:]
