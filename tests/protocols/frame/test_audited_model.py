@@ -16,7 +16,7 @@ from replaycert.runtime.sizing import RUNS_TOGETHER, Size
 from tests import plain, tiny
 
 OPENING = tuple(range(5, 25))
-PROMPTS = [(*OPENING, 7, 8, 9), (*OPENING, 30, 9), (*OPENING, 31), OPENING[:3]]
+PROMPTS = [(*OPENING, 7, 8, 9), (*OPENING, 7, 30, 5, 9), (*OPENING, 31), OPENING[:3]]
 
 
 def audited(model, kernels="portable"):
@@ -38,6 +38,16 @@ def test_prompts_held_together_give_the_stock_models_logits(kernels, gap, model)
                 position_ids=torch.tensor([positions]),
             )
         np.testing.assert_allclose(trace.logits[0], expected.logits[0, -1], atol=1e-4)
+
+
+def test_what_only_some_of_the_prompts_share_is_read_once(model, monkeypatch):
+    ours, read = audited(model), []
+    begin = ours.engine.backend.begin
+    monkeypatch.setattr(
+        ours.engine.backend, "begin", lambda rows: read.extend(rows.ids) or begin(rows)
+    )
+    PromptBatch(ours, "bf16", PROMPTS)
+    assert sorted(read) == sorted([*OPENING, 7, 8, 30, 5])
 
 
 def test_many_variants_are_run_a_batch_at_a_time_to_the_same_bits(model):

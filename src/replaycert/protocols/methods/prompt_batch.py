@@ -44,7 +44,7 @@ class Trace(NamedTuple):
 
 
 class PromptBatch:
-    """Holds each prompt up to its last token. What the prompts begin with alike is held once."""
+    """Holds each prompt up to its last token. What any of them begin with alike is read once."""
 
     def __init__(
         self,
@@ -93,16 +93,27 @@ class PromptBatch:
         return [self._client.restore(snapshot) for snapshot in self._snapshots]
 
     def _read(self, prompts: Sequence[Ids], precision: Precision) -> list[Context]:
-        """The prefix cache holds what they share, up to any token that is moved."""
-        alike = takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
-        shared, (start, distance) = tuple(column[0] for column in alike), self._gap
+        """The prefix cache holds what they all share, up to any token that is moved."""
+        shared, (start, distance) = _shared_prefix(prompts), self._gap
         if distance:
             shared = shared[:start]
         base = self._model.engine.prefixes.snapshots(self._client, shared, [precision])[precision]
-        rests = {ids: ids[len(shared) :] for ids in prompts if ids != shared}
-        asked = (Rows(base, rest, logits_from=len(rest), keeps=True) for rest in rests.values())
-        read = dict(zip(rests, self._client.run(*map(self._moved, asked)), strict=True))
-        return [read[ids].kept if ids in read else base for ids in prompts]
+        read, level = {shared: base}, [base]
+        while level:  # of the prompts' trie
+            asked = [
+                self._moved(Rows(node, rest, logits_from=len(rest), keeps=True))
+                for node in level
+                for rest in _branches(node.ids, prompts)
+            ]
+            level = [self._snapshot(result.kept) for result in self._client.run(*asked)]
+            read |= {node.ids: node for node in level}
+        return [read[ids] for ids in prompts]
+
+    def _snapshot(self, context: Context) -> Context:
+        """Its branches then begin new blocks, as they will if they are preempted and recomputed."""
+        context.is_snapshot = True
+        self._backend.seal(self._client.restore(context))
+        return context
 
     def _shared_starts(
         self, variants: Sequence[Variant], captures: Sequence[Site]
@@ -138,6 +149,20 @@ class PromptBatch:
         positions = rows.placed()
         positions[positions >= start] += distance
         return rows.but(positions=positions.tolist())
+
+
+def _shared_prefix(prompts: Sequence[Ids]) -> Ids:
+    alike = takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
+    return tuple(column[0] for column in alike)
+
+
+def _branches(prefix: Ids, prompts: Sequence[Ids]) -> list[Ids]:
+    """The ways in which the prompts go on from it, each as far as its prompts agree."""
+    rests: dict[int, list[Ids]] = defaultdict(list)
+    for ids in prompts:
+        if len(ids) > len(prefix) and ids[: len(prefix)] == prefix:
+            rests[ids[len(prefix)]].append(ids[len(prefix) :])
+    return [_shared_prefix(alike) for alike in rests.values()]
 
 
 def added(site: Site, values: Floats) -> Write:

@@ -49,7 +49,7 @@ from replaycert.protocols.p3c.wire import (
 )
 from replaycert.wire.v1 import Ids
 
-BATCHES_KEPT = 4
+BATCHES_KEPT = 8
 
 
 class _Contrasts(NamedTuple):
