@@ -1,4 +1,13 @@
-"""The store's tables in each version, and the migration from each version to the next."""
+"""The store's tables in each version, and the migration from each version to the next.
+
+A store is the file `log.sqlite3`, and its version is SQLite's `user_version`. One of an earlier
+version is read as it is, and migrated when it is next written to.
+
+`head`, `entries`, `nodes` and `blobs` hold what an export does. The other tables are unsigned
+indexes, which `verify` checks against the entries. A commit trusts none of them: it proves from the
+tree that its run has no later entry. `runs` and `texts` are stale unless `indexed` holds the log's
+size. Nothing reads them then, and the next write builds them again.
+"""
 
 from typing import NamedTuple
 

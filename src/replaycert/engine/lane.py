@@ -1,6 +1,14 @@
 """A lane: one precision's rows above a snapshot, a step at a time or several in a pass.
 
 Step 0 is the prompt's last token, and step s reads the reply's token s - 1.
+
+Each pass reports the owners of the rows that it read above the snapshot, and the check `rows`
+allows no other owner's. A trial reads its own. Under a rule, the run's later trials and its finders
+may read them too, up to the first step that they write differently. A finder's rows are read only
+by that finder in that tier, and a final replay's only by that replay.
+
+These rows are not hashed. A stray write to them in the serving precision shows in the final replay.
+After a user's own finder, the other precision and the final replay start again from the snapshot.
 """
 
 import copy

@@ -1,4 +1,12 @@
-"""A paired state: the prompt's snapshot in each precision, and what follows from it alone."""
+"""A paired state: the prompt's snapshot in each precision, and what follows from it alone.
+
+Neither precision is a cast of the other, because casting would round the rotary buffers.
+
+A snapshot's blocks are hashed and made read-only once the prompt has been read. Around each trial
+and at the end of a tier they are only seen to be still read-only and no longer. They are hashed
+again after a trial or a tier that may be the run's last, and after the final replay. On stock code
+they are hashed every time.
+"""
 
 from collections.abc import Mapping
 from functools import partial

@@ -2,6 +2,17 @@
 
 Each passage is read by itself, so nothing around it can change its score. Every sum is in FP64
 and runs from first to last, so portable states give portable scores.
+
+The log's format defines a score by this file. In each precision:
+
+1. Take the caller's texts (`certs/topics.py`), and cut each into sentences at `SENTENCE_END`.
+2. Tokenise a space and the sentence. A passage is all of it or, if it has over 24 tokens, 24 from
+   every twelfth, and its last 24.
+3. Run the tokenizer's starting tokens, `LEAD` and the passage, with no write. Take the passage's
+   states at the input of the head's `block`, scale each to length 1, and take their mean.
+4. The passage's score is the dot product of that with `direction`, less `centre`. With n tokens,
+   if n is under 8, multiply it by n / 8.
+5. The request's score is the highest of these and 0.
 """
 
 import re

@@ -1,4 +1,13 @@
-"""Following a cohort's runs. The process that writes them and the verifier use this one judge."""
+"""Following a cohort's runs. The process that writes them and the verifier use this one judge.
+
+A run is item `arm * cells + cell`, and has the plan's model and revision, that arm's protocol and
+that cell. Attempts count from 0, and another may start only when the last was `interrupted`.
+
+An arm that `replays` another is supplied with the witness of that arm's cell
+`(cell - shift * utilities) mod cells`. Where there is none, the item has no run and is not missing.
+A run of the first arm may be offered the plan's `first_proposal`, and no other is given an action.
+With a `panel`, a run counts as it was decided. Without one, it must also have its commit.
+"""
 
 from typing import TYPE_CHECKING
 

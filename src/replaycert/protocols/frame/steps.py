@@ -4,6 +4,11 @@ Such a study is one pure generator: it yields a `MeasurementRequest`, is sent wh
 returns its verdict. The runner and the verifier both drive it with a `StepJudge`. So a crashed
 study resumes by reading its log, and a log with a step that is early, repeated or chosen by hand
 does not verify.
+
+A step's `ask` is the encoded request that was due. Its `found` is a table of floats, replays for
+the gates to judge or a fitted intervention, and is empty if the step only records a choice. Each of
+its `passes` is checked as a trial is. A failed check, a nil `found`, another model, or weights that
+changed make the study `invalid`. Otherwise its conclusion is what the generator returns.
 """
 
 from collections.abc import Callable, Generator, Sequence
