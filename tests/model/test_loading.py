@@ -22,7 +22,7 @@ def copy(model, tmp_path):
         ({"model_type": "homemade"}, "'homemade' is unsupported.*own code is never run"),
         ({"model_type": "t5"}, "'t5' is unsupported: it is no causal language model"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
-        ({"intermediate_size": 2**31}, "too large: FP32 and BF16 together need"),
+        ({"intermediate_size": 2**31}, "too large: its weights in FP32 and BF16 need"),
     ],
 )
 def test_a_model_is_refused_from_its_config_alone(changes, cause, copy):

@@ -1,5 +1,7 @@
 """From a model's files to an engine: traced to a program if it can be, or else as stock code."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,9 +66,7 @@ def load_on(
     source: Source, kernels: Kernels, cache_bytes: int = CACHE_BYTES, must_be_portable: bool = False
 ) -> Engine:
     """A model that does not trace falls back on its stock code, with a warning."""
-    # A tensor made in inference mode has no version, so a write to it would go unseen.
-    with torch.inference_mode(False), refusing(f"cannot load the model {source.name!r}"):
-        source.fetch()
+    with _loading(source):
         try:
             return _load(source, kernels, cache_bytes)
         except Untraceable as error:
@@ -81,34 +81,57 @@ def load_on(
     return engine
 
 
-def _load(source: Source, kernels: Kernels, cache_bytes: int) -> Engine:
+def load_modules(source: Source, precision: Precision) -> Engine:
+    """The stock code of a model that traces, in one precision, for a library that needs modules."""
+    with _loading(source):
+        return _load(source, "stock", CACHE_BYTES, [precision])
+
+
+@contextmanager
+def _loading(source: Source) -> Iterator[None]:
+    # A tensor made in inference mode has no version, so a write to it would go unseen.
+    with torch.inference_mode(False), refusing(f"cannot load the model {source.name!r}"):
+        source.fetch()
+        yield
+
+
+def _load(
+    source: Source, kernels: Kernels, cache_bytes: int, precisions: Sequence[Precision] = PRECISIONS
+) -> Engine:
     if kernels == "stock":
         require_true_fp32(source.device)
         require_torch_on(source.device)
-    source.check_memory(kernels)
+    source.check_memory(kernels, precisions)
     try:
         with torch.no_grad():
-            return (_traced if kernels == "portable" else _stock)(source, cache_bytes)
+            if kernels == "portable":
+                return _traced(source, cache_bytes)
+            return _stock(source, cache_bytes, precisions)
     except BadInput as error:
         error.args = (f"{error} (its family is {source.config.model_type!r})",)
         raise
 
 
-def _stock(source: Source, cache_bytes: int) -> Engine:
+def _stock(source: Source, cache_bytes: int, precisions: Sequence[Precision]) -> Engine:
     read = source.read()
     models, tensors = building.skeletons(read), read.state_dict()
     identity = source.identity(hash_weights(models.values(), tensors))
-    for model in models.values():
+    kept = {precision: models[precision] for precision in precisions}
+    for model in kept.values():
         building.fill(model, tensors, copies=not source.is_ours)
         model.to(source.device)
-    source.require_as_built(models["fp32"])
-    plain = admission.run_plain(models["fp32"])
-    backend = StockBackend(models, plain.architecture)
-    with admission.short_windows(models["fp32"]), watching_kernel_packages() as called:
-        cause = admission.disagreement(backend, plain)
-    backend.kernel_packages = called
+    wide = models["fp32"]
+    if "fp32" not in kept:  # it is needed for admission alone
+        building.derive_buffers(wide)
+        building.fill_with_stand_ins(wide, tensors)
+    source.require_as_built(wide)
+    plain = admission.run_plain(wide)
+    with admission.short_windows(wide), watching_kernel_packages() as called:
+        cause = admission.disagreement(StockBackend({"fp32": wide}, plain.architecture), plain)
     if cause:
         raise BadInput(f"its cached passes do not agree with a plain one: {cause}")
+    backend = StockBackend(kept, plain.architecture)
+    backend.kernel_packages = called
     return Engine(backend, source, identity, plain.architecture, SOFTWARE, cache_bytes)
 
 
@@ -183,7 +206,7 @@ def _trace(
         for model in models.values():
             with PortableConstants(library):
                 building.derive_buffers(model)
-            building.fill_to_trace(model, tensors)
+            building.fill_with_stand_ins(model, tensors)
         source.require_as_built(models["fp32"])
         plain = admission.run_plain(models["fp32"])
         positions = source.tokens.window

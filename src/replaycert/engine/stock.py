@@ -87,6 +87,7 @@ class StockBackend:
         self, models: Mapping[Precision, PreTrainedModel], architecture: Architecture
     ) -> None:
         self.models = models
+        self._any_model = next(iter(models.values()))
         self.kernel_packages: set[str] = set()
         """Those that its admission was seen to call."""
         self._architecture = architecture
@@ -105,7 +106,7 @@ class StockBackend:
         return _Work(asked)
 
     def run(self, shares: Sequence[tuple[_Work, int]], threads: int) -> None:
-        with self._in_use, _on_threads(threads), steady(self.models["fp32"].device):
+        with self._in_use, _on_threads(threads), steady(self._any_model.device):
             for work, _ in shares:
                 asked = work.asked
                 work.found = _pull_back(asked) if isinstance(asked, Gradient) else self._run(asked)
@@ -137,7 +138,7 @@ class StockBackend:
         return np.asarray(-np.log(-np.log((bits + 0.5) / 2**32)), np.float32)
 
     def environment(self, threads: int) -> Environment:
-        return local_environment(self.models["fp32"], threads, self.kernel_packages)
+        return local_environment(self._any_model, threads, self.kernel_packages)
 
     def count_hooks(self) -> int:
         with self._in_use:

@@ -47,7 +47,7 @@ def fill(model: PreTrainedModel, tensors: Mapping[str, Tensor], copies: bool) ->
     _assign(model, tensors, copies)
 
 
-def fill_to_trace(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+def fill_with_stand_ins(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
     """Its buffers are derived. Its matrices get stand-ins, and a tied one has its first name."""
     matrices = matrices_of(model)
     _assign(model, {name: each for name, each in tensors.items() if name not in matrices}, False)

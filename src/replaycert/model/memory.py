@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ import psutil
 import torch
 from torch import nn
 
+from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
 from replaycert.kernels.gpu import driver
 from replaycert.kernels.gpu.device import Device
-from replaycert.model.building import matrices_of
+from replaycert.model.building import DTYPES, matrices_of
 from replaycert.model.kernel_choice import Kernels
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -54,10 +55,13 @@ def sizes_of(skeleton: nn.Module) -> Sizes:
     )
 
 
-def needed_bytes(sizes: Sizes, kernels: Kernels, is_bf16: bool) -> int:
-    """For the weights in both precisions. `is_bf16` is of the checkpoint."""
+def needed_bytes(
+    sizes: Sizes, kernels: Kernels, is_bf16: bool, precisions: Sequence[Precision]
+) -> int:
+    """For the weights. `is_bf16` is of the checkpoint."""
     shared = sizes.in_matrices if kernels == "portable" and is_bf16 else 0
-    return 2 * shared + 6 * (sizes.in_all - shared)
+    each_weight = sum(DTYPES[precision].itemsize for precision in precisions)
+    return 2 * shared + each_weight * (sizes.in_all - shared)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -6,6 +6,7 @@ import copy
 import json
 import math
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -21,7 +22,7 @@ from transformers import (
 )
 
 from replaycert.abi.abi import Abi
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.revision import Revision
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput
@@ -127,16 +128,16 @@ class Source:
     def require_as_built(self, built: PreTrainedModel) -> None:
         """Refuse it if its code, built again from its config, is not the model that was given."""
 
-    def weight_bytes(self, kernels: Kernels) -> int:
-        """In memory, for both precisions."""
-        return memory.needed_bytes(self._sizes, kernels, self._is_bf16())
+    def weight_bytes(self, kernels: Kernels, precisions: Sequence[Precision] = PRECISIONS) -> int:
+        return memory.needed_bytes(self._sizes, kernels, self._is_bf16(), precisions)
 
-    def check_memory(self, kernels: Kernels) -> None:
-        needed = self.weight_bytes(kernels)
+    def check_memory(self, kernels: Kernels, precisions: Sequence[Precision] = PRECISIONS) -> None:
+        needed = self.weight_bytes(kernels, precisions)
         free = memory.free_bytes(self.device)
         if needed > free:
+            named = " and ".join(map(str.upper, precisions))
             raise BadInput(
-                f"it is too large: FP32 and BF16 together need {needed / 1e9:.1f} GB, "
+                f"it is too large: its weights in {named} need {needed / 1e9:.1f} GB, "
                 f"and {self.device} has {free / 1e9:.1f} GB free"
             )
 

@@ -7,8 +7,8 @@ import pytest
 
 from replaycert import P3C
 from replaycert.audit.store import Store
-from replaycert.engine.loading import load_on
-from replaycert.engine.rows import Site, Write
+from replaycert.engine.loading import load_modules, load_on
+from replaycert.engine.rows import Context, Rows, Site, Write
 from replaycert.model.source import ModelSource
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.sealed_study import SealedStudy
@@ -46,6 +46,18 @@ def test_a_library_reads_and_writes_each_row_as_the_engine_does(name, family, mo
                 assert found.captured[site] == pytest.approx(expected.captured[site], abs=1e-3)
     assert len({trace.logits.tobytes() for trace in theirs}) == len(writes)
     assert {(each.misfired, each.after.hooks) for each in model.take_passes()} == {(0, 0)}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_modules_in_one_precision_are_those_of_the_whole_stock_model(precision, family, model_of):
+    source = ModelSource(model_of(family))
+    whole, one = load_on(source, "stock"), load_modules(source, precision)
+    rows = Rows(Context(precision), PROMPTS[0])
+    [expected], [found] = (engine.client().run(rows) for engine in (whole, one))
+    assert found.logits.tobytes() == expected.logits.tobytes()
+    assert (one.identity, one.environment()) == (whole.identity, whole.environment())
+    assert list(one.backend.models) == [precision]
 
 
 @pytest.mark.slow
