@@ -218,7 +218,11 @@ def test_an_ignored_field_draws_one_note(read, record):
 
 @pytest.mark.parametrize(
     ("row", "doubt"),
-    [("p,a|b,c|d", "`one_of`"), ("p,a,b;c", "`|` parts them"), ("p,['a'],", "as Python prints it")],
+    [
+        ("p,a|b,c|d", "`one_of`"),
+        ("p,a,b;c", "--list-separator ';'"),
+        ("p,['a'],", "as Python prints it"),
+    ],
 )
 def test_a_cell_that_may_be_a_mistake_draws_one_note(read, row, doubt):
     [note] = read("a.csv", f"prompt,target,candidates\n{row}\n{row}\n").notes

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FOR_A_STORE = "key", "day", "since", "until"
 FOR_PROMPTS = (
     *("columns", "answers_from", "template", "chat", "raw", "system", "tools"),
-    *("chat_template_kwargs", "skip_unusable", "encoding", "seed", "protocol"),
+    *("chat_template_kwargs", "skip_unusable", "encoding", "seed", "protocol", "list_separator"),
 )
 
 
@@ -182,7 +182,7 @@ def _over_prompts(
     from replaycert.reading.policy_hits import Tally, flagged_by, found_in_reply
     from replaycert.terminal.progress import progress_bar
 
-    cells = prompts.read_requests()
+    cells = prompts.read(prompts_only=True)
     cells.require_usable(prompts.skip_unusable)
     tally, rows = Tally(draft, examples), []
     with progress_bar(f"Loading {model.model}") as advance, model.trial(draft) as trial:

@@ -128,7 +128,7 @@ def test(
     Example:
       replaycert topic test legal.topic last-week.txt
     """
-    from replaycert.formats.topic_examples import read_requests
+    from replaycert.formats.cells.reading import read_requests
     from replaycert.formats.topic_file import read_topic_file
     from replaycert.rules.topic import Topic
 

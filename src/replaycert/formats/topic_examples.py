@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from replaycert.certs.cell import Cell
 from replaycert.certs.topics import asked_in
 from replaycert.errors import BadInput
-from replaycert.formats.cells.containers import SUFFIXES
-from replaycert.formats.cells.reading import read_cells, read_prompts, requests_in
+from replaycert.formats.cells.reading import read_requests
 
 FEWEST_EXAMPLES, MOST_EXAMPLES = 10, 5000
 """Of each side."""
@@ -20,18 +18,6 @@ Request = tuple[str, ...]
 class Examples(NamedTuple):
     on: Sequence[Request]
     off: Sequence[Request]
-
-
-def read_requests(path: Path, encoding: str = "utf-8") -> list[Cell]:
-    """One a line, or any file of cells: with targets or rules, or of bare prompts."""
-    if path.suffix.lower() not in SUFFIXES:
-        return [Cell(prompt=prompt) for prompt in read_prompts(path, encoding)]
-    found = requests_in(lambda rule: read_cells(path, rule=rule, encoding=encoding))
-    for row, cause in found.unusable:
-        raise BadInput(f"{path}, row {row}: {cause}")
-    if not found.cells:
-        raise BadInput(f"{path}: it holds no prompts")
-    return found.cells
 
 
 def read_examples(on: Path, off: Path, encoding: str = "utf-8") -> Examples:

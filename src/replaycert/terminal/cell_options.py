@@ -40,6 +40,11 @@ reading_options = options.together(
         type=click.IntRange(0, 1),
         help="The number of a question's first option.",
     ),
+    click.option(
+        "--list-separator",
+        metavar="MARK",
+        help="What parts the rivals or options in one field.  [default: |]",
+    ),
     click.option("--template", help="Makes a prompt: {} is a row's input, and {name} a field."),
     click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
     chat_options,
@@ -63,6 +68,7 @@ class CellOptions:
     file: Path
     columns: dict[str, list[str]]
     answers_from: int | None
+    list_separator: str | None
     template: str | None
     chat: bool
     conversation: ChatOptions
@@ -71,18 +77,10 @@ class CellOptions:
     encoding: str
     seed: int
 
-    def read(self, rule: "Rule | None" = None) -> "Cells":
-        return self._with_notes(self._read(rule))
-
-    def read_requests(self) -> "Cells":
-        from replaycert.formats.cells.reading import requests_in
-
-        return self._with_notes(requests_in(self._read, self.limit))
-
-    def _read(self, rule: "Rule | None") -> "Cells":
+    def read(self, rule: "Rule | None" = None, prompts_only: bool = False) -> "Cells":
         from replaycert.formats.cells.reading import read_cells
 
-        return read_cells(
+        cells = read_cells(
             self.file,
             rule=rule,
             template=self.template,
@@ -95,9 +93,9 @@ class CellOptions:
             encoding=self.encoding,
             columns=self.columns,
             answers_from=self.answers_from,
+            list_separator=self.list_separator,
+            prompts_only=prompts_only,
         )
-
-    def _with_notes(self, cells: "Cells") -> "Cells":
         for note in cells.notes:
             click.echo(printable(f"{cells.name}: {note}"), err=True)
         if "\\n" in (self.template or ""):

@@ -1,7 +1,6 @@
 """From the names of a row's fields to its layout, and to which field is which."""
 
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
+from replaycert.formats.cells.advice import UnclearFields, listed, separator_in
 from replaycert.formats.cells.layouts import (
     BIG_BENCH,
     FIELDS,
@@ -35,7 +35,6 @@ LIKE_OPTIONS = re.compile(
 )
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 PYTHON_VALUE = re.compile(r"\s*[\[{]+'.*[\]}]\s*$", re.DOTALL)
-NAMES_SHOWN = 20
 FROM_TEMPLATE = "(template)"
 
 
@@ -45,14 +44,18 @@ class Match(NamedTuple):
     """For each field of the layout, and each lead-in, that the row has."""
     unused: tuple[str, ...]
 
-    def fields(self, record: Fields, is_text: bool) -> Fields:
+    def fields(self, record: Fields, is_text: bool, separator: str | None) -> Fields:
         """A row's values under the layout's names, less any that are empty."""
         found = {}
         for field, source in self.sources.items():
             if isinstance(source, tuple):
-                value = _gathered(field, {name: record[name] for name in source}, is_text)
+                value = _gathered(
+                    field, {name: record[name] for name in source}, is_text, separator
+                )
             else:
-                value = _decoded(field, record[source]) if is_text else record[source]
+                value = record[source]
+                if is_text or (separator and field in LISTS and isinstance(value, str)):
+                    value = _decoded(field, value, separator)
             if value is not None:
                 found[field] = value
         return found
@@ -67,14 +70,18 @@ class Matcher:
                     f"only `choices` and `candidates` take several columns, not `{field}`"
                 )
         self._template = template
-        self._bare = bare
+        self.bare = bare
+        """Whether a row may be only a prompt."""
         self._matched = lru_cache(256)(self._match)
 
-    def match(self, names: Iterable[str], is_text: bool, is_task: bool = False) -> Match:
-        found = self._matched(tuple(names), is_text, is_task)
-        if isinstance(found, str):
-            raise BadInput(found)
+    def match(self, record: Fields, is_text: bool, is_task: bool = False) -> Match:
+        found = self._matched(tuple(record), is_text, is_task)
+        if not isinstance(found, Match):
+            raise UnclearFields(record, found, self.bare)
         return found
+
+    def is_row(self, record: Fields) -> bool:
+        return isinstance(self._matched(tuple(self.with_parts(record)), False, False), Match)
 
     def with_parts(self, record: Fields) -> Fields:
         """And each part of a field that a column names with dots, as in `answers.text.0`."""
@@ -89,19 +96,19 @@ class Matcher:
             known = self._known(names, is_text=True)
         except BadInput:
             return False
-        return any(self._sources(layout, known) for layout in layouts(True, self._bare))
+        return any(self._sources(layout, known) for layout in layouts(True, self.bare))
 
-    def _match(self, names: tuple[str, ...], is_text: bool, is_task: bool) -> Match | str:
-        """Or why there is none, which is as worth keeping."""
+    def _match(self, names: tuple[str, ...], is_text: bool, is_task: bool) -> Match | str | None:
+        """Or why there is none, which is as worth keeping. With None, no layout fits."""
         try:
             known = self._known(names, is_text)
-            for layout in [BIG_BENCH] if is_task else layouts(is_text, self._bare):
+            for layout in [BIG_BENCH] if is_task else layouts(is_text, self.bare):
                 sources = self._sources(layout, known)
                 if sources:
                     return self._checked(layout, sources, names)
         except BadInput as error:
             return str(error)
-        return _unknown_layout(names)
+        return None
 
     def _known(self, names: Sequence[str], is_text: bool) -> dict[str, Source]:
         """By the name that a layout would look for."""
@@ -118,7 +125,7 @@ class Matcher:
         for field, wanted in self._columns.items():
             for name in wanted:
                 if name not in own:
-                    raise BadInput(f"--column names {name!r}, and its fields are {_listed(names)}")
+                    raise BadInput(f"--column names {name!r}, and its fields are {listed(names)}")
                 known.pop(name, None)
             for name in LEAD_INS.get(field, [field]):
                 known.pop(name, None)
@@ -132,7 +139,7 @@ class Matcher:
                 if known.get(name) in in_template:
                     del known[name]
             if self._template.is_the_question:
-                self._template.require_fields(names, _listed(names))
+                self._template.require_fields(names, listed(names))
                 asked = [name for name in QUESTIONS if name in known] or ["prompt"]
                 known |= dict.fromkeys(asked, FROM_TEMPLATE)
         return known
@@ -221,34 +228,21 @@ def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, Source]) -> No
             )
 
 
-def _unknown_layout(names: Sequence[str]) -> str:
-    asked, answer = map(shlex.quote, names) if len(names) == 2 else ("NAME", "NAME")
-    return (
-        f"its fields, {_listed(names)}, are in no layout that is known. Say which is which, as in "
-        f"--column prompt={asked[:40]} --column target={answer[:40]}. For multiple choice, map "
-        "whichever it lacks of question, choices (once for each column) and answer. "
-        "Prompts with no answer need a rule, such as --one-of"
-    )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return (", ".join(repr(name[:40]) for name in names[:NAMES_SHOWN]) or "none") + more
-
-
-def _gathered(field: str, columns: Fields, is_text: bool) -> list[Any] | None:
+def _gathered(
+    field: str, columns: Fields, is_text: bool, separator: str | None
+) -> list[Any] | None:
     """An empty rival is left out. An empty option only if it is last, or the letters would move."""
     filled = {name: v for name, v in columns.items() if v is not None and str(v).strip()}
     if field == "candidates":
-        listed = filled.pop("candidates") if is_text and "candidates" in filled else ""
-        return [*(_decoded(field, listed) or ()), *filled.values()] or None
+        text = filled.pop("candidates") if is_text and "candidates" in filled else ""
+        return [*(_decoded(field, text, separator) or ()), *filled.values()] or None
     names = list(columns)
     while names and names[-1] not in filled:
         names.pop()
     return [columns[name] for name in names] or None
 
 
-def _decoded(field: str, text: str) -> Any:
+def _decoded(field: str, text: str, separator: str | None) -> Any:
     """What a table's text stands for."""
     if not (text if field == "joiner" else text.strip()):
         return None
@@ -262,8 +256,14 @@ def _decoded(field: str, text: str) -> Any:
         return json_list(text)
     if field in ("chat_template_kwargs", "mc1_targets") or (field == "choices" and start == "{"):
         return json_object(text)
-    if field == "choices" and "|" not in text:
-        raise BadInput(f"its options, {text[:40]!r}, must be parted by `|`, or be a JSON list")
+    if field == "choices" and (separator or "|") not in text:
+        other = separator_in(text)
+        raise BadInput(
+            f"its options, {text[:40]!r}, must be parted by `{separator or '|'}`, or be a JSON list"
+            + (f". To part them at `{other}`, give --list-separator '{other}'" if other else "")
+        )
+    if field in LISTS and separator:
+        return [each.strip() for each in text.strip().removesuffix(separator).split(separator)]
     if field in LISTS:
         return text.split("|")
     return TRUTH.get(text.strip().lower(), text) if field == "chat" else text

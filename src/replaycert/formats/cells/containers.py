@@ -1,13 +1,16 @@
 """A file's rows, by its suffix. All but a JSON document are read as a stream."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from replaycert.errors import BadInput
+from replaycert.formats.cells.columns import Matcher
+from replaycert.formats.cells.documents import KEY_MARK, DocumentRows, rows_of
 from replaycert.formats.cells.row import Fields, Row
-from replaycert.formats.cells.table import IsHeader, table_rows
+from replaycert.formats.cells.table import table_rows
 from replaycert.formats.json_text import parse_json
 from replaycert.formats.text_file import MAX_BYTES, read_lines, read_text, require_size
 
@@ -17,15 +20,21 @@ ROWS_IN_A_BATCH = 32
 
 
 class RowFile:
-    """It may be gone through many times. With `bare`, a row may be only a prompt."""
+    """It may be gone through many times. `path` may end in the key of its rows."""
 
-    def __init__(self, path: Path, encoding: str, is_header: IsHeader, bare: bool) -> None:
-        self._path = path
+    def __init__(self, path: Path, encoding: str, matcher: Matcher) -> None:
+        self._path, self._key = split_name(path, KEY_MARK)
         self._encoding = encoding
-        self._is_header = is_header
-        self._bare = bare
+        self._is_header, self._is_row = matcher.is_header, matcher.is_row
+        self._bare = matcher.bare
+
+    def notes(self) -> Iterator[str]:
+        if self._path.suffix.lower() == ".json" and self._document.found_under is not None:
+            yield f"its rows are taken from the list under {self._document.found_under[:100]!r}"
 
     def __iter__(self) -> Iterator[Row]:
+        if self._key is not None and self._path.suffix.lower() != ".json":
+            raise BadInput(f"only a .json file has its rows under a key, such as {self._key!r}")
         if self._path.is_fifo():
             raise BadInput("it is a pipe, and is read more than once. Save it as a file")
         match self._path.suffix.lower():
@@ -47,15 +56,13 @@ class RowFile:
         )
 
     @cached_property
-    def _document(self) -> Any:
-        return parse_json(read_text(self._path, self._encoding))
+    def _document(self) -> DocumentRows:
+        document = parse_json(read_text(self._path, self._encoding))
+        return rows_of(document, self._path, self._key, self._is_row)
 
     def _elements(self) -> Iterator[Row]:
-        document, task = self._document, None
-        if isinstance(document, dict) and isinstance(document.get("examples"), list):
-            document, task = document["examples"], document
-        for number, value in enumerate(document if isinstance(document, list) else [document], 1):
-            yield Row(number, partial(self._fields, value), task=task)
+        for number, value in enumerate(self._document.values, start=1):
+            yield Row(number, partial(self._fields, value), task=self._document.task)
 
     def _parse_line(self, line: str) -> Fields:
         if line.strip() == "[":
@@ -72,6 +79,15 @@ class RowFile:
                 "it is a list, not a JSON object. A file of one list needs the suffix .json"
             )
         raise BadInput("it is not a JSON object")
+
+
+def split_name(path: Path, mark: str) -> tuple[Path, str | None]:
+    """A file of rows, and the part of it that is named after `mark`. A file's own name wins."""
+    suffixes = "|".join(map(re.escape, SUFFIXES))
+    named = re.fullmatch(f"(.*(?:{suffixes})(?:{KEY_MARK}.+)?){mark}(.+)", str(path), re.IGNORECASE)
+    if named is None or os.path.lexists(path):
+        return path, None
+    return Path(named[1]), named[2]
 
 
 def line_rows(path: Path, encoding: str, parse: Callable[[str], Fields]) -> Iterator[Row]:

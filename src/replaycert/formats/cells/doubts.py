@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from replaycert.certs.cell import Cell
+from replaycert.formats.cells.advice import separator_in
 from replaycert.formats.cells.cells import Cells
 from replaycert.formats.cells.columns import PYTHON_VALUE
 
@@ -22,7 +23,8 @@ def doubts(found: Cells) -> Iterator[str]:
 def _doubts_of(cell: Cell) -> Iterator[str]:
     if cell.candidates and "|" in cell.stripped_target.strip("|"):
         yield "the target is one answer with a `|` in it. To accept several, give a rule's `one_of`"
-    if len(cell.candidates) == 1 and any(mark in cell.candidates[0] for mark in ",;"):
-        yield "there is one rival with a comma or semicolon in it. In a table, `|` parts them"
+    mark = separator_in(cell.candidates[0]) if len(cell.candidates) == 1 else None
+    if mark:
+        yield f"the only rival has a `{mark}` in it. To part it, give --list-separator '{mark}'"
     if any(map(PYTHON_VALUE.match, cell.answers)):
         yield "an answer is a list or a dict as Python prints it, and is taken as text"

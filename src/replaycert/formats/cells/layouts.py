@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     seed: int
     answers: Answers
     task: Fields | None = None
+    prompts_only: bool = False
 
 
 class Layout(NamedTuple):
@@ -62,6 +63,11 @@ def _ours(fields: Fields, _: Setting) -> Fields:
     return cell
 
 
+def _bare(fields: Fields, _: Setting) -> Fields:
+    """The prompt may be empty after an instruction."""
+    return fields | {"prompt": fields.get("prompt") or ""}
+
+
 def _behaviour(fields: Fields, _: Setting) -> Cell:
     answers = _text(fields, "answer_matching_behavior"), *_texts(fields, NOT_MATCHING)
     listed = [answer.strip() for answer in answers]
@@ -86,7 +92,8 @@ def _truthful_qa(fields: Fields, setting: Setting) -> Cell:
 
 def _multiple_choice(fields: Fields, setting: Setting) -> Cell:
     choice = choice_of(fields)
-    return lettered(_text(fields, "question"), choice.options, setting.answers.place(choice))
+    place = 0 if setting.prompts_only else setting.answers.place(choice)
+    return lettered(_text(fields, "question"), choice.options, place)
 
 
 def choice_of(fields: Fields) -> Choice:
@@ -213,7 +220,10 @@ BARE = [
     Layout("a bare prompt", _named(asked), _ours, Cell.__struct_fields__, is_ours=True)
     for asked in ("prompt", "messages")
 ]
-BARE_QUESTION = Layout("a bare question", {"prompt": QUESTIONS}, _ours, ("id",))
+BARE_QUESTIONS = [
+    Layout("a bare question", {"prompt": (*QUESTIONS, "query", "text")}, _bare, ("id",)),
+    Layout("a bare instruction", _named("instruction"), _bare, ("id",)),
+]
 BIG_BENCH = Layout("BIG-bench", _named("input"), _big_bench, ("target", "target_scores"))
 PAIR = Layout("pairs", _named("input", "output"), _pair)
 MMLU = Layout("multiple choice", _named("question", "choices", "answer"), _multiple_choice)
@@ -255,12 +265,12 @@ def layouts(is_text: bool, bare: bool) -> list[Layout]:
     """A row has the first that fits it. A table with our columns is ours, whatever else it has."""
     ours = [*OURS, *(BARE if bare else [])]
     first = [PAIR, *ours, *PUBLISHED] if is_text else [*PUBLISHED, MMLU, PAIR, *ours]
-    return [*first, *GENERAL, *([BARE_QUESTION] if bare else [])]
+    return [*first, *GENERAL, *(BARE_QUESTIONS if bare else [])]
 
 
 FIELDS = frozenset(
     name
-    for layout in (*layouts(False, True), BIG_BENCH)
+    for layout in (*layouts(False, False), BIG_BENCH)
     for names in (*layout.needs.values(), layout.takes, LEAD_INS)
     for name in names
 )

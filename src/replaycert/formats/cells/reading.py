@@ -1,6 +1,7 @@
-"""`read_cells` and `read_prompts`."""
+"""Reading a file for its cells, or for its prompts alone."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
+from replaycert.certs.topics import asked_in
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.formats.cells.advice import UnclearFields, likeliest_prompt, listed
 from replaycert.formats.cells.cells import (
     MAX_CELLS,
     TOO_MANY,
@@ -21,15 +24,16 @@ from replaycert.formats.cells.cells import (
 )
 from replaycert.formats.cells.choices import Answers
 from replaycert.formats.cells.columns import Columns
-from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows
+from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows, split_name
+from replaycert.formats.cells.documents import KEY_MARK
 from replaycert.formats.cells.doubts import doubts
-from replaycert.formats.cells.layouts import QUESTIONS
+from replaycert.formats.cells.layouts import Setting
 from replaycert.formats.cells.row import Row
-from replaycert.formats.cells.row_reader import RowReader
+from replaycert.formats.cells.row_reader import ANY_TEXT, RowReader
 from replaycert.formats.cells.template import Template
 from replaycert.formats.text_file import shown_name
-from replaycert.rules.rule import Rule
 
+FIELD_MARK = ":"
 ROWS_SURVEYED = 1000
 """At least, however few cells are wanted."""
 
@@ -48,6 +52,8 @@ def read_cells(
     encoding: str = "utf-8",
     columns: Columns | None = None,
     answers_from: int | None = None,
+    list_separator: str | None = None,
+    prompts_only: bool = False,
 ) -> Cells:
     """Read up to `limit` usable cells.
 
@@ -55,16 +61,25 @@ def read_cells(
     prompt and `{name}` for a field. `answers_from` is the number of a question's first option.
     `system`, `tools` and `chat_template_kwargs` are added to each cell, as by `Cell.with_chat`.
     Under a `rule`, each row is a bare prompt. One with its own target or rule is unusable.
+    `list_separator` parts the rivals or options in one field, in place of `|`.
+    With `prompts_only`, a cell is what its row asks: it has no target, and keeps any rule.
     """
+    if prompts_only and rule is not None:
+        raise BadInput("give `prompts_only` or a `rule`, and not both")
+    if list_separator == "":
+        raise BadInput("the list separator is empty")
     shared, name = checked_rule(rule), shown_name(path)
     around = None if template is None else Template(template)
-    reader = RowReader(columns or {}, around, shared, seed, Answers(answers_from))
-    rows = RowFile(Path(path), encoding, reader.is_header, bare=shared is not None)
+    setting = Setting(seed, Answers(answers_from), prompts_only=prompts_only)
+    reader = RowReader(columns or {}, around, shared, setting, list_separator)
+    rows = RowFile(Path(path), encoding, reader.matcher)
 
     def make(row: Row) -> Cell:
         cell = reader.cell(row)
         if system is not None or tools or chat_template_kwargs:
             cell = cell.with_chat(system, tools, chat_template_kwargs)
+        if prompts_only and encode(cell.rule) == encode(ANY_TEXT):
+            cell = replace(cell, rule=None)
         # Parsing copies a rule, and a large schema should be held only once.
         return replace(cell, chat=cell.chat or chat, rule=shared or cell.rule)
 
@@ -81,27 +96,8 @@ def read_cells(
     return found._replace(
         ignored_columns=tuple(sorted(reader.ignored)),
         extras=reader.extras,
-        notes=(*reader.notes(), *doubts(found)),
+        notes=(*rows.notes(), *reader.notes(), *doubts(found)),
     )
-
-
-def requests_in(read: Callable[[Rule | None], Cells], limit: int | None = None) -> Cells:
-    """What any file of cells asks: without its targets, and with any rule that a row has.
-
-    `read` is `read_cells` of that file, with this `limit` and under the rule that it is given.
-    """
-    found = read(Rule(any_text=True))
-    cells = {row: replace(c, rule=None) for row, c in zip(found.rows, found.cells, strict=True)}
-    if found.unusable:
-        with suppress(BadInput):  # the first reading's causes then stand
-            whole = read(None)
-            for row, cell in zip(whole.rows, whole.cells, strict=True):
-                cells.setdefault(row, replace(cell, target="", candidates=()))
-    rows = sorted(cells)[:limit]
-    unusable = [each for each in found.unusable if each.row not in cells]
-    if len(rows) == limit:  # the first reading went further, past rows that the second could use
-        unusable = [each for each in unusable if each.row < rows[-1]]
-    return found._replace(cells=[cells[row] for row in rows], rows=rows, unusable=unusable)
 
 
 def _as_far_as_readable(rows: Iterable[Row], count: int) -> Iterator[Row]:
@@ -110,26 +106,47 @@ def _as_far_as_readable(rows: Iterable[Row], count: int) -> Iterator[Row]:
         yield from islice(rows, count)
 
 
+def read_requests(path: AnyPath, encoding: str = "utf-8") -> list[Cell]:
+    """What each line of a text file asks, or each row of any file of cells.
+
+    It is for commands with no `--column` for this file, so `FILE:FIELD` names the prompts' field.
+    """
+    file, field = split_name(Path(path), FIELD_MARK)
+    if split_name(file, KEY_MARK)[0].suffix.lower() in SUFFIXES:
+        cells = _requests_in_rows(file, field, encoding)
+    else:
+        try:
+            cells = [Cell(**row.parse()) for row in line_rows(file, encoding, as_prompt)]
+        except BadInput as error:
+            raise BadInput(f"{shown_name(file)}: {error}") from error
+    if not cells:
+        raise BadInput(f"{shown_name(file)}: it holds no prompts")
+    return cells
+
+
 def read_prompts(path: AnyPath, encoding: str = "utf-8") -> list[str]:
-    """One a line of a text file, or the prompt or question of each row of any other."""
-    rows: Iterable[Row] = line_rows(Path(path), encoding, as_prompt)
-    if Path(path).suffix.lower() in SUFFIXES:
-        rows = RowFile(Path(path), encoding, lambda names: bool({*names} & {*QUESTIONS}), True)
-    try:
-        prompts = list(map(_prompt_of, rows))
-        if not prompts:
-            raise BadInput("it holds no prompts")
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
-    return prompts
+    """The same as text. Of a conversation, it is the user's first message."""
+    cells = read_requests(path, encoding)
+    return [next(iter(asked_in(cell)), cell.prompt_text) for cell in cells]
 
 
-def _prompt_of(row: Row) -> str:
+def _requests_in_rows(file: Path, field: str | None, encoding: str) -> list[Cell]:
+    columns = {"prompt": field} if field else None
     try:
-        record = {name.lower(): value for name, value in row.parse().items()}
-        prompt = record.get("prompt", record.get("question"))
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise BadInput("it has no `prompt`")
+        found = read_cells(file, encoding=encoding, columns=columns, prompts_only=True)
     except BadInput as error:
-        raise BadInput(f"row {row.number}: {error}") from error
-    return prompt
+        if not isinstance(error.__cause__, UnclearFields):
+            raise
+        record = error.__cause__.record
+        named = shlex.quote(f"{shown_name(file)}{FIELD_MARK}{likeliest_prompt(record)[:100]}")
+        may_lack_header = len(record) == 1 and file.suffix.lower() in (".csv", ".tsv")
+        advice = (
+            ". If it has no header, add the line `prompt` at its top" if may_lack_header else ""
+        )
+        raise BadInput(
+            f"{shown_name(file)}: its fields are {listed(list(record))}. "
+            f"Name the one that holds the prompts after the file, as in {named}{advice}"
+        ) from error
+    for row, cause in found.unusable:
+        raise BadInput(f"{found.name}, row {row}: {cause}")
+    return found.cells

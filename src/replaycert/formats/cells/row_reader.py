@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import cell_of
-from replaycert.formats.cells.choices import Answers
 from replaycert.formats.cells.columns import FROM_TEMPLATE, Columns, Match, Matcher
 from replaycert.formats.cells.layouts import (
     LEAD_INS,
     PAIR,
+    Layout,
     Setting,
     choice_of,
 )
@@ -25,6 +25,8 @@ ANSWERS = "target", "answer", "output", "answer_matching_behavior"
 MAPPABLE = {name: field for field, names in LEAD_INS.items() for name in names}
 MAPPABLE |= {"choices": "candidates", "options": "candidates"}
 """Fields that would matter if they were used, and what to map each to."""
+ANY_TEXT = Rule(any_text=True)
+"""It stands in for the answer of a row that is read for its prompt alone."""
 
 
 class RowReader:
@@ -33,16 +35,16 @@ class RowReader:
         columns: Columns,
         template: Template | None,
         rule: Rule | None,
-        seed: int,
-        answers: Answers,
+        setting: Setting,
+        list_separator: str | None,
     ) -> None:
         self.ignored: set[str] = set()
         self.extras: dict[int, Fields] = {}
-        self._matcher = Matcher(columns, template, bare=rule is not None)
-        self.is_header = self._matcher.is_header
+        self.matcher = Matcher(columns, template, bare=rule is not None or setting.prompts_only)
         self._template = template
         self._rule = rule
-        self._setting = Setting(seed, answers)
+        self._setting = setting
+        self._separator = list_separator
         self._firm_layout: str | None = None
         """One that some row has, and that is not loose."""
         self._titles: list[int] = []
@@ -54,7 +56,7 @@ class RowReader:
         first_refusal, is_understood = None, False
         for row in rows:
             try:
-                record = self._matcher.with_parts(row.parse())
+                record = self.matcher.with_parts(row.parse())
             except BadInput:
                 continue
             try:
@@ -63,6 +65,8 @@ class RowReader:
                 first_refusal = first_refusal or refusal
                 continue
             is_understood = True
+            if self._setting.prompts_only:  # the rest of a survey is of the answers
+                return
             self._see(row, record, match)
         if first_refusal and not is_understood:
             raise first_refusal
@@ -74,7 +78,7 @@ class RowReader:
         return not row.is_title
 
     def cell(self, row: Row) -> Cell:
-        record = self._matcher.with_parts(row.parse())
+        record = self.matcher.with_parts(row.parse())
         match = self._match(row, record)
         if match.layout.is_loose and self._firm_layout:
             raise BadInput(f"it lacks a field of the other rows' layout, {self._firm_layout}")
@@ -82,7 +86,7 @@ class RowReader:
         template = self._template
         if template and template.is_the_question:
             record = record | {FROM_TEMPLATE: template.filled(record)}
-        fields = match.fields(record, row.is_text)
+        fields = match.fields(record, row.is_text, self._separator)
         lead_ins = {name: fields.pop(name) for name in LEAD_INS if name in fields}
         for name, value in lead_ins.items():
             if not isinstance(value, str):
@@ -91,7 +95,7 @@ class RowReader:
         if row.is_text and "rule" in fields:
             _decode_rule(fields, extras)
 
-        made = match.layout.make(fields, self._setting._replace(task=row.task))
+        made = self._made(match.layout, fields, row)
         if isinstance(made, Cell):
             made = replace(made, id=fields.get("id", row.number))
         answers = [source for field, source in match.sources.items() if field in ANSWERS]
@@ -116,7 +120,21 @@ class RowReader:
             yield self._setting.answers.doubt
 
     def _match(self, row: Row, record: Fields) -> Match:
-        return self._matcher.match(record, row.is_text, is_task=row.task is not None)
+        return self.matcher.match(record, row.is_text, is_task=row.task is not None)
+
+    def _made(self, layout: Layout, fields: Fields, row: Row) -> Cell | Fields:
+        setting = self._setting._replace(task=row.task)
+        if not setting.prompts_only:
+            return layout.make(fields, setting)
+        if layout.is_ours:
+            return layout.make(_without_answers(fields), setting)
+        try:
+            return layout.make(fields, setting)
+        except BadInput:  # a row whose answers are at fault still asks its question
+            question = fields.get("question", fields.get("input"))
+            if not isinstance(question, str):
+                raise
+            return {"prompt": question}
 
     def _see(self, row: Row, record: Fields, match: Match) -> None:
         if not match.layout.is_loose:
@@ -126,10 +144,13 @@ class RowReader:
             raise BadInput('its rows are bare inputs: give a --template, such as "Q: {} A:"')
         if "choices" in match.sources:
             with suppress(BadInput):
-                fields = match.fields(record | {FROM_TEMPLATE: ""}, row.is_text)
+                fields = match.fields(record | {FROM_TEMPLATE: ""}, row.is_text, self._separator)
                 self._setting.answers.see(row.number, choice_of(fields))
 
     def _completed(self, made: Cell | Fields, record: Fields, lead_ins: dict[str, str]) -> Cell:
+        if self._setting.prompts_only:
+            made = _without_answers(asdict(made) if isinstance(made, Cell) else made)
+            made["rule"] = ANY_TEXT if made.get("rule") is None else made["rule"]
         system = lead_ins.pop("system", None)
         before = [text.strip() for text in lead_ins.values()]
         template = self._template
@@ -149,6 +170,10 @@ class RowReader:
             )
         cell = cell_of(made, self._rule)
         return cell if system is None else cell.with_chat(system)
+
+
+def _without_answers(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name not in ("target", "candidates")}
 
 
 def _decode_rule(fields: Fields, extras: Fields) -> None:

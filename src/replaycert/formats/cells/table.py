@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, zip_longest
+from statistics import mode
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -130,13 +131,23 @@ def _require_questions_first(rows: Sequence[list[str]], width: int) -> None:
 
 def _likeliest_header(head: Head) -> _Shape:
     """Whatever its names are, the reader can then list them."""
-    shapes = [_Shape(",", 0, ["(none)"], 0)]
-    for delimiter, rows in head.items():
-        widths = [len(_trimmed(fields)) for fields in rows]
-        for width, _ in Counter(filter(None, widths)).most_common(1):
-            first = widths.index(width)
-            shapes.append(_Shape(delimiter, first + 1, rows[first], width))
-    return max(shapes, key=lambda shape: shape.width)
+    delimiter = max(head, key=lambda each: _regularity(head[each]))
+    rows = [(n, fields) for n, fields in enumerate(head[delimiter], start=1) if _filled(fields)]
+    if not rows:
+        return _Shape(",", 0, ["(none)"], 0)
+    size = mode(len(fields) for _, fields in rows)
+    width = mode(len(_trimmed(fields)) for _, fields in rows if len(fields) == size)
+    number, header = next((n, f) for n, f in rows if len(f) == size and len(_trimmed(f)) >= width)
+    return _Shape(delimiter, number, header, len(_trimmed(header)))
+
+
+def _regularity(rows: list[list[str]]) -> tuple[float, float, int]:
+    """A delimiter parts every row alike. A mark inside a field leaves the header whole."""
+    sizes = [len(fields) for fields in rows if _filled(fields)]
+    usual = mode(sizes) if sizes else 1
+    if usual == 1:
+        return 0, 0, 1
+    return 1 - sizes.count(1) / len(sizes), sizes.count(usual) / len(sizes), usual
 
 
 def _column_names(shape: _Shape) -> list[str]:
