@@ -32,6 +32,7 @@ from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import ANY_TEXT, RowReader
 from replaycert.formats.cells.template import Template
 from replaycert.formats.text_file import shown_name
+from replaycert.wire.encoding import encode
 
 FIELD_MARK = ":"
 ROWS_SURVEYED = 1000
