@@ -3,6 +3,9 @@
 SQLite's own backup starts again at each write, or else shuts writers out until it has ended. A log
 only grows, but for erasures, so this copies a little at a time and holds the store still only to
 fetch what has changed since. The tree and the indexes are then built from the copy's own entries.
+
+The copy is checked against its checkpoint, and gets its name only once it is whole. A backup that
+is killed leaves the folder `.FILE.partial`, which the next one to that name clears.
 """
 
 import shutil

@@ -49,6 +49,8 @@ def accept_restore(
 ) -> None:
     """Go on from an older copy of the store, and log that signed entries were lost.
 
+    If the copy is from before a change of key, this rotates the key again.
+
     \b
     Example:
       replaycert log accept-restore
