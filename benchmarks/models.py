@@ -1,4 +1,4 @@
-"""One model's row of docs/models.md: its coverage, its agreement with stock, and its memory.
+"""One model's row of docs/results.md: its coverage, its agreement with stock, and its memory.
 
     python benchmarks/models.py FOLDER COUNTRY_CAPITAL_JSON MODEL
 

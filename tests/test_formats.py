@@ -16,6 +16,7 @@ from tests.verify.respoiling import respoilt_export
 
 V1 = Path(__file__).parent / "fixtures/v1"
 V1_P3C = V1.with_name("v1-p3c")
+"""A redacted export of a P3C study, which the first release ran on the model of tests/wired.py."""
 RUNS = {"committed": 4, "certified": 1, "rejected": 1, "abstained": 1}
 STUDIES = [("cohort", "pass"), ("check", "fail"), ("explain", "pass"), ("offset", "fail")]
 STUDIES += [("p3c design", "fail")]

@@ -45,7 +45,7 @@ def as_days(text: str) -> float:
     "allowed_hosts",
     metavar="NAME",
     multiple=True,
-    help="Another name that clients may use for this daemon.",
+    help="Another name that a request's Host header may hold.",
 )
 @click.option(
     "--allow-origin",
@@ -53,7 +53,8 @@ def as_days(text: str) -> float:
     type=as_origin,
     metavar="ORIGIN",
     multiple=True,
-    help="A site whose pages may call this daemon, such as http://localhost:3000.",
+    help="A site whose pages may call this daemon (CORS), such as http://localhost:3000. "
+    "Give one flag for each: there is no wildcard.",
 )
 @click.option(
     "--token-file",
@@ -64,7 +65,8 @@ def as_days(text: str) -> float:
     "--tokens",
     "tokens_file",
     type=options.FILE,
-    help="Named tokens, each with a scope, as `token add` writes them.",
+    help="Named tokens, each with a scope, as `token add` writes them. "
+    "Beside --token-file, it is made if it is missing.",
 )
 @options.model
 @click.option(
@@ -91,7 +93,8 @@ def as_days(text: str) -> float:
     "--max-rows",
     type=click.IntRange(1),
     default=Settings.max_rows,
-    help="Tokens that a target and its candidates may take.",
+    help="Tokens that a target and its candidates may take, counting shared prefixes once. "
+    "A gradient over them holds up every other request.",
 )
 @click.option(
     "--deadline",
@@ -105,7 +108,7 @@ def as_days(text: str) -> float:
     type=SECONDS,
     metavar="SECONDS",
     default=Settings.max_deadline,
-    help="The most that one may name, or be renewed to.",
+    help="The longest deadline that a request may name, or be renewed to.",
 )
 @click.option(
     "--drain",
@@ -127,7 +130,9 @@ def as_days(text: str) -> float:
     metavar="DAYS",
     help="Erase each run's text and evidence this long after it started.",
 )
-@click.option("--cache-mb", type=click.IntRange(0), default=1024, help="The memory for snapshots.")
+@click.option(
+    "--cache-mb", type=click.IntRange(0), default=1024, help="The memory for the prefix cache."
+)
 @options.device
 @options.store
 @options.key_file

@@ -29,7 +29,13 @@ class Metrics:
             registry=registry,
             buckets=SECONDS,
         )
-        self.outcomes = counter("outcomes", "Outcomes logged.", "status", "reason", "tier")
+        self.outcomes = counter(
+            "outcomes",
+            "Outcomes logged. A committed run also counts as certified.",
+            "status",
+            "reason",
+            "tier",
+        )
         self._steered = counter("replies_steered", "Certified with a write.", "policy", "kind")
         self._withheld = counter("replies_withheld", "Abstained for an entry.", "policy", "kind")
         self.reloads = counter("reloads", "Times that an integrity failure forced a reload.")

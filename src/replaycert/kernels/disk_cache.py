@@ -1,4 +1,8 @@
-"""What is slow to make and the same each time, kept on disk: compiled kernels, traced programs."""
+"""What is slow to make and the same each time, kept on disk: compiled kernels, traced programs.
+
+A file is named for its kind (`kernels`, `ptx`, `program`, `weights` or `sizes`) and for a digest of
+all that went into it, so none is ever stale.
+"""
 
 import os
 import tempfile

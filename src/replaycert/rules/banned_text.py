@@ -1,4 +1,4 @@
-"""The validator's matching of bans, as docs/rules.md describes it.
+"""The validator's matching of bans, as docs/log-format.md defines it.
 
 It works on whole texts and shares no code with what steers. A text costs at most one binary
 search for each character, however long the list is.

@@ -169,7 +169,9 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     repetition_penalty: RepetitionPenalty = 1.0
     seed: Seed | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    """The choices share a seed. A retry may change this, and gets the same first choices."""
     logprobs: bool = False
+    """Of each released token. An end token has none, nor has one that holds any of a stop."""
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,6 +1,6 @@
 """Text as bans see it, read a character at a time so that each keeps its place in the reply.
 
-docs/rules.md lists what is ignored. The validator does the same with code of its own.
+docs/log-format.md lists what is ignored. The validator does the same with code of its own.
 """
 
 import codecs
