@@ -19,7 +19,7 @@ Scope = Literal["operator", TokenScope]
 class Caller:
     token: TokenTerms | None = None
     """None for the operator."""
-    scope: Scope = "operator"
+    scope: Scope
     salted_policy: SaltedPolicy | None = None
     policy_bans_its_name: bool = False
     """As one that is called "no Acme" does."""
@@ -47,8 +47,8 @@ class Callers:
 
     def put_in_force(self, access: Access) -> None:
         """All at once. If any policy cannot be served, it raises and changes nothing."""
-        daemons = self._under(access.policy) if access.policy else Caller()
-        own = {path: self._under(policy) for path, policy in access.own_policies.items()}
+        daemons = self._operator_under(access.policy)
+        own = {path: self._operator_under(policy) for path, policy in access.own_policies.items()}
         callers: dict[str, Caller] = {}
         if access.operator_token is not None:
             callers[digest_of(access.operator_token)] = daemons
@@ -60,9 +60,12 @@ class Callers:
             )
         self._by_digest = callers
 
-    def _under(self, policy: Policy) -> Caller:
+    def _operator_under(self, policy: Policy | None) -> Caller:
+        if policy is None:
+            return Caller(scope="operator")
         is_banned = policy.rule.banned_in(policy.name) is not None
-        return Caller(salted_policy=self._salted(policy), policy_bans_its_name=is_banned)
+        salted = self._salted(policy)
+        return Caller(scope="operator", salted_policy=salted, policy_bans_its_name=is_banned)
 
 
 async def caller_of(request: Request) -> Caller:

@@ -67,7 +67,9 @@ class Replies:
         return [PendingReply(handler, caller, run, request, asked.rule, ignored) for run in runs]
 
     def _check_alone(self, request: ChatRequest) -> None:
-        self.handler.check_chat(translate(request, None, self._template_takes), Caller())
+        self.handler.check_chat(
+            translate(request, None, self._template_takes), Caller(scope="chat")
+        )
 
     def _submit_each(
         self,
