@@ -2,11 +2,14 @@ import shutil
 
 import pytest
 
-from replaycert import BadInput, EvidenceError, verify_log
+from replaycert import BadInput, Cell, EvidenceError, Rule, verify_log
 from replaycert.audit.tiles import blob_path
+from replaycert.formats.policy_file import read_policy
+from replaycert.runtime.service import Service
 from tests import records
-from tests.cells import logged
+from tests.cells import PROMPT, logged
 from tests.reading.logs import POLICY
+from tests.rules.asking import ROOMY
 
 
 def test_verify_lists_the_policies_in_force(desk, cli):
@@ -32,6 +35,35 @@ def test_it_fails_where_it_cannot_check(desk, tmp_path):
     for folder, cause in ((desk.folder / "redacted", "cannot be checked"), (partly, "is missing")):
         with pytest.raises(EvidenceError, match=cause):
             verify_log(folder, key=desk.key, allow_redacted=True, policy=desk.folder / "desk.toml")
+
+
+def test_an_erased_run_is_held_to_what_is_left_of_its_policy(model, store, cli, tmp_path):
+    texts = {"new": POLICY, "old": POLICY.replace("desk", "old"), "lax": POLICY.replace("ey", "ay")}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.toml").write_text(text)
+    cell, ids = Cell(prompt=PROMPT, rule=Rule(any_text=True, max_tokens=2)), []
+    with Service(model, store=store) as service:
+        for number, name in enumerate(("old", "new", "new")):
+            policy = service.salted(read_policy(tmp_path / f"{name}.toml"), ROOMY)
+            request = service.make_request(cell, ROOMY, more=0, policy=policy)
+            ids.append(service.begin(request, f"{number}" * 32, None).result().run_id)
+
+    def verify(*names, allow_erased=True):
+        files = [tmp_path / f"{name}.toml" for name in names]
+        return verify_log(store, policy=files, allow_erased=allow_erased)
+
+    for run_id in ids[:2]:
+        assert cli("log", "erase", "--run", run_id, "--store", store).code == 0
+    assert any("only by its name" in each for each in verify("old", "new").not_checked)
+    with pytest.raises(EvidenceError, match="--allow-erased"):
+        verify("old", "new", allow_erased=False)
+    with pytest.raises(EvidenceError, match="named 'old', and none"):
+        verify("new")
+    with pytest.raises(EvidenceError, match="differs"):
+        verify("old", "lax")
+    assert cli("log", "erase", "--run", ids[2], "--store", store).code == 0
+    with pytest.raises(EvidenceError, match="holds no run"):
+        verify("old", "new")
 
 
 def test_an_unbound_run_fails(desk, ledger, store):

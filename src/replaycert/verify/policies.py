@@ -26,6 +26,8 @@ class Policies:
         self._demanded = {encode(policy): policy for policy in demanded}
         self._runs: Counter[PolicyTerms] = Counter()
         self._texts: dict[PolicyTerms, Policy] = {}
+        self._of_erased_runs: dict[PolicyTerms, str] = {}
+        """Each with its first such run. Another run may show its text."""
 
     @property
     def in_force(self) -> tuple[PolicyInForce, ...]:
@@ -34,6 +36,11 @@ class Policies:
             for terms, runs in self._runs.items()
         )
 
+    @property
+    def has_only_a_name(self) -> bool:
+        """Whether a demanded policy was matched to one whose text went with its erased runs."""
+        return any(terms not in self._texts for terms in self._of_erased_runs)
+
     def see(self, entry: Entry) -> None:
         if isinstance(entry, Start) and entry.terms.policy:
             self._note(entry, entry.terms.policy)
@@ -41,8 +48,15 @@ class Policies:
             self._require_demanded(entry)
 
     def finish(self) -> None:
-        if self._demanded and not self._runs:
-            raise _failed("the log holds no run, so it shows no policy in force")
+        if self._demanded and not self._texts:
+            raise _failed("the log holds no run that is not erased, so it shows no policy in force")
+        names = {each.name for each in self._demanded.values()}
+        for terms, run_id in self._of_erased_runs.items():
+            if terms not in self._texts and terms.name not in names:
+                raise _failed(
+                    f"the erased run {run_id} is bound to a policy named {terms.name!r}, and none "
+                    f"that was given has that name. {ONE_PERIOD}"
+                )
 
     def _note(self, start: Start, terms: PolicyTerms) -> None:
         self._runs[terms] += 1
@@ -62,13 +76,12 @@ class Policies:
             )
         if not isinstance(entry, Start):
             return
-        if entry.id in self._blobs.erased:
-            raise _failed(
-                f"the run {entry.id} was erased, so its policy cannot be checked. {ONE_PERIOD}"
-            )
         terms = entry.terms.policy
         if terms is None:
             raise _failed(f"the run {entry.id} is bound to no policy. {ONE_PERIOD}")
+        if entry.id in self._blobs.erased:  # any other run of this digest is checked in its place
+            self._of_erased_runs.setdefault(terms, entry.id)
+            return
         logged = self._texts[terms]
         if not any(encode(each) in self._demanded for each in _readings(logged, entry.version)):
             keys = min((_differences(logged, each) for each in self._demanded.values()), key=len)

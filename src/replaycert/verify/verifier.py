@@ -64,6 +64,7 @@ NOT_CHECKED = {
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",
     "erased": "the text and the evidence of the runs that were erased. Their verdicts are as "
     "they state them",
+    "erased policy": "a policy all of whose runs were erased, which is matched only by its name",
     "model": "that a model gives the recorded numbers, or the text the recorded ids (--replay)",
     "gates": "the gates and the run audit, which are as the runs state them: their numbers, "
     "actions and replies are withheld",
@@ -173,6 +174,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         "one run": log.extent == "one run",
         "redacted": blobs.is_redacted,
         "erased": bool(runs.erased),
+        "erased policy": policies.has_only_a_name,
         "gates": runs.has_unchecked_gates,
         "studies": any(study.needs is None for study in found),
         "rules": runs.has_unchecked_replies,
