@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -10,13 +11,14 @@ from msgspec.structs import replace
 
 from replaycert import Cell, EvidenceError, Rule, verify_log
 from replaycert.audit import quotes
+from replaycert.audit.backup import back_up
 from replaycert.audit.erasure import Eraser
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.period import now
-from replaycert.audit.store import Store
+from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Attempt, Erasure
-from replaycert.errors import RunErased
+from replaycert.errors import RolledBack, RunErased, StoreError
 from replaycert.verify.index import IndexCheck
 from replaycert.wire.encoding import is_private
 from tests import records
@@ -154,11 +156,67 @@ def test_a_run_of_a_study_is_kept_with_what_it_shares(ledger, store, cli):
     assert StoredRun.of(ledger.store, of_a_study.id).subject.salt == records.SUBJECT.salt
 
 
-def test_a_demanded_policy_cannot_be_shown_of_an_erased_run(ledger, store, tmp_path):
+def test_an_erased_run_with_no_policy_fails_a_demanded_one(ledger, store, tmp_path):
     erase(ledger, records.committed(ledger))
     (tmp_path / "p.toml").write_text(POLICY)
-    with pytest.raises(EvidenceError, match="was erased, so its policy"):
+    with pytest.raises(EvidenceError, match="bound to no policy"):
         verify_log(store, allow_erased=True, policy=tmp_path / "p.toml")
+
+
+def restore_from_before_an_erasure(store, backup):
+    """Of two runs that the backup holds, one of them still open, and one that it does not."""
+    with closing(Ledger(store)) as ledger:
+        ended, kept = asking(ledger, "zebra-secret"), asking(ledger, "other")
+        was_open = ledger.start(records.TERMS, records.SUBJECT)
+        back_up(ledger.store, backup)
+        was_open.interrupt()
+        for run_id in (ended, was_open.id, asking(ledger, "later")):
+            erase(ledger, run_id)
+    shutil.copy(backup, store / DATABASE)
+    assert b"zebra-secret" in bytes_in(store)
+    return [ended, was_open.id], kept
+
+
+def test_a_restore_erases_again_what_was_erased_since(store, tmp_path, cli):
+    gone, kept = restore_from_before_an_erasure(store, tmp_path / "backup")
+    done = cli("log", "accept-restore", "--store", store, "--json")
+    assert b"zebra-secret" not in bytes_in(store)
+    assert (done.code, done.json["erased_again"]) == (0, gone)
+    assert verify_log(store, allow_erased=True).erased == 2
+    with closing(Ledger(store)) as ledger:
+        assert StoredRun.of(ledger.store, kept).subject.cell.prompt == "other"
+
+
+def test_nothing_is_served_from_a_restore_that_was_cut_off(store, tmp_path, cli, monkeypatch):
+    def fail(*_):
+        raise StoreError("the disk is full")
+
+    restore_from_before_an_erasure(store, tmp_path / "backup")
+    with monkeypatch.context() as patched:
+        patched.setattr(Store, "erase_blobs", fail)
+        assert cli("log", "accept-restore", "--store", store).code == 4
+    with pytest.raises(RolledBack, match="accept-restore"):
+        Ledger(store)
+    assert "Erased 2 run(s) again" in cli("log", "accept-restore", "--store", store).out
+    assert b"zebra-secret" not in bytes_in(store)
+    Ledger(store).close()
+
+
+def test_a_restore_on_a_new_machine_says_that_it_knows_of_no_erasure(store, tmp_path, cli):
+    restore_from_before_an_erasure(store, tmp_path / "backup")
+    done = cli("log", "accept-restore", "--store", store, "--state", tmp_path / "new")
+    assert (done.code, "repeat any erasure" in done.out) == (0, True)
+
+
+@pytest.mark.parametrize("data", ["x'00'", "CAST(replace(data, 'default', 'defaulT') AS BLOB)"])
+def test_a_damaged_entry_keeps_only_its_own_run(data, ledger, store, cli):
+    first, damaged, last = three_days(ledger)[:3]  # they share their subject
+    edit(store, f"UPDATE entries SET data = {data} WHERE id = '{damaged}' AND step = 0")
+    done = cli("log", "erase", "--until", DAY, "--store", store, "--json")
+    assert [each in ledger.store.blobs.erased for each in (first, last)] == [True, True]
+    assert (done.code, list(done.json["failed"])) == (4, [damaged])
+    alone = cli("log", "erase", "--run", damaged, "--store", store)
+    assert (alone.code, damaged in alone.out) == (4, True)
 
 
 def test_until_takes_what_started_before_it(ledger, store, cli):

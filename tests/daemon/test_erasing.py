@@ -8,7 +8,7 @@ from replaycert import verify_log
 from replaycert.runtime.service import Service
 from tests.cells import GIVEN
 from tests.daemon.serving import in_thread, until
-from tests.reading.logs import DAY, at
+from tests.reading.logs import DAY, at, edit
 from tests.records import asking, bytes_in
 
 KEY = {"Idempotency-Key": "zebra-key"}
@@ -60,6 +60,15 @@ def test_retain_erases_only_what_is_older(model, ledger, store):
     with in_thread(model, store, retain=30) as http:
         until(lambda: http.get(f"/v1/runs/{old}").status_code == 410)
         assert http.get(f"/v1/runs/{new}").status_code == 200
+    assert b"zebra-secret" not in bytes_in(store)
+
+
+def test_retain_goes_on_past_a_damaged_entry(model, ledger, store):
+    with at(f"{DAY}T09:00"):
+        damaged, old = asking(ledger, "one"), asking(ledger, "zebra-secret")
+    edit(store, f"UPDATE entries SET data = x'00' WHERE id = '{damaged}' AND step = 1")
+    with in_thread(model, store, retain=30) as http:
+        until(lambda: http.get(f"/v1/runs/{old}").status_code == 410)
     assert b"zebra-secret" not in bytes_in(store)
 
 

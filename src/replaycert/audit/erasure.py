@@ -5,7 +5,7 @@ Whoever asks, one transaction does both, so a blob is never missing without the 
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,13 +15,14 @@ from replaycert.audit.quotes import Quotes
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Erasure
-from replaycert.errors import EvidenceError
+from replaycert.errors import EvidenceError, NewerFormat
 from replaycert.wire.encoding import is_private
 
 RUNS_AT_ONCE = 200
 """In one transaction, for which other writers wait."""
 
 WhyKept = Literal["open", "study"]
+UNREADABLE = EvidenceError, NewerFormat
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Erased:
     """Those of formats 1 and 2, whose numbers are public and stay."""
     damaged: list[str] = field(default_factory=list)
     """Those with a trajectory that cannot be read, so that what it named was not found."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """Those that were kept since their entries or their index fail a check, with which."""
 
 
 class Eraser:
@@ -51,9 +54,11 @@ class Eraser:
         self._quotes = Quotes(self._store) if finds_quotes else None
 
     def erase_run(self, run_id: str) -> None:
-        whole_id = StoredRun.whole_id(self._store, run_id)
+        self.erase_runs([StoredRun.whole_id(self._store, run_id)])
+
+    def erase_runs(self, ids: Sequence[str]) -> None:
         self._catch_up()
-        self._erase([whole_id], lambda run: True)
+        self._erase(ids, lambda run: True)
 
     def erase_cell(self, cell_id: str) -> None:
         """Every run whose cell has this `id`."""
@@ -88,6 +93,8 @@ class Eraser:
     ) -> None:
         """An unsigned index found them, so `is_meant` is asked of what is signed."""
         ids = list(filter(self._may_erase, ids))
+        if self._done.already_erased:  # by a process that may have died before it listed them
+            self._ledger.erasures.add(self._done.already_erased)
         if ids:  # first, so that no crash can leave a run erased and a stale copy of its text
             self._store.compact()
         for first in range(0, len(ids), RUNS_AT_ONCE):
@@ -95,15 +102,12 @@ class Eraser:
                 return
             with self._ledger.writing() as batch:
                 chosen = filter(self._may_erase, ids[first : first + RUNS_AT_ONCE])
-                runs = list(map(self._ledger.signed_run, chosen))
-                for run in runs:
-                    if not is_meant(run):
-                        detail = f"the store's index misdescribes the run {run.id}"
-                        raise EvidenceError("index", f"{detail}; run `log reindex`")
+                runs = list(filter(None, (self._signed(each, is_meant) for each in chosen)))
                 if runs:
                     self._remove(runs)
                     step, names = self._store.steps(Erasure.kind()), tuple(r.id for r in runs)
                     batch.entries.append(Erasure(step=step, time=now(), runs=names))
+            self._ledger.erasures.add([run.id for run in runs])
             self._done.erased += [run.id for run in runs]
             self._done.exposed += [run.id for run in runs if run.start.version < 3]
 
@@ -111,10 +115,27 @@ class Eraser:
         if run_id in self._store.blobs.erased:
             self._done.already_erased.append(run_id)
             return False
-        run = StoredRun.of(self._store, run_id)
-        if run.start.attempt or run.verdict is None:
-            self._done.kept[run_id] = "study" if run.start.attempt else "open"
-        return run_id not in self._done.kept
+        with self._passing_over(run_id):
+            run = StoredRun.of(self._store, run_id)
+            if run.start.attempt or run.verdict is None:
+                self._done.kept[run_id] = "study" if run.start.attempt else "open"
+        return run_id not in self._done.kept and run_id not in self._done.failed
+
+    def _signed(self, run_id: str, is_meant: Callable[[StoredRun], bool]) -> StoredRun | None:
+        with self._passing_over(run_id):
+            run = self._ledger.signed_run(run_id)
+            if not is_meant(run):
+                raise EvidenceError("index", "the store's index misdescribes it; run `log reindex`")
+            return run
+        return None
+
+    @contextmanager
+    def _passing_over(self, run_id: str) -> Iterator[None]:
+        """Damage to one run keeps no other from being erased."""
+        try:
+            yield
+        except UNREADABLE as error:
+            self._done.failed[run_id] = str(error)
 
     def _remove(self, runs: Sequence[StoredRun]) -> None:
         store, names = self._store, set()
@@ -155,4 +176,6 @@ def _salted_alike(store: Store, positions: Sequence[int]) -> Iterator[StoredRun]
     query = f"SELECT run FROM texts WHERE position = run AND position NOT IN {given}"
     query += f" AND salt IN (SELECT salt FROM texts WHERE position IN {given})"
     alike = [run for (run,) in store.select(query, json.dumps(positions))]
-    return (StoredRun.of(store, run_id) for run_id in store.index.ids_at(alike))
+    for run_id in store.index.ids_at(alike):
+        with suppress(*UNREADABLE):  # it cannot be verified as it is, so it holds back no text
+            yield StoredRun.of(store, run_id)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from replaycert.audit.checkpoint import Checkpoint, Verifier
+from replaycert.audit.erasure_list import ErasureList
 from replaycert.audit.high_water import HighWater, Mark
 from replaycert.audit.key_file import KEY_FILE
 from replaycert.audit.merkle import check_consistency, prove_consistency
@@ -26,6 +27,11 @@ class ForkGuard:
         self._opened = lru_cache(maxsize=4)(self.first_key.open)
         self._seen = self.present()
         self._high_water = HighWater(self.checkpoint().origin, store.folder, state)
+        self.erasures = ErasureList(self._high_water)
+
+    @property
+    def has_mark(self) -> bool:
+        return self._mark() is not None
 
     def checkpoint(self) -> Checkpoint:
         return self._opened(self._store.checkpoint())
@@ -48,6 +54,13 @@ class ForkGuard:
         """A log that was put back could spend a certificate twice."""
         if lost := self.lost():
             raise self._refusal(lost)
+
+    def require_no_erasure_due(self) -> None:
+        if self.erasures.is_due:
+            raise RolledBack(
+                f"the store in {self._store.folder} was restored from an older copy, and holds "
+                f"runs that had been erased. Erase them again with `{self._command_to_accept()}`"
+            )
 
     def check(self) -> None:
         """Before a write, while it is `locked`."""
@@ -112,15 +125,19 @@ class ForkGuard:
         latest = read_entry(stored[-1][1]) if stored else None
         return latest if isinstance(latest, Restore) else None
 
-    def _refusal(self, lost: Mark) -> RolledBack:
+    def _command_to_accept(self) -> str:
         folder = self._store.folder.absolute()
         command = ["replaycert", "log", "accept-restore", "--store", str(folder)]
         command += ["--state", str(self._high_water.path.parent)]
         if self._key_file.absolute() != folder / KEY_FILE:
             command += ["--key-file", str(self._key_file.absolute())]
+        return shlex.join(command)
+
+    def _refusal(self, lost: Mark) -> RolledBack:
         return RolledBack(
             f"the store in {self._store.folder} no longer holds the "
             f"{self._opened(lost.note).size:,} entries that were signed in its log: it is an older "
             "copy, or another copy has been written to. To sign it would fork the log. Put the "
-            f"newer log back, or accept the loss, which is logged, with `{shlex.join(command)}`"
+            "newer log back, or accept the loss, which is logged, with "
+            f"`{self._command_to_accept()}`"
         )

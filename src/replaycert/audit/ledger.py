@@ -39,7 +39,14 @@ from replaycert.wire.codec import LATEST
 
 
 class Ledger:
-    def __init__(self, folder: Path, key_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        key_file: Path | None = None,
+        state: Path | None = None,
+        *,
+        is_restoring: bool = False,
+    ) -> None:
         require_platform()
         self.is_closed = False
         is_new = not (folder / DATABASE).exists()
@@ -47,8 +54,11 @@ class Ledger:
             private_folder(folder)
             self.store = Store(folder, may_create=True)
             self._create_if_new(key_file or folder / KEY_FILE)
-            self._writer = Writer(self.store, key_file)
+            self._writer = Writer(self.store, key_file, state)
             self._writer.guard.require_no_loss()
+            if not is_restoring:
+                self._writer.guard.require_no_erasure_due()
+            self.erasures = self._writer.guard.erasures
             self._owner = Owner(folder)
         except (OSError, StoreError) as error:
             if isinstance(error, StoreError) and not is_new:

@@ -4,10 +4,16 @@ from pathlib import Path
 
 import click
 
+from replaycert.cli.log_erase import exit_code, facts_of
 from replaycert.cli.log_options import open_store
 from replaycert.defaults import key_path
 from replaycert.terminal import options
-from replaycert.terminal.output import print_json, printable
+from replaycert.terminal.output import print_facts, print_json, printable
+
+UNKNOWN_LOG = (
+    "This machine has no record of the log, so nothing is logged. If the store is an older copy, "
+    "repeat any erasure made since, and tell your auditors."
+)
 
 
 @click.command()
@@ -46,8 +52,8 @@ def backup(file: Path, store: Path | None, as_json: bool) -> None:
 @options.output
 def accept_restore(
     state: Path | None, store: Path | None, key_file: Path | None, as_json: bool
-) -> None:
-    """Go on from an older copy of the store, and log that signed entries were lost.
+) -> int:
+    """Go on from an older copy of the store: log the loss, and repeat the erasures made since.
 
     If the copy is from before a change of key, this rotates the key again.
 
@@ -55,24 +61,38 @@ def accept_restore(
     Example:
       replaycert log accept-restore
     """
-    from replaycert.audit.writer import Writer
+    from replaycert.audit import restore
 
     with open_store(store) as opened:
-        writer, before = Writer(opened, key_path(key_file), state), str(opened.verifier())
-        kept = opened.verifier().open(opened.checkpoint()).size
-        restore = writer.accept_restore()
+        before, kept = str(opened.verifier()), opened.verifier().open(opened.checkpoint()).size
+        entry, erasure, is_log_known = restore.accept_restore(opened, key_path(key_file), state)
         key = str(opened.verifier())
     if as_json:
-        lost = restore.lost_size if restore else None
-        return print_json({"accepted": bool(restore), "size": kept, "lost_size": lost, "key": key})
-    if restore is None:
-        return click.echo(
-            "The store holds all that is known to have been signed. Nothing is logged."
+        print_json(
+            {
+                "accepted": bool(entry),
+                "size": kept,
+                "lost_size": entry.lost_size if entry else None,
+                "key": key,
+                "log_known": is_log_known,
+                "erased_again": erasure.erased,
+                "not_erased": [*erasure.kept, *erasure.failed],
+            }
         )
-    click.echo(f"Logged that a log of {restore.lost_size:,} entries went back to one of {kept:,}.")
+        return exit_code(erasure)
+    if entry:
+        click.echo(
+            f"Logged that a log of {entry.lost_size:,} entries went back to one of {kept:,}.\n"
+            "Checkpoints from the lost part no longer verify against this log, so tell your "
+            "auditors. Restart any daemon."
+        )
+    elif is_log_known:
+        click.echo("The store holds all that is known to have been signed. No loss is logged.")
+    else:
+        click.echo(UNKNOWN_LOG)
     if key != before:
         click.echo(f"The copy's key had been retired, so it was rotated again, to:\n  {key}")
-    return click.echo(
-        "Checkpoints from the lost part no longer verify against this log, so tell your auditors.\n"
-        "Repeat any erasure made since the copy, and restart any daemon."
-    )
+    if facts := facts_of(erasure):
+        click.echo(f"Erased {len(erasure.erased):,} run(s) again.")
+        print_facts(*facts)
+    return exit_code(erasure)

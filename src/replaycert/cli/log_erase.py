@@ -11,7 +11,7 @@ from replaycert.cli.log_options import open_store
 from replaycert.defaults import key_path
 from replaycert.errors import BadInput
 from replaycert.terminal import options
-from replaycert.terminal.output import NEGATIVE, SUCCESS, print_facts, print_json
+from replaycert.terminal.output import FAILED, NEGATIVE, SUCCESS, print_facts, print_json
 from replaycert.terminal.records import with_records
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def erase(
         elif end is not None:
             eraser.erase_until(end)
         done = eraser.finish()
-    if cell_id is not None and not (done.erased or done.kept):
+    if cell_id is not None and not (done.erased or done.kept or done.failed):
         raise BadInput(f"no run in {folder} has the id {cell_id!r}. One that was erased has none")
     if run_id is not None:
         for name, why in done.kept.items():
@@ -78,17 +78,24 @@ def erase(
     if as_json:
         print_json(asdict(done) | {"out_of_reach": OUT_OF_REACH})
     else:
-        _print(done)
+        click.echo(f"Erased {len(done.erased):,} run(s).")
+        print_facts(*facts_of(done), ("out of reach", OUT_OF_REACH))
+    return exit_code(done)
+
+
+def exit_code(done: "Erased") -> int:
+    if done.failed:
+        return FAILED
     return NEGATIVE if done.kept or done.damaged else SUCCESS
 
 
-def _print(done: "Erased") -> None:
-    click.echo(f"Erased {len(done.erased):,} run(s).")
+def facts_of(done: "Erased") -> list[tuple[str, str]]:
     facts = _named("erased", _first(done.erased))
     facts += _named("erased before", done.already_erased)
     for why, words in WHY_KEPT.items():
         kept = [name for name in done.kept if done.kept[name] == why]
         facts += _named("NOT ERASED", kept, f"for each of these, {words}")
+    facts += _named("NOT ERASED", [f"{name}: {why}" for name, why in done.failed.items()])
     facts += _named("DAMAGED", done.damaged, "blobs that their trajectories named may be left")
     facts += _named("shared with", done.sharing, "what these runs also need stays")
     facts += _named("quoted by", done.quoting, "these later runs hold a message or a reply of them")
@@ -98,7 +105,7 @@ def _print(done: "Erased") -> None:
         "an earlier release logged these with public numbers, which stay. From them, anyone "
         "who has the model can confirm a guessed prompt",
     )
-    print_facts(*facts, ("out of reach", OUT_OF_REACH))
+    return facts
 
 
 def _first(ids: Sequence[str]) -> Sequence[str]:

@@ -59,6 +59,8 @@ class Retention:
         done = eraser.finish()
         if done.erased or done.kept:
             log.info("erased", runs=len(done.erased), kept=len(done.kept), damaged=done.damaged)
+        if done.failed:
+            log.error("not_erased", runs=done.failed)
         self._next_sweep = time.monotonic() + min(SWEEP_SECONDS, self._days * DAY / 1000)
 
     def _forget(self) -> None:
