@@ -110,7 +110,7 @@ def test_a_run_in_flight_keeps_its_policy_and_a_retry_does_not_join_it(http, hol
 def test_a_stream_may_wait_for_the_commit_of_its_run_in_flight(http, hold):
     """As `Client.stream` does, once the run is certified."""
     commit = hold(http.service.ledger, "commit")
-    waits = hold(handler, "check_more_after", may_go=True)
+    waits = hold(request_handler, "check_more_after", may_go=True)
     later = {"Prefer": "respond-async"}
     run_id = http.post("/v1/run", json=BARE, headers=later).json()["run_id"]
     until(lambda: commit.calls)
