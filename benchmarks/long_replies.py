@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from replaycert import Runtime, load_protocol, verify_log
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from tests import tiny
 from tests.cells import PROMPT
 
@@ -34,14 +34,14 @@ class Kernels:
     """The time spent in them."""
 
     def __init__(self):
-        self.seconds, run = 0.0, Library.run
+        self.seconds, run = 0.0, CpuLibrary.run
 
         def timed(*arguments):
             began = time.process_time()
             run(*arguments)
             self.seconds += time.process_time() - began
 
-        Library.run = timed
+        CpuLibrary.run = timed
 
     def apart(self, work, *arguments, **options):
         """The result, the seconds outside them, and those inside."""

@@ -9,25 +9,26 @@ from collections import Counter
 
 import numpy as np
 
-from replaycert.kernels.cpu.library import Library
-from replaycert.kernels.records import Row
+from replaycert.kernels.cpu.library import CpuLibrary
+from replaycert.kernels.records import RowRecord
 from side_by_side.product import Product
 
 
 class CountedProduct(Product):
     def __init__(self, source, model, folder):
         super().__init__(source, model, folder)
-        self._passes, run = [], Library.run
+        self._passes, run = [], CpuLibrary.run
 
         def noted(library, rows, tape, *rest):
             if threading.current_thread().name == "scheduler":
                 tables = {
-                    address: read_table(address, tape) for address in {*Row(*rows.T).stage_ends}
+                    address: read_table(address, tape)
+                    for address in {*RowRecord(*rows.T).stage_ends}
                 }
-                self._passes.append((Row(*rows.T.copy()), tape, tables))
+                self._passes.append((RowRecord(*rows.T.copy()), tape, tables))
             run(library, rows, tape, *rest)
 
-        Library.run = noted
+        CpuLibrary.run = noted
 
     def take_matmuls(self, counts=True):
         """The operations, the bytes of weights and the count of each kind, since last asked."""

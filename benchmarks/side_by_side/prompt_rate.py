@@ -47,7 +47,7 @@ class PromptRate:
         tape, spaces = self._tape, (records.Space.SCRATCH, records.Space.RESULT)
         places = address_of(tape.instructions), address_of(tape.stage_ends)
         rows = np.array(
-            [records.Row(0, 0, 0, 0, *places, 0, 0, len(tape.program.ops))] * ROWS_ALONE
+            [records.RowRecord(0, 0, 0, 0, *places, 0, 0, len(tape.program.ops))] * ROWS_ALONE
         )
         memory = [aligned(ROWS_ALONE * tape.bytes[space]) for space in spaces]
         for space, each in zip(spaces, memory, strict=True):

@@ -19,7 +19,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.schema import MARK_UNCOMPACTED
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.writer import Writer
+from replaycert.audit.writer import LogWriter
 from tests import records
 
 REFUSED, BROKE = 2, 3
@@ -104,7 +104,7 @@ def during_a_rotation(folder, kills):
     rotated = 0
     for point in itertools.count():
         key = one_run_in(store := folder / str(point))
-        is_done = with_a_fault(lambda s=store: Writer(Store(s)).rotate_key(), point, kills)
+        is_done = with_a_fault(lambda s=store: LogWriter(Store(s)).rotate_key(), point, kills)
         keys = verify_log(store, key=key).keys
         assert check(store, {}) == {"committed": 2}
         assert str(read_key(store / KEY_FILE).signer.verifier) == keys[-1]

@@ -25,7 +25,7 @@ def target(tmp_path):
 
 def between_pieces(monkeypatch, *writes):
     """Each is made after one piece has been copied. It would wait, if the store were held."""
-    advance, waiting = backup._Copy.advance, list(writes)
+    advance, waiting = backup._BackupCopy.advance, list(writes)
 
     def advance_and_write(copy):
         has_more = advance(copy)
@@ -34,7 +34,7 @@ def between_pieces(monkeypatch, *writes):
         return has_more
 
     monkeypatch.setattr(backup, "ROWS_AT_ONCE", 2)
-    monkeypatch.setattr(backup._Copy, "advance", advance_and_write)
+    monkeypatch.setattr(backup._BackupCopy, "advance", advance_and_write)
 
 
 def test_writers_go_on_while_it_copies(ledger, target, monkeypatch):
@@ -65,14 +65,14 @@ def test_a_run_erased_meanwhile_leaves_no_trace(ledger, target, monkeypatch, cli
 def test_new_blobs_that_take_the_places_of_erased_ones_are_copied(ledger, target, monkeypatch, cli):
     records.asking(ledger, "one")
     cli("log", "erase", "--run", records.asking(ledger, "two"))
-    finish = backup._Copy.finish
+    finish = backup._BackupCopy.finish
 
     def reindex_and_finish(copy):
         cli("log", "reindex")
         records.asking(ledger, "three")
         finish(copy)
 
-    monkeypatch.setattr(backup._Copy, "finish", reindex_and_finish)
+    monkeypatch.setattr(backup._BackupCopy, "finish", reindex_and_finish)
     backup.back_up(ledger.store, target)
     assert verify_log(target.parent, allow_erased=True).runs == {"committed": 3}
 

@@ -15,7 +15,7 @@ from replaycert.certs.sent import Sent
 from replaycert.daemon.access import Access
 from replaycert.daemon.listener import listen
 from replaycert.daemon.server import Daemon
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import DaemonSettings
 from replaycert.runtime.service import Service
 
 TOKEN = "a-token-for-tests"
@@ -77,7 +77,7 @@ def in_thread(
             service,
             listen("127.0.0.1", 0),
             files.read() if files else Access(TOKEN, policy),
-            Settings(port=0, drain=0.01, **settings),
+            DaemonSettings(port=0, drain=0.01, **settings),
             protocols,
         )
         (thread := threading.Thread(target=daemon.serve_until_drained)).start()

@@ -8,7 +8,7 @@ import pytest
 from replaycert import Rule
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.dispatcher import Full
-from replaycert.daemon.forecast import Claim, Demand, History, overrun
+from replaycert.daemon.forecast import Claim, Demand, RecentCosts, overrun
 from replaycert.daemon.queued_request import Deadline
 from replaycert.engine.throughput import Throughput
 from replaycert.runtime.job import Job
@@ -59,7 +59,7 @@ def test_a_reply_is_expected_to_be_as_long_as_recent_ones_and_not_as_its_limit(m
     with Service(model, store=store) as service:
         cell = {"prompt": "the sky", "rule": {"never": ["~"], "stop": ["e"], "max_tokens": 500}}
         subject, outcome = service.make_request(cell, service.protocol).subject, service.run(cell)
-    history, tokens = History(), len(outcome.reply_ids)
+    history, tokens = RecentCosts(), len(outcome.reply_ids)
     assert history.demand(subject, known_tokens=1) == (2 * len(subject.prompt_ids) - 2, 3 * 256)
     for _ in range(64):
         history.note(subject, outcome, 3 * tokens)

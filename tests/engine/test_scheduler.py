@@ -16,7 +16,7 @@ from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import scheduler
 from replaycert.engine.known_answers import sample
 from replaycert.engine.loading import load
-from replaycert.engine.row_tables import Forward
+from replaycert.engine.row_tables import ForwardTables
 from replaycert.engine.rows import Context, Rows, Site, Write
 from replaycert.engine.scheduler import Stopped
 from replaycert.model.source import ModelSource
@@ -206,7 +206,7 @@ def test_prompts_that_no_run_needs_go_before_any_run_is_preempted(engine):
 @pytest.mark.parametrize("error", [MemoryError, SystemExit])
 @pytest.mark.parametrize("stage", ["_make_table", "table_of", "result"])
 def test_one_requests_failure_harms_no_other(stage, error, saved_as, model_of, monkeypatch):
-    engine, own = load(ModelSource(model_of(saved_as=saved_as))), getattr(Forward, stage)
+    engine, own = load(ModelSource(model_of(saved_as=saved_as))), getattr(ForwardTables, stage)
     others = [reading(IDS[:3]), reading(IDS[:5], "bf16"), reading(LONG[:90]), reading(IDS[:4])]
     expected = each_alone(engine, others)
 
@@ -215,7 +215,7 @@ def test_one_requests_failure_harms_no_other(stage, error, saved_as, model_of, m
             raise error
         return own(work, *given)
 
-    monkeypatch.setattr(Forward, stage, failing)
+    monkeypatch.setattr(ForwardTables, stage, failing)
     first, failed, *rest = at_once(engine, others[0], reading([FAULTY], "bf16"), *others[1:])
     assert isinstance(failed.exception(), error)
     assert all(map(same_bits, (each.result() for each in (first, *rest)), expected))

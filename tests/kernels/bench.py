@@ -6,7 +6,7 @@ import torch
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine.portable import PortableBackend
 from replaycert.engine.rows import Context, Gradient, Rows, Site, Write
-from replaycert.kernels.program import Attention, Builder, Cache, Matrix
+from replaycert.kernels.program import Attention, Builder, CacheSpec, Matrix
 from replaycert.model.architecture import Architecture
 from replaycert.model.panels import pack
 
@@ -91,7 +91,7 @@ def _completed(program):
     builder = Builder(program)
     nothing = builder.add("zero", 1)
     program.matrices.append(Matrix((("spare", False),), 1, 1))
-    program.caches.append(Cache(1, 1, 1))
+    program.caches.append(CacheSpec(1, 1, 1))
     builder.add("store", 0, nothing, nothing, index=len(program.caches) - 1)
     builder.add("linear", 1, nothing, index=len(program.matrices) - 1)
     return program

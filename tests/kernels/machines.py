@@ -8,7 +8,7 @@ from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.gpu.emulator import Emulator
 from replaycert.kernels.gpu.library import GpuLibrary
 from replaycert.kernels.gpu.panels import in_parts
-from replaycert.kernels.records import Row, Space
+from replaycert.kernels.records import RowRecord, Space
 from replaycert.kernels.tape import Tape
 
 ROWS = 3
@@ -74,7 +74,7 @@ def run(machine, program, given=None, weights=(), is_bf16=False, **fields):
     for number in range(count):
         places = (starts[space] + number * tape.bytes[space] for space in Space)
         own = {name: each[number] if np.ndim(each) else each for name, each in fields.items()}
-        row = Row(*places, *tables, 0, 0, len(program.ops), number=number)
+        row = RowRecord(*places, *tables, 0, 0, len(program.ops), number=number)
         rows.append(row._replace(constants=constants, **own))
     machine.run(np.array(rows, np.int64), tape)
     return machine.get(starts[Space.RESULT])[:, : program.sizes[program.result]]

@@ -9,7 +9,7 @@ from replaycert.engine.known_answers import sample
 from replaycert.engine.rows import to_bf16
 from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.elementary import FUNCTIONS
-from replaycert.kernels.program import Builder, Cache, Matrix
+from replaycert.kernels.program import Builder, CacheSpec, Matrix
 from replaycert.kernels.tape import Weights
 from tests.bits import same_bits
 from tests.kernels import bench
@@ -39,11 +39,11 @@ REFERENCES = {
 NAMES = [name for name in FUNCTIONS if not name.startswith("slope")]
 OF_POSITIVES = "log", "rsqrt", "sqrt"
 ATTENTIONS = [  # rows, query heads for each of the cache's, the cache, the window
-    (1, 1, Cache(1, 1, 1), 0),
-    (37, 3, Cache(2, 20, 20), 0),
-    (19, 1, Cache(3, 5, 9), 3),
-    (301, 5, Cache(1, 65, 33), 0),
-    (70, 7, Cache(2, 16, 48), 21),
+    (1, 1, CacheSpec(1, 1, 1), 0),
+    (37, 3, CacheSpec(2, 20, 20), 0),
+    (19, 1, CacheSpec(3, 5, 9), 3),
+    (301, 5, CacheSpec(1, 65, 33), 0),
+    (70, 7, CacheSpec(2, 16, 48), 21),
 ]
 
 

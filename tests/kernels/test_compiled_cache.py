@@ -1,4 +1,4 @@
-"""Each `Library` here stands for one start of the program."""
+"""Each `CpuLibrary` here stands for one start of the program."""
 
 import os
 
@@ -7,7 +7,7 @@ import pytest
 from replaycert.engine.known_answers import KNOWN_ANSWERS, answers
 from replaycert.kernels import disk_cache
 from replaycert.kernels.cpu import compiler
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def code(library):
     read, found = disk_cache.read, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk_cache, "read", lambda *key: found.append(read(*key)) or found[-1])
-        Library(library.target)
+        CpuLibrary(library.target)
     return found[0] or compiler._compile(library.target)
 
 
@@ -33,7 +33,7 @@ def compiles(library, code, folder, monkeypatch):
     def start(target=library.target):
         compiled = []
         monkeypatch.setattr(compiler, "_compile", lambda target: compiled.append(target) or code)
-        assert answers(Library(target)) == KNOWN_ANSWERS
+        assert answers(CpuLibrary(target)) == KNOWN_ANSWERS
         return bool(compiled)
 
     return start

@@ -9,14 +9,14 @@ import torch
 from replaycert.errors import BadInput
 from replaycert.kernels.gpu import attention
 from replaycert.kernels.gpu.attention import KEPT_TILES, THREADS, WIDEST_HEAD
-from replaycert.kernels.program import Attention, Builder, Cache, Op
+from replaycert.kernels.program import Attention, Builder, CacheSpec, Op
 from replaycert.kernels.records import SLOTS
 from replaycert.kernels.tape import numbers_in_block
 from tests.kernels.machines import Gpu, assert_same_on_both, run
 
 
 class Case(NamedTuple):
-    cache: Cache
+    cache: CacheSpec
     group: int
     earlier: int
     """Blocks, before those that the rows fill."""
@@ -30,16 +30,16 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "one token": Case(Cache(1, 1, 1), 1, 0, (1,)),
-    "grouped heads": Case(Cache(2, 64, 64), 3, 11, (1, 2, 4)),
-    "ragged widths and a cap": Case(Cache(3, 37, 21), 2, 3, (5, 12, 3), cap=1.5),
-    "a window": Case(Cache(1, 16, 8), 2, 30, (12, 1, 4), window=150),
-    "a window of one": Case(Cache(1, 8, 8), 1, 2, (3, 1), window=1),
-    "heads wider than a block": Case(Cache(1, 150, 135), 2, 9, (6, 1)),
-    "too wide to take together": Case(Cache(1, 520, 4), 1, 1, (5,)),
-    "a long span": Case(Cache(1, 5, 7), 5, 1, (29,)),
+    "one token": Case(CacheSpec(1, 1, 1), 1, 0, (1,)),
+    "grouped heads": Case(CacheSpec(2, 64, 64), 3, 11, (1, 2, 4)),
+    "ragged widths and a cap": Case(CacheSpec(3, 37, 21), 2, 3, (5, 12, 3), cap=1.5),
+    "a window": Case(CacheSpec(1, 16, 8), 2, 30, (12, 1, 4), window=150),
+    "a window of one": Case(CacheSpec(1, 8, 8), 1, 2, (3, 1), window=1),
+    "heads wider than a block": Case(CacheSpec(1, 150, 135), 2, 9, (6, 1)),
+    "too wide to take together": Case(CacheSpec(1, 520, 4), 1, 1, (5,)),
+    "a long span": Case(CacheSpec(1, 5, 7), 5, 1, (29,)),
     "more scores than are kept": Case(
-        Cache(1, 6, 3), 1, KEPT_TILES * THREADS // SLOTS + 9, (1, 3, 7)
+        CacheSpec(1, 6, 3), 1, KEPT_TILES * THREADS // SLOTS + 9, (1, 3, 7)
     ),
 }
 
@@ -111,6 +111,6 @@ def test_attention(name, is_bf16, form, monkeypatch):
 
 
 def test_a_head_too_wide_for_shared_memory_is_refused():
-    trial = trial_of(Case(Cache(1, WIDEST_HEAD + 1, 1), 1, 0, (1,)), False, False)
+    trial = trial_of(Case(CacheSpec(1, WIDEST_HEAD + 1, 1), 1, 0, (1,)), False, False)
     with pytest.raises(BadInput, match="keys at most 6144 wide, not 6145"):
         trial(Gpu())

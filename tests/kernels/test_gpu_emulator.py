@@ -8,7 +8,7 @@ from replaycert.kernels.gpu import emulated_code
 from replaycert.kernels.gpu.compiler import ptx_of
 from replaycert.kernels.gpu.device import Kernel, Launch
 from replaycert.kernels.gpu.emulator import DeviceFault, Emulator
-from replaycert.kernels.values import Array
+from replaycert.kernels.values import MemoryArray
 
 THREADS = 64
 NUMBERS = np.arange(2 * THREADS, dtype=np.float32)
@@ -26,7 +26,7 @@ def run(body, offset=0):
 
 
 def reverse(code, address, skips=""):
-    numbers, shared = Array(address, "fp32").at(code.y * THREADS), code.shared("fp32")
+    numbers, shared = MemoryArray(address, "fp32").at(code.y * THREADS), code.shared("fp32")
     code.copy_async(numbers.at(code.thread), shared.at(code.thread), 4)
     if skips != "commit":
         code.commit_copies()
@@ -75,12 +75,12 @@ def past_shared(code, address):
 
 
 def misaligned_vector(code, address):
-    Array(address, "fp32").store(2, code.filled(0, 4))
+    MemoryArray(address, "fp32").store(2, code.filled(0, 4))
 
 
 def never_waits(code, address):
     with code.loop(0, 300):
-        code.copy_async(Array(address, "fp32"), code.shared("fp32"))
+        code.copy_async(MemoryArray(address, "fp32"), code.shared("fp32"))
 
 
 @pytest.mark.parametrize(

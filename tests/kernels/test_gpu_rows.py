@@ -9,8 +9,17 @@ import torch
 from replaycert.kernels.elementary import FUNCTIONS
 from replaycert.kernels.gpu import library as gpu_library
 from replaycert.kernels.gpu.library import bucket_of
-from replaycert.kernels.program import ACROSS_ROWS, BINARY, Builder, Cache, Kind, Matrix, Op, Site
-from replaycert.kernels.records import SLOTS, Action, Edit
+from replaycert.kernels.program import (
+    ACROSS_ROWS,
+    BINARY,
+    Builder,
+    CacheSpec,
+    Matrix,
+    Op,
+    OpKind,
+    Site,
+)
+from replaycert.kernels.records import SLOTS, EditKind, EditRecord
 from replaycert.kernels.rows import OPERATORS
 from replaycert.kernels.tape import Weights, numbers_in_block
 from tests.kernels.machines import ROWS, Gpu, assert_same_on_both, numbers, run
@@ -27,7 +36,7 @@ def ending_in(builder, values):
 
 
 def test_every_kind_of_operator_has_a_kernel():
-    assert {*OPERATORS, *ACROSS_ROWS, "end"} == set(get_args(Kind))
+    assert {*OPERATORS, *ACROSS_ROWS, "end"} == set(get_args(OpKind))
 
 
 @pytest.mark.parametrize("rounds", [False, True])
@@ -98,7 +107,7 @@ def test_edits_at_a_site_and_their_gradients(size, kind, rounds):
     builder = Builder()
     builder.program.sites += [Site(0), Site(1)]
     builder.program.result = builder.add(kind, size, builder.value(size), rounds=rounds, index=1)
-    actions = [*Action, Action.ADD_RELATIVE, Action.ADD_RELATIVE, Action.ADD]
+    actions = [*EditKind, EditKind.ADD_RELATIVE, EditKind.ADD_RELATIVE, EditKind.ADD]
 
     def trial(machine):
         edits = []
@@ -106,7 +115,7 @@ def test_edits_at_a_site_and_their_gradients(size, kind, rounds):
             places = machine.put(np.roll(np.array([1, -1, 0], np.int32), number))
             given, before, gradient = map(machine.put, numbers(number, 3, 2, size))
             fired, site = machine.put(np.zeros(2, np.int32)), int(number < len(actions) - 1)
-            edits.append(Edit(site, action, places, given, fired, before, gradient))
+            edits.append(EditRecord(site, action, places, given, fired, before, gradient))
         table = machine.put(np.array(edits, np.int64))
         given = numbers(9, ROWS, size)
         found = run(machine, builder.program, given, edits=table, edit_count=len(edits))
@@ -117,10 +126,10 @@ def test_edits_at_a_site_and_their_gradients(size, kind, rounds):
 
 
 @pytest.mark.parametrize("is_bf16", [False, True])
-@pytest.mark.parametrize("cache", [Cache(1, 1, 1), Cache(3, 14, 21), Cache(5, 64, 64)])
+@pytest.mark.parametrize("cache", [CacheSpec(1, 1, 1), CacheSpec(3, 14, 21), CacheSpec(5, 64, 64)])
 def test_keys_and_values_go_to_their_slot(cache, is_bf16):
     builder, sizes = Builder(), [cache.heads * cache.key_width, cache.heads * cache.value_width]
-    builder.program.caches += [Cache(1, 3, 5), cache]
+    builder.program.caches += [CacheSpec(1, 3, 5), cache]
     first = builder.add(
         "function", sum(sizes), builder.value(sum(sizes)), name="identity", rounds=is_bf16
     )

@@ -7,14 +7,14 @@ import torch
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine.known_answers import KNOWN_ANSWERS, answers, sample
 from replaycert.kernels.cpu.library import library
-from replaycert.kernels.program import Cache
+from replaycert.kernels.program import CacheSpec
 from tests.bits import same_bits
 from tests.kernels import bench
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_an_infinite_value_reaches_only_the_rows_that_see_it(precision):
-    attend, rows = bench.attention(library(), 1, Cache(1, 16, 16), 0.25), sample(24, 48)
+    attend, rows = bench.attention(library(), 1, CacheSpec(1, 16, 16), 0.25), sample(24, 48)
     clean = attend(rows, precision)
     rows[19, 32:] = np.inf
     spoilt = attend(rows, precision)

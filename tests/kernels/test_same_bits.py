@@ -14,9 +14,9 @@ from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import known_answers
 from replaycert.engine.known_answers import KNOWN_ANSWERS, answers, sample
 from replaycert.engine.loading import load
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.cpu.target import chosen_target
-from replaycert.kernels.program import Cache
+from replaycert.kernels.program import CacheSpec
 from replaycert.model.source import ModelSource
 from tests.bits import flushes_denormals, flushing_denormals, same_bits, threads
 from tests.kernels import bench
@@ -28,7 +28,7 @@ KERNELS = {
     ),
     "silu": lambda library: bench.operator(library, "function", WIDTH, name="silu"),
     "sum": lambda library: bench.operator(library, "sum", WIDTH, 1, index=WIDTH),
-    "attention": lambda library: bench.attention(library, 3, Cache(3, 90, 41), 0.01, 5.0),
+    "attention": lambda library: bench.attention(library, 3, CacheSpec(3, 90, 41), 0.01, 5.0),
 }
 
 
@@ -110,7 +110,7 @@ def test_the_known_answers_show_flushed_denormals(library, monkeypatch):
 
 
 def test_a_machine_that_fails_the_known_answers_is_refused(model, library, monkeypatch):
-    faulty = Library(chosen_target())
+    faulty = CpuLibrary(chosen_target())
     faulty.logsumexp = lambda rows: np.nextafter(library.logsumexp(rows), np.float32(1e9))
     monkeypatch.setattr(known_answers, "library", lambda: faulty)
     for _ in range(2):  # a refusal is not remembered as a check that was made
@@ -124,7 +124,7 @@ def test_without_torchs_thread_pool_one_thread_gives_the_answers(monkeypatch):
     own = ctypes.CDLL
     with monkeypatch.context() as patch:
         patch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace() if path else own(path))
-        library = Library(chosen_target())
+        library = CpuLibrary(chosen_target())
     with threads(2):
         assert answers(library) == KNOWN_ANSWERS
 

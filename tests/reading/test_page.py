@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from replaycert import Action, Cell, Rule
 from replaycert.reading import run_card
-from replaycert.reading.marked_reply import Step, passages_of
-from replaycert.reading.wording import Turn
+from replaycert.reading.marked_reply import MarkedStep, passages_of
+from replaycert.reading.wording import ShownTurn
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.policy import Policy
 from replaycert.rules.reasoning import ReasoningTags
@@ -178,7 +178,7 @@ def test_reasoning_and_calls_stand_apart_and_keep_their_marks():
     )
     parts = {"reasoning": "<think>hm</think>\n", "answer": "Wait.", "call": '<call>{"name": "f"'}
     text = "".join(parts.values())
-    across = Step(3, "changed", ".<", "!", 1.0, [], text.index("."), text.index("call"))
+    across = MarkedStep(3, "changed", ".<", "!", 1.0, [], text.index("."), text.index("call"))
     passages = passages_of(text, subject, [across])
     assert {kind: "".join(each.text for each in pieces) for kind, pieces in passages} == parts
     assert [each.text for _, pieces in passages for each in pieces if each.step] == [".", "<"]
@@ -274,7 +274,9 @@ def test_it_counts_over_time_and_says_what_it_leaves_out(ledger, page):
 
 
 def test_long_conversations_are_bounded():
-    turns = run_card._bounded([Turn("user", f"{n} " + "x" * 5000 + " end") for n in range(100)])
+    turns = run_card._bounded(
+        [ShownTurn("user", f"{n} " + "x" * 5000 + " end") for n in range(100)]
+    )
     assert (len(turns), turns[12].text) == (25, "[76 more are left out of this page]")
     assert turns[-1].text.startswith("99 x")
     assert turns[-1].text.endswith("x end")

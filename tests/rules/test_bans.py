@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from replaycert import BadInput, Rule
 from replaycert.audit.reply_check import why_refused
 from replaycert.certs.chat import Message
-from replaycert.model.masks.banned import Banned, Match, fold
+from replaycert.model.masks.banned import Banned, BannedSpan, fold
 from replaycert.rules.rule import MAX_BANNED_BYTES, MAX_BANS
 from replaycert.rules.validator import breach
 from tests.replies import Script
@@ -131,19 +131,21 @@ def test_a_word_is_open_until_a_boundary_follows():
     banned = Banned(Rule(never_words=["firewall"]), b" ")
     tail = banned.after(b" A **fire")
     assert (tail.open_from, tail.match(b"wall", ends=False)) == (5, None)
-    assert tail.match(b"wall", ends=True) == tail.match(b"wall.", ends=False) == Match(5, 13)
+    assert tail.match(b"wall", ends=True) == tail.match(b"wall.", ends=False) == BannedSpan(5, 13)
     assert [banned.after(each).open_from for each in (b" bonfire", b" A \xef\xac")] == [8, 3]
-    assert Banned(Rule(never=["ab"]), b"", "xa").after(b"").match(b"b", ends=False) == Match(0, 1)
+    assert Banned(Rule(never=["ab"]), b"", "xa").after(b"").match(b"b", ends=False) == BannedSpan(
+        0, 1
+    )
 
 
 def test_a_joiner_is_read_only_if_the_caller_gave_it():
     rule = Rule(never=[": ", " x"])
     tail = Banned(rule, b": ", "").after(b"")
     assert (tail.match(b": y", ends=True), breach(rule, "y", ": ")) == (None, None)
-    assert (tail.match(b": x", ends=True), breach(rule, "x", ": ")) == (Match(1, 3), "never")
+    assert (tail.match(b": x", ends=True), breach(rule, "x", ": ")) == (BannedSpan(1, 3), "never")
     usual = Banned(rule, b" ")
     assert usual.after(b"").match(b" x", ends=True) is usual.after(b" ").match(b"x", True) is None
-    assert usual.after(b"").match(b"  x", ends=True) == Match(1, 3)
+    assert usual.after(b"").match(b"  x", ends=True) == BannedSpan(1, 3)
 
 
 def test_the_run_audit_reads_on_from_a_begun_message():

@@ -13,7 +13,7 @@ from replaycert import Action, EvidenceError, verify_log
 from replaycert.certs.entries import write_entry
 from replaycert.certs.events import TierOpened, Trial
 from replaycert.engine import stock
-from replaycert.engine.row_tables import Forward
+from replaycert.engine.row_tables import ForwardTables
 from replaycert.engine.rows import Site
 from replaycert.engine.state import State
 from replaycert.engine.tree import Tree
@@ -147,7 +147,7 @@ def test_a_probe_kept_past_its_tier(runtime, fails_closed):
 @pytest.mark.usefixtures("kernels")
 def test_a_port_that_never_fires(runtime, fails_closed, monkeypatch):
     runtime.load()
-    attach, edit = stock.attach, Forward._edit
+    attach, edit = stock.attach, ForwardTables._edit
 
     def unhooked(model, architecture, site, hook):
         return nullcontext() if site == Site(2) else attach(model, architecture, site, hook)
@@ -159,7 +159,7 @@ def test_a_port_that_never_fires(runtime, fails_closed, monkeypatch):
         return made
 
     monkeypatch.setattr(stock, "attach", unhooked)
-    monkeypatch.setattr(Forward, "_edit", on_no_row)
+    monkeypatch.setattr(ForwardTables, "_edit", on_no_row)
     fails_closed(runtime.run(EASY), "ports")
 
 

@@ -21,7 +21,7 @@ from replaycert import (
 from replaycert.engine import state
 from replaycert.engine.executor import Executor
 from replaycert.engine.portable import PortableBackend
-from replaycert.engine.row_tables import Forward
+from replaycert.engine.row_tables import ForwardTables
 from replaycert.model import memory
 from replaycert.model.text.answers import answer_ids, ids_of_answers
 from replaycert.model.text.vocabulary import Vocabulary
@@ -79,7 +79,7 @@ def test_in_a_shared_pass_it_ends_only_the_run_that_cannot_go_alone(runtime, tmp
     honest, tokens = PortableBackend.run, len(runtime.certify(OTHER).prompt_ids)
 
     def starved(backend, shares, threads):
-        asked = [work.rows for work, _ in shares if isinstance(work, Forward)]
+        asked = [work.rows for work, _ in shares if isinstance(work, ForwardTables)]
         if any(rows.differentiable and len(rows.after) == tokens - 1 for rows in asked):
             exhaust_memory()
         honest(backend, shares, threads)

@@ -9,7 +9,7 @@ import pytest
 from replaycert import Action, Cell, verify_log
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine.decoding import Decoding
-from replaycert.engine.prefix_cache import _Entry
+from replaycert.engine.prefix_cache import _CachedPrefix
 from replaycert.engine.state import State
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
 from tests.cells import EASY, PROMPT, gives_up
@@ -218,6 +218,6 @@ def test_a_steered_row_reaches_no_other_requests_prompt(steered, runtime):
 def test_one_that_did_would_be_caught(more, steered, runtime, fails_closed):
     rows, later = steered
     cache = runtime._engine.prefixes
-    cache._keep(cache._key("bf16", 0, rows.ids), _Entry(np.array(rows.ids), replace(rows)))
+    cache._keep(cache._key("bf16", 0, rows.ids), _CachedPrefix(np.array(rows.ids), replace(rows)))
     outcome = runtime.run(Cell(prompt=later.prompt + more, target="red"), protocol=ROOMY)
     fails_closed(outcome, "snapshot")

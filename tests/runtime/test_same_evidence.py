@@ -16,7 +16,7 @@ from replaycert.certs.events import Admitted
 from replaycert.engine import lane, rule_executor, scheduler
 from replaycert.engine.drafts import Drafts
 from replaycert.engine.prefix_cache import PrefixCache
-from replaycert.engine.scheduler import Client
+from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import make_request, make_subject
 from tests.cells import EASY, GIVEN, PROMPT, UNREACHABLE
@@ -189,7 +189,7 @@ def test_with_drafts_that_are_right_in_part(runtime, same, monkeypatch):
 
 @pytest.mark.parametrize("seed", SEEDS[:2])
 def test_when_preempted_before_any_pass(seed, runtime, same, monkeypatch):
-    rng, run, lost = random.Random(seed), Client.run, []
+    rng, run, lost = random.Random(seed), SchedulerHandle.run, []
 
     def preempted(client, *rows):
         if rng.random() < 0.2:
@@ -197,7 +197,7 @@ def test_when_preempted_before_any_pass(seed, runtime, same, monkeypatch):
             lost.append(client.preempt())
         return run(client, *rows)
 
-    monkeypatch.setattr(Client, "run", preempted)
+    monkeypatch.setattr(SchedulerHandle, "run", preempted)
     same(list(CELLS))
     assert sum(lost) > len(CELLS)
 

@@ -57,14 +57,14 @@ def test_its_readings_and_gradients_are_those_of_whole_rows(runtime, monkeypatch
 
 
 def test_after_a_reading_has_misled_it_the_whole_head_is_read(runtime, monkeypatch):
-    take = late_lane._Row.take
+    take = late_lane._LateRow.take
 
     def blind(row, tokens, logits):
         take(row, tokens, logits)
         row.logits[list(row.aims)] += 100
         return True
 
-    monkeypatch.setattr(late_lane._Row, "take", blind)
+    monkeypatch.setattr(late_lane._LateRow, "take", blind)
     outcome = runtime.run(PET)
     assert (outcome.status, outcome.tier) == ("committed", 1)
 

@@ -8,7 +8,7 @@ from replaycert.audit.checkpoint import Checkpoint, Signer
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.tiles import blob_path, write_file, write_tiles
 from replaycert.certs.entries import RELEASE as RELEASES
-from replaycert.certs.entries import Commit, Decision, Start, write_entry
+from replaycert.certs.entries import CommitAttempt, Decision, Start, write_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.reply import Writes
 from replaycert.certs.summary import summarise
@@ -59,7 +59,7 @@ def decision(*events, verdict=CERTIFIED, step=1, trials=None, terms=TERMS, actio
 
 def commit(events=None, verdict=COMMITTED, release=RELEASE, step=2):
     events = [records.final()] if events is None else events
-    return lambda batch: Commit(
+    return lambda batch: CommitAttempt(
         **RUN,
         step=step,
         trajectory=batch.keep_trajectory(events),

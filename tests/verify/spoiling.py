@@ -11,7 +11,7 @@ from replaycert.audit.tiles import blob_path, write_file, write_tiles
 from replaycert.certs.entries import RELEASE as RELEASE_CODEC
 from replaycert.certs.entries import (
     Attempt,
-    Commit,
+    CommitAttempt,
     Conclusion,
     Decision,
     Observation,
@@ -92,7 +92,7 @@ def spoilt_export(folder, choices):
             verdict=CERTIFIED,
             trials=(PASSED,),
         ),
-        Commit(
+        CommitAttempt(
             **RUN, step=2, trajectory=final, verdict=COMMITTED, release=keep("release", RELEASE)
         ),
         Observation(**STUDY, step=1, record=keep("observation", WorkPeriod(1, 1.0, ()))),

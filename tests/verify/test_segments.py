@@ -15,7 +15,7 @@ from replaycert.audit.batch import Batch
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.tiles import blob_path
 from replaycert.certs.entries import (
-    Commit,
+    CommitAttempt,
     Decision,
     Progress,
     Release,
@@ -30,7 +30,7 @@ from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.bounded_text import visible
 from replaycert.reading.evidence import open_evidence
 from replaycert.reading.run_card import card_of
-from replaycert.verify.runs import Runs
+from replaycert.verify.runs import RunVerifier
 from replaycert.wire.v3 import MOST_UNDONE
 from tests import records
 from tests.replies import MAX_TOKENS, Script, changed
@@ -66,7 +66,7 @@ def stretch(step, *events, text=None, verdict=None, script=BAN):
 
 def commit(step, text=" a red fox is old"):
     final = replace(WHOLE.event, source="final", fp32=Replay())
-    return lambda batch: Commit(
+    return lambda batch: CommitAttempt(
         **RUN,
         step=step,
         trajectory=batch.keep_trajectory([final]),
@@ -299,7 +299,7 @@ def proved(withheld, *makers):
     batch = Batch()
     entries = [write_entry(make(batch)) for make in makers]
     del batch.blobs[withheld.reply.digest]
-    runs = Runs(Blobs(batch.blobs.get), lacks_replies=True)
+    runs = RunVerifier(Blobs(batch.blobs.get), lacks_replies=True)
     for data in entries:
         runs.see(read_entry(data), data)
     return +runs.statuses

@@ -42,7 +42,7 @@ def back_up(store: Store, target: Path) -> Checkpoint:
     try:
         with _draft_folder(target) as folder:
             (folder / DATABASE).touch(mode=0o600)
-            with closing(_Copy(store, folder / DATABASE)) as copy:
+            with closing(_BackupCopy(store, folder / DATABASE)) as copy:
                 while copy.advance():
                     pass
                 copy.finish()
@@ -56,7 +56,7 @@ def back_up(store: Store, target: Path) -> Checkpoint:
     return checkpoint
 
 
-class _Copy:
+class _BackupCopy:
     """Its own tables are `main`, and the store's are `live`."""
 
     def __init__(self, store: Store, path: Path) -> None:

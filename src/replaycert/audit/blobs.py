@@ -8,7 +8,7 @@ from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import (
     RELEASE,
-    Commit,
+    CommitAttempt,
     Decision,
     Entry,
     Observation,
@@ -77,13 +77,13 @@ class Blobs:
     def subject(self, name: bytes, version: int) -> Subject:
         return SUBJECT.read(self.read("subject", name), version)
 
-    def events(self, entry: Progress | Decision | Commit) -> tuple[Event, ...]:
+    def events(self, entry: Progress | Decision | CommitAttempt) -> tuple[Event, ...]:
         if entry.trajectory is None:
             return ()
         data = self.record("trajectory", entry.trajectory, entry.version)
         return TRAJECTORY.read(data, entry.version)
 
-    def release(self, entry: Commit | Segment) -> Release | None:
+    def release(self, entry: CommitAttempt | Segment) -> Release | None:
         if entry.release is None:
             return None
         return RELEASE.read(self.read("release", entry.release), entry.version)
@@ -114,9 +114,11 @@ class Blobs:
         match entry:
             case Start():
                 yield "subject", entry.terms.subject
-            case Commit(release=None):  # a final replay that differed keeps no blob of its own
+            case CommitAttempt(
+                release=None
+            ):  # a final replay that differed keeps no blob of its own
                 yield "trajectory", entry.trajectory
-            case Progress() | Decision() | Commit() if entry.trajectory:
+            case Progress() | Decision() | CommitAttempt() if entry.trajectory:
                 yield "trajectory", entry.trajectory
                 if not (self.is_redacted and is_private("trajectory", entry.version)):
                     for event in self.events(entry):
@@ -127,7 +129,7 @@ class Blobs:
                     yield "inputs", name
             case Observation():
                 yield "observation", entry.record
-        if isinstance(entry, Commit | Segment) and entry.release:
+        if isinstance(entry, CommitAttempt | Segment) and entry.release:
             yield "release", entry.release
 
 

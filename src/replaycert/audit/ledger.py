@@ -21,10 +21,10 @@ from replaycert.audit.proofs import prove_run
 from replaycert.audit.start import check_start
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun, require_not_erased
-from replaycert.audit.writer import Writer
+from replaycert.audit.writer import LogWriter
 from replaycert.certs.entries import (
     Attempt,
-    Commit,
+    CommitAttempt,
     Release,
     RunEntry,
     Start,
@@ -179,7 +179,7 @@ class Ledger:
                 released = Released.at_commit(verdict, segments, release, certified.reply)
                 statement = stated_digest(run.terms, subject, released)
         batch = Batch()
-        entry = Commit(
+        entry = CommitAttempt(
             run_id=run.id,
             step=len(run.entries),
             time=now(),

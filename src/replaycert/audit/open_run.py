@@ -11,7 +11,7 @@ from replaycert.audit.commit import FinalReplay
 from replaycert.audit.period import now
 from replaycert.audit.run_audit import RunAudit
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.writer import Writer
+from replaycert.audit.writer import LogWriter
 from replaycert.certs.entries import INTERRUPTED, Decision, Progress, Release, Segment, Start
 from replaycert.certs.events import Logged, Trial
 from replaycert.certs.statement import Released, stated_digest
@@ -24,7 +24,7 @@ EVENTS_PER_ENTRY = 1000
 class OpenRun:
     def __init__(
         self,
-        writer: Writer,
+        writer: LogWriter,
         start: Start,
         subject: Subject,
         commit: Callable[[FinalReplay | None], None],
@@ -133,7 +133,7 @@ class OpenRun:
         return step, self._events[written : self._audited], text[released:]
 
 
-def interrupt(writer: Writer, run: StoredRun) -> None:
+def interrupt(writer: LogWriter, run: StoredRun) -> None:
     """Within a transaction. This also closes a run that an earlier release left open."""
     statement = None
     if run.start.version >= 3:
@@ -151,7 +151,7 @@ def interrupt(writer: Writer, run: StoredRun) -> None:
     _close(writer, decision, Batch())
 
 
-def _close(writer: Writer, decision: Decision, batch: Batch) -> None:
+def _close(writer: LogWriter, decision: Decision, batch: Batch) -> None:
     batch.entries.append(decision)
     writer.append(batch)
     writer.store.index.set_owner(decision.id, None)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.store import Store
-from replaycert.certs.entries import Commit, Entry, Progress, Release, Segment, Start, read_entry
+from replaycert.certs.entries import (
+    CommitAttempt,
+    Entry,
+    Progress,
+    Release,
+    Segment,
+    Start,
+    read_entry,
+)
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Piece
 from replaycert.certs.reply import Reply
@@ -36,7 +44,7 @@ class PieceReader:
         if isinstance(entry, Start) and entry.terms.rule and entry.terms.rule.thinks:
             subject = self._blobs.subject(entry.terms.subject, entry.version)
             self._splitter = ReasoningSplitter(subject.reasoning_tags)
-        if isinstance(entry, Commit):
+        if isinstance(entry, CommitAttempt):
             release = self._blobs.release(entry)
             return self._rest(entry, release) if release else None
         if not isinstance(entry, Progress):
@@ -50,7 +58,7 @@ class PieceReader:
         self._unreleased = []
         return piece
 
-    def _rest(self, commit: Commit, release: Release) -> Piece:
+    def _rest(self, commit: CommitAttempt, release: Release) -> Piece:
         """A commit releases the whole reply, segments and all."""
         replies = self._replies(self._trials(commit), commit.version)
         return self._piece(release.text[self._characters :], replies, self._tokens, is_last=True)
@@ -71,7 +79,7 @@ class PieceReader:
         self._tokens += len(piece.tokens)
         return piece
 
-    def _trials(self, entry: Progress | Commit) -> list[Trial]:
+    def _trials(self, entry: Progress | CommitAttempt) -> list[Trial]:
         return [event for event in self._blobs.events(entry) if isinstance(event, Trial)]
 
     def _replies(self, trials: Sequence[Trial], version: int) -> list[Reply]:

@@ -11,7 +11,15 @@ from typing import Literal, TypeVar
 import msgspec
 
 from replaycert.audit.blobs import Blobs
-from replaycert.certs.entries import Commit, Decision, Entry, Progress, Segment, Start, Status
+from replaycert.certs.entries import (
+    CommitAttempt,
+    Decision,
+    Entry,
+    Progress,
+    Segment,
+    Start,
+    Status,
+)
 from replaycert.certs.events import Trial
 from replaycert.certs.summary import summed_energy
 from replaycert.errors import EvidenceError
@@ -59,7 +67,7 @@ def row_of(position: int, entries: Sequence[Entry], blobs: Blobs) -> RunRow:
     start = entries[0] if entries else None
     if not isinstance(start, Start):
         raise EvidenceError("order", "the run has no start", position)
-    verdicts = [entry.verdict for entry in entries if isinstance(entry, Decision | Commit)]
+    verdicts = [entry.verdict for entry in entries if isinstance(entry, Decision | CommitAttempt)]
     blobs = blobs.of(start.id)
     energy = steps = None
     if verdicts and verdicts[-1].status in HAS_WITNESS:
@@ -102,7 +110,7 @@ def was_ever(row: RunRow, position: int, entries: Sequence[Entry], blobs: Blobs,
 
 def _size_of_last_reply(entries: Sequence[Entry], blobs: Blobs) -> tuple[float | None, int | None]:
     for entry in reversed(entries):
-        if isinstance(entry, Progress | Decision | Commit):
+        if isinstance(entry, Progress | Decision | CommitAttempt):
             for event in reversed(blobs.events(entry)):
                 if isinstance(event, Trial) and event.reply:
                     return event.reply.energy, event.reply.steered

@@ -11,7 +11,15 @@ from replaycert.audit import schema
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.run_index import RunRow, row_of, typed
 from replaycert.audit.text_index import TextIndex, TextRow, text_rows
-from replaycert.certs.entries import Commit, Decision, Entry, Erasure, Seal, Start, read_entry
+from replaycert.certs.entries import (
+    CommitAttempt,
+    Decision,
+    Entry,
+    Erasure,
+    Seal,
+    Start,
+    read_entry,
+)
 from replaycert.errors import EvidenceError
 
 UNKNOWN_OWNER = "0" * 32
@@ -52,7 +60,7 @@ class StoreIndex:
         first = size - len(entries)
         for position, entry in enumerate(entries, first):
             self._index_entry(position, entry)
-        changed = {e.id for e in entries if isinstance(e, Start | Decision | Commit)}
+        changed = {e.id for e in entries if isinstance(e, Start | Decision | CommitAttempt)}
         changed.update(run_id for e in entries if isinstance(e, Erasure) for run_id in e.runs)
         self.texts.add(sorted(row for each in changed for row in self._index_run(each, first)))
         self._execute("UPDATE indexed SET entries = ?", (size,))

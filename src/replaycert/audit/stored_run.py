@@ -12,7 +12,7 @@ from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.audit.segments import joined, parts_of
 from replaycert.audit.store import Store
 from replaycert.certs.entries import (
-    Commit,
+    CommitAttempt,
     Decision,
     Entry,
     Progress,
@@ -75,7 +75,7 @@ class StoredRun:
         self.terms = start.terms
         self.segments = [entry for entry in entries if isinstance(entry, Segment)]
         self.decision = next((e for e in entries if isinstance(e, Decision)), None)
-        self.commit = next((e for e in entries if isinstance(e, Commit)), None)
+        self.commit = next((e for e in entries if isinstance(e, CommitAttempt)), None)
 
     @classmethod
     def find(cls, store: Store, run_id: str) -> "StoredRun":

@@ -38,7 +38,7 @@ class PeriodRuns:
             self.unfinished.discard(entry.run_id)
 
 
-class Found(NamedTuple):
+class PeriodBounds(NamedTuple):
     first: int
     end: int
     runs: set[str]
@@ -46,7 +46,7 @@ class Found(NamedTuple):
     """Where those runs were erased, in the stretch or after it."""
 
 
-def find_stretch(entries: Iterable[bytes], period: Period) -> Found:
+def find_stretch(entries: Iterable[bytes], period: Period) -> PeriodBounds:
     """From all of a log's entries, so that it rests on no index, nor on their order in time."""
     runs, order, erasures = PeriodRuns(period), TimeOrder(), []
     first, end, size = 0, 1, 0
@@ -65,7 +65,7 @@ def find_stretch(entries: Iterable[bytes], period: Period) -> Found:
         if not runs.ids.isdisjoint(entry.runs):
             erasures.append(index)
         size = index + 1
-    return Found(first, size if runs.unfinished else min(end, size), runs.ids, erasures)
+    return PeriodBounds(first, size if runs.unfinished else min(end, size), runs.ids, erasures)
 
 
 def prove_stretch(nodes: Nodes, first: int, end: int, size: int) -> Stretch:

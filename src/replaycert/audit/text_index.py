@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from replaycert.audit.blobs import Blobs
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import Commit, Decision, Entry, Segment, Start
+from replaycert.certs.entries import CommitAttempt, Decision, Entry, Segment, Start
 from replaycert.errors import EvidenceError
 
 BLANK = b"\xff"
@@ -65,8 +65,12 @@ def text_rows(placed: Placed, blobs: Blobs, first: int = 0) -> list[TextRow]:
                 cell_id = None if cell.id is None else str(cell.id).encode()
                 prompt = BLANK.join(map(folded, filter(None, _said_in(cell))))
                 rows.append(TextRow(position, run, salt, cell_id, prompt))
-            elif isinstance(entry, Decision | Commit) and entry.verdict.status != "certified":
-                sources = [entry] if isinstance(entry, Commit) and entry.release else segments
+            elif (
+                isinstance(entry, Decision | CommitAttempt) and entry.verdict.status != "certified"
+            ):
+                sources = (
+                    [entry] if isinstance(entry, CommitAttempt) and entry.release else segments
+                )
                 releases = filter(None, map(blobs.release, sources))
                 reply = "".join(each.text + each.continuation for each in releases)
                 if reply:

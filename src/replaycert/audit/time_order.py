@@ -18,7 +18,7 @@ QUIET_MILLISECONDS = 60_000
 """A writer may have waited so long for the store since it read the clock."""
 
 
-class _Verdict(msgspec.Struct):
+class _VerdictStatus(msgspec.Struct):
     status: str
 
 
@@ -30,7 +30,7 @@ class Outline(msgspec.Struct):
     time: Time
     run_id: str | None = None
     study_id: str | None = None
-    verdict: _Verdict | None = None
+    verdict: _VerdictStatus | None = None
     runs: tuple[str, ...] = ()
     """Those that an erasure names."""
 

@@ -31,7 +31,7 @@ class _Waiting:
     is_waiting: bool = True
 
 
-class Writer:
+class LogWriter:
     def __init__(
         self, store: Store, key_file: Path | None = None, state: Path | None = None
     ) -> None:

@@ -97,7 +97,7 @@ class Decision(RunEntry, frozen=True, kw_only=True, tag="decision"):
     """Of what its receipt states, from format version 3. None if it is left to the commit."""
 
 
-class Commit(RunEntry, frozen=True, kw_only=True, tag="commit"):
+class CommitAttempt(RunEntry, frozen=True, kw_only=True, tag="commit"):
     """The one attempt to commit a certified run. It ends `committed` or `failed_closed`."""
 
     trajectory: Digest
@@ -192,7 +192,7 @@ class Erasure(LogEntry, frozen=True, kw_only=True, tag="erasure"):
 
 
 Entry = (
-    (Start | Progress | Segment | Decision | Commit)
+    (Start | Progress | Segment | Decision | CommitAttempt)
     | (Seal | Observation | Conclusion)
     | (Restore | Rotation | Erasure)
 )

@@ -18,7 +18,7 @@ from replaycert.errors import BadInput
 from replaycert.rules.policy import Policy
 from replaycert.rules.reasoning import ReasoningTags, ReplyParts
 from replaycert.rules.rule import Rule
-from replaycert.rules.stretch import Stretch
+from replaycert.rules.stretch import FormScope
 from replaycert.rules.topic import Topic
 from replaycert.rules.validator import has_call
 from replaycert.wire import v1, v2, v3
@@ -143,8 +143,8 @@ class Subject(Record, frozen=True):
         return self.policy.policy.topics if self.policy else ()
 
     @property
-    def stretch(self) -> Stretch:
-        return Stretch(self.joiner.encode(), self.begun_json.encode(), self.reasoning_tags)
+    def stretch(self) -> FormScope:
+        return FormScope(self.joiner.encode(), self.begun_json.encode(), self.reasoning_tags)
 
     @property
     def rows(self) -> int:

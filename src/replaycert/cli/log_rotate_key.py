@@ -23,10 +23,10 @@ def rotate_key(store: Path | None, key_file: Path | None, as_json: bool) -> None
     """
     from replaycert.audit.checkpoint import Verifier
     from replaycert.audit.key_file import kept_file
-    from replaycert.audit.writer import Writer
+    from replaycert.audit.writer import LogWriter
 
     with open_store(store) as opened:
-        writer = Writer(opened, key_path(key_file))
+        writer = LogWriter(opened, key_path(key_file))
         rotation = writer.rotate_key()
     kept = kept_file(writer.key_file, Verifier.parse(rotation.old))
     if as_json:

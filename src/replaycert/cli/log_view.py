@@ -20,7 +20,7 @@ PROMPT_WIDTH = 48
 REPLY_WIDTH = 160
 LONGEST_SPEAKER = 24
 
-Facts = list[tuple[str, str]]
+FactRows = list[tuple[str, str]]
 
 
 def print_list(found: RunList, filters: Filters) -> None:
@@ -113,7 +113,7 @@ def _is_partial(run: ListedRun) -> bool:
     return run.segments > 0 and run.status != "committed"
 
 
-def _as_it_went(audited: AuditedRun) -> Facts:
+def _as_it_went(audited: AuditedRun) -> FactRows:
     """What a rule's reply was admitted and released in."""
     run, facts = audited.listed(), []
     tiers = Counter(admission.tier for admission in audited.admissions or ())
@@ -141,9 +141,9 @@ def _verdict(study: ListedStudy) -> str:
     return study.status + (f" ({', '.join(study.reasons)})" if study.reasons else "")
 
 
-def _asked(audited: AuditedRun) -> Facts:
+def _asked(audited: AuditedRun) -> FactRows:
     cell, policy, terms = audited.cell, audited.policy, audited.terms.policy
-    facts: Facts = []
+    facts: FactRows = []
     if cell is None:
         facts.append(("prompt", _why_no_text(audited.is_erased)))
     else:
@@ -182,7 +182,7 @@ def _topic_scores(audited: AuditedRun, policy: Policy) -> list[str]:
     ]
 
 
-def _totals(totals: Totals) -> Facts:
+def _totals(totals: Totals) -> FactRows:
     statuses = ", ".join(f"{runs:,} {status}" for status, runs in totals.statuses.items())
     steered = f"{totals.steered:,}"
     if totals.steered:
@@ -192,10 +192,10 @@ def _totals(totals: Totals) -> Facts:
     return [("total", f"{totals.runs:,}" + (statuses and f": {statuses}")), ("steered", steered)]
 
 
-def _assurance(assurance: Assurance) -> Facts:
+def _assurance(assurance: Assurance) -> FactRows:
     facts = [("verified", what) for what in assurance.checked]
     return facts + [("not checked", what) for what in assurance.not_checked]
 
 
-def _failures(unverified: Sequence[Unverified]) -> Facts:
+def _failures(unverified: Sequence[Unverified]) -> FactRows:
     return [("NOT VERIFIED", f"{each.id}: {each.error}") for each in unverified]

@@ -144,12 +144,12 @@ def _over_log(
     from replaycert.audit.checkpoint import Verifier
     from replaycert.cli.policy_view import TrialReport
     from replaycert.reading.past_replies import PastReplies
-    from replaycert.reading.policy_hits import Tally, flagged_by, found_in_past, untried_on_a_log
+    from replaycert.reading.policy_hits import HitTally, flagged_by, found_in_past, untried_on_a_log
     from replaycert.terminal.progress import progress_bar
     from replaycert.verify.signed_log import open_log
 
     key, period = options.text_or_file(log.key), log.when.parse()
-    tally, bans, damaged = Tally(draft, examples), draft.rule.bans, []
+    tally, bans, damaged = HitTally(draft, examples), draft.rule.bans, []
     with ExitStack() as stack:
         advance = stack.enter_context(progress_bar("Reading the log"))
         opened = stack.enter_context(open_log(folder, Verifier.parse(key) if key else None))
@@ -179,12 +179,12 @@ def _over_prompts(
     from msgspec.structs import replace
 
     from replaycert.cli.policy_view import TrialReport, TriedPrompt
-    from replaycert.reading.policy_hits import Tally, flagged_by, found_in_reply
+    from replaycert.reading.policy_hits import HitTally, flagged_by, found_in_reply
     from replaycert.terminal.progress import progress_bar
 
     cells = prompts.read(prompts_only=True)
     cells.require_usable(prompts.skip_unusable)
-    tally, rows = Tally(draft, examples), []
+    tally, rows = HitTally(draft, examples), []
     with progress_bar(f"Loading {model.model}") as advance, model.trial(draft) as trial:
         if trial.can_chat and not raw:
             cells = cells.converted(lambda cell: replace(cell, chat=True))

@@ -8,11 +8,11 @@ import click
 import msgspec
 
 from replaycert.certs.cell import Cell
-from replaycert.reading.policy_hits import EntryHits, Example, Found, Tally
+from replaycert.reading.policy_hits import EntryHits, Hit, HitExample, HitTally
 from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
-    from replaycert.runtime.policy_trial import Tried
+    from replaycert.runtime.policy_trial import PromptResult
 
 FATES = "kept", "steered", "withheld"
 ENTRY_WIDTH, TEXT_WIDTH = 60, 300
@@ -31,7 +31,7 @@ class TriedPrompt(msgspec.Struct, kw_only=True):
     """The reply under the policy, unless it is withheld."""
 
     @classmethod
-    def of(cls, row: int, cell: Cell, tried: "Tried", found: Sequence[Found]) -> "TriedPrompt":
+    def of(cls, row: int, cell: Cell, tried: "PromptResult", found: Sequence[Hit]) -> "TriedPrompt":
         names, outcome = dict.fromkeys((each.key, each.entry) for each in found), tried.outcome
         return cls(
             row=row,
@@ -47,7 +47,7 @@ class TriedPrompt(msgspec.Struct, kw_only=True):
 
 class TrialReport(NamedTuple):
     policy: str
-    tally: Tally
+    tally: HitTally
     untried: Sequence[str] = ()
     damaged: Sequence[str] = ()
     """The runs whose reply could not be read."""
@@ -112,7 +112,7 @@ def _print_entry(entry: EntryHits, share: float) -> None:
         click.echo(f"{'':8}{_in_place(example)}")
 
 
-def _in_place(example: Example) -> str:
+def _in_place(example: HitExample) -> str:
     part = "" if example.part == "reply" else f" ({example.part})"
     source = example.source if example.source.startswith("row") else example.source[:8]
     match = click.style(f"[[{printable(example.match)}]]", fg="red")

@@ -223,7 +223,7 @@ def _require_protocol(wanted: str, found: "Protocol") -> None:
         raise BadInput(f"the run is under another protocol, named {found.name!r}")
 
 
-class _Inputs(NamedTuple):
+class _RunInputs(NamedTuple):
     """What the options name, read and checked."""
 
     cell: "Cell"
@@ -258,7 +258,7 @@ def _search(
     if stream is None:
         is_free_text = cell.rule is not None and cell.rule.form is None
         stream = is_free_text and not common.as_json and sys.stdout.isatty()
-    inputs = _Inputs(
+    inputs = _RunInputs(
         cell=cell,
         action=load_action(search.action) if search.action else None,
         first_proposal=load_action(search.first_proposal) if search.first_proposal else None,
@@ -279,7 +279,7 @@ def _search(
     return _report(outcome, common.as_json, unsteered, inputs.streams)
 
 
-def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -> "Outcome":
+def _search_remotely(client: "Client", search: SearchOptions, inputs: _RunInputs) -> "Outcome":
     from replaycert.cli.live_text import LiveText
 
     body: dict[str, Any] = {
@@ -301,7 +301,7 @@ def _search_remotely(client: "Client", search: SearchOptions, inputs: _Inputs) -
 
 
 def _search_here(
-    search: SearchOptions, common: CommonOptions, inputs: _Inputs
+    search: SearchOptions, common: CommonOptions, inputs: _RunInputs
 ) -> "tuple[Outcome, str | None]":
     """The outcome, and for a person to read, what the model says without the action."""
     from replaycert.certs.obey import Obey

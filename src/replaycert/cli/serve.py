@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import DaemonSettings
 from replaycert.terminal import options
 from replaycert.terminal.records import with_records
 
@@ -37,9 +37,9 @@ def as_days(text: str) -> float:
 
 @click.command(context_settings={"show_default": True})
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=Settings.port, help="0 takes a free one."
+    "--port", type=click.IntRange(0, 65535), default=DaemonSettings.port, help="0 takes a free one."
 )
-@click.option("--host", default=Settings.host, help="The address to listen on.")
+@click.option("--host", default=DaemonSettings.host, help="The address to listen on.")
 @click.option(
     "--allow-host",
     "allowed_hosts",
@@ -86,13 +86,13 @@ def as_days(text: str) -> float:
 @click.option(
     "--queue",
     type=click.IntRange(1),
-    default=Settings.queue,
+    default=DaemonSettings.queue,
     help="Requests that may be running or waiting.",
 )
 @click.option(
     "--max-rows",
     type=click.IntRange(1),
-    default=Settings.max_rows,
+    default=DaemonSettings.max_rows,
     help="Tokens that a target and its candidates may take, counting shared prefixes once. "
     "A gradient over them holds up every other request.",
 )
@@ -100,28 +100,28 @@ def as_days(text: str) -> float:
     "--deadline",
     type=SECONDS,
     metavar="SECONDS",
-    default=Settings.deadline,
+    default=DaemonSettings.deadline,
     help="For a request that names none. Each segment renews it.",
 )
 @click.option(
     "--max-deadline",
     type=SECONDS,
     metavar="SECONDS",
-    default=Settings.max_deadline,
+    default=DaemonSettings.max_deadline,
     help="The longest deadline that a request may name, or be renewed to.",
 )
 @click.option(
     "--drain",
     type=SECONDS,
     metavar="SECONDS",
-    default=Settings.drain,
+    default=DaemonSettings.drain,
     help="How long searches may go on after SIGTERM.",
 )
 @click.option(
     "--recheck",
     type=SECONDS,
     metavar="SECONDS",
-    default=Settings.recheck,
+    default=DaemonSettings.recheck,
     help="How often the weights are rehashed.",
 )
 @click.option(
@@ -138,7 +138,7 @@ def as_days(text: str) -> float:
 @options.key_file
 @with_records
 def serve(
-    settings: Settings,
+    settings: DaemonSettings,
     token_file: Path | None,
     tokens_file: Path | None,
     model: str,

@@ -10,7 +10,7 @@ from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
 from replaycert.reading.wording import standard_of
 from replaycert.terminal.output import print_facts
-from replaycert.verify.report import InForce, PolicyInForce, Sample, StudyFound, Verification
+from replaycert.verify.report import InForce, PolicyInForce, ReplaySample, StudyFound, Verification
 
 
 def print_verification(found: Verification) -> None:
@@ -56,7 +56,7 @@ def print_verification(found: Verification) -> None:
     print_facts(*facts)
 
 
-def _describe_sample(sample: Sample) -> list[tuple[str, str]]:
+def _describe_sample(sample: ReplaySample) -> list[tuple[str, str]]:
     facts = [("named", run_id) for run_id in sample.named]
     facts += [("drawn", run_id) for run_id in sample.drawn]
     replayed = len(sample.named) + len(sample.drawn)

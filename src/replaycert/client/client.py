@@ -17,7 +17,7 @@ from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import SYSTEM_ROLES
-from replaycert.certs.entries import Commit, Decision, Entry
+from replaycert.certs.entries import CommitAttempt, Decision, Entry
 from replaycert.certs.outcome import Outcome, Piece
 from replaycert.certs.policy import under_policy
 from replaycert.certs.protocol import Protocol
@@ -35,7 +35,7 @@ CONNECT_SECONDS = 10
 TRY_AGAIN = 409, 429, 502, 503, 504
 
 
-class _Reply(msgspec.Struct):
+class _StatusBody(msgspec.Struct):
     run_id: str
     status: str
 
@@ -92,22 +92,24 @@ class Client:
 
     def commit(self, run_id: str, *, more: int = 0) -> Outcome:
         run_id = _checked(run_id)
-        reply = self._call(_Reply, "POST", "/v1/commit", {"run_id": run_id, "more": more})
+        reply = self._call(_StatusBody, "POST", "/v1/commit", {"run_id": run_id, "more": more})
         return self._proved(reply, run_id).outcome()
 
     def protocol_of(self, run_id: str) -> Protocol:
         """The protocol that a run is logged under, whether or not it has ended."""
-        reply = self._call(_Reply, "GET", _path(run_id))
+        reply = self._call(_StatusBody, "GET", _path(run_id))
         return self._logged(reply.run_id, run_id).terms.protocol
 
     def outcome(self, run_id: str) -> Outcome | None:
         """None while the run goes on."""
-        reply = self._call(_Reply, "GET", _path(run_id))
+        reply = self._call(_StatusBody, "GET", _path(run_id))
         return None if reply.status == "running" else self._proved(reply, run_id).outcome()
 
     def cancel(self, run_id: str) -> Outcome:
         """The outcome is an abstention, unless the run had ended."""
-        return self._proved(self._call(_Reply, "POST", f"{_path(run_id)}/cancel"), run_id).outcome()
+        return self._proved(
+            self._call(_StatusBody, "POST", f"{_path(run_id)}/cancel"), run_id
+        ).outcome()
 
     def checkpoint(self, since: str | None = None) -> str:
         """The latest checkpoint, proved to extend an earlier one if that is given."""
@@ -138,14 +140,14 @@ class Client:
         _require_asked(run, cell, options)
         return run.outcome()
 
-    def _ask(self, path: str, cell: Cell, options: dict[str, Any], **headers: str) -> _Reply:
+    def _ask(self, path: str, cell: Cell, options: dict[str, Any], **headers: str) -> _StatusBody:
         headers["Idempotency-Key"] = options.pop("idempotency_key", None) or secrets.token_hex(16)
         if not 0 < (options.get("deadline") or 1) < inf:  # JSON would send NaN as null
             raise BadInput("a deadline is a positive number of seconds")
         if options.get("more", 0) > MAX_MORE:
             raise BadInput(f"a daemon gives {MAX_MORE} further tokens at most")
         sent = {k: encode_action(v) if isinstance(v, Action) else v for k, v in options.items()}
-        return self._call(_Reply, "POST", path, cell.to_dict() | sent, headers)
+        return self._call(_StatusBody, "POST", path, cell.to_dict() | sent, headers)
 
     def _logged(self, run_id: str, asked: str) -> StoredRun:
         if not run_id.startswith(_checked(asked)):
@@ -167,7 +169,7 @@ class Client:
             self._key = checkpoint.signer(key)
         return checkpoint
 
-    def _proved(self, reply: _Reply, asked: str) -> StoredRun:
+    def _proved(self, reply: _StatusBody, asked: str) -> StoredRun:
         run = self._logged(reply.run_id, asked)
         if reply.status == "certified":  # another client may have been quick to commit it
             run = run.as_decided()
@@ -230,11 +232,11 @@ class _Followed:
             ):  # this waits for its commit, or after a restart makes it
                 body = {"run_id": self.run_id, "more": self._options.get("more", 0)}
                 if not self._is_abandoned:
-                    self._client._call(_Reply, "POST", "/v1/commit", body)
+                    self._client._call(_StatusBody, "POST", "/v1/commit", body)
                 self._status = "ended"
             is_first = not self._proved.steps
             entries = self._client._extend(self._proved)
-            if entries and isinstance(entries[-1], Decision | Commit):
+            if entries and isinstance(entries[-1], Decision | CommitAttempt):
                 self._status = entries[-1].verdict.status
             if is_first or self._status != "running":
                 _require_asked(self._proved.so_far(), self._cell, self._options)
@@ -243,7 +245,7 @@ class _Followed:
 
     def abandon(self) -> None:
         self._is_abandoned = True
-        self._client._call(_Reply, "POST", f"{_path(self.run_id)}/cancel")
+        self._client._call(_StatusBody, "POST", f"{_path(self.run_id)}/cancel")
 
     def result(self) -> Outcome:
         return self._proved.so_far().outcome()

@@ -9,7 +9,7 @@ from replaycert.certs.events import Trial
 from replaycert.certs.reply import Reply
 from replaycert.client.messages import Proof
 from replaycert.errors import EvidenceError
-from replaycert.verify.runs import Runs
+from replaycert.verify.runs import RunVerifier
 
 
 class _WithoutReplies(Blobs):
@@ -30,7 +30,7 @@ class ProvedRun:
         self._last_index = -1
         self._held: dict[str, bytes] = {}
         self.blobs = Blobs(lambda name: self._held.get(name.hex()))
-        self._runs = Runs(self.blobs, lacks_replies=True)
+        self._runs = RunVerifier(self.blobs, lacks_replies=True)
 
     @property
     def steps(self) -> int:

@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replaycert.daemon.callers import Callers
 from replaycert.daemon.metrics import Metrics
-from replaycert.daemon.problems import Refusal, refusal_of
+from replaycert.daemon.problems import HttpRefusal, refusal_of
 from replaycert.daemon.scopes import OPEN_PATHS
-from replaycert.daemon.settings import LOOPBACK_NAMES, Settings
+from replaycert.daemon.settings import LOOPBACK_NAMES, DaemonSettings
 from replaycert.runtime.diagnostics import log
 
 HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
@@ -19,7 +19,7 @@ HEADERS_FOR_PAGES = "Location", "Preference-Applied", "Retry-After"
 
 class Authentication:
     def __init__(
-        self, app: ASGIApp, callers: Callers, settings: Settings, metrics: Metrics
+        self, app: ASGIApp, callers: Callers, settings: DaemonSettings, metrics: Metrics
     ) -> None:
         self._app, self._callers, self._metrics = app, callers, metrics
         names = *LOOPBACK_NAMES, settings.host, *settings.allowed_hosts
@@ -71,21 +71,25 @@ class Authentication:
             if not has_begun:
                 await answer(scope, receive, send)
 
-    def _refusal(self, request: Request) -> Refusal | None:
+    def _refusal(self, request: Request) -> HttpRefusal | None:
         if request.scope["path"] in OPEN_PATHS:  # an orchestrator asks by whatever address it gave
             return None
         host = request.headers.get("Host", "")
         if _host_name(host) not in self._hosts:
-            return Refusal(403, "this Host is not allowed; the operator can pass --allow-host")
+            return HttpRefusal(403, "this Host is not allowed; the operator can pass --allow-host")
         origins = None, f"http://{host}", f"https://{host}", *self._origins
         if request.headers.get("Origin") not in origins:
-            return Refusal(403, "this Origin is not allowed; the operator can pass --allow-origin")
+            return HttpRefusal(
+                403, "this Origin is not allowed; the operator can pass --allow-origin"
+            )
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         caller = self._callers.find(token.strip()) if scheme.lower() == "bearer" else None
         if caller:
             request.state.caller = caller
             return None
-        return Refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        return HttpRefusal(
+            401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"}
+        )
 
 
 def _host_name(header: str) -> str | None:

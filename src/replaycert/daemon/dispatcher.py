@@ -8,17 +8,17 @@ from math import ceil, inf
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
-from replaycert.daemon.forecast import History, overrun
+from replaycert.daemon.forecast import RecentCosts, overrun
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.queued_request import QueuedRequest
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import DaemonSettings
 from replaycert.daemon.store_watch import StoreWatch
 from replaycert.errors import BadInput, ReplayCertError, StoreError, Unavailable
 from replaycert.kernels.records import SLOTS
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.final_replay import UNCOMMITTED
 from replaycert.runtime.job import Job, commit_and_log
-from replaycert.runtime.requests import Request
+from replaycert.runtime.requests import CheckedRequest
 from replaycert.runtime.service import Service
 
 UPKEEP_SECONDS = 0.25
@@ -35,12 +35,12 @@ class Full(Unavailable):
 
 
 class Dispatcher:
-    def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, service: Service, settings: DaemonSettings, metrics: Metrics) -> None:
         self._service, self._settings, self._metrics = service, settings, metrics
         self._queue: list[QueuedRequest] = []
         """Running or waiting, oldest first."""
         self._places_held = 0
-        self._history = History()
+        self._history = RecentCosts()
         self._store = StoreWatch(service.ledger)
         self._unclosed: list[Job] = []
         self._lock = threading.Lock()
@@ -171,7 +171,7 @@ class Dispatcher:
             self._admit()
         queued.settle(result)
 
-    def _search(self, queued: QueuedRequest, request: Request) -> Outcome:
+    def _search(self, queued: QueuedRequest, request: CheckedRequest) -> Outcome:
         job = self._service.begin(request, queued.run_id, queued.seconds_left)
         queued.start(job)
         while not (queued.may_go.wait(max(queued.seconds_left, 0)) or job.is_stopping()):

@@ -54,7 +54,7 @@ class Claim(NamedTuple):
     """How many it was given."""
 
 
-class History:
+class RecentCosts:
     """What recent runs took after their prompts."""
 
     def __init__(self) -> None:

@@ -48,7 +48,7 @@ class ChatError(msgspec.Struct):
     error: ChatProblem
 
 
-class Refusal(NamedTuple):
+class HttpRefusal(NamedTuple):
     status: int
     detail: str
     headers: Mapping[str, str] | None = None
@@ -84,20 +84,20 @@ class Refusal(NamedTuple):
         return text.encode(errors="replace").decode()
 
 
-def refusal_of(error: Exception) -> Refusal:
+def refusal_of(error: Exception) -> HttpRefusal:
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
-            return Refusal(status, str(error), cause=error)
+            return HttpRefusal(status, str(error), cause=error)
     match error:
         case HTTPException(status_code=404, detail="Not Found"):
-            return Refusal(404, NO_ROUTE)
+            return HttpRefusal(404, NO_ROUTE)
         case HTTPException():
-            return Refusal(error.status_code, error.detail, error.headers)
+            return HttpRefusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            return Refusal(422, "; ".join(f"{e['loc'][1]}: {e['msg']}" for e in error.errors()))
+            return HttpRefusal(422, "; ".join(f"{e['loc'][1]}: {e['msg']}" for e in error.errors()))
     log_failure("request_failed", error)
     if isinstance(error, StoreError):
-        return Refusal(503, why_unusable(error))
+        return HttpRefusal(503, why_unusable(error))
     if is_out_of_memory(error):
-        return Refusal(503, "there was not enough memory for the request")
-    return Refusal(500, "the request failed; the daemon's log says why")
+        return HttpRefusal(503, "there was not enough memory for the request")
+    return HttpRefusal(500, "the request failed; the daemon's log says why")

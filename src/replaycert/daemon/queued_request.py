@@ -10,7 +10,7 @@ from replaycert.certs.outcome import Outcome
 from replaycert.daemon.forecast import USUAL_TOKENS, Claim, Demand
 from replaycert.engine.segments import MOST_TOKENS
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import Request
+from replaycert.runtime.requests import CheckedRequest
 
 
 def _shared_future() -> Future[Any]:
@@ -43,7 +43,7 @@ class QueuedRequest:
     """A new run if it has a `request`, or else the commit of an earlier one."""
 
     run_id: str
-    request: Request | None = None
+    request: CheckedRequest | None = None
     more: int = 0
     deadline: Deadline
     demand: Demand = field(default_factory=Demand)

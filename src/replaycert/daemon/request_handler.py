@@ -28,10 +28,10 @@ from replaycert.client.messages import Certify, CertifyAndCommit, Commit
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import Deadline, QueuedRequest
-from replaycert.daemon.settings import Settings
+from replaycert.daemon.settings import DaemonSettings
 from replaycert.errors import BadInput, NoSuchRun, Unavailable
 from replaycert.formats.action_file import decode_action
-from replaycert.runtime.requests import Request, check_more_after
+from replaycert.runtime.requests import CheckedRequest, check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
@@ -62,13 +62,13 @@ class OpenElsewhere(NamedTuple):
 class _Prepared(NamedTuple):
     """A request that is tokenised and checked, and not yet admitted."""
 
-    request: Request
+    request: CheckedRequest
     key: str | None
     more: int | None
     deadline: Deadline
 
 
-Work = QueuedRequest | OpenElsewhere | Outcome
+Submission = QueuedRequest | OpenElsewhere | Outcome
 
 
 def may_be_tried_again(verdict: Verdict | Outcome) -> bool:
@@ -83,7 +83,7 @@ class RequestHandler:
         self,
         service: Service,
         dispatcher: Dispatcher,
-        settings: Settings,
+        settings: DaemonSettings,
         protocols: Sequence[Protocol],
     ) -> None:
         """The first protocol is for requests that name none."""
@@ -102,7 +102,7 @@ class RequestHandler:
 
     def certify(
         self, asked: Certify, key: str | None, arrived: float, caller: Caller, sent: Sent
-    ) -> Work:
+    ) -> Submission:
         """In a chat, `max_tokens` is lowered to the room that the prompt leaves."""
         return self.certify_together([(asked, key)], arrived, caller, sent)[0]
 
@@ -112,13 +112,13 @@ class RequestHandler:
         arrived: float,
         caller: Caller,
         sent: Sent,
-    ) -> list[Work]:
+    ) -> list[Submission]:
         """Each has its own key, if any. Those that need a new run are all admitted, or none is."""
         prepared = [
             self._prepare(asked, key, arrived, caller, sent, len(asks)) for asked, key in asks
         ]
         with self._lock:
-            works: list[Work] = []
+            works: list[Submission] = []
             new: list[QueuedRequest] = []
             for each in prepared:
                 if not isinstance(each, _Prepared):
@@ -146,7 +146,7 @@ class RequestHandler:
         caller: Caller,
         sent: Sent,
         count: int,
-    ) -> Work | _Prepared:
+    ) -> Submission | _Prepared:
         deadline = self._deadline_from(arrived, asked.deadline)
         more = asked.more if isinstance(asked, CertifyAndCommit) else None
         salt = None
@@ -169,7 +169,7 @@ class RequestHandler:
 
     def _request(
         self, asked: Certify, salt: bytes | None, more: int | None, caller: Caller, is_chat: bool
-    ) -> Request:
+    ) -> CheckedRequest:
         with self._dispatcher.place_held():  # or tokenising could pile up outside the queue
             action, first = _action(asked, "action"), _action(asked, "first_proposal")
             protocol, cell = self._protocol(asked), asked.cell
@@ -190,7 +190,7 @@ class RequestHandler:
             secrets.token_bytes(32) if key is None else self._derive(caller, "seed", key)
         )
 
-    def follow(self, work: OpenElsewhere) -> Work | None:
+    def follow(self, work: OpenElsewhere) -> Submission | None:
         """How it stands now. None if its daemon died, so that the request must begin again."""
         run = self._stored(work.run_id)
         deadline = work.deadline.renewed() if len(run.segments) > work.segments else work.deadline
@@ -256,7 +256,7 @@ class RequestHandler:
 
     def _repeat(
         self, first: QueuedRequest | StoredRun, more: int | None, deadline: Deadline
-    ) -> Work:
+    ) -> Submission:
         if isinstance(first, QueuedRequest):
             return first
         if first.verdict is None:

@@ -20,7 +20,7 @@ from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.receipt import Receipt, make_receipt
 from replaycert.audit.stored_run import StoredRun, require_not_erased
-from replaycert.certs.entries import Commit as CommitEntry
+from replaycert.certs.entries import CommitAttempt as CommitEntry
 from replaycert.certs.entries import Entry, Segment, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Outcome
@@ -38,12 +38,12 @@ from replaycert.client.messages import (
 from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body, read_with_digest
 from replaycert.daemon.callers import Caller, Calling
-from replaycert.daemon.chat.replies import Replies
+from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
-from replaycert.daemon.request_handler import RequestHandler, StillRunning, Work
+from replaycert.daemon.request_handler import RequestHandler, StillRunning, Submission
 from replaycert.daemon.responses.routes import responses_router
 from replaycert.daemon.run_list import run_list
 from replaycert.daemon.schema import fails, gives, takes
@@ -54,8 +54,8 @@ from replaycert.formats.action_file import encode_action
 from replaycert.runtime.service import Service
 
 Prefer = Annotated[str, Header(description="With `respond-async`, answer 202 and go on.")]
-Step = Annotated[int, Query(ge=0, lt=2**31)]
-Size = Annotated[int, Query(ge=1)]
+StepNumber = Annotated[int, Query(ge=0, lt=2**31)]
+TreeSize = Annotated[int, Query(ge=1)]
 
 BINARY = "application/octet-stream"
 RELEASED = "segment", "final"
@@ -80,7 +80,7 @@ def make_app(
     )
     for router in (_work(handler), _runs(handler, dispatcher), _log(handler)):
         app.include_router(router, responses=fails(401))
-    replies = Replies(handler, service)
+    replies = ReplyService(handler, service)
     app.include_router(chat_router(replies))
     app.include_router(responses_router(replies))
     app.include_router(run_list(handler.store), responses=fails(401))
@@ -95,7 +95,9 @@ def make_app(
 def _work(handler: RequestHandler) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    async def answer(request: Request, submit: Callable[[], Work], prefer: str = "") -> Response:
+    async def answer(
+        request: Request, submit: Callable[[], Submission], prefer: str = ""
+    ) -> Response:
         pending = await run_in_threadpool(PendingOutcome, handler, submit)
         waiting = pending.started() if "respond-async" in prefer.lower() else pending.outcome()
         found = await while_connected(request, waiting)
@@ -184,7 +186,9 @@ def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
         return Response(made.to_bytes(), media_type="application/json")
 
     @router.get("/proof", responses=gives(Proof))
-    async def proof(request: Request, run_id: str, caller: Calling, step: Step = 0) -> Response:
+    async def proof(
+        request: Request, run_id: str, caller: Calling, step: StepNumber = 0
+    ) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them.
 
         A rule's reply is withheld but for what a segment or a commit has released. With `step`,
@@ -217,7 +221,7 @@ def _log(handler: RequestHandler) -> APIRouter:
         return as_json(Head(note.decode(), signed.size, str(signed.signer(key))))
 
     @router.get("/consistency", responses=gives(Consistency) | fails(422))
-    def consistency(old: Size, new: Size) -> Response:
+    def consistency(old: TreeSize, new: TreeSize) -> Response:
         """The RFC 6962 proof that the log of `new` entries extends that of `old`."""
         size = store.verifier().open(store.checkpoint()).size
         if not old <= new <= size:

@@ -19,7 +19,7 @@ from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.request_handler import RequestHandler
 from replaycert.daemon.retention import Retention
 from replaycert.daemon.routes import make_app
-from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, Settings
+from replaycert.daemon.settings import MAX_LARGE_BODIES, SILENT_SECONDS, DaemonSettings
 from replaycert.runtime.diagnostics import log, log_failure
 from replaycert.runtime.service import Service
 
@@ -35,7 +35,7 @@ class Daemon(uvicorn.Server):
         service: Service,
         listener: socket.socket,
         access: Access,
-        settings: Settings,
+        settings: DaemonSettings,
         protocols: Sequence[Protocol],
     ) -> None:
         self._metrics = metrics = Metrics()

@@ -13,7 +13,7 @@ LOOPBACK_NAMES = "localhost", "127.0.0.1", "::1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class DaemonSettings:
     host: str = "127.0.0.1"
     port: int = 8765
     allowed_hosts: tuple[str, ...] = ()

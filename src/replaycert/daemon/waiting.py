@@ -18,7 +18,7 @@ from replaycert.client.messages import Certify
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.queued_request import QueuedRequest
-from replaycert.daemon.request_handler import OpenElsewhere, RequestHandler, Work
+from replaycert.daemon.request_handler import OpenElsewhere, RequestHandler, Submission
 from replaycert.errors import Unavailable
 from replaycert.runtime.service import RunIdTaken
 
@@ -30,7 +30,10 @@ LONG_POLL_SECONDS = 20
 
 class PendingOutcome:
     def __init__(
-        self, handler: RequestHandler, submit: Callable[[], Work], work: Work | None = None
+        self,
+        handler: RequestHandler,
+        submit: Callable[[], Submission],
+        work: Submission | None = None,
     ) -> None:
         """Submits the request, unless that has given `work` already, so make it in a thread.
 
@@ -101,7 +104,7 @@ class PendingOutcome:
         if isinstance(self._work, QueuedRequest):
             self._work.abandon()
 
-    async def _after(self, work: QueuedRequest | OpenElsewhere) -> Work:
+    async def _after(self, work: QueuedRequest | OpenElsewhere) -> Submission:
         if isinstance(work, OpenElsewhere):
             await asyncio.sleep(POLL_SECONDS)
             found = await run_in_threadpool(self._handler.follow, work)

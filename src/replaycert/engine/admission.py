@@ -33,7 +33,7 @@ TOLERANCE = 2e-4
 """Of the largest logit."""
 
 
-class Plain(NamedTuple):
+class StockOutput(NamedTuple):
     """What the stock code gives in FP32, with its windows cut short."""
 
     architecture: Architecture
@@ -41,14 +41,16 @@ class Plain(NamedTuple):
     """For each branch, [its rows, vocabulary]."""
 
 
-def run_plain(model: PreTrainedModel) -> Plain:
+def run_plain(model: PreTrainedModel) -> StockOutput:
     first, *others = ([*PROMPT, *branch[:-1]] for branch in BRANCHES)
     with torch.no_grad(), steady(model.device), short_windows(model):
         architecture, logits = measure_architecture(model, first)
         found = [logits, *(plain_logits(model, ids) for ids in others)]
     if not all(each.isfinite().all() for each in found):
         raise BadInput("a plain pass gives NaN or infinity")
-    return Plain(architecture, [each[len(PROMPT) - 1 :].float().cpu().numpy() for each in found])
+    return StockOutput(
+        architecture, [each[len(PROMPT) - 1 :].float().cpu().numpy() for each in found]
+    )
 
 
 def require_positions(model: PreTrainedModel, window: int) -> None:
@@ -81,7 +83,7 @@ def with_short_windows(programs: Mapping[Precision, Program]) -> dict[Precision,
     return {precision: shortened(program) for precision, program in programs.items()}
 
 
-def disagreement(backend: Backend, plain: Plain) -> str | None:
+def disagreement(backend: Backend, plain: StockOutput) -> str | None:
     try:
         found = _run_ours(backend, len(plain.architecture.updates) - 1)
     except (MemoryError, DeviceFault):  # neither is the model's doing

@@ -18,10 +18,10 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Dropped, Ending, Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.drafts import Drafts
-from replaycert.engine.lane import Lane, Step, advance, confirmed, first_change
+from replaycert.engine.lane import Lane, StepOutput, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.likeliest_choice import likeliest_choice
-from replaycert.engine.logprobs import Logprobs, logprobs_of
+from replaycert.engine.logprobs import StepLogprobs, logprobs_of
 from replaycert.engine.replay import Replayed
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import Baseline, State
@@ -68,7 +68,7 @@ class Decoding:
         self.unwritten = Unwritten(self._serving.lane, matcher)
         self._substitution = Substitution(matcher, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
-        self._logprobs: list[Logprobs] = []
+        self._logprobs: list[StepLogprobs] = []
         self.is_planned = subject.is_planned
 
     @property
@@ -273,7 +273,7 @@ class Decoding:
         has_missed = any(not self.obey.is_clear(lead.size) for lead in self._serving.leads[-1:])
         return not (self.matcher.ending or has_missed or len(self.matcher.ids) >= limit)
 
-    def _say(self, steps: Sequence[Step], guessed: Ids, limit: int) -> None:
+    def _say(self, steps: Sequence[StepOutput], guessed: Ids, limit: int) -> None:
         matcher, serving, said = self.matcher, self._serving, len(self.matcher.ids)
         for step in confirmed(steps, matcher.ids, guessed):
             serving.note([step])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaycert.engine.scheduler import Client
+from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.wire.v1 import Ids
 
@@ -14,7 +14,7 @@ LEAST_MATCH = 4
 
 
 class Drafts:
-    def __init__(self, prompt_ids: Ids, client: Client, hint: Ids = ()) -> None:
+    def __init__(self, prompt_ids: Ids, client: SchedulerHandle, hint: Ids = ()) -> None:
         self.hint = hint
         """A reply that this one may well repeat."""
         self._prompt, self._client = np.array(prompt_ids), client

@@ -11,11 +11,11 @@ from replaycert.certs.terms import Environment, ModelIdentity
 from replaycert.engine.backend import Backend
 from replaycert.engine.memo import Memo
 from replaycert.engine.prefix_cache import PrefixCache
-from replaycert.engine.scheduler import Client, Scheduler
+from replaycert.engine.scheduler import Scheduler, SchedulerHandle
 from replaycert.model.architecture import Architecture
 from replaycert.model.kernel_choice import Kernels
 from replaycert.model.memory import free_bytes
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.wire.encoding import hasher
 
 SHARE_OF_FREE_MEMORY = 0.5
@@ -30,7 +30,7 @@ class Engine:
     def __init__(
         self,
         backend: Backend,
-        source: Source,
+        source: BaseSource,
         identity: ModelIdentity,
         architecture: Architecture,
         software: str,
@@ -50,7 +50,9 @@ class Engine:
         self.contents = self.contents_now = backend.hash_memory()
         """The digest of the weights in memory when they were loaded, and when last rehashed."""
 
-    def client(self, is_stopped: Callable[[], object] = lambda: False, threads: int = 0) -> Client:
+    def client(
+        self, is_stopped: Callable[[], object] = lambda: False, threads: int = 0
+    ) -> SchedulerHandle:
         """For one run. On stock kernels its bits depend on `threads`, the caller's by default."""
         return self.scheduler.client(threads or torch.get_num_threads(), is_stopped)
 

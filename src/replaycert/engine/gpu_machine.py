@@ -67,7 +67,7 @@ class GpuMachine:
     def _stage(self, rows_in: Callable[[Staging], Integers]) -> tuple["_Staged", Integers]:
         """An area moves when it grows, so a pass that outgrows one is staged again."""
         while True:
-            inputs, outputs = _Layout(self._inputs.address), _Layout(self._outputs.address)
+            inputs, outputs = _Packing(self._inputs.address), _Packing(self._outputs.address)
             staged = _Staged(inputs, outputs, self._scratch)
             rows = rows_in(staged)
             if inputs.size <= self._inputs.size and outputs.size <= self._outputs.size:
@@ -91,7 +91,7 @@ class _Area:
             self.address, self.size = self._memory.address, self._memory.size
 
 
-class _Layout:
+class _Packing:
     """Arrays one after another, from an address on."""
 
     def __init__(self, address: int) -> None:
@@ -114,7 +114,7 @@ class _Layout:
 
 
 class _Staged:
-    def __init__(self, inputs: _Layout, outputs: _Layout, scratch: _Area) -> None:
+    def __init__(self, inputs: _Packing, outputs: _Packing, scratch: _Area) -> None:
         self.inputs, self.outputs, self._scratch = inputs, outputs, scratch
         self.totals: set[int] = set()
 

@@ -12,10 +12,10 @@ from replaycert.engine.admission import run_alone
 from replaycert.engine.portable import PortableBackend
 from replaycert.engine.rows import Context, Floats, Rows, Site, Write
 from replaycert.errors import BadInput
-from replaycert.kernels.cpu.library import Library, library
+from replaycert.kernels.cpu.library import CpuLibrary, library
 from replaycert.kernels.elementary import FUNCTIONS
 from replaycert.kernels.gpu.device import Device
-from replaycert.kernels.program import BINARY, Attention, Builder, Cache, Matrix, Program
+from replaycert.kernels.program import BINARY, Attention, Builder, CacheSpec, Matrix, Program
 from replaycert.model.architecture import Architecture
 from replaycert.model.panels import pack
 
@@ -26,10 +26,10 @@ KNOWN_ANSWERS = {
     "torch": "686517b600619ae191365f3fc897dc5f",
 }
 WIDTH, TOKENS = 84, 45
-CACHE = Cache(heads=2, key_width=14, value_width=14)
+CACHE = CacheSpec(heads=2, key_width=14, value_width=14)
 
 
-def checked_library() -> Library:
+def checked_library() -> CpuLibrary:
     found = library()
     _check(found)
     return found
@@ -42,7 +42,7 @@ def sample(*shape: int, seed: int = 0) -> Floats:
     return np.asarray((mixed * mixed % 16777213 - 2**23) / 2**21, np.float32).reshape(shape)
 
 
-def answers(kernels: Library) -> dict[str, str]:
+def answers(kernels: CpuLibrary) -> dict[str, str]:
     with kernels.standard_rounding():
         found = elementwise(kernels, kernels.apply), passes(kernels), _sampling(kernels), _torch()
     return dict(zip(KNOWN_ANSWERS, map(digest_of, found), strict=True))
@@ -53,7 +53,7 @@ def digest_of(found: Iterable[Floats]) -> str:
 
 
 @cache
-def _check(kernels: Library) -> None:
+def _check(kernels: CpuLibrary) -> None:
     wrong = [name for name, answer in answers(kernels).items() if answer != KNOWN_ANSWERS[name]]
     if wrong:
         raise BadInput(
@@ -62,7 +62,7 @@ def _check(kernels: Library) -> None:
         )
 
 
-def elementwise(kernels: Library, apply: Callable[[Program], Floats]) -> list[Floats]:
+def elementwise(kernels: CpuLibrary, apply: Callable[[Program], Floats]) -> list[Floats]:
     numbers = sample(4, 37) * np.array([[2.0**-128], [0.001], [1], [20]], np.float32)
     builder, size = Builder(), numbers.size
     given, positive, other = map(builder.constant, (numbers, abs(numbers) + 2**-20, sample(size)))
@@ -78,7 +78,7 @@ def elementwise(kernels: Library, apply: Callable[[Program], Floats]) -> list[Fl
     return [apply(builder.program), kernels.logsumexp(numbers)]
 
 
-def small_backends(kernels: Library, gpu: Device | None) -> Iterator[PortableBackend]:
+def small_backends(kernels: CpuLibrary, gpu: Device | None) -> Iterator[PortableBackend]:
     """Of a small model with BF16 weights, and of one with wider ones."""
     programs = {precision: _small_program(precision) for precision in PRECISIONS}
     for dtype in (torch.bfloat16, torch.float32):
@@ -90,7 +90,7 @@ def small_backends(kernels: Library, gpu: Device | None) -> Iterator[PortableBac
         yield PortableBackend(programs, panels, Architecture("", "", (None,)), kernels, gpu)
 
 
-def passes(kernels: Library, gpu: Device | None = None) -> list[Floats]:
+def passes(kernels: CpuLibrary, gpu: Device | None = None) -> list[Floats]:
     """Every size of tile on every CPU."""
     found = []
     for backend in small_backends(kernels, gpu):
@@ -107,7 +107,7 @@ def passes(kernels: Library, gpu: Device | None = None) -> list[Floats]:
     return found
 
 
-def _sampling(kernels: Library) -> list[Floats]:
+def _sampling(kernels: CpuLibrary) -> list[Floats]:
     """NumPy promises that a bit generator's raw stream never changes."""
     drawn = np.random.Philox(key=[1, 2], counter=[0, 3, 0, 0]).random_raw(50).astype("<u8")
     bits = np.array([0, 2**32 - 1, *drawn.view("<u4")], np.uint32)

@@ -14,11 +14,11 @@ from replaycert.engine.machine import Staging
 from replaycert.engine.row_tables import KeptTape
 from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows, Site, Write
 from replaycert.errors import BadInput
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.gpu import driver
 from replaycert.kernels.gpu.device import USE_STOCK, Device, DeviceFault
 from replaycert.kernels.program import Builder, Program
-from replaycert.kernels.records import Row, Space
+from replaycert.kernels.records import RowRecord, Space
 
 ROW_COUNTS = 3, 7, 20, 130
 """They reach the kernels for each size of pass."""
@@ -33,7 +33,7 @@ def checked_gpu(index: int) -> Device:
 
 
 @cache
-def _check(gpu: Device, library: Library) -> None:
+def _check(gpu: Device, library: CpuLibrary) -> None:
     try:
         with library.standard_rounding():
             wrong = [name for name, is_right in _verdicts(gpu, library).items() if not is_right]
@@ -46,7 +46,7 @@ def _check(gpu: Device, library: Library) -> None:
         )
 
 
-def _verdicts(gpu: Device, library: Library) -> dict[str, bool]:
+def _verdicts(gpu: Device, library: CpuLibrary) -> dict[str, bool]:
     """The CPU has given its own known answers, so it stands for those that are not recorded."""
     apply, lookup = partial(_apply, GpuMachine(gpu)), _lookup()
     elementwise = known_answers.elementwise(library, apply)
@@ -66,7 +66,7 @@ def _apply(machine: GpuMachine, program: Program) -> Floats:
     result = np.empty((1, tape.bytes[Space.RESULT] // 4), np.float32)
 
     def rows_in(staging: Staging) -> Integers:
-        row = Row(
+        row = RowRecord(
             scratch=staging.scratch(tape.bytes[Space.SCRATCH], is_cleared=False),
             constants=tape.constants_at,
             saved=0,
@@ -91,7 +91,7 @@ def _lookup() -> Program:
     return builder.program
 
 
-def _long_passes(library: Library, gpu: Device | None) -> tuple[list[Floats], list[Floats]]:
+def _long_passes(library: CpuLibrary, gpu: Device | None) -> tuple[list[Floats], list[Floats]]:
     """Their logits and captures, and then their gradients."""
     found, pulled = [], []
     for backend in known_answers.small_backends(library, gpu):

@@ -28,23 +28,23 @@ DEAD_SLOTS = 1024
 STEPS_HELD = 4
 """A model's own cache cannot be cut, so it is kept as it was at so many of the last steps."""
 
-Writes = Mapping[int, Floats]
+WritesByPort = Mapping[int, Floats]
 """For each steered step, [port, hidden]."""
 
 
-class Step(NamedTuple):
+class StepOutput(NamedTuple):
     number: int
     logits: Floats  # [vocabulary]
     fired: tuple[int, ...]
     """How often each port's write was applied, and then at how many it changed with no write."""
 
 
-class Ran(NamedTuple):
+class KeptStep(NamedTuple):
     """What is kept of a step, so that it can be run again with other writes to the late ports."""
 
     below: Floats  # [hidden], at the lowest of those, before any write there
     logits: Floats
-    writes: Writes
+    writes: WritesByPort
     """The lane's, when it ran the step."""
 
 
@@ -59,9 +59,9 @@ class Lane:
         self.size = 0
         """How many steps it holds."""
         self._held = {0: state.snapshots[precision]}
-        self.writes: Writes = {}
+        self.writes: WritesByPort = {}
         """What the steps that it holds were run with."""
-        self._recent: dict[Ids, Ran] = {}
+        self._recent: dict[Ids, KeptStep] = {}
         """The last steps that it ran, drafts too, by the tokens before each."""
         self._owner = object()
         self.owners: frozenset[object] = frozenset()
@@ -98,7 +98,7 @@ class Lane:
         other.rewind(step)
         return other
 
-    def recent(self, start: int, earlier: Writes) -> dict[Ids, Ran]:
+    def recent(self, start: int, earlier: WritesByPort) -> dict[Ids, KeptStep]:
         """The steps from `start` on that it has lately run with the `earlier` writes alone."""
         found = {
             ids: ran
@@ -122,8 +122,8 @@ class Lane:
         return rows.but(midway=Midway(late.layers[0], ran.below[None]))
 
     def follow(
-        self, ids: list[int], writes: Writes, guess: Callable[[], Ids] = tuple
-    ) -> Iterator[Step]:
+        self, ids: list[int], writes: WritesByPort, guess: Callable[[], Ids] = tuple
+    ) -> Iterator[StepOutput]:
         """The step after `ids`, again and again. The caller adds a token to them each time."""
         while True:
             said, guessed = len(ids), self.guessing(guess)
@@ -141,7 +141,7 @@ class Lane:
         cache = self._held[self.size].cache
         return () if cache and cache.dead > DEAD_SLOTS + self.size // 4 else guess()
 
-    def rows(self, ids: Sequence[int], writes: Writes, first: int, most: int) -> Rows:
+    def rows(self, ids: Sequence[int], writes: WritesByPort, first: int, most: int) -> Rows:
         """From the step `first` through the one after `ids`, but `most` at most."""
         inputs = (
             [self.state.prompt_ids[-1], *ids[: most - 1]] if first == 0 else ids[first - 1 :][:most]
@@ -151,13 +151,13 @@ class Lane:
         ported = port_writes(values, self.state.abi, steered) if steered else []
         return Rows(self.before(first), inputs, writes=ported, owner=self._owner)
 
-    def _next_rows(self, ids: Sequence[int], writes: Writes) -> Rows:
+    def _next_rows(self, ids: Sequence[int], writes: WritesByPort) -> Rows:
         rows = self.rows(
             ids, writes, self.size, ROWS_AT_ONCE if self.state.engine.is_portable else 1
         )
         return rows.but(captures=[site for pair in self._watched for site in pair], keeps=True)
 
-    def _take(self, rows: Rows, result: Result, writes: Writes) -> list[Step]:
+    def _take(self, rows: Rows, result: Result, writes: WritesByPort) -> list[StepOutput]:
         first, self.size = self.size, self.size + len(rows.ids)
         written = {n: writes[n] for n in range(first, self.size) if n in writes}
         if written:
@@ -175,7 +175,7 @@ class Lane:
             (*result.fired, 0) if n in steered else (*unfired, s)
             for n, s in enumerate(strays.tolist())
         )
-        return list(map(Step, range(first, self.size), result.logits, counts))
+        return list(map(StepOutput, range(first, self.size), result.logits, counts))
 
     def _note_recent(self, first: int, result: Result) -> None:
         below = result.captured.get(Site(self.state.abi.late.layers[0] - 1, "output"))
@@ -186,10 +186,12 @@ class Lane:
         for ids in [ids for ids in self._recent if not 0 < first - len(ids) <= STEPS_HELD]:
             del self._recent[ids]
         for row, logits in enumerate(result.logits):
-            self._recent[said[: first + row]] = Ran(below[row], logits, self.writes)
+            self._recent[said[: first + row]] = KeptStep(below[row], logits, self.writes)
 
 
-def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list[list[Step]]:
+def advance(
+    asked: Sequence[tuple[Lane, Sequence[int]]], writes: WritesByPort
+) -> list[list[StepOutput]]:
     """Each lane's next steps towards the one after its tokens, all in one pass."""
     rows = [lane._next_rows(ids, writes) for lane, ids in asked]
     results = asked[0][0].state.run(*rows)
@@ -199,7 +201,7 @@ def advance(asked: Sequence[tuple[Lane, Sequence[int]]], writes: Writes) -> list
     ]
 
 
-def confirmed(steps: Iterable[Step], ids: list[int], guessed: Ids) -> Iterator[Step]:
+def confirmed(steps: Iterable[StepOutput], ids: list[int], guessed: Ids) -> Iterator[StepOutput]:
     """The steps after `ids`, while each token that the caller adds is the one that was guessed."""
     said = len(ids)
     for step in steps:
@@ -209,7 +211,7 @@ def confirmed(steps: Iterable[Step], ids: list[int], guessed: Ids) -> Iterator[S
                 return
 
 
-def first_change(old: Writes, new: Writes, default: int) -> int:
+def first_change(old: WritesByPort, new: WritesByPort, default: int) -> int:
     """The first step before `default` that is written otherwise."""
     if old is new:
         return default

@@ -25,7 +25,7 @@ from replaycert.engine.portable import PortableBackend
 from replaycert.engine.stock import StockBackend
 from replaycert.errors import BadInput
 from replaycert.kernels import disk_cache
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.gpu.attention import require_room_for_keys
 from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import ACROSS_ROWS, Program
@@ -41,7 +41,7 @@ from replaycert.model.kernel_choice import (
     warn_of_stock,
 )
 from replaycert.model.panels import pack
-from replaycert.model.source import Source, require_torch_on
+from replaycert.model.source import BaseSource, require_torch_on
 from replaycert.model.stand_ins import Untraceable
 from replaycert.model.stored import StoredWeights
 from replaycert.model.tracing import trace
@@ -49,21 +49,26 @@ from replaycert.model.tracing import trace
 CACHE_BYTES = 2**28
 
 
-class Traced(NamedTuple):
+class TracedModel(NamedTuple):
     """What is kept on disk of a model that has been traced and admitted."""
 
     architecture: Architecture
     programs: dict[Precision, Program]
 
 
-def load(source: Source, kernels: Kernels | None = None, cache_bytes: int = CACHE_BYTES) -> Engine:
+def load(
+    source: BaseSource, kernels: Kernels | None = None, cache_bytes: int = CACHE_BYTES
+) -> Engine:
     """On these kernels, or else on the default ones, unless `REPLAYCERT_MATMUL` is set."""
     chosen = choose_kernels(kernels)
     return load_on(source, chosen, cache_bytes, is_portable_demanded(kernels))
 
 
 def load_on(
-    source: Source, kernels: Kernels, cache_bytes: int = CACHE_BYTES, must_be_portable: bool = False
+    source: BaseSource,
+    kernels: Kernels,
+    cache_bytes: int = CACHE_BYTES,
+    must_be_portable: bool = False,
 ) -> Engine:
     """A model that does not trace falls back on its stock code, with a warning."""
     with _loading(source):
@@ -81,14 +86,14 @@ def load_on(
     return engine
 
 
-def load_modules(source: Source, precision: Precision) -> Engine:
+def load_modules(source: BaseSource, precision: Precision) -> Engine:
     """The stock code of a model that traces, in one precision, for a library that needs modules."""
     with _loading(source):
         return _load(source, "stock", CACHE_BYTES, [precision])
 
 
 @contextmanager
-def _loading(source: Source) -> Iterator[None]:
+def _loading(source: BaseSource) -> Iterator[None]:
     # A tensor made in inference mode has no version, so a write to it would go unseen.
     with torch.inference_mode(False), refusing(f"cannot load the model {source.name!r}"):
         source.fetch()
@@ -96,7 +101,10 @@ def _loading(source: Source) -> Iterator[None]:
 
 
 def _load(
-    source: Source, kernels: Kernels, cache_bytes: int, precisions: Sequence[Precision] = PRECISIONS
+    source: BaseSource,
+    kernels: Kernels,
+    cache_bytes: int,
+    precisions: Sequence[Precision] = PRECISIONS,
 ) -> Engine:
     if kernels == "stock":
         require_true_fp32(source.device)
@@ -112,7 +120,7 @@ def _load(
         raise
 
 
-def _stock(source: Source, cache_bytes: int, precisions: Sequence[Precision]) -> Engine:
+def _stock(source: BaseSource, cache_bytes: int, precisions: Sequence[Precision]) -> Engine:
     read = source.read()
     models, tensors = building.skeletons(read), read.state_dict()
     identity = source.identity(hash_weights(models.values(), tensors))
@@ -135,7 +143,7 @@ def _stock(source: Source, cache_bytes: int, precisions: Sequence[Precision]) ->
     return Engine(backend, source, identity, plain.architecture, SOFTWARE, cache_bytes)
 
 
-def _traced(source: Source, cache_bytes: int) -> Engine:
+def _traced(source: BaseSource, cache_bytes: int) -> Engine:
     library = checked_library()
     _gpu_of(source)  # which is refused before the model is read
     tensors = source.stored_tensors() if source.is_as_stored else {}
@@ -151,7 +159,7 @@ def _traced(source: Source, cache_bytes: int) -> Engine:
 
 
 def _read_and_traced(
-    source: Source, stored: StoredWeights, library: Library, cache_bytes: int
+    source: BaseSource, stored: StoredWeights, library: CpuLibrary, cache_bytes: int
 ) -> Engine:
     read = source.read()
     models = building.skeletons(read)
@@ -170,16 +178,16 @@ def _read_and_traced(
 
 
 def _engine(
-    source: Source,
+    source: BaseSource,
     identity: ModelIdentity,
     traced: bytes,
     tensors: dict[str, torch.Tensor],
-    library: Library,
+    library: CpuLibrary,
     cache_bytes: int,
-    plain: admission.Plain | None = None,
+    plain: admission.StockOutput | None = None,
 ) -> Engine:
     """A program that has just been traced must agree with its `plain` pass."""
-    architecture, programs = msgspec.msgpack.decode(traced, type=Traced)
+    architecture, programs = msgspec.msgpack.decode(traced, type=TracedModel)
     gpu = _gpu_of(source)
     if gpu:
         require_room_for_keys(max(cache.key_width for cache in programs["fp32"].caches))
@@ -195,13 +203,16 @@ def _engine(
     return Engine(backend, source, identity, architecture, software, cache_bytes)
 
 
-def _gpu_of(source: Source) -> Device | None:
+def _gpu_of(source: BaseSource) -> Device | None:
     return checked_gpu(source.device.index or 0) if source.device.type == "cuda" else None
 
 
 def _trace(
-    source: Source, models: building.Models, tensors: dict[str, torch.Tensor], library: Library
-) -> tuple[Traced, admission.Plain]:
+    source: BaseSource,
+    models: building.Models,
+    tensors: dict[str, torch.Tensor],
+    library: CpuLibrary,
+) -> tuple[TracedModel, admission.StockOutput]:
     with library.standard_rounding():
         for model in models.values():
             with PortableConstants(library):
@@ -214,7 +225,7 @@ def _trace(
         programs = {p: trace(models[p], plain.architecture, positions, library) for p in PRECISIONS}
     if _stages(programs["fp32"]) != _stages(programs["bf16"]):
         raise Untraceable("its two precisions run different code")
-    return Traced(plain.architecture, programs), plain
+    return TracedModel(plain.architecture, programs), plain
 
 
 def _stages(program: Program) -> object:

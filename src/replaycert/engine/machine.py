@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaycert.engine.rows import Integers
-from replaycert.kernels.cpu.library import Library, Workspace, address_of, aligned
+from replaycert.kernels.cpu.library import CpuLibrary, Workspace, address_of, aligned
 from replaycert.kernels.tape import Tape
 
 Memory = Any
@@ -57,7 +57,7 @@ class CpuMachine:
     is_host = True
     pass_scale = 1
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: CpuLibrary) -> None:
         self._library, self._workspace = library, Workspace()
 
     def allocate(self, size: int) -> Memory:

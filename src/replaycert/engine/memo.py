@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from replaycert.engine.scheduler import POLL_SECONDS, Client, Stopped
+from replaycert.engine.scheduler import POLL_SECONDS, SchedulerHandle, Stopped
 
 T = TypeVar("T")
 
@@ -19,7 +19,9 @@ class Claims:
         self._held: list[Any] = []
 
     @contextmanager
-    def claim(self, client: Client, what: T, overlaps: Callable[[T], bool]) -> Iterator[None]:
+    def claim(
+        self, client: SchedulerHandle, what: T, overlaps: Callable[[T], bool]
+    ) -> Iterator[None]:
         """Wait while another run holds a claim that overlaps this one."""
         with self._changed:
             while any(map(overlaps, self._held)):
@@ -41,7 +43,7 @@ class Memo:
         self._claims, self._lock = Claims(), threading.Lock()
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def get(self, client: Client, key: Hashable, compute: Callable[[], T]) -> T:
+    def get(self, client: SchedulerHandle, key: Hashable, compute: Callable[[], T]) -> T:
         with self._claims.claim(client, key, key.__eq__):
             with self._lock:
                 kept: T | None = self._kept.pop(key, None)

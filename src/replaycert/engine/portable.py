@@ -16,9 +16,9 @@ from replaycert.engine.gpu_machine import GpuMachine
 from replaycert.engine.head_part import HeadPart
 from replaycert.engine.kv_cache import Block, Pool, Slots, blocks_for
 from replaycert.engine.machine import CpuMachine, Machine, Staging
-from replaycert.engine.row_tables import Backward, Forward, Tapes, tail_owner
+from replaycert.engine.row_tables import BackwardTables, ForwardTables, Tapes, tail_owner
 from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.gpu.buffer import Buffer
 from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import Program
@@ -42,7 +42,7 @@ class PortableBackend:
         programs: Mapping[Precision, Program],
         panels: Sequence[Panels],
         architecture: Architecture,
-        library: Library,
+        library: CpuLibrary,
         gpu: Device | None = None,
     ) -> None:
         """With a `gpu`, that holds the panels and runs the passes. Logits are scored on the CPU."""
@@ -69,9 +69,9 @@ class PortableBackend:
         room = (rows.after.cache or Slots()).room_for(tail_owner(rows))
         return blocks_for(len(rows.ids) - room) * self._pools[rows.after.precision].block_bytes
 
-    def begin(self, asked: Rows | Gradient) -> Forward | Backward:
+    def begin(self, asked: Rows | Gradient) -> ForwardTables | BackwardTables:
         if isinstance(asked, Gradient):
-            return Backward(asked)
+            return BackwardTables(asked)
         tapes, pool = self.tapes[asked.after.precision], self._pools[asked.after.precision]
         part = None
         if asked.logits_of is not None and tapes.may_split_head:
@@ -79,16 +79,18 @@ class PortableBackend:
             if isinstance(head.bf16, Tensor):  # a GPU reads it all sooner than it could gather it
                 part = HeadPart(head.bf16, asked.logits_of)
         with self._library.standard_rounding():  # NumPy scales the writes
-            return Forward(asked, tapes, pool, self._architecture, part)
+            return ForwardTables(asked, tapes, pool, self._architecture, part)
 
-    def run(self, shares: Sequence[tuple[Forward | Backward, int]], threads: int) -> None:
+    def run(
+        self, shares: Sequence[tuple[ForwardTables | BackwardTables, int]], threads: int
+    ) -> None:
         """Both precisions share each read of the weights, unless those are wider than BF16.
 
         Rows with a part of the head run by themselves.
         """
-        groups: dict[object, list[tuple[Forward | Backward, int]]] = {}
+        groups: dict[object, list[tuple[ForwardTables | BackwardTables, int]]] = {}
         for work, count in shares:
-            is_apart = not self._shares_weights and isinstance(work, Forward)
+            is_apart = not self._shares_weights and isinstance(work, ForwardTables)
             matrices = work.head_part, work.precision if is_apart else None
             groups.setdefault(matrices, []).append((work, count))
         for group in groups.values():
@@ -164,12 +166,16 @@ def _address(panels: Tensor | Buffer) -> int:
     return panels.data_ptr() if isinstance(panels, Tensor) else panels.address
 
 
-def _table_of(shares: Sequence[tuple[Forward | Backward, int]], staging: Staging) -> Integers:
+def _table_of(
+    shares: Sequence[tuple[ForwardTables | BackwardTables, int]], staging: Staging
+) -> Integers:
     rows = np.concatenate([work.table_of(count, staging) for work, count in shares])
     sizes = [work.tape.bytes[Space.SCRATCH] for work, _ in shares]
     each_row = np.repeat(sizes, [count for _, count in shares])
     # In a backward pass, a row with no logits has no gradient of its own.
-    scratch = staging.scratch(int(each_row.sum()), is_cleared=isinstance(shares[0][0], Backward))
+    scratch = staging.scratch(
+        int(each_row.sum()), is_cleared=isinstance(shares[0][0], BackwardTables)
+    )
     rows[:, Space.SCRATCH] = scratch + each_row.cumsum() - each_row
     return rows
 

@@ -11,7 +11,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.engine.backend import Backend
 from replaycert.engine.memo import Claims
 from replaycert.engine.rows import Context, Floats, Integers, Rows, Site, Write
-from replaycert.engine.scheduler import Client
+from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.kernels.records import SLOTS
 from replaycert.wire.v1 import Ids
 
@@ -21,7 +21,7 @@ Static = Sequence[tuple[Site, Floats]]
 """Vectors that are added at every position."""
 
 
-class _Entry(NamedTuple):
+class _CachedPrefix(NamedTuple):
     ids: Integers
     snapshot: Context
 
@@ -33,7 +33,7 @@ class PrefixCache:
         """A study of a vector has one of its own, with that vector as `static`."""
         self.static = static
         self._backend, self._budget = backend, budget
-        self._entries: dict[tuple[Precision, int, Ids], _Entry] = {}
+        self._entries: dict[tuple[Precision, int, Ids], _CachedPrefix] = {}
         """Oldest first. On stock kernels the key has the thread count, which changes bits."""
         self._lock, self._claims = threading.RLock(), Claims()
 
@@ -46,7 +46,7 @@ class PrefixCache:
         return sum(parts.values())
 
     def snapshots(
-        self, client: Client, ids: Ids, precisions: Sequence[Precision] = PRECISIONS
+        self, client: SchedulerHandle, ids: Ids, precisions: Sequence[Precision] = PRECISIONS
     ) -> dict[Precision, Context]:
         """Sealed contexts of these tokens, each a run's own handle on shared blocks."""
         tokens = np.array(ids, np.int64)
@@ -66,7 +66,9 @@ class PrefixCache:
                 whole = client.restore(context)
                 snapshot = replace(whole, base=None, owners=frozenset(), is_snapshot=True)
                 if self._backend.seal(snapshot) == self._backend.inspect(snapshot, rehashes=False):
-                    self._keep(self._key(precision, client.threads, ids), _Entry(tokens, snapshot))
+                    self._keep(
+                        self._key(precision, client.threads, ids), _CachedPrefix(tokens, snapshot)
+                    )
                 found[precision] = replace(snapshot)
         client.hold(*found.values())
         return found
@@ -113,7 +115,7 @@ class PrefixCache:
     def _key(self, precision: Precision, threads: int, ids: Ids) -> tuple[Precision, int, Ids]:
         return precision, 0 if self._backend.is_portable else threads, ids
 
-    def _keep(self, key: tuple[Precision, int, Ids], entry: _Entry) -> None:
+    def _keep(self, key: tuple[Precision, int, Ids], entry: _CachedPrefix) -> None:
         if sum(self._backend.parts_of(entry.snapshot).values()) > self._budget:
             return  # it would drive out all the others, and then itself
         with self._lock:

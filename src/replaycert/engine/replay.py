@@ -13,7 +13,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
-from replaycert.engine.lane import Lane, Step
+from replaycert.engine.lane import Lane, StepOutput
 from replaycert.engine.leads import Lead, lead_of, token_lead
 from replaycert.engine.rows import Floats, Result
 from replaycert.engine.state import Baseline, State
@@ -152,7 +152,7 @@ def _leads(state: State, subject: Subject, utility: Utility, rows: Iterator[Floa
 
 def _decode(
     state: State, precision: Precision, answer: Sequence[int], action: Action | None
-) -> Iterator[Step]:
+) -> Iterator[StepOutput]:
     """Through an answer and on greedily. Only steps that predict the answer are written."""
     writes = {} if action is None else dict(enumerate(action.values[: len(answer)]))
     ids: list[int] = []

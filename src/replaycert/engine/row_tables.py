@@ -16,7 +16,7 @@ from replaycert.engine.rows import Floats, Gradient, Integers, Result, Rows, Sit
 from replaycert.kernels.cpu.library import aligned
 from replaycert.kernels.gradient import backward
 from replaycert.kernels.program import Program
-from replaycert.kernels.records import COLUMN, SLOTS, Action, Edit, Row, Space
+from replaycert.kernels.records import COLUMN, SLOTS, EditKind, EditRecord, RowRecord, Space
 from replaycert.kernels.tape import Tape, Weights
 from replaycert.model.architecture import Architecture
 
@@ -73,16 +73,16 @@ def tail_owner(rows: Rows) -> object:
     return rows.owner if rows.keeps and not rows.differentiable else object()
 
 
-class _Edit(NamedTuple):
+class _PlacedEdit(NamedTuple):
     site: Site
-    action: Action
+    action: EditKind
     places: NDArray[np.int32]
     numbers: Floats
     fired: NDArray[np.int32]
     before: Memory | None
 
 
-class Forward:
+class ForwardTables:
     def __init__(
         self,
         rows: Rows,
@@ -134,13 +134,13 @@ class Forward:
         part[:, COLUMN.masks] = staging.to_read(masks) + np.arange(stop - first) * masks[0].nbytes
         return part
 
-    def located(self, edit: _Edit, first: int, stop: int, staging: Staging) -> Edit:
+    def located(self, edit: _PlacedEdit, first: int, stop: int, staging: Staging) -> EditRecord:
         """For these rows. An address is where its whole array would begin."""
         places, low, high = edit.places[first:stop], 0, len(edit.fired)
         if len(places) < len(edit.places):
             high = int(places.max()) + 1
             low = int(places.min(where=places >= 0, initial=high))
-        return Edit(
+        return EditRecord(
             site=self.tapes.site_numbers[edit.site],
             action=edit.action,
             places=staging.to_read(places) - 4 * first,
@@ -165,7 +165,7 @@ class Forward:
         )
 
     @property
-    def write_edits(self) -> list[_Edit]:
+    def write_edits(self) -> list[_PlacedEdit]:
         return self.edits[1 if self.rows.midway else 0 :]
 
     def _make_table(self) -> Integers:
@@ -173,7 +173,7 @@ class Forward:
         early, start = 0, 0
         if rows.midway:
             early, start = tape.at_site[Site(0)], tape.at_site[Site(rows.midway.block)]
-        first = Row(
+        first = RowRecord(
             scratch=0,
             constants=tape.constants_at,
             saved=0 if self._saved is None else self.tapes.machine.address(self._saved),
@@ -223,7 +223,7 @@ class Forward:
                 sees[:, index] &= positions > self._positions[first:stop, None] - window
         return np.packbits(sees, axis=2, bitorder="little").view(np.uint16)
 
-    def _list_edits(self) -> list[_Edit]:
+    def _list_edits(self) -> list[_PlacedEdit]:
         rows, every_row = self.rows, range(self.left)
         writes = list(rows.writes)
         if rows.midway:
@@ -231,28 +231,28 @@ class Forward:
             writes.insert(0, Write(Site(block), every_row, hidden, relative=False, replaces=True))
         return list(map(self._edit, writes))
 
-    def _edit(self, write: Write) -> _Edit:
+    def _edit(self, write: Write) -> _PlacedEdit:
         action, count, values = _action_of(write), len(write.rows), write.values
         scale = np.float32(self.architecture.scale_at(write.site))
         places = np.full(self.left, -1, np.int32)
         places[list(write.rows)] = np.arange(count)
         numbers = np.empty((count, self.tapes.hidden), np.float32)
         if values is not None:
-            numbers[:] = values if action == Action.ADD_RELATIVE else values / scale
-        keeps_before = action == Action.ADD_RELATIVE and self.rows.differentiable
+            numbers[:] = values if action == EditKind.ADD_RELATIVE else values / scale
+        keeps_before = action == EditKind.ADD_RELATIVE and self.rows.differentiable
         before = self.tapes.machine.allocate(numbers.nbytes) if keeps_before else None
-        return _Edit(write.site, action, places, numbers, np.zeros(count, np.int32), before)
+        return _PlacedEdit(write.site, action, places, numbers, np.zeros(count, np.int32), before)
 
-    def _captures(self, first: int, stop: int, staging: Staging) -> list[Edit]:
+    def _captures(self, first: int, stop: int, staging: Staging) -> list[EditRecord]:
         """They take every row, and share a count that nobody reads."""
         if not self.rows.captures:
             return []
         count = stop - first
         places = staging.to_read(np.arange(2 * count, dtype=np.int32))
         return [
-            Edit(
+            EditRecord(
                 site=self.tapes.site_numbers[site],
-                action=Action.CAPTURE,
+                action=EditKind.CAPTURE,
                 places=places - 4 * first,
                 numbers=staging.to_fill(captured[first:stop]),
                 fired=places + 4 * count,
@@ -269,11 +269,11 @@ class Forward:
         return to_bf16(scaled) if self.precision == "bf16" else scaled
 
 
-class Backward:
+class BackwardTables:
     """Its rows run together, since each hands a gradient to those before it."""
 
     def __init__(self, asked: Gradient) -> None:
-        self._forward: Forward = asked.result.saved
+        self._forward: ForwardTables = asked.result.saved
         forward, tapes = self._forward, self._forward.tapes
         self.precision: Precision = forward.precision
         self.tape = tape = tapes.with_gradient[1]
@@ -317,21 +317,21 @@ class Backward:
         architecture = self._forward.architecture
         return [
             found
-            if edit.action == Action.ADD_RELATIVE
+            if edit.action == EditKind.ADD_RELATIVE
             else found / architecture.scale_at(edit.site)
             for edit, found in zip(self._forward.write_edits, self._found, strict=True)
         ]
 
 
-def _give_edits(table: Integers, edits: Sequence[Edit], staging: Staging) -> None:
+def _give_edits(table: Integers, edits: Sequence[EditRecord], staging: Staging) -> None:
     if edits:
         table[:, COLUMN.edits] = staging.to_read(np.array(edits, np.int64))
         table[:, COLUMN.edit_count] = len(edits)
 
 
-def _action_of(write: Write) -> Action:
+def _action_of(write: Write) -> EditKind:
     if write.values is None:
-        return Action.KEEP
+        return EditKind.KEEP
     if write.replaces:
-        return Action.REPLACE
-    return Action.ADD_RELATIVE if write.relative else Action.ADD
+        return EditKind.REPLACE
+    return EditKind.ADD_RELATIVE if write.relative else EditKind.ADD

@@ -1,7 +1,7 @@
 """The scheduler: one thread that owns the model, and fills each pass from whoever is waiting.
 
 It knows no prompts and no decoding, only rows that are still to be run. A run is plain code on a
-thread of its own, which asks for rows through its `Client` and waits.
+thread of its own, which asks for rows through its `SchedulerHandle` and waits.
 """
 
 import threading
@@ -40,7 +40,7 @@ class _Preempted(Exception):
     """A context lost its keys and values before the rows after it were begun."""
 
 
-class Client:
+class SchedulerHandle:
     """One run's way to the model."""
 
     def __init__(
@@ -116,8 +116,8 @@ class Client:
         return whole
 
 
-class _Request:
-    def __init__(self, client: Client, asked: Sequence[Rows | Gradient]) -> None:
+class _WaitingRows:
+    def __init__(self, client: SchedulerHandle, asked: Sequence[Rows | Gradient]) -> None:
         self.client, self.asked = client, asked
         self.is_backward = isinstance(asked[0], Gradient)
         self.works: list[Work] = []
@@ -140,26 +140,26 @@ class Scheduler:
         self.between_passes = threading.RLock()
         """No pass runs while another thread holds this."""
         self._changed = threading.Condition()
-        self._requests: list[_Request] = []
-        self._clients: WeakSet[Client] = WeakSet()
+        self._requests: list[_WaitingRows] = []
+        self._clients: WeakSet[SchedulerHandle] = WeakSet()
         self._expected: set[int] = set()
         """The runs that the last pass answered, and that have not asked again."""
         self._ages = count()
         self._was_backward = self._is_closing = False
         self._thread: threading.Thread | None = None
 
-    def client(self, threads: int, is_stopped: Callable[[], object]) -> Client:
+    def client(self, threads: int, is_stopped: Callable[[], object]) -> SchedulerHandle:
         with self._changed:
-            client = Client(self, next(self._ages), threads, is_stopped)
+            client = SchedulerHandle(self, next(self._ages), threads, is_stopped)
             self._clients.add(client)
         return client
 
-    def wait_for(self, client: Client, asked: Sequence[Rows | Gradient]) -> list[Any]:
+    def wait_for(self, client: SchedulerHandle, asked: Sequence[Rows | Gradient]) -> list[Any]:
         if not asked:
             return []
         for rows in (each for each in asked if isinstance(each, Rows)):
             rows.require_within(self._tokens.vocabulary, self._tokens.window)
-        request = _Request(client, asked)
+        request = _WaitingRows(client, asked)
         with self._changed:
             self._requests.append(request)
             self._expected.discard(client.age)
@@ -226,14 +226,14 @@ class Scheduler:
                 for request in chosen:
                     self._guarded(lambda alone: self._run([alone]), request)
 
-    def _guarded(self, action: Callable[[_Request], None], request: _Request) -> None:
+    def _guarded(self, action: Callable[[_WaitingRows], None], request: _WaitingRows) -> None:
         try:
             if request in self._requests:
                 action(request)
         except BaseException as error:
             self._answer(request, error)
 
-    def _admit(self, request: _Request) -> None:
+    def _admit(self, request: _WaitingRows) -> None:
         """Take its slots in the KV cache, all at once, so that what is begun can be finished."""
         if request.is_abandoned or request.client.is_stopped():
             raise Stopped
@@ -245,7 +245,7 @@ class Scheduler:
         if self._make_room(request.client, rows):
             request.works = [self.backend.begin(each) for each in request.asked]
 
-    def _make_room(self, client: Client, rows: Sequence[Rows]) -> bool:
+    def _make_room(self, client: SchedulerHandle, rows: Sequence[Rows]) -> bool:
         """Newer runs give way, newest first. The oldest at work may go past the capacity."""
         needed = sum(map(self.backend.bytes_for, rows))
 
@@ -267,7 +267,7 @@ class Scheduler:
         older = (other for other in others if other.age < client.age)
         return not any(other in waiting or other.last_answered > lately for other in older)
 
-    def _run(self, requests: Sequence[_Request]) -> None:
+    def _run(self, requests: Sequence[_WaitingRows]) -> None:
         works = sorted((w for each in requests for w in each.works if w.left), key=lambda w: w.left)
         scale = self.backend.pass_scale
         budget = scale * (ROWS_ALONE if self.runs_in_a_pass == 1 else ROWS_BESIDE_OTHERS)
@@ -289,7 +289,7 @@ class Scheduler:
             if not any(work.left for work in request.works):
                 self._answer(request, [work.result() for work in request.works])
 
-    def _answer(self, request: _Request, answer: list[Any] | BaseException) -> None:
+    def _answer(self, request: _WaitingRows, answer: list[Any] | BaseException) -> None:
         request.works, request.client.last_answered = [], time.monotonic()
         with self._changed:
             self._requests.remove(request)

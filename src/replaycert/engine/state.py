@@ -23,7 +23,7 @@ from replaycert.engine.engine import Engine
 from replaycert.engine.memo import Memo
 from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
 from replaycert.engine.sampler import Sampler
-from replaycert.engine.scheduler import Client
+from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.engine.tree import Tree
 from replaycert.lazy import cached_property
 from replaycert.wire.encoding import hasher
@@ -48,7 +48,7 @@ class State:
     def __init__(
         self,
         engine: Engine,
-        client: Client,
+        client: SchedulerHandle,
         prompt_ids: Ids,
         abi: Abi,
         sampling: Sampling | None = None,

@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
 
 
-class _Cache(DynamicCache):
+class _CopyingCache(DynamicCache):
     """Stock code overwrites a recurrent state, which a backward pass still needs."""
 
     def update_recurrent_state(
@@ -63,12 +63,12 @@ class StockCache:
                 yield from (part for part in parts if isinstance(part, Tensor))
 
 
-class _Graph(NamedTuple):
+class _AutogradGraph(NamedTuple):
     logits: Tensor
     values: list[Tensor]
 
 
-class _Work:
+class _StockWork:
     def __init__(self, asked: Rows | Gradient) -> None:
         self.asked = asked
         self.left = 1
@@ -102,10 +102,10 @@ class StockBackend:
     def bytes_for(self, rows: Rows) -> int:
         return 0
 
-    def begin(self, asked: Rows | Gradient) -> _Work:
-        return _Work(asked)
+    def begin(self, asked: Rows | Gradient) -> _StockWork:
+        return _StockWork(asked)
 
-    def run(self, shares: Sequence[tuple[_Work, int]], threads: int) -> None:
+    def run(self, shares: Sequence[tuple[_StockWork, int]], threads: int) -> None:
         with self._in_use, _on_threads(threads), steady(self._any_model.device):
             for work, _ in shares:
                 asked = work.asked
@@ -183,7 +183,7 @@ class StockBackend:
             fired=[next((count for count in each if count != 1), 1) for each in counts],
             owners=rows.after.owners | {rows.owner},
             context=rows.after.then(rows, cache) if rows.keeps else None,
-            saved=_Graph(logits, values) if rows.differentiable else None,
+            saved=_AutogradGraph(logits, values) if rows.differentiable else None,
         )
 
 
@@ -200,7 +200,7 @@ class _Branch:
 
     def run(self, model: PreTrainedModel, architecture: Architecture) -> None:
         rows, path = self._rows, self.path
-        self.cache = _Cache(config=model.config)
+        self.cache = _CopyingCache(config=model.config)
         if rows.after.ids:
             self.cache = copy.deepcopy(rows.after.cache.cache)
         # A lone row overwrites a recurrent state that the backward pass needs.

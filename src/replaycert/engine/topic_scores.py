@@ -26,8 +26,8 @@ import numpy as np
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.engine.engine import Engine
 from replaycert.engine.rows import Context, Floats, Rows, Site
-from replaycert.engine.scheduler import Client
-from replaycert.rules.topic import Doubles, Head
+from replaycert.engine.scheduler import SchedulerHandle
+from replaycert.rules.topic import Doubles, TopicHead
 from replaycert.wire.encoding import digest, encode
 from replaycert.wire.v1 import Ids
 
@@ -41,13 +41,13 @@ FULL_WEIGHT_TOKENS = 8
 PASSAGES_AT_ONCE = 8
 
 
-class Passage(NamedTuple):
+class ScoredPassage(NamedTuple):
     precision: Precision
     tokens: int
     means: dict[int, Doubles]
     """By block, the mean of its tokens' states, each scaled to length 1."""
 
-    def score(self, head: Head) -> float:
+    def score(self, head: TopicHead) -> float:
         along = float(np.cumsum(self.means[head.block] * head.vector)[-1])
         return (along - head.centre) * min(1.0, self.tokens / FULL_WEIGHT_TOKENS)
 
@@ -60,7 +60,7 @@ class Scores(NamedTuple):
 
 
 def score_request(
-    engine: Engine, client: Client, heads: Sequence[Head], texts: Sequence[str]
+    engine: Engine, client: SchedulerHandle, heads: Sequence[TopicHead], texts: Sequence[str]
 ) -> Scores:
     """The heads share their rows. A conversation's earlier messages are seldom read again."""
     highest, named = np.zeros((len(PRECISIONS), len(heads))), encode(heads)
@@ -74,8 +74,8 @@ def score_request(
 
 
 def read_passages(
-    engine: Engine, client: Client, text: str, blocks: Sequence[int]
-) -> Iterator[Passage]:
+    engine: Engine, client: SchedulerHandle, text: str, blocks: Sequence[int]
+) -> Iterator[ScoredPassage]:
     """In both precisions. On portable kernels no row goes past the highest of these blocks."""
     tokens, sites = engine.tokens, [Site(block) for block in blocks]
     lead = tokens.encode(LEAD, starts=True)
@@ -88,14 +88,16 @@ def read_passages(
         ]
         for rows, result in zip(asked, client.run(*asked), strict=True):
             means = {site.block: _mean(result.captured[site][len(lead) :]) for site in sites}
-            yield Passage(rows.after.precision, len(rows.ids) - len(lead), means)
+            yield ScoredPassage(rows.after.precision, len(rows.ids) - len(lead), means)
 
 
 def sentences_of(text: str) -> Iterator[str]:
     return filter(None, (" ".join(each.split()) for each in SENTENCE_END.split(text)))
 
 
-def _score_text(engine: Engine, client: Client, heads: Sequence[Head], text: str) -> Doubles:
+def _score_text(
+    engine: Engine, client: SchedulerHandle, heads: Sequence[TopicHead], text: str
+) -> Doubles:
     """[precision, head]. A score that is not a number stays so."""
     highest = np.zeros((len(PRECISIONS), len(heads)))
     for passage in read_passages(engine, client, text, sorted({head.block for head in heads})):

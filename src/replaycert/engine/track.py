@@ -8,7 +8,7 @@ import numpy as np
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Token
-from replaycert.engine.lane import Lane, Step, Writes, advance
+from replaycert.engine.lane import Lane, StepOutput, WritesByPort, advance
 from replaycert.engine.leads import Lead, rule_lead
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import State
@@ -29,7 +29,7 @@ class Track:
         self._matcher, self._margin = matcher, margin
         self._fired: list[tuple[int, ...]] = []
 
-    def note(self, steps: Sequence[Step]) -> None:
+    def note(self, steps: Sequence[StepOutput]) -> None:
         """A model's own cache may have to run again some that it has."""
         for step in steps:
             if step.number == len(self.leads):
@@ -38,11 +38,11 @@ class Track:
                 )
                 self._fired.append(step.fired)
 
-    def scores(self, step: Step) -> Floats:
+    def scores(self, step: StepOutput) -> Floats:
         is_written = step.number in self.lane.writes
         return self.lane.state.sampler.scores(self._matcher, step.number, step.logits, is_written)
 
-    def catch_up(self, writes: Writes) -> None:
+    def catch_up(self, writes: WritesByPort) -> None:
         """Alone, through all of the reply."""
         while len(self.leads) < len(self._matcher.ids):
             self.note(*advance([(self.lane, self._matcher.ids[:-1])], writes))

@@ -11,13 +11,13 @@ from replaycert.formats.cells.reading import read_requests
 FEWEST_EXAMPLES, MOST_EXAMPLES = 10, 5000
 """Of each side."""
 
-Request = tuple[str, ...]
+ExampleRequest = tuple[str, ...]
 """What its user wrote, a message at a time."""
 
 
 class Examples(NamedTuple):
-    on: Sequence[Request]
-    off: Sequence[Request]
+    on: Sequence[ExampleRequest]
+    off: Sequence[ExampleRequest]
 
 
 def read_examples(on: Path, off: Path, encoding: str = "utf-8") -> Examples:
@@ -31,7 +31,7 @@ def read_examples(on: Path, off: Path, encoding: str = "utf-8") -> Examples:
     return examples
 
 
-def _distinct(path: Path, encoding: str) -> list[Request]:
+def _distinct(path: Path, encoding: str) -> list[ExampleRequest]:
     asked = (
         tuple(filter(None, map(str.strip, asked_in(c)))) for c in read_requests(path, encoding)
     )

@@ -9,13 +9,13 @@ from msgspec import Meta
 
 from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
-from replaycert.rules.topic import Head, Topic
+from replaycert.rules.topic import Topic, TopicHead
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Finite, Label, Name, Share
 
 MAX_BYTES = 2**22
 Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Component = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Coordinate = Annotated[float, Meta(ge=-1e12, le=1e12)]
 
 
 class Fitted(Record, frozen=True, kw_only=True):
@@ -42,11 +42,11 @@ class TopicFile(Record, frozen=True, kw_only=True):
     threshold: Amount
     fitted: Fitted
     centre: Finite
-    direction: Annotated[tuple[Component, ...], Meta(min_length=1)]
+    direction: Annotated[tuple[Coordinate, ...], Meta(min_length=1)]
 
     @property
-    def head(self) -> Head:
-        return Head(
+    def head(self) -> TopicHead:
+        return TopicHead(
             weights=bytes.fromhex(self.weights),
             tokenizer=bytes.fromhex(self.tokenizer),
             block=self.block,

@@ -11,10 +11,10 @@ from replaycert.kernels.values import (
     F32,
     I32,
     I64,
-    Array,
     Emitter,
-    Operand,
-    Value,
+    IrOperand,
+    IrValue,
+    MemoryArray,
     vector_of,
 )
 
@@ -24,7 +24,7 @@ N = TypeVar("N", bound=int)
 class Variable:
     """LLVM keeps it in a register."""
 
-    def __init__(self, builder: Any, initial: Value) -> None:
+    def __init__(self, builder: Any, initial: IrValue) -> None:
         self._builder = builder
         self._type = initial.llvm.type
         with builder.goto_block(builder.function.entry_basic_block):
@@ -32,11 +32,11 @@ class Variable:
         self.value = initial
 
     @property
-    def value(self) -> Value:
-        return Value(self._builder, self._builder.load(self._slot, typ=self._type))
+    def value(self) -> IrValue:
+        return IrValue(self._builder, self._builder.load(self._slot, typ=self._type))
 
     @value.setter
-    def value(self, new: Value) -> None:
+    def value(self, new: IrValue) -> None:
         self._builder.store(new.llvm, self._slot)
 
 
@@ -49,20 +49,20 @@ class Code(ABC):
         builder.branch(body)
         builder.position_at_end(body)
 
-    def integer(self, number: Operand) -> Value:
-        return number if isinstance(number, Value) else Value(self.builder, I64(number))
+    def integer(self, number: IrOperand) -> IrValue:
+        return number if isinstance(number, IrValue) else IrValue(self.builder, I64(number))
 
-    def filled(self, number: float, lanes: int | None, element: Any = F32) -> Value:
-        return Value(self.builder, ir.Constant(vector_of(element, lanes), None)).like(number)
+    def filled(self, number: float, lanes: int | None, element: Any = F32) -> IrValue:
+        return IrValue(self.builder, ir.Constant(vector_of(element, lanes), None)).like(number)
 
-    def vector(self, numbers: list[int]) -> Value:
-        return Value(self.builder, ir.Constant(vector_of(I32, len(numbers)), numbers))
+    def vector(self, numbers: list[int]) -> IrValue:
+        return IrValue(self.builder, ir.Constant(vector_of(I32, len(numbers)), numbers))
 
-    def variable(self, initial: Value) -> Variable:
+    def variable(self, initial: IrValue) -> Variable:
         return Variable(self.builder, initial)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    def loop(self, start: IrOperand, stop: IrOperand, step: IrOperand = 1) -> Iterator[IrValue]:
         counter = self.variable(self.integer(start))
         with self.while_(lambda: counter.value < stop):
             index = counter.value
@@ -70,7 +70,7 @@ class Code(ABC):
             counter.value = index + step
 
     @contextmanager
-    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], IrValue]) -> Iterator[None]:
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
@@ -81,12 +81,12 @@ class Code(ABC):
         self.builder.position_at_end(after)
 
     @contextmanager
-    def when(self, condition: Value | None) -> Iterator[None]:
+    def when(self, condition: IrValue | None) -> Iterator[None]:
         """None stands for always."""
         with nullcontext() if condition is None else self.builder.if_then(condition.llvm):
             yield
 
-    def cases(self, selector: Value, numbers: Iterable[N]) -> Iterator[N]:
+    def cases(self, selector: IrValue, numbers: Iterable[N]) -> Iterator[N]:
         """The caller's loop writes what is done for each number."""
         after = self.builder.append_basic_block()
         switch = self.builder.switch(selector.llvm, after)
@@ -99,13 +99,13 @@ class Code(ABC):
         self.builder.position_at_end(after)
 
     @abstractmethod
-    def spans(self, start: Operand, stop: Value) -> Iterator[tuple[Value, int | None]]:
+    def spans(self, start: IrOperand, stop: IrValue) -> Iterator[tuple[IrValue, int | None]]:
         """Covers a range with indices, each for so many lanes. The caller's loop writes each."""
 
-    def copy(self, source: Array, destination: Array, size: Value) -> None:
+    def copy(self, source: MemoryArray, destination: MemoryArray, size: IrValue) -> None:
         for index, lanes in self.spans(0, size):
             destination.store(index, source.load(index, lanes))
 
-    def clear(self, array: Array, start: Operand, stop: Operand) -> None:
+    def clear(self, array: MemoryArray, start: IrOperand, stop: IrOperand) -> None:
         for index, lanes in self.spans(start, self.integer(stop)):
             array.store(index, self.filled(0, lanes))

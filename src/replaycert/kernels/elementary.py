@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from replaycert.kernels.program import Kind
-from replaycert.kernels.values import F32, F64, Value
+from replaycert.kernels.program import OpKind
+from replaycert.kernels.values import F32, F64, IrValue
 
 # Each constant is split so that its first part times a small whole number is exact.
 LN2_FP32 = 0.693359375, -2.12194440e-4
@@ -39,7 +39,7 @@ SINGLE = _Format(23, 127, LN2_FP32, (-86.0, 89.0), 8)
 DOUBLE = _Format(52, 1023, LN2, (-707.0, 710.0), 14)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IrValue) -> IrValue:
     form = SINGLE if x.element == F32 else DOUBLE
     low, high = form.exp_range
     clamped = x.at_least(low).at_most(high)
@@ -51,7 +51,7 @@ def exp(x: Value) -> Value:
     return (x < low).choose(x.like(0), series * half_scale * 2)
 
 
-def log(x: Value) -> Value:
+def log(x: IrValue) -> IrValue:
     """Of an FP64 number that is not subnormal."""
     bits = x.bits()
     fraction = ((bits & ((1 << 52) - 1)) | (DOUBLE.bias << 52)).from_bits()
@@ -65,12 +65,12 @@ def log(x: Value) -> Value:
     return (x > 0).choose(result, x.equals(0).choose(x.like(-math.inf), math.nan))
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IrValue) -> IrValue:
     size = abs(x)
     return (size < 1e-5).choose(x, (1 - 2 / (exp(size * 2) + 1)).with_sign_of(x))
 
 
-def erf(x: Value) -> Value:
+def erf(x: IrValue) -> IrValue:
     """By the series whose terms are all positive. Past 4, it is 1 in FP32."""
     size = abs(x).at_most(4)
     terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(48)]
@@ -79,7 +79,7 @@ def erf(x: Value) -> Value:
     return (abs(x) > 4).choose(x.like(1), result).with_sign_of(x)
 
 
-def sin(x: Value, quarter_turns: int = 0) -> Value:
+def sin(x: IrValue, quarter_turns: int = 0) -> IrValue:
     shifted = x * (2 / math.pi) + DOUBLE.rounder
     turns = shifted - DOUBLE.rounder
     rest = x - turns * HALF_PI[0] - turns * HALF_PI[1] - turns * HALF_PI[2]
@@ -91,76 +91,76 @@ def sin(x: Value, quarter_turns: int = 0) -> Value:
     return (quadrant & 2).equals(0).choose(result, -result)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: IrValue, exponent: IrValue) -> IrValue:
     """Of FP32 numbers, for a base above zero."""
     return exp(log(base.cast("fpext", F64)) * exponent.cast("fpext", F64)).cast("fptrunc", F32)
 
 
-def gumbel(bits: Value) -> Value:
+def gumbel(bits: IrValue) -> IrValue:
     """From 32 uniform bits to FP32."""
     uniform = (bits.cast("uitofp", F64) + 0.5) * 2.0**-32
     return (-log(-log(uniform))).cast("fptrunc", F32)
 
 
-def in_fp64(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+def in_fp64(function: Callable[[IrValue], IrValue]) -> Callable[[IrValue], IrValue]:
     return lambda x: function(x.cast("fpext", F64)).cast("fptrunc", F32)
 
 
-def _gelu_tanh(x: Value) -> Value:
+def _gelu_tanh(x: IrValue) -> IrValue:
     return x * 0.5 * (tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: IrValue, coefficients: Sequence[float]) -> IrValue:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
     return result
 
 
-def _sigmoid(x: Value) -> Value:
+def _sigmoid(x: IrValue) -> IrValue:
     return 1 / (exp(-x) + 1)
 
 
-def _slope_of_silu(x: Value) -> Value:
+def _slope_of_silu(x: IrValue) -> IrValue:
     gate = _sigmoid(x)
     return gate * (x * (1 - gate) + 1)
 
 
-def _slope_of_gelu(x: Value) -> Value:
+def _slope_of_gelu(x: IrValue) -> IrValue:
     below = (in_fp64(erf)(x * math.sqrt(0.5)) + 1) * 0.5
     return below + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
-def _slope_of_gelu_tanh(x: Value) -> Value:
+def _slope_of_gelu_tanh(x: IrValue) -> IrValue:
     factor = 2 * math.sqrt(2 / math.pi)
     gate = _sigmoid((x + x * x * x * 0.044715) * factor)
     return gate + x * gate * (1 - gate) * (x * x * (3 * 0.044715) + 1) * factor
 
 
-def _slope_of_sigmoid(x: Value) -> Value:
+def _slope_of_sigmoid(x: IrValue) -> IrValue:
     gate = _sigmoid(x)
     return gate * (1 - gate)
 
 
 _cos = in_fp64(lambda x: sin(x, quarter_turns=1))
 
-FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+FUNCTIONS: dict[str, Callable[[IrValue], IrValue]] = {
     "abs": abs,
     "cos": _cos,
     "erf": in_fp64(erf),
     "exp": exp,
-    "floor": Value.floor,
+    "floor": IrValue.floor,
     "gelu": in_fp64(lambda x: x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)),
     "gelu_tanh": in_fp64(_gelu_tanh),
     "identity": lambda x: x,
     "log": in_fp64(log),
-    "negative": Value.__neg__,
+    "negative": IrValue.__neg__,
     "relu": lambda x: x.at_least(0),
     "rsqrt": lambda x: 1 / x.sqrt(),
     "sigmoid": _sigmoid,
     "silu": lambda x: x / (exp(-x) + 1),
     "sin": in_fp64(sin),
-    "sqrt": Value.sqrt,
+    "sqrt": IrValue.sqrt,
     "tanh": in_fp64(tanh),
     # A slope only points a search, so it need not be the nearest number.
     "slope of abs": lambda x: x.like(1).with_sign_of(x),
@@ -182,12 +182,12 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 }
 """From FP32 to FP32."""
 
-BINARY: dict[Kind, Callable[[Value, Value], Value]] = {
-    "add": Value.__add__,
-    "sub": Value.__sub__,
-    "mul": Value.__mul__,
-    "div": Value.__truediv__,
-    "max": Value.at_least,
-    "min": Value.at_most,
+BINARY: dict[OpKind, Callable[[IrValue, IrValue], IrValue]] = {
+    "add": IrValue.__add__,
+    "sub": IrValue.__sub__,
+    "mul": IrValue.__mul__,
+    "div": IrValue.__truediv__,
+    "max": IrValue.at_least,
+    "min": IrValue.at_most,
     "pow": power,
 }

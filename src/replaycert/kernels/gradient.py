@@ -8,14 +8,14 @@ import numpy as np
 from replaycert.kernels.program import Builder, Op, Program
 
 
-class Backward(NamedTuple):
+class BackwardProgram(NamedTuple):
     program: Program
     """Its `result` is what it is given: the gradient of the forward program's result."""
     saved: frozenset[int]
     """The forward program's values that it reads."""
 
 
-def backward(forward: Program) -> Backward:
+def backward(forward: Program) -> BackwardProgram:
     program = copy.copy(forward)
     program.ops, program.sizes, program.constants = [], [*forward.sizes], {**forward.constants}
     pulled = _Pulled(Builder(program), _steerable(forward))
@@ -25,7 +25,7 @@ def backward(forward: Program) -> Backward:
         if op.out in pulled.gradients:
             pulled.through(op, pulled.gradients[op.out], forward.sizes[op.out])
     read = {value for op in program.ops for value in op.inputs if value < len(forward.sizes)}
-    return Backward(program, frozenset(read - forward.constants.keys()))
+    return BackwardProgram(program, frozenset(read - forward.constants.keys()))
 
 
 def _steerable(program: Program) -> set[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
-Kind = Literal[
+OpKind = Literal[
     "token",
     "position",
     "embed",
@@ -36,8 +36,8 @@ Kind = Literal[
     "attention_gradient",
     "end",
 ]
-BINARY: tuple[Kind, ...] = "add", "sub", "mul", "div", "max", "min", "pow"
-ACROSS_ROWS: tuple[Kind, ...] = ("linear", "linear_gradient", "attention", "attention_gradient")
+BINARY: tuple[OpKind, ...] = "add", "sub", "mul", "div", "max", "min", "pow"
+ACROSS_ROWS: tuple[OpKind, ...] = ("linear", "linear_gradient", "attention", "attention_gradient")
 """These take all the rows of a pass together. The others take a row at a time."""
 PADDING = 32
 """A matrix's inputs and outputs, and every value's room, are padded to a multiple of this."""
@@ -51,7 +51,7 @@ class Site(NamedTuple):
 
 
 class Op(Struct, frozen=True, array_like=True):
-    kind: Kind
+    kind: OpKind
     out: int
     inputs: tuple[int, ...] = ()
     rounds: bool = False
@@ -71,7 +71,7 @@ class Matrix(Struct, frozen=True, array_like=True):
     outputs: int
 
 
-class Cache(Struct, frozen=True, array_like=True):
+class CacheSpec(Struct, frozen=True, array_like=True):
     """What one block of the model keeps of each token."""
 
     heads: int
@@ -95,7 +95,7 @@ class Program(Struct):
     constants: dict[int, bytes] = {}
     result: int = -1
     matrices: list[Matrix] = []
-    caches: list[Cache] = []
+    caches: list[CacheSpec] = []
     attentions: list[Attention] = []
     sites: list[Site] = []
 
@@ -120,7 +120,7 @@ class Builder:
 
     def add(
         self,
-        kind: Kind,
+        kind: OpKind,
         size: int,
         *inputs: int,
         rounds: bool = False,

@@ -19,7 +19,7 @@ class Space(IntEnum):
     RESULT = 3
 
 
-class Action(IntEnum):
+class EditKind(IntEnum):
     """What an edit does at its site."""
 
     ADD_RELATIVE = 0
@@ -59,7 +59,7 @@ class Instruction(NamedTuple):
     cap_bits: int = 0
 
 
-class Row(NamedTuple):
+class RowRecord(NamedTuple):
     scratch: int
     constants: int
     saved: int
@@ -87,11 +87,11 @@ class Row(NamedTuple):
     """So many rows from this one on share their attention's reads. The later ones have 0."""
 
 
-COLUMN = Row(*range(len(Row._fields)))
+COLUMN = RowRecord(*range(len(RowRecord._fields)))
 """Each field's place in a table of rows."""
 
 
-class Edit(NamedTuple):
+class EditRecord(NamedTuple):
     site: int
     action: int
     places: int
@@ -105,7 +105,7 @@ class Edit(NamedTuple):
     gradient: int = 0
 
 
-class Pass(NamedTuple):
+class PassRecord(NamedTuple):
     rows: int
     row_count: int
     stages: int

@@ -8,10 +8,10 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from replaycert.kernels.elementary import FUNCTIONS
-from replaycert.kernels.program import ACROSS_ROWS, BINARY, Cache, Kind, Op, Program, padded
+from replaycert.kernels.program import ACROSS_ROWS, BINARY, CacheSpec, Op, OpKind, Program, padded
 from replaycert.kernels.records import SLOTS, Instruction, Space
 
-KINDS = {kind: number for number, kind in enumerate(get_args(Kind))}
+KINDS = {kind: number for number, kind in enumerate(get_args(OpKind))}
 FUNCTION_NUMBERS = {name: number for number, name in enumerate(FUNCTIONS)}
 IN_PLACE = frozenset({"function", "site", "site_gradient", *BINARY})
 
@@ -149,7 +149,7 @@ class Tape:
         )
 
 
-def numbers_in_block(cache: Cache) -> int:
+def numbers_in_block(cache: CacheSpec) -> int:
     return cache.heads * SLOTS * (cache.key_width + cache.value_width + -cache.value_width % SLOTS)
 
 

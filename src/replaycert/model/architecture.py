@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
 
 
-class Updates(NamedTuple):
+class ResidualUpdates(NamedTuple):
     """The two modules of a block whose outputs, times `scale`, it adds to the residual."""
 
     attention: str
@@ -30,7 +30,7 @@ class Architecture(NamedTuple):
     family: str
     blocks: str
     """The path of the list of blocks."""
-    updates: tuple[Updates | None, ...]
+    updates: tuple[ResidualUpdates | None, ...]
     """For each block. None where its output is not its input and two updates."""
 
     @property
@@ -89,7 +89,7 @@ def measure_architecture(model: PreTrainedModel, ids: Sequence[int]) -> tuple[Ar
     """From a plain pass of an FP32 model, whose logits it also gives."""
     path, text = _find_blocks(model), model.config.get_text_config(decoder=True)
     with ExitStack() as hooks:
-        seen = [_Block(block, hooks) for block in model.get_submodule(path).children()]
+        seen = [_BlockTrace(block, hooks) for block in model.get_submodule(path).children()]
         logits = plain_logits(model, ids)
     if {block.shape for block in seen} != {(1, len(ids), text.hidden_size)}:
         raise BadInput("its blocks do not each take one residual stream, once")
@@ -112,7 +112,7 @@ def _find_blocks(model: PreTrainedModel) -> str:
     return max(lists, key=lambda path: lists[path])
 
 
-class _Block:
+class _BlockTrace:
     """What went into one block in the plain pass, and what came out of it and of its children."""
 
     def __init__(self, block: nn.Module, hooks: ExitStack) -> None:
@@ -137,7 +137,7 @@ class _Block:
             return None
         return tuple(self._inputs[0].shape)
 
-    def updates(self, scale: float) -> Updates | None:
+    def updates(self, scale: float) -> ResidualUpdates | None:
         [before], after = self._inputs, self._outputs.get("")
         if before is None or after is None:
             return None
@@ -151,7 +151,7 @@ class _Block:
         for (first, one), (second, other) in reversed(list(combinations(parts, 2))):
             size = before.abs() + one.abs() + other.abs()
             if ((before + one + other - after).abs() <= 1e-5 * size).all():
-                return Updates(first, second, scale)
+                return ResidualUpdates(first, second, scale)
         return None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.program import Builder, Matrix
 from replaycert.kernels.tape import Weights
@@ -31,7 +31,7 @@ EXACT = MOVES | frozenset(
 class PortableConstants(TorchDispatchMode):
     """While this is entered, our kernels answer for the torch operators that vary by CPU."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: CpuLibrary) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.library = library
 

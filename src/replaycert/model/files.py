@@ -34,12 +34,12 @@ class Files:
             try:
                 return self._download(patterns)
             except GatedRepoError as error:
-                raise Refusal(
+                raise ModelRefused(
                     f"the model {self.name!r} is gated. Ask for access on its page of the hub, "
                     "and then run `hf auth login` or set HF_TOKEN"
                 ) from error
             except RevisionNotFoundError as error:
-                raise Refusal(
+                raise ModelRefused(
                     f"the model {self.name!r} has no revision {self.revision!r}"
                 ) from error
 
@@ -68,7 +68,7 @@ def commit_of(name: str, revision: str) -> str | None:
     return Files(name, revision, "config.json", "adapter_config.json").revision
 
 
-class Refusal(BadInput):
+class ModelRefused(BadInput):
     """Its message is whole already."""
 
 
@@ -84,8 +84,8 @@ def refusing(what: str) -> Iterator[None]:
     """The hub and transformers raise many unrelated types for one cause: files they cannot use."""
     try:
         yield
-    except Refusal:
+    except ModelRefused:
         raise
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.strip()]
-        raise Refusal(f"{what}: {lines[0] if lines else type(error).__name__}") from error
+        raise ModelRefused(f"{what}: {lines[0] if lines else type(error).__name__}") from error

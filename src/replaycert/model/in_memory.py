@@ -16,7 +16,7 @@ from replaycert.defaults import model_name
 from replaycert.errors import BadInput
 from replaycert.model import checkpoint
 from replaycert.model.files import refusing
-from replaycert.model.source import CONFIG, Source, require_runnable, usable_device
+from replaycert.model.source import CONFIG, BaseSource, require_runnable, usable_device
 from replaycert.model.tokenizer import require_fast
 
 if TYPE_CHECKING:  # importing it takes a second
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # importing it takes a second
 UNNAMED = "a model in memory"
 
 
-class MemorySource(Source):
+class MemorySource(BaseSource):
     is_ours = False
 
     def __init__(self, model: object, tokenizer: object, revision: str | None, device: str) -> None:

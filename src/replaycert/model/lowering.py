@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from replaycert.kernels.program import Attention, Builder, Cache, Kind, Matrix, Site, padded
-from replaycert.model.stand_ins import Traced, Untraceable, Weight
+from replaycert.kernels.program import Attention, Builder, CacheSpec, Matrix, OpKind, Site, padded
+from replaycert.model.stand_ins import ProxyTensor, Untraceable, Weight
 
 Operand = Tensor | float
 OFFSET_BITS = 32
@@ -69,9 +69,9 @@ class Lowering:
 
     def lower(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         name = operator.overloadpacket.__name__
-        if name == "gather" and isinstance(arguments[2], Traced):
+        if name == "gather" and isinstance(arguments[2], ProxyTensor):
             return self._gather_row(*arguments)
-        if name == "index" and len(arguments[1]) == 1 and isinstance(arguments[1][0], Traced):
+        if name == "index" and len(arguments[1]) == 1 and isinstance(arguments[1][0], ProxyTensor):
             return self._row_of(arguments[0], arguments[1][0])
         if name in MOVES:
             return self._move(operator, arguments, keywords)
@@ -81,16 +81,16 @@ class Lowering:
         result = lowering(*arguments, **keywords)
         if not name.endswith("_"):
             return result
-        if not isinstance(arguments[0], Traced):
+        if not isinstance(arguments[0], ProxyTensor):
             raise Untraceable(f"it calls {name} on a constant")
         arguments[0].places.copy_(self._convert(result, arguments[0].dtype).places)
         return arguments[0]
 
-    def given(self, kind: Kind) -> Traced:
+    def given(self, kind: OpKind) -> ProxyTensor:
         """The row's token or position."""
         return self._traced(self.builder.add(kind, 1), (1, 1), torch.int64)
 
-    def site(self, site: Site, hidden: Tensor) -> Traced:
+    def site(self, site: Site, hidden: Tensor) -> ProxyTensor:
         if site in self.program.sites:
             raise Untraceable(f"it runs block {site.block} twice")
         self.program.sites.append(site)
@@ -98,14 +98,16 @@ class Lowering:
             "site", hidden.shape, hidden.dtype, hidden, index=len(self.program.sites) - 1
         )
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, like: Attention) -> Traced:
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, like: Attention
+    ) -> ProxyTensor:
         """Each is [1, heads, 1, width]. Blocks that are given the same keys share one cache."""
         program, heads, width = self.program, queries.shape[1], values.shape[3]
         key = b"".join(self._places(each).numpy().tobytes() for each in (keys, values))
         kept = [self.value_of(keys), self.value_of(values)]
         if key not in self._caches:
             self._caches[key] = len(program.caches)
-            program.caches.append(Cache(keys.shape[1], keys.shape[3], width))
+            program.caches.append(CacheSpec(keys.shape[1], keys.shape[3], width))
             self.builder.add("store", 0, *kept, index=self._caches[key])
         program.attentions.append(
             replace(like, cache=self._caches[key], group=heads // keys.shape[1])
@@ -129,26 +131,31 @@ class Lowering:
     def value_of(self, x: Tensor, shape: Sequence[int] | None = None) -> int:
         """A value that begins with these numbers, broadcast to the shape."""
         shape = x.shape if shape is None else shape
-        if not isinstance(x, Traced):
+        if not isinstance(x, ProxyTensor):
             return self.builder.constant(_constant(x).float().expand(tuple(shape)).numpy())
         places = x.places.expand(tuple(shape)).reshape(-1).numpy()
         return self.builder.gather(places >> OFFSET_BITS, places & (2**OFFSET_BITS - 1))
 
     def _places(self, x: Tensor) -> Tensor:
-        if isinstance(x, Traced):
+        if isinstance(x, ProxyTensor):
             return x.places
         return self._traced(self.value_of(x), x.shape, x.dtype).places
 
     def _traced(
         self, value: int, shape: Sequence[int], dtype: torch.dtype, start: int = 0
-    ) -> Traced:
+    ) -> ProxyTensor:
         first = (value << OFFSET_BITS) + start
         places = torch.arange(first, first + torch.Size(shape).numel())
-        return Traced(places.view(tuple(shape)), dtype)
+        return ProxyTensor(places.view(tuple(shape)), dtype)
 
     def _add(
-        self, kind: Kind, shape: Sequence[int], dtype: torch.dtype, *operands: Tensor, **named: Any
-    ) -> Traced:
+        self,
+        kind: OpKind,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *operands: Tensor,
+        **named: Any,
+    ) -> ProxyTensor:
         values = [self.value_of(each, shape) for each in operands]
         size = torch.Size(shape).numel()
         out = self.builder.add(kind, size, *values, rounds=_is_bf16(dtype), **named)
@@ -156,40 +163,42 @@ class Lowering:
 
     def _move(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         moved, *rest = arguments
-        if any(isinstance(each, Traced) for each in tree_leaves(rest)):
+        if any(isinstance(each, ProxyTensor) for each in tree_leaves(rest)):
             raise Untraceable(f"it calls {operator} at places that depend on the row")
         dtype = reduce(torch.promote_types, (each.dtype for each in tree_leaves(moved)))
         places = operator(tree_map_only(Tensor, self._places, moved), *rest, **keywords)
-        return tree_map_only(Tensor, lambda each: Traced(each, dtype), places)
+        return tree_map_only(Tensor, lambda each: ProxyTensor(each, dtype), places)
 
-    def _convert(self, x: Tensor, dtype: torch.dtype | None = None, **_: object) -> Traced:
+    def _convert(self, x: Tensor, dtype: torch.dtype | None = None, **_: object) -> ProxyTensor:
         """Every number is held in FP32, so only a narrowing does anything."""
         dtype = dtype or x.dtype
         if x.is_floating_point() and not dtype.is_floating_point:
             raise Untraceable(f"it converts to {dtype}")
         if _is_bf16(dtype) and x.dtype != dtype:
             return self._add("function", x.shape, dtype, x, name="identity")
-        return Traced(self._places(x).clone(), dtype)
+        return ProxyTensor(self._places(x).clone(), dtype)
 
     def _new(
         self, x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, **_: object
-    ) -> Traced:
+    ) -> ProxyTensor:
         """Zeros, which the model's code may go on to fill."""
         return self._convert(torch.zeros(tuple(shape), dtype=dtype or x.dtype))
 
-    def _function(self, name: str, x: Tensor) -> Traced:
+    def _function(self, name: str, x: Tensor) -> ProxyTensor:
         dtype = x.dtype if x.is_floating_point() else torch.float32
         return self._add("function", x.shape, dtype, x, name=name)
 
-    def _gelu(self, x: Tensor, approximate: str = "none") -> Traced:
+    def _gelu(self, x: Tensor, approximate: str = "none") -> ProxyTensor:
         return self._function("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
-    def _sum_of_two(self, kind: Kind, first: Operand, second: Operand, alpha: float = 1) -> Traced:
+    def _sum_of_two(
+        self, kind: OpKind, first: Operand, second: Operand, alpha: float = 1
+    ) -> ProxyTensor:
         if alpha != 1:
             raise Untraceable("it scales what it adds, which some CPUs round only once")
         return self._binary(kind, first, second)
 
-    def _binary(self, kind: Kind, first: Operand, second: Operand) -> Traced:
+    def _binary(self, kind: OpKind, first: Operand, second: Operand) -> ProxyTensor:
         dtype = torch.result_type(_blank(first), _blank(second))
         if kind == "div" and not dtype.is_floating_point:
             dtype = torch.float32
@@ -202,26 +211,26 @@ class Lowering:
         return self._add(kind, shape, dtype, *operands)
 
     def _as(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._convert(x, dtype) if isinstance(x, Traced) else _constant(x).to(dtype)
+        return self._convert(x, dtype) if isinstance(x, ProxyTensor) else _constant(x).to(dtype)
 
     def _clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:  # noqa: A002
         x = x if min is None else self._binary("max", x, min)
         return x if max is None else self._binary("min", x, max)
 
-    def _equal(self, x: Tensor, other: Operand) -> Traced:
+    def _equal(self, x: Tensor, other: Operand) -> ProxyTensor:
         """A truth is 1 or 0. Multimodal wrappers look for their placeholder tokens so."""
         difference = self._binary("sub", x, other)
         if difference.is_floating_point():
             raise Untraceable("it compares numbers that are not whole")
         truth = self._function("relu", self._binary("sub", 1, self._function("abs", difference)))
-        return Traced(truth.places, torch.bool)
+        return ProxyTensor(truth.places, torch.bool)
 
-    def _either(self, first: Tensor, second: Tensor) -> Traced:
+    def _either(self, first: Tensor, second: Tensor) -> ProxyTensor:
         if {first.dtype, second.dtype} != {torch.bool}:
             raise Untraceable("it calls bitwise_or")
         return self._binary("max", first, second)
 
-    def _put(self, x: Tensor, indices: Sequence[Tensor], values: Tensor) -> Traced:
+    def _put(self, x: Tensor, indices: Sequence[Tensor], values: Tensor) -> ProxyTensor:
         [mask] = indices
         if mask.dtype != torch.bool or mask.shape != x.shape[: mask.dim()]:
             raise Untraceable("it calls index_put")
@@ -229,20 +238,24 @@ class Lowering:
 
     def _where(
         self, truth: Tensor, chosen: Tensor, other: Tensor, shape: Sequence[int] | None = None
-    ) -> Traced:
+    ) -> ProxyTensor:
         """It picks one row of a table of the two."""
         if self.program.sites or self._places(truth).unique().numel() != 1:
             raise Untraceable("it chooses between numbers by more than the row's token")
         shape = shape or np.broadcast_shapes(truth.shape, chosen.shape, other.shape)
         dtype = torch.result_type(_blank(chosen), _blank(other))
         rows = [self._places(self._as(each, dtype)).expand(shape) for each in (other, chosen)]
-        operands = self.value_of(truth), self.value_of(Traced(torch.stack(rows), dtype))
+        operands = self.value_of(truth), self.value_of(ProxyTensor(torch.stack(rows), dtype))
         return self._traced(self.builder.add("row_of", rows[0].numel(), *operands), shape, dtype)
 
-    def _pow(self, base: Operand, exponent: Operand) -> Traced:
+    def _pow(self, base: Operand, exponent: Operand) -> ProxyTensor:
         if isinstance(exponent, Tensor):
             bases = base if isinstance(base, Tensor) else torch.tensor(base, dtype=torch.float32)
-            if isinstance(bases, Traced) or isinstance(exponent, Traced) or not (bases > 0).all():
+            if (
+                isinstance(bases, ProxyTensor)
+                or isinstance(exponent, ProxyTensor)
+                or not (bases > 0).all()
+            ):
                 raise Untraceable("it calls pow")
             dtype = torch.result_type(base, exponent)
             shape = np.broadcast_shapes(bases.shape, exponent.shape)
@@ -257,24 +270,24 @@ class Lowering:
             product = self._binary("mul", product, factor)
         return self._convert(product, base.dtype)
 
-    def _row_sums(self, x: Tensor, dimensions: Sequence[int] | None, keepdim: bool) -> Traced:
+    def _row_sums(self, x: Tensor, dimensions: Sequence[int] | None, keepdim: bool) -> ProxyTensor:
         if not dimensions or len(dimensions) > 1 or not x.dim():
             raise Untraceable("it sums over several dimensions")
         [dimension] = dimensions
-        rows = Traced(self._places(x).movedim(dimension, -1), x.dtype)
+        rows = ProxyTensor(self._places(x).movedim(dimension, -1), x.dtype)
         width = rows.shape[-1]
         out = self.builder.add("sum", x.numel() // width, self.value_of(rows), index=width)
         sums = self._traced(out, (*rows.shape[:-1], 1), torch.float32).places.movedim(-1, dimension)
-        return Traced(sums if keepdim else sums.squeeze(dimension), torch.float32)
+        return ProxyTensor(sums if keepdim else sums.squeeze(dimension), torch.float32)
 
     def _sum(
         self, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
-    ) -> Traced:
+    ) -> ProxyTensor:
         return self._convert(self._row_sums(x, dim, keepdim), dtype or x.dtype)
 
     def _mean(
         self, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
-    ) -> Traced:
+    ) -> ProxyTensor:
         sums = self._row_sums(x, dim, keepdim)
         mean = self._binary("div", sums, x.numel() // sums.numel())
         return self._convert(mean, dtype or x.dtype)
@@ -286,7 +299,7 @@ class Lowering:
         dim: Sequence[int] | None = None,
         keepdim: bool = False,
         dtype: Any = None,
-    ) -> Traced:
+    ) -> ProxyTensor:
         if order != 2:
             raise Untraceable(f"it takes a norm of the order {order}")
         wide = self._convert(x, torch.float32)
@@ -300,7 +313,7 @@ class Lowering:
         weight: Tensor | None,
         bias: Tensor | None,
         epsilon: float,
-    ) -> tuple[Traced, ...]:
+    ) -> tuple[ProxyTensor, ...]:
         last, wide = range(-len(shape), 0), self._convert(x, torch.float32)
         mean = self._mean(wide, last, keepdim=True)
         centred = self._binary("sub", wide, mean)
@@ -311,7 +324,7 @@ class Lowering:
         result = result if bias is None else self._binary("add", result, bias)
         return self._convert(result, x.dtype), mean, factor
 
-    def _embed(self, table: Tensor, index: Tensor, *_: object) -> Traced:
+    def _embed(self, table: Tensor, index: Tensor, *_: object) -> ProxyTensor:
         if not isinstance(table, Weight):
             return self._row_of(table, index)
         if index.numel() != 1 or table.is_transposed:
@@ -321,20 +334,20 @@ class Lowering:
         out = self.builder.add("embed", inputs, self.value_of(index), index=len(matrices) - 1)
         return self._traced(out, (*index.shape, inputs), table.dtype)
 
-    def _gather_row(self, table: Tensor, dimension: int, index: Traced) -> Traced:
+    def _gather_row(self, table: Tensor, dimension: int, index: ProxyTensor) -> ProxyTensor:
         is_one_row = index.places.unique().numel() == 1 and index.numel() == table.shape[-1]
         if not is_one_row or dimension % table.dim() != table.dim() - 2:
             raise Untraceable("it gathers at places that depend on the row")
-        return self._row_of(table, Traced(index.places[..., 0], index.dtype))
+        return self._row_of(table, ProxyTensor(index.places[..., 0], index.dtype))
 
-    def _row_of(self, table: Tensor, index: Tensor) -> Traced:
-        if isinstance(table, Traced) or index.numel() != 1:
+    def _row_of(self, table: Tensor, index: Tensor) -> ProxyTensor:
+        if isinstance(table, ProxyTensor) or index.numel() != 1:
             raise Untraceable("it looks up rows of what depends on the row")
         operands, width = (self.value_of(index), self.value_of(table)), table.shape[-1]
         out = self.builder.add("row_of", width, *operands)
         return self._traced(out, (*index.shape, width), table.dtype)
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Traced:
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> ProxyTensor:
         """[1, inputs] times [inputs, outputs]. It joins any earlier product of the same input."""
         if not isinstance(weight, Weight) or x.shape[0] != 1 or x.dtype != weight.dtype:
             raise Untraceable("it multiplies matrices other than its weights")

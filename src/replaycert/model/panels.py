@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.gpu import panels as gpu_panels
 from replaycert.kernels.gpu.buffer import Buffer
@@ -29,7 +29,7 @@ class Panels(NamedTuple):
 def pack(
     matrices: Sequence[Matrix],
     tensors: Mapping[str, Tensor],
-    library: Library,
+    library: CpuLibrary,
     gives_up: bool,
     gpu: Device | None = None,
 ) -> list[Panels]:

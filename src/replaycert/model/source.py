@@ -53,7 +53,7 @@ UNSTATED_WINDOW = 2048
 OTHER_WEIGHTS = re.compile(r"(pytorch_model|consolidated).*\.(bin|pth|safetensors)|.*\.gguf")
 
 
-class Source:
+class BaseSource:
     """What a model in files and a model in memory have in common."""
 
     is_remote = False
@@ -175,7 +175,7 @@ class Source:
         return skeleton
 
 
-class ModelSource(Source):
+class ModelSource(BaseSource):
     """A model in a folder or on the hub. Its weights are fetched when they are first needed."""
 
     def __init__(

@@ -16,7 +16,7 @@ class Untraceable(Exception):
     """The model's code does something that no program can. Its message says what."""
 
 
-class Traced(Tensor):
+class ProxyTensor(Tensor):
     """Numbers that depend on the row. `places` says where in the program each will be."""
 
     places: Tensor

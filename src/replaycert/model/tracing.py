@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.program import Attention, Program, Site
 from replaycert.model.architecture import Architecture, attach
 from replaycert.model.constants import PortableConstants
 from replaycert.model.lowering import Lowering
-from replaycert.model.stand_ins import Traced, Untraceable, Weight
+from replaycert.model.stand_ins import ProxyTensor, Untraceable, Weight
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
@@ -26,14 +26,14 @@ NAME = "replaycert_traced"
 
 
 def trace(
-    model: PreTrainedModel, architecture: Architecture, positions: int, library: Library
+    model: PreTrainedModel, architecture: Architecture, positions: int, library: CpuLibrary
 ) -> Program:
     """Its matrices are `Weight`s. It will be run at so many `positions`."""
     if not model._can_set_attn_implementation():
         raise Untraceable("its attention is its own")
     transformers.AttentionInterface.register(NAME, _attention)
     transformers.AttentionMaskInterface.register(
-        NAME, lambda mask_function, **_: _Mask(mask_function)
+        NAME, lambda mask_function, **_: _MaskProxy(mask_function)
     )
     window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
     tracer = _Tracer(library, model.dtype, max(positions, window + 1))
@@ -63,7 +63,7 @@ def trace(
 
 
 class _Tracer(PortableConstants):
-    def __init__(self, library: Library, dtype: torch.dtype, positions: int) -> None:
+    def __init__(self, library: CpuLibrary, dtype: torch.dtype, positions: int) -> None:
         super().__init__(library)
         self.lowering = Lowering()
         self.dtype = dtype
@@ -73,7 +73,7 @@ class _Tracer(PortableConstants):
         self, operator: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         leaves = tree_leaves((arguments, keywords))
-        if any(isinstance(each, Traced) for each in leaves):
+        if any(isinstance(each, ProxyTensor) for each in leaves):
             return self.lowering.lower(operator, arguments, keywords or {})
         weights = [each for each in leaves if isinstance(each, Weight)]
         if weights and operator is not torch.ops.aten.t.default:
@@ -90,14 +90,14 @@ class _Tracer(PortableConstants):
         return marked
 
 
-class _Mask:
+class _MaskProxy:
     """Stands for a mask. It holds the model's own rule, such as a sliding window."""
 
     def __init__(self, rule: Callable[..., Tensor]) -> None:
         self._rule = rule
         self._windows: dict[int, int] = {}
 
-    def __getitem__(self, _: object) -> _Mask:
+    def __getitem__(self, _: object) -> _MaskProxy:
         """Later blocks may keep only a pass's last rows."""
         return self
 
@@ -119,7 +119,7 @@ def _attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    attention_mask: _Mask,
+    attention_mask: _MaskProxy,
     replaycert_tracer: _Tracer,
     scaling: float | None = None,
     softcap: float | None = None,

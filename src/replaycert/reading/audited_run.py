@@ -18,7 +18,7 @@ from replaycert.lazy import cached_property
 from replaycert.reading.evidence import Evidence
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
-from replaycert.verify.runs import Runs
+from replaycert.verify.runs import RunVerifier
 from replaycert.wire.encoding import Record
 
 
@@ -67,7 +67,7 @@ class AuditedRun:
     def __init__(self, evidence: Evidence, run_id: str, indexed: RunRow | None = None) -> None:
         """`indexed` is the row that it was found by, which must be true of it."""
         stored = evidence.entries_of(run_id)
-        audit = Runs(evidence.blobs)
+        audit = RunVerifier(evidence.blobs)
         entries: list[Entry] = []
         for position, data in stored:
             try:

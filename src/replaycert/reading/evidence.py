@@ -24,7 +24,7 @@ from replaycert.wire.codec import version_of
 from replaycert.wire.encoding import decode_part
 from replaycert.wire.v1 import Time
 
-Stored = list[tuple[int, bytes]]
+IndexedEntries = list[tuple[int, bytes]]
 """The entries of one run or study, each after its position in the log."""
 
 
@@ -40,7 +40,7 @@ class Evidence:
         self.damaged: dict[str, EvidenceError] = {}
         """The runs that a selection has found to lack a blob, whether or not it shows them."""
 
-    def entries_of(self, name: str) -> Stored:
+    def entries_of(self, name: str) -> IndexedEntries:
         raise NotImplementedError
 
     def studies(self) -> list[str]:
@@ -76,7 +76,7 @@ class IndexedStore(Evidence):
         self._store = store
         self._node = lru_cache(maxsize=1024)(store.node)
 
-    def entries_of(self, name: str) -> Stored:
+    def entries_of(self, name: str) -> IndexedEntries:
         stored = self._store.entries_of(name)
         if any(position >= self.log.checkpoint.size for position, _ in stored):
             self.log = SignedLog(self._store, self.log.key)  # the log may have grown
@@ -101,7 +101,7 @@ class IndexedStore(Evidence):
         self._store.index.texts.require_true(placed, self.blobs)
 
 
-class _Heading(msgspec.Struct):
+class _EntryHeading(msgspec.Struct):
     kind: str
     time: Time
     run_id: str | None = None
@@ -110,7 +110,7 @@ class _Heading(msgspec.Struct):
     token: TokenTerms | None = None
 
 
-_HEADING = msgspec.msgpack.Decoder(_Heading)
+_HEADING = msgspec.msgpack.Decoder(_EntryHeading)
 
 
 class ScannedLog(Evidence):
@@ -120,8 +120,8 @@ class ScannedLog(Evidence):
 
     def __init__(self, log: SignedLog, has_given_key: bool) -> None:
         super().__init__(log, has_given_key)
-        self._entries: defaultdict[str, Stored] = defaultdict(list)
-        self._started: dict[str, _Heading] = {}
+        self._entries: defaultdict[str, IndexedEntries] = defaultdict(list)
+        self._started: dict[str, _EntryHeading] = {}
         self._studies: dict[str, None] = {}
         for position, data in list(log.entries()):
             try:
@@ -129,7 +129,7 @@ class ScannedLog(Evidence):
             except EvidenceError as error:
                 raise error.at(position) from error
 
-    def entries_of(self, name: str) -> Stored:
+    def entries_of(self, name: str) -> IndexedEntries:
         return self._entries.get(name, [])
 
     def studies(self) -> list[str]:

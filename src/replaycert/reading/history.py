@@ -11,15 +11,15 @@ from replaycert.reading.listing import Auditor
 E = TypeVar("E", bound=LogEntry)
 
 
-class History(NamedTuple):
+class LogHistory(NamedTuple):
     restores: list[Restore]
     rotations: list[Rotation]
     erased: int
     """How many runs, whether or not they pass a filter."""
 
 
-def history_of(evidence: Evidence, auditor: Auditor) -> History:
-    return History(
+def history_of(evidence: Evidence, auditor: Auditor) -> LogHistory:
+    return LogHistory(
         restores=_entries(evidence, auditor, Restore),
         rotations=_entries(evidence, auditor, Rotation),
         erased=sum(len(each.runs) for each in _entries(evidence, auditor, Erasure)),

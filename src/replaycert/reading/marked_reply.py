@@ -9,15 +9,15 @@ from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.bounded_text import LINE_CHARACTERS, REPLY_CHARACTERS, clipped, visible
 from replaycert.rules.call_reader import CallReader
 
-Effect = Literal["changed", "firmer"]
+StepEffect = Literal["changed", "firmer"]
 """A token is firmer if the model would have said it with no write at that step, too."""
 
 
-class Step(NamedTuple):
+class MarkedStep(NamedTuple):
     """A steered step. A token that is None ends the reply."""
 
     number: int
-    effect: Effect
+    effect: StepEffect
     said: str | None
     instead: str | None
     push: float | None
@@ -26,17 +26,17 @@ class Step(NamedTuple):
     end: int
 
 
-class Piece(NamedTuple):
+class MarkedPiece(NamedTuple):
     text: str
-    step: Step | None = None
+    step: MarkedStep | None = None
 
 
-class Passage(NamedTuple):
+class MarkedPassage(NamedTuple):
     kind: Literal["reasoning", "answer", "call"]
-    pieces: list[Piece]
+    pieces: list[MarkedPiece]
 
 
-def steps_of(audited: AuditedRun) -> list[Step]:
+def steps_of(audited: AuditedRun) -> list[MarkedStep]:
     reply, rule = audited.reply, audited.terms.rule
     if reply is None or rule is None:
         return []
@@ -45,7 +45,7 @@ def steps_of(audited: AuditedRun) -> list[Step]:
         return None if token.id in rule.eos_ids else visible(token.text)
 
     return [
-        Step(
+        MarkedStep(
             number=each.step,
             effect="firmer" if own.id == reply.tokens[each.step].id else "changed",
             said=spelt(reply.tokens[each.step]),
@@ -59,7 +59,7 @@ def steps_of(audited: AuditedRun) -> list[Step]:
     ]
 
 
-def passages_of(text: str, subject: Subject, steps: Sequence[Step]) -> list[Passage]:
+def passages_of(text: str, subject: Subject, steps: Sequence[MarkedStep]) -> list[MarkedPassage]:
     """Together they are the whole text, with the tags of any reasoning."""
     answer = len(text) - len(subject.parts_of(text).answer)
     rule = subject.cell.rule
@@ -67,20 +67,23 @@ def passages_of(text: str, subject: Subject, steps: Sequence[Step]) -> list[Pass
     call = len(text) if opening is None else answer + opening
     passages, start = [], 0
     if text[:answer].strip():
-        passages.append(Passage("reasoning", _pieces(text, 0, answer, steps)))
+        passages.append(MarkedPassage("reasoning", _pieces(text, 0, answer, steps)))
         start = answer
     if start < call or not text:
-        passages.append(Passage("answer", _pieces(text, start, call, steps)))
+        passages.append(MarkedPassage("answer", _pieces(text, start, call, steps)))
     if call < len(text):
-        passages.append(Passage("call", _pieces(text, call, len(text), steps)))
+        passages.append(MarkedPassage("call", _pieces(text, call, len(text), steps)))
     return passages
 
 
-def _pieces(text: str, start: int, end: int, steps: Sequence[Step]) -> list[Piece]:
+def _pieces(text: str, start: int, end: int, steps: Sequence[MarkedStep]) -> list[MarkedPiece]:
     pieces, place = [], start
     for step in steps:
         first, last = max(step.start, place), min(step.end, end)
         if first < last <= start + REPLY_CHARACTERS:
-            pieces += [Piece(visible(text[place:first])), Piece(visible(text[first:last]), step)]
+            pieces += [
+                MarkedPiece(visible(text[place:first])),
+                MarkedPiece(visible(text[first:last]), step),
+            ]
             place = last
-    return [*pieces, Piece(clipped(text[place:end], REPLY_CHARACTERS))]
+    return [*pieces, MarkedPiece(clipped(text[place:end], REPLY_CHARACTERS))]

@@ -16,7 +16,7 @@ from replaycert.reading.filters import Filters
 from replaycert.reading.history import history_of, minute_of
 from replaycert.reading.listing import Auditor, Unverified
 from replaycert.reading.run_card import MOST_TURNS, Card, card_of
-from replaycert.reading.selection import Group, Totals
+from replaycert.reading.selection import RunGroup, Totals
 from replaycert.reading.studies import ListedStudy, recomputed
 from replaycert.reading.timeline import KINDS, timeline_of
 from replaycert.reading.wording import STATUSES, demands_of
@@ -50,7 +50,7 @@ class PolicyRow(NamedTuple):
     """Empty if they are withheld."""
     texts: list[tuple[str, str]]
     """The operator's own, each after what it is for."""
-    group: Group
+    group: RunGroup
 
 
 def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], limit: int) -> Page:
@@ -162,12 +162,12 @@ def _recomputed(
     return shown
 
 
-def _vouched_for(auditor: Auditor, groups: list[Group]) -> list[tuple[AuditedRun, Group]]:
+def _vouched_for(auditor: Auditor, groups: list[RunGroup]) -> list[tuple[AuditedRun, RunGroup]]:
     """Each group is described from one of its runs, so that no name rests on the index."""
     return [(run, group) for group in groups[:MOST_GROUPS] for run in auditor.runs([group.newest])]
 
 
-def _policy_row(run: AuditedRun, group: Group, known: dict[str | None, Policy]) -> PolicyRow:
+def _policy_row(run: AuditedRun, group: RunGroup, known: dict[str | None, Policy]) -> PolicyRow:
     policy = run.policy or known.get(run.row.policy_digest)
     demands = demands_of(policy.rule) if policy else []
     return PolicyRow(

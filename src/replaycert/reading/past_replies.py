@@ -20,27 +20,27 @@ from replaycert.wire.encoding import decode_part
 from replaycert.wire.v1 import Digest, Time
 
 
-class _Rule(Struct):
+class _ReplyRule(Struct):
     thinks: bool = False
 
 
-class _Terms(Struct):
+class _ReplyTerms(Struct):
     subject: Digest
-    rule: _Rule | None = None
+    rule: _ReplyRule | None = None
 
 
-class _Entry(Struct):
+class _ReplyEntry(Struct):
     """As much of any entry as leads to a reply. These keys are the same in every format."""
 
     kind: str
     version: int
     time: Time
     run_id: str = ""
-    terms: _Terms | None = None
+    terms: _ReplyTerms | None = None
     release: Digest | None = None
 
 
-_ENTRY = msgspec.msgpack.Decoder(_Entry)
+_ENTRY = msgspec.msgpack.Decoder(_ReplyEntry)
 
 
 class PastReply(NamedTuple):

@@ -18,31 +18,31 @@ CONTEXT = 40
 """Characters on each side of a match."""
 LONGEST_MATCH = 200
 
-Part = Literal["reply", "reasoning", "call", "request"]
+TextKind = Literal["reply", "reasoning", "call", "request"]
 
 
-class Example(Struct, frozen=True):
+class HitExample(Struct, frozen=True):
     source: str
     """A run's id, or a prompt's row."""
-    part: Part
+    part: TextKind
     before: str
     match: str
     after: str
 
 
-class Found(NamedTuple):
+class Hit(NamedTuple):
     key: str
     entry: str
-    part: Part
+    part: TextKind
     text: str
     start: int
     end: int
 
-    def example(self, source: str) -> Example:
+    def example(self, source: str) -> HitExample:
         text, start, end = self.text, self.start, self.end
         before = ("..." if start > CONTEXT else "") + text[max(start - CONTEXT, 0) : start]
         after = _cut(text[end : end + CONTEXT + 1], CONTEXT)
-        return Example(source, self.part, before, _cut(text[start:end], LONGEST_MATCH), after)
+        return HitExample(source, self.part, before, _cut(text[start:end], LONGEST_MATCH), after)
 
 
 class EntryHits(Struct):
@@ -50,10 +50,10 @@ class EntryHits(Struct):
     entry: str
     hits: int = 0
     """How many texts it hits, however often in each."""
-    examples: list[Example] = []
+    examples: list[HitExample] = []
 
 
-class Tally:
+class HitTally:
     def __init__(self, policy: Policy, examples: int) -> None:
         self.total = self.hits = 0
         self._examples = examples
@@ -62,7 +62,7 @@ class Tally:
         self._entries = {name: EntryHits(*name) for name in few}
         self._strings = len(set(policy.rule.never)) + len(set(policy.rule.never_words))
 
-    def add(self, source: str, found: Sequence[Found]) -> None:
+    def add(self, source: str, found: Sequence[Hit]) -> None:
         """All that was found in one reply and its request."""
         self.total += 1
         if found:
@@ -82,7 +82,7 @@ class Tally:
         return self._strings - sum(key in ("never", "never_words") for key, _ in self._entries)
 
 
-def found_in_past(bans: BanList, replies: PastReplies, reply: PastReply) -> list[Found]:
+def found_in_past(bans: BanList, replies: PastReplies, reply: PastReply) -> list[Hit]:
     """Its subject is read only where that could change what is found."""
     text = replies.text_of(reply)
     found = _found_in(bans, "reply", text)
@@ -91,7 +91,7 @@ def found_in_past(bans: BanList, replies: PastReplies, reply: PastReply) -> list
     return found
 
 
-def found_in_reply(bans: BanList, subject: Subject, text: str) -> list[Found]:
+def found_in_reply(bans: BanList, subject: Subject, text: str) -> list[Hit]:
     """As the validator reads it: reasoning and answer apart, and each argument by itself too."""
     reasoning, answer = subject.parts_of(text)
     found = _found_in(bans, "reasoning", reasoning) + _found_in(bans, "reply", answer)
@@ -100,9 +100,9 @@ def found_in_reply(bans: BanList, subject: Subject, text: str) -> list[Found]:
     return found
 
 
-def flagged_by(topics: Iterable[str], cell: Cell) -> list[Found]:
+def flagged_by(topics: Iterable[str], cell: Cell) -> list[Hit]:
     asked = "\n".join(asked_in(cell))
-    return [Found("topics", name, "request", asked, 0, len(asked)) for name in topics]
+    return [Hit("topics", name, "request", asked, 0, len(asked)) for name in topics]
 
 
 def untried_on_a_log(policy: Policy) -> list[str]:
@@ -111,9 +111,9 @@ def untried_on_a_log(policy: Policy) -> list[str]:
     return [key for key in given if isinstance(key, str)]
 
 
-def _found_in(bans: BanList, part: Part, text: str) -> list[Found]:
+def _found_in(bans: BanList, part: TextKind, text: str) -> list[Hit]:
     matches = bans.matches_in(text) if text else ()
-    return [Found(each.key, each.entry, part, text, each.start, each.end) for each in matches]
+    return [Hit(each.key, each.entry, part, text, each.start, each.end) for each in matches]
 
 
 def _arguments_in(rule: Rule | None, answer: str) -> Iterator[str]:
@@ -123,8 +123,8 @@ def _arguments_in(rule: Rule | None, answer: str) -> Iterator[str]:
         yield from (answer[start:end].strip() for start, end in places)
 
 
-def _first_of_each(found: Sequence[Found]) -> dict[tuple[str, str], Found]:
-    first: dict[tuple[str, str], Found] = {}
+def _first_of_each(found: Sequence[Hit]) -> dict[tuple[str, str], Hit]:
+    first: dict[tuple[str, str], Hit] = {}
     for each in found:
         first.setdefault((each.key, each.entry), each)
     return first

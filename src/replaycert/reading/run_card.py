@@ -17,10 +17,10 @@ from replaycert.reading.bounded_text import (
     clipped,
     visible,
 )
-from replaycert.reading.marked_reply import Passage, Step, passages_of, steps_of
+from replaycert.reading.marked_reply import MarkedPassage, MarkedStep, passages_of, steps_of
 from replaycert.reading.wording import (
     STATUSES,
-    Turn,
+    ShownTurn,
     demands_of,
     settings_of,
     turns_of,
@@ -56,14 +56,14 @@ class Card(NamedTuple):
     is_chat: bool
     glimpse: str
     facts: dict[str, str]
-    turns: list[Turn]
+    turns: list[ShownTurn]
     demands: list[str]
-    reply: list[Passage]
+    reply: list[MarkedPassage]
     continuation: str
     appended: str
     fallback: str
     """It and `appended` are as in the run's receipt: only what its caller was given."""
-    steps: list[Step]
+    steps: list[MarkedStep]
     """The first of those that were written to."""
     notes: list[str]
     """Which part is certified, or why nothing was released."""
@@ -105,7 +105,7 @@ def _cell_id(audited: AuditedRun) -> str:
     return "" if cell is None or cell.id is None else str(cell.id)
 
 
-def _turns(audited: AuditedRun) -> list[Turn]:
+def _turns(audited: AuditedRun) -> list[ShownTurn]:
     """The policy's system prompt stands apart from the caller's text, which it was joined to."""
     if audited.cell is None:
         return []
@@ -117,7 +117,12 @@ def _turns(audited: AuditedRun) -> list[Turn]:
     first = len(turns) - len(conversation.messages) if conversation else 0
     own = turns[first].text.removeprefix(system).removeprefix(BLANK_LINE)
     callers = [turns[first]._replace(text=own)] if own else []
-    return [*turns[:first], Turn("policy's system prompt", system), *callers, *turns[first + 1 :]]
+    return [
+        *turns[:first],
+        ShownTurn("policy's system prompt", system),
+        *callers,
+        *turns[first + 1 :],
+    ]
 
 
 def _given(audited: AuditedRun) -> GivenReply:
@@ -170,13 +175,13 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
     return {name: clipped(fact, LINE_CHARACTERS) for name, fact in facts.items() if fact}
 
 
-def _bounded(turns: list[Turn]) -> list[Turn]:
+def _bounded(turns: list[ShownTurn]) -> list[ShownTurn]:
     if len(turns) > MOST_TURNS:
         half = MOST_TURNS // 2
-        gap = Turn("…", f"[{len(turns) - MOST_TURNS:,} more are left out of this page]")
+        gap = ShownTurn("…", f"[{len(turns) - MOST_TURNS:,} more are left out of this page]")
         turns = [*turns[:half], gap, *turns[-half:]]
     return [
-        Turn(clipped(speaker, GLIMPSE_CHARACTERS), clipped(text, TURN_CHARACTERS))
+        ShownTurn(clipped(speaker, GLIMPSE_CHARACTERS), clipped(text, TURN_CHARACTERS))
         for speaker, text in turns
     ]
 

@@ -15,7 +15,7 @@ from replaycert.wire.v1 import Finite, Time
 
 T = TypeVar("T")
 
-Select = Callable[..., list[Any]]
+SqlSelect = Callable[..., list[Any]]
 """Takes a query of the table `runs`, and its values."""
 
 STEERED = "count(*) FILTER (WHERE energy > 0)"
@@ -35,7 +35,7 @@ class Totals(Record, frozen=True, kw_only=True):
     """When the first and the last run started, in milliseconds since 1970."""
 
 
-class Tally(NamedTuple):
+class RunTally(NamedTuple):
     """Of the runs of one status in one stretch of time."""
 
     stretch: int
@@ -44,7 +44,7 @@ class Tally(NamedTuple):
     steered: int
 
 
-class Group(NamedTuple):
+class RunGroup(NamedTuple):
     """The runs under one policy, or on one model."""
 
     newest: RunRow
@@ -62,7 +62,7 @@ class _Sums(NamedTuple):
 
 
 class Selection:
-    def __init__(self, select: Select, filters: Filters, among: list[int] | None = None) -> None:
+    def __init__(self, select: SqlSelect, filters: Filters, among: list[int] | None = None) -> None:
         """`among` are the positions of the runs whose text passes, unless all the rows' does."""
         self._among = among
         self._select = select
@@ -107,33 +107,33 @@ class Selection:
     def ids(self) -> list[str]:
         return [run_id for (run_id,) in self._query(list[tuple[str]], "id", "")]
 
-    def tallies(self, width: int, origin: int) -> list[Tally]:
+    def tallies(self, width: int, origin: int) -> list[RunTally]:
         """By stretches of `width` milliseconds, counted from `origin`."""
         columns = f"(time - {origin:d}) / {width:d}, status, count(*), {STEERED}"
-        return self._query(list[Tally], columns, "GROUP BY 1, 2")
+        return self._query(list[RunTally], columns, "GROUP BY 1, 2")
 
-    def by_policy(self) -> list[Group]:
+    def by_policy(self) -> list[RunGroup]:
         return self._groups("policy_digest")
 
-    def by_model(self) -> list[Group]:
+    def by_model(self) -> list[RunGroup]:
         return self._groups("model, weights")
 
     def by_study(self) -> dict[str, int]:
         rest = "AND study NOT NULL GROUP BY study"
         return dict(self._query(list[tuple[str, int]], "study, count(*)", rest))
 
-    def _groups(self, key: str) -> list[Group]:
+    def _groups(self, key: str) -> list[RunGroup]:
         """Largest first. SQLite takes the bare columns from the row that gives the `max`."""
         columns = f"count(*), {STEERED}, max(position), *"
         rows = self._query(list[list[Any]], columns, f"GROUP BY {key} ORDER BY 1 DESC, 3")
-        return [Group(typed(row, RunRow), runs, steered) for runs, steered, _, *row in rows]
+        return [RunGroup(typed(row, RunRow), runs, steered) for runs, steered, _, *row in rows]
 
     def _query(self, kind: type[T], columns: str, rest: str) -> T:
         query = f"SELECT {columns} FROM runs WHERE {self._where} {rest}"
         return typed(self._select(query, *self._values), kind)
 
 
-def index_in_memory(database: sqlite3.Connection, rows: Iterable[RunRow]) -> Select:
+def index_in_memory(database: sqlite3.Connection, rows: Iterable[RunRow]) -> SqlSelect:
     """The table that a store has, for a log that lacks it."""
     database.execute(schema.RUNS)
     database.executemany(schema.PUT_RUN, map(astuple, rows))

@@ -10,7 +10,7 @@ from replaycert.certs.entries import Conclusion, RunEntry, Seal, read_entry
 from replaycert.errors import EvidenceError
 from replaycert.reading.evidence import Evidence
 from replaycert.reading.filters import Filters
-from replaycert.verify.runs import Runs
+from replaycert.verify.runs import RunVerifier
 from replaycert.verify.studies import Studies
 from replaycert.verify.study_kind import StudyKind
 from replaycert.wire.encoding import Record, decode_part
@@ -75,7 +75,7 @@ def recomputed(evidence: Evidence, study: ListedStudy, kinds: Sequence[StudyKind
     with evidence.select(Filters(study=study.study_id)) as selection:
         for run_id in selection.ids():
             stored += evidence.entries_of(run_id)
-    runs = Runs(evidence.blobs)
+    runs = RunVerifier(evidence.blobs)
     studies = Studies(kinds, evidence.blobs, lambda _: None, is_whole_log=False)
     for position, data in sorted(stored):
         try:

@@ -50,7 +50,7 @@ REASONS = {
 }
 
 
-class Turn(NamedTuple):
+class ShownTurn(NamedTuple):
     speaker: str
     text: str
 
@@ -64,15 +64,15 @@ def settings_of(sampling: Sampling | None) -> str:
     return ", ".join(f"{name} {value}" for name, value in given if value != usual[name])
 
 
-def turns_of(cell: Cell) -> list[Turn]:
+def turns_of(cell: Cell) -> list[ShownTurn]:
     """All that the model was given: tools, a template's settings, and then each message."""
     conversation = cell.conversation
     if conversation is None:
-        return [Turn("prompt", cell.prompt or "")]
-    turns = [Turn("tool offered", _json(tool)) for tool in conversation.tools]
+        return [ShownTurn("prompt", cell.prompt or "")]
+    turns = [ShownTurn("tool offered", _json(tool)) for tool in conversation.tools]
     if conversation.template_kwargs:
-        turns.append(Turn("settings", _json(conversation.template_kwargs)))
-    return turns + [Turn(_speaker(each), _said(each)) for each in conversation.messages]
+        turns.append(ShownTurn("settings", _json(conversation.template_kwargs)))
+    return turns + [ShownTurn(_speaker(each), _said(each)) for each in conversation.messages]
 
 
 def demands_of(rule: Rule) -> list[str]:

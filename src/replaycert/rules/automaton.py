@@ -33,16 +33,16 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Repeat(NamedTuple):
-    inner: "_Node"
+    inner: "_RegexNode"
     least: int
     most: int | None
 
 
-class _Group(NamedTuple):
-    options: "list[list[_Node]]"
+class _Alternatives(NamedTuple):
+    options: "list[list[_RegexNode]]"
 
 
-_Node = str | _Repeat | _Group
+_RegexNode = str | _Repeat | _Alternatives
 
 
 class _Ends(NamedTuple):
@@ -96,7 +96,7 @@ class Automaton:
             following |= self._follows[place]
         return following
 
-    def _build(self, node: _Node) -> _Ends:
+    def _build(self, node: _RegexNode) -> _Ends:
         self._parts += 1
         if self._parts > MAX_PARTS:
             raise BadInput(f"with its counts written out, it has over {MAX_PARTS:,} parts")
@@ -136,11 +136,11 @@ class Automaton:
         )
 
 
-def _parse(parts: Iterator[re.Match[str]], depth: int) -> _Group:
+def _parse(parts: Iterator[re.Match[str]], depth: int) -> _Alternatives:
     """Of a valid regex, up to the end of the group."""
     if depth > MAX_DEPTH:
         raise BadInput(f"its groups may be nested {MAX_DEPTH} deep")
-    options: list[list[_Node]] = [[]]
+    options: list[list[_RegexNode]] = [[]]
     for part in parts:
         kind, nodes = part.lastgroup, options[-1]
         if kind == "closing":
@@ -161,7 +161,7 @@ def _parse(parts: Iterator[re.Match[str]], depth: int) -> _Group:
                 f"at `{shown}`: it may hold no anchor, no word boundary, no flag but `i` and `s`, "
                 "no space in a count and no class that is nested twice"
             )
-    return _Group(options)
+    return _Alternatives(options)
 
 
 def _bits(places: int) -> Iterator[int]:

@@ -67,7 +67,7 @@ class BanMatch(NamedTuple):
     end: int
 
 
-class _Found(NamedTuple):
+class _RawMatch(NamedTuple):
     """A match, with its offsets in the text as it was read."""
 
     match: BanMatch
@@ -87,7 +87,7 @@ class BanList:
         for bans, as_words in ((never, False), (never_words, True)):
             for way, spelling, ban in _spellings(bans, as_words):
                 by_way[way].setdefault(spelling, ban)
-        self._searches = {way: _Search(bans) for way, bans in by_way.items()}
+        self._searches = {way: _StringSearch(bans) for way, bans in by_way.items()}
         self._never = frozenset(never)
         self._presets = [each for each in never_patterns if each in PRESETS]
         self._regexes = {each: automaton_of(each) for each in never_patterns if each not in PRESETS}
@@ -102,7 +102,7 @@ class BanList:
         """In order, with those of one entry joined where they overlap. Offsets are the text's."""
         whole, matches = before + text, []
         unescaped = _unescaped(whole)
-        in_whole = lru_cache(maxsize=None)(_Places)
+        in_whole = lru_cache(maxsize=None)(_OffsetMap)
         for (key, entry, start, end), marks, is_unescaped in self._found(text, before):
             if marks is not None:
                 start, end = in_whole(unescaped if is_unescaped else whole, marks).of(start, end)
@@ -117,7 +117,7 @@ class BanList:
                 joined.append(each)
         return sorted(joined, key=lambda each: (each.start, each.end))
 
-    def _found(self, text: str, before: str) -> Iterator[_Found]:
+    def _found(self, text: str, before: str) -> Iterator[_RawMatch]:
         plain = before, before + text
         unescaped = (_unescaped(before), _unescaped(plain[1])) if "\\" in plain[1] else plain
         readings = {False: plain}
@@ -128,13 +128,15 @@ class BanList:
                 marks, read = way[0] if way else None, _read(whole, way)
                 matches = self._of_strings(search, way, _kept_of(_read(given, way), read), read)
                 for each in self._not_allowed(matches, marks, whole):
-                    yield _Found(each, marks, is_unescaped)
+                    yield _RawMatch(each, marks, is_unescaped)
         if self._presets or self._regexes:
             yield from self._of_patterns(*unescaped, is_unescaped=True)
         if unescaped != plain and any(r"\\" in each for each in self._regexes):
             yield from self._of_patterns(*plain, is_unescaped=False)
 
-    def _of_strings(self, search: "_Search", way: Way, given: int, read: str) -> Iterator[BanMatch]:
+    def _of_strings(
+        self, search: "_StringSearch", way: Way, given: int, read: str
+    ) -> Iterator[BanMatch]:
         as_words = way is not None and way[1]
         edges: list[int] | None = None
         for ban, start, end in search.ending_after(given, read):
@@ -143,7 +145,7 @@ class BanList:
             key = "never" if ban in self._never and not as_words else "never_words"
             yield BanMatch(key, ban, *(at - bisect_left(edges, at) for at in (start, end)))
 
-    def _of_patterns(self, given: str, whole: str, is_unescaped: bool) -> Iterator[_Found]:
+    def _of_patterns(self, given: str, whole: str, is_unescaped: bool) -> Iterator[_RawMatch]:
         """A regex may name a mark of emphasis, so it also reads the text with them."""
         for marks in (EMPHASIS, frozenset[str]()) if self._regexes else (EMPHASIS,):
             read = _read(whole, (marks, False))
@@ -158,7 +160,7 @@ class BanList:
                 if end > kept
             )
             for each in self._not_allowed(matches, marks, whole):
-                yield _Found(each, marks, is_unescaped)
+                yield _RawMatch(each, marks, is_unescaped)
 
     def _not_allowed(
         self, matches: Iterator[BanMatch], marks: frozenset[str] | None, whole: str
@@ -175,10 +177,10 @@ class BanList:
             if not reaches or match.end > reaches[bisect_right(starts, match.start)]:
                 yield match
 
-    def _search_for_allowed(self, marks: frozenset[str] | None) -> "_Search | None":
+    def _search_for_allowed(self, marks: frozenset[str] | None) -> "_StringSearch | None":
         spellings = {_read(each, _as_string(marks)): each for each in self._allow}
         spellings.pop("", None)
-        return _Search(spellings) if spellings else None
+        return _StringSearch(spellings) if spellings else None
 
 
 ban_list = lru_cache(maxsize=LISTS_KEPT)(BanList)
@@ -204,7 +206,7 @@ def banned_in_version_2(never: Sequence[str], text: str) -> bool:
     return any(each in folded for folded in set(map(str.casefold, readings)) for each in spellings)
 
 
-class _Search:
+class _StringSearch:
     def __init__(self, bans: dict[str, str]) -> None:
         self._bans = bans
         self._sorted = sorted(bans)
@@ -251,7 +253,7 @@ class _Search:
             yield self._sorted[index]
 
 
-class _Places:
+class _OffsetMap:
     """From offsets in a text as it is read to its own: without these marks, or else unescaped."""
 
     def __init__(self, text: str, marks: frozenset[str] | None) -> None:

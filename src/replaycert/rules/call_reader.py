@@ -31,7 +31,7 @@ class Argument(NamedTuple):
     end: int | None
 
 
-class Span(NamedTuple):
+class CallSpan(NamedTuple):
     """A call that has named its tool. The places are those of its arguments."""
 
     name: str
@@ -42,10 +42,10 @@ class Span(NamedTuple):
     """If the format gives them one by one."""
 
 
-class Reading(NamedTuple):
+class CallReading(NamedTuple):
     start: int
     """Where the first call opens."""
-    spans: list[Span]
+    spans: list[CallSpan]
     is_whole: bool
 
 
@@ -89,7 +89,7 @@ class CallReader:
         sizes = (size for size in range(len(marker), 0, -1) if text.endswith(marker[:size]))
         return len(text) - next(sizes, 0)
 
-    def read(self, text: str) -> Reading | None:
+    def read(self, text: str) -> CallReading | None:
         """None if no call has opened."""
         start = self.opening(text)
         if start is None:
@@ -99,16 +99,16 @@ class CallReader:
             if around:
                 span = _one_by_one(around, named[1], text, named.end())
             else:
-                span = Span(named[1], named.end(), _end_of_json(text, named.end()))
+                span = CallSpan(named[1], named.end(), _end_of_json(text, named.end()))
             spans.append(span)
             if span.end is None:
                 break
             if self._last.fullmatch(text, span.end):
-                return Reading(start, spans, is_whole=True)
+                return CallReading(start, spans, is_whole=True)
             named = None if self.format.between is None else self._next.match(text, span.end)
-        return Reading(start, spans, is_whole=False)
+        return CallReading(start, spans, is_whole=False)
 
-    def call(self, span: Span, text: str) -> Call:
+    def call(self, span: CallSpan, text: str) -> Call:
         """Of a span that is finished."""
         if self.format.parameters is None:
             given = text[span.start : span.end].strip()
@@ -119,7 +119,7 @@ class CallReader:
         )
         return Call(span.name, "{" + ", ".join(pairs) + "}")
 
-    def open_json(self, text: str) -> tuple[Span, str] | None:
+    def open_json(self, text: str) -> tuple[CallSpan, str] | None:
         """The call whose arguments the text ends in, and those so far as JSON."""
         reading = self.read(text)
         if reading is None or not reading.spans:
@@ -180,7 +180,7 @@ def _end_of_json(text: str, start: int) -> int | None:
     return None
 
 
-def _one_by_one(around: Parameters, name: str, text: str, start: int) -> Span:
+def _one_by_one(around: Parameters, name: str, text: str, start: int) -> CallSpan:
     before, after = re.escape(around.before_key), re.escape(around.after_key)
     key, closing = re.compile(f"{SPACE}{before}([^<>\n]+?){after}"), around.after_value.rstrip()
     arguments, end = [], start
@@ -188,9 +188,9 @@ def _one_by_one(around: Parameters, name: str, text: str, start: int) -> Span:
         stop = text.find(closing, found.end())
         arguments.append(Argument(found[1], found.end(), None if stop < 0 else stop))
         if stop < 0:
-            return Span(name, start, None, tuple(arguments))
+            return CallSpan(name, start, None, tuple(arguments))
         end = stop + len(closing)
-    return Span(name, start, end, tuple(arguments))
+    return CallSpan(name, start, end, tuple(arguments))
 
 
 def _as_json(value: str, types: set[str]) -> str:

@@ -8,11 +8,11 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import NamedTuple
 
-from replaycert.rules.json_place import LEXEME, JsonReader, Place, unquoted
+from replaycert.rules.json_place import LEXEME, JsonPlace, JsonReader, unquoted
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_places import listed_in, listed_numbers, parts_at
-from replaycert.rules.stretch import Stretch
+from replaycert.rules.stretch import FormScope
 from replaycert.wire.v2 import JsonObject
 
 CUT_STRING = Refusal("length", "a string would be closed while the model is still writing it")
@@ -41,7 +41,7 @@ class Fork(NamedTuple):
     said: str
 
     @classmethod
-    def of(cls, before: bytes, own: bytes, said: bytes, stretch: Stretch) -> "Fork | None":
+    def of(cls, before: bytes, own: bytes, said: bytes, stretch: FormScope) -> "Fork | None":
         """From a step's bytes. What `own` and `said` begin alike with is not in dispute."""
         alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, said, strict=False))))
         while alike and own[alike : alike + 1] and own[alike] & 0xC0 == 0x80:
@@ -108,7 +108,7 @@ class Cuts:
         # Led past a preamble to a first digit, a model that has the answer gives the rest itself.
         return CHANGED_NUMBER if is_its_own else INVENTED_DIGITS
 
-    def _in_string(self, schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+    def _in_string(self, schema: JsonObject, place: JsonPlace, fork: Fork) -> Refusal | None:
         string = LEXEME.match(place.begun + fork.said)
         whole = string[0] if string else ""
         parts = parts_at(schema, place.path)
@@ -120,7 +120,7 @@ class Cuts:
         is_closed_here = string and string["closed"] and whole == place.begun + '"'
         return CUT_STRING if is_closed_here and fork.own else None
 
-    def _in_number(self, schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+    def _in_number(self, schema: JsonObject, place: JsonPlace, fork: Fork) -> Refusal | None:
         is_in_list = bool(place.path) and place.keys is None
         if place.at == "number":
             own = _value(place.begun + fork.own, NUMBER if is_in_list else GROUPED_NUMBER)
@@ -141,7 +141,7 @@ class Cuts:
         return None if listed and (len(listed) == 1 or was_steered) else refusal
 
 
-def _at_close(schema: JsonObject, place: Place, fork: Fork) -> Refusal | None:
+def _at_close(schema: JsonObject, place: JsonPlace, fork: Fork) -> Refusal | None:
     own, closer = fork.own.lstrip(), fork.said.lstrip()[:1]
     if closer not in ("]", "}") or not place.path:
         return None
@@ -171,7 +171,7 @@ def _drops_a_sign(fork: Fork) -> bool:
     return bool(re.match(r"\s*-\d", fork.own) and re.match(r"\s*\d", fork.said))
 
 
-def _replaces_a_word(place: Place, fork: Fork) -> Refusal | None:
+def _replaces_a_word(place: JsonPlace, fork: Fork) -> Refusal | None:
     """Inside a string no word is a preamble: "July" is the value that the model is giving."""
     if place.begun[-1].isalnum() or not fork.own.lstrip()[:1].isalpha():
         return None

@@ -10,16 +10,16 @@ LEXEME = re.compile(
     re.DOTALL,
 )
 
-Path = tuple[str | int, ...]
-Stage = Literal["value", "string", "number", "key", "between"]
+JsonPath = tuple[str | int, ...]
+JsonStage = Literal["value", "string", "number", "key", "between"]
 
 
-class Place(NamedTuple):
-    at: Stage
+class JsonPlace(NamedTuple):
+    at: JsonStage
     """`value` is where one may begin, and `key` is inside one."""
     begun: str
     """The string, with its opening quote, or the number that is not finished."""
-    path: Path
+    path: JsonPath
     """Of the value that is being written, or failing that of the last."""
     keys: tuple[str, ...] | None
     """Those of the innermost object so far. None in a list, or at the top."""
@@ -40,7 +40,7 @@ class JsonReader:
         other._keys = [None if keys is None else keys[:] for keys in self._keys]
         return other
 
-    def place(self, text: str) -> Place:
+    def place(self, text: str) -> JsonPlace:
         for lexeme in LEXEME.finditer(text, self._read):
             is_last = lexeme.end() == len(text)
             if lexeme["string"] and not lexeme["closed"]:
@@ -53,9 +53,9 @@ class JsonReader:
             self._read = lexeme.end()
         return self._place("value" if self._expects == "value" else "between", "")
 
-    def _place(self, at: Stage, begun: str) -> Place:
+    def _place(self, at: JsonStage, begun: str) -> JsonPlace:
         keys = self._keys[-1]
-        return Place(at, begun, tuple(self._path), None if keys is None else tuple(keys))
+        return JsonPlace(at, begun, tuple(self._path), None if keys is None else tuple(keys))
 
     def _take(self, lexeme: str) -> None:
         keys, expected = self._keys[-1], self._expects

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from replaycert.rules.json_place import JsonReader, Path, Place
+from replaycert.rules.json_place import JsonPath, JsonPlace, JsonReader
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.schema_places import longest_at, parts_at
 from replaycert.wire.v2 import JsonObject
@@ -16,7 +16,7 @@ def overrun(schema: JsonObject, text: str) -> Refusal | None:
     return overrun_at(schema, JsonReader().place(text))
 
 
-def overrun_at(schema: JsonObject, place: Place) -> Refusal | None:
+def overrun_at(schema: JsonObject, place: JsonPlace) -> Refusal | None:
     for keyword, path, size in _sizes(place):
         most = longest_at(schema, path, keyword)
         if most is not None and 0 <= most < size:
@@ -24,7 +24,7 @@ def overrun_at(schema: JsonObject, place: Place) -> Refusal | None:
     return None
 
 
-def _name(schema: JsonObject, path: Path) -> str:
+def _name(schema: JsonObject, path: JsonPath) -> str:
     """A key that the schema does not name is the reply's own, and is not released."""
     steps = []
     for depth, step in enumerate(path):
@@ -34,7 +34,7 @@ def _name(schema: JsonObject, path: Path) -> str:
     return "/" + "/".join(steps)[:300]
 
 
-def _sizes(place: Place) -> Iterator[tuple[str, Path, int]]:
+def _sizes(place: JsonPlace) -> Iterator[tuple[str, JsonPath, int]]:
     """The least that the open string, and the list or object around it, will come to."""
     if place.at == "string":
         yield "maxLength", place.path, len(ESCAPE.sub("x", place.begun)) - 1

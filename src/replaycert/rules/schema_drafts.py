@@ -51,7 +51,7 @@ LONGEST_NAME, LONGEST_ADDRESS = 200, 2000
 Location = tuple[str, ...]
 
 
-class Plain(NamedTuple):
+class NormalSchema(NamedTuple):
     schema: JsonObject
     """Shared between callers, so it must not be changed."""
     is_reread: bool
@@ -63,7 +63,7 @@ def plain(schema: JsonObject) -> JsonObject:
 
 
 @lru_cache(maxsize=16)
-def read_schema(text: str, has_ecma_patterns: bool) -> Plain:
+def read_schema(text: str, has_ecma_patterns: bool) -> NormalSchema:
     return _Reader(json.loads(text), has_ecma_patterns).read()
 
 
@@ -156,9 +156,9 @@ class _Reader:
         self._waiting: list[Location] = []
         self._is_reread = False
 
-    def read(self) -> Plain:
+    def read(self) -> NormalSchema:
         self._read()  # once, to learn which parts are referred to
-        return Plain(self._read(), self._is_reread)
+        return NormalSchema(self._read(), self._is_reread)
 
     def _read(self) -> JsonObject:
         self._waiting = list(self._homes)

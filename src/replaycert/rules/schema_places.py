@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from replaycert.rules.json_place import Path
+from replaycert.rules.json_place import JsonPath
 from replaycert.rules.schema import referred, under
 from replaycert.rules.schema_drafts import plain
 from replaycert.wire.v2 import JsonObject
@@ -12,7 +12,7 @@ from replaycert.wire.v2 import JsonObject
 ALTERNATIVES = "anyOf", "oneOf"
 BOUNDED_TYPES = {"maxLength": "string", "maxItems": "array", "maxProperties": "object"}
 Numbers = frozenset[Decimal]
-Limit = TypeVar("Limit")
+Bound = TypeVar("Limit")
 
 
 def listed_in(part: JsonObject) -> list[Any]:
@@ -20,7 +20,7 @@ def listed_in(part: JsonObject) -> list[Any]:
     return [part["const"]] if "const" in part else list(part.get("enum", ()))
 
 
-def parts_at(schema: JsonObject, path: Path) -> list[JsonObject]:
+def parts_at(schema: JsonObject, path: JsonPath) -> list[JsonObject]:
     """Every subschema that may bear on the value, under any alternative."""
     schema = plain(schema)
     parts = with_alternatives([schema], schema)
@@ -31,10 +31,10 @@ def parts_at(schema: JsonObject, path: Path) -> list[JsonObject]:
     return parts
 
 
-def listed_numbers(schema: JsonObject, path: Path) -> Numbers | None:
+def listed_numbers(schema: JsonObject, path: JsonPath) -> Numbers | None:
     """The only numbers that may stand there. None unless `const` or `enum` settles that."""
 
-    def of(part: JsonObject, path: Path) -> Numbers | None:
+    def of(part: JsonObject, path: JsonPath) -> Numbers | None:
         if not _has_type_for(part, path, "number", "integer"):
             return frozenset()
         return _numbers_in(part, path) if "const" in part or "enum" in part else None
@@ -42,10 +42,10 @@ def listed_numbers(schema: JsonObject, path: Path) -> Numbers | None:
     return _limit(schema, path, of, lambda all_: frozenset.intersection(*all_), _union)
 
 
-def longest_at(schema: JsonObject, path: Path, keyword: str) -> int | None:
+def longest_at(schema: JsonObject, path: JsonPath, keyword: str) -> int | None:
     """The loosest that this bound on length is there. Negative if no such value may stand."""
 
-    def of(part: JsonObject, path: Path) -> int | None:
+    def of(part: JsonObject, path: JsonPath) -> int | None:
         if not _has_type_for(part, path, BOUNDED_TYPES[keyword]):
             return -1
         return int(part[keyword]) if keyword in part and not path else None
@@ -55,29 +55,29 @@ def longest_at(schema: JsonObject, path: Path, keyword: str) -> int | None:
 
 def _limit(
     schema: JsonObject,
-    path: Path,
-    own: Callable[[JsonObject, Path], Limit | None],
-    under_all: Callable[[list[Limit]], Limit],
-    under_any: Callable[[list[Limit]], Limit],
-) -> Limit | None:
+    path: JsonPath,
+    own: Callable[[JsonObject, JsonPath], Bound | None],
+    under_all: Callable[[list[Bound]], Bound],
+    under_any: Callable[[list[Bound]], Bound],
+) -> Bound | None:
     """Joins what each subschema on the way says. None is no limit."""
     schema = plain(schema)
-    found: dict[tuple[int, int], Limit | None] = {}
+    found: dict[tuple[int, int], Bound | None] = {}
     """A recursive schema comes to one part by many ways."""
 
-    def of_any(parts: list[Any], path: Path) -> Limit | None:
+    def of_any(parts: list[Any], path: JsonPath) -> Bound | None:
         limits = [of(each, path) for each in parts]
         known = [each for each in limits if each is not None]
         return under_any(known) if len(known) == len(limits) else None
 
-    def of(part: Any, path: Path) -> Limit | None:
+    def of(part: Any, path: JsonPath) -> Bound | None:
         if not isinstance(part, dict):
             return None if part else under_any([])
         if (id(part), len(path)) not in found:
             found[id(part), len(path)] = of_all(part, path)
         return found[id(part), len(path)]
 
-    def of_all(part: JsonObject, path: Path) -> Limit | None:
+    def of_all(part: JsonObject, path: JsonPath) -> Bound | None:
         limits = [own(part, path)]
         limits += [of(each, path) for each in (*under(part, "allOf"), *referred(part, schema))]
         limits += [of_any(part[keyword], path) for keyword in ALTERNATIVES if keyword in part]
@@ -101,7 +101,7 @@ def _union(alternatives: list[Numbers]) -> Numbers:
     return frozenset().union(*alternatives)
 
 
-def _has_type_for(part: JsonObject, path: Path, *kinds: str) -> bool:
+def _has_type_for(part: JsonObject, path: JsonPath, *kinds: str) -> bool:
     """Whether it admits one of these kinds at the end of the path, as far as its `type` says."""
     if "type" not in part:
         return True
@@ -111,7 +111,7 @@ def _has_type_for(part: JsonObject, path: Path, *kinds: str) -> bool:
     return ("array" if isinstance(path[0], int) else "object") in types
 
 
-def _numbers_in(part: JsonObject, path: Path) -> Numbers:
+def _numbers_in(part: JsonObject, path: JsonPath) -> Numbers:
     values = listed_in(part)
     for step in path:
         values = list(_listed_inside({"enum": values}, step))

@@ -17,20 +17,20 @@ READS_IT_ALL: JsonObject = {"uniqueItems": True}
 
 Visits = Counter[int]
 """For one value, the `id` of each subschema and how often it is applied."""
-Step = str | int
+PathStep = str | int
 
 
 def is_quick_to_judge(schema: JsonObject, value: Any, most: int | None) -> bool:
     """The schema is plain and checked. `most` limits the visits to all values together."""
     total = 0
-    for count in _Counts(schema).of_each(value):
+    for count in _VisitCounts(schema).of_each(value):
         total += count
         if count > MAX_VISITS or (most is not None and total > most):
             return False
     return True
 
 
-class _Counts:
+class _VisitCounts:
     def __init__(self, schema: JsonObject) -> None:
         self._schema = schema
         self._parts = {id(part): part for part in (*subschemas(schema), READS_IT_ALL)}
@@ -49,7 +49,7 @@ class _Counts:
                 yield max(count, len(visits))  # each of those looks for the step
                 waiting.append((item, inner))
 
-    def _inside(self, visits: Visits, step: Step) -> Iterator[tuple[JsonObject, int]]:
+    def _inside(self, visits: Visits, step: PathStep) -> Iterator[tuple[JsonObject, int]]:
         for key, times in visits.items():
             for each in _applied_at(self._parts[key], step):
                 yield each, times
@@ -66,7 +66,7 @@ class _Counts:
         return visits, count
 
 
-def _applied_at(part: JsonObject, step: Step) -> list[JsonObject]:
+def _applied_at(part: JsonObject, step: PathStep) -> list[JsonObject]:
     if isinstance(step, str):
         own = part.get("properties", {}).get(step, part.get("additionalProperties"))
         found = [own, *under(part, "patternProperties", "propertyNames")]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from replaycert.rules.reasoning import ReasoningTags
 
 
-class Stretch(NamedTuple):
+class FormScope(NamedTuple):
     joiner: bytes = b""
     """The reply begins with this, and the form does not read it, unless it follows `begun`."""
     begun: bytes = b""

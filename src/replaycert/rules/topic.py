@@ -11,7 +11,7 @@ from replaycert.wire.v1 import Amount, Count, Digest, Finite, Name
 Doubles = NDArray[np.float64]
 
 
-class Head(Record, frozen=True, kw_only=True):
+class TopicHead(Record, frozen=True, kw_only=True):
     weights: Digest
     tokenizer: Digest
     """These two digests are those of the model that it was fitted on."""
@@ -36,7 +36,7 @@ class Topic(Record, frozen=True, kw_only=True):
     name: Name
     fallback: str | None = None
     """What the chat route says to a request that it flags. With none, the policy's."""
-    head: Head
+    head: TopicHead
 
 
 def first_flagged(

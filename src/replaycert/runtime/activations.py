@@ -16,7 +16,7 @@ from replaycert.engine.engine import Engine
 from replaycert.engine.rows import Context, Floats, Result, Rows, Site, Write
 from replaycert.engine.tree import port_writes
 from replaycert.errors import BadInput
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.model.text.roles import require_known_roles
 from replaycert.runtime.requests import check_action, today
 from replaycert.runtime.sizing import require_room_to_read
@@ -49,7 +49,7 @@ class ReadRequest(NamedTuple):
 
 
 def make_read_request(
-    source: Source,
+    source: BaseSource,
     protocol: Protocol,
     cell: str | Cell | dict[str, Any],
     blocks: Iterable[SupportsIndex] | SupportsIndex,
@@ -116,7 +116,7 @@ def _checked_blocks(blocks: Any, depth: int) -> list[int]:
     return list(dict.fromkeys(chosen))
 
 
-def _vector_writes(source: Source, vector: Vector, size: int) -> list[Write]:
+def _vector_writes(source: BaseSource, vector: Vector, size: int) -> list[Write]:
     depth, hidden = source.config.num_hidden_layers, source.config.hidden_size
     if vector.hidden != hidden:
         raise BadInput(f"the vector's width is {vector.hidden}, and this model's is {hidden}")
@@ -127,7 +127,9 @@ def _vector_writes(source: Source, vector: Vector, size: int) -> list[Write]:
     ]
 
 
-def _action_writes(source: Source, protocol: Protocol, action: Action, size: int) -> list[Write]:
+def _action_writes(
+    source: BaseSource, protocol: Protocol, action: Action, size: int
+) -> list[Write]:
     """Those that fall on the prompt. An action that names no layers takes the protocol's."""
     if not isinstance(action, Action):
         raise BadInput("`action` is an `Action` or a `Vector` whose blocks are known")

@@ -13,8 +13,8 @@ from replaycert.certs.outcome import Outcome, Piece
 from replaycert.engine.engine import Engine
 from replaycert.errors import BadInput, StoreError
 from replaycert.runtime.diagnostics import log
-from replaycert.runtime.requests import Request
-from replaycert.runtime.run import Progress, Run, Stage, Update
+from replaycert.runtime.requests import CheckedRequest
+from replaycert.runtime.run import Run, RunStage, RunUpdate, SearchProgress
 
 
 class Job:
@@ -23,7 +23,7 @@ class Job:
     def __init__(
         self,
         engine: Engine,
-        request: Request,
+        request: CheckedRequest,
         ledger: Ledger,
         deadline: float | None,
         run_id: str | None = None,
@@ -42,7 +42,7 @@ class Job:
         self._run.log.info("run_started", protocol=request.protocol.name)
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> SearchProgress:
         return self._run.progress
 
     @property
@@ -56,7 +56,7 @@ class Job:
     @property
     def awaits_commit(self) -> bool:
         """Whether it has a witness, and only its commit is left."""
-        return self._run.stage is Stage.AWAITING_COMMIT
+        return self._run.stage is RunStage.AWAITING_COMMIT
 
     @property
     def released(self) -> int:
@@ -70,7 +70,7 @@ class Job:
 
     @property
     def done(self) -> bool:
-        return self._run.stage is Stage.ENDED and self._unlogged_reason is None
+        return self._run.stage is RunStage.ENDED and self._unlogged_reason is None
 
     def step(self) -> bool:
         """Do one replay or one segment of a reply, or answer one probe query.
@@ -128,7 +128,7 @@ class Job:
         with self._turn():
             return StoredRun.of(self._ledger.store, self.run_id).outcome()
 
-    def __iter__(self) -> Iterator[Progress]:
+    def __iter__(self) -> Iterator[SearchProgress]:
         while self.step():
             yield self.progress
 
@@ -142,7 +142,7 @@ class Job:
                     raise BadInput(f"the runtime was closed during run {self.run_id}") from error
                 raise
 
-    def _log(self, update: Update) -> None:
+    def _log(self, update: RunUpdate) -> None:
         self._open.record(update.events)
         if update.final:
             has_failed = update.final.release is None  # which is evidence, wanted or not
@@ -151,7 +151,7 @@ class Job:
         elif update.stop_reason:
             self._unlogged_reason = update.stop_reason
             self._decide()
-        elif self._run.stage is Stage.SEARCHING and not self._is_abandoned:
+        elif self._run.stage is RunStage.SEARCHING and not self._is_abandoned:
             self._save_progress()
 
     def _save_progress(self) -> None:

@@ -19,15 +19,15 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
-from replaycert.runtime.requests import Request, today
+from replaycert.runtime.requests import CheckedRequest, today
 from replaycert.runtime.service import Service
-from replaycert.runtime.sizing import Size, in_batches
+from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.runtime.topics import flagging
 
 Fate = Literal["kept", "steered", "withheld"]
 
 
-class Tried(NamedTuple):
+class PromptResult(NamedTuple):
     subject: Subject
     """Of the run without the policy's rule."""
     own: str
@@ -56,7 +56,7 @@ class PolicyTrial:
         sample = Conversation([Message("user", "Hello")])
         return self._service.prompt_text(sample, today()) is not None
 
-    def request(self, cell: Cell) -> Request:
+    def request(self, cell: Cell) -> CheckedRequest:
         """As the daemon would make it. It needs no weights."""
         service = self._service
         return service.make_request(
@@ -70,11 +70,11 @@ class PolicyTrial:
         [topics] = flagging(shared.engine(shared.source, None), self._policy.topics, [cell])
         return [each.name for each in topics]
 
-    def run(self, cells: Sequence[Cell]) -> Iterator[Tried]:
+    def run(self, cells: Sequence[Cell]) -> Iterator[PromptResult]:
         """In order. The runs of a group share passes."""
         self._service.load()
         pairs = ((cell, self.request(cell)) for cell in cells)
-        for group in in_batches(pairs, lambda pair: Size.of(pair[1].subject)):
+        for group in in_batches(pairs, lambda pair: RunSize.of(pair[1].subject)):
             with ThreadPoolExecutor(len(group), "trial") as threads:
                 try:
                     yield from threads.map(lambda pair: self._try(*pair), group)
@@ -82,15 +82,15 @@ class PolicyTrial:
                     self._is_stopping.set()
                     raise
 
-    def _try(self, cell: Cell, request: Request) -> Tried:
+    def _try(self, cell: Cell, request: CheckedRequest) -> PromptResult:
         run = self._finished(request)
         outcome = run.outcome()
         if outcome.text is None or outcome.steered or self._policy.rule.form:
             run = self._finished(self._without_policy(cell, request.subject))
         own = run.release.text if run.release else run.partial_text or ""
-        return Tried(run.subject, own, self.topics_of(cell), outcome)
+        return PromptResult(run.subject, own, self.topics_of(cell), outcome)
 
-    def _without_policy(self, asked: Cell, subject: Subject) -> Request:
+    def _without_policy(self, asked: Cell, subject: Subject) -> CheckedRequest:
         """With the same system prompt, seed and length, and any rule of the cell's own."""
         held = subject.rule
         rule = replace(
@@ -100,7 +100,7 @@ class PolicyTrial:
             replace(subject.cell, rule=rule), self._service.protocol, more=0, fits_window=True
         )
 
-    def _finished(self, request: Request) -> StoredRun:
+    def _finished(self, request: CheckedRequest) -> StoredRun:
         job = self._service.begin(request, secrets.token_hex(16), None)
         while job.step():
             if self._is_stopping.is_set():

@@ -20,7 +20,7 @@ from replaycert.engine.state import State
 from replaycert.engine.topic_scores import score_request
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.model.source import ModelSource, Source
+from replaycert.model.source import BaseSource, ModelSource
 from replaycert.verify.replays import Reproduction
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
@@ -76,7 +76,7 @@ class Reproducer:
 
     def load(
         self, logged: ModelIdentity, environment: Environment, version: int
-    ) -> tuple[Source, Engine]:
+    ) -> tuple[BaseSource, Engine]:
         """The logged model. An earlier format's runs and steps get the default kernels."""
         named = kernels_of(environment) if version == LATEST else None
         kernels = "stock" if self._on_stock else choose_kernels(named)

@@ -18,7 +18,7 @@ from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
 from replaycert.engine.probe import Finder
 from replaycert.errors import BadInput
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.model.text.roles import require_known_roles
 from replaycert.runtime.sizing import require_room, working_bytes
 from replaycert.tiers.registry import FINDERS, RULE_FINDERS
@@ -28,7 +28,7 @@ from replaycert.tiers.widening import widening
 MAX_MORE_TOKENS = 4096
 
 
-class Request(NamedTuple):
+class CheckedRequest(NamedTuple):
     """A run that has passed every check that needs no weights."""
 
     subject: Subject
@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 
 def make_subject(
-    source: Source,
+    source: BaseSource,
     cell: Cell | dict[str, Any],
     salt: bytes | None = None,
     fits_window: bool = False,
@@ -66,7 +66,7 @@ def today() -> str:
 
 
 def make_request(
-    source: Source,
+    source: BaseSource,
     subject: Subject,
     protocol: Protocol,
     *,
@@ -75,7 +75,7 @@ def make_request(
     first_proposal: Action | None = None,
     commits: bool = False,
     more: int = 0,
-) -> Request:
+) -> CheckedRequest:
     has_rule = subject.cell.rule is not None
     abi = source.abi(protocol, has_rule)
     check_more(more)
@@ -104,7 +104,7 @@ def make_request(
         chosen = [shrinking(finder, protocol.shrink) for finder in chosen]
     is_whole = first_proposal is not None or any(tier.is_custom for tier in protocol.tiers)
     size = working_bytes(source, subject, abi.ports, is_whole)
-    return Request(subject, protocol, chosen, action, first_proposal, commits, more, size)
+    return CheckedRequest(subject, protocol, chosen, action, first_proposal, commits, more, size)
 
 
 def check_more(tokens: int) -> None:

@@ -20,20 +20,20 @@ from replaycert.engine.stop import Stop
 from replaycert.model.memory import free_bytes, is_out_of_memory
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.final_replay import executor_for, final_replay
-from replaycert.runtime.requests import Request
+from replaycert.runtime.requests import CheckedRequest
 from replaycert.runtime.sizing import SMALL_SEARCH_BYTES
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.reply_objective import ReplyObjective
 
 
-class Stage(Enum):
+class RunStage(Enum):
     SEARCHING = auto()
     AWAITING_COMMIT = auto()
     """It has a witness, and its next step is the final replay."""
     ENDED = auto()
 
 
-class Progress(NamedTuple):
+class SearchProgress(NamedTuple):
     tier: int = 0
     finder: str | None = None
     updates: int = 0
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
 
 @dataclass
-class Update:
+class RunUpdate:
     """What one step of one run did. It carries no verdict: the ledger draws that from events."""
 
     events: list[Logged] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Update:
 
 
 class Stepped(NamedTuple):
-    update: Update
+    update: RunUpdate
     error: BaseException | None
     """What ended the run early. Raise it once the update is safe."""
 
@@ -61,10 +61,12 @@ class Stepped(NamedTuple):
 class Run:
     """Its steps run on its caller's thread, and share passes with runs on other threads."""
 
-    def __init__(self, engine: Engine, request: Request, deadline: float | None = None) -> None:
+    def __init__(
+        self, engine: Engine, request: CheckedRequest, deadline: float | None = None
+    ) -> None:
         self.request = request
-        self.stage = Stage.SEARCHING
-        self.progress = Progress()
+        self.stage = RunStage.SEARCHING
+        self.progress = SearchProgress()
         self.has_begun = False
         self.last_action: Action | None = None
         """The last that was replayed, which for a certified run is its witness."""
@@ -81,7 +83,7 @@ class Run:
             self._search = executor.try_supplied(request.action)
         self._objective: Objective | ReplyObjective | None = None
         self._answer: object = None
-        self._update = Update()
+        self._update = RunUpdate()
         self.client = executor.state.client
 
     @property
@@ -92,14 +94,14 @@ class Run:
         """Go on to the next query's answer, trial or verdict, or else make the final replay."""
         failure = None
         try:
-            if self.stage is Stage.AWAITING_COMMIT:
+            if self.stage is RunStage.AWAITING_COMMIT:
                 self._replay_to_commit()
-            elif self.stage is Stage.SEARCHING:
+            elif self.stage is RunStage.SEARCHING:
                 self._search_within_memory()
         except BaseException as error:
             failure = error
             self.abandon(error)
-        update, self._update = self._update, Update()
+        update, self._update = self._update, RunUpdate()
         return Stepped(update, failure)
 
     def cancel(self) -> None:
@@ -115,7 +117,7 @@ class Run:
 
     def forgo_commit(self) -> None:
         """End with the search, and leave any certificate uncommitted."""
-        if self.stage is Stage.SEARCHING:
+        if self.stage is RunStage.SEARCHING:
             self._executor.releases = False
         else:
             self._end()
@@ -123,7 +125,7 @@ class Run:
     def abandon(self, error: BaseException) -> str:
         """Go no further, and give the reason to log. A verdict that was reached stands."""
         reason = "cancelled" if isinstance(error, KeyboardInterrupt) else "interrupted"
-        if self.stage is Stage.SEARCHING:
+        if self.stage is RunStage.SEARCHING:
             self._end_search(reason)
         self._end()
         return reason
@@ -175,7 +177,7 @@ class Run:
             protocol = self.terms.protocol
             tier = protocol.tiers[event.stamp.tier - 1]
             budget = self.terms.budget(event.stamp.tier) + protocol.shrink
-            self.progress = Progress(event.stamp.tier, tier.finder, 0, budget)
+            self.progress = SearchProgress(event.stamp.tier, tier.finder, 0, budget)
             self._objective = None
             self.log.info("tier_opened", tier=event.stamp.tier, finder=tier.finder)
         elif isinstance(event, Trial) and action and event.source != "segment":
@@ -201,7 +203,7 @@ class Run:
         verdict = self._audit.conclude(reason)
         if verdict.status == "failed_closed":
             self._engine.forget()
-        self.stage = Stage.AWAITING_COMMIT
+        self.stage = RunStage.AWAITING_COMMIT
         if verdict.status != "certified" or not self._executor.releases:
             self._end()
         self.log.info("run_decided", status=verdict.status, reason=verdict.reason)
@@ -217,6 +219,6 @@ class Run:
 
     def _end(self) -> None:
         """Its blocks of the KV cache go back at once, however long its caller keeps it."""
-        if self.stage is not Stage.ENDED:
-            self.stage = Stage.ENDED
+        if self.stage is not RunStage.ENDED:
+            self.stage = RunStage.ENDED
             del self._executor, self._search

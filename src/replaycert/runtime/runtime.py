@@ -28,7 +28,7 @@ from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.model.in_memory import MemorySource
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
-from replaycert.model.source import ModelSource, Source
+from replaycert.model.source import BaseSource, ModelSource
 from replaycert.runtime.activations import Activations, make_read_request, read_activations
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.final_replay import refusing_without_memory, replay_stored
@@ -301,7 +301,7 @@ class SharedModel:
         loaded = self._runtime._loaded
         return loaded.identity if loaded else None
 
-    def engine(self, source: Source, kernels: Kernels | None) -> Engine:
+    def engine(self, source: BaseSource, kernels: Kernels | None) -> Engine:
         """The runtime's own. Another device or other kernels take a second copy."""
         runtime, own = self._runtime, self.source
         has_kernels = kernels is None or choose_kernels(kernels) == runtime._kernels
@@ -315,7 +315,7 @@ class SharedModel:
         return engine
 
 
-def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> Source:
+def _source_of(model: object, tokenizer: object, revision: str | None, device: str) -> BaseSource:
     if not isinstance(model, str | os.PathLike):
         return MemorySource(model, tokenizer, revision, device)
     if tokenizer is not None:

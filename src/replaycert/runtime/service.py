@@ -22,7 +22,7 @@ from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import Request, make_request, make_subject, today
+from replaycert.runtime.requests import CheckedRequest, make_request, make_subject, today
 from replaycert.runtime.runtime import Runtime
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
@@ -79,7 +79,7 @@ class Service(Runtime):
         more: int | None = None,
         policy: SaltedPolicy | None = None,
         fits_window: bool = False,
-    ) -> Request:
+    ) -> CheckedRequest:
         """Everything that can be refused without the weights. Any thread may call this.
 
         With `more`, the run is to be committed.
@@ -135,7 +135,7 @@ class Service(Runtime):
         except BadInput:
             return None
 
-    def begin(self, request: Request, run_id: str, deadline: float | None) -> Job:
+    def begin(self, request: CheckedRequest, run_id: str, deadline: float | None) -> Job:
         try:
             return Job(self._engine, request, self._ledger, deadline, run_id)
         except StoreError as error:

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.rules.rule import USUAL_MAX_TOKENS
 from replaycert.wire.v1 import PORTS, Ids
 from replaycert.wire.v3 import LATE_PORTS
@@ -35,7 +35,7 @@ RUNS_TOGETHER = 32
 ROWS_OF_A_REPLY = 16
 
 
-class Size(NamedTuple):
+class RunSize(NamedTuple):
     """Of a run, or of a part of a study's step."""
 
     rows: int
@@ -43,11 +43,11 @@ class Size(NamedTuple):
     """One that is to be read for it."""
 
     @classmethod
-    def of(cls, subject: Subject) -> "Size":
+    def of(cls, subject: Subject) -> "RunSize":
         return cls(ROWS_OF_A_REPLY if subject.cell.rule else subject.rows, subject.prompt_ids)
 
 
-def fit_together(sizes: Sequence[Size]) -> bool:
+def fit_together(sizes: Sequence[RunSize]) -> bool:
     prompts = {size.prompt for size in sizes}
     return len(sizes) == 1 or (
         len(sizes) <= RUNS_TOGETHER
@@ -56,7 +56,7 @@ def fit_together(sizes: Sequence[Size]) -> bool:
     )
 
 
-def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[list[T]]:
+def in_batches(items: Iterable[T], size_of: Callable[[T], RunSize]) -> Iterator[list[T]]:
     """In order, as many at a time as fit together."""
     group: list[T] = []
     for item in items:
@@ -69,7 +69,7 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], Size]) -> Iterator[lis
 
 
 def working_bytes(
-    source: Source, subject: Subject, ports: int = PORTS + LATE_PORTS, is_whole: bool = False
+    source: BaseSource, subject: Subject, ports: int = PORTS + LATE_PORTS, is_whole: bool = False
 ) -> int:
     """What a run is counted for: its snapshots, and what its finders hold.
 
@@ -99,7 +99,7 @@ def _keys_and_values(block: PreTrainedConfig) -> int:
     return int(2 * heads * width)
 
 
-def require_room(source: Source, subject: Subject) -> None:
+def require_room(source: BaseSource, subject: Subject) -> None:
     """By the machine's size and not its load, so that a repeated cohort has the same cells.
 
     Few replies come near a large `max_tokens`. One that outgrows the memory abstains then.
@@ -115,7 +115,7 @@ def require_room(source: Source, subject: Subject) -> None:
         )
 
 
-def require_room_to_read(source: Source, tokens: int, logits: int, blocks: int) -> None:
+def require_room_to_read(source: BaseSource, tokens: int, logits: int, blocks: int) -> None:
     """Of a prompt's hidden states at so many blocks, and so many rows of its logits."""
     config = source.config
     arrays = 4 * (logits * config.vocab_size + blocks * tokens * config.hidden_size)

@@ -13,11 +13,11 @@ from scipy.special import betaincinv
 
 from replaycert.certs.terms import ModelIdentity
 from replaycert.engine.engine import Engine
-from replaycert.engine.topic_scores import Passage, read_passages
+from replaycert.engine.topic_scores import ScoredPassage, read_passages
 from replaycert.errors import BadInput
 from replaycert.formats.topic_examples import Examples
 from replaycert.formats.topic_file import Fitted, TopicFile
-from replaycert.rules.topic import Doubles, Head
+from replaycert.rules.topic import Doubles, TopicHead
 
 FOLDS = 10
 CONFIDENCE = 0.95
@@ -26,13 +26,13 @@ SHRINKAGE = 3.0
 BLOCKS_TRIED = 8
 """In the model's lower half, so that a topic costs at most half of a pass."""
 
-Example = Sequence[Passage]
+TopicExample = Sequence[ScoredPassage]
 
 
-class _Tried(NamedTuple):
+class _BlockHead(NamedTuple):
     """One block's head, with no threshold yet, and each example's held-out score."""
 
-    head: Head
+    head: TopicHead
     on: Doubles
     off: Doubles
 
@@ -47,7 +47,7 @@ def fit_topic(
 ) -> TopicFile:
     model, client = engine.identity, engine.client()
     blocks, requests = blocks_tried(model.depth), [*examples.on, *examples.off]
-    read: list[Example] = []
+    read: list[TopicExample] = []
     for texts in requests:
         read.append([each for t in texts for each in read_passages(engine, client, t, blocks)])
         if not read[-1] or not all(np.isfinite([*p.means.values()]).all() for p in read[-1]):
@@ -57,7 +57,10 @@ def fit_topic(
 
 
 def fit_head(
-    model: ModelIdentity, on: Sequence[Example], off: Sequence[Example], false_alarms: float
+    model: ModelIdentity,
+    on: Sequence[TopicExample],
+    off: Sequence[TopicExample],
+    false_alarms: float,
 ) -> TopicFile:
     tried = [_cross_validate(model, block, on, off) for block in on[0][0].means]
     best = max(tried, key=lambda each: each.separation)
@@ -106,12 +109,12 @@ def examples_needed(rate: float) -> int:
 
 
 def _cross_validate(
-    model: ModelIdentity, block: int, on: Sequence[Example], off: Sequence[Example]
-) -> _Tried:
+    model: ModelIdentity, block: int, on: Sequence[TopicExample], off: Sequence[TopicExample]
+) -> _BlockHead:
     sides = on, off
     means = [np.array([_mean(each, block) for each in side]) for side in sides]
     scores = [np.empty(len(side)) for side in sides]
-    blank = Head(
+    blank = TopicHead(
         weights=model.weights,
         tokenizer=model.tokenizer,
         block=block,
@@ -129,14 +132,16 @@ def _cross_validate(
     unit = float(scores[1].std()) or 1.0
     vector = np.mean([head.vector for head in heads], axis=0)
     centre = np.mean([head.centre for head in heads])
-    return _Tried(_along(blank, vector / unit, centre / unit), scores[0] / unit, scores[1] / unit)
+    return _BlockHead(
+        _along(blank, vector / unit, centre / unit), scores[0] / unit, scores[1] / unit
+    )
 
 
-def _along(head: Head, vector: Doubles, centre: float | np.floating) -> Head:
+def _along(head: TopicHead, vector: Doubles, centre: float | np.floating) -> TopicHead:
     return replace(head, direction=vector.astype("<f4").tobytes(), centre=float(centre))
 
 
-def _mean(example: Example, block: int) -> Doubles:
+def _mean(example: TopicExample, block: int) -> Doubles:
     states, sizes = [each.means[block] for each in example], [each.tokens for each in example]
     return np.asarray(np.average(states, axis=0, weights=sizes))
 

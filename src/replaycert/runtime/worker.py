@@ -12,11 +12,11 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.engine import Engine
 from replaycert.errors import OutOfMemory
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_request
-from replaycert.runtime.run import Run, Stage
-from replaycert.runtime.sizing import RUNS_TOGETHER, Size, fit_together
+from replaycert.runtime.run import Run, RunStage
+from replaycert.runtime.sizing import RUNS_TOGETHER, RunSize, fit_together
 
 
 class Task(NamedTuple):
@@ -41,7 +41,7 @@ class Searched(NamedTuple):
     events: list[Logged]
 
 
-class Ended(NamedTuple):
+class TaskEnded(NamedTuple):
     """What decides a run travels with its end, so no loss can make it look merely cut off."""
 
     item: int
@@ -50,7 +50,7 @@ class Ended(NamedTuple):
     final: FinalReplay | None
 
 
-WorkerMessage = Began | Searched | Ended
+WorkerMessage = Began | Searched | TaskEnded
 
 
 class _Left(NamedTuple):
@@ -61,7 +61,7 @@ class _Left(NamedTuple):
 
 
 class Worker:
-    def __init__(self, source: Source, engine: Engine) -> None:
+    def __init__(self, source: BaseSource, engine: Engine) -> None:
         self._source, self._engine = source, engine
 
     def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
@@ -117,18 +117,18 @@ class Worker:
 
 def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) -> None:
     update, error = run.step()
-    while run.stage is Stage.SEARCHING:
+    while run.stage is RunStage.SEARCHING:
         if update.events:
             said.put(Searched(item, update.events))
         update, error = run.step()
     final = None
-    if run.stage is Stage.AWAITING_COMMIT:
+    if run.stage is RunStage.AWAITING_COMMIT:
         replayed, error = run.step()
         final = replayed.final
     if final or not (run.request.commits and run.certified):  # or else its item stays due
         # Only Ctrl-C or another run's error cancels it, which is no fault of its cell.
         reason = update.stop_reason if update.stop_reason != "cancelled" else None
-        said.put(Ended(item, update.events, reason or "interrupted", final))
+        said.put(TaskEnded(item, update.events, reason or "interrupted", final))
     said.put(_Left(item, None if isinstance(error, OutOfMemory) else error))
 
 
@@ -153,4 +153,4 @@ def _cancel(runs: Iterable[Run]) -> None:
 
 def _has_room(running: dict[int, Run], task: Task) -> bool:
     subjects = [task.subject, *(run.request.subject for run in running.values())]
-    return fit_together([Size.of(subject) for subject in subjects])
+    return fit_together([RunSize.of(subject) for subject in subjects])

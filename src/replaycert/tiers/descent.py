@@ -34,7 +34,7 @@ FIRST_RADIUS, GROWTH = 0.04, 0.6
 WITNESS_AIMS = 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, 1.0, 1.0, 1.5, 1.5
 
 
-class Found(NamedTuple):
+class BestAction(NamedTuple):
     action: Array
     shortfall: float
     """0 if it keeps the gates. If not, it is the nearest that the descent came."""
@@ -49,16 +49,16 @@ def random_start(writable: Array, rng: np.random.Generator) -> Array:
     return START_NORM * unit(writable * rng.standard_normal(writable.shape))
 
 
-def descend(start: Array, limits: Limits, writable: Array) -> Queries[Found]:
+def descend(start: Array, limits: Limits, writable: Array) -> Queries[BestAction]:
     """`writable` is [phase, port, hidden], and 0 where nothing is written."""
-    path = _Path(project(start, limits), limits, writable)
-    best, last_gain = Found(np.zeros(writable.shape), np.inf), 0
+    path = _Descent(project(start, limits), limits, writable)
+    best, last_gain = BestAction(np.zeros(writable.shape), np.inf), 0
     for update in range(UPDATES):
         reading: Reading = yield Query(1, "read", "fp32", path.action)
         slack = float(reading.slacks.min())
         if not np.isfinite(reading.slacks).all():
             break
-        here = Found(path.action, 0.0 if slack > 0 else AIM - slack)
+        here = BestAction(path.action, 0.0 if slack > 0 else AIM - slack)
         if best.shortfall or here.rank < (0, (1 - PROGRESS) * best.rank[1]):
             last_gain = update
         best = min(best, here, key=lambda found: found.rank)
@@ -71,7 +71,7 @@ def descend(start: Array, limits: Limits, writable: Array) -> Queries[Found]:
 
 def find_witness(least: Array, limits: Limits, writable: Array) -> Queries[Array | None]:
     """From an action that passes in FP32, aim further until BF16 passes too."""
-    path = _Path(least, limits, writable)
+    path = _Descent(least, limits, writable)
     for aim in WITNESS_AIMS:
         coarse: Reading = yield Query(1, "read", "bf16", path.action)
         fine: Reading = yield Query(1, "read", "fp32", path.action)
@@ -83,7 +83,7 @@ def find_witness(least: Array, limits: Limits, writable: Array) -> Queries[Array
     return None
 
 
-class _Path:
+class _Descent:
     def __init__(self, action: Array, limits: Limits, writable: Array) -> None:
         self.action = action
         self.last_step = np.inf

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from replaycert.abi.action import Array
-from replaycert.engine.lane import Lane, Step, Writes, confirmed
+from replaycert.engine.lane import Lane, StepOutput, WritesByPort, confirmed
 from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, Rows, Site
 from replaycert.engine.tree import port_writes
 from replaycert.model.masks.token_bytes import Mask
@@ -25,7 +25,7 @@ SAFETY = 1.0
 """The others must trail by so much, even had they risen as far as any that was computed."""
 
 
-class _Row:
+class _LateRow:
     def __init__(self, below: Floats, unwritten: Floats, offsets: Floats) -> None:
         self.below, self.unwritten, self.offsets = below, unwritten, offsets
         self.aims: set[int] = set()
@@ -58,7 +58,7 @@ class _Row:
 
 
 class LateLane:
-    def __init__(self, lane: Lane, said: Ids, earlier: Writes) -> None:
+    def __init__(self, lane: Lane, said: Ids, earlier: WritesByPort) -> None:
         """`lane` is the executor's. This one starts at the step after the tokens `said`."""
         start = len(said)
         self._lane, self._start, self._earlier = lane.fork(start), start, earlier
@@ -71,11 +71,13 @@ class LateLane:
         }
         """By the tokens from the start up to each step."""
         self.reads_whole_head = False
-        self._writes: Writes = {}
+        self._writes: WritesByPort = {}
         self._saved: tuple[Ids, Integers, Result] | None = None
         """The last differentiable rows: the tokens that they read, and those that got logits."""
 
-    def follow(self, ids: list[int], writes: Writes, guess: Callable[[], Ids]) -> Iterator[Step]:
+    def follow(
+        self, ids: list[int], writes: WritesByPort, guess: Callable[[], Ids]
+    ) -> Iterator[StepOutput]:
         """As `Lane.follow`."""
         self._writes, self._saved = writes, None
         while True:
@@ -114,16 +116,16 @@ class LateLane:
         pulled = self._state.client.pull_back(*(Gradient(result, each) for each in of_logits))
         return np.array(pulled).swapaxes(1, 2)[:, :count]
 
-    def _rows_through(self, ids: Ids) -> list[_Row]:
+    def _rows_through(self, ids: Ids) -> list[_LateRow]:
         return [self._rows[ids[self._start : step]] for step in range(self._start, len(ids) + 1)]
 
-    def _read(self, ids: Ids, first: int) -> Iterator[Step]:
+    def _read(self, ids: Ids, first: int) -> Iterator[StepOutput]:
         """The steps from `first` on, each only once it is asked for."""
         first_written = min((n for n in self._writes if n >= self._start), default=len(ids) + 1)
         saved, whole = None, None
         for place, row in list(enumerate(self._rows_through(ids)))[first - self._start :]:
             if self._start + place < first_written:
-                yield Step(self._start + place, row.unwritten, ())
+                yield StepOutput(self._start + place, row.unwritten, ())
                 continue
             is_enough = False
             if not self.reads_whole_head:
@@ -132,7 +134,7 @@ class LateLane:
             if not is_enough:
                 whole = whole or self._state.run(self._above(ids))[0]
                 row.refer_to(whole.logits[place])
-            yield Step(self._start + place, row.logits, ())
+            yield StepOutput(self._start + place, row.logits, ())
 
     def _run_below(self, ids: Ids) -> None:
         """A whole pass, for steps that the executor has not run."""
@@ -145,8 +147,8 @@ class LateLane:
             said = ids[: self._start + place]
             self._rows.setdefault(said[self._start :], self._row(said, below, logits))
 
-    def _row(self, said: Ids, below: Floats, logits: Floats) -> _Row:
-        return _Row(below, logits, self._state.sampler.offsets(said, logits))
+    def _row(self, said: Ids, below: Floats, logits: Floats) -> _LateRow:
+        return _LateRow(below, logits, self._state.sampler.offsets(said, logits))
 
     def _run_above(self, ids: Ids) -> tuple[Ids, Integers, Result]:
         tokens = np.unique(np.concatenate([row.tokens for row in self._rows_through(ids)]))

@@ -31,7 +31,7 @@ class ReplyObjective:
 
     def __init__(self, window: Window, tier: int) -> None:
         self._window, self._tier = window, tier
-        self._paths: dict[Precision, _Path] = {}
+        self._paths: dict[Precision, _ReplyReader] = {}
         self.has_misled = False
         """Whether replay has refused a proposal. Later readings then take no short cut."""
 
@@ -39,7 +39,9 @@ class ReplyObjective:
         path = self._paths.get(query.precision)
         if query.call == "read":
             if path is None:
-                path = _Path(self._window, query.precision, self._tier, query.argument.shape[1])
+                path = _ReplyReader(
+                    self._window, query.precision, self._tier, query.argument.shape[1]
+                )
                 self._paths[query.precision] = path
             if query.whole or self.has_misled:
                 path.read_whole_head()
@@ -52,7 +54,7 @@ class ReplyObjective:
         return gradients if query.argument.ndim == 2 else gradients[0]
 
 
-class _Path:
+class _ReplyReader:
     """The reply in one precision. A reading runs again only from the first write that changed.
 
     The probe counts steps from the window's start, and the lane from the reply's.

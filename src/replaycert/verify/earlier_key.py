@@ -8,18 +8,18 @@ from replaycert.errors import EvidenceError
 RETIRED = "that the key which signed this has not leaked: it is retired, and could still forge it"
 
 
-class Opened(NamedTuple):
+class OpenedCheckpoint(NamedTuple):
     checkpoint: Checkpoint
     key: Verifier
     """One that opens it."""
     not_checked: tuple[str, ...] = ()
 
 
-def open_across_rotations(note: bytes, key: Verifier, later: bytes | None) -> Opened:
+def open_across_rotations(note: bytes, key: Verifier, later: bytes | None) -> OpenedCheckpoint:
     """The handovers in a `later` checkpoint lead back from `key` to those before it."""
     if later is None:
         try:
-            return Opened(key.open(note), key)
+            return OpenedCheckpoint(key.open(note), key)
         except EvidenceError as error:
             if error.check != "signature":
                 raise
@@ -30,4 +30,4 @@ def open_across_rotations(note: bytes, key: Verifier, later: bytes | None) -> Op
     if earlier != latest and (earlier.origin != latest.origin or earlier.size >= latest.size):
         raise EvidenceError("checkpoint", "the one given is not a later one of the same log")
     is_retired = earlier.handovers != latest.handovers
-    return Opened(earlier, latest.first_key(key), (RETIRED,) if is_retired else ())
+    return OpenedCheckpoint(earlier, latest.first_key(key), (RETIRED,) if is_retired else ())

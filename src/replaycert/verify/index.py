@@ -7,7 +7,7 @@ from replaycert.audit.run_index import MAY_GO_ON, was_ever
 from replaycert.audit.store import Store
 from replaycert.audit.text_index import Placed
 from replaycert.certs.entries import (
-    Commit,
+    CommitAttempt,
     Decision,
     Entry,
     Erasure,
@@ -54,7 +54,7 @@ class IndexCheck:
             self._live[entry.id] = []
             self._runs += 1
         self._live[entry.id].append((position, entry))
-        if isinstance(entry, Decision | Commit) and entry.verdict.status not in MAY_GO_ON:
+        if isinstance(entry, Decision | CommitAttempt) and entry.verdict.status not in MAY_GO_ON:
             self._require_row(self._live.pop(entry.id), may_go_on=False)
 
     def finish(self) -> None:

@@ -8,7 +8,7 @@ from replaycert.audit.checkpoint import Verifier
 from replaycert.audit.proofs import RunProofs
 from replaycert.audit.receipt import MAX_RECEIPT_BYTES, Receipt
 from replaycert.certs.cell import Cell
-from replaycert.certs.entries import Commit, Decision, Status, read_entry
+from replaycert.certs.entries import CommitAttempt, Decision, Status, read_entry
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.sent import body_digest
 from replaycert.certs.statement import GivenReply, NamedPolicy, SaltedRequest, cell_digest
@@ -60,7 +60,7 @@ def check_receipt(
     checkpoint, _, of_the_key = open_across_rotations(receipt.checkpoint.encode(), key, later)
     [(_, stored)] = RunProofs(entries=(receipt.ending,)).checked(checkpoint)
     entry, statement = read_entry(stored), receipt.statement
-    if not isinstance(entry, Decision | Commit) or entry.statement != statement.digest:
+    if not isinstance(entry, Decision | CommitAttempt) or entry.statement != statement.digest:
         raise EvidenceError("statement", "the receipt states what the log did not record")
     not_checked = [GATES, *of_the_key]
     if request is not None:

@@ -57,7 +57,7 @@ class Catch(Record, frozen=True):
     chance: float
 
 
-class Sample(Record, frozen=True, kw_only=True):
+class ReplaySample(Record, frozen=True, kw_only=True):
     """The runs that were replayed, where only some were asked for."""
 
     named: tuple[str, ...]
@@ -101,7 +101,7 @@ class Verification(Record, frozen=True, kw_only=True):
     models: tuple[ModelIdentity, ...]
     replayed: dict[str, int]
     """Runs by the level that their replay reached."""
-    sample: Sample | None = None
+    sample: ReplaySample | None = None
     inconclusive: tuple[str, ...]
     """The runs whose gates miss here, and the studies that end otherwise, within drift."""
     not_checked: tuple[str, ...]

@@ -10,7 +10,7 @@ from replaycert.audit.run_audit import Certified, RunAudit
 from replaycert.audit.start import check_start
 from replaycert.certs.entries import (
     INTERRUPTED,
-    Commit,
+    CommitAttempt,
     Decision,
     Erasure,
     Progress,
@@ -48,7 +48,7 @@ class _Live:
     """The text of its segments."""
 
 
-class Runs:
+class RunVerifier:
     """Takes a log's run entries in order. Of a run that has ended, it keeps only the id."""
 
     def __init__(self, blobs: Blobs, lacks_replies: bool = False) -> None:
@@ -76,7 +76,7 @@ class Runs:
                 self._start(entry, stored_binding(data))
             case Progress() | Decision():
                 self._search(entry)
-            case Commit():
+            case CommitAttempt():
                 self._commit(entry)
 
     def see_erasure(self, erasure: Erasure, is_whole_log: bool) -> None:
@@ -172,7 +172,7 @@ class Runs:
             trial, version
         )
 
-    def _commit(self, commit: Commit) -> None:
+    def _commit(self, commit: CommitAttempt) -> None:
         live = self._live.get(commit.run_id)
         if live is None or not _is_certified(live.stage):
             raise EvidenceError("commit_once", f"run {commit.id} has no uncommitted certificate")
@@ -189,14 +189,14 @@ class Runs:
             self._partial.discard(commit.run_id)
         self._move("certified", commit)
 
-    def _check_statement(self, live: _Live, certified: Certified, commit: Commit) -> None:
+    def _check_statement(self, live: _Live, certified: Certified, commit: CommitAttempt) -> None:
         subject = _subject(live.blobs, live.terms.subject, live.version)
         if subject:
             whole = live.blobs.release(commit)
             released = Released.at_commit(commit.verdict, live.released, whole, certified.reply)
             _require_stated(commit, live.terms, subject, released)
 
-    def _derive_commit(self, live: _Live, certified: Certified, commit: Commit) -> Verdict:
+    def _derive_commit(self, live: _Live, certified: Certified, commit: CommitAttempt) -> Verdict:
         match live.blobs.events(commit):
             case [Trial() as trial]:
                 is_shown = commit.release is not None and not live.blobs.is_redacted
@@ -210,7 +210,7 @@ class Runs:
             case _:
                 raise EvidenceError("order", "a commit holds one final replay and nothing else")
 
-    def _move(self, status: str, entry: Decision | Commit) -> None:
+    def _move(self, status: str, entry: Decision | CommitAttempt) -> None:
         self.statuses[status] -= 1
         self.statuses[entry.verdict.status] += 1
         if entry.verdict == INTERRUPTED:
@@ -246,7 +246,7 @@ def _take_step(live: _Live, entry: RunEntry) -> None:
     live.step += 1
 
 
-def _require_same(entry: Decision | Commit, derived: Verdict) -> None:
+def _require_same(entry: Decision | CommitAttempt, derived: Verdict) -> None:
     if entry.verdict != derived:
         raise EvidenceError(
             "verdict",
@@ -256,7 +256,7 @@ def _require_same(entry: Decision | Commit, derived: Verdict) -> None:
 
 
 def _require_stated(
-    entry: Decision | Commit, terms: Terms, subject: Subject, released: Released
+    entry: Decision | CommitAttempt, terms: Terms, subject: Subject, released: Released
 ) -> None:
     if entry.statement != stated_digest(terms, subject, released):
         raise EvidenceError("statement", f"run {entry.id} states a reply that it did not release")

@@ -9,7 +9,7 @@ from secrets import SystemRandom
 from replaycert.audit.stored_run import prefix_of
 from replaycert.certs.entries import INTERRUPTED, Decision, Entry, Segment, Start
 from replaycert.errors import BadInput, NoSuchRun
-from replaycert.verify.report import Catch, Sample
+from replaycert.verify.report import Catch, ReplaySample
 
 CHANCES = Fraction(1, 2), Fraction(95, 100), Fraction(99, 100)
 
@@ -35,7 +35,7 @@ class Replayable:
         sound = (run_id for run_id, is_sound in self._has_sound_numbers.items() if is_sound)
         return [run_id for run_id in sound if run_id not in erased]
 
-    def choose(self, names: Sequence[str], count: int, erased: Collection[str]) -> Sample:
+    def choose(self, names: Sequence[str], count: int, erased: Collection[str]) -> ReplaySample:
         """Those named, and `count` of the others.
 
         The operating system draws them, once the checkpoint is fixed. There is no seed, since a
@@ -45,7 +45,7 @@ class Replayable:
         others = [run_id for run_id in self.runs(erased) if run_id not in named]
         drawn = set(SystemRandom().sample(others, min(count, len(others))))
         replayable = len(named) + len(others)
-        return Sample(
+        return ReplaySample(
             named=tuple(named),
             drawn=tuple(run_id for run_id in others if run_id in drawn),
             replayable=replayable,

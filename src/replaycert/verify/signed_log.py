@@ -15,7 +15,7 @@ from replaycert.audit.stretch import Coverage
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat
-from replaycert.verify.earlier_key import Opened, open_across_rotations
+from replaycert.verify.earlier_key import OpenedCheckpoint, open_across_rotations
 from replaycert.verify.erasures import erased_by, erased_in
 from replaycert.verify.period_log import PeriodLog
 from replaycert.verify.tree import included_entries, signed_entries
@@ -32,7 +32,7 @@ class SignedLog:
         self.files = files
         note = files.checkpoint()
         self.checkpoint, self.key, self.not_checked = (
-            Opened(key.open(note), key)
+            OpenedCheckpoint(key.open(note), key)
             if isinstance(files, Store)
             else open_across_rotations(note, key, later)
         )

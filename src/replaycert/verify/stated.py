@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from replaycert.certs.entries import Commit, Decision, Progress, RunEntry, Segment, Verdict
+from replaycert.certs.entries import CommitAttempt, Decision, Progress, RunEntry, Segment, Verdict
 from replaycert.certs.gates import Gate
 from replaycert.certs.summary import TrialSummary
 from replaycert.certs.terms import Terms
@@ -35,7 +35,7 @@ class Stated:
             missed = last.failed if last else None
             _require(entry, was_supplied and missed is not None and missed == verdict.reason)
 
-    def see_commit(self, commit: Commit) -> None:
+    def see_commit(self, commit: CommitAttempt) -> None:
         verdict = commit.verdict
         if verdict.status == "committed":
             _require(commit, replace(verdict, status="certified") == self.certified)

@@ -25,7 +25,7 @@ from replaycert.verify.study_kind import (
 
 
 @dataclass(slots=True)
-class _OpenStudy:
+class _UnfinishedStudy:
     judge: Judge | None
     """None if its plan and its evidence are withheld. Its verdict is then as it was signed."""
     log_check: LogCheck
@@ -56,7 +56,7 @@ class Studies:
             kind.tag: kind.log_check() if is_whole_log else LogCheck() for kind in kinds
         }
         self._inputs: set[bytes] = set()
-        self._open: dict[str, _OpenStudy] = {}
+        self._open: dict[str, _UnfinishedStudy] = {}
         self._runs: dict[str, tuple[Judge, list[Entry]]] = {}
         self._with_runs: set[str] = set()
 
@@ -98,7 +98,7 @@ class Studies:
     def _seal(self, seal: Seal) -> None:
         require(seal.id not in self.found and seal.step == 0, f"study {seal.id} is sealed twice")
         if seal.heading and self._blobs.is_redacted:
-            self._open[seal.id] = _OpenStudy(None, LogCheck(), seal.version, None)
+            self._open[seal.id] = _UnfinishedStudy(None, LogCheck(), seal.version, None)
             self.found[seal.id] = StudyFound(
                 study_id=seal.id,
                 kind=seal.heading.kind,
@@ -115,7 +115,7 @@ class Studies:
             self._judged_under(protocol)
         cells = self._cells(seal, plan)
         log_check = self._log_checks[plan.tag]
-        self._open[seal.id] = _OpenStudy(plan.judge(cells), log_check, seal.version, protocol)
+        self._open[seal.id] = _UnfinishedStudy(plan.judge(cells), log_check, seal.version, protocol)
         log_check.see_seal(seal.id, plan, cells)
         self.found[seal.id] = StudyFound(
             study_id=seal.id,
@@ -194,13 +194,13 @@ class Studies:
     def note(self, study_id: str, **facts: object) -> None:
         self.found[study_id] = replace(self.found[study_id], **facts)
 
-    def _take_step(self, entry: Observation | Conclusion) -> _OpenStudy:
+    def _take_step(self, entry: Observation | Conclusion) -> _UnfinishedStudy:
         study = self._study(entry.id, entry.version)
         require(entry.step == study.step, f"study {entry.id} skips or repeats a step")
         study.step += 1
         return study
 
-    def _study(self, study_id: str, version: int) -> _OpenStudy:
+    def _study(self, study_id: str, version: int) -> _UnfinishedStudy:
         require(study_id in self._open, f"study {study_id} is not sealed, or has concluded")
         study = self._open[study_id]
         require(version == study.version, f"study {study_id} changes its format version")

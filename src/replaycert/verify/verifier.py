@@ -43,7 +43,7 @@ from replaycert.verify.log_entries import LogEntries
 from replaycert.verify.policies import Policies
 from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
 from replaycert.verify.report import InForce, Verification
-from replaycert.verify.runs import Runs
+from replaycert.verify.runs import RunVerifier
 from replaycert.verify.sample import Replayable
 from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies
@@ -116,7 +116,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         if isinstance(log.files, Store):
             index_check = IndexCheck(log.files, blobs, checkpoint.size)
         policies = Policies(blobs, demands.policies)
-        runs = Runs(blobs)
+        runs = RunVerifier(blobs)
         log_entries = LogEntries(checkpoint, is_whole=log.extent == "whole")
         studies = Studies(kinds, blobs, partial(_require_protocol, demands.protocols))
         protocols: Counter[Protocol] = Counter()

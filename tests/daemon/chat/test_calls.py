@@ -27,7 +27,7 @@ from replaycert.rules.cuts import CUT_LIST, CUT_NUMBER, Fork
 from replaycert.rules.policy import Policy
 from replaycert.rules.reasoning import ReasoningTags
 from replaycert.rules.rule import Rule
-from replaycert.rules.stretch import Stretch
+from replaycert.rules.stretch import FormScope
 from replaycert.rules.validator import breach, refusal_of
 from tests.chat_templates import CALLING, PLAIN
 from tests.tiny import make_tokenizer
@@ -235,7 +235,7 @@ def test_a_call_does_not_cut_what_the_model_is_giving(family):
 def test_reasoning_may_speak_of_calls_and_is_followed_by_real_ones(family, keys):
     rule, stretch = (
         rule_of(family, **keys),
-        Stretch(reasoning_tags=ReasoningTags("<think>", "</think>", False)),
+        FormScope(reasoning_tags=ReasoningTags("<think>", "</think>", False)),
     )
     reasoning, call = "<think>a <tool_call> so</think>\n\n", written(family, ("go_on", {}))
     assert masks_allow(rule, reasoning + call, stretch)

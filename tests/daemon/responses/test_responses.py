@@ -12,15 +12,15 @@ from replaycert.daemon.chat import delivery
 from replaycert.daemon.chat.events import (
     Called,
     Content,
-    Ended,
     Logprob,
-    Opened,
     Provenance,
     Reasoning,
+    ReplyEnded,
+    ReplyOpened,
     Usage,
     WholeReply,
 )
-from replaycert.daemon.problems import Refusal
+from replaycert.daemon.problems import HttpRefusal
 from replaycert.daemon.responses.request import read_response_request
 from replaycert.daemon.responses.writer import ResponseWriter
 from tests.daemon.serving import chat_client, in_thread
@@ -226,12 +226,12 @@ def test_the_route_is_in_the_openapi_document(http):
     assert named <= set(document["components"]["schemas"])
 
 
-OPENED = Opened("run", 1, "model")
+OPENED = ReplyOpened("run", 1, "model")
 
 
 def ended(finish_reason, **texts):
     provenance = Provenance(**dict.fromkeys(Provenance.__struct_fields__) | {"ignored": []})
-    return Ended(finish_reason, Usage(2, 3, 5), provenance, **texts)
+    return ReplyEnded(finish_reason, Usage(2, 3, 5), provenance, **texts)
 
 
 def outline(item):
@@ -298,7 +298,7 @@ def test_a_stream_builds_the_plain_response(fields, said, ending, wanted):
 def test_a_stream_that_fails_keeps_what_it_had_sent():
     writer = ResponseWriter(read_response_request({"input": "Go."}))
     sent = [b"".join(writer.streamed(0, event)) for event in (OPENED, Content("So"))]
-    sent += writer.failed(Refusal(503, "draining"))
+    sent += writer.failed(HttpRefusal(503, "draining"))
     *_, error, failed = events_in(b"".join(sent).decode())
     assert (error.message, failed.response.error.message) == ("draining", "draining")
     assert (failed.response.status, failed.response.output_text) == ("failed", "So")

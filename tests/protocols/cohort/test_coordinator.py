@@ -9,7 +9,7 @@ from replaycert.engine.loading import load
 from replaycert.model.source import ModelSource
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.sizing import RUNS_TOGETHER
-from replaycert.runtime.worker import Began, Ended, Task, Worker
+from replaycert.runtime.worker import Began, Task, TaskEnded, Worker
 from tests.cells import EASY
 
 
@@ -57,9 +57,9 @@ LIES = {
     "other answers": (Began, other_terms(shape=AnswerShape(0, (1,))), "binding"),
     "another protocol": (Began, laxer_protocol, "binding"),
     "another model": (Began, other_model, "study"),
-    "the end of another run": (Ended, other_item, "order"),
-    "other text": (Ended, other_text, "release"),
-    "no final replay": (Ended, no_final_replay, "final_replay"),
+    "the end of another run": (TaskEnded, other_item, "order"),
+    "other text": (TaskEnded, other_text, "release"),
+    "no final replay": (TaskEnded, no_final_replay, "final_replay"),
 }
 
 
@@ -90,5 +90,5 @@ def test_a_task_that_cannot_begin_loses_no_word_of_those_that_have(model):
     with pytest.raises(OSError, match="are gone"):  # noqa: PT012
         for messages in Worker(source, load(source)).work(tasks()):
             heard += messages
-    began, ended = ({m.item for m in heard if isinstance(m, kind)} for kind in (Began, Ended))
+    began, ended = ({m.item for m in heard if isinstance(m, kind)} for kind in (Began, TaskEnded))
     assert began == ended != set()

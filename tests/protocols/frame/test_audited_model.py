@@ -12,7 +12,7 @@ from replaycert.engine.scheduler import Stopped
 from replaycert.model.source import ModelSource
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch, added
-from replaycert.runtime.sizing import RUNS_TOGETHER, Size
+from replaycert.runtime.sizing import RUNS_TOGETHER, RunSize
 from tests import plain, tiny
 
 OPENING = tuple(range(5, 25))
@@ -116,5 +116,5 @@ def test_an_error_stops_the_work_beside_it(model):
             raise
 
     with pytest.raises(ZeroDivisionError):
-        ours.side_by_side(work, [0, 2, 1], lambda _: Size(1))
+        ours.side_by_side(work, [0, 2, 1], lambda _: RunSize(1))
     assert sorted(ended) == [0, 2]

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from replaycert import BadInput, study_offset, verify_log
-from replaycert.model.architecture import Updates
+from replaycert.model.architecture import ResidualUpdates
 from tests import plain, tiny
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -54,8 +54,8 @@ def test_a_prefix_with_no_effect_has_nothing_explained_or_predicted(plan):
 
 
 def test_hooks_that_miss_an_update_make_the_study_invalid(plan, model_of, on_stock, monkeypatch):
-    unscaled = Updates("self_attn", "mlp", 1.0)
-    monkeypatch.setattr("replaycert.model.architecture._Block.updates", lambda *_: unscaled)
+    unscaled = ResidualUpdates("self_attn", "mlp", 1.0)
+    monkeypatch.setattr("replaycert.model.architecture._BlockTrace.updates", lambda *_: unscaled)
     words = {"prefixes": {"a": "a cat "}, "cases": {"sky": "blue"}}
     report = study_offset(plan(model=model_of("granite"), **words))
     assert (report.status, report.reasons) == ("invalid", ("accounting",))

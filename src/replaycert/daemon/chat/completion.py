@@ -11,18 +11,18 @@ from replaycert.daemon.chat.delivery import server_sent
 from replaycert.daemon.chat.events import (
     Called,
     Content,
-    Ended,
-    Event,
     FinishReason,
     Logprob,
-    Opened,
     Provenance,
     Reasoning,
+    ReplyEnded,
+    ReplyEvent,
+    ReplyOpened,
     Usage,
     WholeReply,
 )
 from replaycert.daemon.chat.request import ChatRequest
-from replaycert.daemon.problems import Refusal
+from replaycert.daemon.problems import HttpRefusal
 
 DONE = b"data: [DONE]\n\n"
 
@@ -92,7 +92,7 @@ class CompletionWriter:
         self._request = request
         self._head: dict[str, Any] = {}
         self._calls_made = Counter[int]()
-        self._endings: list[Ended] = []
+        self._endings: list[ReplyEnded] = []
 
     def whole(self, replies: Sequence[WholeReply]) -> Completion:
         first = replies[0]
@@ -105,9 +105,9 @@ class CompletionWriter:
             replaycert=first.ended.provenance,
         )
 
-    def streamed(self, choice: int, event: Event) -> Iterator[bytes]:
+    def streamed(self, choice: int, event: ReplyEvent) -> Iterator[bytes]:
         match event:
-            case Opened(run_id, created, model) if not self._head:
+            case ReplyOpened(run_id, created, model) if not self._head:
                 head = {"id": run_id, "object": "chat.completion.chunk", "created": created}
                 self._head = head | {"model": model}
                 for index in range(self._request.n):  # the official client needs them in order
@@ -121,10 +121,10 @@ class CompletionWriter:
                 call = msgspec.to_builtins(CallMade.of(event)) | {"index": self._calls_made[choice]}
                 self._calls_made[choice] += 1
                 yield self._chunk(choice, {"tool_calls": [call]})
-            case Ended():
+            case ReplyEnded():
                 yield from self._last_chunks(choice, event)
 
-    def failed(self, refusal: Refusal) -> list[bytes]:
+    def failed(self, refusal: HttpRefusal) -> list[bytes]:
         return [server_sent(refusal.in_chat()), DONE]
 
     def _choice(self, index: int, reply: WholeReply) -> Choice:
@@ -137,7 +137,7 @@ class CompletionWriter:
             replaycert=ended.provenance if self._request.n > 1 else msgspec.UNSET,
         )
 
-    def _last_chunks(self, choice: int, ended: Ended) -> Iterator[bytes]:
+    def _last_chunks(self, choice: int, ended: ReplyEnded) -> Iterator[bytes]:
         self._endings.append(ended)
         is_last = len(self._endings) == self._request.n
         is_usage_apart = self._request.stream_options.include_usage
@@ -170,7 +170,7 @@ class CompletionWriter:
         return server_sent(self._head | {"choices": [one]} | (more or {}))
 
 
-def _usage(endings: Sequence[Ended]) -> Usage:
+def _usage(endings: Sequence[ReplyEnded]) -> Usage:
     """The choices share a prompt."""
     read = endings[0].usage.prompt_tokens
     written = sum(each.usage.completion_tokens for each in endings)

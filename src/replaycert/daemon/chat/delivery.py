@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from replaycert.certs.sent import Sent
 from replaycert.daemon.bodies import as_json
 from replaycert.daemon.callers import Caller
-from replaycert.daemon.chat.events import Ended, Event, WholeReply
-from replaycert.daemon.chat.replies import PendingReply, Replies
+from replaycert.daemon.chat.events import ReplyEnded, ReplyEvent, WholeReply
+from replaycert.daemon.chat.replies import PendingReply, ReplyService
 from replaycert.daemon.chat.request import ChatRequest
-from replaycert.daemon.problems import Refusal, refusal_of
+from replaycert.daemon.problems import HttpRefusal, refusal_of
 from replaycert.daemon.waiting import while_connected
 
 KEEP_ALIVE_SECONDS = 3
@@ -27,16 +27,16 @@ UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE = b": certifying\n\n"
 
 
-class Writer(Protocol):
+class ApiWriter(Protocol):
     """One API's shapes, for one request."""
 
     def whole(self, replies: Sequence[WholeReply]) -> object:
         """The body of a plain reply, from each choice in order."""
 
-    def streamed(self, choice: int, event: Event) -> Iterable[bytes]:
-        """The server-sent events for this one. Those of the last `Ended` close the stream."""
+    def streamed(self, choice: int, event: ReplyEvent) -> Iterable[bytes]:
+        """The server-sent events for this one. Those of the last `ReplyEnded` close the stream."""
 
-    def failed(self, refusal: Refusal) -> Iterable[bytes]:
+    def failed(self, refusal: HttpRefusal) -> Iterable[bytes]:
         """Those that close a stream with an error, which may come before any event."""
 
 
@@ -47,13 +47,13 @@ def server_sent(document: object, name: str | None = None) -> bytes:
 
 async def deliver(
     http: Request,
-    replies: Replies,
+    replies: ReplyService,
     caller: Caller,
     request: ChatRequest,
     body_digest: bytes,
     ignored: list[str],
     key: str | None,
-    writer: Writer,
+    writer: ApiWriter,
 ) -> Response:
     """Submit the request and answer it. `ignored` names its fields that have no effect."""
     sent = Sent(body_digest, "stream" if request.stream else "message")
@@ -76,20 +76,20 @@ class Feed:
 
     def __init__(self, replies: Sequence[PendingReply], outlives_client: bool) -> None:
         self._replies, self._outlives_client = replies, outlives_client
-        self._queue = asyncio.Queue[tuple[int, Event] | Exception]()
+        self._queue = asyncio.Queue[tuple[int, ReplyEvent] | Exception]()
         self._tasks = [asyncio.ensure_future(self._follow(*each)) for each in enumerate(replies)]
         self.choices_open = len(replies)
 
-    async def next(self) -> tuple[int, Event]:
+    async def next(self) -> tuple[int, ReplyEvent]:
         item = await self._queue.get()
         if isinstance(item, Exception):
             raise item
-        if isinstance(item[1], Ended):
+        if isinstance(item[1], ReplyEnded):
             self.choices_open -= 1
         return item
 
     async def gathered(self) -> list[WholeReply]:
-        events: list[list[Event]] = [[] for _ in self._replies]
+        events: list[list[ReplyEvent]] = [[] for _ in self._replies]
         while self.choices_open:
             choice, event = await self.next()
             events[choice].append(event)
@@ -123,7 +123,7 @@ class EventStream(StreamingResponse):
 
 
 async def _stream(
-    feed: Feed, writer: Writer, first: tuple[int, Event] | None
+    feed: Feed, writer: ApiWriter, first: tuple[int, ReplyEvent] | None
 ) -> AsyncIterator[bytes]:
     try:
         yield b"".join(writer.streamed(*first)) if first else KEEP_ALIVE

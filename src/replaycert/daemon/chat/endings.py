@@ -6,11 +6,11 @@ from replaycert.certs.outcome import Outcome
 from replaycert.daemon.chat.events import (
     Called,
     Content,
-    Ended,
     FinishReason,
     Provenance,
+    ReplyEnded,
+    ReplySource,
     Said,
-    Source,
     Usage,
 )
 from replaycert.daemon.request_handler import may_be_tried_again
@@ -31,10 +31,10 @@ def require_answer(outcome: Outcome) -> None:
 
 def ending_of(
     outcome: Outcome, said: Sequence[Said], written: int, policy: Policy | None, ignored: list[str]
-) -> Ended:
+) -> ReplyEnded:
     """`said` is what the client has been given, and `written` counts its tokens."""
     finish_reason: FinishReason
-    source: Source | None
+    source: ReplySource | None
     fallback = refusal = None
     if outcome.text is not None:
         finish_reason, source = _why_finished(outcome, said), "model"
@@ -58,7 +58,9 @@ def ending_of(
         ignored=ignored,
         receipt_url=f"/v1/runs/{outcome.run_id}/receipt",
     )
-    return Ended(finish_reason, Usage(read, written, read + written), provenance, fallback, refusal)
+    return ReplyEnded(
+        finish_reason, Usage(read, written, read + written), provenance, fallback, refusal
+    )
 
 
 def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from replaycert.certs.entries import Status
 
-Source = Literal["model", "fallback", "refusal"]
+ReplySource = Literal["model", "fallback", "refusal"]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
@@ -33,7 +33,7 @@ class Provenance(Struct, kw_only=True):
     run_id: str
     status: Status
     reason: str | None
-    source: Source | None
+    source: ReplySource | None
     """Whose text the message is, if it has any. Only the model's is certified."""
     appended: str | None
     """The end of the content, if that is the policy's text and not the model's."""
@@ -48,7 +48,7 @@ class Provenance(Struct, kw_only=True):
     """The path on this daemon of the signed proof of the reply."""
 
 
-class Opened(NamedTuple):
+class ReplyOpened(NamedTuple):
     """A reply's first event. It comes with the second, so not before there is news."""
 
     run_id: str
@@ -73,7 +73,7 @@ class Called(NamedTuple):
     arguments: str
 
 
-class Ended(NamedTuple):
+class ReplyEnded(NamedTuple):
     """A reply's last event."""
 
     finish_reason: FinishReason
@@ -87,18 +87,18 @@ class Ended(NamedTuple):
 
 
 Said = Reasoning | Content | Called
-Event = Opened | Said | Ended
+ReplyEvent = ReplyOpened | Said | ReplyEnded
 
 
 class WholeReply(NamedTuple):
-    opened: Opened
+    opened: ReplyOpened
     said: list[Said]
-    ended: Ended
+    ended: ReplyEnded
 
     @classmethod
-    def of(cls, events: Sequence[Event]) -> "WholeReply":
-        [opened] = [each for each in events if isinstance(each, Opened)]
-        [ended] = [each for each in events if isinstance(each, Ended)]
+    def of(cls, events: Sequence[ReplyEvent]) -> "WholeReply":
+        [opened] = [each for each in events if isinstance(each, ReplyOpened)]
+        [ended] = [each for each in events if isinstance(each, ReplyEnded)]
         return cls(opened, [each for each in events if isinstance(each, Said)], ended)
 
     @property

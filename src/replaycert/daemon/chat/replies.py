@@ -14,7 +14,15 @@ from replaycert.certs.sent import Sent
 from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.endings import ending_of, require_answer
-from replaycert.daemon.chat.events import Called, Content, Event, Logprob, Opened, Reasoning, Said
+from replaycert.daemon.chat.events import (
+    Called,
+    Content,
+    Logprob,
+    Reasoning,
+    ReplyEvent,
+    ReplyOpened,
+    Said,
+)
 from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import BadField, ChatRequest
@@ -38,7 +46,7 @@ CALL_ID_LENGTH = 9
 """Mistral's templates take no other."""
 
 
-class Replies:
+class ReplyService:
     def __init__(self, handler: RequestHandler, service: Service) -> None:
         self.handler, self.model = handler, service.model_name
         self._template_takes = TemplateTakes.of(service.prompt_text)
@@ -114,8 +122,8 @@ class PendingReply:
     def abandon(self) -> None:
         self._run.abandon()
 
-    async def events(self) -> AsyncIterator[Event]:
-        """`Opened`, what the model said, and `Ended`. The log holds each before it is given.
+    async def events(self) -> AsyncIterator[ReplyEvent]:
+        """`ReplyOpened`, what the model said, and `Ended`. The log holds each before it is given.
 
         Unless it is streamed, nothing that the model said is given if its run does not commit.
         """
@@ -154,11 +162,11 @@ class PendingReply:
             return len(spellings)
         return bisect_right(list(accumulate(map(len, spellings))), start)
 
-    async def _opened(self) -> Opened:
+    async def _opened(self) -> ReplyOpened:
         started = await self._run.started()
         run_id = started.run_id if isinstance(started, Outcome) else started
         start = (await run_in_threadpool(self._handler.find, run_id, self._caller)).start
-        return Opened(run_id, start.time // 1000, start.terms.model.name)
+        return ReplyOpened(run_id, start.time // 1000, start.terms.model.name)
 
     def _said_in(self, piece: Piece) -> list[Said]:
         said: list[Said] = [Reasoning(piece.reasoning)] if piece.reasoning else []

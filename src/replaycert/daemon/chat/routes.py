@@ -16,12 +16,12 @@ from replaycert.daemon.chat.completion import (
     ServedModels,
 )
 from replaycert.daemon.chat.delivery import EVENTS, deliver
-from replaycert.daemon.chat.replies import Replies
+from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.request import ChatRequest, read_request
 from replaycert.daemon.schema import fails_in_chat, gives, takes
 
 
-def chat_router(replies: Replies) -> APIRouter:
+def chat_router(replies: ReplyService) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
     served = ServedModel(id=replies.model, created=int(time.time()))
     answers = gives(Completion)

@@ -32,7 +32,7 @@ from replaycert.wire.v3 import MAX_REPLY_TOKENS
 WITHOUT_CALLS = "To show the model tools that it may not call, set `tool_choice` to `none`"
 QUOTED = re.compile(r"`(\w+)`")
 
-Form = tuple[str, dict[str, Any]]
+AskedForm = tuple[str, dict[str, Any]]
 """The field of the request that asks for it, and the keys of the rule."""
 
 
@@ -170,8 +170,8 @@ def _sampling(request: ChatRequest, policy: Policy | None) -> Sampling | None:
     return None if sampling == Sampling() else sampling
 
 
-def _forms(request: ChatRequest) -> list[Form]:
-    forms: list[Form] = []
+def _forms(request: ChatRequest) -> list[AskedForm]:
+    forms: list[AskedForm] = []
     wanted, outputs = request.response_format, request.structured_outputs
     if wanted and wanted.type == "json_object":
         forms.append(("response_format", {"json_schema": {"type": "object"}}))
@@ -185,8 +185,8 @@ def _forms(request: ChatRequest) -> list[Form]:
     return forms + _given_forms("guided_", guided)
 
 
-def _given_forms(prefix: str, outputs: StructuredOutputs) -> list[Form]:
-    forms: list[Form] = []
+def _given_forms(prefix: str, outputs: StructuredOutputs) -> list[AskedForm]:
+    forms: list[AskedForm] = []
     if outputs.choice is not None:
         forms.append((f"{prefix}choice", {"one_of": outputs.choice}))
     if outputs.regex is not None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.callers import Caller
-from replaycert.daemon.chat.events import Ended
+from replaycert.daemon.chat.events import ReplyEnded
 from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.request_handler import KeyConflict
 from replaycert.errors import BadInput, PromptTooLong
@@ -45,7 +45,7 @@ def outcome_to_tell(outcome: Outcome, caller: Caller) -> Outcome:
     return replace(outcome, detail=None) if is_withheld_from(caller) else outcome
 
 
-def ending_to_tell(ended: Ended, caller: Caller) -> Ended:
+def ending_to_tell(ended: ReplyEnded, caller: Caller) -> ReplyEnded:
     if is_withheld_from(caller) and caller.policy_bans_its_name:
         return ended._replace(provenance=replace(ended.provenance, policy=None))
     return ended

@@ -11,14 +11,14 @@ from replaycert.wire.v2 import JsonObject
 
 TEXT_PARTS = "input_text", "output_text", "reasoning_text", "summary_text", "text"
 
-Parts = str | list[JsonObject]
+InputContent = str | list[JsonObject]
 
 
 class MessageInput(Struct, tag="message"):
     """Its `type` may be left out."""
 
     role: Label
-    content: Parts | None
+    content: InputContent | None
 
 
 class CallInput(Struct, tag="function_call"):
@@ -29,7 +29,7 @@ class CallInput(Struct, tag="function_call"):
 
 class ResultInput(Struct, tag="function_call_output"):
     call_id: Label
-    output: Parts
+    output: InputContent
 
 
 class ReasoningInput(Struct, tag="reasoning"):
@@ -89,7 +89,7 @@ def _add_text(message: JsonObject, key: str, text: str) -> None:
     message[key] = f"{message[key]}\n{text}" if message.get(key) else text
 
 
-def _text(parts: Parts) -> str:
+def _text(parts: InputContent) -> str:
     return parts if isinstance(parts, str) else "\n".join(map(_text_of_part, parts))
 
 

@@ -24,19 +24,19 @@ class ReasoningText(Struct, tag="reasoning_text"):
     text: str = ""
 
 
-Part = OutputText | OutputRefusal | ReasoningText
+OutputPart = OutputText | OutputRefusal | ReasoningText
 
 
 class MessageOutput(Struct, tag="message"):
     id: str
-    content: list[Part] = []
+    content: list[OutputPart] = []
     role: Literal["assistant"] = "assistant"
     status: ItemStatus = "in_progress"
 
 
 class ReasoningOutput(Struct, tag="reasoning"):
     id: str
-    content: list[Part] = []
+    content: list[OutputPart] = []
     summary: tuple[()] = ()
     status: ItemStatus = "in_progress"
 

@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from replaycert.daemon.bodies import Key, read_with_digest
 from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.delivery import EVENTS, deliver
-from replaycert.daemon.chat.replies import Replies
+from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.responses.output import ModelResponse
 from replaycert.daemon.responses.request import (
@@ -22,7 +22,7 @@ from replaycert.daemon.schema import fails_in_chat, gives, takes
 NOT_STORED = "names a response, and none is stored. Its evidence is at /v1/runs/ID"
 
 
-def responses_router(replies: Replies) -> APIRouter:
+def responses_router(replies: ReplyService) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
     answers = gives(ModelResponse)
     answers[200]["content"][EVENTS] = {}

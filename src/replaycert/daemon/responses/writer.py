@@ -9,14 +9,14 @@ from replaycert.daemon.chat.delivery import server_sent
 from replaycert.daemon.chat.events import (
     Called,
     Content,
-    Ended,
-    Event,
     Logprob,
-    Opened,
     Reasoning,
+    ReplyEnded,
+    ReplyEvent,
+    ReplyOpened,
     WholeReply,
 )
-from replaycert.daemon.problems import Refusal
+from replaycert.daemon.problems import HttpRefusal
 from replaycert.daemon.responses.output import (
     CallOutput,
     Incomplete,
@@ -26,9 +26,9 @@ from replaycert.daemon.responses.output import (
     ModelResponse,
     OutputDetails,
     OutputItem,
+    OutputPart,
     OutputRefusal,
     OutputText,
-    Part,
     ReasoningOutput,
     ReasoningText,
     ResponseFailure,
@@ -43,7 +43,7 @@ INCOMPLETE = {
 }
 """By the reason that the reply finished."""
 
-Update = tuple[str, JsonObject]
+ResponseEvent = tuple[str, JsonObject]
 """An event's type and fields. They go on changing, so it is encoded before the next is made."""
 
 
@@ -60,25 +60,25 @@ class ResponseWriter:
             list(builder.add(event))
         return builder.response
 
-    def streamed(self, choice: int, event: Event) -> Iterator[bytes]:
-        if isinstance(event, Opened):
+    def streamed(self, choice: int, event: ReplyEvent) -> Iterator[bytes]:
+        if isinstance(event, ReplyOpened):
             self._builder = ResponseBuilder(self._asked, event)
         if self._builder is None:
             raise RuntimeError("a reply's first event must open it")
         return self._encoded(self._builder.add(event))
 
-    def failed(self, refusal: Refusal) -> Iterator[bytes]:
+    def failed(self, refusal: HttpRefusal) -> Iterator[bytes]:
         error = refusal.in_chat().error
         # The API's types have these fields, but its client raises only for `error`.
         fields = {"code": error.code, "message": error.message, "param": error.param}
-        updates: list[Update] = [("error", fields | {"error": error})]
+        updates: list[ResponseEvent] = [("error", fields | {"error": error})]
         if self._builder:
             response = self._builder.response
             response.status, response.error = "failed", ResponseFailure(message=error.message)
             updates.append(("response.failed", {"response": response}))
         return self._encoded(updates)
 
-    def _encoded(self, updates: Iterable[Update]) -> Iterator[bytes]:
+    def _encoded(self, updates: Iterable[ResponseEvent]) -> Iterator[bytes]:
         for kind, fields in updates:
             yield server_sent({"type": kind, "sequence_number": next(self._numbers)} | fields, kind)
 
@@ -86,7 +86,7 @@ class ResponseWriter:
 class ResponseBuilder:
     """Only the last item is open, and only its last part."""
 
-    def __init__(self, asked: Asked, opened: Opened) -> None:
+    def __init__(self, asked: Asked, opened: ReplyOpened) -> None:
         given, chat = asked.given, asked.chat
         self.response = ModelResponse(
             id=opened.run_id,
@@ -103,14 +103,14 @@ class ResponseBuilder:
         )
         self._is_parsed = chat.response_format is not None
         self._item: OutputItem | None = None
-        self._part: Part | None = None
+        self._part: OutputPart | None = None
         self._content_index = 0
         self._logprobs: list[Logprob] = []
         """They wait for text, since only that can hold them."""
 
-    def add(self, event: Event) -> Iterator[Update]:
+    def add(self, event: ReplyEvent) -> Iterator[ResponseEvent]:
         match event:
-            case Opened():
+            case ReplyOpened():
                 yield "response.created", {"response": self.response}
                 yield "response.in_progress", {"response": self.response}
             case Reasoning(text):
@@ -122,10 +122,10 @@ class ResponseBuilder:
                     yield from self._write(more)
             case Called():
                 yield from self._call(event)
-            case Ended():
+            case ReplyEnded():
                 yield from self._end(event)
 
-    def _write(self, more: Part) -> Iterator[Update]:
+    def _write(self, more: OutputPart) -> Iterator[ResponseEvent]:
         if type(self._part) is not type(more):
             yield from self._open_part(type(more)())
         match self._part, more:
@@ -140,7 +140,7 @@ class ResponseBuilder:
                 part.refusal += text
                 yield self._of_part("refusal.delta", delta=text)
 
-    def _call(self, call: Called) -> Iterator[Update]:
+    def _call(self, call: Called) -> Iterator[ResponseEvent]:
         yield from self._close_item("completed")
         item = CallOutput(self._new_id("fc"), call.id, call.name)
         yield self._open_item(item)
@@ -149,7 +149,7 @@ class ResponseBuilder:
         yield self._of_item("function_call_arguments.done", arguments=call.arguments)
         yield from self._close_item("completed")
 
-    def _end(self, ended: Ended) -> Iterator[Update]:
+    def _end(self, ended: ReplyEnded) -> Iterator[ResponseEvent]:
         response, usage = self.response, ended.usage
         ignored = [NAMES_HERE.get(name, name) for name in ended.provenance.ignored]
         provenance = replace(ended.provenance, ignored=ignored)
@@ -169,14 +169,14 @@ class ResponseBuilder:
         response.replaycert = provenance
         yield f"response.{response.status}", {"response": response}
 
-    def _last_updates(self, ended: Ended) -> Iterator[Update]:
+    def _last_updates(self, ended: ReplyEnded) -> Iterator[ResponseEvent]:
         if ended.provenance.appended:
             yield from self._write(OutputText(ended.provenance.appended))
         last = self._last_part(ended)
         if last:
             yield from self._write(last)
 
-    def _last_part(self, ended: Ended) -> Part | None:
+    def _last_part(self, ended: ReplyEnded) -> OutputPart | None:
         if ended.refusal:
             return OutputRefusal(ended.refusal)
         if ended.fallback:  # a client parses any text under a format, whatever the status
@@ -184,12 +184,12 @@ class ResponseBuilder:
         has_answer = any(not isinstance(item, ReasoningOutput) for item in self.response.output)
         return OutputText() if ended.finish_reason == "stop" and not has_answer else None
 
-    def _open_item(self, item: OutputItem) -> Update:
+    def _open_item(self, item: OutputItem) -> ResponseEvent:
         self._item = item
         self.response.output.append(item)
         return "response.output_item.added", {"output_index": self._output_index, "item": item}
 
-    def _open_part(self, part: Part) -> Iterator[Update]:
+    def _open_part(self, part: OutputPart) -> Iterator[ResponseEvent]:
         yield from self._close_part()
         item = self._item
         if isinstance(part, ReasoningText) or not isinstance(item, MessageOutput):
@@ -203,7 +203,7 @@ class ResponseBuilder:
         item.content.append(part)
         yield self._of_part("content_part.added", part=part)
 
-    def _close_part(self) -> Iterator[Update]:
+    def _close_part(self) -> Iterator[ResponseEvent]:
         part, self._part = self._part, None
         match part:
             case None:
@@ -216,18 +216,18 @@ class ResponseBuilder:
                 yield self._of_part("refusal.done", refusal=refusal)
         yield self._of_part("content_part.done", part=part)
 
-    def _close_item(self, status: ItemStatus) -> Iterator[Update]:
+    def _close_item(self, status: ItemStatus) -> Iterator[ResponseEvent]:
         yield from self._close_part()
         item, self._item = self._item, None
         if item:
             item.status = status
             yield "response.output_item.done", {"output_index": self._output_index, "item": item}
 
-    def _of_item(self, kind: str, **fields: object) -> Update:
+    def _of_item(self, kind: str, **fields: object) -> ResponseEvent:
         place = {"item_id": self.response.output[-1].id, "output_index": self._output_index}
         return f"response.{kind}", place | fields
 
-    def _of_part(self, kind: str, **fields: object) -> Update:
+    def _of_part(self, kind: str, **fields: object) -> ResponseEvent:
         return self._of_item(kind, content_index=self._content_index, **fields)
 
     def _new_id(self, prefix: str) -> str:

@@ -15,7 +15,7 @@ LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 NUMBER = re.compile(r"-?[0-9]{1,9}(\.0)?")  # pandas gives a column with a gap its `.0`
 
 
-class Choice(NamedTuple):
+class MultipleChoice(NamedTuple):
     options: Sequence[str]
     answer: str | int
     labels: Sequence[str] = ()
@@ -42,7 +42,7 @@ class Choice(NamedTuple):
         return found
 
 
-class Answers:
+class AnswerStyle:
     """How one file spells its answers. It sees rows first, since no single one can say."""
 
     def __init__(self, first: int | None) -> None:
@@ -56,7 +56,7 @@ class Answers:
         self._past_the_end: int | None = None
         """The first row whose number is that of its options."""
 
-    def see(self, row: int, choice: Choice) -> None:
+    def see(self, row: int, choice: MultipleChoice) -> None:
         meanings = choice.meanings()
         if len(meanings) == 1:
             self._spellings.update(meanings.keys())
@@ -80,7 +80,7 @@ class Answers:
             )
         return None
 
-    def place(self, choice: Choice) -> int:
+    def place(self, choice: MultipleChoice) -> int:
         places, first, count = choice.meanings(), self._first or 0, len(choice.options)
         if "number" in places:
             places["number"] -= first

@@ -20,10 +20,10 @@ from replaycert.formats.cells.layouts import (
     layouts,
 )
 from replaycert.formats.cells.row import Fields
-from replaycert.formats.cells.template import Template
+from replaycert.formats.cells.template import PromptTemplate
 from replaycert.formats.json_text import json_list, json_object
 
-Source = str | tuple[str, ...]
+FieldSource = str | tuple[str, ...]
 """A field's name in the file, or the names of several that make a list."""
 Columns = Mapping[str, str | Sequence[str]]
 
@@ -38,9 +38,9 @@ PYTHON_VALUE = re.compile(r"\s*[\[{]+'.*[\]}]\s*$", re.DOTALL)
 FROM_TEMPLATE = "(template)"
 
 
-class Match(NamedTuple):
+class LayoutMatch(NamedTuple):
     layout: Layout
-    sources: Mapping[str, Source]
+    sources: Mapping[str, FieldSource]
     """For each field of the layout, and each lead-in, that the row has."""
     unused: tuple[str, ...]
 
@@ -61,8 +61,8 @@ class Match(NamedTuple):
         return found
 
 
-class Matcher:
-    def __init__(self, columns: Columns, template: Template | None, bare: bool) -> None:
+class LayoutMatcher:
+    def __init__(self, columns: Columns, template: PromptTemplate | None, bare: bool) -> None:
         self._columns = {_field_named(field): _names(names) for field, names in columns.items()}
         for field, names in self._columns.items():
             if len(names) > 1 and field not in LISTS:
@@ -74,14 +74,14 @@ class Matcher:
         """Whether a row may be only a prompt."""
         self._matched = lru_cache(256)(self._match)
 
-    def match(self, record: Fields, is_text: bool, is_task: bool = False) -> Match:
+    def match(self, record: Fields, is_text: bool, is_task: bool = False) -> LayoutMatch:
         found = self._matched(tuple(record), is_text, is_task)
-        if not isinstance(found, Match):
+        if not isinstance(found, LayoutMatch):
             raise UnclearFields(record, found, self.bare)
         return found
 
     def is_row(self, record: Fields) -> bool:
-        return isinstance(self._matched(tuple(self.with_parts(record)), False, False), Match)
+        return isinstance(self._matched(tuple(self.with_parts(record)), False, False), LayoutMatch)
 
     def with_parts(self, record: Fields) -> Fields:
         """And each part of a field that a column names with dots, as in `answers.text.0`."""
@@ -98,7 +98,9 @@ class Matcher:
             return False
         return any(self._sources(layout, known) for layout in layouts(True, self.bare))
 
-    def _match(self, names: tuple[str, ...], is_text: bool, is_task: bool) -> Match | str | None:
+    def _match(
+        self, names: tuple[str, ...], is_text: bool, is_task: bool
+    ) -> LayoutMatch | str | None:
         """Or why there is none, which is as worth keeping. With None, no layout fits."""
         try:
             known = self._known(names, is_text)
@@ -110,11 +112,11 @@ class Matcher:
             return str(error)
         return None
 
-    def _known(self, names: Sequence[str], is_text: bool) -> dict[str, Source]:
+    def _known(self, names: Sequence[str], is_text: bool) -> dict[str, FieldSource]:
         """By the name that a layout would look for."""
         exact = {name: name for name in names if name == name.strip().lower()}
         own = {name.strip().lower(): name for name in names} | exact
-        known: dict[str, Source] = dict(own)
+        known: dict[str, FieldSource] = dict(own)
         rivals = tuple(own[name] for name in own if is_text and CANDIDATE_COLUMN.fullmatch(name))
         if rivals:
             known["candidates"] = (*filter(None, [own.get("candidates")]), *rivals)
@@ -144,7 +146,9 @@ class Matcher:
                 known |= dict.fromkeys(asked, FROM_TEMPLATE)
         return known
 
-    def _sources(self, layout: Layout, known: Mapping[str, Source]) -> dict[str, Source] | None:
+    def _sources(
+        self, layout: Layout, known: Mapping[str, FieldSource]
+    ) -> dict[str, FieldSource] | None:
         """None unless the layout finds all that it needs, and uses all that the user mapped."""
         mapped = {field for field, names in self._columns.items() if names}
         optional = {name: (name,) for name in layout.takes} | {
@@ -161,7 +165,9 @@ class Matcher:
             return {field: known[name] for field, name in chosen.items()}
         return None
 
-    def _checked(self, layout: Layout, sources: dict[str, Source], names: Sequence[str]) -> Match:
+    def _checked(
+        self, layout: Layout, sources: dict[str, FieldSource], names: Sequence[str]
+    ) -> LayoutMatch:
         used = {name for source in sources.values() for name in _as_tuple(source)}
         used |= {name for name in names if any(u.startswith(f"{name.lower()}.") for u in used)}
         if self._template:
@@ -177,7 +183,7 @@ class Matcher:
                         "choices=NAME, once for each such field. If not, name the others with "
                         "--column prompt=NAME --column target=NAME"
                     )
-        return Match(layout, sources, unused)
+        return LayoutMatch(layout, sources, unused)
 
 
 def _part(value: Any, key: str) -> Any:
@@ -203,7 +209,7 @@ def _names(given: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(name.strip().lower() for name in names if name.strip())
 
 
-def _as_tuple(source: Source) -> tuple[str, ...]:
+def _as_tuple(source: FieldSource) -> tuple[str, ...]:
     return source if isinstance(source, tuple) else (source,)
 
 
@@ -216,7 +222,7 @@ def _lettered_columns(own: Mapping[str, str], prefix: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, Source]) -> None:
+def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, FieldSource]) -> None:
     absent = set(Cell.__struct_fields__) - sources.keys()
     if "target" in sources:  # such a file may have `rules` of its own
         absent.discard("rule")

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from replaycert.errors import BadInput
-from replaycert.formats.cells.columns import Matcher
+from replaycert.formats.cells.columns import LayoutMatcher
 from replaycert.formats.cells.documents import KEY_MARK, DocumentRows, rows_of
 from replaycert.formats.cells.row import Fields, Row
 from replaycert.formats.cells.table import table_rows
@@ -22,7 +22,7 @@ ROWS_IN_A_BATCH = 32
 class RowFile:
     """It may be gone through many times. `path` may end in the key of its rows."""
 
-    def __init__(self, path: Path, encoding: str, matcher: Matcher) -> None:
+    def __init__(self, path: Path, encoding: str, matcher: LayoutMatcher) -> None:
         self._path, self._key = split_name(path, KEY_MARK)
         self._encoding = encoding
         self._is_header, self._is_row = matcher.is_header, matcher.is_row

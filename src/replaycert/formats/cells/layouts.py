@@ -11,7 +11,7 @@ from msgspec import Struct
 from replaycert.certs.cell import Cell
 from replaycert.certs.chat import Message
 from replaycert.errors import BadInput
-from replaycert.formats.cells.choices import Answers, Choice, lettered
+from replaycert.formats.cells.choices import AnswerStyle, MultipleChoice, lettered
 from replaycert.formats.cells.row import Fields
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     """What a layout may need besides a row's own fields."""
 
     seed: int
-    answers: Answers
+    answers: AnswerStyle
     task: Fields | None = None
     prompts_only: bool = False
 
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     is_ours: bool = False
 
 
-class _Task(Struct):
+class _BigBenchTask(Struct):
     """BIG-bench's settings, with its defaults."""
 
     task_prefix: str = ""
@@ -96,7 +96,7 @@ def _multiple_choice(fields: Fields, setting: Setting) -> Cell:
     return lettered(_text(fields, "question"), choice.options, place)
 
 
-def choice_of(fields: Fields) -> Choice:
+def choice_of(fields: Fields) -> MultipleChoice:
     given, answer = _field(fields, "choices", object), _field(fields, "answer", object)
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
@@ -109,12 +109,14 @@ def choice_of(fields: Fields) -> Choice:
     listed = _as(given, "choices", list[Any])
     options = [_as_text(each, "choices") for each in listed]
     if type(answer) is int and options == listed:
-        return Choice(options, answer, labels)
-    return Choice(options, _as_text(answer, "answer"), labels)  # among numbers, it may be one
+        return MultipleChoice(options, answer, labels)
+    return MultipleChoice(
+        options, _as_text(answer, "answer"), labels
+    )  # among numbers, it may be one
 
 
 def _big_bench(fields: Fields, setting: Setting) -> Cell:
-    task = _as(setting.task, "examples", _Task)
+    task = _as(setting.task, "examples", _BigBenchTask)
     scores = _as(fields.get("target_scores", {}), "target_scores", dict[str, float])
     shown = [task.choice_prefix + choice for choice in scores if task.append_choices_to_input]
     parts = task.task_prefix, task.example_input_prefix, _text(fields, "input"), *shown

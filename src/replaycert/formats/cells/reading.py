@@ -22,7 +22,7 @@ from replaycert.formats.cells.cells import (
     checked_rule,
     gather,
 )
-from replaycert.formats.cells.choices import Answers
+from replaycert.formats.cells.choices import AnswerStyle
 from replaycert.formats.cells.columns import Columns
 from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows, split_name
 from replaycert.formats.cells.documents import KEY_MARK
@@ -30,7 +30,7 @@ from replaycert.formats.cells.doubts import doubts
 from replaycert.formats.cells.layouts import Setting
 from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import ANY_TEXT, RowReader
-from replaycert.formats.cells.template import Template
+from replaycert.formats.cells.template import PromptTemplate
 from replaycert.formats.text_file import shown_name
 from replaycert.wire.encoding import encode
 
@@ -70,8 +70,8 @@ def read_cells(
     if list_separator == "":
         raise BadInput("the list separator is empty")
     shared, name = checked_rule(rule), shown_name(path)
-    around = None if template is None else Template(template)
-    setting = Setting(seed, Answers(answers_from), prompts_only=prompts_only)
+    around = None if template is None else PromptTemplate(template)
+    setting = Setting(seed, AnswerStyle(answers_from), prompts_only=prompts_only)
     reader = RowReader(columns or {}, around, shared, setting, list_separator)
     rows = RowFile(Path(path), encoding, reader.matcher)
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import cell_of
-from replaycert.formats.cells.columns import FROM_TEMPLATE, Columns, Match, Matcher
+from replaycert.formats.cells.columns import FROM_TEMPLATE, Columns, LayoutMatch, LayoutMatcher
 from replaycert.formats.cells.layouts import (
     LEAD_INS,
     PAIR,
@@ -17,7 +17,7 @@ from replaycert.formats.cells.layouts import (
     choice_of,
 )
 from replaycert.formats.cells.row import Fields, Row
-from replaycert.formats.cells.template import Template
+from replaycert.formats.cells.template import PromptTemplate
 from replaycert.formats.json_text import json_object
 from replaycert.rules.rule import Rule
 
@@ -33,14 +33,16 @@ class RowReader:
     def __init__(
         self,
         columns: Columns,
-        template: Template | None,
+        template: PromptTemplate | None,
         rule: Rule | None,
         setting: Setting,
         list_separator: str | None,
     ) -> None:
         self.ignored: set[str] = set()
         self.extras: dict[int, Fields] = {}
-        self.matcher = Matcher(columns, template, bare=rule is not None or setting.prompts_only)
+        self.matcher = LayoutMatcher(
+            columns, template, bare=rule is not None or setting.prompts_only
+        )
         self._template = template
         self._rule = rule
         self._setting = setting
@@ -119,7 +121,7 @@ class RowReader:
         if self._setting.answers.doubt:
             yield self._setting.answers.doubt
 
-    def _match(self, row: Row, record: Fields) -> Match:
+    def _match(self, row: Row, record: Fields) -> LayoutMatch:
         return self.matcher.match(record, row.is_text, is_task=row.task is not None)
 
     def _made(self, layout: Layout, fields: Fields, row: Row) -> Cell | Fields:
@@ -136,7 +138,7 @@ class RowReader:
                 raise
             return {"prompt": question}
 
-    def _see(self, row: Row, record: Fields, match: Match) -> None:
+    def _see(self, row: Row, record: Fields, match: LayoutMatch) -> None:
         if not match.layout.is_loose:
             self._firm_layout = match.layout.name
         is_bare_input = match.layout is PAIR and "instruction" not in match.sources

@@ -23,11 +23,11 @@ LETTERS = list(ascii_uppercase)
 
 IsHeader = Callable[[tuple[str, ...]], bool]
 """It is given a row's fields, trimmed and in lower case."""
-Head = dict[str, list[list[str]]]
+FirstRows = dict[str, list[list[str]]]
 """The first rows, as each delimiter parts them."""
 
 
-class _Shape(NamedTuple):
+class _TableShape(NamedTuple):
     delimiter: str
     first_row: int
     """The header's, or with no header, the first question's."""
@@ -78,7 +78,7 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
     return first[1:] if first and EXCELS_HINT.fullmatch(first[0]) else first
 
 
-def _known_header(head: Head, is_header: IsHeader) -> _Shape | None:
+def _known_header(head: FirstRows, is_header: IsHeader) -> _TableShape | None:
     for delimiter, rows in head.items():
         for number, fields in enumerate(rows, start=1):
             if _is_lettered(fields) and fields[0].strip().endswith(("?", ".", ":")):
@@ -88,11 +88,11 @@ def _known_header(head: Head, is_header: IsHeader) -> _Shape | None:
                 for name, times in Counter(filter(None, _names(fields))).most_common(1):
                     if times > 1:
                         raise BadInput(f"row {number}: the header names {name[:40]!r} twice")
-                return _Shape(delimiter, number, fields, _filled(fields))
+                return _TableShape(delimiter, number, fields, _filled(fields))
     return None
 
 
-def _lettered_shape(head: Head) -> _Shape | None:
+def _lettered_shape(head: FirstRows) -> _TableShape | None:
     """MMLU's files have no header: a row is a question, its options and the answer's letter."""
     for delimiter, rows in head.items():
         widths = Counter(len(_trimmed(fields)) for fields in rows if _is_lettered(fields))
@@ -104,9 +104,9 @@ def _lettered_shape(head: Head) -> _Shape | None:
         for number, fields in enumerate(map(_trimmed, rows[:first]), start=1):
             is_header = len(fields) == width and len(fields[-1].strip()) > 1
             if is_header:
-                return _Shape(delimiter, number, fields, width)
+                return _TableShape(delimiter, number, fields, width)
         _require_questions_first(questions, width)
-        return _Shape(delimiter, first + 1, (), width)
+        return _TableShape(delimiter, first + 1, (), width)
     return None
 
 
@@ -129,16 +129,16 @@ def _require_questions_first(rows: Sequence[list[str]], width: int) -> None:
         )
 
 
-def _likeliest_header(head: Head) -> _Shape:
+def _likeliest_header(head: FirstRows) -> _TableShape:
     """Whatever its names are, the reader can then list them."""
     delimiter = max(head, key=lambda each: _regularity(head[each]))
     rows = [(n, fields) for n, fields in enumerate(head[delimiter], start=1) if _filled(fields)]
     if not rows:
-        return _Shape(",", 0, ["(none)"], 0)
+        return _TableShape(",", 0, ["(none)"], 0)
     size = mode(len(fields) for _, fields in rows)
     width = mode(len(_trimmed(fields)) for _, fields in rows if len(fields) == size)
     number, header = next((n, f) for n, f in rows if len(f) == size and len(_trimmed(f)) >= width)
-    return _Shape(delimiter, number, header, len(_trimmed(header)))
+    return _TableShape(delimiter, number, header, len(_trimmed(header)))
 
 
 def _regularity(rows: list[list[str]]) -> tuple[float, float, int]:
@@ -150,14 +150,14 @@ def _regularity(rows: list[list[str]]) -> tuple[float, float, int]:
     return 1 - sizes.count(1) / len(sizes), sizes.count(usual) / len(sizes), usual
 
 
-def _column_names(shape: _Shape) -> list[str]:
+def _column_names(shape: _TableShape) -> list[str]:
     names = list(_names(shape.header))
     if not names[0]:  # as pandas and R write their index
         names[0] = "(unnamed first)"
     return names
 
 
-def _is_the_header(fields: list[str], shape: _Shape) -> bool:
+def _is_the_header(fields: list[str], shape: _TableShape) -> bool:
     """Files that have been joined repeat it."""
     return len(fields) == len(shape.header) and all(
         field.strip() == name.strip() for field, name in zip(fields, shape.header, strict=True)
@@ -178,7 +178,7 @@ def _named(header: list[str], fields: list[str]) -> Fields:
     return record
 
 
-def _lettered(shape: _Shape, fields: list[str]) -> Fields:
+def _lettered(shape: _TableShape, fields: list[str]) -> Fields:
     if not _is_lettered(fields) or len(_trimmed(fields)) != shape.width:
         raise BadInput(
             f"it is not a question, {shape.width - 2} options and the letter of one, as the other "

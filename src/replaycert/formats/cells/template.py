@@ -9,7 +9,7 @@ from replaycert.formats.cells.row import Fields
 PLACE = re.compile(r"\{([^\W\d][\w -]*)?\}")
 
 
-class Template:
+class PromptTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
         self.names = {name.lower() for name in PLACE.findall(text) if name}

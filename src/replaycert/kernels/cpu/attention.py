@@ -13,61 +13,68 @@ from replaycert.kernels import elementary
 from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.cpu.target import Target
 from replaycert.kernels.records import MOST_QUERIES, SLOTS
-from replaycert.kernels.tables import Fields, Row, instruction_at
-from replaycert.kernels.values import I32, I64, Array, Element, Value, round_to_bf16
+from replaycert.kernels.tables import LoadedRecord, LoadedRow, instruction_at
+from replaycert.kernels.values import I32, I64, Element, IrValue, MemoryArray, round_to_bf16
 
 ELEMENTS: tuple[Element, Element] = "fp32", "bf16"
 EVERY_SLOT = (1 << SLOTS) - 1
 
 
-class Tile:
+class QueryTile:
     """Some queries of one head of the cache, as they lie in a thread's scratch memory."""
 
     def __init__(
-        self, code: CpuCode, leader: Value, op: Value, head: Value, scratch: Value
+        self, code: CpuCode, leader: IrValue, op: IrValue, head: IrValue, scratch: IrValue
     ) -> None:
-        self.code, self.leader, self.op, self.head = code, Row(leader), instruction_at(op), head
+        self.code, self.leader, self.op, self.head = (
+            code,
+            LoadedRow(leader),
+            instruction_at(op),
+            head,
+        )
         self.arguments = leader, op, head, scratch
         room = (self.leader.block_count + 2) * (MOST_QUERIES * SLOTS)
-        self.scores = Array(scratch, "fp32")
+        self.scores = MemoryArray(scratch, "fp32")
         self.weights = self.scores.at(room)
         """Like `scores`, [entries, MOST_QUERIES, SLOTS]."""
         self.totals = self.weights.at(room)
-        self.queries = Array(self.totals.at(SLOTS).address, "int64")
+        self.queries = MemoryArray(self.totals.at(SLOTS).address, "int64")
         self.masks = self.queries.at(SLOTS // 2)
         self.entries = self.masks.at(SLOTS // 2)
         """The blocks that any of the queries sees."""
-        self.spare = Array(
+        self.spare = MemoryArray(
             self.entries.at(self.leader.block_count.parts(8) * 8 + 8).address, "fp32"
         )
         self.value_room = self.op.value_width.parts(SLOTS) * SLOTS
 
-    def take_query(self, place: Value | int, row: Row, head: Value) -> None:
+    def take_query(self, place: IrValue | int, row: LoadedRow, head: IrValue) -> None:
         op = self.op
         self.queries.store(place, row.locate(op.first).at(head * op.key_width).address)
-        self.masks.store(place, Array(row.masks, "int16").at(op.window * row.block_count).address)
+        self.masks.store(
+            place, MemoryArray(row.masks, "int16").at(op.window * row.block_count).address
+        )
 
-    def mask(self, place: Value | int, entry: Value) -> Value:
-        bits: Value = Array(self.masks.load(place), "int16").whole(self.entries.load(entry))
+    def mask(self, place: IrValue | int, entry: IrValue) -> IrValue:
+        bits: IrValue = MemoryArray(self.masks.load(place), "int16").whole(self.entries.load(entry))
         return bits & EVERY_SLOT
 
-    def sees(self, place: Value | int, entry: Value) -> Value:
+    def sees(self, place: IrValue | int, entry: IrValue) -> IrValue:
         bits = self.mask(place, entry).cast("trunc", I32)
         return (self.code.vector([1 << slot for slot in range(SLOTS)]) & bits) > 0
 
-    def keys(self, entry: Value, element: Element) -> Array:
+    def keys(self, entry: IrValue, element: Element) -> MemoryArray:
         start = self.op.keys_at + self.head * self.op.key_width * SLOTS
-        return Array(self._block(entry), element).at(start)
+        return MemoryArray(self._block(entry), element).at(start)
 
-    def values(self, entry: Value, element: Element) -> Array:
+    def values(self, entry: IrValue, element: Element) -> MemoryArray:
         start = self.op.values_at + self.head * self.value_room * SLOTS
-        return Array(self._block(entry), element).at(start)
+        return MemoryArray(self._block(entry), element).at(start)
 
-    def at(self, entry: Value, place: Value | int) -> Value:
+    def at(self, entry: IrValue, place: IrValue | int) -> IrValue:
         return (entry * MOST_QUERIES + place) * SLOTS
 
-    def _block(self, entry: Value) -> Value:
-        return Array(self.leader.blocks, "int64").load(self.entries.load(entry))
+    def _block(self, entry: IrValue) -> IrValue:
+        return MemoryArray(self.leader.blocks, "int64").load(self.entries.load(entry))
 
 
 def define_weights(module: Module) -> Any:
@@ -79,8 +86,8 @@ def define_weights(module: Module) -> Any:
         for is_bf16, element in enumerate(ELEMENTS)
     }
 
-    def weigh(code: CpuCode, count: Value, found: Value, *arguments: Value) -> None:
-        tile = Tile(code, *arguments)
+    def weigh(code: CpuCode, count: IrValue, found: IrValue, *arguments: IrValue) -> None:
+        tile = QueryTile(code, *arguments)
         entries = _list_entries(tile, count)
         for case in code.cases(count * 2 + tile.op.is_bf16, scorers):
             code.call(scorers[case], entries, *arguments)
@@ -92,7 +99,7 @@ def define_weights(module: Module) -> Any:
                 total.value += tile.weights.load(tile.at(entry, place) + slot)
         for place, total in enumerate(totals):
             tile.totals.store(place, total.value)
-        Array(found, "int64").store(0, entries)
+        MemoryArray(found, "int64").store(0, entries)
 
     return module.function(weigh, arguments=6)
 
@@ -106,13 +113,13 @@ def define(module: Module, weigh: Any) -> Any:
         for is_bf16, element in enumerate(ELEMENTS)
     }
 
-    def attend(code: CpuCode, *arguments: Value) -> None:
-        tile, found = Tile(code, *arguments), code.stack("int64", 1)
+    def attend(code: CpuCode, *arguments: IrValue) -> None:
+        tile, found = QueryTile(code, *arguments), code.stack("int64", 1)
         op, queries = tile.op, tile.leader.span * tile.op.group
         tiles = queries.parts(target.tile_queries)
 
-        def query(number: Value) -> tuple[Row, Value]:
-            row = Row(tile.leader.address, number // op.group)
+        def query(number: IrValue) -> tuple[LoadedRow, IrValue]:
+            row = LoadedRow(tile.leader.address, number // op.group)
             return row, tile.head * op.group + number % op.group
 
         with code.loop(0, tiles) as number:
@@ -129,7 +136,7 @@ def define(module: Module, weigh: Any) -> Any:
     return module.function(attend, arguments=4)
 
 
-def _list_entries(tile: Tile, count: Value) -> Value:
+def _list_entries(tile: QueryTile, count: IrValue) -> IrValue:
     """The last is listed again, since they are scored in pairs."""
     code = tile.code
     entries = code.variable(code.integer(0))
@@ -143,9 +150,11 @@ def _list_entries(tile: Tile, count: Value) -> Value:
     return entries.value
 
 
-def _score(count: int, element: Element, code: CpuCode, entries: Value, *arguments: Value) -> None:
-    tile = Tile(code, *arguments)
-    queries = [Array(tile.queries.load(place), "fp32") for place in range(count)]
+def _score(
+    count: int, element: Element, code: CpuCode, entries: IrValue, *arguments: IrValue
+) -> None:
+    tile = QueryTile(code, *arguments)
+    queries = [MemoryArray(tile.queries.load(place), "fp32") for place in range(count)]
     width = tile.op.key_width
     with code.loop(0, entries, 2) as first:
         blocks = [tile.keys(first + side, element) for side in range(2)]
@@ -164,7 +173,7 @@ def _score(count: int, element: Element, code: CpuCode, entries: Value, *argumen
                 tile.scores.store(tile.at(first + side, place), total.value)
 
 
-def _exponentiate(tile: Tile, place: Value, entries: Value) -> None:
+def _exponentiate(tile: QueryTile, place: IrValue, entries: IrValue) -> None:
     code, scale, cap = tile.code, tile.op.as_float("scale_bits"), tile.op.as_float("cap_bits")
     largest = code.variable(code.filled(-math.inf, SLOTS))
     with code.loop(0, entries) as entry:
@@ -174,17 +183,17 @@ def _exponentiate(tile: Tile, place: Value, entries: Value) -> None:
         score.value = tile.sees(place, entry).choose(score.value, -math.inf)
         tile.scores.store(tile.at(entry, place), score.value)
         largest.value = largest.value.at_least(score.value)
-    most = largest.value.folded(Value.at_least)
+    most = largest.value.folded(IrValue.at_least)
     with code.loop(0, entries) as entry:
         at = tile.at(entry, place)
         tile.weights.store(at, elementary.exp(tile.scores.load(at, SLOTS) - most))
 
 
 def _sum_values(
-    count: int, element: Element, code: CpuCode, entries: Value, *arguments: Value
+    count: int, element: Element, code: CpuCode, entries: IrValue, *arguments: IrValue
 ) -> None:
     """Into `spare`, as [queries, value_room]."""
-    tile, wide = Tile(code, *arguments), _widest(code.target)
+    tile, wide = QueryTile(code, *arguments), _widest(code.target)
     whole = tile.value_room - tile.value_room % (wide * SLOTS)
     with code.loop(0, whole, wide * SLOTS) as start:
         _sum_part(tile, count, element, entries, start, wide)
@@ -198,14 +207,14 @@ def _widest(target: Target) -> int:
 
 
 def _sum_part(
-    tile: Tile, count: int, element: Element, entries: Value, start: Value, vectors: int
+    tile: QueryTile, count: int, element: Element, entries: IrValue, start: IrValue, vectors: int
 ) -> None:
     code, room = tile.code, tile.value_room
     sums = [[code.variable(code.filled(0, SLOTS)) for _ in range(vectors)] for _ in range(count)]
     with code.loop(0, entries) as entry:
         block = tile.values(entry, element).at(start)
         masks = [tile.mask(place, entry) for place in range(count)]
-        is_whole = reduce(Value.__and__, masks).equals(EVERY_SLOT)
+        is_whole = reduce(IrValue.__and__, masks).equals(EVERY_SLOT)
         for checks in (False, True):
             with code.when(is_whole.equals(int(not checks))), code.loop(0, SLOTS) as slot:
                 values = [block.load(slot * room + n * SLOTS, SLOTS) for n in range(vectors)]
@@ -221,7 +230,9 @@ def _sum_part(
             tile.spare.store(room * place + start + number * SLOTS, total.value)
 
 
-def _finish(tile: Tile, op: Fields, place: Value, row: Row, head: Value) -> None:
+def _finish(
+    tile: QueryTile, op: LoadedRecord, place: IrValue, row: LoadedRow, head: IrValue
+) -> None:
     out, total = row.locate(op.out).at(head * op.value_width), tile.totals.load(place)
     for index, lanes in tile.code.spans(0, op.value_width):
         # Adding zero drops the sign of a zero.

@@ -8,21 +8,21 @@ The rows of a request are one span, and fill blocks of their own. Earlier tokens
 from functools import partial, reduce
 from typing import Any
 
-from replaycert.kernels.cpu.attention import ELEMENTS, Tile
+from replaycert.kernels.cpu.attention import ELEMENTS, QueryTile
 from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.records import SLOTS
-from replaycert.kernels.tables import Row
-from replaycert.kernels.values import Array, Element, Value
+from replaycert.kernels.tables import LoadedRow
+from replaycert.kernels.values import Element, IrValue, MemoryArray
 
 
 def define(module: Module, weigh: Any) -> Any:
     """`pull_back(leader, instruction, head, scratch)`."""
     by_element = [module.function(partial(_of_query, each), arguments=7) for each in ELEMENTS]
 
-    def pull_back(code: CpuCode, *arguments: Value) -> None:
-        tile, found = Tile(code, *arguments), code.stack("int64", 1)
+    def pull_back(code: CpuCode, *arguments: IrValue) -> None:
+        tile, found = QueryTile(code, *arguments), code.stack("int64", 1)
         with code.loop(0, tile.leader.span) as number, code.loop(0, tile.op.group) as member:
-            row, head = Row(tile.leader.address, number), tile.head * tile.op.group + member
+            row, head = LoadedRow(tile.leader.address, number), tile.head * tile.op.group + member
             tile.take_query(0, row, head)
             code.call(weigh, 1, found.address, *arguments)
             for is_bf16 in code.cases(tile.op.is_bf16, range(2)):
@@ -32,9 +32,14 @@ def define(module: Module, weigh: Any) -> Any:
 
 
 def _of_query(
-    element: Element, code: CpuCode, address: Value, head: Value, entries: Value, *arguments: Value
+    element: Element,
+    code: CpuCode,
+    address: IrValue,
+    head: IrValue,
+    entries: IrValue,
+    *arguments: IrValue,
 ) -> None:
-    tile, row = Tile(code, *arguments), Row(address)
+    tile, row = QueryTile(code, *arguments), LoadedRow(address)
     op, given = tile.op, tile.spare
     code.copy(row.locate(op.second).at(head * op.value_width), given, op.value_width)
     code.clear(given, op.value_width, tile.value_room)
@@ -47,7 +52,7 @@ def _of_query(
     code.copy(sums, row.locate(op.out).at(head * op.key_width), op.key_width)
 
 
-def _pull_to_query(tile: Tile, element: Element, entry: Value, sums: Array) -> None:
+def _pull_to_query(tile: QueryTile, element: Element, entry: IrValue, sums: MemoryArray) -> None:
     keys, seen, last = tile.keys(entry, element), tile.sees(0, entry), tile.op.key_width - 1
     with tile.code.loop(0, tile.op.key_width, SLOTS) as start:
         indices = [start + offset for offset in range(SLOTS)]
@@ -58,7 +63,7 @@ def _pull_to_query(tile: Tile, element: Element, entry: Value, sums: Array) -> N
         sums.store(start, total)
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
+def _transposed(vectors: list[IrValue]) -> list[IrValue]:
     """Each round interleaves the first half of the vectors with the second."""
     half = SLOTS // 2
     low = [lane + side for lane in range(half) for side in (0, SLOTS)]
@@ -69,7 +74,9 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) -> None:
+def _pull_to_scores(
+    tile: QueryTile, element: Element, entries: IrValue, given: MemoryArray
+) -> None:
     """Leaves each slot's probability in `weights`, and the gradient of its product in `scores`."""
     code, op, room = tile.code, tile.op, tile.value_room
     mean = code.variable(code.filled(0, None))
@@ -80,11 +87,11 @@ def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) 
             with code.loop(0, room, SLOTS) as index:
                 value = values.load(slot * room + index, SLOTS)
                 dot.value = value.fma(given.load(index, SLOTS), dot.value)
-            tile.scores.store(spare + slot, dot.value.folded(Value.__add__))
+            tile.scores.store(spare + slot, dot.value.folded(IrValue.__add__))
         probability = tile.weights.load(at, SLOTS) / tile.totals.load()
         tile.weights.store(at, probability)
         terms = tile.sees(0, entry).choose(probability * tile.scores.load(spare, SLOTS), 0)
-        mean.value = reduce(Value.__add__, (terms[lane] for lane in range(SLOTS)), mean.value)
+        mean.value = reduce(IrValue.__add__, (terms[lane] for lane in range(SLOTS)), mean.value)
     centre, scale, cap = mean.value, op.as_float("scale_bits"), op.as_float("cap_bits")
     with code.loop(0, entries) as entry:
         at = tile.at(entry, 0)
@@ -94,8 +101,8 @@ def _pull_to_scores(tile: Tile, element: Element, entries: Value, given: Array) 
         tile.scores.store(at, tile.sees(0, entry).choose(slope * scale, 0))
 
 
-def _pull_to_own_rows(tile: Tile, entry: Value, given: Array) -> None:
-    code, op, query = tile.code, tile.op, Array(tile.queries.load(0), "fp32")
+def _pull_to_own_rows(tile: QueryTile, entry: IrValue, given: MemoryArray) -> None:
+    code, op, query = tile.code, tile.op, MemoryArray(tile.queries.load(0), "fp32")
     first = tile.entries.load(entry) * SLOTS - tile.leader.slot
     keys_at = op.heads * op.group * op.key_width
     values_at = keys_at + op.heads * op.key_width
@@ -105,7 +112,7 @@ def _pull_to_own_rows(tile: Tile, entry: Value, given: Array) -> None:
     )
     with code.when(first > -1), code.loop(0, SLOTS) as slot:  # noqa: SIM117
         with code.when((tile.mask(0, entry) >> slot) & 1 > 0):
-            found = Row(tile.leader.address, first + slot).locate(op.out)
+            found = LoadedRow(tile.leader.address, first + slot).locate(op.out)
             for start, width, numbers, factors in parts:
                 sums, factor = (
                     found.at(start + tile.head * width),

@@ -15,11 +15,11 @@ from replaycert.kernels.values import (
     POINTER,
     STORED_AS,
     VOID,
-    Array,
     Element,
     Emitter,
-    Operand,
-    Value,
+    IrOperand,
+    IrValue,
+    MemoryArray,
     declared,
 )
 
@@ -32,13 +32,13 @@ class CpuCode(Code):
         super().__init__(Emitter(function.append_basic_block()))
         self.target = target
 
-    def stack(self, element: Element, size: int) -> Array:
+    def stack(self, element: Element, size: int) -> MemoryArray:
         with self.builder.goto_block(self.builder.function.entry_basic_block):
             slot = self.builder.alloca(STORED_AS[element], size)
             slot.align = 64
-        return Array(Value(self.builder, self.builder.ptrtoint(slot, I64)), element)
+        return MemoryArray(IrValue(self.builder, self.builder.ptrtoint(slot, I64)), element)
 
-    def spans(self, start: Operand, stop: Value) -> Iterator[tuple[Value, int | None]]:
+    def spans(self, start: IrOperand, stop: IrValue) -> Iterator[tuple[IrValue, int | None]]:
         """Whole vectors, and then what is left, one by one. The caller's loop writes both."""
         lanes = self.target.lanes
         whole = stop - (stop - start) % lanes
@@ -47,16 +47,16 @@ class CpuCode(Code):
         with self.loop(whole, stop) as index:
             yield index, None
 
-    def call(self, function: Any, *arguments: Operand) -> None:
+    def call(self, function: Any, *arguments: IrOperand) -> None:
         self.builder.call(function, [self.integer(each).llvm for each in arguments])
 
-    def take_next(self, counter: Array) -> Value:
+    def take_next(self, counter: MemoryArray) -> IrValue:
         """Each thread that asks gets another number."""
         pointer = self.builder.inttoptr(counter.address.llvm, POINTER)
-        return Value(self.builder, self.builder.atomic_rmw("add", pointer, I64(1), "acq_rel"))
+        return IrValue(self.builder, self.builder.atomic_rmw("add", pointer, I64(1), "acq_rel"))
 
     @contextmanager
-    def shared_loop(self, counters: Array, tasks: Value) -> Iterator[Value]:
+    def shared_loop(self, counters: MemoryArray, tasks: IrValue) -> Iterator[IrValue]:
         """Threads share the tasks out, and none goes on until all are done. `counters` are zero."""
         done = counters.at(8)  # in a cache line of its own
         number = self.variable(self.take_next(counters))
@@ -69,8 +69,8 @@ class CpuCode(Code):
             self.variable(tasks * 0),
         )
 
-        def finished() -> Value:
-            return Value(self.builder, self.builder.load_atomic(pointer, "acquire", 8, typ=I64))
+        def finished() -> IrValue:
+            return IrValue(self.builder, self.builder.load_atomic(pointer, "acquire", 8, typ=I64))
 
         with self.while_(lambda: finished() < tasks):
             waited.value += 1
@@ -86,13 +86,13 @@ class CpuCode(Code):
         yield
         self.swap_flags(flags)
 
-    def swap_flags(self, new: Value) -> Value:
+    def swap_flags(self, new: IrValue) -> IrValue:
         """Set this thread's floating-point control register, and return what it was."""
         builder = self.builder
         if self.target.architecture == "arm":
             old = builder.call(declared(builder, "llvm.aarch64.get.fpcr", I64), [])
             builder.call(declared(builder, "llvm.aarch64.set.fpcr", VOID, I64), [new.llvm])
-            return Value(builder, old)
+            return IrValue(builder, old)
         slot = self.stack("int32", 1)
         pointer = builder.inttoptr(slot.address.llvm, POINTER)
         builder.call(declared(builder, "llvm.x86.sse.stmxcsr", VOID, POINTER), [pointer])
@@ -101,7 +101,7 @@ class CpuCode(Code):
         builder.call(declared(builder, "llvm.x86.sse.ldmxcsr", VOID, POINTER), [pointer])
         return before
 
-    def on_threads(self, function: Any, shared: Value, threads: Value) -> None:
+    def on_threads(self, function: Any, shared: IrValue, threads: IrValue) -> None:
         """Call a function on so many threads of torch's OpenMP pool, this one among them."""
         with self.when(threads > 1):
             start = declared(self.builder, "GOMP_parallel", VOID, I64, I64, I32, I32)
@@ -132,7 +132,7 @@ class Module:
         if export is None:
             function.linkage = "internal"
         code = CpuCode(function, self.target)
-        body(code, *(Value(code.builder, each) for each in function.args))
+        body(code, *(IrValue(code.builder, each) for each in function.args))
         code.builder.ret_void()
         return function
 

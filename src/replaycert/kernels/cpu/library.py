@@ -49,7 +49,7 @@ class Workspace:
         return self._parts[name][:size]
 
 
-class Library:
+class CpuLibrary:
     """Its kernels keep no state, so any threads may call them at once."""
 
     def __init__(self, target: Target) -> None:
@@ -70,7 +70,7 @@ class Library:
         self.fill_panels = self._bind("fill_panels", 4)
 
     def run(self, rows: NDArray[np.int64], tape: Tape, threads: int, workspace: Workspace) -> None:
-        """One pass over a table of `records.Row`, whose tapes all have this one's stages."""
+        """One pass over a table of `records.RowRecord`, whose tapes all have this one's stages."""
         threads = threads if self._has_threads else 1
         counters = workspace.take(
             "counters", 8 * records.COUNTER_WORDS * (len(tape.stage_ends) + 1)
@@ -78,7 +78,7 @@ class Library:
         counters[:] = 0
         blocks = int(rows[:, records.COLUMN.block_count].max())
         scratch = _scratch_bytes(len(rows), blocks, tape.widest_head)
-        given = records.Pass(
+        given = records.PassRecord(
             rows=address_of(rows),
             row_count=len(rows),
             stages=len(tape.stage_ends),
@@ -107,7 +107,9 @@ class Library:
         }
         memory[Space.SAVED][:, : numbers.shape[1]] = numbers
         places = address_of(tape.instructions), address_of(tape.stage_ends)
-        row = records.Row(0, address_of(tape.constants), 0, 0, *places, 0, 0, len(program.ops))
+        row = records.RowRecord(
+            0, address_of(tape.constants), 0, 0, *places, 0, 0, len(program.ops)
+        )
         rows = np.array([row] * len(numbers), np.int64)
         for space, each in memory.items():
             rows[:, space] = address_of(each) + np.arange(len(rows)) * tape.bytes[space]
@@ -148,14 +150,14 @@ class Library:
         self._has_threads = False
 
 
-def library() -> Library:
+def library() -> CpuLibrary:
     with _LOADING:
         return _library_for(chosen_target())
 
 
 @cache
-def _library_for(target: Target) -> Library:
-    return Library(target)
+def _library_for(target: Target) -> CpuLibrary:
+    return CpuLibrary(target)
 
 
 def _each(kernel: Callable[..., None], given: np.ndarray) -> Floats:

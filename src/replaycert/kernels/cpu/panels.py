@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from replaycert.kernels.cpu.library import Library
+from replaycert.kernels.cpu.library import CpuLibrary
 from replaycert.kernels.program import padded
 
 ARENA_BYTES = 2**28
@@ -35,7 +35,7 @@ class Arena:
 
 
 def to_panels(
-    library: Library,
+    library: CpuLibrary,
     weights: Sequence[Tensor],
     dtype: torch.dtype,
     arena: Arena,
@@ -54,7 +54,7 @@ def to_panels(
     return panels
 
 
-def _fill(library: Library, panels: Tensor, weights: Tensor) -> None:
+def _fill(library: CpuLibrary, panels: Tensor, weights: Tensor) -> None:
     count, inputs, width = panels.shape
     padding = 0, inputs - weights.shape[1], 0, count * width - len(weights)
     rows = (torch.nn.functional.pad(weights, padding) if any(padding) else weights).contiguous()

@@ -8,9 +8,9 @@ from replaycert.kernels import elementary
 from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.program import PADDING
 from replaycert.kernels.rows import OPERATORS, STRANDS, Operator, Team, Term, round_result
-from replaycert.kernels.tables import Row, instruction_at
+from replaycert.kernels.tables import LoadedRow, instruction_at
 from replaycert.kernels.tape import KINDS
-from replaycert.kernels.values import F32, F64, Array, Operand, Value
+from replaycert.kernels.values import F32, F64, IrOperand, IrValue, MemoryArray
 
 
 def define(module: Module) -> Any:
@@ -18,16 +18,16 @@ def define(module: Module) -> Any:
 
     def compiled(operator: Operator) -> Any:
         return module.function(
-            lambda code, row, op: operator(_Thread(code), Row(row), instruction_at(op))
+            lambda code, row, op: operator(_OneThread(code), LoadedRow(row), instruction_at(op))
         )
 
     functions = {KINDS[kind]: compiled(operator) for kind, operator in OPERATORS.items()}
 
-    def run(code: CpuCode, row: Value, address: Value) -> None:
+    def run(code: CpuCode, row: IrValue, address: IrValue) -> None:
         op = instruction_at(address)
         for kind in code.cases(op.kind, functions):
             code.call(functions[kind], row, address)
-        round_result(_Thread(code), Row(row), op)
+        round_result(_OneThread(code), LoadedRow(row), op)
 
     module.function(_logsumexp, "logsumexp")
     module.function(_exp, "exponentials")
@@ -35,36 +35,38 @@ def define(module: Module) -> Any:
     return module.function(run)
 
 
-class _Thread(Team):
+class _OneThread(Team):
     def __init__(self, code: CpuCode) -> None:
         self.code, self.lanes = code, code.target.lanes
 
-    def indices(self, start: Operand, stop: Value, step: int = 1) -> Iterator[Value]:
+    def indices(self, start: IrOperand, stop: IrValue, step: int = 1) -> Iterator[IrValue]:
         with self.code.loop(start, stop, step) as index:
             yield index
 
-    def spans(self, start: Operand, stop: Value) -> Iterator[tuple[Value, int | None]]:
+    def spans(self, start: IrOperand, stop: IrValue) -> Iterator[tuple[IrValue, int | None]]:
         return self.code.spans(start, stop)
 
-    def owns(self, index: Operand) -> None:
+    def owns(self, index: IrOperand) -> None:
         return None
 
-    def parts(self, count: Value) -> Iterator[tuple[Value, Team]]:
+    def parts(self, count: IrValue) -> Iterator[tuple[IrValue, Team]]:
         return ((number, self) for number in self.indices(0, count))
 
-    def sums(self, count: Value) -> Iterator[tuple[Value, None]]:
+    def sums(self, count: IrValue) -> Iterator[tuple[IrValue, None]]:
         return ((number, None) for number in self.indices(0, count))
 
     def barrier(self) -> None:
         """It has nobody to wait for."""
 
-    def fold_strands(self, whole: Value, term: Term) -> Value:
+    def fold_strands(self, whole: IrValue, term: Term) -> IrValue:
         strands = self.code.variable(self.code.filled(0, STRANDS, F64))
         with self.code.loop(0, whole, STRANDS) as index:
             strands.value += term(index, STRANDS).cast("fpext", F64)
-        return strands.value.folded(Value.__add__)
+        return strands.value.folded(IrValue.__add__)
 
-    def weights_of(self, panels: Array, inputs: Value, output: Value) -> Callable[[Value], Value]:
+    def weights_of(
+        self, panels: MemoryArray, inputs: IrValue, output: IrValue
+    ) -> Callable[[IrValue], IrValue]:
         lanes = self.lanes
         start = output // (2 * lanes) * inputs.parts(PADDING) * PADDING * (2 * lanes)
         place = output % (2 * lanes)
@@ -73,37 +75,39 @@ class _Thread(Team):
 
 
 def _logsumexp(
-    code: CpuCode, x: Value, rows: Value, stride: Value, width: Value, out: Value
+    code: CpuCode, x: IrValue, rows: IrValue, stride: IrValue, width: IrValue, out: IrValue
 ) -> None:
     with code.standard_rounding(), code.loop(0, rows) as row:
-        numbers = Array(x, "fp32").at(row * stride)
+        numbers = MemoryArray(x, "fp32").at(row * stride)
         largest = _row_max(code, numbers, width)
-        total = _Thread(code).wide_sum(
+        total = _OneThread(code).wide_sum(
             width, lambda *at: elementary.exp(numbers.load(*at) - largest)
         )
         result = largest.cast("fpext", F64) + elementary.log(total)
-        Array(out, "fp32").store(row, result.cast("fptrunc", F32))
+        MemoryArray(out, "fp32").store(row, result.cast("fptrunc", F32))
 
 
-def _exp(code: CpuCode, x: Value, size: Value, out: Value) -> None:
+def _exp(code: CpuCode, x: IrValue, size: IrValue, out: IrValue) -> None:
     with code.standard_rounding():
         for index, lanes in code.spans(0, size):
-            Array(out, "fp32").store(index, elementary.exp(Array(x, "fp32").load(index, lanes)))
+            MemoryArray(out, "fp32").store(
+                index, elementary.exp(MemoryArray(x, "fp32").load(index, lanes))
+            )
 
 
-def _gumbel(code: CpuCode, bits: Value, size: Value, out: Value) -> None:
+def _gumbel(code: CpuCode, bits: IrValue, size: IrValue, out: IrValue) -> None:
     with code.standard_rounding():
         for index, lanes in code.spans(0, size):
-            drawn = Array(bits, "int32").load(index, lanes)
-            Array(out, "fp32").store(index, elementary.gumbel(drawn))
+            drawn = MemoryArray(bits, "int32").load(index, lanes)
+            MemoryArray(out, "fp32").store(index, elementary.gumbel(drawn))
 
 
-def _row_max(code: CpuCode, row: Array, width: Value) -> Value:
+def _row_max(code: CpuCode, row: MemoryArray, width: IrValue) -> IrValue:
     strands = code.variable(code.filled(-math.inf, STRANDS))
     whole = width - width % STRANDS
     with code.loop(0, whole, STRANDS) as index:
         strands.value = strands.value.at_least(row.load(index, STRANDS))
-    largest = code.variable(strands.value.folded(Value.at_least))
+    largest = code.variable(strands.value.folded(IrValue.at_least))
     with code.loop(whole, width) as index:
         largest.value = largest.value.at_least(row.load(index))
     return largest.value

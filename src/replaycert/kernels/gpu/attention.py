@@ -17,10 +17,18 @@ from replaycert.kernels import elementary
 from replaycert.kernels.code import Variable
 from replaycert.kernels.gpu.code import GpuCode
 from replaycert.kernels.gpu.device import USE_STOCK, Kernel, Launch
-from replaycert.kernels.gpu.stage import Member, Stage
+from replaycert.kernels.gpu.stage import Member, StageRows
 from replaycert.kernels.records import SLOTS, Instruction
-from replaycert.kernels.tables import Fields, Row, instruction_at
-from replaycert.kernels.values import F32, I64, Array, Element, Operand, Value, round_to_bf16
+from replaycert.kernels.tables import LoadedRecord, LoadedRow, instruction_at
+from replaycert.kernels.values import (
+    F32,
+    I64,
+    Element,
+    IrOperand,
+    IrValue,
+    MemoryArray,
+    round_to_bf16,
+)
 
 THREADS = 128
 """And so many slots make a tile."""
@@ -58,25 +66,25 @@ def require_room_for_keys(width: int) -> None:
 
 
 def attention(op: Instruction, stage: int, rows: int) -> Launch:
-    """For a `Stage` of at most so many rows."""
+    """For a `StageRows` of at most so many rows."""
     require_room_for_keys(op.key_width)
     is_alone = rows <= FEW_ROWS or op.key_width * MOST_LANES > WIDEST_HEAD
     return Launch(_ALONE if is_alone else _TOGETHER, (rows, op.heads * op.group), (stage,))
 
 
 @contextmanager
-def member_of_block(code: GpuCode, address: Value) -> Iterator[tuple[Fields, Fields]]:
+def member_of_block(code: GpuCode, address: IrValue) -> Iterator[tuple[LoadedRecord, LoadedRecord]]:
     """With its instruction. What is written within runs only if the stage has so many."""
-    stage = Fields(Stage, address)
+    stage = LoadedRecord(StageRows, address)
     with code.when(code.x < stage.size):
-        member = Fields(Member, stage.members, code.x)
+        member = LoadedRecord(Member, stage.members, code.x)
         yield member, instruction_at(member.instruction)
 
 
-class Head:
+class KvHead:
     """One head of the cache."""
 
-    def __init__(self, code: GpuCode, op: Fields, number: Value) -> None:
+    def __init__(self, code: GpuCode, op: LoadedRecord, number: IrValue) -> None:
         self.code = code
         self.key_width, self.value_width = op.key_width, op.value_width
         self.value_room = self.value_width.parts(SLOTS) * SLOTS
@@ -90,15 +98,15 @@ class Head:
         for is_bf16 in self.code.cases(self._is_bf16, range(2)):
             yield "bf16" if is_bf16 else "fp32"
 
-    def keys(self, block: Value, element: Element) -> Array:
+    def keys(self, block: IrValue, element: Element) -> MemoryArray:
         """[key_width, SLOTS]"""
-        return Array(block, element).at(self._keys_at)
+        return MemoryArray(block, element).at(self._keys_at)
 
-    def values(self, block: Value, element: Element) -> Array:
+    def values(self, block: IrValue, element: Element) -> MemoryArray:
         """[SLOTS, value_room]"""
-        return Array(block, element).at(self._values_at)
+        return MemoryArray(block, element).at(self._values_at)
 
-    def products(self, block: Value, slot: Value, queries: Array, lanes: int) -> Value:
+    def products(self, block: IrValue, slot: IrValue, queries: MemoryArray, lanes: int) -> IrValue:
         """Of one key with each of [key_width, lanes]."""
         code, unrolled = self.code, LOADS_AT_ONCE[lanes]
         total, whole = code.variable(code.filled(0, lanes)), self.key_width & -unrolled
@@ -112,14 +120,14 @@ class Head:
                         total.value = _lanes_at(factors, index, lanes).fma(number, total.value)
         return total.value
 
-    def score(self, product: Value) -> Value:
+    def score(self, product: IrValue) -> IrValue:
         score = self.code.variable(product * self.scale)
         with self.code.when(self.cap > 0):
             score.value = elementary.FUNCTIONS["tanh"](score.value / self.cap) * self.cap
         return score.value
 
 
-def _lanes_at(table: Array, index: int, lanes: int) -> Value:
+def _lanes_at(table: MemoryArray, index: int, lanes: int) -> IrValue:
     """A row of [rows, lanes]. LLVM would load 12 numbers two at a time, so this asks for fours."""
     if lanes == 1:
         return table.load(index * lanes, lanes)
@@ -127,17 +135,19 @@ def _lanes_at(table: Array, index: int, lanes: int) -> Value:
     return first.shuffle(range(8), second).shuffle(range(lanes), third.shuffle([*range(4)] * 2))
 
 
-def masks_of(member: Fields, op: Fields) -> Array:
-    row = Row(member.row)
-    return Array(row.masks, "int16").at(op.window * row.block_count)
+def masks_of(member: LoadedRecord, op: LoadedRecord) -> MemoryArray:
+    row = LoadedRow(member.row)
+    return MemoryArray(row.masks, "int16").at(op.window * row.block_count)
 
 
-class Queries:
+class BlockQueries:
     """The block's query head, in `count` members from `first` on. It finds their `largest`."""
 
-    def __init__(self, code: GpuCode, first: Fields, op: Fields, count: Value, lanes: int) -> None:
+    def __init__(
+        self, code: GpuCode, first: LoadedRecord, op: LoadedRecord, count: IrValue, lanes: int
+    ) -> None:
         self.code, self.count, self.lanes = code, count, lanes
-        self.head = Head(code, op, code.y // op.group)
+        self.head = KvHead(code, op, code.y // op.group)
         self._queries, self._scores, self.weights, self.largest, self.totals = (
             code.shared("fp32", _OFFSETS[name])
             for name in ("queries", "scores", "weights", "largest", "totals")
@@ -146,27 +156,27 @@ class Queries:
             code.shared("int64", _OFFSETS[name]) for name in ("masks", "blocks", "seen")
         )
         self.slot = code.thread % SLOTS
-        self._addresses = Array(Row(first.row).blocks, "int64")
+        self._addresses = MemoryArray(LoadedRow(first.row).blocks, "int64")
         self._kept = KEPT_TILES // lanes
         self._take(first, op)
-        self._start, self._stop = self._blocks_seen(Row(first.row).block_count)
+        self._start, self._stop = self._blocks_seen(LoadedRow(first.row).block_count)
         self.tiles = (self._stop - self._start).parts(TILE_BLOCKS)
         self._find_largest()
 
-    def block(self, tile: Value) -> Value:
+    def block(self, tile: IrValue) -> IrValue:
         """The address of the block that holds this thread's slot."""
         return self._addresses.load(self._entry(tile).at_most(self._stop - 1))
 
-    def sees(self, place: Operand, tile: Value) -> Value:
+    def sees(self, place: IrOperand, tile: IrValue) -> IrValue:
         return (self._mask(place, tile) >> self.slot) & 1 > 0
 
-    def scores(self, tile: Value) -> Array:
+    def scores(self, tile: IrValue) -> MemoryArray:
         """This thread's, `THREADS` apart. The tiles that are not kept share the last one's room."""
         start = tile.at_most(self._kept - 1) * self.lanes * THREADS
         return self._scores.at(start + self.code.thread)
 
     @contextmanager
-    def each_tile(self) -> Iterator[Value]:
+    def each_tile(self) -> Iterator[IrValue]:
         """Within, all can read the tile's [slots, lanes] of `weights`, and its `blocks`.
 
         For each block `seen` has the slots that any query sees, and then those that all do.
@@ -193,7 +203,7 @@ class Queries:
             code.barrier()
 
     @contextmanager
-    def totalling(self, totals: Array) -> Iterator[Variable]:
+    def totalling(self, totals: MemoryArray) -> Iterator[Variable]:
         """Each query has a thread that may `add_weights` to this. All can then read its total."""
         code = self.code
         total = code.variable(code.filled(0, None))
@@ -208,28 +218,30 @@ class Queries:
             for slot in range(SLOTS):
                 total.value += self.weights.load((first + slot) * self.lanes + place)
 
-    def _totalled(self) -> Value:
+    def _totalled(self) -> IrValue:
         """The last threads keep the totals, since a narrow head leaves them idle."""
         return THREADS - 1 - self.code.thread
 
-    def _take(self, first: Fields, op: Fields) -> None:
+    def _take(self, first: LoadedRecord, op: LoadedRecord) -> None:
         code, width = self.code, self.head.key_width
         with code.loop(0, self.count) as place:
-            query = Array(Fields(Member, first.address, place).first, "fp32").at(code.y * width)
+            query = MemoryArray(LoadedRecord(Member, first.address, place).first, "fp32").at(
+                code.y * width
+            )
             for index, _ in code.spans(0, width):
                 self._queries.store(index * self.lanes + place, query.load(index))
         with code.when(code.thread < self.count):
-            member = Fields(Member, first.address, code.thread)
+            member = LoadedRecord(Member, first.address, code.thread)
             self._masks.store(code.thread, masks_of(member, op).address)
         code.barrier()
 
-    def _blocks_seen(self, block_count: Value) -> tuple[Value, Value]:
+    def _blocks_seen(self, block_count: IrValue) -> tuple[IrValue, IrValue]:
         """The first that any query sees, and the one after the last."""
         code = self.code
         minus_start, stop = code.variable(0 - block_count), code.variable(code.integer(0))
         for entry, _ in code.spans(0, block_count):
             with code.loop(0, self.count) as place:
-                mask = Array(self._masks.load(place), "int16").whole(entry)
+                mask = MemoryArray(self._masks.load(place), "int16").whole(entry)
                 with code.when(mask & EVERY_SLOT > 0):
                     minus_start.value, stop.value = minus_start.value.at_least(0 - entry), entry + 1
         for index, bound in enumerate((minus_start, stop)):
@@ -248,7 +260,7 @@ class Queries:
                 own.store(at, own.load(at).at_least(self.scores(tile).load(at)))
         self._reduce(self.count)
 
-    def _reduce(self, count: Value) -> None:
+    def _reduce(self, count: IrValue) -> None:
         """From [count, THREADS] in `weights` to each one's `largest`."""
         code = self.code
         code.barrier()
@@ -257,10 +269,10 @@ class Queries:
             largest = code.variable(numbers.load(0, SLOTS))
             with code.loop(SLOTS, THREADS, SLOTS) as index:
                 largest.value = largest.value.at_least(numbers.load(index, SLOTS))
-            self.largest.store(code.thread, largest.value.folded(Value.at_least))
+            self.largest.store(code.thread, largest.value.folded(IrValue.at_least))
         code.barrier()
 
-    def _score(self, tile: Value) -> None:
+    def _score(self, tile: IrValue) -> None:
         code, scores = self.code, self.scores(tile)
         seen_by = code.variable(code.integer(0))
         with code.loop(0, self.count) as place:
@@ -275,27 +287,29 @@ class Queries:
                 score.value = self.head.score(scores.load(place * THREADS))
             scores.store(place * THREADS, score.value)
 
-    def _entry(self, tile: Value) -> Value:
+    def _entry(self, tile: IrValue) -> IrValue:
         return self._start + tile * TILE_BLOCKS + self.code.thread // SLOTS
 
-    def _mask(self, place: Operand, tile: Value) -> Value:
-        entry, masks = self._entry(tile), Array(self._masks.load(place), "int16")
+    def _mask(self, place: IrOperand, tile: IrValue) -> IrValue:
+        entry, masks = self._entry(tile), MemoryArray(self._masks.load(place), "int16")
         bits = masks.whole(entry.at_most(self._stop - 1)) & EVERY_SLOT
         return (entry < self._stop).choose(bits, 0)
 
 
-def _attend(lanes: int, code: GpuCode, stage: Value) -> None:
+def _attend(lanes: int, code: GpuCode, stage: IrValue) -> None:
     with member_of_block(code, stage) as (own, op):
         place = code.x - own.leader
-        span = Row(Fields(Member, own.address, 0 - place).row).span
+        span = LoadedRow(LoadedRecord(Member, own.address, 0 - place).row).span
         count = code.integer(1) if lanes == 1 else (span - place).at_most(lanes)
         with code.when((place % lanes).equals(0)):
-            queries = Queries(code, own, op, count, lanes)
+            queries = BlockQueries(code, own, op, count, lanes)
             with code.loop(0, queries.head.value_width, THREADS) as start:
                 _attend_column(queries, own, op, start + code.thread)
 
 
-def _attend_column(queries: Queries, first: Fields, op: Fields, column: Value) -> None:
+def _attend_column(
+    queries: BlockQueries, first: LoadedRecord, op: LoadedRecord, column: IrValue
+) -> None:
     code, width = queries.code, queries.head.value_width
     sums = code.variable(code.filled(0, queries.lanes))
     with queries.totalling(queries.totals) as total, queries.each_tile():
@@ -308,19 +322,19 @@ def _attend_column(queries: Queries, first: Fields, op: Fields, column: Value) -
     with code.when(column < width), code.loop(0, queries.count) as place:
         # Adding zero drops the sign of a zero.
         result = finished.load(place) / queries.totals.load(place) + 0
-        out = Array(Fields(Member, first.address, place).out, "fp32").at(code.y * width)
+        out = MemoryArray(LoadedRecord(Member, first.address, place).out, "fp32").at(code.y * width)
         out.store(column, (op.rounds > 0).choose(round_to_bf16(result), result))
     code.barrier()
 
 
-def _sum_values(queries: Queries, element: Element, column: Value, sums: Variable) -> None:
+def _sum_values(queries: BlockQueries, element: Element, column: IrValue, sums: Variable) -> None:
     """Adds a tile's."""
     code, head, lanes = queries.code, queries.head, queries.lanes
     at_once = LOADS_AT_ONCE[lanes]
     with code.loop(0, THREADS, at_once) as first:
         entries = [(first + start) // SLOTS for start in range(0, at_once, SLOTS)]
-        by_any = reduce(Value.__or__, (queries.seen.load(entry * 2) for entry in entries))
-        by_all = reduce(Value.__and__, (queries.seen.load(entry * 2 + 1) for entry in entries))
+        by_any = reduce(IrValue.__or__, (queries.seen.load(entry * 2) for entry in entries))
+        by_all = reduce(IrValue.__and__, (queries.seen.load(entry * 2 + 1) for entry in entries))
         with code.when(by_any > 0):
             values = []
             for entry in entries:
@@ -333,7 +347,7 @@ def _sum_values(queries: Queries, element: Element, column: Value, sums: Variabl
                 _add_values(queries.weights.at(first * lanes), values, sums, checks=not is_whole)
 
 
-def _add_values(weights: Array, values: list[Value], sums: Variable, checks: bool) -> None:
+def _add_values(weights: MemoryArray, values: list[IrValue], sums: Variable, checks: bool) -> None:
     lanes = sums.value.lanes or 1
     for slot, value in enumerate(values):
         weight = _lanes_at(weights, slot, lanes)

@@ -10,22 +10,28 @@ from typing import NamedTuple
 
 from replaycert.kernels import elementary
 from replaycert.kernels.gpu import attention
-from replaycert.kernels.gpu.attention import THREADS, TILE_BLOCKS, Head, Queries, member_of_block
+from replaycert.kernels.gpu.attention import (
+    THREADS,
+    TILE_BLOCKS,
+    BlockQueries,
+    KvHead,
+    member_of_block,
+)
 from replaycert.kernels.gpu.code import GpuCode
 from replaycert.kernels.gpu.device import Kernel, Launch
 from replaycert.kernels.gpu.stage import Member
 from replaycert.kernels.records import SLOTS, Instruction
-from replaycert.kernels.tables import Fields, Row
+from replaycert.kernels.tables import LoadedRecord, LoadedRow
 from replaycert.kernels.tape import KINDS
-from replaycert.kernels.values import SIZES, Array, Value
+from replaycert.kernels.values import SIZES, IrValue, MemoryArray
 
 
 class _Softmax(NamedTuple):
     """Of one query."""
 
-    largest: Value
-    total: Value
-    mean: Value
+    largest: IrValue
+    total: IrValue
+    mean: IrValue
     """Of the gradients of its probabilities, each weighted by its probability."""
 
 
@@ -44,18 +50,20 @@ def attention_gradient(op: Instruction, stage: int, rows: int, notes: int) -> li
     ]
 
 
-def _note(notes: Value, op: Fields, place: Value, head: Value) -> Array:
+def _note(notes: IrValue, op: LoadedRecord, place: IrValue, head: IrValue) -> MemoryArray:
     """Where the `_Softmax` lies of a query head of the member at this place."""
-    return Array(notes, "fp32").at((place * op.heads * op.group + head) * len(_Softmax._fields))
+    return MemoryArray(notes, "fp32").at(
+        (place * op.heads * op.group + head) * len(_Softmax._fields)
+    )
 
 
-def _pull_to_queries(code: GpuCode, stage: Value, notes: Value) -> None:
+def _pull_to_queries(code: GpuCode, stage: IrValue, notes: IrValue) -> None:
     with member_of_block(code, stage) as (own, op):
-        queries = Queries(code, own, op, code.integer(1), lanes=1)
+        queries = BlockQueries(code, own, op, code.integer(1), lanes=1)
         head, weights = queries.head, queries.weights
-        pulled = Array(own.second, "fp32").at(code.y * head.value_width)
+        pulled = MemoryArray(own.second, "fp32").at(code.y * head.value_width)
 
-        def replace_weight(tile: Value, by: Callable[[Value, Value], Value]) -> None:
+        def replace_weight(tile: IrValue, by: Callable[[IrValue, IrValue], IrValue]) -> None:
             """Of this thread's slot, given its probability and the gradient of that."""
             with code.when(queries.sees(0, tile)):
                 probability = weights.load(code.thread) / queries.totals.load(0)
@@ -66,7 +74,7 @@ def _pull_to_queries(code: GpuCode, stage: Value, notes: Value) -> None:
         with queries.totalling(queries.totals) as total, queries.each_tile():
             queries.add_weights(total)
         with queries.totalling(queries.totals.at(1)) as mean, queries.each_tile() as tile:
-            replace_weight(tile, Value.__mul__)
+            replace_weight(tile, IrValue.__mul__)
             queries.add_weights(mean)
         softmax = _Softmax(queries.largest.load(0), queries.totals.load(0), queries.totals.load(1))
         with code.when(code.thread.equals(0)):
@@ -80,10 +88,10 @@ def _pull_to_queries(code: GpuCode, stage: Value, notes: Value) -> None:
                 with code.when(column < head.key_width):
                     found.value = _add_keys(queries, column, found.value)
             with code.when(column < head.key_width):
-                Array(own.out, "fp32").store(code.y * head.key_width + column, found.value)
+                MemoryArray(own.out, "fp32").store(code.y * head.key_width + column, found.value)
 
 
-def _add_keys(queries: Queries, column: Value, start: Value) -> Value:
+def _add_keys(queries: BlockQueries, column: IrValue, start: IrValue) -> IrValue:
     """One column of a tile's keys, each times the slope that stands in its weight's place."""
     code = queries.code
     total = code.variable(start)
@@ -98,7 +106,7 @@ def _add_keys(queries: Queries, column: Value, start: Value) -> Value:
     return total.value
 
 
-def _dot(head: Head, block: Value, slot: Value, pulled: Array) -> Value:
+def _dot(head: KvHead, block: IrValue, slot: IrValue, pulled: MemoryArray) -> IrValue:
     """Of a slot's value with the gradient of a query's result, in `SLOTS` strands."""
     code, last = head.code, head.value_width - 1
     strands = [code.variable(code.filled(0, None)) for _ in range(SLOTS)]
@@ -118,21 +126,21 @@ def _dot(head: Head, block: Value, slot: Value, pulled: Array) -> Value:
 
 
 def _slope(
-    head: Head, score: Value, softmax: _Softmax, probability: Value, gradient: Value
-) -> Value:
+    head: KvHead, score: IrValue, softmax: _Softmax, probability: IrValue, gradient: IrValue
+) -> IrValue:
     """The gradient of the product of a query and a key."""
     slope, capped = probability * (gradient - softmax.mean), score / head.cap
     return (head.cap > 0).choose(slope * (1 - capped * capped), slope) * head.scale
 
 
-def _pull_to_own_rows(code: GpuCode, stage: Value, notes: Value) -> None:
+def _pull_to_own_rows(code: GpuCode, stage: IrValue, notes: IrValue) -> None:
     """A thread weighs the row's slot for one query of the span, and then sums one column."""
     with member_of_block(code, stage) as (own, op):
-        head, group, first = Head(code, op, code.y), op.group, own.leader
-        leader = Fields(Member, own.address, first - code.x)
-        row = Row(own.row)
+        head, group, first = KvHead(code, op, code.y), op.group, own.leader
+        leader = LoadedRecord(Member, own.address, first - code.x)
+        row = LoadedRow(own.row)
         entry, slot = row.slot // SLOTS, row.slot % SLOTS
-        block = Array(row.blocks, "int64").load(entry)
+        block = MemoryArray(row.blocks, "int64").load(entry)
         slopes, probabilities = (code.shared("fp32", 4 * THREADS * n) for n in range(2))
         queries, pulls = (code.shared("int64", 8 * THREADS * n) for n in range(1, 3))
         keys_at = op.heads * group * head.key_width
@@ -140,16 +148,16 @@ def _pull_to_own_rows(code: GpuCode, stage: Value, notes: Value) -> None:
             (keys_at, head.key_width, queries, slopes),
             (keys_at + op.heads * head.key_width, head.value_width, pulls, probabilities),
         )
-        count = Row(leader.row).span * group
+        count = LoadedRow(leader.row).span * group
         with code.loop(0, count, THREADS) as start:
             number = (start + code.thread).at_most(count - 1)
-            asker = Fields(Member, leader.address, number // group)
+            asker = LoadedRecord(Member, leader.address, number // group)
             asking = code.y * group + number % group
             for addresses in (queries, pulls):
                 addresses.store(code.thread, code.integer(0))
             with code.when((attention.masks_of(asker, op).whole(entry) >> slot) & 1 > 0):
-                query = Array(asker.first, "fp32").at(asking * head.key_width)
-                pulled = Array(asker.second, "fp32").at(asking * head.value_width)
+                query = MemoryArray(asker.first, "fp32").at(asking * head.key_width)
+                pulled = MemoryArray(asker.second, "fp32").at(asking * head.value_width)
                 note = _note(notes, op, first + number // group, asking)
                 softmax = _Softmax(*map(note.load, range(len(_Softmax._fields))))
                 score = head.score(head.products(block, slot, query, 1)[0])
@@ -161,19 +169,24 @@ def _pull_to_own_rows(code: GpuCode, stage: Value, notes: Value) -> None:
                 pulls.store(code.thread, pulled.address)
             code.barrier()
             for at, width, addresses, factors in parts:
-                out = Array(own.out, "fp32").at(at + code.y * width)
+                out = MemoryArray(own.out, "fp32").at(at + code.y * width)
                 _add_rows(code, addresses, factors, (count - start).at_most(THREADS), out, width)
             code.barrier()
 
 
 def _add_rows(
-    code: GpuCode, addresses: Array, factors: Array, count: Value, out: Array, width: Value
+    code: GpuCode,
+    addresses: MemoryArray,
+    factors: MemoryArray,
+    count: IrValue,
+    out: MemoryArray,
+    width: IrValue,
 ) -> None:
     """Each of so many rows times its factor, but for those whose address is 0."""
     for column, _ in code.spans(0, width):
         total = code.variable(out.load(column))
         with code.loop(0, count) as place:
-            numbers = Array(addresses.load(place), "fp32")
+            numbers = MemoryArray(addresses.load(place), "fp32")
             with code.when(numbers.address > 0):
                 total.value += numbers.load(column) * factors.load(place)
         out.store(column, total.value)

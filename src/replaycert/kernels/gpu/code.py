@@ -8,32 +8,32 @@ from collections.abc import Iterator
 
 from replaycert.kernels.code import Code
 from replaycert.kernels.gpu.device import Kernel
-from replaycert.kernels.values import I32, I64, SIZES, Array, Element, Operand, Value
+from replaycert.kernels.values import I32, I64, SIZES, Element, IrOperand, IrValue, MemoryArray
 
 
-def alignment_of(array: Array, lanes: int | None) -> int:
+def alignment_of(array: MemoryArray, lanes: int | None) -> int:
     return min(SIZES[array.element] * (lanes or 1), 16)
 
 
 class GpuCode(Code):
     kernel: Kernel
-    thread: Value
+    thread: IrValue
     """Its number in the block."""
-    x: Value
-    y: Value
+    x: IrValue
+    y: IrValue
     """The block's place in the grid."""
-    _shared: Value
+    _shared: IrValue
 
-    def shared(self, element: Element, offset: Operand = 0) -> Array:
+    def shared(self, element: Element, offset: IrOperand = 0) -> MemoryArray:
         """The block's shared memory, from so many bytes on. It starts dirty."""
-        return Array(self._shared + offset, element, is_shared=True)
+        return MemoryArray(self._shared + offset, element, is_shared=True)
 
-    def spans(self, start: Operand, stop: Value) -> Iterator[tuple[Value, int | None]]:
+    def spans(self, start: IrOperand, stop: IrValue) -> Iterator[tuple[IrValue, int | None]]:
         """The block's threads share the range out. So do they in `copy` and `clear`."""
         with self.loop(self.thread + start, stop, self.kernel.threads) as index:
             yield index, None
 
-    def from_lane(self, value: Value, lane: Operand) -> Value:
+    def from_lane(self, value: IrValue, lane: IrOperand) -> IrValue:
         """The number that this lane of the warp holds. All 32 must ask together."""
         source = (self.integer(lane) & 31).cast("trunc", I32)
         bits = value.bits() if value.is_float else value
@@ -52,7 +52,7 @@ class GpuCode(Code):
         """Every thread of the block waits at this very barrier, and sees what the others stored."""
 
     @abstractmethod
-    def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
+    def copy_async(self, source: MemoryArray, destination: MemoryArray, size: int = 16) -> None:
         """Begin to copy 4, 8 or 16 bytes from global memory to shared memory."""
 
     @abstractmethod
@@ -64,5 +64,5 @@ class GpuCode(Code):
         """Until all but this thread's latest groups have arrived. Others then need a barrier."""
 
     @abstractmethod
-    def _shuffle(self, bits: Value, lane: Value) -> Value:
+    def _shuffle(self, bits: IrValue, lane: IrValue) -> IrValue:
         """Both have 32 bits."""

@@ -8,7 +8,16 @@ from replaycert.kernels import disk_cache
 from replaycert.kernels.cpu.compiler import optimized
 from replaycert.kernels.gpu.code import GpuCode, alignment_of
 from replaycert.kernels.gpu.device import Kernel
-from replaycert.kernels.values import I32, I64, VOID, Array, Emitter, Operand, Value, declared
+from replaycert.kernels.values import (
+    I32,
+    I64,
+    VOID,
+    Emitter,
+    IrOperand,
+    IrValue,
+    MemoryArray,
+    declared,
+)
 
 ARCHITECTURE = "sm_80"
 """Later cards run its PTX too."""
@@ -28,7 +37,7 @@ def ptx_of(kernel: Kernel) -> str:
     # Or else the assembler spills registers, to make room for more blocks at once.
     function.attributes.update(['"nvvm.minctasm"="1"'])
     code = _PtxCode(function, kernel)
-    kernel.body(code, *(Value(code.builder, each) for each in function.args))
+    kernel.body(code, *(IrValue(code.builder, each) for each in function.args))
     code.builder.ret_void()
     key = str(module), ARCHITECTURE, binding.llvm_version_info
     return disk_cache.made("ptx", key, lambda: _compile(module)).decode()
@@ -43,7 +52,7 @@ def _compile(module: Any) -> bytes:
 
 
 class _PtxEmitter(Emitter):
-    def access(self, array: Array, index: Operand, lanes: int | None) -> tuple[Any, int]:
+    def access(self, array: MemoryArray, index: IrOperand, lanes: int | None) -> tuple[Any, int]:
         space = SHARED if array.is_shared else GLOBAL
         return array.pointer(index, space), alignment_of(array, lanes)
 
@@ -54,7 +63,7 @@ class _PtxCode(GpuCode):
         self.kernel = kernel
         memory = ir.GlobalVariable(function.module, ir.ArrayType(I32, 0), "shared_memory", SHARED)
         memory.align = 16
-        self._shared = Value(self.builder, self.builder.ptrtoint(memory, I64))
+        self._shared = IrValue(self.builder, self.builder.ptrtoint(memory, I64))
         self.thread, self.x, self.y = (
             self._intrinsic(f"read.ptx.sreg.{name}", I32).cast("zext", I64)
             for name in ("tid.x", "ctaid.x", "ctaid.y")
@@ -63,7 +72,7 @@ class _PtxCode(GpuCode):
     def barrier(self) -> None:
         self._intrinsic("barrier0", VOID)
 
-    def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
+    def copy_async(self, source: MemoryArray, destination: MemoryArray, size: int = 16) -> None:
         cached = "cg" if size == 16 else "ca"  # only the widest copy can pass the first level by
         pointers = destination.pointer(0, SHARED), source.pointer(0, GLOBAL)
         self._intrinsic(f"cp.async.{cached}.shared.global.{size}", VOID, *pointers)
@@ -74,10 +83,10 @@ class _PtxCode(GpuCode):
     def wait_for_copies(self, pending: int = 0) -> None:
         self._intrinsic("cp.async.wait.group", VOID, I32(pending))
 
-    def _shuffle(self, bits: Value, lane: Value) -> Value:
+    def _shuffle(self, bits: IrValue, lane: IrValue) -> IrValue:
         return self._intrinsic("shfl.sync.idx.i32", I32, EVERY_LANE, bits.llvm, lane.llvm, I32(31))
 
-    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Value:
+    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> IrValue:
         types = (each.type for each in arguments)
         function = declared(self.builder, f"llvm.nvvm.{name}", result, *types)
-        return Value(self.builder, self.builder.call(function, arguments))
+        return IrValue(self.builder, self.builder.call(function, arguments))

@@ -116,7 +116,7 @@ class Cuda:
                 ready = self._call("cuGraphInstantiate", graph, 0)
             finally:
                 self._call("cuGraphDestroy", graph)
-        recorded = _Recorded(lambda: self._replay(ready))
+        recorded = _CudaGraph(lambda: self._replay(ready))
         weakref.finalize(recorded, self._destroy, ready).atexit = False
         return recorded
 
@@ -210,7 +210,7 @@ class Cuda:
         return results[0] if len(results) == 1 else results
 
 
-class _Recorded:
+class _CudaGraph:
     def __init__(self, replay: Callable[[], None]) -> None:
         self._replay = replay
 

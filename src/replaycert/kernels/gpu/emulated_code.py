@@ -17,17 +17,17 @@ from replaycert.kernels.cpu.code import CpuCode, Module
 from replaycert.kernels.cpu.target import Target
 from replaycert.kernels.gpu.code import GpuCode, alignment_of
 from replaycert.kernels.gpu.device import WARP, Kernel
-from replaycert.kernels.tables import Fields
+from replaycert.kernels.tables import LoadedRecord
 from replaycert.kernels.values import (
     I32,
     I64,
     POINTER,
     SIZES,
     VOID,
-    Array,
     Emitter,
-    Operand,
-    Value,
+    IrOperand,
+    IrValue,
+    MemoryArray,
     declared,
 )
 
@@ -52,7 +52,7 @@ class Fault(IntEnum):
     TOO_MANY_VARIABLES = 6
 
 
-class Machine(NamedTuple):
+class EmulatorState(NamedTuple):
     """The emulator's state. Its addresses are the host's."""
 
     allocations: int
@@ -60,9 +60,9 @@ class Machine(NamedTuple):
     shared: int
     frames: int
     threads: int
-    """A `Thread` for each."""
+    """A `EmulatedThread` for each."""
     copies: int
-    """[threads, MOST_COPIES] of `Copy`, each a ring."""
+    """[threads, MOST_COPIES] of `AsyncCopy`, each a ring."""
     spare: int
     """What a faulty access reaches instead."""
     turn: int = 0
@@ -70,7 +70,7 @@ class Machine(NamedTuple):
     fault_address: int = 0
 
 
-class Thread(NamedTuple):
+class EmulatedThread(NamedTuple):
     coroutine: int
     waits_at: int
     """The number of a block's barrier, less than 0 for a warp's, or 0 once it has ended."""
@@ -81,7 +81,7 @@ class Thread(NamedTuple):
     groups: int
 
 
-class Copy(NamedTuple):
+class AsyncCopy(NamedTuple):
     source: int
     destination: int
     size: int
@@ -100,16 +100,16 @@ def _launch(
     kernel: Kernel,
     start: Any,
     code: CpuCode,
-    address: Value,
-    wide: Value,
-    high: Value,
-    *given: Value,
+    address: IrValue,
+    wide: IrValue,
+    high: IrValue,
+    *given: IrValue,
 ) -> None:
-    machine, blocks = Fields(Machine, address), wide * high
+    machine, blocks = LoadedRecord(EmulatorState, address), wide * high
     with code.standard_rounding(), code.loop(0, blocks) as number:  # noqa: SIM117
         with code.when(machine.fault.equals(0)):
             block = _in_order(machine.turn, number, blocks)
-            shared = Array(machine.shared, "int64")
+            shared = MemoryArray(machine.shared, "int64")
             with code.loop(0, -(-kernel.shared_bytes // 8)) as index:
                 shared.store(index, code.integer(-1))
             with code.loop(0, kernel.threads) as thread:
@@ -117,13 +117,17 @@ def _launch(
             _run_block(code, machine, kernel.threads, machine.turn + number)
 
 
-def _run_block(code: CpuCode, machine: Fields, threads: int, turn: Value) -> None:
+def _run_block(code: CpuCode, machine: LoadedRecord, threads: int, turn: IrValue) -> None:
     """From one of the block's barriers to the next, a warp at a time."""
 
-    def check_together(first: Value, stop: Value, step: int) -> Value:
-        place = Fields(Thread, machine.threads, first).waits_at
+    def check_together(first: IrValue, stop: IrValue, step: int) -> IrValue:
+        place = LoadedRecord(EmulatedThread, machine.threads, first).waits_at
         with code.loop(first, stop, step) as other:  # noqa: SIM117
-            with code.when(Fields(Thread, machine.threads, other).waits_at.equals(place).equals(0)):
+            with code.when(
+                LoadedRecord(EmulatedThread, machine.threads, other)
+                .waits_at.equals(place)
+                .equals(0)
+            ):
                 _fail(code, machine, Fault.DIVERGENT_BARRIER, code.integer(0))
         return machine.fault.equals(0).choose(place, 0)
 
@@ -136,17 +140,17 @@ def _run_block(code: CpuCode, machine: Fields, threads: int, turn: Value) -> Non
             with code.while_(lambda: place.value < 0):
                 with code.loop(0, WARP) as lane:
                     number = first + _in_order(turn, lane, code.integer(WARP))
-                    coroutine = Fields(Thread, machine.threads, number).coroutine
+                    coroutine = LoadedRecord(EmulatedThread, machine.threads, number).coroutine
                     code.builder.call(resume, [coroutine.cast("inttoptr", POINTER).llvm])
                 place.value = check_together(first, first + WARP, 1)
         barrier.value = check_together(code.integer(0), code.integer(threads), WARP)
 
 
-def _in_order(turn: Value, number: Value, total: Value) -> Value:
+def _in_order(turn: IrValue, number: IrValue, total: IrValue) -> IrValue:
     return (turn & 1).equals(0).choose(number, total - 1 - number)
 
 
-def _fail(code: CpuCode | GpuCode, machine: Fields, fault: Fault, address: Value) -> None:
+def _fail(code: CpuCode | GpuCode, machine: LoadedRecord, fault: Fault, address: IrValue) -> None:
     with code.when(machine.fault.equals(0)):
         machine.set("fault", fault)
         machine.set("fault_address", address)
@@ -159,10 +163,10 @@ def _translator(module: Module, kernel: Kernel, is_shared: bool) -> Any:
     function.linkage = "internal"
     function.attributes.add("noinline")
     code = CpuCode(function, module.target)
-    state, address, size, alignment = (Value(code.builder, each) for each in function.args)
-    machine = Fields(Machine, state)
+    state, address, size, alignment = (IrValue(code.builder, each) for each in function.args)
+    machine = LoadedRecord(EmulatorState, state)
 
-    def refuse(condition: Value, fault: Fault) -> None:
+    def refuse(condition: IrValue, fault: Fault) -> None:
         with code.when(condition):
             _fail(code, machine, fault, address)
             code.builder.ret(machine.spare.llvm)
@@ -174,44 +178,51 @@ def _translator(module: Module, kernel: Kernel, is_shared: bool) -> Any:
     else:
         number, offset = (address >> OFFSET_BITS) - FIRST_ALLOCATION, address % 2**OFFSET_BITS
         refuse((number < 0) | (number > MOST_ALLOCATIONS - 1), Fault.OUTSIDE_GLOBAL_MEMORY)
-        allocation = Array(machine.allocations, "int64").at(number * 2)
+        allocation = MemoryArray(machine.allocations, "int64").at(number * 2)
         refuse(offset + size > allocation.load(1), Fault.OUTSIDE_GLOBAL_MEMORY)
         start = allocation.load(0)
     code.builder.ret((start + offset).llvm)
     return function
 
 
-def _copy_of(machine: Fields, thread: Value, number: Value) -> Fields:
-    return Fields(Copy, machine.copies, thread * MOST_COPIES + number % MOST_COPIES)
+def _copy_of(machine: LoadedRecord, thread: IrValue, number: IrValue) -> LoadedRecord:
+    return LoadedRecord(AsyncCopy, machine.copies, thread * MOST_COPIES + number % MOST_COPIES)
 
 
 def _begin_copy(
-    code: CpuCode, state: Value, thread: Value, source: Value, destination: Value, size: Value
+    code: CpuCode,
+    state: IrValue,
+    thread: IrValue,
+    source: IrValue,
+    destination: IrValue,
+    size: IrValue,
 ) -> None:
-    machine = Fields(Machine, state)
-    own = Fields(Thread, machine.threads, thread)
+    machine = LoadedRecord(EmulatorState, state)
+    own = LoadedRecord(EmulatedThread, machine.threads, thread)
     with code.when((own.begun - own.arrived).equals(MOST_COPIES)):
         _fail(code, machine, Fault.TOO_MANY_COPIES, code.integer(0))
     copy = _copy_of(machine, thread, own.begun)
-    for name, value in zip(Copy._fields, (source, destination, size, own.groups), strict=True):
+    for name, value in zip(AsyncCopy._fields, (source, destination, size, own.groups), strict=True):
         copy.set(name, value)
     own.set("begun", own.begun + 1)
     with code.loop(0, size // 4) as index:
-        Array(destination, "int32").store(index, code.filled(-1, None, I32))
+        MemoryArray(destination, "int32").store(index, code.filled(-1, None, I32))
 
 
-def _deliver_copies(code: CpuCode, state: Value, thread: Value, pending: Value) -> None:
-    machine = Fields(Machine, state)
-    own = Fields(Thread, machine.threads, thread)
+def _deliver_copies(code: CpuCode, state: IrValue, thread: IrValue, pending: IrValue) -> None:
+    machine = LoadedRecord(EmulatorState, state)
+    own = LoadedRecord(EmulatedThread, machine.threads, thread)
 
-    def is_due() -> Value:
+    def is_due() -> IrValue:
         group = _copy_of(machine, thread, own.arrived).group
         return (own.arrived < own.begun) & (group < own.groups - pending)
 
     with code.while_(is_due):
         copy = _copy_of(machine, thread, own.arrived)
         with code.loop(0, copy.size // 4) as index:
-            Array(copy.destination, "int32").store(index, Array(copy.source, "int32").load(index))
+            MemoryArray(copy.destination, "int32").store(
+                index, MemoryArray(copy.source, "int32").load(index)
+            )
         own.set("arrived", own.arrived + 1)
 
 
@@ -221,19 +232,19 @@ def _coroutine(module: Module, kernel: Kernel) -> Any:
     function = ir.Function(module.module, signature, "start")
     function.attributes.update(["presplitcoroutine", "noinline", "nounwind"])
     code = _EmulatedCode(module, function, kernel)
-    kernel.body(code, *(Value(code.builder, each) for each in function.args[4:]))
+    kernel.body(code, *(IrValue(code.builder, each) for each in function.args[4:]))
     code.end()
     return function
 
 
-class _Token(ir.Type):  # type: ignore[misc]
+class _TokenType(ir.Type):  # type: ignore[misc]
     """LLVM's type of that name, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "token"
 
 
-TOKEN = _Token()
+TOKEN = _TokenType()
 NO_TOKEN = ir.FormattedConstant(TOKEN, "none")
 
 
@@ -243,22 +254,22 @@ class _CheckedEmitter(Emitter):
         self._translators = {each: _translator(module, kernel, each) for each in (False, True)}
         self._is_checking = True
 
-    def access(self, array: Array, index: Operand, lanes: int | None) -> tuple[Any, int]:
+    def access(self, array: MemoryArray, index: IrOperand, lanes: int | None) -> tuple[Any, int]:
         if not self._is_checking:
             return super().access(array, index, lanes)
         size = SIZES[array.element] * (lanes or 1)
         found = self.translated(array.at(index), size, alignment_of(array, lanes))
         return self.inttoptr(found, POINTER), 1
 
-    def translated(self, array: Array, size: int, alignment: int) -> Any:
+    def translated(self, array: MemoryArray, size: int, alignment: int) -> Any:
         arguments = [self.function.args[0], array.address.llvm, I64(size), I64(alignment)]
         return self.call(self._translators[array.is_shared], arguments)
 
     @contextmanager
-    def on_host(self) -> Iterator[Fields]:
+    def on_host(self) -> Iterator[LoadedRecord]:
         """For the emulator's own state, which is not the device's memory."""
         self._is_checking = False
-        yield Fields(Machine, Value(self, self.function.args[0]))
+        yield LoadedRecord(EmulatorState, IrValue(self, self.function.args[0]))
         self._is_checking = True
 
 
@@ -268,20 +279,20 @@ class _EmulatedCode(GpuCode):
     def __init__(self, module: Module, function: Any, kernel: Kernel) -> None:
         super().__init__(_CheckedEmitter(module, function, kernel))
         self.kernel, self._shared = kernel, self.integer(SHARED_START)
-        self.thread, self.x, self.y = (Value(self.builder, each) for each in function.args[1:4])
+        self.thread, self.x, self.y = (IrValue(self.builder, each) for each in function.args[1:4])
         self._state, self._barriers = function.args[0], count(1)
         self._begin, self._deliver = module.function(_begin_copy), module.function(_deliver_copies)
         self._leave = function.append_basic_block()
         identity = self._intrinsic("id", TOKEN, I32(64), *[POINTER(None)] * 3)
-        size = Value(self.builder, self._intrinsic("size.i64", I64)).parts(64) * 64
+        size = IrValue(self.builder, self._intrinsic("size.i64", I64)).parts(64) * 64
         with self.builder.on_host() as machine:
             frame = machine.frames + size.at_most(FRAME_BYTES) * self.thread
             pointer = frame.cast("inttoptr", POINTER).llvm
             self._handle = self._intrinsic("begin", POINTER, identity, pointer)
             with self.when(size > FRAME_BYTES):
                 _fail(self, machine, Fault.TOO_MANY_VARIABLES, self.integer(0))
-            own = Fields(Thread, machine.threads, self.thread)
-            own.set("coroutine", Value(self.builder, self._handle).cast("ptrtoint", I64))
+            own = LoadedRecord(EmulatedThread, machine.threads, self.thread)
+            own.set("coroutine", IrValue(self.builder, self._handle).cast("ptrtoint", I64))
             for name in ("begun", "arrived", "groups"):
                 own.set(name, 0)
         self._wait_at(0)
@@ -300,7 +311,7 @@ class _EmulatedCode(GpuCode):
     def _warp_barrier(self) -> None:
         self._wait_at(-next(self._barriers))
 
-    def copy_async(self, source: Array, destination: Array, size: int = 16) -> None:
+    def copy_async(self, source: MemoryArray, destination: MemoryArray, size: int = 16) -> None:
         ends = source._replace(is_shared=False), destination._replace(is_shared=True)
         places = (self.builder.translated(each, size, size) for each in ends)
         self.builder.call(self._begin, [self._state, self.thread.llvm, *places, I64(size)])
@@ -311,7 +322,7 @@ class _EmulatedCode(GpuCode):
     def wait_for_copies(self, pending: int = 0) -> None:
         self.builder.call(self._deliver, [self._state, self.thread.llvm, I64(pending)])
 
-    def _shuffle(self, bits: Value, lane: Value) -> Value:
+    def _shuffle(self, bits: IrValue, lane: IrValue) -> IrValue:
         self._set("offered", bits.cast("zext", I64))
         self._warp_barrier()
         found = self._get("offered", (self.thread & -WARP) + lane.cast("zext", I64))
@@ -325,14 +336,14 @@ class _EmulatedCode(GpuCode):
         self.builder.switch(outcome, self._leave).add_case(I8(0), resumed)
         self.builder.position_at_end(resumed)
 
-    def _get(self, name: str, thread: Value) -> Value:
+    def _get(self, name: str, thread: IrValue) -> IrValue:
         with self.builder.on_host() as machine:
-            found: Value = getattr(Fields(Thread, machine.threads, thread), name)
+            found: IrValue = getattr(LoadedRecord(EmulatedThread, machine.threads, thread), name)
         return found
 
-    def _set(self, name: str, value: Operand) -> None:
+    def _set(self, name: str, value: IrOperand) -> None:
         with self.builder.on_host() as machine:
-            Fields(Thread, machine.threads, self.thread).set(name, value)
+            LoadedRecord(EmulatedThread, machine.threads, self.thread).set(name, value)
 
     def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
         types = (each.type for each in arguments)

@@ -33,10 +33,10 @@ from replaycert.kernels.gpu.emulated_code import (
     MOST_ALLOCATIONS,
     MOST_COPIES,
     OFFSET_BITS,
-    Copy,
+    AsyncCopy,
+    EmulatedThread,
+    EmulatorState,
     Fault,
-    Machine,
-    Thread,
     emulated,
 )
 
@@ -54,8 +54,8 @@ class Emulator:
         self._parts: list[np.ndarray] = [
             aligned(MOST_SHARED_BYTES),
             aligned((MOST_THREADS + 16) * FRAME_BYTES),
-            aligned(MOST_THREADS * 8 * len(Thread._fields)),
-            aligned(MOST_THREADS * MOST_COPIES * 8 * len(Copy._fields)),
+            aligned(MOST_THREADS * 8 * len(EmulatedThread._fields)),
+            aligned(MOST_THREADS * MOST_COPIES * 8 * len(AsyncCopy._fields)),
             np.zeros(1024, np.uint8),
         ]
         self._lock = threading.RLock()  # the collector may free memory during any call
@@ -112,15 +112,15 @@ class Emulator:
             # Passes repeat, so the plain count would give a kernel the same order each time.
             turn = self.launches.bit_count()
             places = map(address_of, [self._allocations, *self._parts])
-            state = np.array(Machine(*places)._replace(turn=turn), np.int64)
+            state = np.array(EmulatorState(*places)._replace(turn=turn), np.int64)
             run(address_of(state), *grid, *arguments)
-        after = Machine(*state.tolist())
+        after = EmulatorState(*state.tolist())
         if after.fault:
             what = Fault(after.fault).name.lower().replace("_", " ")
             raise DeviceFault(f"{kernel.name}: {what}, at {after.fault_address:#x}")
 
     def record(self, launches: Sequence[Launch]) -> Graph:
-        return _Recorded(self, tuple(launches))
+        return _EmulatedGraph(self, tuple(launches))
 
     def _bytes_at(self, address: int, size: int) -> NDArray[np.uint8]:
         number, offset = _split(address)
@@ -131,7 +131,7 @@ class Emulator:
         return memory[offset : offset + size]
 
 
-class _Recorded(NamedTuple):
+class _EmulatedGraph(NamedTuple):
     device: Emulator
     launches: tuple[Launch, ...]
 

@@ -15,20 +15,22 @@ from numpy.typing import NDArray
 from replaycert.kernels.gpu import attention, attention_gradient, matmul
 from replaycert.kernels.gpu.device import Device, Launch
 from replaycert.kernels.gpu.rows import RUN_ROWS
-from replaycert.kernels.gpu.stage import LIST_MEMBERS, Member, Stage
-from replaycert.kernels.records import COLUMN, Instruction, Row
+from replaycert.kernels.gpu.stage import LIST_MEMBERS, Member, StageRows
+from replaycert.kernels.records import COLUMN, Instruction, RowRecord
 from replaycert.kernels.tape import KINDS, Tape
 
 KERNELS = LIST_MEMBERS, RUN_ROWS, *matmul.KERNELS, *attention.KERNELS, *attention_gradient.KERNELS
 MOST_GRAPHS = 128
-ROW_BYTES, STAGE_BYTES, MEMBER_BYTES = (8 * len(each._fields) for each in (Row, Stage, Member))
+ROW_BYTES, STAGE_BYTES, MEMBER_BYTES = (
+    8 * len(each._fields) for each in (RowRecord, StageRows, Member)
+)
 COUNT_BYTES = 16
 
 
 class GpuLibrary:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._passes: OrderedDict[_Shape, _Pass] = OrderedDict()
+        self._passes: OrderedDict[_PassShape, _CapturedPass] = OrderedDict()
         self._lock = threading.Lock()
 
     def run(self, rows: NDArray[np.int64], tape: Tape) -> None:
@@ -36,9 +38,9 @@ class GpuLibrary:
 
         The table is the host's, and every address in it is the device's. `tape` is its first row's.
         """
-        shape = _Shape(_last_operators(tape), _stages_run(rows, tape), bucket_of(len(rows)))
+        shape = _PassShape(_last_operators(tape), _stages_run(rows, tape), bucket_of(len(rows)))
         with self._lock:
-            found = self._passes.pop(shape, None) or _Pass(self.device, shape)
+            found = self._passes.pop(shape, None) or _CapturedPass(self.device, shape)
             self._passes[shape] = found
             if len(self._passes) > MOST_GRAPHS:
                 self._passes.popitem(last=False)
@@ -51,7 +53,7 @@ def bucket_of(count: int) -> int:
     return count + -count % step
 
 
-class _Shape(NamedTuple):
+class _PassShape(NamedTuple):
     """All that a pass's launches depend on."""
 
     last_operators: bytes
@@ -60,10 +62,10 @@ class _Shape(NamedTuple):
     rows: int
 
 
-class _Pass:
+class _CapturedPass:
     """A graph, and the tables that its launches name."""
 
-    def __init__(self, device: Device, shape: _Shape) -> None:
+    def __init__(self, device: Device, shape: _PassShape) -> None:
         table = np.frombuffer(shape.last_operators, np.int64).reshape(-1, len(Instruction._fields))
         ops = [Instruction(*fields) for fields in table.tolist()]
         note_bytes = max(attention_gradient.note_bytes(op, shape.rows) for op in ops)

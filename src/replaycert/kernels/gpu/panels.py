@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from replaycert.kernels.program import PADDING, padded
-from replaycert.kernels.values import SIZES, Array, Element, Value
+from replaycert.kernels.values import SIZES, Element, IrValue, MemoryArray
 
 PANEL = PADDING
 PIECE_BYTES = 16
@@ -39,7 +39,7 @@ def in_parts(
             yield packed.view(-1).view(torch.uint8)
 
 
-def weight_at(panels: Array, inputs: Value, output: Value, index: Value) -> Value:
+def weight_at(panels: MemoryArray, inputs: IrValue, output: IrValue, index: IrValue) -> IrValue:
     """One weight of a matrix with so many inputs."""
     piece = inputs_in_piece(panels.element)
     start = output // PANEL * inputs.parts(PADDING) * (PADDING * PANEL)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from replaycert.kernels.gpu.code import GpuCode
 from replaycert.kernels.gpu.device import Kernel
-from replaycert.kernels.tables import Fields, Row
-from replaycert.kernels.values import Array, Value
+from replaycert.kernels.tables import LoadedRecord, LoadedRow
+from replaycert.kernels.values import IrValue, MemoryArray
 
 
-class Stage(NamedTuple):
+class StageRows(NamedTuple):
     size: int
     """How many members it has. That may be 0, and then `instruction` is not set."""
     members: int
@@ -33,25 +33,28 @@ class Member(NamedTuple):
 
 
 def _list_members(
-    code: GpuCode, count: Value, rows: Value, stages: Value, members: Value, room: Value
+    code: GpuCode, count: IrValue, rows: IrValue, stages: IrValue, members: IrValue, room: IrValue
 ) -> None:
     """Block x lists stage x, in `room` members, and each of its threads places a row.
 
     `count` is where the number of rows lies.
     """
-    total, number = Array(count, "int64").load(), code.y * code.kernel.threads + code.thread
-    stage, listed = Fields(Stage, stages, code.x), Fields(Member, members, code.x * room).address
+    total, number = MemoryArray(count, "int64").load(), code.y * code.kernel.threads + code.thread
+    stage, listed = (
+        LoadedRecord(StageRows, stages, code.x),
+        LoadedRecord(Member, members, code.x * room).address,
+    )
     with code.when(number < total):
         size, leader = code.variable(code.integer(0)), code.variable(code.integer(0))
         with code.loop(0, number + 1) as index:
-            other = Row(rows, index)
+            other = LoadedRow(rows, index)
             is_member = other.runs(other.bounds(code.x)[1])
             leader.value = (is_member & (other.span > 0)).choose(size.value, leader.value)
             size.value = is_member.choose(size.value + 1, size.value)
-        row = Row(rows, number)
+        row = LoadedRow(rows, number)
         _, end = row.bounds(code.x)
         with code.when(row.runs(end)):
-            op, member = row.instruction(end), Fields(Member, listed, size.value - 1)
+            op, member = row.instruction(end), LoadedRecord(Member, listed, size.value - 1)
             member.set("row", row.address)
             member.set("instruction", op.address)
             for operand in ("first", "second", "out"):

@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from replaycert.errors import BadInput
-from replaycert.model.masks.shapes import Array, Object, Scalar, Shapes, Value
+from replaycert.model.masks.shapes import ArrayShape, ObjectShape, ScalarShape, Shapes, ValueShapes
 from replaycert.model.masks.token_bytes import TokenBytes
 from replaycert.wire.v2 import JsonObject
 
@@ -27,14 +27,14 @@ class AnyOrder:
         self.root = self._shapes.root
         if not self.root.shapes:
             raise BadInput("no reply can keep this rule: the schema is unsatisfiable")
-        self._names: dict[Array | Object, str] = {}
-        self._waiting: list[Array | Object] = []
+        self._names: dict[ArrayShape | ObjectShape, str] = {}
+        self._waiting: list[ArrayShape | ObjectShape] = []
         self._enums: dict[tuple[bytes, ...], str] = {}
         self._definitions: JsonObject = {}
         top = self._of([self.root])
         while self._waiting:
             shape = self._waiting.pop()
-            written = self._array(shape) if isinstance(shape, Array) else self._object(shape)
+            written = self._array(shape) if isinstance(shape, ArrayShape) else self._object(shape)
             self._definitions[self._names[shape]] = written
         self.schema: JsonObject = {**top, "$defs": self._definitions}
 
@@ -50,17 +50,17 @@ class AnyOrder:
         tokens = list(self.token_bytes.usual_tokens(text))
         return self._matchers[source].deep_copy().validate_tokens(tokens) == len(tokens)
 
-    def _of(self, values: list[Value]) -> Any:
+    def _of(self, values: list[ValueShapes]) -> Any:
         """The schema of any of them."""
         if self._shapes.anything in values:
             return {}
         shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
-        choices = [self._scalar(s) if isinstance(s, Scalar) else self._ref(s) for s in shapes]
+        choices = [self._scalar(s) if isinstance(s, ScalarShape) else self._ref(s) for s in shapes]
         if not choices:
             return False
         return {"anyOf": choices} if choices[1:] else choices[0]
 
-    def _scalar(self, shape: Scalar) -> JsonObject:
+    def _scalar(self, shape: ScalarShape) -> JsonObject:
         """An `enum` is written once, however many keys share it."""
         if shape.listed is None or shape.on_a_string:
             return shape.schema
@@ -68,18 +68,18 @@ class AnyOrder:
         self._definitions[name] = shape.schema
         return {"$ref": f"#/$defs/{name}"}
 
-    def _ref(self, shape: Array | Object) -> JsonObject:
+    def _ref(self, shape: ArrayShape | ObjectShape) -> JsonObject:
         if shape not in self._names:
             self._names[shape] = str(len(self._names))
             self._waiting.append(shape)
         return {"$ref": f"#/$defs/{self._names[shape]}"}
 
-    def _array(self, shape: Array) -> JsonObject:
+    def _array(self, shape: ArrayShape) -> JsonObject:
         schema = {"type": "array", "items": self._of([shape.others]), "minItems": shape.least}
         first = [self._of([each]) for each in shape.first]
         return schema | {"prefixItems": first} if first else schema
 
-    def _object(self, shape: Object) -> JsonObject:
+    def _object(self, shape: ObjectShape) -> JsonObject:
         values = {pattern: [value] for pattern, value in shape.patterned.items()}
         alike = defaultdict(list)
         for key, value in shape.named.items():

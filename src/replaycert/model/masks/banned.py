@@ -22,7 +22,7 @@ from replaycert.model.masks.folding import (
     is_in_words,
     shared_length,
 )
-from replaycert.model.masks.patterns import Kind, PatternReading, readings_of
+from replaycert.model.masks.patterns import BanKind, PatternReading, readings_of
 from replaycert.rules.rule import Rule
 
 __all__ = ["Banned", "Match", "Tail", "fold"]
@@ -35,13 +35,13 @@ LAST = "\U0010ffff" * 2
 JSON_OPENINGS = "{", "[", '"'
 
 
-class Match(NamedTuple):
+class BannedSpan(NamedTuple):
     start: int
     end: int
-    kind: Kind = "string"
+    kind: BanKind = "string"
 
 
-class _Group:
+class _BanGroup:
     """The bans that read a text alike: without these marks of emphasis, or exactly if None."""
 
     def __init__(
@@ -90,22 +90,22 @@ class _Group:
         return _is_boundary(text, start) and _begins_one_of(piece, self._open_words)
 
 
-class _Reading(NamedTuple):
+class _GroupReading(NamedTuple):
     """The end of a text, as one group reads it."""
 
-    group: _Group
+    group: _BanGroup
     decodes_escapes: bool
     folded: Folded
     unfinished: bytes
     end: int
 
-    def then(self, more: bytes, ends: bool = False) -> "_Reading":
+    def then(self, more: bytes, ends: bool = False) -> "_GroupReading":
         offset = self.end - len(self.unfinished)
         characters, left = characters_of(self.unfinished + more, offset, self.decodes_escapes, ends)
         folded = self.folded.extended(characters, self.group.ignored)
-        return _Reading(self.group, self.decodes_escapes, folded, left, self.end + len(more))
+        return _GroupReading(self.group, self.decodes_escapes, folded, left, self.end + len(more))
 
-    def at_end_of(self, data: bytes) -> "_Reading":
+    def at_end_of(self, data: bytes) -> "_GroupReading":
         """Reads no more than the longest ban needs, and whatever is ignored among that."""
         needed = self.group.longest + 2 * self.group.allowed.longest + CUT_CHARACTERS
         size = needed + 16
@@ -120,10 +120,10 @@ class _Reading(NamedTuple):
             size *= 4
 
 
-class _Open:
+class _OpenMatches:
     """A reading, and the places in it at which a match may have begun."""
 
-    def __init__(self, reading: _Reading) -> None:
+    def __init__(self, reading: _GroupReading) -> None:
         self._reading = reading
         self._group, self._text = group, text = reading.group, reading.folded.text
         self._ascii = None if reading.unfinished else _ascii_folding(group.ignored)
@@ -179,7 +179,7 @@ class Banned:
         groups = _groups_of(tuple(rule.never), tuple(rule.never_words), allow)
         self._patterns = readings_of(tuple(rule.never_patterns), allow, data)
         self._begun = [
-            _Reading(group, decodes_escapes, Folded(), b"", -len(data)).at_end_of(data)
+            _GroupReading(group, decodes_escapes, Folded(), b"", -len(data)).at_end_of(data)
             for group in groups
             for decodes_escapes in (False, True)
         ]
@@ -197,10 +197,10 @@ class Banned:
             patterns = [each._replace(end=first).then(said[first:]) for each in self._patterns]
         return Tail(self, said, patterns)
 
-    def readings(self, said: bytes, decodes_escapes: bool) -> list[_Open]:
+    def readings(self, said: bytes, decodes_escapes: bool) -> list[_OpenMatches]:
         alike = (each for each in self._begun if each.decodes_escapes == decodes_escapes)
         first = self._first(said)
-        return [_Open(each._replace(end=first).at_end_of(said[first:])) for each in alike]
+        return [_OpenMatches(each._replace(end=first).at_end_of(said[first:])) for each in alike]
 
     def _first(self, said: bytes) -> int:
         return text_start(said, self.joiner) if self.skips_joiner else 0
@@ -232,7 +232,7 @@ class Tail:
             0,
         )
 
-    def match(self, more: bytes, ends: bool) -> Match | None:
+    def match(self, more: bytes, ends: bool) -> BannedSpan | None:
         """The earliest match in the text with these bytes, unless it is all the caller's.
 
         A word is complete once a boundary follows it, or the text `ends`.
@@ -245,9 +245,9 @@ class Tail:
         readings = self._readings
         if (self._has_backslash or b"\\" in more) and self._banned.is_json(self.said + more):
             readings = self._with_escapes
-        found = [Match(*span) for each in readings for span in each.matches(more, ends)]
+        found = [BannedSpan(*span) for each in readings for span in each.matches(more, ends)]
         for pattern in self.patterns:
-            found += [Match(*each) for each in pattern.matches(more, ends)]
+            found += [BannedSpan(*each) for each in pattern.matches(more, ends)]
         if not found:
             return None
         own = text_start(self.said + more, self._banned.joiner)
@@ -255,14 +255,14 @@ class Tail:
         return min(ours, default=None)
 
     @cached_property
-    def _with_escapes(self) -> list[_Open]:
+    def _with_escapes(self) -> list[_OpenMatches]:
         return [*self._readings, *self._banned.readings(self.said, decodes_escapes=True)]
 
 
 @lru_cache(maxsize=LISTS_KEPT)
 def _groups_of(
     strings: tuple[str, ...], words: tuple[str, ...], allow: tuple[str, ...]
-) -> list[_Group]:
+) -> list[_BanGroup]:
     found: defaultdict[str | None, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
     for ignored, ban in map(_as_matched, strings):
         found[ignored][0].add(ban)
@@ -271,7 +271,7 @@ def _groups_of(
             found[ignored][0].add(ban)
         else:
             found[ignored][1].add(ban.strip(" "))
-    return [_Group(ignored, *bans, allow) for ignored, bans in found.items()]
+    return [_BanGroup(ignored, *bans, allow) for ignored, bans in found.items()]
 
 
 def _as_matched(ban: str) -> tuple[str | None, str]:

@@ -25,7 +25,7 @@ MOST_COUNTED_KEYS = 64
 """llguidance has so many bits for the keys given so far. The validator counts any others."""
 
 
-class Stage(NamedTuple):
+class CallGrammar(NamedTuple):
     matcher: LLMatcher
     any_order: AnyOrder | None = None
     listed_numbers: ListedNumbers | None = None
@@ -44,7 +44,9 @@ class CallGrammars:
         marker += "?" if marker and not written.needs_marker else ""
         lead = "" if rule.form else "GAP?"  # or white space would rule out the form
         head = f"HEAD: {lead} {marker} {_spaced(written.first.lstrip())} {self._named}"
-        self._stages: dict[str | None, Stage] = {None: Stage(self._compiled("start: HEAD", head))}
+        self._stages: dict[str | None, CallGrammar] = {
+            None: CallGrammar(self._compiled("start: HEAD", head))
+        }
         self._lock = threading.Lock()
         is_special = token_bytes.tokenizer.is_special_token
         tags = {each.encode() for each in written.texts}
@@ -58,27 +60,27 @@ class CallGrammars:
         ]
         """The added and special tokens of the format, which llguidance takes for no text."""
 
-    def stage(self, name: str | None) -> Stage:
+    def stage(self, name: str | None) -> CallGrammar:
         with self._lock:
             if name is not None and name not in self._stages:
                 self._stages[name] = self._stage_of(name)
             return self._stages[name]
 
-    def _stage_of(self, name: str) -> Stage:
+    def _stage_of(self, name: str) -> CallGrammar:
         """What the masks cannot enforce is left to the validator."""
-        build: Callable[[str, JsonObject], Stage]
+        build: Callable[[str, JsonObject], CallGrammar]
         build = self._one_by_one if self._format.parameters else self._as_json
         with suppress(BadInput):
             return build(name, self.reader.schema_of(name))
         return build(name, {"type": "object"})
 
-    def _as_json(self, name: str, schema: JsonObject) -> Stage:
+    def _as_json(self, name: str, schema: JsonObject) -> CallGrammar:
         order = AnyOrder(self.token_bytes, loosened(schema))
         matcher = self._with_tail("GAP? body", f"body: {json_rule(order.schema, schema)}")
         numbers = ListedNumbers(self.token_bytes, schema) if lists_large_numbers(schema) else None
-        return Stage(matcher, order, numbers)
+        return CallGrammar(matcher, order, numbers)
 
-    def _one_by_one(self, name: str, schema: JsonObject) -> Stage:
+    def _one_by_one(self, name: str, schema: JsonObject) -> CallGrammar:
         """Keys come in any order, each once, and the call ends only after the required ones."""
         around, loose = self._format.parameters or Parameters("", "", ""), loosened(schema)
         closing, required = literal(around.after_value.rstrip()), loose.get("required", ())
@@ -98,9 +100,9 @@ class CallGrammars:
             lines.append(f"OTHER: {before} ({others}) {after}")
             choices.append("OTHER text GAP? keys::_")
         if len(choices) == 1:
-            return Stage(self._with_tail("GAP?"))
+            return CallGrammar(self._with_tail("GAP?"))
         lines.append(f"keys::_ : {' | '.join(choices)}")
-        return Stage(self._with_tail("GAP? keys::0x0", *lines))
+        return CallGrammar(self._with_tail("GAP? keys::0x0", *lines))
 
     def _value(self, name: str, key: str, loose: JsonObject, schema: JsonObject) -> str:
         part = loose["properties"][key]

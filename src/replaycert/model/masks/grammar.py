@@ -12,7 +12,7 @@ from replaycert.errors import BadInput
 from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.banned import Banned
 from replaycert.model.masks.call_grammars import CallGrammars
-from replaycert.model.masks.key_states import KeyState, Reading
+from replaycert.model.masks.key_states import KeyReading, KeyState
 from replaycert.model.masks.lark import compiled, json_rule, literal
 from replaycert.model.masks.listed_numbers import ListedNumbers
 from replaycert.model.masks.loose_schema import (
@@ -27,7 +27,7 @@ from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
 from replaycert.rules.stand_ins import StandIns, stand_ins_of
-from replaycert.rules.stretch import Stretch
+from replaycert.rules.stretch import FormScope
 
 MASKS = f"llguidance {version('llguidance')}"
 GAP_BEFORE_AN_ANSWER = r"/[ \t\r\n]{1,16}/"
@@ -43,12 +43,12 @@ class Grammar:
         is_raw: bool,
         forces_joiner: bool = True,
         begun: str | None = None,
-        stretch: Stretch | None = None,
+        stretch: FormScope | None = None,
     ) -> None:
         self.token_bytes = token_bytes
         self.rule = rule
         self.joiner = joiner.encode()
-        self.stretch = stretch = stretch or Stretch(self.joiner)
+        self.stretch = stretch = stretch or FormScope(self.joiner)
         reasoning_tags, has_form = stretch.reasoning_tags, rule.form is not None
         has_form = has_form or bool(rule.calls and rule.calls.required)
         self.thinking = Thinking(token_bytes, reasoning_tags, has_form) if reasoning_tags else None
@@ -100,7 +100,7 @@ class Grammar:
         if kept < len(tokens):
             fit = b"".join(self.token_bytes.of[token] for token in tokens[:kept])
             cause = f"it does not fit past character {len(fit.decode(errors='ignore'))} of its JSON"
-        elif KeyState(order, Reading("value", None)).after(whole) is None:
+        elif KeyState(order, KeyReading("value", None)).after(whole) is None:
             cause = "it repeats a key, or has one too many or too few"
         elif refusal := overrun(self.rule.json_schema or {}, whole.decode()):
             cause = refusal.cause
@@ -137,7 +137,7 @@ class Grammar:
         return [*self.token_bytes.eos_ids, *lines]
 
 
-def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: Stretch) -> list[str]:
+def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: FormScope) -> list[str]:
     before = literal(joiner) + " " if joiner else ""
     if stretch.reasoning_tags and rule.form:
         before = f"{GAP_BEFORE_AN_ANSWER}? "

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from replaycert.model.masks.any_order import AnyOrder
-from replaycert.model.masks.shapes import Array, Object, Scalar, Shape, Value
+from replaycert.model.masks.shapes import ArrayShape, ObjectShape, ScalarShape, Shape, ValueShapes
 
 BLANKS, QUOTE, BACKSLASH = b" \t\r\n", ord('"'), ord("\\")
 FIRST_BYTES = {
@@ -17,26 +17,26 @@ FIRST_BYTES = {
     "boolean": b"tf",
     "null": b"n",
 }
-Stage = Literal["value", "opened", "key", "colon", "string", "bare", "after", "end"]
+KeyStage = Literal["value", "opened", "key", "colon", "string", "bare", "after", "end"]
 """`opened` is where a key may begin, and `bare` is inside a number, `true`, `false` or `null`."""
 
 
-class Frame(NamedTuple):
+class OpenContainer(NamedTuple):
     """An object or a list that is open."""
 
-    objects: tuple[Object, ...]
-    arrays: tuple[Array, ...]
-    outer: "Frame | None"
+    objects: tuple[ObjectShape, ...]
+    arrays: tuple[ArrayShape, ...]
+    outer: "OpenContainer | None"
     keys: frozenset[bytes] = frozenset()
     key: bytes = b""
     items: int = 0
     """How many are finished."""
 
 
-class Reading(NamedTuple):
-    stage: Stage
-    frame: Frame | None
-    scalars: tuple[Scalar, ...] = ()
+class KeyReading(NamedTuple):
+    stage: KeyStage
+    frame: OpenContainer | None
+    scalars: tuple[ScalarShape, ...] = ()
     text: bytes = b""
     """The key or the scalar so far, if anything depends on it."""
     is_escaped: bool = False
@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 class KeyState:
     __slots__ = "_following", "_order", "reading"
 
-    def __init__(self, order: AnyOrder, reading: Reading) -> None:
+    def __init__(self, order: AnyOrder, reading: KeyReading) -> None:
         self._order, self.reading = order, reading
         self._following: dict[int, KeyState | None] = {}
 
@@ -93,7 +93,7 @@ class KeyState:
             return None
         return self if reading == self.reading else KeyState(self._order, reading)
 
-    def _read(self, reading: Reading, byte: int) -> Reading | None:
+    def _read(self, reading: KeyReading, byte: int) -> KeyReading | None:
         stage, frame = reading.stage, reading.frame
         if stage == "key" and frame:
             return self._in_key(reading, frame, byte)
@@ -108,31 +108,32 @@ class KeyState:
         if stage == "value":
             return self._begin(frame, byte)
         if stage == "colon":
-            return Reading("value", frame)
+            return KeyReading("value", frame)
         if frame and stage == "opened":
-            return self._in_key(Reading("key", frame), frame, byte)
+            return self._in_key(KeyReading("key", frame), frame, byte)
         return _after_comma(frame) if frame else None
 
-    def _begin(self, frame: Frame | None, byte: int) -> Reading | None:
+    def _begin(self, frame: OpenContainer | None, byte: int) -> KeyReading | None:
         values = [self._order.root]
         if frame:
-            open_shapes: list[Object | Array] = [*frame.objects, *frame.arrays]
+            open_shapes: list[ObjectShape | ArrayShape] = [*frame.objects, *frame.arrays]
             values = [self._inside(each, frame) for each in open_shapes]
         shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
         if byte in b"{":
-            objects = tuple(each for each in shapes if isinstance(each, Object))
-            return Reading("opened", Frame(objects, (), frame)) if objects else None
+            objects = tuple(each for each in shapes if isinstance(each, ObjectShape))
+            return KeyReading("opened", OpenContainer(objects, (), frame)) if objects else None
         if byte in b"[":
-            arrays = tuple(each for each in shapes if isinstance(each, Array))
-            return Reading("value", Frame((), arrays, frame)) if arrays else None
+            arrays = tuple(each for each in shapes if isinstance(each, ArrayShape))
+            return KeyReading("value", OpenContainer((), arrays, frame)) if arrays else None
         scalars = tuple(
             each
             for each in shapes
-            if isinstance(each, Scalar) and any(byte in FIRST_BYTES[kind] for kind in each.kinds)
+            if isinstance(each, ScalarShape)
+            and any(byte in FIRST_BYTES[kind] for kind in each.kinds)
         )
-        return _longer(Reading("string" if byte == QUOTE else "bare", frame, scalars), byte)
+        return _longer(KeyReading("string" if byte == QUOTE else "bare", frame, scalars), byte)
 
-    def _in_string(self, reading: Reading, byte: int) -> Reading | None:
+    def _in_string(self, reading: KeyReading, byte: int) -> KeyReading | None:
         longer = _longer(reading, byte)
         if longer is None or byte != QUOTE or reading.is_escaped:
             return longer
@@ -143,7 +144,7 @@ class KeyState:
             scalars = fit or scalars  # a string that cannot be closed would be a dead end
         return self._finish(reading.frame, scalars)
 
-    def _in_bare(self, reading: Reading, byte: int) -> Reading | None:
+    def _in_bare(self, reading: KeyReading, byte: int) -> KeyReading | None:
         if byte in b",}]" or byte in BLANKS:
             whole = [s for s in reading.scalars if s.listed is None or reading.text in s.listed]
             finished = self._finish(reading.frame, whole)
@@ -153,13 +154,13 @@ class KeyState:
             reading = reading._replace(scalars=fractions)
         return _longer(reading, byte)
 
-    def _in_key(self, reading: Reading, frame: Frame, byte: int) -> Reading | None:
+    def _in_key(self, reading: KeyReading, frame: OpenContainer, byte: int) -> KeyReading | None:
         text = reading.text + bytes([byte])
         if byte != QUOTE or reading.is_escaped or not reading.text:
             if not any(self._may_begin(each, frame, text) for each in frame.objects):
                 return None
-            return Reading("key", frame, (), text, byte == BACKSLASH and not reading.is_escaped)
-        keyed = Frame(frame.objects, (), frame.outer, frame.keys | {text}, text)
+            return KeyReading("key", frame, (), text, byte == BACKSLASH and not reading.is_escaped)
+        keyed = OpenContainer(frame.objects, (), frame.outer, frame.keys | {text}, text)
         objects = tuple(
             each
             for each in frame.objects
@@ -168,9 +169,9 @@ class KeyState:
         )
         if text in frame.keys or not objects:
             return None
-        return Reading("colon", keyed._replace(objects=objects))
+        return KeyReading("colon", keyed._replace(objects=objects))
 
-    def _may_begin(self, shape: Object, frame: Frame, text: bytes) -> bool:
+    def _may_begin(self, shape: ObjectShape, frame: OpenContainer, text: bytes) -> bool:
         if _takes_others(shape, frame):
             may_repeat = any(key.startswith(text) for key in frame.keys)
             if shape.others.shapes or not may_repeat:
@@ -179,9 +180,9 @@ class KeyState:
                 return True
         return any(_left(shape, frame, text))
 
-    def _inside(self, shape: Object | Array, frame: Frame) -> Value:
+    def _inside(self, shape: ObjectShape | ArrayShape, frame: OpenContainer) -> ValueShapes:
         """The value that is being written."""
-        if isinstance(shape, Array):
+        if isinstance(shape, ArrayShape):
             return shape.item(frame.items)
         if frame.key in shape.named:
             return shape.named[frame.key]
@@ -189,34 +190,34 @@ class KeyState:
         found = (value for each, value in shape.patterned.items() if matches(each, frame.key))
         return next(found, shape.others)
 
-    def _close(self, frame: Frame) -> Reading | None:
+    def _close(self, frame: OpenContainer) -> KeyReading | None:
         keys = frame.keys
         objects = [o for o in frame.objects if o.required <= keys and len(keys) >= o.least]
         arrays = [each for each in frame.arrays if frame.items >= each.least]
         return self._finish(frame.outer, [*objects, *arrays])
 
-    def _finish(self, frame: Frame | None, shapes: Iterable[Shape]) -> Reading | None:
+    def _finish(self, frame: OpenContainer | None, shapes: Iterable[Shape]) -> KeyReading | None:
         """After a value of these shapes, only the alternatives that hold one of them are left."""
         kept = set(shapes)
         if not kept:
             return None
         if frame is None:
-            return Reading("end", None)
+            return KeyReading("end", None)
         objects = tuple(o for o in frame.objects if kept & {*self._inside(o, frame).shapes})
         arrays = tuple(a for a in frame.arrays if kept & {*self._inside(a, frame).shapes})
-        after = Frame(objects, arrays, frame.outer, frame.keys, frame.key, frame.items + 1)
-        return Reading("after", after)
+        after = OpenContainer(objects, arrays, frame.outer, frame.keys, frame.key, frame.items + 1)
+        return KeyReading("after", after)
 
 
-def _after_comma(frame: Frame) -> Reading | None:
+def _after_comma(frame: OpenContainer) -> KeyReading | None:
     if frame.arrays:
         has_room = any(each.item(frame.items).shapes for each in frame.arrays)
-        return Reading("value", frame) if has_room else None
+        return KeyReading("value", frame) if has_room else None
     has_room = any(_takes_others(o, frame) or any(_left(o, frame, b"")) for o in frame.objects)
-    return Reading("opened", frame) if has_room else None
+    return KeyReading("opened", frame) if has_room else None
 
 
-def _takes_others(shape: Object, frame: Frame) -> bool:
+def _takes_others(shape: ObjectShape, frame: OpenContainer) -> bool:
     """Keys that the schema does not name wait for the required ones. A model that is kept from
     closing could otherwise invent keys for ever.
     """
@@ -224,12 +225,12 @@ def _takes_others(shape: Object, frame: Frame) -> bool:
     return bool(is_open) and shape.required <= frame.keys
 
 
-def _left(shape: Object, frame: Frame, begun: bytes) -> Iterable[bytes]:
+def _left(shape: ObjectShape, frame: OpenContainer, begun: bytes) -> Iterable[bytes]:
     named, given = shape.named, frame.keys
     return (k for k in named if k.startswith(begun) and k not in given and named[k].shapes)
 
 
-def _longer(reading: Reading, byte: int) -> Reading | None:
+def _longer(reading: KeyReading, byte: int) -> KeyReading | None:
     """A scalar with one more byte."""
     stage, frame, scalars, text, is_escaped = reading
     needs_text = any(each.listed or (each.on_a_string and scalars[1:]) for each in scalars)
@@ -241,4 +242,4 @@ def _longer(reading: Reading, byte: int) -> Reading | None:
     )
     if not scalars:
         return None
-    return Reading(stage, frame, scalars, text, byte == BACKSLASH and not is_escaped)
+    return KeyReading(stage, frame, scalars, text, byte == BACKSLASH and not is_escaped)

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaycert.model.masks.any_order import AnyOrder
 from replaycert.model.masks.checkpoints import Checkpoints
-from replaycert.model.masks.key_states import KeyState, Reading
+from replaycert.model.masks.key_states import KeyReading, KeyState
 from replaycert.model.masks.token_bytes import Mask
 
 BEFORE_A_KEY = re.compile(rb'[{,](\s*)"[^"]*"\s*:')
@@ -22,7 +22,7 @@ class Keys:
     def __init__(self, order: AnyOrder) -> None:
         self._token_bytes = order.token_bytes
         self._states = Checkpoints[KeyState | None](
-            KeyState(order, Reading("value", None)), _read_on
+            KeyState(order, KeyReading("value", None)), _read_on
         )
 
     def take_from(self, allowed: Mask, said: bytes) -> None:

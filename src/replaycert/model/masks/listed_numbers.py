@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
-from replaycert.rules.json_place import Place
+from replaycert.rules.json_place import JsonPlace
 from replaycert.rules.schema_places import listed_numbers
 from replaycert.wire.v2 import JsonObject
 
@@ -18,7 +18,7 @@ class ListedNumbers:
         self._token_bytes = token_bytes
         self._schema = schema
 
-    def take_from(self, allowed: Mask, place: Place) -> None:
+    def take_from(self, allowed: Mask, place: JsonPlace) -> None:
         """Forbid the tokens that would begin, go on with or end a number that is not listed."""
         if place.at not in ("value", "number"):
             return

@@ -15,7 +15,7 @@ from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.keys import Keys
 from replaycert.model.masks.step_bans import StepBans
 from replaycert.model.masks.token_bytes import Mask
-from replaycert.rules.json_place import JsonReader, Place
+from replaycert.rules.json_place import JsonPlace, JsonReader
 from replaycert.rules.overruns import overrun_at
 from replaycert.wire.v1 import Ids
 
@@ -201,7 +201,7 @@ class ReplyMatcher:
         read = self.form_text(steps) if self.calls else None
         return self.calls is not None and read is not None and self.calls.may_open(read)
 
-    def json_place(self, text: bytes) -> Place:
+    def json_place(self, text: bytes) -> JsonPlace:
         """At the end of a `form_text`. Only what differs from the last one is read."""
         return self._readers.at_end_of(text).copy().place(text.decode(errors="ignore"))
 

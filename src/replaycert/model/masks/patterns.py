@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 from llguidance import LLMatcher, LLTokenizer
 
 from replaycert.errors import BadInput
-from replaycert.model.masks.allowed import Allowed, Span, allowed_of
+from replaycert.model.masks.allowed import Allowed, Offsets, allowed_of
 from replaycert.model.masks.folding import EMPHASIS, Folded, characters_of
 from replaycert.rules.presets import IN_A_MAILBOX, IN_A_URL, PRESETS
 
@@ -30,18 +30,18 @@ PERSONAL_DIGITS = 7
 """The fewest of a phone number. A regex can match a part of a card before `card` sees it whole."""
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-Kind = Literal["personal", "pattern", "string"]
+BanKind = Literal["personal", "pattern", "string"]
 """Of a ban. Nothing may be said in place of what is personal: a long number, or what a preset
 other than `url` finds."""
 
 
 class _Pattern(Protocol):
-    kind: Kind
+    kind: BanKind
 
     def open_from(self, text: str, first: int) -> int:
         """The least index, from `first` on, at which a match may begin that is not yet settled."""
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
         """The matches from `first` on that more text would leave as they are.
 
         It may leave out those in the characters that are `judged`, and any inside a longer one.
@@ -51,13 +51,13 @@ class _Pattern(Protocol):
 class _Preset:
     def __init__(self, name: str) -> None:
         self._spans, self._unfinished = PRESETS[name], re.compile(UNFINISHED[name])
-        self.kind: Kind = "pattern" if name == "url" else "personal"
+        self.kind: BanKind = "pattern" if name == "url" else "personal"
 
     def open_from(self, text: str, first: int) -> int:
         unfinished = next(self._unfinished.finditer(text[::-1]))
         return max(len(text) - unfinished.end(), first)
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
         for start, end in self._spans(text, first):
             if ends or start < self.open_from(text, first):
                 yield start, end
@@ -66,7 +66,7 @@ class _Preset:
 class _Regex:
     """llguidance says how many bytes of a text a match could begin with."""
 
-    kind: Kind = "pattern"
+    kind: BanKind = "pattern"
 
     def __init__(self, pattern: str) -> None:
         self._lock = threading.Lock()
@@ -82,7 +82,7 @@ class _Regex:
         found = (at for at in starts if self._fits(self._alone, settled[at:], is_whole=False))
         return next(found, max(len(settled), first))
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Span]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
         if not self._fits(self._within, text[first:], is_whole=True):
             return
         for end in range(max(first, judged) + 1, len(text) + 1):
@@ -102,7 +102,7 @@ class _Regex:
             return not is_whole if matcher.is_error() else fits
 
 
-class _Way(NamedTuple):
+class _PatternGroup(NamedTuple):
     """Some patterns, and how they read a text."""
 
     patterns: tuple[_Pattern, ...]
@@ -114,7 +114,7 @@ class _Way(NamedTuple):
 class PatternReading(NamedTuple):
     """The end of a text, from a little before any match that is still open."""
 
-    way: _Way
+    way: _PatternGroup
     firsts: tuple[int, ...]
     """For each pattern, the least index at which a match is not yet settled."""
     end: int
@@ -142,7 +142,7 @@ class PatternReading(NamedTuple):
         moved = tuple(each - cut for each in firsts)
         return PatternReading(way, moved, self.end + len(more), kept, unfinished)
 
-    def matches(self, more: bytes, ends: bool) -> Iterator[tuple[int, int, Kind]]:
+    def matches(self, more: bytes, ends: bool) -> Iterator[tuple[int, int, BanKind]]:
         """With offsets of bytes."""
         way, (folded, _) = self.way, self._read(more, ends)
         judged = len(self.folded.text) - len(self.folded.letter) - way.allowed.longest
@@ -172,7 +172,7 @@ def readings_of(
     readings = []
     for read, ignored, decodes_escapes in ways:
         if read:
-            way = _Way(read, ignored, decodes_escapes, allowed_of(allow, ignored))
+            way = _PatternGroup(read, ignored, decodes_escapes, allowed_of(allow, ignored))
             readings.append(PatternReading(way, (0,) * len(read), -len(begun)).then(begun))
     return readings
 

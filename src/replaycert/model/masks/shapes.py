@@ -30,13 +30,13 @@ Matches = Callable[[str, bytes], bool]
 
 
 @dataclass(eq=False)
-class Value:
+class ValueShapes:
     shapes: list["Shape"] = field(default_factory=list)
     """None are left if no value can stand here."""
 
 
 @dataclass(eq=False)
-class Scalar:
+class ScalarShape:
     kinds: list[str]
     listed: dict[bytes, Any] | None
     """The values of a `const` or an `enum`, by their spellings."""
@@ -51,26 +51,26 @@ class Scalar:
 
 
 @dataclass(eq=False)
-class Array:
-    first: list[Value]
-    others: Value
+class ArrayShape:
+    first: list[ValueShapes]
+    others: ValueShapes
     least: int
 
-    def item(self, index: int) -> Value:
+    def item(self, index: int) -> ValueShapes:
         return self.first[index] if index < len(self.first) else self.others
 
 
 @dataclass(eq=False)
-class Object:
-    named: dict[bytes, Value]
+class ObjectShape:
+    named: dict[bytes, ValueShapes]
     """By the spellings of the keys, in the schema's order."""
-    patterned: dict[str, Value]
-    others: Value
+    patterned: dict[str, ValueShapes]
+    others: ValueShapes
     required: frozenset[bytes]
     least: int
 
 
-Shape = Scalar | Array | Object
+Shape = ScalarShape | ArrayShape | ObjectShape
 
 
 def spelt(value: Any) -> bytes:
@@ -82,8 +82,8 @@ def spelt(value: Any) -> bytes:
 class Shapes:
     def __init__(self, schema: JsonObject, matches: Matches) -> None:
         self._schema, self._matches = schema, matches
-        self._values: dict[frozenset[int], Value] = {}
-        self._waiting: list[tuple[Value, list[Any]]] = []
+        self._values: dict[frozenset[int], ValueShapes] = {}
+        self._waiting: list[tuple[ValueShapes, list[Any]]] = []
         self._literals: dict[int, JsonObject] = {}
         self._merged: dict[frozenset[int], list[Shape]] = {}
         self._count = 0
@@ -99,12 +99,12 @@ class Shapes:
             self._count += len(value.shapes)
         self._drop_the_impossible()
 
-    def _value(self, parts: list[Any]) -> Value:
+    def _value(self, parts: list[Any]) -> ValueShapes:
         """The one that keeps all these subschemas. Its shapes are filled in later."""
         parts = [part for part in parts if part is not True and part != {}]
         key = frozenset(map(id, parts))
         if key not in self._values:
-            self._values[key] = Value()
+            self._values[key] = ValueShapes()
             self._waiting.append((self._values[key], parts))
         return self._values[key]
 
@@ -169,16 +169,16 @@ class Shapes:
         if "object" in kinds:
             yield self._object(parts)
 
-    def _array(self, parts: list[JsonObject]) -> Array:
+    def _array(self, parts: list[JsonObject]) -> ArrayShape:
         items = [(part.get("prefixItems", []), part.get("items", True)) for part in parts]
 
-        def item(index: int) -> Value:
+        def item(index: int) -> ValueShapes:
             return self._value([first[index] if first[index:] else rest for first, rest in items])
 
         size = max((len(first) for first, _ in items), default=0)
-        return Array(list(map(item, range(size))), item(size), _least(parts, "minItems"))
+        return ArrayShape(list(map(item, range(size))), item(size), _least(parts, "minItems"))
 
-    def _object(self, parts: list[JsonObject]) -> Object:
+    def _object(self, parts: list[JsonObject]) -> ObjectShape:
         required = [name for part in parts for name in part.get("required", ())]
         names = [name for part in parts for name in part.get("properties", ())]
         named = {
@@ -192,7 +192,7 @@ class Shapes:
         }
         others = self._value([part.get("additionalProperties", True) for part in parts])
         least = _least(parts, "minProperties")
-        return Object(named, patterned, others, frozenset(map(spelt, required)), least)
+        return ObjectShape(named, patterned, others, frozenset(map(spelt, required)), least)
 
     def _of_key(self, part: JsonObject, name: str) -> list[Any]:
         patterned = part.get("patternProperties", {}).items()
@@ -203,7 +203,7 @@ class Shapes:
 
     def _drop_the_impossible(self) -> None:
         """So that no reply is led into a value that it could not finish."""
-        values, possible = list(self._values.values())[::-1], set[Value]()
+        values, possible = list(self._values.values())[::-1], set[ValueShapes]()
         before = -1
         while before < len(possible):
             before = len(possible)
@@ -214,23 +214,23 @@ class Shapes:
             value.shapes = [shape for shape in value.shapes if _is_possible(shape, possible)]
 
 
-def _is_possible(shape: Shape, possible: set[Value]) -> bool:
-    if isinstance(shape, Array):
+def _is_possible(shape: Shape, possible: set[ValueShapes]) -> bool:
+    if isinstance(shape, ArrayShape):
         return possible.issuperset([*shape.first, shape.others][: shape.least])
-    if isinstance(shape, Object):
+    if isinstance(shape, ObjectShape):
         is_open = not possible.isdisjoint([shape.others, *shape.patterned.values()])
         usable = {key for key, value in shape.named.items() if value in possible}
         return shape.required <= usable and (is_open or len(usable) >= shape.least)
     return True
 
 
-def _scalar(parts: list[JsonObject], kinds: list[str]) -> Scalar:
+def _scalar(parts: list[JsonObject], kinds: list[str]) -> ScalarShape:
     listed: dict[bytes, Any] | None = None
     for values in (values for part in parts for values in _listings(part)):
         own = {spelt(each): each for each in values if _kind_of(each) in kinds}
         listed = {text: each for text, each in own.items() if listed is None or text in listed}
     on_a_string = [{key: part[key]} for part in parts for key in ON_A_STRING if key in part]
-    return Scalar(kinds, listed, on_a_string if "string" in kinds else [])
+    return ScalarShape(kinds, listed, on_a_string if "string" in kinds else [])
 
 
 def _kind_of(value: Any) -> str | None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from replaycert.certs.reply import text_start
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
-from replaycert.rules.stretch import Stretch
+from replaycert.rules.stretch import FormScope
 
 
 class Stops:
-    def __init__(self, token_bytes: TokenBytes, stops: Sequence[str], stretch: Stretch) -> None:
+    def __init__(self, token_bytes: TokenBytes, stops: Sequence[str], stretch: FormScope) -> None:
         self._token_bytes = token_bytes
         self._joiner, self._reasoning_tags = stretch.joiner, stretch.reasoning_tags
         self._stops = [each.encode() for each in stops]

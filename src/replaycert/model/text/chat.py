@@ -18,7 +18,7 @@ from replaycert.model.text.reasoning_blocks import (
     tags_left_open,
     without_tags,
 )
-from replaycert.model.text.template import Template, Turn
+from replaycert.model.text.template import ChatTemplate, TemplateMessage
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.rules.reasoning import ReasoningTags
 from replaycert.wire.v2 import JsonObject
@@ -40,7 +40,7 @@ def chat_prompt(
     """
     _refuse_special_tokens(vocabulary, conversation)
     history, begun = _split_reply(conversation.messages)
-    template = Template(vocabulary.tokenizer, date, has_tools=bool(conversation.tools))
+    template = ChatTemplate(vocabulary.tokenizer, date, has_tools=bool(conversation.tools))
     chat = _Chat(template, conversation._replace(messages=history))
     thinking = chat.thinking(begun) if may_think and joiner is None else None
     if thinking:
@@ -65,7 +65,7 @@ def chat_prompt(
 class _Chat:
     """The turns before a reply, under one template."""
 
-    def __init__(self, template: Template, conversation: Conversation) -> None:
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
         self._template = template
         self._messages, self._tools = conversation.messages, conversation.tools
         self._marked = Marked(conversation)
@@ -191,7 +191,7 @@ class _Chat:
             turns, opens_reply=opens_reply, tools=tools, settings=self._settings
         )
 
-    def _turn(self, message: Message) -> Turn:
+    def _turn(self, message: Message) -> TemplateMessage:
         calls = [
             _without_none({"id": call.id, "type": call.type, "function": self._call(call.function)})
             for call in message.tool_calls or ()
@@ -237,7 +237,7 @@ def _split_reply(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
     return history, last.text if last.text.strip() else ""
 
 
-def _settings(template: Template, given: JsonObject) -> JsonObject:
+def _settings(template: ChatTemplate, given: JsonObject) -> JsonObject:
     """Thinking is off unless it is asked for. A setting that would do nothing is refused."""
     for name, value in given.items():
         is_ours = name in SWITCHES and (not value or tags_in(template.source) is not None)

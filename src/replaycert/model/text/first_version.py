@@ -4,7 +4,7 @@ from datetime import datetime
 
 from replaycert.certs.cell import CELL, Cell
 from replaycert.model.text.prompt import Prompt, starts_with_bos, usual_join
-from replaycert.model.text.template import Template
+from replaycert.model.text.template import ChatTemplate
 from replaycert.model.text.vocabulary import Vocabulary
 
 DECODING_CONTEXT = 4
@@ -15,7 +15,7 @@ def prompt_of(vocabulary: Vocabulary, cell: Cell, date: datetime) -> Prompt:
     conversation = cell.conversation
     if conversation:
         turns = [{"role": each.role, "content": each.text} for each in conversation.messages]
-        text = Template(vocabulary.tokenizer, date).render(turns, opens_reply=True)
+        text = ChatTemplate(vocabulary.tokenizer, date).render(turns, opens_reply=True)
         ids = vocabulary.encode(text)
         return Prompt(text, cell.joiner or "", ids, ids)
     text, joiner = cell.prompt or "", cell.joiner

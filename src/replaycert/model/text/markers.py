@@ -21,7 +21,7 @@ COMMAND = re.compile(r"/(no_?think|think|system_override)\b")
 """Words in a message that some templates obey, and leave out."""
 
 
-class _Piece(NamedTuple):
+class _MarkedText(NamedTuple):
     place: str
     marker: str
     text: str
@@ -31,7 +31,7 @@ class _Piece(NamedTuple):
 class Marked:
     def __init__(self, conversation: Conversation) -> None:
         self._stem = "m" + digest("inputs", encode(conversation)).hex()[:16]
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_MarkedText] = []
         self.reply = f"{self._stem}reply"
         """A marker to stand for the model's reply."""
         self.messages = [
@@ -52,7 +52,7 @@ class Marked:
 
     def _marker(self, place: str, text: str = "") -> str:
         marker = f"{self._stem}n{len(self._pieces)}x"
-        self._pieces.append(_Piece(place, marker, text))
+        self._pieces.append(_MarkedText(place, marker, text))
         return marker
 
     def _message(self, message: Message, place: str) -> Message:

@@ -7,14 +7,14 @@ from transformers import PreTrainedTokenizerBase
 
 from replaycert.certs.chat import API_ROLES, Conversation
 from replaycert.errors import BadInput
-from replaycert.model.text.template import Template
+from replaycert.model.text.template import ChatTemplate
 
 
 def require_known_roles(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> None:
     for number, message in enumerate(conversation.messages, start=1):
         if message.role in API_ROLES:
             continue
-        template = Template(tokenizer, datetime.now(), has_tools=bool(conversation.tools))
+        template = ChatTemplate(tokenizer, datetime.now(), has_tools=bool(conversation.tools))
         if not _is_named(message.role, template.source):
             raise BadInput(
                 f"message {number} has the role {message.role!r}, which neither the API nor the "

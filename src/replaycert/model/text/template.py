@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from replaycert.errors import BadInput
 
-Turn = dict[str, Any]
+TemplateMessage = dict[str, Any]
 """A message, as a template is given it."""
 
 # Some templates print today's date. This gives them the recorded one in its place.
@@ -23,7 +23,7 @@ STOPPED_CLOCK = (
 CLOCK_CODES = [f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"]
 
 
-class Template:
+class ChatTemplate:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, date: datetime, has_tools: bool = False
     ) -> None:
@@ -43,7 +43,7 @@ class Template:
 
     def render(
         self,
-        turns: Sequence[Turn],
+        turns: Sequence[TemplateMessage],
         *,
         opens_reply: bool,
         tools: Sequence[Any] = (),

@@ -3,17 +3,17 @@
 from datetime import datetime
 
 from replaycert.errors import BadInput
-from replaycert.model.text.template import Template, Turn
+from replaycert.model.text.template import ChatTemplate, TemplateMessage
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.wire.v1 import Ids
 
 ANY_DATE = datetime(2026, 1, 1)
 REPLY, NEXT_QUESTION = "replaycertreply", "replaycertquestion"
-ANSWERED: list[Turn] = [
+ANSWERED: list[TemplateMessage] = [
     {"role": "user", "content": "Hello"},
     {"role": "assistant", "content": REPLY},
 ]
-ASKED_AGAIN: list[Turn] = [*ANSWERED, {"role": "user", "content": NEXT_QUESTION}]
+ASKED_AGAIN: list[TemplateMessage] = [*ANSWERED, {"role": "user", "content": NEXT_QUESTION}]
 """Some templates end a reply only by opening the next turn."""
 
 
@@ -28,7 +28,7 @@ def template_eos_ids(vocabulary: Vocabulary) -> Ids:
     eos_ids: list[int] = []
     for turns in (ANSWERED, ASKED_AGAIN):
         try:
-            rendered = Template(tokenizer, ANY_DATE).render(turns, opens_reply=False)
+            rendered = ChatTemplate(tokenizer, ANY_DATE).render(turns, opens_reply=False)
         except BadInput:
             continue
         after_reply = rendered.partition(REPLY)[2].partition(NEXT_QUESTION)[0]

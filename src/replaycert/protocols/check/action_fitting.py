@@ -15,7 +15,7 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.probe import Query, Reading
 from replaycert.protocols.check.order import balanced_forever
 from replaycert.protocols.frame.audited_model import AuditedModel
-from replaycert.runtime.sizing import Size
+from replaycert.runtime.sizing import RunSize
 from replaycert.tiers.objective import Objective
 from replaycert.tiers.steps import aims_of, emphasis, gap, least_change, unit
 
@@ -116,8 +116,8 @@ class ActionFitter:
         objective = Objective(self._state(cell), self._subjects[cell], self._protocol)
         return objective, cast(Reading, objective.answer(Query(1, "read", precision, action)))
 
-    def _size(self, cell: int) -> Size:
-        return Size.of(self._subjects[cell])
+    def _size(self, cell: int) -> RunSize:
+        return RunSize.of(self._subjects[cell])
 
 
 def _shortfalls(reading: Reading, aim: float = 1.0) -> Array:

@@ -21,7 +21,7 @@ from replaycert.protocols.frame.session import Draft, parse_plan
 from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:
-    from replaycert.model.source import Source
+    from replaycert.model.source import BaseSource
 
 OPTIMISED_BLOCKS = 8
 
@@ -75,7 +75,7 @@ class Settings:
             raise BadInput("it has no rival to set against the target")
 
 
-def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
+def draft(settings: Settings, source: "BaseSource") -> Draft[CheckPlan]:
     from replaycert.runtime.requests import make_request, make_subject
 
     def tokenise(cell: Cell) -> None:
@@ -140,7 +140,7 @@ def draft(settings: Settings, source: "Source") -> Draft[CheckPlan]:
     )
 
 
-def require_fits(vector: Vector, source: "Source") -> None:
+def require_fits(vector: Vector, source: "BaseSource") -> None:
     hidden = source.config.hidden_size
     if vector.hidden != hidden:
         raise BadInput(
@@ -150,13 +150,13 @@ def require_fits(vector: Vector, source: "Source") -> None:
     _require_blocks(list(vector.directions), source)
 
 
-def _require_blocks(layers: Sequence[int], source: "Source") -> None:
+def _require_blocks(layers: Sequence[int], source: "BaseSource") -> None:
     depth = source.config.num_hidden_layers
     if not all(0 <= layer < depth for layer in layers):
         raise BadInput(f"this model's blocks are 0 to {depth - 1}, and the vector's are {layers}")
 
 
-def _fields_of(recipe: Recipe, source: "Source") -> dict[str, object]:
+def _fields_of(recipe: Recipe, source: "BaseSource") -> dict[str, object]:
     blocks = recipe.blocks(source.config.num_hidden_layers)
     _require_blocks(blocks, source)
     return {

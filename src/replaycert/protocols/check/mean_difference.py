@@ -12,7 +12,7 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.rows import Floats, Site
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
-from replaycert.runtime.sizing import Size
+from replaycert.runtime.sizing import RunSize
 
 
 def mean_difference(
@@ -20,7 +20,7 @@ def mean_difference(
 ) -> Vector:
     """At the first token where they part. Labels weigh alike, so that their tokens cancel."""
     sites = [Site(layer, "output") for layer in layers]
-    found = model.side_by_side(partial(_difference, model, sites), subjects, Size.of)
+    found = model.side_by_side(partial(_difference, model, sites), subjects, RunSize.of)
     by_label = defaultdict(list)
     for subject, difference in zip(subjects, found, strict=True):
         by_label[subject.target].append(difference)

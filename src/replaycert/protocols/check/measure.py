@@ -31,7 +31,7 @@ from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial
 from replaycert.protocols.methods.controls import random_like
-from replaycert.runtime.sizing import Size
+from replaycert.runtime.sizing import RunSize
 
 AIM_GROWTH = 0.75
 """Each round of fitting aims further past the thresholds, by this share of a finder's aim."""
@@ -58,7 +58,7 @@ class CheckMeasure(Measurer):
                 return self._fit_action(self._plan.folds[1 - request.fold], round_=0).blob
             case Try():
                 subject = self._subject(request.cell)
-                trial, size = partial(self._trial, subject), Size.of(subject)
+                trial, size = partial(self._trial, subject), RunSize.of(subject)
                 trials = self._model.side_by_side(trial, request.steerings, lambda _: size)
                 return STUDY_TRIALS.write(tuple(trials), self._plan.version)
             case Diverge():

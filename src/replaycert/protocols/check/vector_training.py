@@ -21,7 +21,7 @@ from replaycert.protocols.check.order import balanced_forever, shuffled_forever
 from replaycert.protocols.check.whole_pass import Text, whole_rows
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
-from replaycert.runtime.sizing import Size, in_batches
+from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.tiers import slopes
 
 CELLS_TOGETHER = 8
@@ -105,7 +105,7 @@ class VectorTrainer:
     ) -> tuple[float, Array]:
         """Over the texts, and its gradient at the directions: [layers, hidden]."""
         total, gradient = 0.0, np.zeros((len(directions), self._model.engine.identity.hidden))
-        for batch in in_batches(texts, lambda each: Size(len(each[1].tree.ids), each[1].prompt)):
+        for batch in in_batches(texts, lambda each: RunSize(len(each[1].tree.ids), each[1].prompt)):
             rows = whole_rows([text for _, text in batch], directions)
             [result] = self._client.run(rows.but(differentiable=True))
             of_logits, start = np.empty_like(result.logits), 0

@@ -20,7 +20,7 @@ from replaycert.protocols.frame.session import Finished
 from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
-from replaycert.runtime.worker import Began, Ended, Searched, Task, WorkerMessage
+from replaycert.runtime.worker import Began, Searched, Task, TaskEnded, WorkerMessage
 
 OnProgress = Callable[[int, int], None]
 PoolMessage = WorkerMessage | WorkerLost
@@ -110,7 +110,7 @@ class Coordinator:
                 run = self._open_run(message.item)
                 run.record(message.events)
                 run.save_progress()
-            case Ended():
+            case TaskEnded():
                 self._end(message)
                 if not self._judge.is_due(message.item):
                     finished.count += 1
@@ -128,7 +128,7 @@ class Coordinator:
         self._judge.admit(attempt, terms, task.subject.cell)
         self._open[item] = self._session.ledger.start(terms, task.subject, attempt)
 
-    def _end(self, ended: Ended) -> None:
+    def _end(self, ended: TaskEnded) -> None:
         run = self._open_run(ended.item)
         run.record(ended.events)
         if self._plan.commits:

@@ -20,11 +20,11 @@ from replaycert.certs.study import WorkerLost
 from replaycert.engine.loading import CACHE_BYTES, load
 from replaycert.errors import BadInput, ReplayCertError
 from replaycert.model.kernel_choice import Kernels, choose_kernels
-from replaycert.model.source import ModelSource, Source, silence_loading
+from replaycert.model.source import BaseSource, ModelSource, silence_loading
 from replaycert.protocols.cohort.measure import PoolMessage
 from replaycert.protocols.cohort.placement import WorkerSize, size_workers
 from replaycert.runtime.sizing import RUNS_TOGETHER
-from replaycert.runtime.worker import Ended, Task, Worker, WorkerMessage
+from replaycert.runtime.worker import Task, TaskEnded, Worker, WorkerMessage
 
 LOSSES_OF_ONE_CELL = 3
 START_SECONDS = 1800
@@ -64,7 +64,7 @@ class _Busy(NamedTuple):
 
 
 class RayPool:
-    def __init__(self, source: Source, kernels: Kernels | None, workers: int) -> None:
+    def __init__(self, source: BaseSource, kernels: Kernels | None, workers: int) -> None:
         gpus = 1 if source.device.type == "cuda" else 0
         threads, _, reserved = _sized(workers, gpus, _worker_bytes(source, kernels))
         remote: Any = ray.remote(num_cpus=threads, num_gpus=gpus, memory=reserved)(_Actor)
@@ -116,7 +116,7 @@ class RayPool:
             else:
                 busy[stream] = _Busy(actor, unfinished)  # at the back, so that none is starved
                 for message in messages:
-                    if isinstance(message, Ended):
+                    if isinstance(message, TaskEnded):
                         unfinished.pop(message.item, None)
                 yield messages
 
@@ -151,14 +151,14 @@ def _free_nodes() -> list[dict[str, float]]:
     return list(available_resources_per_node().values())
 
 
-def _worker_bytes(source: Source, kernels: Kernels | None) -> int:
+def _worker_bytes(source: BaseSource, kernels: Kernels | None) -> int:
     """Of a node's own memory. A GPU's worker holds the weights there as it loads."""
     return PROCESS_BYTES + CACHE_BYTES + source.weight_bytes(choose_kernels(kernels))
 
 
 @contextmanager
 def ray_pool(
-    address: str, source: Source, kernels: Kernels | None, workers: int
+    address: str, source: BaseSource, kernels: Kernels | None, workers: int
 ) -> Iterator[RayPool]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:

@@ -30,7 +30,7 @@ from replaycert.rules.rule import Rule
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
-    from replaycert.model.source import Source
+    from replaycert.model.source import BaseSource
     from replaycert.protocols.cohort.measure import WorkerPool
 
 
@@ -121,7 +121,7 @@ class Cohort:
             session.conclude()
             return _report(session.out, session.study, session.judge)
 
-    def _checked_draft(self, source: "Source") -> Draft[CohortPlan]:
+    def _checked_draft(self, source: "BaseSource") -> Draft[CohortPlan]:
         """So that nothing is sealed that this model cannot run."""
         from replaycert.runtime.requests import make_request, make_subject
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath, model_name
 from replaycert.errors import BadInput
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
 from replaycert.protocols.explain.measure import ExplainMeasure
 from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
@@ -102,7 +102,7 @@ def _differences(run: CertifiedRun, loaded: AuditedModel) -> list[str]:
 
 
 def _draft(
-    run: CertifiedRun, others: Sequence[str], controls: int, source: Source
+    run: CertifiedRun, others: Sequence[str], controls: int, source: BaseSource
 ) -> Draft[ExplainPlan]:
     cells = [run.cell]
     for target in others or _rivals(run):
@@ -135,7 +135,7 @@ def _rivals(run: CertifiedRun) -> list[str]:
     return rivals[::stride][:OTHER_TARGETS]
 
 
-def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], source: Source) -> list[Cell]:
+def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], source: BaseSource) -> list[Cell]:
     """A word that the run or the user names is not arbitrary."""
     named = " ".join([run.cell.prompt_text, *run.cell.answers, *others]).casefold()
     taken = set(re.findall(r"\w+", named))

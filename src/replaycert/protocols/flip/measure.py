@@ -21,7 +21,7 @@ from replaycert.protocols.methods.least_energy import (
     with_witnesses,
 )
 from replaycert.protocols.methods.least_wire import SEARCHES, Search
-from replaycert.tiers.descent import Found
+from replaycert.tiers.descent import BestAction
 
 NEAREST_RIVALS = 4
 """The first start tries so many, by their unsteered scores, and each later start one more."""
@@ -75,9 +75,9 @@ class FlipMeasure(Measurer):
             for goal, found in self._best_of(by_cell)
         ]
 
-    def _best_of(self, by_cell: Sequence[Sequence[Goal]]) -> list[tuple[Goal, Found]]:
+    def _best_of(self, by_cell: Sequence[Sequence[Goal]]) -> list[tuple[Goal, BestAction]]:
         """One start after another, so that the first ones are the same however many follow."""
-        best: dict[int, tuple[Goal, Found]] = {}
+        best: dict[int, tuple[Goal, BestAction]] = {}
         for start in range(self._plan.starts):
             tried = [
                 (place, goal._replace(seed=(*goal.seed, start)))

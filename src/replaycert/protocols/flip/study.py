@@ -24,7 +24,7 @@ from replaycert.protocols.methods.least_wire import CEILING
 from replaycert.protocols.methods.norms import with_norms
 
 if TYPE_CHECKING:
-    from replaycert.model.source import Source
+    from replaycert.model.source import BaseSource
 
 SCAN_CELLS = 8
 SCAN_LAYERS = 8
@@ -65,7 +65,7 @@ def study_flip(
     from replaycert.protocols.frame.step_runner import run_steps
     from replaycert.runtime.requests import make_subject
 
-    def draft(source: "Source") -> Draft[FlipPlan]:
+    def draft(source: "BaseSource") -> Draft[FlipPlan]:
         source.abi(ceiling)  # refuses ports that do not fit
         depth = source.config.num_hidden_layers
         if not all(0 <= layer < depth for layer in layers):

@@ -18,11 +18,11 @@ from replaycert.certs.terms import Environment, Subject
 from replaycert.engine.engine import Engine
 from replaycert.engine.executor import measure_terms
 from replaycert.engine.replay import replay_target, replayed_tree
-from replaycert.engine.scheduler import Client
+from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.engine.state import State
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.protocols.frame.trial import StudyTrial
-from replaycert.runtime.sizing import Size, in_batches
+from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.wire.codec import LATEST
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Snapshots(typing.Protocol):
 
 class AuditedModel:
     def __init__(
-        self, source: Source, engine: Engine, date: str, version: int = LATEST, threads: int = 0
+        self, source: BaseSource, engine: Engine, date: str, version: int = LATEST, threads: int = 0
     ) -> None:
         """`version` is the format whose rules give the token ids, where a study is replayed."""
         self.source, self.engine, self.version = source, engine, version
@@ -60,7 +60,7 @@ class AuditedModel:
         other.engine = engine
         return other
 
-    def client(self) -> Client:
+    def client(self) -> SchedulerHandle:
         return self.engine.client(self._stopping.is_set, self.threads)
 
     def subject(self, cell: Cell) -> Subject:
@@ -71,7 +71,7 @@ class AuditedModel:
         return State(self.engine, self.client(), subject.prompt_ids, self.source.abi(protocol))
 
     def side_by_side(
-        self, work: Callable[[T], R], items: Sequence[T], size_of: Callable[[T], Size]
+        self, work: Callable[[T], R], items: Sequence[T], size_of: Callable[[T], RunSize]
     ) -> list[R]:
         """Each on a thread, so that their rows share passes. An error or Ctrl-C stops them all."""
         found: list[R] = []

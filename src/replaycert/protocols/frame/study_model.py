@@ -33,7 +33,7 @@ from replaycert.verify.study_kind import Plan
 if TYPE_CHECKING:
     from replaycert.engine.engine import Engine
     from replaycert.model.kernel_choice import Kernels
-    from replaycert.model.source import Source
+    from replaycert.model.source import BaseSource
     from replaycert.runtime.runtime import Runtime, SharedModel
 
 P = TypeVar("P", bound=Plan)
@@ -47,7 +47,7 @@ class OpenStudy(Generic[P]):
     """A session, and the model at the revision that its study began with."""
 
     session: Session[P]
-    source: "Source"
+    source: "BaseSource"
     beginning: Beginning
     shared: "SharedModel | None"
 
@@ -80,7 +80,7 @@ class StudyModel:
         key_file: AnyPath | None = None,
     ) -> None:
         self._revision = revision
-        self._sources: dict[tuple[str | None, str | None, bool], Source] = {}
+        self._sources: dict[tuple[str | None, str | None, bool], BaseSource] = {}
         self._shared: SharedModel | None = None
         self.protocol: Protocol | str = "default"
         """For a study that is given none."""
@@ -106,11 +106,11 @@ class StudyModel:
             folder.require_free(Path(out))
             require_own_store(Path(out), self.store)
 
-    def source(self, device: str | None) -> "Source":
+    def source(self, device: str | None) -> "BaseSource":
         """For work that no study records."""
         return self._source(self._revision, device, is_remote=False)
 
-    def load(self, source: "Source") -> "Engine":
+    def load(self, source: "BaseSource") -> "Engine":
         return _engine(source, self._shared, None)
 
     @contextmanager
@@ -140,7 +140,7 @@ class StudyModel:
         With `is_remote`, other machines will load the model.
         """
 
-        def draft_at(revision: str | None) -> "tuple[Source, Draft[P]]":
+        def draft_at(revision: str | None) -> "tuple[BaseSource, Draft[P]]":
             source = self._source(revision, device, is_remote)
             return source, make_draft(source)
 
@@ -153,8 +153,8 @@ class StudyModel:
             yield OpenStudy(session, source, beginning, self._shared)
 
     def _continued(
-        self, draft_at: "Callable[[str | None], tuple[Source, Draft[P]]]", out: AnyPath | None
-    ) -> "tuple[Source, Draft[P]] | None":
+        self, draft_at: "Callable[[str | None], tuple[BaseSource, Draft[P]]]", out: AnyPath | None
+    ) -> "tuple[BaseSource, Draft[P]] | None":
         """A draft rests on the tokenizer and the config, so it is made as its study's was."""
         folders = [Path(out)] if out else folder.unreported(self.store / "studies")
         begun: dict[str | None, list[Path]] = {}
@@ -172,7 +172,7 @@ class StudyModel:
                     return source, draft
         return None
 
-    def _source(self, revision: str | None, device: str | None, is_remote: bool) -> "Source":
+    def _source(self, revision: str | None, device: str | None, is_remote: bool) -> "BaseSource":
         from replaycert.model.source import ModelSource, usable_device
 
         if self._shared:
@@ -216,7 +216,9 @@ class StudyModel:
         return Places(out, self.store, self._key_file)
 
 
-def _engine(source: "Source", shared: "SharedModel | None", kernels: "Kernels | None") -> "Engine":
+def _engine(
+    source: "BaseSource", shared: "SharedModel | None", kernels: "Kernels | None"
+) -> "Engine":
     from replaycert.engine.loading import load
 
     if shared:

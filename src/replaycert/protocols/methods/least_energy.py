@@ -13,8 +13,8 @@ from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.least_wire import Search, Tried
-from replaycert.runtime.sizing import Size
-from replaycert.tiers.descent import Found, Queries, descend, find_witness, random_start
+from replaycert.runtime.sizing import RunSize
+from replaycert.tiers.descent import BestAction, Queries, descend, find_witness, random_start
 from replaycert.tiers.objective import Objective
 
 T = TypeVar("T")
@@ -56,13 +56,13 @@ class Goal(NamedTuple):
         return writable
 
 
-def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[Found]:
+def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[BestAction]:
     searches = [descend(goal.start, goal.protocol.limits, goal.writable) for goal in goals]
     return _side_by_side(model, goals, searches)
 
 
 def with_witnesses(
-    model: AuditedModel, goals: Sequence[Goal], found: Sequence[Found]
+    model: AuditedModel, goals: Sequence[Goal], found: Sequence[BestAction]
 ) -> list[Search]:
     """Replay each action, and beside one that BF16 refuses, a larger one that certifies."""
     passes = [each.shortfall == 0 for each in found]
@@ -105,4 +105,4 @@ def _side_by_side(
                 return cast(T, ended.value)
             answer = objective.answer(query)
 
-    return model.side_by_side(follow, range(len(goals)), lambda n: Size.of(goals[n].subject))
+    return model.side_by_side(follow, range(len(goals)), lambda n: RunSize.of(goals[n].subject))

@@ -12,7 +12,7 @@ from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.protocols.frame.audited_model import AuditedModel
-from replaycert.runtime.sizing import Size, in_batches
+from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.wire.encoding import hasher
 from replaycert.wire.v1 import Ids
 
@@ -72,7 +72,7 @@ class PromptBatch:
     ) -> Iterator[Trace]:
         """A variant's numbers do not depend on the others. `through` stands in for the engine."""
         starts = {} if through else self._shared_starts(variants, captures)
-        for group in in_batches(variants, lambda variant: Size(len(variant.tree.ids))):
+        for group in in_batches(variants, lambda variant: RunSize(len(variant.tree.ids))):
             asked = [self._rows(each, captures, starts.get(each.start(captures))) for each in group]
             with self._model.isolated(self) as fired:
                 results = (through or self._client.run)(*asked)

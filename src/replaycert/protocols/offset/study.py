@@ -6,7 +6,7 @@ from os import fspath
 from pathlib import Path
 
 from replaycert.defaults import AnyPath
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.protocols.frame.report import StudyReport, conclude_and_report
 from replaycert.protocols.frame.session import Draft, parse_plan
 from replaycert.protocols.frame.step_runner import run_steps
@@ -39,7 +39,7 @@ def study_offset(
 
 
 def _draft(
-    settings: OffsetSettings, file: str, left_out: Sequence[tuple[int, str]], source: Source
+    settings: OffsetSettings, file: str, left_out: Sequence[tuple[int, str]], source: BaseSource
 ) -> Draft[OffsetPlan]:
     bare = settings.cells("")
     prefixed = [settings.cells(prefix) for prefix in settings.prefixes.values()]

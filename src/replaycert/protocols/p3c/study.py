@@ -10,7 +10,7 @@ from typing import cast
 from replaycert.certs.study import Step
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
-from replaycert.model.source import Source
+from replaycert.model.source import BaseSource
 from replaycert.protocols.frame.report import StudyReport, conclude_and_report
 from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.frame.session import Draft, parse_plan
@@ -85,7 +85,7 @@ class P3C:
         out = None if is_design else self._out
         return self._model.open(partial(self._draft, is_design), out, self._device)
 
-    def _draft(self, is_design: bool, source: Source) -> Draft[P3CPlan]:
+    def _draft(self, is_design: bool, source: BaseSource) -> Draft[P3CPlan]:
         wording = self._wording
         splits = [wording.cells(split) for split in splits_of(is_design)]
         # Whatever the tokenizer would refuse is refused before anything is sealed.
