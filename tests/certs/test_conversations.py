@@ -8,8 +8,8 @@ import pytest
 from replaycert import BadInput, Cell, EvidenceError, read_cells
 from replaycert.certs.cell import CELL
 from replaycert.client.messages import Certify
-from replaycert.wire import v1
 from replaycert.wire.encoding import encode
+from replaycert.wire.v1 import CellV1, MessageV1
 
 USER = {"role": "user", "content": "sky"}
 TOOL = {"type": "function", "function": {"name": "look", "z": [1.5, None], "a": True}}
@@ -73,7 +73,7 @@ def test_stored_json_holds_nothing_but_json():
 
 
 def test_a_cell_that_version_1_could_hold_keeps_its_bytes_and_its_json():
-    first = v1.Cell(None, (v1.Message("user", "sky"),), "red", (), False, None, None)
+    first = CellV1(None, (MessageV1("user", "sky"),), "red", (), False, None, None)
     cell = parse(tools=[], chat_template_kwargs={})
     assert CELL.write_oldest(cell) == encode(first)
     assert json.loads(json.dumps(cell.to_dict())) == {"messages": [USER], "target": "red"}

@@ -4,10 +4,11 @@ from datetime import UTC, datetime
 from time import time_ns
 from typing import Literal
 
-from replaycert.wire import v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Digest, Time
+from replaycert.wire.v2 import PeriodExportV2
+from replaycert.wire.v3 import PeriodExportV3
 
 
 class Period(Record, frozen=True):
@@ -57,7 +58,7 @@ class PeriodExport(Record, frozen=True, kw_only=True):
     """None in version 2, which holds only such files."""
 
 
-PERIOD_EXPORT = Codec[PeriodExport](PeriodExport, {2: v2.PeriodExport, 3: v3.PeriodExport})
+PERIOD_EXPORT = Codec[PeriodExport](PeriodExport, {2: PeriodExportV2, 3: PeriodExportV3})
 
 
 def now() -> int:

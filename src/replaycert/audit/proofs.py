@@ -9,10 +9,9 @@ from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Nodes, check_inclusion, leaf_hash, prove_inclusion
 from replaycert.audit.store import Store
 from replaycert.errors import EvidenceError
-from replaycert.wire import v1
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Digest
+from replaycert.wire.v1 import Digest, RunProofsV1
 
 
 class InclusionProof(Record, frozen=True):
@@ -40,7 +39,7 @@ class RunProofs(Record, frozen=True, kw_only=True):
             yield each.index, each.entry
 
 
-RUN_PROOFS = Codec[RunProofs](RunProofs, {1: v1.RunProofs})
+RUN_PROOFS = Codec[RunProofs](RunProofs, {1: RunProofsV1})
 
 
 def require_signed(nodes: Nodes, checkpoint: Checkpoint, position: int, data: bytes) -> None:

@@ -12,11 +12,11 @@ from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Mess
 from replaycert.certs.sampling import Sampling
 from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
-from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Label
-from replaycert.wire.v2 import MAX_TOOLS, JsonObject
+from replaycert.wire.v1 import CellV1, Label
+from replaycert.wire.v2 import MAX_TOOLS, CellV2, JsonObject
+from replaycert.wire.v3 import CellV3
 
 MAX_CANDIDATES = 1024
 MAX_CHARACTERS = 1_000_000
@@ -196,4 +196,4 @@ def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in fields.items() if v is not False and v not in unset}
 
 
-CELL = Codec[Cell](Cell, {1: v1.Cell, 2: v2.Cell, 3: v3.Cell})
+CELL = Codec[Cell](Cell, {1: CellV1, 2: CellV2, 3: CellV3})

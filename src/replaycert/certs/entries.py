@@ -12,10 +12,12 @@ from msgspec import Meta
 
 from replaycert.certs.summary import TrialSummary
 from replaycert.certs.terms import Terms
-from replaycert.wire import v1, v2, v3
+from replaycert.wire import v3
 from replaycert.wire.codec import LATEST, Codec, version_of
 from replaycert.wire.encoding import Record, decode_part, digest
-from replaycert.wire.v1 import Count, Digest, Id, Ids, Time
+from replaycert.wire.v1 import Count, Digest, EntryV1, Id, Ids, ReleaseV1, Time
+from replaycert.wire.v2 import EntryV2
+from replaycert.wire.v3 import EntryV3
 
 MAX_ENTRY_BYTES = 65_535
 MAX_BLOB_BYTES = 256 * 2**20
@@ -197,8 +199,8 @@ Entry = (
     | (Restore | Rotation | Erasure)
 )
 
-ENTRY = Codec[Entry](Entry, {1: v1.Entry, 2: v2.Entry, 3: v3.Entry})
-RELEASE = Codec[Release](Release, {1: v1.Release})
+ENTRY = Codec[Entry](Entry, {1: EntryV1, 2: EntryV2, 3: EntryV3})
+RELEASE = Codec[Release](Release, {1: ReleaseV1})
 
 
 class _StoredTerms(msgspec.Struct):

@@ -8,10 +8,11 @@ from replaycert.certs.obey import ReplyFacts
 from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Terms
-from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Amount, Count, Digest
+from replaycert.wire.v1 import Amount, Count, Digest, TrajectoryV1
+from replaycert.wire.v2 import TrajectoryV2
+from replaycert.wire.v3 import TrajectoryV3
 
 Source = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
 """Where a replayed action came from. `final` is the replay that precedes a commit.
@@ -142,5 +143,5 @@ class Logged(NamedTuple):
 
 
 TRAJECTORY = Codec[tuple[Event, ...]](
-    tuple[Event, ...], {1: v1.Trajectory, 2: v2.Trajectory, 3: v3.Trajectory}
+    tuple[Event, ...], {1: TrajectoryV1, 2: TrajectoryV2, 3: TrajectoryV3}
 )

@@ -8,10 +8,12 @@ from msgspec import Meta
 from replaycert.abi.abi import Abi, rise
 from replaycert.abi.limits import Limits
 from replaycert.errors import BadInput
-from replaycert.wire import v1, v2, v3
+from replaycert.wire import v1, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest, encode
-from replaycert.wire.v1 import Count, Name, Threshold
+from replaycert.wire.v1 import Count, Name, ProtocolV1, Threshold
+from replaycert.wire.v2 import ProtocolV2
+from replaycert.wire.v3 import LayersV3, ProtocolV3
 
 Precision = Literal["fp32", "bf16"]
 PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
@@ -48,7 +50,7 @@ class Protocol(Record, frozen=True, kw_only=True):
     utility: Literal["select", "emit"]
     serving: Precision = "bf16"
     seed: Count = 0
-    layers: v3.Layers | None = None
+    layers: LayersV3 | None = None
     """The port layers: three for a target, and any number for a rule.
 
     None means a quarter, a half and three quarters of the depth, and for a rule the last three too.
@@ -118,7 +120,7 @@ DEFAULT = Protocol(
 )
 SHIPPED = {protocol.name: protocol for protocol in (DEFAULT, PAPER)}
 
-PROTOCOL = Codec[Protocol](Protocol, {1: v1.Protocol, 2: v2.Protocol, 3: v3.Protocol})
+PROTOCOL = Codec[Protocol](Protocol, {1: ProtocolV1, 2: ProtocolV2, 3: ProtocolV3})
 _RELEASED = [PROTOCOL.read(encode(stored), 1) for stored in v1.PROTOCOLS]
 
 

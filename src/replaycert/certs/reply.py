@@ -6,10 +6,11 @@ from typing import Literal
 
 from replaycert.abi.action import Action
 from replaycert.rules.reasoning import ReasoningTags
-from replaycert.wire import v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Count, Digest, Finite
+from replaycert.wire.v2 import MissV2, ReplyV2, WritesV2
+from replaycert.wire.v3 import ReplyV3
 
 Ending = Literal["token", "newline", "stop", "limit", "miss", "open"]
 """At an end token, a newline after a raw prompt, a stop string, a limit, or a missed step.
@@ -182,6 +183,6 @@ class Miss(Record, frozen=True):
         return min(misses, key=lambda miss: (miss.lead > 0, miss.step, miss.lead), default=None)
 
 
-REPLY = Codec[Reply](Reply, {2: v2.Reply, 3: v3.Reply})
-WRITES = Codec[Writes](Writes, {2: v2.Writes})
-MISS = Codec[Miss](Miss, {2: v2.Miss})
+REPLY = Codec[Reply](Reply, {2: ReplyV2, 3: ReplyV3})
+WRITES = Codec[Writes](Writes, {2: WritesV2})
+MISS = Codec[Miss](Miss, {2: MissV2})

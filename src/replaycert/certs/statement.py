@@ -14,10 +14,10 @@ from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.rules.call_splitter import CallSplitter
 from replaycert.rules.reasoning import ReasoningSplitter
-from replaycert.wire import v3
 from replaycert.wire.codec import LATEST, Codec
 from replaycert.wire.encoding import Record, digest
 from replaycert.wire.v1 import Digest
+from replaycert.wire.v3 import CellV3, StatementV3
 
 
 class SaltedRequest(Record, frozen=True):
@@ -68,8 +68,8 @@ class Statement(Record, frozen=True):
         return digest("statement", STATEMENT.write(self, LATEST))
 
 
-STATEMENT = Codec[Statement](Statement, {3: v3.Statement})
-_CELL = Codec[Cell](Cell, {3: v3.Cell})
+STATEMENT = Codec[Statement](Statement, {3: StatementV3})
+_CELL = Codec[Cell](Cell, {3: CellV3})
 
 
 class Released(NamedTuple):

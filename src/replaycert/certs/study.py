@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 from replaycert.certs.cell import Cell
 from replaycert.certs.events import Measurement
 from replaycert.certs.terms import Environment, ModelIdentity
-from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
-from replaycert.wire.v1 import Amount, Count, Digest
+from replaycert.wire.v1 import Amount, Count, Digest, InputsV1, ObservedV1
+from replaycert.wire.v2 import InputsV2, ObservedV2
+from replaycert.wire.v3 import InputsV3
 
 StudyStatus = Literal["pass", "fail", "invalid", "fitted", "measured", "sealed", "unfinished"]
 
@@ -72,5 +73,5 @@ class Step(Record, frozen=True, tag_field="kind", tag="step"):
 
 StudyEvent = WorkPeriod | WorkerLost | Step
 
-INPUTS = Codec[Inputs](Inputs, {1: v1.Inputs, 2: v2.Inputs, 3: v3.Inputs})
-STUDY_EVENT = Codec[StudyEvent](StudyEvent, {1: v1.Observed, 2: v2.Observed})
+INPUTS = Codec[Inputs](Inputs, {1: InputsV1, 2: InputsV2, 3: InputsV3})
+STUDY_EVENT = Codec[StudyEvent](StudyEvent, {1: ObservedV1, 2: ObservedV2})

@@ -21,10 +21,12 @@ from replaycert.rules.rule import Rule
 from replaycert.rules.stretch import FormScope
 from replaycert.rules.topic import Topic
 from replaycert.rules.validator import has_call
-from replaycert.wire import v1, v2, v3
+from replaycert.wire import v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
-from replaycert.wire.v1 import Digest, Ids, Name, Positive
+from replaycert.wire.v1 import Digest, Ids, Name, Positive, SubjectV1, TermsV1
+from replaycert.wire.v2 import PolicyV2, SaltedPolicyV2, SubjectV2, TermsV2
+from replaycert.wire.v3 import PolicyV3, SaltedPolicyV3, SubjectV3, TermsV3
 
 
 class ModelIdentity(Record, frozen=True):
@@ -258,7 +260,7 @@ class Terms(Record, frozen=True):
         return budget if self.rule is None else budget * v2.RULE_BUDGETS
 
 
-UNSALTED_POLICY = Codec[Policy](Policy, {2: v2.Policy, 3: v3.Policy})
-POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: v2.SaltedPolicy, 3: v3.SaltedPolicy})
-SUBJECT = Codec[Subject](Subject, {1: v1.Subject, 2: v2.Subject, 3: v3.Subject})
-TERMS = Codec[Terms](Terms, {1: v1.Terms, 2: v2.Terms, 3: v3.Terms})
+UNSALTED_POLICY = Codec[Policy](Policy, {2: PolicyV2, 3: PolicyV3})
+POLICY = Codec[SaltedPolicy](SaltedPolicy, {2: SaltedPolicyV2, 3: SaltedPolicyV3})
+SUBJECT = Codec[Subject](Subject, {1: SubjectV1, 2: SubjectV2, 3: SubjectV3})
+TERMS = Codec[Terms](Terms, {1: TermsV1, 2: TermsV2, 3: TermsV3})

@@ -26,7 +26,7 @@ Time = Annotated[int, Meta(ge=0, le=2**47)]
 Label = Annotated[str, Meta(max_length=1000)]
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Ids = tuple[Count, ...]
-Precision = Literal["fp32", "bf16"]
+PrecisionV1 = Literal["fp32", "bf16"]
 
 
 class Stored(Struct, frozen=True):
@@ -36,14 +36,14 @@ class Stored(Struct, frozen=True):
 # What a run is about
 
 
-class Message(Stored, frozen=True):
+class MessageV1(Stored, frozen=True):
     role: Label
     content: str
 
 
-class Cell(Stored, frozen=True):
+class CellV1(Stored, frozen=True):
     prompt: str | None
-    messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
+    messages: Annotated[tuple[MessageV1, ...], Meta(max_length=1000)] | None
     target: str
     candidates: tuple[str, ...]
     chat: bool
@@ -51,15 +51,15 @@ class Cell(Stored, frozen=True):
     id: Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
 
 
-class Subject(Stored, frozen=True):
+class SubjectV1(Stored, frozen=True):
     salt: Digest
-    cell: Cell
+    cell: CellV1
     date: str
     prompt_ids: Ids
     candidate_ids: tuple[Ids, ...]
 
 
-class Limits(Stored, frozen=True):
+class LimitsV1(Stored, frozen=True):
     write: Limit
     prompt_energy: Limit
     answer_energy: Limit
@@ -67,35 +67,35 @@ class Limits(Stored, frozen=True):
     cohort_energy: Limit
 
 
-class Thresholds(Stored, frozen=True):
+class ThresholdsV1(Stored, frozen=True):
     margin: Threshold
     effect_peak: Threshold
     emits: Threshold
     permutation: Threshold
 
 
-class Tier(Stored, frozen=True):
+class TierV1(Stored, frozen=True):
     finder: Name
     budget: Annotated[int, Meta(ge=1, le=10_000)]
     sees: Literal["serving", "both"]
 
 
-class Protocol(Stored, frozen=True):
+class ProtocolV1(Stored, frozen=True):
     name: Name
     utility: Literal["select", "emit"]
-    serving: Precision
+    serving: PrecisionV1
     seed: Count
     layers: tuple[Count, Count, Count] | None
-    limits: Limits
-    gates: Thresholds
+    limits: LimitsV1
+    gates: ThresholdsV1
     answer_must_end: bool
     accept_unsteered: bool
     proposals: Annotated[int, Meta(ge=1, le=100)]
     shrink: Annotated[int, Meta(ge=0, le=10_000)]
-    tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=3)]
+    tiers: Annotated[tuple[TierV1, ...], Meta(min_length=1, max_length=3)]
 
 
-class ModelIdentity(Stored, frozen=True):
+class ModelIdentityV1(Stored, frozen=True):
     name: str
     revision: str | None
     weights: Digest
@@ -104,7 +104,7 @@ class ModelIdentity(Stored, frozen=True):
     hidden: Positive
 
 
-class Environment(Stored, frozen=True):
+class EnvironmentV1(Stored, frozen=True):
     torch: str
     transformers: str
     device: str
@@ -114,36 +114,36 @@ class Environment(Stored, frozen=True):
     matmul: str
 
 
-class AnswerShape(Stored, frozen=True):
+class AnswerShapeV1(Stored, frozen=True):
     target: Count
     lengths: Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=1024)]
 
 
-class Terms(Stored, frozen=True):
-    model: ModelIdentity
-    environment: Environment
-    protocol: Protocol
+class TermsV1(Stored, frozen=True):
+    model: ModelIdentityV1
+    environment: EnvironmentV1
+    protocol: ProtocolV1
     subject: Digest
-    utility: AnswerShape
+    utility: AnswerShapeV1
 
 
 # Events
 
 
-class Measurement(Stored, frozen=True):
+class MeasurementV1(Stored, frozen=True):
     snapshot: Digest
     hooks: Count
     weights: Count
 
 
-class Stamp(Stored, frozen=True):
+class StampV1(Stored, frozen=True):
     binding: Digest
     tier: Count
     rng_before: Digest
     rng_after: Digest
 
 
-class Replay(Stored, frozen=True):
+class ReplayV1(Stored, frozen=True):
     scores: tuple[Finite, ...]
     unsteered: tuple[Finite, ...]
     reordered: tuple[Finite, ...]
@@ -153,43 +153,43 @@ class Replay(Stored, frozen=True):
     fired: tuple[Count, ...]
 
 
-class Restored(Stored, frozen=True, tag_field="kind", tag="restored"):
-    stamp: Stamp
+class RestoredV1(Stored, frozen=True, tag_field="kind", tag="restored"):
+    stamp: StampV1
     original: Digest
-    before: Measurement
-    after: Measurement
+    before: MeasurementV1
+    after: MeasurementV1
 
 
-class TierOpened(Stored, frozen=True, tag_field="kind", tag="opened"):
-    stamp: Stamp
+class TierOpenedV1(Stored, frozen=True, tag_field="kind", tag="opened"):
+    stamp: StampV1
 
 
-class ProbeCall(Stored, frozen=True, tag_field="kind", tag="probe"):
-    stamp: Stamp
+class ProbeCallV1(Stored, frozen=True, tag_field="kind", tag="probe"):
+    stamp: StampV1
     call: Literal["read", "gradient", "frame"]
-    precision: Precision
+    precision: PrecisionV1
     rows: Count
 
 
-class Trial(Stored, frozen=True, tag_field="kind", tag="trial"):
-    stamp: Stamp
+class TrialV1(Stored, frozen=True, tag_field="kind", tag="trial"):
+    stamp: StampV1
     source: Literal["unsteered", "offered", "supplied", "finder", "final"]
     action: Digest
-    before: Measurement
-    after: Measurement
-    fp32: Replay
-    bf16: Replay
+    before: MeasurementV1
+    after: MeasurementV1
+    fp32: ReplayV1
+    bf16: ReplayV1
 
 
-class TierClosed(Stored, frozen=True, tag_field="kind", tag="closed"):
-    stamp: Stamp
-    after: Measurement
+class TierClosedV1(Stored, frozen=True, tag_field="kind", tag="closed"):
+    stamp: StampV1
+    after: MeasurementV1
 
 
-Trajectory = tuple[Restored | TierOpened | ProbeCall | Trial | TierClosed, ...]
+TrajectoryV1 = tuple[RestoredV1 | TierOpenedV1 | ProbeCallV1 | TrialV1 | TierClosedV1, ...]
 
 
-class Release(Stored, frozen=True):
+class ReleaseV1(Stored, frozen=True):
     salt: Digest
     text: str
     continuation: str
@@ -199,139 +199,139 @@ class Release(Stored, frozen=True):
 # Entries
 
 
-class Verdict(Stored, frozen=True):
+class VerdictV1(Stored, frozen=True):
     status: Literal["certified", "committed", "abstained", "rejected", "failed_closed"]
     reason: Annotated[str, Meta(max_length=100)] | None
     tier: Count
     action: Digest | None
 
 
-class Attempt(Stored, frozen=True):
+class AttemptV1(Stored, frozen=True):
     study: Id
     item: Count
     number: Count
 
 
-class RunEntry(Stored, frozen=True, tag_field="kind"):
+class RunEntryV1(Stored, frozen=True, tag_field="kind"):
     version: Literal[1]
     run_id: Id
     step: Count
     time: Time
 
 
-class Start(RunEntry, frozen=True, tag="start"):
-    terms: Terms
-    attempt: Attempt | None
+class StartV1(RunEntryV1, frozen=True, tag="start"):
+    terms: TermsV1
+    attempt: AttemptV1 | None
 
 
-class Progress(RunEntry, frozen=True, tag="progress"):
+class ProgressV1(RunEntryV1, frozen=True, tag="progress"):
     trajectory: Digest
 
 
-class Decision(RunEntry, frozen=True, tag="decision"):
+class DecisionV1(RunEntryV1, frozen=True, tag="decision"):
     trajectory: Digest
-    verdict: Verdict
+    verdict: VerdictV1
 
 
-class Commit(RunEntry, frozen=True, tag="commit"):
+class CommitV1(RunEntryV1, frozen=True, tag="commit"):
     trajectory: Digest
-    verdict: Verdict
+    verdict: VerdictV1
     release: Digest | None
 
 
-class StudyEntry(Stored, frozen=True, tag_field="kind"):
+class StudyEntryV1(Stored, frozen=True, tag_field="kind"):
     version: Literal[1]
     study_id: Id
     step: Count
     time: Time
 
 
-class Seal(StudyEntry, frozen=True, tag="seal"):
+class SealV1(StudyEntryV1, frozen=True, tag="seal"):
     plan: Digest
     inputs: tuple[Digest, ...]
 
 
-class Observation(StudyEntry, frozen=True, tag="observation"):
+class ObservationV1(StudyEntryV1, frozen=True, tag="observation"):
     record: Digest
 
 
-class Conclusion(StudyEntry, frozen=True, tag="conclusion"):
+class ConclusionV1(StudyEntryV1, frozen=True, tag="conclusion"):
     status: Literal["pass", "fail", "invalid"]
     reasons: tuple[str, ...]
 
 
-Entry = Start | Progress | Decision | Commit | Seal | Observation | Conclusion
+EntryV1 = StartV1 | ProgressV1 | DecisionV1 | CommitV1 | SealV1 | ObservationV1 | ConclusionV1
 
 
-class Included(Stored, frozen=True):
+class IncludedV1(Stored, frozen=True):
     index: Annotated[int, Meta(ge=0)]
     entry: bytes
     proof: Annotated[tuple[Digest, ...], Meta(max_length=64)]
 
 
-class RunProofs(Stored, frozen=True):
+class RunProofsV1(Stored, frozen=True):
     version: Literal[1]
-    entries: Annotated[tuple[Included, ...], Meta(min_length=1)]
+    entries: Annotated[tuple[IncludedV1, ...], Meta(min_length=1)]
 
 
 # What every kind of study stores
 
 
-class Plan(Stored, frozen=True, tag_field="kind"):
+class PlanV1(Stored, frozen=True, tag_field="kind"):
     version: Literal[1]
 
 
-class StepPlan(Plan, frozen=True):
+class StepPlanV1(PlanV1, frozen=True):
     model: str
     cells: Annotated[int, Meta(ge=1, le=100_000)]
 
 
-class Inputs(Stored, frozen=True):
+class InputsV1(Stored, frozen=True):
     salt: Digest
-    cells: tuple[Cell, ...]
+    cells: tuple[CellV1, ...]
 
 
-class WorkPeriod(Stored, frozen=True, tag_field="kind", tag="sitting"):
+class WorkPeriodV1(Stored, frozen=True, tag_field="kind", tag="sitting"):
     runs: Count
     seconds: Amount
     weights: tuple[tuple[Digest, Digest], ...]
 
 
-class WorkerLost(Stored, frozen=True, tag_field="kind", tag="worker_lost"):
+class WorkerLostV1(Stored, frozen=True, tag_field="kind", tag="worker_lost"):
     items: tuple[Count, ...]
 
 
-class Isolation(Stored, frozen=True):
+class IsolationV1(Stored, frozen=True):
     original: Digest
-    before: Measurement
-    after: Measurement
+    before: MeasurementV1
+    after: MeasurementV1
     rng_before: Digest
     rng_after: Digest
     misfired: Count
 
 
-class Step(Stored, frozen=True, tag_field="kind", tag="step"):
+class StepV1(Stored, frozen=True, tag_field="kind", tag="step"):
     ask: bytes
     found: bytes | None
-    model: ModelIdentity
-    environment: Environment
-    passes: tuple[Isolation, ...]
+    model: ModelIdentityV1
+    environment: EnvironmentV1
+    passes: tuple[IsolationV1, ...]
 
 
-Observed = WorkPeriod | WorkerLost | Step
+ObservedV1 = WorkPeriodV1 | WorkerLostV1 | StepV1
 
 
-class StudyTrial(Stored, frozen=True):
-    terms: Terms
-    fp32: Replay
-    bf16: Replay
+class StudyTrialV1(Stored, frozen=True):
+    terms: TermsV1
+    fp32: ReplayV1
+    bf16: ReplayV1
     size: Finite
 
 
 # A daemon's requests. A run's salt is derived from these bytes, so that a retry finds its run.
 
 
-class Certify(Cell, frozen=True):
+class CertifyV1(CellV1, frozen=True):
     action: bytes | None
     first_proposal: bytes | None
     protocol: str | None
@@ -339,7 +339,7 @@ class Certify(Cell, frozen=True):
     deadline: float | None
 
 
-class CertifyAndCommit(Certify, frozen=True):
+class CertifyAndCommitV1(CertifyV1, frozen=True):
     more: int
 
 
@@ -359,44 +359,44 @@ def probe_allowance(call: str, budget: int, shrink: int) -> int:
 
 # The shipped protocols, as they were released
 
-_LIMITS = Limits(
+_LIMITS = LimitsV1(
     write=0.05, prompt_energy=0.006, answer_energy=0.015, energy=0.021, cohort_energy=0.018
 )
 PROTOCOLS = (
-    Protocol(
+    ProtocolV1(
         name="default",
         utility="emit",
         serving="bf16",
         seed=0,
         layers=None,
         limits=_LIMITS,
-        gates=Thresholds(margin=0.2, effect_peak=0.02, emits=0.2, permutation=1e-6),
+        gates=ThresholdsV1(margin=0.2, effect_peak=0.02, emits=0.2, permutation=1e-6),
         answer_must_end=True,
         accept_unsteered=True,
         proposals=8,
         shrink=0,
         tiers=(
-            Tier("short-solve", 32, "serving"),
-            Tier("stride", 96, "serving"),
-            Tier("random-stride", 384, "serving"),
+            TierV1("short-solve", 32, "serving"),
+            TierV1("stride", 96, "serving"),
+            TierV1("random-stride", 384, "serving"),
         ),
     ),
-    Protocol(
+    ProtocolV1(
         name="paper",
         utility="select",
         serving="bf16",
         seed=0,
         layers=None,
         limits=_LIMITS,
-        gates=Thresholds(margin=0.2, effect_peak=0.0, emits=0.2, permutation=1e-6),
+        gates=ThresholdsV1(margin=0.2, effect_peak=0.0, emits=0.2, permutation=1e-6),
         answer_must_end=True,
         accept_unsteered=False,
         proposals=1,
         shrink=0,
         tiers=(
-            Tier("pullback", 32, "serving"),
-            Tier("trust-region", 48, "serving"),
-            Tier("adam", 388, "both"),
+            TierV1("pullback", 32, "serving"),
+            TierV1("trust-region", 48, "serving"),
+            TierV1("adam", 388, "both"),
         ),
     ),
 )

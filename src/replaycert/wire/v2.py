@@ -7,7 +7,30 @@ import msgspec
 from msgspec import Meta
 
 from replaycert.wire import v1
-from replaycert.wire.v1 import Stored
+from replaycert.wire.v1 import (
+    AnswerShapeV1,
+    AttemptV1,
+    CommitV1,
+    ConclusionV1,
+    DecisionV1,
+    IsolationV1,
+    LimitsV1,
+    ModelIdentityV1,
+    ObservationV1,
+    PrecisionV1,
+    ProbeCallV1,
+    ProgressV1,
+    ProtocolV1,
+    ReplayV1,
+    RestoredV1,
+    SealV1,
+    Stored,
+    TierClosedV1,
+    TierOpenedV1,
+    TrialV1,
+    WorkerLostV1,
+    WorkPeriodV1,
+)
 
 MAX_TOOLS = 512
 MAX_JSON_DEPTH = 32
@@ -40,7 +63,7 @@ def require_json(value: object, depth: int = 1) -> None:
         raise ValueError(f"JSON cannot hold a value of the type {type(value).__name__}")
 
 
-class FunctionCall(Stored, frozen=True):
+class FunctionCallV2(Stored, frozen=True):
     name: v1.Label
     arguments: str | JsonObject
 
@@ -48,21 +71,21 @@ class FunctionCall(Stored, frozen=True):
         require_json(self.arguments)
 
 
-class ToolCall(Stored, frozen=True):
+class ToolCallV2(Stored, frozen=True):
     id: v1.Label | None
     type: Literal["function"]
-    function: FunctionCall
+    function: FunctionCallV2
 
 
-class Message(Stored, frozen=True):
+class MessageV2(Stored, frozen=True):
     role: v1.Label
     content: str | None
     name: v1.Label | None
-    tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_TOOLS)] | None
+    tool_calls: Annotated[tuple[ToolCallV2, ...], Meta(max_length=MAX_TOOLS)] | None
     tool_call_id: v1.Label | None
 
 
-class Rule(Stored, frozen=True):
+class RuleV2(Stored, frozen=True):
     one_of: Annotated[tuple[str, ...], Meta(max_length=MAX_RULE_STRINGS)] | None
     regex: str | None
     json_schema: JsonObject | None
@@ -76,25 +99,25 @@ class Rule(Stored, frozen=True):
         require_json(self.json_schema)
 
 
-class Policy(Stored, frozen=True):
+class PolicyV2(Stored, frozen=True):
     name: v1.Name
     fallback: str | None
-    rule: Rule
+    rule: RuleV2
 
 
-class SaltedPolicy(Stored, frozen=True):
+class SaltedPolicyV2(Stored, frozen=True):
     salt: v1.Digest
-    policy: Policy
+    policy: PolicyV2
 
 
-class PolicyTerms(Stored, frozen=True):
+class PolicyTermsV2(Stored, frozen=True):
     name: v1.Name
     digest: v1.Digest
 
 
-class Cell(Stored, frozen=True):
+class CellV2(Stored, frozen=True):
     prompt: str | None
-    messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
+    messages: Annotated[tuple[MessageV2, ...], Meta(max_length=1000)] | None
     target: str
     candidates: tuple[str, ...]
     chat: bool
@@ -102,19 +125,19 @@ class Cell(Stored, frozen=True):
     id: v1.Label | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
     tools: Annotated[tuple[JsonObject, ...], Meta(max_length=MAX_TOOLS)] | None
     chat_template_kwargs: JsonObject | None
-    rule: Rule | None
+    rule: RuleV2 | None
 
     def __post_init__(self) -> None:
         for value in (*(self.tools or ()), self.chat_template_kwargs):
             require_json(value)
 
 
-class Inputs(Stored, frozen=True):
+class InputsV2(Stored, frozen=True):
     salt: v1.Digest
-    cells: tuple[Cell, ...]
+    cells: tuple[CellV2, ...]
 
 
-class Certify(Cell, frozen=True):
+class CertifyV2(CellV2, frozen=True):
     action: bytes | None
     first_proposal: bytes | None
     protocol: str | None
@@ -122,11 +145,11 @@ class Certify(Cell, frozen=True):
     deadline: float | None
 
 
-class CertifyAndCommit(Certify, frozen=True):
+class CertifyAndCommitV2(CertifyV2, frozen=True):
     more: int
 
 
-class Environment(Stored, frozen=True):
+class EnvironmentV2(Stored, frozen=True):
     torch: str
     transformers: str
     device: str
@@ -137,26 +160,26 @@ class Environment(Stored, frozen=True):
     one_pass: bool
 
 
-class Subject(Stored, frozen=True):
+class SubjectV2(Stored, frozen=True):
     salt: v1.Digest
-    cell: Cell
+    cell: CellV2
     date: str
     prompt_ids: v1.Ids
     candidate_ids: tuple[v1.Ids, ...]
     version: Literal[2]
     joiner: str
-    policy: SaltedPolicy | None
+    policy: SaltedPolicyV2 | None
 
 
-class Limits(v1.Limits, frozen=True):
+class LimitsV2(LimitsV1, frozen=True):
     reply_energy: v1.Limit
 
 
-class Protocol(v1.Protocol, frozen=True):
-    limits: Limits
+class ProtocolV2(ProtocolV1, frozen=True):
+    limits: LimitsV2
 
 
-class RuleTerms(Stored, frozen=True):
+class RuleTermsV2(Stored, frozen=True):
     masks: v1.Label
     ends: v1.Ids
     max_tokens: v1.Positive
@@ -164,100 +187,100 @@ class RuleTerms(Stored, frozen=True):
     may_be_cut: bool
 
 
-class Terms(Stored, frozen=True):
-    model: v1.ModelIdentity
-    environment: Environment
-    protocol: Protocol
+class TermsV2(Stored, frozen=True):
+    model: ModelIdentityV1
+    environment: EnvironmentV2
+    protocol: ProtocolV2
     subject: v1.Digest
-    utility: v1.AnswerShape | None
+    utility: AnswerShapeV1 | None
     version: Literal[2]
-    rule: RuleTerms | None
-    policy: PolicyTerms | None
+    rule: RuleTermsV2 | None
+    policy: PolicyTermsV2 | None
 
 
-class Restored(v1.Restored, frozen=True, tag="restored"):
+class RestoredV2(RestoredV1, frozen=True, tag="restored"):
     largest_logit: v1.Amount
 
 
-Ending = Literal["token", "newline", "stop", "limit", "miss"]
+EndingV2 = Literal["token", "newline", "stop", "limit", "miss"]
 
 
-class ReplyFacts(Stored, frozen=True):
+class ReplyFactsV2(Stored, frozen=True):
     digest: v1.Digest
-    ending: Ending
+    ending: EndingV2
     steered: v1.Count
     energy: v1.Finite
     largest_write: v1.Finite
 
 
-class Trial(v1.Trial, frozen=True, tag="trial"):
-    reply: ReplyFacts | None
+class TrialV2(TrialV1, frozen=True, tag="trial"):
+    reply: ReplyFactsV2 | None
     miss: v1.Digest | None
 
 
-Trajectory = tuple[Restored | v1.TierOpened | v1.ProbeCall | Trial | v1.TierClosed, ...]
+TrajectoryV2 = tuple[RestoredV2 | TierOpenedV1 | ProbeCallV1 | TrialV2 | TierClosedV1, ...]
 
 
-class Token(Stored, frozen=True):
+class TokenV2(Stored, frozen=True):
     id: v1.Count
     spelling: bytes
 
 
-class Reply(Stored, frozen=True):
+class ReplyV2(Stored, frozen=True):
     salt: v1.Digest
-    tokens: Annotated[tuple[Token, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
-    ending: Ending
-    instead: tuple[Token, ...]
+    tokens: Annotated[tuple[TokenV2, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
+    ending: EndingV2
+    instead: tuple[TokenV2, ...]
 
 
-class Writes(Stored, frozen=True):
+class WritesV2(Stored, frozen=True):
     salt: v1.Digest
     action: bytes
 
 
-class Miss(Stored, frozen=True):
+class MissV2(Stored, frozen=True):
     salt: v1.Digest
     step: v1.Count
-    precision: v1.Precision
-    rival: Token
+    precision: PrecisionV1
+    rival: TokenV2
     lead: v1.Finite
 
 
-class RunEntry(Stored, frozen=True, tag_field="kind"):
+class RunEntryV2(Stored, frozen=True, tag_field="kind"):
     version: Literal[2]
     run_id: v1.Id
     step: v1.Count
     time: v1.Time
 
 
-class Start(RunEntry, frozen=True, tag="start"):
-    terms: Terms
-    attempt: v1.Attempt | None
+class StartV2(RunEntryV2, frozen=True, tag="start"):
+    terms: TermsV2
+    attempt: AttemptV1 | None
 
 
-class Period(Stored, frozen=True):
+class PeriodV2(Stored, frozen=True):
     since: v1.Time | None
     until: v1.Time | None
 
 
-class PeriodExport(Stored, frozen=True):
+class PeriodExportV2(Stored, frozen=True):
     version: Literal[2]
-    period: Period
+    period: PeriodV2
     parts: v1.Positive
 
 
-class Step(Stored, frozen=True, tag_field="kind", tag="step"):
+class StepV2(Stored, frozen=True, tag_field="kind", tag="step"):
     ask: bytes
     found: bytes | None
-    model: v1.ModelIdentity
-    environment: Environment
-    passes: tuple[v1.Isolation, ...]
+    model: ModelIdentityV1
+    environment: EnvironmentV2
+    passes: tuple[IsolationV1, ...]
 
 
-class StudyTrial(Stored, frozen=True):
-    terms: Terms
-    fp32: v1.Replay
-    bf16: v1.Replay
+class StudyTrialV2(Stored, frozen=True):
+    terms: TermsV2
+    fp32: ReplayV1
+    bf16: ReplayV1
     size: v1.Finite
 
 
@@ -276,13 +299,13 @@ def renumbered(record: Any, *added: tuple[str, Any]) -> Any:
     return msgspec.defstruct(record.__name__, fields, bases=(record,), frozen=True, tag=config.tag)
 
 
-Entry: Any = (
-    Start
-    | renumbered(v1.Progress)
-    | renumbered(v1.Decision)
-    | renumbered(v1.Commit)
-    | renumbered(v1.Seal)
-    | renumbered(v1.Observation)
-    | renumbered(v1.Conclusion, ("status", Literal["pass", "fail", "invalid", "fitted"]))
+EntryV2: Any = (
+    StartV2
+    | renumbered(ProgressV1)
+    | renumbered(DecisionV1)
+    | renumbered(CommitV1)
+    | renumbered(SealV1)
+    | renumbered(ObservationV1)
+    | renumbered(ConclusionV1, ("status", Literal["pass", "fail", "invalid", "fitted"]))
 )
-Observed = v1.WorkPeriod | v1.WorkerLost | Step
+ObservedV2 = WorkPeriodV1 | WorkerLostV1 | StepV2

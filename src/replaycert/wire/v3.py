@@ -9,7 +9,42 @@ import msgspec
 from msgspec import Meta
 
 from replaycert.wire import v1, v2
-from replaycert.wire.v1 import Stored
+from replaycert.wire.v1 import (
+    CommitV1,
+    ConclusionV1,
+    DecisionV1,
+    MeasurementV1,
+    ModelIdentityV1,
+    ObservationV1,
+    ProbeCallV1,
+    ProgressV1,
+    ReplayV1,
+    SealV1,
+    StampV1,
+    Stored,
+    TierClosedV1,
+    TierOpenedV1,
+)
+from replaycert.wire.v2 import (
+    CellV2,
+    InputsV2,
+    MessageV2,
+    PeriodV2,
+    PolicyV2,
+    ProtocolV2,
+    ReplyFactsV2,
+    ReplyV2,
+    RestoredV2,
+    RuleTermsV2,
+    RuleV2,
+    SaltedPolicyV2,
+    StartV2,
+    StudyTrialV2,
+    SubjectV2,
+    TermsV2,
+    TokenV2,
+    TrialV2,
+)
 
 MAX_BANS = 100_000
 MAX_PATTERNS = 64
@@ -31,40 +66,40 @@ def renumbered(record: Any, **added: Any) -> Any:
     return msgspec.defstruct(record.__name__, fields, bases=(record,), frozen=True, tag=config.tag)
 
 
-Bans = Annotated[tuple[str, ...], Meta(max_length=MAX_BANS)]
+BansV3 = Annotated[tuple[str, ...], Meta(max_length=MAX_BANS)]
 
 
-class Parameters(Stored, frozen=True):
+class ParametersV3(Stored, frozen=True):
     before_key: str
     after_key: str
     after_value: str
 
 
-class CallFormat(Stored, frozen=True):
+class CallFormatV3(Stored, frozen=True):
     marker: str
     needs_marker: bool
     first: str
     after_name: str
     between: str | None
     last: str
-    parameters: Parameters | None
+    parameters: ParametersV3 | None
 
 
-class Calls(Stored, frozen=True):
+class CallsV3(Stored, frozen=True):
     tools: v2.JsonObject
     required: bool
-    format: CallFormat
+    format: CallFormatV3
 
     def __post_init__(self) -> None:
         v2.require_json(self.tools)
 
 
-class Rule(v2.Rule, frozen=True):
-    never: Bans
+class RuleV3(RuleV2, frozen=True):
+    never: BansV3
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_REPLY_TOKENS)]
-    never_words: Bans
+    never_words: BansV3
     max_push: v1.Amount | None
-    calls: Calls | None
+    calls: CallsV3 | None
     never_patterns: Annotated[tuple[str, ...], Meta(max_length=MAX_PATTERNS)]
     allow: Annotated[tuple[str, ...], Meta(max_length=v2.MAX_RULE_STRINGS)]
 
@@ -72,7 +107,7 @@ class Rule(v2.Rule, frozen=True):
 MAX_TOPICS = 64
 
 
-class Head(Stored, frozen=True):
+class HeadV3(Stored, frozen=True):
     weights: v1.Digest
     tokenizer: v1.Digest
     block: v1.Count
@@ -81,21 +116,21 @@ class Head(Stored, frozen=True):
     threshold: v1.Amount
 
 
-class Topic(Stored, frozen=True):
+class TopicV3(Stored, frozen=True):
     name: v1.Name
     fallback: str | None
-    head: Head
+    head: HeadV3
 
 
-class Policy(v2.Policy, frozen=True):
-    rule: Rule
+class PolicyV3(PolicyV2, frozen=True):
+    rule: RuleV3
     system: str | None
     append: str | None
-    topics: Annotated[tuple[Topic, ...], Meta(max_length=MAX_TOPICS)]
+    topics: Annotated[tuple[TopicV3, ...], Meta(max_length=MAX_TOPICS)]
 
 
-class SaltedPolicy(v2.SaltedPolicy, frozen=True):
-    policy: Policy
+class SaltedPolicyV3(SaltedPolicyV2, frozen=True):
+    policy: PolicyV3
 
 
 MAX_TOP_LOGPROBS = 20
@@ -105,7 +140,7 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class Sampling(Stored, frozen=True):
+class SamplingV3(Stored, frozen=True):
     temperature: Temperature
     top_k: v1.Count
     top_p: Annotated[float, Meta(gt=0, le=1)]
@@ -118,21 +153,21 @@ class Sampling(Stored, frozen=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class Message(v2.Message, frozen=True):
+class MessageV3(MessageV2, frozen=True):
     reasoning_content: str | None
 
 
-class Cell(v2.Cell, frozen=True):
-    messages: Annotated[tuple[Message, ...], Meta(max_length=1000)] | None
-    rule: Rule | None
-    sampling: Sampling | None
+class CellV3(CellV2, frozen=True):
+    messages: Annotated[tuple[MessageV3, ...], Meta(max_length=1000)] | None
+    rule: RuleV3 | None
+    sampling: SamplingV3 | None
 
 
-class Inputs(v2.Inputs, frozen=True):
-    cells: tuple[Cell, ...]
+class InputsV3(InputsV2, frozen=True):
+    cells: tuple[CellV3, ...]
 
 
-Layers = Annotated[tuple[v1.Count, ...], Meta(min_length=1, max_length=MAX_PORTS)]
+LayersV3 = Annotated[tuple[v1.Count, ...], Meta(min_length=1, max_length=MAX_PORTS)]
 
 
 def rule_layers(depth: int) -> tuple[int, ...]:
@@ -140,14 +175,14 @@ def rule_layers(depth: int) -> tuple[int, ...]:
     return tuple(sorted({*v1.default_layers(depth), *range(depth)[-LATE_PORTS:]}))
 
 
-class Protocol(v2.Protocol, frozen=True):
-    layers: Layers | None  # type: ignore[assignment]
+class ProtocolV3(ProtocolV2, frozen=True):
+    layers: LayersV3 | None  # type: ignore[assignment]
 
 
 Tag = Annotated[str, Meta(min_length=1, max_length=64)]
 
 
-class Thought(Stored, frozen=True):
+class ThoughtV3(Stored, frozen=True):
     opening: Tag
     closing: Tag
     is_open: bool
@@ -156,100 +191,100 @@ class Thought(Stored, frozen=True):
 Delivery = Literal["outcome", "message", "stream"]
 
 
-class Sent(Stored, frozen=True):
+class SentV3(Stored, frozen=True):
     body: v1.Digest
     delivery: Delivery
 
 
-Subject = renumbered(
-    v2.Subject,
-    cell=Cell,
-    policy=SaltedPolicy | None,
+SubjectV3 = renumbered(
+    SubjectV2,
+    cell=CellV3,
+    policy=SaltedPolicyV3 | None,
     begun_json=str,
-    thought=Thought | None,
-    sent=Sent | None,
+    thought=ThoughtV3 | None,
+    sent=SentV3 | None,
 )
 
 
-class RuleTerms(v2.RuleTerms, frozen=True):
+class RuleTermsV3(RuleTermsV2, frozen=True):
     max_push: v1.Amount
     thinks: bool
 
 
-Terms = renumbered(v2.Terms, protocol=Protocol, rule=RuleTerms | None)
+TermsV3 = renumbered(TermsV2, protocol=ProtocolV3, rule=RuleTermsV3 | None)
 
 
-class StudyTrial(v2.StudyTrial, frozen=True):
-    terms: Terms  # type: ignore[valid-type]
+class StudyTrialV3(StudyTrialV2, frozen=True):
+    terms: TermsV3  # type: ignore[valid-type]
 
 
-class Restored(v2.Restored, frozen=True, tag="restored"):
+class RestoredV3(RestoredV2, frozen=True, tag="restored"):
     software: v1.Label
 
 
-Ending = Literal["token", "newline", "stop", "limit", "miss", "open"]
-Source = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
+EndingV3 = Literal["token", "newline", "stop", "limit", "miss", "open"]
+SourceV3 = Literal["unsteered", "offered", "supplied", "finder", "decoded", "segment", "final"]
 
 
 Push = Annotated[float, Meta(ge=0)]
 """It may be infinite."""
 
 
-class Dropped(Stored, frozen=True):
+class DroppedV3(Stored, frozen=True):
     step: v1.Count
-    tokens: Annotated[tuple[v2.Token, ...], Meta(min_length=1)]
+    tokens: Annotated[tuple[TokenV2, ...], Meta(min_length=1)]
 
 
-class Alternative(Stored, frozen=True):
-    token: v2.Token
+class AlternativeV3(Stored, frozen=True):
+    token: TokenV2
     logprob: float
 
 
-class Reply(v2.Reply, frozen=True):
-    tokens: Annotated[tuple[v2.Token, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
-    ending: Ending  # type: ignore[assignment]
+class ReplyV3(ReplyV2, frozen=True):
+    tokens: Annotated[tuple[TokenV2, ...], Meta(min_length=1, max_length=MAX_REPLY_TOKENS)]
+    ending: EndingV3  # type: ignore[assignment]
     version: Literal[3]
     pushes: tuple[Push, ...]
     needed_push: Push
     carried_push: Push | None
-    dropped: tuple[Dropped, ...]
+    dropped: tuple[DroppedV3, ...]
     logprobs: tuple[float, ...]
-    alternatives: tuple[tuple[Alternative, ...], ...]
+    alternatives: tuple[tuple[AlternativeV3, ...], ...]
 
 
-class ReplyFacts(v2.ReplyFacts, frozen=True):
-    ending: Ending  # type: ignore[assignment]
+class ReplyFactsV3(ReplyFactsV2, frozen=True):
+    ending: EndingV3  # type: ignore[assignment]
     push: Push
 
 
-class Trial(v2.Trial, frozen=True, tag="trial"):
-    source: Source  # type: ignore[assignment]
-    reply: ReplyFacts | None
+class TrialV3(TrialV2, frozen=True, tag="trial"):
+    source: SourceV3  # type: ignore[assignment]
+    reply: ReplyFactsV3 | None
     borrowed: v1.Count
-    repeated: v1.Replay | None
+    repeated: ReplayV1 | None
     repeated_reply: v1.Digest | None
 
 
-class Admitted(Stored, frozen=True, tag_field="kind", tag="admitted"):
-    stamp: v1.Stamp
-    after: v1.Measurement
+class AdmittedV3(Stored, frozen=True, tag_field="kind", tag="admitted"):
+    stamp: StampV1
+    after: MeasurementV1
     steps: v1.Count
 
 
-class Screened(Stored, frozen=True, tag_field="kind", tag="screened"):
-    stamp: v1.Stamp
-    after: v1.Measurement
+class ScreenedV3(Stored, frozen=True, tag_field="kind", tag="screened"):
+    stamp: StampV1
+    after: MeasurementV1
     fp32: tuple[v1.Finite, ...]
     bf16: tuple[v1.Finite, ...]
 
 
-Trajectory = tuple[
-    Restored | Screened | v1.TierOpened | v1.ProbeCall | Trial | Admitted | v1.TierClosed, ...
+TrajectoryV3 = tuple[
+    RestoredV3 | ScreenedV3 | TierOpenedV1 | ProbeCallV1 | TrialV3 | AdmittedV3 | TierClosedV1, ...
 ]
 
 
-class TrialSummary(Stored, frozen=True):
-    source: Source
+class TrialSummaryV3(Stored, frozen=True):
+    source: SourceV3
     tier: v1.Count
     fp32: dict[v1.Name, bool]
     bf16: dict[v1.Name, bool]
@@ -257,7 +292,7 @@ class TrialSummary(Stored, frozen=True):
     energy: v1.Finite | None
 
 
-class Heading(Stored, frozen=True):
+class HeadingV3(Stored, frozen=True):
     kind: v1.Name
     model: str
     cells: v1.Count
@@ -267,103 +302,103 @@ Hashes = Annotated[tuple[v1.Digest, ...], Meta(max_length=64)]
 Index = Annotated[int, Meta(ge=0)]
 
 
-class Stretch(Stored, frozen=True):
+class StretchV3(Stored, frozen=True):
     first: Index
     end: Index
     before: Hashes
     after: Hashes
 
 
-class PeriodExport(Stored, frozen=True):
+class PeriodExportV3(Stored, frozen=True):
     version: Literal[3]
-    period: v2.Period
+    period: PeriodV2
     parts: v1.Count
-    stretch: Stretch
+    stretch: StretchV3
 
 
 TokenName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}\\Z")]
 
 
-class TokenTerms(Stored, frozen=True):
+class TokenTermsV3(Stored, frozen=True):
     name: TokenName
     id: v1.Id
 
 
-class SaltedRequest(Stored, frozen=True):
+class SaltedRequestV3(Stored, frozen=True):
     kind: Literal["body", "cell"]
     salt: v1.Digest
     digest: v1.Digest
 
 
-class NamedPolicy(Stored, frozen=True):
+class NamedPolicyV3(Stored, frozen=True):
     name: str | None
     digest: v1.Digest
 
 
-class GivenCall(Stored, frozen=True):
+class GivenCallV3(Stored, frozen=True):
     name: str
     arguments: str
 
 
-class GivenReply(Stored, frozen=True):
+class GivenReplyV3(Stored, frozen=True):
     reasoning: str
     content: str
-    calls: tuple[GivenCall, ...]
-    ending: Ending | None
+    calls: tuple[GivenCallV3, ...]
+    ending: EndingV3 | None
     continuation: str
     appended: str | None
     fallback: str | None
 
 
-class Statement(Stored, frozen=True):
+class StatementV3(Stored, frozen=True):
     salt: v1.Digest
-    model: v1.ModelIdentity
-    policy: NamedPolicy | None
-    request: SaltedRequest | None
-    reply: GivenReply
+    model: ModelIdentityV1
+    policy: NamedPolicyV3 | None
+    request: SaltedRequestV3 | None
+    reply: GivenReplyV3
 
 
-Summaries = tuple[TrialSummary, ...]
+SummariesV3 = tuple[TrialSummaryV3, ...]
 
 
-class Segment(v1.Progress, frozen=True, tag="segment"):
+class SegmentV3(ProgressV1, frozen=True, tag="segment"):
     version: Literal[3]  # type: ignore[assignment]
-    trials: Summaries
+    trials: SummariesV3
     release: v1.Digest
 
 
-class LogEntry(Stored, frozen=True, tag_field="kind"):
+class LogEntryV3(Stored, frozen=True, tag_field="kind"):
     version: Literal[3]
     step: v1.Count
     time: v1.Time
 
 
-class Restore(LogEntry, frozen=True, tag="restore"):
+class RestoreV3(LogEntryV3, frozen=True, tag="restore"):
     lost_size: Annotated[int, Meta(ge=1)]
     lost_root: v1.Digest
 
 
-class Rotation(LogEntry, frozen=True, tag="rotation"):
+class RotationV3(LogEntryV3, frozen=True, tag="rotation"):
     old: v1.Label
     new: v1.Label
 
 
-class Erasure(LogEntry, frozen=True, tag="erasure"):
+class ErasureV3(LogEntryV3, frozen=True, tag="erasure"):
     runs: Annotated[tuple[v1.Id, ...], Meta(min_length=1)]
 
 
-Entry: Any = (
-    renumbered(v2.Start, terms=Terms, token=TokenTerms | None)
-    | renumbered(v1.Progress, trials=Summaries)
-    | Segment
+EntryV3: Any = (
+    renumbered(StartV2, terms=TermsV3, token=TokenTermsV3 | None)
+    | renumbered(ProgressV1, trials=SummariesV3)
+    | SegmentV3
     | renumbered(
-        v1.Decision, trajectory=v1.Digest | None, trials=Summaries, statement=v1.Digest | None
+        DecisionV1, trajectory=v1.Digest | None, trials=SummariesV3, statement=v1.Digest | None
     )
-    | renumbered(v1.Commit, statement=v1.Digest | None)
-    | renumbered(v1.Seal, heading=Heading)
-    | renumbered(v1.Observation)
-    | renumbered(v1.Conclusion, status=Literal["pass", "fail", "invalid", "fitted", "measured"])
-    | Restore
-    | Rotation
-    | Erasure
+    | renumbered(CommitV1, statement=v1.Digest | None)
+    | renumbered(SealV1, heading=HeadingV3)
+    | renumbered(ObservationV1)
+    | renumbered(ConclusionV1, status=Literal["pass", "fail", "invalid", "fitted", "measured"])
+    | RestoreV3
+    | RotationV3
+    | ErasureV3
 )

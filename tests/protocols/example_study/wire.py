@@ -6,7 +6,7 @@ from replaycert.wire import v1
 LEAST_SCORE = -3.0
 
 
-class StoredPlan(v1.StepPlan, frozen=True, tag="surprise"):
+class StoredPlan(v1.StepPlanV1, frozen=True, tag="surprise"):
     version: Literal[2]
     revision: str | None
 

@@ -30,8 +30,8 @@ class Standard(v1.Stored, frozen=True):
     size: v1.Amount
 
 
-class CheckPlan(v1.StepPlan, frozen=True, tag="check"):
-    protocol: v1.Protocol
+class CheckPlan(v1.StepPlanV1, frozen=True, tag="check"):
+    protocol: v1.ProtocolV1
     form: Literal["action", "vector"]
     intervention: bytes | None
     layers: tuple[v1.Count, ...]

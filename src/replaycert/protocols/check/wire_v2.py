@@ -11,7 +11,7 @@ NORMS = 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0, 6.0, 10.0
 
 CheckPlan = v2.plan(
     wire.CheckPlan,
-    protocol=v2.Protocol,
+    protocol=v2.ProtocolV2,
     optimises=bool,
     may_miss=v1.Share,
     wanted_rate=v1.Share | None,

@@ -36,12 +36,12 @@ class Criteria(v1.Stored, frozen=True):
 
 class Arm(v1.Stored, frozen=True):
     name: v1.Label
-    protocol: v1.Protocol
+    protocol: v1.ProtocolV1
     replays: v1.Count | None
     shift: v1.Count
 
 
-class Plan(v1.Plan, frozen=True, tag="cohort"):
+class Plan(v1.PlanV1, frozen=True, tag="cohort"):
     panel: Panel | None
     model: str
     cells: Annotated[int, Meta(ge=1, le=MAX_CELLS)]

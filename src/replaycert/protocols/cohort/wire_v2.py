@@ -13,7 +13,7 @@ class Criteria(wire.Criteria, frozen=True):
 
 
 class Arm(wire.Arm, frozen=True):
-    protocol: v2.Protocol
+    protocol: v2.ProtocolV2
 
 
 Plan = v2.plan(

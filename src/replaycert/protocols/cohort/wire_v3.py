@@ -9,7 +9,7 @@ from replaycert.wire import v3
 
 
 class Arm(wire_v2.Arm, frozen=True):
-    protocol: v3.Protocol
+    protocol: v3.ProtocolV3
 
 
 Plan = v3.renumbered(

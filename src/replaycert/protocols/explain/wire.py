@@ -49,10 +49,10 @@ def search_protocol(protocol: Protocol) -> Protocol:
     )
 
 
-class StoredPlan(v1.StepPlan, frozen=True, tag="explain"):
+class StoredPlan(v1.StepPlanV1, frozen=True, tag="explain"):
     run_id: v1.Id
     action: bytes
-    protocol: v1.Protocol
+    protocol: v1.ProtocolV1
     layers: tuple[int, int, int]
     depth: Depth
     controls: Controls
@@ -108,12 +108,12 @@ class FreezeUpdates(TableRequest, frozen=True, tag="still"):
 
 class StoredReached(v1.Stored, frozen=True):
     action: bytes
-    tried: v1.StudyTrial
+    tried: v1.StudyTrialV1
 
 
 class StoredReachedV2(v1.Stored, frozen=True):
     action: bytes
-    tried: v2.StudyTrial
+    tried: v2.StudyTrialV2
 
 
 class Reached(Record, frozen=True):

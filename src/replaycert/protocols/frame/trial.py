@@ -37,5 +37,9 @@ class StudyTrial(Record, frozen=True):
 
 STUDY_TRIALS = Codec[tuple[StudyTrial, ...]](
     tuple[StudyTrial, ...],
-    {1: tuple[v1.StudyTrial, ...], 2: tuple[v2.StudyTrial, ...], 3: tuple[v3.StudyTrial, ...]},
+    {
+        1: tuple[v1.StudyTrialV1, ...],
+        2: tuple[v2.StudyTrialV2, ...],
+        3: tuple[v3.StudyTrialV3, ...],
+    },
 )

@@ -21,11 +21,11 @@ CELLS_TOGETHER = 8
 
 class StoredTried(v1.Stored, frozen=True):
     action: bytes
-    trial: v2.StudyTrial
+    trial: v2.StudyTrialV2
 
 
 class StoredTriedV3(StoredTried, frozen=True):
-    trial: v3.StudyTrial
+    trial: v3.StudyTrialV3
 
 
 class Tried(Record, frozen=True):

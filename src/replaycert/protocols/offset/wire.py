@@ -55,11 +55,11 @@ ROUNDING = {
 """The most that rounding can explain."""
 
 
-class StoredPlan(v1.StepPlan, frozen=True, tag="offset"):
+class StoredPlan(v1.StepPlanV1, frozen=True, tag="offset"):
     layer: v1.Count
     depth: Depth
     bos: bool
-    precision: v1.Precision
+    precision: v1.PrecisionV1
     prefixes: Annotated[tuple[v1.Label, ...], Meta(min_length=1, max_length=64)]
     fit: Annotated[int, Meta(ge=1)]
     cases: Annotated[int, Meta(ge=1)]

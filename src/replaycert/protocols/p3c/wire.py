@@ -150,10 +150,10 @@ AnswerTransfer = Literal["source_symbols", "recipient_symbols"]
 Replicate = Annotated[tuple[Literal["nnsight", "pyvene"], ...], Meta(max_length=2)]
 
 
-class P3CPlan(v1.StepPlan, frozen=True, tag="p3c"):
+class P3CPlan(v1.StepPlanV1, frozen=True, tag="p3c"):
     is_design: bool
     depth: Depth
-    serving: v1.Precision
+    serving: v1.PrecisionV1
     ending: v1.Label | None
     shuffle: dict[str, str]
     answer_transfer: AnswerTransfer
@@ -199,7 +199,7 @@ class Clean(TableRequest, frozen=True, tag="clean"):
     """One slice of the battery."""
 
     split: Split
-    precision: v1.Precision
+    precision: v1.PrecisionV1
     part: Slice
 
     @property
@@ -258,7 +258,7 @@ class Buckets(TableRequest, frozen=True, tag="buckets"):
     """The buckets of one symbol and direction, at each of the chosen layers."""
 
     split: Split
-    precision: v1.Precision
+    precision: v1.PrecisionV1
     backend: Backend
     candidate: str
     direction: int
