@@ -29,9 +29,9 @@ from replaycert.daemon.chat.plain_messages import TemplateTakes
 from replaycert.daemon.chat.request import read_request
 from replaycert.daemon.chat.translation import translate
 from replaycert.defaults import MODEL
-from replaycert.engine.lane import Lane
 from replaycert.engine.leads import lead_of
 from replaycert.engine.state import State
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.service import Service
@@ -239,7 +239,7 @@ def masked_greedy(runtime, cell):
         engine, engine.client(), subject.prompt_ids, runtime._source.abi(runtime.protocol)
     )
     matcher = ReplyMatcher(engine.tokens.grammars.of(subject))
-    for step in Lane(state, "bf16").follow(matcher.ids, {}):
+    for step in TokenSequence(state, "bf16").follow(matcher.ids, {}):
         matcher.take(lead_of(step.logits, matcher.allowed()).allowed)
         if matcher.ending:
             return engine.tokens.text_after((), matcher.ids[:-1])

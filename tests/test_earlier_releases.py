@@ -64,14 +64,14 @@ def test_format_2_replays_to_the_bit_but_for_leads_under_masks_that_are_gone(rel
 
 
 def test_a_reply_under_masks_that_are_gone_must_still_be_the_models(released, monkeypatch):
-    class PrefersOthers(reproducer.Lane):
+    class PrefersOthers(reproducer.TokenSequence):
         """Only the replay of such a reply decodes through this name, so all else still matches."""
 
         def follow(self, *arguments):
             for step in super().follow(*arguments):
                 yield step._replace(logits=np.roll(step.logits, 1))
 
-    monkeypatch.setattr(reproducer, "Lane", PrefersOthers)
+    monkeypatch.setattr(reproducer, "TokenSequence", PrefersOthers)
     with pytest.raises(EvidenceError, match="the model does not give the tokens of run"):
         verify_log(released / "v2-store", replay=True, model=str(released / "model"))
 

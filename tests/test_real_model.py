@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replaycert import Cell, Runtime
-from replaycert.engine.lane import Lane
+from replaycert.engine.token_sequence import TokenSequence
 from tests import plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +65,7 @@ def test_steered_replies_are_the_same_together_with_drafts_as_alone_without(runt
         ("committed", True),
         ("committed", False),
     ]
-    monkeypatch.setattr(Lane, "guessing", lambda *_: ())
+    monkeypatch.setattr(TokenSequence, "guessing", lambda *_: ())
     for outcome, alone in zip(together, map(runtime.run, cells), strict=True):
         assert (outcome.text, outcome.action) == (alone.text, alone.action)
         assert outcome.certificate == alone.certificate

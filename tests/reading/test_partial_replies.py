@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert import EvidenceError, Outcome, Runtime, verify_log
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.engine.track import Track
+from replaycert.engine.reply_sequence import ReplySequence
 from tests.rules.asking import ROOMY, ask
 from tests.verify import second_verifier
 
@@ -134,14 +134,14 @@ def test_each_replays_exactly(log, store):
 
 
 def test_invented_leads_are_caught_though_their_run_was_cut_off(model, store):
-    replay = Track.replay
+    replay = ReplySequence.replay
 
     def invented(*arguments):
         real = replay(*arguments)
         return replace(real, leads=tuple(lead + 1e-6 for lead in real.leads))
 
     with pytest.MonkeyPatch.context() as patch, Runtime(model, store=store) as runtime:
-        patch.setattr(Track, "replay", invented)
+        patch.setattr(ReplySequence, "replay", invented)
         job = runtime.start(ask(any_text=True), commit=True)
         job.step()
     assert (verify_log(store).interrupted, verify_log(store).partial) == (1, 1)

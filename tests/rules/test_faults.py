@@ -278,7 +278,9 @@ def test_a_nan_cannot_hide_the_size_of_an_action(runtime, fails_closed):
 
 
 def test_nor_can_a_replay_that_overlooks_it(runtime, fails_closed, monkeypatch):
-    monkeypatch.setattr(Decoding, "_replay", lambda own, p, steps: own.tracks[p].replay(steps))
+    monkeypatch.setattr(
+        Decoding, "_replay", lambda own, p, steps: own.reply_sequences[p].replay(steps)
+    )
     fails_closed(runtime.run(PET, finders=[solves_and_adds_a_nan]), "numbers")
 
 

@@ -19,9 +19,9 @@ from transformers import (
 )
 
 from replaycert import BadInput, Cell, Runtime, Sampling, verify_log
-from replaycert.engine.lane import Lane
 from replaycert.engine.sampler import Sampler
 from replaycert.engine.state import State
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
 from tests.rules.asking import FLAG, ask, last_trial
@@ -58,7 +58,7 @@ def test_first_tokens_fit_the_stock_models_distribution(runtime, stock, settings
     )
     matcher, logits = (
         ReplyMatcher(engine.tokens.grammars.of(subject)),
-        next(Lane(state, "fp32").follow([], {})).logits,
+        next(TokenSequence(state, "fp32").follow([], {})).logits,
     )
 
     def first_token(seed):

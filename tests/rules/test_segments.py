@@ -11,8 +11,8 @@ from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Segment
 from replaycert.certs.events import Admitted, Trial
 from replaycert.engine import rule_executor, segments
+from replaycert.engine.reply_sequence import ReplySequence
 from replaycert.engine.segments import segment_end
-from replaycert.engine.track import Track
 from replaycert.engine.window import Window
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.runtime.requests import make_subject
@@ -200,15 +200,15 @@ def test_stock_code_goes_back_and_releases_segments_too(model, store, released):
 
 
 def test_a_segment_whose_final_replay_differs_is_not_released(runtime, released, monkeypatch):
-    job, replay = runtime.start(FREE, commit=True), Track.replay
+    job, replay = runtime.start(FREE, commit=True), ReplySequence.replay
     job.step()
     final = job._run._executor._decoding.final
 
-    def drifting(track, steps):
-        found = replay(track, steps)
-        return replace(found, leads=(*found.leads[:-1], 1.0)) if track is final else found
+    def drifting(reply_sequence, steps):
+        found = replay(reply_sequence, steps)
+        return replace(found, leads=(*found.leads[:-1], 1.0)) if reply_sequence is final else found
 
-    monkeypatch.setattr(Track, "replay", drifting)
+    monkeypatch.setattr(ReplySequence, "replay", drifting)
     assert (job.result().status, job.result().reason) == ("failed_closed", "final_replay")
     assert released(job.run_id).texts == [" grey"]
 

@@ -51,12 +51,12 @@ def write_through_the_address(block):
     ctypes.c_uint8.from_address(block.address).value ^= 1
 
 
-def last_block(lane):
-    return lane.before(lane.size).cache.blocks[-1]
+def last_block(sequence):
+    return sequence.before(sequence.size).cache.blocks[-1]
 
 
-def blank(lane):
-    last_block(lane).memory[:] = 0
+def blank(sequence):
+    last_block(sequence).memory[:] = 0
 
 
 @TARGET_AND_RULE
@@ -97,23 +97,30 @@ def test_nor_by_an_interrupt(runtime, fails_closed):
     fails_closed(job.result(), "snapshot")
 
 
-def test_a_finder_that_writes_to_the_serving_lane(runtime, fails_closed):
-    outcome = run_with_finder(runtime, LATE_MISS, lambda e: blank(e._decoding.tracks["bf16"].lane))
+def test_a_finder_that_writes_to_the_serving_sequence(runtime, fails_closed):
+    outcome = run_with_finder(
+        runtime, LATE_MISS, lambda e: blank(e._decoding.reply_sequences["bf16"].sequence)
+    )
     fails_closed(outcome, "final_replay")
 
 
 def test_it_cannot_make_the_final_replay_agree(runtime, fails_closed):
     def plant(executor):
-        for track in (executor._decoding.tracks["bf16"], executor._decoding.final):
-            blank(track.lane)
+        for reply_sequence in (
+            executor._decoding.reply_sequences["bf16"],
+            executor._decoding.final,
+        ):
+            blank(reply_sequence.sequence)
 
     fails_closed(run_with_finder(runtime, LATE_MISS, plant), "final_replay")
 
 
-def test_what_it_writes_to_the_other_precisions_lane_is_never_read(runtime):
+def test_what_it_writes_to_the_other_precisions_sequence_is_never_read(runtime):
     """No final replay runs that precision."""
     honest = run_with_finder(runtime, LATE_MISS, lambda _: None)
-    outcome = run_with_finder(runtime, LATE_MISS, lambda e: blank(e._decoding.tracks["fp32"].lane))
+    outcome = run_with_finder(
+        runtime, LATE_MISS, lambda e: blank(e._decoding.reply_sequences["fp32"].sequence)
+    )
     assert (outcome.status, outcome.certificate) == ("committed", honest.certificate)
 
 
@@ -150,16 +157,16 @@ def test_a_segments_final_replay_that_does(runtime, fails_closed):
     fails_closed(outcome, "rows")
 
 
-def fork_the_serving_lane(decoding):
+def fork_the_serving_sequence(decoding):
     decoding.final.rewind(2)
-    decoding.final.lane = decoding.tracks["bf16"].lane.fork(2)
+    decoding.final.sequence = decoding.reply_sequences["bf16"].sequence.fork(2)
 
 
-def take_the_serving_track(decoding):
-    decoding.final = decoding.tracks["bf16"]
+def take_the_serving_reply_sequence(decoding):
+    decoding.final = decoding.reply_sequences["bf16"]
 
 
-@pytest.mark.parametrize("reuse", [fork_the_serving_lane, take_the_serving_track])
+@pytest.mark.parametrize("reuse", [fork_the_serving_sequence, take_the_serving_reply_sequence])
 def test_a_rules_final_replay_that_does(reuse, runtime, fails_closed):
     job = runtime.start(LATE_MISS, protocol=ROOMY, commit=True)
     while not job.awaits_commit:
@@ -184,7 +191,7 @@ def test_a_rules_final_replay_is_of_the_stored_action(runtime, fails_closed):
 def test_an_executor_that_reads_a_finders_rows(runtime, fails_closed):
     def plant(executor):
         decoding = executor._decoding
-        serving, ids = decoding.tracks["bf16"].lane, decoding.matcher.ids[:-1]
+        serving, ids = decoding.reply_sequences["bf16"].sequence, decoding.matcher.ids[:-1]
         theirs = serving.fork(0)
         next(theirs.follow(ids, {}))
         serving._held = theirs._held
@@ -198,8 +205,8 @@ def steered(runtime):
     job = runtime.start(ask(never=["grey"], max_tokens=20), protocol=ROOMY, commit=True)
     while not job.awaits_commit:
         assert job.step()
-    lane = job._run._executor._decoding.tracks["bf16"].lane
-    rows = lane.before(lane.size)
+    sequence = job._run._executor._decoding.reply_sequences["bf16"].sequence
+    rows = sequence.before(sequence.size)
     outcome = job.result()
     assert outcome.action.steps[0] == 0
     return rows, Cell(prompt=PROMPT + outcome.text, target="red")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from replaycert import Runtime
-from replaycert.engine.lane import Lane, advance
 from replaycert.engine.state import State
-from replaycert.tiers import late_lane
+from replaycert.engine.token_sequence import TokenSequence, advance
+from replaycert.tiers import late_sequence
 from replaycert.tiers.reply_objective import ReplyObjective
 from tests import tiny
 from tests.bits import same_bits
@@ -27,19 +27,19 @@ def runtime(tmp_path_factory):
 def test_it_proposes_the_same_without_the_executors_rows(cell, runtime, monkeypatch):
     helped = runtime.run(cell)
     assert (helped.status, helped.tier) == ("committed", 1)
-    monkeypatch.setattr(Lane, "recent", lambda *_: {})
+    monkeypatch.setattr(TokenSequence, "recent", lambda *_: {})
     assert runtime.run(cell).action == helped.action
 
 
 def test_a_step_that_missed_is_not_run_again_from_the_first_block(runtime, monkeypatch):
-    monkeypatch.delattr(late_lane.LateLane, "_run_below")
+    monkeypatch.delattr(late_sequence.LateSequence, "_run_below")
     outcome = runtime.run(ask(regex="[#%=]{3}"))
     assert (outcome.status, outcome.tier) == ("committed", 1)
     assert outcome.action.steps
 
 
 def test_its_readings_and_gradients_are_those_of_whole_rows(runtime, monkeypatch):
-    monkeypatch.setattr(late_lane, "LEADERS", 10**6)
+    monkeypatch.setattr(late_sequence, "LEADERS", 10**6)
     answer, others, pairs = ReplyObjective.answer, {}, []
 
     def both(objective, query):
@@ -57,14 +57,14 @@ def test_its_readings_and_gradients_are_those_of_whole_rows(runtime, monkeypatch
 
 
 def test_after_a_reading_has_misled_it_the_whole_head_is_read(runtime, monkeypatch):
-    take = late_lane._LateRow.take
+    take = late_sequence._LateRow.take
 
     def blind(row, tokens, logits):
         take(row, tokens, logits)
         row.logits[list(row.aims)] += 100
         return True
 
-    monkeypatch.setattr(late_lane._LateRow, "take", blind)
+    monkeypatch.setattr(late_sequence._LateRow, "take", blind)
     outcome = runtime.run(PET)
     assert (outcome.status, outcome.tier) == ("committed", 1)
 
@@ -87,10 +87,13 @@ def test_a_step_without_its_write_has_the_same_bits_from_midway(runtime):
     engine, ids = runtime._engine, [7, 8]
     state = State(engine, engine.client(), (0, 5, 6), runtime._source.abi(ROOMY, for_rule=True))
     for port, is_late in ((0, False), (-3, True)):
-        lane, write = Lane(state, "bf16", watches=True), np.zeros(state.abi.shape[1:], np.float32)
+        sequence, write = (
+            TokenSequence(state, "bf16", watches=True),
+            np.zeros(state.abi.shape[1:], np.float32),
+        )
         write[port] = 0.01
-        advance([(lane, ids)], {0: write, 1: write})
-        short = lane.row_without_write(ids, 1)
-        found, expected = state.run(short, lane.rows(ids, {}, 1, 1))
+        advance([(sequence, ids)], {0: write, 1: write})
+        short = sequence.row_without_write(ids, 1)
+        found, expected = state.run(short, sequence.rows(ids, {}, 1, 1))
         assert (short.midway is not None) == is_late
         assert same_bits(found.logits, expected.logits)

@@ -18,16 +18,22 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.reply import Dropped, Ending, Miss, Reply, Token
 from replaycert.certs.terms import Subject
 from replaycert.engine.drafts import Drafts
-from replaycert.engine.lane import Lane, StepOutput, advance, confirmed, first_change
 from replaycert.engine.leads import lead_of
 from replaycert.engine.likeliest_choice import likeliest_choice
+from replaycert.engine.logits_without_write import LogitsWithoutWrite
 from replaycert.engine.logprobs import StepLogprobs, logprobs_of
 from replaycert.engine.replay import Replayed
+from replaycert.engine.reply_sequence import ReplySequence
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import Baseline, State
 from replaycert.engine.substitution import Substitution
-from replaycert.engine.track import Track
-from replaycert.engine.unwritten import Unwritten
+from replaycert.engine.token_sequence import (
+    StepOutput,
+    TokenSequence,
+    advance,
+    confirmed,
+    first_change,
+)
 from replaycert.lazy import cached_property
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.cuts import can_cut, leaves_a_number_open
@@ -58,14 +64,18 @@ class Decoding:
         self.writes: dict[int, Floats] = {}
         self._energies: dict[int, float] = {}
         """Of each step's last writes."""
-        self.tracks = {p: Track(state, p, matcher, obey.margin, watches=True) for p in PRECISIONS}
-        self.final = Track(state, obey.protocol.serving, matcher, obey.margin) if repeats else None
+        self.reply_sequences = {
+            p: ReplySequence(state, p, matcher, obey.margin, watches=True) for p in PRECISIONS
+        }
+        self.final = (
+            ReplySequence(state, obey.protocol.serving, matcher, obey.margin) if repeats else None
+        )
         self.clear = 0
-        """So many steps have been run by every lane, and keep the rule in both precisions."""
-        self._serving = self.tracks[obey.protocol.serving]
-        self._every = [*self.tracks.values(), *([self.final] if self.final else [])]
+        """So many steps have been run by every sequence, and keep the rule in both precisions."""
+        self._serving = self.reply_sequences[obey.protocol.serving]
+        self._every = [*self.reply_sequences.values(), *([self.final] if self.final else [])]
         self._drafts = Drafts(state.prompt_ids, state.client, hint)
-        self.unwritten = Unwritten(self._serving.lane, matcher)
+        self.unwritten = LogitsWithoutWrite(self._serving.sequence, matcher)
         self._substitution = Substitution(matcher, self.unwritten, subject.rule.most_push)
         self._steered: dict[int, _Steered] = {}
         self._logprobs: list[StepLogprobs] = []
@@ -74,7 +84,7 @@ class Decoding:
     @property
     def is_stuck(self) -> bool:
         """Whether the step after those that are `clear` has been run, and is not."""
-        return self.clear < min(len(track.leads) for track in self._every)
+        return self.clear < min(len(reply_sequence.leads) for reply_sequence in self._every)
 
     @property
     def has_ended(self) -> bool:
@@ -101,19 +111,24 @@ class Decoding:
         matcher, serving, goes_on = self.matcher, self._serving, self._goes_on(limit)
         known = matcher.ids[:] if goes_on else matcher.ids[:-1]
         guessed = (
-            serving.lane.guessing(lambda: self._drafts.guess(matcher, limit)) if goes_on else ()
+            serving.sequence.guessing(lambda: self._drafts.guess(matcher, limit)) if goes_on else ()
         )
-        behind = [track for track in self._every if len(track.leads) <= len(known)]
+        behind = [
+            reply_sequence
+            for reply_sequence in self._every
+            if len(reply_sequence.leads) <= len(known)
+        ]
         followed = guessed[: self._worth_following(guessed)]
-        asked = [(t.lane, [*known, *(guessed if t is serving else followed)]) for t in behind]
+        asked = [(t.sequence, [*known, *(guessed if t is serving else followed)]) for t in behind]
         found = dict(zip(behind, advance(asked, self.writes), strict=True))
         if goes_on:
             self._say(found.pop(serving), guessed, limit)
-        for track, steps in found.items():
-            track.note([step for step in steps if step.number < len(matcher.ids)])
-            track.lane.rewind(len(matcher.ids))
+        for reply_sequence, steps in found.items():
+            reply_sequence.note([step for step in steps if step.number < len(matcher.ids)])
+            reply_sequence.sequence.rewind(len(matcher.ids))
         while self.is_stuck and all(
-            self.obey.is_clear(track.leads[self.clear].size) for track in self.tracks.values()
+            self.obey.is_clear(reply_sequence.leads[self.clear].size)
+            for reply_sequence in self.reply_sequences.values()
         ):
             self.clear += 1
 
@@ -122,8 +137,8 @@ class Decoding:
         if steps < len(self.matcher.ids):
             self._drafts.hint = tuple(self.matcher.ids)
         self.matcher.rewind(steps)
-        for track in self._every:
-            track.rewind(steps)
+        for reply_sequence in self._every:
+            reply_sequence.rewind(steps)
         self.clear = min(self.clear, steps)
         self.unwritten.rewind(steps)
         del self._logprobs[steps:]
@@ -168,21 +183,23 @@ class Decoding:
         return step - 1 in self.writes and self.matcher.forced_token(step) is not None
 
     def restart_checks(self) -> None:
-        """Every lane but the serving one starts again from the snapshot.
+        """Every sequence but the serving one starts again from the snapshot.
 
         So no older row has a part in the other precision's leads, or in the final replay's.
         """
-        for track in self._every:
-            if track is not self._serving:
-                track.rewind(0)
+        for reply_sequence in self._every:
+            if reply_sequence is not self._serving:
+                reply_sequence.rewind(0)
         self.clear = 0
 
-    def borrowed(self, final: Track | None) -> int:
-        """How many others' rows its lanes have read. A final replay may share none with them."""
-        lanes = [track.lane for track in self.tracks.values()]
-        count = sum(lane.borrowed for lane in lanes)
+    def borrowed(self, final: ReplySequence | None) -> int:
+        """How many others' rows its sequences have read. A final replay may share none with them."""
+        sequences = [reply_sequence.sequence for reply_sequence in self.reply_sequences.values()]
+        count = sum(sequence.borrowed for sequence in sequences)
         if final:
-            count += final.lane.borrowed + len(final.lane.owners & self._serving.lane.owners)
+            count += final.sequence.borrowed + len(
+                final.sequence.owners & self._serving.sequence.owners
+            )
         return count
 
     def rewrite(self, start: int, action: Action) -> None:
@@ -206,8 +223,8 @@ class Decoding:
         """What has been run, with writes that are not our own finders', and may hide a push."""
         replayed, carried = self.replayed(salt), 0.0
         if self.writes and not self.is_planned and self.obey.has_ended(self._ending):
-            lane = Lane(self.state, self.obey.protocol.serving)
-            carried = self._substitution.carried_push(lane, min(self.writes) + 1)
+            sequence = TokenSequence(self.state, self.obey.protocol.serving)
+            carried = self._substitution.carried_push(sequence, min(self.writes) + 1)
         return replayed._replace(
             reply=replayed.reply and replace(replayed.reply, carried_push=carried)
         )
@@ -227,8 +244,8 @@ class Decoding:
             reply = replace(reply, instead=tuple(heard))
         misses = [
             Miss(self.subject.salt, step, precision, spell(lead.rival), lead.size)
-            for precision, track in self.tracks.items()
-            for step, lead in enumerate(track.leads[steps])
+            for precision, reply_sequence in self.reply_sequences.items()
+            for step, lead in enumerate(reply_sequence.leads[steps])
             if math.isfinite(lead.size) and not self.obey.is_clear(lead.size)
         ]
         fp32, bf16 = (self._replay(precision, steps) for precision in PRECISIONS)
@@ -256,7 +273,7 @@ class Decoding:
         matcher.rewind(step)
 
     def _worth_following(self, guessed: Ids) -> int:
-        """How many guessed tokens the other lanes read too.
+        """How many guessed tokens the other sequences read too.
 
         A step that misses waits for them, and under a form that is often. Their rows would
         otherwise need a pass of their own.
@@ -289,7 +306,7 @@ class Decoding:
             self._steered[n] = _Steered(
                 int(scores.argmax()), *self._substitution.push(n, logits, scores)
             )
-        serving.lane.rewind(len(matcher.ids))
+        serving.sequence.rewind(len(matcher.ids))
         last = len(matcher.ids) - 1
         if matcher.ending and last in self.writes and not matcher.is_in_call(last):
             final_step = self._reply(b"", range(last, last + 1), matcher.ending)
@@ -340,7 +357,7 @@ class Decoding:
         return math.inf if text in grammar.banned_choices else 0.0
 
     def _replay(self, precision: Precision, steps: slice) -> Replay:
-        replay = self.tracks[precision].replay(steps)
+        replay = self.reply_sequences[precision].replay(steps)
         if not (replay.leads and math.isfinite(self.energy())):
             return Replay()
         return replace(
@@ -360,7 +377,7 @@ class Decoding:
             return own
         earlier = {each: values for each, values in self.writes.items() if each < step}
         last = min(step + NUMBER_LOOKAHEAD, state.engine.tokens.window - len(state.prompt_ids))
-        for each in self._serving.lane.fork(step).follow(ids, earlier):
+        for each in self._serving.sequence.fork(step).follow(ids, earlier):
             ids.append(int(each.logits.argmax()))
             if ids[-1] in self.obey.rule.eos_ids:
                 break

@@ -13,10 +13,10 @@ from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
-from replaycert.engine.lane import Lane, StepOutput
 from replaycert.engine.leads import Lead, lead_of, token_lead
 from replaycert.engine.rows import Floats, Result
 from replaycert.engine.state import Baseline, State
+from replaycert.engine.token_sequence import StepOutput, TokenSequence
 from replaycert.engine.tree import Tree
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
@@ -156,6 +156,8 @@ def _decode(
     """Through an answer and on greedily. Only steps that predict the answer are written."""
     writes = {} if action is None else dict(enumerate(action.values[: len(answer)]))
     ids: list[int] = []
-    for step in Lane(state, precision).follow(ids, writes, lambda: tuple(answer[len(ids) :])):
+    for step in TokenSequence(state, precision).follow(
+        ids, writes, lambda: tuple(answer[len(ids) :])
+    ):
         yield step
         ids.append(answer[step.number] if step.number < len(answer) else int(step.logits.argmax()))

@@ -14,12 +14,12 @@ from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.executor import Before, Executor, Steps
-from replaycert.engine.lane import first_change
 from replaycert.engine.probe import Finder, Probe, Proposal
 from replaycert.engine.replay import Replayed
+from replaycert.engine.reply_sequence import ReplySequence
 from replaycert.engine.segments import segment_end
 from replaycert.engine.state import Baseline
-from replaycert.engine.track import Track
+from replaycert.engine.token_sequence import first_change
 from replaycert.engine.window import Window
 from replaycert.errors import EvidenceError
 from replaycert.lazy import cached_property
@@ -94,7 +94,7 @@ class RuleExecutor(Executor):
             yield self._see(self._trial(source, tier, decoding.action(), replayed, before))
         return missed
 
-    def _segment(self, final: Track, end: int, before: Before) -> Logged:
+    def _segment(self, final: ReplySequence, end: int, before: Before) -> Logged:
         decoding, start = self._decoding, self._closed
         action, replayed = decoding.action(start, end), decoding.replayed(_salt(), start, end)
         logged = self._trial("segment", self.audit.highest_tier, action, replayed, before)
@@ -110,7 +110,7 @@ class RuleExecutor(Executor):
         """Its rows are computed again, and must hold through the step that missed."""
         (decoding, start, stuck, *_), before = self.window, self._before(rng)
         decoding.rewrite(start, proposal.action)
-        if self._own_finder_has_run:  # it could have written to any lane's blocks
+        if self._own_finder_has_run:  # it could have written to any sequence's blocks
             decoding.restart_checks()
         steps = None if stuck is None else 1 + max([stuck, *decoding.writes])
         if steps:
@@ -145,19 +145,25 @@ class RuleExecutor(Executor):
         reply, serving = certified.reply, self.protocol.serving
         if reply is None:
             raise EvidenceError("blob", "a reply is to be committed, and is missing")
-        matcher, track = self._decoding.matcher, self._decoding.final
-        if track is None:
+        matcher, reply_sequence = self._decoding.matcher, self._decoding.final
+        if reply_sequence is None:
             matcher = ReplyMatcher(matcher.grammar)
             matcher.take_up(reply)
             for token in reply.ids:
                 matcher.take(token)
-            track = Track(self.state, serving, matcher, self._decoding.obey.margin)
+            reply_sequence = ReplySequence(self.state, serving, matcher, self._decoding.obey.margin)
         stored = writes_of(witness)  # an action's values are read from its stored bytes
-        track.rewind(first_change(track.lane.writes, stored, len(track.leads)))
-        track.catch_up(stored)
-        fp32, bf16 = (track.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS)
-        repeated = replace(reply, tokens=track.chosen(slice(None)), ending=matcher.ending or "miss")
-        return Replayed(fp32, bf16, None, repeated, self._decoding.borrowed(track))
+        reply_sequence.rewind(
+            first_change(reply_sequence.sequence.writes, stored, len(reply_sequence.leads))
+        )
+        reply_sequence.catch_up(stored)
+        fp32, bf16 = (
+            reply_sequence.replay(slice(None)) if p == serving else Replay() for p in PRECISIONS
+        )
+        repeated = replace(
+            reply, tokens=reply_sequence.chosen(slice(None)), ending=matcher.ending or "miss"
+        )
+        return Replayed(fp32, bf16, None, repeated, self._decoding.borrowed(reply_sequence))
 
     def _baseline(self) -> Baseline:
         return first_baselines(self.state)["fp32"]

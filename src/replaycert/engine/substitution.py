@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaycert.engine.lane import Lane
 from replaycert.engine.leads import best_of
+from replaycert.engine.logits_without_write import LogitsWithoutWrite
 from replaycert.engine.rows import Floats
 from replaycert.engine.sampler import best_tokens
-from replaycert.engine.unwritten import Unwritten
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.step_bans import NO_WAY_BACK
 from replaycert.rules.stand_ins import REACH, is_inside_a_word
@@ -46,7 +46,9 @@ NO_SUBSTITUTE = Substitute(None, math.inf)
 
 
 class Substitution:
-    def __init__(self, matcher: ReplyMatcher, unwritten: Unwritten, most_push: float) -> None:
+    def __init__(
+        self, matcher: ReplyMatcher, unwritten: LogitsWithoutWrite, most_push: float
+    ) -> None:
         self._matcher, self._unwritten, self._most_push = matcher, unwritten, most_push
         self._token_bytes = matcher.grammar.token_bytes
         self._furthest, self._credit = 0, MOST_UNDONE
@@ -109,18 +111,18 @@ class Substitution:
             return math.inf, own
         return _gap(logits, best_of(logits, allowed), ours), own
 
-    def carried_push(self, lane: Lane, first: int) -> float:
-        """The largest from this step on, measured on a lane that has no write at any step.
+    def carried_push(self, sequence: TokenSequence, first: int) -> float:
+        """The largest from this step on, measured on a sequence that has no write at any step.
 
         A write also moves later steps, and so could hide a push there. Each may move by `DRIFT`.
         """
         matcher, sampler, read, most = (
             self._matcher,
-            lane.state.sampler,
+            sequence.state.sampler,
             self._matcher.ids[:first],
             0.0,
         )
-        steps = lane.follow(read, {}, lambda: tuple(matcher.ids[len(read) : -1]))
+        steps = sequence.follow(read, {}, lambda: tuple(matcher.ids[len(read) : -1]))
         for ours, (step, logits, _) in zip(matcher.ids[first:], steps, strict=False):
             push, own = self.push(step, logits, sampler.scores(matcher, step, logits, False))
             if _gap(sampler.scores(matcher, step, logits, is_written=True), own, ours) > DRIFT:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from replaycert.certs.protocol import Precision
 from replaycert.engine.decoding import Decoding
-from replaycert.engine.lane import Lane
 from replaycert.engine.probe import Room
 from replaycert.engine.rows import Floats
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 
 FORCED_STEPS = 48
@@ -43,7 +43,9 @@ class Window(NamedTuple):
         )
         return Room(min(stop, obey.rule.max_tokens) - self.start, max(left, 0))
 
-    def fork(self, precision: Precision) -> tuple[ReplyMatcher, Lane]:
+    def fork(self, precision: Precision) -> tuple[ReplyMatcher, TokenSequence]:
         """A finder's own, at the start. The executor reads nothing that they compute."""
         decoding = self.decoding
-        return decoding.matcher.fork(self.start), decoding.tracks[precision].lane.fork(self.start)
+        return decoding.matcher.fork(self.start), decoding.reply_sequences[precision].sequence.fork(
+            self.start
+        )

@@ -13,10 +13,10 @@ from replaycert.certs.topics import asked_by_caller
 from replaycert.defaults import model_name
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.engine import Engine
-from replaycert.engine.lane import Lane
 from replaycert.engine.loading import load_on
 from replaycert.engine.replay import Replayed, generate, replay_target, replayed_tree
 from replaycert.engine.state import State
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.engine.topic_scores import score_request
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.model.kernel_choice import Kernels, choose_kernels, kernels_of
@@ -178,8 +178,8 @@ def _decode(state: State, subject: Subject, obey: Obey, action: Action, reply: R
 
 def _shortfall(state: State, obey: Obey, action: Action, reply: Reply) -> float:
     read: list[int] = []
-    lane, most = Lane(state, obey.protocol.serving), 0.0
-    steps = lane.follow(read, writes_of(action), lambda: reply.ids[len(read) : -1])
+    sequence, most = TokenSequence(state, obey.protocol.serving), 0.0
+    steps = sequence.follow(read, writes_of(action), lambda: reply.ids[len(read) : -1])
     for token, step in zip(reply.ids, steps, strict=False):
         most = max(most, float(step.logits.max() - step.logits[token]))
         read.append(token)

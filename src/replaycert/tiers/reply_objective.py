@@ -10,13 +10,13 @@ from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Precision
 from replaycert.engine.decoding import writes_of
 from replaycert.engine.drafts import Drafts
-from replaycert.engine.lane import first_change
 from replaycert.engine.probe import Query, Reading, reply_action
 from replaycert.engine.rows import Floats, Gradient
+from replaycert.engine.token_sequence import first_change
 from replaycert.engine.window import Window
 from replaycert.errors import BadInput
 from replaycert.tiers import slopes
-from replaycert.tiers.late_lane import LateLane
+from replaycert.tiers.late_sequence import LateSequence
 from replaycert.tiers.token_choice import TokenChoice
 
 GATE: Gate = "obeys"
@@ -57,17 +57,17 @@ class ReplyObjective:
 class _ReplyReader:
     """The reply in one precision. A reading runs again only from the first write that changed.
 
-    The probe counts steps from the window's start, and the lane from the reply's.
+    The probe counts steps from the window's start, and the sequence from the reply's.
     """
 
     def __init__(self, window: Window, precision: Precision, tier: int, ports: int) -> None:
         """The finder has so many of the last `ports`."""
         self._state, self._obey = window.decoding.state, window.decoding.obey
         self._start, self._stuck, self._steps = window.start, window.stuck, window.room.steps
-        self._matcher, self._lane = window.fork(precision)
+        self._matcher, self._sequence = window.fork(precision)
         self._writes = self._earlier = window.earlier
         is_planned = window.decoding.is_planned
-        self._choice = TokenChoice(self._lane, self._matcher, self._obey, tier, is_planned)
+        self._choice = TokenChoice(self._sequence, self._matcher, self._obey, tier, is_planned)
         hint = tuple(window.decoding.matcher.ids)
         self._drafts = Drafts(self._state.prompt_ids, self._state.client, hint)
         self._wanted: list[bytes] = []
@@ -76,8 +76,8 @@ class _ReplyReader:
         self.slacks = np.zeros(0)
         self._ports, self._late = ports, None
         if tier == 1 and window.stuck is not None and self._state.resumes:
-            lane = window.decoding.tracks[precision].lane
-            self._late = LateLane(lane, tuple(self._matcher.ids), window.earlier)
+            sequence = window.decoding.reply_sequences[precision].sequence
+            self._late = LateSequence(sequence, tuple(self._matcher.ids), window.earlier)
 
     def read(self, values: Array, whole: bool) -> Reading:
         matcher, writes = (
@@ -118,11 +118,11 @@ class _ReplyReader:
         """From the leads of these steps to the writes from `reach` on."""
         state, start, stop = self._state, self._start, self._start + steps[-1] + 1
         first, zeros = (
-            self._lane.resumable(start + reach),
+            self._sequence.resumable(start + reach),
             np.zeros(state.abi.shape[1:], np.float32),
         )
         writes = {step: self._writes.get(step, zeros) for step in range(first, stop)}
-        rows = self._lane.rows(self._matcher.ids, writes, first, stop - first)
+        rows = self._sequence.rows(self._matcher.ids, writes, first, stop - first)
         rows = rows.but(writes=rows.writes[-self._ports :])
         [result] = state.run(rows.but(logits_from=start + steps[0] - first, differentiable=True))
         of_logits = np.zeros((len(weights), *result.logits.shape), np.float32)
@@ -139,7 +139,7 @@ class _ReplyReader:
     def _go_on(self, whole: bool) -> bool:
         """Returns whether the reply can go on, or has ended."""
         matcher = self._matcher
-        steps = (self._late or self._lane).follow(matcher.ids, self._writes, self._guess)
+        steps = (self._late or self._sequence).follow(matcher.ids, self._writes, self._guess)
         while matcher.ending is None and len(self._leads) < self._steps:
             is_past = self._stuck is not None and len(matcher.ids) > self._stuck
             has_missed = not whole and not all(map(self._obey.is_clear, self._leads))
@@ -153,7 +153,7 @@ class _ReplyReader:
                 start = self._choice.back_up(logits, self._start, self._writes)
                 if start < step:
                     self._rewind(start)
-                    steps = self._lane.follow(matcher.ids, self._writes, self._guess)
+                    steps = self._sequence.follow(matcher.ids, self._writes, self._guess)
                     continue
             lead, wanted = self._choice.lead(logits, step in self._writes)
             self._leads.append(lead.size)

@@ -5,12 +5,12 @@ from collections.abc import Collection
 import numpy as np
 
 from replaycert.certs.obey import Obey
-from replaycert.engine.lane import Lane
 from replaycert.engine.leads import Lead, best_of, lead_of, unbanned
 from replaycert.engine.likeliest_choice import likeliest_choice, respellings
+from replaycert.engine.logits_without_write import LogitsWithoutWrite
 from replaycert.engine.rows import Floats
 from replaycert.engine.substitution import Substitution
-from replaycert.engine.unwritten import Unwritten
+from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import Mask
 from replaycert.rules.call_cuts import cuts_of
@@ -25,7 +25,12 @@ RESPELLING_TIER = 3
 
 class TokenChoice:
     def __init__(
-        self, lane: Lane, matcher: ReplyMatcher, obey: Obey, tier: int, is_planned: bool
+        self,
+        sequence: TokenSequence,
+        matcher: ReplyMatcher,
+        obey: Obey,
+        tier: int,
+        is_planned: bool,
     ) -> None:
         self.plan: Ids = ()
         """The string of any `one_of` that is aimed at, with its end token."""
@@ -34,14 +39,14 @@ class TokenChoice:
         """After each beginning of a reply, the model's best token when that step had no write."""
         self._aims: dict[Ids, int] = {}
         """After each, the one token to steer to, as it was chosen then."""
-        self._sampler = lane.state.sampler
+        self._sampler = sequence.state.sampler
         self._aims_at_one = tier == 1 or matcher.grammar.banned or not self._sampler.is_greedy
         self._obey = obey
-        self.unwritten = Unwritten(lane, matcher)
+        self.unwritten = LogitsWithoutWrite(sequence, matcher)
         self._substitution = Substitution(matcher, self.unwritten, matcher.grammar.rule.most_push)
         self._by_first_token: dict[int, Ids] = {}
         if is_planned:
-            self.plan = likeliest_choice(lane.state, matcher.grammar, lane.precision)
+            self.plan = likeliest_choice(sequence.state, matcher.grammar, sequence.precision)
             if tier >= RESPELLING_TIER:
                 self._by_first_token = respellings(matcher.grammar, self.plan)
 

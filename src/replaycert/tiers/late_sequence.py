@@ -3,7 +3,7 @@
 No such write changes what a row holds at the lowest of them, so each reading takes up there. It
 computes only the logits that could lead, and keeps what its gradient needs.
 
-The executor's lane has mostly run these steps already. That only saves a pass: the bits are the
+The executor's sequence has mostly run these steps already. That only saves a pass: the bits are the
 same either way, so what a finder proposes does not depend on which tokens were drafted.
 """
 
@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from replaycert.abi.action import Array
-from replaycert.engine.lane import Lane, StepOutput, WritesByPort, confirmed
 from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, Rows, Site
+from replaycert.engine.token_sequence import StepOutput, TokenSequence, WritesByPort, confirmed
 from replaycert.engine.tree import port_writes
 from replaycert.model.masks.token_bytes import Mask
 from replaycert.tiers import slopes
@@ -57,13 +57,13 @@ class _LateRow:
         )
 
 
-class LateLane:
-    def __init__(self, lane: Lane, said: Ids, earlier: WritesByPort) -> None:
-        """`lane` is the executor's. This one starts at the step after the tokens `said`."""
+class LateSequence:
+    def __init__(self, sequence: TokenSequence, said: Ids, earlier: WritesByPort) -> None:
+        """`sequence` is the executor's. This one starts at the step after the tokens `said`."""
         start = len(said)
-        self._lane, self._start, self._earlier = lane.fork(start), start, earlier
-        self._state, self._abi = lane.state, lane.state.abi.late
-        recent = lane.recent(start, earlier).items()
+        self._sequence, self._start, self._earlier = sequence.fork(start), start, earlier
+        self._state, self._abi = sequence.state, sequence.state.abi.late
+        recent = sequence.recent(start, earlier).items()
         self._rows = {
             ids[start:]: self._row(ids, ran.below, ran.logits)
             for ids, ran in recent
@@ -78,7 +78,7 @@ class LateLane:
     def follow(
         self, ids: list[int], writes: WritesByPort, guess: Callable[[], Ids]
     ) -> Iterator[StepOutput]:
-        """As `Lane.follow`."""
+        """As `TokenSequence.follow`."""
         self._writes, self._saved = writes, None
         while True:
             guessed, since = guess(), tuple(ids[self._start :])
@@ -139,7 +139,7 @@ class LateLane:
     def _run_below(self, ids: Ids) -> None:
         """A whole pass, for steps that the executor has not run."""
         site, count = Site(self._abi.layers[0]), len(ids) + 1 - self._start
-        rows = self._lane.rows(ids, self._earlier, self._start, count)
+        rows = self._sequence.rows(ids, self._earlier, self._start, count)
         [result] = self._state.run(rows.but(captures=[site]))
         for place, (below, logits) in enumerate(
             zip(result.captured[site], result.logits, strict=True)
@@ -162,6 +162,6 @@ class LateLane:
         for step in self._writes.keys() & steps:
             values[step - self._start] = self._writes[step][-abi.ports :]
         below = np.array([row.below for row in self._rows_through(ids)])
-        return self._lane.rows(ids, {}, self._start, len(steps)).but(
+        return self._sequence.rows(ids, {}, self._start, len(steps)).but(
             writes=port_writes(values, abi, range(len(steps))), midway=Midway(abi.layers[0], below)
         )

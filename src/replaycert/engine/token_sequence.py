@@ -1,4 +1,4 @@
-"""A lane: one precision's rows above a snapshot, a step at a time or several in a pass.
+"""A sequence: one precision's rows above a snapshot, a step at a time or several in a pass.
 
 Step 0 is the prompt's last token, and step s reads the reply's token s - 1.
 
@@ -45,10 +45,10 @@ class KeptStep(NamedTuple):
     below: Floats  # [hidden], at the lowest of those, before any write there
     logits: Floats
     writes: WritesByPort
-    """The lane's, when it ran the step."""
+    """The sequence's, when it ran the step."""
 
 
-class Lane:
+class TokenSequence:
     def __init__(self, state: State, precision: Precision, watches: bool = False) -> None:
         """If it `watches`, it looks at every step's ports for writes that it did not ask for."""
         self.state, self.precision = state, precision
@@ -91,7 +91,7 @@ class Lane:
             self._held, self.size = earlier | {step: self.before(step)}, step
             self.writes = {each: values for each, values in self.writes.items() if each < step}
 
-    def fork(self, step: int) -> "Lane":
+    def fork(self, step: int) -> "TokenSequence":
         """Another that reads its rows before this step, and adds to none of its blocks."""
         other = copy.copy(self)
         other._owner, other._watched = object(), []
@@ -190,14 +190,14 @@ class Lane:
 
 
 def advance(
-    asked: Sequence[tuple[Lane, Sequence[int]]], writes: WritesByPort
+    asked: Sequence[tuple[TokenSequence, Sequence[int]]], writes: WritesByPort
 ) -> list[list[StepOutput]]:
-    """Each lane's next steps towards the one after its tokens, all in one pass."""
-    rows = [lane._next_rows(ids, writes) for lane, ids in asked]
+    """Each sequence's next steps towards the one after its tokens, all in one pass."""
+    rows = [sequence._next_rows(ids, writes) for sequence, ids in asked]
     results = asked[0][0].state.run(*rows)
     return [
-        lane._take(own, result, writes)
-        for (lane, _), own, result in zip(asked, rows, results, strict=True)
+        sequence._take(own, result, writes)
+        for (sequence, _), own, result in zip(asked, rows, results, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""A lane that reads a reply under a rule, with what it measured at each step."""
+"""A sequence that reads a reply under a rule, with what it measured at each step."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Token
-from replaycert.engine.lane import Lane, StepOutput, WritesByPort, advance
 from replaycert.engine.leads import Lead, rule_lead
 from replaycert.engine.rows import Floats
 from replaycert.engine.state import State
+from replaycert.engine.token_sequence import StepOutput, TokenSequence, WritesByPort, advance
 from replaycert.model.masks.matcher import ReplyMatcher
 
 
-class Track:
+class ReplySequence:
     def __init__(
         self,
         state: State,
@@ -24,7 +24,7 @@ class Track:
         margin: float,
         watches: bool = False,
     ) -> None:
-        self.lane = Lane(state, precision, watches)
+        self.sequence = TokenSequence(state, precision, watches)
         self.leads: list[Lead] = []
         self._matcher, self._margin = matcher, margin
         self._fired: list[tuple[int, ...]] = []
@@ -39,17 +39,19 @@ class Track:
                 self._fired.append(step.fired)
 
     def scores(self, step: StepOutput) -> Floats:
-        is_written = step.number in self.lane.writes
-        return self.lane.state.sampler.scores(self._matcher, step.number, step.logits, is_written)
+        is_written = step.number in self.sequence.writes
+        return self.sequence.state.sampler.scores(
+            self._matcher, step.number, step.logits, is_written
+        )
 
     def catch_up(self, writes: WritesByPort) -> None:
         """Alone, through all of the reply."""
         while len(self.leads) < len(self._matcher.ids):
-            self.note(*advance([(self.lane, self._matcher.ids[:-1])], writes))
+            self.note(*advance([(self.sequence, self._matcher.ids[:-1])], writes))
 
     def rewind(self, steps: int) -> None:
         del self.leads[steps:], self._fired[steps:]
-        self.lane.rewind(steps)
+        self.sequence.rewind(steps)
 
     def chosen(self, steps: slice) -> tuple[Token, ...]:
         """Its own best token at each, whichever it was given."""
