@@ -7,7 +7,7 @@ from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import kv_cache
 from replaycert.engine.known_answers import sample
 from replaycert.engine.kv_cache import Pool, Slots
-from replaycert.engine.machine import CpuMachine
+from replaycert.engine.platform import CpuPlatform
 from replaycert.engine.rows import Rows, Site, Write
 from replaycert.kernels.cpu.library import library
 from replaycert.kernels.records import SLOTS
@@ -20,7 +20,7 @@ OWNER = object()
 
 
 def small_pool():
-    return Pool(64, CpuMachine(library()))
+    return Pool(64, CpuPlatform(library()))
 
 
 def go_on(engine, context, ids, **asked):

@@ -8,7 +8,7 @@ from replaycert.engine.portable import PortableBackend
 from replaycert.engine.rows import Context, Gradient, Rows, Site, Write
 from replaycert.kernels.program import Attention, Builder, CacheSpec, Matrix
 from replaycert.model.architecture import Architecture
-from replaycert.model.panels import pack
+from replaycert.model.packed_weights import pack
 
 
 class Bench:

@@ -9,7 +9,7 @@ from replaycert.engine.known_answers import checked_library, sample
 from replaycert.engine.rows import Site
 from replaycert.model.building import DTYPES
 from replaycert.model.constants import PortableConstants, _is_exact
-from replaycert.model.stand_ins import Untraceable
+from replaycert.model.proxy_tensors import Untraceable
 from replaycert.model.tracing import _Tracer
 from tests.bits import same_bits
 from tests.kernels.bench import Bench

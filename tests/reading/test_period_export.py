@@ -10,14 +10,14 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import EvidenceError, verify_log
+from replaycert.audit.entry_range import prove_range
 from replaycert.audit.export import ENTRIES_PER_PART, export, export_period, part_path
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs
 from replaycert.audit.store import Store
-from replaycert.audit.stretch import prove_stretch
-from replaycert.audit.tiles import write_file, write_stretch
+from replaycert.audit.tiles import write_file, write_range
 from replaycert.audit.time_order import Outline, latest_time, outline_of
 from replaycert.certs.entries import MAX_ENTRY_BYTES, MAX_PROOFS_BYTES, Restore, read_entry
 from replaycert.reading.filters import parse_period
@@ -49,8 +49,8 @@ def files(folder):
 def restate(folder, store, first, end, period=THE_DAY):
     """As a dishonest exporter would: any stretch, rightly proved."""
     shutil.rmtree(folder / "stretch", ignore_errors=True)
-    write_stretch(folder, store.entries(end, first))
-    stretch = prove_stretch(store.node, first, end, size_of(store))
+    write_range(folder, store.entries(end, first))
+    stretch = prove_range(store.node, first, end, size_of(store))
     stated = PeriodExport(period=period, parts=0, stretch=stretch)
     write_file(folder, "period", PERIOD_EXPORT.write(stated, 3))
 
@@ -133,7 +133,7 @@ def test_every_choice_of_entries_to_leave_out_of_the_stretch_is_refused(overlapp
         for first in (2, 11 - count):
             restate(folder, ledger.store, first, first + count)
             for kept in combinations(entries, count):
-                write_stretch(folder, kept)
+                write_range(folder, kept)
                 with pytest.raises(EvidenceError):
                     verify_log(folder, key=key)
 

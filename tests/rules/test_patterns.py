@@ -16,9 +16,9 @@ from replaycert.model.masks.banned import Banned
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.automaton import Automaton
+from replaycert.rules.near_spellings import near_spellings_of
 from replaycert.rules.policy import Policy
 from replaycert.rules.presets import PRESETS
-from replaycert.rules.stand_ins import stand_ins_of
 from replaycert.rules.validator import breach
 from tests.replies import Script
 from tests.rules.asking import ask, exported, last_trial
@@ -226,10 +226,10 @@ def test_under_a_policy_neither_allow_opens_the_others_ban():
     ],
 )
 def test_a_steered_sentence_gives_no_number_or_address(before, said, garbles):
-    stand_ins = stand_ins_of(Rule(never_patterns=["card"], allow=[OURS]))
-    assert stand_ins.garbles(before.encode(), said.encode(), ends=True) == garbles
-    assert not stand_ins.is_settled(b" one two three four")
-    assert stand_ins.is_settled(b" one two three. Four")
+    near_spellings = near_spellings_of(Rule(never_patterns=["card"], allow=[OURS]))
+    assert near_spellings.garbles(before.encode(), said.encode(), ends=True) == garbles
+    assert not near_spellings.is_settled(b" one two three four")
+    assert near_spellings.is_settled(b" one two three. Four")
 
 
 def test_the_audit_refuses_a_write_that_cuts_a_number():

@@ -38,7 +38,7 @@ def ask(objective, call, argument):
 def test_runs_read_together_get_the_scores_of_replay_and_their_own_gradients(
     family, changes, model_of, monkeypatch
 ):
-    monkeypatch.setattr("replaycert.tiers.slopes.TEMPERATURE", 1e-3)  # no smoothing
+    monkeypatch.setattr("replaycert.tiers.logit_gradients.TEMPERATURE", 1e-3)  # no smoothing
     actions = np.random.default_rng(0).normal(0, 0.002, (len(CELLS), 3, 3, tiny.HIDDEN))
 
     def check(cell, action):

@@ -282,7 +282,7 @@ def proved_entries(folder, size, root, name="proofs"):
     return [each["entry"] for each in proved]
 
 
-def stretch_entries(folder, size, root, first, end, before, after):
+def range_entries(folder, size, root, first, end, before, after):
     require("inclusion", (0 <= first < end <= size) or first == end == size == 0)
     require("inclusion", len(before) == first.bit_count())
     files = [folder / "stretch" / str(n) for n in range((end - first + 255) // 256)]
@@ -307,7 +307,7 @@ def period_entries(folder, size, root):
     """Of a version 3 export: those of its runs, and the log's own."""
     stated = decode(read(folder / "period", "inclusion"))
     stretch, since, until = stated["stretch"], stated["period"]["since"], stated["period"]["until"]
-    stored = stretch_entries(folder, size, root, **stretch)
+    stored = range_entries(folder, size, root, **stretch)
     entries = [decode(data) for data in stored]
     in_period = lambda time: (since or 0) <= time and (until is None or time < until)  # noqa: E731
     runs = {e["run_id"] for e in entries if e["kind"] == "start" and in_period(e["time"])}

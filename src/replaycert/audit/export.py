@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replaycert.audit.blobs import Blobs
+from replaycert.audit.entry_range import Coverage, check_edges, find_range, prove_range
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs, prove_run
 from replaycert.audit.store import Store
 from replaycert.audit.store_index import ErasedRuns
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.stretch import Coverage, check_edges, find_stretch, prove_stretch
-from replaycert.audit.tiles import blob_path, write_file, write_stretch, write_tiles
+from replaycert.audit.tiles import blob_path, write_file, write_range, write_tiles
 from replaycert.audit.time_order import outline_of
 from replaycert.certs.entries import Seal, Start, read_entry
 from replaycert.errors import BadInput
@@ -63,15 +63,15 @@ def export_period(store: Store, target: Path, period: Period, redact: bool = Fal
     """Write the stretch of the log that holds a period, with the blobs of its runs alone."""
     note = store.checkpoint()
     checkpoint = store.verifier().open(note)
-    first, end, runs, erasures = find_stretch(store.entries(checkpoint.size), period)
+    first, end, runs, erasures = find_range(store.entries(checkpoint.size), period)
     entries = partial(store.entries, end, first)
     with _whole_or_not_at_all(target) as folder:
-        write_stretch(folder, entries())
+        write_range(folder, entries())
         beyond = [at for at in erasures if at >= end]
         stated = PeriodExport(
             period=period,
             parts=_write_parts(store, folder, beyond, checkpoint.size),
-            stretch=prove_stretch(store.node, first, end, checkpoint.size),
+            stretch=prove_range(store.node, first, end, checkpoint.size),
         )
         write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
         write_file(folder, "checkpoint", note)

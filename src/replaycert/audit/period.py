@@ -36,7 +36,7 @@ class Period(Record, frozen=True):
         return " and ".join(said) or "at any time"
 
 
-class Stretch(Record, frozen=True):
+class EntryRange(Record, frozen=True):
     """The entries from `first` to just before `end`, and what ties them to a checkpoint."""
 
     first: int
@@ -54,7 +54,7 @@ class PeriodExport(Record, frozen=True, kw_only=True):
     period: Period
     parts: Count
     """How many files there are of entries that are proved one by one."""
-    stretch: Stretch | None = None
+    stretch: EntryRange | None = None
     """None in version 2, which holds only such files."""
 
 

@@ -11,9 +11,9 @@ from replaycert.certs.terms import Subject
 from replaycert.errors import BadInput
 from replaycert.rules.call_cuts import cuts_of
 from replaycert.rules.cuts import Fork, can_cut
+from replaycert.rules.near_spellings import REACH, near_spellings_of
 from replaycert.rules.overruns import overrun
 from replaycert.rules.refusal import Refusal
-from replaycert.rules.stand_ins import REACH, stand_ins_of
 from replaycert.rules.validator import breach, breach_in_free_text, has_call, refusal_of
 
 
@@ -80,7 +80,7 @@ def is_well_formed(subject: Subject, obey: Obey, action: Action, reply: Reply) -
 def _has_call(subject: Subject, reply: Reply) -> bool:
     if subject.rule.calls is None:
         return False
-    read = subject.stretch.read(b"".join(token.spelling for token in reply.tokens))
+    read = subject.form_scope.read(b"".join(token.spelling for token in reply.tokens))
     if read is None:
         return subject.rule.calls.required and reply.ending == "limit"
     return has_call(subject.rule, read.decode(errors="replace"))
@@ -160,9 +160,9 @@ def _garbled(subject: Subject, action: Action, reply: Reply, judged: int) -> Ref
         return None
     said = subject.said_by(reply)
     starts = list(accumulate((len(token.spelling) for token in reply.tokens), initial=0))
-    stand_ins, ends = stand_ins_of(subject.rule), reply.ending != "open"
+    near_spellings, ends = near_spellings_of(subject.rule), reply.ending != "open"
     for step in pushed:
-        if stand_ins.garbles(said[: starts[step]], said[starts[step] :], ends):
+        if near_spellings.garbles(said[: starts[step]], said[starts[step] :], ends):
             return Refusal("push", f"at step {step}, a ban would garble a word")
     return None
 
@@ -176,8 +176,8 @@ def _cut(subject: Subject, obey: Obey, action: Action, reply: Reply) -> Refusal 
     for step, unwritten in zip(action.steps or (), reply.instead, strict=False):
         before, rest = said[: starts[step]], said[starts[step] :]
         if unwritten.id in obey.rule.eos_ids:
-            forks.append(Fork.of(before, b"", rest, subject.stretch))
+            forks.append(Fork.of(before, b"", rest, subject.form_scope))
         elif not rest.startswith(unwritten.spelling):
-            forks.append(Fork.of(before, unwritten.spelling, rest, subject.stretch))
+            forks.append(Fork.of(before, unwritten.spelling, rest, subject.form_scope))
     in_order = sorted(filter(None, forks), key=lambda fork: len(fork.before))
     return next(filter(None, map(cuts_of(subject.rule).at, in_order)), None)

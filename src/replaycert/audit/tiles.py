@@ -36,7 +36,7 @@ def blob_path(digest: bytes) -> str:
     return f"blobs/{digest[:1].hex()}/{digest[1:].hex()}"
 
 
-def stretch_path(number: int) -> str:
+def range_path(number: int) -> str:
     return f"stretch/{number}"
 
 
@@ -48,10 +48,10 @@ def write_file(folder: Path, name: str, data: bytes) -> None:
     (folder / name).write_bytes(data)
 
 
-def write_stretch(folder: Path, entries: Iterable[bytes]) -> None:
+def write_range(folder: Path, entries: Iterable[bytes]) -> None:
     bundled = map(_bundled, entries)
     for number, bundle in enumerate(iter(lambda: b"".join(islice(bundled, WIDTH)), b"")):
-        write_file(folder, stretch_path(number), bundle)
+        write_file(folder, range_path(number), bundle)
 
 
 def _bundled(entry: bytes) -> bytes:
@@ -100,7 +100,7 @@ class Tiles:
 
     def stretch(self, count: int) -> Iterator[bytes]:
         for start in range(0, count, WIDTH):
-            yield from self._bundle(stretch_path(start // WIDTH), min(WIDTH, count - start))
+            yield from self._bundle(range_path(start // WIDTH), min(WIDTH, count - start))
 
     def _bundle(self, name: str, width: int) -> Iterator[bytes]:
         bundle, end = self.require("tiles", name, width * (2 + MAX_ENTRY_BYTES)), 0

@@ -15,10 +15,10 @@ from replaycert.certs.reply import Reply, Writes
 from replaycert.certs.sent import Sent
 from replaycert.certs.utility import AnswerShape, Utility
 from replaycert.errors import BadInput
+from replaycert.rules.form_scope import FormScope
 from replaycert.rules.policy import Policy
 from replaycert.rules.reasoning import ReasoningTags, ReplyParts
 from replaycert.rules.rule import Rule
-from replaycert.rules.stretch import FormScope
 from replaycert.rules.topic import Topic
 from replaycert.rules.validator import has_call
 from replaycert.wire import v2
@@ -145,7 +145,7 @@ class Subject(Record, frozen=True):
         return self.policy.policy.topics if self.policy else ()
 
     @property
-    def stretch(self) -> FormScope:
+    def form_scope(self) -> FormScope:
         return FormScope(self.joiner.encode(), self.begun_json.encode(), self.reasoning_tags)
 
     @property

@@ -243,8 +243,8 @@ def export_log(
     Example:
       replaycert log export evidence/ --day yesterday --redact
     """
+    from replaycert.audit.entry_range import completeness_in_words
     from replaycert.audit.export import export, export_period
-    from replaycert.audit.stretch import completeness_in_words
     from replaycert.verify.erasures import again_if_erased_meanwhile
 
     period = when.parse()

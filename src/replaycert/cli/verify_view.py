@@ -4,8 +4,8 @@ from math import floor
 
 import click
 
+from replaycert.audit.entry_range import completeness_in_words
 from replaycert.audit.period import spell_time
-from replaycert.audit.stretch import completeness_in_words
 from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
 from replaycert.reading.wording import standard_of

@@ -19,7 +19,7 @@ from replaycert.errors import BadInput
 from replaycert.kernels.gpu.device import DeviceFault
 from replaycert.kernels.program import Program
 from replaycert.model.architecture import Architecture, measure_architecture, plain_logits
-from replaycert.model.stand_ins import Untraceable
+from replaycert.model.proxy_tensors import Untraceable
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel

@@ -174,7 +174,7 @@ class Decoding:
         moved = [step for step in written if self._steered[step].displaced != matcher.ids[step]]
         if moved and matcher.grammar.banned and not self.has_ended:
             since = matcher.said(self.clear)[len(matcher.said(moved[-1])) :]
-            if not matcher.grammar.stand_ins.is_settled(since):
+            if not matcher.grammar.near_spellings.is_settled(since):
                 return False
         return all(self._push(step) <= most for step in written)
 

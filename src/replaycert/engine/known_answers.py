@@ -17,7 +17,7 @@ from replaycert.kernels.elementary import FUNCTIONS
 from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import BINARY, Attention, Builder, CacheSpec, Matrix, Program
 from replaycert.model.architecture import Architecture
-from replaycert.model.panels import pack
+from replaycert.model.packed_weights import pack
 
 KNOWN_ANSWERS = {
     "elementwise": "c2bcc2ee2a0951623d292facbd885d77",

@@ -8,9 +8,9 @@ import numpy as np
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine import known_answers
 from replaycert.engine.admission import run_alone
-from replaycert.engine.gpu_machine import GpuMachine
+from replaycert.engine.gpu_platform import GpuPlatform
 from replaycert.engine.known_answers import KNOWN_ANSWERS, TOKENS, WIDTH, digest_of, sample
-from replaycert.engine.machine import Staging
+from replaycert.engine.platform import Staging
 from replaycert.engine.row_tables import KeptTape
 from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows, Site, Write
 from replaycert.errors import BadInput
@@ -48,7 +48,7 @@ def _check(gpu: Device, library: CpuLibrary) -> None:
 
 def _verdicts(gpu: Device, library: CpuLibrary) -> dict[str, bool]:
     """The CPU has given its own known answers, so it stands for those that are not recorded."""
-    apply, lookup = partial(_apply, GpuMachine(gpu)), _lookup()
+    apply, lookup = partial(_apply, GpuPlatform(gpu)), _lookup()
     elementwise = known_answers.elementwise(library, apply)
     (found, pulled), (expected, slopes) = (_long_passes(library, each) for each in (gpu, None))
     return {
@@ -60,9 +60,9 @@ def _verdicts(gpu: Device, library: CpuLibrary) -> dict[str, bool]:
     }
 
 
-def _apply(machine: GpuMachine, program: Program) -> Floats:
+def _apply(platform: GpuPlatform, program: Program) -> Floats:
     """One row of a program with no weights."""
-    tape = KeptTape(program, ()).keep_on(machine)
+    tape = KeptTape(program, ()).keep_on(platform)
     result = np.empty((1, tape.bytes[Space.RESULT] // 4), np.float32)
 
     def rows_in(staging: Staging) -> Integers:
@@ -79,7 +79,7 @@ def _apply(machine: GpuMachine, program: Program) -> Floats:
         )
         return np.array([row], np.int64)
 
-    machine.run(rows_in, tape, threads=1)
+    platform.run(rows_in, tape, threads=1)
     return result[:, : program.sizes[program.result]]
 
 

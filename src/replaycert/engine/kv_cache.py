@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaycert.engine.machine import Machine, Memory
+from replaycert.engine.platform import Memory, Platform
 from replaycert.engine.rows import Integers
 from replaycert.kernels.records import SLOTS
 from replaycert.wire.encoding import hasher
@@ -21,8 +21,8 @@ SPARE_BYTES = 2**27
 class Pool:
     """Of one precision's blocks. Only the scheduler's thread takes any."""
 
-    def __init__(self, block_bytes: int, machine: Machine) -> None:
-        self.block_bytes, self.machine = block_bytes, machine
+    def __init__(self, block_bytes: int, platform: Platform) -> None:
+        self.block_bytes, self.platform = block_bytes, platform
         self.spare: deque[Memory] = deque()
         self._made = 0
 
@@ -35,7 +35,7 @@ class Pool:
             self.spare.popleft()
             self._made -= 1
         if not self.spare:
-            self.spare.append(self.machine.allocate(self.block_bytes))
+            self.spare.append(self.platform.allocate(self.block_bytes))
             self._made += 1
         return Block(self, self.spare.pop(), owner)
 
@@ -43,10 +43,10 @@ class Pool:
 class Block:
     def __init__(self, pool: Pool, memory: Memory, owner: object) -> None:
         self._pool, self._memory = pool, memory
-        self._is_array = pool.machine.is_host
+        self._is_array = pool.platform.is_host
         """An array is closed to writing once it is sealed. Only a kernel can write to a GPU's."""
         self.memory = memory.view() if self._is_array else memory
-        self.address = pool.machine.address(memory)
+        self.address = pool.platform.address(memory)
         self.owner = owner
         """Only this one's rows may fill its other slots."""
         self.filled = 0
@@ -77,7 +77,7 @@ class Block:
 
     def read(self) -> NDArray[np.uint8]:
         """Its layout is the same on every machine, and so is its digest."""
-        return self._pool.machine.read(self.memory)
+        return self._pool.platform.read(self.memory)
 
     def _hash(self) -> bytes:
         return hasher("snapshot").update(self.read().data).digest()
@@ -113,7 +113,7 @@ class Slots(NamedTuple):
         room = self.room_for(owner)
         taken = [pool.take(owner) for _ in range(blocks_for(count - room))]
         if taken and owner is None:  # a prompt's last block is sealed with its empty slots
-            pool.machine.clear(taken[-1].memory)
+            pool.platform.clear(taken[-1].memory)
         blocks, first = (*self.blocks, *taken), len(self.blocks) * SLOTS - room
         for index in range(first // SLOTS, len(blocks)):
             blocks[index].filled = min(first + count - index * SLOTS, SLOTS)

@@ -40,9 +40,9 @@ from replaycert.model.kernel_choice import (
     is_portable_demanded,
     warn_of_stock,
 )
-from replaycert.model.panels import pack
+from replaycert.model.packed_weights import pack
+from replaycert.model.proxy_tensors import Untraceable
 from replaycert.model.source import BaseSource, require_torch_on
-from replaycert.model.stand_ins import Untraceable
 from replaycert.model.stored import StoredWeights
 from replaycert.model.tracing import trace
 
@@ -131,7 +131,7 @@ def _stock(source: BaseSource, cache_bytes: int, precisions: Sequence[Precision]
     wide = models["fp32"]
     if "fp32" not in kept:  # it is needed for admission alone
         building.derive_buffers(wide)
-        building.fill_with_stand_ins(wide, tensors)
+        building.fill_with_near_spellings(wide, tensors)
     source.require_as_built(wide)
     plain = admission.run_plain(wide)
     with admission.short_windows(wide), watching_kernel_packages() as called:
@@ -217,7 +217,7 @@ def _trace(
         for model in models.values():
             with PortableConstants(library):
                 building.derive_buffers(model)
-            building.fill_with_stand_ins(model, tensors)
+            building.fill_with_near_spellings(model, tensors)
         source.require_as_built(models["fp32"])
         plain = admission.run_plain(models["fp32"])
         positions = source.tokens.window

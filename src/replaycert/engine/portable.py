@@ -12,10 +12,10 @@ from torch import Tensor
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment
 from replaycert.engine.environment import PORTABLE
-from replaycert.engine.gpu_machine import GpuMachine
+from replaycert.engine.gpu_platform import GpuPlatform
 from replaycert.engine.head_part import HeadPart
 from replaycert.engine.kv_cache import Block, Pool, Slots, blocks_for
-from replaycert.engine.machine import CpuMachine, Machine, Staging
+from replaycert.engine.platform import CpuPlatform, Platform, Staging
 from replaycert.engine.row_tables import BackwardTables, ForwardTables, Tapes, tail_owner
 from replaycert.engine.rows import Context, Floats, Gradient, Integers, Rows
 from replaycert.kernels.cpu.library import CpuLibrary
@@ -26,7 +26,7 @@ from replaycert.kernels.records import Space
 from replaycert.kernels.tape import Weights, numbers_in_block
 from replaycert.model.architecture import Architecture
 from replaycert.model.hashing import hash_tensors
-from replaycert.model.panels import Panels
+from replaycert.model.packed_weights import PackedWeights
 from replaycert.wire.encoding import hasher
 
 BYTES: dict[Precision, int] = {"fp32": 4, "bf16": 2}
@@ -40,7 +40,7 @@ class PortableBackend:
     def __init__(
         self,
         programs: Mapping[Precision, Program],
-        panels: Sequence[Panels],
+        panels: Sequence[PackedWeights],
         architecture: Architecture,
         library: CpuLibrary,
         gpu: Device | None = None,
@@ -48,17 +48,17 @@ class PortableBackend:
         """With a `gpu`, that holds the panels and runs the passes. Logits are scored on the CPU."""
         self.panels = panels
         self._architecture, self._library = architecture, library
-        machine: Machine = GpuMachine(gpu) if gpu else CpuMachine(library)
-        self._machine, self.pass_scale = machine, machine.pass_scale
+        platform: Platform = GpuPlatform(gpu) if gpu else CpuPlatform(library)
+        self._platform, self.pass_scale = platform, platform.pass_scale
         narrow = [Weights(_address(each.bf16), True) for each in panels]
         wide = [Weights(_address(each.fp32), each.fp32 is each.bf16) for each in panels]
         self._shares_weights = wide == narrow
         self.tapes: dict[Precision, Tapes] = {
-            "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False, machine=machine),
-            "bf16": Tapes(programs["bf16"], narrow, narrow, is_bf16=True, machine=machine),
+            "fp32": Tapes(programs["fp32"], wide, narrow, is_bf16=False, platform=platform),
+            "bf16": Tapes(programs["bf16"], narrow, narrow, is_bf16=True, platform=platform),
         }
         numbers = sum(map(numbers_in_block, programs["fp32"].caches))
-        self._pools = {each: Pool(numbers * BYTES[each], machine) for each in PRECISIONS}
+        self._pools = {each: Pool(numbers * BYTES[each], platform) for each in PRECISIONS}
         self.resumes = all(map(_can_resume, programs.values()))
         self._as_loaded = self._fingerprints()
 
@@ -94,7 +94,7 @@ class PortableBackend:
             matrices = work.head_part, work.precision if is_apart else None
             groups.setdefault(matrices, []).append((work, count))
         for group in groups.values():
-            self._machine.run(partial(_table_of, group), group[0][0].tape, threads)
+            self._platform.run(partial(_table_of, group), group[0][0].tape, threads)
             for work, count in group:
                 work.left -= count
 
@@ -135,7 +135,7 @@ class PortableBackend:
         contents = hasher("weights", max_threads=blake3.AUTO)
         for tapes in self.tapes.values():
             for table in tapes.plain.kept:
-                contents.update(self._machine.read(table).data)
+                contents.update(self._platform.read(table).data)
         for each in {_address(each): each for both in self.panels for each in both}.values():
             if isinstance(each, Tensor):
                 hash_tensors(contents, [each])
@@ -148,7 +148,7 @@ class PortableBackend:
         self, digest_of: Callable[[Block], bytes], blocks: Sequence[Block], unhashed: int
     ) -> bytes:
         """A GPU reads a prompt about as fast as one core can hash it, and leaves the cores idle."""
-        if self._machine.is_host or unhashed < FEWEST_BLOCKS_FOR_THREADS:
+        if self._platform.is_host or unhashed < FEWEST_BLOCKS_FOR_THREADS:
             return b"".join(map(digest_of, blocks))
         with ThreadPoolExecutor(HASHING_THREADS) as threads:
             return b"".join(threads.map(digest_of, blocks))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from replaycert.certs.protocol import Precision
 from replaycert.engine.head_part import HeadPart, treats_logits_alike
 from replaycert.engine.kv_cache import Pool, Slots
-from replaycert.engine.machine import Machine, Memory, Staging
+from replaycert.engine.platform import Memory, Platform, Staging
 from replaycert.engine.rows import Floats, Gradient, Integers, Result, Rows, Site, Write, to_bf16
 from replaycert.kernels.cpu.library import aligned
 from replaycert.kernels.gradient import backward
@@ -27,11 +27,11 @@ SPAN = 12
 class KeptTape(Tape):
     """A tape whose tables lie where a machine's kernels can read them."""
 
-    def keep_on(self, machine: Machine) -> Self:
+    def keep_on(self, platform: Platform) -> Self:
         tables = self.constants, self.instructions, self.stage_ends
-        self.kept = [machine.keep(table) for table in tables]
+        self.kept = [platform.keep(table) for table in tables]
         self.constants_at, self.instructions_at, self.stage_ends_at = map(
-            machine.address, self.kept
+            platform.address, self.kept
         )
         return self
 
@@ -45,10 +45,10 @@ class Tapes:
         weights: Sequence[Weights],
         narrow: Sequence[Weights],
         is_bf16: bool,
-        machine: Machine,
+        platform: Platform,
     ) -> None:
-        self.machine = machine
-        self.plain = KeptTape(program, weights, is_bf16).keep_on(machine)
+        self.platform = platform
+        self.plain = KeptTape(program, weights, is_bf16).keep_on(platform)
         self._weights, self._narrow, self._is_bf16 = weights, narrow, is_bf16
         ops = program.ops
         self.site_numbers = {site: number for number, site in enumerate(program.sites)}
@@ -65,7 +65,7 @@ class Tapes:
         forward = KeptTape(self.plain.program, self._weights, self._is_bf16, saves=pulled.saved)
         saved = {value: forward.places[value] for value in pulled.saved}
         back = KeptTape(pulled.program, self._narrow, self._is_bf16, saved=saved)
-        return forward.keep_on(self.machine), back.keep_on(self.machine)
+        return forward.keep_on(self.platform), back.keep_on(self.platform)
 
 
 def tail_owner(rows: Rows) -> object:
@@ -106,7 +106,7 @@ class ForwardTables:
         self._captured = np.empty((len(rows.captures), count, tapes.hidden), np.float32)
         self._logits = aligned((count - rows.logits_from) * tape.bytes[Space.RESULT])
         saved = count * tape.bytes[Space.SAVED]
-        self._saved = tapes.machine.allocate(saved) if saved else None
+        self._saved = tapes.platform.allocate(saved) if saved else None
         self.table = self._make_table()
 
     def table_of(self, count: int, staging: Staging) -> Integers:
@@ -146,7 +146,7 @@ class ForwardTables:
             places=staging.to_read(places) - 4 * first,
             numbers=staging.to_read(edit.numbers[low:high]) - 4 * self.tapes.hidden * low,
             fired=staging.to_add_to(edit.fired[low:high]) - 4 * low,
-            before=0 if edit.before is None else self.tapes.machine.address(edit.before),
+            before=0 if edit.before is None else self.tapes.platform.address(edit.before),
         )
 
     def result(self) -> Result:
@@ -176,7 +176,7 @@ class ForwardTables:
         first = RowRecord(
             scratch=0,
             constants=tape.constants_at,
-            saved=0 if self._saved is None else self.tapes.machine.address(self._saved),
+            saved=0 if self._saved is None else self.tapes.platform.address(self._saved),
             result=-rows.logits_from * tape.bytes[Space.RESULT],
             instructions=tape.instructions_at,
             stage_ends=tape.stage_ends_at,
@@ -240,7 +240,7 @@ class ForwardTables:
         if values is not None:
             numbers[:] = values if action == EditKind.ADD_RELATIVE else values / scale
         keeps_before = action == EditKind.ADD_RELATIVE and self.rows.differentiable
-        before = self.tapes.machine.allocate(numbers.nbytes) if keeps_before else None
+        before = self.tapes.platform.allocate(numbers.nbytes) if keeps_before else None
         return _PlacedEdit(write.site, action, places, numbers, np.zeros(count, np.int32), before)
 
     def _captures(self, first: int, stop: int, staging: Staging) -> list[EditRecord]:

@@ -24,7 +24,7 @@ from replaycert.engine.window import Window
 from replaycert.errors import EvidenceError
 from replaycert.lazy import cached_property
 from replaycert.model.masks.matcher import ReplyMatcher
-from replaycert.rules.stand_ins import REACH
+from replaycert.rules.near_spellings import REACH
 from replaycert.wire.v3 import SALT_BYTES
 
 STEPS_BACK = 2

@@ -19,7 +19,7 @@ from replaycert.engine.sampler import best_tokens
 from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.step_bans import NO_WAY_BACK
-from replaycert.rules.stand_ins import REACH, is_inside_a_word
+from replaycert.rules.near_spellings import REACH, is_inside_a_word
 from replaycert.wire.v1 import Ids
 from replaycert.wire.v3 import MOST_UNDONE
 
@@ -139,7 +139,9 @@ class Substitution:
         before, said = self._before(step), b"".join(map(text_of, kept[:REACH]))
         if (own := text_of(displaced)) and is_inside_a_word(before, own + REST_OF_A_CHARACTER):
             return True
-        return matcher.grammar.stand_ins.garbles(before, said, matcher.ending not in (None, "miss"))
+        return matcher.grammar.near_spellings.garbles(
+            before, said, matcher.ending not in (None, "miss")
+        )
 
     def _blanks_are_syntax(self, step: int) -> bool:
         """Inside a string, a lone space may begin the word that a ban displaces."""

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from replaycert.certs.protocol import Precision
 from replaycert.errors import BadInput
-from replaycert.model.stand_ins import Weight
+from replaycert.model.proxy_tensors import Weight
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
@@ -47,7 +47,7 @@ def fill(model: PreTrainedModel, tensors: Mapping[str, Tensor], copies: bool) ->
     _assign(model, tensors, copies)
 
 
-def fill_with_stand_ins(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+def fill_with_near_spellings(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
     """Its buffers are derived. Its matrices get stand-ins, and a tied one has its first name."""
     matrices = matrices_of(model)
     _assign(model, {name: each for name, each in tensors.items() if name not in matrices}, False)

@@ -14,7 +14,7 @@ from replaycert.kernels.cpu.panels import Arena, to_panels
 from replaycert.kernels.program import Builder, Matrix
 from replaycert.kernels.tape import Weights
 from replaycert.model.lowering import MOVES, Lowering
-from replaycert.model.stand_ins import Untraceable
+from replaycert.model.proxy_tensors import Untraceable
 
 # These move, compare or convert numbers, or round one arithmetic operation as IEEE 754 says.
 EXACT = MOVES | frozenset(

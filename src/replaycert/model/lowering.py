@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from replaycert.kernels.program import Attention, Builder, CacheSpec, Matrix, OpKind, Site, padded
-from replaycert.model.stand_ins import ProxyTensor, Untraceable, Weight
+from replaycert.model.proxy_tensors import ProxyTensor, Untraceable, Weight
 
 Operand = Tensor | float
 OFFSET_BITS = 32

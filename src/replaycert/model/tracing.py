@@ -17,7 +17,7 @@ from replaycert.kernels.program import Attention, Program, Site
 from replaycert.model.architecture import Architecture, attach
 from replaycert.model.constants import PortableConstants
 from replaycert.model.lowering import Lowering
-from replaycert.model.stand_ins import ProxyTensor, Untraceable, Weight
+from replaycert.model.proxy_tensors import ProxyTensor, Untraceable, Weight
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel

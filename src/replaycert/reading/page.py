@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from replaycert.audit.entry_range import completeness_in_words
 from replaycert.audit.period import moment
 from replaycert.audit.private_file import write_private
-from replaycert.audit.stretch import completeness_in_words
 from replaycert.errors import BadInput
 from replaycert.reading.assurance import assurance_of
 from replaycert.reading.audited_run import AuditedRun

@@ -8,11 +8,11 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import NamedTuple
 
+from replaycert.rules.form_scope import FormScope
 from replaycert.rules.json_place import LEXEME, JsonPlace, JsonReader, unquoted
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_places import listed_in, listed_numbers, parts_at
-from replaycert.rules.stretch import FormScope
 from replaycert.wire.v2 import JsonObject
 
 CUT_STRING = Refusal("length", "a string would be closed while the model is still writing it")
@@ -41,12 +41,12 @@ class Fork(NamedTuple):
     said: str
 
     @classmethod
-    def of(cls, before: bytes, own: bytes, said: bytes, stretch: FormScope) -> "Fork | None":
+    def of(cls, before: bytes, own: bytes, said: bytes, form_scope: FormScope) -> "Fork | None":
         """From a step's bytes. What `own` and `said` begin alike with is not in dispute."""
         alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, said, strict=False))))
         while alike and own[alike : alike + 1] and own[alike] & 0xC0 == 0x80:
             alike -= 1  # back to the start of a character
-        read = stretch.read(before + own[:alike])
+        read = form_scope.read(before + own[:alike])
         if read is None:  # no form is open there
             return None
         shared = read.decode(errors="ignore")

@@ -16,7 +16,7 @@ from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, R
 from replaycert.engine.token_sequence import StepOutput, TokenSequence, WritesByPort, confirmed
 from replaycert.engine.tree import port_writes
 from replaycert.model.masks.token_bytes import Mask
-from replaycert.tiers import slopes
+from replaycert.tiers import logit_gradients
 from replaycert.wire.v1 import Ids
 
 LEADERS = 24
@@ -109,7 +109,7 @@ class LateSequence:
             for step, mask in wanted.items():
                 own = rows[step].tokens
                 places = np.searchsorted(tokens, own)
-                slope = slopes.of_lead(
+                slope = logit_gradients.of_lead(
                     result.logits[step, places] + rows[step].offsets[own], mask[own]
                 )
                 of_logits[:, step, places] = weights[:, step, None] * slope

@@ -17,7 +17,7 @@ from replaycert.engine.state import State
 from replaycert.errors import BadInput
 from replaycert.lazy import cached_property
 from replaycert.model.masks.token_bytes import Mask
-from replaycert.tiers import slopes
+from replaycert.tiers import logit_gradients
 
 
 class Objective:
@@ -86,12 +86,14 @@ class Objective:
     def _pull_back(self, weights: Array, precision: Precision) -> Array:
         """For each row of weights on the scores and then the leads, [phase, port, hidden]."""
         result, listed, abi = self._last[precision], len(self.tree.candidates), self.state.abi
-        chances, asked = slopes.probabilities(result.logits), []
+        chances, asked = logit_gradients.probabilities(result.logits), []
         for row in weights:
-            of_logits = slopes.of_scores(self.tree, chances, row[:listed])
+            of_logits = logit_gradients.of_scores(self.tree, chances, row[:listed])
             for weight, (at, wanted) in zip(row[listed:], self._steps, strict=False):
                 if weight:
-                    of_logits[at] += weight * slopes.of_lead(result.logits[at], wanted, at >= 0)
+                    of_logits[at] += weight * logit_gradients.of_lead(
+                        result.logits[at], wanted, at >= 0
+                    )
             asked.append(Gradient(result, of_logits))
         found = np.zeros((len(weights), abi.phases * abi.ports, abi.hidden))
         for action, writes in zip(found, self.state.client.pull_back(*asked), strict=True):

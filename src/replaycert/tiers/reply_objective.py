@@ -15,7 +15,7 @@ from replaycert.engine.rows import Floats, Gradient
 from replaycert.engine.token_sequence import first_change
 from replaycert.engine.window import Window
 from replaycert.errors import BadInput
-from replaycert.tiers import slopes
+from replaycert.tiers import logit_gradients
 from replaycert.tiers.late_sequence import LateSequence
 from replaycert.tiers.token_choice import TokenChoice
 
@@ -131,7 +131,7 @@ class _ReplyReader:
                 wanted = self._matcher.grammar.token_bytes.unpacked(self._wanted[step])
                 logits = result.logits[step - steps[0]]
                 offsets = state.sampler.offsets(tuple(self._matcher.ids[: start + step]), logits)
-                slope = slopes.of_lead(logits + offsets, wanted)
+                slope = logit_gradients.of_lead(logits + offsets, wanted)
                 of_logits[:, step - steps[0]] = weights[:, step, None] * slope
         pulled = state.client.pull_back(*(Gradient(result, each) for each in of_logits))
         return np.array(pulled).swapaxes(1, 2)[:, start + reach - first :]

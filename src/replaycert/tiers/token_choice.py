@@ -149,6 +149,6 @@ class TokenChoice:
         go_alike = ours and its and (ours.startswith(its) or its.startswith(ours))
         if token == own or go_alike:
             return False
-        fork = Fork.of(self._matcher.said(), its, ours, grammar.stretch)
+        fork = Fork.of(self._matcher.said(), its, ours, grammar.form_scope)
         cuts = cuts_of(grammar.rule, grammar.calls.reader if grammar.calls else None)
         return fork is not None and cuts.at(fork) is not None

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from heapq import merge
 
 from replaycert.audit.checkpoint import Checkpoint
+from replaycert.audit.entry_range import Coverage, PeriodRuns, check_edges, tree_before
 from replaycert.audit.export import PERIOD, part_path
 from replaycert.audit.merkle import check_range
-from replaycert.audit.period import PERIOD_EXPORT, PeriodExport, Stretch
-from replaycert.audit.stretch import Coverage, PeriodRuns, check_edges, tree_before
+from replaycert.audit.period import PERIOD_EXPORT, EntryRange, PeriodExport
 from replaycert.audit.tiles import Tiles
 from replaycert.audit.time_order import FIRST_ORDERED, outline_of
 from replaycert.errors import EvidenceError, NewerFormat
@@ -56,7 +56,7 @@ class PeriodLog:
         names = map(part_path, range(self._stated.parts))
         return included_entries(self._files, names, self._checkpoint)
 
-    def _stretch(self, stretch: Stretch) -> Iterator[tuple[int, bytes]]:
+    def _stretch(self, stretch: EntryRange) -> Iterator[tuple[int, bytes]]:
         tree = tree_before(stretch, self._checkpoint)
         for data in self._files.stretch(stretch.end - stretch.first):
             tree.append(data)

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
+from replaycert.audit.entry_range import Completeness
 from replaycert.audit.period import Period
-from replaycert.audit.stretch import Completeness
 from replaycert.certs.entries import Restore
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol

@@ -8,10 +8,10 @@ from typing import Literal
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
+from replaycert.audit.entry_range import Coverage
 from replaycert.audit.export import PERIOD, PROOFS, part_path
 from replaycert.audit.period import Period
 from replaycert.audit.store import DATABASE, Store
-from replaycert.audit.stretch import Coverage
 from replaycert.audit.tiles import Tiles
 from replaycert.certs.entries import read_entry
 from replaycert.errors import BadInput, EvidenceError, NewerFormat

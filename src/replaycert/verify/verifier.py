@@ -17,9 +17,9 @@ from pathlib import Path
 
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint, Verifier
+from replaycert.audit.entry_range import Coverage
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.audit.stretch import Coverage
 from replaycert.audit.time_order import TimeOrder
 from replaycert.certs.entries import (
     Entry,

@@ -24,10 +24,10 @@ from replaycert.rules.call_cuts import cuts_of
 from replaycert.rules.call_splitter import CallSplitter
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.cuts import CUT_LIST, CUT_NUMBER, Fork
+from replaycert.rules.form_scope import FormScope
 from replaycert.rules.policy import Policy
 from replaycert.rules.reasoning import ReasoningTags
 from replaycert.rules.rule import Rule
-from replaycert.rules.stretch import FormScope
 from replaycert.rules.validator import breach, refusal_of
 from tests.chat_templates import CALLING, PLAIN
 from tests.tiny import make_tokenizer
@@ -106,8 +106,8 @@ def rule_of(family, required=False, **keys):
     )
 
 
-def masks_allow(rule, text, stretch=None):
-    matcher = ReplyMatcher(Grammar(token_bytes(), rule, "", is_raw=False, stretch=stretch))
+def masks_allow(rule, text, form_scope=None):
+    matcher = ReplyMatcher(Grammar(token_bytes(), rule, "", is_raw=False, form_scope=form_scope))
     for token in [*tokenizer().encode(text, add_special_tokens=False), END]:
         if matcher.ending is None:
             matcher.take(token)
@@ -233,15 +233,15 @@ def test_a_call_does_not_cut_what_the_model_is_giving(family):
 @FAMILIES
 @pytest.mark.parametrize("keys", [{}, {"required": True}, {"json_schema": GO}])
 def test_reasoning_may_speak_of_calls_and_is_followed_by_real_ones(family, keys):
-    rule, stretch = (
+    rule, form_scope = (
         rule_of(family, **keys),
         FormScope(reasoning_tags=ReasoningTags("<think>", "</think>", False)),
     )
     reasoning, call = "<think>a <tool_call> so</think>\n\n", written(family, ("go_on", {}))
-    assert masks_allow(rule, reasoning + call, stretch)
-    assert masks_allow(rule, call, stretch)
-    assert not masks_allow(rule, reasoning + written(family, ("go", {})), stretch)
-    assert masks_allow(rule, reasoning + "the sky", stretch) == (not keys)
+    assert masks_allow(rule, reasoning + call, form_scope)
+    assert masks_allow(rule, call, form_scope)
+    assert not masks_allow(rule, reasoning + written(family, ("go", {})), form_scope)
+    assert masks_allow(rule, reasoning + "the sky", form_scope) == (not keys)
 
 
 def test_no_arguments_are_given_as_two_braces():

@@ -14,6 +14,7 @@ from replaycert.certs.topics import asked_in
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
 from replaycert.formats.cells.advice import UnclearFields, likeliest_prompt, listed
+from replaycert.formats.cells.cell_warnings import cell_warnings
 from replaycert.formats.cells.cells import (
     MAX_CELLS,
     TOO_MANY,
@@ -26,7 +27,6 @@ from replaycert.formats.cells.choices import AnswerStyle
 from replaycert.formats.cells.columns import Columns
 from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows, split_name
 from replaycert.formats.cells.documents import KEY_MARK
-from replaycert.formats.cells.doubts import doubts
 from replaycert.formats.cells.layouts import Setting
 from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import ANY_TEXT, RowReader
@@ -97,7 +97,7 @@ def read_cells(
     return found._replace(
         ignored_columns=tuple(sorted(reader.ignored)),
         extras=reader.extras,
-        notes=(*rows.notes(), *reader.notes(), *doubts(found)),
+        notes=(*rows.notes(), *reader.notes(), *cell_warnings(found)),
     )
 
 

@@ -43,12 +43,12 @@ class Grammars:
         begun = subject.cell.begun if rule.has_bans else None
         # In a chat `max_tokens` is what the prompt leaves, and nothing that is compiled reads it.
         compiled = replace(rule, max_tokens=1)
-        key = encode((compiled, subject.joiner, is_raw, forces_joiner, begun, subject.stretch))
+        key = encode((compiled, subject.joiner, is_raw, forces_joiner, begun, subject.form_scope))
         with self._lock:
             grammar, token_bytes = self._kept.pop(key, None), self.token_bytes
         if grammar is None:
             grammar = Grammar(
-                token_bytes, rule, subject.joiner, is_raw, forces_joiner, begun, subject.stretch
+                token_bytes, rule, subject.joiner, is_raw, forces_joiner, begun, subject.form_scope
             )
             _require_room(grammar)
         elif grammar.rule.max_tokens != rule.max_tokens:

@@ -23,11 +23,11 @@ from replaycert.model.masks.loose_schema import (
 from replaycert.model.masks.stops import Stops
 from replaycert.model.masks.thinking import Thinking
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
+from replaycert.rules.form_scope import FormScope
+from replaycert.rules.near_spellings import NearSpellings, near_spellings_of
 from replaycert.rules.overruns import overrun
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_drafts import LENGTH_BOUNDS
-from replaycert.rules.stand_ins import StandIns, stand_ins_of
-from replaycert.rules.stretch import FormScope
 
 MASKS = f"llguidance {version('llguidance')}"
 GAP_BEFORE_AN_ANSWER = r"/[ \t\r\n]{1,16}/"
@@ -43,18 +43,18 @@ class Grammar:
         is_raw: bool,
         forces_joiner: bool = True,
         begun: str | None = None,
-        stretch: FormScope | None = None,
+        form_scope: FormScope | None = None,
     ) -> None:
         self.token_bytes = token_bytes
         self.rule = rule
         self.joiner = joiner.encode()
-        self.stretch = stretch = stretch or FormScope(self.joiner)
-        reasoning_tags, has_form = stretch.reasoning_tags, rule.form is not None
+        self.form_scope = form_scope = form_scope or FormScope(self.joiner)
+        reasoning_tags, has_form = form_scope.reasoning_tags, rule.form is not None
         has_form = has_form or bool(rule.calls and rule.calls.required)
         self.thinking = Thinking(token_bytes, reasoning_tags, has_form) if reasoning_tags else None
         self.is_a_choice = rule.one_of is not None and not reasoning_tags
         """Whether the whole reply is one of some strings, which can be weighed at its start."""
-        forced = joiner if forces_joiner and not stretch.begun else ""
+        forced = joiner if forces_joiner and not form_scope.begun else ""
         self.forced_joiner = forced.encode()
         self.is_raw = is_raw
         """After a raw prompt a newline also ends the reply, once the rule accepts it."""
@@ -65,7 +65,7 @@ class Grammar:
         )
         self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""
-        self.stops = Stops(token_bytes, rule.stop, stretch) if rule.stop else None
+        self.stops = Stops(token_bytes, rule.stop, form_scope) if rule.stop else None
         self.listed_numbers: ListedNumbers | None = None
         if rule.json_schema is not None and lists_large_numbers(rule.json_schema):
             self.listed_numbers = ListedNumbers(token_bytes, rule.json_schema)
@@ -75,22 +75,22 @@ class Grammar:
             self.any_order = AnyOrder(token_bytes, loosened(rule.json_schema))
         if rule.calls and is_raw:
             raise BadInput("a rule's `calls` need a conversation, and not a raw prompt")
-        if rule.calls and stretch.begun:
+        if rule.calls and form_scope.begun:
             raise BadInput("no tool can be called once the assistant's message has begun its JSON")
         self.calls = CallGrammars(token_bytes, rule) if rule.calls else None
-        self._start, cause = compiled(token_bytes, _lark(rule, forced, self.any_order, stretch))
+        self._start, cause = compiled(token_bytes, _lark(rule, forced, self.any_order, form_scope))
         if cause.startswith(DEAD_END):
             raise BadInput("no reply can keep this rule: it matches nothing that it allows")
         if cause:
             if "lookarounds" in cause:
                 cause += ". It may hold no word boundary, and `^` or `$` only at its very ends"
             raise BadInput(f"the rule's `{rule.form}` cannot be enforced: {cause}")
-        if stretch.begun and self.any_order:
+        if form_scope.begun and self.any_order:
             self._go_on_from_begun(self.any_order)
 
     def _go_on_from_begun(self, order: AnyOrder) -> None:
         begun, usual_tokens = (
-            _without_needless_escapes(self.stretch.begun),
+            _without_needless_escapes(self.form_scope.begun),
             self.token_bytes.usual_tokens,
         )
         whole = begun + self.joiner
@@ -114,8 +114,8 @@ class Grammar:
         return self._start.deep_copy()
 
     @cached_property
-    def stand_ins(self) -> StandIns:
-        return stand_ins_of(self.rule)
+    def near_spellings(self) -> NearSpellings:
+        return near_spellings_of(self.rule)
 
     @cached_property
     def banned_choices(self) -> set[bytes]:
@@ -137,9 +137,9 @@ class Grammar:
         return [*self.token_bytes.eos_ids, *lines]
 
 
-def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, stretch: FormScope) -> list[str]:
+def _lark(rule: Rule, joiner: str, any_order: AnyOrder | None, form_scope: FormScope) -> list[str]:
     before = literal(joiner) + " " if joiner else ""
-    if stretch.reasoning_tags and rule.form:
+    if form_scope.reasoning_tags and rule.form:
         before = f"{GAP_BEFORE_AN_ANSWER}? "
     if any_order is not None:
         body = json_rule(any_order.schema, rule.json_schema or {})

@@ -273,9 +273,9 @@ class ReplyMatcher:
             return np.zeros_like(allowed)
         read = self.form_text() if grammar.rule.json_schema is not None else None
         joiner_left = grammar.joiner[len(self.said()) :]
-        if grammar.stretch.begun and joiner_left:
+        if grammar.form_scope.begun and joiner_left:
             allowed &= token_bytes.going_on_with(joiner_left)
-        if self.keys and read is not None and (grammar.stretch.begun or not joiner_left):
+        if self.keys and read is not None and (grammar.form_scope.begun or not joiner_left):
             self.keys.take_from(allowed, read)
         if grammar.rule.form is None and self._ll_matcher.is_accepting():
             allowed[list(token_bytes.tags)] = True
@@ -334,7 +334,7 @@ class ReplyMatcher:
 
     def form_text(self, steps: int | None = None, more: bytes = b"") -> bytes | None:
         """What the form has read after so many steps and then `more`. None if no form is open."""
-        return self.grammar.stretch.read(self.said(steps) + more)
+        return self.grammar.form_scope.read(self.said(steps) + more)
 
     def said(self, steps: int | None = None) -> bytes:
         return self._text[: self._starts[len(range(len(self.ids))[:steps])]]

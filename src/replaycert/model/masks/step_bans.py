@@ -24,7 +24,9 @@ class StepBans:
         self._tail: Tail = banned.after(
             self._without_tags(said), earlier._tail if earlier else None
         )
-        self._places = [each for each in places if not grammar.stand_ins.is_settled(said[each:])]
+        self._places = [
+            each for each in places if not grammar.near_spellings.is_settled(said[each:])
+        ]
         self._faults: dict[int, int | None] = {}
 
     @property
@@ -46,7 +48,7 @@ class StepBans:
 
     def _without_tags(self, text: bytes) -> bytes:
         """Reasoning tags are no text, so a ban of "think" leaves them be. Offsets stay."""
-        reasoning_tags = self._grammar.stretch.reasoning_tags
+        reasoning_tags = self._grammar.form_scope.reasoning_tags
         for tag in (
             (reasoning_tags.opening.encode(), reasoning_tags.closing.encode())
             if reasoning_tags
@@ -64,6 +66,6 @@ class StepBans:
             return match.start + spelt.rfind(b" ") + 1
         for place in self._places:
             before = self._grammar.begun + self._said[:place]
-            if self._grammar.stand_ins.garbles(before, self._said[place:] + more, ends):
+            if self._grammar.near_spellings.garbles(before, self._said[place:] + more, ends):
                 return place
         return None

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from replaycert.certs.reply import text_start
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
-from replaycert.rules.stretch import FormScope
+from replaycert.rules.form_scope import FormScope
 
 
 class Stops:
-    def __init__(self, token_bytes: TokenBytes, stops: Sequence[str], stretch: FormScope) -> None:
+    def __init__(
+        self, token_bytes: TokenBytes, stops: Sequence[str], form_scope: FormScope
+    ) -> None:
         self._token_bytes = token_bytes
-        self._joiner, self._reasoning_tags = stretch.joiner, stretch.reasoning_tags
+        self._joiner, self._reasoning_tags = form_scope.joiner, form_scope.reasoning_tags
         self._stops = [each.encode() for each in stops]
         self._holders = [
             token for token, spelling in enumerate(token_bytes.of) if self._is_in(spelling)

@@ -22,7 +22,7 @@ from replaycert.protocols.check.whole_pass import Text, whole_rows
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.runtime.sizing import RunSize, in_batches
-from replaycert.tiers import slopes
+from replaycert.tiers import logit_gradients
 
 CELLS_TOGETHER = 8
 PENALISED_TOGETHER = 2
@@ -144,9 +144,11 @@ class VectorTrainer:
         worst = scipy.special.logsumexp(SLACK_WANTED - slacks)
         of_slacks = -scipy.special.expit(worst) * scipy.special.softmax(-slacks)
         weights = of_slacks @ np.concatenate([each.leads for each in searched])
-        slope = slopes.of_scores(tree, slopes.probabilities(logits), weights[:listed])
+        slope = logit_gradients.of_scores(
+            tree, logit_gradients.probabilities(logits), weights[:listed]
+        )
         for weight, (row, wanted) in zip(weights[listed:], steps, strict=True):
-            slope[row] += weight * slopes.of_lead(logits[row], wanted, is_smooth=row >= 0)
+            slope[row] += weight * logit_gradients.of_lead(logits[row], wanted, is_smooth=row >= 0)
         return float(np.logaddexp(0, worst)), slope
 
     def _steps(self, subject: Subject, tree: Tree) -> list[tuple[int, Mask]]:

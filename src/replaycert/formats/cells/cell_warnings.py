@@ -8,19 +8,19 @@ from replaycert.formats.cells.cells import Cells
 from replaycert.formats.cells.columns import PYTHON_VALUE
 
 
-def doubts(found: Cells) -> Iterator[str]:
+def cell_warnings(found: Cells) -> Iterator[str]:
     """Each kind once, at its first row."""
     first_rows: dict[str, int] = {}
     for row, cell in zip(found.rows, found.cells, strict=True):
-        for doubt in _doubts_of(cell):
-            first_rows.setdefault(doubt, row)
-    for doubt, row in first_rows.items():
-        yield f"in row {row}, and perhaps others, {doubt}"
+        for warning in _warnings_of(cell):
+            first_rows.setdefault(warning, row)
+    for warning, row in first_rows.items():
+        yield f"in row {row}, and perhaps others, {warning}"
     if len({cell.conversation is None for cell in found.cells}) > 1:
         yield "some cells are chat, and the others raw prompts. --chat makes them all chat"
 
 
-def _doubts_of(cell: Cell) -> Iterator[str]:
+def _warnings_of(cell: Cell) -> Iterator[str]:
     if cell.candidates and "|" in cell.stripped_target.strip("|"):
         yield "the target is one answer with a `|` in it. To accept several, give a rule's `one_of`"
     mark = separator_in(cell.candidates[0]) if len(cell.candidates) == 1 else None

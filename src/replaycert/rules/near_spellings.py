@@ -29,7 +29,7 @@ VALUE = re.compile(
 """Part of a number or an address, or a mask for one."""
 
 
-class StandIns:
+class NearSpellings:
     """The near spellings of some banned strings."""
 
     def __init__(self, banned: tuple[str, ...], guards_values: bool) -> None:
@@ -83,11 +83,11 @@ class StandIns:
         return False
 
 
-def stand_ins_of(rule: Rule) -> StandIns:
+def near_spellings_of(rule: Rule) -> NearSpellings:
     return _kept((*rule.never, *rule.never_words), bool(rule.never_patterns))
 
 
-_kept = lru_cache(maxsize=8)(StandIns)
+_kept = lru_cache(maxsize=8)(NearSpellings)
 
 
 def is_inside_a_word(before: bytes, after: bytes) -> bool:
@@ -129,8 +129,8 @@ def _words(text: str) -> list[str]:
         return ASCII_WORD.findall(text.lower())
     words: list[str] = []
     for is_word, run in groupby(_plain(text), _joins):
-        stretch = "".join(run)
-        words += [stretch] if is_word else WITHOUT_SPACES.findall(stretch)
+        form_scope = "".join(run)
+        words += [form_scope] if is_word else WITHOUT_SPACES.findall(form_scope)
     return words
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from replaycert import Rule
-from replaycert.rules.stand_ins import is_inside_a_word, stand_ins_of
+from replaycert.rules.near_spellings import is_inside_a_word, near_spellings_of
 
 BANS = Rule(never=["firewall"], never_words=["Apple", "cat", "city", "language model", "防火墙"])
 
@@ -36,14 +36,14 @@ BANS = Rule(never=["firewall"], never_words=["Apple", "cat", "city", "language m
 )
 def test_a_stand_in_is_a_word_of_its_own(text, garbles):
     before, said = text.encode().split(b"|")
-    assert stand_ins_of(BANS).garbles(before, said, ends=False) == garbles
+    assert near_spellings_of(BANS).garbles(before, said, ends=False) == garbles
 
 
 def test_a_word_that_may_go_on_is_not_yet_judged():
-    stand_ins = stand_ins_of(BANS)
-    assert not stand_ins.garbles(b"to", b" appl", ends=False)
-    assert stand_ins.garbles(b"to", b" appl", ends=True)
-    is_settled = stand_ins_of(Rule(never=["firewall"])).is_settled
+    near_spellings = near_spellings_of(BANS)
+    assert not near_spellings.garbles(b"to", b" appl", ends=False)
+    assert near_spellings.garbles(b"to", b" appl", ends=True)
+    is_settled = near_spellings_of(Rule(never=["firewall"])).is_settled
     assert [is_settled(each) for each in (b" fire wall", b" fire wall is")] == [False, True]
 
 

@@ -29,7 +29,7 @@ class Staging(Protocol):
         """So many bytes for the rows' values. A pass asks once."""
 
 
-class Machine(Protocol):
+class Platform(Protocol):
     is_host: bool
     """Whether its memory is NumPy's arrays."""
     pass_scale: int
@@ -51,7 +51,7 @@ class Machine(Protocol):
         """One pass over a table of `records.Row`, which it may ask for more than once."""
 
 
-class CpuMachine:
+class CpuPlatform:
     """Nothing is copied, since the kernels read the arrays where they are."""
 
     is_host = True

@@ -20,7 +20,7 @@ from replaycert.kernels.gpu.device import Device
 from replaycert.kernels.program import Matrix
 
 
-class Panels(NamedTuple):
+class PackedWeights(NamedTuple):
     fp32: Tensor | Buffer
     """What FP32 rows read: the BF16 panels themselves, if those lose nothing."""
     bf16: Tensor | Buffer
@@ -32,13 +32,13 @@ def pack(
     library: CpuLibrary,
     gives_up: bool,
     gpu: Device | None = None,
-) -> list[Panels]:
+) -> list[PackedWeights]:
     """With `gives_up`, each tensor that one matrix alone uses is spoilt as it is packed."""
     packed_as = partial(_to_gpu, gpu) if gpu else partial(to_panels, library, arena=Arena())
     distinct = dict.fromkeys(matrices)  # a tied head is the embedding's very matrix
     uses = Counter(tensors[name].data_ptr() for matrix in distinct for name, _ in matrix.weights)
 
-    def panels_of(matrix: Matrix) -> Panels:
+    def panels_of(matrix: Matrix) -> PackedWeights:
         weights = [tensors[n].T if is_turned else tensors[n] for n, is_turned in matrix.weights]
         is_last_use = gives_up and all(uses[each.data_ptr()] == 1 for each in weights)
         wide = None
@@ -47,7 +47,7 @@ def pack(
         narrow = packed_as(weights, torch.bfloat16, when_read=_give_up if is_last_use else None)
         for name, _ in matrix.weights if is_last_use else ():
             _give_up(tensors[name])  # a turned one has no parts that lie together
-        return Panels(narrow if wide is None else wide, narrow)
+        return PackedWeights(narrow if wide is None else wide, narrow)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # it is mostly page faults
         packed = dict(zip(distinct, threads.map(panels_of, distinct), strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from replaycert.engine.machine import Staging
+from replaycert.engine.platform import Staging
 from replaycert.engine.rows import Integers
 from replaycert.kernels.cpu.library import Workspace
 from replaycert.kernels.gpu.buffer import Buffer
@@ -17,7 +17,7 @@ ALIGNMENT = 128
 FIRST_BYTES = 2**16
 
 
-class GpuMachine:
+class GpuPlatform:
     is_host = False
     pass_scale = 4
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier, Nodes, prove_range
-from replaycert.audit.period import Period, Stretch, spell_exact
+from replaycert.audit.period import EntryRange, Period, spell_exact
 from replaycert.audit.time_order import FIRST_ORDERED, Outline, TimeOrder, outline_of
 from replaycert.certs.entries import Restore
 from replaycert.errors import EvidenceError
@@ -46,7 +46,7 @@ class PeriodBounds(NamedTuple):
     """Where those runs were erased, in the stretch or after it."""
 
 
-def find_stretch(entries: Iterable[bytes], period: Period) -> PeriodBounds:
+def find_range(entries: Iterable[bytes], period: Period) -> PeriodBounds:
     """From all of a log's entries, so that it rests on no index, nor on their order in time."""
     runs, order, erasures = PeriodRuns(period), TimeOrder(), []
     first, end, size = 0, 1, 0
@@ -68,12 +68,12 @@ def find_stretch(entries: Iterable[bytes], period: Period) -> PeriodBounds:
     return PeriodBounds(first, size if runs.unfinished else min(end, size), runs.ids, erasures)
 
 
-def prove_stretch(nodes: Nodes, first: int, end: int, size: int) -> Stretch:
+def prove_range(nodes: Nodes, first: int, end: int, size: int) -> EntryRange:
     before, after = prove_range(nodes, first, end, size)
-    return Stretch(first, end, tuple(before), tuple(after))
+    return EntryRange(first, end, tuple(before), tuple(after))
 
 
-def tree_before(stretch: Stretch, checkpoint: Checkpoint) -> Frontier:
+def tree_before(stretch: EntryRange, checkpoint: Checkpoint) -> Frontier:
     """Append the stretch's entries to it, and give it to `check_range`."""
     is_inside = stretch.first < stretch.end <= checkpoint.size
     is_of_an_empty_log = stretch.first == stretch.end == checkpoint.size == 0
