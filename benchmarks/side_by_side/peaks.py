@@ -28,7 +28,7 @@ class Peaks:
 
     def sample(self):
         """Measure again. Returns the best operations a second, and bytes a second, so far."""
-        operations = 2 * self._target.sequences * CHAINS * STEPS * self._threads
+        operations = 2 * self._target.lanes * CHAINS * STEPS * self._threads
         self._flops = max(self._flops, operations / seconds(self._multiply_and_add))
         row = self._buffer[0]
         for read in (self._buffer.sum, lambda: self._buffer @ row):
@@ -37,7 +37,7 @@ class Peaks:
         return self._flops, self._bandwidth
 
     def _multiply_and_add(self):
-        sums = np.full((self._threads, CHAINS * self._target.sequences), 0.25, np.float32)
+        sums = np.full((self._threads, CHAINS * self._target.lanes), 0.25, np.float32)
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(self._loop, [row.ctypes.data for row in sums]))
 
@@ -50,9 +50,9 @@ def seconds(call):
 
 def compile_loop(target):
     """`loop(sums)` does nothing but multiply-adds on registers, so no matmul can be faster."""
-    vector, integer = ir.VectorType(ir.FloatType(), target.sequences), ir.IntType(64)
+    vector, integer = ir.VectorType(ir.FloatType(), target.lanes), ir.IntType(64)
     module = ir.Module()
-    name = f"llvm.fmuladd.v{target.sequences}f32"
+    name = f"llvm.fmuladd.v{target.lanes}f32"
     multiply_add = ir.Function(module, ir.FunctionType(vector, [vector] * 3), name)
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [vector.as_pointer()]), "loop")
     entry, body, end = (function.append_basic_block() for _ in range(3))
@@ -64,7 +64,7 @@ def compile_loop(target):
 
     builder.position_at_end(body)
     step, sums = builder.phi(integer), [builder.phi(vector) for _ in starts]
-    half = vector([0.5] * target.sequences)
+    half = vector([0.5] * target.lanes)
     results = [builder.call(multiply_add, [each, half, half]) for each in sums]
     next_step = builder.add(step, integer(1))
     for phi, first, then in zip(

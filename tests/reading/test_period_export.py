@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from replaycert import EvidenceError, verify_log
-from replaycert.audit.entry_range import prove_range
+from replaycert.audit.entry_range import proved_range
 from replaycert.audit.export import ENTRIES_PER_PART, export, export_period, part_path
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.merkle import prove_inclusion
@@ -47,10 +47,10 @@ def files(folder):
 
 
 def restate(folder, store, first, end, period=THE_DAY):
-    """As a dishonest exporter would: any stretch, rightly proved."""
+    """As a dishonest exporter would: any range, rightly proved."""
     shutil.rmtree(folder / "stretch", ignore_errors=True)
     write_range(folder, store.entries(end, first))
-    stretch = prove_range(store.node, first, end, size_of(store))
+    stretch = proved_range(store.node, first, end, size_of(store))
     stated = PeriodExport(period=period, parts=0, stretch=stretch)
     write_file(folder, "period", PERIOD_EXPORT.write(stated, 3))
 
@@ -73,7 +73,7 @@ def day(ledger, cli, tmp_path):
 
 @pytest.fixture
 def overlapping(ledger, tmp_path):
-    """Thirteen entries, of which 2 to 10 are the stretch. Runs cross both ends of the day."""
+    """Thirteen entries, of which 2 to 10 are the range. Runs cross both ends of the day."""
     with at("2026-03-13T22:00"):
         start(ledger).decide("deadline")
         early = start(ledger)
@@ -109,7 +109,7 @@ def test_it_verifies_is_read_and_is_proved_complete(day, cli, tmp_path):
     assert "whole log" in cli("verify", folder, "--key", key, "--since", folder / "checkpoint").err
 
 
-def test_every_stretch_that_leaves_anything_out_is_refused(overlapping, ledger):
+def test_every_range_that_leaves_anything_out_is_refused(overlapping, ledger):
     folder, key, ids = overlapping
     for first, end in combinations_with_replacement(range(14), 2):
         restate(folder, ledger.store, first, end)
@@ -125,7 +125,7 @@ def test_every_stretch_that_leaves_anything_out_is_refused(overlapping, ledger):
             second_verifier.verify(folder, key)
 
 
-def test_every_choice_of_entries_to_leave_out_of_the_stretch_is_refused(overlapping, ledger):
+def test_every_choice_of_entries_to_leave_out_of_the_range_is_refused(overlapping, ledger):
     """With each proof that the exporter could give for as many entries as are left."""
     folder, key, _ = overlapping
     entries = list(ledger.store.entries(11, 2))
@@ -169,12 +169,12 @@ def test_it_cannot_be_passed_off_as_a_longer_period_or_an_earlier_releases(day, 
     assert refusals() == {"period"}
 
 
-def test_a_run_cannot_be_added_beside_the_stretch(day, ledger):
+def test_a_run_cannot_be_added_beside_the_range(day, ledger):
     folder, key, _ = day
     write_part(folder, ledger.store, [15])
     stated = PERIOD_EXPORT.read((folder / "period").read_bytes(), 3)
     write_file(folder, "period", PERIOD_EXPORT.write(replace(stated, parts=1), 3))
-    with pytest.raises(EvidenceError, match="beside its stretch"):
+    with pytest.raises(EvidenceError, match="beside its range"):
         verify_log(folder, key=key)
 
 
@@ -226,7 +226,7 @@ def test_a_period_of_an_empty_log(ledger, tmp_path):
     assert verify_log(tmp_path / "day", key=key_of(ledger)).complete == "so far"
 
 
-def test_a_stretch_of_several_files(day, ledger, tmp_path, monkeypatch):
+def test_a_range_of_several_files(day, ledger, tmp_path, monkeypatch):
     monkeypatch.setattr("replaycert.audit.tiles.WIDTH", 3)
     export_period(ledger.store, tmp_path / "other", THE_DAY)
     assert len(files(tmp_path / "other/stretch")) == 4
@@ -332,7 +332,7 @@ def test_a_log_that_is_signed_out_of_order_is_refused(tmp_path):
     assert forging.refusals(tmp_path, late, forging.decision()) == {"time"}
 
 
-def test_a_stretch_that_is_signed_out_of_order_is_neither_written_nor_accepted(
+def test_a_range_that_is_signed_out_of_order_is_neither_written_nor_accepted(
     day, ledger, tmp_path, monkeypatch
 ):
     folder, key, _ = day

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 
 from replaycert import Runtime, save_action, verify_log
-from replaycert.engine import sequence
+from replaycert.engine import token_sequence
 from replaycert.engine.drafts import Drafts
 from tests import families, plain
 from tests.rules.asking import FLAG, NO_GREY, PET, ROOMY, ask, last_trial
@@ -108,13 +108,13 @@ def test_no_draft_changes_a_bit(runtime, store, monkeypatch):
         )
         same_again()
     monkeypatch.undo()
-    monkeypatch.setattr(sequence, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(token_sequence, "ROWS_AT_ONCE", 2)
     same_again()
 
 
 def test_forced_text_is_checked_in_one_pass(runtime, monkeypatch):
     action, passes = runtime.certify(SENTENCE).action, []
-    advance = sequence.advance
+    advance = token_sequence.advance
     monkeypatch.setattr(
         "replaycert.engine.decoding.advance",
         lambda asked, writes: passes.append(asked) or advance(asked, writes),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replaycert import BadInput, Runtime, verify_log
 from replaycert.certs.reply import REPLY, Reply, Token
-from replaycert.engine import sequence
+from replaycert.engine import token_sequence
 from replaycert.engine.window import Window
 from replaycert.rules import banned_text
 from replaycert.rules.rule import Rule
@@ -81,16 +81,16 @@ def test_a_rule_is_compiled_once_whatever_room_the_prompt_leaves(runtime):
 
 
 def test_wrong_drafts_add_only_a_part_to_the_kv_cache(runtime, monkeypatch):
-    dead, take = [], sequence.TokenSequence._take
+    dead, take = [], token_sequence.TokenSequence._take
 
     def watched(own, rows, result, writes):
         dead.append(result.kept.cache.dead)
         return take(own, rows, result, writes)
 
-    monkeypatch.setattr(sequence.TokenSequence, "_take", watched)
+    monkeypatch.setattr(token_sequence.TokenSequence, "_take", watched)
     cell = ask(any_text=True, max_tokens=200)
     text, unbounded = runtime.run(cell).text, max(dead)
     dead.clear()
-    monkeypatch.setattr(sequence, "DEAD_SLOTS", 0)
+    monkeypatch.setattr(token_sequence, "DEAD_SLOTS", 0)
     assert runtime.run(cell).text == text
     assert max(dead) <= 200 // 4 + 7 < unbounded

@@ -13,7 +13,7 @@ from replaycert import Cell, Runtime
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import Segment
 from replaycert.certs.events import Admitted
-from replaycert.engine import rule_executor, scheduler, sequence
+from replaycert.engine import rule_executor, scheduler, token_sequence
 from replaycert.engine.drafts import Drafts
 from replaycert.engine.prefix_cache import PrefixCache
 from replaycert.engine.scheduler import SchedulerHandle
@@ -101,7 +101,7 @@ def finish(runtime, job):
 def cut_chunks(patch, rng):
     for name in ("ROWS_ALONE", "ROWS_BESIDE_OTHERS", "LEAST_SHARE", "MOST_ROWS"):
         patch.setattr(scheduler, name, rng.choice([1, 2, 3, 7, 17]))
-    patch.setattr(sequence, "ROWS_AT_ONCE", rng.choice([1, 2, 5]))
+    patch.setattr(token_sequence, "ROWS_AT_ONCE", rng.choice([1, 2, 5]))
 
 
 def test_the_cells_reach_what_the_others_are_to_compare(alone):
@@ -167,7 +167,7 @@ def test_at_any_chunk_size(seed, same, monkeypatch):
 
 
 def test_with_drafts_off(same, monkeypatch):
-    monkeypatch.setattr(sequence.TokenSequence, "guessing", lambda *_: ())
+    monkeypatch.setattr(token_sequence.TokenSequence, "guessing", lambda *_: ())
     same(list(CELLS))
 
 

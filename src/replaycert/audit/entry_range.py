@@ -1,4 +1,4 @@
-"""The stretch of a log that holds a period: finding it, proving it, and checking it.
+"""The range of a log that holds a period: finding it, proving it, and checking it.
 
 It runs from an entry before the period to one after it, and on until each run that started in the
 period has ended. Where the log has no such entry, it runs to that end of the log.
@@ -43,7 +43,7 @@ class PeriodBounds(NamedTuple):
     end: int
     runs: set[str]
     erasures: list[int]
-    """Where those runs were erased, in the stretch or after it."""
+    """Where those runs were erased, in the range or after it."""
 
 
 def find_range(entries: Iterable[bytes], period: Period) -> PeriodBounds:
@@ -68,31 +68,34 @@ def find_range(entries: Iterable[bytes], period: Period) -> PeriodBounds:
     return PeriodBounds(first, size if runs.unfinished else min(end, size), runs.ids, erasures)
 
 
-def prove_range(nodes: Nodes, first: int, end: int, size: int) -> EntryRange:
+def proved_range(nodes: Nodes, first: int, end: int, size: int) -> EntryRange:
     before, after = prove_range(nodes, first, end, size)
     return EntryRange(first, end, tuple(before), tuple(after))
 
 
-def tree_before(stretch: EntryRange, checkpoint: Checkpoint) -> Frontier:
-    """Append the stretch's entries to it, and give it to `check_range`."""
-    is_inside = stretch.first < stretch.end <= checkpoint.size
-    is_of_an_empty_log = stretch.first == stretch.end == checkpoint.size == 0
-    if not (is_inside or is_of_an_empty_log) or len(stretch.before) != stretch.first.bit_count():
-        raise EvidenceError("inclusion", f"a log of {checkpoint.size} entries has no such stretch")
-    return Frontier(stretch.first, stretch.before)
+def tree_before(entry_range: EntryRange, checkpoint: Checkpoint) -> Frontier:
+    """Append the range's entries to it, and give it to `check_range`."""
+    is_inside = entry_range.first < entry_range.end <= checkpoint.size
+    is_of_an_empty_log = entry_range.first == entry_range.end == checkpoint.size == 0
+    if (
+        not (is_inside or is_of_an_empty_log)
+        or len(entry_range.before) != entry_range.first.bit_count()
+    ):
+        raise EvidenceError("inclusion", f"a log of {checkpoint.size} entries has no such range")
+    return Frontier(entry_range.first, entry_range.before)
 
 
 class Coverage(NamedTuple):
     complete: Completeness
     runs: set[str]
     latest: int
-    """The time that the stretch reaches."""
+    """The time that the range reaches."""
 
 
 def check_edges(
     entries: Iterable[tuple[int, bytes]], period: Period, checkpoint: Checkpoint
 ) -> Coverage:
-    """Whether the entries of a stretch, which are proved, take in the whole period."""
+    """Whether the entries of a range, which are proved, take in the whole period."""
     runs, order = PeriodRuns(period), TimeOrder()
     edges_are_ordered, has_lost_entries, last, end = True, False, None, 0
     for index, data in entries:

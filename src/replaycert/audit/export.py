@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replaycert.audit.blobs import Blobs
-from replaycert.audit.entry_range import Coverage, check_edges, find_range, prove_range
+from replaycert.audit.entry_range import Coverage, check_edges, find_range, proved_range
 from replaycert.audit.merkle import prove_inclusion
 from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs, prove_run
@@ -60,7 +60,7 @@ def export(store: Store, target: Path, run_id: str | None = None, redact: bool =
 
 
 def export_period(store: Store, target: Path, period: Period, redact: bool = False) -> Exported:
-    """Write the stretch of the log that holds a period, with the blobs of its runs alone."""
+    """Write the range of the log that holds a period, with the blobs of its runs alone."""
     note = store.checkpoint()
     checkpoint = store.verifier().open(note)
     first, end, runs, erasures = find_range(store.entries(checkpoint.size), period)
@@ -71,7 +71,7 @@ def export_period(store: Store, target: Path, period: Period, redact: bool = Fal
         stated = PeriodExport(
             period=period,
             parts=_write_parts(store, folder, beyond, checkpoint.size),
-            stretch=prove_range(store.node, first, end, checkpoint.size),
+            stretch=proved_range(store.node, first, end, checkpoint.size),
         )
         write_file(folder, PERIOD, PERIOD_EXPORT.write(stated, stated.version))
         write_file(folder, "checkpoint", note)

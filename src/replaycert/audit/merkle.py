@@ -120,7 +120,7 @@ def check_range(tree: Frontier, size: int, after: Sequence[bytes], root: bytes) 
         return parent_hash(joined(low, middle), joined(middle, high))
 
     if (joined(0, size) if size else EMPTY_ROOT) != root:
-        raise EvidenceError("inclusion", "the entries are not a whole stretch of the signed log")
+        raise EvidenceError("inclusion", "the entries are not a whole range of the signed log")
 
 
 def _spans_after(end: int, size: int) -> list[tuple[int, int]]:

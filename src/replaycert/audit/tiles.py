@@ -3,7 +3,7 @@
     checkpoint           the signed note
     tile/entries/N       256 entries, each after its big-endian 16-bit length
     tile/L/N             256 hashes of complete subtrees of 256**L leaves
-    stretch/N            in place of tile/ for a period: 256 entries of its stretch
+    stretch/N            in place of tile/ for a period: 256 entries of its range
     blobs/AB/CDEF...     a blob, under its digest in hexadecimal
 
 A last tile of only W items is `N.p/W`. N is in groups of three digits, all but the last after `x`.
@@ -98,7 +98,7 @@ class Tiles:
             width = min(WIDTH, size - start)
             yield from self._bundle(tile_path("entries", start // WIDTH, width), width)
 
-    def stretch(self, count: int) -> Iterator[bytes]:
+    def entry_range(self, count: int) -> Iterator[bytes]:
         for start in range(0, count, WIDTH):
             yield from self._bundle(range_path(start // WIDTH), min(WIDTH, count - start))
 

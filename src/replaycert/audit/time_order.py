@@ -1,4 +1,4 @@
-"""From format 3, no entry has an earlier time than any before it. So a period is one stretch."""
+"""From format 3, no entry has an earlier time than any before it. So a period is one range."""
 
 import warnings
 from collections.abc import Iterable, Iterator

@@ -15,9 +15,9 @@ STRING_WIDTH = 40
 
 
 def marked_reply(text: str, steered: Sequence[SteeredStep]) -> Text:
-    """Each stretch of steered tokens stands in marks, which show without colour too."""
+    """Each span of steered tokens stands in marks, which show without colour too."""
     marked, place = Text(style="bold"), 0
-    for start, end in _stretches(steered):
+    for start, end in _spans(steered):
         marked.append(printable_lines(text[place:start]))
         marked.append(OPENS + printable_lines(text[start:end]) + CLOSES, "cyan")
         place = end
@@ -55,15 +55,15 @@ def brief_rule(rule: Rule) -> str:
     return "; ".join(["any text", *parts] if rule.any_text else parts)
 
 
-def _stretches(steered: Sequence[SteeredStep]) -> list[tuple[int, int]]:
+def _spans(steered: Sequence[SteeredStep]) -> list[tuple[int, int]]:
     """An end token, or the first part of a character, has no text to mark."""
-    stretches: list[tuple[int, int]] = []
+    spans: list[tuple[int, int]] = []
     for step in steered:
-        if stretches and stretches[-1][1] == step.start:
-            stretches[-1] = stretches[-1][0], step.end
+        if spans and spans[-1][1] == step.start:
+            spans[-1] = spans[-1][0], step.end
         elif step.start < step.end:
-            stretches.append((step.start, step.end))
-    return stretches
+            spans.append((step.start, step.end))
+    return spans
 
 
 def _steered_step(step: SteeredStep) -> str:

@@ -20,8 +20,7 @@ from replaycert.audit.merkle import prove_consistency
 from replaycert.audit.proofs import prove_run
 from replaycert.audit.receipt import Receipt, make_receipt
 from replaycert.audit.stored_run import StoredRun, require_not_erased
-from replaycert.certs.entries import CommitAttempt as CommitEntry
-from replaycert.certs.entries import Entry, Segment, read_entry
+from replaycert.certs.entries import CommitAttempt, Entry, Segment, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.sent import Sent
@@ -269,7 +268,7 @@ def _provable(entries: list[Entry], blobs: Blobs) -> set[bytes]:
     """Every blob that these entries name, but for the replies that none of them released."""
     names = {name for each in entries for kind, name in blobs.references(each) if kind != "reply"}
     for entry in entries:
-        if isinstance(entry, CommitEntry | Segment) and entry.release:
+        if isinstance(entry, CommitAttempt | Segment) and entry.release:
             for event in blobs.events(entry):
                 if isinstance(event, Trial) and event.reply and event.source in RELEASED:
                     names.add(event.reply.digest)

@@ -193,7 +193,7 @@ class Decoding:
         self.clear = 0
 
     def borrowed(self, final: ReplySequence | None) -> int:
-        """How many others' rows its sequences have read. A final replay may share none with them."""
+        """How many others' rows its sequences have read. A final replay may share none."""
         sequences = [reply_sequence.sequence for reply_sequence in self.reply_sequences.values()]
         count = sum(sequence.borrowed for sequence in sequences)
         if final:

@@ -36,9 +36,9 @@ class Totals(Record, frozen=True, kw_only=True):
 
 
 class RunTally(NamedTuple):
-    """Of the runs of one status in one stretch of time."""
+    """Of the runs of one status in one bucket of time."""
 
-    stretch: int
+    bucket: int
     status: RunStatus
     runs: int
     steered: int
@@ -108,7 +108,7 @@ class Selection:
         return [run_id for (run_id,) in self._query(list[tuple[str]], "id", "")]
 
     def tallies(self, width: int, origin: int) -> list[RunTally]:
-        """By stretches of `width` milliseconds, counted from `origin`."""
+        """By buckets of `width` milliseconds, counted from `origin`."""
         columns = f"(time - {origin:d}) / {width:d}, status, count(*), {STEERED}"
         return self._query(list[RunTally], columns, "GROUP BY 1, 2")
 

@@ -1,4 +1,4 @@
-"""Counts over time: a bar for each stretch, however long the period is."""
+"""Counts over time: a bar for each bucket, however long the period is."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -55,13 +55,13 @@ def timeline_of(selection: Selection, totals: Totals) -> Timeline | None:
     origin = _floor(first, width)
     form = "%Y-%m-%d" if width >= DAY else "%Y-%m-%d %H:%M"
     bars = [Bar(f"{moment(time):{form}}", Counter()) for time in range(origin, last + 1, width)]
-    for stretch, status, runs, steered in selection.tallies(width, origin):
-        if not 0 <= stretch < len(bars):  # it began after the totals were taken
+    for bucket, status, runs, steered in selection.tallies(width, origin):
+        if not 0 <= bucket < len(bars):  # it began after the totals were taken
             continue
         if status in HAS_WITNESS:
-            bars[stretch].counts.update(steered=steered, unsteered=runs - steered)
+            bars[bucket].counts.update(steered=steered, unsteered=runs - steered)
         else:
-            bars[stretch].counts[KIND_OF[status]] += runs
+            bars[bucket].counts[KIND_OF[status]] += runs
     return Timeline(WIDTHS.get(width, f"{width // DAY} days"), bars)
 
 

@@ -12,7 +12,7 @@ from replaycert.wire.v2 import JsonObject
 ALTERNATIVES = "anyOf", "oneOf"
 BOUNDED_TYPES = {"maxLength": "string", "maxItems": "array", "maxProperties": "object"}
 Numbers = frozenset[Decimal]
-Bound = TypeVar("Limit")
+Bound = TypeVar("Bound")
 
 
 def listed_in(part: JsonObject) -> list[Any]:

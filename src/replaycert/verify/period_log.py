@@ -29,13 +29,13 @@ class PeriodLog:
     def coverage(self) -> Coverage:
         """Proves every entry, and only then reads any."""
         deque(self._proved(), maxlen=0)
-        stretch = self._stated.stretch
-        if stretch is None:
+        entry_range = self._stated.stretch
+        if entry_range is None:
             return self._coverage_of_chosen_runs()
-        coverage = check_edges(self._stretch(stretch), self.period, self._checkpoint)
+        coverage = check_edges(self._proved_entries(entry_range), self.period, self._checkpoint)
         for index, data in self._parts():
-            if index < stretch.end or coverage.runs.isdisjoint(outline_of(data).runs):
-                detail = "only later erasures of the period's runs may stand beside its stretch"
+            if index < entry_range.end or coverage.runs.isdisjoint(outline_of(data).runs):
+                detail = "only later erasures of the period's runs may stand beside its range"
                 raise EvidenceError("period", detail, index)
         return coverage
 
@@ -49,19 +49,23 @@ class PeriodLog:
                 yield index, data
 
     def _proved(self) -> Iterator[tuple[int, bytes]]:
-        stretch = self._stated.stretch
-        return merge(self._parts(), self._stretch(stretch)) if stretch else self._parts()
+        entry_range = self._stated.stretch
+        return (
+            merge(self._parts(), self._proved_entries(entry_range))
+            if entry_range
+            else self._parts()
+        )
 
     def _parts(self) -> Iterator[tuple[int, bytes]]:
         names = map(part_path, range(self._stated.parts))
         return included_entries(self._files, names, self._checkpoint)
 
-    def _stretch(self, stretch: EntryRange) -> Iterator[tuple[int, bytes]]:
-        tree = tree_before(stretch, self._checkpoint)
-        for data in self._files.stretch(stretch.end - stretch.first):
+    def _proved_entries(self, entry_range: EntryRange) -> Iterator[tuple[int, bytes]]:
+        tree = tree_before(entry_range, self._checkpoint)
+        for data in self._files.entry_range(entry_range.end - entry_range.first):
             tree.append(data)
             yield tree.size - 1, data
-        check_range(tree, self._checkpoint.size, stretch.after, self._checkpoint.root)
+        check_range(tree, self._checkpoint.size, entry_range.after, self._checkpoint.root)
 
     def _coverage_of_chosen_runs(self) -> Coverage:
         """As an earlier release exported them, each entry with its own proof."""
@@ -69,7 +73,7 @@ class PeriodLog:
         for index, data in self._parts():
             entry = outline_of(data)
             if entry.version >= FIRST_ORDERED:  # or any export could shed its proof
-                detail = f"an export of entries in format {entry.version} must be a whole stretch"
+                detail = f"an export of entries in format {entry.version} must be a whole range"
                 raise EvidenceError("period", detail, index)
             if entry.kind == "start" and not self.period.holds(entry.time):
                 detail = f"the export is of runs that started {self.period}"

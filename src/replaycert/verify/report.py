@@ -93,7 +93,7 @@ class Verification(Record, frozen=True, kw_only=True):
     complete: Completeness | None = None
     """Whether that export is proved to hold all of it."""
     reaches: int | None = None
-    """The time of the latest entry in its stretch of the log."""
+    """The time of the latest entry in its range of the log."""
     restores: tuple[Restore, ...] = ()
     """Each time that the operator accepted the loss of signed entries."""
     keys: tuple[str, ...] = ()

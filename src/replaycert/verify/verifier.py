@@ -2,7 +2,7 @@
 
 1. The checkpoint is signed by the key.
 2. The entries are those that it signs, and extend the earlier checkpoint if one is given.
-   Those of a period are a whole stretch of the log, with an edge on each side of the period.
+   Those of a period are a whole range of the log, with an edge on each side of the period.
 3. Every entry is canonical, and every run's and study's verdict follows from its evidence.
    No entry's time is before an earlier one's. A store's indexes say what its entries do.
 4. If a way to run the model is given, it gives what the runs and the studies' steps recorded,
@@ -58,7 +58,7 @@ NOT_CHECKED = {
     "unproved": "that no run of the period, and no later entry of one, was left out",
     "so far": "that the period has no later runs: this checkpoint has no entry from after it",
     "restored": "the runs of the period that were lost when the log was put back from a backup",
-    "stretch": "that times are in order outside this stretch of the log, as a whole export shows",
+    "stretch": "that times are in order outside this range of the log, as a whole export shows",
     "period": "any study, and the runs that started outside the period",
     "sample": "the numbers of runs that were neither named nor drawn, and of studies' steps",
     "redacted": "the text that was withheld, and so whether a study ran the cells that it sealed",

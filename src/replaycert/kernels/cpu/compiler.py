@@ -21,27 +21,27 @@ def load(target: Target, symbols: Mapping[str, int]) -> Any:
 
 
 def linked(code: bytes, target: Target) -> Any:
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), platform_for(target))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine_for(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
 
-def platform_for(target: Target) -> Any:
+def machine_for(target: Target) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     family = binding.Target.from_triple(binding.get_process_triple())
-    return family.create_target_platform(target.cpu, target.features, opt=2, jit=True)
+    return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
 
-def optimized(written: Any, platform: Any) -> Any:
-    written.triple, written.data_layout = platform.triple, str(platform.target_data)
+def optimized(written: Any, machine: Any) -> Any:
+    written.triple, written.data_layout = machine.triple, str(machine.target_data)
     module = binding.parse_assembly(str(written))
     module.verify()
     # The kernels are vectorised and unrolled as they are written.
     tuning = binding.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    passes = binding.create_pass_builder(platform, tuning)
+    passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return module
 
@@ -50,6 +50,6 @@ def _compile(target: Target) -> bytes:
     from replaycert.kernels.cpu import interpreter
     from replaycert.kernels.cpu.code import Module
 
-    written, platform = Module(target), platform_for(target)
+    written, machine = Module(target), machine_for(target)
     interpreter.define(written)
-    return bytes(platform.emit_object(optimized(written.module, platform)))
+    return bytes(machine.emit_object(optimized(written.module, machine)))

@@ -159,10 +159,10 @@ def _loaded(kernel: Kernel, target: Target) -> tuple[Any, Any, int]:
         raise DeviceFault(
             f"{kernel.name}: a block of {kernel.threads} threads and {kernel.shared_bytes} bytes"
         )
-    module, platform = emulated(kernel, target), compiler.platform_for(target)
-    key = str(module), target, platform.triple, binding.llvm_version_info
+    module, machine = emulated(kernel, target), compiler.machine_for(target)
+    key = str(module), target, machine.triple, binding.llvm_version_info
     code = disk_cache.made(
-        "emulated", key, lambda: bytes(platform.emit_object(compiler.optimized(module, platform)))
+        "emulated", key, lambda: bytes(machine.emit_object(compiler.optimized(module, machine)))
     )
     engine = compiler.linked(code, target)
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (3 + kernel.argument_count))

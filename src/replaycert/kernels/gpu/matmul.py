@@ -71,7 +71,7 @@ FOR_PROMPTS = Tiling(rows=128, columns=64, thread_columns=8, chunk=32, buffers=3
 
 
 def linear(op: Instruction, stage: int, rows: int) -> Launch:
-    """For a `StageRows` of at most so many rows. Their matrix may have fewer outputs than this one."""
+    """For a stage of at most so many rows. Their matrix may have fewer outputs than this one."""
     return _launch(_FORWARD, op.outputs, stage, rows)
 
 

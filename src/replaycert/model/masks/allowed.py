@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from replaycert.model.masks.folding import fold
 
-Offsets = tuple[int, int]
+TextSpan = tuple[int, int]
 
 
 class Allowed:
@@ -26,7 +26,7 @@ class Allowed:
                 return start
         return len(text)
 
-    def others(self, spans: Iterable[Offsets], text: str, ends: bool) -> list[Offsets]:
+    def others(self, spans: Iterable[TextSpan], text: str, ends: bool) -> list[TextSpan]:
         """Those that no allowed string holds, and that none may yet come to hold."""
         spans = list(spans)
         if not (spans and self._strings):

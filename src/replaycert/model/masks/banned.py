@@ -25,7 +25,7 @@ from replaycert.model.masks.folding import (
 from replaycert.model.masks.patterns import BanKind, PatternReading, readings_of
 from replaycert.rules.rule import Rule
 
-__all__ = ["Banned", "Match", "Tail", "fold"]
+__all__ = ["Banned", "BannedSpan", "Tail", "fold"]
 
 LISTS_KEPT = 8
 CUT_CHARACTERS = MOST_ACCENTS + 12

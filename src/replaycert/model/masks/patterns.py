@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 from llguidance import LLMatcher, LLTokenizer
 
 from replaycert.errors import BadInput
-from replaycert.model.masks.allowed import Allowed, Offsets, allowed_of
+from replaycert.model.masks.allowed import Allowed, TextSpan, allowed_of
 from replaycert.model.masks.folding import EMPHASIS, Folded, characters_of
 from replaycert.rules.presets import IN_A_MAILBOX, IN_A_URL, PRESETS
 
@@ -41,7 +41,7 @@ class _Pattern(Protocol):
     def open_from(self, text: str, first: int) -> int:
         """The least index, from `first` on, at which a match may begin that is not yet settled."""
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[TextSpan]:
         """The matches from `first` on that more text would leave as they are.
 
         It may leave out those in the characters that are `judged`, and any inside a longer one.
@@ -57,7 +57,7 @@ class _Preset:
         unfinished = next(self._unfinished.finditer(text[::-1]))
         return max(len(text) - unfinished.end(), first)
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[TextSpan]:
         for start, end in self._spans(text, first):
             if ends or start < self.open_from(text, first):
                 yield start, end
@@ -82,7 +82,7 @@ class _Regex:
         found = (at for at in starts if self._fits(self._alone, settled[at:], is_whole=False))
         return next(found, max(len(settled), first))
 
-    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[Offsets]:
+    def spans(self, text: str, first: int, judged: int, ends: bool) -> Iterator[TextSpan]:
         if not self._fits(self._within, text[first:], is_whole=True):
             return
         for end in range(max(first, judged) + 1, len(text) + 1):

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 P = TypeVar("P", bound=Plan)
 AnyModel: TypeAlias = "AnyPath | Runtime"
-MakeDraft: TypeAlias = "Callable[[Source], Draft[P]]"
+MakeDraft: TypeAlias = "Callable[[BaseSource], Draft[P]]"
 """Checks a study's inputs against the model's config and tokenizer, and says what to seal."""
 
 
