@@ -15,7 +15,7 @@ import atheris
 from tests import tiny
 
 with atheris.instrument_imports(
-    include=["replaycert.rules", "replaycert.formats", "replaycert.engine.reply"]
+    include=["replaycert.rules", "replaycert.formats", "replaycert.model.masks"]
 ):
     from replaycert import BadInput, Cell
     from replaycert.formats.json_text import json_object

@@ -54,7 +54,7 @@ class Ledger:
             private_folder(folder)
             self.store = Store(folder, may_create=True)
             self._create_if_new(key_file or folder / KEY_FILE)
-            self._writer = Writer(self.store, key_file, state)
+            self._writer = LogWriter(self.store, key_file, state)
             self._writer.guard.require_no_loss()
             if not is_restoring:
                 self._writer.guard.require_no_erasure_due()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from replaycert.audit.erasure import Erased, Eraser
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
-from replaycert.audit.writer import Writer
+from replaycert.audit.writer import LogWriter
 from replaycert.certs.entries import Restore
 from replaycert.errors import StoreError
 
@@ -22,7 +22,7 @@ class AcceptedRestore(NamedTuple):
 
 def accept_restore(store: Store, key_file: Path | None, state: Path | None) -> AcceptedRestore:
     """If it is cut off, no other ledger opens the store until it has been run again."""
-    writer = Writer(store, key_file, state)
+    writer = LogWriter(store, key_file, state)
     is_log_known, erasures = writer.guard.has_mark, writer.guard.erasures
     listed, erased = erasures.read(), store.blobs.erased
     back = [each for each in reversed(store.ids()) if each in listed and each not in erased]
