@@ -10,7 +10,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from replaycert.client.messages import Problem
-from replaycert.daemon.chat.request import BadField
 from replaycert.daemon.dispatcher import Full
 from replaycert.daemon.request_handler import StillRunning
 from replaycert.daemon.store_watch import why_unusable
@@ -35,6 +34,14 @@ NO_ROUTE = (
 )
 CHAT_PATHS = "/v1/chat/", "/v1/models", "/v1/responses"
 CHAT_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+
+
+class BadField(BadInput):
+    """A fault in one field of a request. On the chat routes it is the error's `param`."""
+
+    def __init__(self, field: str, why: str) -> None:
+        self.field, self.why = field[:100], why
+        super().__init__(f"`{self.field}` {why}")
 
 
 class ChatProblem(msgspec.Struct):

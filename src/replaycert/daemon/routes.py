@@ -34,11 +34,11 @@ from replaycert.client.messages import (
     Proof,
     Running,
 )
-from replaycert.daemon import schema
 from replaycert.daemon.bodies import Key, as_json, read_body, read_with_digest
 from replaycert.daemon.callers import Caller, Calling
 from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.routes import chat_router
+from replaycert.daemon.components import components
 from replaycert.daemon.dispatcher import Dispatcher
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.problems import refusal_of
@@ -87,7 +87,7 @@ def make_app(
     for kind in (ReplayCertError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _as_problem)
     app.add_exception_handler(ClientDisconnect, _as_hung_up)
-    app.openapi().update(components=schema.components(), security=[{"token": []}])
+    app.openapi().update(components=components(), security=[{"token": []}])
     return app
 
 

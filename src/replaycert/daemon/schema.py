@@ -1,19 +1,9 @@
-"""The OpenAPI document's schemas, made from the records that are really read and written."""
+"""What a route takes, gives and fails with, as the OpenAPI document states it."""
 
-from copy import deepcopy
 from typing import Any
 
-import msgspec
-
-from replaycert.audit.receipt import Receipt
-from replaycert.certs.outcome import Outcome
 from replaycert.client import messages
-from replaycert.daemon.chat.completion import Completion, ServedModels
-from replaycert.daemon.chat.request import ChatRequest
 from replaycert.daemon.problems import MEDIA_TYPE, ChatError
-from replaycert.daemon.responses.output import ModelResponse
-from replaycert.daemon.responses.request import ResponseRequest
-from replaycert.reading.listing import RunList
 
 REFERENCE = "#/components/schemas/{name}"
 PROBLEMS = {
@@ -30,52 +20,8 @@ PROBLEMS = {
     429: "The queue is full, or a deadline would be missed",
     503: "The daemon is not ready",
 }
-BODIES = (
-    messages.Certify,
-    messages.CertifyAndCommit,
-    messages.Commit,
-    messages.Consistency,
-    messages.Head,
-    messages.Health,
-    messages.Problem,
-    messages.Proof,
-    messages.Running,
-)
-CHAT_BODIES = ChatError, ChatRequest, Completion, ModelResponse, ResponseRequest, ServedModels
-DIGEST = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
-ACTION: dict[str, Any] = {
-    "type": "object",
-    "required": ["digest", "energy", "layers"],
-    "properties": {
-        "digest": DIGEST,
-        "energy": {"type": ["number", "null"]},
-        "layers": {"type": "array", "items": {"type": "integer"}},
-        "steps": {
-            "type": "array",
-            "items": {"type": "integer"},
-            "description": "Under a rule, the steps of the reply that are written to.",
-        },
-    },
-}
 
 Document = dict[str, Any]
-
-
-def components() -> Document:
-    _, schemas = msgspec.json.schema_components(
-        [Outcome, Receipt, RunList, *BODIES, *CHAT_BODIES],
-        ref_template=REFERENCE,
-        schema_hook=lambda _: ACTION,
-    )
-    # An outcome spells its digests in hexadecimal, and a receipt in base64.
-    schemas["Statement"]["properties"]["model"] = deepcopy(schemas["ModelIdentity"])
-    schemas["ModelIdentity"]["properties"] |= {"weights": DIGEST, "tokenizer": DIGEST}
-    schemas["PolicyTerms"]["properties"]["digest"] = DIGEST
-    for body in (ChatRequest, ResponseRequest):  # in these a null field is an unset one
-        schema = schemas[body.__name__]
-        for name in schema["properties"].keys() - schema["required"]:
-            schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
-    return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
 
 
 def takes(body: type) -> Document:

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from replaycert.certs.chat import Message, ToolCall
-from replaycert.daemon.chat.request import BadField, ChatRequest
+from replaycert.daemon.chat.request import ChatRequest
+from replaycert.daemon.problems import BadField
 from replaycert.errors import BadInput
 
 INVALID_JSON = "invalid_json"

@@ -25,7 +25,7 @@ from replaycert.daemon.chat.events import (
 )
 from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.plain_messages import TemplateTakes
-from replaycert.daemon.chat.request import BadField, ChatRequest
+from replaycert.daemon.chat.request import ChatRequest
 from replaycert.daemon.chat.translation import translate
 from replaycert.daemon.chat.withholding import (
     ending_to_tell,
@@ -33,6 +33,7 @@ from replaycert.daemon.chat.withholding import (
     is_withheld_from,
     outcome_to_tell,
 )
+from replaycert.daemon.problems import BadField
 from replaycert.daemon.request_handler import RequestHandler
 from replaycert.daemon.waiting import PendingOutcome
 from replaycert.errors import BadInput

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from replaycert.certs.chat import MAX_MESSAGES, Effort, Message
+from replaycert.daemon.problems import BadField
 from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Label, Limit, Share
@@ -85,12 +86,6 @@ UNSET_BY_MINUS_ONE = "max_tokens", "max_completion_tokens", "seed"
 """As in llama.cpp."""
 ECHOED = "annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"
 """What client libraries add to a reply, and so send back in the next turn."""
-
-
-class BadField(BadInput):
-    def __init__(self, field: str, why: str) -> None:
-        self.field, self.why = field[:100], why
-        super().__init__(f"`{self.field}` {why}")
 
 
 def converted(fields: object, kind: type[T]) -> T:

@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from replaycert.certs.chat import function_of
-from replaycert.daemon.chat.request import BadField, ChatRequest, NamedTool
+from replaycert.daemon.chat.request import ChatRequest, NamedTool
+from replaycert.daemon.problems import BadField
 from replaycert.errors import BadInput
 from replaycert.rules.calls import CallFormat, Calls
 from replaycert.rules.schema_drafts import BY_NAME, HOLD_DATA

@@ -18,8 +18,9 @@ from replaycert.daemon.chat.plain_messages import (
     with_answer_schema,
     with_schema,
 )
-from replaycert.daemon.chat.request import BadField, ChatRequest, StructuredOutputs, converted
+from replaycert.daemon.chat.request import ChatRequest, StructuredOutputs, converted
 from replaycert.daemon.chat.tools import as_json, calls_of
+from replaycert.daemon.problems import BadField
 from replaycert.errors import BadInput
 from replaycert.formats.json_text import json_object
 from replaycert.model.text.reasoning_blocks import SWITCHES

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.events import ReplyEnded
-from replaycert.daemon.chat.request import BadField
+from replaycert.daemon.problems import BadField
 from replaycert.daemon.request_handler import KeyConflict
 from replaycert.errors import BadInput, PromptTooLong
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from replaycert.daemon.chat.request import BadField
+from replaycert.daemon.problems import BadField
 from replaycert.wire.v1 import Label
 from replaycert.wire.v2 import JsonObject
 

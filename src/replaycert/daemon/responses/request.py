@@ -8,7 +8,8 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from replaycert.daemon.chat.request import BadField, ChatRequest, as_meant, converted, read_request
+from replaycert.daemon.chat.request import ChatRequest, as_meant, converted, read_request
+from replaycert.daemon.problems import BadField
 from replaycert.daemon.responses.conversation import (
     InputItem,
     MessageInput,

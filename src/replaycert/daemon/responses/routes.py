@@ -9,7 +9,7 @@ from replaycert.daemon.bodies import Key, read_with_digest
 from replaycert.daemon.callers import Calling
 from replaycert.daemon.chat.delivery import EVENTS, deliver
 from replaycert.daemon.chat.replies import ReplyService
-from replaycert.daemon.chat.request import BadField
+from replaycert.daemon.problems import BadField
 from replaycert.daemon.responses.output import ModelResponse
 from replaycert.daemon.responses.request import (
     ResponseRequest,
