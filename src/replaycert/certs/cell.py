@@ -197,3 +197,7 @@ def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 CELL = Codec[Cell](Cell, {1: CellV1, 2: CellV2, 3: CellV3})
+
+
+AnyCell = Cell | dict[str, Any]
+"""A cell, or its fields."""

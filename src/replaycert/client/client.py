@@ -15,7 +15,7 @@ from replaycert.audit.checkpoint import Checkpoint, Verifier
 from replaycert.audit.merkle import check_consistency
 from replaycert.audit.piece_reader import PieceReader
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.cell import Cell
+from replaycert.certs.cell import AnyCell, Cell
 from replaycert.certs.chat import SYSTEM_ROLES
 from replaycert.certs.entries import CommitAttempt, Decision, Entry
 from replaycert.certs.outcome import Outcome, Piece
@@ -29,7 +29,6 @@ from replaycert.formats.action_file import encode_action
 from replaycert.wire.encoding import encode
 
 T = TypeVar("T")
-AnyCell = Cell | dict[str, Any]
 
 CONNECT_SECONDS = 10
 TRY_AGAIN = 409, 429, 502, 503, 504

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, cast
+from typing import TYPE_CHECKING, Self, SupportsIndex, cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,7 +13,7 @@ from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.cell import Cell
+from replaycert.certs.cell import AnyCell
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.stream import Stream
@@ -37,8 +37,6 @@ from replaycert.runtime.requests import check_more, check_more_after, make_reque
 
 if TYPE_CHECKING:  # importing it takes a second
     from transformers import PreTrainedModel
-
-AnyCell = Cell | dict[str, Any]
 
 
 class Runtime:

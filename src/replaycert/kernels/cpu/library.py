@@ -22,7 +22,6 @@ VERSION = 1
 """Of the arithmetic. Certificates name this, so any change to a bit needs a new one."""
 ALIGNMENT = 64
 
-Floats = NDArray[np.float32]
 _LOADING = threading.Lock()
 
 
@@ -96,8 +95,8 @@ class CpuLibrary:
         self,
         program: Program,
         weights: Sequence[Weights] = (),
-        given: tuple[int, Floats] | None = None,
-    ) -> Floats:
+        given: tuple[int, NDArray[np.float32]] | None = None,
+    ) -> NDArray[np.float32]:
         """A program with no attention: [rows, its result]. It is `given` one value of each row."""
         value, numbers = given or (None, np.zeros((1, 0), np.float32))
         tape = Tape(program, weights, saves=frozenset(() if value is None else [value]))
@@ -116,7 +115,7 @@ class CpuLibrary:
         self.run(rows, tape, torch.get_num_threads() if weights else 1, Workspace())
         return memory[Space.RESULT][:, : program.sizes[program.result]]
 
-    def logsumexp(self, logits: Floats) -> Floats:
+    def logsumexp(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """[rows, width] -> [rows]"""
         if logits.strides[1] != 4 or logits.dtype != np.float32:
             logits = np.ascontiguousarray(logits, np.float32)
@@ -124,10 +123,10 @@ class CpuLibrary:
         self._logsumexp(address_of(logits), rows, logits.strides[0] // 4, width, address_of(out))
         return out
 
-    def exp(self, numbers: Floats) -> Floats:
+    def exp(self, numbers: NDArray[np.float32]) -> NDArray[np.float32]:
         return _each(self._exp, np.ascontiguousarray(numbers, np.float32))
 
-    def gumbel(self, bits: NDArray[np.uint32]) -> Floats:
+    def gumbel(self, bits: NDArray[np.uint32]) -> NDArray[np.float32]:
         """Standard Gumbel noise, from uniform bits."""
         return _each(self._gumbel, np.ascontiguousarray(bits, np.uint32))
 
@@ -160,7 +159,7 @@ def _library_for(target: Target) -> CpuLibrary:
     return CpuLibrary(target)
 
 
-def _each(kernel: Callable[..., None], given: np.ndarray) -> Floats:
+def _each(kernel: Callable[..., None], given: np.ndarray) -> NDArray[np.float32]:
     out = np.empty(given.shape, np.float32)
     kernel(address_of(given), given.size, address_of(out))
     return out
