@@ -7,8 +7,8 @@ import pytest
 
 from replaycert import Rule
 from replaycert.client.messages import CertifyAndCommit
-from replaycert.daemon.dispatcher import Full
-from replaycert.daemon.forecast import Claim, Demand, RecentCosts, overrun
+from replaycert.daemon.dispatcher import QueueFull
+from replaycert.daemon.forecast import ExpectedRows, ForecastItem, RecentCosts, overrun
 from replaycert.daemon.queued_request import Deadline
 from replaycert.engine.throughput import Throughput
 from replaycert.runtime.job import Job
@@ -16,13 +16,13 @@ from replaycert.runtime.service import Service
 from tests.daemon.serving import SENT, in_thread
 
 RATE = 500
-REPLY = Demand(prompt=100, reply=600)
+REPLY = ExpectedRows(prompt=100, reply=600)
 ENDLESS = {"prompt": "the sky", "target": "~" * 30, "protocol": "endless"}
 TEXT = {"prompt": "the sky", "rule": {"never": ["~"], "max_tokens": 60}}
 
 
 def claim(demand, seconds):
-    return Claim(demand, demand, seconds, seconds)
+    return ForecastItem(demand, demand, seconds, seconds)
 
 
 def test_at_four_times_capacity_what_is_admitted_fits_and_fills_most_of_the_time():
@@ -34,7 +34,7 @@ def test_at_four_times_capacity_what_is_admitted_fits_and_fills_most_of_the_time
 
 
 def test_a_short_request_passes_long_ones_unless_it_would_make_one_late():
-    short, long = claim(Demand(20, 30), 5), claim(Demand(0, 30_000), 3600)
+    short, long = claim(ExpectedRows(20, 30), 5), claim(ExpectedRows(0, 30_000), 3600)
     assert not overrun([long] * 10, [short], RATE)
     assert overrun([long] * 10, [claim(REPLY, 5)], RATE)
     assert overrun([claim(REPLY, 2.5)], [claim(REPLY, 3600)], RATE)
@@ -42,8 +42,8 @@ def test_a_short_request_passes_long_ones_unless_it_would_make_one_late():
 
 
 def test_newcomers_cannot_use_up_a_reserve_as_its_deadline_nears():
-    half = Demand(reply=300)
-    nearly_due, others = Claim(half, half, seconds=9, span=30), [claim(REPLY, 30)] * 3
+    half = ExpectedRows(reply=300)
+    nearly_due, others = ForecastItem(half, half, seconds=9, span=30), [claim(REPLY, 30)] * 3
     assert overrun([nearly_due, *others], [claim(REPLY, 30)], RATE)
     assert not overrun([nearly_due._replace(span=9), *others], [claim(REPLY, 30)], RATE)
 
@@ -84,7 +84,7 @@ def test_runs_of_one_request_are_all_admitted_or_none(model, store):
     ask = CertifyAndCommit(prompt="the sky", rule=Rule(never=("~",), max_tokens=2)), None
     with in_thread(model, store, queue=3) as http:
         http.post("/v1/run", json=ENDLESS, headers={"Prefer": "respond-async"})
-        with pytest.raises(Full):
+        with pytest.raises(QueueFull):
             http.handler.certify_together([ask] * 3, time.monotonic(), http.operator, SENT)
         assert len(http.handler.store.ids()) == 1
         for work in http.handler.certify_together([ask] * 2, time.monotonic(), http.operator, SENT):

@@ -7,7 +7,7 @@ import torch
 from replaycert.engine import scheduler
 from replaycert.engine.known_answers import sample
 from replaycert.engine.loading import load
-from replaycert.engine.rows import Context, Gradient, Midway, Rows, Site, Write
+from replaycert.engine.rows import Context, Gradient, ResumePoint, Rows, Site, Write
 from replaycert.model.source import ModelSource
 from tests import plain, raw_bits, tiny
 from tests.bits import same_bits
@@ -87,7 +87,7 @@ def test_taking_up_midway_changes_no_bit(engine_of):
     engine, site = engine_of(), Site(1)
     rows = differentiable(engine, writes=writes_to(engine)[1:])
     [below] = engine.client().run(rows.but(writes=[], captures=[site]))
-    whole, midway = gradients(engine, rows, rows.but(midway=Midway(1, below.captured[site])))
+    whole, midway = gradients(engine, rows, rows.but(midway=ResumePoint(1, below.captured[site])))
     assert all(map(same_bits, whole, midway))
 
 

@@ -8,7 +8,7 @@ from replaycert.certs.protocol import DEFAULT, PRECISIONS
 from replaycert.certs.terms import Subject
 from replaycert.engine.loading import load
 from replaycert.engine.replay import replay_target
-from replaycert.engine.rows import Context, Midway, Rows
+from replaycert.engine.rows import Context, ResumePoint, Rows
 from replaycert.model.source import ModelSource
 from tests import families
 from tests.bits import same_bits
@@ -159,6 +159,8 @@ def test_the_probe_reads_replays_own_scores(family, precision, model_of, action)
 def test_every_list_has_a_whole_pass_for_exact_zero_to_compare(engine, monkeypatch):
     state = state_of(engine, PROMPT)
     assert state.baselines(state.tree(CANDIDATES))["fp32"].zero_differences == 0
-    monkeypatch.setattr("replaycert.engine.state.Midway", lambda n, rows: Midway(n, rows * 1.5))
+    monkeypatch.setattr(
+        "replaycert.engine.state.ResumePoint", lambda n, rows: ResumePoint(n, rows * 1.5)
+    )
     for tree in (state.tree(CANDIDATES[::-1]), state.tree(CANDIDATES, CANDIDATES[0])):
         assert state.baselines(tree)["fp32"].zero_differences > 0

@@ -18,7 +18,7 @@ from replaycert.audit.period import PERIOD_EXPORT, Period, PeriodExport
 from replaycert.audit.proofs import RUN_PROOFS, InclusionProof, RunProofs
 from replaycert.audit.store import Store
 from replaycert.audit.tiles import write_file, write_range
-from replaycert.audit.time_order import Outline, latest_time, outline_of
+from replaycert.audit.time_order import EntryOutline, latest_time, outline_of
 from replaycert.certs.entries import MAX_ENTRY_BYTES, MAX_PROOFS_BYTES, Restore, read_entry
 from replaycert.reading.filters import parse_period
 from replaycert.wire.encoding import encode
@@ -293,7 +293,7 @@ def test_either_key_verifies_it_after_a_later_rotation(day, ledger, cli, tmp_pat
 
 def test_the_first_entry_in_order_follows_the_latest_of_an_earlier_format():
     def stored(version, time):
-        return encode(Outline("progress", version, time))
+        return encode(EntryOutline("progress", version, time))
 
     assert latest_time([stored(2, 5), b"damaged", stored(2, 9), stored(1, 7)]) == 9
     assert latest_time([stored(2, 5), stored(3, 6), stored(2, 99)]) == 6

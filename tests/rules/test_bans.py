@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from replaycert import BadInput, Rule
 from replaycert.audit.reply_check import why_refused
 from replaycert.certs.chat import Message
-from replaycert.model.masks.banned import Banned, BannedSpan, fold
+from replaycert.model.masks.banned import BanMatcher, BannedSpan, fold
 from replaycert.rules.rule import MAX_BANNED_BYTES, MAX_BANS
 from replaycert.rules.validator import breach
 from tests.replies import Script
@@ -37,7 +37,7 @@ HIDDEN = [*"\u200b\u200d\u2060\xad\ufeff\ufe0f\u202e\U000e0041*_`", "**", "~~", 
 
 def first_match(rule, text, rng, begun=""):
     """The steering judge's, with the text cut into tokens at any bytes."""
-    banned, data, opens = Banned(rule, b"", begun), text.encode(), []
+    banned, data, opens = BanMatcher(rule, b"", begun), text.encode(), []
     cuts = sorted({0, len(data), *(rng.randint(0, len(data)) for _ in range(rng.randrange(7)))})
     for start, end in [*pairwise(cuts), (len(data), len(data))]:
         tail = banned.after(data[:start])
@@ -70,7 +70,7 @@ def test_the_two_judges_agree_with_each_other_and_the_docs(seed):
         rule = Rule(never=[some(2, 4)] * rng.randrange(2), never_words=[some(1, 3), some(1, 2)])
         begun, text = some(0, 4) * rng.randrange(2), rng.choice(["", "["]) + some(0, 8)
         is_banned = breach(rule, text, begun) is not None
-        whole = Banned(rule, b"", begun).after(b"").match(text.encode(), ends=True)
+        whole = BanMatcher(rule, b"", begun).after(b"").match(text.encode(), ends=True)
         assert (whole is not None) == is_banned, ascii((rule, begun, text))
         match, said = first_match(rule, text, rng, begun)
         assert (breach(rule, said, begun) is not None) == bool(match), ascii((rule, begun, text))
@@ -128,22 +128,22 @@ def test_what_a_ban_matches(keys, begun, text, is_banned):
 
 
 def test_a_word_is_open_until_a_boundary_follows():
-    banned = Banned(Rule(never_words=["firewall"]), b" ")
+    banned = BanMatcher(Rule(never_words=["firewall"]), b" ")
     tail = banned.after(b" A **fire")
     assert (tail.open_from, tail.match(b"wall", ends=False)) == (5, None)
     assert tail.match(b"wall", ends=True) == tail.match(b"wall.", ends=False) == BannedSpan(5, 13)
     assert [banned.after(each).open_from for each in (b" bonfire", b" A \xef\xac")] == [8, 3]
-    assert Banned(Rule(never=["ab"]), b"", "xa").after(b"").match(b"b", ends=False) == BannedSpan(
-        0, 1
-    )
+    assert BanMatcher(Rule(never=["ab"]), b"", "xa").after(b"").match(
+        b"b", ends=False
+    ) == BannedSpan(0, 1)
 
 
 def test_a_joiner_is_read_only_if_the_caller_gave_it():
     rule = Rule(never=[": ", " x"])
-    tail = Banned(rule, b": ", "").after(b"")
+    tail = BanMatcher(rule, b": ", "").after(b"")
     assert (tail.match(b": y", ends=True), breach(rule, "y", ": ")) == (None, None)
     assert (tail.match(b": x", ends=True), breach(rule, "x", ": ")) == (BannedSpan(1, 3), "never")
-    usual = Banned(rule, b" ")
+    usual = BanMatcher(rule, b" ")
     assert usual.after(b"").match(b" x", ends=True) is usual.after(b" ").match(b"x", True) is None
     assert usual.after(b"").match(b"  x", ends=True) == BannedSpan(1, 3)
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from replaycert import BadInput, Rule, verify_log
 from replaycert.audit.reply_check import why_refused
 from replaycert.engine.substitution import Substitution
-from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.banned import BanMatcher
 from replaycert.model.masks.grammar import Grammar
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.rules.automaton import Automaton
@@ -30,7 +30,7 @@ FAR = 100
 
 def first_match(rule, text, size=1, before=None):
     """As a reply is steered. No match may begin in text that was said to be settled."""
-    banned, data, tail, settled = Banned(rule, b"", before), text.encode(), None, 0
+    banned, data, tail, settled = BanMatcher(rule, b"", before), text.encode(), None, 0
     for at in range(0, len(data), size):
         tail = banned.after(data[:at], tail)
         settled = max(settled, tail.open_from)
@@ -164,7 +164,7 @@ def test_a_long_run_is_judged_without_going_over_it_again_and_again(piece):
 
 @pytest.mark.parametrize("text", [CARD[:9], f"{CARD[:9]} ", "+44 20", IBAN[:14], "jo@exa", "a b"])
 def test_what_may_become_a_match_is_held_back_until_it_cannot(text):
-    banned = Banned(Rule(never_patterns=[*PRESETS, "a b c"]))
+    banned = BanMatcher(Rule(never_patterns=[*PRESETS, "a b c"]))
     assert banned.after(f"See: {text}".encode()).open_from == 5
     assert banned.after(f"See: {text}, then".encode()).open_from > 5 + len(text)
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier, Nodes, prove_range
 from replaycert.audit.period import EntryRange, Period, spell_exact
-from replaycert.audit.time_order import FIRST_ORDERED, Outline, TimeOrder, outline_of
+from replaycert.audit.time_order import FIRST_ORDERED, EntryOutline, TimeOrder, outline_of
 from replaycert.certs.entries import Restore
 from replaycert.errors import EvidenceError
 
@@ -30,7 +30,7 @@ class PeriodRuns:
         self.unfinished: set[str] = set()
         """Open, or certified and so still able to commit."""
 
-    def see(self, entry: Outline) -> None:
+    def see(self, entry: EntryOutline) -> None:
         if entry.run_id and entry.kind == "start" and self._period.holds(entry.time):
             self.ids.add(entry.run_id)
             self.unfinished.add(entry.run_id)

@@ -26,7 +26,7 @@ UNKNOWN_OWNER = "0" * 32
 """It has no lock file, so its runs are closed once no other writer is alive."""
 
 
-class Indexed(Protocol):
+class IndexSource(Protocol):
     """What the indexes read of their store."""
 
     @property
@@ -51,7 +51,7 @@ class ErasedRuns:
 class StoreIndex:
     """It is written only within a transaction of its store."""
 
-    def __init__(self, store: Indexed) -> None:
+    def __init__(self, store: IndexSource) -> None:
         self._store = store
         self.texts = TextIndex(store.select)
 

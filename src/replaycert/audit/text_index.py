@@ -21,7 +21,7 @@ from replaycert.errors import EvidenceError
 BLANK = b"\xff"
 """No UTF-8 holds it. It stands between two messages, and fills a row that was erased."""
 
-Placed = Sequence[tuple[int, Entry]]
+PositionedEntries = Sequence[tuple[int, Entry]]
 """The entries of one run, each after its position in the log."""
 
 
@@ -50,7 +50,7 @@ def folded(text: str) -> bytes:
     return unicodedata.normalize("NFC", lower).encode()
 
 
-def text_rows(placed: Placed, blobs: Blobs, first: int = 0) -> list[TextRow]:
+def text_rows(placed: PositionedEntries, blobs: Blobs, first: int = 0) -> list[TextRow]:
     """Of the entries from the position `first` on. A damaged blob, or an erased run, gives none."""
     run, start = placed[0]
     rows: list[TextRow] = []
@@ -123,7 +123,7 @@ class TextIndex:
             queries["SELECT run FROM texts WHERE instr(text, ?)"] = folded(search)
         return [run for (run,) in self._select(" INTERSECT ".join(queries), *queries.values())]
 
-    def require_true(self, placed: Placed, blobs: Blobs) -> int:
+    def require_true(self, placed: PositionedEntries, blobs: Blobs) -> int:
         """Returns how many rows these entries have."""
         found, (position, start) = self.at([at for at, _ in placed]), placed[0]
         due = text_rows(placed, blobs)

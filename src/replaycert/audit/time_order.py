@@ -22,7 +22,7 @@ class _VerdictStatus(msgspec.Struct):
     status: str
 
 
-class Outline(msgspec.Struct):
+class EntryOutline(msgspec.Struct):
     """As much of any entry as places it. These keys are the same in every format."""
 
     kind: str
@@ -44,10 +44,10 @@ class Outline(msgspec.Struct):
         return self.verdict is not None and self.verdict.status != "certified"
 
 
-_OUTLINE = msgspec.msgpack.Decoder(Outline)
+_OUTLINE = msgspec.msgpack.Decoder(EntryOutline)
 
 
-def outline_of(data: bytes) -> Outline:
+def outline_of(data: bytes) -> EntryOutline:
     return decode_part(data, _OUTLINE)
 
 
@@ -57,7 +57,7 @@ class TimeOrder:
     def __init__(self) -> None:
         self.latest = 0
 
-    def see(self, entry: Entry | Outline) -> None:
+    def see(self, entry: Entry | EntryOutline) -> None:
         if entry.version >= FIRST_ORDERED and entry.time < self.latest:
             early = f"{self.latest - entry.time:,} ms"
             raise EvidenceError("time", f"its time is {early} before that of an earlier entry")

@@ -159,7 +159,7 @@ def serve(
     """
     from replaycert.audit.path_lock import require_platform
     from replaycert.daemon.access import AccessFiles
-    from replaycert.daemon.hangups import Hangups
+    from replaycert.daemon.hangups import SighupListener
     from replaycert.daemon.listener import listen
     from replaycert.formats.protocol_file import load_protocol
 
@@ -169,7 +169,7 @@ def serve(
     enabled = [load_protocol(name) for name in protocols]
     files = AccessFiles(token_file, tokens_file, policy_file)
     with ExitStack() as stack:
-        hangups = stack.enter_context(Hangups())
+        hangups = stack.enter_context(SighupListener())
         files.create_missing()
         access = files.read()
         listener = stack.enter_context(listen(settings.host, settings.port))

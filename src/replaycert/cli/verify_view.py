@@ -10,7 +10,13 @@ from replaycert.certs.utility import Utility
 from replaycert.cli.reply_view import brief_rule
 from replaycert.reading.wording import standard_of
 from replaycert.terminal.output import print_facts
-from replaycert.verify.report import InForce, PolicyInForce, ReplaySample, StudyFound, Verification
+from replaycert.verify.report import (
+    PolicyInForce,
+    ProtocolInForce,
+    ReplaySample,
+    StudyFound,
+    Verification,
+)
 
 
 def print_verification(found: Verification) -> None:
@@ -103,7 +109,7 @@ def _describe_policy(found: PolicyInForce) -> list[tuple[str, str]]:
     ]
 
 
-def _describe(in_force: InForce) -> list[tuple[str, str]]:
+def _describe(in_force: ProtocolInForce) -> list[tuple[str, str]]:
     protocol, gates = in_force.protocol, in_force.protocol.gates
     named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
     thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)

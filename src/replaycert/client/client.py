@@ -79,7 +79,7 @@ class Client:
         """As `Runtime.stream`. Each piece is proved to be in the log before it is given."""
         parsed = Cell.parse(cell)
         reply = self._ask("/v1/run", parsed, options, Prefer="respond-async")
-        return Stream(_Followed(self, reply.run_id, parsed, options))
+        return Stream(_RemoteRun(self, reply.run_id, parsed, options))
 
     def certify(self, cell: AnyCell, **options: Any) -> Outcome:
         return self._outcome_of("/v1/certify", cell, options)
@@ -212,7 +212,7 @@ class Client:
             time.sleep(pause)
 
 
-class _Followed:
+class _RemoteRun:
     """A daemon's run, read through its proofs as it goes on."""
 
     def __init__(self, client: Client, run_id: str, cell: Cell, options: dict[str, Any]) -> None:

@@ -73,4 +73,4 @@ async def caller_of(request: Request) -> Caller:
     return caller
 
 
-Calling = Annotated[Caller, Depends(caller_of)]
+CurrentCaller = Annotated[Caller, Depends(caller_of)]

@@ -26,7 +26,7 @@ UPKEEP_PAUSE_SECONDS = 30
 LONGEST_RETRY_SECONDS = 30
 
 
-class Full(Unavailable):
+class QueueFull(Unavailable):
     """The queue has no room, or no time."""
 
     def __init__(self, message: str, retry_after: int = 1) -> None:
@@ -120,7 +120,7 @@ class Dispatcher:
             raise Unavailable(why)
         if len(self._queue) + self._places_held + places > self._settings.queue:
             taken = len(self._queue) + self._places_held
-            raise Full(f"{taken} requests are already running or waiting")
+            raise QueueFull(f"{taken} requests are already running or waiting")
 
     def _require_time(self, together: Sequence[QueuedRequest]) -> None:
         """An idle daemon takes anything, since asking again would not help."""
@@ -135,7 +135,7 @@ class Dispatcher:
         new, rate = [each.claim for each in together if each.request], self._service.rows_a_second
         late = overrun([each.claim for each in held], new, rate) if held and new and rate else 0
         if late:
-            raise Full(
+            raise QueueFull(
                 f"with the {len(held)} requests in hand, a deadline would be missed by about "
                 f"{late:.1f} seconds. Ask again later",
                 retry_after=min(ceil(late), LONGEST_RETRY_SECONDS),

@@ -27,27 +27,27 @@ LEAST_WAIT = 0.1
 """Others may cost a request this share of its time, even if it looks too long by itself."""
 
 
-class Demand(NamedTuple):
+class ExpectedRows(NamedTuple):
     """Rows that a run is expected to need."""
 
     prompt: float = 0
     reply: float = 0
 
-    def after(self, rows: int) -> "Demand":
+    def after(self, rows: int) -> "ExpectedRows":
         """What is left once so many have run. A run that has not ended always has some."""
         replied = max(rows - self.prompt, 0)
         left = max(self.reply - replied, self.reply / 8)
-        return Demand(max(self.prompt - rows, 0), left)
+        return ExpectedRows(max(self.prompt - rows, 0), left)
 
-    def up_to(self, tokens: int) -> "Demand":
-        return Demand(self.prompt, min(self.reply, ROWS_OF_A_REPLY_TOKEN * tokens))
+    def up_to(self, tokens: int) -> "ExpectedRows":
+        return ExpectedRows(self.prompt, min(self.reply, ROWS_OF_A_REPLY_TOKEN * tokens))
 
 
-class Claim(NamedTuple):
+class ForecastItem(NamedTuple):
     """A request's part in the forecast."""
 
-    left: Demand
-    due: Demand
+    left: ExpectedRows
+    due: ExpectedRows
     """The part of that which must be done within `seconds`."""
     seconds: float
     span: float
@@ -72,16 +72,18 @@ class RecentCosts:
             length = max(tokens, USUAL_TOKENS) if outcome.ending == "limit" else tokens
             self._runs[_kind(subject)].append((length, rows / tokens))
 
-    def demand(self, subject: Subject, known_tokens: int) -> Demand:
+    def demand(self, subject: Subject, known_tokens: int) -> ExpectedRows:
         """`known_tokens` of its prompt need not be read."""
         prompt = ROWS_OF_A_PROMPT_TOKEN * (len(subject.prompt_ids) - known_tokens)
         rule, runs = subject.cell.rule, self._runs[_kind(subject)]
         if rule is None:
             replays = fmean(each for _, each in runs) if runs else USUAL_REPLAYS
-            return Demand(prompt, subject.rows * replays)
+            return ExpectedRows(prompt, subject.rows * replays)
         # The prior stays in, so that a few short replies do not open the door to a flood.
         seen = [*runs, (USUAL_TOKENS, ROWS_OF_A_REPLY_TOKEN)]
-        return Demand(prompt, fmean(min(length, rule.max_tokens) * each for length, each in seen))
+        return ExpectedRows(
+            prompt, fmean(min(length, rule.max_tokens) * each for length, each in seen)
+        )
 
 
 def _kind(subject: Subject) -> str:
@@ -89,7 +91,9 @@ def _kind(subject: Subject) -> str:
     return "target" if rule is None else "text" if rule.form is None else "form"
 
 
-def overrun(held: Sequence[Claim], new: Sequence[Claim], rows_a_second: float) -> float:
+def overrun(
+    held: Sequence[ForecastItem], new: Sequence[ForecastItem], rows_a_second: float
+) -> float:
     """By how many seconds the new ones would wait too long, or make a punctual one do so.
 
     Runs share every pass, so each is delayed by what the others run while it lasts.

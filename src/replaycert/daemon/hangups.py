@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Self
 
 
-class Hangups:
+class SighupListener:
     """Enter it on the main thread."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from replaycert.client.messages import Problem
-from replaycert.daemon.dispatcher import Full
+from replaycert.daemon.dispatcher import QueueFull
 from replaycert.daemon.request_handler import StillRunning
 from replaycert.daemon.store_watch import why_unusable
 from replaycert.errors import BadInput, NoSuchRun, PromptTooLong, RunErased, StoreError, Unavailable
@@ -23,7 +23,7 @@ STATUSES = {
     NoSuchRun: 404,
     BadInput: 422,
     StillRunning: 409,
-    Full: 429,
+    QueueFull: 429,
     Unavailable: 503,
 }
 RETRY_SECONDS = {409: 1, 429: 1, 503: 2}
@@ -65,7 +65,7 @@ class HttpRefusal(NamedTuple):
         """In the shape that this path's clients read."""
         headers = dict(self.headers or {})
         if self.status in RETRY_SECONDS:
-            own = self.cause.retry_after if isinstance(self.cause, Full) else None
+            own = self.cause.retry_after if isinstance(self.cause, QueueFull) else None
             headers["Retry-After"] = str(own or RETRY_SECONDS[self.status])
         if path.startswith(CHAT_PATHS):
             status = 400 if self.status == 422 else self.status

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from replaycert.certs.outcome import Outcome
-from replaycert.daemon.forecast import USUAL_TOKENS, Claim, Demand
+from replaycert.daemon.forecast import USUAL_TOKENS, ExpectedRows, ForecastItem
 from replaycert.engine.segments import MOST_TOKENS
 from replaycert.runtime.job import Job
 from replaycert.runtime.requests import CheckedRequest
@@ -46,7 +46,7 @@ class QueuedRequest:
     request: CheckedRequest | None = None
     more: int = 0
     deadline: Deadline
-    demand: Demand = field(default_factory=Demand)
+    demand: ExpectedRows = field(default_factory=ExpectedRows)
     job: Job | None = None
     is_cancelled: bool = False
     is_abandoned: bool = False
@@ -67,7 +67,7 @@ class QueuedRequest:
         return self.deadline.seconds_left
 
     @property
-    def claim(self) -> Claim:
+    def claim(self) -> ForecastItem:
         """A reply that renews its deadline owes only its next segment.
 
         To be admitted it owes a usual reply's length, so that streams are not slowed to a crawl.
@@ -78,7 +78,7 @@ class QueuedRequest:
         due = left
         if self.deadline.latest and rule and rule.form is None:
             due = left.up_to(MOST_TOKENS if job else USUAL_TOKENS)
-        return Claim(left, due, self.seconds_left, self.deadline.span)
+        return ForecastItem(left, due, self.seconds_left, self.deadline.span)
 
     def start(self, job: Job) -> None:
         self.job = job

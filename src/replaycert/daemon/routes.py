@@ -35,7 +35,7 @@ from replaycert.client.messages import (
     Running,
 )
 from replaycert.daemon.bodies import Key, as_json, read_body, read_with_digest
-from replaycert.daemon.callers import Caller, Calling
+from replaycert.daemon.callers import Caller, CurrentCaller
 from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.routes import chat_router
 from replaycert.daemon.components import components
@@ -107,7 +107,7 @@ def _work(handler: RequestHandler) -> APIRouter:
 
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
     async def certify(
-        request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
+        request: Request, caller: CurrentCaller, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Search for an action, or check one. No text is released."""
         asked, digest = await read_with_digest(request, Certify)
@@ -118,7 +118,7 @@ def _work(handler: RequestHandler) -> APIRouter:
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
     async def run(
-        request: Request, caller: Calling, key: Key = None, prefer: Prefer = ""
+        request: Request, caller: CurrentCaller, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Certify, and commit if that gives a certificate."""
         asked, digest = await read_with_digest(request, CertifyAndCommit)
@@ -128,7 +128,7 @@ def _work(handler: RequestHandler) -> APIRouter:
         return await answer(request, submit, prefer)
 
     @router.post("/commit", responses=POSTED | fails(404, 409), openapi_extra=takes(Commit))
-    async def commit(request: Request, caller: Calling, key: Key = None) -> Response:
+    async def commit(request: Request, caller: CurrentCaller, key: Key = None) -> Response:
         """Spend a certificate. Repeating this gives the first result."""
         asked = await read_body(request, Commit)
         return await answer(request, partial(handler.commit, asked, key, caller))
@@ -146,7 +146,7 @@ def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
         return run
 
     @router.get("", responses=gives(Outcome, Running))
-    def outcome(run_id: str, caller: Calling) -> Response:
+    def outcome(run_id: str, caller: CurrentCaller) -> Response:
         """The latest outcome, or how far the search has come."""
         run_id = handler.id_of(run_id, caller)
         queued = dispatcher.find(run_id)
@@ -159,7 +159,7 @@ def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
         return as_json(run.outcome() if run.verdict else Running(run_id=run_id))
 
     @router.post("/cancel", responses=gives(Outcome) | fails(409))
-    async def cancel(run_id: str, caller: Calling) -> Response:
+    async def cancel(run_id: str, caller: CurrentCaller) -> Response:
         """Make a search abstain. A run that has ended keeps its outcome."""
         run = await run_in_threadpool(handler.find, run_id, caller)
         queued = dispatcher.find(run.id)
@@ -171,7 +171,7 @@ def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
     @router.get(
         "/action", response_class=Response, responses={200: {"content": {BINARY: {}}}, **fails(409)}
     )
-    def action(run_id: str, caller: Calling) -> Response:
+    def action(run_id: str, caller: CurrentCaller) -> Response:
         """The action file of a run that has a witness."""
         found = ended(run_id, caller).outcome()
         if found.action is None or found.status == "rejected":
@@ -179,14 +179,14 @@ def _runs(handler: RequestHandler, dispatcher: Dispatcher) -> APIRouter:
         return Response(encode_action(found.action, found.model), media_type=BINARY)
 
     @router.get("/receipt", responses=gives(Receipt) | fails(409))
-    def receipt(run_id: str, caller: Calling) -> Response:
+    def receipt(run_id: str, caller: CurrentCaller) -> Response:
         """Signed proof of the reply, with no prompt or rule in it. Save its bytes as they are."""
         made = make_receipt(handler.store, ended(run_id, caller))
         return Response(made.to_bytes(), media_type="application/json")
 
     @router.get("/proof", responses=gives(Proof))
     async def proof(
-        request: Request, run_id: str, caller: Calling, step: StepNumber = 0
+        request: Request, run_id: str, caller: CurrentCaller, step: StepNumber = 0
     ) -> Response:
         """The run's entries and evidence, with proofs that the checkpoint covers them.
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from replaycert.audit.run_index import RunStatus
 from replaycert.audit.store import Store
 from replaycert.daemon.bodies import as_json
-from replaycert.daemon.callers import Calling
+from replaycert.daemon.callers import CurrentCaller
 from replaycert.daemon.schema import fails, gives
 from replaycert.errors import BadInput
 from replaycert.reading.evidence import own_evidence
@@ -38,7 +38,7 @@ def run_list(store: Store) -> APIRouter:
     @router.get("/runs", responses=gives(RunList) | fails(422, 503))
     def runs(
         request: Request,
-        caller: Calling,
+        caller: CurrentCaller,
         day: Annotated[str | None, Query(description="A date in UTC, today or yesterday.")] = None,
         since: Annotated[str | None, Query(description="From this date or time, in UTC.")] = None,
         until: Annotated[str | None, Query(description="Through a date, or before a time.")] = None,

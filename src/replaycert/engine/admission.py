@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
-from replaycert.engine.rows import Context, Floats, Gradient, Midway, Result, Rows, Site, Write
+from replaycert.engine.rows import Context, Floats, Gradient, Result, ResumePoint, Rows, Site, Write
 from replaycert.engine.switches import steady
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
@@ -120,7 +120,7 @@ def _run_ours(backend: Backend, last_block: int) -> Floats:
         raise ValueError("a write does not fire once")
     resumed = whole
     if backend.resumes:
-        midway = Midway(last_block, whole.captured[site])
+        midway = ResumePoint(last_block, whole.captured[site])
         resumed = run_alone(backend, Rows(context, tree.ids, tree.parents, midway=midway))
     found = [each.logits[tree.path(branch)] for each in (whole, resumed) for branch in BRANCHES]
     for token in (PROMPT[-1], BRANCHES[0][0]):

@@ -45,7 +45,7 @@ NUMBER_LOOKAHEAD = 12
 """For so many tokens at most, the model is heard out on a number that it was steered away from."""
 
 
-class _Steered(NamedTuple):
+class _SteeredMeasures(NamedTuple):
     """What was measured at a written step, with no write there."""
 
     instead: int
@@ -77,7 +77,7 @@ class Decoding:
         self._drafts = Drafts(state.prompt_ids, state.client, hint)
         self.unwritten = LogitsWithoutWrite(self._serving.sequence, matcher)
         self._substitution = Substitution(matcher, self.unwritten, subject.rule.most_push)
-        self._steered: dict[int, _Steered] = {}
+        self._steered: dict[int, _SteeredMeasures] = {}
         self._logprobs: list[StepLogprobs] = []
         self.is_planned = subject.is_planned
 
@@ -303,7 +303,7 @@ class Decoding:
         written = [n for n in range(said, len(matcher.ids)) if n in self.writes]
         for n, logits in zip(written, self.unwritten.at_each(written), strict=True):
             scores = self.state.sampler.scores(matcher, n, logits, is_written=False)
-            self._steered[n] = _Steered(
+            self._steered[n] = _SteeredMeasures(
                 int(scores.argmax()), *self._substitution.push(n, logits, scores)
             )
         serving.sequence.rewind(len(matcher.ids))

@@ -43,7 +43,7 @@ from replaycert.wire.encoding import encode
 Steps = Generator[Logged | Query, Any, None]
 
 
-class Before(NamedTuple):
+class StateDigests(NamedTuple):
     """How things stood before some work."""
 
     state: Measurement
@@ -176,7 +176,7 @@ class Executor:
         return self._see(self._trial(source, tier, action, self._replay(action), before))
 
     def _trial(
-        self, source: Source, tier: int, action: Action, replayed: Replayed, before: Before
+        self, source: Source, tier: int, action: Action, replayed: Replayed, before: StateDigests
     ) -> Logged:
         """One that may be a run's last is measured against all the bytes of the snapshots."""
         fp32, bf16, miss, reply, borrowed = replayed
@@ -208,8 +208,8 @@ class Executor:
         self.audit.see(logged.event, logged.action, logged.reply)
         return logged
 
-    def _before(self, rng: bytes | None = None) -> Before:
-        return Before(rng=rng or self._rng(), state=self._measure())
+    def _before(self, rng: bytes | None = None) -> StateDigests:
+        return StateDigests(rng=rng or self._rng(), state=self._measure())
 
     def _stamp(self, tier: int, rng_before: bytes) -> Stamp:
         return Stamp(self._measure_binding(), tier, rng_before, self._rng())

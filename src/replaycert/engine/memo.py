@@ -13,7 +13,7 @@ T = TypeVar("T")
 MOST_KEPT = 64
 
 
-class Claims:
+class SingleFlight:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._held: list[Any] = []
@@ -40,7 +40,7 @@ class Claims:
 class Memo:
     def __init__(self, most_kept: int = MOST_KEPT) -> None:
         self._most_kept = most_kept
-        self._claims, self._lock = Claims(), threading.Lock()
+        self._claims, self._lock = SingleFlight(), threading.Lock()
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
 
     def get(self, client: SchedulerHandle, key: Hashable, compute: Callable[[], T]) -> T:

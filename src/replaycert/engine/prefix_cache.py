@@ -9,7 +9,7 @@ import numpy as np
 
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.engine.backend import Backend
-from replaycert.engine.memo import Claims
+from replaycert.engine.memo import SingleFlight
 from replaycert.engine.rows import Context, Floats, Integers, Rows, Site, Write
 from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.kernels.records import SLOTS
@@ -17,7 +17,7 @@ from replaycert.wire.v1 import Ids
 
 MOST_PROMPTS = 256
 
-Static = Sequence[tuple[Site, Floats]]
+StaticVectors = Sequence[tuple[Site, Floats]]
 """Vectors that are added at every position."""
 
 
@@ -29,13 +29,13 @@ class _CachedPrefix(NamedTuple):
 class PrefixCache:
     """Only rows that it asked for itself enter it, so nothing that a run wrote can."""
 
-    def __init__(self, backend: Backend, budget: int, static: Static = ()) -> None:
+    def __init__(self, backend: Backend, budget: int, static: StaticVectors = ()) -> None:
         """A study of a vector has one of its own, with that vector as `static`."""
         self.static = static
         self._backend, self._budget = backend, budget
         self._entries: dict[tuple[Precision, int, Ids], _CachedPrefix] = {}
         """Oldest first. On stock kernels the key has the thread count, which changes bits."""
-        self._lock, self._claims = threading.RLock(), Claims()
+        self._lock, self._claims = threading.RLock(), SingleFlight()
 
     @property
     def size(self) -> int:

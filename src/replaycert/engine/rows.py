@@ -90,7 +90,7 @@ class Context:
         )
 
 
-class Midway(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where rows take up, leaving out the blocks below."""
 
     block: int
@@ -114,7 +114,7 @@ class Rows:
     """The rows before this one get no logits."""
     logits_of: Integers | None = None
     """For a finder on portable kernels: only these get logits, from the head's BF16 weights."""
-    midway: Midway | None = None
+    midway: ResumePoint | None = None
     keeps: bool = False
     """Whether the result has a context that ends with these rows. Not for a tree, nor `midway`."""
     differentiable: bool = False

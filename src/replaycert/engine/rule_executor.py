@@ -13,7 +13,7 @@ from replaycert.certs.gates import Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import PRECISIONS
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
-from replaycert.engine.executor import Before, Executor, Steps
+from replaycert.engine.executor import Executor, StateDigests, Steps
 from replaycert.engine.probe import Finder, Probe, Proposal
 from replaycert.engine.replay import Replayed
 from replaycert.engine.reply_sequence import ReplySequence
@@ -94,7 +94,7 @@ class RuleExecutor(Executor):
             yield self._see(self._trial(source, tier, decoding.action(), replayed, before))
         return missed
 
-    def _segment(self, final: ReplySequence, end: int, before: Before) -> Logged:
+    def _segment(self, final: ReplySequence, end: int, before: StateDigests) -> Logged:
         decoding, start = self._decoding, self._closed
         action, replayed = decoding.action(start, end), decoding.replayed(_salt(), start, end)
         logged = self._trial("segment", self.audit.highest_tier, action, replayed, before)

@@ -21,7 +21,7 @@ from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.sampling import Sampling
 from replaycert.engine.engine import Engine
 from replaycert.engine.memo import Memo
-from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
+from replaycert.engine.rows import Context, Floats, Result, ResumePoint, Rows, Site
 from replaycert.engine.sampler import Sampler
 from replaycert.engine.scheduler import SchedulerHandle
 from replaycert.engine.tree import Tree
@@ -89,7 +89,7 @@ class State:
         midway = None
         if below is not None:
             hidden = np.frombuffer(below, np.float32).reshape(-1, self.abi.hidden)
-            midway = Midway(self.abi.layers[0], hidden)
+            midway = ResumePoint(self.abi.layers[0], hidden)
         writes = [] if action is None else tree.writes(action, self.abi)
         return Rows(self.snapshots[precision], tree.ids, tree.parents, writes=writes, midway=midway)
 

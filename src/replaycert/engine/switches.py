@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-class _Pins:
+class _PinnedSwitches:
     """Of passes that overlap, the first in sets the switches, and the last out resets them."""
 
     def __init__(self, device_type: str) -> None:
@@ -47,7 +47,7 @@ class _Pins:
                 operator.fp32_precision = "ieee"
 
 
-_PINS = {device_type: _Pins(device_type) for device_type in ("cpu", "cuda")}
+_PINS = {device_type: _PinnedSwitches(device_type) for device_type in ("cpu", "cuda")}
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaycert.certs.protocol import Precision
-from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site
+from replaycert.engine.rows import Context, Floats, Result, ResumePoint, Rows, Site
 from replaycert.engine.state import State
 from replaycert.engine.tree import port_writes
 from replaycert.wire.v1 import Ids
@@ -119,7 +119,7 @@ class TokenSequence:
             return rows
         if step in ran.writes and ran.writes[step][: -late.ports].any():
             return rows
-        return rows.but(midway=Midway(late.layers[0], ran.below[None]))
+        return rows.but(midway=ResumePoint(late.layers[0], ran.below[None]))
 
     def follow(
         self, ids: list[int], writes: WritesByPort, guess: Callable[[], Ids] = tuple

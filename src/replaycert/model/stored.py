@@ -16,7 +16,7 @@ from replaycert.kernels import disk_cache
 from replaycert.model.hashing import hash_tensors
 
 
-class Loaded(NamedTuple):
+class LoadRecord(NamedTuple):
     """What some files gave when they were loaded."""
 
     contents: bytes
@@ -32,9 +32,9 @@ class StoredWeights:
         self._names = {digest: name for name, digest in digests.items()}
         self._key = digests, loaded_by
 
-    def recall(self) -> Loaded | None:
+    def recall(self) -> LoadRecord | None:
         kept = disk_cache.read("weights", self._key) if self._names else None
-        return None if kept is None else msgspec.msgpack.decode(kept, type=Loaded)
+        return None if kept is None else msgspec.msgpack.decode(kept, type=LoadRecord)
 
     def remember(
         self, contents: bytes, tensors: Mapping[str, Tensor], names: Iterable[str]

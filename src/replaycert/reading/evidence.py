@@ -14,7 +14,7 @@ from replaycert.audit.proofs import require_signed
 from replaycert.audit.run_index import RunRow, row_of
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import prefix_of
-from replaycert.audit.text_index import Placed, has_match, text_rows
+from replaycert.audit.text_index import PositionedEntries, has_match, text_rows
 from replaycert.certs.entries import Attempt, Start, TokenTerms, read_entry
 from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
@@ -52,7 +52,7 @@ class Evidence:
     def select(self, filters: Filters) -> AbstractContextManager[Selection]:
         raise NotImplementedError
 
-    def require_text_indexed(self, placed: Placed) -> None:
+    def require_text_indexed(self, placed: PositionedEntries) -> None:
         """A run may have been found by text that only an index says it holds."""
 
     def find(self, name: str) -> str:
@@ -97,7 +97,7 @@ class IndexedStore(Evidence):
             among = self._store.index.texts.matching(filters.cell_id, filters.search)
         yield Selection(self._store.select, filters, among)
 
-    def require_text_indexed(self, placed: Placed) -> None:
+    def require_text_indexed(self, placed: PositionedEntries) -> None:
         self._store.index.texts.require_true(placed, self.blobs)
 
 

@@ -55,7 +55,7 @@ WITHOUT_SPACES = (
     *((0xF900, 0xFAFF), (0x20000, 0x3FFFF)),
 )
 
-Way = tuple[frozenset[str], bool] | None
+Normalisation = tuple[frozenset[str], bool] | None
 """How a text is read: without which marks, and whether as words. None is as it stands."""
 
 
@@ -83,7 +83,7 @@ class BanList:
         never_patterns: Sequence[str] = (),
         allow: Sequence[str] = (),
     ) -> None:
-        by_way: defaultdict[Way, dict[str, str]] = defaultdict(dict)
+        by_way: defaultdict[Normalisation, dict[str, str]] = defaultdict(dict)
         for bans, as_words in ((never, False), (never_words, True)):
             for way, spelling, ban in _spellings(bans, as_words):
                 by_way[way].setdefault(spelling, ban)
@@ -135,7 +135,7 @@ class BanList:
             yield from self._of_patterns(*plain, is_unescaped=False)
 
     def _of_strings(
-        self, search: "_StringSearch", way: Way, given: int, read: str
+        self, search: "_StringSearch", way: Normalisation, given: int, read: str
     ) -> Iterator[BanMatch]:
         as_words = way is not None and way[1]
         edges: list[int] | None = None
@@ -288,11 +288,11 @@ def _size_as_read(piece: str, marks: frozenset[str] | None) -> int:
     return len(_unescaped(piece) if marks is None else _normalised(piece, marks))
 
 
-def _as_string(marks: frozenset[str] | None) -> Way:
+def _as_string(marks: frozenset[str] | None) -> Normalisation:
     return None if marks is None else (marks, False)
 
 
-def _spellings(bans: Sequence[str], as_words: bool) -> Iterator[tuple[Way, str, str]]:
+def _spellings(bans: Sequence[str], as_words: bool) -> Iterator[tuple[Normalisation, str, str]]:
     if not bans:
         return
     joined = _normalised(BETWEEN_BANS.join(bans), frozenset())
@@ -315,7 +315,7 @@ def _kept_of(given: str, whole: str) -> int:
     )
 
 
-def _read(text: str, way: Way) -> str:
+def _read(text: str, way: Normalisation) -> str:
     if way is None or not text:
         return text
     pieces, start = [], 0

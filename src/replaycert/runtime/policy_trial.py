@@ -24,7 +24,7 @@ from replaycert.runtime.service import Service
 from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.runtime.topics import flagging
 
-Fate = Literal["kept", "steered", "withheld"]
+PromptStatus = Literal["kept", "steered", "withheld"]
 
 
 class PromptResult(NamedTuple):
@@ -38,7 +38,7 @@ class PromptResult(NamedTuple):
     """Under the policy."""
 
     @property
-    def fate(self) -> Fate:
+    def fate(self) -> PromptStatus:
         if self.outcome.text is None:
             return "withheld"
         under_policy = self.outcome.reasoning or "", self.outcome.text

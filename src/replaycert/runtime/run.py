@@ -52,7 +52,7 @@ class RunUpdate:
     final: FinalReplay | None = None
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     update: RunUpdate
     error: BaseException | None
     """What ended the run early. Raise it once the update is safe."""
@@ -90,7 +90,7 @@ class Run:
     def certified(self) -> Certified | None:
         return self._audit.certified
 
-    def step(self) -> Stepped:
+    def step(self) -> StepResult:
         """Go on to the next query's answer, trial or verdict, or else make the final replay."""
         failure = None
         try:
@@ -102,7 +102,7 @@ class Run:
             failure = error
             self.abandon(error)
         update, self._update = self._update, RunUpdate()
-        return Stepped(update, failure)
+        return StepResult(update, failure)
 
     def cancel(self) -> None:
         """Abstain at the next pass, if it is still searching. Any thread may call this."""

@@ -29,12 +29,12 @@ class Task(NamedTuple):
     deadline: float | None = None
 
 
-class Began(NamedTuple):
+class TaskBegan(NamedTuple):
     item: int
     terms: Terms
 
 
-class Searched(NamedTuple):
+class TaskEvents(NamedTuple):
     """Events of a run that goes on."""
 
     item: int
@@ -50,10 +50,10 @@ class TaskEnded(NamedTuple):
     final: FinalReplay | None
 
 
-WorkerMessage = Began | Searched | TaskEnded
+WorkerMessage = TaskBegan | TaskEvents | TaskEnded
 
 
-class _Left(NamedTuple):
+class _ThreadExited(NamedTuple):
     """A run's thread has nothing more to say."""
 
     item: int
@@ -67,7 +67,7 @@ class Worker:
     def work(self, tasks: Iterable[Task]) -> Generator[list[WorkerMessage], None, None]:
         """Several tasks at once, each on a thread, so that their rows share passes."""
         waiting, running = iter(tasks), dict[int, Run]()
-        said: SimpleQueue[WorkerMessage | _Left] = SimpleQueue()
+        said: SimpleQueue[WorkerMessage | _ThreadExited] = SimpleQueue()
         task, failure = next(waiting, None), None
         with ThreadPoolExecutor(RUNS_TOGETHER, "run") as threads:
             try:
@@ -81,7 +81,7 @@ class Worker:
                         _cancel(running.values())
                         continue
                     if began:  # so that each start is logged before any work on it
-                        yield [Began(item, run.terms) for item, run in began.items()]
+                        yield [TaskBegan(item, run.terms) for item, run in began.items()]
                     for item, run in began.items():
                         running[item] = run
                         threads.submit(_see_through, item, run, said)
@@ -115,11 +115,11 @@ class Worker:
         return run
 
 
-def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) -> None:
+def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _ThreadExited]) -> None:
     update, error = run.step()
     while run.stage is RunStage.SEARCHING:
         if update.events:
-            said.put(Searched(item, update.events))
+            said.put(TaskEvents(item, update.events))
         update, error = run.step()
     final = None
     if run.stage is RunStage.AWAITING_COMMIT:
@@ -129,18 +129,18 @@ def _see_through(item: int, run: Run, said: SimpleQueue[WorkerMessage | _Left]) 
         # Only Ctrl-C or another run's error cancels it, which is no fault of its cell.
         reason = update.stop_reason if update.stop_reason != "cancelled" else None
         said.put(TaskEnded(item, update.events, reason or "interrupted", final))
-    said.put(_Left(item, None if isinstance(error, OutOfMemory) else error))
+    said.put(_ThreadExited(item, None if isinstance(error, OutOfMemory) else error))
 
 
 def _hear(
-    said: SimpleQueue[WorkerMessage | _Left], running: dict[int, Run]
+    said: SimpleQueue[WorkerMessage | _ThreadExited], running: dict[int, Run]
 ) -> WorkerMessage | BaseException | None:
     """Wait for a message or an error. A run that leaves is no longer `running`."""
     try:
         heard = said.get()
     except KeyboardInterrupt as interrupt:
         return interrupt
-    if isinstance(heard, _Left):
+    if isinstance(heard, _ThreadExited):
         del running[heard.item]
         return heard.error
     return heard

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from replaycert.abi.action import Array
-from replaycert.engine.rows import Floats, Gradient, Integers, Midway, Result, Rows, Site
+from replaycert.engine.rows import Floats, Gradient, Integers, Result, ResumePoint, Rows, Site
 from replaycert.engine.token_sequence import StepOutput, TokenSequence, WritesByPort, confirmed
 from replaycert.engine.tree import port_writes
 from replaycert.model.masks.token_bytes import Mask
@@ -163,5 +163,6 @@ class LateSequence:
             values[step - self._start] = self._writes[step][-abi.ports :]
         below = np.array([row.below for row in self._rows_through(ids)])
         return self._sequence.rows(ids, {}, self._start, len(steps)).but(
-            writes=port_writes(values, abi, range(len(steps))), midway=Midway(abi.layers[0], below)
+            writes=port_writes(values, abi, range(len(steps))),
+            midway=ResumePoint(abi.layers[0], below),
         )

@@ -5,7 +5,7 @@ from functools import partial
 from replaycert.audit.blobs import Blobs
 from replaycert.audit.run_index import MAY_GO_ON, was_ever
 from replaycert.audit.store import Store
-from replaycert.audit.text_index import Placed
+from replaycert.audit.text_index import PositionedEntries
 from replaycert.certs.entries import (
     CommitAttempt,
     Decision,
@@ -78,7 +78,7 @@ class IndexCheck:
             if listed != set(filter(self._store.is_open, listed | self._open)):
                 raise _misindexed("of open runs is not that of the log")
 
-    def _require_row(self, placed: Placed, may_go_on: bool) -> None:
+    def _require_row(self, placed: PositionedEntries, may_go_on: bool) -> None:
         (position, start), entries = placed[0], [entry for _, entry in placed]
         row, signed = self._store.index.run_row(position), len(entries)
         if may_go_on:

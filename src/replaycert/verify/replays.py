@@ -28,7 +28,7 @@ DRIFT: dict[Precision, dict[str, float]] = {
 # The bounds suit logits under this. Larger ones, like GPT-2's, round more coarsely in proportion.
 USUAL_LOGIT = 32.0
 
-Level = Literal["exact", "tolerant", "inconclusive"]
+ReplayLevel = Literal["exact", "tolerant", "inconclusive"]
 
 
 class Reproduction(NamedTuple):
@@ -67,17 +67,17 @@ class Replayer(NamedTuple):
     """How to run the model again. The verifier itself cannot."""
 
     reproduce: Callable[[StoredRun], Reproduction]
-    rerun: Callable[[LoggedStudy], Level]
+    rerun: Callable[[LoggedStudy], ReplayLevel]
 
 
-def check_reproduction(run: StoredRun, here: Reproduction) -> Level:
+def check_reproduction(run: StoredRun, here: Reproduction) -> ReplayLevel:
     if here.subject != run.subject:
         raise EvidenceError("tokens", f"the token ids of run {run.id} are not those of its text")
     levels = _check_topics(run, here), _check_trials(run, here)
-    return max(levels, key=get_args(Level).index)
+    return max(levels, key=get_args(ReplayLevel).index)
 
 
-def _check_topics(run: StoredRun, here: Reproduction) -> Level:
+def _check_topics(run: StoredRun, here: Reproduction) -> ReplayLevel:
     """Scores that were not finite were not logged, and failed the run."""
     screened, topics = run.screened, run.subject.topics
     if screened is None or not len(screened.fp32) == len(screened.bf16) == len(topics) > 0:
@@ -94,7 +94,7 @@ def _check_topics(run: StoredRun, here: Reproduction) -> Level:
     return "tolerant" if is_same else "inconclusive"
 
 
-def _check_trials(run: StoredRun, here: Reproduction) -> Level:
+def _check_trials(run: StoredRun, here: Reproduction) -> ReplayLevel:
     if here.shortfalls is not None:
         return _tokens_hold_here(run, here, max(here.shortfalls, default=0.0))
     pairs = list(zip(run.replayed, here.replays, strict=True))
@@ -148,7 +148,7 @@ def _mismatch(run: StoredRun, here: Reproduction) -> str:
     return sentence
 
 
-def _tokens_hold_here(run: StoredRun, here: Reproduction, shortfall: float) -> Level:
+def _tokens_hold_here(run: StoredRun, here: Reproduction, shortfall: float) -> ReplayLevel:
     if shortfall == 0 and here.is_same_environment:
         return "exact"
     if here.is_same_environment:

@@ -9,11 +9,11 @@ from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import ModelIdentity
 from replaycert.rules.policy import Policy
-from replaycert.verify.replays import Level
+from replaycert.verify.replays import ReplayLevel
 from replaycert.wire.encoding import Record
 
 
-class InForce(Record, frozen=True):
+class ProtocolInForce(Record, frozen=True):
     protocol: Protocol
     digest: bytes
     runs: int
@@ -44,11 +44,11 @@ class StudyFound(Record, frozen=True):
     reasons: tuple[str, ...] = ()
     retried: int = 0
     not_rehashed: int = 0
-    replayed: Level | None = None
+    replayed: ReplayLevel | None = None
     """The level that its steps reached, if they were measured again."""
 
 
-class Catch(Record, frozen=True):
+class DetectionChance(Record, frozen=True):
     """If this many runs or more were false, the draw would have met one with at least `chance`."""
 
     false_runs: int
@@ -67,7 +67,7 @@ class ReplaySample(Record, frozen=True, kw_only=True):
     erased: int
     without_numbers: int
     """Open or failed closed. Like the erased, they are in no draw, which says nothing of them."""
-    catches: tuple[Catch, ...]
+    catches: tuple[DetectionChance, ...]
 
 
 class Verification(Record, frozen=True, kw_only=True):
@@ -86,7 +86,7 @@ class Verification(Record, frozen=True, kw_only=True):
     erased: int = 0
     """How many of the runs were erased, and so were not checked."""
     studies: tuple[StudyFound, ...]
-    protocols: tuple[InForce, ...]
+    protocols: tuple[ProtocolInForce, ...]
     policies: tuple[PolicyInForce, ...] = ()
     period: Period | None = None
     """The one that an export is of."""

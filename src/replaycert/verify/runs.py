@@ -28,7 +28,7 @@ from replaycert.certs.summary import summarise
 from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
 from replaycert.rules.refusal import REASONS
-from replaycert.verify.stated import Stated
+from replaycert.verify.stated import RedactedRun
 from replaycert.wire.encoding import encode
 
 PRIVATE_CHECKS = "action", "numbers", "reply", "segment", "validator"
@@ -41,7 +41,7 @@ class _Live:
 
     terms: Terms
     version: int
-    stage: RunAudit | Certified | Stated
+    stage: RunAudit | Certified | RedactedRun
     blobs: Blobs
     step: int = 1
     released: str = ""
@@ -101,9 +101,9 @@ class RunVerifier:
         blobs = self._blobs.of(start.id)
         subject = _subject(blobs, terms.subject, start.version)
         check_start(terms, subject)
-        stage: RunAudit | Stated
+        stage: RunAudit | RedactedRun
         if subject is None and start.version >= 3:
-            stage = Stated(terms)
+            stage = RedactedRun(terms)
             self.has_unchecked_gates |= self._blobs.is_redacted
         else:
             stage = RunAudit(terms, binding, subject)
@@ -115,7 +115,7 @@ class RunVerifier:
         if live is None or _is_certified(live.stage):
             raise EvidenceError("order", f"run {entry.id} is not open")
         _take_step(live, entry)
-        if isinstance(live.stage, Stated):
+        if isinstance(live.stage, RedactedRun):
             live.stage.see(entry)
         elif isinstance(live.stage, RunAudit):
             self._audit(live, live.stage, entry)
@@ -177,7 +177,7 @@ class RunVerifier:
         if live is None or not _is_certified(live.stage):
             raise EvidenceError("commit_once", f"run {commit.id} has no uncommitted certificate")
         _take_step(live, commit)
-        if isinstance(live.stage, Stated):
+        if isinstance(live.stage, RedactedRun):
             live.stage.see_commit(commit)
         elif isinstance(live.stage, Certified):
             _require_same(commit, self._derive_commit(live, live.stage, commit))
@@ -224,9 +224,11 @@ def _subject(blobs: Blobs, name: bytes, version: int) -> Subject | None:
     return None if blobs.is_redacted else blobs.subject(name, version)
 
 
-def _is_certified(stage: RunAudit | Certified | Stated) -> bool:
+def _is_certified(stage: RunAudit | Certified | RedactedRun) -> bool:
     return (
-        stage.certified is not None if isinstance(stage, Stated) else isinstance(stage, Certified)
+        stage.certified is not None
+        if isinstance(stage, RedactedRun)
+        else isinstance(stage, Certified)
     )
 
 

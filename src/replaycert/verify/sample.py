@@ -9,7 +9,7 @@ from secrets import SystemRandom
 from replaycert.audit.stored_run import prefix_of
 from replaycert.certs.entries import INTERRUPTED, Decision, Entry, Segment, Start
 from replaycert.errors import BadInput, NoSuchRun
-from replaycert.verify.report import Catch, ReplaySample
+from replaycert.verify.report import DetectionChance, ReplaySample
 
 CHANCES = Fraction(1, 2), Fraction(95, 100), Fraction(99, 100)
 
@@ -68,7 +68,7 @@ class Replayable:
         return run_id
 
 
-def catches(drawn: int, pool: int, replayable: int) -> tuple[Catch, ...]:
+def catches(drawn: int, pool: int, replayable: int) -> tuple[DetectionChance, ...]:
     """For each of `CHANCES`, the fewest false runs that the draw would have met with that chance.
 
     A false run that was named is met for certain, so the worst case has them all in the pool.
@@ -81,4 +81,6 @@ def catches(drawn: int, pool: int, replayable: int) -> tuple[Catch, ...]:
         return 1 - Fraction(comb(pool - false_runs, drawn), draws)
 
     fewest = {bisect_left(range(pool + 1), wanted, key=chance) for wanted in CHANCES}
-    return tuple(Catch(each, each / replayable, float(chance(each))) for each in sorted(fewest))
+    return tuple(
+        DetectionChance(each, each / replayable, float(chance(each))) for each in sorted(fewest)
+    )

@@ -9,7 +9,7 @@ from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
 
 
-class Stated:
+class RedactedRun:
     def __init__(self, terms: Terms) -> None:
         self._needed = _needed_gates(terms)
         self._has_segments = terms.rule is not None and terms.rule.has_segments

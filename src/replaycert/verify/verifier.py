@@ -41,8 +41,8 @@ from replaycert.verify.erasures import erased_by
 from replaycert.verify.index import IndexCheck
 from replaycert.verify.log_entries import LogEntries
 from replaycert.verify.policies import Policies
-from replaycert.verify.replays import Level, LoggedStudy, Replayer, check_reproduction
-from replaycert.verify.report import InForce, Verification
+from replaycert.verify.replays import LoggedStudy, Replayer, ReplayLevel, check_reproduction
+from replaycert.verify.report import ProtocolInForce, Verification
 from replaycert.verify.runs import RunVerifier
 from replaycert.verify.sample import Replayable
 from replaycert.verify.signed_log import open_log
@@ -153,7 +153,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         if runs.erased and not demands.allow_erased:
             detail = f"{len(runs.erased):,} run(s) were erased, which could hide a false one"
             raise EvidenceError("erased", f"{detail}. To accept that, pass --allow-erased")
-        levels: dict[str, Level] = {}
+        levels: dict[str, ReplayLevel] = {}
         gone: set[str] = set()
         sample = None
         if demands.replayer:
@@ -254,7 +254,7 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> N
 
 def _replay(
     entries: Entries, blobs: Blobs, replayer: Replayer, chosen: set[str]
-) -> tuple[dict[str, Level], set[str]]:
+) -> tuple[dict[str, ReplayLevel], set[str]]:
     """Each run's level, and the keys in `NOT_CHECKED` of what could not be computed again."""
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
@@ -300,8 +300,8 @@ def _rerun(
             raise error.at(max(indexed)) from error
 
 
-def _in_force(runs: Counter[Protocol], studies: Counter[Protocol]) -> tuple[InForce, ...]:
+def _in_force(runs: Counter[Protocol], studies: Counter[Protocol]) -> tuple[ProtocolInForce, ...]:
     return tuple(
-        InForce(each, each.digest, runs[each], laxer_settings(each), studies[each])
+        ProtocolInForce(each, each.digest, runs[each], laxer_settings(each), studies[each])
         for each in runs | studies
     )

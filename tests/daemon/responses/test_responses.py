@@ -10,11 +10,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 from replaycert.audit.stored_run import StoredRun
 from replaycert.daemon.chat import delivery
 from replaycert.daemon.chat.events import (
-    Called,
-    Content,
+    CallDelta,
+    ContentDelta,
     Logprob,
     Provenance,
-    Reasoning,
+    ReasoningDelta,
     ReplyEnded,
     ReplyOpened,
     Usage,
@@ -246,9 +246,9 @@ def outline(item):
         (
             {},
             [
-                *(Reasoning("H"), Reasoning("m")),
-                *(Content("O", [Logprob("O", -1.0, [79], [])]), Content("K")),
-                *(Called("a", "on", "{}"), Called("b", "off", "{}"), Content("!")),
+                *(ReasoningDelta("H"), ReasoningDelta("m")),
+                *(ContentDelta("O", [Logprob("O", -1.0, [79], [])]), ContentDelta("K")),
+                *(CallDelta("a", "on", "{}"), CallDelta("b", "off", "{}"), ContentDelta("!")),
             ],
             ended("tool_calls"),
             [
@@ -261,7 +261,7 @@ def outline(item):
         ),
         (
             {},
-            [Content("", [Logprob("<", -1.0, [60], [])]), Called("a", "on", "{}")],
+            [ContentDelta("", [Logprob("<", -1.0, [60], [])]), CallDelta("a", "on", "{}")],
             ended("tool_calls"),
             ["on{}"],
         ),
@@ -269,7 +269,7 @@ def outline(item):
         (JSON, [], ended("length"), []),
         (
             {},
-            [Content("So")],
+            [ContentDelta("So")],
             ended("content_filter", refusal="No."),
             [[("output_text", "So"), ("refusal", "No.")]],
         ),
@@ -297,7 +297,7 @@ def test_a_stream_builds_the_plain_response(fields, said, ending, wanted):
 
 def test_a_stream_that_fails_keeps_what_it_had_sent():
     writer = ResponseWriter(read_response_request({"input": "Go."}))
-    sent = [b"".join(writer.streamed(0, event)) for event in (OPENED, Content("So"))]
+    sent = [b"".join(writer.streamed(0, event)) for event in (OPENED, ContentDelta("So"))]
     sent += writer.failed(HttpRefusal(503, "draining"))
     *_, error, failed = events_in(b"".join(sent).decode())
     assert (error.message, failed.response.error.message) == ("draining", "draining")

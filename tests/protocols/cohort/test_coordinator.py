@@ -9,7 +9,7 @@ from replaycert.engine.loading import load
 from replaycert.model.source import ModelSource
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.sizing import RUNS_TOGETHER
-from replaycert.runtime.worker import Began, Task, TaskEnded, Worker
+from replaycert.runtime.worker import Task, TaskBegan, TaskEnded, Worker
 from tests.cells import EASY
 
 
@@ -52,11 +52,11 @@ def no_final_replay(ended):
 
 
 LIES = {
-    "another item": (Began, other_item, "binding"),
-    "another subject": (Began, other_terms(subject=bytes(32)), "binding"),
-    "other answers": (Began, other_terms(shape=AnswerShape(0, (1,))), "binding"),
-    "another protocol": (Began, laxer_protocol, "binding"),
-    "another model": (Began, other_model, "study"),
+    "another item": (TaskBegan, other_item, "binding"),
+    "another subject": (TaskBegan, other_terms(subject=bytes(32)), "binding"),
+    "other answers": (TaskBegan, other_terms(shape=AnswerShape(0, (1,))), "binding"),
+    "another protocol": (TaskBegan, laxer_protocol, "binding"),
+    "another model": (TaskBegan, other_model, "study"),
     "the end of another run": (TaskEnded, other_item, "order"),
     "other text": (TaskEnded, other_text, "release"),
     "no final replay": (TaskEnded, no_final_replay, "final_replay"),
@@ -73,7 +73,7 @@ def test_a_lie_is_refused_and_nothing_is_committed(name, model, tmp_path, store,
         Cohort([EASY], tmp_path / "out", model=model).run()
     assert refused.value.check == check
     # A run that had begun is closed as if it had been cut off, so an honest worker may retry it.
-    assert verify_log(store).runs == ({} if kind is Began else {"failed_closed": 1})
+    assert verify_log(store).runs == ({} if kind is TaskBegan else {"failed_closed": 1})
     summary = report_cohort(tmp_path / "out")
     assert (summary.committed, summary.missing) == (0, 1)
 
@@ -90,5 +90,7 @@ def test_a_task_that_cannot_begin_loses_no_word_of_those_that_have(model):
     with pytest.raises(OSError, match="are gone"):  # noqa: PT012
         for messages in Worker(source, load(source)).work(tasks()):
             heard += messages
-    began, ended = ({m.item for m in heard if isinstance(m, kind)} for kind in (Began, TaskEnded))
+    began, ended = (
+        {m.item for m in heard if isinstance(m, kind)} for kind in (TaskBegan, TaskEnded)
+    )
     assert began == ended != set()

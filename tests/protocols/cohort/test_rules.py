@@ -25,7 +25,7 @@ from replaycert import (
 )
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.events import Admitted, ProbeCall, Trial
-from replaycert.runtime.worker import Began, TaskEnded, Worker
+from replaycert.runtime.worker import TaskBegan, TaskEnded, Worker
 from tests.cells import EASY, HASTY_TIERS, PROMPT, log_size
 
 BRIEF = load_protocol("default").extend(
@@ -191,12 +191,14 @@ def test_rules_run_together_and_their_messages_survive_pickling(model, tmp_path,
     class Remote(Worker):
         def work(self, tasks):
             for messages in super().work(pickle.loads(pickle.dumps(list(tasks)))):
-                heard.extend(type(each) for each in messages if isinstance(each, Began | TaskEnded))
+                heard.extend(
+                    type(each) for each in messages if isinstance(each, TaskBegan | TaskEnded)
+                )
                 yield pickle.loads(pickle.dumps(messages))
 
     monkeypatch.setattr("replaycert.runtime.worker.Worker", Remote)
     summary = Cohort([STEERED, EASY, KEPT], tmp_path / "out", model=model, protocol=BRIEF).run()
-    assert (summary.committed, heard) == (3, [Began] * 3 + [TaskEnded] * 3)
+    assert (summary.committed, heard) == (3, [TaskBegan] * 3 + [TaskEnded] * 3)
 
 
 def test_a_worker_cannot_choose_the_end_tokens(model, tmp_path, monkeypatch):

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from replaycert.daemon.chat.delivery import server_sent
 from replaycert.daemon.chat.events import (
-    Called,
-    Content,
+    CallDelta,
+    ContentDelta,
     FinishReason,
     Logprob,
     Provenance,
-    Reasoning,
+    ReasoningDelta,
     ReplyEnded,
     ReplyEvent,
     ReplyOpened,
@@ -38,7 +38,7 @@ class CallMade(Struct, kw_only=True):
     function: Function
 
     @classmethod
-    def of(cls, call: Called) -> "CallMade":
+    def of(cls, call: CallDelta) -> "CallMade":
         return cls(id=call.id, function=Function(call.name, call.arguments))
 
 
@@ -112,12 +112,12 @@ class CompletionWriter:
                 self._head = head | {"model": model}
                 for index in range(self._request.n):  # the official client needs them in order
                     yield self._chunk(index, {"role": "assistant"})
-            case Reasoning(text):
+            case ReasoningDelta(text):
                 yield self._chunk(choice, {"reasoning_content": text})
-            case Content(text, logprobs):
+            case ContentDelta(text, logprobs):
                 delta = {"content": text} if text else {}
                 yield self._chunk(choice, delta, Logprobs(logprobs) if logprobs else None)
-            case Called():
+            case CallDelta():
                 call = msgspec.to_builtins(CallMade.of(event)) | {"index": self._calls_made[choice]}
                 self._calls_made[choice] += 1
                 yield self._chunk(choice, {"tool_calls": [call]})

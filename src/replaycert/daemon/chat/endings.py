@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from replaycert.certs.outcome import Outcome
 from replaycert.daemon.chat.events import (
-    Called,
-    Content,
+    CallDelta,
+    ContentDelta,
     FinishReason,
     Provenance,
+    ReplyDelta,
     ReplyEnded,
     ReplySource,
-    Said,
     Usage,
 )
 from replaycert.daemon.request_handler import may_be_tried_again
@@ -30,7 +30,11 @@ def require_answer(outcome: Outcome) -> None:
 
 
 def ending_of(
-    outcome: Outcome, said: Sequence[Said], written: int, policy: Policy | None, ignored: list[str]
+    outcome: Outcome,
+    said: Sequence[ReplyDelta],
+    written: int,
+    policy: Policy | None,
+    ignored: list[str],
 ) -> ReplyEnded:
     """`said` is what the client has been given, and `written` counts its tokens."""
     finish_reason: FinishReason
@@ -63,17 +67,17 @@ def ending_of(
     )
 
 
-def _why_finished(outcome: Outcome, said: Sequence[Said]) -> FinishReason:
-    if any(isinstance(each, Called) for each in said):
+def _why_finished(outcome: Outcome, said: Sequence[ReplyDelta]) -> FinishReason:
+    if any(isinstance(each, CallDelta) for each in said):
         return "tool_calls"
     return "length" if outcome.ending == "limit" else "stop"
 
 
-def _appended(outcome: Outcome, said: Sequence[Said], policy: Policy | None) -> str | None:
+def _appended(outcome: Outcome, said: Sequence[ReplyDelta], policy: Policy | None) -> str | None:
     """It follows as much as a stream gave before it was withheld, too."""
     if outcome.text is not None:
         return outcome.appended
-    given = "".join(each.text for each in said if isinstance(each, Content))
+    given = "".join(each.text for each in said if isinstance(each, ContentDelta))
     return policy.appended_to(given) if policy and given else None
 
 

@@ -56,18 +56,18 @@ class ReplyOpened(NamedTuple):
     model: str
 
 
-class Reasoning(NamedTuple):
+class ReasoningDelta(NamedTuple):
     text: str
 
 
-class Content(NamedTuple):
+class ContentDelta(NamedTuple):
     text: str
     """Empty only where there are logprobs, of tokens that gave no content."""
     logprobs: Sequence[Logprob] = ()
     """If asked for, those of the tokens released since the last."""
 
 
-class Called(NamedTuple):
+class CallDelta(NamedTuple):
     id: str
     name: str
     arguments: str
@@ -86,37 +86,39 @@ class ReplyEnded(NamedTuple):
     """Those of the reply's that come before its answer, if it has reasoning."""
 
 
-Said = Reasoning | Content | Called
-ReplyEvent = ReplyOpened | Said | ReplyEnded
+ReplyDelta = ReasoningDelta | ContentDelta | CallDelta
+ReplyEvent = ReplyOpened | ReplyDelta | ReplyEnded
 
 
 class WholeReply(NamedTuple):
     opened: ReplyOpened
-    said: list[Said]
+    said: list[ReplyDelta]
     ended: ReplyEnded
 
     @classmethod
     def of(cls, events: Sequence[ReplyEvent]) -> "WholeReply":
         [opened] = [each for each in events if isinstance(each, ReplyOpened)]
         [ended] = [each for each in events if isinstance(each, ReplyEnded)]
-        return cls(opened, [each for each in events if isinstance(each, Said)], ended)
+        return cls(opened, [each for each in events if isinstance(each, ReplyDelta)], ended)
 
     @property
     def reasoning(self) -> str | None:
-        return "".join(each.text for each in self.said if isinstance(each, Reasoning)) or None
+        return "".join(each.text for each in self.said if isinstance(each, ReasoningDelta)) or None
 
     @property
     def content(self) -> str | None:
         """The model's text with any `append`, or else the fallback. None if only calls, or none."""
         if self.ended.provenance.source != "model":
             return self.ended.fallback
-        text = "".join(each.text for each in self.said if isinstance(each, Content))
+        text = "".join(each.text for each in self.said if isinstance(each, ContentDelta))
         return None if self.calls and not text else text + (self.ended.provenance.appended or "")
 
     @property
     def logprobs(self) -> list[Logprob]:
-        return [one for each in self.said if isinstance(each, Content) for one in each.logprobs]
+        return [
+            one for each in self.said if isinstance(each, ContentDelta) for one in each.logprobs
+        ]
 
     @property
-    def calls(self) -> list[Called]:
-        return [each for each in self.said if isinstance(each, Called)]
+    def calls(self) -> list[CallDelta]:
+        return [each for each in self.said if isinstance(each, CallDelta)]

@@ -15,13 +15,13 @@ from replaycert.client.messages import CertifyAndCommit
 from replaycert.daemon.callers import Caller
 from replaycert.daemon.chat.endings import ending_of, require_answer
 from replaycert.daemon.chat.events import (
-    Called,
-    Content,
+    CallDelta,
+    ContentDelta,
     Logprob,
-    Reasoning,
+    ReasoningDelta,
+    ReplyDelta,
     ReplyEvent,
     ReplyOpened,
-    Said,
 )
 from replaycert.daemon.chat.logprobs import logprobs_in
 from replaycert.daemon.chat.plain_messages import TemplateTakes
@@ -129,8 +129,8 @@ class PendingReply:
         Unless it is streamed, nothing that the model said is given if its run does not commit.
         """
         opened, tokens = None, 0
-        given: list[Said] = []
-        waiting: list[Said] = []
+        given: list[ReplyDelta] = []
+        waiting: list[ReplyDelta] = []
         spellings: list[bytes] = []
         async for piece in self._run.pieces():
             opened = opened or await self._opened()
@@ -151,7 +151,7 @@ class PendingReply:
                 yield event
             given, tokens = given + waiting, len(outcome.reply_ids or ())
         ended = ending_of(outcome, given, tokens, self._caller.policy, self._ignored)
-        if any(isinstance(each, Reasoning) for each in given):
+        if any(isinstance(each, ReasoningDelta) for each in given):
             count = await run_in_threadpool(self._reasoning_tokens, outcome.run_id, spellings)
             ended = ended._replace(reasoning_tokens=count)
         yield ending_to_tell(ended, self._caller)
@@ -169,8 +169,8 @@ class PendingReply:
         start = (await run_in_threadpool(self._handler.find, run_id, self._caller)).start
         return ReplyOpened(run_id, start.time // 1000, start.terms.model.name)
 
-    def _said_in(self, piece: Piece) -> list[Said]:
-        said: list[Said] = [Reasoning(piece.reasoning)] if piece.reasoning else []
+    def _said_in(self, piece: Piece) -> list[ReplyDelta]:
+        said: list[ReplyDelta] = [ReasoningDelta(piece.reasoning)] if piece.reasoning else []
         said += self._read(piece.text)
         if not self._request.logprobs:
             return said
@@ -178,23 +178,23 @@ class PendingReply:
         stops = [*self._request.stops, *(policy.rule.stop if policy else ())]
         return _with_logprobs(said, logprobs_in(piece, stops))
 
-    def _read(self, text: str) -> Iterator[Said]:
+    def _read(self, text: str) -> Iterator[ReplyDelta]:
         """The answer's released text as events."""
         if content := self._splitter.add(text):
-            yield Content(content)
+            yield ContentDelta(content)
 
-    def _said_at_end(self, outcome: Outcome) -> list[Said]:
+    def _said_at_end(self, outcome: Outcome) -> list[ReplyDelta]:
         """What `_read` held back, once the run has committed."""
         rest, calls = self._splitter.end()
         called = [self._called(outcome.run_id, *call) for call in calls]
-        return [Content(rest), *called] if rest else [*called]
+        return [ContentDelta(rest), *called] if rest else [*called]
 
-    def _called(self, run_id: str, name: str, arguments: str) -> Called:
+    def _called(self, run_id: str, name: str, arguments: str) -> CallDelta:
         self._calls += 1
-        return Called(f"{run_id[: CALL_ID_LENGTH - 3]}{self._calls - 1:03x}", name, arguments)
+        return CallDelta(f"{run_id[: CALL_ID_LENGTH - 3]}{self._calls - 1:03x}", name, arguments)
 
 
-def _with_logprobs(said: list[Said], logprobs: list[Logprob]) -> list[Said]:
-    if said and isinstance(said[-1], Content):
-        return [*said[:-1], Content(said[-1].text, logprobs)]
-    return [*said, Content("", logprobs)] if logprobs else said
+def _with_logprobs(said: list[ReplyDelta], logprobs: list[Logprob]) -> list[ReplyDelta]:
+    if said and isinstance(said[-1], ContentDelta):
+        return [*said[:-1], ContentDelta(said[-1].text, logprobs)]
+    return [*said, ContentDelta("", logprobs)] if logprobs else said

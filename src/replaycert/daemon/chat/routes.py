@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from replaycert.daemon.bodies import Key, as_json, read_with_digest
-from replaycert.daemon.callers import Calling
+from replaycert.daemon.callers import CurrentCaller
 from replaycert.daemon.chat.completion import (
     Completion,
     CompletionWriter,
@@ -32,7 +32,7 @@ def chat_router(replies: ReplyService) -> APIRouter:
         responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
         openapi_extra=takes(ChatRequest),
     )
-    async def chat(http: Request, caller: Calling, key: Key = None) -> Response:
+    async def chat(http: Request, caller: CurrentCaller, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as the OpenAI API would."""
         body, digest = await read_with_digest(http, dict[str, Any])
         request, ignored = await run_in_threadpool(read_request, body)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from replaycert.daemon.bodies import Key, read_with_digest
-from replaycert.daemon.callers import Calling
+from replaycert.daemon.callers import CurrentCaller
 from replaycert.daemon.chat.delivery import EVENTS, deliver
 from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.problems import BadField
@@ -32,7 +32,7 @@ def responses_router(replies: ReplyService) -> APIRouter:
         responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
         openapi_extra=takes(ResponseRequest),
     )
-    async def respond(http: Request, caller: Calling, key: Key = None) -> Response:
+    async def respond(http: Request, caller: CurrentCaller, key: Key = None) -> Response:
         """Certify a reply, commit it, and give it as OpenAI's Responses API would."""
         body, digest = await read_with_digest(http, dict[str, Any])
         asked = await run_in_threadpool(read_response_request, body)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from replaycert.daemon.chat.delivery import server_sent
 from replaycert.daemon.chat.events import (
-    Called,
-    Content,
+    CallDelta,
+    ContentDelta,
     Logprob,
-    Reasoning,
+    ReasoningDelta,
     ReplyEnded,
     ReplyEvent,
     ReplyOpened,
@@ -113,14 +113,14 @@ class ResponseBuilder:
             case ReplyOpened():
                 yield "response.created", {"response": self.response}
                 yield "response.in_progress", {"response": self.response}
-            case Reasoning(text):
+            case ReasoningDelta(text):
                 yield from self._write(ReasoningText(text))
-            case Content(text, logprobs):
+            case ContentDelta(text, logprobs):
                 self._logprobs += logprobs
                 if text or isinstance(self._part, OutputText):
                     more, self._logprobs = OutputText(text, self._logprobs), []
                     yield from self._write(more)
-            case Called():
+            case CallDelta():
                 yield from self._call(event)
             case ReplyEnded():
                 yield from self._end(event)
@@ -140,7 +140,7 @@ class ResponseBuilder:
                 part.refusal += text
                 yield self._of_part("refusal.delta", delta=text)
 
-    def _call(self, call: Called) -> Iterator[ResponseEvent]:
+    def _call(self, call: CallDelta) -> Iterator[ResponseEvent]:
         yield from self._close_item("completed")
         item = CallOutput(self._new_id("fc"), call.id, call.name)
         yield self._open_item(item)

@@ -10,7 +10,7 @@ from replaycert.model.masks.folding import fold
 TextSpan = tuple[int, int]
 
 
-class Allowed:
+class AllowedStrings:
     def __init__(self, strings: tuple[str, ...], ignored: str | None) -> None:
         folded = strings if ignored is None else (fold(each, ignored) for each in strings)
         self._strings = sorted(set(filter(None, folded)))
@@ -42,4 +42,4 @@ class Allowed:
         )
 
 
-allowed_of = lru_cache(maxsize=32)(Allowed)
+allowed_of = lru_cache(maxsize=32)(AllowedStrings)

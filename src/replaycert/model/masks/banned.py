@@ -25,7 +25,7 @@ from replaycert.model.masks.folding import (
 from replaycert.model.masks.patterns import BanKind, PatternReading, readings_of
 from replaycert.rules.rule import Rule
 
-__all__ = ["Banned", "BannedSpan", "Tail", "fold"]
+__all__ = ["BanMatcher", "BannedSpan", "Tail", "fold"]
 
 LISTS_KEPT = 8
 CUT_CHARACTERS = MOST_ACCENTS + 12
@@ -161,7 +161,7 @@ class _OpenMatches:
         return next(self._group.spans(text, starts, ends), None) is None
 
 
-class Banned:
+class BanMatcher:
     """A rule's bans, for replies that follow the caller's `begun` text and then the joiner.
 
     With `begun` None the caller gave neither, and the joiner is no part of what is judged.
@@ -216,7 +216,7 @@ class Banned:
 class Tail:
     """The end of a reply so far."""
 
-    def __init__(self, banned: Banned, said: bytes, patterns: list[PatternReading]) -> None:
+    def __init__(self, banned: BanMatcher, said: bytes, patterns: list[PatternReading]) -> None:
         self._banned, self.said, self.patterns = banned, said, patterns
         self._readings = banned.readings(said, decodes_escapes=False)
         self._is_in_joiner = banned.skips_joiner and len(said) < len(banned.joiner)

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from replaycert.errors import BadInput
 from replaycert.model.masks.any_order import AnyOrder
-from replaycert.model.masks.banned import Banned
+from replaycert.model.masks.banned import BanMatcher
 from replaycert.model.masks.call_grammars import CallGrammars
 from replaycert.model.masks.key_states import KeyReading, KeyState
 from replaycert.model.masks.lark import compiled, json_rule, literal
@@ -20,8 +20,8 @@ from replaycert.model.masks.loose_schema import (
     lists_large_numbers,
     loosened,
 )
+from replaycert.model.masks.reasoning_masks import ReasoningMasks
 from replaycert.model.masks.stops import Stops
-from replaycert.model.masks.thinking import Thinking
 from replaycert.model.masks.token_bytes import Mask, TokenBytes
 from replaycert.rules.form_scope import FormScope
 from replaycert.rules.near_spellings import NearSpellings, near_spellings_of
@@ -51,7 +51,9 @@ class Grammar:
         self.form_scope = form_scope = form_scope or FormScope(self.joiner)
         reasoning_tags, has_form = form_scope.reasoning_tags, rule.form is not None
         has_form = has_form or bool(rule.calls and rule.calls.required)
-        self.thinking = Thinking(token_bytes, reasoning_tags, has_form) if reasoning_tags else None
+        self.reasoning_masks = (
+            ReasoningMasks(token_bytes, reasoning_tags, has_form) if reasoning_tags else None
+        )
         self.is_a_choice = rule.one_of is not None and not reasoning_tags
         """Whether the whole reply is one of some strings, which can be weighed at its start."""
         forced = joiner if forces_joiner and not form_scope.begun else ""
@@ -61,7 +63,7 @@ class Grammar:
         self.is_free = rule.any_text and not forced
         """Nothing is forbidden, so no LLMatcher follows the reply, and no step needs a write."""
         self.banned = (
-            Banned(rule, self.joiner, begun, bool(reasoning_tags)) if rule.has_bans else None
+            BanMatcher(rule, self.joiner, begun, bool(reasoning_tags)) if rule.has_bans else None
         )
         self.begun = (begun or "").encode()
         """Under a ban, the text that the caller put in the assistant's mouth."""

@@ -109,7 +109,9 @@ class ReplyMatcher:
             self.ending = "stop"
         else:
             is_matched = not (self.grammar.is_free or token in self._token_bytes.tags)
-            if self.grammar.thinking and self.grammar.thinking.takes(self.said(), token):
+            if self.grammar.reasoning_masks and self.grammar.reasoning_masks.takes(
+                self.said(), token
+            ):
                 is_matched = False
             if is_matched and self._leaves_the_form(token):
                 is_matched = False
@@ -228,12 +230,14 @@ class ReplyMatcher:
         grammar, token_bytes = self.grammar, self._token_bytes
         if grammar.is_free:
             return np.ones(token_bytes.size, dtype=bool)
-        in_reasoning = grammar.thinking.mask(self.said()) if grammar.thinking else None
+        in_reasoning = (
+            grammar.reasoning_masks.mask(self.said()) if grammar.reasoning_masks else None
+        )
         if in_reasoning is not None:
             return self._without_a_loop(in_reasoning)
         allowed = self._by_calls(self.calls) if self.calls else self._by_form()
-        if grammar.thinking:
-            allowed[grammar.thinking.openers(self.said())] = True
+        if grammar.reasoning_masks:
+            allowed[grammar.reasoning_masks.openers(self.said())] = True
         return self._without_a_loop(allowed)
 
     def _by_calls(self, calls: CallMasks) -> Mask:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 from llguidance import LLMatcher, LLTokenizer
 
 from replaycert.errors import BadInput
-from replaycert.model.masks.allowed import Allowed, TextSpan, allowed_of
+from replaycert.model.masks.allowed import AllowedStrings, TextSpan, allowed_of
 from replaycert.model.masks.folding import EMPHASIS, Folded, characters_of
 from replaycert.rules.presets import IN_A_MAILBOX, IN_A_URL, PRESETS
 
@@ -108,7 +108,7 @@ class _PatternGroup(NamedTuple):
     patterns: tuple[_Pattern, ...]
     ignored: str
     decodes_escapes: bool
-    allowed: Allowed
+    allowed: AllowedStrings
 
 
 class PatternReading(NamedTuple):

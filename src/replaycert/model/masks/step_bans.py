@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from replaycert.model.masks.banned import Banned, Tail
+from replaycert.model.masks.banned import BanMatcher, Tail
 from replaycert.model.masks.grammar import Grammar
 
 NO_WAY_BACK = -1
@@ -13,7 +13,7 @@ class StepBans:
     def __init__(
         self,
         grammar: Grammar,
-        banned: Banned,
+        banned: BanMatcher,
         said: bytes,
         places: Sequence[int],
         is_last: bool,

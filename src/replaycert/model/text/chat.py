@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.chat import Conversation, FunctionCall, Message
 from replaycert.errors import BadInput
-from replaycert.model.text.markers import Marked
+from replaycert.model.text.markers import MarkedConversation
 from replaycert.model.text.prompt import Prompt, templated_prompt, usual_join
 from replaycert.model.text.reasoning_blocks import (
     SWITCHES,
@@ -68,7 +68,7 @@ class _Chat:
     def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
         self._template = template
         self._messages, self._tools = conversation.messages, conversation.tools
-        self._marked = Marked(conversation)
+        self._marked = MarkedConversation(conversation)
         self._settings = _settings(template, conversation.template_kwargs or {})
         self._tags = tags_in(template.source)
         self._arguments_as_text = False

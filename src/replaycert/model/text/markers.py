@@ -28,7 +28,7 @@ class _MarkedText(NamedTuple):
     """What must stand between two of the marker. If it is empty, one marker will do."""
 
 
-class Marked:
+class MarkedConversation:
     def __init__(self, conversation: Conversation) -> None:
         self._stem = "m" + digest("inputs", encode(conversation)).hex()[:16]
         self._pieces: list[_MarkedText] = []

@@ -20,7 +20,7 @@ from replaycert.protocols.frame.session import Finished
 from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
-from replaycert.runtime.worker import Began, Searched, Task, TaskEnded, WorkerMessage
+from replaycert.runtime.worker import Task, TaskBegan, TaskEnded, TaskEvents, WorkerMessage
 
 OnProgress = Callable[[int, int], None]
 PoolMessage = WorkerMessage | WorkerLost
@@ -104,9 +104,9 @@ class Coordinator:
 
     def _hear(self, message: PoolMessage, finished: Finished) -> None:
         match message:
-            case Began():
+            case TaskBegan():
                 self._begin(message.item, message.terms)
-            case Searched():
+            case TaskEvents():
                 run = self._open_run(message.item)
                 run.record(message.events)
                 run.save_progress()

@@ -9,7 +9,7 @@ from replaycert.errors import EvidenceError
 from replaycert.protocols.frame.request_wire import TABLE, MeasurementRequest, TableRequest
 from replaycert.protocols.frame.steps import StepPlan
 from replaycert.protocols.frame.trial import StudyTrial
-from replaycert.verify.replays import Level, drifts, require_near
+from replaycert.verify.replays import ReplayLevel, drifts, require_near
 
 SIZE_DRIFT = 1e-3
 
@@ -23,7 +23,7 @@ class Rerun(NamedTuple):
 
 def agreement(
     plan: StepPlan, request: MeasurementRequest, logged: bytes, rerun: Rerun, where: str
-) -> Level:
+) -> ReplayLevel:
     """Raises if they differ by more than rounding explains."""
     if rerun.found == logged:
         return "exact"
@@ -41,12 +41,12 @@ def agreement(
     return worst(_of_trial(*pair, rerun, where) for pair in zip(before, now, strict=True))
 
 
-def worst(levels: Iterable[Level]) -> Level:
-    best: Level = "exact"
-    return max(levels, key=get_args(Level).index, default=best)
+def worst(levels: Iterable[ReplayLevel]) -> ReplayLevel:
+    best: ReplayLevel = "exact"
+    return max(levels, key=get_args(ReplayLevel).index, default=best)
 
 
-def _of_trial(old: StudyTrial, new: StudyTrial, rerun: Rerun, where: str) -> Level:
+def _of_trial(old: StudyTrial, new: StudyTrial, rerun: Rerun, where: str) -> ReplayLevel:
     if (old.terms.shape, old.terms.protocol) != (new.terms.shape, new.terms.protocol):
         raise EvidenceError("tokens", f"the answers of {where} are not those of its cell")
     if abs(old.size - new.size) > SIZE_DRIFT * new.size:

@@ -12,12 +12,12 @@ from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer, date_of, stored
 from replaycert.protocols.frame.steps import StepJudge, StepPlan
 from replaycert.runtime.reproducer import MAX_THREADS, Reproducer, is_same_environment
-from replaycert.verify.replays import Level, LoggedStudy
+from replaycert.verify.replays import LoggedStudy, ReplayLevel
 
 T = TypeVar("T")
 
 
-def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
+def rerun_study(models: Reproducer, study: LoggedStudy) -> ReplayLevel:
     """One judge follows the log, and a second the numbers found here. They must end alike."""
     plan, first = cast(StepPlan, study.plan), study.steps[0]
     source, engine = models.load(first.model, first.environment, plan.version)
@@ -30,7 +30,7 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> Level:
         model = AuditedModel(source, engine, date_of(study.sealed_at), plan.version, threads)
         return model, _refusing(make_measurer, model, plan, study.cells, logged.procedure)
 
-    levels: list[Level] = []
+    levels: list[ReplayLevel] = []
     for number, step in enumerate(study.steps, start=1):
         request, found = logged.due, step.found or b""
         if request and request.measures:

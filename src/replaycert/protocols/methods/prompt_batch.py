@@ -9,7 +9,7 @@ from replaycert.abi.action import Array
 from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import Precision
 from replaycert.engine.backend import Backend
-from replaycert.engine.rows import Context, Floats, Midway, Result, Rows, Site, Write
+from replaycert.engine.rows import Context, Floats, Result, ResumePoint, Rows, Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.runtime.sizing import RunSize, in_batches
@@ -117,7 +117,7 @@ class PromptBatch:
 
     def _shared_starts(
         self, variants: Sequence[Variant], captures: Sequence[Site]
-    ) -> dict[tuple[Variant, Site], Midway]:
+    ) -> dict[tuple[Variant, Site], ResumePoint]:
         """Variants of one tree agree below their lowest blocks, so one plain pass serves all."""
         if not self._backend.resumes:
             return {}
@@ -132,11 +132,11 @@ class PromptBatch:
                 with self._model.isolated(self):
                     (found,) = self._client.run(rows)
                 for site, hidden in found.captured.items():
-                    starts[plain, site] = Midway(site.block, hidden)
+                    starts[plain, site] = ResumePoint(site.block, hidden)
         return starts
 
     def _rows(
-        self, variant: Variant, captures: Sequence[Site], midway: Midway | None = None
+        self, variant: Variant, captures: Sequence[Site], midway: ResumePoint | None = None
     ) -> Rows:
         after, tree = self._snapshots[variant.prompt], variant.tree
         rows = Rows(after, tree.ids, tree.parents, writes=variant.writes, captures=captures)

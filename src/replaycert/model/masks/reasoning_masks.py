@@ -7,7 +7,7 @@ from replaycert.rules.reasoning import BLANKS, ReasoningTags
 GAP = BLANKS.encode()
 
 
-class Thinking:
+class ReasoningMasks:
     def __init__(
         self, token_bytes: TokenBytes, reasoning_tags: ReasoningTags, has_form: bool
     ) -> None:
