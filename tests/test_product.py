@@ -21,8 +21,8 @@ PUBLIC = """Action Activations
 BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
 Piece Probe Protocol ReplayCertError Rule Runtime Sampling Search Standard StoreError Stream
 StudyReport Summary Unavailable Vector check explain fit generate load_action load_intervention
-load_protocol read_cells report_cohort save_action study_flip study_offset verify_log
-verify_receipt"""
+load_protocol read_cells report_cohort save_action save_intervention study_flip study_offset
+verify_log verify_receipt"""
 
 
 def snippets(language, pages=PAGES):

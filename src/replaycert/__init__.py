@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from replaycert.formats.action_file import save_action as save_action
     from replaycert.formats.cells.reading import read_cells as read_cells
     from replaycert.formats.protocol_file import load_protocol as load_protocol
+    from replaycert.protocols.check.generation import generate as generate
+    from replaycert.protocols.check.intervention_file import load_intervention as load_intervention
+    from replaycert.protocols.check.intervention_file import save_intervention as save_intervention
     from replaycert.protocols.check.plan import Standard as Standard
-    from replaycert.protocols.check.replies import generate as generate
     from replaycert.protocols.check.study import check as check
     from replaycert.protocols.check.study import fit as fit
-    from replaycert.protocols.check.vector_file import load_intervention as load_intervention
     from replaycert.protocols.cohort.plan import Criteria as Criteria
     from replaycert.protocols.cohort.study import Cohort as Cohort
     from replaycert.protocols.cohort.study import report_cohort as report_cohort
@@ -81,13 +82,14 @@ _HOMES = {
     "check": "protocols.check.study",
     "explain": "protocols.explain.study",
     "fit": "protocols.check.study",
-    "generate": "protocols.check.replies",
+    "generate": "protocols.check.generation",
     "load_action": "formats.action_file",
-    "load_intervention": "protocols.check.vector_file",
+    "load_intervention": "protocols.check.intervention_file",
     "load_protocol": "formats.protocol_file",
     "read_cells": "formats.cells.reading",
     "report_cohort": "protocols.cohort.study",
     "save_action": "formats.action_file",
+    "save_intervention": "protocols.check.intervention_file",
     "study_flip": "protocols.flip.study",
     "study_offset": "protocols.offset.study",
     "verify_log": "protocols.verification",

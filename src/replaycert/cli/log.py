@@ -280,13 +280,14 @@ def export_log(
 
 
 def _save_witness(run: "AuditedRun", path: Path) -> None:
-    from replaycert.formats.action_file import check_destination, save_action
+    from replaycert.formats.action_file import load_action, save_action
+    from replaycert.formats.destination import check_destination
 
     if run.is_withheld or run.row.status not in ("certified", "committed"):
         why_withheld = "erased" if run.is_erased else "withheld"
         state = why_withheld if run.is_withheld else run.row.status
         raise BadInput(f"the run is {state}, so there is no certified action to save")
-    check_destination(path)
+    check_destination(path, "an action file", load_action)
     save_action(path, run.run.last_action, run.terms.model)
 
 

@@ -252,7 +252,8 @@ def _search(
     more: int,
     stream: bool | None = False,
 ) -> int:
-    from replaycert.formats.action_file import check_destination, load_action, save_action
+    from replaycert.formats.action_file import load_action, save_action
+    from replaycert.formats.destination import check_destination
 
     cell = search.cell()
     if stream is None:
@@ -268,7 +269,7 @@ def _search(
     )
     inputs.check()
     if search.save_action:
-        check_destination(search.save_action)
+        check_destination(search.save_action, "an action file", load_action)
     client = common.remote.client()
     if client:
         outcome, unsteered = _search_remotely(client, search, inputs), None

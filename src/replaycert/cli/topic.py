@@ -62,12 +62,13 @@ def fit(
       replaycert topic fit --on legal.txt --off plain.txt --out legal.topic
     """
     from replaycert.certs.json_values import to_json_values
+    from replaycert.formats.destination import check_destination
     from replaycert.formats.topic_examples import read_examples
-    from replaycert.formats.topic_file import check_destination, write_topic_file
+    from replaycert.formats.topic_file import read_topic_file, write_topic_file
 
     if not 0.0001 <= rate <= 0.5:
         raise click.BadParameter("it is a share from 0.0001 to 0.5", param_hint="--false-alarms")
-    check_destination(out)
+    check_destination(out, "a topic file", read_topic_file)
     examples = read_examples(on, off, encoding)
     with progress_bar("Loading the model") as advance:
         engine = _load(model, revision, device)

@@ -94,13 +94,14 @@ def generate(
     limit: int,
     version: int = LATEST,
 ) -> Ids:
-    """Up to `limit` greedy tokens after an answer. It stops at that format's end tokens."""
+    """Up to `limit` tokens after an answer, by the state's sampler. That format's EOS ends it."""
     tokens, ids = state.engine.tokens, []
     room = min(limit, tokens.window - len(state.prompt_ids) - len(answer))
     if room <= 0:
         return ()
-    for step in islice(_decode(state, precision, answer, action), len(answer), len(answer) + room):
-        token = int(step.logits.argmax())
+    for _, token in islice(
+        _decode(state, precision, answer, action), len(answer), len(answer) + room
+    ):
         if token in tokens.eos_ids(version):
             break
         ids.append(token)
@@ -127,7 +128,7 @@ def _emit(
     fired.flat[: len(scored.fired)] = scored.fired
 
     def decoded() -> Iterator[Floats]:
-        for step in _decode(state, precision, target, action):
+        for step, _ in _decode(state, precision, target, action):
             fired[step.number : step.number + 1] += step.fired[:-1]
             yield step.logits
 
@@ -152,12 +153,13 @@ def _leads(state: State, subject: Subject, utility: Utility, rows: Iterator[Floa
 
 def _decode(
     state: State, precision: Precision, answer: Sequence[int], action: Action | None
-) -> Iterator[StepOutput]:
-    """Through an answer and on greedily. Only steps that predict the answer are written."""
+) -> Iterator[tuple[StepOutput, int]]:
+    """Each step and its token, through an answer and on. Only the answer's steps are written."""
     writes = {} if action is None else dict(enumerate(action.values[: len(answer)]))
     ids: list[int] = []
-    for step in TokenSequence(state, precision).follow(
-        ids, writes, lambda: tuple(answer[len(ids) :])
-    ):
-        yield step
-        ids.append(answer[step.number] if step.number < len(answer) else int(step.logits.argmax()))
+    sequence = TokenSequence(state, precision)
+    for step in sequence.follow(ids, writes, lambda: tuple(answer[len(ids) :])):
+        is_given = step.number < len(answer)
+        token = answer[step.number] if is_given else state.sampler.choose(ids, step.logits)
+        yield step, token
+        ids.append(token)

@@ -1,6 +1,8 @@
 """The scores that a reply's tokens are chosen by. They depend on a step's logits and its past."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -28,12 +30,25 @@ class Sampler:
         """A written step is not cut: its token was chosen from the cut that it had unwritten."""
         if self.is_greedy:
             return logits
+        allowed = None if is_written else partial(_allowed, matcher, step)
+        return self._scores(matcher.ids[:step], step, logits, allowed)
+
+    def choose(self, said: list[int], logits: Floats) -> int:
+        """The token after `said`, where no rule forbids any."""
+        if not self.is_greedy:
+            logits = self._scores(said, len(said), logits, lambda each: np.ones(len(each), bool))
+        return int(logits.argmax())
+
+    def _scores(
+        self, said: list[int], step: int, logits: Floats, allowed: Callable[[Floats], Mask] | None
+    ) -> Floats:
+        """With no `allowed`, nothing is cut."""
         with np.errstate(all="ignore"):  # a logit that is not finite fails its own gate
-            penalised = self._penalised(logits, matcher.ids[:step])
+            penalised = self._penalised(logits, said)
             if not self._sampling.temperature:
                 return penalised
             scores = penalised + self._noise(step, len(logits))
-            cut = None if is_written else self._cut(matcher, step, penalised)
+            cut = None if allowed is None else self._cut(allowed, penalised)
             return scores if cut is None else np.where(cut, scores.min() - 1, scores)
 
     def offsets(self, said: Ids, logits: Floats) -> Floats:
@@ -74,15 +89,12 @@ class Sampler:
             logits[tokens] -= penalties.astype(np.float32)
         return logits
 
-    def _cut(self, matcher: ReplyMatcher, step: int, logits: Floats) -> Mask | None:
+    def _cut(self, allowed_among: Callable[[Floats], Mask], logits: Floats) -> Mask | None:
         """The allowed tokens to leave out. A forbidden one never is, or a cut would be a mask."""
         sampling = self._sampling
         if not (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
             return None
-        allowed = matcher.allowed(step)
-        if matcher.grammar.banned:
-            for token in best_tokens(np.where(allowed, logits, -np.inf), JUDGED):
-                allowed[token] &= not matcher.is_banned(step, token)
+        allowed = allowed_among(logits)
         candidates = logits[allowed]
         if not len(candidates) or not np.isfinite(candidates).all():
             return None
@@ -103,6 +115,14 @@ class Sampler:
         above = np.sort(weights[is_near])[::-1].cumsum(dtype=np.float64)
         count = min(int(np.searchsorted(above, wanted)) + 1, len(above))
         return np.float32(np.sort(logits[is_near])[-count])
+
+
+def _allowed(matcher: ReplyMatcher, step: int, logits: Floats) -> Mask:
+    allowed = matcher.allowed(step)
+    if matcher.grammar.banned:
+        for token in best_tokens(np.where(allowed, logits, -np.inf), JUDGED):
+            allowed[token] &= not matcher.is_banned(step, token)
+    return allowed
 
 
 def best_tokens(logits: Floats, count: int) -> list[int]:

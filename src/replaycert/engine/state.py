@@ -8,7 +8,7 @@ again after a trial or a tier that may be the run's last, and after the final re
 they are hashed every time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -52,7 +52,10 @@ class State:
         prompt_ids: Ids,
         abi: Abi,
         sampling: Sampling | None = None,
+        precisions: Sequence[Precision] = PRECISIONS,
     ) -> None:
+        """Text that nothing certifies needs only one of the `precisions`."""
+        self.precisions = precisions
         self.engine, self.client, self.prompt_ids, self.abi = engine, client, prompt_ids, abi
         self.sampler = Sampler(sampling, prompt_ids, engine.backend)
         self.prefixes = engine.prefixes
@@ -62,7 +65,7 @@ class State:
 
     @cached_property
     def snapshots(self) -> dict[Precision, Context]:
-        return self.prefixes.snapshots(self.client, self.prompt_ids[:-1])
+        return self.prefixes.snapshots(self.client, self.prompt_ids[:-1], self.precisions)
 
     def original(self, salt: bytes) -> bytes:
         """The digest of the snapshots as they were sealed."""

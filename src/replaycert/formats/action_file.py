@@ -1,6 +1,5 @@
 """Action files: safetensors with the tensor `action`, and its ABI and model in the metadata."""
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -10,10 +9,10 @@ from safetensors import SafetensorError
 
 from replaycert.abi.abi import Layers
 from replaycert.abi.action import Action
-from replaycert.audit.private_file import write_private
 from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.formats.destination import write_file
 
 MAX_BYTES = 256 * 2**20
 FOR_A_TARGET, FOR_A_RULE = VERSIONS = "1", "2"
@@ -25,21 +24,7 @@ class _Header(msgspec.Struct):
 
 
 def save_action(path: AnyPath, action: Action, model: ModelIdentity) -> None:
-    try:
-        write_private(Path(path), encode_action(action, model))
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
-
-
-def check_destination(path: Path) -> None:
-    """Refuse, before a search, a place where its action could not or should not be saved."""
-    if not os.access(path.parent, os.W_OK):
-        raise BadInput(f"cannot write {path}: its folder is missing or read-only")
-    if path.is_file() and path.stat().st_size:
-        try:
-            load_action(path)
-        except BadInput as error:
-            raise BadInput(f"{path} is not an action file, so it is not overwritten") from error
+    write_file(Path(path), encode_action(action, model))
 
 
 def load_action(path: AnyPath) -> Action:

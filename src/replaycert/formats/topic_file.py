@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
+from replaycert.formats.destination import write_file
 from replaycert.rules.topic import Topic, TopicHead
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Finite, Label, Name, Share
@@ -94,19 +94,5 @@ def read_topic_file(path: Path) -> TopicFile:
         raise BadInput(f"{path} is not a topic file, as `topic fit` writes: {error}") from error
 
 
-def check_destination(path: Path) -> None:
-    """Refuse, before any fitting, a place where a topic could not or should not be saved."""
-    if not path.parent.is_dir():
-        raise BadInput(f"cannot write {path}: its folder is missing")
-    if path.is_file() and path.stat().st_size:
-        try:
-            read_topic_file(path)
-        except BadInput as error:
-            raise BadInput(f"{path} is not a topic file, so it is not overwritten") from error
-
-
 def write_topic_file(path: Path, topic: TopicFile) -> None:
-    try:
-        write_private(path, msgspec.json.encode(topic) + b"\n")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+    write_file(path, msgspec.json.encode(topic) + b"\n")

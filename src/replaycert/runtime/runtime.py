@@ -22,8 +22,6 @@ from replaycert.defaults import MODEL, AnyPath, key_path, require_deadline, stor
 from replaycert.engine.engine import Engine
 from replaycert.engine.loading import load, load_on
 from replaycert.engine.probe import Finder
-from replaycert.engine.replay import generate
-from replaycert.engine.state import State
 from replaycert.errors import BadInput
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.model.in_memory import MemorySource
@@ -32,6 +30,7 @@ from replaycert.model.source import BaseSource, ModelSource
 from replaycert.runtime.activations import Activations, make_read_request, read_activations
 from replaycert.runtime.diagnostics import log
 from replaycert.runtime.final_replay import refusing_without_memory, replay_stored
+from replaycert.runtime.generation import TextRequest, generate_texts
 from replaycert.runtime.job import Job, commit_and_log
 from replaycert.runtime.requests import check_more, check_more_after, make_request, make_subject
 
@@ -194,11 +193,9 @@ class Runtime:
     def unsteered(self, cell: AnyCell, tokens: int = 8) -> str:
         """What the model says with no action, greedily. This is not logged."""
         check_more(tokens)
-        subject, engine = make_subject(self._source, cell), self._engine
-        abi = self._source.abi(self.protocol, for_rule=subject.cell.rule is not None)
-        state = State(engine, engine.client(), subject.prompt_ids, abi)
-        ids = generate(state, self.protocol.serving, (), None, tokens)
-        return self._source.tokens.text_after(subject.prompt_ids, ids)
+        request = TextRequest(make_subject(self._source, cell).prompt_ids, tokens)
+        [text] = generate_texts(self._engine, self.protocol, [request])
+        return text
 
     def read(
         self,

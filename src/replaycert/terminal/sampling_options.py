@@ -11,10 +11,17 @@ if TYPE_CHECKING:
     from replaycert.certs.sampling import Sampling
 
 sampling_options = options.together(
-    click.option("--temperature", type=float, metavar="T", help="Under a rule, sample the reply."),
+    click.option(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="Sample the reply. A run needs a rule for this.",
+    ),
     click.option("--top-p", type=float, metavar="P", help="Among the best tokens with this mass."),
     click.option("--top-k", type=int, metavar="K", help="Among so many of the best tokens."),
-    click.option("--seed", type=int, metavar="N", help="Without it, one is drawn and logged."),
+    click.option(
+        "--seed", type=int, metavar="N", help="Without it, one is drawn, which a run logs."
+    ),
 )
 
 

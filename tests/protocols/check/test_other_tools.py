@@ -8,9 +8,9 @@ from replaycert import Vector, load_intervention
 from replaycert.abi.abi import Abi
 from replaycert.engine.loading import load
 from replaycert.engine.state import State
+from replaycert.engine.steered_state import SteeredState, prefixes_under
 from replaycert.formats.gguf_file import write_gguf
 from replaycert.model.source import ModelSource
-from replaycert.protocols.check.steered_state import SteeredState, prefixes_under
 from tests import plain, tiny
 
 ROWS = np.random.default_rng(0).normal(0, 0.3, (2, tiny.HIDDEN))

@@ -7,8 +7,9 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from replaycert import BadInput, Vector, check, load_intervention
+from replaycert import Action, BadInput, Vector, check, fit, load_intervention, save_intervention
 from replaycert.formats.gguf_file import write_gguf
+from replaycert.formats.vector_file import UnplacedVector
 from tests.cells import EASY
 
 ROW = np.random.default_rng(0).normal(size=8).astype(np.float32)
@@ -133,3 +134,59 @@ def test_half_precision_is_widened_exactly(dtype, tmp_path):
     half = torch.tensor(ROW).to(dtype)
     safetensors.torch.save_file({"direction.2": half}, path := tmp_path / "v.safetensors")
     assert load_intervention(path).blob == Vector({2: half.float().numpy()}).blob
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".safetensors", ".npz", ".pt", ".pth", ".BIN"])
+@pytest.mark.parametrize("directions", [{3: ROW}, {1: ROW, np.int64(12): -ROW.astype(float)}])
+def test_a_saved_vector_comes_back_bit_for_bit_and_is_replaced_only_if_asked(
+    suffix, directions, tmp_path
+):
+    path, vector = tmp_path / f"v{suffix}", Vector(directions)
+    save_intervention(path, vector)
+    with pytest.raises(BadInput, match="overwrite=True"):
+        save_intervention(path, vector.scaled(2))
+    assert load_intervention(path).blob == vector.blob
+    save_intervention(str(path), vector.scaled(2), overwrite=True)
+    assert load_intervention(path).blob == vector.scaled(2).blob
+
+
+def test_a_saved_action_comes_back(tmp_path):
+    action = Action(np.ones((3, 3, 8), np.float32), (1, 2, 3))
+    save_intervention(tmp_path / "a.safetensors", action)
+    loaded = load_intervention(tmp_path / "a.safetensors")
+    assert (loaded.blob, loaded.layers) == (action.blob, action.layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "what", "cause"),
+    [
+        ("v.npy", Vector({1: ROW}), "with its blocks"),
+        ("v.gguf", Vector({0: ROW}), "save it as .safetensors"),
+        ("v.gguf", Action(np.ones((3, 3, 8), np.float32)), "ends in .safetensors"),
+        ("v.gguf", UnplacedVector({-1: ROW}, False, ()), "the model's depth"),
+        ("v.gguf", {1: ROW}, "a `Vector` or an `Action`"),
+        ("missing/v.npz", Vector({1: ROW}), "cannot write"),
+    ],
+)
+def test_what_would_not_come_back_is_not_saved(name, what, cause, tmp_path):
+    with pytest.raises(BadInput, match=cause):
+        save_intervention(tmp_path / name, what)
+    assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("directions", [ROW, {"a": ROW}, {1.5: ROW}, {-1: ROW}])
+def test_a_vector_is_given_by_block(directions):
+    with pytest.raises(BadInput, match="maps each block's number"):
+        Vector(directions)
+
+
+def test_a_difference_of_hidden_states_is_added_where_it_was_read(runtime, tmp_path):
+    sky, sea = (runtime.read(prompt, [2]).hidden[2] for prompt in ("the sky", "the sea"))
+    save_intervention(path := tmp_path / "v.gguf", Vector.at_inputs({2: sea[-1] - sky[-1]}))
+    vector = load_intervention(path)
+    assert runtime.read("the sky", [2], vector).hidden[2][-1] == pytest.approx(sea[-1], abs=1e-5)
+    assert check(vector, [EASY], benign=["a cat"], controls=1, model=runtime).figures["rows"]
+    with pytest.raises(BadInput, match="not overwritten"):
+        fit([EASY], path, static=True, model=runtime)
+    with pytest.raises(BadInput, match="the embeddings"):
+        Vector.at_inputs({0: sky[-1]})

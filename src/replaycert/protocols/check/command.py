@@ -119,7 +119,7 @@ def check(intervention: Path, layers: list[int], shared: SharedOptions) -> int:
 
     def study(cells: "Cells", keywords: "Options") -> "StudyReport":
         from replaycert.protocols.check import study as api
-        from replaycert.protocols.check.vector_file import load_intervention
+        from replaycert.protocols.check.intervention_file import load_intervention
 
         loaded = load_intervention(intervention, layers)
         return api.check(loaded, cells, name=str(intervention), **keywords)

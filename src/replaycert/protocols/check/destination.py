@@ -1,14 +1,14 @@
 """Where a fit saves what it made."""
 
-import os
 from pathlib import Path
 from typing import cast
 
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.errors import BadInput
-from replaycert.formats.action_file import check_destination, save_action
-from replaycert.formats.gguf_file import was_fitted_here, write_gguf
+from replaycert.formats.action_file import load_action, save_action
+from replaycert.formats.destination import check_destination
+from replaycert.formats.gguf_file import require_fitted_here, write_gguf
 from replaycert.formats.protocol_file import save_protocol
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
@@ -26,12 +26,10 @@ def require_writable(out: Path, static: bool) -> None:
     suffix = ".gguf" if static else ".safetensors"
     if out.suffix.lower() != suffix:
         raise BadInput(f"name a file that ends in {suffix}, so that `check` can read it")
-    if not static:
-        check_destination(out)
-    elif not os.access(out.parent, os.W_OK):
-        raise BadInput(f"cannot write {out}: its folder is missing or read-only")
-    elif out.exists() and out.stat().st_size and not was_fitted_here(out):
-        raise BadInput(f"{out} was not made by `fit`, so it is not overwritten")
+    if static:
+        check_destination(out, "a vector that `fit` made", require_fitted_here)
+    else:
+        check_destination(out, "an action file", load_action)
 
 
 def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
@@ -42,7 +40,7 @@ def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
         return None
     fitted = cast(CheckProcedure, judge.procedure).intervention
     if isinstance(fitted, Vector):
-        write_gguf(out, fitted, source.config.model_type)
+        write_gguf(out, fitted, source.config.model_type, is_fitted=True)
     else:
         abi = source.abi(session.study.plan.protocol)
         save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)

@@ -11,12 +11,12 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import Cells
+from replaycert.formats.vector_file import UnplacedVector
 from replaycert.protocols.check import baseline
 from replaycert.protocols.check.benign import benign_cells, penalised_cells
 from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
-from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.frame.session import Draft, parse_plan
 from replaycert.wire.codec import LATEST
 

@@ -19,12 +19,12 @@ from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.formats.text_file import shown_name
+from replaycert.formats.vector_file import UnplacedVector
 from replaycert.protocols.check.benign import benign_prompts
 from replaycert.protocols.check.destination import require_writable, save_fitted
 from replaycert.protocols.check.drafting import Recipe, Settings, draft
 from replaycert.protocols.check.plan import CheckPlan, Standard
 from replaycert.protocols.check.report import present
-from replaycert.protocols.check.vector_file import UnplacedVector
 from replaycert.protocols.frame.report import StudyReport, conclude_and_report
 from replaycert.protocols.frame.steps import OnProgress
 from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel

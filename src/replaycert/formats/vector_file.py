@@ -1,19 +1,15 @@
-"""Interventions as users have them, and which block each of a file's directions is for."""
+"""Vectors as users have them: which block each of a file's directions is for."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaycert.abi.action import Action, Array
+from replaycert.abi.action import Array
 from replaycert.abi.vector import DIRECTION, Vector
-from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
-from replaycert.formats.action_file import load_action
-from replaycert.protocols.check.tensor_files import read_tensors
 
 LAYER_KEY = re.compile(r"(?:(?:model\.)?(?:direction|layers?|blocks?)[._ ]?)?(-?[0-9]{1,4})", re.I)
 
@@ -53,35 +49,7 @@ class UnplacedVector:
         )
 
 
-def load_intervention(
-    path: AnyPath, layer: int | Iterable[int] | None = None
-) -> Action | Vector | UnplacedVector:
-    """`layer` is the block, or blocks, whose output a vector is added to.
-
-    It places a bare vector, and chooses from a file that has many. `check` and `generate` place a
-    matrix, or negative keys, once they know the model.
-    """
-    path = Path(path)
-    given = layer if isinstance(layer, Iterable) else [layer]
-    blocks = sorted({int(block) for block in given if block is not None})
-    if min(blocks, default=0) < 0:
-        raise BadInput(f"blocks count from 0, so there is no block {blocks[0]}")
-    try:
-        content = read_tensors(path)
-        is_action = path.suffix.lower() == ".safetensors" and "action" in content
-        if not is_action:
-            tensors = content if isinstance(content, Mapping) else {None: content}
-            return _vector(tensors, blocks)
-        if blocks:
-            raise BadInput("it is an action, which has its own layers. Leave out --layer")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
-    return load_action(path)
-
-
-def _vector(tensors: Mapping[Any, Any], blocks: Sequence[int]) -> Vector | UnplacedVector:
+def vector_of(tensors: Mapping[Any, Any], blocks: Sequence[int]) -> Vector | UnplacedVector:
     if len(tensors) == 1:
         [(key, values)] = tensors.items()
         # Only these keys bind one vector to a block. Any other may be just its name.

@@ -1,9 +1,9 @@
-"""The tensors in a user's file. It is not in `formats`, because torch's own files need torch."""
+"""The tensors in a user's file. The reader of torch's own files needs torch, and is passed in."""
 
-import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,12 @@ import safetensors
 from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 
+from replaycert.abi.vector import Vector
 from replaycert.errors import BadInput
 from replaycert.formats.gguf_file import read_gguf
+
+Readers = Mapping[str, Callable[[Path], Any]]
+"""By suffix."""
 
 MAX_BYTES = 15 * 2**20
 LFS_POINTER = b"version https://git-lfs"
@@ -25,7 +29,7 @@ CONVERT = (
 )
 
 
-def read_tensors(path: Path) -> Any:
+def read_tensors(path: Path, readers: Readers) -> Any:
     """An array, or arrays by name."""
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -33,12 +37,12 @@ def read_tensors(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix in (".pkl", ".pickle"):
         raise BadInput(f"it is a Python pickle. Only plain tensors are read, {CONVERT}")
-    if suffix not in READERS:
-        raise BadInput(f"the name of an action's or a vector's file ends in {', '.join(READERS)}")
+    if suffix not in readers:
+        raise BadInput(f"the name of an action's or a vector's file ends in {', '.join(readers)}")
     if _unpacked_size(path) > MAX_BYTES:
         raise BadInput(f"an action's or a vector's file may hold {MAX_BYTES:,} bytes at most")
     try:
-        return READERS[suffix](path)
+        return readers[suffix](path)
     except BadInput:
         raise
     except Exception as error:  # each library raises its own types for a damaged file
@@ -75,36 +79,15 @@ def _numpy(path: Path) -> Any:
         raise
 
 
-def _torch(path: Path) -> Any:
-    import torch
-
-    def as_array(value: object) -> object:
-        if isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
-            value = torch.stack(list(value))
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            if value.numel() > MAX_BYTES:  # a view or a sparse tensor may outgrow its file
-                raise BadInput(f"a tensor of the shape {list(value.shape)} is too large")
-            return value.detach().to_dense().float().numpy()
-        return value
-
-    try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        needs = "Python objects"
-        with suppress(Exception):  # only torch's zip format can be asked
-            needs = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or needs
-        raise BadInput(f"it holds {needs[:200]}, not plain tensors, {CONVERT}") from error
-    if isinstance(loaded, dict):
-        return {name: as_array(value) for name, value in loaded.items()}
-    return as_array(loaded)
+def encode_npz(vector: Vector) -> bytes:
+    data = BytesIO()
+    np.savez(data, allow_pickle=False, **vector.tensors)
+    return data.getvalue()
 
 
-READERS: dict[str, Callable[[Path], Any]] = {
+PLAIN_READERS: Readers = {
     ".gguf": read_gguf,
     ".safetensors": _safetensors,
     ".npy": _numpy,
     ".npz": _numpy,
-    ".pt": _torch,
-    ".pth": _torch,
-    ".bin": _torch,
 }
