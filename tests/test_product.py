@@ -90,7 +90,12 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
         sdist.extractall(tmp_path / "source", filter="data")
     with zipfile.ZipFile(build("wheel", next((tmp_path / "source").iterdir()))) as wheel:
         wheel.extractall(site := tmp_path / "site")
-    for data in ("py.typed", "protocols/p3c/p3c.toml", "report/templates/study.html"):
+    for data in (
+        "py.typed",
+        "__init__.pyi",
+        "protocols/p3c/p3c.toml",
+        "report/templates/study.html",
+    ):
         assert (site / "replaycert" / data).exists()
 
     arguments = shlex.split(snippets("sh", PAGES[:1])[0].split("\n")[0])[1:]
