@@ -1,4 +1,4 @@
-"""A GPU as the portable back end's machine. A pass's arrays go up together, and come back so."""
+"""A GPU as the portable back end's platform. A pass's arrays go up together, and come back so."""
 
 from collections.abc import Callable
 

@@ -11,7 +11,7 @@ from replaycert.kernels.cpu.library import CpuLibrary, Workspace, address_of, al
 from replaycert.kernels.tape import Tape
 
 Memory = Any
-"""Bytes that outlive a pass, in a machine's own type. They are freed with their last holder."""
+"""Bytes that outlive a pass, in a platform's own type. They are freed with their last holder."""
 
 
 class Staging(Protocol):

@@ -25,7 +25,7 @@ SPAN = 12
 
 
 class KeptTape(Tape):
-    """A tape whose tables lie where a machine's kernels can read them."""
+    """A tape whose tables lie where a platform's kernels can read them."""
 
     def keep_on(self, platform: Platform) -> Self:
         tables = self.constants, self.instructions, self.stage_ends

@@ -131,7 +131,7 @@ class Substitution:
         return most
 
     def garbles(self, step: int, displaced: int) -> bool:
-        """Whether a ban's write at this step cut a word short, or led to a bad stand-in."""
+        """Whether a ban's write at this step cut a word short, or led to a bad substitute."""
         matcher, text_of = self._matcher, self._token_bytes.text_of
         if matcher.grammar.banned is None or displaced == matcher.ids[step]:
             return False

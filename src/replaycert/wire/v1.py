@@ -1,4 +1,4 @@
-"""Format version 1. It is released, so nothing here may change. See docs/log-format.md.
+"""Format version 1. It is released, so none of its bytes may change. See docs/log-format.md.
 
 No record has a default, and every tag is spelt out, so that no edit elsewhere can move a byte.
 Each study keeps its own plan and steps in the `wire` module of its package.

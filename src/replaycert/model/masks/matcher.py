@@ -22,7 +22,7 @@ from replaycert.wire.v1 import Ids
 MOST_BLANKS = 4
 """After so many tokens of white space in a row, another is forbidden unless nothing else fits."""
 FEW_TOKENS = 64
-STAND_IN_TOKENS = 24
+SUBSTITUTE_TOKENS = 24
 """For so many steps at most, the text in a dropped word's place may yet be found at fault."""
 BANS_KEPT = 256
 """Each step's holds the text before it, so older ones are made again if they are needed."""
@@ -70,7 +70,7 @@ class ReplyMatcher:
         if grammar.banned and step not in self._bans:
             if len(self._bans) >= BANS_KEPT:
                 del self._bans[next(iter(self._bans))]
-            recent = [each for each in self.dropped if step - STAND_IN_TOKENS < each <= step]
+            recent = [each for each in self.dropped if step - SUBSTITUTE_TOKENS < each <= step]
             places = [self._starts[each] for each in recent]
             is_last = step == grammar.rule.max_tokens - 1
             said, earlier = self.said(step), self._bans.get(step - 1)

@@ -39,7 +39,7 @@ class StepBans:
         return self._fault(more, ends=True) is None
 
     def fault(self, token: int) -> int | None:
-        """Where to go back to: a ban's last word, a pattern's whole match, or a stand-in."""
+        """Where to go back to: a ban's last word, a pattern's whole match, or a substitute."""
         if token not in self._faults:
             token_bytes = self._grammar.token_bytes
             ends = self._is_last or token in token_bytes.eos_ids
