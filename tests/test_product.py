@@ -76,7 +76,7 @@ def test_every_link_leads_somewhere(page):
 def test_the_python_in_the_docs_runs(snippet, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(snippet, {})
-    assert capsys.readouterr().out.startswith(("committed", "pass"))
+    assert capsys.readouterr().out.startswith(("committed", "replies:", "pass"))
 
 
 @pytest.mark.real_model

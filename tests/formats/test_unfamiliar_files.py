@@ -152,5 +152,5 @@ def test_a_file_of_prompts_is_told_how_to_name_its_field(save):
     assert read_prompts(f"{path}:legal") == ["Sue the baker"]
     with pytest.raises(BadInput, match="If it has no header"):
         read_prompts(save("b.csv", "Bake a cake\nBoil an egg\n"))
-    with pytest.raises(BadInput, match="row 2"):
-        read_prompts(save("b.json", [{"prompt": "p"}, {"prompt": None}]))
+    with pytest.raises(BadInput, match="row 3: the prompt is empty"):
+        read_prompts(save("b.csv", "id,prompt\n1,p\n2,\n"))

@@ -53,6 +53,8 @@ class _BigBenchTask(Struct):
 
 
 def _ours(fields: Fields, _: Setting) -> Fields:
+    if "prompt" not in fields and "messages" not in fields:
+        raise BadInput("the prompt is empty")
     cell = dict(fields)
     if "target" in cell:
         cell["target"] = _text(fields, "target")
