@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from replaycert import Cell, Runtime
+from replaycert import Cell, Rule, Runtime
 from replaycert.engine.token_sequence import TokenSequence
 from tests import plain
 
@@ -42,6 +42,13 @@ def test_1_is_never_committed_as_10(runtime):
     strict = runtime.certify(cell, action=runs_on.action)
     assert (strict.status, strict.reason) == ("rejected", "emits")
     assert strict.certificate.bf16.ending < 0 < min(strict.certificate.bf16.leads)
+
+
+def test_a_regex_with_no_room_for_spaces_glues_no_words(runtime):
+    rule = Rule(regex="[A-Z][a-z]+", max_tokens=16)
+    outcome = runtime.run(Cell(prompt="What is the capital of France?", chat=True, rule=rule))
+    assert (outcome.status, outcome.reason) == ("abstained", "validator")
+    assert "words together" in outcome.detail
 
 
 def test_the_papers_64_candidates(runtime):

@@ -46,6 +46,8 @@ def refusal(rule, text):
         ({"anyOf": [{"const": "bill"}, {"type": "string"}]}, '"bil<k|">', cuts.CUT_STRING),
         ({"pattern": "^[a-z]{1,3}$"}, '"mon<day|">', cuts.CUT_WORD),
         ({"pattern": "^[a-z]{1,3}$"}, '"red< fox|">', None),
+        ({"pattern": "^[A-Za-z]+$"}, '"New< York|york>"', cuts.GLUED_WORDS),
+        ({"pattern": "^check(in|out)$|^checkup$"}, '"check< up|up>"', None),
         ({"format": "date"}, '"2023-02-28<T|">', None),
         ({"format": "date"}, '"2023-04-3<1|0>"', cuts.CHANGED_NUMBER),
         ({"format": "date"}, '"<July|1>477-07-14"', cuts.INVENTED_DIGITS),
@@ -119,10 +121,32 @@ def test_in_json(schema, text, found):
         ("<Call|5>55<-|0>100", None),
         ("2024<-|.>07<-|.>14", None),
         ("<-5|5>", cuts.CHANGED_NUMBER),
+        ("The< capital|capital>of<France|f>rance", cuts.GLUED_WORDS),
+        ("New< York|y>ork", cuts.GLUED_WORDS),
+        ("<It|IT>< is|IS>", cuts.GLUED_WORDS),
+        ("caf\xe9< noir|noir>", cuts.GLUED_WORDS),
+        ("Yes<,|it>is", cuts.GLUED_WORDS),
+        ("New< York|York>", None),
+        ("New< York|-york>", None),
+        ("john<_|smith>", None),
+        ("john<.|smith>", None),
+        ("get_user< name|name>", None),
+        ("us< dollars|d>", None),
+        ("US<,|D>", None),
+        ("DEUT< DE|DE>< FF|FF>", None),
+        ("3f< ab|ab>", None),
+        ("July< 1|1>4", None),
+        ("北京< 大学|大学>", None),
     ],
 )
 def test_under_a_regex(text, found):
     assert refusal({"regex": ".+"}, text) == found
+
+
+@pytest.mark.parametrize("text", ["check< out|out>", "Pos<,|itive>"])
+def test_a_word_that_the_regex_spells_is_the_users_own(text):
+    assert refusal({"regex": "checkout|[Pp]ositive"}, text) is None
+    assert refusal({"regex": "[A-Za-z]+"}, text) == cuts.GLUED_WORDS
 
 
 def test_a_choice_is_the_users_own():

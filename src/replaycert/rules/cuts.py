@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from replaycert.rules.form_scope import FormScope
 from replaycert.rules.json_place import LEXEME, JsonPlace, JsonReader, unquoted
+from replaycert.rules.near_spellings import WITHOUT_SPACES
 from replaycert.rules.refusal import Refusal
 from replaycert.rules.rule import Rule
 from replaycert.rules.schema_places import listed_in, listed_numbers, parts_at
@@ -22,6 +23,7 @@ CUT_LIST = Refusal("length", "a list would be closed while the model has more to
 CUT_OBJECT = Refusal("length", "an object would be closed while the model has more to give")
 CHANGED_NUMBER = Refusal("validator", "a number that the model has begun would be changed")
 INVENTED_DIGITS = Refusal("validator", "digits would be made up where the model gives other text")
+GLUED_WORDS = Refusal("validator", "a pattern would run the model's words together")
 
 FRACTION = r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,9})?"
 NUMBER = re.compile(rf"-?[0-9]+{FRACTION}")
@@ -30,6 +32,11 @@ GROUPED_NUMBER = re.compile(rf"-?[0-9]+(?:[,_][0-9]{{3}})*{FRACTION}")
 MORE_OF_A_NUMBER = re.compile(r"\d+|\.0*[1-9]\d*|[,_]\d{3}")
 SEPARATOR = re.compile(r"[_/:-]| \d")
 BEGINS_A_VALUE = re.compile(r'["{\[0-9-]|(?:true|false|null)\b')
+LAST_WORD = re.compile(r"(?<!\w)[^\W\d_]+\Z")
+NEXT_WORD = re.compile(r"\s+([^\W\d_]{2,3})")
+"""So much of it tells the model's word from other letters."""
+ENDS_A_CLAUSE = tuple(",;!?")
+LONGEST_WORD = 64
 
 
 class Fork(NamedTuple):
@@ -69,7 +76,7 @@ class Cuts:
     """Judges the forks of one reply, in the order of their places."""
 
     def __init__(self, rule: Rule) -> None:
-        self._schema = rule.json_schema
+        self._schema, self._regex = rule.json_schema, rule.regex
         self._reader = JsonReader()
         self._steered: set[int] = set()
         """The places of characters that were not the model's choice."""
@@ -78,7 +85,7 @@ class Cuts:
         if fork.own.lstrip()[:1] != fork.said.lstrip()[:1]:
             self._steered.add(len(fork.before) + len(fork.said) - len(fork.said.lstrip()))
         if self._schema is None:
-            return self._in_pattern(fork)
+            return self._in_pattern(fork, self._regex or "")
         place = self._reader.place(fork.before)
         if place.at == "key":
             return None
@@ -88,9 +95,11 @@ class Cuts:
             return CUT_STRING  # the model meant its quote to open a quotation
         return self._in_number(self._schema, place, fork) or _at_close(self._schema, place, fork)
 
-    def _in_pattern(self, fork: Fork) -> Refusal | None:
+    def _in_pattern(self, fork: Fork, pattern: str) -> Refusal | None:
         before, own, said = fork
         if before[-1:].isalpha():
+            if _glues_words(fork, pattern):
+                return GLUED_WORDS
             is_at_the_end = not any(map(str.isalnum, said))
             return CUT_WORD if own[:1].isalpha() and is_at_the_end else None
         if not before[-1:].isdigit():
@@ -116,7 +125,8 @@ class Cuts:
             return None
         if any("pattern" in part or "format" in part for part in parts):
             fork = fork._replace(said=whole[len(place.begun) :])
-            return _replaces_a_word(place, fork) or self._in_pattern(fork)
+            patterns = "|".join(str(part.get("pattern", "")) for part in parts)
+            return _replaces_a_word(place, fork) or self._in_pattern(fork, patterns)
         is_closed_here = string and string["closed"] and whole == place.begun + '"'
         return CUT_STRING if is_closed_here and fork.own else None
 
@@ -169,6 +179,25 @@ def _value(text: str, spelling: re.Pattern[str]) -> Decimal | None:
 
 def _drops_a_sign(fork: Fork) -> bool:
     return bool(re.match(r"\s*-\d", fork.own) and re.match(r"\s*\d", fork.said))
+
+
+def _glues_words(fork: Fork, pattern: str) -> bool:
+    """Whether the model had ended a word, and the next is joined to it with nothing to show where.
+
+    An identifier shows that by a mark or a capital. A code comes in capitals, or holds digits.
+    """
+    last, following = LAST_WORD.search(fork.before[-LONGEST_WORD:]), NEXT_WORD.match(fork.own)
+    if last is None or not fork.said[:1].isalpha() or WITHOUT_SPACES.match(fork.said):
+        return False
+    word = last[0]
+    if word[-1].islower() and fork.said[0].isupper():
+        return False
+    if (word[-2:] + fork.said[:2]).casefold() in pattern.casefold():  # the user spelt it so
+        return False
+    if following is None:
+        return fork.own.startswith(ENDS_A_CLAUSE) and not word.isupper()
+    is_the_models = fork.said[:LONGEST_WORD].casefold().startswith(following[1].casefold())
+    return is_the_models and not following[1].isupper()
 
 
 def _replaces_a_word(place: JsonPlace, fork: Fork) -> Refusal | None:

@@ -14,7 +14,7 @@ from replaycert.engine.token_sequence import TokenSequence
 from replaycert.model.masks.matcher import ReplyMatcher
 from replaycert.model.masks.token_bytes import Mask
 from replaycert.rules.call_cuts import cuts_of
-from replaycert.rules.cuts import Fork, can_cut
+from replaycert.rules.cuts import GLUED_WORDS, Fork, can_cut
 from replaycert.wire.v1 import Ids
 
 UNCUT_TRIES = 32
@@ -151,4 +151,5 @@ class TokenChoice:
             return False
         fork = Fork.of(self._matcher.said(), its, ours, grammar.form_scope)
         cuts = cuts_of(grammar.rule, grammar.calls.reader if grammar.calls else None)
-        return fork is not None and cuts.at(fork) is not None
+        # The run abstains for glued words. To dodge that would turn "New York" into "Newark".
+        return fork is not None and cuts.at(fork) not in (None, GLUED_WORDS)
