@@ -9,7 +9,7 @@ from replaycert import BadInput, Runtime, verify_log
 from replaycert.certs.reply import REPLY, Reply, Token
 from replaycert.engine import token_sequence
 from replaycert.engine.window import Window
-from replaycert.rules import banned_text
+from replaycert.rules import banned_text, normalising
 from replaycert.rules.rule import Rule
 from replaycert.rules.validator import breach
 from replaycert.runtime.requests import make_subject
@@ -65,6 +65,7 @@ def test_a_text_that_is_read_in_pieces_has_the_same_ban(never, words, text, piec
     whole = banned_text.BanList(never, words).found_in(text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(banned_text, "PIECE", piece)
+        patch.setattr(normalising, "PIECE", piece)
         assert banned_text.BanList(never, words).found_in(text) == whole
 
 

@@ -19,8 +19,8 @@ from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.merkle import Frontier
 from replaycert.audit.path_lock import PathLock, require_platform
 from replaycert.audit.private_file import move_durably
-from replaycert.audit.store import DATABASE, ERASED, LOCK_WAIT_SECONDS, Store
-from replaycert.errors import BadInput, EvidenceError, StoreError
+from replaycert.audit.store import DATABASE, ERASED, LOCK_WAIT_SECONDS, Store, require_signed_tree
+from replaycert.errors import BadInput, StoreError
 
 ROWS_AT_ONCE = 8192
 BYTES_AT_ONCE = 16 * 2**20
@@ -155,8 +155,7 @@ class _BackupCopy:
 def _complete(folder: Path, tree: Frontier) -> Checkpoint:
     with closing(Store(folder)) as copy:
         checkpoint = copy.verifier().open(copy.checkpoint())
-        if (tree.size, tree.root) != (checkpoint.size, checkpoint.root):
-            raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+        require_signed_tree(checkpoint, tree.size, tree.root)
         if copy.version() == max(schema.VERSIONS):
             with copy.transaction():
                 copy.reindex()

@@ -19,6 +19,7 @@ from replaycert.audit.tiles import blob_path, write_file, write_range, write_til
 from replaycert.audit.time_order import outline_of
 from replaycert.certs.entries import Seal, Start, read_entry
 from replaycert.errors import BadInput
+from replaycert.file_access import trying_to
 from replaycert.wire.encoding import is_private
 
 PROOFS = "proofs"
@@ -97,7 +98,7 @@ def _write_parts(store: Store, folder: Path, positions: Sequence[int], size: int
 
 @contextmanager
 def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
-    try:
+    with trying_to("write", target):
         if target.exists() and any(target.iterdir()):
             raise BadInput(f"{target} is not empty. Export to a new folder")
         target = target.resolve()
@@ -106,8 +107,6 @@ def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
             draft = Path(scratch, "export")
             yield draft
             draft.replace(target)
-    except OSError as error:
-        raise BadInput(f"cannot write {target}: {error.strerror}") from error
 
 
 def _write_blobs(

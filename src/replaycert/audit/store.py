@@ -47,6 +47,11 @@ ERASED = bytes(16)
 """The digest of a blob that was erased begins so."""
 
 
+def require_signed_tree(signed: Checkpoint, size: int, root: bytes) -> None:
+    if (size, root) != (signed.size, signed.root):
+        raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+
+
 class Store:
     """Opening a store needs no signing key. Only `create` and `append` take one."""
 
@@ -131,11 +136,10 @@ class Store:
         signed = signer.verifier.open(self.checkpoint())
         if str(signed.signer(signer.verifier)) != str(signer.verifier):
             raise EvidenceError("signature", f"the key {signer.verifier.name} is retired")
-        origin, size, root, handovers = signed
+        origin, size, _, handovers = signed
         tree = Frontier.of(self.node, size)
         [(stored,)] = self._rows("SELECT coalesce(max(position) + 1, 0) FROM entries")
-        if (stored, tree.root) != (size, root):  # never sign a tree that forks from the last one
-            raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+        require_signed_tree(signed, stored, tree.root)  # never sign one that forks from the last
         self.index.catch_up()
         latest = latest_time(map(self.entry, reversed(range(size))))
         for entry in in_order(entries, latest):
@@ -242,15 +246,14 @@ class Store:
 
     def require_last_of_its_run(self, position: int, run_id: str, key: Verifier) -> None:
         """Proved from the signed tree, since an index could hide a later entry."""
-        _, size, root, _ = key.open(self.checkpoint())
+        signed = key.open(self.checkpoint())
         tree = Frontier.of(self.node, position + 1)
-        for data in self.entries(size, first=position + 1):
+        for data in self.entries(signed.size, first=position + 1):
             tree.append(data)
             if run_id.encode() in data and read_entry(data).id == run_id:
                 detail = f"the store's index hides an entry of the run {run_id}; run `verify`"
                 raise EvidenceError("index", detail, tree.size - 1)
-        if (tree.size, tree.root) != (size, root):
-            raise EvidenceError("root", "the store no longer matches its checkpoint; run `verify`")
+        require_signed_tree(signed, tree.size, tree.root)
 
     @property
     def index(self) -> StoreIndex:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from replaycert.abi.action import Action
+from replaycert.common_prefix import shared_length
 from replaycert.rules.reasoning import ReasoningTags
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
@@ -132,8 +133,7 @@ class Reply(Record, frozen=True):
 
 def text_start(said: bytes, joiner: bytes) -> int:
     """Where a reply's text starts: after the joiner, or as much of it as the reply begins with."""
-    differing = (place for place, (a, b) in enumerate(zip(said, joiner, strict=False)) if a != b)
-    return next(differing, min(len(said), len(joiner)))
+    return shared_length(said, joiner)
 
 
 def _before_stop(earlier: bytes, last: bytes, start: int, stops: Sequence[str]) -> bytes:

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 
 from replaycert.cli.log_options import open_store
 from replaycert.errors import BadInput
+from replaycert.file_access import read_head, trying_to
 from replaycert.terminal import options
 from replaycert.terminal.output import SUCCESS, print_facts, print_json, printable
 
@@ -41,11 +42,9 @@ def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
     with open_store(store) as opened:
         run = StoredRun.find(opened, run_id)
         data, key = make_receipt(opened, run).to_bytes(), str(opened.verifier())
-    try:
+    with trying_to("write", out):
         _refuse_to_replace(out)
         write_private(out, data)
-    except OSError as error:
-        raise BadInput(f"cannot write {out}: {error.strerror}") from error
     if as_json:
         return print_json({"receipt": str(out), "run_id": run.id, "key": key})
     click.echo(printable(f"Wrote {out}, {len(data):,} bytes. To check it:"))
@@ -54,7 +53,7 @@ def receipt(run_id: str, out: Path, store: Path | None, as_json: bool) -> None:
 
 def _refuse_to_replace(out: Path) -> None:
     """Any file but an earlier receipt, since it may be a key, a backup or the request."""
-    if out.is_file() and _head(out, len(RECEIPT_HEAD)) not in (b"", RECEIPT_HEAD):
+    if out.is_file() and read_head(out, len(RECEIPT_HEAD)) not in (b"", RECEIPT_HEAD):
         raise BadInput(f"{out} is not a receipt, and would be overwritten. Name another with --out")
 
 
@@ -78,16 +77,11 @@ def verify_file(
 def _refuse_a_database(file: Path) -> None:
     """A sound backup must not be called a bad receipt."""
     with suppress(OSError):  # reading it as a receipt says why
-        if file.is_file() and _head(file, len(DATABASE_HEAD)) == DATABASE_HEAD:
+        if file.is_file() and read_head(file, len(DATABASE_HEAD)) == DATABASE_HEAD:
             raise BadInput(
                 f"{file} is a database. Name the store's folder, or for a backup, a folder that "
                 "holds it as log.sqlite3"
             )
-
-
-def _head(file: Path, size: int) -> bytes:
-    with file.open("rb") as opened:
-        return opened.read(size)
 
 
 def _refuse_options_for_logs(file: Path) -> None:

@@ -8,6 +8,7 @@ from math import ceil, inf
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.outcome import Outcome
+from replaycert.common_prefix import shared_length
 from replaycert.daemon.forecast import RecentCosts, overrun
 from replaycert.daemon.metrics import Metrics
 from replaycert.daemon.queued_request import QueuedRequest
@@ -265,5 +266,4 @@ class Dispatcher:
 
 def _shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
     """In whole blocks, as the prefix cache will share them."""
-    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second))) // SLOTS * SLOTS
+    return shared_length(first, second) // SLOTS * SLOTS

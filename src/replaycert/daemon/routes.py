@@ -105,27 +105,27 @@ def _work(handler: RequestHandler) -> APIRouter:
         headers = {"Location": f"/v1/runs/{found}", "Preference-Applied": "respond-async"}
         return as_json(Running(run_id=found), 202, headers)
 
+    async def search(
+        request: Request, body: type[Certify], caller: Caller, key: str | None, prefer: str
+    ) -> Response:
+        asked, digest = await read_with_digest(request, body)
+        sent = Sent(digest, "outcome")
+        submit = partial(handler.certify, asked, key, time.monotonic(), caller, sent)
+        return await answer(request, submit, prefer)
+
     @router.post("/certify", responses=SUBMITTED, openapi_extra=takes(Certify))
     async def certify(
         request: Request, caller: CurrentCaller, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Search for an action, or check one. No text is released."""
-        asked, digest = await read_with_digest(request, Certify)
-        submit = partial(
-            handler.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
-        )
-        return await answer(request, submit, prefer)
+        return await search(request, Certify, caller, key, prefer)
 
     @router.post("/run", responses=SUBMITTED, openapi_extra=takes(CertifyAndCommit))
     async def run(
         request: Request, caller: CurrentCaller, key: Key = None, prefer: Prefer = ""
     ) -> Response:
         """Certify, and commit if that gives a certificate."""
-        asked, digest = await read_with_digest(request, CertifyAndCommit)
-        submit = partial(
-            handler.certify, asked, key, time.monotonic(), caller, Sent(digest, "outcome")
-        )
-        return await answer(request, submit, prefer)
+        return await search(request, CertifyAndCommit, caller, key, prefer)
 
     @router.post("/commit", responses=POSTED | fails(404, 409), openapi_extra=takes(Commit))
     async def commit(request: Request, caller: CurrentCaller, key: Key = None) -> Response:

@@ -5,6 +5,7 @@ from typing import Any
 from replaycert.client import messages
 from replaycert.daemon.problems import MEDIA_TYPE, ChatError
 
+EVENTS = "text/event-stream"
 REFERENCE = "#/components/schemas/{name}"
 PROBLEMS = {
     400: "The body is not JSON",
@@ -40,6 +41,13 @@ def fails(*statuses: int) -> dict[int | str, Document]:
 def fails_in_chat(*statuses: int) -> dict[int | str, Document]:
     meanings = PROBLEMS | {400: "The request cannot be run", 404: "No such model"}
     return _errors(statuses, meanings, _json(ChatError))
+
+
+def answers_in_chat(body: type) -> dict[int | str, Document]:
+    """Those of a route that gives a reply, whole or as events."""
+    answers = gives(body)
+    answers[200]["content"][EVENTS] = {}
+    return answers | fails_in_chat(400, 408, 413, 415, 429, 503)
 
 
 def _errors(

@@ -54,7 +54,7 @@ class Sampler:
     def offsets(self, said: Ids, logits: Floats) -> Floats:
         """What a written step's scores add to logits like these, after the tokens `said`."""
         if self.is_greedy:
-            return np.zeros_like(logits)
+            return np.broadcast_to(np.float32(0), logits.shape)
         offsets = self._penalised(logits, list(said)) - logits
         return (
             offsets + self._noise(len(said), len(logits)) if self._sampling.temperature else offsets

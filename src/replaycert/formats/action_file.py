@@ -12,6 +12,7 @@ from replaycert.abi.action import Action
 from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.file_access import read_whole
 from replaycert.formats.destination import write_file
 
 MAX_BYTES = 256 * 2**20
@@ -29,11 +30,9 @@ def save_action(path: AnyPath, action: Action, model: ModelIdentity) -> None:
 
 def load_action(path: AnyPath) -> Action:
     """Read an action file. One without metadata is taken to be for the protocol's layers."""
+    data = read_whole(Path(path), MAX_BYTES, "an action file")
     try:
-        with Path(path).open("rb") as file:
-            return decode_action(file.read(MAX_BYTES + 1))
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+        return decode_action(data)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
+from replaycert.file_access import trying_to
 
 
 def check_destination(path: Path, kind: str, read: Callable[[Path], object]) -> None:
@@ -27,7 +28,5 @@ def has_content(path: Path) -> bool:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    try:
+    with trying_to("write", path):
         write_private(path, data)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error

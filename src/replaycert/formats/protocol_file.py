@@ -10,6 +10,7 @@ from replaycert.certs.protocol import SHIPPED, Protocol, editions
 from replaycert.certs.utility import Utility
 from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput
+from replaycert.file_access import trying_to
 from replaycert.formats.toml_file import settings_of
 
 
@@ -45,10 +46,8 @@ def save_protocol(path: Path, protocol: Protocol) -> None:
     for heading, table in tables:
         pairs = ((key, value) for key, value in table.items() if value is not None)
         lines += [heading, *(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in pairs), ""]
-    try:
+    with trying_to("write", path):
         path.write_text("\n".join(lines).lstrip(), "utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
 
 
 def _extended(path: Path, settings: dict[str, Any]) -> tuple[Protocol, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from replaycert.errors import BadInput
+from replaycert.file_access import read_whole
 from replaycert.formats.json_text import json_object
 from replaycert.formats.toml_file import settings_of
 from replaycert.rules.rule import Rule
@@ -23,17 +24,15 @@ def read_rule(path: Path) -> Rule:
             return rule_of(settings)
     if suffix != ".json":
         raise BadInput(f"{path}: a rule file's name ends in .json or .toml")
+    keys = _json_object(path, MAX_RULE_BYTES, "a rule file")
     try:
-        return rule_of(_json_object(path, MAX_RULE_BYTES))
+        return rule_of(keys)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 
 
 def read_schema(path: Path) -> dict[str, Any]:
-    try:
-        return _json_object(path, MAX_SCHEMA_BYTES)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
+    return _json_object(path, MAX_SCHEMA_BYTES, "a schema file")
 
 
 def rule_of(keys: dict[str, Any]) -> Rule:
@@ -54,14 +53,11 @@ def rule_of(keys: dict[str, Any]) -> Rule:
         raise BadInput(f"not a rule: {error}") from error
 
 
-def _json_object(path: Path, most_bytes: int) -> dict[str, Any]:
+def _json_object(path: Path, most_bytes: int, kind: str) -> dict[str, Any]:
+    data = read_whole(path, most_bytes, kind)
     try:
-        with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise BadInput(f"it may hold {most_bytes:,} bytes at most")
-        return json_object(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}") from error
+        return json_object(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise BadInput("JSON must be saved as UTF-8") from error
+        raise BadInput(f"{path}: JSON must be saved as UTF-8") from error
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error

@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from replaycert.errors import BadInput
+from replaycert.file_access import trying_to
 
 MAX_BYTES = 2**28
 
@@ -37,10 +38,8 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def require_size(path: Path) -> None:
-    try:
+    with trying_to("read", "it"):
         size = path.stat().st_size
-    except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}") from error
     if size > MAX_BYTES:
         raise BadInput(f"a file of rows may hold {MAX_BYTES:,} bytes at most. Split it")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replaycert.errors import BadInput
+from replaycert.file_access import read_whole
 
 MAX_BYTES = 65_536
 VERSION = 1
@@ -15,10 +16,9 @@ VERSION = 1
 @contextmanager
 def settings_of(path: Path, kind: str, most_bytes: int = MAX_BYTES) -> Iterator[dict[str, Any]]:
     """The file's table. An error in reading it, or in the block that uses it, names the file."""
+    data = read_whole(path, most_bytes, f"a {kind} file")
     try:
-        if path.stat().st_size > most_bytes:
-            raise BadInput(f"a {kind} file may hold {most_bytes:,} bytes at most")
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(data.decode("utf-8-sig"))
         version = settings.pop("version", VERSION)
         if version != VERSION:
             raise BadInput(f"this release reads {kind} files of version {VERSION}, not {version!r}")

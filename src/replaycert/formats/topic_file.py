@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from replaycert.errors import BadInput
+from replaycert.file_access import read_whole
 from replaycert.formats.destination import write_file
 from replaycert.rules.topic import Topic, TopicHead
 from replaycert.wire.encoding import Record
@@ -81,13 +82,7 @@ def read_topics(tables: object, folder: Path) -> tuple[Topic, ...]:
 
 
 def read_topic_file(path: Path) -> TopicFile:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{path}: a topic file may hold {MAX_BYTES:,} bytes at most")
+    data = read_whole(path, MAX_BYTES, "a topic file")
     try:
         return msgspec.json.decode(data, type=TopicFile)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -8,6 +8,7 @@ from replaycert.audit.entry_range import completeness_in_words
 from replaycert.audit.period import moment
 from replaycert.audit.private_file import write_private
 from replaycert.errors import BadInput
+from replaycert.file_access import read_head, trying_to
 from replaycert.reading.assurance import assurance_of
 from replaycert.reading.audited_run import AuditedRun
 from replaycert.reading.bounded_text import LINE_CHARACTERS, TURN_CHARACTERS, clipped, visible
@@ -128,18 +129,15 @@ def make_page(evidence: Evidence, filters: Filters, kinds: Sequence[StudyKind], 
 
 def write_page(page: Page, path: Path) -> None:
     """It replaces an earlier page, and no other file."""
-    try:
+    with trying_to("write", path):
         if path.is_file():
-            with path.open("rb") as earlier:
-                head = earlier.read(HEAD_BYTES)
+            head = read_head(path, HEAD_BYTES)
             if head and TITLE not in head:
                 raise BadInput(
                     f"{path} exists and is not a page of `log report`. Name another file with --out"
                 )
         path.parent.mkdir(parents=True, exist_ok=True)
         write_private(path, page.html.encode())
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
 
 
 def _span(totals: Totals) -> str:

@@ -4,59 +4,35 @@ It works on whole texts and shares no code with what steers. A text costs at mos
 search for each character, however long the list is.
 """
 
-import json
 import re
-import string
-import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from replaycert.errors import BadInput
 from replaycert.rules.automaton import Automaton
-from replaycert.rules.presets import PRESETS, Span
+from replaycert.rules.normalising import (
+    EMPHASIS,
+    PIECE,
+    PIECES_KEPT,
+    WORD_EDGE,
+    Normalisation,
+    OffsetMap,
+    in_words,
+    is_like_json,
+    normalised,
+    read_as,
+    unescape,
+)
+from replaycert.rules.presets import PRESETS
 
 LISTS_KEPT = 8
-PIECE, PIECES_KEPT = 2048, 1024
-"""A reply is judged again at each segment, so what was found in its earlier pieces is kept."""
-PLACES_APART = 64
-"""A match is placed by a binary search within a stretch of about so many characters."""
-SEAM = re.compile("(?<=[A-Za-z]) |(?<=[\u4e00-\u9fff])[\u4e00-\u9fff]")
-"""No way of reading a text reaches across the start of this."""
-EMPHASIS = frozenset("*_`~")
-MOST_ACCENTS = 30
-"""In a row. More are dropped, since putting them in order is not linear in time."""
-ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]""")
 BETWEEN_BANS = "\ud800"
 """A list is normalised as one text. No ban holds this, since it is not valid text."""
-WORD_START, WORD_END = "\x02", "\x03"
-"""Put around each word of a normalised text, which has no control character of its own."""
-OF_ASCII_WORDS = string.ascii_letters + string.digits
-WORD_EDGE = re.compile(f"[{WORD_START}{WORD_END}]")
 CONTROLS = {r"\n": "\n", r"\r": "\r", r"\t": "\t", '\\"': '"'}
-
-QUOTES = frozenset(
-    "\"'\xab\xb4\xbb\u02b9\u02ba\u02bb\u02bc\u02bd\u02ee\u2018\u2019\u201a\u201b\u201c\u201d\u201e"
-    "\u201f\u2032\u2033\u2034\u2035\u2036\u2037\u2039\u203a\u275b\u275c\u275d\u275e\u300c\u300d"
-    "\u300e\u300f\u301d\u301e\u301f"
-)
-LIKE = dict.fromkeys(QUOTES, "'") | {"\u0131": "i", "\u2043": "-", "\u2212": "-", "\u2800": " "}
-SIGNS = "™℠"
-"""Spelt out, they would be read as the end of the word that they follow."""
-IGNORABLE = (
-    *((0x34F, 0x34F), (0x115F, 0x1160), (0x17B4, 0x17B5), (0x180B, 0x180F), (0x2065, 0x2065)),
-    *((0xFE00, 0xFE0F), (0xFFF0, 0xFFF8), (0xE0000, 0xE0FFF)),
-)
-WITHOUT_SPACES = (
-    *((0xE00, 0x109F), (0x1100, 0x11FF), (0x1780, 0x17FF), (0x2E80, 0xA4CF), (0xAC00, 0xD7FF)),
-    *((0xF900, 0xFAFF), (0x20000, 0x3FFFF)),
-)
-
-Normalisation = tuple[frozenset[str], bool] | None
-"""How a text is read: without which marks, and whether as words. None is as it stands."""
 
 
 class BanMatch(NamedTuple):
@@ -101,8 +77,8 @@ class BanList:
     def matches_in(self, text: str, before: str = "") -> list[BanMatch]:
         """In order, with those of one entry joined where they overlap. Offsets are the text's."""
         whole, matches = before + text, []
-        unescaped = _unescaped(whole)
-        in_whole = lru_cache(maxsize=None)(_OffsetMap)
+        unescaped = unescape(whole)
+        in_whole = lru_cache(maxsize=None)(OffsetMap)
         for (key, entry, start, end), marks, is_unescaped in self._found(text, before):
             if marks is not None:
                 start, end = in_whole(unescaped if is_unescaped else whole, marks).of(start, end)
@@ -119,14 +95,14 @@ class BanList:
 
     def _found(self, text: str, before: str) -> Iterator[_RawMatch]:
         plain = before, before + text
-        unescaped = (_unescaped(before), _unescaped(plain[1])) if "\\" in plain[1] else plain
+        unescaped = (unescape(before), unescape(plain[1])) if "\\" in plain[1] else plain
         readings = {False: plain}
-        if unescaped != plain and (_is_like_json(text) or _is_like_json(before + text)):
+        if unescaped != plain and (is_like_json(text) or is_like_json(before + text)):
             readings[True] = unescaped
         for way, search in self._searches.items():
             for is_unescaped, (given, whole) in readings.items():
-                marks, read = way[0] if way else None, _read(whole, way)
-                matches = self._of_strings(search, way, _kept_of(_read(given, way), read), read)
+                marks, read = way[0] if way else None, read_as(whole, way)
+                matches = self._of_strings(search, way, _kept_of(read_as(given, way), read), read)
                 for each in self._not_allowed(matches, marks, whole):
                     yield _RawMatch(each, marks, is_unescaped)
         if self._presets or self._regexes:
@@ -148,8 +124,8 @@ class BanList:
     def _of_patterns(self, given: str, whole: str, is_unescaped: bool) -> Iterator[_RawMatch]:
         """A regex may name a mark of emphasis, so it also reads the text with them."""
         for marks in (EMPHASIS, frozenset[str]()) if self._regexes else (EMPHASIS,):
-            read = _read(whole, (marks, False))
-            kept = _kept_of(_read(given, (marks, False)), read) if given else 0
+            read = read_as(whole, (marks, False))
+            kept = _kept_of(read_as(given, (marks, False)), read) if given else 0
             found = {pattern: automaton.spans(read) for pattern, automaton in self._regexes.items()}
             if marks and is_unescaped:
                 found |= {name: PRESETS[name](read, 0) for name in self._presets}
@@ -170,7 +146,7 @@ class BanList:
         reaches: list[int] = []
         for match in matches:
             if self._allow and not reaches:
-                search, read = self._allowed(marks), _read(whole, _as_string(marks))
+                search, read = self._allowed(marks), read_as(whole, _as_string(marks))
                 spans = sorted(each[1:] for each in search.ending_after(0, read)) if search else []
                 starts = [start for start, _ in spans]
                 reaches = list(accumulate((end for _, end in spans), max, initial=0))
@@ -178,7 +154,7 @@ class BanList:
                 yield match
 
     def _search_for_allowed(self, marks: frozenset[str] | None) -> "_StringSearch | None":
-        spellings = {_read(each, _as_string(marks)): each for each in self._allow}
+        spellings = {read_as(each, _as_string(marks)): each for each in self._allow}
         spellings.pop("", None)
         return _StringSearch(spellings) if spellings else None
 
@@ -192,18 +168,10 @@ def automaton_of(pattern: str) -> Automaton:
     automaton = Automaton(pattern)
     for atom, places in automaton.atoms.items():
         character = CONTROLS.get(atom, atom)
-        read = _normalised(character, frozenset())
+        read = normalised(character, frozenset())
         if len(character) == 1 and not (len(read) == 1 and automaton.places_of(read) & places):
             raise BadInput(f"a ban reads {character!r} as {read!r}, so write that in its place")
     return automaton
-
-
-def banned_in_version_2(never: Sequence[str], text: str) -> bool:
-    """Format version 2 ignored only letter case, and whether a ban's own accents are composed."""
-    readings = [text, _unescaped(text)] if _is_like_json(text) else [text]
-    forms = (unicodedata.normalize(form, ban) for ban in never for form in ("NFC", "NFD"))
-    spellings = {each.casefold() for each in (*never, *forms)}
-    return any(each in folded for folded in set(map(str.casefold, readings)) for each in spellings)
 
 
 class _StringSearch:
@@ -253,41 +221,6 @@ class _StringSearch:
             yield self._sorted[index]
 
 
-class _OffsetMap:
-    """From offsets in a text as it is read to its own: without these marks, or else unescaped."""
-
-    def __init__(self, text: str, marks: frozenset[str] | None) -> None:
-        self._text, self._marks = text, marks
-        if marks is None:
-            cuts = [at for escape in ESCAPE.finditer(text) for at in escape.span()]
-        else:
-            cuts = list(_seams(text, PLACES_APART))
-        self._cuts = [0, *cuts, len(text)]
-        sizes = (_size_as_read(text[start:end], marks) for start, end in pairwise(self._cuts))
-        self._read_cuts = list(accumulate(sizes, initial=0))
-
-    def of(self, start: int, end: int) -> Span:
-        return self._character(start)[0], self._character(end - 1)[1]
-
-    def _character(self, at: int) -> Span:
-        """What the character at this offset was read from."""
-        index = bisect_right(self._read_cuts, at) - 1
-        first, last = self._cuts[index : index + 2]
-        if self._marks is None and index % 2:  # escapes
-            return first, last
-        end = bisect_right(
-            range(last),
-            at - self._read_cuts[index],
-            lo=first,
-            key=lambda cut: _size_as_read(self._text[first:cut], self._marks),
-        )
-        return end - 1, end
-
-
-def _size_as_read(piece: str, marks: frozenset[str] | None) -> int:
-    return len(_unescaped(piece) if marks is None else _normalised(piece, marks))
-
-
 def _as_string(marks: frozenset[str] | None) -> Normalisation:
     return None if marks is None else (marks, False)
 
@@ -295,8 +228,8 @@ def _as_string(marks: frozenset[str] | None) -> Normalisation:
 def _spellings(bans: Sequence[str], as_words: bool) -> Iterator[tuple[Normalisation, str, str]]:
     if not bans:
         return
-    joined = _normalised(BETWEEN_BANS.join(bans), frozenset())
-    spellings = (_in_words(joined) if as_words else joined).split(BETWEEN_BANS)
+    joined = normalised(BETWEEN_BANS.join(bans), frozenset())
+    spellings = (in_words(joined) if as_words else joined).split(BETWEEN_BANS)
     usual = EMPHASIS, as_words
     for ban, spelling in zip(bans, spellings, strict=True):
         if ban.isascii() and ban.isalnum():
@@ -313,97 +246,3 @@ def _kept_of(given: str, whole: str) -> int:
     return bisect_left(
         range(len(given)), True, key=lambda at: not whole.startswith(given[: at + 1])
     )
-
-
-def _read(text: str, way: Normalisation) -> str:
-    if way is None or not text:
-        return text
-    pieces, start = [], 0
-    for seam in _seams(text, PIECE):
-        pieces.append(_kept_reading(text[start:seam], way))
-        start = seam
-    return "".join([*pieces, _reading(text[start:], way)])
-
-
-def _seams(text: str, apart: int) -> Iterator[int]:
-    start = 0
-    while seam := SEAM.search(text, start + apart):
-        start = seam.start()
-        yield start
-
-
-def _reading(text: str, way: tuple[frozenset[str], bool]) -> str:
-    marks, as_words = way
-    normalised = _normalised(text, marks)
-    return _in_words(normalised) if as_words else normalised
-
-
-_kept_reading = lru_cache(PIECES_KEPT)(_reading)
-
-
-def _normalised(text: str, marks: frozenset[str]) -> str:
-    if text.isascii():
-        return re.sub("  +", " ", text.translate(_ascii_table(marks)))
-    text = text.translate({ord(each): _decomposed(each) for each in set(text)})
-    text = text.translate(dict.fromkeys(map(ord, marks)))
-    text = re.sub("  +", " ", re.sub("i\u0307+", "i", text))
-    accents = _class_of(text, unicodedata.combining)
-    if accents:
-        text = re.sub(f"({accents}{{{MOST_ACCENTS}}}){accents}+", r"\1", text)
-    return unicodedata.normalize("NFC", text)
-
-
-@cache
-def _ascii_table(marks: frozenset[str]) -> dict[int, str | None]:
-    parts = {code: _decomposed(chr(code)) for code in range(128)}
-    return {code: part if part and part not in marks else None for code, part in parts.items()}
-
-
-def _in_words(text: str) -> str:
-    # With all of ASCII's, most texts share one regex, which is compiled once.
-    letters = f"[{OF_ASCII_WORDS}]"
-    if not text.isascii():
-        letters = _class_of(text + OF_ASCII_WORDS, _is_of_a_spaced_word)
-    pieces = re.split(f"({letters}+)", text)
-    pieces[1::2] = [WORD_START + word + WORD_END for word in pieces[1::2]]
-    return "".join(pieces)
-
-
-def _class_of(text: str, is_wanted: Callable[[str], object]) -> str:
-    """A regex for those of its characters, since `re` knows no Unicode properties."""
-    wanted = "".join(sorted(filter(is_wanted, set(text))))
-    return f"[{re.escape(wanted)}]" if wanted else ""
-
-
-@lru_cache(maxsize=2**14)
-def _decomposed(character: str) -> str:
-    if character in QUOTES or character in SIGNS:
-        return LIKE.get(character, character)
-    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
-    parts = []
-    for part in unicodedata.normalize("NFKD", once.casefold()):
-        category = unicodedata.category(part)
-        if part.isspace():
-            parts.append(" ")
-        elif category == "Pd":
-            parts.append("-")
-        elif category not in ("Cc", "Cf") and not _is_within(part, IGNORABLE):
-            parts.append(LIKE.get(part, part))
-    return "".join(parts)
-
-
-@lru_cache(maxsize=2**14)
-def _is_of_a_spaced_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN" and not _is_within(character, WITHOUT_SPACES)
-
-
-def _is_within(character: str, ranges: Sequence[tuple[int, int]]) -> bool:
-    return any(first <= ord(character) <= last for first, last in ranges)
-
-
-def _is_like_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "[", '"'))
-
-
-def _unescaped(text: str) -> str:
-    return ESCAPE.sub(lambda escape: str(json.loads(f'"{escape[0]}"')), text)

@@ -5,9 +5,9 @@ It is judged from text alone: at a steered step, what the model would have said,
 
 import re
 from decimal import Decimal
-from itertools import takewhile
 from typing import NamedTuple
 
+from replaycert.common_prefix import shared_length
 from replaycert.rules.form_scope import FormScope
 from replaycert.rules.json_place import LEXEME, JsonPlace, JsonReader, unquoted
 from replaycert.rules.near_spellings import WITHOUT_SPACES
@@ -50,7 +50,7 @@ class Fork(NamedTuple):
     @classmethod
     def of(cls, before: bytes, own: bytes, said: bytes, form_scope: FormScope) -> "Fork | None":
         """From a step's bytes. What `own` and `said` begin alike with is not in dispute."""
-        alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, said, strict=False))))
+        alike = shared_length(own, said)
         while alike and own[alike : alike + 1] and own[alike] & 0xC0 == 0x80:
             alike -= 1  # back to the start of a character
         read = form_scope.read(before + own[:alike])

@@ -7,7 +7,7 @@ from typing import Any
 from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from replaycert.errors import BadInput
-from replaycert.rules.banned_text import banned_in_version_2
+from replaycert.rules.bans_v2 import banned_in_version_2
 from replaycert.rules.call_reader import CallReader
 from replaycert.rules.exact_numbers import exact_number
 from replaycert.rules.pattern import compile_pattern

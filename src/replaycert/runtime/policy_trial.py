@@ -13,15 +13,17 @@ from msgspec.structs import replace
 
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.chat import Conversation, Message
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
-from replaycert.runtime.requests import CheckedRequest, today
+from replaycert.runtime.requests import CheckedRequest
 from replaycert.runtime.service import Service
 from replaycert.runtime.sizing import RunSize, in_batches
+from replaycert.runtime.template_samples import (
+    takes_messages,
+)
 from replaycert.runtime.topics import flagging
 
 PromptStatus = Literal["kept", "steered", "withheld"]
@@ -53,8 +55,7 @@ class PolicyTrial:
 
     @property
     def can_chat(self) -> bool:
-        sample = Conversation([Message("user", "Hello")])
-        return self._service.prompt_text(sample, today()) is not None
+        return takes_messages(self._service.prompt_text)
 
     def request(self, cell: Cell) -> CheckedRequest:
         """As the daemon would make it. It needs no weights."""

@@ -10,7 +10,7 @@ from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay
 from replaycert.audit.ledger import Ledger
 from replaycert.certs.cell import Cell
-from replaycert.certs.chat import Conversation, Message
+from replaycert.certs.chat import Conversation
 from replaycert.certs.policy import under_policy
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import UNSALTED_POLICY, ModelIdentity, SaltedPolicy
@@ -22,8 +22,11 @@ from replaycert.rules.policy import Policy
 from replaycert.rules.rule import Rule
 from replaycert.runtime.final_replay import replay_stored
 from replaycert.runtime.job import Job
-from replaycert.runtime.requests import CheckedRequest, make_request, make_subject, today
+from replaycert.runtime.requests import CheckedRequest, make_request, make_subject
 from replaycert.runtime.runtime import Runtime
+from replaycert.runtime.template_samples import (
+    takes_system,
+)
 from replaycert.wire.encoding import encode
 from replaycert.wire.v1 import Ids
 
@@ -111,8 +114,7 @@ class Service(Runtime):
 
     @cached_property
     def _takes_system(self) -> bool:
-        sample = Conversation([Message("system", "Be brief."), Message("user", "Hello")])
-        return self.prompt_text(sample, today()) is not None
+        return takes_system(self.prompt_text)
 
     def salted(self, policy: Policy, protocol: Protocol) -> SaltedPolicy:
         """The policy as this log holds it. It is refused if no run here could keep it."""

@@ -14,6 +14,7 @@ from replaycert.certs.sent import body_digest
 from replaycert.certs.statement import GivenReply, NamedPolicy, SaltedRequest, cell_digest
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
+from replaycert.file_access import read_whole
 from replaycert.verify.earlier_key import open_across_rotations
 from replaycert.wire.encoding import Record
 
@@ -42,14 +43,7 @@ class VerifiedReceipt(Record, frozen=True, kw_only=True):
 
 
 def read_receipt(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_RECEIPT_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_RECEIPT_BYTES:
-        raise BadInput(f"{path} is no receipt, which holds {MAX_RECEIPT_BYTES:,} bytes at most")
-    return data
+    return read_whole(path, MAX_RECEIPT_BYTES, "a receipt")
 
 
 def check_receipt(

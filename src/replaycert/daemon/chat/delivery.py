@@ -17,12 +17,12 @@ from replaycert.daemon.chat.events import ReplyEnded, ReplyEvent, WholeReply
 from replaycert.daemon.chat.replies import PendingReply, ReplyService
 from replaycert.daemon.chat.request import ChatRequest
 from replaycert.daemon.problems import HttpRefusal, refusal_of
+from replaycert.daemon.schema import EVENTS
 from replaycert.daemon.waiting import while_connected
 
 KEEP_ALIVE_SECONDS = 3
 SHORT_DEADLINE_SECONDS = 10
 """A stream with no longer than this needs no keep-alive, so its status waits for its first text."""
-EVENTS = "text/event-stream"
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE = b": certifying\n\n"
 

@@ -1,6 +1,6 @@
 """What a model needs to know and its template would leave out, as ordinary messages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +15,14 @@ from replaycert.daemon.chat.call_format import call_format
 from replaycert.daemon.chat.outline import ANY, outline
 from replaycert.daemon.chat.tools import as_json
 from replaycert.rules.calls import CallFormat
+from replaycert.runtime.template_samples import (
+    SAMPLE_DATES,
+    SAMPLE_SYSTEM,
+    SAMPLE_USER,
+    PromptText,
+    takes_system,
+    takes_thinking,
+)
 from replaycert.wire.v2 import JsonObject
 
 LISTING = "You have these tools:"
@@ -23,12 +31,6 @@ HOW_TO_ANSWER = "When you need no tool, or have its result, reply with only JSON
 SCHEMA = "Your reply must match this JSON schema:"
 HOW_TO_FILL = "Reply with only JSON, with the values filled in"
 ANY_OBJECT = "Reply with only a JSON object"
-SAMPLE_SYSTEM, SAMPLE_USER = Message("system", "Be brief."), Message("user", "Hello")
-SAMPLE_THINKING = Conversation([SAMPLE_USER], (), {"enable_thinking": True})
-SAMPLE_DATES = "2024-01-01", "2025-06-15"
-
-PromptText = Callable[[Conversation, str], str | None]
-"""On a date. None unless the model's chat template prints all of it."""
 
 
 class TemplateTakes(NamedTuple):
@@ -45,11 +47,9 @@ class TemplateTakes(NamedTuple):
     @classmethod
     def of(cls, prompt_text: PromptText) -> "TemplateTakes":
         calls = call_format(lambda conversation: prompt_text(conversation, SAMPLE_DATES[0]))
-        system = prompt_text(Conversation([SAMPLE_SYSTEM, SAMPLE_USER]), SAMPLE_DATES[0])
         first, second = (_default_system(prompt_text, date) for date in SAMPLE_DATES)
-        thinking = prompt_text(SAMPLE_THINKING, SAMPLE_DATES[0])
         default = first if first == second else ""
-        return cls(calls, system is not None, default, thinking is not None)
+        return cls(calls, takes_system(prompt_text), default, takes_thinking(prompt_text))
 
 
 def _default_system(prompt_text: PromptText, date: str) -> str:

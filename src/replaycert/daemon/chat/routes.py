@@ -15,21 +15,19 @@ from replaycert.daemon.chat.completion import (
     ServedModel,
     ServedModels,
 )
-from replaycert.daemon.chat.delivery import EVENTS, deliver
+from replaycert.daemon.chat.delivery import deliver
 from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.chat.request import ChatRequest, read_request
-from replaycert.daemon.schema import fails_in_chat, gives, takes
+from replaycert.daemon.schema import answers_in_chat, fails_in_chat, gives, takes
 
 
 def chat_router(replies: ReplyService) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
     served = ServedModel(id=replies.model, created=int(time.time()))
-    answers = gives(Completion)
-    answers[200]["content"][EVENTS] = {}
 
     @router.post(
         "/chat/completions",
-        responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
+        responses=answers_in_chat(Completion),
         openapi_extra=takes(ChatRequest),
     )
     async def chat(http: Request, caller: CurrentCaller, key: Key = None) -> Response:

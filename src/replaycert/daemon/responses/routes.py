@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from replaycert.daemon.bodies import Key, read_with_digest
 from replaycert.daemon.callers import CurrentCaller
-from replaycert.daemon.chat.delivery import EVENTS, deliver
+from replaycert.daemon.chat.delivery import deliver
 from replaycert.daemon.chat.replies import ReplyService
 from replaycert.daemon.problems import BadField
 from replaycert.daemon.responses.output import ModelResponse
@@ -17,19 +17,17 @@ from replaycert.daemon.responses.request import (
     read_response_request,
 )
 from replaycert.daemon.responses.writer import ResponseWriter
-from replaycert.daemon.schema import fails_in_chat, gives, takes
+from replaycert.daemon.schema import answers_in_chat, fails_in_chat, takes
 
 NOT_STORED = "names a response, and none is stored. Its evidence is at /v1/runs/ID"
 
 
 def responses_router(replies: ReplyService) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=fails_in_chat(401, 403))
-    answers = gives(ModelResponse)
-    answers[200]["content"][EVENTS] = {}
 
     @router.post(
         "/responses",
-        responses=answers | fails_in_chat(400, 408, 413, 415, 429, 503),
+        responses=answers_in_chat(ModelResponse),
         openapi_extra=takes(ResponseRequest),
     )
     async def respond(http: Request, caller: CurrentCaller, key: Key = None) -> Response:

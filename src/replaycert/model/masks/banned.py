@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from replaycert.certs.reply import text_start
+from replaycert.common_prefix import shared_length
 from replaycert.lazy import cached_property
 from replaycert.model.masks.allowed import allowed_of
 from replaycert.model.masks.folding import (
@@ -20,7 +21,6 @@ from replaycert.model.masks.folding import (
     characters_of,
     fold,
     is_in_words,
-    shared_length,
 )
 from replaycert.model.masks.patterns import BanKind, PatternReading, readings_of
 from replaycert.rules.rule import Rule

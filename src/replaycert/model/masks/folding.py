@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from replaycert.common_prefix import shared_length
+
 EMPHASIS = "*_`~"
 MOST_ACCENTS = 30
 """On one letter. More are ignored, since sorting them is not linear in time."""
@@ -101,11 +103,6 @@ def is_in_words(character: str) -> bool:
     """Whether it makes one word with another such character beside it."""
     is_letter = character.isalnum() or unicodedata.category(character).startswith("M")
     return is_letter and not UNSPACED.match(character)
-
-
-def shared_length(one: str, other: str) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _unescaped(escape: str) -> str:
