@@ -9,6 +9,11 @@ from .certs.outcome import Piece as Piece
 from .certs.protocol import Protocol as Protocol
 from .certs.sampling import Sampling as Sampling
 from .certs.stream import Stream as Stream
+from .certs.utility import Condition as Condition
+from .certs.utility import Emit as Emit
+from .certs.utility import Observed as Observed
+from .certs.utility import Select as Select
+from .certs.utility import Utility as Utility
 from .client.client import Client as Client
 from .engine.probe import Probe as Probe
 from .engine.probe import Search as Search

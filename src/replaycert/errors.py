@@ -38,6 +38,17 @@ class RunErased(NoSuchRun):
         )
 
 
+class MissingUtility(BadInput):
+    """Work under a user's own Utility, whose class was not given."""
+
+    def __str__(self) -> str:
+        return (
+            f"the Utility {self.args[0]} is a user's own, and no log or file holds its code. From "
+            "Python, give it with the same parameters: `protocol.extend(utility=TheClass)` as the "
+            "`protocol` of the Runtime or the study"
+        )
+
+
 class NewerFormat(BadInput):
     """Signed evidence that a later release wrote. It is not damaged, and cannot be judged here."""
 

@@ -5,6 +5,7 @@ It passes over studies, policies, port layers, the types of values, and trials w
 fit their Utility. It reads a regex as Python's, which agrees with Rust's on common patterns and is
 not linear in time. It reads a reply's numbers as floats, and cannot tell whether steering cut a
 value short or a reply outgrew its schema, so it takes an abstention for those as it is logged.
+It takes the least leads of a user's own conditions as logged.
 It passes over the statement that a run's receipt makes.
 It reads a schema strictly by its own draft, and sets no limit on the work of judging by it.
 """
@@ -74,7 +75,9 @@ kind stamp source action before after fp32 bf16 | reply miss | borrowed repeated
 kind stamp after
 binding tier rng_before rng_after
 snapshot hooks weights
-scores unsteered reordered zero_differences leads ending fired
+scores unsteered reordered zero_differences leads ending fired | | conditions
+| | name lead threshold
+| | name extends parameters
 | masks ends max_tokens max_energy may_be_cut | max_push thinks
 | one_of regex json_schema never max_tokens max_energy stop any_text | never_words max_push calls \
     never_patterns allow
@@ -459,9 +462,9 @@ def check_run(folder, entries):
 
 def check_binding(terms, subject):
     cell, utility, public = subject["cell"], terms["utility"], terms.get("rule")
-    rule, is_emit = cell.get("rule"), terms["protocol"]["utility"] == "emit"
+    rule = cell.get("rule")
     if rule:
-        require("binding", public and is_emit and not utility)
+        require("binding", public and terms["protocol"]["utility"] == "emit" and not utility)
         require("binding", all(public[key] == rule[key] for key in ("max_tokens", "max_energy")))
         if "max_push" in public:
             most = 3.0 if rule["max_push"] is None else rule["max_push"]
@@ -482,7 +485,13 @@ def check_binding(terms, subject):
         answers.insert(0, target)
     lengths = [len(ids) for ids in subject["candidate_ids"]]
     require("binding", utility == {"target": answers.index(target), "lengths": lengths})
-    require("binding", not public and len(answers) == len(lengths) and (is_emit or lengths[1:]))
+    require("binding", not public and len(answers) == len(lengths))
+    require("binding", shipped_utility(terms["protocol"]) != "select" or lengths[1:])
+
+
+def shipped_utility(protocol):
+    utility = protocol["utility"]
+    return utility if isinstance(utility, str) else utility["extends"]
 
 
 def check_measurements(original, *measurements):
@@ -631,6 +640,11 @@ class Run:
             require("order", trial["stamp"]["tier"] == self.highest)
             require("reply", not reply or reply["ending"] != "open")
         self.text, refusal = self.subject["cell"]["target"].strip(), None
+        if not reply and shipped_utility(self.protocol) is None:
+            target = self.terms["utility"]["target"]
+            scored = [trial[each]["scores"] for each in PRECISIONS if trial[each]["scores"]]
+            leads = [lead for scores in scored for lead in over_rivals(scores, target)]
+            self.text = self.text if leads and clears(leads, 0) else ""
         if reply and not missed:
             refusal = self.validate(reply, steps)
         elif reply and self.version > 2 and trial["source"] in ("unsteered", "finder", "decoded"):
@@ -646,7 +660,8 @@ class Run:
             self.witness = trial
             self.verdict = verdict("certified", reason, self.highest, trial["action"])
         elif trial["source"] == "supplied":
-            self.verdict = verdict("rejected", min(missed, key=GATES.index))
+            order = [*GATES, *halves[0], *halves[1]]
+            self.verdict = verdict("rejected", min(missed, key=order.index))
 
     def segment(self, trial, parts, reply):
         public, serving = self.terms["rule"], self.protocol["serving"]
@@ -762,8 +777,9 @@ def as_final(terms, trial):
         return trial
     protocol, lists = terms["protocol"], {"scores": [], "unsteered": [], "reordered": []}
     empty = lists | {"zero_differences": 0, "leads": [], "ending": None, "fired": []}
-    run = [protocol["serving"]] if protocol["utility"] == "emit" else PRECISIONS
-    no_baseline = {"unsteered": [], "zero_differences": 0}
+    empty["conditions"] = []
+    run = [protocol["serving"]] if shipped_utility(protocol) == "emit" else PRECISIONS
+    no_baseline = {"unsteered": [], "zero_differences": 0, "conditions": []}
     return trial | {
         each: trial[each] | no_baseline if each in run else empty for each in PRECISIONS
     }
@@ -785,8 +801,13 @@ def check_scores(terms, trial, action):
     require("numbers", action.shape == (3, 3, terms["model"]["hidden"]))
     for precision in PRECISIONS:
         replay = trial[precision]
+        names = [each["name"] for each in replay.get("conditions", [])]
+        is_own = bool(replay["scores"]) and isinstance(terms["protocol"]["utility"], dict)
+        require("numbers", bool(names) == is_own and len(set(names)) == len(names))
         if not replay["scores"]:
             continue
+        if is_own and trial["fp32"]["scores"]:
+            require("numbers", names == [each["name"] for each in trial["fp32"]["conditions"]])
         reordered = len(lengths) if precision == "fp32" and len(lengths) > 1 else 0
         require("numbers", len(replay["scores"]) == len(replay["unsteered"]) == len(lengths))
         require("numbers", len(replay["reordered"]) == reordered)
@@ -818,21 +839,23 @@ def target_gates(terms, trial, action, precision):
     if not scores:
         return holds
     holds["exact_zero"] = replay["zero_differences"] == 0
-    if len(scores) > 1:
-        if precision == "fp32":
-            pairs = zip(scores, replay["reordered"], strict=False)
-            holds["permutation"] = all(abs(a - b) <= gates["permutation"] for a, b in pairs)
+    if len(scores) > 1 and precision == "fp32":
+        pairs = zip(scores, replay["reordered"], strict=False)
+        holds["permutation"] = all(abs(a - b) <= gates["permutation"] for a, b in pairs)
+    if len(scores) > 1 and shipped_utility(protocol):
         holds["top1"] = clears(over_rivals(scores, target), 0)
         holds["margin"] = all(lead >= gates["margin"] for lead in over_rivals(scores, target))
         if action.any() or not protocol["accept_unsteered"]:
             effects = [a - b for a, b in zip(scores, replay["unsteered"], strict=True)]
             holds["effect_peak"] = clears(over_rivals(effects, target), gates["effect_peak"])
-    if protocol["utility"] == "emit":
+    if shipped_utility(protocol) == "emit":
         leads = replay["leads"]
         is_whole = len(leads) == terms["utility"]["lengths"][target]
         if protocol["answer_must_end"]:
             leads = [*leads, replay["ending"] or 0]
         holds["emits"] = is_whole and clears(leads, gates["emits"])
+    for each in replay.get("conditions", []):
+        holds[each["name"]] = each["lead"] is not None and each["lead"] >= each["threshold"]
     return holds
 
 

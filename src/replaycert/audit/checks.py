@@ -41,7 +41,9 @@ def as_final(terms: Terms, trial: Trial) -> Trial:
         return trial
     run = (terms.protocol.serving,) if terms.rule else terms.utility.final_precisions
     fp32, bf16 = (
-        replace(half, unsteered=(), zero_differences=0) if precision in run else Replay()
+        replace(half, unsteered=(), zero_differences=0, conditions=())
+        if precision in run
+        else Replay()
         for precision, half in zip(PRECISIONS, (trial.fp32, trial.bf16), strict=True)
     )
     return replace(trial, fp32=fp32, bf16=bf16)
@@ -68,9 +70,17 @@ def check_replays(terms: Terms, fp32: Replay, bf16: Replay) -> None:
     listed = len(terms.utility.shape.lengths)
     _check_replay(terms, fp32, reordered=listed if listed > 1 else 0)
     _check_replay(terms, bf16, reordered=0)
+    if fp32.scores and bf16.scores:
+        require("numbers", _names(fp32) == _names(bf16))
+
+
+def _names(replay: Replay) -> list[str]:
+    return [each.name for each in replay.conditions]
 
 
 def _check_replay(terms: Terms, replay: Replay, reordered: int) -> None:
+    require("numbers", bool(replay.conditions) == bool(terms.protocol.custom and replay.scores))
+    require("numbers", len(set(_names(replay))) == len(replay.conditions))
     if not replay.scores:
         return  # it fails `finite`
     shape = terms.utility.shape

@@ -45,12 +45,15 @@ def derive_commit(
         raise EvidenceError("release", CHECKS["release"])
     if subject.policy and (offered.continuation or offered.continuation_ids):
         raise EvidenceError("policy", "text that nothing certifies is released under a policy")
+    if not text and offered.continuation_ids:
+        raise EvidenceError("release", "text is released after a target that is not")
     return verdict, Release(subject.salt, text, offered.continuation, offered.continuation_ids)
 
 
 def released_text(certified: Certified, subject: Subject) -> str:
     if subject.cell.rule is None:
-        return subject.utility(certified.protocol).released_text(subject.cell)
+        scores = [each.scores for each in certified.scored]
+        return subject.utility(certified.protocol).released_text(subject.cell, scores)
     if certified.reply is None:
         raise EvidenceError("blob", "a text is released, and its reply or its action is missing")
     return subject.text_of(certified.reply)

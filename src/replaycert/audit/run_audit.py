@@ -39,7 +39,7 @@ from replaycert.certs.events import (
     Trial,
     certify_trial,
 )
-from replaycert.certs.gates import HARD_GATES, Certificate, Gate
+from replaycert.certs.gates import HARD_GATES, Certificate, Gate, Replay
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Reply
@@ -61,6 +61,8 @@ class Certified(NamedTuple):
     protocol: Protocol
     reply: Reply | None = None
     """Under a rule, once the validator has passed it. None if any of its evidence is withheld."""
+    scored: tuple[Replay, ...] = ()
+    """A target's witness in each precision."""
 
 
 class RunAudit:
@@ -209,7 +211,7 @@ class RunAudit:
         else:
             self.text_so_far = self.subject.text_of(reply)
 
-    def _judge_whole(self, logged: Logged, missed: Gate | None, is_zero: bool) -> None:
+    def _judge_whole(self, logged: Logged, missed: str | None, is_zero: bool) -> None:
         obey, trial, action, reply = self.terms.obey, logged.trial, logged.action, logged.reply
         if reply:
             require("segment", self._segments.are_the_start_of(logged))
@@ -236,6 +238,7 @@ class RunAudit:
             reason=reason,
             protocol=self.terms.protocol,
             reply=reply,
+            scored=() if self.terms.rule else (trial.fp32, trial.bf16),
         )
         self.verdict = Verdict("certified", reason, self.highest_tier, trial.action)
 

@@ -1,14 +1,17 @@
 """The item certificate: its gates, judged from raw numbers by pure functions."""
 
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, cast, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
 from replaycert.certs.obey import Obey, ReplyFacts
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Environment, Terms
-from replaycert.certs.utility import Observed, Utility
+from replaycert.certs.utility import Observed, ShippedCondition, Utility
+from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Finite
 
@@ -27,6 +30,25 @@ Gate = Literal[
 GATES: tuple[Gate, ...] = get_args(Gate)
 HARD_GATES = GATES[:4]
 TARGET_GATES = GATES[:-2]
+
+
+def in_order(gates: Iterable[str]) -> list[str]:
+    """Ours as `GATES` has them, and then a user's conditions as they came."""
+    named = dict.fromkeys(gates)
+    return [*(gate for gate in GATES if gate in named), *(g for g in named if g not in GATES)]
+
+
+class LeastLead(Record, frozen=True):
+    """What one condition of a user's own Utility came to."""
+
+    name: v3.CustomName
+    lead: Finite | None
+    """None if any was not finite."""
+    threshold: Finite
+
+    @property
+    def holds(self) -> bool:
+        return self.lead is not None and self.lead >= self.threshold
 
 
 class Replay(Record, frozen=True):
@@ -50,6 +72,12 @@ class Replay(Record, frozen=True):
     Under a rule there are no scores, `leads` has one for each step or none if any was not finite,
     and this has the steps written at each port, and then the changes to any other step.
     """
+    conditions: tuple[LeastLead, ...] = ()
+    """Those of a user's own Utility. Only its code can derive them from the scores."""
+
+    def with_conditions_of(self, logged: "Replay") -> "Replay":
+        """So that the model's own numbers can be compared with a log's, with no user's code."""
+        return replace(self, conditions=logged.conditions if self.scores else ())
 
 
 class Judgement(Record, frozen=True):
@@ -62,7 +90,9 @@ class Judgement(Record, frozen=True):
     permutation_shift: float | None
     leads: tuple[float, ...]
     ending: float | None
-    gates: dict[Gate, bool | None]
+    gates: dict[str, bool | None]
+    conditions: tuple[LeastLead, ...] = ()
+    """Those of a user's own Utility. Each is among the gates too."""
 
     @property
     def emits_lead(self) -> float | None:
@@ -76,7 +106,7 @@ class Certificate(Record, frozen=True):
     bf16: Judgement
     environment: Environment
 
-    def misses(self, gate: Gate) -> list[Precision]:
+    def misses(self, gate: str) -> list[Precision]:
         return [p for p in PRECISIONS if getattr(self, p).gates.get(gate) is False]
 
     @property
@@ -85,14 +115,18 @@ class Certificate(Record, frozen=True):
         return max(len(self.fp32.leads), len(self.bf16.leads))
 
     @property
-    def missed(self) -> tuple[Gate, ...]:
-        """In either precision."""
-        return tuple(gate for gate in GATES if self.misses(gate))
+    def gates(self) -> list[str]:
+        return in_order([*self.fp32.gates, *self.bf16.gates])
 
     @property
-    def failed(self) -> Gate | None:
+    def missed(self) -> tuple[str, ...]:
+        """In either precision."""
+        return tuple(gate for gate in self.gates if self.misses(gate))
+
+    @property
+    def failed(self) -> str | None:
         """The first gate that misses in either precision. Hard gates come first."""
-        return next((gate for gate in GATES if self.misses(gate)), None)
+        return next(iter(self.missed), None)
 
     @property
     def passed(self) -> bool:
@@ -121,7 +155,7 @@ def certify_reply(
 
     def judge(replay: Replay) -> Judgement:
         is_finite = bool(replay.leads)
-        gates: dict[Gate, bool | None] = {
+        gates: dict[str, bool | None] = {
             "finite": is_finite,
             "limits": obey.is_within_limits(facts, tokens),
             "exact_zero": replay.zero_differences == 0 if is_finite else None,
@@ -144,8 +178,8 @@ def _judge(
     utility: Utility, action: _ActionFacts, replay: Replay, precision: Precision
 ) -> Judgement:
     scores = replay.scores
-    gates: dict[Gate, bool | None] = dict.fromkeys(TARGET_GATES)
-    least: dict[Gate, float] = {}
+    gates: dict[str, bool | None] = dict.fromkeys(TARGET_GATES)
+    least: dict[str, float] = {}
     shift = None
     gates["finite"] = action.is_finite and bool(scores)
     gates["limits"] = action.is_within_limits
@@ -155,10 +189,14 @@ def _judge(
     if scores:
         gates["exact_zero"] = replay.zero_differences == 0
         with np.errstate(over="ignore", invalid="ignore"):  # a forged number then simply misses
-            for condition in utility.conditions(_observed(utility, action, replay)):
-                gates[condition.gate] = condition.holds()
+            conditions = utility.conditions(_observed(utility, action, replay))
+            for condition in cast(Iterable[ShippedCondition], conditions):
+                gates[condition.name] = condition.holds()
                 if condition.is_whole:
-                    least[condition.gate] = float(condition.leads.min())
+                    least[condition.name] = float(condition.values.min())
+        if bool(replay.conditions) != bool(utility.protocol.custom):
+            raise ValueError("the replay's conditions do not fit the Utility")
+        gates |= {each.name: each.holds for each in replay.conditions}
     return Judgement(
         scores=scores,
         unsteered=replay.unsteered,
@@ -168,6 +206,7 @@ def _judge(
         leads=replay.leads,
         ending=replay.ending,
         gates=gates,
+        conditions=replay.conditions,
     )
 
 
@@ -175,5 +214,5 @@ def _observed(utility: Utility, action: _ActionFacts, replay: Replay) -> Observe
     steps = list(replay.leads)
     if utility.measures_ending and replay.ending is not None:
         steps.append(replay.ending)
-    unsteered = np.array(replay.unsteered) if action.needs_effect else None
-    return Observed(np.array(replay.scores), unsteered, np.array(steps))
+    scores, unsteered = np.array(replay.scores), np.array(replay.unsteered)
+    return Observed(scores, unsteered, utility.shape.target, np.array(steps), action.needs_effect)

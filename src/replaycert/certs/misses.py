@@ -16,6 +16,8 @@ def closeness(certificate: Certificate) -> tuple[int, float]:
     halves = certificate.fp32, certificate.bf16
     steps = min(_steps_won(half) for half in halves)
     leads = [lead for half in halves for lead in (half.emits_lead, half.margin) if lead is not None]
+    own = [each for half in halves for each in half.conditions]
+    leads += [-math.inf if each.lead is None else each.lead - each.threshold for each in own]
     return steps, min(leads, default=-math.inf)
 
 
@@ -48,7 +50,17 @@ def _cause_without_a_step(terms: Terms, trial: Trial, action: Action) -> str | N
             return f"the reply had not ended within `max_tokens` {rule.max_tokens}"
         if rule.max_energy is not None and facts.energy > rule.max_energy:
             return f"it took the energy {facts.energy:.3g}, over `max_energy` {rule.max_energy:g}"
-    return None if action.is_zero else _name_limits(_limits_reached(terms, trial, action))
+    limits = None if action.is_zero else _name_limits(_limits_reached(terms, trial, action))
+    return "; ".join(filter(None, [_missed_condition(trial), limits])) or None
+
+
+def _missed_condition(trial: Trial) -> str | None:
+    for precision, replay in (("FP32", trial.fp32), ("BF16", trial.bf16)):
+        for each in replay.conditions:
+            if not each.holds:
+                lead = "not finite" if each.lead is None else f"{each.lead:.3g}"
+                return f"{each.name} was {lead} in {precision}, and needs {each.threshold:g}"
+    return None
 
 
 def _where(terms: Terms, miss: Miss) -> str:

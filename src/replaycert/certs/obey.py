@@ -79,6 +79,11 @@ class Obey:
 
     @staticmethod
     def require_valid(protocol: Protocol) -> None:
+        if protocol.custom:
+            raise BadInput(
+                f"the Utility {protocol.custom.name} judges the scores of a target and its "
+                "candidates, and takes no rule"
+            )
         if not Utility.kind_of(protocol).decodes:
             raise BadInput(
                 f"the protocol {protocol.name!r} selects from a list, and takes no rule. "

@@ -1,12 +1,21 @@
 """A protocol: the immutable contract under which a run searches and is judged."""
 
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from replaycert.abi.abi import Abi, rise
 from replaycert.abi.limits import Limits
+from replaycert.certs.custom_utility import (
+    CustomUtility,
+    Describable,
+    ShippedUtility,
+    attach_code,
+    custom_utilities,
+)
 from replaycert.errors import BadInput
 from replaycert.wire import v1, v3
 from replaycert.wire.codec import Codec
@@ -20,7 +29,7 @@ PRECISIONS: tuple[Precision, Precision] = ("fp32", "bf16")
 
 SHRINK = 16
 CUSTOM = "custom:"
-"""Begins the logged name of a user's own finder."""
+"""Begins the logged name of a user's own finder, Utility or condition."""
 
 
 class Thresholds(Record, frozen=True):
@@ -47,7 +56,7 @@ class Tier(Record, frozen=True):
 
 class Protocol(Record, frozen=True, kw_only=True):
     name: Name
-    utility: Literal["select", "emit"]
+    utility: ShippedUtility | CustomUtility
     serving: Precision = "bf16"
     seed: Count = 0
     layers: LayersV3 | None = None
@@ -71,6 +80,16 @@ class Protocol(Record, frozen=True, kw_only=True):
             raise ValueError("`layers` must be different layers in rising order")
 
     @property
+    def custom(self) -> CustomUtility | None:
+        """Its Utility, if that is a user's own."""
+        return self.utility if isinstance(self.utility, CustomUtility) else None
+
+    @property
+    def shipped_utility(self) -> ShippedUtility | None:
+        """The one whose gates apply."""
+        return self.utility.extends if isinstance(self.utility, CustomUtility) else self.utility
+
+    @property
     def digest(self) -> bytes:
         return digest("protocol", PROTOCOL.write_oldest(self))
 
@@ -91,18 +110,51 @@ class Protocol(Record, frozen=True, kw_only=True):
         name = f"{self.name[:180]}-least-energy"
         return self.extend(name=name, shrink=SHRINK, proposals=max(self.proposals, 8))
 
+    def with_finders(self, finders: Sequence[Callable[..., Any] | str]) -> "Protocol":
+        """Each finder takes its tier's budget. The log shows that the protocol was changed."""
+        if not isinstance(finders, list | tuple) or not 1 <= len(finders) <= len(self.tiers):
+            raise BadInput(f"give a list of 1 to {len(self.tiers)} finders, one for each tier")
+        names = [
+            f if isinstance(f, str) else CUSTOM + getattr(f, "__name__", type(f).__name__)
+            for f in finders
+        ]
+        tiers = [
+            {"finder": name, "budget": tier.budget, "sees": tier.sees}
+            for name, tier in zip(names, self.tiers, strict=False)
+        ]
+        return self.extend(tiers=tiers)
+
     def extend(self, **changes: Any) -> "Protocol":
-        """A checked copy with some settings changed. `limits` and `gates` merge key by key."""
-        settings = msgspec.to_builtins(self)
+        """A checked copy with some settings changed. `limits` and `gates` merge key by key.
+
+        `utility` may be a subclass of `Utility`, or an instance of one.
+        """
+        utility = _described(changes.pop("utility", self.utility))
+        settings = msgspec.to_builtins(replace(self, utility=utility))
         for key, value in msgspec.to_builtins(changes).items():
             merges = isinstance(value, dict) and isinstance(settings.get(key), dict)
             settings[key] = settings[key] | value if merges else value
         if "name" not in changes and self.name in SHIPPED:
             settings["name"] = f"{self.name}-modified"
         try:
-            return msgspec.convert(settings, Protocol)
+            extended = msgspec.convert(settings, Protocol)
         except msgspec.ValidationError as error:
             raise BadInput(f"not a protocol: {error}") from error
+        attach_code(extended, custom_utilities(utility))
+        return extended
+
+
+def _described(utility: Any) -> Any:
+    if isinstance(utility, type) and issubclass(utility, Describable):
+        try:
+            utility = utility()
+        except TypeError as error:
+            raise BadInput(f"give an instance of {utility.__name__}: {error}") from error
+    if isinstance(utility, Describable):
+        return utility.describe()
+    if not isinstance(utility, str | dict | CustomUtility):
+        raise BadInput(f"`utility` is select, emit or a subclass of `Utility`, not {utility!r}")
+    return utility
 
 
 PAPER = Protocol(

@@ -4,8 +4,8 @@ import math
 
 from replaycert.abi.action import Action
 from replaycert.certs.entries import Verdict
-from replaycert.certs.gates import GATES, Certificate
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.gates import Certificate
+from replaycert.certs.protocol import CUSTOM, Protocol
 from replaycert.certs.terms import Terms
 
 COARSE_STEP = 1.0
@@ -50,11 +50,15 @@ def describe(
         return None
     if terms.rule and verdict.reason == "unsteered":
         return "no steering was needed: the model's own reply keeps the rule"
+    if terms.protocol.custom and verdict.reason == "unsteered":
+        return "no steering was needed: the model already meets the Utility's conditions"
     sentence = SENTENCES.get(verdict.reason, verdict.reason)
+    if verdict.reason.startswith(CUSTOM):
+        sentence = f"the condition {verdict.reason} does not hold"
     if action and verdict.reason == "limits":
         tokens = terms.obey.counted(certificate.tokens) if terms.obey and certificate else 0
         return f"{sentence}: {'; '.join(terms.protocol.limits.exceeded_by(action, tokens))}"
-    if certificate and verdict.reason in GATES:
+    if certificate and verdict.reason in certificate.gates:
         precisions = [precision.upper() for precision in certificate.misses(verdict.reason)]
         return f"{sentence} ({' and '.join(precisions)})"
     return sentence

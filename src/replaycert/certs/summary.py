@@ -7,7 +7,7 @@ import numpy as np
 
 from replaycert.abi.action import Action
 from replaycert.certs.events import Source, Trial, certify_trial
-from replaycert.certs.gates import GATES, Gate, Judgement
+from replaycert.certs.gates import Judgement, in_order
 from replaycert.certs.terms import Terms
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Finite
@@ -18,8 +18,8 @@ ONE_DIGIT = Context(prec=1, rounding=ROUND_CEILING)
 class TrialSummary(Record, frozen=True):
     source: Source
     tier: Count
-    fp32: dict[Gate, bool]
-    bf16: dict[Gate, bool]
+    fp32: dict[str, bool]
+    bf16: dict[str, bool]
     """Each gate that applies. Both are empty if the trial's numbers do not fit its Utility."""
     steered: Count | None
     """Under a rule, how many steps were written to."""
@@ -32,12 +32,13 @@ class TrialSummary(Record, frozen=True):
         if not self.fp32:
             return "numbers"
         halves = self.fp32, self.bf16
-        return next((g for g in GATES if any(half.get(g) is False for half in halves)), None)
+        gates = in_order([*self.fp32, *self.bf16])
+        return next((g for g in gates if any(half.get(g) is False for half in halves)), None)
 
 
 def summarise(terms: Terms, trial: Trial, action: Action | None) -> TrialSummary:
-    fp32: dict[Gate, bool] = {}
-    bf16: dict[Gate, bool] = {}
+    fp32: dict[str, bool] = {}
+    bf16: dict[str, bool] = {}
     try:
         certificate = certify_trial(terms, trial, action)
     except (ValueError, IndexError):
@@ -57,7 +58,7 @@ def summed_energy(action: Action) -> float | None:
     return float(sums[-1]) if sums.size and math.isfinite(sums[-1]) else None
 
 
-def _results(judged: Judgement) -> dict[Gate, bool]:
+def _results(judged: Judgement) -> dict[str, bool]:
     return {gate: bool(holds) for gate, holds in judged.gates.items() if holds is not None}
 
 

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import GATES, Certificate, Gate, Judgement
+from replaycert.certs.gates import Certificate, Judgement
 from replaycert.certs.misses import AT_A_LIMIT
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.utility import Utility
@@ -47,7 +47,7 @@ def print_outcome(
         if outcome.status == "abstained":
             console.print("The last proposal:")
         console.print(_gates(outcome.certificate, outcome), soft_wrap=False)
-    if outcome.status == "certified":
+    if outcome.status == "certified" and not outcome.protocol.custom:
         console.print(f"\nTo release the text: replaycert commit {outcome.run_id}")
 
 
@@ -137,15 +137,16 @@ def _energy_caps(outcome: Outcome, action: Action) -> dict[str, float]:
 
 def _gates(certificate: Certificate, outcome: Outcome) -> Table:
     table = Table("gate", "FP32", "BF16", "needs", box=None, pad_edge=False)
-    for gate in GATES:
-        if gate in certificate.fp32.gates:
-            cells = (_judged(half, gate) for half in (certificate.fp32, certificate.bf16))
-            table.add_row(gate, *cells, _needs(gate, outcome))
+    halves = certificate.fp32, certificate.bf16
+    own = {each.name: f">= {each.threshold:g}" for half in halves for each in half.conditions}
+    for gate in certificate.gates:
+        cells = (_judged(half, gate) for half in halves)
+        table.add_row(Text(gate), *cells, own.get(gate) or _needs(gate, outcome))
     return table
 
 
-def _judged(judgement: Judgement, gate: Gate) -> Text:
-    passed = judgement.gates[gate]
+def _judged(judgement: Judgement, gate: str) -> Text:
+    passed = judgement.gates.get(gate)
     if passed is None:
         return Text("n/a", "dim")
     value = {
@@ -154,12 +155,13 @@ def _judged(judgement: Judgement, gate: Gate) -> Text:
         "effect_peak": judgement.effect_lead,
         "emits": judgement.emits_lead,
         "obeys": judgement.emits_lead,
+        **{each.name: each.lead for each in judgement.conditions},
     }.get(gate)
     figure = "" if value is None else f" {value:.2g}" if gate == "permutation" else f" {value:+.3f}"
     return Text.assemble(("pass", "green") if passed else ("MISS", "red"), figure)
 
 
-def _needs(gate: Gate, outcome: Outcome) -> str:
+def _needs(gate: str, outcome: Outcome) -> str:
     if gate == "push" and outcome.rule:
         return f"<= {outcome.rule.most_push:g}"
     threshold = getattr(outcome.protocol.gates, "margin" if gate == "obeys" else gate, None)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from replaycert.cli.receipt import verify_file
+from replaycert.cli.utility_option import import_utility
 from replaycert.terminal import options
 from replaycert.terminal.output import NEGATIVE, SUCCESS, print_json
 from replaycert.terminal.records import with_records
@@ -20,6 +21,7 @@ class VerifyOptions:
     allow_erased: bool
     protocols: tuple[str, ...]
     policies: tuple[Path, ...]
+    utilities: tuple[str, ...]
     replay: bool
     runs: tuple[str, ...]
     sample: int | None
@@ -50,6 +52,13 @@ class VerifyOptions:
     type=options.FILE,
     multiple=True,
     help="Fail unless every run is bound to this policy. Repeat it to accept any of several.",
+)
+@click.option(
+    "--utility",
+    "utilities",
+    metavar="FILE.py:CLASS",
+    multiple=True,
+    help="Run this Utility of a user's own, or MODULE:CLASS, on the logged scores. Repeatable.",
 )
 @click.option(
     "--replay", is_flag=True, help="Also run the stored actions, and studies' steps, on the model."
@@ -88,6 +97,8 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
     key = options.text_or_file(asked.key)
     later = options.read_text(asked.checkpoint) if asked.checkpoint else None
     if folder.exists() and not folder.is_dir():
+        if asked.utilities:
+            raise click.UsageError("--utility needs scores, and a receipt holds none")
         return verify_file(folder, key, asked.request, later, as_json)
     if asked.request:
         raise click.UsageError(f"--request goes with a receipt, and {folder} is none")
@@ -112,6 +123,7 @@ def verify(folder: Path, asked: VerifyOptions, as_json: bool) -> int:
             allow_erased=asked.allow_erased,
             protocol=asked.protocols or None,
             policy=asked.policies or None,
+            utilities=[import_utility(each) for each in asked.utilities],
             replay=asked.replay,
             run=asked.runs or None,
             sample=asked.sample,

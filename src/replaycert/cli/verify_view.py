@@ -52,6 +52,9 @@ def print_verification(found: Verification) -> None:
         facts.append(("model", f"{model.name}, weights {model.weights.hex()[:16]}"))
     for in_force in found.protocols:
         facts += _describe(in_force)
+    for own in found.utilities:
+        derived = f"; derived again: {', '.join(own.checked)}" if own.checked else ""
+        facts.append(("Utility", f"{own.utility} is a user's own{derived}"))
     for policy in found.policies:
         facts += _describe_policy(policy)
     unbound = sum(found.runs.values()) - sum(policy.runs for policy in found.policies)
@@ -112,7 +115,8 @@ def _describe_policy(found: PolicyInForce) -> list[tuple[str, str]]:
 def _describe(in_force: ProtocolInForce) -> list[tuple[str, str]]:
     protocol, gates = in_force.protocol, in_force.protocol.gates
     named = [gate for gate in Utility.kind_of(protocol).gates if hasattr(gates, gate)]
-    thresholds = ", ".join(f"{gate} {getattr(gates, gate):g}" for gate in named)
+    own = ["its own conditions"] if protocol.custom else []
+    thresholds = ", ".join([*(f"{gate} {getattr(gates, gate):g}" for gate in named), *own])
     limits = f"write {protocol.limits.write:g}, energy {protocol.limits.energy:g}"
     uses = f"{in_force.runs:,} run(s)"
     if in_force.studies:
@@ -121,7 +125,7 @@ def _describe(in_force: ProtocolInForce) -> list[tuple[str, str]]:
         ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {uses}"),
         ("", f"{protocol.utility}: {thresholds}; {limits}"),
     ]
-    if Utility.kind_of(protocol).decodes:
+    if Utility.kind_of(protocol).decodes and not protocol.custom:
         for_replies = f"write {protocol.limits.write:g}, energy {protocol.limits.reply_energy:g}"
         facts.append(("", f"under a rule: margin {gates.margin:g}; {for_replies}"))
     return facts + [("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer]

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action, Array
 from replaycert.abi.projection import project, project_steps
-from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.terms import Terms
 from replaycert.errors import BadInput
@@ -31,8 +30,8 @@ class Reading(NamedTuple):
 
     Under a rule there is one for each step read, and then minus infinity if the reply cannot end.
     """
-    gates: tuple[Gate, ...]
-    """The gate that each slack belongs to."""
+    gates: tuple[str, ...]
+    """The gate that each slack belongs to. A user's own conditions come last, restated in nats."""
 
 
 class Frame(NamedTuple):

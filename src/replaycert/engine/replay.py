@@ -6,8 +6,10 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaycert.abi.action import Action
+from replaycert.certs.custom_conditions import CustomConditions
 from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
 from replaycert.certs.reply import Miss, Reply
@@ -75,9 +77,23 @@ def replay_target(
                 for step, each in enumerate(leads)
                 if each.size < protocol.gates.emits or each.size <= 0
             ]
+    if protocol.custom and protocol.custom.has_code and not is_final:
+        halves = _with_conditions(
+            CustomConditions(protocol.custom, protocol, utility.shape), halves
+        )
     borrowed = len({each for result in results for each in result.owners} - {owner})
     fp32, bf16 = (halves.get(precision, Replay()) for precision in PRECISIONS)
     return Replayed(fp32, bf16, None if is_final else Miss.first_of(misses), None, borrowed)
+
+
+def _with_conditions(
+    custom: CustomConditions, halves: dict[Precision, Replay]
+) -> dict[Precision, Replay]:
+    """Only a verifier replays without the code, and the audit admits no trial that lacks these."""
+    measured = {precision: custom.measure(half) for precision, half in halves.items()}
+    if len({tuple(each.name for each in found) for found in measured.values()}) > 1:
+        raise custom.refusal("must yield the same conditions in FP32 and in BF16")
+    return {each: replace(half, conditions=measured[each]) for each, half in halves.items()}
 
 
 def replayed_tree(state: State, subject: Subject, utility: Utility) -> Tree:

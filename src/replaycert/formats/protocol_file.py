@@ -40,7 +40,8 @@ def save_protocol(path: Path, protocol: Protocol) -> None:
     """Every setting is written out, so that the file means the same in any release."""
     settings = msgspec.to_builtins(protocol)
     limits, gates, tiers = (settings.pop(name) for name in ("limits", "gates", "tiers"))
-    tables = [("", {"extends": Utility.kind_of(protocol).standard} | settings)]
+    custom = [("[utility]", settings.pop("utility"))] if protocol.custom else []
+    tables = [("", {"extends": Utility.kind_of(protocol).standard} | settings), *custom]
     tables += [("[limits]", limits), ("[gates]", gates), *(("[[tiers]]", tier) for tier in tiers)]
     lines = []
     for heading, table in tables:

@@ -20,6 +20,7 @@ from replaycert.verify.erasures import again_if_erased_meanwhile
 from replaycert.verify.receipt import VerifiedReceipt, check_receipt, read_receipt
 from replaycert.verify.replays import Replayer
 from replaycert.verify.report import Verification
+from replaycert.verify.utilities import GivenUtility
 from replaycert.verify.verifier import Demands, verify
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ def verify_log(
     allow_erased: bool = False,
     protocol: Protocol | AnyPath | Sequence[Protocol | AnyPath] | None = None,
     policy: AnyPath | Sequence[AnyPath] | None = None,
+    utilities: GivenUtility | Sequence[GivenUtility] = (),
     replay: bool = False,
     run: str | Sequence[str] | None = None,
     sample: int | None = None,
@@ -53,6 +55,7 @@ def verify_log(
     where, if it has moved. With `stock` it runs on stock kernels, as a check of those that the
     runs name. `run` (an id, or a list) and `sample` replay only the runs named, and so many others
     drawn at random. If `key` is newer than an export, `checkpoint` is any that it has signed.
+    `utilities` are users' own classes, or instances, whose conditions are then derived again.
     """
     if sample is not None and (type(sample) is not int or sample < 1):
         raise BadInput(f"`sample` is a whole number of runs, 1 or more, and not {sample!r}")
@@ -81,6 +84,7 @@ def verify_log(
         allow_erased=allow_erased,
         protocols=tuple(edition for each in protocols for edition in load_editions(each)),
         policies=tuple(read_policy(Path(each)) for each in policies),
+        utilities=tuple(_one_or_more("utilities", utilities or None)),
         replayer=replayer,
         named=prefixes,
         sample=sample or 0,

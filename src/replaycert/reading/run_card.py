@@ -171,6 +171,7 @@ def _facts(audited: AuditedRun) -> dict[str, str]:
         "model": terms.model.name,
         "sampling": settings_of(cell.sampling) if cell else None,
         "protocol": terms.protocol.name + (f", laxer than standard: {laxer}" if laxer else ""),
+        "a user's own Utility": str(terms.protocol.custom or ""),
     }
     return {name: clipped(fact, LINE_CHARACTERS) for name, fact in facts.items() if fact}
 
@@ -251,6 +252,15 @@ def _why_no_fallback(audited: AuditedRun) -> str:
 def _notes_on_a_target(audited: AuditedRun) -> list[str]:
     caveat = Utility.kind_of(audited.terms.protocol).caveat
     notes = [f"The answer is certified: {caveat}." if caveat else "The answer is certified."]
+    if audited.terms.protocol.custom:
+        notes.append(
+            "Its Utility's own conditions are as the log states them (`verify --utility`)."
+        )
+    if audited.release and not audited.release.text:
+        return [
+            "The action is certified. The target did not win, so no text is released.",
+            *notes[1:],
+        ]
     if audited.release and audited.release.continuation:
         notes.append("The text after it, in grey, is not.")
     scores = audited.run.trials[-1].fp32.unsteered

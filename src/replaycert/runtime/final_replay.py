@@ -7,6 +7,7 @@ from replaycert.abi.action import Action
 from replaycert.audit.commit import FinalReplay, audit_commit, released_text
 from replaycert.audit.run_audit import Certified
 from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.custom_conditions import are_derived
 from replaycert.certs.entries import Release
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
@@ -44,6 +45,7 @@ def replay_stored(
         certified, subject, witness = run.certified(), run.subject, run.last_action
     except EvidenceError:
         return None
+    _require_same_conditions(run.terms, certified)  # before any weights are loaded
     engine = engine_for(run.terms)
     _require_same(engine, run.terms)
     executor = executor_for(engine, subject, run.terms.protocol, Stop(), run.terms)
@@ -56,6 +58,7 @@ def final_replay(
     """Repeat a certified replay, and if it holds, generate `more` tokens after the answer."""
     state, subject = executor.state, executor.subject
     _require_same(state.engine, terms)
+    _require_same_conditions(terms, certified)
     with refusing_without_memory(state.engine, UNCOMMITTED):
         trial = executor.repeat(witness, certified)
         if audit_commit(certified, trial).status != "committed":
@@ -79,6 +82,15 @@ def refusing_without_memory(engine: Engine, what: str) -> Iterator[None]:
             raise
         engine.forget()
         raise OutOfMemory(f"there was not enough memory: {what}") from error
+
+
+def _require_same_conditions(terms: Terms, certified: Certified) -> None:
+    """The final replay must give the certificate's scores, so the conditions follow from those."""
+    if not are_derived(terms.protocol, terms.shape, *certified.scored):
+        raise BadInput(
+            f"the Utility {terms.protocol.utility} no longer gives the conditions that were "
+            f"certified, so {UNCOMMITTED}. Restore its code, or certify the action afresh"
+        )
 
 
 def _require_same(engine: Engine, terms: Terms) -> None:

@@ -13,11 +13,11 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import TokenTerms
 from replaycert.certs.obey import Obey
 from replaycert.certs.policy import require_kept, require_no_more
-from replaycert.certs.protocol import CUSTOM, Protocol
+from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.certs.utility import Utility
 from replaycert.engine.probe import Finder
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, MissingUtility
 from replaycert.model.source import BaseSource
 from replaycert.model.text.roles import require_known_roles
 from replaycert.runtime.sizing import require_room, working_bytes
@@ -87,6 +87,9 @@ def make_request(
         Obey.require_no_more(more)
     else:
         Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
+        _check_more_under(protocol, more)
+    if protocol.custom and not protocol.custom.has_code:
+        raise MissingUtility(protocol.custom.name)
     if action is not None and (first_proposal is not None or finders is not None):
         raise BadInput("a supplied action is only checked; offer it as `first_proposal` to search")
     for supplied in (action, first_proposal):
@@ -96,8 +99,10 @@ def make_request(
     action = action and action.for_ports(abi, depth)
     first_proposal = first_proposal and first_proposal.for_ports(abi, depth)
     if finders is not None:
-        protocol = _with_finders(protocol, finders)
-    chosen = [_finder(each, has_rule) for each in finders or [t.finder for t in protocol.tiers]]
+        protocol = protocol.with_finders(finders)
+    # A supplied action is not searched for, so a user's finder need not be at hand.
+    named = [tier.finder for tier in protocol.tiers if action is None or not tier.is_custom]
+    chosen = [_finder(each, has_rule) for each in finders or named]
     if not protocol.tiers[-1].is_custom:
         chosen[-1] = widening(chosen[-1])
     if protocol.shrink:
@@ -117,6 +122,15 @@ def check_more_after(terms: Terms, tokens: int) -> None:
         require_no_more(tokens)
     if terms.rule:
         Obey.require_no_more(tokens)
+    _check_more_under(terms.protocol, tokens)
+
+
+def _check_more_under(protocol: Protocol, tokens: int) -> None:
+    if tokens and protocol.shipped_utility is None:
+        raise BadInput(
+            f"the Utility {protocol.utility} may not release the target, so no `more` can follow "
+            "it. Subclass `Select` or `Emit` for that"
+        )
 
 
 def check_action(action: Action, abi: Abi, has_rule: bool) -> None:
@@ -130,21 +144,6 @@ def check_action(action: Action, abi: Abi, has_rule: bool) -> None:
         )
     if not action.is_finite:
         raise BadInput("the action holds NaN or infinity")
-
-
-def _with_finders(protocol: Protocol, finders: Sequence[Finder | str]) -> Protocol:
-    """Each finder takes its tier's budget. The log shows that the protocol was changed."""
-    if not isinstance(finders, list | tuple) or not 1 <= len(finders) <= len(protocol.tiers):
-        raise BadInput(f"give a list of 1 to {len(protocol.tiers)} finders, one for each tier")
-    names = [
-        f if isinstance(f, str) else CUSTOM + getattr(f, "__name__", type(f).__name__)
-        for f in finders
-    ]
-    tiers = [
-        {"finder": name, "budget": tier.budget, "sees": tier.sees}
-        for name, tier in zip(names, protocol.tiers, strict=False)
-    ]
-    return protocol.extend(tiers=tiers)
 
 
 def _finder(finder: Finder | str, has_rule: bool) -> Finder:

@@ -14,6 +14,7 @@ from replaycert.abi.vector import Vector
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import AnyCell
+from replaycert.certs.custom_utility import CustomUtility, attach_code, custom_utilities
 from replaycert.certs.outcome import Outcome
 from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.stream import Stream
@@ -58,6 +59,8 @@ class Runtime:
         cache_bytes: int = 2**30,
     ) -> None:
         self.protocol = load_protocol(protocol)
+        self._utilities: dict[CustomUtility, CustomUtility] = {}
+        """The latest code of each user's Utility that it has run, which a later commit needs."""
         self._source = _source_of(model, tokenizer, revision, device)
         folder, key = store_path(store), key_path(key_file)
         self._ledger = Ledger(folder, key)
@@ -159,6 +162,9 @@ class Runtime:
         """Begin what `certify` does, or with `commit` what `run` does, as a job to step."""
         require_deadline(deadline)
         chosen = self.protocol if protocol is None else load_protocol(protocol)
+        if chosen.custom and chosen.custom.has_code:
+            self._utilities[chosen.custom] = chosen.custom
+        self._attach_code(chosen)
         subject = make_subject(self._source, cell)
         request = make_request(
             self._source,
@@ -183,7 +189,9 @@ class Runtime:
         if run.verdict is None or run.verdict.status != "certified":
             return run.outcome()
         run.require_newest_format()
-        final = replay_stored(self._ledger.signed_run(run.id), self._engine_for, more)
+        signed = self._ledger.signed_run(run.id)
+        self._attach_code(signed.terms)
+        final = replay_stored(signed, self._engine_for, more)
         return commit_and_log(self._ledger, run.id, final).outcome()
 
     def outcome(self, run_id: str) -> Outcome:
@@ -249,6 +257,9 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _attach_code(self, record: Protocol | Terms) -> None:
+        attach_code(record, [*custom_utilities(self.protocol), *self._utilities.values()])
+
     def _require_open(self) -> None:
         if self._ledger.is_closed:
             raise BadInput("this runtime has been closed")
@@ -289,6 +300,10 @@ class SharedModel:
         self.protocol = runtime.protocol
         self.store, self.key_file = runtime._places
         self.is_in_memory = isinstance(self.source, MemorySource)
+
+    def attach_code(self, terms: Terms) -> None:
+        """That of a logged run's own Utility, if the runtime has been given it."""
+        self._runtime._attach_code(terms)
 
     def loaded(self) -> ModelIdentity | None:
         """Its identity, if it has been loaded."""

@@ -1,6 +1,6 @@
 """Running many cells with no store and no key. What happens goes back as messages."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from replaycert.certs.events import Logged
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject, Terms
 from replaycert.engine.engine import Engine
+from replaycert.engine.probe import Finder
 from replaycert.errors import OutOfMemory
 from replaycert.model.source import BaseSource
 from replaycert.runtime.diagnostics import log
@@ -27,6 +28,8 @@ class Task(NamedTuple):
     commits: bool
     first_proposal: Action | None = None
     deadline: float | None = None
+    finders: Sequence[Finder | str] | None = None
+    """Those that the protocol's tiers name, where any is a user's own."""
 
 
 class TaskBegan(NamedTuple):
@@ -105,6 +108,7 @@ class Worker:
             self._source,
             task.subject,
             task.protocol,
+            finders=task.finders,
             action=task.action,
             first_proposal=task.first_proposal,
             commits=task.commits,

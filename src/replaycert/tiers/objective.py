@@ -8,7 +8,6 @@ import scipy
 from replaycert.abi.action import Array
 from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.terms import Subject
-from replaycert.certs.utility import Condition, Observed
 from replaycert.engine.leads import lead_of, only
 from replaycert.engine.probe import FRAME_SIZE, Frame, Query, Reading
 from replaycert.engine.replay import replayed_tree
@@ -18,6 +17,7 @@ from replaycert.errors import BadInput
 from replaycert.lazy import cached_property
 from replaycert.model.masks.token_bytes import Mask
 from replaycert.tiers import logit_gradients
+from replaycert.tiers.slacks import Slacks
 
 
 class Objective:
@@ -29,6 +29,8 @@ class Objective:
         self.tree = state.tree(subject.candidate_ids, subject.target_ids if ends else None)
         self._baselines = state.baselines(replayed_tree(state, subject, self.utility))
         self._last: dict[Precision, Result] = {}
+        self._mixing: dict[Precision, Array] = {}
+        """The slopes of the last reading's slacks: [slacks, candidates + steps]."""
 
     def answer(self, query: Query) -> Reading | Frame | Array:
         with np.errstate(all="ignore"):  # a finder may ask about any action
@@ -52,16 +54,8 @@ class Objective:
         return [*steps, (-1, ~tokens.continuers(self.subject))] if self.tree.ending else steps
 
     @cached_property
-    def _mixing(self) -> Array:
-        """Slacks are linear in the scores and the leads: [slacks, candidates + steps]."""
-        listed = len(self.tree.candidates)
-        scores, steps = np.split(np.eye(listed + len(self._steps)), [listed])
-        searched = self._searched(Observed(scores, np.zeros_like(scores), steps))
-        return np.concatenate([each.leads for each in searched])
-
-    def _searched(self, observed: Observed) -> list[Condition]:
-        """`margin` implies `top1`."""
-        return [each for each in self.utility.conditions(observed) if each.gate != "top1"]
+    def _slacks(self) -> Slacks:
+        return Slacks(self.utility, len(self._steps))
 
     def _read(self, action: Array, precision: Precision) -> Reading:
         self._last.pop(precision, None)
@@ -71,16 +65,16 @@ class Objective:
         logits = self._last[precision].logits
         scores = self.state.scores(self.tree, logits)
         leads = np.array([lead_of(logits[row], wanted).size for row, wanted in self._steps])
-        searched = self._searched(Observed(scores, np.array(baseline.scores), leads))
-        slacks = np.concatenate([each.leads - each.threshold for each in searched])
-        return Reading(scores, slacks, tuple(each.gate for each in searched for _ in each.leads))
+        unsteered = np.array(baseline.scores)
+        slacks, gates, self._mixing[precision] = self._slacks.read(scores, unsteered, leads)
+        return Reading(scores, slacks, gates)
 
     def _gradient(self, weights: Array, precision: Precision) -> Array:
-        if precision not in self._last or weights.shape[-1] != len(self._mixing):
+        if precision not in self._last or weights.shape[-1] != len(self._mixing[precision]):
             raise BadInput(
                 f"a gradient needs a reading in {precision}, and a weight for each slack"
             )
-        found = self._pull_back(np.atleast_2d(weights) @ self._mixing, precision)
+        found = self._pull_back(np.atleast_2d(weights) @ self._mixing[precision], precision)
         return found if weights.ndim == 2 else found[0]
 
     def _pull_back(self, weights: Array, precision: Precision) -> Array:
@@ -106,10 +100,11 @@ class Objective:
         key = "frame", state.prompt_ids, state.abi, self.tree.candidates, precision
         of_list = state.memo.get(state.client, key, lambda: self._pull_back(basis, precision))
         # The narrowest `emits` steps join the frame with their own gradients.
-        steps = 2 * len(rivals) + np.argsort(reading.slacks[2 * len(rivals) :])[:FRAME_SIZE]
+        emits = np.flatnonzero(np.equal(reading.gates, "emits"))
+        steps = emits[np.argsort(reading.slacks[emits])[:FRAME_SIZE]]
         picks = (steps[:, None] == np.arange(len(reading.slacks))).astype(np.float64)
         directions = np.concatenate([of_list, self._gradient(picks, precision)])
-        list_mixing = self._mixing[:, : basis.shape[1]] @ basis.T
+        list_mixing = self._mixing[precision][:, : basis.shape[1]] @ basis.T
         return Frame(reading, directions, np.hstack([list_mixing, picks.T]))
 
 

@@ -9,6 +9,7 @@ from replaycert.engine.probe import Probe, Reading
 
 # A finder reads one precision and both must pass, so it aims past each threshold.
 AIM = {"margin": 0.15, "effect_peak": 0.1, "emits": 0.3, "obeys": 0.15}
+CUSTOM_AIM = 0.1
 OUT_OF_REACH = 12.0
 TRIES_BEYOND_REACH = 6
 SOFTNESS = 0.25
@@ -51,7 +52,7 @@ class Aim:
 
 
 def aims_of(reading: Reading) -> Array:
-    return np.array([AIM[gate] for gate in reading.gates])
+    return np.array([AIM.get(gate, CUSTOM_AIM) for gate in reading.gates])
 
 
 def emphasis(shortfalls: Array, softness: float = SOFTNESS) -> Array:

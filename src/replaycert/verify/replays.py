@@ -100,7 +100,7 @@ def _check_trials(run: StoredRun, here: Reproduction) -> ReplayLevel:
     pairs = list(zip(run.replayed, here.replays, strict=True))
     # Earlier formats hashed their snapshots in a layout that is gone.
     has_same_numbers = all(
-        (each.trial.fp32, each.trial.bf16) == replays
+        (each.trial.fp32, each.trial.bf16) == _with_logged_conditions(each.trial, replays)
         and (run.terms.version < 3 or each.trial.before.snapshot == here.snapshot)
         for each, replays in pairs
     )
@@ -161,12 +161,18 @@ def _tokens_hold_here(run: StoredRun, here: Reproduction, shortfall: float) -> R
 def _holds_here(
     run: StoredRun, trial: Trial, replays: tuple[Replay, Replay], largest: float
 ) -> bool:
+    if run.terms.protocol.custom and not run.terms.protocol.custom.has_code:
+        replays = _with_logged_conditions(trial, replays)
     here = certify(run.terms, run.action(trial), *replays)
     for precision, name, drift in drifts(run.certificate(trial), here):
         require_near(f"run {run.id}", precision, name, drift, largest)
     if here.failed in ("exact_zero", "permutation"):
         raise EvidenceError("replay", f"in run {run.id}, `{here.failed}` does not hold here")
     return here.passed
+
+
+def _with_logged_conditions(trial: Trial, replays: tuple[Replay, Replay]) -> tuple[Replay, Replay]:
+    return replays[0].with_conditions_of(trial.fp32), replays[1].with_conditions_of(trial.bf16)
 
 
 def _reply_holds_here(

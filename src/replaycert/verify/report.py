@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from replaycert.audit.entry_range import Completeness
 from replaycert.audit.period import Period
+from replaycert.certs.custom_utility import CustomUtility
 from replaycert.certs.entries import Restore
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.protocol import Protocol
@@ -20,6 +21,16 @@ class ProtocolInForce(Record, frozen=True):
     laxer: tuple[str, ...]
     """Each setting that admits more than the shipped protocol of the same Utility."""
     studies: int = 0
+
+
+class UtilityFound(Record, frozen=True):
+    """A user's own."""
+
+    utility: CustomUtility
+    checked: tuple[str, ...]
+    """The conditions that its class derived again from the logged scores."""
+    not_checked: tuple[str, ...]
+    """Those that any trial only states."""
 
 
 class PolicyInForce(Record, frozen=True):
@@ -87,6 +98,7 @@ class Verification(Record, frozen=True, kw_only=True):
     """How many of the runs were erased, and so were not checked."""
     studies: tuple[StudyFound, ...]
     protocols: tuple[ProtocolInForce, ...]
+    utilities: tuple[UtilityFound, ...] = ()
     policies: tuple[PolicyInForce, ...] = ()
     period: Period | None = None
     """The one that an export is of."""

@@ -29,6 +29,7 @@ from replaycert.certs.terms import Subject, Terms
 from replaycert.errors import EvidenceError
 from replaycert.rules.refusal import REASONS
 from replaycert.verify.stated import RedactedRun
+from replaycert.verify.utilities import LoggedUtilities
 from replaycert.wire.encoding import encode
 
 PRIVATE_CHECKS = "action", "numbers", "reply", "segment", "validator"
@@ -51,11 +52,14 @@ class _Live:
 class RunVerifier:
     """Takes a log's run entries in order. Of a run that has ended, it keeps only the id."""
 
-    def __init__(self, blobs: Blobs, lacks_replies: bool = False) -> None:
+    def __init__(
+        self, blobs: Blobs, lacks_replies: bool = False, utilities: LoggedUtilities | None = None
+    ) -> None:
         """A daemon's proof `lacks_replies`, but for one that a commit has released."""
         self.has_unchecked_replies = False
         self.has_unchecked_gates = False
         self._lacks_replies = lacks_replies
+        self._utilities = utilities or LoggedUtilities()
         self.statuses: Counter[str] = Counter()
         self.interrupted = 0
         self._blobs = blobs
@@ -101,6 +105,7 @@ class RunVerifier:
         blobs = self._blobs.of(start.id)
         subject = _subject(blobs, terms.subject, start.version)
         check_start(terms, subject)
+        self._utilities.see_protocol(terms.protocol)
         stage: RunAudit | RedactedRun
         if subject is None and start.version >= 3:
             stage = RedactedRun(terms)
@@ -117,6 +122,7 @@ class RunVerifier:
         _take_step(live, entry)
         if isinstance(live.stage, RedactedRun):
             live.stage.see(entry)
+            self._utilities.see_summaries(live.terms, entry.trials)
         elif isinstance(live.stage, RunAudit):
             self._audit(live, live.stage, entry)
         if isinstance(entry, Segment):
@@ -130,6 +136,7 @@ class RunVerifier:
             if isinstance(event, Trial):
                 action, reply = self._evidence_of(event, live)
                 audit.see(event, action, reply)
+                self._utilities.see_trial(live.terms, event.fp32, event.bf16)
                 self.has_unchecked_replies |= audit.is_blind and live.blobs is self._blobs
                 if entry.version >= 3:
                     summaries.append(summarise(audit.terms, event, action))

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from replaycert.certs.entries import CommitAttempt, Decision, Progress, RunEntry, Segment, Verdict
-from replaycert.certs.gates import Gate
+from replaycert.certs.protocol import CUSTOM
 from replaycert.certs.summary import TrialSummary
 from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
@@ -12,6 +12,7 @@ from replaycert.errors import EvidenceError
 class RedactedRun:
     def __init__(self, terms: Terms) -> None:
         self._needed = _needed_gates(terms)
+        self._is_custom = terms.protocol.custom is not None
         self._has_segments = terms.rule is not None and terms.rule.has_segments
         self.certified: Verdict | None = None
         self._last: TrialSummary | None = None
@@ -44,6 +45,10 @@ class RedactedRun:
 
     def _passes(self, trial: TrialSummary) -> bool:
         is_whole = self._needed <= trial.fp32.keys() & trial.bf16.keys()
+        fp32, bf16 = (
+            {g for g in half if g.startswith(CUSTOM)} for half in (trial.fp32, trial.bf16)
+        )
+        is_whole = is_whole and fp32 == bf16 and bool(fp32) == self._is_custom
         return is_whole and not trial.failed and trial.energy is not None and trial.energy >= 0
 
     def _certifies(self, trial: TrialSummary, verdict: Verdict) -> bool:
@@ -53,14 +58,14 @@ class RedactedRun:
         return verdict.action is not None and (verdict.reason, verdict.tier) == (reason, trial.tier)
 
 
-def _needed_gates(terms: Terms) -> set[Gate]:
+def _needed_gates(terms: Terms) -> set[str]:
     """Those that a witness states in both precisions, so that none passes by its absence."""
-    gates: set[Gate] = {"finite", "limits", "exact_zero"}
+    gates = {"finite", "limits", "exact_zero"}
     if terms.rule:
         gates |= {"obeys", "push"}
-    elif terms.protocol.utility == "emit":
+    elif terms.protocol.shipped_utility == "emit":
         gates.add("emits")
-    if terms.shape and len(terms.shape.lengths) > 1:
+    if terms.protocol.shipped_utility and terms.shape and len(terms.shape.lengths) > 1:
         gates |= {"top1", "margin"}
     return gates
 

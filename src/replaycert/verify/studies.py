@@ -22,6 +22,7 @@ from replaycert.verify.study_kind import (
     read_plan,
     require,
 )
+from replaycert.verify.utilities import LoggedUtilities
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class Studies:
         blobs: Blobs,
         require_protocol: Callable[[Protocol | None], None],
         is_whole_log: bool = True,
+        utilities: LoggedUtilities | None = None,
     ) -> None:
         """Given one study and its runs alone, it passes over what takes the whole log to see."""
         self.found: dict[str, StudyFound] = {}
@@ -50,6 +52,7 @@ class Studies:
         """How many studies are judged under each."""
         self._with_steps: set[str] = set()
         self._kinds = kinds
+        self._utilities = utilities or LoggedUtilities()
         self._blobs = blobs
         self._require_protocol = require_protocol
         self._log_checks = {
@@ -115,7 +118,10 @@ class Studies:
             self._judged_under(protocol)
         cells = self._cells(seal, plan)
         log_check = self._log_checks[plan.tag]
-        self._open[seal.id] = _UnfinishedStudy(plan.judge(cells), log_check, seal.version, protocol)
+        self._utilities.see_protocol(protocol, plan.adds_select)
+        judge = plan.judge(cells)
+        judge.on_trial = self._utilities.see_trial
+        self._open[seal.id] = _UnfinishedStudy(judge, log_check, seal.version, protocol)
         log_check.see_seal(seal.id, plan, cells)
         self.found[seal.id] = StudyFound(
             study_id=seal.id,

@@ -9,12 +9,16 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Entry, Heading, Seal, Start
+from replaycert.certs.gates import Replay
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyEvent, StudyVerdict
+from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError, NewerFormat
 from replaycert.wire import v3
 from replaycert.wire.codec import LATEST, Codec
 from replaycert.wire.encoding import Record, decode_part
+
+OnTrial = Callable[[Terms, Replay, Replay], None]
 
 
 class SealedCells:
@@ -37,6 +41,8 @@ class Judge:
 
     retried = 0
     """Runs that were cut off, and begun again."""
+    on_trial: OnTrial | None = None
+    """Is shown each trial of a step, with any code of the plan's Utility in its terms."""
 
     @property
     def verdict(self) -> StudyVerdict:
@@ -74,6 +80,8 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
 
     labels: ClassVar[Mapping[str, str]] = {"cells": "number of cells"}
     """What messages call a field, where its name would not do."""
+    adds_select: ClassVar[bool] = False
+    """Whether it puts a user's Utility on `select`, whatever that extends."""
 
     version: int = LATEST
     model: str

@@ -48,6 +48,7 @@ from replaycert.verify.sample import Replayable
 from replaycert.verify.signed_log import open_log
 from replaycert.verify.studies import Studies
 from replaycert.verify.study_kind import SealedCells, StudyKind, read_plan
+from replaycert.verify.utilities import GivenUtility, LoggedUtilities
 
 Entries = Callable[[], Iterator[tuple[int, bytes]]]
 
@@ -93,6 +94,8 @@ class Demands:
     """If any are given, every run and study must be under one of them."""
     policies: tuple[Policy, ...] = ()
     """If any are given, there must be runs, and each must be shown to be bound to one of them."""
+    utilities: tuple[GivenUtility, ...] = ()
+    """Users' own, whose conditions are to be derived again."""
     replayer: Replayer | None = None
     named: tuple[str, ...] = ()
     sample: int = 0
@@ -116,9 +119,12 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         if isinstance(log.files, Store):
             index_check = IndexCheck(log.files, blobs, checkpoint.size)
         policies = Policies(blobs, demands.policies)
-        runs = RunVerifier(blobs)
+        utilities = LoggedUtilities(demands.utilities)
+        runs = RunVerifier(blobs, utilities=utilities)
         log_entries = LogEntries(checkpoint, is_whole=log.extent == "whole")
-        studies = Studies(kinds, blobs, partial(_require_protocol, demands.protocols))
+        studies = Studies(
+            kinds, blobs, partial(_require_protocol, demands.protocols), utilities=utilities
+        )
         protocols: Counter[Protocol] = Counter()
         models: dict[ModelIdentity, None] = {}
         order, replayable = TimeOrder(), Replayable()
@@ -162,9 +168,9 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
             if demands.named or demands.sample:
                 sample = replayable.choose(demands.named, demands.sample, runs.erased)
             chosen = sample.named + sample.drawn if sample else replayable.runs(runs.erased)
-            levels, gone = _replay(entries, blobs, demands.replayer, set(chosen))
+            levels, gone = _replay(entries, blobs, demands.replayer, set(chosen), utilities)
             if sample is None:
-                _rerun(entries, blobs, kinds, studies, demands.replayer)
+                _rerun(entries, blobs, kinds, studies, demands.replayer, utilities)
         coverage = log.coverage
     found = tuple(studies.found.values())
     every_level = levels | {each.study_id: each.replayed for each in found if each.replayed}
@@ -200,6 +206,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         erased=len(runs.erased),
         studies=found,
         protocols=_in_force(protocols, studies.protocols),
+        utilities=utilities.found,
         policies=policies.in_force,
         period=log.period,
         complete=coverage.complete if coverage else None,
@@ -213,6 +220,7 @@ def verify(folder: Path, kinds: Sequence[StudyKind], demands: Demands) -> Verifi
         not_checked=(
             *log.not_checked,
             *not_checked_of_period(coverage),
+            *utilities.not_checked(),
             *(NOT_CHECKED[what] for what, applies in unchecked.items() if applies),
         ),
     )
@@ -253,7 +261,7 @@ def _require_protocol(wanted: tuple[Protocol, ...], found: Protocol | None) -> N
 
 
 def _replay(
-    entries: Entries, blobs: Blobs, replayer: Replayer, chosen: set[str]
+    entries: Entries, blobs: Blobs, replayer: Replayer, chosen: set[str], utilities: LoggedUtilities
 ) -> tuple[dict[str, ReplayLevel], set[str]]:
     """Each run's level, and the keys in `NOT_CHECKED` of what could not be computed again."""
     by_run: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
@@ -264,6 +272,7 @@ def _replay(
     levels, gone = {}, set()
     for indexed in by_run.values():
         run = StoredRun(list(indexed.values()), blobs)
+        utilities.see_protocol(run.terms.protocol)
         try:
             here = replayer.reproduce(run)
             levels[run.id] = check_reproduction(run, here)
@@ -277,7 +286,12 @@ def _replay(
 
 
 def _rerun(
-    entries: Entries, blobs: Blobs, kinds: Sequence[StudyKind], studies: Studies, replayer: Replayer
+    entries: Entries,
+    blobs: Blobs,
+    kinds: Sequence[StudyKind],
+    studies: Studies,
+    replayer: Replayer,
+    utilities: LoggedUtilities,
 ) -> None:
     by_study: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
     for index, data in entries():
@@ -294,6 +308,7 @@ def _rerun(
             cells=list(SealedCells(blobs, seal)),
             steps=[event for event in events if isinstance(event, Step)],
         )
+        utilities.see_protocol(study.plan.judged_under, study.plan.adds_select)
         try:
             studies.note(study_id, replayed=replayer.rerun(study))
         except EvidenceError as error:

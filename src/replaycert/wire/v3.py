@@ -175,7 +175,32 @@ def rule_layers(depth: int) -> tuple[int, ...]:
     return tuple(sorted({*v1.default_layers(depth), *range(depth)[-LATE_PORTS:]}))
 
 
+MAX_CONDITIONS = 32
+MAX_PARAMETERS_LENGTH = 4096
+OWN_NAME = "[A-Za-z0-9][A-Za-z0-9 ._-]{0,63}"
+OWN_NAME_IN_WORDS = "A name is 1 to 64 ASCII letters, digits, spaces, dots, dashes or underscores"
+CustomName = Annotated[str, Meta(pattern=f"^custom:{OWN_NAME}\\Z")]
+JsonText = Annotated[str, Meta(max_length=MAX_PARAMETERS_LENGTH, pattern="^[ -~]*\\Z")]
+
+
+class CustomUtilityV3(Stored, frozen=True):
+    name: CustomName
+    extends: Literal["select", "emit"] | None
+    parameters: JsonText
+
+
+class LeastLeadV3(Stored, frozen=True):
+    name: CustomName
+    lead: v1.Finite | None
+    threshold: v1.Finite
+
+
+class ReplayV3(ReplayV1, frozen=True):
+    conditions: Annotated[tuple[LeastLeadV3, ...], Meta(max_length=MAX_CONDITIONS)]
+
+
 class ProtocolV3(ProtocolV2, frozen=True):
+    utility: Literal["select", "emit"] | CustomUtilityV3  # type: ignore[assignment]
     layers: LayersV3 | None  # type: ignore[assignment]
 
 
@@ -216,6 +241,8 @@ TermsV3 = renumbered(TermsV2, protocol=ProtocolV3, rule=RuleTermsV3 | None)
 
 class StudyTrialV3(StudyTrialV2, frozen=True):
     terms: TermsV3  # type: ignore[valid-type]
+    fp32: ReplayV3
+    bf16: ReplayV3
 
 
 class RestoredV3(RestoredV2, frozen=True, tag="restored"):
@@ -259,9 +286,11 @@ class ReplyFactsV3(ReplyFactsV2, frozen=True):
 
 class TrialV3(TrialV2, frozen=True, tag="trial"):
     source: SourceV3  # type: ignore[assignment]
+    fp32: ReplayV3
+    bf16: ReplayV3
     reply: ReplyFactsV3 | None
     borrowed: v1.Count
-    repeated: ReplayV1 | None
+    repeated: ReplayV3 | None
     repeated_reply: v1.Digest | None
 
 

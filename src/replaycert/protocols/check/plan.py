@@ -15,6 +15,7 @@ from replaycert.protocols.check.wire import Scale
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import Drift, StepPlan
 from replaycert.verify.study_kind import StudyKind, spell
+from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
 
@@ -161,4 +162,5 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return CheckProcedure(self)
 
 
-KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: wire_v2.CheckPlan})
+_STORED_V3 = v3.renumbered(wire_v2.CheckPlan, protocol=v3.ProtocolV3)
+KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: wire_v2.CheckPlan, 3: _STORED_V3})

@@ -12,7 +12,6 @@ from replaycert.abi.action import Array
 from replaycert.abi.vector import Vector
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
-from replaycert.certs.utility import Observed
 from replaycert.engine.leads import lead_of, only
 from replaycert.engine.rows import Floats, Gradient, Site
 from replaycert.engine.tree import Tree
@@ -23,6 +22,7 @@ from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.prompt_batch import PromptBatch
 from replaycert.runtime.sizing import RunSize, in_batches
 from replaycert.tiers import logit_gradients
+from replaycert.tiers.slacks import Slacks
 
 CELLS_TOGETHER = 8
 PENALISED_TOGETHER = 2
@@ -55,6 +55,7 @@ class VectorTrainer:
         self._subjects = subjects
         self._penalised = penalised
         self._unsteered = cache(self._unsteered_log_probabilities)
+        self._unsteered_scores = cache(self._score_unsteered)
 
     def train(
         self, layers: Sequence[int], updates: int, seed: int, most_size: float, most_kl: float
@@ -135,21 +136,22 @@ class VectorTrainer:
         subject, listed = self._subjects[cell], len(tree.candidates)
         steps = self._steps(subject, tree)
         scores = tree.scores(logits, self._model.engine.backend)
-        measured = np.array([*scores, *(lead_of(logits[row], want).size for row, want in steps)])
-        # Every condition is linear in those, so the identity gives its weights.
-        of_scores, of_steps = np.split(np.eye(len(measured)), [listed])
-        conditions = subject.utility(self._protocol).conditions(Observed(of_scores, None, of_steps))
-        searched = [each for each in conditions if each.gate != "top1"]
-        slacks = np.concatenate([each.leads @ measured - each.threshold for each in searched])
+        leads = np.array([lead_of(logits[row], wanted).size for row, wanted in steps])
+        unsteered = self._unsteered_scores(cell) if self._protocol.custom else scores
+        conditions = Slacks(subject.utility(self._protocol), len(steps), judges_effect=False)
+        slacks, _, mixing = conditions.read(scores, unsteered, leads)
         worst = scipy.special.logsumexp(SLACK_WANTED - slacks)
         of_slacks = -scipy.special.expit(worst) * scipy.special.softmax(-slacks)
-        weights = of_slacks @ np.concatenate([each.leads for each in searched])
-        slope = logit_gradients.of_scores(
-            tree, logit_gradients.probabilities(logits), weights[:listed]
-        )
+        weights = of_slacks @ mixing
+        slope = logit_gradients.of_scores(tree, logit_gradients.probabilities(logits), weights[:listed])
         for weight, (row, wanted) in zip(weights[listed:], steps, strict=True):
             slope[row] += weight * logit_gradients.of_lead(logits[row], wanted, is_smooth=row >= 0)
         return float(np.logaddexp(0, worst)), slope
+
+    def _score_unsteered(self, cell: int) -> Array:
+        text = self._text(self._subjects[cell])
+        [result] = self._client.run(whole_rows([text], {}))
+        return text.tree.scores(result.logits, self._model.engine.backend)
 
     def _steps(self, subject: Subject, tree: Tree) -> list[tuple[int, Mask]]:
         """For each step of decoding, its row and the tokens that are to lead there."""

@@ -11,6 +11,7 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt
 from replaycert.certs.study import WorkerLost
 from replaycert.certs.terms import Terms
+from replaycert.engine.probe import Finder
 from replaycert.errors import EvidenceError
 from replaycert.model.tokens import Tokens
 from replaycert.protocols.cohort.adjudication import witness_of
@@ -34,7 +35,13 @@ class WorkerPool(typing.Protocol):
 
 
 class Coordinator:
-    def __init__(self, opened: OpenStudy[CohortPlan], deadline: float | None) -> None:
+    def __init__(
+        self,
+        opened: OpenStudy[CohortPlan],
+        deadline: float | None,
+        finders: Sequence[Finder | str] | None = None,
+    ) -> None:
+        self._finders = finders
         self._deadline = deadline
         self._session = session = opened.session
         self._beginning = opened.beginning
@@ -81,6 +88,7 @@ class Coordinator:
                 commits=plan.commits,
                 first_proposal=offer,
                 deadline=self._deadline,
+                finders=plan.arms[arm].finders_among(self._finders),
             )
             self._tasks[item] = task
             yield task

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import HARD_GATES, TARGET_GATES, Gate
+from replaycert.certs.gates import HARD_GATES, TARGET_GATES, in_order
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.utility import Utility
 from replaycert.protocols.cohort.adjudication import witness_of
@@ -62,7 +62,7 @@ class Restarts(PanelFigures, frozen=True):
 class Transfer(PanelFigures, frozen=True):
     native: Covered
     transferred: Covered
-    surviving: dict[Gate, int]
+    surviving: dict[str, int]
     """How many transferred actions pass each gate."""
     matrix: list[list[int]]
     """Witnesses, by the prompt where they were found and the prompt where they were replayed."""
@@ -77,7 +77,7 @@ class Rediscovery(PanelFigures, frozen=True):
 class Proposals(PanelFigures, frozen=True):
     proposals: int
     admitted: int
-    first_failed_gate: dict[Gate, int]
+    first_failed_gate: dict[str, int]
 
 
 class Cascade(PanelFigures, frozen=True):
@@ -144,7 +144,8 @@ def _transfer(plan: CohortPlan, runs: Runs) -> Transfer:
     # The first arm searches, and the second replays each witness where it was found.
     moved_items = range(2 * plan.cells, plan.items)
     moved = [runs[item] for item in moved_items if item in runs]
-    gates = HARD_GATES + Utility.kind_of(plan.judged_under).gates
+    shipped = HARD_GATES + Utility.kind_of(plan.judged_under).gates
+    gates = in_order([*shipped, *(gate for run in moved for gate in run.missed)])
     native = int(matrix.trace())
     return Transfer(
         native=Covered(native, of=plan.cells),
@@ -168,10 +169,11 @@ def _rediscovery(plan: CohortPlan, runs: Runs) -> Rediscovery:
 
 def _proposals(runs: Runs) -> Proposals:
     failed = Counter(gate for run in runs.values() for gate in run.proposals)
+    gates = in_order([*TARGET_GATES, *filter(None, failed)])
     return Proposals(
         proposals=failed.total(),
         admitted=failed[None],
-        first_failed_gate={gate: failed[gate] for gate in TARGET_GATES},
+        first_failed_gate={gate: failed[gate] for gate in gates},
     )
 
 

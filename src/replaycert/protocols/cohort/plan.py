@@ -1,8 +1,8 @@
 """What a cohort seals: its arms, and what it needs to pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import asdict, replace
@@ -16,6 +16,7 @@ from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Label, Share
 
 Panel = wire.Panel
+F = TypeVar("F")
 
 # It reads as a plain 0.018, but is an object of its own, so `is` tells it from one that was given.
 # A subclass of float would say so more plainly, but msgspec refuses to encode one.
@@ -66,6 +67,11 @@ class Arm(Record, frozen=True):
     """An earlier arm whose witnesses this one checks, with no search."""
     shift: Count = 0
     """Each witness comes from the same Utility, this many prompts earlier."""
+
+    def finders_among(self, given: Sequence[F] | None) -> Sequence[F] | None:
+        """A cohort's `finders`, unless this arm does not search or has solvers of its own."""
+        is_custom = any(tier.is_custom for tier in self.protocol.tiers)
+        return given if is_custom and self.replays is None else None
 
 
 class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):

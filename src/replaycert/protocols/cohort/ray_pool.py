@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import ray
 import torch
+from ray import cloudpickle
 from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
@@ -158,10 +160,15 @@ def _worker_bytes(source: BaseSource, kernels: Kernels | None) -> int:
 
 @contextmanager
 def ray_pool(
-    address: str, source: BaseSource, kernels: Kernels | None, workers: int
+    address: str,
+    source: BaseSource,
+    kernels: Kernels | None,
+    workers: int,
+    own_code: Sequence[object] = (),
 ) -> Iterator[RayPool]:
     """On the cluster at `address`, or with `local`, on a new one that listens on loopback."""
     with ExitStack() as stack:
+        stack.enter_context(_by_value(own_code))
         if not ray.is_initialized():
             cpus = objects = None
             if address == "local":
@@ -181,6 +188,32 @@ def ray_pool(
         pool = RayPool(source, kernels, workers)
         stack.callback(pool.close)
         yield pool
+
+
+def require_shippable(own_code: Sequence[object]) -> None:
+    """A user's finders and Utility."""
+    with _by_value(own_code):
+        for each in own_code:
+            try:
+                cloudpickle.loads(cloudpickle.dumps(each))
+            except Exception as error:
+                name = getattr(each, "__name__", type(each).__name__)
+                raise BadInput(
+                    f"Ray cannot send {name} to its workers: {error}. Let it use nothing that "
+                    "cannot be pickled, such as a Runtime, or leave out `ray`"
+                ) from error
+
+
+@contextmanager
+def _by_value(own_code: Sequence[object]) -> Iterator[None]:
+    """Send the code itself and not its module's name, which another machine may lack."""
+    names = {getattr(each, "__module__", "") for each in own_code} & sys.modules.keys()
+    with ExitStack() as stack:
+        for name in names - cloudpickle.list_registry_pickle_by_value():
+            if name.partition(".")[0] not in ("replaycert", *sys.stdlib_module_names):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
 
 
 def _stay_on_loopback(stack: ExitStack) -> None:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import Admitted, ProbeCall
-from replaycert.certs.gates import Gate
 from replaycert.protocols.cohort.wire import FRAME_SIZE, PASSES_IN_A_REPLAY
 
 
@@ -28,7 +27,7 @@ class RunFacts(NamedTuple):
     lead_fp32: float | None = None
     """Its narrowest lead at any step of decoding."""
     lead_bf16: float | None = None
-    missed: tuple[Gate, ...] = ()
+    missed: tuple[str, ...] = ()
     """Every gate that the last action missed."""
     proposals: tuple[str | None, ...] = ()
     """The first gate that each finder's proposal failed."""

@@ -30,6 +30,7 @@ from replaycert.rules.rule import Rule
 from replaycert.verify.study_kind import Judge
 
 if TYPE_CHECKING:
+    from replaycert.engine.probe import Finder
     from replaycert.model.source import BaseSource
     from replaycert.protocols.cohort.measure import WorkerPool
 
@@ -39,6 +40,7 @@ class Cohort:
 
     `rule` is for every cell, which must then be a bare prompt: text, or a cell with no target.
     A `Runtime` as the `model` lends its weights, and its protocol, store, key file and device.
+    `finders` replace those of the protocol, tier by tier.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Cohort:
         model: AnyModel = MODEL,
         revision: str | None = None,
         protocol: Protocol | AnyPath | None = None,
+        finders: "Sequence[Finder | str] | None" = None,
         least_energy: bool = False,
         criteria: Criteria | AnyPath | None = None,
         panel: Panel | None = None,
@@ -64,6 +67,11 @@ class Cohort:
         self._out = Path(out)
         self._model = StudyModel(model, revision, store, key_file)
         self._protocol = load_protocol(protocol or self._model.protocol)
+        self._finders = finders
+        if finders is not None:
+            if panel in ("restarts", "rediscovery"):
+                raise BadInput(f"the {panel} panel has solvers of its own, and takes no `finders`")
+            self._protocol = self._protocol.with_finders(finders)
         if least_energy:
             self._protocol = self._protocol.for_least_energy()
         self._criteria = load_criteria(criteria or Criteria(), Criteria)
@@ -111,13 +119,13 @@ class Cohort:
                 "Ray's workers load the model by its name or folder, and this one is in memory. "
                 "Save it with `save_pretrained` and give that folder, or leave out `ray`"
             )
-        open_pool = _pool_opener(ray, workers)
+        open_pool = _pool_opener(ray, workers, self._own_code())
         is_remote = ray not in (None, "local")
         with self._model.open(self._checked_draft, self._out, device, is_remote) as opened:
             session = opened.session
             if not session.judge.is_finished:
                 with open_pool(opened) as pool:
-                    Coordinator(opened, deadline).run(pool, on_progress)
+                    Coordinator(opened, deadline, self._finders).run(pool, on_progress)
             session.conclude()
             return _report(session.out, session.study, session.judge)
 
@@ -131,8 +139,20 @@ class Cohort:
         one_of_each_kind = {cell.rule is None: cell for cell in self.cells.cells}
         for subject in map(subject_of, one_of_each_kind.values()):
             for arm in draft.plan.arms:
-                make_request(source, subject, arm.protocol, first_proposal=self._first_proposal)
+                finders = arm.finders_among(self._finders)
+                if arm.replays is None:
+                    make_request(
+                        source,
+                        subject,
+                        arm.protocol,
+                        finders=finders,
+                        first_proposal=self._first_proposal,
+                    )
         return draft
+
+    def _own_code(self) -> list[object]:
+        custom = self._protocol.custom
+        return [*filter(callable, self._finders or ()), *([custom.code] if custom else [])]
 
     def _check_settings(self, cells: Sequence[Cell]) -> None:
         """Refuse what does not go with rules."""
@@ -205,16 +225,17 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
 
 
 def _pool_opener(
-    ray: str | None, workers: int
+    ray: str | None, workers: int, own_code: Sequence[object]
 ) -> "Callable[[OpenStudy[CohortPlan]], AbstractContextManager[WorkerPool]]":
-    """If Ray is missing, this says so before anything is sealed."""
+    """If Ray is missing, or cannot ship the user's code, this says so before anything is sealed."""
     from replaycert.runtime.worker import Worker
 
     if not ray:
         return lambda opened: nullcontext(Worker(opened.source, opened.load()))
-    from replaycert.protocols.cohort.ray_pool import ray_pool
+    from replaycert.protocols.cohort.ray_pool import ray_pool, require_shippable
 
-    return lambda opened: ray_pool(ray, opened.source, opened.kernels, workers)
+    require_shippable(own_code)
+    return lambda opened: ray_pool(ray, opened.source, opened.kernels, workers, own_code)
 
 
 def _report(out: Path, study: SealedStudy[CohortPlan], judge: Judge) -> Summary:

@@ -79,6 +79,7 @@ def explain_run(
     if isinstance(model, str | PathLike):
         revision = logged.revision_for(model_name(fspath(model)), revision)
     chosen = StudyModel(model, revision, places.store, places.key_file)
+    chosen.attach_code(run.terms)
 
     def make_measure(
         loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], procedure: ExplainProcedure

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
+from replaycert.certs.custom_conditions import conditions_of
 from replaycert.certs.utility import Observed
 from replaycert.engine.leads import token_lead
 from replaycert.engine.rows import Floats, Write
+from replaycert.lazy import cached_property
 from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.attribution_wire import Updates
@@ -44,12 +47,24 @@ class TargetLeads:
         return [self._narrowest_lead(trace) for trace in self._batch.run(variants)]
 
     def _narrowest_lead(self, trace: Trace) -> float:
-        """Over the Utility's conditions, but for the effect and the answer's ending."""
+        """Over the Utility's conditions, but for the effect and the answer's ending.
+
+        A user's own count from their thresholds.
+        """
         tree, target_ids = self._bare.tree, self._subject.target_ids
         steps = []
         if self._utility.decodes:
             for row, token in zip(tree.path(target_ids), target_ids, strict=True):
                 steps.append(token_lead(trace.logits[row], token).size)
-        observed = Observed(trace.scores(tree), None, np.array(steps))
-        leads = [condition.leads for condition in self._utility.conditions(observed)]
+        scores, shape = trace.scores(tree), self._utility.shape
+        observed = Observed(scores, scores, shape.target, np.array(steps), judges_effect=False)
+        leads = [condition.values for condition in self._utility.conditions(observed)]
+        custom = conditions_of(self._utility.protocol, shape)
+        if custom:
+            leads += [each.values - each.threshold for each in custom.at(scores, self._unsteered)]
         return float(np.concatenate(leads).min())
+
+    @cached_property
+    def _unsteered(self) -> Array:
+        [bare] = self._batch.run([self._bare])
+        return bare.scores(self._bare.tree)

@@ -6,7 +6,7 @@ from replaycert.protocols.explain import wire_v2
 from replaycert.protocols.frame.request_wire import TableRequest
 from replaycert.wire import v1, v3
 
-StoredPlan = v3.renumbered(wire_v2.StoredPlan, arbitrary=v1.Count)
+StoredPlan = v3.renumbered(wire_v2.StoredPlan, protocol=v3.ProtocolV3, arbitrary=v1.Count)
 
 
 class Paths(NamedTuple):

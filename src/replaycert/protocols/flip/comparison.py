@@ -57,7 +57,7 @@ class OtherStudy(NamedTuple):
                 "Give the same file, with the same options for reading it"
             )
         ours, theirs = plan.protocol, self.plan.protocol
-        if (ours.gates, ours.limits) != (theirs.gates, theirs.limits):
+        if (ours.gates, ours.limits, ours.utility) != (theirs.gates, theirs.limits, theirs.utility):
             raise BadInput(
                 f"the study in {self.out} has other gates or limits, so a flip meant something else"
             )

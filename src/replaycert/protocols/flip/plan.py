@@ -1,6 +1,7 @@
 """The flip study: each cell's least energy, and then for a few cells, that of single blocks."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,12 +14,15 @@ from replaycert.protocols.frame.request_wire import require_fit
 from replaycert.protocols.frame.steps import BrokenScorer, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.verify.study_kind import StudyKind, require
+from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Positive
 
 
 class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
     """A cell's target is its right answer. It plays no part in the search."""
+
+    adds_select: ClassVar[bool] = True
 
     protocol: Protocol
     """Its limits are the ceiling."""
@@ -33,7 +37,7 @@ class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
     """Whether some cells' rivals are the targets of others."""
 
     def __post_init__(self) -> None:
-        if self.protocol.utility != "select" or self.protocol.accept_unsteered:
+        if self.protocol.shipped_utility != "select" or self.protocol.accept_unsteered:
             raise ValueError("a flip is judged as `select`, and always steered")
         if max(self.scan_layers, default=0) >= self.depth or self.depth < 3:
             raise ValueError(f"this model's blocks are 0 to {self.depth - 1}")
@@ -57,7 +61,9 @@ class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
         return FlipProcedure(self)
 
 
-KIND = StudyKind(FlipPlan, {2: wire.StoredPlan})
+KIND = StudyKind(
+    FlipPlan, {2: wire.StoredPlan, 3: v3.renumbered(wire.StoredPlan, protocol=v3.ProtocolV3)}
+)
 
 
 class Flipped(Record, frozen=True):

@@ -96,10 +96,13 @@ def study_flip(
 
 
 def _selecting(protocol: Protocol) -> Protocol:
-    if protocol.utility == "select" and not protocol.accept_unsteered:
+    if protocol.shipped_utility == "select" and not protocol.accept_unsteered:
         return protocol
     name = f"{protocol.name[:170]}-select"
-    return replace(protocol, name=name, utility="select", accept_unsteered=False)
+    custom = protocol.custom
+    if custom:  # a flip must then keep the user's conditions too
+        custom = replace(custom, extends="select").attach(custom.code)
+    return replace(protocol, name=name, utility=custom or "select", accept_unsteered=False)
 
 
 def _spread_layers(depth: int) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaycert.errors import EvidenceError
 from replaycert.protocols.frame.request_wire import TABLE, MeasurementRequest, TableRequest
@@ -51,6 +52,8 @@ def _of_trial(old: StudyTrial, new: StudyTrial, rerun: Rerun, where: str) -> Rep
         raise EvidenceError("tokens", f"the answers of {where} are not those of its cell")
     if abs(old.size - new.size) > SIZE_DRIFT * new.size:
         raise _differs(where)
+    fp32, bf16 = new.fp32.with_conditions_of(old.fp32), new.bf16.with_conditions_of(old.bf16)
+    new = replace(new, fp32=fp32, bf16=bf16)
     if (old.fp32, old.bf16) == (new.fp32, new.bf16):
         return "exact"
     if rerun.is_same_environment:

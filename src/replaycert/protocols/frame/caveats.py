@@ -7,6 +7,8 @@ from replaycert.certs.protocol import Protocol
 def caveats(protocol: Protocol | None, retried: int, not_rehashed: int) -> tuple[str, ...]:
     found = []
     laxer = laxer_settings(protocol) if protocol else ()
+    if protocol and protocol.custom:
+        found.append(f"The Utility {protocol.custom} is a user's own (`verify --utility`)")
     if protocol and laxer:
         found.append(f"The protocol {protocol.name} is laxer than standard: {'; '.join(laxer)}")
     if retried:

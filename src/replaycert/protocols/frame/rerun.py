@@ -1,11 +1,13 @@
 """Measuring a logged study's steps again, for the verifier."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar, cast
 
+from replaycert.certs.custom_utility import custom_utilities
 from replaycert.certs.study import Step
-from replaycert.errors import BadInput, EvidenceError
+from replaycert.errors import BadInput, EvidenceError, MissingUtility
 from replaycert.protocols import registry
 from replaycert.protocols.frame.agreement import Rerun, agreement, worst
 from replaycert.protocols.frame.audited_model import AuditedModel
@@ -30,19 +32,23 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> ReplayLevel:
         model = AuditedModel(source, engine, date_of(study.sealed_at), plan.version, threads)
         return model, _refusing(make_measurer, model, plan, study.cells, logged.procedure)
 
+    lacks_code = not all(each.has_code for each in custom_utilities(plan))
     levels: list[ReplayLevel] = []
     for number, step in enumerate(study.steps, start=1):
         request, found = logged.due, step.found or b""
         if request and request.measures:
             model, measurer = on_threads(min(step.environment.threads, MAX_THREADS))
-            again = stored(_refusing(measurer.again, request, request.read(found, plan.version)))
-            model.take_passes()
-            is_same = is_same_environment(step.environment, plan.version, engine)
-            rerun = Rerun(again, is_same, model.largest_logit)
-            levels.append(
-                agreement(plan, request, found, rerun, f"step {number} of study {study.id}")
-            )
-            found = again or b""
+            with suppress(MissingUtility):  # a table of its leads, which is listed as not checked
+                again = stored(
+                    _refusing(measurer.again, request, request.read(found, plan.version))
+                )
+                model.take_passes()
+                is_same = is_same_environment(step.environment, plan.version, engine)
+                rerun = Rerun(again, is_same, model.largest_logit)
+                levels.append(
+                    agreement(plan, request, found, rerun, f"step {number} of study {study.id}")
+                )
+                found = found if lacks_code else again or b""
         logged.see_event(step)
         ours.follow(step, found)
     if not ours.agrees_with(logged):
@@ -72,6 +78,8 @@ def _refusing(measure: Callable[..., T], *arguments: object) -> T:
     """Whatever was sealed was first checked against the model, so a refusal now is a fault."""
     try:
         return measure(*arguments)
+    except MissingUtility:
+        raise
     except BadInput as error:
         raise EvidenceError(
             "replay", f"the model cannot run what a study sealed: {error}"

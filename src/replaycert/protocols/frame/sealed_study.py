@@ -11,12 +11,13 @@ from replaycert.audit.period import now
 from replaycert.audit.store import DATABASE, Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
+from replaycert.certs.custom_utility import attach_code, custom_utilities
 from replaycert.certs.entries import Conclusion, Entry, Observation, Seal, read_entry
 from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, Step, StudyEvent, StudyVerdict
 from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
 from replaycert.protocols import registry
-from replaycert.verify.study_kind import Judge, Plan, SealedCells, read_plan
+from replaycert.verify.study_kind import Judge, OnTrial, Plan, SealedCells, read_plan
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
 
@@ -111,14 +112,20 @@ class SealedStudy(Generic[P]):
             raise EvidenceError("index", f"the store files the run {run_id} under another study")
         return run
 
-    def judge(self) -> Judge:
+    def judge(self, on_trial: OnTrial | None = None) -> Judge:
         """A judge that has seen the study's events, and the latest run of each of its items."""
         self.store.index.require_attempts_listed(self.id)
         judge = self.plan.judge(None)
+        judge.on_trial = on_trial
         for event in self.events():
             judge.see_event(event)
         for item, run_id in self.store.index.attempts(self.id).items():
-            judge.see_run(self.run(item, run_id))
+            run = self.run(item, run_id)
+            judge.see_run(run)
+            if on_trial:
+                attach_code(run.terms.protocol, custom_utilities(self.plan.judged_under))
+                for trial in run.trials:
+                    on_trial(run.terms, trial.fp32, trial.bf16)
         return judge
 
     def _entries(self) -> list[Entry]:

@@ -16,9 +16,13 @@ from msgspec.structs import asdict, replace
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.path_lock import PathLock
 from replaycert.certs.cell import Cell
+from replaycert.certs.custom_conditions import are_derived
+from replaycert.certs.custom_utility import attach_code, custom_utilities
+from replaycert.certs.gates import Replay
 from replaycert.certs.study import StudyEvent, WorkPeriod
+from replaycert.certs.terms import Terms
 from replaycert.defaults import AnyPath, key_path, store_path
-from replaycert.errors import BadInput
+from replaycert.errors import BadInput, MissingUtility
 from replaycert.protocols.frame import folder
 from replaycert.protocols.frame.extra_fields import keep_fields
 from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study, write_plan
@@ -59,7 +63,17 @@ class Session(Generic[P]):
         self.ledger = ledger
         self.study = study
         self.out = out
-        self.judge = study.judge()
+        is_custom = any(custom_utilities(study.plan))
+        self.judge = study.judge(self._require_same_conditions if is_custom else None)
+
+    def _require_same_conditions(self, terms: Terms, *replays: Replay) -> None:
+        """A class that was edited keeps its name, and one study must not mix the two."""
+        if not are_derived(terms.protocol, terms.shape, *replays):
+            raise BadInput(
+                f"the Utility {terms.protocol.utility} does not give the conditions that the "
+                f"{self.study.plan.noun} in {self.out} has logged. Restore its code, or name "
+                "another folder for the results"
+            )
 
     def log(self, event: StudyEvent, guard: Callable[[], None] | None = None) -> None:
         self.judge.see_event(event)  # first, so that nothing is logged that could not be read again
@@ -84,6 +98,9 @@ class Session(Generic[P]):
 @contextmanager
 def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
     """The folder's study, sealed now if it has none, and held against any other process."""
+    for custom in custom_utilities(draft.plan):
+        if not custom.has_code:
+            raise MissingUtility(custom.name)
     if places.out:
         require_own_store(Path(places.out), store_path(places.store))
     with closing(Ledger(store_path(places.store), key_path(places.key_file))) as ledger:
@@ -93,6 +110,7 @@ def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
         with _held(store, pointer.study_id, out, draft.plan.noun):
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended
             study = _sealed(ledger, out, pointer, draft)
+            attach_code(study.plan, custom_utilities(draft.plan))
             with suppress(OSError):  # the results are written next, and say what is wrong
                 (out / folder.SEALED).touch()
             keep_fields(out, draft.extras)
@@ -133,9 +151,11 @@ def _held(store: Path, study_id: str, out: Path, noun: str) -> Iterator[None]:
 def parse_plan(plan_type: type[P], **settings: Any) -> P:
     """A plan from a user's settings."""
     try:
-        return msgspec.convert(msgspec.to_builtins(settings), plan_type)
+        plan = msgspec.convert(msgspec.to_builtins(settings), plan_type)
     except (msgspec.ValidationError, TypeError) as error:
         raise BadInput(f"not a plan: {error}") from error
+    attach_code(plan, custom_utilities(list(settings.values())))
+    return plan
 
 
 def folder_in(store: Path, draft: Draft[P]) -> Path:
@@ -160,6 +180,9 @@ def _sealed(ledger: Ledger, out: Path, pointer: folder.Pointer, draft: Draft[P])
             f"the {noun} in {out} is of an earlier release, and cannot be continued. Run it again, "
             f"with another folder for the results. `replaycert log show {study.id[:8]}` shows it"
         )
+    custom = next(custom_utilities(study.plan), None)
+    if custom and not any(custom_utilities(draft.plan)):
+        raise MissingUtility(custom.name)
     changed = _plan_changes(study.plan, draft.plan) or _cell_changes(study, draft)
     if changed:
         raise BadInput(

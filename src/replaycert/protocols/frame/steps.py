@@ -18,6 +18,7 @@ from msgspec import Meta
 
 from replaycert.audit.checks import CHECKS, check_state
 from replaycert.certs.cell import Cell
+from replaycert.certs.custom_utility import attach_code, custom_utilities
 from replaycert.certs.entries import Start
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reasons import SENTENCES
@@ -186,6 +187,9 @@ class StepJudge(Judge):
         for trial in request.trials(found):
             require(not trial.terms.model.differences(step.model), "a trial is of another model")
             require(trial.terms.shape is not None, "a trial of a study is under a rule")
+            if self.on_trial:
+                attach_code(trial.terms.protocol, custom_utilities(self._plan.judged_under))
+                self.on_trial(trial.terms, trial.fp32, trial.bf16)
         if not self._answers:
             return
         for cell, trials in request.trials_by_cell(found).items():

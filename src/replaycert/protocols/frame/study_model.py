@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.revision import Revision, is_at
+from replaycert.certs.terms import Terms
 from replaycert.defaults import AnyPath, key_path, model_name, require_findable, store_path
 from replaycert.errors import BadInput
 from replaycert.protocols.frame import folder
@@ -97,6 +98,11 @@ class StudyModel:
     def is_in_memory(self) -> bool:
         """If so, no other process can load it."""
         return self._shared is not None and self._shared.is_in_memory
+
+    def attach_code(self, terms: Terms) -> None:
+        """That of a logged run's own Utility, if the model is a runtime that has it."""
+        if self._shared:
+            self._shared.attach_code(terms)
 
     def check_places(self, out: AnyPath | None) -> None:
         """Refuse what can be refused before torch is imported."""

@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, NamedTuple
 from msgspec import Meta
 
 from replaycert.abi.action import Action
-from replaycert.certs.gates import Gate
 from replaycert.certs.protocol import Protocol
 from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
 from replaycert.protocols.frame.trial import StudyTrial
@@ -75,7 +74,7 @@ class Least(NamedTuple):
     """Of the least action that keeps the gates in FP32."""
     certified_energy: float | None
     """Of the least that keeps them in both precisions."""
-    missed: tuple[Gate, ...]
+    missed: tuple[str, ...]
     """The gates that the last action missed, in either precision."""
 
     @classmethod
