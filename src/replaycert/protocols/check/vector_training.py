@@ -143,7 +143,9 @@ class VectorTrainer:
         worst = scipy.special.logsumexp(SLACK_WANTED - slacks)
         of_slacks = -scipy.special.expit(worst) * scipy.special.softmax(-slacks)
         weights = of_slacks @ mixing
-        slope = logit_gradients.of_scores(tree, logit_gradients.probabilities(logits), weights[:listed])
+        slope = logit_gradients.of_scores(
+            tree, logit_gradients.probabilities(logits), weights[:listed]
+        )
         for weight, (row, wanted) in zip(weights[listed:], steps, strict=True):
             slope[row] += weight * logit_gradients.of_lead(logits[row], wanted, is_smooth=row >= 0)
         return float(np.logaddexp(0, worst)), slope
