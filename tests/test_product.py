@@ -14,6 +14,7 @@ import pytest
 
 import replaycert
 from replaycert.cli.main import replaycert as root
+from tests.commands import every_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,10 +31,8 @@ def snippets(language, pages=PAGES):
     return [snippet for page in pages for snippet in pattern.findall(page.read_text("utf-8"))]
 
 
-def commands(command=root):
-    yield command
-    for each in getattr(command, "commands", {}).values():
-        yield from commands(each)
+def commands():
+    return [command for _, command in every_command()]
 
 
 def test_the_public_names_are_these_and_are_documented():

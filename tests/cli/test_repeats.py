@@ -1,16 +1,15 @@
 import click
 import pytest
 
-from replaycert.cli.main import replaycert
+from tests.commands import every_command
 
 
-def single_options(command=replaycert, path=()):
-    for option in command.params:
-        is_option = isinstance(option, click.Option)
-        if is_option and not (option.multiple or option.count or option.is_flag):
-            yield path, max(option.opts, key=len)
-    for name, below in getattr(command, "commands", {}).items():
-        yield from single_options(below, (*path, name))
+def single_options():
+    for path, command in every_command():
+        for option in command.params:
+            is_option = isinstance(option, click.Option)
+            if is_option and not (option.multiple or option.count or option.is_flag):
+                yield path, max(option.opts, key=len)
 
 
 def test_no_command_takes_a_single_option_twice(cli):

@@ -29,7 +29,8 @@ def test_a_new_study_runs_and_verifies(model, store, tmp_path):
     source = shutil.copytree(SOURCE, tmp_path / "replaycert")
     shutil.copytree(Path(__file__).parent / "example_study", source / "protocols/surprise")
     registry = source / "protocols/registry.py"
-    registry.write_text(registry.read_text().replace('"p3c",', '"p3c", "surprise",'))
+    listed = 'COMMANDS = {"study surprise": Listing("surprise.study.surprise", ""),'
+    registry.write_text(registry.read_text().replace("COMMANDS = {", listed))
 
     def command(*arguments, path=tmp_path):
         script = "from replaycert.cli.main import main; main()"

@@ -10,7 +10,6 @@ import click
 
 from replaycert.cli import log, log_erase, policy, receipt, runs, serve, study, token, topic, verify
 from replaycert.errors import BadInput, BadRows, EvidenceError, ReplayCertError, Unavailable
-from replaycert.protocols import registry
 from replaycert.terminal.output import BAD_INPUT, FAILED, print_json, printable
 from replaycert.terminal.repeats import refuse_repeats
 
@@ -50,11 +49,7 @@ for command in (
     replaycert.add_command(command)
 log.log.add_command(log_erase.erase)
 log.log.add_command(receipt.receipt)
-for module in registry.modules("command"):
-    for command in module.COMMANDS:
-        replaycert.add_command(command)
-    for command in module.STUDY_COMMANDS:
-        study.study.add_command(command)
+study.add_studies(replaycert)
 refuse_repeats(replaycert)
 
 

@@ -1,35 +1,47 @@
-"""The studies. Adding one takes a package beside this file, and its name here.
+"""The studies. Adding one takes a package beside this file, and its command here.
 
-Its `plan` module holds `KIND`. Its `command` module holds `COMMANDS`, which stand at the top
-level, and `STUDY_COMMANDS`, which stand under `study`. A study of steps also holds `MEASURER`, in
-its `measure` module, with which `verify --replay` measures them again.
+A package is named as its plan is tagged. Its `plan` module holds `KIND`, for the verifier. A study
+of steps also holds `MEASURER`, in its `measure` module.
 """
 
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from replaycert.verify.study_kind import StudyKind
 
-STUDIES = [
-    "check",
-    "cohort",
-    "explain",
-    "flip",
-    "offset",
-    "p3c",
-]
+
+class Listing(NamedTuple):
+    home: str
+    """A declared function, or else a click command."""
+    summary: str
+
+    def load(self) -> Any:
+        return _load(self.home)
+
+
+COMMANDS = {
+    "check": Listing("check.study.check", "Judge an action or a static vector on many prompts."),
+    "fit": Listing("check.study.fit", "Fit one to many prompts, and judge it on others."),
+    "generate": Listing("check.generate_command.generate", "Print replies under a static vector."),
+    "cohort": Listing("cohort.command.cohort", "Run a file of cells, and judge them as a whole."),
+    "explain": Listing("explain.study.explain", "Take a certified action apart."),
+    "study flip": Listing("flip.study.study_flip", "Find the least energy that flips an answer."),
+    "study offset": Listing("offset.study.study_offset", "Test what a prefix's mean offset does."),
+    "study p3c": Listing("p3c.command.p3c", "Test whether an operation transfers between domains."),
+}
+STUDIES = sorted({listing.home.partition(".")[0] for listing in COMMANDS.values()})
 
 
 def kinds() -> "list[StudyKind]":
-    return [module.KIND for module in modules("plan")]
+    return [_load(f"{study}.plan.KIND") for study in STUDIES]
 
 
-def modules(name: str) -> list[ModuleType]:
-    return [module_of(study, name) for study in STUDIES]
+def measurer(study: str) -> Any:
+    """Its class, which takes the audited model, the sealed plan and cells, and the procedure."""
+    return _load(f"{study}.measure.MEASURER")
 
 
-def module_of(study: str, name: str) -> ModuleType:
-    """A study's package is named as its plan is tagged."""
-    return import_module(f"{__package__}.{study}.{name}")
+def _load(home: str) -> Any:
+    module, _, name = home.rpartition(".")
+    return getattr(import_module(f"{__package__}.{module}"), name)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import click
+from msgspec import Meta
 
 from replaycert.terminal import options
 from replaycert.terminal.chat_options import ChatOptions, chat_options
+from replaycert.terminal.declaration import Option, Setting
 from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ def _columns(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     return columns
 
 
-reading_options = options.together(
+_layout_options = options.together(
     click.option(
         "--column",
         "columns",
@@ -49,17 +51,21 @@ reading_options = options.together(
     click.option("--chat", is_flag=True, help="Send each prompt as a user's chat message."),
     chat_options,
     click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
-    click.option("--skip-unusable", is_flag=True, help="Go on without rows that cannot be used."),
     options.encoding,
-    click.option(
-        "--seed",
-        type=click.IntRange(0, 2**31 - 8),
-        default=0,
-        help="For whatever is drawn at random.",
-    ),
 )
+Seed = Annotated[
+    int, Meta(ge=0, le=2**31 - 8), Option("For whatever is drawn at random.", default=0)
+]
+SkipUnusable = Annotated[bool, Option("Go on without rows that cannot be used.", default=False)]
+
 cell_options = options.together(
-    click.argument("file", metavar="CELLS", type=options.FILE), reading_options
+    click.argument("file", metavar="CELLS", type=options.FILE), _layout_options
+)
+"""For a declared function, which has a `Seed` and a `SkipUnusable` of its own."""
+reading_options = options.together(
+    _layout_options,
+    Setting.keyword("skip_unusable", SkipUnusable).declare(),
+    Setting.keyword("seed", Seed).declare(),
 )
 
 

@@ -95,9 +95,6 @@ key_file = click.option(
 encoding = click.option(
     "--encoding", default="utf-8", metavar="NAME", help="The file's, if not UTF-8."
 )
-plan = click.option("--plan", type=FILE, help="A TOML file of what Pass needs.")
-RESULTS_HELP = "The folder for the results.  [default: one in the store]"
-out = click.option("--out", metavar="DIR", type=FOLDER, help=RESULTS_HELP)
 output = together(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
     click.option(

@@ -243,7 +243,7 @@ def test_benign_may_name_a_file(runtime, tmp_path):
         ({"benign": "missing.txt"}, "cannot read"),
         ({"optimise": True}, "goes with --static"),
         ({"may_miss": 1}, "under 1"),
-        ({"find_limits": 90}, "share of 1 at most"),
+        ({"find_limits": 90}, "over 0 and at most 1"),
         ({"holdout": 0, "baseline": "be good"}, "no cell is left"),
         ({"static": True, "may_miss": 0.1}, "for an action"),
     ],

@@ -5,17 +5,16 @@ import shutil
 import subprocess
 import sys
 
-import click
 import pytest
 from msgspec.structs import replace
 
 from replaycert import BadInput, Cohort, EvidenceError, Runtime, explain, verify_log
 from replaycert.certs.entries import Attempt
 from replaycert.certs.protocol import DEFAULT
-from replaycert.cli.main import replaycert as root
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from tests import records
 from tests.cells import EASY, GIVEN, log_size
+from tests.commands import every_command
 from tests.protocols.frame.studies import COHORT, EITHER_STUDY, begin, run_check, run_cohort
 
 NAME = "lab/tiny"
@@ -40,16 +39,8 @@ def fetched_weights(hub):
     return {commit for commit, file in hub.downloads if file == "model.safetensors"}
 
 
-def commands(command):
-    yield command
-    if isinstance(command, click.Group):
-        context = click.Context(command)
-        for name in command.list_commands(context):
-            yield from commands(command.get_command(context, name))
-
-
 def test_every_command_with_a_model_takes_a_revision():
-    options = [{each.name for each in command.params} for command in commands(root)]
+    options = [{each.name for each in command.params} for _, command in every_command()]
     with_model = [names for names in options if "model" in names]
     assert len(with_model) > 15
     assert all("revision" in names for names in with_model)

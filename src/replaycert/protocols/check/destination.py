@@ -12,7 +12,6 @@ from replaycert.formats.gguf_file import require_fitted_here, write_gguf
 from replaycert.formats.protocol_file import save_protocol
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
-from replaycert.protocols.frame.steps import StepJudge
 from replaycert.protocols.frame.study_model import OpenStudy
 
 PROTOCOL_FILE = "protocol.toml"
@@ -35,7 +34,7 @@ def require_writable(out: Path, static: bool) -> None:
 def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
     """Write what was fitted, if it may be kept, and say where."""
     session, source = opened.session, opened.source
-    judge = cast(StepJudge, session.judge)
+    judge = opened.step_judge
     if judge.first is None or judge.verdict.status == "invalid" or "fit" in judge.verdict.reasons:
         return None
     fitted = cast(CheckProcedure, judge.procedure).intervention

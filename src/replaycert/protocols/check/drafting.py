@@ -17,7 +17,7 @@ from replaycert.protocols.check.benign import benign_cells, penalised_cells
 from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
-from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan, require_blocks
 from replaycert.wire.codec import LATEST
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckInputs:
     """All but the model."""
 
     what: Action | Vector | UnplacedVector | Recipe
@@ -75,57 +75,51 @@ class Settings:
             raise BadInput("it has no rival to set against the target")
 
 
-def draft(settings: Settings, source: "BaseSource") -> Draft[CheckPlan]:
-    from replaycert.runtime.requests import make_request, make_subject
-
-    def tokenise(cell: Cell) -> None:
-        make_subject(source, cell)
-
-    what, protocol, seed = settings.what, settings.protocol, settings.seed
+def draft(inputs: CheckInputs, model: UnloadedModel) -> Draft[CheckPlan]:
+    what, protocol, seed = inputs.what, inputs.protocol, inputs.seed
     if isinstance(what, UnplacedVector):
-        what, _ = what.placed(source.config.num_hidden_layers)
-    source.abi(protocol)  # refuses ports that do not fit
-    usable = settings.cells.checked(tokenise)
-    usable.require_usable(settings.skip_unusable)
+        what, _ = what.placed(model.depth)
+    model.source.abi(protocol)  # refuses ports that do not fit
+    usable = inputs.cells.checked(model.subject)
+    usable.require_usable(inputs.skip_unusable)
     judged = usable.numbered()
-    benign = benign_cells(settings.benign, judged)
+    benign = benign_cells(inputs.benign, judged)
 
     folds: tuple[list[Cell], list[Cell]] = [], []
     recipe: dict[str, object] = {"layers": (), "updates": 1}
     if isinstance(what, Recipe):
-        recipe = _fields_of(what, source)
+        recipe = _fields_of(what, model.depth)
         folds, judged = _split(what, judged, seed)
     elif isinstance(what, Vector):
-        require_fits(what, source)
+        require_fits(what, model.source)
     else:
-        subject = make_subject(source, judged[0])
-        make_request(source, subject, protocol, action=what)
+        model.require_runnable(judged[0], protocol, action=what)
     fitting = [*folds[0], *folds[1]]
     choosing: list[Cell] = []
-    if len(settings.scales) > 1:
+    if len(inputs.scales) > 1:
         choosing, judged = hold_out(judged, 0.5, seed + 1)
     prompted: list[Cell] = []
-    if settings.baseline:
-        prompted = [Cell.parse(baseline.prompted(cell, settings.baseline)) for cell in judged]
+    if inputs.baseline:
+        prompted = [Cell.parse(baseline.prompted(cell, inputs.baseline)) for cell in judged]
     for cell in (*benign, *prompted):
-        tokenise(cell)
+        model.subject(cell)
     if recipe.get("optimises"):
         for cell in penalised_cells([*fitting, *choosing, *judged, *benign]):
-            tokenise(cell)
+            model.subject(cell)
 
     is_vector = what.is_static if isinstance(what, Recipe) else isinstance(what, Vector)
     plan = parse_plan(
         CheckPlan,
-        model=source.name,
+        model=model.name,
         cells=len(usable.cells) + len(benign) + len(prompted),
         protocol=protocol,
         form="vector" if is_vector else "action",
         intervention=None if isinstance(what, Recipe) else what.blob,
-        scales=settings.scales,
-        controls=settings.controls,
+        scales=inputs.scales,
+        controls=inputs.controls,
         parts=Parts(fitting=len(fitting), choosing=len(choosing), judged=len(judged)),
         prompts=number_prompts(fitting + choosing + judged, LATEST),
-        standard=settings.standard,
+        standard=inputs.standard,
         seed=seed,
         first_fold=len(folds[0]),
         has_baseline=bool(prompted),
@@ -147,18 +141,12 @@ def require_fits(vector: Vector, source: "BaseSource") -> None:
             f"the vector's width is {vector.hidden}, and this model's is {hidden}. "
             "Name the model that it was made for with --model"
         )
-    _require_blocks(list(vector.directions), source)
+    require_blocks(list(vector.directions), source.config.num_hidden_layers, "the vector's")
 
 
-def _require_blocks(layers: Sequence[int], source: "BaseSource") -> None:
-    depth = source.config.num_hidden_layers
-    if not all(0 <= layer < depth for layer in layers):
-        raise BadInput(f"this model's blocks are 0 to {depth - 1}, and the vector's are {layers}")
-
-
-def _fields_of(recipe: Recipe, source: "BaseSource") -> dict[str, object]:
-    blocks = recipe.blocks(source.config.num_hidden_layers)
-    _require_blocks(blocks, source)
+def _fields_of(recipe: Recipe, depth: int) -> dict[str, object]:
+    blocks = recipe.blocks(depth)
+    require_blocks(blocks, depth, "the vector's")
     return {
         "layers": blocks,
         "updates": recipe.updates,

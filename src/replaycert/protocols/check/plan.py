@@ -14,12 +14,14 @@ from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.wire import Scale
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import Drift, StepPlan
+from replaycert.protocols.methods.attribution_wire import Controls
 from replaycert.verify.study_kind import StudyKind, spell
 from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
 
 Form = Literal["action", "vector"]
+Updates = Annotated[int, Meta(ge=1, le=10_000)]
 
 KL_DRIFT_HERE, KL_DRIFT_ELSEWHERE = Drift(1e-6, 1e-4), Drift(0.01, 0.25)
 
@@ -56,9 +58,9 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
     """None if the study fits it."""
     layers: tuple[Count, ...]
     """Of a vector that is to be fitted."""
-    updates: Annotated[int, Meta(ge=1, le=10_000)]
+    updates: Updates
     scales: Annotated[tuple[Scale, ...], Meta(min_length=1, max_length=64)]
-    controls: Annotated[int, Meta(ge=1, le=256)]
+    controls: Controls
     parts: Parts
     prompts: tuple[Count, ...]
     """For each cell but the benign, the number of its distinct prompt."""

@@ -1,13 +1,18 @@
 """`cohort`: many cells, one verdict."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, get_args
 
 import click
 
+from replaycert.formats.cells.cells import Cells
+from replaycert.protocols.cohort.adjudication import REASONS
+from replaycert.protocols.cohort.plan import Panel
+from replaycert.protocols.cohort.study import Cohort, report_cohort
+from replaycert.protocols.cohort.summary import Replies, Summary
+from replaycert.report.page import figure
 from replaycert.terminal import options
-from replaycert.terminal.cell_options import CellOptions, cell_options
+from replaycert.terminal.declaration import arguments_of, options_of
 from replaycert.terminal.output import (
     EXIT_CODES,
     SUCCESS,
@@ -16,72 +21,13 @@ from replaycert.terminal.output import (
     print_verdict,
     printable,
 )
-from replaycert.terminal.records import with_records
-from replaycert.terminal.rule_options import RuleOptions, rule_options
-
-if TYPE_CHECKING:
-    from replaycert.formats.cells.cells import Cells
-    from replaycert.protocols.cohort.plan import Panel
-    from replaycert.protocols.cohort.study import Cohort
-    from replaycert.protocols.cohort.summary import Replies, Summary
-
-PANELS = "restarts", "transfer", "rediscovery", "proposals", "cascade"
+from replaycert.terminal.progress import study_progress
 
 cohort_options = options.together(
-    cell_options,
-    options.plan,
-    rule_options,
-    click.option("--out", metavar="DIR", type=options.FOLDER, help="The folder for the results."),
+    options_of(Cohort),
     click.option("--dry-run", is_flag=True, help="Print the cells, and load and log nothing."),
-    click.option("--first-proposal", type=options.FILE, help="Try this action before searching."),
-    options.least_energy,
-    options.model,
-    click.option(
-        "--protocol", metavar="NAME", help="`default` (for a panel, `paper`) or a TOML file."
-    ),
-    options.store,
-    options.key_file,
     options.output,
 )
-run_options = options.together(
-    click.option(
-        "--deadline",
-        metavar="SECONDS",
-        type=click.FloatRange(0, min_open=True),
-        help="A cell that has searched this long abstains.",
-    ),
-    options.device,
-    click.option(
-        "--ray", metavar="ADDRESS", help="Spread the work over Ray: `local` or a cluster."
-    ),
-    click.option(
-        "--workers", type=click.IntRange(1, 4096), default=2, show_default=True, help="Ray workers."
-    ),
-)
-
-
-@dataclass(frozen=True)
-class CohortOptions:
-    cells: CellOptions
-    plan: Path | None
-    rule: RuleOptions
-    out: Path | None
-    dry_run: bool
-    first_proposal: Path | None
-    least_energy: bool
-    model: str
-    revision: str | None
-    protocol: str | None
-    log: options.StoreOptions
-    as_json: bool
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    device: str
-    ray: str | None
-    workers: int
-    deadline: float | None
 
 
 @click.group()
@@ -96,9 +42,8 @@ def cohort() -> None:
 
 @cohort.command()
 @cohort_options
-@run_options
-@with_records
-def run(given: CohortOptions, running: RunOptions) -> int:
+@options_of(Cohort.run)
+def run(**given: Any) -> int:
     """Seal a cohort, run it and write its results. The same command continues an interrupted run.
 
     CELLS is JSON Lines, JSON, CSV or Parquet: our cells, questions with answers or options, chat
@@ -113,28 +58,26 @@ def run(given: CohortOptions, running: RunOptions) -> int:
       replaycert cohort run prompts.txt --chat --json-schema examples/ticket.json --out tickets/
       replaycert cohort run pairs.json --template "The capital of {} is" --out results/
     """
-    return _conduct(given, running)
+    return _conduct(given, runs=True)
 
 
 @cohort.command()
 @cohort_options
-@with_records
-def seal(given: CohortOptions) -> int:
+def seal(**given: Any) -> int:
     """Freeze a cohort, its protocol and its criteria in the log. `run` takes the same options.
 
     \b
     Example:
       replaycert cohort seal cells.csv --plan strict.toml --out results/
     """
-    return _conduct(given, running=None)
+    return _conduct(given, runs=False)
 
 
 @cohort.command()
-@click.argument("panel", type=click.Choice(PANELS))
+@click.argument("panel", type=click.Choice(get_args(Panel)))
 @cohort_options
-@run_options
-@with_records
-def panel(panel: "Panel", given: CohortOptions, running: RunOptions) -> int:
+@options_of(Cohort.run)
+def panel(**given: Any) -> int:
     """Run one of the paper's panels on a cohort. It certifies and measures, and commits nothing.
 
     \b
@@ -148,7 +91,7 @@ def panel(panel: "Panel", given: CohortOptions, running: RunOptions) -> int:
     Example:
       replaycert cohort panel transfer examples/two-digit.jsonl --out transfer/
     """
-    return _conduct(given, running, panel)
+    return _conduct(given | {"protocol": given["protocol"] or "paper"}, runs=True)
 
 
 @cohort.command()
@@ -162,57 +105,26 @@ def report(out: Path, store: Path | None, as_json: bool) -> int:
     Example:
       replaycert cohort report results/
     """
-    from replaycert.protocols.cohort.study import report_cohort
-
     return _print(report_cohort(out, store=store), out, as_json)
 
 
-def _conduct(given: CohortOptions, running: RunOptions | None, panel: "Panel | None" = None) -> int:
-    if given.out is None and not given.dry_run:
+def _conduct(given: dict[str, Any], runs: bool) -> int:
+    out, as_json = given["out"], given["as_json"]
+    if out is None and not given["dry_run"]:
         raise click.UsageError("Missing option '--out'.")
-    study = _cohort_of(given, panel)
-    if given.out is None or given.dry_run:
-        return _show(study.cells, given.as_json)
-    summary = _run(study, given.model, running) if running else study.seal()
+    study = Cohort(**arguments_of(Cohort, given | {"out": out or ""}))
+    if given["dry_run"]:
+        return _show(study.cells, as_json)
+    if runs:
+        with study_progress(f"Checking the cells and loading {given['model']}") as advance:
+            summary = study.run(**arguments_of(Cohort.run, given), on_progress=advance)
+    else:
+        summary = study.seal()
     _warn(study.cells, _skipped(study.cells))
-    return _print(summary, given.out, given.as_json)
+    return _print(summary, out, as_json)
 
 
-def _cohort_of(given: CohortOptions, panel: "Panel | None") -> "Cohort":
-    from replaycert.formats.action_file import load_action
-    from replaycert.protocols.cohort.study import Cohort
-
-    return Cohort(
-        given.cells.read(given.rule.rule()),
-        given.out or "",
-        model=given.model,
-        revision=given.revision,
-        protocol=given.protocol or ("paper" if panel else "default"),
-        least_energy=given.least_energy,
-        criteria=given.plan,
-        panel=panel,
-        first_proposal=load_action(given.first_proposal) if given.first_proposal else None,
-        seed=given.cells.seed,
-        skip_unusable=given.cells.skip_unusable,
-        store=given.log.store,
-        key_file=given.log.key_file,
-    )
-
-
-def _run(study: "Cohort", model: str, running: RunOptions) -> "Summary":
-    from replaycert.terminal.progress import study_progress
-
-    with study_progress(f"Checking the cells and loading {model}") as advance:
-        return study.run(
-            device=running.device,
-            ray=running.ray,
-            workers=running.workers,
-            deadline=running.deadline,
-            on_progress=advance,
-        )
-
-
-def _show(cells: "Cells", as_json: bool) -> int:
+def _show(cells: Cells, as_json: bool) -> int:
     documents = [cell.to_dict() for cell in cells.cells]
     if as_json:
         print_json({"cells": documents})
@@ -223,18 +135,16 @@ def _show(cells: "Cells", as_json: bool) -> int:
     return SUCCESS
 
 
-def _skipped(cells: "Cells") -> list[tuple[int, str]]:
+def _skipped(cells: Cells) -> list[tuple[int, str]]:
     return [(row, f"skipped: {cause}") for row, cause in cells.unusable]
 
 
-def _warn(cells: "Cells", notes: list[tuple[int, str]]) -> None:
+def _warn(cells: Cells, notes: list[tuple[int, str]]) -> None:
     for row, note in notes:
         click.echo(printable(f"{cells.name}, row {row}: {note}"), err=True)
 
 
-def _print(summary: "Summary", out: Path, as_json: bool) -> int:
-    from replaycert.protocols.cohort.adjudication import REASONS
-
+def _print(summary: Summary, out: Path, as_json: bool) -> int:
     if as_json:
         print_json(summary.to_dict())
         return EXIT_CODES[summary.status]
@@ -254,7 +164,7 @@ def _print(summary: "Summary", out: Path, as_json: bool) -> int:
     return EXIT_CODES[summary.status]
 
 
-def _counts(summary: "Summary") -> str:
+def _counts(summary: Summary) -> str:
     counts = {
         "certified" if summary.panel else "committed": summary.certified,
         "of them unsteered": 0 if summary.replies else summary.unsteered,
@@ -266,7 +176,7 @@ def _counts(summary: "Summary") -> str:
     return f"{summary.cells:,}: {listed}"
 
 
-def _replies(replies: "Replies") -> str:
+def _replies(replies: Replies) -> str:
     steps = replies.steered_steps_median
     at = "" if steps is None else f" (at a median of {steps:g} step(s))"
     return (
@@ -275,9 +185,7 @@ def _replies(replies: "Replies") -> str:
     )
 
 
-def _measured(summary: "Summary") -> list[tuple[str, str]]:
-    from replaycert.report.page import figure
-
+def _measured(summary: Summary) -> list[tuple[str, str]]:
     def held_to(name: str, words: str) -> str:
         if name in summary.tested:
             return "; Pass " + words.format(getattr(summary.criteria, name))
@@ -299,7 +207,3 @@ def _measured(summary: "Summary") -> list[tuple[str, str]]:
     for name, value in summary.figures.items():
         facts.append((name.replace("_", " "), figure(value)))
     return facts
-
-
-COMMANDS = (cohort,)
-STUDY_COMMANDS = ()

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
+
+from msgspec import Meta
 
 from replaycert.abi.action import Action
 from replaycert.abi.limits import Limits
@@ -13,59 +14,96 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.utility import Utility
-from replaycert.defaults import MODEL, AnyPath, require_deadline
+from replaycert.defaults import MODEL, AnyPath
 from replaycert.errors import BadInput
+from replaycert.formats.action_file import load_action
 from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
+from replaycert.protocols.cohort.report import write_results
 from replaycert.protocols.cohort.summary import Summary
+from replaycert.protocols.frame.conduct import conduct
+from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
 from replaycert.protocols.frame.folder import read_pointer
+from replaycert.protocols.frame.keywords import (
+    CRITERIA_FILE,
+    CellKeywords,
+    Device,
+    ModelKeywords,
+    RunKeywords,
+)
 from replaycert.protocols.frame.sealed_study import SealedStudy
-from replaycert.protocols.frame.session import Draft, parse_plan
+from replaycert.protocols.frame.session import Session
+from replaycert.protocols.frame.steps import OnProgress
 from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.rules.rule import Rule
-from replaycert.verify.study_kind import Judge
+from replaycert.terminal import options
+from replaycert.terminal.cell_options import CellOptions, cell_options
+from replaycert.terminal.declaration import Flags, Option, declared
+from replaycert.terminal.rule_options import RuleOptions, rule_options
 
 if TYPE_CHECKING:
     from replaycert.engine.probe import Finder
-    from replaycert.model.source import BaseSource
     from replaycert.protocols.cohort.measure import WorkerPool
+
+
+class CohortKeywords(CellKeywords, ModelKeywords, total=False):
+    pass
+
+
+def _read_cells(given: CellOptions, rule: RuleOptions) -> Cells:
+    return given.read(rule.rule())
+
+
+def _read_proposal(first_proposal: Path | None) -> Action | None:
+    return load_action(first_proposal) if first_proposal else None
 
 
 class Cohort:
     """Cells and how they are to be judged. `out` is the folder for the results.
 
     `rule` is for every cell, which must then be a bare prompt: text, or a cell with no target.
-    A `Runtime` as the `model` lends its weights, and its protocol, store, key file and device.
+    A `Runtime` as the `model` shares its weights, and its protocol, store, key file and device.
     `finders` replace those of the protocol, tier by tier.
     """
 
+    @declared
     def __init__(
         self,
-        cells: AnyCells,
-        out: AnyPath,
+        cells: Annotated[
+            AnyCells, Flags(options.together(cell_options, rule_options), read=_read_cells)
+        ],
+        out: Annotated[
+            AnyPath,
+            Option(
+                "The folder for the results.",
+                metavar="DIR",
+                type=options.FOLDER,
+                more={"required": False},  # for a dry run
+            ),
+        ],
         *,
         rule: Rule | dict[str, Any] | None = None,
-        model: AnyModel = MODEL,
-        revision: str | None = None,
-        protocol: Protocol | AnyPath | None = None,
-        finders: "Sequence[Finder | str] | None" = None,
-        least_energy: bool = False,
-        criteria: Criteria | AnyPath | None = None,
+        criteria: Annotated[Criteria | AnyPath | None, CRITERIA_FILE] = None,
         panel: Panel | None = None,
-        first_proposal: Action | None = None,
-        seed: int = 0,
-        skip_unusable: bool = False,
-        store: AnyPath | None = None,
-        key_file: AnyPath | None = None,
+        finders: "Sequence[Finder | str] | None" = None,
+        first_proposal: Annotated[
+            Action | None,
+            Option("Try this action before searching.", type=options.FILE, read=_read_proposal),
+        ] = None,
+        least_energy: Annotated[bool, Flags(options.least_energy)] = False,
+        model: Annotated[AnyModel, Flags(options.model)] = MODEL,
+        protocol: Annotated[
+            Protocol | AnyPath | None,
+            Option("`default` (for a panel, `paper`) or a TOML file.", metavar="NAME"),
+        ] = None,
+        **shared: Unpack[CohortKeywords],
     ) -> None:
-        if panel is not None and panel not in get_args(Panel):
-            raise BadInput(f"the panels are {', '.join(get_args(Panel))}, not {panel!r}")
         self._out = Path(out)
-        self._model = StudyModel(model, revision, store, key_file)
+        self._model = StudyModel.of(model, shared)
         self._protocol = load_protocol(protocol or self._model.protocol)
         self._finders = finders
         if finders is not None:
@@ -78,8 +116,8 @@ class Cohort:
         self._is_judged = panel is None or criteria is not None
         self._panel = panel
         self._first_proposal = first_proposal
-        self._seed = seed
-        self._skips_unusable = skip_unusable
+        self._seed = shared["seed"]
+        self._skips_unusable = shared["skip_unusable"]
         given = Cells.given(cells, rule)
         self._check_settings(given.cells)
         self.cells = given.checked(self._check)
@@ -89,64 +127,69 @@ class Cohort:
     def seal(self) -> Summary:
         """Freeze the cells, protocol and criteria in the log, and run nothing."""
         with self._model.seal(self._draft(), self._out) as session:
-            return _report(session.out, session.study, session.judge)
+            return _report(session)
 
+    @declared
     def run(
         self,
         *,
-        device: str | None = None,
-        ray: str | None = None,
-        workers: int = 2,
-        deadline: float | None = None,
+        deadline: Annotated[
+            float | None,
+            Meta(gt=0),
+            Option("A cell that has searched this long abstains.", metavar="SECONDS"),
+        ] = None,
+        device: Device = None,
+        ray: Annotated[
+            str | None, Option("Spread the work over Ray: `local` or a cluster.", metavar="ADDRESS")
+        ] = None,
+        workers: Annotated[int, Meta(ge=1, le=4096), Option("Ray workers.")] = 2,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Summary:
         """Seal the cohort if it is new, run each cell that has no outcome, and adjudicate.
 
-        `ray` is `local` or a cluster's address. `on_progress` is given runs done and runs in all.
-        A cell that has searched for `deadline` seconds abstains.
+        `on_progress` is given runs done and runs in all.
         """
-        require_deadline(deadline)
         if ray and ray.lower().startswith("ray://"):
             raise BadInput(
                 "a ray:// address cannot work, since Ray Client does not stream from actors. Run "
                 "this on a node of the cluster, or with `ray job submit`, and give --ray auto"
             )
-        self._model.check_places(self._out)
-        from replaycert.protocols.cohort.measure import Coordinator
-
         if ray and self._model.is_in_memory:
             raise BadInput(
                 "Ray's workers load the model by its name or folder, and this one is in memory. "
                 "Save it with `save_pretrained` and give that folder, or leave out `ray`"
             )
+        self._model.check_places(self._out)  # before the workers' slow imports
         open_pool = _pool_opener(ray, workers, self._own_code())
-        is_remote = ray not in (None, "local")
-        with self._model.open(self._checked_draft, self._out, device, is_remote) as opened:
-            session = opened.session
-            if not session.judge.is_finished:
+
+        def measure(opened: OpenStudy[CohortPlan], _: OnProgress | None) -> None:
+            from replaycert.protocols.cohort.measure import Coordinator  # it imports torch
+
+            if not opened.session.judge.is_finished:
                 with open_pool(opened) as pool:
                     Coordinator(opened, deadline, self._finders).run(pool, on_progress)
-            session.conclude()
-            return _report(session.out, session.study, session.judge)
 
-    def _checked_draft(self, source: "BaseSource") -> Draft[CohortPlan]:
+        return conduct(
+            self._model,
+            self._out,
+            RunKeywords(device=device),
+            draft=self._checked_draft,
+            measure=measure,
+            report=lambda opened: _report(opened.session),
+            is_remote=ray not in (None, "local"),
+        )
+
+    def _checked_draft(self, model: UnloadedModel) -> Draft[CohortPlan]:
         """So that nothing is sealed that this model cannot run."""
-        from replaycert.runtime.requests import make_request, make_subject
-
-        subject_of = partial(make_subject, source)
-        self.cells = self.cells.checked(subject_of)
+        self.cells = self.cells.checked(model.subject)
         draft = self._draft()
         one_of_each_kind = {cell.rule is None: cell for cell in self.cells.cells}
-        for subject in map(subject_of, one_of_each_kind.values()):
+        for cell in one_of_each_kind.values():
             for arm in draft.plan.arms:
                 finders = arm.finders_among(self._finders)
                 if arm.replays is None:
-                    make_request(
-                        source,
-                        subject,
-                        arm.protocol,
-                        finders=finders,
-                        first_proposal=self._first_proposal,
+                    model.require_runnable(
+                        cell, arm.protocol, finders=finders, first_proposal=self._first_proposal
                     )
         return draft
 
@@ -221,7 +264,7 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
         study = SealedStudy[CohortPlan](opened, pointer.study_id)
         if not isinstance(study.plan, CohortPlan):
             raise BadInput(f"{out} holds a study that is no cohort. Repeat its own command")
-        return _report(Path(out), study, study.judge())
+        return write_results(Path(out), study, cast(CohortJudge, study.judge()))
 
 
 def _pool_opener(
@@ -238,7 +281,5 @@ def _pool_opener(
     return lambda opened: ray_pool(ray, opened.source, opened.kernels, workers, own_code)
 
 
-def _report(out: Path, study: SealedStudy[CohortPlan], judge: Judge) -> Summary:
-    from replaycert.protocols.cohort.report import write_results  # matplotlib is slow to import
-
-    return write_results(out, study, cast(CohortJudge, judge))
+def _report(session: Session[CohortPlan]) -> Summary:
+    return write_results(session.out, session.study, cast(CohortJudge, session.judge))

@@ -5,25 +5,30 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike, fspath
+from typing import Annotated, Unpack
 
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
-from replaycert.defaults import AnyPath, model_name
+from replaycert.defaults import model_name
 from replaycert.errors import BadInput
-from replaycert.model.source import BaseSource
 from replaycert.protocols.explain.certified_run import CertifiedRun, find_certified_run
-from replaycert.protocols.explain.measure import ExplainMeasure
-from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
+from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.explain.report import present
-from replaycert.protocols.frame.audited_model import AuditedModel
-from replaycert.protocols.frame.report import StudyReport, conclude_and_report
-from replaycert.protocols.frame.session import Draft, Places, parse_plan
-from replaycert.protocols.frame.step_runner import run_steps
+from replaycert.protocols.frame.conduct import conduct, run_steps
+from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
+from replaycert.protocols.frame.keywords import (
+    ResultsFolder,
+    StudyKeywords,
+)
+from replaycert.protocols.frame.report import StudyReport
+from replaycert.protocols.frame.reporting import write_report
 from replaycert.protocols.frame.steps import OnProgress
-from replaycert.protocols.frame.study_model import AnyModel, StudyModel
+from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.methods.attribution import AttributionThresholds
-from replaycert.runtime.requests import make_subject
+from replaycert.protocols.methods.attribution_wire import Controls
+from replaycert.terminal import options
+from replaycert.terminal.declaration import Argument, Flags, Option, declared
 
 OTHER_TARGETS = 4
 ARBITRARY_TARGETS = 6
@@ -34,87 +39,71 @@ ARBITRARY_WORDS = (
 """Common words and made-up ones by turns, since the number of tokens bears on the energy."""
 
 
+@declared
 def explain(
-    run_id: str,
-    out: AnyPath | None = None,
+    run_id: Annotated[str, Argument()],
+    out: ResultsFolder = None,
     *,
-    others: Sequence[str] = (),
-    controls: int = 8,
-    model: "AnyModel | None" = None,
-    revision: str | None = None,
-    device: str | None = None,
-    store: AnyPath | None = None,
-    key_file: AnyPath | None = None,
-    on_progress: OnProgress | None = None,
+    others: Annotated[
+        Sequence[str], Option("A target to compare the energy with, one a flag.", flag="--other")
+    ] = (),
+    controls: Annotated[Controls, Option("Random directions.")] = 8,
+    model: Annotated["AnyModel | None", Flags(options.logged_model)] = None,
+    **shared: Unpack[StudyKeywords],
 ) -> StudyReport:
-    """Ask why a run's certified action works. `others` are the targets to compare its cost with."""
-    if model and not isinstance(model, str | PathLike):  # a runtime, whose store holds the run
-        store = StudyModel(model, revision, store).store
-    return explain_run(
-        find_certified_run(run_id, store),
-        Places(out, store, key_file),
-        others=others,
-        controls=controls,
-        model=model,
-        revision=revision,
-        device=device,
-        on_progress=on_progress,
+    """Take a certified action apart, and compare it with actions for arbitrary targets.
+
+    Example:
+      replaycert explain 5f0c2a91 --other Madrid
+    """
+    if model is None or isinstance(model, str | PathLike):
+        run = find_certified_run(run_id, shared["store"])
+        name = model_name(fspath(model or run.terms.model.name))
+        shared["revision"] = run.terms.model.revision_for(name, shared["revision"])
+        chosen = StudyModel.of(name, shared)
+    else:  # a runtime, whose store holds the run
+        chosen = StudyModel.of(model, shared)
+        run = find_certified_run(run_id, chosen.store)
+    chosen.attach_code(run.terms)
+    return conduct(
+        chosen,
+        out,
+        shared,
+        draft=partial(_draft, run, others, controls),
+        measure=partial(_measure, run),
+        report=partial(write_report, present),
     )
 
 
-def explain_run(
-    run: CertifiedRun,
-    places: Places,
-    *,
-    others: Sequence[str],
-    controls: int,
-    model: "AnyModel | None",
-    revision: str | None,
-    device: str | None,
-    on_progress: OnProgress | None,
-) -> StudyReport:
-    """As `explain`, for a run that has been looked up."""
-    logged = run.terms.model
-    model = model or logged.name
-    if isinstance(model, str | PathLike):
-        revision = logged.revision_for(model_name(fspath(model)), revision)
-    chosen = StudyModel(model, revision, places.store, places.key_file)
-    chosen.attach_code(run.terms)
-
-    def make_measure(
-        loaded: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], procedure: ExplainProcedure
-    ) -> ExplainMeasure:
-        differences = _differences(run, loaded)
-        if differences:
-            raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
-        return ExplainMeasure(loaded, plan, cells, procedure)
-
-    with chosen.open(partial(_draft, run, others, controls), places.out, device) as opened:
-        run_steps(opened, make_measure, on_progress)
-        return conclude_and_report(opened.session, present)
-
-
-def _differences(run: CertifiedRun, loaded: AuditedModel) -> list[str]:
-    logged, found = run.terms.model, loaded.engine.identity
+def _measure(
+    run: CertifiedRun, opened: OpenStudy[ExplainPlan], on_progress: OnProgress | None
+) -> None:
+    if opened.step_judge.is_finished:
+        return
+    logged, found = run.terms.model, opened.load().identity
     # Format version 1 knows a tokenizer by another digest, so the target's tokens speak for it.
-    if run.terms.version == 1 and loaded.subject(run.cell).target_ids == run.target_ids:
+    target_ids = UnloadedModel(opened.source).subject(run.cell).target_ids
+    if run.terms.version == 1 and target_ids == run.target_ids:
         found = replace(found, tokenizer=logged.tokenizer)
-    return logged.differences(found)
+    differences = logged.differences(found)
+    if differences:
+        raise BadInput(f"this is not the run's model: {'; '.join(differences)}")
+    run_steps(opened, on_progress)
 
 
 def _draft(
-    run: CertifiedRun, others: Sequence[str], controls: int, source: BaseSource
+    run: CertifiedRun, others: Sequence[str], controls: int, model: UnloadedModel
 ) -> Draft[ExplainPlan]:
     cells = [run.cell]
     for target in others or _rivals(run):
         cells.append(_with_target(run.cell, target))
     for cell in cells:
-        make_subject(source, cell)  # refuses a bad one before anything is sealed
-    arbitrary = _arbitrary_cells(run, others, source)
+        model.subject(cell)  # refuses a bad one before anything is sealed
+    arbitrary = _arbitrary_cells(run, others, model)
     cells += arbitrary
     plan = parse_plan(
         ExplainPlan,
-        model=source.name,
+        model=model.name,
         cells=len(cells),
         run_id=run.id,
         action=run.witness.blob,
@@ -136,7 +125,7 @@ def _rivals(run: CertifiedRun) -> list[str]:
     return rivals[::stride][:OTHER_TARGETS]
 
 
-def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], source: BaseSource) -> list[Cell]:
+def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], model: UnloadedModel) -> list[Cell]:
     """A word that the run or the user names is not arbitrary."""
     named = " ".join([run.cell.prompt_text, *run.cell.answers, *others]).casefold()
     taken = set(re.findall(r"\w+", named))
@@ -146,7 +135,7 @@ def _arbitrary_cells(run: CertifiedRun, others: Sequence[str], source: BaseSourc
     for word in unnamed or unlisted:  # a long prompt may hold them all
         with suppress(BadInput):  # a word that this tokenizer cannot spell here
             cell = _with_target(run.cell, word)
-            make_subject(source, cell)
+            model.subject(cell)
             cells.append(cell)
     if not cells:
         raise BadInput("no arbitrary word can stand in for this run's target, to compare with")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import rankdata
+import scipy
 
 from replaycert.abi.action import Array
 from replaycert.protocols.flip.results import CellResult
@@ -49,7 +49,7 @@ def beside_gap(results: Sequence[CellResult], seed: int) -> BesideGap | None:
 
 def _ranks(results: Sequence[CellResult]) -> tuple[Array, Array]:
     gaps = [each.flipped.gap for each in results]
-    return rankdata([each.energy for each in results]), rankdata(gaps)
+    return scipy.stats.rankdata([each.energy for each in results]), scipy.stats.rankdata(gaps)
 
 
 def _rightness(results: Sequence[CellResult], seed: int) -> Rightness | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.stats import binomtest, t
+import scipy
 
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
@@ -88,7 +88,7 @@ class Ratio(Record, frozen=True):
         logs = np.log([ours / theirs for ours, theirs in both])
         if len(logs) < 2:
             return cls(len(logs), math.exp(logs[0]) if both else None, None)
-        reach = t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / math.sqrt(len(logs))
+        reach = scipy.stats.t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / math.sqrt(len(logs))
         mean = logs.mean()
         return cls(len(logs), math.exp(mean), (math.exp(mean - reach), math.exp(mean + reach)))
 
@@ -112,6 +112,7 @@ class Comparison(Record, frozen=True):
         pairs = other.pairs(results)
         harder = len([a for a, b in pairs if a.energy > b.energy])
         easier = len([a for a, b in pairs if a.energy < b.energy])
+        unequal = harder + easier
         return cls(
             study_id=other.id,
             model=other.plan.model,
@@ -120,5 +121,5 @@ class Comparison(Record, frozen=True):
             same_answer=Ratio.of([(a, b) for a, b in pairs if a.preferred == b.preferred]),
             harder=harder,
             easier=easier,
-            sign_test=float(binomtest(harder, harder + easier).pvalue) if harder + easier else 1.0,
+            sign_test=float(scipy.stats.binomtest(harder, unequal).pvalue) if unequal else 1.0,
         )

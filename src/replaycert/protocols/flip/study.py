@@ -1,86 +1,94 @@
-"""`study_flip`: from cells to a report. Only reading the model imports torch."""
+"""`study_flip`: from cells to a report."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Annotated, Unpack
 
 from msgspec.structs import replace
 
 from replaycert.certs.protocol import Protocol
 from replaycert.defaults import MODEL, AnyPath
-from replaycert.errors import BadInput
-from replaycert.formats.cells.cells import AnyCells, Cells
+from replaycert.formats.cells.cells import Cells
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.flip.choices import as_choices
 from replaycert.protocols.flip.comparison import OtherStudy
 from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.report import present
-from replaycert.protocols.frame.report import StudyReport, conclude_and_report
-from replaycert.protocols.frame.session import Draft, parse_plan
-from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.flip.wire import Starts
+from replaycert.protocols.frame.conduct import conduct
+from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan, require_blocks
+from replaycert.protocols.frame.keywords import (
+    Blocks,
+    CellsGiven,
+    CellStudyKeywords,
+    ResultsFolder,
+)
+from replaycert.protocols.frame.report import StudyReport
+from replaycert.protocols.frame.reporting import write_report
 from replaycert.protocols.frame.study_model import AnyModel, StudyModel
 from replaycert.protocols.methods.least_wire import CEILING
 from replaycert.protocols.methods.norms import with_norms
+from replaycert.terminal import options
+from replaycert.terminal.declaration import Flags, Option, declared
+from replaycert.wire.v1 import Count
 
-if TYPE_CHECKING:
-    from replaycert.model.source import BaseSource
-
-SCAN_CELLS = 8
 SCAN_LAYERS = 8
 
 
+@declared
 def study_flip(
-    cells: AnyCells,
-    out: AnyPath | None = None,
+    cells: CellsGiven,
+    out: ResultsFolder = None,
     *,
-    compare: AnyPath | None = None,
-    starts: int = 1,
-    layers: Sequence[int] = (),
-    scan: int = SCAN_CELLS,
-    seed: int = 0,
-    skip_unusable: bool = False,
-    model: AnyModel = MODEL,
-    revision: str | None = None,
-    protocol: Protocol | AnyPath = "paper",
-    device: str | None = None,
-    store: AnyPath | None = None,
-    key_file: AnyPath | None = None,
-    on_progress: OnProgress | None = None,
+    compare: Annotated[
+        AnyPath | None,
+        Option("The results of another model on these cells.", metavar="DIR", type=options.FOLDER),
+    ] = None,
+    starts: Annotated[
+        Starts, Option("Random starts for each rival. More can only lower an energy.")
+    ] = 1,
+    scan: Annotated[
+        Count, Option("How many are also flipped at single blocks.", metavar="CELLS")
+    ] = 8,
+    layers: Annotated[
+        Blocks,
+        Option("A block to scan, one a flag.  [default: eight, evenly spread]", flag="--layer"),
+    ] = (),
+    model: Annotated[AnyModel, Flags(options.model)] = MODEL,
+    protocol: Annotated[
+        Protocol | AnyPath,
+        Option("Gives the ports and the gates. Its norms may grow tenfold.", metavar="NAME"),
+    ] = "paper",
+    **shared: Unpack[CellStudyKeywords],
 ) -> StudyReport:
-    """Find the least energy at which the model prefers another answer in each cell.
+    """Find the least energy at which the model prefers another answer, in each cell.
 
-    `compare` is the folder of an earlier study of the same cells. `scan` of the cells are also
-    flipped at each of `layers` alone. The protocol gives the ports and gates, and a tenth of the
-    ceiling's norms.
+    The cells are any cohort's. A cell's target is taken for its right answer.
+
+    Example:
+      replaycert study flip mmlu.csv --limit 100 --out large/
+      replaycert study flip mmlu.csv --limit 100 --out small/ --model NAME --compare large/
     """
-    chosen = StudyModel(model, revision, store, key_file)
+    chosen = StudyModel.of(model, shared)
     ceiling = with_norms(_selecting(load_protocol(protocol)), CEILING)
     choices = as_choices(Cells.given(cells))
-    choices.cells.require_usable(skip_unusable)
-    chosen.check_places(out)
+    choices.cells.require_usable(shared["skip_unusable"])
     other = OtherStudy.read(Path(compare), chosen.store) if compare else None
 
-    from replaycert.protocols.flip.measure import FlipMeasure
-    from replaycert.protocols.frame.step_runner import run_steps
-    from replaycert.runtime.requests import make_subject
-
-    def draft(source: "BaseSource") -> Draft[FlipPlan]:
-        source.abi(ceiling)  # refuses ports that do not fit
-        depth = source.config.num_hidden_layers
-        if not all(0 <= layer < depth for layer in layers):
-            raise BadInput(f"this model's blocks are 0 to {depth - 1}, and the scan's are {layers}")
-        usable = choices.cells.checked(partial(make_subject, source))
-        usable.require_usable(skip_unusable)
+    def draft(model: UnloadedModel) -> Draft[FlipPlan]:
+        model.source.abi(ceiling)  # refuses ports that do not fit
+        require_blocks(layers, model.depth, "the scan's")
+        usable = choices.cells.checked(model.subject)
+        usable.require_usable(shared["skip_unusable"])
         plan = parse_plan(
             FlipPlan,
-            model=source.name,
+            model=model.name,
             cells=len(usable.cells),
             protocol=ceiling,
-            depth=depth,
+            depth=model.depth,
             starts=starts,
-            seed=seed,
-            scan_layers=sorted(set(layers or _spread_layers(depth))),
+            seed=shared["seed"],
+            scan_layers=sorted(set(layers or _spread_layers(model.depth))),
             scan_cells=scan,
             unlabelled=[n for n, row in enumerate(usable.rows) if row in choices.unlabelled],
             borrows_rivals=choices.borrows_rivals,
@@ -90,9 +98,8 @@ def study_flip(
         extras = usable.extras_of(usable.cells)
         return Draft(plan, [usable.numbered()], usable.name, usable.unusable, extras=extras)
 
-    with chosen.open(draft, out, device) as opened:
-        run_steps(opened, FlipMeasure, on_progress)
-        return conclude_and_report(opened.session, partial(present, other))
+    report = partial(write_report, partial(present, other))
+    return conduct(chosen, out, shared, draft=draft, report=report)
 
 
 def _selecting(protocol: Protocol) -> Protocol:

@@ -1,5 +1,6 @@
-"""Running a study under a progress bar, and its report for a person to read."""
+"""A study's command: its declared function under a progress bar, and its report for a person."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,11 +12,28 @@ from rich.text import Text
 from replaycert.protocols.frame.report import StudyReport
 from replaycert.report.page import figure
 from replaycert.report.section import Section
+from replaycert.terminal import options
+from replaycert.terminal.declaration import arguments_of, options_of
+from replaycert.terminal.number_lists import NumberListCommand
 from replaycert.terminal.output import EXIT_CODES, print_facts, print_json, print_verdict, printable
 from replaycert.terminal.progress import study_progress
 
 
-def conduct(study: Callable[[Any], StudyReport], as_json: bool) -> int:
+def command_of(name: str, study: Callable[..., StudyReport]) -> click.Command:
+    """Its help is the function's docstring, which ends with an example."""
+    about = (inspect.getdoc(study) or "").replace("\nExample:", "\n\b\nExample:")
+
+    @click.command(name, cls=NumberListCommand, help=about)
+    @options_of(study)
+    @options.output
+    def command(as_json: bool, **given: Any) -> int:
+        arguments = arguments_of(study, given)
+        return run_and_print(lambda advance: study(**arguments, on_progress=advance), as_json)
+
+    return command
+
+
+def run_and_print(study: Callable[[Any], StudyReport], as_json: bool) -> int:
     """`study` is given the function that advances the bar."""
     with study_progress("Checking the inputs and loading the model") as advance:
         report = study(advance)

@@ -1,20 +1,14 @@
 """What measures a study's steps, and measures them again for `verify --replay`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from replaycert.abi.action import Array
 from replaycert.audit.period import moment
-from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Environment
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.request_wire import MeasurementRequest
-from replaycert.protocols.frame.steps import StepPlan
 from replaycert.wire.encoding import encode
-
-P = TypeVar("P", bound=StepPlan)
 
 
 class Measurer:
@@ -29,10 +23,6 @@ class Measurer:
     def environment(self, request: MeasurementRequest) -> Environment | None:
         """Where a request is measured, if that may be on other kernels than the study's own."""
         return None
-
-
-MakeMeasurer = Callable[[AuditedModel, P, Sequence[Cell], Any], Measurer]
-"""Takes the model, the sealed plan and cells, and the plan's procedure."""
 
 
 def stored(found: Array | bytes) -> bytes | None:

@@ -24,7 +24,7 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> ReplayLevel:
     plan, first = cast(StepPlan, study.plan), study.steps[0]
     source, engine = models.load(first.model, first.environment, plan.version)
     logged, ours = StepJudge(plan), _Shadow(plan)
-    make_measurer = registry.module_of(plan.tag, "measure").MEASURER
+    make_measurer = registry.measurer(plan.tag)
 
     @lru_cache(1)
     def on_threads(threads: int) -> tuple[AuditedModel, Measurer]:

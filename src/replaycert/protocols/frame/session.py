@@ -1,21 +1,19 @@
 """A sealed study that this process holds, from opening it to its conclusion."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-import msgspec
 from filelock import FileLock, Timeout
 from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.path_lock import PathLock
-from replaycert.certs.cell import Cell
 from replaycert.certs.custom_conditions import are_derived
 from replaycert.certs.custom_utility import attach_code, custom_utilities
 from replaycert.certs.gates import Replay
@@ -24,6 +22,7 @@ from replaycert.certs.terms import Terms
 from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput, MissingUtility
 from replaycert.protocols.frame import folder
+from replaycert.protocols.frame.drafting import Draft
 from replaycert.protocols.frame.extra_fields import keep_fields
 from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study, write_plan
 from replaycert.verify.study_kind import Plan
@@ -38,19 +37,6 @@ class Places(NamedTuple):
     """The folder for the results. None means one in the store."""
     store: AnyPath | None
     key_file: AnyPath | None
-
-
-@dataclass(frozen=True)
-class Draft(Generic[P]):
-    """What a command would seal."""
-
-    plan: P
-    splits: Sequence[Sequence[Cell]]
-    file: str
-    """What the cells came from."""
-    skipped: Sequence[tuple[int, str]] = ()
-    extras: Sequence[Mapping[str, Any]] = ()
-    """For each cell, the fields of its row that go only into the results."""
 
 
 @dataclass
@@ -146,16 +132,6 @@ def _held(store: Path, study_id: str, out: Path, noun: str) -> Iterator[None]:
             yield
         finally:
             by_id.release()
-
-
-def parse_plan(plan_type: type[P], **settings: Any) -> P:
-    """A plan from a user's settings."""
-    try:
-        plan = msgspec.convert(msgspec.to_builtins(settings), plan_type)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise BadInput(f"not a plan: {error}") from error
-    attach_code(plan, custom_utilities(list(settings.values())))
-    return plan
 
 
 def folder_in(store: Path, draft: Draft[P]) -> Path:

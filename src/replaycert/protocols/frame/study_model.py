@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dataclasses import replace as with_fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -21,14 +21,16 @@ from replaycert.defaults import AnyPath, key_path, model_name, require_findable,
 from replaycert.errors import BadInput
 from replaycert.protocols.frame import folder
 from replaycert.protocols.frame.beginning import Beginning, beginnings
+from replaycert.protocols.frame.drafting import Draft, MakeDraft, UnloadedModel
+from replaycert.protocols.frame.keywords import ModelKeywords
 from replaycert.protocols.frame.session import (
-    Draft,
     Places,
     Session,
     folder_in,
     open_session,
     require_own_store,
 )
+from replaycert.protocols.frame.steps import StepJudge
 from replaycert.verify.study_kind import Plan
 
 if TYPE_CHECKING:
@@ -39,8 +41,6 @@ if TYPE_CHECKING:
 
 P = TypeVar("P", bound=Plan)
 AnyModel: TypeAlias = "AnyPath | Runtime"
-MakeDraft: TypeAlias = "Callable[[BaseSource], Draft[P]]"
-"""Checks a study's inputs against the model's config and tokenizer, and says what to seal."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class OpenStudy(Generic[P]):
     source: "BaseSource"
     beginning: Beginning
     shared: "SharedModel | None"
+
+    @property
+    def step_judge(self) -> StepJudge:
+        return cast(StepJudge, self.session.judge)
 
     @property
     def kernels(self) -> "Kernels | None":
@@ -94,6 +98,10 @@ class StudyModel:
         self.store = store_path(store)
         self._key_file = key_path(key_file)
 
+    @classmethod
+    def of(cls, model: AnyModel, shared: ModelKeywords) -> "StudyModel":
+        return cls(model, shared["revision"], shared["store"], shared["key_file"])
+
     @property
     def is_in_memory(self) -> bool:
         """If so, no other process can load it."""
@@ -136,7 +144,7 @@ class StudyModel:
     @contextmanager
     def open(
         self,
-        make_draft: "MakeDraft[P]",
+        make_draft: MakeDraft[P],
         out: AnyPath | None,
         device: str | None = None,
         is_remote: bool = False,
@@ -148,7 +156,7 @@ class StudyModel:
 
         def draft_at(revision: str | None) -> "tuple[BaseSource, Draft[P]]":
             source = self._source(revision, device, is_remote)
-            return source, make_draft(source)
+            return source, make_draft(UnloadedModel(source))
 
         source, draft = self._continued(draft_at, out) or draft_at(self._revision)
         with open_session(_pinned(draft, source.revision), self._places(out)) as session:

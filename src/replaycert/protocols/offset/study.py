@@ -4,51 +4,56 @@ from collections.abc import Sequence
 from functools import partial
 from os import fspath
 from pathlib import Path
+from typing import Annotated, Unpack
 
 from replaycert.defaults import AnyPath
-from replaycert.model.source import BaseSource
-from replaycert.protocols.frame.report import StudyReport, conclude_and_report
-from replaycert.protocols.frame.session import Draft, parse_plan
-from replaycert.protocols.frame.step_runner import run_steps
-from replaycert.protocols.frame.steps import OnProgress
+from replaycert.protocols.frame.conduct import conduct
+from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
+from replaycert.protocols.frame.keywords import (
+    ResultsFolder,
+    StudyKeywords,
+)
+from replaycert.protocols.frame.report import StudyReport
+from replaycert.protocols.frame.reporting import write_report
 from replaycert.protocols.frame.study_model import AnyModel, StudyModel
-from replaycert.protocols.offset.measure import OffsetMeasure
 from replaycert.protocols.offset.plan import OffsetPlan
 from replaycert.protocols.offset.plan_file import OffsetSettings, load_offset_settings
 from replaycert.protocols.offset.report import present
 from replaycert.protocols.offset.tokens import check_tokens
+from replaycert.terminal import options
+from replaycert.terminal.declaration import Argument, Flags, declared
 
 
+@declared
 def study_offset(
-    plan: AnyPath,
-    out: AnyPath | None = None,
+    plan: Annotated[AnyPath, Argument(options.FILE)],
+    out: ResultsFolder = None,
     *,
-    model: "AnyModel | None" = None,
-    revision: str | None = None,
-    device: str | None = None,
-    store: AnyPath | None = None,
-    key_file: AnyPath | None = None,
-    on_progress: OnProgress | None = None,
+    model: Annotated["AnyModel | None", Flags(options.planned_model)] = None,
+    **shared: Unpack[StudyKeywords],
 ) -> StudyReport:
-    """Fit each prefix's mean offset, and test on other inputs what explains its effect."""
+    """Fit a prefix's mean offset, and test whether it makes the model compute anything.
+
+    Example:
+      replaycert study offset examples/capitals.toml --out capitals/
+    """
     settings, left_out = load_offset_settings(Path(plan))
-    chosen = StudyModel(model or settings.model, revision, store, key_file)
-    with chosen.open(partial(_draft, settings, fspath(plan), left_out), out, device) as opened:
-        run_steps(opened, OffsetMeasure, on_progress)
-        return conclude_and_report(opened.session, present)
+    chosen = StudyModel.of(model or settings.model, shared)
+    draft = partial(_draft, settings, fspath(plan), left_out)
+    return conduct(chosen, out, shared, draft=draft, report=partial(write_report, present))
 
 
 def _draft(
-    settings: OffsetSettings, file: str, left_out: Sequence[tuple[int, str]], source: BaseSource
+    settings: OffsetSettings, file: str, left_out: Sequence[tuple[int, str]], model: UnloadedModel
 ) -> Draft[OffsetPlan]:
     bare = settings.cells("")
     prefixed = [settings.cells(prefix) for prefix in settings.prefixes.values()]
     splits = [bare, *prefixed]
     offset_plan = parse_plan(
         OffsetPlan,
-        model=source.name,
+        model=model.name,
         cells=len(bare) * len(splits),
-        depth=source.config.num_hidden_layers,
+        depth=model.depth,
         prefixes=list(settings.prefixes),
         fit=len(settings.fit),
         cases=len(settings.cases),
@@ -61,5 +66,5 @@ def _draft(
         rule=settings.thresholds,
         seed=settings.seed,
     )
-    check_tokens(source, offset_plan, bare, prefixed)
+    check_tokens(model.source, offset_plan, bare, prefixed)
     return Draft(offset_plan, splits, file, left_out)

@@ -1,16 +1,21 @@
 """The token ids of the offset study's cells, and the checks on them before it is sealed."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
-from replaycert.model.source import BaseSource
 from replaycert.protocols.offset.plan import OffsetPlan
-from replaycert.runtime.requests import today
 from replaycert.wire.v1 import Ids
 
+if TYPE_CHECKING:
+    from replaycert.model.source import BaseSource
 
-def prompt_ids(source: BaseSource, plan: OffsetPlan, cell: Cell) -> Ids:
+ANY_DATE = "2000-01-01"
+"""Only a chat template is told it, and these cells are raw prompts."""
+
+
+def prompt_ids(source: "BaseSource", plan: OffsetPlan, cell: Cell) -> Ids:
     tokenizer = source.tokens.tokenizer
     text = (cell.prompt or "").rstrip(" ")
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -19,8 +24,8 @@ def prompt_ids(source: BaseSource, plan: OffsetPlan, cell: Cell) -> Ids:
     return (tokenizer.bos_token_id, *ids) if plan.bos else tuple(ids)
 
 
-def answer_token(source: BaseSource, plan: OffsetPlan, cell: Cell) -> int:
-    subject = source.tokens.subject(Cell.parse(cell), bytes(32), today(), plan.version)
+def answer_token(source: "BaseSource", plan: OffsetPlan, cell: Cell) -> int:
+    subject = source.tokens.subject(Cell.parse(cell), bytes(32), ANY_DATE, plan.version)
     first = source.tokens.text_after(subject.prompt_ids, subject.target_ids[:1], plan.version)
     if not first.strip():
         raise BadInput(
@@ -31,7 +36,7 @@ def answer_token(source: BaseSource, plan: OffsetPlan, cell: Cell) -> int:
 
 
 def check_tokens(
-    source: BaseSource, plan: OffsetPlan, bare: Sequence[Cell], prefixed: Sequence[Sequence[Cell]]
+    source: "BaseSource", plan: OffsetPlan, bare: Sequence[Cell], prefixed: Sequence[Sequence[Cell]]
 ) -> None:
     """`prefixed` holds the same inputs as `bare`, once for each prefix."""
     if plan.bos and source.tokens.tokenizer.bos_token_id is None:

@@ -1,55 +1,29 @@
 """`study p3c`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from replaycert.protocols.frame.command import print_sections, run_and_print
+from replaycert.protocols.frame.report import StudyReport
+from replaycert.protocols.p3c import effects
+from replaycert.protocols.p3c.figures import Tested, passing, tests_json
+from replaycert.protocols.p3c.records_file import read_records
+from replaycert.protocols.p3c.report import family_section
+from replaycert.protocols.p3c.study import P3C
+from replaycert.protocols.p3c.wording import SHIPPED
 from replaycert.terminal import options
-from replaycert.terminal.options import StoreOptions
+from replaycert.terminal.declaration import arguments_of, options_of
 from replaycert.terminal.output import NEGATIVE, SUCCESS, print_json
-from replaycert.terminal.records import with_records
 
-if TYPE_CHECKING:
-    from replaycert.protocols.p3c.study import P3C
-
-p3c_options = options.together(
-    click.argument("plan", type=options.FILE, required=False),
-    options.planned_model,
-    options.device,
-    options.store,
-    options.key_file,
-    options.output,
-)
 STAGE_SUMMARIES = {
     "construction": "Seal the plan, screen, localise and test. Then freeze what passed.",
     "confirmation": "Open the confirmation split, once, and test what is eligible in it.",
     "replication": "Repeat the selected candidate in the other back ends and precision.",
 }
-
-
-@dataclass(frozen=True)
-class P3COptions:
-    plan: Path | None
-    model: str | None
-    revision: str | None
-    device: str
-    log: StoreOptions
-
-    def study(self, out: Path | None = None) -> "P3C":
-        from replaycert.protocols.p3c.study import P3C
-
-        return P3C(
-            self.plan,
-            out,
-            model=self.model,
-            revision=self.revision,
-            device=self.device,
-            store=self.log.store,
-            key_file=self.log.key_file,
-        )
 
 
 class _RunsByDefault(click.Group):
@@ -78,49 +52,27 @@ def print_plan() -> None:
     Example:
       replaycert study p3c plan > mine.toml
     """
-    from replaycert.protocols.p3c.wording import SHIPPED
-
     click.echo(SHIPPED.read_text("utf-8"), nl=False)
 
 
-def _subcommand(name: str, summary: str) -> Callable[[Callable[..., Any]], click.Command]:
+def _add_command(name: str, summary: str, method: Callable[..., StudyReport]) -> None:
     example = f"\b\nExample:\n  replaycert study p3c {name} mine.toml"
-    return p3c.command(name, help=f"{summary}\n\n{example}", short_help=summary)
+
+    @p3c.command(name, help=f"{summary}\n\n{example}", short_help=summary)
+    @options_of(P3C, omit=["out"] if method is P3C.design else [])
+    @options.output
+    def command(as_json: bool, **given: Any) -> int:
+        study = P3C(**arguments_of(P3C, given))
+        return run_and_print(lambda advance: method(study, on_progress=advance), as_json)
 
 
-@_subcommand("design", "Screen the wording on the design split. It binds nothing.")
-@p3c_options
-@with_records
-def design(chosen: P3COptions, as_json: bool) -> int:
-    from replaycert.protocols.frame.command import conduct
-
-    return conduct(lambda advance: chosen.study().design(advance), as_json)
-
-
-@_subcommand("seal", "Freeze the plan and both splits' prompts in the log.")
-@options.out
-@p3c_options
-@with_records
-def seal(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
-    from replaycert.protocols.frame.command import conduct
-
-    return conduct(lambda _: chosen.study(out).seal(), as_json)
-
-
-def _add_run_command(name: str, summary: str, stage: str | None) -> None:
-    @_subcommand(name, summary)
-    @options.out
-    @p3c_options
-    @with_records
-    def run(chosen: P3COptions, out: Path | None, as_json: bool) -> int:
-        from replaycert.protocols.frame.command import conduct
-
-        return conduct(lambda advance: chosen.study(out).run(stage, advance), as_json)
-
-
-_add_run_command("run", "Seal the plan and run every stage that is left.", stage=None)
+_add_command("design", "Screen the wording on the design split. It binds nothing.", P3C.design)
+_add_command(
+    "seal", "Freeze the plan and both splits' prompts in the log.", lambda study, **_: study.seal()
+)
+_add_command("run", "Seal the plan and run every stage that is left.", P3C.run)
 for _stage, _summary in STAGE_SUMMARIES.items():
-    _add_run_command(_stage, _summary, stage=_stage)
+    _add_command(_stage, _summary, partial(P3C.run, stage=_stage))
 
 
 @p3c.command()
@@ -134,10 +86,6 @@ def adjudicate(records: Path, encoding: str, as_json: bool) -> int:
     Example:
       replaycert study p3c adjudicate confirmation.csv --json
     """
-    from replaycert.protocols.p3c import effects
-    from replaycert.protocols.p3c.figures import Tested, passing, tests_json
-    from replaycert.protocols.p3c.records_file import read_records
-
     measured = read_records(records, encoding)
     family = {name: Tested(adjusted) for name, adjusted in effects.adjudicate(measured).items()}
     ignored = ", ".join(sorted(measured.keys() - family.keys()))
@@ -148,13 +96,6 @@ def adjudicate(records: Path, encoding: str, as_json: bool) -> int:
         status = "pass" if passed else "fail"
         print_json({"status": status, "passed": passed, "candidates": tests_json(family)})
     else:
-        from replaycert.protocols.frame.command import print_sections
-        from replaycert.protocols.p3c.report import family_section
-
         click.secho(f"{len(passed)} of {len(family)} candidates pass", bold=True)
         print_sections([family_section("Measured", family)])
     return SUCCESS if passed else NEGATIVE
-
-
-COMMANDS = ()
-STUDY_COMMANDS = (p3c,)
