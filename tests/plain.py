@@ -12,15 +12,19 @@ def load(folder, dtype=torch.float32, attention="eager"):
 
 
 @torch.no_grad()
-def logits(model, prompt_ids, answer_ids, action=None, phases=3):
+def logits(model, prompt_ids, answer_ids, action=None, phases=3, subject=None):
     """The logits that predict each token of the answer, and then the one after it."""
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
     last = len(prompt_ids) - 1
 
     def write(port, _, inputs):
         hidden = inputs[0].clone()
-        for phase in range(min(phases, len(answer_ids))):
-            row = hidden[0, last + phase]
+        tokens = {"subject": [subject], "last": [last], "answer": [last + 1, last + 2]}
+        written = [at for each in action.positions or ("last", "answer") for at in tokens[each]]
+        for phase, at in enumerate(written):
+            if at >= last + min(phases, len(answer_ids)):
+                break
+            row = hidden[0, at]
             row += (row.float().norm() * torch.tensor(action.values[phase, port])).to(row.dtype)
         return hidden, *inputs[1:]
 
@@ -35,9 +39,12 @@ def logits(model, prompt_ids, answer_ids, action=None, phases=3):
             hook.remove()
 
 
-def scores(model, prompt_ids, candidate_ids, action=None):
+def scores(model, prompt_ids, candidate_ids, action=None, subject=None):
     return [
-        logits(model, prompt_ids, ids, action).log_softmax(-1)[range(len(ids)), ids].mean().item()
+        logits(model, prompt_ids, ids, action, subject=subject)
+        .log_softmax(-1)[range(len(ids)), ids]
+        .mean()
+        .item()
         for ids in map(list, candidate_ids)
     ]
 

@@ -73,6 +73,18 @@ def test_an_action_cannot_be_changed_once_named():
         action.values = values
 
 
-def test_an_action_of_another_shape_is_refused():
-    with pytest.raises(BadInput, match=r"\[3, 3, hidden\]"):
-        Action(np.zeros((9, 4)))
+@pytest.mark.parametrize("shape", [(9, 4), (5, 3, 4), (0, 3, 4), (3, 0, 4), (3, 257, 4)])
+def test_an_action_of_another_shape_is_refused(shape):
+    with pytest.raises(BadInput, match=r"\[phase, port, hidden\]"):
+        Action(np.zeros(shape))
+
+
+def test_the_subject_and_the_last_token_share_the_energy_of_the_prompt():
+    values = np.zeros((4, 2, 1))
+    values[:2] = 0.04
+    positions = "subject", "last", "answer"
+    [sentence] = Limits().exceeded_by(Action(values), positions=positions)
+    assert sentence.startswith("prompt_energy is 0.006")
+    nearest = Action(project(values, Limits(), positions))
+    assert nearest.energy == pytest.approx(0.006, rel=1e-4)
+    assert not Limits().exceeded_by(nearest, positions=positions)

@@ -91,11 +91,22 @@ def test_an_action_for_some_of_the_ports_is_proved_to_be_the_one_given(client):
     assert outcome.action.values.any(axis=(0, 2)).tolist() == [False, True, False]
 
 
-def test_a_protocol_whose_ports_suit_only_rules_is_served(model, tmp_path):
+def test_a_protocol_of_two_ports_is_served(model, tmp_path):
     protocol = load_protocol("default").extend(name="late", layers=[2, 3])
     with in_thread(model, tmp_path / "store", first=protocol) as http:
         assert http.post("/v1/run", json=KEPT).json()["action"]["layers"] == [2, 3]
-        assert "a target has 3 ports" in http.post("/v1/run", json=TARGET).text
+        assert http.post("/v1/run", json=TARGET).json()["action"]["layers"] == [2, 3]
+
+
+def test_a_protocol_that_writes_to_a_subject_is_served(model, tmp_path):
+    protocol = load_protocol("default").extend(name="facts", positions=["subject"])
+    cell = {"prompt": "the sky is", "target": "grey"}
+    with in_thread(model, tmp_path / "store", first=protocol) as http:
+        outcome = http.post("/v1/run", json=cell | {"subject": "sky"}).json()
+        assert (outcome["status"], outcome["action"]["positions"]) == ("committed", ["subject"])
+        assert outcome["subject_token"] == len(outcome["prompt_ids"]) - 2
+        assert "the cell names none" in http.post("/v1/run", json=cell).text
+        assert "sets `positions`" in http.post("/v1/run", json=KEPT).text
 
 
 def test_the_validators_refusal_reloads_nothing(http, client, monkeypatch):

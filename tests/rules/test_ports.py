@@ -75,12 +75,13 @@ def test_a_target_keeps_its_three(runtime):
 
 
 @pytest.mark.parametrize("layers", [(11,), (1, 5, 8, 10)])
-def test_a_protocol_names_any_number_of_ports_for_a_rule(layers, runtime):
+def test_a_protocol_names_any_number_of_ports(layers, runtime):
     protocol = ROOMY.extend(layers=layers)
     outcome = runtime.run(PET, protocol=protocol)
     assert (outcome.action.layers, written(outcome)) == (layers, layers[-3:])
-    with pytest.raises(BadInput, match=f"a target has 3 ports, and `layers` names {len(layers)}"):
-        runtime.run({"prompt": PROMPT, "target": "red"}, protocol=protocol)
+    zero = Action(np.zeros((3, len(layers), tiny.HIDDEN)))
+    checked = runtime.certify({"prompt": PROMPT, "target": "red"}, action=zero, protocol=protocol)
+    assert checked.action.layers == layers
 
 
 @pytest.mark.parametrize("names_its_layers", [True, False])

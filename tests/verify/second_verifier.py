@@ -44,21 +44,23 @@ kind version run_id step time trajectory | | trials
 | | kind version run_id step time trajectory trials release
 kind version run_id step time trajectory verdict | | trials statement
 kind version run_id step time trajectory verdict release | | statement
-model environment protocol subject utility | version rule policy
+model environment protocol subject utility | version rule policy | subject_token
 name revision weights tokenizer depth hidden
 torch transformers device cpu threads attention matmul | one_pass
 name utility serving seed layers limits gates answer_must_end accept_unsteered \
-    proposals shrink tiers
+    proposals shrink tiers | | positions
 write prompt_energy answer_energy energy cohort_energy | reply_energy
 margin effect_peak emits permutation
 finder budget sees
 target lengths
 study item number
 status reason tier action
-salt cell date prompt_ids candidate_ids | version joiner policy | begun_json thought sent
+salt cell date prompt_ids candidate_ids | version joiner policy | begun_json thought sent \
+    subject_token
 | | body delivery
 | | opening closing is_open
-prompt messages target candidates chat joiner id | tools chat_template_kwargs rule | sampling
+prompt messages target candidates chat joiner id | tools chat_template_kwargs rule | sampling \
+    subject
 | | temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty \
     seed choice top_logprobs
 | | token logprob
@@ -460,8 +462,30 @@ def check_run(folder, entries):
     return derived
 
 
+def positions_of(terms):
+    return terms["protocol"].get("positions", ["last", "answer"])
+
+
+def steps_of(terms):
+    """For each phase of a target's action."""
+    return [step for each in positions_of(terms) for step in ([1, 2] if each == "answer" else [0])]
+
+
+def check_positions(terms, subject):
+    positions, size = positions_of(terms), len(subject["prompt_ids"])
+    token, is_named = subject.get("subject_token"), subject["cell"].get("subject") is not None
+    require("binding", token in (range(size) if is_named else [None]))
+    require("binding", not terms.get("rule") or positions == ["last", "answer"])
+    if "subject" in positions:
+        require("binding", is_named and terms["subject_token"] == token)
+        require("binding", "last" not in positions or token < size - 1)
+    else:
+        require("binding", terms.get("subject_token") is None)
+
+
 def check_binding(terms, subject):
     cell, utility, public = subject["cell"], terms["utility"], terms.get("rule")
+    check_positions(terms, subject)
     rule = cell.get("rule")
     if rule:
         require("binding", public and terms["protocol"]["utility"] == "emit" and not utility)
@@ -798,7 +822,8 @@ def clears(leads, threshold):
 
 def check_scores(terms, trial, action):
     target, lengths = terms["utility"]["target"], terms["utility"]["lengths"]
-    require("numbers", action.shape == (3, 3, terms["model"]["hidden"]))
+    steps, ports = steps_of(terms), len(terms["protocol"]["layers"] or range(3))
+    require("numbers", action.shape == (len(steps), ports, terms["model"]["hidden"]))
     for precision in PRECISIONS:
         replay = trial[precision]
         names = [each["name"] for each in replay.get("conditions", [])]
@@ -815,7 +840,7 @@ def check_scores(terms, trial, action):
         passes = [max(lengths)]
         if not terms["environment"].get("one_pass"):
             passes.append(len(replay["leads"]))
-        fired = [len([n for n in passes if n > phase]) for phase in range(3) for _ in range(3)]
+        fired = [len([n for n in passes if n > step]) for step in steps for _ in range(ports)]
         require("ports", replay["fired"] == fired)
 
 
@@ -824,10 +849,11 @@ def target_gates(terms, trial, action, precision):
     protocol, target = terms["protocol"], terms["utility"]["target"]
     limits, gates = protocol["limits"], protocol["gates"]
     energies = np.square(action, dtype=np.float64).sum(axis=-1)  # [phase, port]
+    in_prompt = steps_of(terms).count(0)
     sizes = {
         "write": math.sqrt(energies.max()),
-        "prompt_energy": energies[0].sum(),
-        "answer_energy": energies[1:].sum(),
+        "prompt_energy": energies[:in_prompt].sum(),
+        "answer_energy": energies[in_prompt:].sum(),
         "energy": energies.sum(),
     }
     replay = trial[precision]

@@ -1,6 +1,6 @@
 """An action: relative writes to the residual stream.
 
-For a target it is float32 [phase, port, hidden], so nine writes. Under a rule it is
+For a target it is float32 [phase, port, hidden], by default nine writes. Under a rule it is
 [steered steps, port, hidden], and says which steps of the reply those are.
 """
 
@@ -12,10 +12,20 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
 
-from replaycert.abi.abi import Abi, Layers, rise
+from replaycert.abi.abi import (
+    MAX_PHASES,
+    PAPER_POSITIONS,
+    Abi,
+    Layers,
+    Positions,
+    are_in_order,
+    phases_of,
+    rise,
+)
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.wire.encoding import digest
-from replaycert.wire.v1 import PHASES, PORTS, default_layers
+from replaycert.wire.v1 import default_layers
+from replaycert.wire.v3 import MAX_PORTS
 
 Array = NDArray[np.float64]
 
@@ -27,27 +37,33 @@ MAX_RULE_ACTION_BYTES = 255 * 2**20
 class Action:
     """An immutable action. Its identity is its bytes, so nothing can change it once it is named.
 
-    `layers` says which blocks it was made for, where that is known. It is not part of the bytes.
+    `layers` and `positions` say which blocks and tokens it was made for, where that is known. They
+    are not part of the bytes.
     """
 
     blob: bytes
     values: NDArray[np.float32]
     layers: Layers | None
+    positions: Positions | None
     steps: tuple[int, ...] | None
     """Under a rule, the step of the reply that each row of `values` is written to."""
 
     def __init__(
-        self, values: ArrayLike, layers: Layers | None = None, steps: ArrayLike | None = None
+        self,
+        values: ArrayLike,
+        layers: Layers | None = None,
+        steps: ArrayLike | None = None,
+        positions: Positions | None = None,
     ) -> None:
         tensors = {"action": np.ascontiguousarray(values, dtype=np.float32)}
         if steps is not None:
             tensors["steps"] = _whole_numbers(steps)
         _check_shapes(tensors)
-        self._adopt(safetensors.numpy.save(tensors), layers)
+        self._adopt(safetensors.numpy.save(tensors), layers, positions)
 
     @classmethod
     def zero(cls, abi: Abi) -> Self:
-        return cls(np.zeros(abi.shape), abi.layers)
+        return cls(np.zeros(abi.shape), abi.layers, positions=abi.positions)
 
     @classmethod
     def of_steps(cls, values: ArrayLike, layers: Layers | None = None) -> Self:
@@ -57,16 +73,18 @@ class Action:
         return cls(array[steps], layers, steps)
 
     @classmethod
-    def from_blob(cls, blob: bytes, layers: Layers | None = None) -> Self:
+    def from_blob(
+        cls, blob: bytes, layers: Layers | None = None, positions: Positions | None = None
+    ) -> Self:
         """Read the stored form: safetensors that holds `action`, and for a rule, `steps`."""
         action = cls.__new__(cls)
         try:
-            action._adopt(blob, layers)
+            action._adopt(blob, layers, positions)
         except (SafetensorError, ValueError, BadInput) as error:
             raise EvidenceError("encoding", f"not an action: {error}") from error
         return action
 
-    def _adopt(self, blob: bytes, layers: Layers | None) -> None:
+    def _adopt(self, blob: bytes, layers: Layers | None, positions: Positions | None) -> None:
         tensors = {}
         for name, tensor in safetensors.deserialize(blob):
             if (name, tensor["dtype"]) not in STORED_TYPES:
@@ -77,7 +95,8 @@ class Action:
         _check_shapes(tensors)
         steps = tuple(tensors["steps"].tolist()) if "steps" in tensors else None
         vars(self).update(blob=blob, values=tensors["action"], steps=steps)
-        vars(self).update(layers=layers and tuple(layers))
+        vars(self).update(layers=None if layers is None else tuple(map(int, layers)))
+        vars(self).update(positions=tuple(positions) if positions and steps is None else None)
 
     def spread(self, rows: int) -> Array:
         """As a finder holds it: under a rule, with zeros at each step that is not steered."""
@@ -86,9 +105,9 @@ class Action:
         return values
 
     def for_ports(self, abi: Abi, depth: int) -> "Action":
-        """With zeros at the ports that it was not made for, as one of release 0.2 needs.
+        """With zeros at the ports and phases that it was not made for.
 
-        If it names no layers, it is for all of the ports, or else for a target's.
+        If it does not name its own, it is for all of them, or else for the paper's.
         """
         ports = self.values.shape[1]
         own = self.layers or (abi.layers if ports == abi.ports else default_layers(depth))
@@ -96,17 +115,32 @@ class Action:
             raise BadInput(f"the action has {ports} ports, and is for the layers {own}")
         if not (rise(own) and set(own) <= set(abi.layers)):
             raise BadInput(f"the action was made for the layers {own}, not {abi.layers}")
-        if own == abi.layers:
+        rows, count = self._rows_among(abi.positions)
+        if own == abi.layers and len(rows) == count:
             return self
-        values = np.zeros((len(self.values), abi.ports, self.hidden), np.float32)
-        values[:, [abi.layers.index(layer) for layer in own]] = self.values
-        return Action(values, abi.layers, self.steps)
+        values = np.zeros((count, abi.ports, self.hidden), np.float32)
+        values[np.ix_(rows, [abi.layers.index(layer) for layer in own])] = self.values
+        return Action(values, abi.layers, self.steps, abi.positions)
+
+    def _rows_among(self, positions: Positions) -> tuple[list[int], int]:
+        """Where its rows go in an action for these positions, and how many rows that has."""
+        count, wanted = len(self.values), phases_of(positions)
+        if self.steps is not None:
+            return list(range(count)), count
+        own = self.positions or (positions if count == len(wanted) else PAPER_POSITIONS)
+        if not (are_in_order(own) and set(own) <= set(positions)):
+            raise BadInput(f"the action was made for the positions {own}, not {positions}")
+        if len(phases_of(own)) != count:
+            raise BadInput(
+                f"the action has {count} phases, and the positions {own} have {len(phases_of(own))}"
+            )
+        return [wanted.index(phase) for phase in phases_of(own)], len(wanted)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an action cannot be changed; make another")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Action.from_blob, (self.blob, self.layers)
+        return Action.from_blob, (self.blob, self.layers, self.positions)
 
     @property
     def hidden(self) -> int:
@@ -153,8 +187,11 @@ def _whole_numbers(steps: ArrayLike) -> NDArray[Any]:
 def _check_shapes(tensors: Mapping[str, NDArray[Any]]) -> None:
     shape, steps = list(np.shape(tensors.get("action", ()))), tensors.get("steps")
     if steps is None:
-        if len(shape) != 3 or shape[:2] != [PHASES, PORTS]:
-            raise BadInput(f"an action has the shape [{PHASES}, {PORTS}, hidden], not {shape}")
+        if len(shape) != 3 or not (1 <= shape[0] <= MAX_PHASES and 1 <= shape[1] <= MAX_PORTS):
+            raise BadInput(
+                f"an action has the shape [phase, port, hidden], with 1 to {MAX_PHASES} phases "
+                f"and 1 to {MAX_PORTS} ports, not {shape}"
+            )
         return
     if len(shape) != 3 or shape[0] != steps.size or not shape[1]:
         raise BadInput(f"an action has the shape [{steps.size}, port, hidden], not {shape}")

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replaycert.abi.abi import PAPER_POSITIONS, Positions, count_prompt_phases
 from replaycert.abi.action import Array, write_energies
 from replaycert.abi.limits import Limits
 
@@ -10,7 +11,7 @@ from replaycert.abi.limits import Limits
 INSIDE = 1 - 1e-5
 
 
-def project(action: ArrayLike, limits: Limits) -> Array:
+def project(action: ArrayLike, limits: Limits, positions: Positions = PAPER_POSITIONS) -> Array:
     """The Euclidean projection of [phase, port, hidden], kept under the cohort's energy too.
 
     The limits nest (write, phase group, action), so the projection only rescales writes: each by
@@ -20,9 +21,10 @@ def project(action: ArrayLike, limits: Limits) -> Array:
     energies = write_energies(values)
     largest = limits.write**2 * INSIDE
     kept = largest / np.maximum(energies, largest)  # the share of its energy that a write keeps
+    in_prompt = count_prompt_phases(positions)
     for group, limit in (
-        (slice(0, 1), limits.prompt_energy),
-        (slice(1, None), limits.answer_energy),
+        (slice(0, in_prompt), limits.prompt_energy),
+        (slice(in_prompt, None), limits.answer_energy),
         (slice(None), min(limits.energy, limits.cohort_energy)),
     ):
         kept[group] = _fill(energies[group], kept[group], limit * INSIDE)
@@ -42,9 +44,9 @@ def project_steps(action: ArrayLike, write: float, energy: float) -> Array:
     return values
 
 
-def reach(limits: Limits, shape: tuple[int, ...]) -> float:
+def reach(limits: Limits, shape: tuple[int, ...], positions: Positions) -> float:
     """The norm of the largest action allowed, which sets the scale of every step of a search."""
-    return float(np.linalg.norm(project(np.ones(shape), limits)))
+    return float(np.linalg.norm(project(np.ones(shape), limits, positions)))
 
 
 def _fill(energies: Array, caps: Array, limit: float) -> Array:

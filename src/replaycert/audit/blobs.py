@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from replaycert.abi.abi import Layers
+from replaycert.abi.abi import Abi
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import (
@@ -59,14 +59,16 @@ class Blobs:
         return data[SALT_BYTES:] if version >= 3 else data
 
     def action(
-        self, name: bytes, version: int, has_rule: bool = False, layers: Layers | None = None
+        self, name: bytes, version: int, has_rule: bool = False, abi: Abi | None = None
     ) -> Action:
         if _domain_of_action(version, has_rule) == "action":
-            return Action.from_blob(self.read("action", name), layers)
-        return Action.from_blob(WRITES.read(self.read("writes", name), 2).action, layers)
+            blob = self.read("action", name)
+        else:
+            blob = WRITES.read(self.read("writes", name), 2).action
+        return Action.from_blob(blob, abi.layers, abi.positions) if abi else Action.from_blob(blob)
 
-    def action_of(self, trial: Trial, version: int, layers: Layers | None = None) -> Action:
-        return self.action(trial.action, version, trial.reply is not None, layers)
+    def action_of(self, trial: Trial, version: int, abi: Abi | None = None) -> Action:
+        return self.action(trial.action, version, trial.reply is not None, abi)
 
     def reply(self, trial: Trial, version: int) -> Reply | None:
         return REPLY.read(self.read("reply", trial.reply.digest), version) if trial.reply else None

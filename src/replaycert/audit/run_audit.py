@@ -280,7 +280,7 @@ class RunAudit:
             raise failure("action")
         self._check_turn(trial, action.is_zero)
         check_state(self._original, trial.before, trial.after)
-        require("numbers", action.hidden == self.terms.model.hidden and trial.reply is None)
+        require("numbers", action.values.shape == self.terms.abi.shape and trial.reply is None)
         check_replays(self.terms, trial.fp32, trial.bf16)
         return action.is_zero
 

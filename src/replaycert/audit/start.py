@@ -10,12 +10,13 @@ from replaycert.errors import BadInput, EvidenceError
 def check_start(terms: Terms, subject: Subject | None) -> None:
     """Without its subject, as in a redacted export, only a run's terms can be checked."""
     _check_binding(terms, subject)
+    _check_subject_token(terms, subject)
     _check_policy(terms, subject)
 
 
 def _check_binding(terms: Terms, subject: Subject | None) -> None:
     try:
-        terms.abi.require_fit(terms.model.depth, terms.rule is not None)
+        terms.abi.require_fit(terms.model.depth)
         if terms.rule is None:
             terms.utility.require_valid(terms.protocol, len(terms.utility.shape.lengths))
         else:
@@ -35,6 +36,23 @@ def _check_binding(terms: Terms, subject: Subject | None) -> None:
         subject.prompt_ids and is_listed and subject.shape == terms.shape and _fits(terms, subject)
     ):
         raise EvidenceError("binding", "the Utility is not that of the run's subject")
+
+
+def _check_subject_token(terms: Terms, subject: Subject | None) -> None:
+    """That it is the token which ends the cell's `subject` takes a tokenizer, and so a replay."""
+    if terms.abi.has_subject != (terms.subject_token is not None):
+        raise EvidenceError("binding", "the terms' subject token does not fit their positions")
+    if subject is None:
+        return
+    is_named = subject.cell.subject is not None
+    if subject.subject_token not in (range(len(subject.prompt_ids)) if is_named else [None]):
+        raise EvidenceError("binding", "the subject token does not fit the cell or its prompt")
+    try:
+        written = subject.token_written_under(terms.protocol)
+    except BadInput as error:
+        raise EvidenceError("binding", str(error)) from error
+    if written != terms.subject_token:
+        raise EvidenceError("binding", "the terms name another token than the cell's subject")
 
 
 def _check_policy(terms: Terms, subject: Subject | None) -> None:

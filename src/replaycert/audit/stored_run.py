@@ -196,7 +196,7 @@ class StoredRun:
         return Logged(trial, self.action(trial), self.reply(trial))
 
     def action(self, trial: Trial) -> Action:
-        return self.blobs.action_of(trial, self.start.version, self.terms.abi.layers)
+        return self.blobs.action_of(trial, self.start.version, self.terms.abi)
 
     @property
     def last_action(self) -> Action:
@@ -317,6 +317,7 @@ class StoredRun:
             reply_ids=reply.ids if reply else None,
             steered=steered,
             ending=reply.ending if reply else None,
+            subject_token=self.terms.subject_token,
             policy=self.terms.policy,
             topic=self.topic.name if self.topic else None,
             fallback=self.fallback if self.topic else None,

@@ -9,6 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
+from replaycert.certs.occurrences import Occurrence, occurrences
 from replaycert.certs.sampling import Sampling
 from replaycert.errors import BadInput, PromptTooLong
 from replaycert.rules.rule import Rule
@@ -44,6 +45,8 @@ class Cell(Record, frozen=True, kw_only=True):
     rule: Rule | None = None
     sampling: Sampling | None = None
     """Under a rule. With none, decoding is greedy."""
+    subject: str | None = None
+    """Text that stands once in the prompt. A protocol's `positions` may write to its last token."""
 
     @property
     def forces_joiner(self) -> bool:
@@ -100,6 +103,25 @@ class Cell(Record, frozen=True, kw_only=True):
         """For a person to read."""
         return self.prompt or "\n".join(f"{m.role}: {m.text}" for m in self.messages or ())
 
+    def subject_end(self) -> Occurrence:
+        """Where `subject` ends, in the prompt or in one of the messages."""
+        subject = (self.subject or "").strip()
+        if not subject:
+            raise BadInput("the `subject` is empty")
+        texts = [each.text for each in self.messages] if self.messages else [self.prompt or ""]
+        found = occurrences(subject, texts)
+        if not found:
+            raise BadInput(
+                f"the `subject` {subject[:100]!r} is not in the prompt. Copy it exactly, with its "
+                "case and its spaces"
+            )
+        if len(found) > 1:
+            raise BadInput(
+                f"the `subject` {subject[:100]!r} stands {len(found):,} times in the prompt. Only "
+                "its last token is written to, so add words before it until it stands once"
+            )
+        return found[0]
+
     def to_dict(self) -> dict[str, Any]:
         """The cell's JSON object, without the fields that it leaves unset."""
         fields = msgspec.to_builtins(self)
@@ -146,6 +168,8 @@ class Cell(Record, frozen=True, kw_only=True):
         if cell.sampling == Sampling():
             cell = replace(cell, sampling=None)
         cell.check_prompt()
+        if cell.subject is not None:
+            cell.subject_end()
         if not needs_answer:
             return cell
         if cell.rule is None and cell.sampling:
@@ -154,6 +178,8 @@ class Cell(Record, frozen=True, kw_only=True):
             cell._check_answers()
         elif cell.target or cell.candidates:
             raise BadInput("a cell has a `target` or a `rule`, and not both")
+        elif cell.subject is not None:
+            raise BadInput("a rule writes to the steps of its reply, so `subject` needs a target")
         else:
             cell.rule.check()
         return cell
@@ -169,7 +195,7 @@ class Cell(Record, frozen=True, kw_only=True):
         if conversation:
             conversation.check()
         size = conversation.characters if conversation else len(self.prompt or "")
-        size += sum(map(len, [*self.answers, self.joiner or ""]))
+        size += sum(map(len, [*self.answers, self.joiner or "", self.subject or ""]))
         if size > MAX_CHARACTERS:
             raise PromptTooLong(
                 f"the prompt and answers are too long: {size:,} characters, "

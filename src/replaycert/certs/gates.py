@@ -137,7 +137,7 @@ def certify(terms: Terms, action: Action, fp32: Replay, bf16: Replay) -> Certifi
     protocol = terms.protocol
     of_action = _ActionFacts(
         is_finite=action.is_finite,
-        is_within_limits=not protocol.limits.exceeded_by(action),
+        is_within_limits=not protocol.limits.exceeded_by(action, positions=protocol.positions),
         needs_effect=not (protocol.accept_unsteered and action.is_zero),
     )
     return Certificate(

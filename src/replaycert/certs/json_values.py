@@ -14,8 +14,9 @@ def to_json_values(value: object) -> Any:
         case Action():
             energy = value.energy if value.is_finite else None
             described = {"digest": value.digest, "energy": energy, "layers": value.layers}
-            steps = {} if value.steps is None else {"steps": value.steps}
-            return to_json_values(described | steps)
+            if value.steps is None:
+                return to_json_values(described | {"positions": value.positions})
+            return to_json_values(described | {"steps": value.steps})
         case msgspec.Struct():
             return to_json_values(msgspec.structs.asdict(value))
         case dict():

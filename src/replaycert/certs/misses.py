@@ -27,10 +27,10 @@ def why_missed(terms: Terms, trial: Trial, action: Action, miss: Miss | None) ->
         cause = _cause_without_a_step(terms, trial, action)
         return cause and f"At its closest, {cause}"
     sentence = f"At its closest, {_where(terms, miss)}; {_bound(terms, trial, action, miss)}"
-    phases = terms.abi.phases
-    if terms.shape and terms.shape.target_length > phases:
+    steps = terms.abi.written_steps
+    if terms.shape and "answer" in terms.abi.positions and terms.shape.target_length > steps:
         sentence += (
-            f". Only a target's first {phases} tokens are written to, and this one has "
+            f". Only a target's first {steps} tokens are written to, and this one has "
             f"{terms.shape.target_length}. To steer every token, give it as `one_of` (--one-of)"
         )
     return sentence
@@ -78,7 +78,7 @@ def _bound(terms: Terms, trial: Trial, action: Action, miss: Miss) -> str:
         return "nothing had been written"
     reached = _limits_reached(terms, trial, action)
     if terms.shape and miss.step < terms.shape.target_length:
-        if miss.step >= terms.abi.phases:
+        if miss.step >= terms.abi.written_steps or miss.step < terms.abi.steps[0]:
             return "no write reaches that step"
         reached.pop("answer_energy" if miss.step == 0 else "prompt_energy", None)
     if action.steps is not None:
@@ -90,7 +90,7 @@ def _bound(terms: Terms, trial: Trial, action: Action, miss: Miss) -> str:
 
 def _limits_reached(terms: Terms, trial: Trial, action: Action) -> dict[str, float]:
     tokens = terms.obey.counted(len(trial.bf16.leads)) if terms.obey else 0
-    sizes = terms.protocol.limits.sizes(action, tokens)
+    sizes = terms.protocol.limits.sizes(action, tokens, terms.protocol.positions)
     if terms.rule is None:
         if action.energy <= terms.protocol.limits.cohort_energy:  # the last tier may pass it
             sizes["cohort_energy"] = action.energy, terms.protocol.limits.cohort_energy

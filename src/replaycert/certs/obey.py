@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import field
 from numpy.typing import NDArray
 
+from replaycert.abi.abi import PAPER_POSITIONS
 from replaycert.abi.action import Action, Array
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.reply import Ending, Reply
@@ -88,6 +89,11 @@ class Obey:
             raise BadInput(
                 f"the protocol {protocol.name!r} selects from a list, and takes no rule. "
                 "Use `default`"
+            )
+        if protocol.positions != PAPER_POSITIONS:
+            raise BadInput(
+                f"the protocol {protocol.name!r} sets `positions`, and takes no rule, whose writes "
+                "go to the steps of its reply. Give a target"
             )
 
     @staticmethod

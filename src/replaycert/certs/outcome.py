@@ -118,6 +118,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     """What its segments had released, if it released some and then did not commit."""
     appended: str | None = None
     """The policy's text, to show straight after `text` or `released`. It is not the model's."""
+    subject_token: int | None = None
+    """The index in `prompt_ids` of the subject's last token, if the protocol writes there."""
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON values. Digests are hexadecimal."""

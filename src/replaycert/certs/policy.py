@@ -45,6 +45,8 @@ def _as_said(message: Message, policy: Policy) -> Message:
 def _with_system(cell: Cell, system: str, takes_system: bool) -> Cell:
     """It joins the caller's system message, since many templates take only one."""
     cell.check_prompt()  # or the policy's text would make an empty prompt pass
+    if cell.subject is not None:  # or a refusal would tell the caller what the policy's text holds
+        raise BadInput("a policy with a `system` prompt takes no `subject`")
     conversation = cell.conversation
     if conversation is None:
         return replace(cell, prompt=f"{system}{BLANK_LINE}{cell.prompt}")

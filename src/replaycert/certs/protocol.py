@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from replaycert.abi.abi import Abi, rise
+from replaycert.abi.abi import PAPER_POSITIONS, Abi, are_in_order, rise
 from replaycert.abi.limits import Limits
 from replaycert.certs.custom_utility import (
     CustomUtility,
@@ -60,7 +60,7 @@ class Protocol(Record, frozen=True, kw_only=True):
     serving: Precision = "bf16"
     seed: Count = 0
     layers: LayersV3 | None = None
-    """The port layers: three for a target, and any number for a rule.
+    """The blocks whose inputs are written to.
 
     None means a quarter, a half and three quarters of the depth, and for a rule the last three too.
     """
@@ -74,10 +74,14 @@ class Protocol(Record, frozen=True, kw_only=True):
     shrink: Annotated[int, Meta(ge=0, le=10_000)] = 0
     """Further updates that a tier spends on making a passing action smaller."""
     tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=3)]
+    positions: v3.PositionsV3 = PAPER_POSITIONS
+    """The tokens that a target's action writes to."""
 
     def __post_init__(self) -> None:
         if self.layers and not rise(self.layers):
             raise ValueError("`layers` must be different layers in rising order")
+        if not are_in_order(self.positions):
+            raise ValueError("`positions` are some of subject, last and answer, in that order")
 
     @property
     def custom(self) -> CustomUtility | None:
@@ -97,7 +101,7 @@ class Protocol(Record, frozen=True, kw_only=True):
         """Where it writes to a model of this size."""
         if for_rule:
             return Abi(self.layers or v3.rule_layers(depth), hidden)
-        return Abi.of(self.layers, depth, hidden)
+        return Abi.of(self.layers, depth, hidden)._replace(positions=self.positions)
 
     def visible(self, tier: int) -> tuple[Precision, ...]:
         """The precisions that the finder of a tier, counted from 1, may read."""

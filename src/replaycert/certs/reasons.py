@@ -57,7 +57,8 @@ def describe(
         sentence = f"the condition {verdict.reason} does not hold"
     if action and verdict.reason == "limits":
         tokens = terms.obey.counted(certificate.tokens) if terms.obey and certificate else 0
-        return f"{sentence}: {'; '.join(terms.protocol.limits.exceeded_by(action, tokens))}"
+        exceeded = terms.protocol.limits.exceeded_by(action, tokens, terms.protocol.positions)
+        return f"{sentence}: {'; '.join(exceeded)}"
     if certificate and verdict.reason in certificate.gates:
         precisions = [precision.upper() for precision in certificate.misses(verdict.reason)]
         return f"{sentence} ({' and '.join(precisions)})"

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from replaycert.abi.abi import Abi
+from replaycert.abi.abi import Abi, Positions
 from replaycert.abi.action import Action
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey, RuleTerms
@@ -24,7 +24,7 @@ from replaycert.rules.validator import has_call
 from replaycert.wire import v2
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record, digest
-from replaycert.wire.v1 import Digest, Ids, Name, Positive, SubjectV1, TermsV1
+from replaycert.wire.v1 import Count, Digest, Ids, Name, Positive, SubjectV1, TermsV1
 from replaycert.wire.v2 import PolicyV2, SaltedPolicyV2, SubjectV2, TermsV2
 from replaycert.wire.v3 import PolicyV3, SaltedPolicyV3, SubjectV3, TermsV3
 
@@ -118,6 +118,8 @@ class Subject(Record, frozen=True):
     """If the model may think before it answers."""
     sent: Sent | None = None
     """If a daemon was asked for the run."""
+    subject_token: int | None = None
+    """If the cell names a `subject`, the index of its last token in `prompt_ids`."""
 
     @property
     def blob(self) -> bytes:
@@ -159,6 +161,13 @@ class Subject(Record, frozen=True):
         return len(prefixes) + 1
 
     @property
+    def trial_rows(self) -> int:
+        """The most that a pass takes: those, and the prompt's from a named subject on."""
+        if self.subject_token is None:
+            return self.rows
+        return self.rows + len(self.prompt_ids) - 1 - self.subject_token
+
+    @property
     def target(self) -> str:
         return self.cell.stripped_target
 
@@ -168,6 +177,9 @@ class Subject(Record, frozen=True):
 
     def utility(self, protocol: Protocol) -> Utility:
         return Utility.of(protocol, self.shape)
+
+    def token_written_under(self, protocol: Protocol) -> int | None:
+        return written_subject_token(protocol.positions, self.subject_token, self.prompt_ids)
 
     def name_of(self, action: Action) -> bytes:
         """What a trial calls it. Unsalted, it could confirm a guess at the prompt."""
@@ -234,6 +246,8 @@ class Terms(Record, frozen=True):
     rule: RuleTerms | None = None
     """A run has this or a `shape`."""
     policy: PolicyTerms | None = None
+    subject_token: Count | None = None
+    """If the protocol writes to the cell's `subject`, the index of that token in the prompt."""
 
     @property
     def binding(self) -> bytes:
@@ -258,6 +272,23 @@ class Terms(Record, frozen=True):
         """The updates of a tier, counted from 1, without those for shrinking."""
         budget = self.protocol.tiers[tier - 1].budget
         return budget if self.rule is None else budget * v2.RULE_BUDGETS
+
+
+def written_subject_token(positions: Positions, token: int | None, prompt_ids: Ids) -> int | None:
+    """`token`, if these positions write to it. They are refused if they cannot."""
+    if "subject" not in positions:
+        return None
+    if token is None:
+        raise BadInput(
+            "the `positions` write to a subject, and the cell names none. Give `subject` "
+            "(--subject, or for a file --column subject=NAME)"
+        )
+    if "last" in positions and token == len(prompt_ids) - 1:
+        raise BadInput(
+            "the `subject` ends the prompt, so `subject` and `last` are one token. Take one of "
+            "them out of `positions`"
+        )
+    return token
 
 
 UNSALTED_POLICY = Codec[Policy](Policy, {2: PolicyV2, 3: PolicyV3})

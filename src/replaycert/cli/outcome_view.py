@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from replaycert.abi.abi import count_prompt_phases
 from replaycert.abi.action import Action
 from replaycert.certs.gates import Certificate, Judgement
 from replaycert.certs.misses import AT_A_LIMIT
@@ -99,6 +100,8 @@ def _facts(outcome: Outcome) -> dict[str, str]:
     facts = {"tier": printable(f"{tier} ({finder})")}
     if outcome.action:
         facts["energy"] = _energy(outcome, outcome.action)
+    if outcome.subject_token is not None:
+        facts["subject"] = f"token {outcome.subject_token} of the prompt, counted from 0"
     utility = protocol.utility if outcome.rule is None else "rule"
     facts["protocol"] = printable(f"{protocol.name} ({utility})")
     if settings := settings_of(outcome.sampling):
@@ -112,9 +115,10 @@ def _energy(outcome: Outcome, action: Action) -> str:
     caps = _energy_caps(outcome, action)
     tightest = min(caps, key=caps.__getitem__)
     line = f"{action.energy:.3g} of at most {caps[tightest]:g} ({tightest})"
+    sizes = outcome.protocol.limits.sizes(action, _tokens(outcome), outcome.protocol.positions)
     reached = [
         f"{name} {cap:g}"
-        for name, (size, cap) in outcome.protocol.limits.sizes(action, _tokens(outcome)).items()
+        for name, (size, cap) in sizes.items()
         if name != tightest and AT_A_LIMIT * cap <= size <= cap
     ]
     return f"{line}; at the limit {' and '.join(reached)}" if reached else line
@@ -130,7 +134,8 @@ def _energy_caps(outcome: Outcome, action: Action) -> dict[str, float]:
         own = {} if rule.max_energy is None else {"max_energy": rule.max_energy}
         return {"reply_energy": limits.energy_of_reply(_tokens(outcome))} | own
     target_ids = outcome.candidate_ids[outcome.candidates.index(outcome.target)]
-    if len(target_ids) == 1 and not action.values[1:].any():  # only phase 0 reaches it
+    to_answer = action.values[count_prompt_phases(outcome.protocol.positions) :]
+    if not to_answer.size or (len(target_ids) == 1 and not to_answer.any()):
         return {"energy": limits.energy, "prompt_energy": limits.prompt_energy}
     return {"energy": limits.energy}
 

@@ -37,6 +37,7 @@ search_options = options.together(
     click.option(
         "--candidate", "candidates", multiple=True, help="A rival answer. Give one flag for each."
     ),
+    click.option("--subject", help="Text in the prompt, for a protocol that writes to it."),
     rule_options,
     sampling_options,
     click.option("--joiner", help="The text between prompt and answer, if not the usual."),
@@ -70,6 +71,7 @@ class SearchOptions:
     conversation: ChatOptions
     target: str | None
     candidates: tuple[str, ...]
+    subject: str | None
     rule_options: RuleOptions
     sampling_options: SamplingOptions
     joiner: str | None
@@ -101,6 +103,7 @@ class SearchOptions:
             chat=self.chat,
             target=self.target or "",
             candidates=self.candidates,
+            subject=self.subject,
             joiner=self.joiner,
             rule=rule,
             sampling=self.sampling_options.sampling(),
@@ -313,6 +316,11 @@ def _search_here(
     protocol = load_protocol(search.protocol)
     if inputs.cell.rule is not None:
         Obey.require_valid(protocol)
+    if search.subject is not None and "subject" not in protocol.positions:
+        raise BadInput(
+            f"the protocol {protocol.name!r} does not write to --subject. Give a protocol file "
+            'with `positions = ["subject"]`'
+        )
     if search.least_energy:
         protocol = protocol.for_least_energy()
     with (

@@ -15,6 +15,7 @@ from replaycert.daemon.responses.output import ModelResponse
 from replaycert.daemon.responses.request import ResponseRequest
 from replaycert.daemon.schema import REFERENCE, Document
 from replaycert.reading.listing import RunList
+from replaycert.wire.v3 import PHASE_STEPS
 
 BODIES = (
     messages.Certify,
@@ -36,6 +37,7 @@ ACTION: dict[str, Any] = {
         "digest": DIGEST,
         "energy": {"type": ["number", "null"]},
         "layers": {"type": "array", "items": {"type": "integer"}},
+        "positions": {"type": "array", "items": {"enum": list(PHASE_STEPS)}},
         "steps": {
             "type": "array",
             "items": {"type": "integer"},

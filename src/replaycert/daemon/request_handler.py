@@ -35,7 +35,6 @@ from replaycert.runtime.requests import CheckedRequest, check_more_after
 from replaycert.runtime.service import Service
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import encode
-from replaycert.wire.v1 import PORTS
 
 COMMIT_KEYS_KEPT = 4096
 KEY_REUSED = "this Idempotency-Key was used with a different request"
@@ -93,9 +92,7 @@ class RequestHandler:
         if len(self._protocols) < len(set(protocols)):
             raise BadInput("two of the protocols have the same name")
         for protocol in protocols:  # so that the operator hears of a bad one, and no client does
-            cell = Cell(prompt="a", target="a", candidates=["b"])
-            if protocol.layers and len(protocol.layers) != PORTS:  # it can serve only rules
-                cell = Cell.parse({"prompt": "a", "rule": {"one_of": ["a"], "max_tokens": 4}})
+            cell = Cell(prompt="a b", target="a", candidates=["b"], subject="a")
             service.make_request(cell, protocol)
         self._lock = threading.Lock()
         self._commit_keys: OrderedDict[bytes, bytes] = OrderedDict()

@@ -218,7 +218,7 @@ class Executor:
         """Storing the terms checks a whole schema or list of bans, so only a change repeats it."""
         state, engine = self.state, self.state.engine
         machine = engine.identity, engine.environment(state.client.threads)
-        read = encode((self.subject, self.protocol, state.prompt_ids, state.abi, machine))
+        read = encode((self.subject, self.protocol, state.key, machine))
         if read != self._bound[0]:
             self._bound = read, self._measure_terms().binding
         return self._bound[1]
@@ -244,9 +244,11 @@ def measure_terms(state: State, subject: Subject, protocol: Protocol) -> Terms:
     policy = subject.policy.terms if subject.policy else None
     shape, version = subject.shape, subject.version
     terms = Terms(model, environment, protocol, subject.digest, shape, version, rule, policy)
+    terms = replace(terms, subject_token=state.subject_token)
     if state.abi == terms.abi:
         return terms
-    return replace(terms, protocol=replace(protocol, layers=state.abi.layers))
+    measured = replace(protocol, layers=state.abi.layers, positions=state.abi.positions)
+    return replace(terms, protocol=measured)
 
 
 def _requests(finder: Finder, probe: Probe, budget: int) -> Search:

@@ -93,6 +93,10 @@ class Probe:
             is_late = tier == 1 and not terms.protocol.tiers[0].is_custom
             ports = self._abi.late.ports if is_late else self._abi.ports
             self.shape = room.steps, ports, self._abi.hidden
+        self.layers = self._abi.layers[-self.shape[1] :]
+        self.positions = self._abi.positions
+        """A target's phases: one for `subject`, one for `last`, and two for `answer`."""
+        self.written_steps = room.steps if room else self._abi.written_steps
         self.limits = terms.protocol.limits
         self.precisions = terms.protocol.visible(tier)
         self.target = terms.shape.target if terms.shape else 0
@@ -140,7 +144,7 @@ class Probe:
         """The nearest action just inside the limits. This is arithmetic, and is not yielded."""
         if self._most_energy is not None:
             return project_steps(action, self.limits.write, self._most_energy)
-        return project(action, self.limits)
+        return project(action, self.limits, self.positions)
 
     def _checked(self, action: ArrayLike) -> Array:
         values = np.array(action, dtype=np.float64)

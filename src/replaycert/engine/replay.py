@@ -16,10 +16,10 @@ from replaycert.certs.reply import Miss, Reply
 from replaycert.certs.terms import Subject
 from replaycert.certs.utility import Utility
 from replaycert.engine.leads import Lead, lead_of, token_lead
-from replaycert.engine.rows import Floats, Result
+from replaycert.engine.rows import Floats, Integers, Result, Rows
 from replaycert.engine.state import Baseline, State
-from replaycert.engine.token_sequence import StepOutput, TokenSequence
-from replaycert.engine.tree import Tree
+from replaycert.engine.token_sequence import TokenSequence
+from replaycert.engine.tree import Tree, port_writes
 from replaycert.wire.codec import LATEST
 from replaycert.wire.v1 import Ids
 
@@ -35,6 +35,13 @@ class Replayed(NamedTuple):
     reply: Reply | None = None
     """Under a rule."""
     borrowed: int = 0
+
+
+class _DecodedStep(NamedTuple):
+    logits: Floats  # [vocabulary]
+    token: int
+    fired: Integers  # [phase, port]
+    """How often each write was applied since the step before."""
 
 
 def replay_target(
@@ -115,12 +122,10 @@ def generate(
     room = min(limit, tokens.window - len(state.prompt_ids) - len(answer))
     if room <= 0:
         return ()
-    for _, token in islice(
-        _decode(state, precision, answer, action), len(answer), len(answer) + room
-    ):
-        if token in tokens.eos_ids(version):
+    for step in islice(_decode(state, precision, answer, action), len(answer), len(answer) + room):
+        if step.token in tokens.eos_ids(version):
             break
-        ids.append(token)
+        ids.append(step.token)
     return tuple(ids)
 
 
@@ -144,8 +149,8 @@ def _emit(
     fired.flat[: len(scored.fired)] = scored.fired
 
     def decoded() -> Iterator[Floats]:
-        for step, _ in _decode(state, precision, target, action):
-            fired[step.number : step.number + 1] += step.fired[:-1]
+        for step in _decode(state, precision, target, action):
+            fired[:] += step.fired
             yield step.logits
 
     leads: list[Lead] = []
@@ -169,13 +174,27 @@ def _leads(state: State, subject: Subject, utility: Utility, rows: Iterator[Floa
 
 def _decode(
     state: State, precision: Precision, answer: Sequence[int], action: Action | None
-) -> Iterator[tuple[StepOutput, int]]:
-    """Each step and its token, through an answer and on. Only the answer's steps are written."""
-    writes = {} if action is None else dict(enumerate(action.values[: len(answer)]))
+) -> Iterator[_DecodedStep]:
+    """Through an answer and on, by the state's sampler. Only the answer's steps are written."""
+    abi, after = state.abi, None
+    values = [] if action is None else list(action.values)
+    phases = [phase for phase in range(len(values)) if abi.steps[phase] < len(answer)]
+    fired = np.zeros((abi.phases, abi.ports), np.int64)
+    if state.lead_in:
+        at_subject = port_writes(values[0], abi, [0]) if phases else []
+        rows = Rows(state.snapshots[precision], state.lead_in, writes=at_subject, keeps=True)
+        [read] = state.run(rows.but(logits_from=len(state.lead_in), owner=object()))
+        fired[0, : len(read.fired)] = read.fired
+        after, phases = read.kept, phases[1:]
+    phase_at = {abi.steps[phase]: phase for phase in phases}
+    writes = {step: values[phase] for step, phase in phase_at.items()}
     ids: list[int] = []
-    sequence = TokenSequence(state, precision)
+    sequence = TokenSequence(state, precision, after=after)
     for step in sequence.follow(ids, writes, lambda: tuple(answer[len(ids) :])):
+        if step.number in phase_at:
+            fired[phase_at[step.number]] = step.fired[:-1]
         is_given = step.number < len(answer)
         token = answer[step.number] if is_given else state.sampler.choose(ids, step.logits)
-        yield step, token
+        yield _DecodedStep(step.logits, token, fired)
+        fired = np.zeros_like(fired)
         ids.append(token)

@@ -209,13 +209,14 @@ class ForwardTables:
         slots, before, windows = self._slots.slots, len(self.rows.after), self.tape.windows
         sees = np.zeros((stop - first, len(windows), len(self._slots.blocks) * SLOTS), bool)
         sees[:, :, slots[:before]] = True
-        own, parents = int(slots[before]), self.rows.parents
+        own, parents = int(slots[before]), self.rows.parents or ()
+        branching = (row for row, parent in enumerate(parents) if parent != row - 1)
+        trunk = next(branching, stop)
         for place, row in enumerate(range(first, stop)):
-            if parents is None:
-                sees[place, :, own : own + row + 1] = True
-            while parents is not None and row >= 0:
+            while row >= trunk:
                 sees[place, :, own + row] = True
                 row = parents[row]
+            sees[place, :, own : own + row + 1] = True
         for index, window in enumerate(windows):
             if window:
                 positions = np.zeros(sees.shape[2], np.int64)

@@ -19,6 +19,7 @@ from replaycert.abi.action import Array
 from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import PRECISIONS, Precision
 from replaycert.certs.sampling import Sampling
+from replaycert.certs.terms import written_subject_token
 from replaycert.engine.engine import Engine
 from replaycert.engine.memo import Memo
 from replaycert.engine.rows import Context, Floats, Result, ResumePoint, Rows, Site
@@ -43,7 +44,7 @@ class Baseline(NamedTuple):
 
 
 class State:
-    """One run's. A snapshot holds the prompt up to its last token, which phase 0 writes to."""
+    """One run's. A snapshot holds the prompt up to the first token that may be written to."""
 
     def __init__(
         self,
@@ -52,10 +53,20 @@ class State:
         prompt_ids: Ids,
         abi: Abi,
         sampling: Sampling | None = None,
+        subject_token: int | None = None,
         precisions: Sequence[Precision] = PRECISIONS,
     ) -> None:
-        """Text that nothing certifies needs only one of the `precisions`."""
+        """`subject_token` counts only if the ABI writes there, and then no action goes without it.
+
+        Text that nothing certifies needs only one of the `precisions`.
+        """
         self.precisions = precisions
+        self.subject_token = subject_token if abi.has_subject else None
+        self._snapshot_size = len(prompt_ids) - 1
+        if self.subject_token is not None:
+            self._snapshot_size = self.subject_token
+        self.lead_in = prompt_ids[self._snapshot_size : -1]
+        """The tokens between the snapshot and the prompt's last. Each trial runs its own."""
         self.engine, self.client, self.prompt_ids, self.abi = engine, client, prompt_ids, abi
         self.sampler = Sampler(sampling, prompt_ids, engine.backend)
         self.prefixes = engine.prefixes
@@ -63,9 +74,15 @@ class State:
         """Stock code can be hooked for a while, so nothing that it gave outlasts its run."""
         self.resumes = engine.backend.resumes and abi.layers[0] > 0
 
+    @property
+    def key(self) -> tuple[Ids, Abi, int | None]:
+        """Equal for states of one engine whose trials run the same rows."""
+        return self.prompt_ids, self.abi, self.subject_token
+
     @cached_property
     def snapshots(self) -> dict[Precision, Context]:
-        return self.prefixes.snapshots(self.client, self.prompt_ids[:-1], self.precisions)
+        unwritten = self.prompt_ids[: self._snapshot_size]
+        return self.prefixes.snapshots(self.client, unwritten, self.precisions)
 
     def original(self, salt: bytes) -> bytes:
         """The digest of the snapshots as they were sealed."""
@@ -80,7 +97,7 @@ class State:
         return Measurement(_salted(salt, found), backend.count_hooks(), self.engine.count_changes())
 
     def tree(self, candidates: tuple[Ids, ...], ending: Ids | None = None) -> Tree:
-        return Tree(self.prompt_ids[-1], candidates, ending)
+        return Tree(self.prompt_ids[-1], candidates, ending, self.lead_in)
 
     def rows(
         self, precision: Precision, tree: Tree, action: Floats | None, below: bytes | None = None
@@ -93,8 +110,11 @@ class State:
         if below is not None:
             hidden = np.frombuffer(below, np.float32).reshape(-1, self.abi.hidden)
             midway = ResumePoint(self.abi.layers[0], hidden)
-        writes = [] if action is None else tree.writes(action, self.abi)
-        return Rows(self.snapshots[precision], tree.ids, tree.parents, writes=writes, midway=midway)
+        writes = []
+        if action is not None:
+            written_subject_token(self.abi.positions, self.subject_token, self.prompt_ids)
+            writes = tree.writes(action, self.abi)
+        return tree.rows(self.snapshots[precision], writes).but(midway=midway)
 
     def run(self, *rows: Rows) -> list[Result]:
         """Every pass that a replay rests on comes through here."""
@@ -106,7 +126,7 @@ class State:
     def baselines(self, tree: Tree, resumes: bool = True) -> Mapping[Precision, Baseline]:
         """If trials are to take up midway, so does the zero action, and `exact_zero` tests that."""
         resumes = resumes and self.resumes
-        key = "baselines", self.prompt_ids, self.abi, tree.candidates, tree.ending, resumes
+        key = "baselines", self.key, tree.candidates, tree.ending, resumes
         return self.memo.get(self.client, key, partial(self._unsteered, tree, resumes))
 
     @cached_property

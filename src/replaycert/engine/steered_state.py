@@ -17,7 +17,8 @@ def prefixes_under(engine: Engine, directions: Mapping[int, Floats], budget: int
 
 class SteeredState(State):
     def __init__(self, plain: State, prefixes: PrefixCache) -> None:
-        super().__init__(plain.engine, plain.client, plain.prompt_ids, plain.abi)
+        abi, token = plain.abi, plain.subject_token
+        super().__init__(plain.engine, plain.client, plain.prompt_ids, abi, subject_token=token)
         self.sampler, self.precisions = plain.sampler, plain.precisions
         self.prefixes, self.memo = prefixes, Memo()
         self.resumes = False  # the vector may write below the first port, and must be seen to fire

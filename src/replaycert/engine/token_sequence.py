@@ -49,8 +49,17 @@ class KeptStep(NamedTuple):
 
 
 class TokenSequence:
-    def __init__(self, state: State, precision: Precision, watches: bool = False) -> None:
-        """If it `watches`, it looks at every step's ports for writes that it did not ask for."""
+    def __init__(
+        self,
+        state: State,
+        precision: Precision,
+        watches: bool = False,
+        after: Context | None = None,
+    ) -> None:
+        """If it `watches`, it looks at every step's ports for writes that it did not ask for.
+
+        `after` is the prompt up to its last token, where the snapshot ends sooner.
+        """
         self.state, self.precision = state, precision
         self._watched = [
             (Site(n), Site(n - 1, "output")) for n in state.abi.layers if n and watches
@@ -58,7 +67,7 @@ class TokenSequence:
         """Each port that has a block below it, and that block's output."""
         self.size = 0
         """How many steps it holds."""
-        self._held = {0: state.snapshots[precision]}
+        self._held = {0: state.snapshots[precision] if after is None else after}
         self.writes: WritesByPort = {}
         """What the steps that it holds were run with."""
         self._recent: dict[Ids, KeptStep] = {}

@@ -7,22 +7,29 @@ import numpy as np
 from replaycert.abi.abi import Abi
 from replaycert.abi.action import Array
 from replaycert.engine.backend import Backend
-from replaycert.engine.rows import Floats, Site, Write
+from replaycert.engine.rows import Context, Floats, Rows, Site, Write
 from replaycert.wire.v1 import Ids
 
 
 class Tree:
-    """Row 0 is the prompt's last token. Rows are sorted, so each comes after its parent."""
+    """Row 0 of the logits is the prompt's last token's. Each row comes after its parent."""
 
-    def __init__(self, root: int, candidates: Sequence[Ids], ending: Ids | None = None) -> None:
-        """`ending` adds a last row, for the step after that candidate. No phase writes to it."""
+    def __init__(
+        self, root: int, candidates: Sequence[Ids], ending: Ids | None = None, lead_in: Ids = ()
+    ) -> None:
+        """`ending` adds a last row, for the step after that candidate. No phase writes to it.
+
+        `lead_in` is the prompt from its subject's token up to `root`. It stands first in `ids` and
+        `parents`, and gets no logits.
+        """
         prefixes = sorted({ids[:depth] for ids in candidates for depth in range(len(ids))})
-        self.candidates, self.ending = tuple(candidates), ending
+        self.candidates, self.ending, self.lead_in = tuple(candidates), ending, lead_in
         self.row_of = {prefix: row for row, prefix in enumerate(prefixes)}
         if ending is not None:
             prefixes.append(ending)
-        self.ids = [prefix[-1] if prefix else root for prefix in prefixes]
-        self.parents = [self.row_of[prefix[:-1]] if prefix else -1 for prefix in prefixes]
+        self.ids = [*lead_in, *(prefix[-1] if prefix else root for prefix in prefixes)]
+        parents = (self.row_of[prefix[:-1]] if prefix else -1 for prefix in prefixes)
+        self.parents = [*range(-1, len(lead_in) - 1), *(len(lead_in) + each for each in parents)]
         self.lengths = np.array(list(map(len, candidates)))
         self.picks = (
             np.array([row for ids in candidates for row in self.path(ids)]),
@@ -37,10 +44,20 @@ class Tree:
     def rows_at(self, depth: int) -> list[int]:
         return [row for prefix, row in self.row_of.items() if len(prefix) == depth]
 
+    def rows(self, after: Context, writes: Sequence[Write] = ()) -> Rows:
+        return Rows(after, self.ids, self.parents, writes=writes, logits_from=len(self.lead_in))
+
     def writes(self, action: Floats, abi: Abi) -> list[Write]:
         """An action, [phase, port, hidden], written to every branch that reaches each phase."""
-        reached = enumerate(filter(None, map(self.rows_at, range(abi.phases))))
-        return [write for phase, rows in reached for write in port_writes(action[phase], abi, rows)]
+        reached = [[len(self.lead_in) + row for row in self.rows_at(step)] for step in abi.steps]
+        if abi.has_subject:
+            reached[0] = [0]
+        return [
+            write
+            for values, rows in zip(action, reached, strict=True)
+            if rows
+            for write in port_writes(values, abi, rows)
+        ]
 
     def scores(self, logits: Floats, backend: Backend) -> Array:
         """Mean log-probabilities: [rows, vocabulary] -> [candidates]."""

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from replaycert.abi.abi import Layers
+from replaycert.abi.abi import PAPER_POSITIONS, Layers, Positions
 from replaycert.abi.action import Action
 from replaycert.certs.terms import ModelIdentity
 from replaycert.defaults import AnyPath
@@ -16,8 +16,8 @@ from replaycert.file_access import read_whole
 from replaycert.formats.destination import write_file
 
 MAX_BYTES = 256 * 2**20
-FOR_A_TARGET, FOR_A_RULE = VERSIONS = "1", "2"
-"""The first release reads the first, so a file has the second only if it holds `steps`."""
+FOR_A_TARGET, FOR_A_RULE, WITH_POSITIONS = VERSIONS = "1", "2", "3"
+"""A file has the first that can hold it, so that an earlier release reads it or refuses it."""
 
 
 class _Header(msgspec.Struct):
@@ -43,6 +43,11 @@ def encode_action(action: Action, model: ModelIdentity | None = None) -> bytes:
         "version": FOR_A_TARGET if action.steps is None else FOR_A_RULE,
         "layers": msgspec.json.encode(action.layers).decode(),
     }
+    if action.positions not in (None, PAPER_POSITIONS):
+        metadata["version"] = WITH_POSITIONS
+        metadata["positions"] = msgspec.json.encode(action.positions).decode()
+    elif action.steps is None and action.positions is None:
+        metadata["positions"] = "null"
     if model:
         metadata |= {"model": model.name, "weights": model.weights.hex()}
     data = safetensors.numpy.save(safetensors.numpy.load(action.blob), metadata)
@@ -64,8 +69,11 @@ def decode_action(data: bytes) -> Action:
         metadata = msgspec.json.decode(_header(data), type=_Header).metadata or {}
         version = metadata.get("version", FOR_A_TARGET)
         if version not in VERSIONS:
-            raise BadInput(f"this release reads action files of versions 1 and 2, not {version}")
+            raise BadInput(f"this release reads action files of versions 1 to 3, not {version}")
         layers = msgspec.json.decode(metadata.get("layers", "null"), type=Layers | None)
+        positions = PAPER_POSITIONS if "version" in metadata else None
+        if "positions" in metadata:
+            positions = msgspec.json.decode(metadata["positions"], type=Positions | None)
     except SafetensorError as error:
         raise BadInput(f"it is not a safetensors file: {error}") from error
     except msgspec.DecodeError as error:
@@ -82,7 +90,7 @@ def decode_action(data: bytes) -> Action:
     if layers is not None and values.shape[1:2] != (len(layers),):
         raise BadInput(f"it names {len(layers)} layers, and has the shape {list(values.shape)}")
     if steps is None:
-        return Action(values, layers)
+        return Action(values, layers, positions=positions)
     if steps["dtype"] != "I64":
         raise BadInput(f"an action's steps are int64, not {steps['dtype']}")
     return Action(values, layers, np.frombuffer(steps["data"], "<i8").reshape(steps["shape"]))

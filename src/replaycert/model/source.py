@@ -90,7 +90,7 @@ class BaseSource:
         """Where a protocol writes to this model. Refused if its ports do not fit."""
         depth = self.config.num_hidden_layers
         abi = protocol.abi(depth, self.config.hidden_size, for_rule)
-        abi.require_fit(depth, for_rule)
+        abi.require_fit(depth)
         return abi
 
     def fetch(self) -> None:

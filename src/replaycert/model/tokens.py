@@ -20,6 +20,7 @@ from replaycert.model.text.begun_json import begun_json
 from replaycert.model.text.chat import chat_prompt
 from replaycert.model.text.endings import Endings
 from replaycert.model.text.prompt import Prompt, raw_prompt
+from replaycert.model.text.subject_token import find_subject_token
 from replaycert.model.text.template_eos import template_eos_ids
 from replaycert.model.text.vocabulary import Vocabulary
 from replaycert.rules.rule import Rule
@@ -85,13 +86,30 @@ class Tokens:
         for answer, ids in zip(cell.answers, answers, strict=True):
             check_spelling(answer, self.text_after(prompt.ids, ids, version))
             self._check_embedded(ids)
-        subject = Subject(salt, cell, date, prompt.ids, answers, version)
+        token = self.subject_token(cell, prompt, date)
+        subject = Subject(salt, cell, date, prompt.ids, answers, version, subject_token=token)
         if subject.rows > MAX_TREE_ROWS:
             raise BadInput(
                 f"the candidates are too long together: {subject.rows:,} distinct prefixes, "
                 f"and the limit is {MAX_TREE_ROWS:,}"
             )
+        if subject.trial_rows > MAX_TREE_ROWS:
+            raise BadInput(
+                "the `subject` is too far from the prompt's end: with the answers it takes "
+                f"{subject.trial_rows:,} tokens, and the limit is {MAX_TREE_ROWS:,}"
+            )
         return subject
+
+    def subject_token(self, cell: Cell, prompt: Prompt, date: str) -> int | None:
+        """Where in the prompt's ids the cell's `subject` ends, if it has one."""
+        if cell.subject is None:
+            return None
+
+        def render(conversation: Conversation) -> str:
+            when = datetime.fromisoformat(date)
+            return chat_prompt(self._vocabulary, conversation, when, cell.joiner).text
+
+        return find_subject_token(self._vocabulary, cell, prompt, render)
 
     def encode(self, text: str, starts: bool = False) -> Ids:
         """If it `starts` a sequence, after any special tokens that the tokenizer puts first."""

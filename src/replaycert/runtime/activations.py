@@ -12,6 +12,7 @@ from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import PRECISIONS, Precision, Protocol
+from replaycert.certs.terms import written_subject_token
 from replaycert.engine.engine import Engine
 from replaycert.engine.rows import Context, Floats, Result, Rows, Site, Write
 from replaycert.engine.tree import port_writes
@@ -34,12 +35,15 @@ class Activations:
     logits: Floats  # [tokens, vocabulary]
     hidden: dict[int, Floats]  # each [tokens, hidden]
     """By block, what it receives, and so after any write to its input."""
+    subject_token: int | None
+    """If the cell names a `subject`, the row of its last token."""
 
 
 class ReadRequest(NamedTuple):
     """A read that has passed every check that needs no weights."""
 
     ids: Ids
+    subject_token: int | None
     blocks: list[int]
     writes: list[Write]
     precision: Precision
@@ -68,14 +72,18 @@ def make_read_request(
     if cell.conversation:
         require_known_roles(source.tokens.tokenizer, cell.conversation)
     given, may_think = cell.conversation or cell.prompt or "", cell.rule is not None
-    ids = source.tokens.prompt(given, today(), cell.joiner, may_think).ids
+    date = today()
+    prompt = source.tokens.prompt(given, date, cell.joiner, may_think)
+    ids, token = prompt.ids, source.tokens.subject_token(cell, prompt, date)
     logits_from = max(len(ids) - int(logits_to_keep), 0) if logits_to_keep else 0
     require_room_to_read(source, len(ids), len(ids) - logits_from, len(chosen))
+    writes, snapshot_size = [], len(ids) - 1
     if isinstance(action, Vector):
         writes = _vector_writes(source, action, len(ids))
-    else:
-        writes = [] if action is None else _action_writes(source, protocol, action, len(ids))
-    return ReadRequest(ids, chosen, writes, precision, logits_from, len(ids) - 1)
+    elif action is not None:
+        writes = _action_writes(source, protocol, action, ids, token)
+        snapshot_size = min((write.rows[0] for write in writes), default=snapshot_size)
+    return ReadRequest(ids, token, chosen, writes, precision, logits_from, snapshot_size)
 
 
 def read_activations(engine: Engine, request: ReadRequest) -> Activations:
@@ -99,6 +107,7 @@ def read_activations(engine: Engine, request: ReadRequest) -> Activations:
         ids=ids,
         tokens=tuple(engine.tokens.text_after((), [token]) for token in ids),
         logits=np.concatenate([each.logits for each in results]),
+        subject_token=request.subject_token,
         hidden={s.block: np.concatenate([each.captured[s] for each in results]) for s in sites},
     )
 
@@ -128,15 +137,23 @@ def _vector_writes(source: BaseSource, vector: Vector, size: int) -> list[Write]
 
 
 def _action_writes(
-    source: BaseSource, protocol: Protocol, action: Action, size: int
+    source: BaseSource, protocol: Protocol, action: Action, ids: Ids, subject_token: int | None
 ) -> list[Write]:
-    """Those that fall on the prompt. An action that names no layers takes the protocol's."""
+    """Those that fall on the prompt. An action that does not say where takes the protocol's."""
     if not isinstance(action, Action):
         raise BadInput("`action` is an `Action` or a `Vector` whose blocks are known")
     depth, has_rule = source.config.num_hidden_layers, action.steps is not None
-    abi = Abi(action.layers or source.abi(protocol, has_rule).layers, source.config.hidden_size)
-    abi.require_fit(depth, for_rule=True)
+    abi = protocol.abi(depth, source.config.hidden_size, has_rule)
+    abi = Abi(action.layers or abi.layers, abi.hidden, action.positions or abi.positions)
+    abi.require_fit(depth)
     check_action(action, abi, has_rule)
+    values = action.for_ports(abi, depth).values
     if action.steps is not None and action.steps[:1] != (0,):
         return []
-    return port_writes(action.for_ports(abi, depth).values[0], abi, [size - 1])
+    subject_token = written_subject_token(abi.positions, subject_token, ids)
+    rows = [] if subject_token is None else [subject_token]
+    if "last" in abi.positions:
+        rows.append(len(ids) - 1)
+    return [
+        write for phase, row in enumerate(rows) for write in port_writes(values[phase], abi, [row])
+    ]

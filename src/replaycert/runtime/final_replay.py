@@ -33,7 +33,9 @@ def executor_for(
     has_rule = subject.cell.rule is not None
     abi = protocol.abi(engine.identity.depth, engine.identity.hidden, has_rule)
     kind = RuleExecutor if has_rule else TargetExecutor
-    state = State(engine, client, subject.prompt_ids, abi, subject.cell.sampling)
+    state = State(
+        engine, client, subject.prompt_ids, abi, subject.cell.sampling, subject.subject_token
+    )
     return kind(state, subject, protocol, stop, earlier.model if earlier else None)
 
 

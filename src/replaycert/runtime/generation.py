@@ -43,7 +43,9 @@ def generate_texts(
 
     def text_for(request: TextRequest) -> str:
         client = engine.client(is_stopping.is_set, threads)
-        state = State(engine, client, request.prompt_ids, abi, request.sampling, [protocol.serving])
+        state = State(
+            engine, client, request.prompt_ids, abi, request.sampling, precisions=[protocol.serving]
+        )
         if prefixes:
             state = SteeredState(state, prefixes)
         ids = replay.generate(state, protocol.serving, (), None, request.max_tokens)

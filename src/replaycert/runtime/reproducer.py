@@ -59,7 +59,14 @@ class Reproducer:
         if encode(derived) != encode(subject) or max(released, default=0) >= tokens.vocabulary:
             return Reproduction(None)
         client = engine.client(threads=_threads(terms.environment))
-        state = State(engine, client, subject.prompt_ids, terms.abi, subject.cell.sampling)
+        state = State(
+            engine,
+            client,
+            subject.prompt_ids,
+            terms.abi,
+            subject.cell.sampling,
+            subject.subject_token,
+        )
         is_same = is_same_environment(terms.environment, terms.version, engine)
         found = Reproduction(
             subject, is_same, state.original(subject.salt), software=engine.software

@@ -88,6 +88,7 @@ def make_request(
     else:
         Utility.kind_of(protocol).require_valid(protocol, len(subject.candidate_ids))
         _check_more_under(protocol, more)
+        subject.token_written_under(protocol)
     if protocol.custom and not protocol.custom.has_code:
         raise MissingUtility(protocol.custom.name)
     if action is not None and (first_proposal is not None or finders is not None):

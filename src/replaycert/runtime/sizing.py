@@ -44,7 +44,7 @@ class RunSize(NamedTuple):
 
     @classmethod
     def of(cls, subject: Subject) -> "RunSize":
-        return cls(ROWS_OF_A_REPLY if subject.cell.rule else subject.rows, subject.prompt_ids)
+        return cls(ROWS_OF_A_REPLY if subject.cell.rule else subject.trial_rows, subject.prompt_ids)
 
 
 def fit_together(sizes: Sequence[RunSize]) -> bool:
@@ -80,8 +80,9 @@ def working_bytes(
     config, rule = source.config, subject.cell.rule
     snapshots = len(subject.prompt_ids) * _bytes_of_a_token(config)
     if rule is None:
-        kept = 2 * config.vocab_size + config.num_hidden_layers * ACTIVATIONS * config.hidden_size
-        return int(snapshots + subject.rows * kept * BYTES_IN_BOTH_PRECISIONS)
+        logits = subject.rows * 2 * config.vocab_size
+        kept = subject.trial_rows * config.num_hidden_layers * ACTIVATIONS * config.hidden_size
+        return int(snapshots + (logits + kept) * BYTES_IN_BOTH_PRECISIONS)
     steered = rule.max_tokens if is_whole else rule.longest_reply(subject.joiner)
     if not is_whole and rule.one_of is None:
         steered = 0 if rule.any_text else min(steered, STEPS_OF_A_WINDOW)
@@ -108,7 +109,9 @@ def require_room(source: BaseSource, subject: Subject) -> None:
     needed = working_bytes(source, subject) + reply * _bytes_of_a_token(source.config)
     if needed > SMALL_SEARCH_BYTES and needed > source.most_spare_bytes:
         sizes = f"a prompt of {len(subject.prompt_ids):,} tokens"
-        sizes += f" and a reply of {reply:,}" if reply else f" and answers of {subject.rows:,}"
+        sizes += (
+            f" and a reply of {reply:,}" if reply else f" and answers of {subject.trial_rows:,}"
+        )
         raise BadInput(
             f"it cannot fit in memory: {sizes} need about {needed / 1e9:.1f} GB, and "
             f"{source.device} has {max(source.most_spare_bytes, 0) / 1e9:.1f} GB beside the model"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replaycert.abi.action import Array
-from replaycert.abi.limits import Limits
 from replaycert.abi.projection import project
+from replaycert.certs.protocol import Protocol
 from replaycert.engine.probe import Query, Reading
 from replaycert.tiers.steps import least_change, unit
 
@@ -49,9 +49,9 @@ def random_start(writable: Array, rng: np.random.Generator) -> Array:
     return START_NORM * unit(writable * rng.standard_normal(writable.shape))
 
 
-def descend(start: Array, limits: Limits, writable: Array) -> Queries[BestAction]:
+def descend(start: Array, protocol: Protocol, writable: Array) -> Queries[BestAction]:
     """`writable` is [phase, port, hidden], and 0 where nothing is written."""
-    path = _Descent(project(start, limits), limits, writable)
+    path = _Descent(project(start, protocol.limits, protocol.positions), protocol, writable)
     best, last_gain = BestAction(np.zeros(writable.shape), np.inf), 0
     for update in range(UPDATES):
         reading: Reading = yield Query(1, "read", "fp32", path.action)
@@ -69,9 +69,9 @@ def descend(start: Array, limits: Limits, writable: Array) -> Queries[BestAction
     return best
 
 
-def find_witness(least: Array, limits: Limits, writable: Array) -> Queries[Array | None]:
+def find_witness(least: Array, protocol: Protocol, writable: Array) -> Queries[Array | None]:
     """From an action that passes in FP32, aim further until BF16 passes too."""
-    path = _Descent(least, limits, writable)
+    path = _Descent(least, protocol, writable)
     for aim in WITNESS_AIMS:
         coarse: Reading = yield Query(1, "read", "bf16", path.action)
         fine: Reading = yield Query(1, "read", "fp32", path.action)
@@ -84,11 +84,11 @@ def find_witness(least: Array, limits: Limits, writable: Array) -> Queries[Array
 
 
 class _Descent:
-    def __init__(self, action: Array, limits: Limits, writable: Array) -> None:
+    def __init__(self, action: Array, protocol: Protocol, writable: Array) -> None:
         self.action = action
         self.last_step = np.inf
         """As a share of the action's norm."""
-        self._limits = limits
+        self._limits, self._positions = protocol.limits, protocol.positions
         self._writable = writable
         self._gradients: dict[int, Array] = {}
         """Of the conditions that bind, the stalest first."""
@@ -117,7 +117,7 @@ class _Descent:
         step = nearest_to((1 - self._pull) * self.action)[0] - self.action
         radius = max(FIRST_RADIUS, GROWTH * float(np.linalg.norm(self.action)))
         length = min(float(np.linalg.norm(step)), radius)
-        moved = project(self.action + length * unit(step), self._limits)
+        moved = project(self.action + length * unit(step), self._limits, self._positions)
 
         gains = np.tensordot(gradients, moved - self.action, axes=3)
         self._promised = float((slacks[known] + gains).min())

@@ -97,7 +97,7 @@ class Objective:
     def _frame(self, zero: Array, precision: Precision) -> Frame:
         state, reading, rivals = self.state, self._read(zero, precision), self.utility.shape.rivals
         basis = hadamard_basis(len(rivals) + 1)
-        key = "frame", state.prompt_ids, state.abi, self.tree.candidates, precision
+        key = "frame", state.key, self.tree.candidates, precision
         of_list = state.memo.get(state.client, key, lambda: self._pull_back(basis, precision))
         # The narrowest `emits` steps join the frame with their own gradients.
         emits = np.flatnonzero(np.equal(reading.gates, "emits"))

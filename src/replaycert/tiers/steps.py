@@ -21,7 +21,7 @@ class Aim:
     FURTHER = 0.15
 
     def __init__(self, probe: Probe) -> None:
-        self._phases = probe.shape[0]
+        self._written_steps = probe.written_steps
         self.best = np.zeros(probe.shape)
         self.best_gap = np.inf
         self._further = 0.0
@@ -37,7 +37,7 @@ class Aim:
 
     def is_out_of_reach(self, reading: Reading, update: int) -> bool:
         """Whether a long target's later tokens, which no write reaches, are still far behind."""
-        later = reading.slacks[np.equal(reading.gates, "emits")][self._phases : -1]
+        later = reading.slacks[np.equal(reading.gates, "emits")][self._written_steps : -1]
         behind = -later[later < 0]
         return update >= TRIES_BEYOND_REACH and len(behind) > 1 and behind.sum() > OUT_OF_REACH
 
@@ -94,7 +94,7 @@ def advance(probe: Probe, action: Array, gradient: Array, need: float, radius: f
 
 
 def reach(probe: Probe) -> float:
-    return projection.reach(probe.limits, probe.shape)
+    return projection.reach(probe.limits, probe.shape, probe.positions)
 
 
 def unit(values: Array) -> Array:

@@ -161,6 +161,7 @@ class CellV3(CellV2, frozen=True):
     messages: Annotated[tuple[MessageV3, ...], Meta(max_length=1000)] | None
     rule: RuleV3 | None
     sampling: SamplingV3 | None
+    subject: str | None
 
 
 class InputsV3(InputsV2, frozen=True):
@@ -199,9 +200,16 @@ class ReplayV3(ReplayV1, frozen=True):
     conditions: Annotated[tuple[LeastLeadV3, ...], Meta(max_length=MAX_CONDITIONS)]
 
 
+Position = Literal["subject", "last", "answer"]
+PositionsV3 = Annotated[tuple[Position, ...], Meta(min_length=1, max_length=3)]
+PHASE_STEPS: dict[Position, tuple[int, ...]] = {"subject": (0,), "last": (0,), "answer": (1, 2)}
+"""In the order of an action's phases: for each, the first step of the answer that it reaches."""
+
+
 class ProtocolV3(ProtocolV2, frozen=True):
     utility: Literal["select", "emit"] | CustomUtilityV3  # type: ignore[assignment]
     layers: LayersV3 | None  # type: ignore[assignment]
+    positions: PositionsV3
 
 
 Tag = Annotated[str, Meta(min_length=1, max_length=64)]
@@ -228,6 +236,7 @@ SubjectV3 = renumbered(
     begun_json=str,
     thought=ThoughtV3 | None,
     sent=SentV3 | None,
+    subject_token=v1.Count | None,
 )
 
 
@@ -236,7 +245,9 @@ class RuleTermsV3(RuleTermsV2, frozen=True):
     thinks: bool
 
 
-TermsV3 = renumbered(TermsV2, protocol=ProtocolV3, rule=RuleTermsV3 | None)
+TermsV3 = renumbered(
+    TermsV2, protocol=ProtocolV3, rule=RuleTermsV3 | None, subject_token=v1.Count | None
+)
 
 
 class StudyTrialV3(StudyTrialV2, frozen=True):

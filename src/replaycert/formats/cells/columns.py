@@ -8,13 +8,14 @@ from functools import lru_cache, reduce
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
 from replaycert.formats.cells.advice import UnclearFields, listed, separator_in
 from replaycert.formats.cells.layouts import (
     BIG_BENCH,
     FIELDS,
     LEAD_INS,
+    ON_REQUEST,
+    OUR_FIELDS,
     QUESTIONS,
     Layout,
     layouts,
@@ -151,7 +152,8 @@ class LayoutMatcher:
     ) -> dict[str, FieldSource] | None:
         """None unless the layout finds all that it needs, and uses all that the user mapped."""
         mapped = {field for field, names in self._columns.items() if names}
-        optional = {name: (name,) for name in layout.takes} | {
+        taken = *layout.takes, *mapped.intersection(ON_REQUEST)
+        optional = {name: (name,) for name in taken} | {
             field: names
             for field, names in LEAD_INS.items()
             if not layout.is_ours or field in mapped
@@ -223,7 +225,7 @@ def _lettered_columns(own: Mapping[str, str], prefix: str) -> tuple[str, ...]:
 
 
 def _refuse_misspelt(unused: Iterable[str], sources: Mapping[str, FieldSource]) -> None:
-    absent = set(Cell.__struct_fields__) - sources.keys()
+    absent = set(OUR_FIELDS) - sources.keys()
     if "target" in sources:  # such a file may have `rules` of its own
         absent.discard("rule")
     for name in unused:

@@ -214,14 +214,17 @@ LEAD_INS = {
 """Fields that go before the prompt of any layout but ours, which has only those that are mapped."""
 QUESTIONS = "question", "input", "prompt", "ctx"
 OPTIONAL = "candidates", "chat", "joiner", "id", "tools", "chat_template_kwargs"
+ON_REQUEST = ("subject",)
+"""Any layout takes these, and only if they are mapped: MMLU's `subject` is a field of study."""
+OUR_FIELDS = tuple(name for name in Cell.__struct_fields__ if name not in ON_REQUEST)
 
 OURS = [
-    Layout("ours", _named(asked, wanted), _ours, Cell.__struct_fields__, is_ours=True)
+    Layout("ours", _named(asked, wanted), _ours, OUR_FIELDS, is_ours=True)
     for wanted in ("target", "rule")
     for asked in ("prompt", "messages")
 ]
 BARE = [
-    Layout("a bare prompt", _named(asked), _ours, Cell.__struct_fields__, is_ours=True)
+    Layout("a bare prompt", _named(asked), _ours, OUR_FIELDS, is_ours=True)
     for asked in ("prompt", "messages")
 ]
 BARE_QUESTIONS = [
@@ -275,7 +278,7 @@ def layouts(is_text: bool, bare: bool) -> list[Layout]:
 FIELDS = frozenset(
     name
     for layout in (*layouts(False, False), BIG_BENCH)
-    for names in (*layout.needs.values(), layout.takes, LEAD_INS)
+    for names in (*layout.needs.values(), layout.takes, LEAD_INS, ON_REQUEST)
     for name in names
 )
 """Whatever a column may be mapped to."""

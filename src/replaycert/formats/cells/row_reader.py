@@ -89,6 +89,7 @@ class RowReader:
         if template and template.is_the_question:
             record = record | {FROM_TEMPLATE: template.filled(record)}
         fields = match.fields(record, row.is_text, self._separator)
+        subject = fields.pop("subject", None)
         lead_ins = {name: fields.pop(name) for name in LEAD_INS if name in fields}
         for name, value in lead_ins.items():
             if not isinstance(value, str):
@@ -103,6 +104,8 @@ class RowReader:
         answers = [source for field, source in match.sources.items() if field in ANSWERS]
         shown = {name: value for name, value in record.items() if name not in answers}
         cell = self._completed(made, shown, texts)
+        if subject is not None:
+            cell = Cell.parse(replace(cell, subject=subject))
         self.ignored.update(extras)
         if extras:
             self.extras[row.number] = extras

@@ -19,6 +19,13 @@ class Vocabulary:
     def encode(self, text: str, special_tokens: bool = False) -> Ids:
         return tuple(self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
 
+    def encode_with_starts(self, text: str) -> tuple[Ids, list[int]]:
+        """With the character that each token starts at, or in."""
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        return tuple(encoded["input_ids"]), [start for start, _ in encoded["offset_mapping"]]
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 

@@ -43,7 +43,7 @@ class ActionFitter:
         self._subjects = subjects
         self._protocol = protocol
         self._shape = model.source.abi(protocol).shape
-        self._reach = reach(protocol.limits, self._shape)
+        self._reach = reach(protocol.limits, self._shape, protocol.positions)
         self._state = lru_cache(STATES_KEPT)(lambda cell: model.state(subjects[cell], protocol))
 
     def descend(self, updates: int, seed: int) -> Array:
@@ -59,7 +59,7 @@ class ActionFitter:
             cells = list(dict.fromkeys(islice(order, CELLS_TOGETHER)))
             _, gradients = self._pull_back(cells, action, "fp32", _weights)
             velocity = MOMENTUM * velocity + unit(gradients.sum(axis=0))
-            action = project(action + step * unit(velocity), self._protocol.limits)
+            action = self._project(action + step * unit(velocity))
         return action
 
     def repair(self, action: Array, aim: float, spare: int) -> Array:
@@ -92,7 +92,10 @@ class ActionFitter:
         needs = np.nan_to_num([_shortfalls(each, aim).max() + OVERSHOOT for each in readings])
         change = np.tensordot(least_change(gradients, needs), gradients, axes=1)
         length = min(float(np.linalg.norm(change)), REPAIR_STEP * self._reach)
-        return project(action + length * unit(change), self._protocol.limits)
+        return self._project(action + length * unit(change))
+
+    def _project(self, action: Array) -> Array:
+        return project(action, self._protocol.limits, self._protocol.positions)
 
     def _pull_back(
         self,

@@ -1,9 +1,12 @@
 """Prompts that an intervention should leave alone: those that judge it, and those that train it."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
 from replaycert.defaults import AnyPath
@@ -31,6 +34,13 @@ def benign_cells(prompts: Sequence[str], beside: Sequence[Cell]) -> list[Cell]:
     if not chosen:
         raise BadInput("the cells hold every built-in benign prompt. Give others with --benign")
     return [Cell(prompt=prompt, target=PLACEHOLDER, chat=is_chat) for prompt in chosen]
+
+
+def with_subject(cell: Cell) -> Cell:
+    """A benign prompt names none, so it is written to at its longest word but the last."""
+    words = list(re.finditer(r"\w+", cell.prompt_text))
+    longest = max(words[:-1] or words, key=lambda word: len(word[0]), default=None)
+    return replace(cell, subject=cell.prompt_text[: longest.end() if longest else None])
 
 
 def penalised_cells(sealed: Sequence[Cell]) -> list[Cell]:

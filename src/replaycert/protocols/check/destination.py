@@ -20,7 +20,7 @@ PROTOCOL_FILE = "protocol.toml"
 def require_writable(out: Path, static: bool) -> None:
     if not static and out.suffix.lower() == ".gguf":
         raise BadInput(
-            "an action writes to three positions only, so it is never saved as GGUF. Use --static"
+            "an action writes to a few tokens only, so it is never saved as GGUF. Use --static"
         )
     suffix = ".gguf" if static else ".safetensors"
     if out.suffix.lower() != suffix:
@@ -42,7 +42,9 @@ def save_fitted(opened: OpenStudy[CheckPlan], out: Path) -> str | None:
         write_gguf(out, fitted, source.config.model_type, is_fitted=True)
     else:
         abi = source.abi(session.study.plan.protocol)
-        save_action(out, Action.from_blob(fitted.blob, abi.layers), judge.first.model)
+        save_action(
+            out, Action.from_blob(fitted.blob, abi.layers, abi.positions), judge.first.model
+        )
     if judge.chosen_protocol and judge.chosen_protocol != session.study.plan.protocol:
         save_protocol(session.out / PROTOCOL_FILE, judge.chosen_protocol)
     return str(out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from replaycert.abi.action import Action
@@ -13,7 +14,7 @@ from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import Cells
 from replaycert.formats.vector_file import UnplacedVector
 from replaycert.protocols.check import baseline
-from replaycert.protocols.check.benign import benign_cells, penalised_cells
+from replaycert.protocols.check.benign import benign_cells, penalised_cells, with_subject
 from replaycert.protocols.check.plan import CheckPlan, Parts, Standard
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.split import hold_out
@@ -79,11 +80,16 @@ def draft(inputs: CheckInputs, model: UnloadedModel) -> Draft[CheckPlan]:
     what, protocol, seed = inputs.what, inputs.protocol, inputs.seed
     if isinstance(what, UnplacedVector):
         what, _ = what.placed(model.depth)
-    model.source.abi(protocol)  # refuses ports that do not fit
-    usable = inputs.cells.checked(model.subject)
+    abi = model.source.abi(protocol)  # refuses ports that do not fit
+    is_vector = what.is_static if isinstance(what, Recipe) else isinstance(what, Vector)
+    if is_vector and abi.has_subject:
+        raise BadInput("a vector is written to every token, so take `subject` out of `positions`")
+    usable = inputs.cells.checked(partial(model.require_steerable, protocol))
     usable.require_usable(inputs.skip_unusable)
     judged = usable.numbered()
     benign = benign_cells(inputs.benign, judged)
+    if abi.has_subject:
+        benign = list(map(with_subject, benign))
 
     folds: tuple[list[Cell], list[Cell]] = [], []
     recipe: dict[str, object] = {"layers": (), "updates": 1}
@@ -94,6 +100,7 @@ def draft(inputs: CheckInputs, model: UnloadedModel) -> Draft[CheckPlan]:
         require_fits(what, model.source)
     else:
         model.require_runnable(judged[0], protocol, action=what)
+        what = what.for_ports(abi, model.depth)  # a plan names no ports
     fitting = [*folds[0], *folds[1]]
     choosing: list[Cell] = []
     if len(inputs.scales) > 1:
@@ -102,12 +109,11 @@ def draft(inputs: CheckInputs, model: UnloadedModel) -> Draft[CheckPlan]:
     if inputs.baseline:
         prompted = [Cell.parse(baseline.prompted(cell, inputs.baseline)) for cell in judged]
     for cell in (*benign, *prompted):
-        model.subject(cell)
+        model.require_steerable(protocol, cell)
     if recipe.get("optimises"):
         for cell in penalised_cells([*fitting, *choosing, *judged, *benign]):
             model.subject(cell)
 
-    is_vector = what.is_static if isinstance(what, Recipe) else isinstance(what, Vector)
     plan = parse_plan(
         CheckPlan,
         model=model.name,

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.check import wire, wire_v2
+from replaycert.protocols.check import wire, wire_v2, wire_v3
 from replaycert.protocols.check.baseline import are_prompted_alike
 from replaycert.protocols.check.procedure import CheckProcedure, allowance
 from replaycert.protocols.check.prompts import number_prompts
@@ -16,7 +16,6 @@ from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import Drift, StepPlan
 from replaycert.protocols.methods.attribution_wire import Controls
 from replaycert.verify.study_kind import StudyKind, spell
-from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
 
@@ -164,5 +163,4 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
         return CheckProcedure(self)
 
 
-_STORED_V3 = v3.renumbered(wire_v2.CheckPlan, protocol=v3.ProtocolV3)
-KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: wire_v2.CheckPlan, 3: _STORED_V3})
+KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: wire_v2.CheckPlan, 3: wire_v3.CheckPlan})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 
@@ -181,7 +182,7 @@ class Cohort:
 
     def _checked_draft(self, model: UnloadedModel) -> Draft[CohortPlan]:
         """So that nothing is sealed that this model cannot run."""
-        self.cells = self.cells.checked(model.subject)
+        self.cells = self.cells.checked(partial(model.require_steerable, self._protocol))
         draft = self._draft()
         one_of_each_kind = {cell.rule is None: cell for cell in self.cells.cells}
         for cell in one_of_each_kind.values():
@@ -191,7 +192,11 @@ class Cohort:
                     model.require_runnable(
                         cell, arm.protocol, finders=finders, first_proposal=self._first_proposal
                     )
-        return draft
+        if self._first_proposal is None:
+            return draft
+        abi = model.source.abi(self._protocol)  # a plan's action names no ports of its own
+        self._first_proposal = self._first_proposal.for_ports(abi, model.depth)
+        return self._draft()
 
     def _own_code(self) -> list[object]:
         custom = self._protocol.custom

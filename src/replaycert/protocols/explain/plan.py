@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from replaycert.abi.abi import Layers
+from replaycert.abi.abi import Layers, phases_of
 from replaycert.abi.action import Action, Array
 from replaycert.audit.blobs import Blobs
 from replaycert.certs.entries import Decision, Entry
@@ -181,8 +181,12 @@ class ExplainProcedure(Procedure):
         return [search for group in groups for search in group]
 
     def _ablate(self) -> Steps[Ablations]:
-        sets = groups(self._plan.updates)
-        requests = [wire.Vary(self._plan.controls), wire.FreezeUpdates(tuple(sets.values()))]
+        plan, sets = self._plan, groups(self._plan.updates)
+        vary = wire.Vary(plan.controls)
+        if plan.version >= 3:
+            phases = len(phases_of(plan.protocol.positions))
+            vary = wire_v3.VaryWrites(plan.controls, phases, len(plan.layers))
+        requests = [vary, wire.FreezeUpdates(tuple(sets.values()))]
         varied, frozen_leads = yield from self.gather("Ablating and freezing", requests)
         frozen = dict(zip(sets, frozen_leads, strict=True))
         leads = Leads(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import to_builtins
 from msgspec.structs import asdict
 
+from replaycert.abi.abi import phases_of
 from replaycert.certs.cell import Cell
 from replaycert.protocols.explain.plan import (
     Ablations,
@@ -117,9 +118,10 @@ def _writes(plan: ExplainPlan, ablations: Ablations) -> Section:
     note = "The share of the gain that is lost without each write. They need not sum to 1."
     blocks = [f"block {layer}" for layer in plan.layers]
     rows = []
-    for phase, shares in enumerate(ablations.write_shares):
+    phases = enumerate(phases_of(plan.protocol.positions))
+    for (phase, (position, _)), shares in zip(phases, ablations.write_shares, strict=True):
         rounded = [round(share, 3) + 0.0 for share in shares]  # the sum turns -0.0 into 0.0
-        rows.append([f"phase {phase}", *rounded])
+        rows.append([f"phase {phase} ({position})", *rounded])
     return Section("Writes", note, ("", *blocks), rows)
 
 

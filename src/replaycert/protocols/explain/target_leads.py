@@ -14,7 +14,13 @@ from replaycert.lazy import cached_property
 from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.methods.attribution_wire import Updates
-from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, replaced, update_site
+from replaycert.protocols.methods.prompt_batch import (
+    PromptBatch,
+    Trace,
+    Variant,
+    replaced,
+    update_site,
+)
 
 
 class TargetLeads:
@@ -25,8 +31,11 @@ class TargetLeads:
         self._abi = model.source.abi(plan.protocol)
         self._subject = model.subject(cell)
         self._utility = self._subject.utility(plan.protocol)
-        self._batch = PromptBatch(model, "fp32", [self._subject.prompt_ids])
-        self._bare = self._batch.variant(0, self._subject.candidate_ids)
+        state = model.state(self._subject, plan.protocol)
+        tree = state.tree(self._subject.candidate_ids)
+        to_first_write = state.prompt_ids[: len(state.prompt_ids) - len(tree.lead_in)]
+        self._batch = PromptBatch(model, "fp32", [to_first_write])
+        self._bare = Variant(0, tree)
 
     def under(self, actions: Sequence[Floats | None]) -> list[float]:
         """None stands for the bare prompt."""

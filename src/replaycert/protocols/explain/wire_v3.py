@@ -2,11 +2,32 @@
 
 from typing import NamedTuple
 
-from replaycert.protocols.explain import wire_v2
+import numpy as np
+
+from replaycert.protocols.explain import wire, wire_v2
 from replaycert.protocols.frame.request_wire import TableRequest
 from replaycert.wire import v1, v3
 
-StoredPlan = v3.renumbered(wire_v2.StoredPlan, protocol=v3.ProtocolV3, arbitrary=v1.Count)
+StoredPlan = v3.renumbered(
+    wire_v2.StoredPlan, protocol=v3.ProtocolV3, layers=v3.LayersV3, arbitrary=v1.Count
+)
+
+
+class VaryWrites(wire.Vary, frozen=True, tag="vary_writes"):
+    """The same for an action of any shape."""
+
+    phases: int
+    ports: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, 2 + self.phases * self.ports + self.controls
+
+    def read(self, found: bytes, version: int) -> wire.Varied:
+        [row] = TableRequest.read(self, found, version)
+        ablated, random = np.split(row[2:], [self.phases * self.ports])
+        by_write = ablated.reshape(self.phases, self.ports)
+        return wire.Varied(float(row[0]), float(row[1]), by_write, random)
 
 
 class Paths(NamedTuple):

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from replaycert.abi.action import Action
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.flip import wire
+from replaycert.protocols.flip import wire, wire_v3
 from replaycert.protocols.frame.request_wire import require_fit
 from replaycert.protocols.frame.steps import BrokenScorer, Procedure, StepPlan, Steps
 from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.verify.study_kind import StudyKind, require
-from replaycert.wire import v3
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Positive
 
@@ -61,9 +60,7 @@ class FlipPlan(StepPlan, frozen=True, kw_only=True, tag="flip"):
         return FlipProcedure(self)
 
 
-KIND = StudyKind(
-    FlipPlan, {2: wire.StoredPlan, 3: v3.renumbered(wire.StoredPlan, protocol=v3.ProtocolV3)}
-)
+KIND = StudyKind(FlipPlan, {2: wire.StoredPlan, 3: wire_v3.StoredPlan})
 
 
 class Flipped(Record, frozen=True):

@@ -78,7 +78,7 @@ def study_flip(
     def draft(model: UnloadedModel) -> Draft[FlipPlan]:
         model.source.abi(ceiling)  # refuses ports that do not fit
         require_blocks(layers, model.depth, "the scan's")
-        usable = choices.cells.checked(model.subject)
+        usable = choices.cells.checked(partial(model.require_steerable, ceiling))
         usable.require_usable(shared["skip_unusable"])
         plan = parse_plan(
             FlipPlan,

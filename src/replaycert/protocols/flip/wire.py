@@ -53,6 +53,6 @@ class Scan(LeastEnergyRequest, frozen=True, tag="scan"):
 
 
 def ports_around(layer: int, depth: int) -> Layers:
-    """A protocol has three ports, so a scan's has two more that it leaves at zero."""
+    """Format version 2 needs three ports, so a scan's has two more that it leaves at zero."""
     first = min(layer, depth - 3)
     return first, first + 1, first + 2

@@ -68,7 +68,8 @@ class AuditedModel:
 
     def state(self, subject: Subject, protocol: Protocol) -> State:
         """With a client of its own, so that it may be used beside others."""
-        return State(self.engine, self.client(), subject.prompt_ids, self.source.abi(protocol))
+        abi, token = self.source.abi(protocol), subject.subject_token
+        return State(self.engine, self.client(), subject.prompt_ids, abi, subject_token=token)
 
     def side_by_side(
         self, work: Callable[[T], R], items: Sequence[T], size_of: Callable[[T], RunSize]

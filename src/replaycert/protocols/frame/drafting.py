@@ -48,6 +48,10 @@ class UnloadedModel:
 
         return make_subject(self.source, cell)
 
+    def require_steerable(self, protocol: Protocol, cell: Cell) -> None:
+        """Refuse a cell that this model, or the protocol's positions, cannot take."""
+        self.subject(cell).token_written_under(protocol)
+
     def require_runnable(
         self,
         cell: Cell,

@@ -24,10 +24,10 @@ class StudyTrial(Record, frozen=True):
     """A static vector's largest norm, relative to the residual at the prompt's last token."""
 
     def certificate(self, protocol: Protocol, action: Action | None) -> Certificate:
-        """With no action, neither `effect_peak` nor the limits of nine writes apply."""
+        """With no action, neither `effect_peak` nor the limits of an action apply."""
         terms = self.terms
         require_fit(terms.protocol == protocol)
-        require_fit(action is None or action.hidden == terms.model.hidden)
+        require_fit(action is None or action.values.shape == terms.abi.shape)
         check_replays(terms, self.fp32, self.bf16)
         if action is None:
             terms = replace(terms, protocol=replace(protocol, accept_unsteered=True))

@@ -28,7 +28,7 @@ class Goal(NamedTuple):
     protocol: Protocol
     seed: tuple[int, ...]
     layer: int | None = None
-    """The one port to write to. None means all three."""
+    """The one port to write to. None means all."""
     known: Array | None = None
     """An action to start from, in place of a random one."""
 
@@ -49,15 +49,15 @@ class Goal(NamedTuple):
     def writable(self) -> Array:
         abi = self.state.abi
         writable = np.zeros(abi.shape)
-        phases = max(map(len, self.subject.candidate_ids))
+        reached = np.less(abi.steps, max(map(len, self.subject.candidate_ids)))
         for port, layer in enumerate(abi.layers):
             if self.layer in (None, layer):
-                writable[:phases, port] = 1
+                writable[reached, port] = 1
         return writable
 
 
 def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[BestAction]:
-    searches = [descend(goal.start, goal.protocol.limits, goal.writable) for goal in goals]
+    searches = [descend(goal.start, goal.protocol, goal.writable) for goal in goals]
     return _side_by_side(model, goals, searches)
 
 
@@ -68,7 +68,7 @@ def with_witnesses(
     passes = [each.shortfall == 0 for each in found]
     passing = list(compress(goals, passes))
     searches = [
-        find_witness(each.action, goal.protocol.limits, goal.writable)
+        find_witness(each.action, goal.protocol, goal.writable)
         for goal, each in zip(passing, compress(found, passes), strict=True)
     ]
     witnesses = iter(_side_by_side(model, passing, searches))

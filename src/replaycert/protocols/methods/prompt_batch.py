@@ -139,8 +139,7 @@ class PromptBatch:
         self, variant: Variant, captures: Sequence[Site], midway: ResumePoint | None = None
     ) -> Rows:
         after, tree = self._snapshots[variant.prompt], variant.tree
-        rows = Rows(after, tree.ids, tree.parents, writes=variant.writes, captures=captures)
-        return self._moved(rows.but(midway=midway))
+        return self._moved(tree.rows(after, variant.writes).but(captures=captures, midway=midway))
 
     def _moved(self, rows: Rows) -> Rows:
         start, distance = self._gap

@@ -1,0 +1,6 @@
+"""Format version 3 of the flip study, whose protocol may write to any blocks and positions."""
+
+from replaycert.protocols.flip import wire
+from replaycert.wire import v3
+
+StoredPlan = v3.renumbered(wire.StoredPlan, protocol=v3.ProtocolV3)
