@@ -5,11 +5,8 @@ from replaycert.protocols.frame.measurer import Measurer
 
 
 class SurpriseMeasure(Measurer):
-    def __init__(self, model, plan, cells, procedure):
-        self._model, self._cell = model, cells[0]
-
     def __call__(self, request):
-        subject = self._model.subject(self._cell)
+        subject = self._model.subject(self._cells[0])
         state = self._model.state(subject, DEFAULT)
         with self._model.isolated(state):
             return np.array([state.baselines(state.tree(subject.candidate_ids))["fp32"].scores])

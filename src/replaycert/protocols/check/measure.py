@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from replaycert.abi.action import Action, Array
 from replaycert.abi.vector import Vector
-from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Subject
 from replaycert.engine.loading import CACHE_BYTES
 from replaycert.engine.prefix_cache import PrefixCache
@@ -26,7 +25,6 @@ from replaycert.protocols.check.procedure import CheckProcedure, allowance, scal
 from replaycert.protocols.check.vector_training import VectorTrainer
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import FitFold
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial
@@ -37,14 +35,10 @@ AIM_GROWTH = 0.75
 """Each round of fitting aims further past the thresholds, by this share of a finder's aim."""
 
 
-class CheckMeasure(Measurer):
-    def __init__(
-        self, model: AuditedModel, plan: CheckPlan, cells: Sequence[Cell], procedure: CheckProcedure
-    ) -> None:
-        self._model = model
-        self._plan = plan
-        self._cells = cells
-        self._procedure = procedure
+class CheckMeasure(Measurer[CheckPlan]):
+    _procedure: CheckProcedure
+
+    def prepare(self) -> None:
         self._prefixes: dict[Steering, PrefixCache] = {}
         """One for each steering by a vector, since the next prompt may well begin alike."""
 

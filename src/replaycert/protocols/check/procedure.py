@@ -26,7 +26,7 @@ from replaycert.protocols.check.figures import (
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import NORMS, ChooseNorms, FitFold
 from replaycert.protocols.frame.request_wire import require_fit
-from replaycert.protocols.frame.steps import BrokenScorer, Procedure, Steps
+from replaycert.protocols.frame.steps import Procedure, Steps, require_sound_scorer
 from replaycert.protocols.frame.trial import StudyTrial
 from replaycert.protocols.methods.norms import with_norms
 
@@ -195,9 +195,7 @@ class CheckProcedure(Procedure):
             action = scaled(self.intervention, steering.scale)
         certificate = trial.certificate(self.protocol, action)
         result = TrialResult.of(trial, certificate, self._plan.standard.size)
-        faults = tuple(gate for gate in wire.SCORER_GATES if gate in result.missed)
-        if faults:
-            raise BrokenScorer(faults)
+        require_sound_scorer(result.missed, wire.SCORER_GATES)
         return result
 
 

@@ -11,7 +11,6 @@ from replaycert.protocols.check.figures import Sample
 from replaycert.protocols.check.plan import CheckPlan
 from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.frame.measurer import date_of
-from replaycert.protocols.frame.steps import StepJudge
 from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.generation import TextRequest, generate_texts
 
@@ -24,7 +23,7 @@ SAMPLES_OF_EACH = 2
 def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
     """A few, with and without the study's vector. The folder keeps them for a repeated command."""
     session, study = opened.session, opened.session.study
-    judge, plan = cast(StepJudge, session.judge), study.plan
+    judge, plan = opened.step_judge, study.plan
     procedure = cast(CheckProcedure, judge.procedure)
     if judge.verdict.status == "invalid" or not isinstance(procedure.intervention, Vector):
         return []

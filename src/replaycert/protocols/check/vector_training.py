@@ -34,7 +34,7 @@ SHARE_OF_LIMITS = 0.6
 """Training aims this far inside the limits of size and KL, since other prompts will judge them."""
 FIRST_PENALTY, LEAST_PENALTY, MOST_PENALTY = 3.0, 0.5, 100.0
 PENALTY_PACE = 0.3
-LEAST_HASTE, MOST_HASTE = 0.25, 8.0
+LEAST_BOOST, MOST_BOOST = 0.25, 8.0
 
 Loss = Callable[[int, Tree, Floats], tuple[float, Floats]]
 """From a subject's number, its tree and the tree's logits, a loss and its slope at those logits."""
@@ -65,7 +65,7 @@ class VectorTrainer:
         shares, mean, square = np.zeros((3, len(layers), hidden))
         cells = balanced_forever([subject.target for subject in self._subjects], seed)
         unrelated = shuffled_forever(range(len(self._penalised)), np.random.default_rng(seed))
-        penalty, haste = FIRST_PENALTY, 1.0
+        penalty, boost = FIRST_PENALTY, 1.0
 
         def directions() -> dict[int, Floats]:
             return dict(zip(layers, (shares * norms).astype(np.float32), strict=True))
@@ -80,12 +80,12 @@ class VectorTrainer:
             mean = DECAYS[0] * mean + (1 - DECAYS[0]) * gradient
             square = DECAYS[1] * square + (1 - DECAYS[1]) * gradient**2
             first, second = (1 - decay**update for decay in DECAYS)
-            rate = haste * step / math.sqrt(hidden)
+            rate = boost * step / math.sqrt(hidden)
             shares = shares - rate * (mean / first) / (np.sqrt(square / second) + 1e-8)
             sizes = np.linalg.norm(shares, axis=-1, keepdims=True).clip(1e-30)
             shares *= np.minimum(1, SHARE_OF_LIMITS * most_size / sizes)
             penalty = _adjusted(penalty, kl, SHARE_OF_LIMITS * most_kl)
-            haste = _hastened(haste, kl, SHARE_OF_LIMITS * most_kl)
+            boost = _adapted(boost, kl, SHARE_OF_LIMITS * most_kl)
         return Vector(directions())
 
     def loss(self, cells: Sequence[int], directions: Mapping[int, Floats]) -> tuple[float, Array]:
@@ -184,10 +184,10 @@ def _adjusted(penalty: float, kl: float, wanted: float) -> float:
     return min(max(penalty * math.exp(PENALTY_PACE * excess), LEAST_PENALTY), MOST_PENALTY)
 
 
-def _hastened(haste: float, kl: float, wanted: float) -> float:
+def _adapted(boost: float, kl: float, wanted: float) -> float:
     """Models differ in how much of the residual it takes to move them, so the steps adapt."""
     if kl < wanted / 20:
-        return min(1.3 * haste, MOST_HASTE)
+        return min(1.3 * boost, MOST_BOOST)
     if kl > 4 * wanted:
-        return max(0.7 * haste, LEAST_HASTE)
-    return haste
+        return max(0.7 * boost, LEAST_BOOST)
+    return boost

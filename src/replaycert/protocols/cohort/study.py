@@ -24,7 +24,7 @@ from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
-from replaycert.protocols.cohort.report import write_results
+from replaycert.protocols.cohort.report import write_cohort_report
 from replaycert.protocols.cohort.summary import Summary
 from replaycert.protocols.frame.conduct import conduct
 from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
@@ -269,7 +269,7 @@ def report_cohort(out: AnyPath, *, store: AnyPath | None = None) -> Summary:
         study = SealedStudy[CohortPlan](opened, pointer.study_id)
         if not isinstance(study.plan, CohortPlan):
             raise BadInput(f"{out} holds a study that is no cohort. Repeat its own command")
-        return write_results(Path(out), study, cast(CohortJudge, study.judge()))
+        return write_cohort_report(Path(out), study, cast(CohortJudge, study.judge()))
 
 
 def _pool_opener(
@@ -287,4 +287,4 @@ def _pool_opener(
 
 
 def _report(session: Session[CohortPlan]) -> Summary:
-    return write_results(session.out, session.study, cast(CohortJudge, session.judge))
+    return write_cohort_report(session.out, session.study, cast(CohortJudge, session.judge))

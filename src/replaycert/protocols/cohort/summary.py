@@ -11,8 +11,9 @@ from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStat
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
 from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
-from replaycert.protocols.frame.caveats import caveats
+from replaycert.protocols.frame.report import caveats
 from replaycert.protocols.methods.statistics import median
+from replaycert.report.page import framed, render
 from replaycert.wire.encoding import Record
 
 
@@ -62,8 +63,6 @@ class Summary(Tally, frozen=True, kw_only=True):
         return {"status": self.status} | document
 
     def _repr_html_(self) -> str:
-        from replaycert.report.page import framed, render
-
         page = render(
             "cohort_summary.html",
             title=f"{self.cells:,} cells",

@@ -8,13 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaycert.abi.action import Action, Array
-from replaycert.certs.cell import Cell
 from replaycert.protocols.explain import wire
-from replaycert.protocols.explain.plan import ExplainPlan, ExplainProcedure
+from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.explain.target_leads import TargetLeads
 from replaycert.protocols.explain.wire_v2 import Cost
 from replaycert.protocols.explain.wire_v3 import FreezeAll, Paths
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.methods.controls import random_like
@@ -28,16 +26,12 @@ from replaycert.protocols.methods.least_energy import (
 from replaycert.protocols.methods.least_wire import SEARCHES, Least, Search
 
 
-class ExplainMeasure(Measurer):
-    def __init__(
-        self, model: AuditedModel, plan: ExplainPlan, cells: Sequence[Cell], _: ExplainProcedure
-    ) -> None:
-        self._model = model
-        self._plan = plan
-        self._cells = cells
-        self._abi = model.source.abi(plan.protocol)
+class ExplainMeasure(Measurer[ExplainPlan]):
+    def prepare(self) -> None:
+        plan = self._plan
+        self._abi = self._model.source.abi(plan.protocol)
         self._action = Action.from_blob(plan.action).values
-        self._own = TargetLeads(model, plan, cells[0])
+        self._own = TargetLeads(self._model, plan, self._cells[0])
 
     def __call__(self, request: MeasurementRequest) -> Array | bytes:
         match request:

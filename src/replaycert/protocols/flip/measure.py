@@ -6,11 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
-from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
+from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.wire import Flip, Scan
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
 from replaycert.protocols.methods.least_energy import (
@@ -27,14 +25,7 @@ NEAREST_RIVALS = 4
 """The first start tries so many, by their unsteered scores, and each later start one more."""
 
 
-class FlipMeasure(Measurer):
-    def __init__(
-        self, model: AuditedModel, plan: FlipPlan, cells: Sequence[Cell], _: FlipProcedure
-    ) -> None:
-        self._model = model
-        self._plan = plan
-        self._cells = cells
-
+class FlipMeasure(Measurer[FlipPlan]):
     def __call__(self, request: MeasurementRequest) -> bytes:
         match request:
             case Flip():

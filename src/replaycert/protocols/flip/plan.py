@@ -11,7 +11,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.study import StudyVerdict
 from replaycert.protocols.flip import wire, wire_v3
 from replaycert.protocols.frame.request_wire import require_fit
-from replaycert.protocols.frame.steps import BrokenScorer, Procedure, StepPlan, Steps
+from replaycert.protocols.frame.steps import Procedure, StepPlan, Steps, require_sound_scorer
 from replaycert.protocols.methods.least_wire import Least, Search, in_groups
 from replaycert.verify.study_kind import StudyKind, require
 from replaycert.wire.encoding import Record
@@ -122,9 +122,7 @@ class FlipProcedure(Procedure):
 
 def _flipped(search: Search, protocol: Protocol) -> Flipped:
     least = Least.of(search, protocol)
-    faults = tuple(gate for gate in wire.SCORER_GATES if gate in least.missed)
-    if faults:
-        raise BrokenScorer(faults)
+    require_sound_scorer(least.missed, wire.SCORER_GATES)
     trial = search[-1].trial
     scores = np.array(trial.fp32.unsteered)
     preferred, rival = int(scores.argmax()), trial.terms.utility.shape.target

@@ -9,7 +9,7 @@ from replaycert.defaults import AnyPath
 from replaycert.protocols import registry
 from replaycert.protocols.frame.drafting import MakeDraft
 from replaycert.protocols.frame.keywords import RunKeywords
-from replaycert.protocols.frame.measurer import Measurer, date_of, stored
+from replaycert.protocols.frame.measurer import date_of, stored
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import OnProgress
 from replaycert.protocols.frame.study_model import OpenStudy, StudyModel
@@ -48,7 +48,7 @@ def run_steps(
     identity = opened.beginning.model or engine.identity
     with session.work_period(lambda: [engine.rehashed()]) as finished:
         with refusing_without_memory(engine, ADVICE):
-            measure: Measurer = make_measurer(model, study.plan, list(study.cells), judge.procedure)
+            measure = make_measurer(model, study.plan, list(study.cells), judge.procedure)
         for request in iter(due, None):
             if on_progress:
                 on_progress(*judge.procedure.progress)

@@ -1,17 +1,37 @@
 """What measures a study's steps, and measures them again for `verify --replay`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from replaycert.abi.action import Array
 from replaycert.audit.period import moment
+from replaycert.certs.cell import Cell
 from replaycert.certs.terms import Environment
 from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.steps import Procedure, StepPlan
 from replaycert.wire.encoding import encode
 
+if TYPE_CHECKING:
+    from replaycert.protocols.frame.audited_model import AuditedModel
 
-class Measurer:
+P = TypeVar("P", bound=StepPlan)
+
+
+class Measurer(Generic[P]):
+    def __init__(
+        self, model: "AuditedModel", plan: P, cells: Sequence[Cell], procedure: Procedure
+    ) -> None:
+        self._model = model
+        self._plan = plan
+        self._cells = cells
+        self._procedure = procedure
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Make whatever it keeps between steps."""
+
     def __call__(self, request: MeasurementRequest) -> Array | bytes:
         """What a request finds: a table, or the bytes to store."""
         raise NotImplementedError

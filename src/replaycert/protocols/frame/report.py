@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaycert.certs.json_values import to_json_values
+from replaycert.certs.laxer import laxer_settings
+from replaycert.certs.protocol import Protocol
 from replaycert.report.page import framed, render
 from replaycert.report.section import Section
 
@@ -57,3 +59,18 @@ class StudyReport:
 
     def _repr_html_(self) -> str:
         return framed(self.to_html(), height=720)
+
+
+def caveats(protocol: Protocol | None, retried: int, not_rehashed: int) -> tuple[str, ...]:
+    """What a reader must know beside any study's verdict."""
+    found = []
+    laxer = laxer_settings(protocol) if protocol else ()
+    if protocol and protocol.custom:
+        found.append(f"The Utility {protocol.custom} is a user's own (`verify --utility`)")
+    if protocol and laxer:
+        found.append(f"The protocol {protocol.name} is laxer than standard: {'; '.join(laxer)}")
+    if retried:
+        found.append(f"{retried:,} run(s) were cut off, and tried again")
+    if not_rehashed:
+        found.append(f"The weights were not rehashed after {not_rehashed:,} run(s) or step(s)")
+    return tuple(found)

@@ -1,21 +1,16 @@
 """Making the report of a study of steps, and writing it to the study's folder."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from replaycert.audit.private_file import write_private
 from replaycert.certs.cell import Cell
-from replaycert.errors import BadInput
 from replaycert.protocols.frame import folder
-from replaycert.protocols.frame.caveats import caveats
-from replaycert.protocols.frame.extra_fields import with_fields
-from replaycert.protocols.frame.report import Presentation, StudyReport
+from replaycert.protocols.frame.report import Presentation, StudyReport, caveats
+from replaycert.protocols.frame.result_files import write_results
 from replaycert.protocols.frame.steps import FAULTS, StepPlan
 from replaycert.protocols.frame.study_model import OpenStudy
-from replaycert.report.plots import save_plots
 from replaycert.report.section import Section
-from replaycert.report.tables import write_tables
 
 P = TypeVar("P", bound=StepPlan)
 
@@ -57,20 +52,14 @@ def write_report(present: Present[P], opened: OpenStudy[P]) -> StudyReport:
         title=Path(pointer.file).name,
         prompt=next(iter(study.cells)).prompt_text,
     )
-    _write(session.out, report, shown.rows)
+    write_results(
+        session.out,
+        rows=shown.rows or None,
+        page=report.to_html(),
+        plots=(plot for section in sections for plot in section.plots),
+        summary=report.to_dict(),
+    )
     return report
-
-
-def _write(out: Path, report: StudyReport, rows: Sequence[Mapping[str, Any]]) -> None:
-    try:
-        write_private(report.page, report.to_html().encode(errors="replace"))
-        save_plots(out, (plot for section in report.sections for plot in section.plots))
-        if rows:
-            write_tables(out, with_fields(out, rows))
-        folder.write_summary(out, report.to_dict())
-    except OSError as error:
-        message = f"cannot write to {out}: {error.strerror}. The log holds the study"
-        raise BadInput(message) from error
 
 
 def _left_out(skipped: Sequence[tuple[int, str]]) -> Section:

@@ -27,7 +27,7 @@ def rerun_study(models: Reproducer, study: LoggedStudy) -> ReplayLevel:
     make_measurer = registry.measurer(plan.tag)
 
     @lru_cache(1)
-    def on_threads(threads: int) -> tuple[AuditedModel, Measurer]:
+    def on_threads(threads: int) -> tuple[AuditedModel, Measurer[StepPlan]]:
         """Stock kernels' bits depend on the count, and a study may be continued with another."""
         model = AuditedModel(source, engine, date_of(study.sealed_at), plan.version, threads)
         return model, _refusing(make_measurer, model, plan, study.cells, logged.procedure)

@@ -23,7 +23,7 @@ from replaycert.defaults import AnyPath, key_path, store_path
 from replaycert.errors import BadInput, MissingUtility
 from replaycert.protocols.frame import folder
 from replaycert.protocols.frame.drafting import Draft
-from replaycert.protocols.frame.extra_fields import keep_fields
+from replaycert.protocols.frame.result_files import keep_fields
 from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study, write_plan
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.codec import LATEST

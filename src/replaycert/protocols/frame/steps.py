@@ -11,7 +11,7 @@ its `passes` is checked as a trial is. A failed check, a nil `found`, another mo
 changed make the study `invalid`. Otherwise its conclusion is what the generator returns.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Meta
@@ -62,6 +62,12 @@ class BrokenScorer(Exception):
 
     def __init__(self, gates: tuple[str, ...]) -> None:
         self.gates = gates
+
+
+def require_sound_scorer(missed: Collection[str], scorer_gates: Sequence[str]) -> None:
+    faults = tuple(gate for gate in scorer_gates if gate in missed)
+    if faults:
+        raise BrokenScorer(faults)
 
 
 class StepProgress(NamedTuple):

@@ -92,7 +92,7 @@ class StudyModel:
         if isinstance(model, str | os.PathLike):
             self.name = model_name(os.fspath(model))
         else:
-            self._shared = shared = _borrow(model, revision)
+            self._shared = shared = _shared_by(model, revision)
             self.name, self.protocol = shared.source.name, shared.protocol
             store, key_file = store or shared.store, key_file or shared.key_file
         self.store = store_path(store)
@@ -240,7 +240,7 @@ def _engine(
     return load(source, kernels)
 
 
-def _borrow(model: object, revision: str | None) -> "SharedModel":
+def _shared_by(model: object, revision: str | None) -> "SharedModel":
     from replaycert.runtime.runtime import Runtime
 
     if not isinstance(model, Runtime):

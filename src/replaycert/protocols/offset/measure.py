@@ -9,10 +9,8 @@ import torch
 from msgspec.structs import astuple
 
 from replaycert.abi.action import Array
-from replaycert.certs.cell import Cell
 from replaycert.engine.leads import token_lead
 from replaycert.engine.rows import Floats, Site, Write
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.methods.attribution_wire import Updates
@@ -25,7 +23,7 @@ from replaycert.protocols.methods.prompt_batch import (
     update_site,
 )
 from replaycert.protocols.offset import wire
-from replaycert.protocols.offset.plan import OffsetPlan, OffsetProcedure
+from replaycert.protocols.offset.plan import OffsetPlan
 from replaycert.protocols.offset.tokens import answer_token, prompt_ids
 from replaycert.wire.v1 import Ids
 
@@ -53,13 +51,9 @@ class _Fit(NamedTuple):
     biases: Floats  # [forms, vocabulary]
 
 
-class OffsetMeasure(Measurer):
-    def __init__(
-        self, model: AuditedModel, plan: OffsetPlan, cells: Sequence[Cell], _: OffsetProcedure
-    ) -> None:
-        self._model = model
-        self._plan = plan
-        self._cells = cells
+class OffsetMeasure(Measurer[OffsetPlan]):
+    def prepare(self) -> None:
+        plan = self._plan
         self._site = Site(plan.layer)
         self._final = Site(plan.depth - 1, "output")
         self._update_sites = [update_site(name) for name in plan.updates]

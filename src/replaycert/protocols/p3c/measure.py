@@ -70,7 +70,7 @@ class _AnswerPair(NamedTuple):
         return scores[self.under_b] - scores[self.under_a]
 
 
-class P3CMeasure(Measurer):
+class P3CMeasure(Measurer[P3CPlan]):
     def __init__(
         self, model: AuditedModel, plan: P3CPlan, cells: Sequence[Cell], _: Procedure
     ) -> None:

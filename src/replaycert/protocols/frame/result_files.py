@@ -1,6 +1,7 @@
-"""The fields of a user's rows that are no part of a cell, on their way into the results.
+"""Writing a study's results to its folder.
 
-They are not evidence, so the study's folder keeps them, a line for each sealed cell.
+The fields of a user's rows that are no part of a cell go into the tables too. They are not
+evidence, so the folder keeps them, a line for each sealed cell.
 """
 
 import json
@@ -8,11 +9,39 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from replaycert.audit.private_file import write_private
+from replaycert.audit.private_file import private_folder, write_private
 from replaycert.errors import BadInput
-from replaycert.protocols.frame.folder import FIELDS
+from replaycert.protocols.frame.folder import FIELDS, PAGE, write_summary
+from replaycert.report.plots import Plot, save_plots
+from replaycert.report.tables import write_tables
 
 MAX_COLUMNS = 256
+
+
+def write_results(
+    out: Path,
+    *,
+    rows: Iterable[Mapping[str, Any]] | None,
+    page: str,
+    plots: Iterable[Plot],
+    files: Iterable[tuple[str, bytes]] = (),
+    summary: Mapping[str, Any],
+) -> None:
+    """`files` are any more, by their paths within the folder."""
+    try:
+        if rows is not None:
+            write_tables(out, _with_fields(out, rows))
+        write_private(out / PAGE, page.encode(errors="replace"))
+        save_plots(out, plots)
+        for name, content in files:
+            private_folder((out / name).parent)
+            write_private(out / name, content)
+        write_summary(out, summary)
+    except OSError as error:
+        raise BadInput(
+            f"cannot write {error.filename2 or error.filename or out}: {error.strerror}. "
+            "The log holds every result, and the same command writes them again"
+        ) from error
 
 
 def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
@@ -25,7 +54,7 @@ def keep_fields(out: Path, extras: Sequence[Mapping[str, Any]]) -> None:
         raise BadInput(f"cannot write to {out}: {error.strerror}") from error
 
 
-def with_fields(out: Path, rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+def _with_fields(out: Path, rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
     """A row's `index` is the place of its sealed cell."""
     extras = _kept(out)
     names = list(dict.fromkeys(name for each in extras for name in each))[:MAX_COLUMNS]
