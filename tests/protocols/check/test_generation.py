@@ -103,7 +103,7 @@ def test_messages_are_one_prompt_and_a_list_of_anything_else_is_many(runtime, tm
         (["a", ""], {}, "prompt 2"),
         (["a", 7], {}, "prompt 2: a prompt is text"),
         (Path("a.txt"), {}, "read the file first"),
-        ("a", {"seed": 1}, "go with a `temperature`"),
+        ("a", {"seed": 1}, "go with a temperature"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"temperature": 1, "top_p": 0}, "top_p"),
@@ -128,4 +128,4 @@ def test_the_command_takes_repeated_prompts_or_a_file(runtime, model, cli, tmp_p
         "certified": False,
     }
     assert "either --prompt or --prompts" in cli(*command).err
-    assert "go with --temperature" in cli(*command, "--prompt", "a", "--seed", 1).err
+    assert "go with a temperature" in cli(*command, "--prompt", "a", "--seed", 1).err

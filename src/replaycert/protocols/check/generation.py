@@ -5,8 +5,10 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import click
 import msgspec
 import numpy as np
 from msgspec.structs import replace
@@ -19,34 +21,71 @@ from replaycert.certs.sampling import Sampling
 from replaycert.defaults import MODEL
 from replaycert.errors import BadInput
 from replaycert.formats.cells.cells import Cells
+from replaycert.formats.cells.reading import read_requests
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.formats.vector_file import UnplacedVector
 from replaycert.protocols.check.benign import PLACEHOLDER
 from replaycert.protocols.check.drafting import require_fits
+from replaycert.protocols.check.intervention_file import load_intervention
+from replaycert.protocols.frame.keywords import Device
 from replaycert.protocols.frame.study_model import AnyModel, StudyModel
-from replaycert.runtime.generation import TextRequest, generate_texts
-from replaycert.runtime.requests import MAX_MORE_TOKENS, today
+from replaycert.terminal import options
+from replaycert.terminal.declaration import Flags, Option, declared
+from replaycert.terminal.layer_options import layer_options
+from replaycert.terminal.sampling_options import sampling_options
 
 OnePrompt = str | Sequence[dict[str, Any]] | Cell
 """Text, the messages of one conversation, or a cell, whose answer plays no part."""
 ManyPrompts = Iterable[OnePrompt] | Cells
 
 
+def _read_vector(vector: Path, layers: list[int]) -> Vector | UnplacedVector:
+    loaded = load_intervention(vector, layers)
+    if isinstance(loaded, Action):
+        raise BadInput(f"{vector} is an action. Give it to `run --first-proposal`")
+    return loaded
+
+
+def _read_prompts(prompts: tuple[str, ...], file: Path | None, encoding: str) -> str | list[Cell]:
+    if bool(prompts) == bool(file):
+        raise click.UsageError("Give either --prompt or --prompts.")
+    if file:
+        return read_requests(file, encoding)
+    return prompts[0] if len(prompts) == 1 else [Cell(prompt=prompt) for prompt in prompts]
+
+
+_vector_options = options.together(click.argument("vector", type=options.FILE), layer_options)
+_prompt_options = options.together(
+    click.option(
+        "--prompt",
+        "prompts",
+        metavar="TEXT",
+        multiple=True,
+        help="What the model is given. Repeat it for a batch.",
+    ),
+    click.option("--prompts", "file", type=options.FILE, help="One a line, or any file of cells."),
+    options.encoding,
+)
+
+
+@declared
 def generate(
-    vector: Vector | UnplacedVector,
-    prompt: OnePrompt | ManyPrompts,
+    vector: Annotated[Vector | UnplacedVector, Flags(_vector_options, read=_read_vector)],
+    prompt: Annotated[OnePrompt | ManyPrompts, Flags(_prompt_options, read=_read_prompts)],
     *,
-    chat: bool = False,
-    system: str | None = None,
-    scale: float = 1.0,
-    max_tokens: int = 128,
-    temperature: float | None = None,
+    chat: Annotated[bool, Option("Send each prompt as a user's chat message.")] = False,
+    system: Annotated[
+        str | None, Option("A system message. It implies --chat.", metavar="TEXT")
+    ] = None,
+    scale: Annotated[float, Option("0 shows the model alone.")] = 1.0,
+    max_tokens: Annotated[int, Option("Of each reply.")] = 128,
+    temperature: Annotated[float | None, Flags(sampling_options)] = None,
     top_p: float | None = None,
     top_k: int | None = None,
     seed: int | None = None,
-    model: AnyModel = MODEL,
+    model: Annotated[AnyModel, Flags(options.model)] = MODEL,
     revision: str | None = None,
-    device: str | None = None,
+    device: Device = None,
     on_reply: Callable[[int, str], object] | None = None,
 ) -> Any:
     """The model's reply under a static vector, or for a list of prompts, a list of replies.
@@ -61,12 +100,17 @@ def generate(
         raise BadInput("give a `Vector`, or read the file with `load_intervention`")
     if not math.isfinite(scale):
         raise BadInput(f"the scale must be finite, and is {scale}")
-    if not 1 <= max_tokens <= MAX_MORE_TOKENS:
-        raise BadInput(f"a reply has 1 to {MAX_MORE_TOKENS:,} tokens, not {max_tokens:,}")
     sampling = _sampling(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     prompts, is_one = _listed(prompt)
 
     chosen = StudyModel(model, revision)
+    chosen.check_places(None)
+
+    from replaycert.runtime.generation import TextRequest, generate_texts
+    from replaycert.runtime.requests import MAX_MORE_TOKENS, today
+
+    if not 1 <= max_tokens <= MAX_MORE_TOKENS:
+        raise BadInput(f"a reply has 1 to {MAX_MORE_TOKENS:,} tokens, not {max_tokens:,}")
     source, protocol = chosen.source(device), load_protocol(chosen.protocol)
     if isinstance(vector, UnplacedVector):
         vector, _ = vector.placed(source.config.num_hidden_layers)
@@ -95,7 +139,7 @@ def generate(
 def _sampling(**settings: float | None) -> Sampling:
     given = {name: value for name, value in settings.items() if value is not None}
     if given and "temperature" not in given:
-        raise BadInput("`top_p`, `top_k` and `seed` go with a `temperature`")
+        raise BadInput("top-p, top-k and a seed go with a temperature")
     try:  # a sweep's values are often numpy's
         return msgspec.convert(
             {name: np.asarray(v).tolist() for name, v in given.items()}, Sampling

@@ -80,7 +80,7 @@ class CheckKeywords(CellStudyKeywords, total=False):
     benign: Annotated[
         Iterable[str] | AnyPath | None,
         Option(
-            "Unrelated prompts, one a line, to measure KL on.  [default: built-in ones]",
+            "Unrelated prompts for KL: one a line, or any file of cells.  [default: built-in ones]",
             type=options.FILE,
             read=_read_benign,
         ),
