@@ -18,12 +18,11 @@ from tests.commands import every_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = """Action Activations
-BadInput Cell Certificate Client Cohort Criteria EvidenceError Job Outcome P3C
-Piece Probe Protocol ReplayCertError Rule Runtime Sampling Search Standard StoreError Stream
-StudyReport Summary Unavailable Vector check explain fit generate load_action load_intervention
-load_protocol read_cells report_cohort save_action save_intervention study_flip study_offset
-verify_log verify_receipt"""
+PUBLIC = """Action Activations BadInput Cell Certificate Client Cohort Condition Criteria Emit
+EvidenceError Job Observed Outcome P3C Piece Probe Protocol ReplayCertError Rule Runtime Sampling
+Search Select Standard StoreError Stream StudyReport Summary Unavailable Utility Vector check
+explain fit generate load_action load_intervention load_protocol read_cells report_cohort
+save_action save_intervention study_flip study_offset verify_log verify_receipt"""
 
 
 def snippets(language, pages=PAGES):
