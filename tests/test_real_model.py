@@ -44,9 +44,16 @@ def test_1_is_never_committed_as_10(runtime):
     assert strict.certificate.bf16.ending < 0 < min(strict.certificate.bf16.leads)
 
 
-def test_a_regex_with_no_room_for_spaces_glues_no_words(runtime):
-    rule = Rule(regex="[A-Z][a-z]+", max_tokens=16)
-    outcome = runtime.run(Cell(prompt="What is the capital of France?", chat=True, rule=rule))
+@pytest.mark.parametrize(
+    ("prompt", "regex"),
+    [
+        ("The capital of Argentina is", "[A-Z][a-z]+"),
+        ("The largest city of the USA is", " ?[A-Z][a-z]{1,6}"),
+    ],
+    ids=["Buenosaires", "Newark"],
+)
+def test_a_regex_with_no_room_for_spaces_glues_no_words(prompt, regex, runtime):
+    outcome = runtime.run(Cell(prompt=prompt, rule=Rule(regex=regex, max_tokens=10)))
     assert (outcome.status, outcome.reason) == ("abstained", "validator")
     assert "words together" in outcome.detail
 

@@ -126,6 +126,8 @@ def test_in_json(schema, text, found):
         ("<It|IT>< is|IS>", cuts.GLUED_WORDS),
         ("caf\xe9< noir|noir>", cuts.GLUED_WORDS),
         ("Yes<,|it>is", cuts.GLUED_WORDS),
+        ("New< York|ark>", cuts.GLUED_WORDS),
+        ("Paris<.|ian>", cuts.GLUED_WORDS),
         ("New< York|York>", None),
         ("New< York|-york>", None),
         ("john<_|smith>", None),

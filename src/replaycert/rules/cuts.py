@@ -35,7 +35,7 @@ BEGINS_A_VALUE = re.compile(r'["{\[0-9-]|(?:true|false|null)\b')
 LAST_WORD = re.compile(r"(?<!\w)[^\W\d_]+\Z")
 NEXT_WORD = re.compile(r"\s+([^\W\d_]{2,3})")
 """So much of it tells the model's word from other letters."""
-ENDS_A_CLAUSE = tuple(",;!?")
+ENDS_A_WORD = re.compile(r"[\s,;!?]")
 LONGEST_WORD = 64
 
 
@@ -182,9 +182,9 @@ def _drops_a_sign(fork: Fork) -> bool:
 
 
 def _glues_words(fork: Fork, pattern: str) -> bool:
-    """Whether the model had ended a word, and the next is joined to it with nothing to show where.
+    """Whether the model had ended a word, and letters are joined to it with no sign of the join.
 
-    An identifier shows that by a mark or a capital. A code comes in capitals, or holds digits.
+    An identifier shows it by a mark or a capital. A code is in capitals, or holds digits.
     """
     last, following = LAST_WORD.search(fork.before[-LONGEST_WORD:]), NEXT_WORD.match(fork.own)
     if last is None or not fork.said[:1].isalpha() or WITHOUT_SPACES.match(fork.said):
@@ -194,10 +194,12 @@ def _glues_words(fork: Fork, pattern: str) -> bool:
         return False
     if (word[-2:] + fork.said[:2]).casefold() in pattern.casefold():  # the user spelt it so
         return False
-    if following is None:
-        return fork.own.startswith(ENDS_A_CLAUSE) and not word.isupper()
-    is_the_models = fork.said[:LONGEST_WORD].casefold().startswith(following[1].casefold())
-    return is_the_models and not following[1].isupper()
+    if following and fork.said[:LONGEST_WORD].casefold().startswith(following[1].casefold()):
+        return not following[1].isupper()
+    if fork.own.startswith("."):  # in lower case it may join the parts of a name, as in an address
+        return word.istitle() and not word.isupper()
+    may_begin_a_code = word.isupper() or (word.islower() and len(word) <= 2)
+    return ENDS_A_WORD.match(fork.own) is not None and not may_begin_a_code
 
 
 def _replaces_a_word(place: JsonPlace, fork: Fork) -> Refusal | None:

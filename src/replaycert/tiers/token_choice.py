@@ -151,5 +151,5 @@ class TokenChoice:
             return False
         fork = Fork.of(self._matcher.said(), its, ours, grammar.form_scope)
         cuts = cuts_of(grammar.rule, grammar.calls.reader if grammar.calls else None)
-        # The run abstains for glued words. To dodge that would turn "New York" into "Newark".
+        # The run abstains for glued words. To dodge that would end "The capital is" at "The".
         return fork is not None and cuts.at(fork) not in (None, GLUED_WORDS)
