@@ -23,7 +23,7 @@ FORMS = {
     "regex": ({"regex": "(red|no) [0-9]"}, lambda text: re.fullmatch("(red|no) [0-9]", text)),
     "json": ({"json_schema": FLAG, "max_tokens": 16}, lambda text: list(json.loads(text)) == ["a"]),
     "never": ({"never": ["GREY", "A"], "max_tokens": 4}, lambda t: not re.search("grey|a", t)),
-    "both": ({"regex": "[a-z]{3,5}", "never": ["RE"], "max_push": 99}, lambda t: "re" not in t),
+    "both": ({"regex": "[a-z]{3}", "never": ["RE"], "max_push": 99}, lambda t: "re" not in t),
 }
 
 
@@ -42,6 +42,12 @@ def test_each_form_commits_a_reply_that_keeps_it(rule, keeps, chat, runtime, sto
         assert min(half.leads) >= ROOMY.gates.margin
     assert [each.step for each in outcome.steered] == list(outcome.action.steps)
     assert verify_log(store).runs == {"committed": 1}
+
+
+def test_a_word_that_the_model_has_ended_is_not_padded(runtime, store):
+    outcome = runtime.run(ask(regex="[a-z]{3,5}", never=["RE"], max_push=99))  # "fox" as "foxoo"
+    assert (outcome.reason, "words together" in outcome.detail) == ("validator", True)
+    assert verify_log(store).runs == {"abstained": 1}
 
 
 def test_a_reply_that_keeps_the_rule_stands_with_the_empty_action(runtime):

@@ -90,7 +90,8 @@ def test_no_limit_lets_an_action_garble_or_change_a_choice(runtime, text, rule):
     action = action_that_says(runtime, text)
     unbanned = {key: each for key, each in rule.items() if not key.startswith("never")}
     form = {"regex": "[a-z .]+"} if not unbanned else {}
-    assert runtime.run(ask(max_tokens=24, max_push=FAR, **form, **unbanned), action=action).text
+    free = runtime.run(ask(max_tokens=24, max_push=FAR, **form, **unbanned), action=action)
+    assert free.text or "words together" in free.detail  # which is judged once the gates hold
     outcome = runtime.run(ask(max_tokens=24, max_push=FAR, **form, **rule), action=action)
     assert (outcome.status, outcome.reason) == ("rejected", "push")
     assert "garble a word, or change a choice" in outcome.detail
