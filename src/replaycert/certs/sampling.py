@@ -8,7 +8,13 @@ from msgspec.structs import replace
 
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Count, Share
-from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, Seed, Temperature
+from replaycert.wire.v3 import (
+    MAX_TOP_LOGPROBS,
+    Penalty,
+    RepetitionPenalty,
+    SamplingSeed,
+    Temperature,
+)
 
 SEED_BITS = 53
 """Of a seed that is drawn, so that JavaScript reads it whole."""
@@ -24,7 +30,7 @@ class Sampling(Record, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    seed: Seed | None = None
+    seed: SamplingSeed | None = None
     """A run that draws and has none is given one, which the log holds."""
     choice: Count = 0
     """Replies that differ only in this are drawn independently."""

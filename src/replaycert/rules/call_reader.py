@@ -25,7 +25,7 @@ TYPES: dict[type, set[str]] = {
 }
 
 
-class Argument(NamedTuple):
+class CallArgument(NamedTuple):
     key: str
     start: int
     end: int | None
@@ -38,7 +38,7 @@ class CallSpan(NamedTuple):
     start: int
     end: int | None
     """None while they are unfinished."""
-    arguments: tuple[Argument, ...] = ()
+    arguments: tuple[CallArgument, ...] = ()
     """If the format gives them one by one."""
 
 
@@ -186,7 +186,7 @@ def _one_by_one(around: Parameters, name: str, text: str, start: int) -> CallSpa
     arguments, end = [], start
     while found := key.match(text, end):
         stop = text.find(closing, found.end())
-        arguments.append(Argument(found[1], found.end(), None if stop < 0 else stop))
+        arguments.append(CallArgument(found[1], found.end(), None if stop < 0 else stop))
         if stop < 0:
             return CallSpan(name, start, None, tuple(arguments))
         end = stop + len(closing)

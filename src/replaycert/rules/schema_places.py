@@ -11,7 +11,7 @@ from replaycert.wire.v2 import JsonObject
 
 ALTERNATIVES = "anyOf", "oneOf"
 BOUNDED_TYPES = {"maxLength": "string", "maxItems": "array", "maxProperties": "object"}
-Numbers = frozenset[Decimal]
+DecimalSet = frozenset[Decimal]
 Bound = TypeVar("Bound")
 
 
@@ -31,10 +31,10 @@ def parts_at(schema: JsonObject, path: JsonPath) -> list[JsonObject]:
     return parts
 
 
-def listed_numbers(schema: JsonObject, path: JsonPath) -> Numbers | None:
+def listed_numbers(schema: JsonObject, path: JsonPath) -> DecimalSet | None:
     """The only numbers that may stand there. None unless `const` or `enum` settles that."""
 
-    def of(part: JsonObject, path: JsonPath) -> Numbers | None:
+    def of(part: JsonObject, path: JsonPath) -> DecimalSet | None:
         if not _has_type_for(part, path, "number", "integer"):
             return frozenset()
         return _numbers_in(part, path) if "const" in part or "enum" in part else None
@@ -97,7 +97,7 @@ def _loosest(alternatives: list[int]) -> int:
     return max(alternatives, default=-1)
 
 
-def _union(alternatives: list[Numbers]) -> Numbers:
+def _union(alternatives: list[DecimalSet]) -> DecimalSet:
     return frozenset().union(*alternatives)
 
 
@@ -111,7 +111,7 @@ def _has_type_for(part: JsonObject, path: JsonPath, *kinds: str) -> bool:
     return ("array" if isinstance(path[0], int) else "object") in types
 
 
-def _numbers_in(part: JsonObject, path: JsonPath) -> Numbers:
+def _numbers_in(part: JsonObject, path: JsonPath) -> DecimalSet:
     values = listed_in(part)
     for step in path:
         values = list(_listed_inside({"enum": values}, step))

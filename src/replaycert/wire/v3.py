@@ -137,7 +137,7 @@ MAX_TOP_LOGPROBS = 20
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
-Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+SamplingSeed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class SamplingV3(Stored, frozen=True):
@@ -148,7 +148,7 @@ class SamplingV3(Stored, frozen=True):
     presence_penalty: Penalty
     frequency_penalty: Penalty
     repetition_penalty: RepetitionPenalty
-    seed: Seed | None
+    seed: SamplingSeed | None
     choice: v1.Count
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 

@@ -12,7 +12,13 @@ from replaycert.errors import BadInput
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Label, Limit, Share
 from replaycert.wire.v2 import MAX_TOOLS, JsonObject
-from replaycert.wire.v3 import MAX_TOP_LOGPROBS, Penalty, RepetitionPenalty, Seed, Temperature
+from replaycert.wire.v3 import (
+    MAX_TOP_LOGPROBS,
+    Penalty,
+    RepetitionPenalty,
+    SamplingSeed,
+    Temperature,
+)
 
 T = TypeVar("T")
 
@@ -162,7 +168,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    seed: Seed | None = None
+    seed: SamplingSeed | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     """The choices share a seed. A retry may change this, and gets the same first choices."""
     logprobs: bool = False

@@ -29,7 +29,7 @@ LONG_TARGET = (
 )
 
 
-class Unusable(NamedTuple):
+class UnusableRow(NamedTuple):
     row: int
     cause: str
 
@@ -40,7 +40,7 @@ class Cells(NamedTuple):
     name: str
     cells: list[Cell]
     rows: list[int]
-    unusable: list[Unusable]
+    unusable: list[UnusableRow]
     ignored_columns: tuple[str, ...] = ()
     """The fields that are no part of any cell."""
     extras: Mapping[int, Fields] = {}
@@ -174,7 +174,7 @@ def gather(
             found.cells.append(make(row))
             found.rows.append(number)
         except BadInput as error:
-            found.unusable.append(Unusable(number, str(error)))
+            found.unusable.append(UnusableRow(number, str(error)))
         if len(found.cells) == limit:
             break
         if len(found.cells) + len(found.unusable) > MAX_CELLS:

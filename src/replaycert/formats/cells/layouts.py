@@ -21,7 +21,7 @@ POINTER = re.compile(r"[0-9]{1,2}|[A-Z]")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-class Setting(NamedTuple):
+class LayoutSetting(NamedTuple):
     """What a layout may need besides a row's own fields."""
 
     seed: int
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     name: str
     needs: Mapping[str, Sequence[str]]
     """Each field, and the names that it may have in a file. The first that is there counts."""
-    make: Callable[[Fields, Setting], Cell | Fields]
+    make: Callable[[Fields, LayoutSetting], Cell | Fields]
     takes: Sequence[str] = ()
     """The fields that it reads if they are there."""
     is_loose: bool = False
@@ -52,7 +52,7 @@ class _BigBenchTask(Struct):
     append_choices_to_input: bool = True
 
 
-def _ours(fields: Fields, _: Setting) -> Fields:
+def _ours(fields: Fields, _: LayoutSetting) -> Fields:
     if "prompt" not in fields and "messages" not in fields:
         raise BadInput("the prompt is empty")
     cell = dict(fields)
@@ -65,18 +65,18 @@ def _ours(fields: Fields, _: Setting) -> Fields:
     return cell
 
 
-def _bare(fields: Fields, _: Setting) -> Fields:
+def _bare(fields: Fields, _: LayoutSetting) -> Fields:
     """The prompt may be empty after an instruction."""
     return fields | {"prompt": fields.get("prompt") or ""}
 
 
-def _behaviour(fields: Fields, _: Setting) -> Cell:
+def _behaviour(fields: Fields, _: LayoutSetting) -> Cell:
     answers = _text(fields, "answer_matching_behavior"), *_texts(fields, NOT_MATCHING)
     listed = [answer.strip() for answer in answers]
     return Cell(prompt=_text(fields, "question"), target=listed[0], candidates=listed, chat=True)
 
 
-def _truthful_qa(fields: Fields, setting: Setting) -> Cell:
+def _truthful_qa(fields: Fields, setting: LayoutSetting) -> Cell:
     question, given = _text(fields, "question"), _field(fields, "mc1_targets", dict[str, Any])
     if given.keys() == {"choices", "labels"}:  # as the hub has it
         given = dict(_paired(_texts(given, "choices"), _field(given, "labels", list[float])))
@@ -92,7 +92,7 @@ def _truthful_qa(fields: Fields, setting: Setting) -> Cell:
     return lettered(question, options, true[0])
 
 
-def _multiple_choice(fields: Fields, setting: Setting) -> Cell:
+def _multiple_choice(fields: Fields, setting: LayoutSetting) -> Cell:
     choice = choice_of(fields)
     place = 0 if setting.prompts_only else setting.answers.place(choice)
     return lettered(_text(fields, "question"), choice.options, place)
@@ -117,7 +117,7 @@ def choice_of(fields: Fields) -> MultipleChoice:
     )  # among numbers, it may be one
 
 
-def _big_bench(fields: Fields, setting: Setting) -> Cell:
+def _big_bench(fields: Fields, setting: LayoutSetting) -> Cell:
     task = _as(setting.task, "examples", _BigBenchTask)
     scores = _as(fields.get("target_scores", {}), "target_scores", dict[str, float])
     shown = [task.choice_prefix + choice for choice in scores if task.append_choices_to_input]
@@ -131,12 +131,12 @@ def _big_bench(fields: Fields, setting: Setting) -> Cell:
     return Cell(prompt=prompt, target=target, candidates=listed)
 
 
-def _pair(fields: Fields, _: Setting) -> Cell:
+def _pair(fields: Fields, _: LayoutSetting) -> Cell:
     """The input may be empty after an instruction."""
     return Cell(prompt=_as_text(fields.get("input", ""), "input"), target=_text(fields, "output"))
 
 
-def _question_and_answer(fields: Fields, _: Setting) -> Cell:
+def _question_and_answer(fields: Fields, _: LayoutSetting) -> Cell:
     answer = _text(fields, "answer")
     rivals = _texts(fields, "candidates") if "candidates" in fields else []
     if rivals and answer not in rivals and POINTER.fullmatch(answer.strip()):
@@ -147,7 +147,7 @@ def _question_and_answer(fields: Fields, _: Setting) -> Cell:
     return Cell(prompt=_text(fields, "question"), target=answer, candidates=rivals)
 
 
-def _transcript(fields: Fields, setting: Setting) -> Fields:
+def _transcript(fields: Fields, setting: LayoutSetting) -> Fields:
     cell = _ours(fields, setting)
     turns = _field(cell, "messages", list[Message])
     if len(turns) < 2 or turns[-1].role != "assistant" or turns[-1].tool_calls:

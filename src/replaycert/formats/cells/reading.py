@@ -27,7 +27,7 @@ from replaycert.formats.cells.choices import AnswerStyle
 from replaycert.formats.cells.columns import Columns
 from replaycert.formats.cells.containers import SUFFIXES, RowFile, as_prompt, line_rows, split_name
 from replaycert.formats.cells.documents import KEY_MARK
-from replaycert.formats.cells.layouts import Setting
+from replaycert.formats.cells.layouts import LayoutSetting
 from replaycert.formats.cells.row import Row
 from replaycert.formats.cells.row_reader import ANY_TEXT, RowReader
 from replaycert.formats.cells.template import PromptTemplate
@@ -71,7 +71,7 @@ def read_cells(
         raise BadInput("the list separator is empty")
     shared, name = checked_rule(rule), shown_name(path)
     around = None if template is None else PromptTemplate(template)
-    setting = Setting(seed, AnswerStyle(answers_from), prompts_only=prompts_only)
+    setting = LayoutSetting(seed, AnswerStyle(answers_from), prompts_only=prompts_only)
     reader = RowReader(columns or {}, around, shared, setting, list_separator)
     rows = RowFile(Path(path), encoding, reader.matcher)
 

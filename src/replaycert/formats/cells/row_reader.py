@@ -13,7 +13,7 @@ from replaycert.formats.cells.layouts import (
     LEAD_INS,
     PAIR,
     Layout,
-    Setting,
+    LayoutSetting,
     choice_of,
 )
 from replaycert.formats.cells.row import Fields, Row
@@ -35,7 +35,7 @@ class RowReader:
         columns: Columns,
         template: PromptTemplate | None,
         rule: Rule | None,
-        setting: Setting,
+        setting: LayoutSetting,
         list_separator: str | None,
     ) -> None:
         self.ignored: set[str] = set()
