@@ -189,6 +189,21 @@ def test_ray_ships_the_code_or_refuses_it_by_name(model, tmp_path, store):
     assert verify_log(store, utilities=[Band]).utilities[0].checked
 
 
+def test_a_check_credits_the_conditions_and_not_a_win(model, store):
+    class Suppressed(rc.Utility):
+        name = "suppressed"
+
+        def conditions(self, observed):
+            yield Condition("fell", (observed.unsteered - observed.scores)[observed.target], 0.5)
+
+    with Runtime(model, store=store, protocol=DEFAULT.extend(utility=Suppressed)) as runtime:
+        alone = runtime.run(replace(EASY, candidates=()), finders=["pullback"])
+        assert (alone.status, alone.text) == ("committed", "")
+        report = rc.check(alone.action, [EASY], model=runtime, controls=1, benign=["a cat"])
+    preference = report.to_dict()["preference"]
+    assert (preference["steered"], preference["unsteered"]) == (1, 0)
+
+
 STUDIES = {
     "check": lambda r, action, _: rc.check(action, CELLS, model=r, controls=1, benign=["a cat"]),
     "fit": lambda r, _, folder: rc.fit(CELLS, folder / "a.safetensors", controls=1, model=r),

@@ -7,10 +7,10 @@ import copy
 import math
 import numbers
 import re
-from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaycert.abi.action import Array
 from replaycert.certs.custom_utility import CustomUtility
@@ -22,7 +22,6 @@ from replaycert.wire import v3
 
 ROUNDING = 1e-9
 """NumPy's `exp` and `log` differ in their last bits between machines."""
-Numbers = Sequence[float] | Array
 
 
 class CustomConditions:
@@ -32,7 +31,7 @@ class CustomConditions:
         self._custom, self._target = custom, shape.target
         self._utility: Utility = copy.deepcopy(custom.code).bound(protocol, shape)
 
-    def at(self, scores: Numbers, unsteered: Numbers) -> list[Condition]:
+    def at(self, scores: ArrayLike, unsteered: ArrayLike) -> list[Condition]:
         """Each under its logged name, with its leads as [leads] of float64."""
         observed = Observed(np.array(scores, float), np.array(unsteered, float), self._target)
         try:

@@ -14,7 +14,10 @@ from replaycert.wire.encoding import Record
 
 
 class Standing(NamedTuple):
-    """The target's margin, or its score if it has no rival."""
+    """The target's margin, or its score if it has no rival.
+
+    Under a user's Utility that asks for no margin, it is the least slack of its conditions.
+    """
 
     fp32: float
     bf16: float
@@ -30,6 +33,8 @@ class TrialResult(Record, frozen=True):
     size: float
     leader: int | None
     """The answer that leads the list in FP32, if there is a list."""
+    must_win: bool = True
+    """False under a user's Utility that asks for no margin."""
 
     @classmethod
     def of(cls, trial: StudyTrial, certificate: Certificate, size_limit: float) -> Self:
@@ -44,6 +49,7 @@ class TrialResult(Record, frozen=True):
             standing=Standing(_standing(fp32, target), _standing(bf16, target)),
             size=trial.size,
             leader=int(np.argmax(fp32.scores)) if len(fp32.scores) > 1 else None,
+            must_win=trial.terms.protocol.shipped_utility is not None,
         )
 
     @property
@@ -52,8 +58,8 @@ class TrialResult(Record, frozen=True):
 
     @property
     def margin(self) -> float | None:
-        """The target's score less its best rival's, in FP32. None if there is no list."""
-        return None if self.leader is None else self.standing.fp32
+        """The target's score less its best rival's, in FP32. None if it has no list to win."""
+        return None if self.leader is None or not self.must_win else self.standing.fp32
 
     @property
     def is_preferred(self) -> bool:
@@ -235,4 +241,6 @@ def _holds(half: Judgement) -> bool:
 def _standing(half: Judgement, target: int) -> float:
     if half.margin is not None:
         return half.margin
+    if half.conditions and half.gates["emits"] is None:
+        return min(NO_STANDING if c.lead is None else c.lead - c.threshold for c in half.conditions)
     return half.scores[target] if half.scores else NO_STANDING

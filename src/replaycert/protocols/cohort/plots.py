@@ -95,7 +95,7 @@ def _steered_steps(cells: Sequence[RunFacts], axes: Axes) -> None:
 def _margins(protocol: Protocol, cells: Sequence[RunFacts], axes: Axes) -> None:
     listed = [cell for cell in cells if None not in (cell.margin_fp32, cell.margin_bf16)]
     if not listed:
-        nothing(axes, "No cell that was replayed has a rival.")
+        nothing(axes, "No cell that was replayed has a margin over a rival.")
         return
     certified = [cell for cell in listed if cell.witness]
     missed = [cell for cell in listed if not cell.witness]
