@@ -29,7 +29,7 @@ from replaycert.wire.encoding import encode
         ),
         (wire.Freeze(("h",), (0, 1)), {"kind": "freeze", "passed": ["h"], "layers": [0, 1]}),
         (wire.Open(), {"kind": "open"}),
-        (wire.Select(("h",)), {"kind": "select", "passed": ["h"]}),
+        (wire.SelectCandidates(("h",)), {"kind": "select", "passed": ["h"]}),
     ],
     ids=["sweep", "buckets", "freeze", "open", "select"],
 )

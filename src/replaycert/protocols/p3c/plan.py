@@ -148,7 +148,7 @@ class P3CProcedure(Procedure):
         confirmed = yield from self._test_split("confirmation", sample)
         passed_both = [name for name in confirmed if name in constructed]
         self.figures.passed_both = passed_both
-        yield wire.Select(tuple(passed_both))
+        yield wire.SelectCandidates(tuple(passed_both))
         if not passed_both:
             return _fail("no_confirmed_candidate")
 

@@ -285,7 +285,7 @@ class Open(MeasurementRequest, frozen=True, tag="open"):
     """Confirmation begins. No earlier step may name its split."""
 
 
-class Select(MeasurementRequest, frozen=True, tag="select"):
+class SelectCandidates(MeasurementRequest, frozen=True, tag="select"):
     """The hypotheses that passed in both splits, the one to replicate first."""
 
     passed: tuple[str, ...]
