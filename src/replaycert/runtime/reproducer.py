@@ -1,5 +1,7 @@
 """Running a log's stored actions on a model again, for the verifier to compare."""
 
+import gc
+
 from msgspec.structs import replace
 
 from replaycert.abi.action import Action
@@ -7,13 +9,14 @@ from replaycert.audit.segments import parts_of
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.obey import Obey
+from replaycert.certs.protocol import Precision
 from replaycert.certs.reply import Reply
 from replaycert.certs.terms import Environment, ModelIdentity, Subject
 from replaycert.certs.topics import asked_by_caller
 from replaycert.defaults import model_name
 from replaycert.engine.decoding import Decoding, first_baselines, writes_of
 from replaycert.engine.engine import Engine
-from replaycert.engine.loading import load_on
+from replaycert.engine.loading import load_modules, load_on
 from replaycert.engine.replay import Replayed, generate, replay_target, replayed_tree
 from replaycert.engine.state import State
 from replaycert.engine.token_sequence import TokenSequence
@@ -42,6 +45,7 @@ class Reproducer:
         self._engine: Engine | None = None
         self._kernels: Kernels | None = None
         """Those that were asked for. A model that does not trace runs on others."""
+        self._modules: Precision | None = None
         self.has_used_model = False
 
     def __call__(self, run: StoredRun) -> Reproduction:
@@ -82,21 +86,32 @@ class Reproducer:
         )
 
     def load(
-        self, logged: ModelIdentity, environment: Environment, version: int
+        self,
+        logged: ModelIdentity,
+        environment: Environment,
+        version: int,
+        modules: Precision | None = None,
     ) -> tuple[BaseSource, Engine]:
-        """The logged model. An earlier format's runs and steps get the default kernels."""
+        """The logged model. An earlier format's runs and steps get the default kernels.
+
+        With `modules`, it is the stock code of a portable model, in that precision.
+        """
         named = kernels_of(environment) if version == LATEST else None
         kernels = "stock" if self._on_stock else choose_kernels(named)
-        if kernels != self._kernels:
+        modules = None if kernels == "stock" else modules
+        if (kernels, modules) != (self._kernels, self._modules):
             self._let_go()
-            self._kernels = kernels
+            self._kernels, self._modules = kernels, modules
         given = self._model or logged.name
         asked = given, logged.revision_for(model_name(given), self._revision)
         for name, revision in dict.fromkeys([asked, (logged.name, logged.revision)]):
             if self._engine is None or logged.differences(self._identity(self._engine, version)):
                 self._let_go()  # of one model before loading the next
                 self._source = ModelSource(name, revision, self._device)
-                self._engine = load_on(self._source, kernels)
+                if modules:
+                    self._engine = load_modules(self._source, modules)
+                else:
+                    self._engine = load_on(self._source, kernels)
                 is_match = not logged.differences(self._identity(self._engine, version))
                 self.has_used_model |= is_match and (name, revision) == asked
         if self._engine is None or self._engine.identity.weights != logged.weights:
@@ -115,7 +130,8 @@ class Reproducer:
     def _let_go(self) -> None:
         if self._engine:
             self._engine.close()
-        self._engine = None
+            self._engine = None
+            gc.collect()  # a study's measurer refers to it in a cycle
 
     def _identity(self, engine: Engine, version: int) -> ModelIdentity:
         if version == 1:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +12,8 @@ from replaycert import P3C, BadInput, EvidenceError, verify_log
 from replaycert.audit.export import export
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
-from replaycert.certs.study import StudyVerdict
+from replaycert.certs.study import Step, StudyVerdict
+from replaycert.engine import loading
 from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.p3c.measure import registered, rescaled
 from replaycert.protocols.p3c.wire import Freeze, Open
@@ -33,10 +35,25 @@ def plan(wired_model, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def whole(wired_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("p3c")
+def alive_at_each_load():
+    """How many of the models that `whole` had loaded were still in memory."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def whole(wired_model, alive_at_each_load, tmp_path_factory):
+    folder, loaded, load = tmp_path_factory.mktemp("p3c"), weakref.WeakSet(), loading._load
     (folder / "plan.toml").write_text(wired.p3c_plan(wired_model))
-    return folder, P3C(folder / "plan.toml", store=folder / "store").run()
+
+    def watched(*arguments):
+        alive_at_each_load.append(len(loaded))
+        engine = load(*arguments)
+        loaded.add(engine.backend)
+        return engine
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_load", watched)
+        return folder, P3C(folder / "plan.toml", store=folder / "store").run()
 
 
 @pytest.mark.slow
@@ -60,11 +77,19 @@ def test_a_transfer_that_holds_passes_alike_through_every_back_end(whole):
 @pytest.mark.slow
 def test_only_the_steps_through_a_library_are_logged_as_on_stock_kernels(whole):
     with closing(Store(whole[0] / "store")) as store:
-        steps = SealedStudy(store, whole[1].study_id).events()[:-1]
+        events = SealedStudy(store, whole[1].study_id).events()
+    steps = [each for each in events if isinstance(each, Step)]
     on_stock = [step for step in steps if not step.environment.is_portable]
     assert on_stock == [step for step in steps if b"nnsight" in step.ask or b"pyvene" in step.ask]
     assert on_stock
     assert all(step.passes for step in on_stock)
+    periods = [each for each in events if not isinstance(each, Step)]
+    assert [each.rehashed_runs for each in periods][1] == len(on_stock)
+
+
+@pytest.mark.slow
+def test_replication_frees_one_model_before_it_loads_another(whole, alive_at_each_load):
+    assert alive_at_each_load == [0, 0, 0]
 
 
 @pytest.mark.slow

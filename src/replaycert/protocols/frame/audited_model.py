@@ -1,6 +1,5 @@
 """A loaded model for a study's steps, with the run audit's measurements around each use of it."""
 
-import copy
 import secrets
 import threading
 import typing
@@ -53,12 +52,6 @@ class AuditedModel:
     @property
     def environment(self) -> Environment:
         return self.engine.environment(self.threads)
-
-    def on(self, engine: Engine) -> "AuditedModel":
-        """The same model on other kernels. Its passes are listed with these."""
-        other = copy.copy(self)
-        other.engine = engine
-        return other
 
     def client(self) -> SchedulerHandle:
         return self.engine.client(self._stopping.is_set, self.threads)

@@ -1,8 +1,9 @@
 """What every study goes through: it is drafted, sealed, measured, concluded and reported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from replaycert.certs.study import Step
 from replaycert.defaults import AnyPath
@@ -15,6 +16,9 @@ from replaycert.protocols.frame.steps import OnProgress
 from replaycert.protocols.frame.study_model import OpenStudy, StudyModel
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import encode
+
+if TYPE_CHECKING:
+    from replaycert.engine.engine import Engine
 
 P = TypeVar("P", bound=Plan)
 R = TypeVar("R")
@@ -31,17 +35,27 @@ def run_steps(
     guard: Callable[[Step], None] | None = None,
 ) -> None:
     """Go on to the end of the study, or of `stage`. `guard` may refuse a step as it is logged."""
-    from replaycert.protocols.frame.audited_model import AuditedModel  # these two import torch
-    from replaycert.runtime.final_replay import refusing_without_memory
-
-    session, study, judge = opened.session, opened.session.study, opened.step_judge
+    plan, judge = opened.session.study.plan, opened.step_judge
 
     def due() -> MeasurementRequest | None:
         return judge.due if stage in (None, judge.procedure.stage) else None
 
-    if due() is None:
-        return
-    engine = opened.load()
+    while due() is not None:  # asked afresh, since a period's last rehash may end the study
+        modules, requests = next(groupby(iter(due, None), plan.modules_for))
+        _work_period(opened, opened.load(modules), requests, on_progress, guard)
+
+
+def _work_period(
+    opened: OpenStudy[Any],
+    engine: "Engine",
+    requests: Iterable[MeasurementRequest],
+    on_progress: OnProgress | None,
+    guard: Callable[[Step], None] | None,
+) -> None:
+    from replaycert.protocols.frame.audited_model import AuditedModel  # these two import torch
+    from replaycert.runtime.final_replay import refusing_without_memory
+
+    session, study, judge = opened.session, opened.session.study, opened.step_judge
     model = AuditedModel(opened.source, engine, date_of(study.sealed_at))
     make_measurer = registry.measurer(study.plan.tag)
     # The digests are the same, but a model that came from memory had no revision.
@@ -49,13 +63,12 @@ def run_steps(
     with session.work_period(lambda: [engine.rehashed()]) as finished:
         with refusing_without_memory(engine, ADVICE):
             measure = make_measurer(model, study.plan, list(study.cells), judge.procedure)
-        for request in iter(due, None):
+        for request in requests:
             if on_progress:
                 on_progress(*judge.procedure.progress)
             with refusing_without_memory(engine, ADVICE):
                 found = stored(measure(request)) if request.measures else b""
-            environment = measure.environment(request) or model.environment
-            step = Step(encode(request), found, identity, environment, model.take_passes())
+            step = Step(encode(request), found, identity, model.environment, model.take_passes())
             session.log(step, partial(guard, step) if guard else None)
             finished.count += 1
     if judge.verdict.status == "invalid":  # so that a runtime keeps nothing that was spoilt

@@ -8,7 +8,6 @@ import numpy as np
 from replaycert.abi.action import Array
 from replaycert.audit.period import moment
 from replaycert.certs.cell import Cell
-from replaycert.certs.terms import Environment
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import Procedure, StepPlan
 from replaycert.wire.encoding import encode
@@ -39,10 +38,6 @@ class Measurer(Generic[P]):
     def again(self, request: MeasurementRequest, logged: Any) -> Array | bytes:
         """The same for a logged step. A search is not repeated: what it found is replayed."""
         return self(request)
-
-    def environment(self, request: MeasurementRequest) -> Environment | None:
-        """Where a request is measured, if that may be on other kernels than the study's own."""
-        return None
 
 
 def stored(found: Array | bytes) -> bytes | None:

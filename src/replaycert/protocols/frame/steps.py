@@ -20,7 +20,7 @@ from replaycert.audit.checks import CHECKS, check_state
 from replaycert.certs.cell import Cell
 from replaycert.certs.custom_utility import attach_code, custom_utilities
 from replaycert.certs.entries import Start
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.reasons import SENTENCES
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
@@ -109,6 +109,10 @@ class StepPlan(Plan, frozen=True, kw_only=True):
     def table_drift(self, request: MeasurementRequest, is_same_environment: bool) -> Drift:
         """The verdict must still follow from the numbers that are found within it."""
         return TABLE_DRIFT["fp32"]
+
+    def modules_for(self, request: MeasurementRequest) -> Precision | None:
+        """The precision in which it needs the model's own modules, which a program lacks."""
+        return None
 
     def fits(self, cells: Sequence[Cell]) -> bool:
         """Whether the cells are as the plan says."""

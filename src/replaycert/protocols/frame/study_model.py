@@ -3,18 +3,18 @@
 Sealing a cohort needs no model, so torch is imported only when one is read.
 """
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from dataclasses import replace as with_fields
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar, cast
 
 from msgspec.structs import replace
 
-from replaycert.certs.protocol import Protocol
+from replaycert.certs.protocol import Precision, Protocol
 from replaycert.certs.revision import Revision, is_at
 from replaycert.certs.terms import Terms
 from replaycert.defaults import AnyPath, key_path, model_name, require_findable, store_path
@@ -43,7 +43,7 @@ P = TypeVar("P", bound=Plan)
 AnyModel: TypeAlias = "AnyPath | Runtime"
 
 
-@dataclass(frozen=True)
+@dataclass
 class OpenStudy(Generic[P]):
     """A session, and the model at the revision that its study began with."""
 
@@ -51,6 +51,8 @@ class OpenStudy(Generic[P]):
     source: "BaseSource"
     beginning: Beginning
     shared: "SharedModel | None"
+    _engine: "Engine | None" = None
+    _modules: Precision | None = None
 
     @property
     def step_judge(self) -> StepJudge:
@@ -63,15 +65,30 @@ class OpenStudy(Generic[P]):
         began = self.beginning.environment
         return kernels_of(began) if began else None
 
-    def load(self) -> "Engine":
-        """A runtime's own weights, if they are loaded as this study needs."""
-        return self._loaded
+    def load(self, modules: Precision | None = None) -> "Engine":
+        """A runtime's own weights, if they are loaded as this study needs.
 
-    @cached_property
-    def _loaded(self) -> "Engine":
-        engine = _engine(self.source, self.shared, self.kernels)
-        self.beginning.require_same(engine.identity)
-        return engine
+        With `modules`, it is the stock code in that precision. One engine is held at a time.
+        """
+        from replaycert.engine.loading import load_modules
+
+        self.beginning = Beginning.of(self.session.study, self.session.out)
+        modules = None if self.kernels == "stock" else modules
+        if self._engine is None or modules != self._modules:
+            self._unload()
+            if modules:
+                engine = load_modules(self.source, modules)
+            else:
+                engine = _engine(self.source, self.shared, self.kernels)
+            self.beginning.require_same(engine.identity)
+            self._engine, self._modules = engine, modules
+        return self._engine
+
+    def _unload(self) -> None:
+        if self._engine and (self._modules or not self.shared):
+            self._engine.close()
+            self._engine = None
+            gc.collect()  # a measurer's caches refer to it in a cycle
 
 
 class StudyModel:

@@ -1,7 +1,7 @@
 """The P3C study's measurements: the clean battery, the layer sweep and the buckets."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from torch import Tensor
 from replaycert.abi.action import Array
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Precision
-from replaycert.certs.terms import Environment
-from replaycert.engine.loading import load_on
 from replaycert.engine.rows import Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
@@ -98,17 +96,13 @@ class P3CMeasure(Measurer[P3CPlan]):
 
         So does any auditor of format 2 on portable kernels, where every backend gave those bits.
         """
-        if isinstance(ask, Buckets) and ask.backend != "hooks":
-            gave_our_bits = self._plan.version < 3 and self._model.engine.is_portable
-            if gave_our_bits or not find_spec(ask.backend):
-                ask = replace(ask, backend="hooks")
+        has_modules = not self._model.engine.is_portable
+        if isinstance(ask, Buckets) and not (has_modules and find_spec(ask.backend)):
+            ask = replace(ask, backend="hooks")
         return self(ask)
 
-    def environment(self, ask: MeasurementRequest) -> Environment | None:
-        return self._model_for(ask.backend).environment if isinstance(ask, Buckets) else None
-
     def _clean(self, ask: Clean) -> CleanTable:
-        batch = self._batch(ask.split, ask.precision, "hooks", ask.part)
+        batch = self._batch(ask.split, ask.precision, ask.part)
         answers = [self._answers_by_operation(ask, index) for index in SYMBOL_INDICES]
         listed = [[own[operation] for operation in OPERATIONS] for own in answers]
         variants = [batch.variant(index, listed[index]) for index in SYMBOL_INDICES]
@@ -145,7 +139,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         under_a = self._residuals(split, serving, "hooks", slices.source_a, 0)[ask.state]
         under_b = self._residuals(split, serving, "hooks", slices.source_b, 0)[ask.state]
         contrast = (under_b - under_a).half().float().numpy()
-        batch = self._batch(split, serving, "hooks", slices.recipient_a)
+        batch = self._batch(split, serving, slices.recipient_a)
         clean = batch.variant(there, answers)
         patched = [
             clean._replace(writes=[added(site, contrast[site.block])]) for site in self._outputs
@@ -166,7 +160,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         cell = self._cell(ask.split, slices.recipient_a, there)
         answers = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
         contrasts = self._contrasts(ask)
-        batch = self._batch(ask.split, ask.precision, ask.backend, slices.recipient_a)
+        batch = self._batch(ask.split, ask.precision, slices.recipient_a)
         library = self._library(ask.backend, ask.precision)
         # Stock code runs a branch at a time, and rounds their first row alike at one length only.
         longest = max(map(len, answers))
@@ -222,36 +216,19 @@ class P3CMeasure(Measurer[P3CPlan]):
 
         `take` tells captures apart in the cache, so that the identity patch compares two passes.
         """
-        batch = self._batch(split, precision, backend, part)
+        batch = self._batch(split, precision, part)
         variants = [batch.variant(index) for index in SYMBOL_INDICES]
         traces = batch.run(variants, self._outputs, self._library(backend, precision))
         by_symbol = [[each.captured[site][0] for site in self._outputs] for each in traces]
         return torch.from_numpy(np.array(by_symbol))
 
-    def _make_batch(
-        self, split: Split, precision: Precision, backend: Backend, part: Slice
-    ) -> PromptBatch:
+    def _make_batch(self, split: Split, precision: Precision, part: Slice) -> PromptBatch:
         cells = [self._cell(split, part, index) for index in SYMBOL_INDICES]
         prompts = [self._model.subject(cell).prompt_ids for cell in cells]
-        return PromptBatch(self._model_for(backend), precision, prompts)
+        return PromptBatch(self._model, precision, prompts)
 
     def _make_library(self, backend: Backend, precision: Precision) -> Library | None:
-        return None if backend == "hooks" else LIBRARIES[backend](self._stock.engine, precision)
-
-    def _model_for(self, backend: Backend) -> AuditedModel:
-        return self._model if backend == "hooks" else self._stock
-
-    @cached_property
-    def _stock(self) -> AuditedModel:
-        """nnsight and pyvene need modules, and a program has none."""
-        model = self._model
-        if not model.engine.is_portable:
-            return model
-        engine = load_on(model.source, "stock")
-        differences = model.engine.identity.differences(engine.identity)
-        if differences:
-            raise BadInput(f"the model has changed since it was loaded: {'; '.join(differences)}")
-        return model.on(engine)
+        return None if backend == "hooks" else LIBRARIES[backend](self._model.engine, precision)
 
     def _cell(self, split: Split, part: Slice, index: int) -> Cell:
         return self._cells[self._plan.cell_number(split, part, index)]

@@ -91,6 +91,10 @@ class P3CPlan(StepPlan, frozen=True, kw_only=True, tag="p3c"):
             return TABLE_DRIFT[request.precision]
         return TABLE_DRIFT[self.serving]
 
+    def modules_for(self, request: MeasurementRequest) -> Precision | None:
+        is_through_a_library = isinstance(request, wire.Buckets) and request.backend != "hooks"
+        return self.serving if is_through_a_library else None
+
     @property
     def model_depth(self) -> int:
         return self.depth
