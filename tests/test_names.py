@@ -32,7 +32,7 @@ def repeated_names(paths):
 
 
 def test_no_two_types_share_a_name():
-    paths = set(SOURCE.rglob("*.py")) - set(SOURCE.glob("protocols/**/*.py"))
+    paths = set(SOURCE.rglob("*.py"))
     assert len(paths) > 100
     assert repeated_names(paths) == {}
 

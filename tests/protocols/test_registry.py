@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from replaycert.protocols.registry import STUDIES
+from replaycert.protocols.registry import COMMANDS, STUDIES
 
 SOURCE = Path(__file__).parents[2] / "src/replaycert"
 
@@ -22,6 +22,19 @@ def test_the_verifier_and_the_frame_name_no_study(folder):
         path.name for path in (SOURCE / folder).glob("*.py") if naming.search(path.read_text())
     ]
     assert found == []
+
+
+def test_the_help_lists_the_studies_and_imports_none():
+    script = """
+import sys
+from replaycert.cli.main import replaycert
+for words in ["--help"], ["study", "--help"]:
+    replaycert.main(words, standalone_mode=False)
+print([name for name in sys.modules if name.startswith("replaycert.protocols.frame")])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(listing.summary in " ".join(printed.split()) for listing in COMMANDS.values())
+    assert printed.endswith("[]\n")
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from msgspec import Meta
 
 from replaycert import BadInput, fit
-from replaycert.terminal.declaration import Argument, Option, arguments_of, declared, options_of
+from replaycert.terminal.declaration import Option, Positional, arguments_of, declared, options_of
 from replaycert.terminal.number_lists import NumberList, NumberListCommand
 
 Small = Annotated[int, Meta(ge=1, le=9)]
@@ -23,7 +23,7 @@ class Shared(TypedDict, total=False):
 
 @declared
 def study(
-    name: Annotated[str, Argument(read=lambda name: name.title())],
+    name: Annotated[str, Positional(read=lambda name: name.title())],
     *,
     share: Annotated[float | None, Meta(gt=0, lt=1), Option("")] = None,
     layers: Annotated[Sequence[Small], Option("", flag="--layer")] = (),

@@ -26,7 +26,8 @@ from replaycert.certs.study import INPUTS, STUDY_EVENT, Inputs, WorkPeriod
 from replaycert.certs.terms import SUBJECT as SUBJECT_CODEC
 from replaycert.certs.terms import TERMS as TERMS_CODEC
 from replaycert.errors import EvidenceError
-from replaycert.protocols.cohort.plan import KIND, Arm, CohortPlan
+from replaycert.protocols.cohort.judge import KIND
+from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest
 from replaycert.wire.v3 import SALT_BYTES

@@ -1,6 +1,6 @@
 """The studies. Adding one takes a package beside this file, and its command here.
 
-A package is named as its plan is tagged. Its `plan` module holds `KIND`, for the verifier. A study
+A package is named as its plan is tagged. Its `judge` module holds `KIND`, for the verifier. A study
 of steps also holds `MEASURER`, in its `measure` module.
 """
 
@@ -34,7 +34,12 @@ STUDIES = sorted({listing.home.partition(".")[0] for listing in COMMANDS.values(
 
 
 def kinds() -> "list[StudyKind]":
-    return [_load(f"{study}.plan.KIND") for study in STUDIES]
+    return [kind(study) for study in STUDIES]
+
+
+def kind(study: str) -> "StudyKind":
+    found: StudyKind = _load(f"{study}.judge.KIND")
+    return found
 
 
 def measurer(study: str) -> Any:

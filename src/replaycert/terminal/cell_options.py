@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from replaycert.terminal import options
 from replaycert.terminal.chat_options import ChatOptions, chat_options
-from replaycert.terminal.declaration import Option, Setting
+from replaycert.terminal.declaration import DeclaredParameter, Option
 from replaycert.terminal.output import printable
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ _layout_options = options.together(
     click.option("--limit", type=click.IntRange(1), help="Read only this many usable cells."),
     options.encoding,
 )
-Seed = Annotated[
+StudySeed = Annotated[
     int, Meta(ge=0, le=2**31 - 8), Option("For whatever is drawn at random.", default=0)
 ]
 SkipUnusable = Annotated[bool, Option("Go on without rows that cannot be used.", default=False)]
@@ -61,11 +61,11 @@ SkipUnusable = Annotated[bool, Option("Go on without rows that cannot be used.",
 cell_options = options.together(
     click.argument("file", metavar="CELLS", type=options.FILE), _layout_options
 )
-"""For a declared function, which has a `Seed` and a `SkipUnusable` of its own."""
+"""For a declared function, which has a `StudySeed` and a `SkipUnusable` of its own."""
 reading_options = options.together(
     _layout_options,
-    Setting.keyword("skip_unusable", SkipUnusable).declare(),
-    Setting.keyword("seed", Seed).declare(),
+    DeclaredParameter.keyword("skip_unusable", SkipUnusable).declare(),
+    DeclaredParameter.keyword("seed", StudySeed).declare(),
 )
 
 

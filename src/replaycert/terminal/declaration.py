@@ -3,9 +3,10 @@
     @declared
     def study(starts: Annotated[int, Meta(ge=1), Option("Random starts.")] = 1) -> ...
 
-A parameter with a marker (`Option`, `Argument` or `Flags`) is on the command line too. One without
-takes the command's option of the same name, if there is one. Keywords that several functions share
-are a `TypedDict`, given as `**shared: Unpack[...]`, and their markers hold their defaults.
+A parameter with a marker (`Option`, `Positional` or `Flags`) is on the command line too. One
+without takes the command's option of the same name, if there is one. Keywords that several
+functions share are a `TypedDict`, given as `**shared: Unpack[...]`, and their markers hold their
+defaults.
 """
 
 import inspect
@@ -39,7 +40,7 @@ class Marker:
     read: Callable[..., Any] | None = None
     """Makes the value from the command's options that its parameters name."""
 
-    def declare(self, setting: "Setting") -> Decorator:
+    def declare(self, setting: "DeclaredParameter") -> Decorator:
         raise NotImplementedError
 
 
@@ -56,7 +57,7 @@ class Option(Marker):
     more: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else `click.option` is to be given."""
 
-    def declare(self, setting: "Setting") -> Decorator:
+    def declare(self, setting: "DeclaredParameter") -> Decorator:
         keywords = {"help": self.help, "metavar": self.metavar, **self.more}
         if setting.item is bool:
             keywords["is_flag"] = True
@@ -71,10 +72,10 @@ class Option(Marker):
 
 
 @dataclass(frozen=True, eq=False)
-class Argument(Marker):
+class Positional(Marker):
     type: "click.ParamType[Any] | None" = None
 
-    def declare(self, setting: "Setting") -> Decorator:
+    def declare(self, setting: "DeclaredParameter") -> Decorator:
         is_required = setting.default is Parameter.empty
         return click.argument(setting.name, type=self.type, required=is_required)
 
@@ -85,11 +86,11 @@ class Flags(Marker):
 
     options: Decorator = field(default_factory=together)
 
-    def declare(self, setting: "Setting") -> Decorator:
+    def declare(self, setting: "DeclaredParameter") -> Decorator:
         return self.options
 
 
-class Setting:
+class DeclaredParameter:
     """One parameter of a declared function."""
 
     def __init__(self, name: str, annotation: Any, default: Any = Parameter.empty) -> None:
@@ -103,7 +104,7 @@ class Setting:
         """The type of its value, or of each of its values."""
 
     @classmethod
-    def keyword(cls, name: str, annotation: Any) -> "Setting":
+    def keyword(cls, name: str, annotation: Any) -> "DeclaredParameter":
         """A field of a `TypedDict`."""
         setting = cls(name, annotation)
         setting.default = setting.marker.default if setting.marker else None
@@ -198,11 +199,13 @@ def arguments_of(function: Callable[..., Any], options: Mapping[str, Any]) -> di
     return arguments
 
 
-def _settings(function: Any) -> Iterator[Setting]:
+def _settings(function: Any) -> Iterator[DeclaredParameter]:
     own = inspect.unwrap(vars(function).get("__init__", function))
     for each in inspect.signature(own).parameters.values():
         if each.kind is Parameter.VAR_KEYWORD:
             [shared] = get_args(each.annotation)
-            yield from (Setting.keyword(*field) for field in shared.__annotations__.items())
+            yield from (
+                DeclaredParameter.keyword(*field) for field in shared.__annotations__.items()
+            )
         else:
-            yield Setting(each.name, each.annotation, each.default)
+            yield DeclaredParameter(each.name, each.annotation, each.default)

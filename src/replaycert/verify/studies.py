@@ -119,7 +119,8 @@ class Studies:
         cells = self._cells(seal, plan)
         log_check = self._log_checks[plan.tag]
         self._utilities.see_protocol(protocol, plan.adds_select)
-        judge = plan.judge(cells)
+        [kind] = [kind for kind in self._kinds if kind.tag == plan.tag]
+        judge = kind.judge(plan, cells)
         judge.on_trial = self._utilities.see_trial
         self._open[seal.id] = _UnfinishedStudy(judge, log_check, seal.version, protocol)
         log_check.see_seal(seal.id, plan, cells)

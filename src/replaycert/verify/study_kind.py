@@ -121,10 +121,6 @@ class Plan(Record, frozen=True, kw_only=True, tag_field="kind"):
     def rows_left_out(self) -> int:
         return 0
 
-    def judge(self, cells: SealedCells | None) -> Judge:
-        """With `cells`, it also holds the study to them."""
-        raise NotImplementedError
-
 
 class LogCheck:
     """A condition on studies of one kind that takes the whole log to see."""
@@ -144,13 +140,18 @@ class StudyKind:
         self,
         plan: type[Plan],
         stored: Mapping[int, Any],
+        judge: Callable[[Any, SealedCells | None], Judge],
         log_check: Callable[[], LogCheck] = LogCheck,
     ) -> None:
-        """`stored` is the plan's frozen record in each format version that changed it."""
+        """`stored` is the plan's frozen record in each format version that changed it.
+
+        `judge` takes a plan. If it is given the cells too, it also holds the study to them.
+        """
         self.tag = str(plan.__struct_config__.tag)
         if max(stored) < 3:
             stored = {**stored, 3: v3.renumbered(stored[max(stored)])}
         self.codec = Codec[Plan](plan, stored)
+        self.judge = judge
         self.log_check = log_check
 
 

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from replaycert import Cell, Standard, Vector, check, load_protocol, verify_log
 from replaycert.protocols.check.figures import Dose
+from replaycert.protocols.check.judge import _best_scale
 from replaycert.protocols.check.plan import CheckPlan, Parts
-from replaycert.protocols.check.procedure import _best_scale
 from tests import plain, tiny
 from tests.cells import EASY
 

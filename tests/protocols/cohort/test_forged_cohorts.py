@@ -11,7 +11,8 @@ from replaycert.certs.entries import Attempt, Seal
 from replaycert.certs.events import Logged
 from replaycert.certs.protocol import DEFAULT
 from replaycert.certs.study import INPUTS, Inputs, Step, WorkPeriod
-from replaycert.protocols.cohort.plan import KIND, Arm, CohortPlan
+from replaycert.protocols.cohort.judge import KIND
+from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from replaycert.protocols.frame.sealed_study import SealedStudy
 from tests import records
 from tests.records import ACTION, FINAL, SUBJECT, TERMS

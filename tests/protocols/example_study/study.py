@@ -9,15 +9,15 @@ from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.frame.reporting import write_report
 from replaycert.protocols.frame.study_model import StudyModel
 from replaycert.terminal import options
-from replaycert.terminal.declaration import Argument, Flags, declared
+from replaycert.terminal.declaration import Flags, Positional, declared
 
-from .plan import SurprisePlan
+from .judge import SurprisePlan
 
 
 @declared
 def surprise(
-    prompt: Annotated[str, Argument()],
-    answer: Annotated[str, Argument()],
+    prompt: Annotated[str, Positional()],
+    answer: Annotated[str, Positional()],
     model: Annotated[str, Flags(options.model)],
     **shared: Unpack[StudyKeywords],
 ):

@@ -24,7 +24,7 @@ from replaycert import (
 from replaycert.audit.ledger import Ledger
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
-from replaycert.protocols.explain.plan import Control, finding_of
+from replaycert.protocols.explain.judge import Control, finding_of
 from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.methods.attribution import Weighing
 from tests.cells import EASY, GIVEN, HASTY, UNREACHABLE

@@ -6,7 +6,7 @@ from scipy import stats
 
 from replaycert.protocols.flip.beside_gap import beside_gap
 from replaycert.protocols.flip.comparison import Ratio
-from replaycert.protocols.flip.plan import Flipped
+from replaycert.protocols.flip.judge import Flipped
 from replaycert.protocols.flip.results import CellResult
 from replaycert.protocols.methods.least_wire import Least
 from tests.cells import EASY

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from replaycert import BadInput, Cohort, EvidenceError, Runtime, explain, verify_log
 from replaycert.certs.entries import Attempt
 from replaycert.certs.protocol import DEFAULT
+from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.plan import Arm, CohortPlan
 from tests import records
 from tests.cells import EASY, GIVEN, log_size
@@ -107,7 +108,7 @@ def test_the_verifier_holds_runs_to_the_sealed_revision():
     plan = CohortPlan(model="model", revision="a" * 40, cells=1, arms=(Arm("cohort", DEFAULT),))
     terms = replace(records.TERMS, protocol=DEFAULT)
     with pytest.raises(EvidenceError, match="not the sealed revision"):
-        plan.judge(None).admit(Attempt("0" * 32, 0, 0), terms, None)
+        CohortJudge(plan, None).admit(Attempt("0" * 32, 0, 0), terms, None)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.methods.prompt_batch import PromptBatch, added, replaced
 from replaycert.protocols.p3c.backends import LIBRARIES
+from replaycert.protocols.p3c.judge import P3CProcedure
 from replaycert.protocols.p3c.measure import P3CMeasure
 from replaycert.protocols.p3c.wire import NO_OPS, REAL, Buckets, recipient_index
 from tests import tiny, wired
@@ -71,7 +72,7 @@ def test_on_stock_kernels_no_ops_are_exact_though_the_answers_differ_in_length(
         plan, cells = study.plan, list(study.cells)
     source = ModelSource(model)
     audited = AuditedModel(source, load_on(source, "stock"), "2030-01-01")
-    measure = P3CMeasure(audited, plan, cells, plan.procedure())
+    measure = P3CMeasure(audited, plan, cells, P3CProcedure(plan))
     hypothesis = "transparent|integer_mod16--letters16|successor->predecessor"
     state = next(each for each in range(16) if recipient_index(each) == 9)  # "10" against "8"
     for backend in "hooks", *LIBRARIES:

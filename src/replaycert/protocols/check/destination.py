@@ -10,8 +10,8 @@ from replaycert.formats.action_file import load_action, save_action
 from replaycert.formats.destination import check_destination
 from replaycert.formats.gguf_file import require_fitted_here, write_gguf
 from replaycert.formats.protocol_file import save_protocol
+from replaycert.protocols.check.judge import CheckProcedure
 from replaycert.protocols.check.plan import CheckPlan
-from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.frame.study_model import OpenStudy
 
 PROTOCOL_FILE = "protocol.toml"

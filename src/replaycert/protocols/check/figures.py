@@ -91,7 +91,7 @@ class JudgedCell(Record, frozen=True):
         return self.unsteered.passed and bool(missed)
 
 
-class Tally(Record, frozen=True):
+class CheckTally(Record, frozen=True):
     """Counts over some judged cells."""
 
     cells: int
@@ -198,14 +198,14 @@ class BenignKL(Record, frozen=True):
         )
 
 
-class Figures(Record, frozen=True):
+class CheckFigures(Record, frozen=True):
     """What the judged cells have shown."""
 
     doses: Sequence[Dose]
     """Empty if there was one scale."""
     scale: float
     judged: Sequence[JudgedCell]
-    tally: Tally
+    tally: CheckTally
     preference: Counts
     """A pass also needs the answer's format, which can be learnt with no change of preference."""
     passes: Counts
@@ -213,7 +213,7 @@ class Figures(Record, frozen=True):
     """Each judged cell under the baseline's system prompt, if there is one."""
 
 
-class Sample(Record, frozen=True):
+class SampleReply(Record, frozen=True):
     """A prompt, and how the reply begins without a vector and with it."""
 
     prompt: str

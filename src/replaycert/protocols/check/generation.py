@@ -27,7 +27,7 @@ from replaycert.formats.vector_file import UnplacedVector
 from replaycert.protocols.check.benign import PLACEHOLDER
 from replaycert.protocols.check.drafting import require_fits
 from replaycert.protocols.check.intervention_file import load_intervention
-from replaycert.protocols.frame.keywords import Device
+from replaycert.protocols.frame.keywords import DeviceName
 from replaycert.protocols.frame.study_model import AnyModel, StudyModel
 from replaycert.terminal import options
 from replaycert.terminal.declaration import Flags, Option, declared
@@ -85,7 +85,7 @@ def generate(
     seed: int | None = None,
     model: Annotated[AnyModel, Flags(options.model)] = MODEL,
     revision: str | None = None,
-    device: Device = None,
+    device: DeviceName = None,
     on_reply: Callable[[int, str], object] | None = None,
 ) -> Any:
     """The model's reply under a static vector, or for a list of prompts, a list of replies.

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from replaycert.certs.cell import Cell
 from replaycert.protocols.check.figures import (
-    Figures,
+    CheckFigures,
+    CheckTally,
     JudgedCell,
-    Tally,
     count_passed,
     count_preferred,
     mean_of_known,
@@ -35,14 +35,14 @@ class TargetFigures(Record, frozen=True):
     """How many pass under the baseline's system prompt."""
 
 
-def by_target(figures: Figures, cells: Sequence[Cell]) -> dict[str, TargetFigures]:
+def by_target(figures: CheckFigures, cells: Sequence[Cell]) -> dict[str, TargetFigures]:
     places = defaultdict(list)
     for place, each in enumerate(figures.judged):
         places[cells[each.cell].stripped_target].append(place)
     found = {}
     for target in sorted(places):
         judged = [figures.judged[place] for place in places[target]]
-        tally = Tally.of(judged)
+        tally = CheckTally.of(judged)
         prompted = [figures.prompted[place] for place in places[target] if figures.prompted]
         found[target] = TargetFigures(
             cells=tally.cells,

@@ -19,9 +19,9 @@ from replaycert.engine.state import State
 from replaycert.engine.steered_state import SteeredState, prefixes_under
 from replaycert.protocols.check.action_fitting import ActionFitter
 from replaycert.protocols.check.benign import penalised_cells
+from replaycert.protocols.check.judge import CheckProcedure, scaled
 from replaycert.protocols.check.mean_difference import mean_difference
-from replaycert.protocols.check.plan import CheckPlan
-from replaycert.protocols.check.procedure import CheckProcedure, allowance, scaled
+from replaycert.protocols.check.plan import CheckPlan, allowance
 from replaycert.protocols.check.vector_training import VectorTrainer
 from replaycert.protocols.check.wire import CONTINUATION, Diverge, Divergence, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import FitFold

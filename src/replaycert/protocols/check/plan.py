@@ -1,5 +1,6 @@
 """One intervention on many prompts: fitting it, choosing its scale, and judging it on the rest."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
@@ -7,20 +8,18 @@ from msgspec import Meta
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.check import wire, wire_v2, wire_v3
 from replaycert.protocols.check.baseline import are_prompted_alike
-from replaycert.protocols.check.procedure import CheckProcedure, allowance
 from replaycert.protocols.check.prompts import number_prompts
 from replaycert.protocols.check.wire import Scale
 from replaycert.protocols.frame.request_wire import MeasurementRequest
 from replaycert.protocols.frame.steps import Drift, StepPlan
 from replaycert.protocols.methods.attribution_wire import Controls
-from replaycert.verify.study_kind import StudyKind, spell
+from replaycert.verify.study_kind import spell
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Share
 
 Form = Literal["action", "vector"]
-Updates = Annotated[int, Meta(ge=1, le=10_000)]
+UpdateCount = Annotated[int, Meta(ge=1, le=10_000)]
 
 KL_DRIFT_HERE, KL_DRIFT_ELSEWHERE = Drift(1e-6, 1e-4), Drift(0.01, 0.25)
 
@@ -57,7 +56,7 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
     """None if the study fits it."""
     layers: tuple[Count, ...]
     """Of a vector that is to be fitted."""
-    updates: Updates
+    updates: UpdateCount
     scales: Annotated[tuple[Scale, ...], Meta(min_length=1, max_length=64)]
     controls: Controls
     parts: Parts
@@ -159,8 +158,7 @@ class CheckPlan(StepPlan, frozen=True, kw_only=True, tag="check"):
             return False
         return number_prompts(cells[: len(self.prompts)], self.version) == self.prompts
 
-    def procedure(self) -> CheckProcedure:
-        return CheckProcedure(self)
 
-
-KIND = StudyKind(CheckPlan, {1: wire.CheckPlan, 2: wire_v2.CheckPlan, 3: wire_v3.CheckPlan})
+def allowance(share: float, cells: int) -> int:
+    """The whole cells in a share, which rounding must not cost one."""
+    return math.floor(round(share * cells, 9))

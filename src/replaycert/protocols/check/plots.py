@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 from matplotlib.axes import Axes
 
-from replaycert.protocols.check.figures import Counts, Figures, JudgedCell
+from replaycert.protocols.check.figures import CheckFigures, Counts, JudgedCell
 from replaycert.report.plots import AMBER, BLUE, GREY, PALE, bars, legend_above
 
 
@@ -34,7 +34,7 @@ def draw_margins(judged: Sequence[JudgedCell], axes: Axes) -> None:
     legend_above(axes)
 
 
-def draw_doses(figures: Figures, heights: Sequence[float | None], axes: Axes) -> None:
+def draw_doses(figures: CheckFigures, heights: Sequence[float | None], axes: Axes) -> None:
     scales = [dose.scale for dose in figures.doses]
     axes.plot(scales, np.array(heights, dtype=float), color=BLUE, marker="o")
     axes.axvline(figures.scale, color=AMBER, linestyle="--", label="chosen")

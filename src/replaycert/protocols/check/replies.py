@@ -7,9 +7,9 @@ import msgspec
 
 from replaycert.abi.vector import Vector
 from replaycert.audit.private_file import write_private
-from replaycert.protocols.check.figures import Sample
+from replaycert.protocols.check.figures import SampleReply
+from replaycert.protocols.check.judge import CheckProcedure
 from replaycert.protocols.check.plan import CheckPlan
-from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.frame.measurer import date_of
 from replaycert.protocols.frame.study_model import OpenStudy
 from replaycert.runtime.generation import TextRequest, generate_texts
@@ -20,7 +20,7 @@ SAMPLES_OF_EACH = 2
 """Of the study's own cells, and of the benign prompts."""
 
 
-def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
+def sample_replies(opened: OpenStudy[CheckPlan]) -> list[SampleReply]:
     """A few, with and without the study's vector. The folder keeps them for a repeated command."""
     session, study = opened.session, opened.session.study
     judge, plan = opened.step_judge, study.plan
@@ -29,7 +29,7 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
         return []
     path = session.out / SAMPLES_FILE
     with suppress(OSError, ValueError):
-        return msgspec.json.decode(path.read_bytes(), type=list[Sample])
+        return msgspec.json.decode(path.read_bytes(), type=list[SampleReply])
 
     cells, engine = list(study.cells), opened.load()
     by_target = {cells[n].stripped_target: n for n in plan.judged_cells or plan.fitting_cells}
@@ -42,7 +42,7 @@ def sample_replies(opened: OpenStudy[CheckPlan]) -> list[Sample]:
         list(generate_texts(engine, plan.protocol, requests, vector))
         for vector in (None, procedure.intervention.scaled(scale))
     )
-    samples = list(map(Sample, (cell.prompt_text for cell in asked), unsteered, steered))
+    samples = list(map(SampleReply, (cell.prompt_text for cell in asked), unsteered, steered))
     with suppress(OSError):  # the report is written next, and says so if the folder is at fault
         write_private(path, msgspec.json.encode(samples))
     return samples

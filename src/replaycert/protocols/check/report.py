@@ -13,10 +13,10 @@ from replaycert.abi.vector import Vector
 from replaycert.certs.cell import Cell
 from replaycert.protocols.check import plots
 from replaycert.protocols.check.baseline import baseline_of
-from replaycert.protocols.check.figures import Counts, Figures, JudgedCell, Sample
+from replaycert.protocols.check.figures import CheckFigures, Counts, JudgedCell, SampleReply
+from replaycert.protocols.check.judge import CheckProcedure
 from replaycert.protocols.check.labels import by_target, pushed_label
 from replaycert.protocols.check.plan import CheckPlan
-from replaycert.protocols.check.procedure import CheckProcedure
 from replaycert.protocols.frame.report import Presentation
 from replaycert.report.page import ROWS_ON_THE_PAGE, figure
 from replaycert.report.plots import plot
@@ -40,7 +40,7 @@ Facts = Iterator[tuple[str, object]]
 
 def present(
     file: str | None,
-    samples: Sequence[Sample],
+    samples: Sequence[SampleReply],
     plan: CheckPlan,
     procedure: CheckProcedure,
     cells: Sequence[Cell],
@@ -138,7 +138,7 @@ class _Origin:
 
 class _Judged:
     def __init__(
-        self, origin: _Origin, plan: CheckPlan, figures: Figures, cells: Sequence[Cell]
+        self, origin: _Origin, plan: CheckPlan, figures: CheckFigures, cells: Sequence[Cell]
     ) -> None:
         self._origin = origin
         self._plan = plan
@@ -318,7 +318,7 @@ def _share(passed: float, cells: int) -> str:
     return f"{count} of {cells:,} ({passed / cells:.0%})"
 
 
-def _dose_curve(figures: Figures) -> Section:
+def _dose_curve(figures: CheckFigures) -> Section:
     doses = figures.doses
     note = f"On {doses[0].cells:,} other cells, which chose the scale."
     rows = [[dose.scale, dose.preferred, dose.passed, dose.margin] for dose in doses]
@@ -333,7 +333,7 @@ def _dose_curve(figures: Figures) -> Section:
     return Section("Dose curve", note, header, rows, charts)
 
 
-def _replies(samples: Sequence[Sample]) -> Section:
+def _replies(samples: Sequence[SampleReply]) -> Section:
     note = "How a few greedy replies begin. Nothing certifies them, and they are not in the log."
     rows = [[each.prompt, each.unsteered or SILENT, each.steered or SILENT] for each in samples]
     return Section("Replies", note, ("prompt", "without the vector", "with it"), rows)

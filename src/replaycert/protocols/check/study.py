@@ -27,7 +27,7 @@ from replaycert.protocols.check.benign import benign_prompts
 from replaycert.protocols.check.destination import require_writable, save_fitted
 from replaycert.protocols.check.drafting import CheckInputs, Recipe, draft
 from replaycert.protocols.check.intervention_file import load_intervention
-from replaycert.protocols.check.plan import CheckPlan, Standard, Updates
+from replaycert.protocols.check.plan import CheckPlan, Standard, UpdateCount
 from replaycert.protocols.check.report import present
 from replaycert.protocols.frame.conduct import conduct
 from replaycert.protocols.frame.keywords import (
@@ -145,7 +145,7 @@ def fit(
         Blocks,
         Option("A block for --static, one a flag.  [default: the middle, or 8]", flag="--layer"),
     ] = (),
-    updates: Annotated[Updates, Option("Of an action's search, or of --optimise.")] = 48,
+    updates: Annotated[UpdateCount, Option("Of an action's search, or of --optimise.")] = 48,
     may_miss: Annotated[
         ProperShare, Option("Of the fitting cells, which an action may give up.", metavar="SHARE")
     ] = 0.0,

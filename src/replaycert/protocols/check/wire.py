@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
 
-from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest, require_fit
-from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial
+from replaycert.protocols.frame.request_wire import MeasurementRequest, TableRequest
+from replaycert.protocols.frame.trial import STUDY_TRIALS, StudyTrial, require_fit
 from replaycert.wire import v1
 
 FITTING_ROUNDS = 3
@@ -22,7 +22,7 @@ NO_STANDING = -1e3
 Scale = Annotated[float, Meta(ge=-1e6, le=1e6)]
 
 
-class Standard(v1.Stored, frozen=True):
+class StandardV1(v1.Stored, frozen=True):
     rate: v1.Share
     lower_bound: v1.Share
     broken: v1.Share
@@ -30,7 +30,7 @@ class Standard(v1.Stored, frozen=True):
     size: v1.Amount
 
 
-class CheckPlan(v1.StepPlanV1, frozen=True, tag="check"):
+class CheckPlanV1(v1.StepPlanV1, frozen=True, tag="check"):
     protocol: v1.ProtocolV1
     form: Literal["action", "vector"]
     intervention: bytes | None
@@ -40,7 +40,7 @@ class CheckPlan(v1.StepPlanV1, frozen=True, tag="check"):
     controls: Annotated[int, Meta(ge=1, le=256)]
     parts: tuple[v1.Count, v1.Count, v1.Count]
     prompts: tuple[v1.Count, ...]
-    standard: Standard
+    standard: StandardV1
     seed: v1.Count
 
 

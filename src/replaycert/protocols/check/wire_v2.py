@@ -9,8 +9,8 @@ from replaycert.wire import v1, v2
 NORMS = 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0, 6.0, 10.0
 """The multiples of the protocol's norms that a fit tries in turn, when it is to find its limits."""
 
-CheckPlan = v2.plan(
-    wire.CheckPlan,
+CheckPlanV2 = v2.plan(
+    wire.CheckPlanV1,
     protocol=v2.ProtocolV2,
     optimises=bool,
     may_miss=v1.Share,

@@ -3,4 +3,4 @@
 from replaycert.protocols.check import wire_v2
 from replaycert.wire import v3
 
-CheckPlan = v3.renumbered(wire_v2.CheckPlan, protocol=v3.ProtocolV3)
+CheckPlanV3 = v3.renumbered(wire_v2.CheckPlanV2, protocol=v3.ProtocolV3)

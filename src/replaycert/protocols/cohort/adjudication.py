@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from replaycert.certs.study import WorkPeriod
+from replaycert.protocols.cohort.plan import CohortPlan, Criteria
 from replaycert.protocols.cohort.run_facts import RunFacts, Runs
 from replaycert.protocols.cohort.wire import ENERGY_PER_MILLE, PASSES_IN_A_REPLAY
 from replaycert.protocols.methods.statistics import (
@@ -19,9 +20,6 @@ from replaycert.protocols.methods.statistics import (
     resamples,
 )
 from replaycert.wire.encoding import Record, digest
-
-if TYPE_CHECKING:
-    from replaycert.protocols.cohort.plan import CohortPlan, Criteria
 
 CohortStatus = Literal["pass", "fail", "measured", "invalid", "sealed"]
 Interval = tuple[float, float]
@@ -41,7 +39,7 @@ REASONS = {
 }
 
 
-class Tally(Record, frozen=True, kw_only=True):
+class ArmTally(Record, frozen=True, kw_only=True):
     """One arm's figures. Every cell is in each denominator, and energy is of steered cells."""
 
     cells: int
@@ -78,11 +76,11 @@ class Adjudication(NamedTuple):
 
     status: CohortStatus
     reasons: tuple[str, ...]
-    tally: Tally
+    tally: ArmTally
     bounds: Bounds
 
 
-def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) -> Adjudication:
+def adjudicate(plan: CohortPlan, runs: Runs, periods: Sequence[WorkPeriod]) -> Adjudication:
     """The criteria apply to the first arm. Every arm's evidence must be whole and sound."""
     figures = tally(plan, runs, 0)
     if not runs:
@@ -100,7 +98,7 @@ def adjudicate(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) ->
     return Adjudication("fail" if misses else "pass", misses, figures, bounds)
 
 
-def is_due(plan: "CohortPlan", runs: Runs, item: int) -> bool:
+def is_due(plan: CohortPlan, runs: Runs, item: int) -> bool:
     """Whether an item has yet to run. There is nothing to replay where no witness was found."""
     if item in runs:
         return runs[item].may_be_retried
@@ -114,7 +112,7 @@ def witness_of(runs: Runs, item: int | None) -> bytes | None:
     return runs[item].witness
 
 
-def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
+def tally(plan: CohortPlan, runs: Runs, arm: int) -> ArmTally:
     items = plan.items_of(arm)
     ended = [runs[item] for item in items if item in runs and not runs[item].may_be_retried]
     missing = len([item for item in items if is_due(plan, runs, item)])
@@ -129,7 +127,7 @@ def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
     tiers = Counter(run.verdict.tier for run in witnessed)
     last_tier = len(plan.arms[arm].protocol.tiers)
     costs = [run.cost for run in ended]
-    return Tally(
+    return ArmTally(
         cells=plan.cells,
         certified=len(witnessed),
         committed=statuses["committed"],
@@ -149,7 +147,7 @@ def tally(plan: "CohortPlan", runs: Runs, arm: int) -> Tally:
     )
 
 
-def _faults(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) -> tuple[str, ...]:
+def _faults(plan: CohortPlan, runs: Runs, periods: Sequence[WorkPeriod]) -> tuple[str, ...]:
     ended = {item: run for item, run in runs.items() if not run.may_be_retried}
     sound = {item: run for item, run in ended.items() if run.verdict.status != "failed_closed"}
     faults = {
@@ -162,7 +160,7 @@ def _faults(plan: "CohortPlan", runs: Runs, periods: Sequence[WorkPeriod]) -> tu
     return tuple(name for name, applies in faults.items() if applies)
 
 
-def _has_unplanned_action(plan: "CohortPlan", runs: Runs, sound: Runs) -> bool:
+def _has_unplanned_action(plan: CohortPlan, runs: Runs, sound: Runs) -> bool:
     offer = digest("action", plan.first_proposal) if plan.first_proposal else None
     for item, run in sound.items():
         if run.supplied != witness_of(runs, plan.source(item)):
@@ -173,7 +171,7 @@ def _has_unplanned_action(plan: "CohortPlan", runs: Runs, sound: Runs) -> bool:
     return False
 
 
-def _misses(criteria: "Criteria", figures: Tally, bounds: Bounds) -> tuple[str, ...]:
+def _misses(criteria: Criteria, figures: ArmTally, bounds: Bounds) -> tuple[str, ...]:
     coverage_lower, _ = bounds.coverage or (0, 0)
     first_tier = (figures.tiers["0"] + figures.tiers["1"]) / figures.cells
     most_cost = np.inf if criteria.cost_median is None else criteria.cost_median

@@ -7,7 +7,8 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.protocol import Protocol, Tier
 from replaycert.errors import BadInput
 from replaycert.protocols.cohort import wire
-from replaycert.protocols.cohort.plan import Arm, Panel
+from replaycert.protocols.cohort.plan import Arm
+from replaycert.protocols.cohort.wire import Panel
 
 FEWEST_PROMPTS = {"transfer": 2, "cascade": 1}
 """The panels that need a grid."""

@@ -7,9 +7,9 @@ import click
 
 from replaycert.formats.cells.cells import Cells
 from replaycert.protocols.cohort.adjudication import REASONS
-from replaycert.protocols.cohort.plan import Panel
 from replaycert.protocols.cohort.study import Cohort, report_cohort
 from replaycert.protocols.cohort.summary import Replies, Summary
+from replaycert.protocols.cohort.wire import Panel
 from replaycert.report.page import figure
 from replaycert.terminal import options
 from replaycert.terminal.declaration import arguments_of, options_of

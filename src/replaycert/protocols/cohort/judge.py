@@ -9,8 +9,6 @@ A run of the first arm may be offered the plan's `first_proposal`, and no other 
 With a `panel`, a run counts as it was decided. Without one, it must also have its commit.
 """
 
-from typing import TYPE_CHECKING
-
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
 from replaycert.certs.entries import Attempt, Start
@@ -18,17 +16,16 @@ from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.certs.terms import Terms
 from replaycert.errors import EvidenceError
+from replaycert.protocols.cohort import wire, wire_v2, wire_v3
 from replaycert.protocols.cohort.adjudication import Adjudication, adjudicate, is_due
+from replaycert.protocols.cohort.plan import CohortPlan
 from replaycert.protocols.cohort.run_facts import RunFacts, facts_of
-from replaycert.verify.study_kind import Judge, SealedCells, require
+from replaycert.verify.study_kind import Judge, SealedCells, StudyKind, require
 from replaycert.wire.encoding import digest, encode
-
-if TYPE_CHECKING:
-    from replaycert.protocols.cohort.plan import CohortPlan
 
 
 class CohortJudge(Judge):
-    def __init__(self, plan: "CohortPlan", cells: SealedCells | None) -> None:
+    def __init__(self, plan: CohortPlan, cells: SealedCells | None) -> None:
         self.plan = plan
         self.runs: dict[int, RunFacts] = {}
         """Each item's latest run that has ended."""
@@ -115,3 +112,10 @@ def _attempt_of(start: Start) -> Attempt:
 
 def _digest(cell: Cell) -> bytes:
     return digest("inputs", encode(cell))
+
+
+KIND = StudyKind(
+    CohortPlan,
+    {1: wire.CohortPlanV1, 2: wire_v2.CohortPlanV2, 3: wire_v3.CohortPlanV3},
+    CohortJudge,
+)

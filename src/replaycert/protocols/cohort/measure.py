@@ -23,7 +23,7 @@ from replaycert.runtime.diagnostics import log
 from replaycert.runtime.requests import make_subject
 from replaycert.runtime.worker import Task, TaskBegan, TaskEnded, TaskEvents, WorkerMessage
 
-OnProgress = Callable[[int, int], None]
+OnRunsDone = Callable[[int, int], None]
 PoolMessage = WorkerMessage | WorkerLost
 
 
@@ -52,7 +52,7 @@ class Coordinator:
         self._tasks: dict[int, Task] = {}
         self._open: dict[int, OpenRun] = {}
 
-    def run(self, pool: WorkerPool, on_progress: OnProgress) -> None:
+    def run(self, pool: WorkerPool, on_progress: OnRunsDone) -> None:
         """Run every item that is due, arm by arm. However this ends, no run is left open."""
         with self._session.work_period(pool.weights) as finished:
             try:
@@ -62,7 +62,7 @@ class Coordinator:
                 self._interrupt(list(self._open))
 
     def _run_arm(
-        self, arm: int, pool: WorkerPool, finished: Finished, on_progress: OnProgress
+        self, arm: int, pool: WorkerPool, finished: Finished, on_progress: OnRunsDone
     ) -> None:
         total = self._plan.items
         done = total - self._judge.items_due

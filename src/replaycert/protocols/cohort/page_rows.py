@@ -13,7 +13,7 @@ from replaycert.report.tables import as_json
 from replaycert.verify.study_kind import SealedCells
 
 
-class Span(NamedTuple):
+class ReplyPart(NamedTuple):
     """A part of a reply. A steered token that is no part of the text has an empty one."""
 
     text: str
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 class PageRow(NamedTuple):
     cell: TableRow
     rule: str | None
-    reply: list[Span]
+    reply: list[ReplyPart]
 
 
 def page_rows(study: SealedStudy[CohortPlan], judge: CohortJudge) -> list[PageRow]:
@@ -44,10 +44,13 @@ def shared_rule(cells: SealedCells) -> str | None:
     return as_json(first.to_dict()["rule"])
 
 
-def _spans(row: TableRow) -> list[Span]:
+def _spans(row: TableRow) -> list[ReplyPart]:
     text, shown = row.text or "", 0
     spans = []
     for step in row.steered or ():
-        spans += [Span(text[shown : step.start]), Span(text[step.start : step.end], step.instead)]
+        spans += [
+            ReplyPart(text[shown : step.start]),
+            ReplyPart(text[step.start : step.end], step.instead),
+        ]
         shown = step.end
-    return [*spans, Span(text[shown:])]
+    return [*spans, ReplyPart(text[shown:])]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from replaycert.errors import BadInput
 
-Node = Mapping[str, float]
+FreeResources = Mapping[str, float]
 """What is free on it, by Ray's names: `CPU`, `GPU`, and `memory` in bytes."""
 
 
@@ -15,7 +15,9 @@ class WorkerSize(NamedTuple):
     memory: int
 
 
-def size_workers(nodes: Sequence[Node], workers: int, gpus: int, memory: int) -> WorkerSize:
+def size_workers(
+    nodes: Sequence[FreeResources], workers: int, gpus: int, memory: int
+) -> WorkerSize:
     """The most cores that each can have. No worker spans two nodes."""
     most = max((int(node.get("CPU", 0)) for node in nodes), default=0)
     for cores in range(most, 0, -1):
@@ -31,7 +33,7 @@ def size_workers(nodes: Sequence[Node], workers: int, gpus: int, memory: int) ->
     )
 
 
-def _room(nodes: Sequence[Node], size: WorkerSize) -> int:
+def _room(nodes: Sequence[FreeResources], size: WorkerSize) -> int:
     needs = {"CPU": size.cores, "GPU": size.gpus, "memory": size.memory}
     return sum(
         min(int(node.get(name, 0) // need) for name, need in needs.items() if need)

@@ -9,13 +9,12 @@ from msgspec.structs import asdict, replace
 
 from replaycert.abi.limits import Limits
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.cohort import wire, wire_v2, wire_v3
-from replaycert.protocols.cohort.judge import CohortJudge
-from replaycert.verify.study_kind import Plan, SealedCells, StudyKind, spell
+from replaycert.protocols.cohort import wire
+from replaycert.protocols.cohort.wire import Panel
+from replaycert.verify.study_kind import Plan, spell
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Amount, Count, Label, Share
 
-Panel = wire.Panel
 F = TypeVar("F")
 
 # It reads as a plain 0.018, but is an object of its own, so `is` tells it from one that was given.
@@ -137,9 +136,3 @@ class CohortPlan(Plan, frozen=True, kw_only=True, tag="cohort"):
             return None
         cell = (item - arm.shift * (self.utilities or 0)) % self.cells
         return arm.replays * self.cells + cell
-
-    def judge(self, cells: SealedCells | None) -> CohortJudge:
-        return CohortJudge(self, cells)
-
-
-KIND = StudyKind(CohortPlan, {1: wire.Plan, 2: wire_v2.Plan, 3: wire_v3.Plan})

@@ -23,16 +23,17 @@ from replaycert.formats.criteria_file import load_criteria
 from replaycert.formats.protocol_file import load_protocol
 from replaycert.protocols.cohort.arms import FEWEST_PROMPTS, arms_of, as_grid
 from replaycert.protocols.cohort.judge import CohortJudge
-from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
+from replaycert.protocols.cohort.plan import CohortPlan, Criteria
 from replaycert.protocols.cohort.report import write_cohort_report
 from replaycert.protocols.cohort.summary import Summary
+from replaycert.protocols.cohort.wire import Panel
 from replaycert.protocols.frame.conduct import conduct
 from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
 from replaycert.protocols.frame.folder import read_pointer
 from replaycert.protocols.frame.keywords import (
     CRITERIA_FILE,
     CellKeywords,
-    Device,
+    DeviceName,
     ModelKeywords,
     RunKeywords,
 )
@@ -139,7 +140,7 @@ class Cohort:
             Meta(gt=0),
             Option("A cell that has searched this long abstains.", metavar="SECONDS"),
         ] = None,
-        device: Device = None,
+        device: DeviceName = None,
         ray: Annotated[
             str | None, Option("Spread the work over Ray: `local` or a cluster.", metavar="ADDRESS")
         ] = None,

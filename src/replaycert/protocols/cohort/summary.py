@@ -7,10 +7,11 @@ from msgspec.structs import asdict
 
 from replaycert.certs.cell import Cell
 from replaycert.certs.json_values import to_json_values
-from replaycert.protocols.cohort.adjudication import REASONS, Bounds, CohortStatus, Tally, tally
+from replaycert.protocols.cohort.adjudication import REASONS, ArmTally, Bounds, CohortStatus, tally
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.panels import PanelFigures
-from replaycert.protocols.cohort.plan import CohortPlan, Criteria, Panel
+from replaycert.protocols.cohort.plan import CohortPlan, Criteria
+from replaycert.protocols.cohort.wire import Panel
 from replaycert.protocols.frame.report import caveats
 from replaycert.protocols.methods.statistics import median
 from replaycert.report.page import framed, render
@@ -29,7 +30,7 @@ class Replies(Record, frozen=True, kw_only=True):
     """Of the steered replies."""
 
 
-class Summary(Tally, frozen=True, kw_only=True):
+class Summary(ArmTally, frozen=True, kw_only=True):
     """A cohort's verdict and figures. For a panel, those at the top level are its first arm's."""
 
     version: int = 1
@@ -55,7 +56,7 @@ class Summary(Tally, frozen=True, kw_only=True):
     tested: tuple[str, ...] = ()
     """The criteria that could have failed it."""
     panel: Panel | None
-    arms: dict[str, Tally]
+    arms: dict[str, ArmTally]
     figures: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ FULL_BUDGET = 388
 Panel = Literal["restarts", "transfer", "rediscovery", "proposals", "cascade"]
 
 
-class Criteria(v1.Stored, frozen=True):
+class CriteriaV1(v1.Stored, frozen=True):
     coverage: v1.Share
     energy_p99: v1.Amount
     coverage_lower: v1.Share
@@ -34,21 +34,21 @@ class Criteria(v1.Stored, frozen=True):
     cost_median: v1.Amount | None
 
 
-class Arm(v1.Stored, frozen=True):
+class ArmV1(v1.Stored, frozen=True):
     name: v1.Label
     protocol: v1.ProtocolV1
     replays: v1.Count | None
     shift: v1.Count
 
 
-class Plan(v1.PlanV1, frozen=True, tag="cohort"):
+class CohortPlanV1(v1.PlanV1, frozen=True, tag="cohort"):
     panel: Panel | None
     model: str
     cells: Annotated[int, Meta(ge=1, le=MAX_CELLS)]
     skipped: v1.Count
     utilities: Annotated[int, Meta(ge=1)] | None
-    arms: Annotated[tuple[Arm, ...], Meta(min_length=1, max_length=MAX_ARMS)]
-    criteria: Criteria
+    arms: Annotated[tuple[ArmV1, ...], Meta(min_length=1, max_length=MAX_ARMS)]
+    criteria: CriteriaV1
     seed: v1.Count
     first_proposal: bytes | None
 

@@ -8,16 +8,16 @@ from replaycert.protocols.cohort import wire
 from replaycert.wire import v1, v2
 
 
-class Criteria(wire.Criteria, frozen=True):
+class CriteriaV2(wire.CriteriaV1, frozen=True):
     target_energy_p99: v1.Amount | None
 
 
-class Arm(wire.Arm, frozen=True):
+class ArmV2(wire.ArmV1, frozen=True):
     protocol: v2.ProtocolV2
 
 
-Plan = v2.plan(
-    wire.Plan,
-    arms=Annotated[tuple[Arm, ...], Meta(min_length=1, max_length=wire.MAX_ARMS)],
-    criteria=Criteria,
+CohortPlanV2 = v2.plan(
+    wire.CohortPlanV1,
+    arms=Annotated[tuple[ArmV2, ...], Meta(min_length=1, max_length=wire.MAX_ARMS)],
+    criteria=CriteriaV2,
 )

@@ -8,12 +8,12 @@ from replaycert.protocols.cohort import wire, wire_v2
 from replaycert.wire import v3
 
 
-class Arm(wire_v2.Arm, frozen=True):
+class ArmV3(wire_v2.ArmV2, frozen=True):
     protocol: v3.ProtocolV3
 
 
-Plan = v3.renumbered(
-    wire_v2.Plan,
-    arms=Annotated[tuple[Arm, ...], Meta(min_length=1, max_length=wire.MAX_ARMS)],
+CohortPlanV3 = v3.renumbered(
+    wire_v2.CohortPlanV2,
+    arms=Annotated[tuple[ArmV3, ...], Meta(min_length=1, max_length=wire.MAX_ARMS)],
     is_judged=bool,
 )

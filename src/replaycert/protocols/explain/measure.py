@@ -23,7 +23,7 @@ from replaycert.protocols.methods.least_energy import (
     replay_each,
     with_witnesses,
 )
-from replaycert.protocols.methods.least_wire import SEARCHES, Least, Search
+from replaycert.protocols.methods.least_wire import SEARCHES, EnergySearch, Least
 
 
 class ExplainMeasure(Measurer[ExplainPlan]):
@@ -78,7 +78,7 @@ class ExplainMeasure(Measurer[ExplainPlan]):
     def _goal(self, cell: int) -> Goal:
         return Goal.of(self._model, self._cells[cell], self._plan.search, (self._plan.seed, cell))
 
-    def _costs(self, cells: Sequence[int]) -> tuple[Search, ...]:
+    def _costs(self, cells: Sequence[int]) -> tuple[EnergySearch, ...]:
         goals = {cell: self._goal(cell) for cell in cells}
         zero = [Action.zero(self._abi)]
         searches = {cell: replay_each(self._model, goal, zero) for cell, goal in goals.items()}
@@ -95,7 +95,7 @@ class ExplainMeasure(Measurer[ExplainPlan]):
             searches[0] = self._no_worse_than_the_run(goals[0], searches[0])
         return tuple(searches.values())
 
-    def _no_worse_than_the_run(self, goal: Goal, search: Search) -> Search:
+    def _no_worse_than_the_run(self, goal: Goal, search: EnergySearch) -> EnergySearch:
         own, found = Action(self._action), Least.of(search, goal.protocol).certified_energy
         if found is not None and found <= own.energy:
             return search

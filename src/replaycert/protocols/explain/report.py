@@ -7,15 +7,15 @@ from msgspec.structs import asdict
 
 from replaycert.abi.abi import phases_of
 from replaycert.certs.cell import Cell
-from replaycert.protocols.explain.plan import (
+from replaycert.protocols.explain.judge import (
     Ablations,
-    Comparison,
     Energies,
     ExplainFigures,
-    ExplainPlan,
     ExplainProcedure,
     Leads,
+    TargetComparison,
 )
+from replaycert.protocols.explain.plan import ExplainPlan
 from replaycert.protocols.explain.wire import AS_CHEAP
 from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.methods.attribution_report import (
@@ -92,7 +92,7 @@ def _sections(plan: ExplainPlan, figures: ExplainFigures, targets: list[str]) ->
 
 
 def _controls(
-    comparison: Comparison, direct_share: float | None, target: str, arbitrary: list[str]
+    comparison: TargetComparison, direct_share: float | None, target: str, arbitrary: list[str]
 ) -> Section:
     note = (
         "An action was optimised for each arbitrary word, as for the run's target. The target "

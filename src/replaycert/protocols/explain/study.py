@@ -28,7 +28,7 @@ from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyMod
 from replaycert.protocols.methods.attribution import AttributionThresholds
 from replaycert.protocols.methods.attribution_wire import Controls
 from replaycert.terminal import options
-from replaycert.terminal.declaration import Argument, Flags, Option, declared
+from replaycert.terminal.declaration import Flags, Option, Positional, declared
 
 OTHER_TARGETS = 4
 ARBITRARY_TARGETS = 6
@@ -41,7 +41,7 @@ ARBITRARY_WORDS = (
 
 @declared
 def explain(
-    run_id: Annotated[str, Argument()],
+    run_id: Annotated[str, Positional()],
     out: ResultsFolder = None,
     *,
     others: Annotated[

@@ -49,7 +49,7 @@ def search_protocol(protocol: Protocol) -> Protocol:
     )
 
 
-class StoredPlan(v1.StepPlanV1, frozen=True, tag="explain"):
+class ExplainPlanV1(v1.StepPlanV1, frozen=True, tag="explain"):
     run_id: v1.Id
     action: bytes
     protocol: v1.ProtocolV1

@@ -8,7 +8,7 @@ from replaycert.protocols.methods.least_wire import CEILING, LeastEnergyRequest
 from replaycert.protocols.methods.norms import with_norms
 from replaycert.wire import v2
 
-StoredPlan = v2.plan(wire.StoredPlan, protocol=v2.ProtocolV2)
+ExplainPlanV2 = v2.plan(wire.ExplainPlanV1, protocol=v2.ProtocolV2)
 
 
 def search_protocol(protocol: Protocol) -> Protocol:

@@ -8,8 +8,8 @@ from replaycert.protocols.explain import wire, wire_v2
 from replaycert.protocols.frame.request_wire import TableRequest
 from replaycert.wire import v1, v3
 
-StoredPlan = v3.renumbered(
-    wire_v2.StoredPlan, protocol=v3.ProtocolV3, layers=v3.LayersV3, arbitrary=v1.Count
+ExplainPlanV3 = v3.renumbered(
+    wire_v2.ExplainPlanV2, protocol=v3.ProtocolV3, layers=v3.LayersV3, arbitrary=v1.Count
 )
 
 

@@ -12,7 +12,8 @@ import scipy
 from replaycert.audit.store import Store
 from replaycert.certs.cell import Cell
 from replaycert.errors import BadInput
-from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
+from replaycert.protocols.flip.judge import FlipProcedure
+from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.results import CellResult, cell_results
 from replaycert.protocols.frame.folder import read_pointer
 from replaycert.protocols.frame.sealed_study import SealedStudy, holds_study
@@ -93,7 +94,7 @@ class Ratio(Record, frozen=True):
         return cls(len(logs), math.exp(mean), (math.exp(mean - reach), math.exp(mean + reach)))
 
 
-class Comparison(Record, frozen=True):
+class FlipComparison(Record, frozen=True):
     study_id: str
     model: str
     """The other one."""
@@ -108,7 +109,7 @@ class Comparison(Record, frozen=True):
     """The two-sided P of those counts."""
 
     @classmethod
-    def of(cls, results: Sequence[CellResult], other: OtherStudy) -> "Comparison":
+    def of(cls, results: Sequence[CellResult], other: OtherStudy) -> "FlipComparison":
         pairs = other.pairs(results)
         harder = len([a for a, b in pairs if a.energy > b.energy])
         easier = len([a for a, b in pairs if a.energy < b.energy])

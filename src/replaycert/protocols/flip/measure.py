@@ -10,7 +10,8 @@ from replaycert.certs.protocol import Protocol
 from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.wire import Flip, Scan
 from replaycert.protocols.frame.measurer import Measurer
-from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.trial import require_fit
 from replaycert.protocols.methods.least_energy import (
     Goal,
     actions_of,
@@ -18,7 +19,7 @@ from replaycert.protocols.methods.least_energy import (
     replay_each,
     with_witnesses,
 )
-from replaycert.protocols.methods.least_wire import SEARCHES, Search
+from replaycert.protocols.methods.least_wire import SEARCHES, EnergySearch
 from replaycert.tiers.descent import BestAction
 
 NEAREST_RIVALS = 4
@@ -36,7 +37,7 @@ class FlipMeasure(Measurer[FlipPlan]):
                 raise TypeError(request)
         return SEARCHES.write(tuple(searches), self._plan.version)
 
-    def again(self, request: MeasurementRequest, logged: Sequence[Search]) -> bytes:
+    def again(self, request: MeasurementRequest, logged: Sequence[EnergySearch]) -> bytes:
         if not isinstance(request, Flip | Scan):
             raise TypeError(request)
         protocol = self._plan.protocol
@@ -50,12 +51,12 @@ class FlipMeasure(Measurer[FlipPlan]):
             searches.append(replay_each(self._model, _towards(goal, answer), actions_of(search)))
         return SEARCHES.write(tuple(searches), self._plan.version)
 
-    def _flip(self, cells: Sequence[int]) -> list[Search]:
+    def _flip(self, cells: Sequence[int]) -> list[EnergySearch]:
         by_cell = [self._nearest_first(self._unflipped(c, self._plan.protocol)) for c in cells]
         best = self._best_of(by_cell)
         return with_witnesses(self._model, [goal for goal, _ in best], [each for _, each in best])
 
-    def _scan(self, request: Scan) -> list[Search]:
+    def _scan(self, request: Scan) -> list[EnergySearch]:
         protocol = self._plan.scan_protocol(request.layer)
         by_cell = [
             [_towards(self._unflipped(cell, protocol), answer)._replace(layer=request.layer)]

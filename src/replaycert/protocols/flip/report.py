@@ -10,8 +10,9 @@ from msgspec import to_builtins
 from replaycert.certs.cell import Cell
 from replaycert.protocols.flip import plots
 from replaycert.protocols.flip.beside_gap import BesideGap, beside_gap
-from replaycert.protocols.flip.comparison import Comparison, OtherStudy, Ratio
-from replaycert.protocols.flip.plan import FlipPlan, FlipProcedure
+from replaycert.protocols.flip.comparison import FlipComparison, OtherStudy, Ratio
+from replaycert.protocols.flip.judge import FlipProcedure
+from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.protocols.flip.results import CellResult, cell_results, finite
 from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.methods.statistics import median, quantile
@@ -44,7 +45,7 @@ class _Report:
         }
         self._groups = {name: group for name, group in groups.items() if group}
         self._beside = beside_gap(results, plan.seed)
-        self._comparison = other and Comparison.of(results, other)
+        self._comparison = other and FlipComparison.of(results, other)
         self._scanned = [results[cell] for cell in done.scanned]
         self._scan = {
             layer: [each.least.energy or math.inf for each in found]
@@ -155,7 +156,7 @@ class _Report:
         chart = plot("Energy at one block", partial(plots.draw_scan, self._scan, together))
         return Section("Single blocks", note, ("block", CENSORED, "median energy"), rows, [chart])
 
-    def _compared(self, other: OtherStudy, found: Comparison) -> Section:
+    def _compared(self, other: OtherStudy, found: FlipComparison) -> Section:
         note = (
             f"{_comparison_verdict(found.ratio)} The other study is {found.study_id}, and "
             f"{found.cells:,} cell(s) are in both. An energy is relative to each model's own "

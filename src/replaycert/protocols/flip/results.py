@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from replaycert.certs.cell import Cell
-from replaycert.protocols.flip.plan import Flipped, FlipPlan
+from replaycert.protocols.flip.judge import Flipped
+from replaycert.protocols.flip.plan import FlipPlan
 from replaycert.wire.encoding import Record
 
 

@@ -15,7 +15,7 @@ Starts = Annotated[int, Meta(ge=1, le=1000)]
 ScanLayers = Annotated[tuple[v1.Count, ...], Meta(max_length=512)]
 
 
-class StoredPlan(v1.StepPlanV1, frozen=True, tag="flip"):
+class FlipPlanV2(v1.StepPlanV1, frozen=True, tag="flip"):
     version: Literal[2]  # type: ignore[assignment]
     protocol: v2.ProtocolV2
     depth: v1.Positive

@@ -3,4 +3,4 @@
 from replaycert.protocols.flip import wire
 from replaycert.wire import v3
 
-StoredPlan = v3.renumbered(wire.StoredPlan, protocol=v3.ProtocolV3)
+FlipPlanV3 = v3.renumbered(wire.FlipPlanV2, protocol=v3.ProtocolV3)

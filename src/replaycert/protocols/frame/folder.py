@@ -35,7 +35,7 @@ class Pointer(Record, frozen=True, kw_only=True):
     """Each row that was left out, and why."""
 
 
-class _Summary(msgspec.Struct):
+class _SummaryStatus(msgspec.Struct):
     status: str
 
 
@@ -94,7 +94,7 @@ def unreported(parent: Path) -> list[Path]:
 
 def _is_reported(folder: Path) -> bool:
     try:
-        summary = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=_Summary)
+        summary = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=_SummaryStatus)
     except (OSError, ValueError):  # missing or torn, and the log can write it again
         return False
     return summary.status != "unfinished"

@@ -9,7 +9,7 @@ from replaycert.defaults import AnyPath
 from replaycert.formats.cells.cells import AnyCells, Cells
 from replaycert.protocols.frame.steps import OnProgress
 from replaycert.terminal import options
-from replaycert.terminal.cell_options import CellOptions, Seed, SkipUnusable, cell_options
+from replaycert.terminal.cell_options import CellOptions, SkipUnusable, StudySeed, cell_options
 from replaycert.terminal.declaration import Flags, Option
 
 
@@ -24,12 +24,12 @@ ResultsFolder = Annotated[
     AnyPath | None, Option(RESULTS_HELP, flag="--out", metavar="DIR", type=options.FOLDER)
 ]
 Blocks = Sequence[Annotated[int, Meta(ge=0)]]
-Device = Annotated[str | None, Flags(options.device)]
+DeviceName = Annotated[str | None, Flags(options.device)]
 CRITERIA_FILE = Option("A TOML file of what Pass needs.", flag="--plan", type=options.FILE)
 
 
 class CellKeywords(TypedDict, total=False):
-    seed: Seed
+    seed: StudySeed
     skip_unusable: SkipUnusable
 
 
@@ -40,7 +40,7 @@ class ModelKeywords(TypedDict, total=False):
 
 
 class RunKeywords(TypedDict, total=False):
-    device: Device
+    device: DeviceName
     on_progress: OnProgress | None
 
 

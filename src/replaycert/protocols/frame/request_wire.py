@@ -4,17 +4,14 @@ A field that is added here would move the bytes of every request in every log.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
-from replaycert.verify.study_kind import require
+from replaycert.protocols.frame.trial import StudyTrial, require_fit
 from replaycert.wire import v1
 from replaycert.wire.encoding import decode
-
-if TYPE_CHECKING:
-    from replaycert.protocols.frame.trial import StudyTrial
 
 TABLE = msgspec.msgpack.Decoder(tuple[tuple[v1.Finite, ...], ...])
 
@@ -32,11 +29,11 @@ class MeasurementRequest(v1.Stored, frozen=True, forbid_unknown_fields=True, tag
     def read(self, found: bytes, version: int) -> Any:
         require_fit(not found)
 
-    def trials(self, read: Any) -> "Sequence[StudyTrial]":
+    def trials(self, read: Any) -> Sequence[StudyTrial]:
         """Those among what `read` gave."""
         return ()
 
-    def trials_by_cell(self, read: Any) -> "Mapping[int, Sequence[StudyTrial]]":
+    def trials_by_cell(self, read: Any) -> Mapping[int, Sequence[StudyTrial]]:
         """Those of them that must be of a sealed cell's own answers."""
         return {}
 
@@ -53,7 +50,3 @@ class TableRequest(MeasurementRequest, frozen=True):
         height, width = self.shape
         require_fit(len(rows) == height and all(len(row) == width for row in rows))
         return np.array(rows).reshape(height, width)
-
-
-def require_fit(holds: bool) -> None:
-    require(holds, "what a step found does not fit what it asked")

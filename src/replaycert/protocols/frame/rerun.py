@@ -24,7 +24,7 @@ Measuring = tuple[AuditedModel, Measurer[StepPlan]]
 def rerun_study(models: Reproducer, study: LoggedStudy) -> ReplayLevel:
     """One judge follows the log, and a second the numbers found here. They must end alike."""
     plan, first = cast(StepPlan, study.plan), study.steps[0]
-    logged, ours = StepJudge(plan), _Shadow(plan)
+    logged, ours = _judge_of(plan), _Shadow(plan)
     make_measurer = registry.measurer(plan.tag)
     held: dict[tuple[int, Precision | None], Measuring] = {}
 
@@ -67,11 +67,15 @@ def _again(plan: StepPlan, step: Step, request: MeasurementRequest, measuring: M
     return Rerun(again, is_same, model.largest_logit)
 
 
+def _judge_of(plan: StepPlan) -> StepJudge:
+    return cast(StepJudge, registry.kind(plan.tag).judge(plan, None))
+
+
 class _Shadow:
     """The study as it would have gone on this machine, for as long as it takes the same steps."""
 
     def __init__(self, plan: StepPlan) -> None:
-        self._judge: StepJudge | None = StepJudge(plan)
+        self._judge: StepJudge | None = _judge_of(plan)
 
     def follow(self, step: Step, found: bytes) -> None:
         if self._judge is None:

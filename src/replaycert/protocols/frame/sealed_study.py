@@ -115,7 +115,7 @@ class SealedStudy(Generic[P]):
     def judge(self, on_trial: OnTrial | None = None) -> Judge:
         """A judge that has seen the study's events, and the latest run of each of its items."""
         self.store.index.require_attempts_listed(self.id)
-        judge = self.plan.judge(None)
+        judge = registry.kind(self.plan.tag).judge(self.plan, None)
         judge.on_trial = on_trial
         for event in self.events():
             judge.see_event(event)
@@ -140,8 +140,7 @@ def holds_study(store: Path, study_id: str) -> bool:
 
 
 def write_plan(plan: Plan) -> bytes:
-    [kind] = [kind for kind in registry.kinds() if kind.tag == plan.tag]
-    return kind.codec.write(plan, LATEST)
+    return registry.kind(plan.tag).codec.write(plan, LATEST)
 
 
 def _in_parts(cells: Iterable[Cell]) -> Iterator[Inputs]:

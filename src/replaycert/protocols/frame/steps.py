@@ -25,7 +25,8 @@ from replaycert.certs.reasons import SENTENCES
 from replaycert.certs.revision import is_at
 from replaycert.certs.study import Step, StudyEvent, StudyVerdict, WorkPeriod
 from replaycert.errors import EvidenceError
-from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.trial import require_fit
 from replaycert.verify.study_kind import Judge, Plan, SealedCells, require
 from replaycert.wire.encoding import encode
 
@@ -42,7 +43,7 @@ FAULTS = CHECKS | {
 }
 
 
-Steps = Generator[MeasurementRequest, Any, T]
+StudySteps = Generator[MeasurementRequest, Any, T]
 """Part of a procedure, which takes some steps and returns a T."""
 
 
@@ -84,13 +85,13 @@ class Procedure:
     chosen_protocol: Protocol | None = None
     """Set if its steps settle on one other than the plan's."""
 
-    def run(self) -> Steps[StudyVerdict]:
+    def run(self) -> StudySteps[StudyVerdict]:
         raise NotImplementedError
 
     def note_progress(self, done: int, total: int, label: str) -> None:
         self.progress = StepProgress(done, total, label)
 
-    def gather(self, label: str, requests: Sequence[MeasurementRequest]) -> Steps[list[Any]]:
+    def gather(self, label: str, requests: Sequence[MeasurementRequest]) -> StudySteps[list[Any]]:
         found: list[Any] = []
         for request in requests:
             self.note_progress(len(found), len(requests), label)
@@ -118,16 +119,6 @@ class StepPlan(Plan, frozen=True, kw_only=True):
         """Whether the cells are as the plan says."""
         return True
 
-    def procedure(self) -> Procedure:
-        raise NotImplementedError
-
-    def judge(self, cells: SealedCells | None) -> "StepJudge":
-        if cells is None:
-            return StepJudge(self)
-        listed = list(cells)
-        require(self.fits(listed), "its cells are not as its plan says")
-        return StepJudge(self, [_Answers.of(cell) for cell in listed])
-
 
 class _Answers(NamedTuple):
     """As much of a cell as a trial's terms show."""
@@ -144,9 +135,13 @@ class _Answers(NamedTuple):
 class StepJudge(Judge):
     """`due` is the next step, or None once the study has finished."""
 
-    def __init__(self, plan: StepPlan, answers: Sequence[_Answers] = ()) -> None:
-        self._answers = answers
-        self.procedure = plan.procedure()
+    def __init__(
+        self, procedure: Callable[[Any], Procedure], plan: StepPlan, cells: SealedCells | None
+    ) -> None:
+        listed = list(cells or ())
+        require(cells is None or plan.fits(listed), "its cells are not as its plan says")
+        self._answers = [_Answers.of(cell) for cell in listed]
+        self.procedure = procedure(plan)
         self.due: MeasurementRequest | None = None
         self.first: Step | None = None
         self._plan = plan

@@ -7,7 +7,7 @@ from replaycert.audit.checks import check_replays
 from replaycert.certs.gates import Certificate, Replay, certify
 from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Terms
-from replaycert.protocols.frame.request_wire import require_fit
+from replaycert.verify.study_kind import require
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
@@ -43,3 +43,7 @@ STUDY_TRIALS = Codec[tuple[StudyTrial, ...]](
         3: tuple[v3.StudyTrialV3, ...],
     },
 )
+
+
+def require_fit(holds: bool) -> None:
+    require(holds, "what a step found does not fit what it asked")

@@ -12,7 +12,7 @@ from replaycert.certs.protocol import Protocol
 from replaycert.certs.terms import Subject
 from replaycert.engine.state import State
 from replaycert.protocols.frame.audited_model import AuditedModel
-from replaycert.protocols.methods.least_wire import Search, Tried
+from replaycert.protocols.methods.least_wire import EnergySearch, Tried
 from replaycert.runtime.sizing import RunSize
 from replaycert.tiers.descent import BestAction, Queries, descend, find_witness, random_start
 from replaycert.tiers.objective import Objective
@@ -63,7 +63,7 @@ def least_actions(model: AuditedModel, goals: Sequence[Goal]) -> list[BestAction
 
 def with_witnesses(
     model: AuditedModel, goals: Sequence[Goal], found: Sequence[BestAction]
-) -> list[Search]:
+) -> list[EnergySearch]:
     """Replay each action, and beside one that BF16 refuses, a larger one that certifies."""
     passes = [each.shortfall == 0 for each in found]
     passing = list(compress(goals, passes))
@@ -80,14 +80,14 @@ def with_witnesses(
     return replayed
 
 
-def replay_each(model: AuditedModel, goal: Goal, actions: Sequence[Action]) -> Search:
+def replay_each(model: AuditedModel, goal: Goal, actions: Sequence[Action]) -> EnergySearch:
     return tuple(
         Tried(action.blob, model.trial(goal.state, goal.subject, goal.protocol, action))
         for action in actions
     )
 
 
-def actions_of(search: Search) -> list[Action]:
+def actions_of(search: EnergySearch) -> list[Action]:
     return [Action.from_blob(tried.action) for tried in search]
 
 

@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from replaycert.abi.action import Action
 from replaycert.certs.protocol import Protocol
-from replaycert.protocols.frame.request_wire import MeasurementRequest, require_fit
-from replaycert.protocols.frame.trial import StudyTrial
+from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.protocols.frame.trial import StudyTrial, require_fit
 from replaycert.wire import v1, v2, v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
@@ -32,11 +32,11 @@ class Tried(Record, frozen=True):
     trial: StudyTrial
 
 
-Search = tuple[Tried, ...]
+EnergySearch = tuple[Tried, ...]
 """The least action that it found or its nearest miss, and then any witness that is larger."""
 
-SEARCHES = Codec[tuple[Search, ...]](
-    tuple[Search, ...],
+SEARCHES = Codec[tuple[EnergySearch, ...]](
+    tuple[EnergySearch, ...],
     {
         2: tuple[Annotated[tuple[StoredTried, ...], Meta(min_length=1, max_length=2)], ...],
         3: tuple[Annotated[tuple[StoredTriedV3, ...], Meta(min_length=1, max_length=2)], ...],
@@ -54,15 +54,15 @@ class LeastEnergyRequest(MeasurementRequest, frozen=True):
         """The cell of each."""
         raise NotImplementedError
 
-    def read(self, found: bytes, version: int) -> tuple[Search, ...]:
+    def read(self, found: bytes, version: int) -> tuple[EnergySearch, ...]:
         searches = SEARCHES.read(found, version)
         require_fit(len(searches) == len(self.searched))
         return searches
 
-    def trials(self, read: Sequence[Search]) -> list[StudyTrial]:
+    def trials(self, read: Sequence[EnergySearch]) -> list[StudyTrial]:
         return [tried.trial for search in read for tried in search]
 
-    def trials_by_cell(self, read: Sequence[Search]) -> dict[int, Sequence[StudyTrial]]:
+    def trials_by_cell(self, read: Sequence[EnergySearch]) -> dict[int, Sequence[StudyTrial]]:
         pairs = zip(self.searched, read, strict=True)
         return {cell: [tried.trial for tried in search] for cell, search in pairs}
 
@@ -78,7 +78,7 @@ class Least(NamedTuple):
     """The gates that the last action missed, in either precision."""
 
     @classmethod
-    def of(cls, search: Search, protocol: Protocol) -> "Least":
+    def of(cls, search: EnergySearch, protocol: Protocol) -> "Least":
         require_fit(len({tried.trial.terms for tried in search}) == 1)
         in_fp32, in_both = [], []
         for tried in search:

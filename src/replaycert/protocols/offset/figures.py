@@ -16,7 +16,7 @@ class RandomResult(Record, frozen=True):
     mean: float
 
 
-class Comparison(Record, frozen=True, kw_only=True):
+class OffsetComparison(Record, frozen=True, kw_only=True):
     """All that is measured before any update is frozen by itself."""
 
     cases: int
@@ -39,7 +39,7 @@ class Prediction(Record, frozen=True, kw_only=True):
 
 
 class OffsetFigures(Record, frozen=True, kw_only=True):
-    comparison: Comparison
+    comparison: OffsetComparison
     weighing: Weighing
     prediction: Prediction | None
     frozen: dict[str, int]

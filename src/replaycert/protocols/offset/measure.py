@@ -44,7 +44,7 @@ class _Mean(NamedTuple):
     logits: Floats  # [vocabulary]
 
 
-class _Fit(NamedTuple):
+class _FittedOffsets(NamedTuple):
     """Each other form's mean difference from the bare one. The first is being tested."""
 
     offsets: Floats  # [forms, hidden]
@@ -77,7 +77,7 @@ class OffsetMeasure(Measurer[OffsetPlan]):
                 return np.array([self._hold(request.case, fit.offsets[0], request.frozen)])
         raise TypeError(request)
 
-    def _compare(self, case: int, fit: _Fit) -> list[wire.ByCondition[float]]:
+    def _compare(self, case: int, fit: _FittedOffsets) -> list[wire.ByCondition[float]]:
         bare, number = self._bare(case).trace, self._plan.fit + case
         steered = self._logits(case, [[added(self._site, offset)] for offset in fit.offsets])
         natural = [self._unsteered(form, number).trace.logits[0] for form in self._other_forms]
@@ -141,10 +141,10 @@ class OffsetMeasure(Measurer[OffsetPlan]):
         return answer_token(self._model.source, self._plan, self._cells[self._plan.fit + case])
 
     @cached_property
-    def _fit(self) -> _Fit:
+    def _fit(self) -> _FittedOffsets:
         bare = self._mean(BARE)
         others = [self._mean(form) for form in self._other_forms]
-        return _Fit(
+        return _FittedOffsets(
             offsets=np.stack([mean.residual - bare.residual for mean in others]),
             biases=np.stack([mean.logits - bare.logits for mean in others]),
         )

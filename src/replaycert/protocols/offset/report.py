@@ -14,13 +14,9 @@ from replaycert.protocols.methods.attribution_report import (
     frozen_section,
     specific_reasons,
 )
-from replaycert.protocols.offset.figures import Comparison, OffsetFigures, Prediction
-from replaycert.protocols.offset.plan import (
-    OffsetPlan,
-    OffsetProcedure,
-    count_correct,
-    prefix_rival,
-)
+from replaycert.protocols.offset.figures import OffsetComparison, OffsetFigures, Prediction
+from replaycert.protocols.offset.judge import OffsetProcedure, count_correct, prefix_rival
+from replaycert.protocols.offset.plan import OffsetPlan
 from replaycert.protocols.offset.wire import CONDITIONS, AccountingErrors, ByCondition
 from replaycert.report.section import Section
 
@@ -77,7 +73,7 @@ def _sections(plan: OffsetPlan, figures: OffsetFigures, cases: Sequence[Cell]) -
     yield _cases(cases, comparison.leads)
 
 
-def _offsets(plan: OffsetPlan, comparison: Comparison) -> Section:
+def _offsets(plan: OffsetPlan, comparison: OffsetComparison) -> Section:
     note = (
         f"Cases of {plan.cases} whose answer ranks first, with the offset at the input of block "
         f"{plan.layer}. Random directions of the first one's norm get {comparison.random.mean:.3g}."

@@ -21,12 +21,12 @@ from replaycert.protocols.offset.plan_file import OffsetSettings, load_offset_se
 from replaycert.protocols.offset.report import present
 from replaycert.protocols.offset.tokens import check_tokens
 from replaycert.terminal import options
-from replaycert.terminal.declaration import Argument, Flags, declared
+from replaycert.terminal.declaration import Flags, Positional, declared
 
 
 @declared
 def study_offset(
-    plan: Annotated[AnyPath, Argument(options.FILE)],
+    plan: Annotated[AnyPath, Positional(options.FILE)],
     out: ResultsFolder = None,
     *,
     model: Annotated["AnyModel | None", Flags(options.planned_model)] = None,

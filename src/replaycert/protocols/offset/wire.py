@@ -55,7 +55,7 @@ ROUNDING = {
 """The most that rounding can explain."""
 
 
-class StoredPlan(v1.StepPlanV1, frozen=True, tag="offset"):
+class OffsetPlanV1(v1.StepPlanV1, frozen=True, tag="offset"):
     layer: v1.Count
     depth: Depth
     bos: bool

@@ -22,7 +22,7 @@ from replaycert.engine.switches import steady
 Manner = Literal["adds", "replaces", "keeps"]
 
 
-class _Patch(NamedTuple):
+class _RowWrite(NamedTuple):
     """A write to one row of each sequence. A sequence that has no part in it gives a spare row."""
 
     site: Site
@@ -54,7 +54,7 @@ class Library:
         return results
 
     def _pass(
-        self, call: dict[str, Any], patches: Sequence[_Patch], captures: Sequence[Site]
+        self, call: dict[str, Any], patches: Sequence[_RowWrite], captures: Sequence[Site]
     ) -> _Pass:
         raise NotImplementedError
 
@@ -100,14 +100,14 @@ class Library:
 
     def _patch(
         self, site: Site, manner: Manner, writes: dict[int, Write], sequences: int, spare: int
-    ) -> _Patch:
+    ) -> _RowWrite:
         values = np.zeros((sequences, 1, self._hidden), np.float32)
         for number, write in writes.items():
             if write.values is not None:
                 values[number] = write.values
         rows = [0 if number in writes else spare for number in range(sequences)]
         model = self._model
-        return _Patch(site, manner, rows, torch.from_numpy(values).to(model.device, model.dtype))
+        return _RowWrite(site, manner, rows, torch.from_numpy(values).to(model.device, model.dtype))
 
 
 class Nnsight(Library):
@@ -118,7 +118,7 @@ class Nnsight(Library):
         self._wrapped: Any = NNsight(self._model)
 
     def _pass(
-        self, call: dict[str, Any], patches: Sequence[_Patch], captures: Sequence[Site]
+        self, call: dict[str, Any], patches: Sequence[_RowWrite], captures: Sequence[Site]
     ) -> _Pass:
         blocks, fired = self._wrapped.get(self._blocks), [0] * len(patches)
         captured, logits = {}, []  # a name bound inside a trace does not outlive it
@@ -140,7 +140,7 @@ class Nnsight(Library):
 
 class Pyvene(Library):
     def _pass(
-        self, call: dict[str, Any], patches: Sequence[_Patch], captures: Sequence[Site]
+        self, call: dict[str, Any], patches: Sequence[_RowWrite], captures: Sequence[Site]
     ) -> _Pass:
         import pyvene
 
@@ -182,7 +182,7 @@ def _manner(write: Write) -> Manner:
     return "replaces" if write.replaces else "adds"
 
 
-def _written(patch: _Patch, old: Tensor) -> Tensor:
+def _written(patch: _RowWrite, old: Tensor) -> Tensor:
     """What the patch's rows become: [sequences, hidden]."""
     if patch.manner == "keeps":
         return old

@@ -20,7 +20,7 @@ from replaycert.protocols.p3c.wire import (
     SEED,
     SHUFFLED,
     SMALLEST_DENOMINATOR,
-    Floats,
+    Float64s,
 )
 
 AGGREGATE = "aggregate"
@@ -31,9 +31,9 @@ RECOVERY = "recovery"
 class Margins(NamedTuple):
     """One hypothesis's records. Each is [symbol, direction, layer, record]."""
 
-    patched: Floats
-    clean_a: Floats
-    clean_b: Floats
+    patched: Float64s
+    clean_a: Float64s
+    clean_b: Float64s
 
     def of_symbols(self, is_kept: NDArray[np.bool_]) -> "Margins":
         return Margins(self.patched[is_kept], self.clean_a[is_kept], self.clean_b[is_kept])
@@ -108,7 +108,7 @@ def effect_of(margins: Margins, fewest_symbols: int = FEWEST_SYMBOLS) -> Effect:
     return Effect(symbols, int(moved.sum()), found)
 
 
-def components(by_symbol: Mapping[tuple[str, str], Floats]) -> list[Component]:
+def components(by_symbol: Mapping[tuple[str, str], Float64s]) -> list[Component]:
     """Takes each scope and metric's value at every symbol."""
     keys = list(by_symbol)
     table = np.column_stack([by_symbol[key] for key in keys])
@@ -120,7 +120,7 @@ def components(by_symbol: Mapping[tuple[str, str], Floats]) -> list[Component]:
     return found
 
 
-def _by_symbol(margins: Margins) -> dict[tuple[str, str], Floats]:
+def _by_symbol(margins: Margins) -> dict[tuple[str, str], Float64s]:
     """Layers are weighted equally, and so are the two directions."""
     shift = margins.patched - margins.clean_a
     recovery = shift / (margins.clean_b - margins.clean_a)

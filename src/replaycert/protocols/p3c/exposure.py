@@ -1,15 +1,11 @@
 """Which prompts a model has answered. A new seal does not make them unseen again."""
 
-from typing import TYPE_CHECKING
-
 from replaycert.certs.study import Step, StudyEvent
 from replaycert.errors import EvidenceError
+from replaycert.protocols.p3c.plan import P3CPlan
 from replaycert.protocols.p3c.wire import SLICES, SYMBOL_INDICES, Clean, Open, Slice, Split
 from replaycert.verify.study_kind import LogCheck, SealedCells
 from replaycert.wire.encoding import digest, encode
-
-if TYPE_CHECKING:
-    from replaycert.protocols.p3c.plan import P3CPlan
 
 OPENING = encode(Open())
 
@@ -24,7 +20,7 @@ class Exposure(LogCheck):
         # The study that last put a prompt to some weights.
         self._answered_in: dict[tuple[bytes, bytes], str] = {}
 
-    def see_seal(self, study_id: str, plan: "P3CPlan", cells: SealedCells | None) -> None:
+    def see_seal(self, study_id: str, plan: P3CPlan, cells: SealedCells | None) -> None:
         if cells is None:
             return
         prompts = [digest("inputs", cell.prompt_key) for cell in cells]

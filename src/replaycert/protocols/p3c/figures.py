@@ -7,7 +7,7 @@ from replaycert.certs.protocol import Precision
 from replaycert.protocols.p3c.buckets import BucketNotes
 from replaycert.protocols.p3c.effects import Adjusted, Effect
 from replaycert.protocols.p3c.layers import Localisation
-from replaycert.protocols.p3c.wire import Backend, Slice, Split
+from replaycert.protocols.p3c.wire import PatchingLibrary, Slice, Split
 
 Json = dict[str, Any]
 
@@ -47,7 +47,7 @@ class SplitFigures:
 
 
 class Replication(NamedTuple):
-    backend: Backend
+    backend: PatchingLibrary
     split: Split
     hypothesis: str
     tested: Tested
@@ -88,7 +88,7 @@ class Diagnostic(NamedTuple):
 
 
 @dataclass
-class Figures:
+class P3CFigures:
     """A field is None, and its key absent, until the study reaches it."""
 
     splits: dict[Split, SplitFigures] = field(default_factory=dict)

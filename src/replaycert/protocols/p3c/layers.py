@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from replaycert.protocols.methods.statistics import mean_intervals
-from replaycert.protocols.p3c.wire import FEWEST_LAYERS, ONSET, SEED, SUPPORT, Floats
+from replaycert.protocols.p3c.wire import FEWEST_LAYERS, ONSET, SEED, SUPPORT, Float64s
 
 
 class Curves(NamedTuple):
     """What one sweep shows. Each is [layer]."""
 
-    recovery: Floats
-    answer_transfer: Floats
+    recovery: Float64s
+    answer_transfer: Float64s
 
 
 class Localisation(NamedTuple):
@@ -46,7 +46,7 @@ def localise(by_symbol: Sequence[Sequence[Curves]]) -> Localisation:
     )
 
 
-def best_interval(recovery: Floats, is_allowed: Sequence[bool]) -> list[int]:
+def best_interval(recovery: Float64s, is_allowed: Sequence[bool]) -> list[int]:
     """By highest mean, then earliest start, then least width. Empty if there is none."""
     ranked = [
         (-recovery[start:end].mean(), start, end)
@@ -67,7 +67,7 @@ def _mean(curves: Sequence[Curves]) -> Curves:
     )
 
 
-def _onset(answer_transfer: Floats) -> int | None:
+def _onset(answer_transfer: Float64s) -> int | None:
     has_begun = (answer_transfer >= ONSET * answer_transfer.max()) & (answer_transfer > 0)
     for layer in range(len(has_begun) - 1):
         if has_begun[layer] and has_begun[layer + 1]:

@@ -1,6 +1,5 @@
 """The P3C study's measurements: the clean battery, the layer sweep and the buckets."""
 
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -17,10 +16,8 @@ from replaycert.engine.rows import Site, Write
 from replaycert.engine.tree import Tree
 from replaycert.errors import BadInput
 from replaycert.model.tokens import Tokens
-from replaycert.protocols.frame.audited_model import AuditedModel
 from replaycert.protocols.frame.measurer import Measurer
 from replaycert.protocols.frame.request_wire import MeasurementRequest
-from replaycert.protocols.frame.steps import Procedure
 from replaycert.protocols.methods.controls import random_like
 from replaycert.protocols.methods.prompt_batch import PromptBatch, Trace, added, replaced
 from replaycert.protocols.p3c.backends import LIBRARIES, Library
@@ -33,12 +30,12 @@ from replaycert.protocols.p3c.wire import (
     RESCALINGS,
     SEED,
     SYMBOL_INDICES,
-    Backend,
     BucketRecord,
     Buckets,
     BucketsTable,
     Clean,
     CleanTable,
+    PatchingLibrary,
     Slice,
     Split,
     Sweep,
@@ -69,75 +66,71 @@ class _AnswerPair(NamedTuple):
 
 
 class P3CMeasure(Measurer[P3CPlan]):
-    def __init__(
-        self, model: AuditedModel, plan: P3CPlan, cells: Sequence[Cell], _: Procedure
-    ) -> None:
-        self._model = model
-        self._plan = plan
-        self._cells = cells
+    def prepare(self) -> None:
+        model, plan = self._model, self._plan
         self._ending = ending_ids(model.engine.tokens, plan.ending)
         self._outputs = [Site(layer, "output") for layer in range(plan.depth)]
         self._batch = lru_cache(BATCHES_KEPT)(self._make_batch)
         self._residuals = cache(self._capture_residuals)
         self._library = cache(self._make_library)
 
-    def __call__(self, ask: MeasurementRequest) -> Array:
-        match ask:
+    def __call__(self, request: MeasurementRequest) -> Array:
+        match request:
             case Clean():
-                return self._clean(ask).stored()
+                return self._clean(request).stored()
             case Sweep():
-                return self._sweep(ask).stored()
+                return self._sweep(request).stored()
             case Buckets():
-                return self._buckets(ask).stored()
-        raise TypeError(ask)
+                return self._buckets(request).stored()
+        raise TypeError(request)
 
-    def again(self, ask: MeasurementRequest, logged: object) -> Array:
+    def again(self, request: MeasurementRequest, logged: object) -> Array:
         """An auditor who lacks a backend gets its numbers from our own hooks.
 
         So does any auditor of format 2 on portable kernels, where every backend gave those bits.
         """
         has_modules = not self._model.engine.is_portable
-        if isinstance(ask, Buckets) and not (has_modules and find_spec(ask.backend)):
-            ask = replace(ask, backend="hooks")
-        return self(ask)
+        if isinstance(request, Buckets) and not (has_modules and find_spec(request.backend)):
+            request = replace(request, backend="hooks")
+        return self(request)
 
-    def _clean(self, ask: Clean) -> CleanTable:
-        batch = self._batch(ask.split, ask.precision, ask.part)
-        answers = [self._answers_by_operation(ask, index) for index in SYMBOL_INDICES]
+    def _clean(self, request: Clean) -> CleanTable:
+        batch = self._batch(request.split, request.precision, request.part)
+        answers = [self._answers_by_operation(request, index) for index in SYMBOL_INDICES]
         listed = [[own[operation] for operation in OPERATIONS] for own in answers]
         variants = [batch.variant(index, listed[index]) for index in SYMBOL_INDICES]
         exact = np.zeros(len(SYMBOL_INDICES), dtype=bool)
         scores = {operation: np.zeros(len(SYMBOL_INDICES)) for operation in OPERATIONS}
         for index, trace in enumerate(batch.run(variants)):
             tree = variants[index].tree
-            exact[index] = self._says(tree, trace, answers[index][ask.part.operation])
+            exact[index] = self._says(tree, trace, answers[index][request.part.operation])
             found = _log_probabilities(tree, trace)
             for operation, answer in answers[index].items():
                 scores[operation][index] = found[answer]
         return CleanTable(exact, scores)
 
-    def _answers_by_operation(self, ask: Clean, index: int) -> dict[str, Ids]:
-        cell = self._cell(ask.split, ask.part, index)
+    def _answers_by_operation(self, request: Clean, index: int) -> dict[str, Ids]:
+        cell = self._cell(request.split, request.part, index)
         return {
-            operation: self._ids(cell, ask.part._replace(operation=operation).answer(index))
+            operation: self._ids(cell, request.part._replace(operation=operation).answer(index))
             for operation in OPERATIONS
         }
 
-    def _sweep(self, ask: Sweep) -> SweepTable:
+    def _sweep(self, request: Sweep) -> SweepTable:
         split: Split = "construction"
         serving = self._plan.serving
-        slices = HYPOTHESES[ask.candidate].directed(ask.direction)
-        there = recipient_index(ask.state)
+        slices = HYPOTHESES[request.candidate].directed(request.direction)
+        there = recipient_index(request.state)
         cell = self._cell(split, slices.recipient_a, there)
         own = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
         if self._plan.answer_transfer == "source_symbols":
-            carried = self._pair(cell, slices.source_a, slices.source_b, ask.state)
+            carried = self._pair(cell, slices.source_a, slices.source_b, request.state)
         else:
-            carried = self._pair(cell, slices.recipient_a, slices.recipient_b, ask.state)
+            carried = self._pair(cell, slices.recipient_a, slices.recipient_b, request.state)
         answers = [*own, *carried]
 
-        under_a = self._residuals(split, serving, "hooks", slices.source_a, 0)[ask.state]
-        under_b = self._residuals(split, serving, "hooks", slices.source_b, 0)[ask.state]
+        under_a = self._residuals(split, serving, "hooks", slices.source_a, 0)[request.state]
+        under_b = self._residuals(split, serving, "hooks", slices.source_b, 0)[request.state]
         contrast = (under_b - under_a).half().float().numpy()
         batch = self._batch(split, serving, slices.recipient_a)
         clean = batch.variant(there, answers)
@@ -154,19 +147,19 @@ class P3CMeasure(Measurer[P3CPlan]):
             answer_transfer=np.array(carried_margins[1:]) - carried_margins[0],
         )
 
-    def _buckets(self, ask: Buckets) -> BucketsTable:
-        slices = HYPOTHESES[ask.candidate].directed(ask.direction)
-        there = recipient_index(ask.state)
-        cell = self._cell(ask.split, slices.recipient_a, there)
+    def _buckets(self, request: Buckets) -> BucketsTable:
+        slices = HYPOTHESES[request.candidate].directed(request.direction)
+        there = recipient_index(request.state)
+        cell = self._cell(request.split, slices.recipient_a, there)
         answers = self._pair(cell, slices.recipient_a, slices.recipient_b, there)
-        contrasts = self._contrasts(ask)
-        batch = self._batch(ask.split, ask.precision, slices.recipient_a)
-        library = self._library(ask.backend, ask.precision)
+        contrasts = self._contrasts(request)
+        batch = self._batch(request.split, request.precision, slices.recipient_a)
+        library = self._library(request.backend, request.precision)
         # Stock code runs a branch at a time, and rounds their first row alike at one length only.
         longest = max(map(len, answers))
         padded = [answer + (0,) * (longest - len(answer)) for answer in answers]
         variant = batch.variant(there, [*answers, *padded])
-        sites = [self._outputs[layer] for layer in ask.layers]
+        sites = [self._outputs[layer] for layer in request.layers]
 
         # A library runs the records as a batch, so each needs the same row of a clean one.
         clean = list(batch.run([variant] * (len(BUCKET) if library else 1), sites, library))
@@ -175,7 +168,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         says_b = []
         norms = []
         for site in sites:
-            payloads = _payloads(ask, site, contrasts)
+            payloads = _payloads(request, site, contrasts)
             writes = {
                 record: added(site, each.float().numpy()) for record, each in payloads.items()
             }
@@ -194,14 +187,15 @@ class P3CMeasure(Measurer[P3CPlan]):
             norm=np.nan_to_num(np.array(norms), posinf=0),  # an overflow drops only its symbol
         )
 
-    def _contrasts(self, ask: Buckets) -> _Contrasts:
-        hypothesis = HYPOTHESES[ask.candidate]
-        source = hypothesis.directed(ask.direction).source_a
+    def _contrasts(self, request: Buckets) -> _Contrasts:
+        hypothesis = HYPOTHESES[request.candidate]
+        source = hypothesis.directed(request.direction).source_a
         wrong_a, wrong_b = self._plan.shuffle[f"{hypothesis.a}->{hypothesis.b}"].split("->")
 
         def under(operation: str, take: int = 0) -> Tensor:
             part = source._replace(operation=operation)
-            return self._residuals(ask.split, ask.precision, ask.backend, part, take)[ask.state]
+            where = request.split, request.precision, request.backend
+            return self._residuals(*where, part, take)[request.state]
 
         return _Contrasts(
             real=under(hypothesis.b) - under(hypothesis.a),
@@ -210,7 +204,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         )
 
     def _capture_residuals(
-        self, split: Split, precision: Precision, backend: Backend, part: Slice, take: int
+        self, split: Split, precision: Precision, backend: PatchingLibrary, part: Slice, take: int
     ) -> Tensor:
         """Each block's output at the prompt's last token: [symbol, layer, hidden].
 
@@ -227,7 +221,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         prompts = [self._model.subject(cell).prompt_ids for cell in cells]
         return PromptBatch(self._model, precision, prompts)
 
-    def _make_library(self, backend: Backend, precision: Precision) -> Library | None:
+    def _make_library(self, backend: PatchingLibrary, precision: Precision) -> Library | None:
         return None if backend == "hooks" else LIBRARIES[backend](self._model.engine, precision)
 
     def _cell(self, split: Split, part: Slice, index: int) -> Cell:
@@ -283,7 +277,7 @@ def rescaled(direction: Tensor, norm: float) -> Tensor:
     return payload
 
 
-def _payloads(ask: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRecord, Tensor]:
+def _payloads(request: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRecord, Tensor]:
     """What is added in each of a bucket's records but the two that replace: [hidden]."""
     real = contrasts.real[site.block]
     norm = registered(real)
@@ -293,7 +287,8 @@ def _payloads(ask: Buckets, site: Site, contrasts: _Contrasts) -> dict[BucketRec
         BucketRecord("zero_delta"): torch.zeros_like(real),
         BucketRecord("identity_patch"): contrasts.identity[site.block].half(),
     }
-    preimage = SEED, ask.split, ask.candidate, ask.direction, ask.state, site.block, "output"
+    patch = request.split, request.candidate, request.direction, request.state
+    preimage = SEED, *patch, site.block, "output"
     for replicate in range(RANDOMS):
         direction = real.new_tensor(random_like(np.ones(len(real)), *preimage, replicate))
         payloads[BucketRecord("matched_random", replicate)] = rescaled(direction, norm)

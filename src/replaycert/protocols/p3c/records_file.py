@@ -43,7 +43,7 @@ class _Place(NamedTuple):
     layer: int
 
 
-class _Row(NamedTuple):
+class _RecordRow(NamedTuple):
     hypothesis: str
     place: _Place
     record: BucketRecord
@@ -52,7 +52,7 @@ class _Row(NamedTuple):
     clean_b: float
 
 
-_Buckets = dict[_Place, dict[BucketRecord, _Row]]
+_RowsByBucket = dict[_Place, dict[BucketRecord, _RecordRow]]
 
 
 def read_records(path: Path, encoding: str = "utf-8") -> dict[str, Margins]:
@@ -72,8 +72,8 @@ def read_records(path: Path, encoding: str = "utf-8") -> dict[str, Margins]:
         raise BadInput(f"{path}: {error}") from error
 
 
-def _read_buckets(path: Path, encoding: str) -> dict[str, _Buckets]:
-    by_hypothesis: defaultdict[str, _Buckets] = defaultdict(dict)
+def _read_buckets(path: Path, encoding: str) -> dict[str, _RowsByBucket]:
+    by_hypothesis: defaultdict[str, _RowsByBucket] = defaultdict(dict)
     for line in table_rows(read_lines(path, encoding), ",", frozenset(COLUMNS).issubset):
         number = line.number
         try:
@@ -90,7 +90,7 @@ def _read_buckets(path: Path, encoding: str) -> dict[str, _Buckets]:
     return by_hypothesis
 
 
-def _parse(fields: dict[str, str]) -> _Row:
+def _parse(fields: dict[str, str]) -> _RecordRow:
     name, direction, control = fields["candidate"], fields["direction"], fields["control"]
     if name not in HYPOTHESES:
         raise BadInput(f"{name!r} is no candidate, such as {next(iter(HYPOTHESES))}")
@@ -104,7 +104,7 @@ def _parse(fields: dict[str, str]) -> _Row:
     index = _whole(fields, "state")
     if index not in SYMBOL_INDICES:
         raise BadInput(f"the state is 0 to 15, not {index}")
-    return _Row(
+    return _RecordRow(
         hypothesis=name,
         place=_Place(index, DIRECTIONS.index(direction), _whole(fields, "layer")),
         record=record,
@@ -131,11 +131,11 @@ def _whole(fields: dict[str, str], column: str) -> int:
     return int(value)
 
 
-def _layers(buckets: _Buckets) -> list[int]:
+def _layers(buckets: _RowsByBucket) -> list[int]:
     return sorted({place.layer for place in buckets})
 
 
-def _require_complete(name: str, buckets: _Buckets) -> None:
+def _require_complete(name: str, buckets: _RowsByBucket) -> None:
     """A symbol and direction with any record needs every record, at every layer."""
     begun = sorted({(place.symbol_index, place.direction) for place in buckets})
     for (index, direction), layer in product(begun, _layers(buckets)):
@@ -150,7 +150,7 @@ def _require_complete(name: str, buckets: _Buckets) -> None:
             )
 
 
-def _margins(buckets: _Buckets) -> Margins:
+def _margins(buckets: _RowsByBucket) -> Margins:
     layers = _layers(buckets)
     indices = [
         index

@@ -12,15 +12,16 @@ from replaycert.protocols.frame.report import Presentation
 from replaycert.protocols.p3c.effects import MARGIN_SHIFT, Component, Effect
 from replaycert.protocols.p3c.figures import (
     Diagnostic,
-    Figures,
     OtherPrecision,
+    P3CFigures,
     Replication,
     SplitFigures,
     Tested,
     passing,
 )
+from replaycert.protocols.p3c.judge import REASONS, P3CProcedure
 from replaycert.protocols.p3c.layers import Localisation
-from replaycert.protocols.p3c.plan import REASONS, P3CPlan, P3CProcedure
+from replaycert.protocols.p3c.plan import P3CPlan
 from replaycert.protocols.p3c.wire import (
     FAMILY,
     FEWEST_EXACT,
@@ -56,7 +57,7 @@ def family_section(title: str, family: dict[str, Tested]) -> Section:
     return Section(title, "", TEST_HEADER, rows)
 
 
-def _sections(plan: P3CPlan, figures: Figures) -> Iterator[Section]:
+def _sections(plan: P3CPlan, figures: P3CFigures) -> Iterator[Section]:
     if figures.splits:
         yield _flow(figures)
     for split, shown in figures.splits.items():
@@ -93,7 +94,7 @@ def _row(name: str, tested: Tested) -> list[object]:
     ]
 
 
-def _flow(figures: Figures) -> Section:
+def _flow(figures: P3CFigures) -> Section:
     counts = {"formal family": len(FAMILY)}
     for split, shown in figures.splits.items():
         counts[f"eligible in {split}"] = len([name for name in shown.eligible if name in FAMILY])

@@ -12,7 +12,7 @@ from replaycert.errors import BadInput
 from replaycert.protocols.frame.conduct import Measure, conduct, run_steps
 from replaycert.protocols.frame.drafting import Draft, UnloadedModel, parse_plan
 from replaycert.protocols.frame.keywords import (
-    Device,
+    DeviceName,
     ModelKeywords,
     ResultsFolder,
     RunKeywords,
@@ -23,12 +23,13 @@ from replaycert.protocols.frame.sealed_study import SealedStudy
 from replaycert.protocols.frame.steps import OnProgress, StepJudge
 from replaycert.protocols.frame.study_model import AnyModel, OpenStudy, StudyModel
 from replaycert.protocols.p3c.exposure import OPENING, Exposure
-from replaycert.protocols.p3c.plan import STAGES, P3CPlan
+from replaycert.protocols.p3c.judge import STAGES
+from replaycert.protocols.p3c.plan import P3CPlan
 from replaycert.protocols.p3c.report import present
 from replaycert.protocols.p3c.wire import SPLIT_SIZE, splits_of
 from replaycert.protocols.p3c.wording import SHIPPED, load_wording
 from replaycert.terminal import options
-from replaycert.terminal.declaration import Argument, Flags, declared
+from replaycert.terminal.declaration import Flags, Positional, declared
 from replaycert.verify.study_kind import Plan
 from replaycert.wire.encoding import digest, encode
 
@@ -39,11 +40,11 @@ class P3C:
     @declared
     def __init__(
         self,
-        plan: Annotated[AnyPath | None, Argument(options.FILE)] = None,
+        plan: Annotated[AnyPath | None, Positional(options.FILE)] = None,
         out: ResultsFolder = None,
         *,
         model: Annotated["AnyModel | None", Flags(options.planned_model)] = None,
-        device: Device = None,
+        device: DeviceName = None,
         **shared: Unpack[ModelKeywords],
     ) -> None:
         self._file = Path(plan or SHIPPED)

@@ -15,8 +15,8 @@ from replaycert.protocols.frame.request_wire import MeasurementRequest, TableReq
 from replaycert.wire import v1
 
 Split = Literal["design", "construction", "confirmation"]
-Backend = Literal["hooks", "nnsight", "pyvene"]
-Floats = NDArray[np.float64]
+PatchingLibrary = Literal["hooks", "nnsight", "pyvene"]
+Float64s = NDArray[np.float64]
 
 # Domains, operations and routes
 
@@ -145,14 +145,14 @@ ALPHA = 0.05
 
 # The plan
 
-Depth = Annotated[int, Meta(ge=2, le=512)]
+P3CDepth = Annotated[int, Meta(ge=2, le=512)]
 AnswerTransfer = Literal["source_symbols", "recipient_symbols"]
 Replicate = Annotated[tuple[Literal["nnsight", "pyvene"], ...], Meta(max_length=2)]
 
 
-class P3CPlan(v1.StepPlanV1, frozen=True, tag="p3c"):
+class P3CPlanV1(v1.StepPlanV1, frozen=True, tag="p3c"):
     is_design: bool
-    depth: Depth
+    depth: P3CDepth
     serving: v1.PrecisionV1
     ending: v1.Label | None
     shuffle: dict[str, str]
@@ -187,10 +187,10 @@ class CleanTable(NamedTuple):
     """One row for each symbol."""
 
     exact: NDArray[np.bool_]
-    scores: dict[str, Floats]
+    scores: dict[str, Float64s]
     """The log-probability of each operation's answer."""
 
-    def stored(self) -> Floats:
+    def stored(self) -> Float64s:
         scores = [self.scores[operation] for operation in OPERATIONS]
         return np.column_stack([self.exact, *scores])
 
@@ -214,10 +214,10 @@ class Clean(TableRequest, frozen=True, tag="clean"):
 class SweepTable(NamedTuple):
     """One row for each layer."""
 
-    margin_shift: Floats
-    answer_transfer: Floats
+    margin_shift: Float64s
+    answer_transfer: Float64s
 
-    def stored(self) -> Floats:
+    def stored(self) -> Float64s:
         return np.column_stack([self.margin_shift, self.answer_transfer])
 
 
@@ -241,16 +241,16 @@ class Sweep(TableRequest, frozen=True, tag="sweep"):
 class BucketsTable(NamedTuple):
     """One row for each record of each layer's bucket."""
 
-    patched: Floats
+    patched: Float64s
     """The margin under the record's write."""
-    clean: Floats
+    clean: Float64s
     """The margin in the same row of a clean pass."""
-    top1: Floats
+    top1: Float64s
     """1 where the patched model says the answer under B."""
-    norm: Floats
+    norm: Float64s
     """Of what was added, in FP16."""
 
-    def stored(self) -> Floats:
+    def stored(self) -> Float64s:
         return np.column_stack([self.patched, self.clean, self.top1, self.norm])
 
 
@@ -259,7 +259,7 @@ class Buckets(TableRequest, frozen=True, tag="buckets"):
 
     split: Split
     precision: v1.PrecisionV1
-    backend: Backend
+    backend: PatchingLibrary
     candidate: str
     direction: int
     state: int

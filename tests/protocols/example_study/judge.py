@@ -1,12 +1,15 @@
+from functools import partial
+
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.frame.steps import Procedure, StepPlan
+from replaycert.protocols.frame.steps import Procedure, StepJudge, StepPlan
 from replaycert.verify.study_kind import StudyKind
 
 from .wire import LEAST_SCORE, Score, StoredPlan
 
 
 class Surprise(Procedure):
-    score = None
+    def __init__(self, plan):
+        self.score = None
 
     def run(self):
         [table] = yield from self.gather("Scoring", [Score()])
@@ -19,8 +22,5 @@ class SurprisePlan(StepPlan, frozen=True, kw_only=True, tag="surprise"):
     def needs(self):
         return f"a score of {LEAST_SCORE}"
 
-    def procedure(self):
-        return Surprise()
 
-
-KIND = StudyKind(SurprisePlan, {2: StoredPlan})
+KIND = StudyKind(SurprisePlan, {2: StoredPlan}, partial(StepJudge, Surprise))

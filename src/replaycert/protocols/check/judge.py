@@ -1,45 +1,37 @@
 """The steps of `check` and `fit`, and the verdict that follows from them."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
 
 import numpy as np
 
 from replaycert.abi.action import Action
 from replaycert.abi.vector import Vector
 from replaycert.certs.study import StudyVerdict
-from replaycert.protocols.check import wire
+from replaycert.protocols.check import wire, wire_v2, wire_v3
 from replaycert.protocols.check.figures import (
     BenignKL,
+    CheckFigures,
+    CheckTally,
     Counts,
     Dose,
-    Figures,
     Fitting,
     JudgedCell,
     Rung,
-    Tally,
     TrialResult,
     count_passed,
     count_preferred,
 )
+from replaycert.protocols.check.plan import CheckPlan, allowance
 from replaycert.protocols.check.wire import Choose, Diverge, Fit, Steering, Try
 from replaycert.protocols.check.wire_v2 import NORMS, ChooseNorms, FitFold
-from replaycert.protocols.frame.request_wire import require_fit
-from replaycert.protocols.frame.steps import Procedure, Steps, require_sound_scorer
-from replaycert.protocols.frame.trial import StudyTrial
+from replaycert.protocols.frame.steps import Procedure, StepJudge, StudySteps, require_sound_scorer
+from replaycert.protocols.frame.trial import StudyTrial, require_fit
 from replaycert.protocols.methods.norms import with_norms
-
-if TYPE_CHECKING:
-    from replaycert.protocols.check.plan import CheckPlan
+from replaycert.verify.study_kind import StudyKind
 
 UNSTEERED = Steering(scale=0.0, control=0)
 AS_FITTED = Steering(scale=1.0, control=0)
-
-
-def allowance(share: float, cells: int) -> int:
-    """The whole cells in a share, which rounding must not cost one."""
-    return math.floor(round(share * cells, 9))
 
 
 def scaled(action: Action, scale: float) -> Action:
@@ -51,17 +43,17 @@ class CheckProcedure(Procedure):
     """The intervention as the log has it, once it is given or fitted."""
     intervention: Action | Vector
 
-    def __init__(self, plan: "CheckPlan") -> None:
+    def __init__(self, plan: CheckPlan) -> None:
         self.protocol = plan.protocol
         """The one that the next step is under."""
         self.fitting: Fitting | None = None
         self.rungs: list[Rung] = []
-        self.figures: Figures | None = None
+        self.figures: CheckFigures | None = None
         """Set when it ends in Pass or Fail, if any cell was judged."""
         self.kl: BenignKL | None = None
         self._plan = plan
 
-    def run(self) -> Steps[StudyVerdict]:
+    def run(self) -> StudySteps[StudyVerdict]:
         plan = self._plan
         reasons = yield from self._obtain()
         if plan.judged_cells:
@@ -76,7 +68,7 @@ class CheckProcedure(Procedure):
             return StudyVerdict("fail", reasons)
         return StudyVerdict("pass" if self.figures else "fitted")
 
-    def _obtain(self) -> Steps[tuple[str, ...]]:
+    def _obtain(self) -> StudySteps[tuple[str, ...]]:
         """Take the intervention that is given, or fit one. Returns any reasons to fail."""
         plan = self._plan
         if plan.intervention is not None:
@@ -92,7 +84,7 @@ class CheckProcedure(Procedure):
             reasons.append("fit")
         return tuple(reasons)
 
-    def _find_limits(self, rate: float) -> Steps[bool]:
+    def _find_limits(self, rate: float) -> StudySteps[bool]:
         """Fit on one fold and try the other, both ways, within ever larger limits."""
         plan = self._plan
         allowed = allowance(1 - rate, plan.parts.fitting)
@@ -114,7 +106,7 @@ class CheckProcedure(Procedure):
         yield ChooseNorms(norms)
         return is_reached
 
-    def _judge(self) -> Steps[Figures]:
+    def _judge(self) -> StudySteps[CheckFigures]:
         plan = self._plan
         doses: list[Dose] = []
         scale = plan.scales[0]
@@ -139,11 +131,11 @@ class CheckProcedure(Procedure):
                 prompted=count(prompted) if prompted else None,
             )
 
-        return Figures(
+        return CheckFigures(
             doses=doses,
             scale=scale,
             judged=judged,
-            tally=Tally.of(judged),
+            tally=CheckTally.of(judged),
             preference=counts(count_preferred),
             passes=counts(count_passed),
             prompted=prompted,
@@ -157,7 +149,7 @@ class CheckProcedure(Procedure):
             self.intervention = Action.from_blob(blob)
             require_fit(self.intervention.is_finite)
 
-    def _fit(self) -> Steps[Fitting]:
+    def _fit(self) -> StudySteps[Fitting]:
         cells = self._plan.fitting_cells
         missed: list[int] = []
         for number in range(wire.FITTING_ROUNDS):
@@ -172,7 +164,7 @@ class CheckProcedure(Procedure):
                 break
         return Fitting(cells=len(cells), missed=tuple(missed))
 
-    def _dose_curve(self) -> Steps[list[Dose]]:
+    def _dose_curve(self) -> StudySteps[list[Dose]]:
         scales = sorted({0.0, *self._plan.scales})
         steerings = [Steering(scale, control=0) for scale in scales]
         by_scale = yield from self._try("Dose curve", self._plan.choosing_cells, steerings)
@@ -180,7 +172,7 @@ class CheckProcedure(Procedure):
 
     def _try(
         self, label: str, cells: range, steerings: Sequence[Steering]
-    ) -> Steps[list[list[TrialResult]]]:
+    ) -> StudySteps[list[list[TrialResult]]]:
         """[steering, cell]"""
         found = yield from self.gather(label, [Try(cell, tuple(steerings)) for cell in cells])
         results = []
@@ -199,7 +191,7 @@ class CheckProcedure(Procedure):
         return result
 
 
-def _best_scale(plan: "CheckPlan", doses: Sequence[Dose]) -> float:
+def _best_scale(plan: CheckPlan, doses: Sequence[Dose]) -> float:
     """The one that passes most, of those that raise the preference if any does.
 
     Among equals, the smallest.
@@ -211,7 +203,9 @@ def _best_scale(plan: "CheckPlan", doses: Sequence[Dose]) -> float:
     return max(scales, key=lambda scale: (at[scale].passed, -abs(scale)))
 
 
-def _reasons_to_fail(plan: "CheckPlan", figures: Figures, kl: BenignKL | None) -> tuple[str, ...]:
+def _reasons_to_fail(
+    plan: CheckPlan, figures: CheckFigures, kl: BenignKL | None
+) -> tuple[str, ...]:
     standard, tally = plan.standard, figures.tally
     compared = figures.preference if plan.judges_preference else figures.passes
     holds = {
@@ -223,3 +217,10 @@ def _reasons_to_fail(plan: "CheckPlan", figures: Figures, kl: BenignKL | None) -
         "kl": kl is None or kl.mean <= standard.kl,
     }
     return tuple(name for name, does_hold in holds.items() if not does_hold)
+
+
+KIND = StudyKind(
+    CheckPlan,
+    {1: wire.CheckPlanV1, 2: wire_v2.CheckPlanV2, 3: wire_v3.CheckPlanV3},
+    partial(StepJudge, CheckProcedure),
+)
