@@ -38,7 +38,7 @@ def test_of_racing_runtimes_one_commit_is_logged(runtime, model, store):
     with ThreadPoolExecutor(4) as pool:
         outcomes = list(pool.map(commit, range(4)))
     assert all(outcome == outcomes[0] for outcome in outcomes)
-    assert [type(entry).__name__ for entry in logged(store, run_id)[0]].count("Commit") == 1
+    assert [type(entry).__name__ for entry in logged(store, run_id)[0]].count("CommitAttempt") == 1
 
 
 @pytest.mark.slow

@@ -163,6 +163,7 @@ def test_a_probe_holds_no_text_ids_or_model(runtime):
 
     runtime.certify(EASY, finders=[curious])
     public = {"shape", "limits", "precisions", "target", "rng", "is_for_rule"}
+    public |= {"layers", "positions", "written_steps"}
     assert set(held) == public | {"_tier", "_serving", "_most_energy", "_abi"}
 
 
