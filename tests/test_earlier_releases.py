@@ -157,16 +157,20 @@ def test_it_is_rotated_erased_restored_and_exported_in_turn(name, released, cli,
         return done.json
 
     [old] = verify_log(store).keys
+    with closing(Store(store)) as opened:
+        salts = [StoredRun.of(opened, run_id).subject.salt for run_id in opened.ids()]
     log("backup", backup)
     for is_restored in (False, True):
         if is_restored:
             shutil.copy(backup, store / DATABASE)
             assert cli("log", "erase", "--until", "2100-01-01", "--store", store).code == 4
-        new = log("accept-restore" if is_restored else "rotate-key")["key"]
-        with closing(Store(store)) as opened:
-            salts = [StoredRun.of(opened, run_id).subject.salt for run_id in opened.ids()]
         assert all(salt in bytes_in(store) for salt in salts)
-        erased = log("erase", "--until", "2100-01-01")["erased"]
+        if is_restored:
+            accepted = log("accept-restore")
+            new, erased = accepted["key"], accepted["erased_again"]
+        else:
+            new = log("rotate-key")["key"]
+            erased = log("erase", "--until", "2100-01-01")["erased"]
         assert (len(erased), any(salt in bytes_in(store) for salt in salts)) == (len(salts), False)
         folder = tmp_path / f"restored {is_restored}"
         (folder / "copy").mkdir(parents=True)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replaycert import verify_log
+from replaycert.daemon import request_handler
 from replaycert.engine.executor import Executor
 from replaycert.formats.token_file import add_token, revoke_token
 from tests.cells import PROMPT
