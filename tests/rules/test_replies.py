@@ -235,7 +235,7 @@ def test_each_later_tier_can_solve_a_rule_alone(finder, runtime):
 
 
 def steepest(probe, budget):
-    """As in docs/usage.md."""
+    """Like the finder of examples/own_utility.py."""
     action = np.zeros(probe.shape)
     for _ in range(budget):
         reading = yield probe.read(action)

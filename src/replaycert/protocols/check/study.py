@@ -143,7 +143,11 @@ def fit(
     optimise: Annotated[bool, Option("With --static, train the vector by gradient.")] = False,
     layers: Annotated[
         Blocks,
-        Option("A block for --static, one a flag.  [default: the middle, or 8]", flag="--layer"),
+        Option(
+            "A block for --static. Give one flag for each.  "
+            "[default: the middle one, or with --optimise eight in the middle half]",
+            flag="--layer",
+        ),
     ] = (),
     updates: Annotated[UpdateCount, Option("Of an action's search, or of --optimise.")] = 48,
     may_miss: Annotated[

@@ -116,7 +116,11 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
 
 
 def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:
-    """Those that are the run's own, and those that the cells of its prompt can share."""
+    """Those that are the run's own, and those that the cells of its prompt can share.
+
+    A frame is charged whole: one pass, one for each step of `emits`, and a shared one for each
+    rival, with at most `FRAME_SIZE` of each kind. A rule has no frame, and its segments are free.
+    """
     events = list(run.events())
     calls = [event for event in events if isinstance(event, ProbeCall)]
     frames = len([call for call in calls if call.call == "frame"])
