@@ -195,7 +195,7 @@ def _reselects(steps, at):
 def test_a_log_forged_to_hide_a_breach_fails(forge, changes, check, whole, store):
     with closing(Store(whole[0] / "store")) as honest, closing(Ledger(store)) as ledger:
         real = SealedStudy(honest, whole[1].study_id)
-        steps = real.events()[:-1]
+        steps = [event for event in real.events() if isinstance(event, Step)]
         forged = SealedStudy.seal(ledger, "f" * 32, replace(real.plan, **changes), real.cells)
         for step in forge(steps, [step.ask for step in steps].index(encode(Open()))):
             forged.observe(ledger, step)
@@ -209,7 +209,7 @@ def test_a_log_forged_to_hide_a_breach_fails(forge, changes, check, whole, store
 def test_a_log_that_opens_the_same_prompts_under_a_second_seal_fails(whole, store):
     with closing(Store(whole[0] / "store")) as honest, closing(Ledger(store)) as ledger:
         real = SealedStudy(honest, whole[1].study_id)
-        steps = real.events()[:-1]
+        steps = [event for event in real.events() if isinstance(event, Step)]
         opening = [step.ask for step in steps].index(encode(Open()))
         for study_id in ("e" * 32, "f" * 32):
             forged = SealedStudy.seal(ledger, study_id, real.plan, real.cells)

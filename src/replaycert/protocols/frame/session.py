@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from filelock import FileLock, Timeout
 from msgspec import Raw
@@ -19,7 +19,7 @@ from replaycert.certs.custom_utility import attach_code, custom_utilities
 from replaycert.certs.gates import Replay
 from replaycert.certs.study import StudyEvent, WorkPeriod
 from replaycert.certs.terms import Terms
-from replaycert.defaults import AnyPath, key_path, store_path
+from replaycert.defaults import AnyPath
 from replaycert.errors import BadInput, MissingUtility
 from replaycert.protocols.frame import folder
 from replaycert.protocols.frame.drafting import Draft
@@ -30,13 +30,6 @@ from replaycert.wire.codec import LATEST
 from replaycert.wire.encoding import digest, encode
 
 P = TypeVar("P", bound=Plan)
-
-
-class Places(NamedTuple):
-    out: AnyPath | None
-    """The folder for the results. None means one in the store."""
-    store: AnyPath | None
-    key_file: AnyPath | None
 
 
 @dataclass
@@ -82,16 +75,21 @@ class Session(Generic[P]):
 
 
 @contextmanager
-def open_session(draft: Draft[P], places: Places) -> Iterator[Session[P]]:
-    """The folder's study, sealed now if it has none, and held against any other process."""
+def open_session(
+    draft: Draft[P], given: AnyPath | None, store: Path, key_file: Path | None
+) -> Iterator[Session[P]]:
+    """The folder's study, sealed now if it has none, and held against any other process.
+
+    If no folder is `given`, it is one in the store.
+    """
     for custom in custom_utilities(draft.plan):
         if not custom.has_code:
             raise MissingUtility(custom.name)
-    if places.out:
-        require_own_store(Path(places.out), store_path(places.store))
-    with closing(Ledger(store_path(places.store), key_path(places.key_file))) as ledger:
+    if given:
+        require_own_store(Path(given), store)
+    with closing(Ledger(store, key_file)) as ledger:
         store = ledger.store.folder
-        out = Path(places.out) if places.out else folder_in(store, draft)
+        out = Path(given) if given else folder_in(store, draft)
         pointer = folder.claim(out, store.resolve(), draft.file, draft.skipped)
         with _held(store, pointer.study_id, out, draft.plan.noun):
             ledger.recover()  # the study's lock is ours, so whoever ran it before has ended

@@ -6,7 +6,7 @@ Sealing a cohort needs no model, so torch is imported only when one is read.
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from dataclasses import replace as with_fields
 from pathlib import Path
@@ -24,7 +24,6 @@ from replaycert.protocols.frame.beginning import Beginning, beginnings
 from replaycert.protocols.frame.drafting import Draft, MakeDraft, UnloadedModel
 from replaycert.protocols.frame.keywords import ModelKeywords
 from replaycert.protocols.frame.session import (
-    Places,
     Session,
     folder_in,
     open_session,
@@ -148,7 +147,7 @@ class StudyModel:
     def seal(self, draft: Draft[P], out: AnyPath) -> Iterator[Session[P]]:
         """The folder's study, with no model read. The hub is asked only about a named revision."""
         revision = self._shared.source.revision if self._shared else self._named_commit()
-        with open_session(_pinned(draft, revision), self._places(out)) as session:
+        with self._session(draft, revision, out) as session:
             beginning = Beginning.of(session.study, session.out)
             self._require_as_begun(beginning, revision)
             if self._revision and not beginning.revision:
@@ -176,7 +175,7 @@ class StudyModel:
             return source, make_draft(UnloadedModel(source))
 
         source, draft = self._continued(draft_at, out) or draft_at(self._revision)
-        with open_session(_pinned(draft, source.revision), self._places(out)) as session:
+        with self._session(draft, source.revision, out) as session:
             beginning = Beginning.of(session.study, session.out)
             self._require_as_begun(beginning, source.revision)
             if self._revision not in (None, source.revision):
@@ -243,8 +242,11 @@ class StudyModel:
         asked = revision if self._revision in (None, revision) else f"{self._revision} ({revision})"
         return f"not on {asked}. Leave out --revision to continue it"
 
-    def _places(self, out: AnyPath | None) -> Places:
-        return Places(out, self.store, self._key_file)
+    def _session(
+        self, draft: Draft[P], revision: str | None, out: AnyPath | None
+    ) -> AbstractContextManager[Session[P]]:
+        pinned = with_fields(draft, plan=replace(draft.plan, revision=revision))
+        return open_session(pinned, out, self.store, self._key_file)
 
 
 def _engine(
@@ -268,7 +270,3 @@ def _shared_by(model: object, revision: str | None) -> "SharedModel":
     if revision is not None:
         raise BadInput("`revision` goes with a model's name. Give it to the Runtime")
     return model.share_model()
-
-
-def _pinned(draft: Draft[P], revision: str | None) -> Draft[P]:
-    return with_fields(draft, plan=replace(draft.plan, revision=revision))
