@@ -36,6 +36,8 @@ def figure(value: object) -> str:
             return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
         case int():
             return f"{value:,}"
+        case [list() | tuple(), *_]:
+            return "; ".join(map(figure, value))
         case list() | tuple():
             return ", ".join(map(figure, value)) or "-"
         case dict() if value.keys() == {"certified", "of"}:
