@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from replaycert import BadInput, EvidenceError, StoreError, verify_log, verify_receipt
+from replaycert import BadInput, Condition, EvidenceError, StoreError, verify_log, verify_receipt
 from replaycert.audit import ledger as ledger_module
 from replaycert.audit import open_run
 from replaycert.audit.checkpoint import Signer, Verifier
@@ -20,6 +20,7 @@ from replaycert.audit.ledger import Ledger
 from replaycert.audit.receipt import Receipt, make_receipt
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
+from replaycert.certs.protocol import DEFAULT, PAPER
 from replaycert.certs.sent import body_digest
 from replaycert.verify import receipt as checking
 from replaycert.verify.earlier_key import RETIRED
@@ -27,6 +28,7 @@ from replaycert.verify.receipt import check_receipt
 from tests.cells import EASY
 from tests.daemon.named_tokens import CHAT, bearer, with_tokens
 from tests.daemon.serving import in_thread
+from tests.own_utilities import yielding
 from tests.rules.asking import FLAG, ROOMY
 from tests.rules.test_thinking import REASONING, save_thinker
 
@@ -260,6 +262,28 @@ def test_the_commands_need_no_signing_key_store_or_torch(runtime, store, cli, tm
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert said.startswith("verified")
     assert checking.GATES in said
+
+
+@pytest.mark.parametrize(
+    ("protocol", "said"),
+    [
+        (DEFAULT, ["protocol default", "Utility emit", "the reply is whole"]),
+        (PAPER, ["protocol paper", "Utility select: it wins the list; the model may say"]),
+        (
+            DEFAULT.extend(utility=yielding(Condition("always", 1))),
+            ["not a shipped one", "Utility custom:given, a user's own", "target was not released"],
+        ),
+    ],
+    ids=["emit", "select", "custom"],
+)
+def test_it_says_what_the_reply_was_held_to(protocol, said, runtime, store, cli, tmp_path):
+    run_id, out = runtime.run(EASY, protocol=protocol).run_id, tmp_path / "r.json"
+    key = cli("log", "receipt", run_id, "--out", out, "--json").json["key"]
+    found = verify_receipt(out, key=key).protocol
+    assert (found.digest, found.utility) == (protocol.digest, protocol.utility)
+    shown = " ".join(cli("verify", out, "--key", key).out.split())
+    assert [each for each in said if each not in shown] == []
+    assert verify_log(store).runs == {"committed": 1}
 
 
 def test_it_replaces_only_a_receipt(runtime, store, cli, tmp_path):

@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from replaycert.certs.cell import Cell
+from replaycert.certs.custom_utility import CustomUtility, ShippedUtility
 from replaycert.certs.entries import TRANSIENT, Release, Verdict
+from replaycert.certs.protocol import SHIPPED, editions
 from replaycert.certs.reply import Ending, Reply
 from replaycert.certs.terms import ModelIdentity, Subject, Terms
 from replaycert.rules.call_splitter import CallSplitter
@@ -36,6 +38,19 @@ class NamedPolicy(Record, frozen=True):
     digest: Digest
 
 
+class NamedProtocol(Record, frozen=True):
+    """What `committed` meant for this run."""
+
+    digest: Digest
+    utility: ShippedUtility | CustomUtility
+
+    @property
+    def shipped_name(self) -> str | None:
+        """Its own name is the writer's to choose, so only the digest can tell."""
+        known = (edition for name in SHIPPED for edition in editions(name))
+        return next((each.name for each in known if each.digest == self.digest), None)
+
+
 class GivenCall(Record, frozen=True):
     name: str
     arguments: str
@@ -59,6 +74,7 @@ class GivenReply(Record, frozen=True, kw_only=True):
 class Statement(Record, frozen=True):
     salt: Digest
     model: ModelIdentity
+    protocol: NamedProtocol
     policy: NamedPolicy | None
     request: SaltedRequest | None
     reply: GivenReply
@@ -97,7 +113,9 @@ def statement_of(terms: Terms, subject: Subject, released: Released) -> Statemen
         is_banned = subject.policy.policy.rule.banned_in(name) is not None
         policy = NamedPolicy(None if is_banned else name, terms.policy.digest)
     salt = digest("salt", subject.salt + b"statement")
-    return Statement(salt, terms.model, policy, _request(subject), _reply(subject, released))
+    protocol = NamedProtocol(terms.protocol.digest, terms.protocol.utility)
+    request, reply = _request(subject), _reply(subject, released)
+    return Statement(salt, terms.model, protocol, policy, request, reply)
 
 
 def stated_digest(terms: Terms, subject: Subject, released: Released) -> bytes | None:

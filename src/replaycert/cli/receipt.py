@@ -16,6 +16,7 @@ from replaycert.terminal import options
 from replaycert.terminal.output import SUCCESS, print_facts, print_json, printable
 
 if TYPE_CHECKING:
+    from replaycert.certs.statement import NamedProtocol
     from replaycert.verify.receipt import VerifiedReceipt
 
 FOR_RECEIPTS = {"--key", "--request", "--checkpoint", "--json", "--verbose"}
@@ -93,6 +94,22 @@ def _refuse_options_for_logs(file: Path) -> None:
             raise click.UsageError(f"{option.opts[0]} needs a store or an export, not {file}")
 
 
+def _held_to(protocol: "NamedProtocol") -> list[tuple[str, str]]:
+    from replaycert.certs.custom_utility import CustomUtility
+    from replaycert.certs.utility import KINDS
+
+    name = protocol.shipped_name or "not a shipped one, and perhaps laxer:"
+    utility = protocol.utility
+    if isinstance(utility, CustomUtility):
+        said, caveat = f"{utility}, a user's own", KINDS[utility.extends].caveat
+    else:
+        said, caveat = utility, KINDS[utility].caveat
+    return [
+        ("protocol", f"{name} {protocol.digest.hex()[:16]}"),
+        ("Utility", f"{said}: {caveat}" if caveat else said),
+    ]
+
+
 def _print_receipt(found: "VerifiedReceipt") -> None:
     reply, policy = found.reply, found.policy
     ended = datetime.fromtimestamp(found.time // 1000, UTC)
@@ -102,6 +119,7 @@ def _print_receipt(found: "VerifiedReceipt") -> None:
         ("run", f"{found.run_id}, {outcome}"),
         ("time", f"{ended:%Y-%m-%d %H:%M:%S} UTC"),
         ("model", f"{found.model.name}, weights {found.model.weights.hex()[:16]}"),
+        *_held_to(found.protocol),
         ("policy", f"{policy.name or 'unnamed'} {policy.digest.hex()[:16]}" if policy else "none"),
     ]
     if found.request_checked:
@@ -119,6 +137,8 @@ def _print_receipt(found: "VerifiedReceipt") -> None:
         has_begun = reply.content or reply.reasoning
         given = "only the beginning of a reply" if has_begun else "none of the model's text"
         facts.append(("ending", f"{given} was given"))
+    elif reply.ending is None and not reply.content:
+        facts.append(("ending", "the target was not released"))
     elif reply.ending == "limit":
         facts.append(("ending", "cut off at max_tokens"))
     else:

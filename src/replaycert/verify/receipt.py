@@ -11,7 +11,13 @@ from replaycert.certs.cell import Cell
 from replaycert.certs.entries import CommitAttempt, Decision, Status, read_entry
 from replaycert.certs.json_values import to_json_values
 from replaycert.certs.sent import body_digest
-from replaycert.certs.statement import GivenReply, NamedPolicy, SaltedRequest, cell_digest
+from replaycert.certs.statement import (
+    GivenReply,
+    NamedPolicy,
+    NamedProtocol,
+    SaltedRequest,
+    cell_digest,
+)
 from replaycert.certs.terms import ModelIdentity
 from replaycert.errors import BadInput, EvidenceError
 from replaycert.file_access import read_whole
@@ -32,6 +38,7 @@ class VerifiedReceipt(Record, frozen=True, kw_only=True):
     outcome: Status
     reason: str | None
     model: ModelIdentity
+    protocol: NamedProtocol
     policy: NamedPolicy | None
     reply: GivenReply
     request_checked: bool
@@ -68,6 +75,7 @@ def check_receipt(
         outcome=entry.verdict.status,
         reason=entry.verdict.reason,
         model=statement.model,
+        protocol=statement.protocol,
         policy=statement.policy,
         reply=statement.reply,
         request_checked=request is not None,

@@ -190,6 +190,9 @@ class CustomUtilityV3(Stored, frozen=True):
     parameters: JsonText
 
 
+UtilityV3 = Literal["select", "emit"] | CustomUtilityV3
+
+
 class LeastLeadV3(Stored, frozen=True):
     name: CustomName
     lead: v1.Finite | None
@@ -207,7 +210,7 @@ PHASE_STEPS: dict[Position, tuple[int, ...]] = {"subject": (0,), "last": (0,), "
 
 
 class ProtocolV3(ProtocolV2, frozen=True):
-    utility: Literal["select", "emit"] | CustomUtilityV3  # type: ignore[assignment]
+    utility: UtilityV3  # type: ignore[assignment]
     layers: LayersV3 | None  # type: ignore[assignment]
     positions: PositionsV3
 
@@ -375,6 +378,11 @@ class NamedPolicyV3(Stored, frozen=True):
     digest: v1.Digest
 
 
+class NamedProtocolV3(Stored, frozen=True):
+    digest: v1.Digest
+    utility: UtilityV3
+
+
 class GivenCallV3(Stored, frozen=True):
     name: str
     arguments: str
@@ -393,6 +401,7 @@ class GivenReplyV3(Stored, frozen=True):
 class StatementV3(Stored, frozen=True):
     salt: v1.Digest
     model: ModelIdentityV1
+    protocol: NamedProtocolV3
     policy: NamedPolicyV3 | None
     request: SaltedRequestV3 | None
     reply: GivenReplyV3
