@@ -1,11 +1,20 @@
 import pytest
 from msgspec.structs import replace
 
-from replaycert import BadInput, Client, EvidenceError, Unavailable, load_action
+from replaycert import (
+    BadInput,
+    Client,
+    Condition,
+    EvidenceError,
+    Unavailable,
+    load_action,
+    load_protocol,
+)
 from replaycert.daemon import routes
 from replaycert.daemon.request_handler import RequestHandler
 from tests.cells import EASY, EASY_FLAGS, GIVEN, UNREACHABLE
 from tests.daemon.serving import TOKEN, in_thread
+from tests.own_utilities import yielding
 from tests.verify.forging import SIGNER
 
 
@@ -53,6 +62,14 @@ def test_a_reply_that_the_log_does_not_bear_out_is_caught(check, client, monkeyp
     monkeypatch.setattr(RequestHandler, "certify", lambda *_: lie)
     with pytest.raises(EvidenceError, match=check):
         client.run(EASY)
+
+
+def test_a_run_whose_conditions_it_cannot_check_is_not_believed(model, store):
+    own = load_protocol("default").extend(name="own", utility=yielding(Condition("always", 1)))
+    with in_thread(model, store, first=own) as http, Client(http.url, TOKEN) as client:
+        assert client.run(GIVEN, protocol="default").status == "committed"
+        with pytest.raises(EvidenceError, match="cannot check the Utility custom:given"):
+            client.run(GIVEN)
 
 
 @pytest.mark.slow

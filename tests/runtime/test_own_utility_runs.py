@@ -1,5 +1,6 @@
 """Runs and studies under a user's own Utility and finders."""
 
+import html
 import runpy
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 import replaycert as rc
 from replaycert import BadInput, Cohort, Condition, Runtime, verify_log
+from replaycert.reading.assurance import CONDITIONS
 from tests.cells import EASY, GIVEN, HASTY, PROMPT, gives_up
 from tests.own_utilities import Band, InOrder, Likely, yielding
 from tests.verify import second_verifier
@@ -134,6 +136,22 @@ def test_verify_lists_the_conditions_unless_it_has_the_class(runtime, store, cli
     assert "custom:band" in cli("log", "show", run_id).out
     assert cli("log", "list").code == cli("log", "report", "--out", tmp_path / "a.html").code == 0
     assert cli("log", "receipt", run_id, "--out", tmp_path / "receipt").code == 0
+
+
+def test_every_reader_lists_the_conditions_as_not_checked(runtime, cli, tmp_path):
+    def listed(*command):
+        return CONDITIONS in cli("log", *command, "--json").json["verified"]["not_checked"]
+
+    shipped = runtime.certify(GIVEN).run_id
+    assert not listed("list")
+    own = runtime.certify(EASY, protocol=BAND)
+    study = rc.check(own.action, [EASY], model=runtime, protocol=BAND, controls=1, benign=["a b"])
+    assert not listed("show", shipped)
+    assert [listed("show", own.run_id), listed("show", study.study_id), listed("list")] == [
+        True
+    ] * 3
+    assert cli("log", "report", "--out", tmp_path / "a.html").code == 0
+    assert CONDITIONS.split("(")[0] in html.unescape((tmp_path / "a.html").read_text())
 
 
 def test_a_cohort_is_continued_only_with_the_class_as_it_was(model, tmp_path, store):

@@ -4,7 +4,7 @@ from replaycert.audit.blobs import Blobs
 from replaycert.audit.checkpoint import Checkpoint
 from replaycert.audit.proofs import RunProofs
 from replaycert.audit.stored_run import StoredRun
-from replaycert.certs.entries import Entry, RunEntry, read_entry
+from replaycert.certs.entries import Entry, RunEntry, Start, read_entry
 from replaycert.certs.events import Trial
 from replaycert.certs.reply import Reply
 from replaycert.client.messages import Proof
@@ -44,6 +44,10 @@ class ProvedRun:
             entry = read_entry(data)
             if not isinstance(entry, RunEntry) or entry.id != self.id:
                 raise EvidenceError("inclusion", "the proof is of another run")
+            if isinstance(entry, Start) and entry.terms.protocol.custom:  # `serve` loads none
+                name = entry.terms.protocol.custom.name
+                detail = f"the client cannot check the Utility {name}. Use `verify --utility`"
+                raise EvidenceError("conditions", detail)
             self._runs.see(entry, data)
             self._stored.append(data)
             self._last_index = index

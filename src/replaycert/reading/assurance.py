@@ -21,6 +21,10 @@ ERASED = (
     "the text and the gates of erased runs. Their verdicts agree with what is public of them, "
     "and erasing could hide a false run"
 )
+CONDITIONS = (
+    "the conditions of a user's own Utility, and what rests on them, which are as the writer "
+    "states them (`verify --utility`)"
+)
 MODEL = "that the model gives the recorded numbers and tokens (`verify --replay`)"
 HISTORY = "that the key holder has not rewritten or truncated the log (`verify --since`)"
 
@@ -64,6 +68,7 @@ def assurance_of(
         ACROSS: recomputed > 0,
         WITHHELD: is_withheld,
         ERASED: erased > 0,
+        CONDITIONS: bool(evidence.utilities.found),
         MODEL: True,
         HISTORY: True,
     }

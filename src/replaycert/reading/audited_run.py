@@ -67,7 +67,7 @@ class AuditedRun:
     def __init__(self, evidence: Evidence, run_id: str, indexed: RunRow | None = None) -> None:
         """`indexed` is the row that it was found by, which must be true of it."""
         stored = evidence.entries_of(run_id)
-        audit = RunVerifier(evidence.blobs)
+        audit = RunVerifier(evidence.blobs, utilities=evidence.utilities)
         entries: list[Entry] = []
         for position, data in stored:
             try:

@@ -20,6 +20,7 @@ from replaycert.errors import BadInput, EvidenceError, NoSuchRun
 from replaycert.reading.filters import Filters
 from replaycert.reading.selection import Selection, index_in_memory
 from replaycert.verify.signed_log import SignedLog, is_export, open_log
+from replaycert.verify.utilities import LoggedUtilities
 from replaycert.wire.codec import version_of
 from replaycert.wire.encoding import decode_part
 from replaycert.wire.v1 import Time
@@ -39,6 +40,8 @@ class Evidence:
         self.blobs = log.blobs()
         self.damaged: dict[str, EvidenceError] = {}
         """The runs that a selection has found to lack a blob, whether or not it shows them."""
+        self.utilities = LoggedUtilities()
+        """Users' own, of the runs and studies that have been audited."""
 
     def entries_of(self, name: str) -> IndexedEntries:
         raise NotImplementedError

@@ -75,8 +75,10 @@ def recomputed(evidence: Evidence, study: ListedStudy, kinds: Sequence[StudyKind
     with evidence.select(Filters(study=study.study_id)) as selection:
         for run_id in selection.ids():
             stored += evidence.entries_of(run_id)
-    runs = RunVerifier(evidence.blobs)
-    studies = Studies(kinds, evidence.blobs, lambda _: None, is_whole_log=False)
+    runs = RunVerifier(evidence.blobs, utilities=evidence.utilities)
+    studies = Studies(
+        kinds, evidence.blobs, lambda _: None, is_whole_log=False, utilities=evidence.utilities
+    )
     for position, data in sorted(stored):
         try:
             entry = read_entry(data)
