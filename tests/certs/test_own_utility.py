@@ -1,5 +1,6 @@
 """What a user's own Utility may be, and what its conditions must come to."""
 
+import dataclasses
 import itertools
 import math
 import pickle
@@ -115,9 +116,25 @@ class Counting(Utility):
         yield Condition("a", 1)
 
 
+def changing_the_margin(**changes):
+    def conditions(self, observed):
+        for each in Select.conditions(self, observed):
+            yield dataclasses.replace(each, **changes) if each.name == "margin" else each
+        yield Condition("a", 1)
+
+    return type("Changing", (Select,), {"name": "changing", "conditions": conditions})
+
+
+def test_a_changed_copy_of_a_shipped_condition_is_the_users_own():
+    [wide, _] = measured(changing_the_margin(name="wide", threshold=5))
+    assert (wide.name, wide.lead, wide.holds) == ("custom:wide", 1, False)
+
+
 @pytest.mark.parametrize(
     ("utility", "message"),
     [
+        (changing_the_margin(threshold=5), "a shipped gate"),
+        (changing_the_margin(leads=[-1, -1]), "a shipped gate"),
         (yielding(), "1 to 32 conditions"),
         (type("OnlyOurs", (Emit,), {"name": "ours"}), "1 to 32 conditions of its own"),
         (yielding(*(Condition(f"c{n}", 1) for n in range(33))), "1 to 32 conditions"),

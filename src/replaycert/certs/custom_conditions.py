@@ -30,6 +30,7 @@ class CustomConditions:
     def __init__(self, custom: CustomUtility, protocol: Protocol, shape: AnswerShape) -> None:
         self._custom, self._target = custom, shape.target
         self._utility: Utility = copy.deepcopy(custom.code).bound(protocol, shape)
+        self._shipped = Utility.of(protocol, shape)
 
     def at(self, scores: ArrayLike, unsteered: ArrayLike) -> list[Condition]:
         """Each under its logged name, with its leads as [leads] of float64."""
@@ -37,7 +38,7 @@ class CustomConditions:
         try:
             with np.errstate(all="ignore"):
                 yielded = iter(self._utility.conditions(observed) or ())
-                own = (each for each in yielded if not isinstance(each, ShippedCondition))
+                own = (each for each in yielded if not self._is_shipped(each, observed))
                 found = [_checked(each) for each in islice(own, v3.MAX_CONDITIONS + 1)]
         except _Unusable as fault:
             raise self.refusal(str(fault)) from None
@@ -67,6 +68,14 @@ class CustomConditions:
 
     def refusal(self, fault: str) -> BadInput:
         return BadInput(f"the Utility {self._custom.name} {fault}")
+
+    def _is_shipped(self, found: object, observed: Observed) -> bool:
+        """As `super().conditions` gives it. Our gates would not judge a changed copy."""
+        return isinstance(found, ShippedCondition) and any(
+            (each.name, each.threshold) == (found.name, found.threshold)
+            and np.array_equal(each.values, found.values, equal_nan=True)
+            for each in self._shipped.conditions(observed)
+        )
 
     def _least_leads(self, replay: Replay) -> tuple[LeastLead, ...]:
         return tuple(

@@ -60,7 +60,7 @@ class Observed:
     target: int
     """Its index among the candidates."""
     steps: Array = field(default_factory=lambda: np.zeros(0))
-    """For `Emit` alone: in greedy decoding, the lead of each target token, and of the ending."""
+    """For the gate `emits`: the lead of each step of decoding. A user's conditions get none."""
     judges_effect: bool = True
     """Whether the shipped gate `effect_peak` applies."""
 
