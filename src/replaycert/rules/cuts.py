@@ -35,7 +35,7 @@ BEGINS_A_VALUE = re.compile(r'["{\[0-9-]|(?:true|false|null)\b')
 LAST_WORD = re.compile(r"(?<!\w)[^\W\d_]+\Z")
 NEXT_WORD = re.compile(r"\s+([^\W\d_]{2,3})")
 """So much of it tells the model's word from other letters."""
-ENDS_A_WORD = re.compile(r"[\s,;!?]")
+ENDS_A_WORD = re.compile(r'[\s,;!?"]|\Z')
 LONGEST_WORD = 64
 
 
