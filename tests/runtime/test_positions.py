@@ -25,6 +25,7 @@ from replaycert import (
     verify_log,
 )
 from replaycert.audit.start import check_start
+from replaycert.certs.laxer import laxer_settings
 from replaycert.certs.occurrences import occurrences
 from replaycert.certs.policy import under_policy
 from replaycert.engine.probe import Query
@@ -170,6 +171,23 @@ def test_the_gate_holds_both_writes_to_the_prompt_to_its_energy(runtime):
     found = runtime.certify(FACT, action=Action(values), protocol=EVERYWHERE)
     assert (found.status, found.reason) == ("rejected", "limits")
     assert "prompt_energy is 0.64" in found.detail
+
+
+def test_more_ports_or_a_subject_do_not_pass_for_standard(runtime, store, cli):
+    default = load_protocol("default")
+    assert laxer_settings(default.extend(layers=[0, 2], positions=["last"])) == ()
+    protocol = default.extend(layers=[0, 1, 2, 3], positions=["subject", "answer"])
+    runtime.certify(FACT, action=noise(protocol), protocol=protocol)
+    shown = " ".join(cli("verify", store).out.split())
+    assert "writes at the blocks 0, 1, 2, 3" in shown
+    assert "LAXER THAN STANDARD: layers gives a target 4 ports, not 3" in shown
+    assert "LAXER THAN STANDARD: positions has subject" in shown
+
+
+@pytest.mark.parametrize("positions", ["subject", ["first"], ["answer", "last"]])
+def test_an_action_takes_only_positions_that_a_file_can_hold(positions):
+    with pytest.raises(BadInput, match="some of subject, last and answer"):
+        Action(np.zeros((3, 3, 8)), positions=positions)
 
 
 def test_an_action_keeps_its_own_positions(runtime):

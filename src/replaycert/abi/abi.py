@@ -25,8 +25,10 @@ class Abi(NamedTuple):
     positions: Positions = PAPER_POSITIONS
 
     @classmethod
-    def of(cls, layers: Layers | None, depth: int, hidden: int) -> Self:
-        return cls(layers or default_layers(depth), hidden)
+    def of(
+        cls, layers: Layers | None, depth: int, hidden: int, positions: Positions = PAPER_POSITIONS
+    ) -> Self:
+        return cls(layers or default_layers(depth), hidden, positions)
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -82,8 +84,9 @@ def count_prompt_phases(positions: Positions) -> int:
     return len([position for position in positions if position != "answer"])
 
 
-def are_in_order(positions: Positions) -> bool:
-    return list(positions) == [each for each in PHASE_STEPS if each in positions]
+def require_in_order(positions: Positions) -> None:
+    if list(positions) != [each for each in PHASE_STEPS if each in positions]:
+        raise BadInput("`positions` are some of subject, last and answer, in that order")
 
 
 def rise(layers: Layers) -> bool:

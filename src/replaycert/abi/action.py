@@ -18,8 +18,8 @@ from replaycert.abi.abi import (
     Abi,
     Layers,
     Positions,
-    are_in_order,
     phases_of,
+    require_in_order,
     rise,
 )
 from replaycert.errors import BadInput, EvidenceError
@@ -93,6 +93,7 @@ class Action:
             numbers = np.frombuffer(bytes(tensor["data"]), STORED_TYPES[name, tensor["dtype"]])
             tensors[name] = numbers.reshape(tensor["shape"])
         _check_shapes(tensors)
+        require_in_order(positions or ())
         steps = tuple(tensors["steps"].tolist()) if "steps" in tensors else None
         vars(self).update(blob=blob, values=tensors["action"], steps=steps)
         vars(self).update(layers=None if layers is None else tuple(map(int, layers)))
@@ -128,7 +129,7 @@ class Action:
         if self.steps is not None:
             return list(range(count)), count
         own = self.positions or (positions if count == len(wanted) else PAPER_POSITIONS)
-        if not (are_in_order(own) and set(own) <= set(positions)):
+        if not set(own) <= set(positions):
             raise BadInput(f"the action was made for the positions {own}, not {positions}")
         if len(phases_of(own)) != count:
             raise BadInput(

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from replaycert.abi.abi import PAPER_POSITIONS, Abi, are_in_order, rise
+from replaycert.abi.abi import PAPER_POSITIONS, Abi, require_in_order, rise
 from replaycert.abi.limits import Limits
 from replaycert.certs.custom_utility import (
     CustomUtility,
@@ -80,8 +80,7 @@ class Protocol(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.layers and not rise(self.layers):
             raise ValueError("`layers` must be different layers in rising order")
-        if not are_in_order(self.positions):
-            raise ValueError("`positions` are some of subject, last and answer, in that order")
+        require_in_order(self.positions)
 
     @property
     def custom(self) -> CustomUtility | None:
@@ -101,7 +100,7 @@ class Protocol(Record, frozen=True, kw_only=True):
         """Where it writes to a model of this size."""
         if for_rule:
             return Abi(self.layers or v3.rule_layers(depth), hidden)
-        return Abi.of(self.layers, depth, hidden)._replace(positions=self.positions)
+        return Abi.of(self.layers, depth, hidden, self.positions)
 
     def visible(self, tier: int) -> tuple[Precision, ...]:
         """The precisions that the finder of a tier, counted from 1, may read."""

@@ -4,6 +4,7 @@ from math import floor
 
 import click
 
+from replaycert.abi.abi import PAPER_POSITIONS
 from replaycert.audit.entry_range import completeness_in_words
 from replaycert.audit.period import spell_time
 from replaycert.certs.utility import Utility
@@ -125,7 +126,10 @@ def _describe(in_force: ProtocolInForce) -> list[tuple[str, str]]:
         ("protocol", f"{protocol.name} {in_force.digest.hex()[:16]}, {uses}"),
         ("", f"{protocol.utility}: {thresholds}; {limits}"),
     ]
-    if Utility.kind_of(protocol).decodes and not protocol.custom:
+    if protocol.layers:
+        facts.append(("", f"writes at the blocks {', '.join(map(str, protocol.layers))}"))
+    takes_rules = protocol.utility == "emit" and protocol.positions == PAPER_POSITIONS
+    if takes_rules:
         for_replies = f"write {protocol.limits.write:g}, energy {protocol.limits.reply_energy:g}"
         facts.append(("", f"under a rule: margin {gates.margin:g}; {for_replies}"))
     return facts + [("", f"LAXER THAN STANDARD: {setting}") for setting in in_force.laxer]
