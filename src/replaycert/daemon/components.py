@@ -61,4 +61,16 @@ def components() -> Document:
         schema = schemas[body.__name__]
         for name in schema["properties"].keys() - schema["required"]:
             schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
+    _respell_patterns(schemas)
     return {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+
+
+def _respell_patterns(schema: object) -> None:
+    """JSON Schema's regexes are ECMAScript's, which spell Python's `\\Z` as `$`."""
+    if isinstance(schema, dict):
+        if isinstance(schema.get("pattern"), str):
+            schema["pattern"] = schema["pattern"].replace(r"\Z", "$")
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            _respell_patterns(part)
