@@ -71,9 +71,10 @@ class NeedsArguments(Utility):
         (type("Quiet", (Select,), {"name": "q", "caveat": None}), "sets `caveat`"),
         (type("Loud", (Utility,), {"name": "q", "released_text": print}), "sets `released_text`"),
         (NeedsArguments, "give an instance"),
-        (NeedsArguments(np.ones(2)), "`_weights` .* cannot be logged"),
+        (NeedsArguments({1, 2}), "`_weights` .* cannot be logged"),
         (NeedsArguments(lambda: 1), "cannot be logged"),
         (NeedsArguments(math.nan), "cannot be logged"),
+        (NeedsArguments(np.array([1, math.nan])), "cannot be logged"),
         (NeedsArguments("x" * 5000), "4,096 at most"),
         (print, "a subclass of `Utility`"),
         ("os:system", "not a protocol"),
@@ -82,6 +83,26 @@ class NeedsArguments(Utility):
 def test_one_that_the_log_could_not_tell_apart_is_refused(utility, message):
     with pytest.raises(BadInput, match=message):
         DEFAULT.extend(utility=utility)
+
+
+@pytest.mark.parametrize(
+    ("given", "logged"), [(np.eye(2, 1), "[[1.0], [0.0]]"), (np.float32(0.5), "0.5")]
+)
+def test_numpy_parameters_are_logged_as_json_and_reach_the_code_as_they_are(given, logged):
+    utility = DEFAULT.extend(utility=NeedsArguments(given)).utility
+    assert utility.parameters == f'{{"_weights": {logged}}}'
+    assert type(utility.code._weights) is type(given)
+
+
+def test_a_utility_is_no_protocol():
+    with pytest.raises(BadInput, match=r"extend\(utility="):
+        load_protocol(Band)
+
+
+def test_an_error_on_a_cell_with_no_rivals_says_so():
+    conditions = conditions_of(DEFAULT.extend(utility=Band), AnswerShape(0, (1,)))
+    with pytest.raises(BadInput, match="on a cell with no rivals, ValueError"):
+        conditions.at([-1.0], [-2.0])
 
 
 def test_each_condition_is_logged_by_its_least_lead():
@@ -135,7 +156,8 @@ def test_a_changed_copy_of_a_shipped_condition_is_the_users_own():
     [
         (changing_the_margin(threshold=5), "a shipped gate"),
         (changing_the_margin(leads=[-1, -1]), "a shipped gate"),
-        (yielding(), "1 to 32 conditions"),
+        (yielding(), "1 to 32 conditions .* a method `conditions"),
+        (type("R", (Band,), {"conditions": lambda *_: Condition("a", 1)}), "returns a Condition"),
         (type("OnlyOurs", (Emit,), {"name": "ours"}), "1 to 32 conditions of its own"),
         (yielding(*(Condition(f"c{n}", 1) for n in range(33))), "1 to 32 conditions"),
         (yielding(Condition("a", [])), "no leads"),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from replaycert import BadInput, load_protocol
@@ -49,3 +50,12 @@ def test_a_file_saved_on_windows_is_the_same_protocol(read):
 def test_a_bad_file_is_refused_by_name(text, cause, read):
     with pytest.raises(BadInput, match=cause):
         read(text)
+
+
+def test_settings_may_be_numpys_or_a_range():
+    default = load_protocol("default")
+    for layers in range(2, 8, 2), np.arange(2, 8, 2), list(np.arange(2, 8, 2)):
+        assert default.extend(layers=layers).layers == (2, 4, 6)
+    assert default.extend(gates={"margin": np.float32(0.5)}).gates.margin == 0.5
+    with pytest.raises(BadInput, match=r"not a protocol: .* slice"):
+        default.extend(layers=slice(3))

@@ -139,12 +139,14 @@ def test_it_takes_any_cell_and_any_action(runtime):
         ({"cell": "sky " * 700}, "too long"),
         *(({"blocks": b}, "blocks are 0 to 3") for b in ([4], [-1], [1.0], "1", [True], None)),
         ({"blocks": range(10**12)}, "blocks are 0 to 3"),
+        ({"blocks": "all"}, "'all' is not one"),
+        ({"cell": ["the sky", "the sea"]}, "one prompt"),
         ({"precision": "fp16"}, "a precision"),
         ({"logits_to_keep": -1}, "logits_to_keep"),
         ({"action": NOISE}, "`Action` or a `Vector`"),
         ({"action": Action(NOISE[..., :5])}, "shape"),
         ({"action": Action(NOISE * np.nan)}, "NaN"),
-        ({"action": Action(NOISE, (1, 2, 4))}, "do not fit"),
+        ({"action": Action(NOISE, (1, 2, 4))}, "do not fit .* 0 to 3"),
         ({"action": Vector({4: NOISE[0, 0]})}, "blocks are 0 to 3"),
         ({"action": Vector({1: [1.0]})}, "width"),
     ],
@@ -153,6 +155,10 @@ def test_bad_input_is_refused_before_the_weights_are_loaded(runtime, given, mess
     with pytest.raises(BadInput, match=message):
         runtime.read(**{"cell": PROMPT} | given)
     assert runtime._loaded is None
+
+
+def test_a_prompt_may_come_from_an_array(runtime):
+    assert runtime.read(np.array([PROMPT])[0]).ids == runtime.read(PROMPT).ids
 
 
 def test_a_read_that_is_too_large_is_refused(runtime, monkeypatch):

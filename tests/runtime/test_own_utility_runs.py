@@ -1,6 +1,7 @@
 """Runs and studies under a user's own Utility and finders."""
 
 import html
+import json
 import runpy
 import threading
 from pathlib import Path
@@ -121,6 +122,8 @@ def test_verify_lists_the_conditions_unless_it_has_the_class(runtime, store, cli
     for wrong in Band(0.5), EditedBand, type("Other", (Likely,), {"name": "band"}):
         with pytest.raises(rc.EvidenceError, match="`conditions`"):
             verify_log(store, utilities=[wrong])
+    with pytest.raises(BadInput, match="no `name` to find"):
+        verify_log(store, utilities=[type("Named", (Band,), {"name": property(lambda _: "band")})])
     assert cli("verify", store, "--protocol", "default").code == 4
     for bad in "Band", "absent.py:Band", "tests.own_utilities:Absent", "tests.cells:PROMPT":
         assert cli("verify", store, "--utility", bad).code == 2
@@ -160,10 +163,30 @@ def test_a_cohort_is_continued_only_with_the_class_as_it_was(model, tmp_path, st
     assert summary.committed == 2
     assert "custom:band" in summary.caveats[0]
     assert rc.report_cohort(out).committed == 2
+    for row in map(json.loads, (out / "cells.jsonl").read_text().splitlines()):
+        assert 0.5 <= row["margin_fp32"] <= 1.5
+        assert 0.5 <= row["margin_bf16"] <= 1.5
     with pytest.raises(BadInput, match="no log or file holds its code"):
         Cohort(CELLS, out, model=model).run()
-    with pytest.raises(BadInput, match="Restore its code"):
+    with pytest.raises(BadInput, match=r"Restore its code, or give it a new `name`"):
         Cohort(CELLS, out, model=model, protocol=BAND.extend(utility=EditedBand)).run()
+
+
+def test_a_finders_first_mistakes_are_named(runtime):
+    def forgets_to_yield(probe, budget):
+        yield probe.gradient(probe.read(np.zeros(probe.shape)).slacks)
+
+    def only_reads(probe, budget):
+        yield probe.read(np.zeros(probe.shape))
+
+    with pytest.raises(AttributeError, match="`reading = yield probe"):
+        runtime.run(EASY, finders=[forgets_to_yield])
+    assert "No finder yielded" in runtime.run(EASY, finders=[only_reads]).detail
+    missed = runtime.run(EASY, protocol="paper", finders=[gives_up]).detail
+    assert "No finder yielded" not in missed
+    assert "At its closest, margin was -" in missed
+    with pytest.raises(BadInput, match="a list of one finder"):
+        DEFAULT.with_finders(["stride"]).with_finders(["stride", "stride"])
 
 
 def test_a_cohorts_finders_are_those_that_search(model, tmp_path, store):
@@ -238,7 +261,10 @@ def test_a_study_takes_it_and_is_verified_with_or_without_it(study, model, store
     with Runtime(model, store=tmp_path / "other", protocol=BAND) as other:
         action = other.run(EASY).action
     with Runtime(model, store=store, protocol=BAND) as runtime:
-        assert STUDIES[study](runtime, action, tmp_path).status != "invalid"
+        report = STUDIES[study](runtime, action, tmp_path)
+    assert report.status != "invalid"
+    if study == "flip":
+        assert "by 0.2 and meets custom:band" in report.page.read_text()
     without, given = (verify_log(store, utilities=each, replay=True) for each in ([], [Band]))
     assert [found.studies[0].replayed for found in (without, given)] == ["exact"] * 2
     assert without.utilities[0].not_checked == given.utilities[0].checked != ()

@@ -66,7 +66,10 @@ class Abi(NamedTuple):
 
     def require_fit(self, depth: int) -> None:
         if not self.fits(depth):
-            raise BadInput(f"the port layers {self.layers} do not fit a model of {depth} layers")
+            raise BadInput(
+                f"the `layers` {list(self.layers)} do not fit a model of {depth} layers, "
+                f"whose blocks are 0 to {depth - 1}"
+            )
 
     def fired(self, *passes: int) -> tuple[int, ...]:
         """How often each write fires, by phase and port, in passes that reach so many steps."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -21,8 +22,7 @@ class Vector:
     def __init__(self, directions: Mapping[int, ArrayLike]) -> None:
         _require_blocks(directions)
         self.directions: dict[int, NDArray[np.float32]] = {
-            int(layer): np.array(directions[layer], dtype=np.float32)
-            for layer in sorted(directions)
+            int(layer): _as_floats(directions[layer]) for layer in sorted(directions)
         }
         shapes = {each.shape for each in self.directions.values()}
         if len(shapes) != 1 or len(min(shapes)) != 1:
@@ -30,6 +30,10 @@ class Vector:
         if not all(np.isfinite(each).all() for each in self.directions.values()):
             raise BadInput("the vector holds NaN or infinity")
         self.hidden: int = min(shapes)[0]
+
+    def __repr__(self) -> str:
+        norms = (f"{n}: {np.linalg.norm(values):.3g}" for n, values in self.directions.items())
+        return f"<Vector of width {self.hidden}, with norms by block {{{', '.join(norms)}}}>"
 
     @classmethod
     def at_inputs(cls, directions: Mapping[int, ArrayLike]) -> "Vector":
@@ -57,6 +61,12 @@ class Vector:
             return cls({int(name.removeprefix("direction.")): values for name, values in tensors})
         except (SafetensorError, KeyError, ValueError) as error:
             raise EvidenceError("encoding", f"not a vector: {error}") from error
+
+
+def _as_floats(values: Any) -> NDArray[np.float32]:
+    if hasattr(values, "detach"):  # NumPy takes no torch tensor in BF16, on a GPU or in a graph
+        values = values.detach().float().cpu().numpy()
+    return np.array(values, dtype=np.float32)
 
 
 def _require_blocks(directions: object) -> None:

@@ -244,6 +244,10 @@ class StoredRun:
         if verdict.status not in ("abstained", "rejected"):
             return sentence
         sentences = [sentence]
+        has_own_finder = self.terms.shape and any(t.is_custom for t in self.terms.protocol.tiers)
+        is_unproposed = all(trial.source != "finder" for trial in self._latest_trials)
+        if verdict.reason == "exhausted" and has_own_finder and is_unproposed:
+            sentences.append("No finder yielded `probe.propose(action)`")
         if self.start.version > 1 and self._latest_trials:
             closest = max(self._latest_trials, key=lambda each: closeness(self.certificate(each)))
             miss, tried = self.blobs.miss(closest), self.action(closest)

@@ -9,6 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from replaycert.certs.chat import MAX_MESSAGES, SYSTEM_ROLES, Conversation, Message
+from replaycert.certs.numpy_values import as_builtin
 from replaycert.certs.occurrences import Occurrence, occurrences
 from replaycert.certs.sampling import Sampling
 from replaycert.errors import BadInput, PromptTooLong
@@ -154,7 +155,7 @@ class Cell(Record, frozen=True, kw_only=True):
     def parse(cls, source: "Cell | dict[str, Any]", needs_answer: bool = True) -> Self:
         """Check a cell, or its JSON object, as far as is possible without a tokenizer."""
         try:
-            cell = msgspec.convert(msgspec.to_builtins(source), cls)
+            cell = msgspec.convert(msgspec.to_builtins(source, enc_hook=as_builtin), cls)
             msgspec.json.encode(cell)
         except UnicodeEncodeError as error:
             raise BadInput("the cell holds text that is not valid UTF-8") from error

@@ -7,6 +7,7 @@ import copy
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
@@ -37,15 +38,19 @@ class CustomConditions:
         observed = Observed(np.array(scores, float), np.array(unsteered, float), self._target)
         try:
             with np.errstate(all="ignore"):
-                yielded = iter(self._utility.conditions(observed) or ())
+                yielded = _iterated(self._utility.conditions(observed))
                 own = (each for each in yielded if not self._is_shipped(each, observed))
                 found = [_checked(each) for each in islice(own, v3.MAX_CONDITIONS + 1)]
         except _Unusable as fault:
             raise self.refusal(str(fault)) from None
         except Exception as error:
-            raise self.refusal(f"raised {type(error).__name__}: {error}") from error
+            where = "" if observed.rivals else ", on a cell with no rivals,"
+            raise self.refusal(f"raised{where} {type(error).__name__}: {error}") from error
         if not 1 <= len(found) <= v3.MAX_CONDITIONS:
-            raise self.refusal(f"must yield 1 to {v3.MAX_CONDITIONS} conditions of its own")
+            raise self.refusal(
+                f"must yield 1 to {v3.MAX_CONDITIONS} conditions of its own, "
+                "from a method `conditions(self, observed)`"
+            )
         if len({each.name for each in found}) < len(found):
             raise self.refusal("gives two conditions one name")
         return found
@@ -99,6 +104,14 @@ def are_derived(protocol: Protocol, shape: AnswerShape | None, *replays: Replay)
 
 class _Unusable(Exception):
     pass
+
+
+def _iterated(returned: object) -> Iterable[object]:
+    if returned is None:
+        return ()
+    if not isinstance(returned, Iterable):
+        raise _Unusable(f"must `yield` its `Condition`s, and returns a {type(returned).__name__}")
+    return returned
 
 
 def _checked(condition: object) -> Condition:

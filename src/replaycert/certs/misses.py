@@ -51,11 +51,16 @@ def _cause_without_a_step(terms: Terms, trial: Trial, action: Action) -> str | N
         if rule.max_energy is not None and facts.energy > rule.max_energy:
             return f"it took the energy {facts.energy:.3g}, over `max_energy` {rule.max_energy:g}"
     limits = None if action.is_zero else _name_limits(_limits_reached(terms, trial, action))
-    return "; ".join(filter(None, [_missed_condition(trial), limits])) or None
+    return "; ".join(filter(None, [_missed_condition(terms, trial), limits])) or None
 
 
-def _missed_condition(trial: Trial) -> str | None:
+def _missed_condition(terms: Terms, trial: Trial) -> str | None:
+    needed = terms.protocol.gates.margin
     for precision, replay in (("FP32", trial.fp32), ("BF16", trial.bf16)):
+        if terms.shape and terms.protocol.shipped_utility:
+            margin = terms.shape.margin(replay.scores)
+            if margin is not None and margin < needed:
+                return f"margin was {margin:.3g} in {precision}, and needs {needed:g}"
         for each in replay.conditions:
             if not each.holds:
                 lead = "not finite" if each.lead is None else f"{each.lead:.3g}"

@@ -16,6 +16,7 @@ from replaycert.certs.custom_utility import (
     attach_code,
     custom_utilities,
 )
+from replaycert.certs.numpy_values import as_builtin
 from replaycert.errors import BadInput
 from replaycert.wire import v1, v3
 from replaycert.wire.codec import Codec
@@ -116,7 +117,8 @@ class Protocol(Record, frozen=True, kw_only=True):
     def with_finders(self, finders: Sequence[Callable[..., Any] | str]) -> "Protocol":
         """Each finder takes its tier's budget. The log shows that the protocol was changed."""
         if not isinstance(finders, list | tuple) or not 1 <= len(finders) <= len(self.tiers):
-            raise BadInput(f"give a list of 1 to {len(self.tiers)} finders, one for each tier")
+            count = f"1 to {len(self.tiers)} finders" if self.tiers[1:] else "one finder"
+            raise BadInput(f"give a list of {count}, at most one for each of the protocol's tiers")
         names = [
             f if isinstance(f, str) else CUSTOM + getattr(f, "__name__", type(f).__name__)
             for f in finders
@@ -134,7 +136,11 @@ class Protocol(Record, frozen=True, kw_only=True):
         """
         utility = _described(changes.pop("utility", self.utility))
         settings = msgspec.to_builtins(replace(self, utility=utility))
-        for key, value in msgspec.to_builtins(changes).items():
+        try:
+            changes = msgspec.to_builtins(changes, enc_hook=as_builtin)
+        except TypeError as error:
+            raise BadInput(f"not a protocol: {error}") from error
+        for key, value in changes.items():
             merges = isinstance(value, dict) and isinstance(settings.get(key), dict)
             settings[key] = settings[key] | value if merges else value
         if "name" not in changes and self.name in SHIPPED:

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 from replaycert.abi.action import Array
 from replaycert.certs.cell import MAX_CANDIDATES, Cell
 from replaycert.certs.custom_utility import CustomUtility, Describable, ShippedUtility
+from replaycert.certs.numpy_values import CONVERTIBLE, as_builtin
 from replaycert.certs.protocol import CUSTOM, PRECISIONS, SHIPPED, Precision, Protocol
 from replaycert.errors import BadInput
 from replaycert.wire import v2, v3
@@ -47,6 +48,12 @@ class AnswerShape(Record, frozen=True):
     @property
     def rivals(self) -> list[int]:
         return [index for index in range(len(self.lengths)) if index != self.target]
+
+    def margin(self, scores: Sequence[float]) -> float | None:
+        """The target's score less its best rival's, if there are such."""
+        if len(scores) < 2:
+            return None
+        return scores[self.target] - max(scores[rival] for rival in self.rivals)
 
 
 @dataclass(frozen=True)
@@ -162,13 +169,14 @@ class Utility(Describable):
         found = {}
         for name in sorted(set(dir(self)) - _RESERVED - {"name", "_abc_impl"}):
             if not name.startswith("__") and (name in vars(self) or not _is_code(self, name)):
-                found[name] = getattr(self, name)
+                value = getattr(self, name)
+                found[name] = as_builtin(value) if isinstance(value, CONVERTIBLE) else value
                 try:
                     v2.require_json(found[name])
                 except ValueError as error:
                     raise BadInput(
                         f"the parameter `{name}` of the Utility {self.name} cannot be logged: "
-                        f"{error}. Give numbers, text, or lists of them"
+                        f"{error}. Give numbers, text, lists of them, or an array"
                     ) from error
         text = json.dumps(found)
         if len(text) > v3.MAX_PARAMETERS_LENGTH:

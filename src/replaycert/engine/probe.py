@@ -6,7 +6,7 @@ probe holds no text, ids, cache or model, and the executor records every request
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -54,6 +54,14 @@ class Query:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise BadInput(f"a precision is 'fp32' or 'bf16', not {self.precision!r}")
+
+    if not TYPE_CHECKING:  # which would then allow any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"a request to the probe has no {name!r}. To get its answer, yield it, "
+                "as in `reading = yield probe.read(action)`"
+            )
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,7 @@
 """Protocol files: TOML that extends a shipped protocol."""
 
 import json
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ def load_editions(source: Protocol | AnyPath) -> tuple[Protocol, ...]:
         return editions(source.name) if source == SHIPPED[source.name] else (source,)
     if isinstance(source, str) and source in SHIPPED:
         return editions(source)
+    if not isinstance(source, str | PathLike):
+        raise BadInput(
+            f"a protocol is a name, a file or a `Protocol`, not {source!r}. "
+            'For a Utility, give `load_protocol("default").extend(utility=TheClass)`'
+        )
     path = Path(source)
     if not path.is_file():
         raise BadInput(f"the protocol {str(path)!r} is not {' or '.join(SHIPPED)}, nor a file")

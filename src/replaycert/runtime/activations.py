@@ -68,6 +68,11 @@ def make_read_request(
             f"`logits_to_keep` is a number of rows, or 0 for all, not {logits_to_keep!r}"
         )
     chosen = _checked_blocks(blocks, source.config.num_hidden_layers)
+    if isinstance(cell, list | tuple):
+        raise BadInput(
+            '`read` takes one prompt: text, or a cell such as {"messages": [...]}. '
+            "For several, call it for each"
+        )
     cell = Cell.parse({"prompt": cell} if isinstance(cell, str) else cell, needs_answer=False)
     if cell.conversation:
         require_known_roles(source.tokens.tokenizer, cell.conversation)
@@ -118,7 +123,7 @@ def _is_whole(number: object) -> bool:
 
 def _checked_blocks(blocks: Any, depth: int) -> list[int]:
     chosen = []
-    for block in blocks if np.iterable(blocks) else [blocks]:
+    for block in blocks if np.iterable(blocks) and not isinstance(blocks, str) else [blocks]:
         if not _is_whole(block) or not 0 <= block < depth:
             raise BadInput(f"this model's blocks are 0 to {depth - 1}, and {block!r} is not one")
         chosen.append(int(block))

@@ -15,13 +15,11 @@ sampling_options = options.together(
         "--temperature",
         type=float,
         metavar="T",
-        help="Sample the reply. A run needs a rule for this.",
+        help="Sample the reply. `run` and `certify` need a rule for this.",
     ),
     click.option("--top-p", type=float, metavar="P", help="Among the best tokens with this mass."),
     click.option("--top-k", type=int, metavar="K", help="Among so many of the best tokens."),
-    click.option(
-        "--seed", type=int, metavar="N", help="Without it, one is drawn, which a run logs."
-    ),
+    click.option("--seed", type=int, metavar="N", help="For sampling. By default, one is drawn."),
 )
 
 

@@ -34,6 +34,8 @@ class LoggedUtilities:
         for each in given:
             if not issubclass(each if isinstance(each, type) else type(each), Utility):
                 raise BadInput(f"{each!r} is not a subclass of `Utility`, nor an instance of one")
+            if not isinstance(getattr(each, "name", None), str):
+                raise BadInput(f"{each!r} has no `name` to find in the log. Give an instance")
         self._given = given
         self._seen: dict[CustomUtility, _Seen] = {}
 
@@ -42,7 +44,7 @@ class LoggedUtilities:
         logged = protocol.custom if protocol else None
         if logged is None:
             return
-        named = [each for each in self._given if CUSTOM + getattr(each, "name", "") == logged.name]
+        named = [each for each in self._given if CUSTOM + each.name == logged.name]
         self._seen.setdefault(logged, _Seen(is_given=bool(named)))
         if not named:
             return
@@ -71,7 +73,10 @@ class LoggedUtilities:
         except BadInput as error:
             raise EvidenceError("conditions", f"on the logged scores, {error}") from error
         if not is_same:
-            detail = f"the Utility {logged} does not give the logged conditions from their scores"
+            detail = (
+                f"the Utility {logged} does not give the logged conditions from their scores. "
+                "Give it as it was in that run, and as an instance if `__init__` took an array"
+            )
             raise EvidenceError("conditions", detail)
         seen.derived |= names
 

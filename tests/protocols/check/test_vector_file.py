@@ -180,6 +180,12 @@ def test_a_vector_is_given_by_block(directions):
         Vector(directions)
 
 
+def test_a_vector_takes_a_tensor_as_a_hook_gives_it():
+    vector = Vector({3: torch.tensor([3, 4], dtype=torch.bfloat16, requires_grad=True)})
+    assert vector.directions[3].tolist() == [3, 4]
+    assert repr(vector) == "<Vector of width 2, with norms by block {3: 5}>"
+
+
 def test_a_difference_of_hidden_states_is_added_where_it_was_read(runtime, tmp_path):
     sky, sea = (runtime.read(prompt, [2]).hidden[2] for prompt in ("the sky", "the sea"))
     save_intervention(path := tmp_path / "v.gguf", Vector.at_inputs({2: sea[-1] - sky[-1]}))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.entries import INTERRUPTED, Verdict
 from replaycert.certs.events import Admitted, ProbeCall
+from replaycert.certs.utility import AnswerShape
 from replaycert.protocols.cohort.wire import FRAME_SIZE, PASSES_IN_A_REPLAY
 
 
@@ -101,11 +102,11 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         )
     scores, shape = last.fp32.unsteered, run.terms.shape
     if shape and len(scores) > 1:
-        margin = scores[shape.target] - max(scores[rival] for rival in shape.rivals)
+        margin = shape.margin(scores)
         facts = facts._replace(unsteered_leader=scores.index(max(scores)), unsteered_margin=margin)
     return facts._replace(
-        margin_fp32=last.fp32.margin,
-        margin_bf16=last.bf16.margin,
+        margin_fp32=_margin(last.fp32.scores, shape),
+        margin_bf16=_margin(last.bf16.scores, shape),
         lead_fp32=last.fp32.emits_lead,
         lead_bf16=last.bf16.emits_lead,
         missed=last.missed,
@@ -113,6 +114,11 @@ def facts_of(run: StoredRun, commits: bool) -> RunFacts | None:
         supplied=actions.get("supplied"),
         offered=actions.get("offered"),
     )
+
+
+def _margin(scores: tuple[float, ...], shape: AnswerShape | None) -> float | None:
+    """From the scores, since a user's own Utility may have no gate `margin`."""
+    return shape.margin(scores) if shape else None
 
 
 def _passes(run: StoredRun, commits: bool) -> tuple[int, int]:

@@ -56,12 +56,12 @@ def draw_pairs(pairs: Sequence[tuple[CellResult, CellResult]], ceiling: float, a
 
 
 def draw_scan(by_layer: Mapping[int, Sequence[float]], together: float, axes: Axes) -> None:
-    """`together` is the same cells' median with all three ports."""
+    """`together` is the same cells' median with all the ports."""
     for energies in zip(*by_layer.values(), strict=True):
         axes.plot(list(by_layer), energies, color=PALE, linewidth=0.7, marker=".", markersize=3)
     medians = [np.median(energies) for energies in by_layer.values()]
     axes.plot(list(by_layer), medians, color=BLUE, marker="o", label="median")
-    axes.axhline(together, color=AMBER, linestyle="--", label="three ports")
+    axes.axhline(together, color=AMBER, linestyle="--", label="all ports")
     axes.set(yscale="log", xlabel="block", ylabel="energy")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend_above(axes)

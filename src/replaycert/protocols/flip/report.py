@@ -117,9 +117,11 @@ class _Report:
 
     def _curves(self) -> Section:
         plan = self._plan
+        own = f" and meets {plan.protocol.custom}" if plan.protocol.custom else ""
         note = (
             "The least found at which another answer leads the list by "
-            f"{plan.protocol.gates.margin:g} in FP32. Beside it is that of a witness that BF16 "
+            f"{plan.protocol.gates.margin:g}{own} in FP32. "
+            "Beside it is that of a witness that BF16 "
             "accepts too. Each is an upper bound: it shows that an answer is fragile, and never "
             f"that it is robust. A censored cell did not flip within the limits of "
             f"{plan.protocol.name}, and ranks above all that did."
@@ -147,7 +149,7 @@ class _Report:
         together = median([each.energy for each in self._scanned]) or 0.0
         note = (
             f"The same flips of {len(self._scanned):,} cell(s), at one block's input alone, "
-            f"in FP32. With all three ports their median is {figure(together)}."
+            f"in FP32. With all the ports their median is {figure(together)}."
         )
         rows = [
             [layer, energies.count(math.inf), _shown(median(energies))]

@@ -50,8 +50,8 @@ class Session(Generic[P]):
         if not are_derived(terms.protocol, terms.shape, *replays):
             raise BadInput(
                 f"the Utility {terms.protocol.utility} does not give the conditions that the "
-                f"{self.study.plan.noun} in {self.out} has logged. Restore its code, or name "
-                "another folder for the results"
+                f"{self.study.plan.noun} in {self.out} has logged. Restore its code, or give it "
+                "a new `name` and another folder: `verify` takes one class for each name"
             )
 
     def log(self, event: StudyEvent, guard: Callable[[], None] | None = None) -> None:
