@@ -37,7 +37,8 @@ def hooked(folder, ids, steering):
 
     def after(number, _, __, output):
         if isinstance(steering, Vector) and number in steering.directions:
-            return output + torch.tensor(steering.directions[number])
+            output = output + torch.tensor(steering.directions[number])
+        hidden["final"] = output[0].numpy()
         return output
 
     with ExitStack() as hooks:
@@ -64,6 +65,7 @@ def test_it_agrees_with_plain_hooks(model_of, monkeypatch, family, kernels):
             np.testing.assert_allclose(read.logits, logits, atol=2e-4)
             for block in range(4):
                 np.testing.assert_allclose(read.hidden[block], hidden[block], atol=2e-4)
+            np.testing.assert_allclose(read.final, hidden["final"], atol=2e-4)
             for rows in (1, 3, 10_000):
                 kept = runtime.read(LONG, 2, steering, logits_to_keep=rows)
                 np.testing.assert_allclose(kept.logits, logits[-rows:], atol=2e-4)
@@ -162,7 +164,7 @@ def test_a_prompt_may_come_from_an_array(runtime):
 
 
 def test_a_read_that_is_too_large_is_refused(runtime, monkeypatch):
-    monkeypatch.setattr(sizing, "MAX_READ_BYTES", 20_000)
+    monkeypatch.setattr(sizing, "MAX_READ_BYTES", 30_000)
     with pytest.raises(BadInput, match=r"the limit is .* `logits_to_keep`"):
         runtime.read(LONG)
     assert len(runtime.read(LONG, logits_to_keep=1).logits) == 1

@@ -166,6 +166,8 @@ def test_a_cohort_is_continued_only_with_the_class_as_it_was(model, tmp_path, st
     for row in map(json.loads, (out / "cells.jsonl").read_text().splitlines()):
         assert 0.5 <= row["margin_fp32"] <= 1.5
         assert 0.5 <= row["margin_bf16"] <= 1.5
+        assert pytest.approx(row["margin_fp32"]) in row["conditions"].values()
+        assert "subject" not in row
     with pytest.raises(BadInput, match="no log or file holds its code"):
         Cohort(CELLS, out, model=model).run()
     with pytest.raises(BadInput, match=r"Restore its code, or give it a new `name`"):

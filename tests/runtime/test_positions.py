@@ -371,4 +371,7 @@ def test_the_studies_follow(runtime, store, tmp_path):
         some, tmp_path / "c", first_proposal=narrow, skip_unusable=True, **shared
     ).run()
     assert (summary.committed, summary.status != "invalid") == (2, True)
+    first = json.loads((tmp_path / "c/cells.jsonl").read_text().splitlines()[0])
+    assert first["subject"] == Cell.parse(cells[0]).subject
+    assert "conditions" not in first
     verify_log(store, replay=True)

@@ -35,6 +35,8 @@ class Activations:
     logits: Floats  # [tokens, vocabulary]
     hidden: dict[int, Floats]  # each [tokens, hidden]
     """By block, what it receives, and so after any write to its input."""
+    final: Floats  # [tokens, hidden]
+    """The last block's output, before the final norm."""
     subject_token: int | None
     """If the cell names a `subject`, the row of its last token."""
 
@@ -81,7 +83,7 @@ def make_read_request(
     prompt = source.tokens.prompt(given, date, cell.joiner, may_think)
     ids, token = prompt.ids, source.tokens.subject_token(cell, prompt, date)
     logits_from = max(len(ids) - int(logits_to_keep), 0) if logits_to_keep else 0
-    require_room_to_read(source, len(ids), len(ids) - logits_from, len(chosen))
+    require_room_to_read(source, len(ids), len(ids) - logits_from, len(chosen) + 1)
     writes, snapshot_size = [], len(ids) - 1
     if isinstance(action, Vector):
         writes = _vector_writes(source, action, len(ids))
@@ -94,6 +96,7 @@ def make_read_request(
 def read_activations(engine: Engine, request: ReadRequest) -> Activations:
     """Stock code's bits depend on where a pass begins, so it is cut where a run's is."""
     ids, client, sites = request.ids, engine.client(), list(map(Site, request.blocks))
+    last = Site(engine.identity.depth - 1, "output")
     context, start, results = Context(request.precision), 0, list[Result]()
     cuts = [] if engine.is_portable or not request.snapshot_size else [request.snapshot_size]
     for stop in (*cuts, len(ids)):
@@ -102,7 +105,7 @@ def read_activations(engine: Engine, request: ReadRequest) -> Activations:
             context,
             ids[start:stop],
             writes=[write for write in parts if write.rows],
-            captures=sites,
+            captures=[*sites, last],
             logits_from=min(max(request.logits_from, start), stop) - start,
             keeps=stop < len(ids),
         )
@@ -114,6 +117,7 @@ def read_activations(engine: Engine, request: ReadRequest) -> Activations:
         logits=np.concatenate([each.logits for each in results]),
         subject_token=request.subject_token,
         hidden={s.block: np.concatenate([each.captured[s] for each in results]) for s in sites},
+        final=np.concatenate([each.captured[last] for each in results]),
     )
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from replaycert.audit.store import Store
 from replaycert.audit.stored_run import StoredRun
 from replaycert.certs.cell import Cell
-from replaycert.certs.outcome import SteeredStep
+from replaycert.certs.outcome import Outcome, SteeredStep
 from replaycert.protocols.cohort.judge import CohortJudge
 from replaycert.protocols.cohort.run_facts import RunFacts
 from replaycert.verify.study_kind import SealedCells
@@ -27,6 +27,8 @@ class TableRow(Record, frozen=True, kw_only=True):
     target: str
     arm: str | UnsetType
     """Only a panel's rows have this column."""
+    subject: str | UnsetType | None
+    """Only if the protocol writes there."""
     text: str | None = None
     """What its commit released."""
     status: str = "pending"
@@ -50,6 +52,8 @@ class TableRow(Record, frozen=True, kw_only=True):
     unsteered_margin: float | None = None
     missed: tuple[str, ...] = ()
     """Every gate that the last action missed."""
+    conditions: dict[str, float | None] | UnsetType | None
+    """Only under a user's Utility: each one's least lead in FP32, under the last action."""
     model: str
     protocol: str
 
@@ -66,6 +70,8 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
                 prompt=cell.prompt_text,
                 target=cell.stripped_target,
                 arm=arm.name if plan.panel else UNSET,
+                subject=cell.subject if "subject" in arm.protocol.positions else UNSET,
+                conditions=None if arm.protocol.custom else UNSET,
                 rule=_rule_of(cell),
                 model=plan.model,
                 protocol=arm.protocol.name,
@@ -79,7 +85,11 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
 
 
 def with_outcome(row: TableRow, store: Store) -> TableRow:
-    if row.run_id is None or row.status == "certified":
+    if row.run_id is None:
+        return row
+    if row.conditions is not UNSET:
+        row = replace(row, conditions=_least_leads(StoredRun.of(store, row.run_id).outcome()))
+    if row.status == "certified":
         return row
     if row.status == "committed" and row.rule is None:
         return replace(row, text=row.target)
@@ -96,6 +106,12 @@ def action_path(item: int) -> str:
 def columns_of(row: TableRow, has_rules: bool) -> dict[str, Any]:
     columns = msgspec.to_builtins(row)
     return {name: value for name, value in columns.items() if has_rules or name not in OF_RULES}
+
+
+def _least_leads(outcome: Outcome) -> dict[str, float | None] | None:
+    if outcome.certificate is None:
+        return None
+    return {each.name: each.lead for each in outcome.certificate.fp32.conditions}
 
 
 def _rule_of(cell: Cell) -> dict[str, Any] | None:
