@@ -148,10 +148,10 @@ def test_under_a_regex(text, found):
     assert refusal({"regex": ".+"}, text) == found
 
 
-@pytest.mark.parametrize("text", ["check< out|out>", "Pos<,|itive>"])
+@pytest.mark.parametrize("text", ["check< out|out>", "Pos<,|itive>", "blu< yes|e dog>"])
 def test_a_word_that_the_regex_spells_is_the_users_own(text):
-    assert refusal({"regex": "checkout|[Pp]ositive"}, text) is None
-    assert refusal({"regex": "[A-Za-z]+"}, text) == cuts.GLUED_WORDS
+    assert refusal({"regex": "checkout|[Pp]ositive|(red|blue) dog"}, text) is None
+    assert refusal({"regex": "[A-Za-z]+( dog)?"}, text) == cuts.GLUED_WORDS
 
 
 def test_a_choice_is_the_users_own():

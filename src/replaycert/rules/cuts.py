@@ -192,7 +192,8 @@ def _glues_words(fork: Fork, pattern: str) -> bool:
     word = last[0]
     if word[-1].islower() and fork.said[0].isupper():
         return False
-    if (word[-2:] + fork.said[:2]).casefold() in pattern.casefold():  # the user spelt it so
+    joined = "".join(filter(str.isalpha, fork.said[:2]))
+    if (word[-2:] + joined).casefold() in pattern.casefold():  # the user spelt it so
         return False
     if following and fork.said[:LONGEST_WORD].casefold().startswith(following[1].casefold()):
         return not following[1].isupper()
