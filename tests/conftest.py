@@ -48,6 +48,19 @@ def _no_outer_settings(monkeypatch, tmp_path, _states):
     monkeypatch.delenv("REPLAYCERT_MATMUL", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def _unrendered_plots(request, monkeypatch):
+    """Rendering is most of a small study's time. Our own code still draws on every figure."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def one_arbitrary_target(monkeypatch):
+    """`explain` searches for six, which the tiny models spell letter by letter."""
+    monkeypatch.setattr("replaycert.protocols.explain.study.ARBITRARY_WORDS", ("north",))
+
+
 @pytest.fixture
 def on_stock(monkeypatch):
     """Kernels whose bits belong to one machine, so that the environment names it."""

@@ -15,6 +15,7 @@ def _usual_umask():
     os.umask(before)
 
 
+@pytest.mark.plots
 def test_every_result_is_for_its_owner_alone(runtime, tmp_path):
     out = tmp_path / "results"
     (out / "cohort").mkdir(parents=True)  # the user's own, and open to all

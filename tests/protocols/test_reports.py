@@ -17,6 +17,7 @@ LAX = load_protocol("default").extend(name="strict", limits={"energy": 1000})
 VECTOR = Vector({1: np.full(256, 0.01)})
 
 
+@pytest.mark.plots
 def test_a_cohorts_rows_say_what_the_model_would_have_answered_and_what_missed(runtime, tmp_path):
     summary = Cohort([EASY, GIVEN, UNREACHABLE], tmp_path, model=runtime, protocol=HASTY).run()
     rows = list(map(json.loads, (tmp_path / "cells.jsonl").read_text().splitlines()))

@@ -113,6 +113,7 @@ def test_no_file_is_written_if_no_action_fits(model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_a_scale_is_confirmed_on_cells_that_did_not_choose_it(model, cli, cells_file, tmp_path):
     common = cells_file, "--model", model, "--protocol", "paper", "--json"
     fitted = cli("fit", "--static", "--layer", 2, "--out", tmp_path / "v.gguf", *common).json
@@ -208,6 +209,7 @@ def test_what_a_fit_writes_is_for_its_owner_alone(runtime, tmp_path):
         assert path.stat().st_size
 
 
+@pytest.mark.plots
 def test_a_prompt_stays_text_on_the_page(model):
     report = check(VECTOR, [replace(EASY, prompt="<script>alert(1)</script>")], model=model)
     assert "&lt;script&gt;alert" in report.page.read_text()

@@ -157,6 +157,7 @@ def test_a_dry_run_and_a_seal_import_no_torch(tmp_path, out):
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH, file, out], check=True)
 
 
+@pytest.mark.plots
 def test_text_stays_text(model, out):
     hostile = [
         Cell(prompt='=HYPERLINK("x")', target="-1", id="@a"),

@@ -28,6 +28,7 @@ def test_restarts_end_apart(panel):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_transfer_counts_what_replays_at_the_other_prompt(panel, tmp_path, runtime):
     figures = panel("transfer", GRID)
     matrix, survivors = [[0, 0], [0, 0]], 0
@@ -61,6 +62,7 @@ def test_each_proposal_is_counted_under_one_gate(panel):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_the_cascade_is_cheaper_than_the_full_solver(panel, tmp_path):
     began = time.time()
     figures = panel("cascade", GRID[:2])

@@ -58,6 +58,7 @@ def test_a_cell_that_needs_more_energy_is_committed_and_fails_its_cohort(protoco
     assert summary.tiers["3"] == 1
 
 
+@pytest.mark.plots
 def test_an_energy_that_no_witness_can_exceed_is_not_shown_as_a_test(tmp_path):
     assert Cohort([EASY], tmp_path / "a", model="m").seal().tested == ("coverage", "energy_p99")
     ruled = Cohort(["the sky is"], tmp_path / "b", model="m", rule={"never": ["grey"]}).seal()

@@ -97,6 +97,7 @@ def test_seeds_start_elsewhere_and_agree_and_more_starts_never_find_more(runtime
     assert (longer < first).any()
 
 
+@pytest.mark.plots
 def test_an_answer_that_needs_more_than_the_limits_is_measured_and_past_the_ceiling_censored(
     runtime,
 ):
@@ -117,6 +118,7 @@ def test_an_answer_that_needs_more_than_the_limits_is_measured_and_past_the_ceil
     assert (report.figures["energy_median"], report.figures["scan"]) == (None, [])
 
 
+@pytest.mark.plots
 def test_the_command_scans_compares_and_leaves_a_log_that_verifies(
     cli, model, model_of, store, tmp_path
 ):

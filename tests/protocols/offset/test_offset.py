@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_an_offset_that_makes_the_model_compute_is_traced_to_its_mlp(plan, cli, store):
     done = cli("study", "offset", plan(), "--json")
     assert done.code == 0, done.err
