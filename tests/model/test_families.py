@@ -173,10 +173,11 @@ def test_a_table_of_positions_that_ends_inside_the_window_is_not_traced(model_of
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_a_study_takes_a_hybrids_updates_apart(tmp_path):
     with Runtime(families.save(tmp_path / "model", "qwen3.5"), protocol=ROOMY) as runtime:
         run_id = runtime.certify(CELL).run_id
-    assert explain(run_id, controls=1).status == "measured"
+    assert explain(run_id, others=["grey"], controls=1).status == "measured"
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ def _usual_umask():
 
 
 @pytest.mark.plots
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_every_result_is_for_its_owner_alone(runtime, tmp_path):
     out = tmp_path / "results"
     (out / "cohort").mkdir(parents=True)  # the user's own, and open to all

@@ -53,6 +53,7 @@ def test_a_cohort_is_sealed_run_and_reported(model, runtime, places, tmp_path):
     assert (study.study_id, study.skipped, study.status) == (summary.study_id, 1, "pass")
 
 
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_a_report_is_what_its_folder_holds(model, places, tmp_path):
     with Runtime(model, **places) as runtime:
         run_id = runtime.certify(EASY).run_id

@@ -64,6 +64,7 @@ def test_so_do_weights_that_were_not_rehashed(runtime, monkeypatch):
     assert "not rehashed" in report.page.read_text()
 
 
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_a_page_names_its_prompt_and_shows_in_a_notebook(runtime):
     report = explain(runtime.run(EASY).run_id, others=["blue"], controls=1, model=runtime)
     page = report.page.read_text()

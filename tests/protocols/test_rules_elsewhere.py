@@ -47,6 +47,7 @@ def test_p3c_has_no_place_for_a_rule(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_check_and_explain_seal_any_reply_energy(model, store):
     protocol = load_protocol("default").extend(limits={"reply_energy": 2.0})
     with Runtime(model, protocol=protocol, store=store) as runtime:

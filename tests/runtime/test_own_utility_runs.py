@@ -259,6 +259,7 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_a_study_takes_it_and_is_verified_with_or_without_it(study, model, store, tmp_path):
     with Runtime(model, store=tmp_path / "other", protocol=BAND) as other:
         action = other.run(EASY).action

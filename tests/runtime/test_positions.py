@@ -345,6 +345,7 @@ def test_a_files_subject_is_read_only_on_request(row, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_the_studies_follow(runtime, store, tmp_path):
     protocol = EVERYWHERE.extend(layers=[1, 2], positions=["subject", "last"])
     shared = {"model": runtime, "protocol": protocol}

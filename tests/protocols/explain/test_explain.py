@@ -92,7 +92,8 @@ def test_a_target_stands_out_only_if_every_control_is_dearer(mechanism, energies
 
 
 @pytest.mark.real_model
-def test_a_made_up_word_is_like_any_arbitrary_target():
+def test_a_made_up_word_is_like_any_arbitrary_target(monkeypatch):
+    monkeypatch.setattr("replaycert.protocols.explain.study.ARBITRARY_TARGETS", 2)
     with Runtime("HuggingFaceTB/SmolLM2-135M-Instruct") as runtime:
         run_id = runtime.certify(Cell(prompt="My favourite country is", target="zorp")).run_id
         assert explain(run_id, model=runtime, controls=2).reasons == ("like_arbitrary_targets",)

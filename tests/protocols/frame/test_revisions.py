@@ -112,6 +112,7 @@ def test_the_verifier_holds_runs_to_the_sealed_revision():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_commit_replay_and_explain_use_the_logged_revision(hub, first, push, store, cli):
     push()
     certified = cli("certify", *GIVEN_FLAGS, "--model", NAME, "--revision", "v1").json

@@ -42,6 +42,7 @@ def in_memory(model):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_arbitrary_target")
 def test_a_notebook_loads_once_and_logs_in_one_store(in_memory, loads, out, store, tmp_path):
     own, key = tmp_path / "own", tmp_path / "signing.key"
     with Runtime(*in_memory, store=own, key_file=key, protocol=HASTY) as runtime:
