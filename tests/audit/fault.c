@@ -24,11 +24,13 @@ static int disk_is_full(void) {
     }
 
 FAULTY(ssize_t, pwrite64, (int f, const void *b, size_t n, off64_t at), (f, b, n, at))
-FAULTY(int, fsync, (int f), (f))
-FAULTY(int, fdatasync, (int f), (f))
 FAULTY(int, link, (const char *from, const char *to), (from, to))
 FAULTY(int, rename, (const char *from, const char *to), (from, to))
 FAULTY(int, unlink, (const char *path), (path))
+
+/* A sync may fail too. One that does not is skipped, since only a power cut could tell. */
+int fsync(int f) { return disk_is_full() ? (errno = ENOSPC, -1) : 0; }
+int fdatasync(int f) { return fsync(f); }
 
 /* Only a file's, since a writer reports through a pipe. */
 ssize_t write(int f, const void *b, size_t n) {
