@@ -1,4 +1,4 @@
-"""The daemon as its own process."""
+"""The daemon under signals, and under a fuzzer."""
 
 import itertools
 import signal
@@ -12,7 +12,7 @@ import pytest
 
 from replaycert import verify_log
 from tests.cells import EASY, PROMPT, UNREACHABLE
-from tests.daemon.serving import in_process, until
+from tests.daemon.serving import in_process, in_thread, until
 
 CELL = EASY.to_dict()
 HOPELESS = UNREACHABLE.to_dict() | {"protocol": "endless"}
@@ -76,7 +76,7 @@ def test_sigterm_drains_and_the_log_holds_no_secret(model, store):
 @pytest.mark.slow
 def test_schemathesis_finds_no_5xx_and_no_departure_from_the_schema(model_of, store, tmp_path):
     model = model_of(max_position_embeddings=48)  # a reply with no limit fills the window
-    with in_process(model, store, "--deadline", "5", "--max-deadline", "5") as http:
+    with in_thread(model, store, deadline=5, max_deadline=5) as http:
         run_id = http.post("/v1/run", json=CELL | {"deadline": 1}).json()["run_id"]
         command = [
             Path(sys.executable).with_name("schemathesis"),
