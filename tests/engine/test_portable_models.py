@@ -1,6 +1,7 @@
 """Whole models on the portable kernels: what they hold, and when they are called portable."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -21,6 +22,12 @@ from tests.engine.asking import run
 
 IDS = list(range(100, 112))
 SMALL = {"hidden_size": 64, "intermediate_size": 40}
+LAYOUTS = "llama", "gpt2"
+"""One holds a matrix as [outputs, inputs], and the other the other way round."""
+CHECKPOINTS = [
+    *product(LAYOUTS, [torch.bfloat16, torch.float16, torch.float32], [True, False]),
+    *((family, torch.bfloat16, True) for family in tiny.FAMILIES if family not in LAYOUTS),
+]
 # What the first release, which had no portable kernels, gives for `save_with_fixed_config`.
 RELEASED_DIGESTS = {
     "llama": "f77c76e699969d5b434df8e6eb554b46100dcf975601ea9a62cd959030122afb",
@@ -40,9 +47,7 @@ def save_with_fixed_config(folder, family):
     return str(folder)
 
 
-@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "saved_as", "is_tied"), CHECKPOINTS, ids=str)
 def test_every_checkpoint_is_portable_and_agrees_with_stock(family, saved_as, is_tied, tmp_path):
     tiny.save_model(tmp_path, family, saved_as=saved_as, tie_word_embeddings=is_tied, **SMALL)
     engine = load(ModelSource(str(tmp_path)))
@@ -58,8 +63,9 @@ def test_every_checkpoint_is_portable_and_agrees_with_stock(family, saved_as, is
         )
 
 
-@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "is_tied"), [*product(tiny.FAMILIES, [True]), *product(LAYOUTS, [False])]
+)
 def test_one_copy_of_a_bf16_checkpoint_serves_every_use(family, is_tied, tmp_path):
     tiny.save_model(tmp_path, family, saved_as=torch.bfloat16, tie_word_embeddings=is_tied, **SMALL)
     source = ModelSource(str(tmp_path))
