@@ -6,7 +6,6 @@ import pytest
 
 from replaycert import (
     P3C,
-    BadInput,
     Cohort,
     Criteria,
     Runtime,
@@ -73,16 +72,9 @@ def test_a_report_is_what_its_folder_holds(model, places, tmp_path):
     assert report.to_dict().keys() >= report.figures.keys()
 
 
-@pytest.mark.slow
-def test_p3c_is_sealed_and_run_by_stage(wired_model, places, tmp_path):
-    # The model cannot read this cue, so the study ends early.
-    wording = wired.p3c_plan(wired_model).replace("transparent predecessor", "transparent ?")
-    (tmp_path / "plan.toml").write_text(wording)
-    study = P3C(tmp_path / "plan.toml", tmp_path / "out", device="cpu", **places)
-    assert study.seal().status == "unfinished"
-    report = study.run("construction")
-    assert (report.status, report.reasons) == ("fail", ("no_eligible_candidate",))
-    assert study.run(stage=None).study_id == report.study_id
-    with pytest.raises(BadInput, match="cannot open"):
-        study.run("confirmation")
+def test_p3c_is_sealed_where_it_is_told(wired_model, places, tmp_path):
+    (tmp_path / "plan.toml").write_text(wired.p3c_plan(wired_model))
+    report = P3C(tmp_path / "plan.toml", tmp_path / "out", device="cpu", **places).seal()
+    assert (report.status, report.page.parent) == ("unfinished", tmp_path / "out")
+    assert [study.study_id for study in verify_log(places["store"]).studies] == [report.study_id]
     assert places["key_file"].is_file()

@@ -122,6 +122,7 @@ def test_a_closed_gate_is_a_verdict(plan, cli, store):
     done = cli("study", "p3c", plan, "--json")
     assert (done.code, done.json["reasons"]) == (3, ["no_eligible_candidate"])
     assert "the study ended in construction" in cli("study", "p3c", "confirmation", plan).err
+    assert P3C(plan).run().study_id == done.json["study_id"]
     assert [study.replayed for study in verify_log(store, replay=True).studies] == ["exact"] * 2
 
 
