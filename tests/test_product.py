@@ -74,7 +74,8 @@ def test_every_link_leads_somewhere(page):
 def test_the_python_in_the_docs_runs(snippet, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(snippet, {})
-    assert capsys.readouterr().out.startswith(("committed", "replies:", "pass"))
+    beginnings = "committed", "replies:", "pass", "('The', ' capital', ' of', ' France', ' is') (5,"
+    assert capsys.readouterr().out.startswith(beginnings)
 
 
 @pytest.mark.real_model
