@@ -131,7 +131,7 @@ def _stock(source: BaseSource, cache_bytes: int, precisions: Sequence[Precision]
     wide = models["fp32"]
     if "fp32" not in kept:  # it is needed for admission alone
         building.derive_buffers(wide)
-        building.fill_with_near_spellings(wide, tensors)
+        building.fill_with_proxies(wide, tensors)
     source.require_as_built(wide)
     plain = admission.run_plain(wide)
     with admission.short_windows(wide), watching_kernel_packages() as called:
@@ -217,7 +217,7 @@ def _trace(
         for model in models.values():
             with PortableConstants(library):
                 building.derive_buffers(model)
-            building.fill_with_near_spellings(model, tensors)
+            building.fill_with_proxies(model, tensors)
         source.require_as_built(models["fp32"])
         plain = admission.run_plain(models["fp32"])
         positions = source.tokens.window

@@ -47,7 +47,7 @@ def fill(model: PreTrainedModel, tensors: Mapping[str, Tensor], copies: bool) ->
     _assign(model, tensors, copies)
 
 
-def fill_with_near_spellings(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+def fill_with_proxies(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
     """Its buffers are derived. Its matrices get proxies, and a tied one has its first name."""
     matrices = matrices_of(model)
     _assign(model, {name: each for name, each in tensors.items() if name not in matrices}, False)
