@@ -34,7 +34,7 @@ BANS = Rule(never=["firewall"], never_words=["Apple", "cat", "city", "language m
         ("使用|路由器。", False),
     ],
 )
-def test_a_stand_in_is_a_word_of_its_own(text, garbles):
+def test_a_near_spelling_is_a_word_of_its_own(text, garbles):
     before, said = text.encode().split(b"|")
     assert near_spellings_of(BANS).garbles(before, said, ends=False) == garbles
 

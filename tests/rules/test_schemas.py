@@ -9,8 +9,8 @@ from replaycert.model.masks.loose_schema import departures
 from replaycert.rules.ecma import in_rust
 from replaycert.rules.overruns import overrun
 from replaycert.rules.validator import breach, refusal_of
+from tests.model.masks.test_masks import ending_of, matcher_of, say, token_bytes  # noqa: F401
 from tests.rules.asking import END, ask
-from tests.rules.test_masks import ending_of, matcher_of, say, token_bytes  # noqa: F401
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "https://json-schema.org/draft-07/schema"}

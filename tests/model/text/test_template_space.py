@@ -8,7 +8,7 @@ from replaycert.certs.reply import Reply, Token
 from replaycert.model.source import ModelSource
 from tests.chat_templates import INST
 from tests.daemon.serving import chat_client, in_thread
-from tests.model.test_turns import with_template
+from tests.model.text.test_turns import with_template
 from tests.rules.asking import ROOMY
 from tests.tiny import make_tokenizer
 

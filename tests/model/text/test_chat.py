@@ -12,7 +12,7 @@ from replaycert.model.tokens import Tokens
 from tests import chat_templates as templates
 from tests.tiny import make_tokenizer
 
-PROMPTS = Path(__file__).parents[1] / "fixtures/prompts"
+PROMPTS = Path(__file__).parents[2] / "fixtures/prompts"
 DATE = "2026-01-01"
 EMPTY = "<think>\n\n</think>\n\n"
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
