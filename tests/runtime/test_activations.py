@@ -164,7 +164,7 @@ def test_a_prompt_may_come_from_an_array(runtime):
 
 
 def test_a_read_that_is_too_large_is_refused(runtime, monkeypatch):
-    monkeypatch.setattr(sizing, "MAX_READ_BYTES", 30_000)
+    monkeypatch.setattr(sizing, "MAX_READ_BYTES", 4 * (HIDDEN * len(runtime.read(LONG).ids) + 5000))
     with pytest.raises(BadInput, match=r"the limit is .* `logits_to_keep`"):
         runtime.read(LONG)
     assert len(runtime.read(LONG, logits_to_keep=1).logits) == 1

@@ -44,7 +44,8 @@ from replaycert.protocols.p3c.wire import (
 )
 from replaycert.wire.v1 import Ids
 
-BATCHES_KEPT = 8
+BATCHES_KEPT = {"portable": 6, "stock": 2}
+"""A hypothesis has six slices. Stock code's caches share nothing, and so are far larger."""
 
 
 class _Contrasts(NamedTuple):
@@ -70,7 +71,7 @@ class P3CMeasure(Measurer[P3CPlan]):
         model, plan = self._model, self._plan
         self._ending = ending_ids(model.engine.tokens, plan.ending)
         self._outputs = [Site(layer, "output") for layer in range(plan.depth)]
-        self._batch = lru_cache(BATCHES_KEPT)(self._make_batch)
+        self._batch = lru_cache(BATCHES_KEPT[self._model.engine.kernels])(self._make_batch)
         self._residuals = cache(self._capture_residuals)
         self._library = cache(self._make_library)
 
