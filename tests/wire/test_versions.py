@@ -16,10 +16,12 @@ from replaycert.audit import schema
 from replaycert.audit.store import Store
 from replaycert.certs.entries import write_entry
 from replaycert.protocols.frame.request_wire import MeasurementRequest
+from replaycert.wire import v3
 from replaycert.wire.codec import Codec
 from replaycert.wire.encoding import Record
 from replaycert.wire.v1 import Stored, default_layers, probe_allowance
 from tests import records
+from tests.test_format_3 import unpack
 from tests.verify.forging import forge, start
 
 ROOT = Path(__file__).parents[2]
@@ -31,21 +33,22 @@ EDITS = [
     ("certs/protocol.py", 'Tier("stride", 96)', 'Tier("stride", 64)'),
     ("engine/probe.py", "FRAME_SIZE = 8", "FRAME_SIZE = 4"),
     ("protocols/explain/*.py", "FreezeUpdates", "Renamed"),
+    ("protocols/explain/*.py", "FreezeAll", "AlsoRenamed"),
 ]
 VERIFY = """
 import sys
 from pathlib import Path
 import replaycert
 assert replaycert.load_protocol("default").tiers[1].budget == 64
-v1 = Path(sys.argv[1])
-key = (v1 / "log.key").read_text()
-for name in ("store", "export"):
-    print(replaycert.verify_log(v1 / name, key=key).runs["committed"])
-print(replaycert.verify_log(v1 / "one-run", key=key, protocol="default").status)
+for folder in map(Path, sys.argv[1:]):
+    key = (folder / "log.key").read_text()
+    for name in ("store", "export"):
+        print(replaycert.verify_log(folder / name, key=key, allow_erased=True).runs["committed"])
+    print(replaycert.verify_log(folder / "one-run", key=key, protocol="default").status)
 """
 
 
-def test_version_1_verifies_after_edits_to_the_live_classes(tmp_path):
+def test_versions_1_and_3_verify_after_edits_to_the_live_classes(tmp_path):
     source = shutil.copytree(ROOT / "src/replaycert", tmp_path / "replaycert")
     for pattern, old, new in EDITS:
         holding = [path for path in source.glob(pattern) if old in path.read_text("utf-8")]
@@ -54,12 +57,12 @@ def test_version_1_verifies_after_edits_to_the_live_classes(tmp_path):
             path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
     v1 = shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")
     done = subprocess.run(
-        [sys.executable, "-c", VERIFY, v1],
+        [sys.executable, "-c", VERIFY, v1, unpack(tmp_path / "v3")],
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,
         text=True,
     )
-    assert done.stdout.split() == ["4", "4", "verified"], done.stderr
+    assert done.stdout.split() == ["4", "4", "verified", "16", "16", "verified"], done.stderr
 
 
 def descendants(kind):
@@ -82,6 +85,12 @@ def test_the_unstored_rules_of_version_1_are_as_they_were_released():
     assert [default_layers(depth) for depth in (4, 7, 30)] == [(1, 2, 3), (1, 3, 5), (7, 15, 22)]
     allowed = [probe_allowance(call, 32, 16) for call in ("read", "gradient", "frame")]
     assert allowed == [49, 48, 1]
+
+
+def test_the_unstored_rules_of_version_3_are_as_they_were_released():
+    assert [v3.rule_layers(depth) for depth in (4, 30)] == [(1, 2, 3), (7, 15, 22, 27, 28, 29)]
+    assert (v3.ENERGY_TOKENS, v3.MOST_UNDONE) == (256, 16)
+    assert v3.PHASE_STEPS == {"subject": (0,), "last": (0,), "answer": (1, 2)}
 
 
 class First(Stored, frozen=True):

@@ -1,6 +1,7 @@
 """Format version 3: the records that differ from version 2's. See docs/log-format.md.
 
-Only entries are public. Every blob is private, and holds or begins with a salt.
+It is released, so none of its bytes may change. Only entries are public. Every blob is private, and
+holds or begins with a salt.
 """
 
 from typing import Annotated, Any, Literal

@@ -1,4 +1,7 @@
-"""Format version 3 of `check` and `fit`, whose protocol may write to any blocks and positions."""
+"""Format version 3 of `check` and `fit`, whose protocol may write to any blocks and positions.
+
+It is released, so nothing here may change.
+"""
 
 from replaycert.protocols.check import wire_v2
 from replaycert.wire import v3

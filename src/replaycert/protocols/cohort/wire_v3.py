@@ -1,4 +1,7 @@
-"""Format version 3 of a cohort, whose plan says whether its criteria are applied."""
+"""Format version 3 of a cohort, whose plan says whether its criteria are applied.
+
+It is released, so nothing here may change.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""Format version 3 of `explain`, which compares the action with those of arbitrary targets."""
+"""Format version 3 of `explain`, which compares the action with those of arbitrary targets.
+
+It is released, so nothing here may change.
+"""
 
 from typing import NamedTuple
 

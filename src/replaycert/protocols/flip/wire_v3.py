@@ -1,4 +1,7 @@
-"""Format version 3 of the flip study, whose protocol may write to any blocks and positions."""
+"""Format version 3 of the flip study, whose protocol may write to any blocks and positions.
+
+It is released, so nothing here may change.
+"""
 
 from replaycert.protocols.flip import wire
 from replaycert.wire import v3
