@@ -87,6 +87,8 @@ def test_the_wheel_from_the_sdist_runs_the_readmes_command(tmp_path):
 
     with tarfile.open(build("sdist", ROOT)) as sdist:
         sdist.extractall(tmp_path / "source", filter="data")
+    folders = {path.name for path in tmp_path.glob("source/*/*") if path.is_dir()}
+    assert folders == {"docs", "examples", "src"}
     with zipfile.ZipFile(build("wheel", next((tmp_path / "source").iterdir()))) as wheel:
         wheel.extractall(site := tmp_path / "site")
     for data in (
