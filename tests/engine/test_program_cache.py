@@ -63,7 +63,7 @@ def test_a_second_start_does_not_build_the_model(start, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["program", "weights", "sizes"])
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", ["torn", "world-writable"])
 def test_a_file_that_cannot_be_trusted_is_made_again(damage, kind, start, cache):
     _, *first = start()
     [file] = cache.glob(f"{kind}-*")
