@@ -85,15 +85,16 @@ def table_rows(cells: SealedCells, judge: CohortJudge) -> Iterator[TableRow]:
 
 
 def with_outcome(row: TableRow, store: Store) -> TableRow:
-    if row.run_id is None:
+    run_id = row.run_id
+    if run_id is None:
         return row
     if row.conditions is not UNSET:
-        row = replace(row, conditions=_least_leads(StoredRun.of(store, row.run_id).outcome()))
+        row = replace(row, conditions=_least_leads(StoredRun.of(store, run_id).outcome()))
     if row.status == "certified":
         return row
     if row.status == "committed" and row.rule is None:
         return replace(row, text=row.target)
-    outcome = StoredRun.of(store, row.run_id).outcome()
+    outcome = StoredRun.of(store, run_id).outcome()
     if row.status == "committed":
         return replace(row, text=outcome.text, steered=outcome.steered)
     return replace(row, detail=outcome.detail)
