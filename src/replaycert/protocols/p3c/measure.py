@@ -44,7 +44,7 @@ from replaycert.protocols.p3c.wire import (
 )
 from replaycert.wire.v1 import Ids
 
-BATCHES_KEPT = {"portable": 6, "stock": 2}
+BATCHES_KEPT = {"portable": 6, "stock": 1}
 """A hypothesis has six slices. Stock code's caches share nothing, and so are far larger."""
 
 
@@ -200,8 +200,8 @@ class P3CMeasure(Measurer[P3CPlan]):
 
         return _Contrasts(
             real=under(hypothesis.b) - under(hypothesis.a),
+            identity=under(hypothesis.a, take=1) - under(hypothesis.a),  # while A's slice is held
             shuffled=under(wrong_b) - under(wrong_a),
-            identity=under(hypothesis.a, take=1) - under(hypothesis.a),
         )
 
     def _capture_residuals(
