@@ -221,8 +221,8 @@ class _Branch:
                 hooks.enter_context(attach(model, architecture, site, scaled))
             self.fired = {n: 0 for n, write in enumerate(rows.writes) if {*write.rows} & {*path}}
             # Given only a count, a model may drop the other rows before a block that is edited.
-            count = wanted * repeats
-            kept = torch.arange(ids.shape[1], device=model.device)[-count:] if edits else count
+            # It would also give its head a strided slice, for which torch copies the whole matrix.
+            kept = torch.arange(ids.shape[1], device=model.device)[-wanted * repeats :]
             logits = model(**call, logits_to_keep=kept).logits[0]
         self.logits = logits[: len(logits) // repeats]
 
