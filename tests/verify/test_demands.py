@@ -32,6 +32,8 @@ def test_it_says_what_it_left_unchecked(ledger, store, tmp_path):
     assert unchecked(shut, key=key, since=since, allow_redacted=True) == withheld
     with pytest.raises(BadInput, match="needs a whole log"):
         verify_log(one, key=key, since=since)
+    with pytest.raises(BadInput, match="a checkpoint's text"):
+        verify_log(store, since=one / "checkpoint")
     with pytest.raises(BadInput, match="cannot be replayed"):
         verify_log(shut, key=key, allow_redacted=True, replay=True)
 

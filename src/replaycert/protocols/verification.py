@@ -135,5 +135,7 @@ def _one_or_more(name: str, given: T | Sequence[T] | None) -> list[T]:
 
 def _as_signed(checkpoint: str) -> bytes:
     """Without the indents and line ends that copying it may have added."""
+    if not isinstance(checkpoint, str):
+        raise BadInput(f"give a checkpoint's text, and not a {type(checkpoint).__name__}")
     lines = checkpoint.strip().split("\n")
     return "".join(f"{line.strip()}\n" for line in lines).encode()
