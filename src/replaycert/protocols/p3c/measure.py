@@ -44,8 +44,8 @@ from replaycert.protocols.p3c.wire import (
 )
 from replaycert.wire.v1 import Ids
 
-BATCHES_KEPT = {"portable": 6, "stock": 1}
-"""A hypothesis has six slices. Stock code's caches share nothing, and so are far larger."""
+BATCHES_KEPT = {"portable": 3, "stock": 1}
+"""Of slices, each up to 200 MB on a 3B model. Stock code's caches share nothing, and are larger."""
 
 
 class _Contrasts(NamedTuple):
