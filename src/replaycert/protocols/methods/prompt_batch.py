@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 from replaycert.abi.action import Array
 from replaycert.certs.events import Measurement
 from replaycert.certs.protocol import Precision
+from replaycert.common_prefix import shared_length
 from replaycert.engine.backend import Backend
 from replaycert.engine.rows import Context, Floats, Result, ResumePoint, Rows, Site, Write
 from replaycert.engine.tree import Tree
@@ -151,8 +151,9 @@ class PromptBatch:
 
 
 def _shared_prefix(prompts: Sequence[Ids]) -> Ids:
-    alike = takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
-    return tuple(column[0] for column in alike)
+    """What the first and the last in order share, all share."""
+    first, last = min(prompts, default=()), max(prompts, default=())
+    return first[: shared_length(first, last)]
 
 
 def _branches(prefix: Ids, prompts: Sequence[Ids]) -> list[Ids]:
